@@ -1,0 +1,40 @@
+from collections.abc import Sequence
+from typing import Any, Final, TypeAlias, final
+
+VERSION: Final[str]
+
+# What a frame holds, by its kind:
+#
+#   kind          id                  text      body
+#   REQUEST       int | str           method    params as JSON; b"{}" when absent or null
+#   NOTIFICATION  None                method    the same
+#   RESULT        int | str | None    ""        result as JSON
+#   ERROR         int | str | None    ""        error as JSON
+#   BATCH         None                ""        a list of frames
+#   FAULT         int | str | None    message   the JSON-RPC error code
+Frame: TypeAlias = tuple[int, Any, str, Any]
+
+REQUEST: Final[int]
+NOTIFICATION: Final[int]
+RESULT: Final[int]
+ERROR: Final[int]
+BATCH: Final[int]
+FAULT: Final[int]
+
+@final
+class Framer:
+    """Splits a byte stream into frames, by newline or by `Content-Length` header."""
+
+    def __new__(cls, max_bytes: int) -> Framer: ...
+    def feed(self, chunk: bytes) -> list[Frame]: ...
+    def finish(self) -> list[Frame]:
+        """Whatever the end of input completes or cuts short."""
+
+def parse(message: bytes, max_bytes: int) -> Frame:
+    """One whole message, such as an HTTP body."""
+
+def lines(messages: list[bytes]) -> bytes:
+    """Each JSON message as one line, with every kind of line break inside it escaped."""
+
+def event(message: bytes) -> bytes:
+    """One JSON message as a server-sent event."""

@@ -1,0 +1,1 @@
+"""Wire rules: no I/O and no event loop."""
