@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, Final, TypeAlias, final
 
 VERSION: Final[str]
@@ -38,3 +38,16 @@ def lines(messages: list[bytes]) -> bytes:
 
 def event(message: bytes) -> bytes:
     """One JSON message as a server-sent event."""
+
+@final
+class Redactor:
+    """Masks secrets. `simplify` turns any other object into a dict, list, tuple or scalar."""
+
+    def __new__(cls, keys: list[str], values: list[str], simplify: Callable[[Any], object]) -> Redactor: ...
+    def is_secret_key(self, key: object) -> bool: ...
+    def redact(self, value: object) -> Any: ...
+
+def backoff_delay(
+    initial: float, multiplier: float, cap: float, jitter: float, retry: int, seed: int
+) -> float:
+    """Seconds to wait before retry number `retry`, counted from 0."""

@@ -1,0 +1,1 @@
+"""Private parts of the logging, retry, pagination and HTTP modules."""
