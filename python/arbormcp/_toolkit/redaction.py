@@ -25,7 +25,7 @@ def redact(value: object) -> Any:
     Mappings and records (dataclasses, Structs, pydantic models, named tuples) come back as dicts, other
     collections as lists or tuples, and any other object as its redacted text.
     """
-    return redactor().redact(value)
+    return (_redactor or _build()).redact(value)
 
 
 def add_secret(value: str | bytes | None) -> None:
@@ -60,10 +60,13 @@ def touch_secrets(values: Iterable[str]) -> None:
             del _recent[next(iter(_recent))]
 
 
-def redactor() -> Redactor:
+def is_secret_key(name: str) -> bool:
+    # Built without the values, which are slow to compile and can change with every request.
+    return Redactor(list(_keys), [], _simplify).is_secret_key(name)
+
+
+def _build() -> Redactor:
     global _redactor
-    if current := _redactor:
-        return current
     with _lock:
         values = [spelling for value in {*_values, *_recent} for spelling in _spellings(value)]
         _redactor = Redactor(list(_keys), values, _simplify)

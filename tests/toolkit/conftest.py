@@ -1,0 +1,26 @@
+import pytest
+
+from arbormcp._toolkit import redaction
+from tests.toolkit.upstream import Upstream
+
+
+@pytest.fixture(autouse=True)
+def no_known_secrets(monkeypatch):
+    for name, empty in {"_keys": set(), "_values": set(), "_recent": {}, "_redactor": None}.items():
+        monkeypatch.setattr(redaction, name, empty)
+    yield
+    monkeypatch.undo()
+    redaction._redactor = None
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as server:
+        yield server
+
+
+@pytest.fixture
+def elsewhere():
+    """A second origin."""
+    with Upstream() as server:
+        yield server

@@ -1,0 +1,173 @@
+"""The Rust redactor and backoff, restated in Python: the oracle for tests and the baseline for benchmarks."""
+
+import re
+from functools import lru_cache
+
+MASK = "[REDACTED]"
+
+ENDINGS = """secret secrets token credential credentials authorization cookie cookies signature sessionid
+    jwt pwd accesskey accountkey appkey authkey encryptionkey licensekey masterkey sessionkey signingkey
+    statekey subscriptionkey accesstokens apitokens authtokens refreshtokens"""
+PARTS = "password passwd passphrase apikey privatekey secretkey"
+WHOLE = "auth xauth basicauth pass dbpass bearer"
+HARMLESS = "progresstoken pagetoken nexttoken continuationtoken"
+PREFIXES = """sk- sk_live_ sk_test_ rk_live_ rk_test_ whsec_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat-
+    xoxa- xoxb- xoxp- xoxs- xapp- AKIA ASIA AIza hf_ npm_ pypi- shpat_"""
+PROSE = "tokens authentication authorization credential credentials header scheme resource_metadata"
+
+
+def either(words):
+    return f"(?:{'|'.join(words.split())})"
+
+
+def pattern(source):
+    return re.compile(source, re.ASCII | re.DOTALL)
+
+
+SECRET_KEY = pattern(rf"{either(ENDINGS)}\d*\Z|{either(PARTS)}|\A{either(WHOLE)}\d*\Z")
+HARMLESS_KEY = pattern(rf"{either(HARMLESS)}\d*\Z")
+PUNCTUATION = pattern(r"[^A-Za-z0-9\x80-\U0010ffff]+")
+
+# Runs of words that no rule could want are passed over inside the regex engine.
+BETWEEN = r"(?:\\[nrt]|%[0-7][0-9a-fA-F]|[^\w-])*+"
+CANDIDATE = (
+    rf"eyJ|--|{either(PREFIXES)}|(?i:bearer|basic)"
+    r"""|[\w-]*+(?:(?<=-BEGIN)|[\\"'\]]*+[ \t]*+(?:[=:]|%3[Dd])|[\\"'\]]++[ \t]*+,)"""
+)
+NEXT_WORD = pattern(rf"{BETWEEN}(?:(?!{CANDIDATE})[\w-]++{BETWEEN})*+([\w-]+)")
+TOKEN = pattern(rf"(?=eyJ[\w-]*\.[\w-]*\.)[\w.-]*[\w-]|{either(PREFIXES)}[\w-]{{16,}}")
+PEM = pattern(r"-----BEGIN(?=[A-Z ]*PRIVATE KEY)[A-Z ]*+(?:.*?-----END[A-Z ]*-*|.*)")
+URL = pattern(r'://((?:(?!://)[^\x00- "])*)')
+SEPARATOR = pattern(r"""([\\"'\]]*+)([ \t]*+)(?!==|::|://)(=>|[=:,]|%3[Dd]|)""")
+BLANKS = pattern(r"[ \t]*")
+QUOTED = pattern(
+    r"""b?(?:"((?:\\.?|[^"])*)|'((?:\\.?|[^'])*)"""
+    r"""|\\"((?:(?!\\")(?:\\\\\\.?|\\.?|.))*)|\\'((?:(?!\\')(?:\\\\\\.?|\\.?|.))*))"""
+)
+IN_BRACKETS = pattern(r"""\\.?|"(?:\\.?|[^"])*"?|'(?:\\.?|[^'])*'?|[][(){}]""")
+SCHEME = pattern(r"(?i:bearer|basic|token)(?![\w-])[ \t]*")
+LINE = pattern(r"[^\r\n]*")
+BARE = pattern(r'(?:[^\x00- "&]|&(?![\w-]*=))*')
+CREDENTIALS = pattern(r"[ \t]+([\w.~+/|-]*[\w~+/|-])=*")
+
+
+def fold(key):
+    return PUNCTUATION.sub("", key).encode().lower().decode()
+
+
+class Redactor:
+    def __init__(self, keys=(), values=()):
+        self.keys = tuple(filter(None, map(fold, keys)))
+        self.values = [value for value in values if value]
+        self.is_secret_key = lru_cache(1024)(self.is_secret_key)
+
+    def is_secret_key(self, key):
+        key = fold(key)
+        if HARMLESS_KEY.search(key):
+            return key.endswith(self.keys) or any(part in key for part in PARTS.split())
+        return key.endswith(self.keys) or bool(SECRET_KEY.search(key))
+
+    def redact(self, value):
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.redact(key): self.under(key, item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = (
+                [self.redact(value[0]), self.under(*value)] if len(value) == 2 else map(self.redact, value)
+            )
+            return type(value)(items)
+        return value
+
+    def under(self, key, item):
+        return MASK if isinstance(key, str) and self.is_secret_key(key) else self.redact(item)
+
+    def text(self, text):
+        spans, at = [], 0
+        while word := NEXT_WORD.match(text, at):
+            start, at = word.span(1)
+            if span := self.secret_at(text, start, at):
+                at = span[1]
+                if span[0] < span[1]:
+                    spans.append(span)
+        for value in self.values:
+            start = -1
+            while (start := text.find(value, start + 1)) >= 0:
+                spans.append((start, start + len(value)))
+        parts, done = [], 0
+        for start, end in sorted(spans):
+            if start > done or not parts:
+                parts += (text[done:start], MASK)
+            done = max(done, end)
+        return "".join(parts) + text[done:]
+
+    def secret_at(self, text, start, end):
+        word = text[start:end]
+        found = TOKEN.match(text, start) or (word.endswith("-----BEGIN") and PEM.match(text, end - 10))
+        if found:
+            return found.span()
+        return url_password(text, end) or self.keyed_value(text, start, end) or credentials(text, word, end)
+
+    def keyed_value(self, text, start, end):
+        key, found = text[start:end], SEPARATOR.match(text, end)
+        if not found:
+            return None
+        closer, gap, separator = found.groups()
+        is_flag, after = key.startswith("--"), found.end()
+        in_tuple = text.endswith(("('", '("', "(b'", '(b"'), 0, start)
+        if separator == "," and not (closer and (is_flag or in_tuple)):
+            separator, after = "", after - 1
+        if not separator and not (is_flag and gap and text[after : after + 1] not in ("", "-")):
+            return None
+        in_query = text.endswith(("?", "&"), 0, start) and key.lower() in ("key", "sig", "code")
+        if in_query or self.is_secret_key(key):
+            return value_span(text, BLANKS.match(text, after).end(), key)
+
+
+def value_span(text, start, key):
+    if quoted := QUOTED.match(text, start):
+        return quoted.span(quoted.lastindex)
+    at = start
+    if text.startswith(("[", "{", "("), start):
+        at, depth = len(text), 0
+        for mark in IN_BRACKETS.finditer(text, start):
+            depth += (mark[0] in "[{(") - (mark[0] in "]})")
+            if not depth:
+                at = mark.end()
+                break
+    elif scheme := SCHEME.match(text, start):
+        at = scheme.end()
+    elif fold(key).endswith(("authorization", "cookie")):
+        return LINE.match(text, start).span()
+    return start, at + len(BARE.match(text, at)[0].rstrip(",;')]}\\"))
+
+
+def url_password(text, end):
+    if not (found := URL.match(text, end)):
+        return None
+    url = found[1]
+    authority = re.split("[/?#]", url, maxsplit=1)[0]
+    colon, at = authority.find(":"), authority.rfind("@")
+    if at < 0 <= colon and url[0] != "[" and authority[colon + 1 :].strip("0123456789"):
+        at = url.rfind("@")
+    if at >= 0:
+        return found.start(1) + (colon + 1 if colon < at else 0), found.start(1) + at
+
+
+def credentials(text, word, end):
+    word = word.lower()
+    if word in ("bearer", "basic") and (found := CREDENTIALS.match(text, end)) and len(run := found[1]) >= 6:
+        is_secret = run.lower() not in PROSE.split() if word == "bearer" else re.search("[A-Z0-9]", run[1:])
+        return (found.start(1), found.end()) if is_secret else None
+
+
+def delay(initial, multiplier, cap, jitter, retry, seed):
+    state = seed
+    for _ in range(retry + 1):
+        state = (state + 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    chance = ((state ^ state >> 31) >> 11) / 2**53
+    for _ in range(retry):
+        initial = min(initial * multiplier, cap)
+    return min(initial, cap) * (1 - jitter * chance)

@@ -1,0 +1,196 @@
+import copy
+import json
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+import httpx
+import msgspec
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from arbormcp import _native
+from arbormcp._toolkit import redaction
+from arbormcp.logging import add_secret, add_secret_key, redact
+from tests.toolkit import reference
+from tests.toolkit.reference import MASK
+
+SECRET_KEYS = """password apiKey X-Api-Key API_KEY_2 client_secret Authorization Proxy-Authorization Cookie
+    Set-Cookie accessToken refresh_token PRIVATE-TOKEN db.password password_hash AWS_SECRET_ACCESS_KEY
+    privateKey credentials Mcp-Session-Id auth MCP_STATE_KEY"""
+PLAIN_KEYS = "max_tokens token_count author progressToken nextPageToken token_type key secretary bypass"
+
+
+@pytest.mark.parametrize("key", SECRET_KEYS.split())
+def test_secret_keys_at_any_depth_and_in_text(key):
+    assert redact({"a": [{"b": {key: {"c": 1}}}]}) == {"a": [{"b": {key: MASK}}]}
+    for text in (
+        f"{key}=s3 ",
+        f"{key}: s3",
+        json.dumps({key: "x s3"}),
+        json.dumps(json.dumps({key: 'x"s3'})),
+    ):
+        assert "s3" not in redact(text)
+
+
+@pytest.mark.parametrize("key", PLAIN_KEYS.split())
+def test_ordinary_keys_stay_readable(key):
+    assert redact({key: 5, "text": f"{key}=5"}) == {key: 5, "text": f"{key}=5"}
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "sent Bearer «my-token» twice",
+        "sent basic «dXNlcjpwYXNz==».",
+        "Authorization: «Bearer abc» failed for bob",
+        'Authorization: «Digest user="a", response="b"»\nHost: x',
+        "Cookie: «a=1; b=2»\r\nHost: x",
+        "postgres://app:«hunter2»@db/main",
+        "redis://:«p@ss»@cache:6379 and mysql://root:«a/b#c»@db",
+        "https://«a1b2c3»@git.example/repo",
+        "GET /x?page=2&api_key=«a%20b»&sig=«c»&sort=name HTTP/1.1",
+        "next=https%3A%2F%2Fx%3Ftoken%3D«abc»",
+        "Config(user='a', password='«it\\'s me»', port=1)",
+        "f(password=«a&b,c»), then",
+        '{"credentials": «{"id": "}", "n": [1]}», "n": 2}',
+        "[(b'Set-Cookie', b'«id=1»'), (b'Vary', b'x')]",
+        "psql --password «abc» --host db ['--token', '«abc»']",
+        "user[password]=«abc» env['API_KEY'] = '«abc»'",
+        "got «eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln».",
+        "a «-----BEGIN RSA PRIVATE KEY-----\nMIIB\n-----END RSA PRIVATE KEY-----» b",
+        "a «-----BEGIN PRIVATE KEY-----\nMIIB cut short»",
+        f"«ghp_{'a' * 36}» line\\n«sk-proj-{'b' * 20}» «AKIA{'C' * 16}»",
+        "a Bearer token is required; basic rate-limiting applies",
+        "https://example.com:8080/users/@me?email=a@b.c http://[::1]/a@b",
+        "task-queue-of-a-long-name if token == other: exit code=1",
+        "-----BEGIN CERTIFICATE-----\nMIIB\n-----END CERTIFICATE-----",
+    ],
+)
+def test_exactly_the_marked_text_is_masked(marked):
+    parts = marked.replace("»", "«").split("«")
+    expected = MASK.join(parts[::2])
+    assert redact("".join(parts)) == expected
+    assert redact(expected) == expected
+
+
+def test_registered_value_in_each_spelling():
+    secret = 'p@ss "wörd"/1'
+    add_secret(f" {secret}\n")
+    for text in (secret, quote(secret, safe=""), json.dumps(secret), repr(secret.encode()), secret.encode()):
+        assert str(redact(text)).strip("b'\"") == MASK
+
+
+@pytest.mark.parametrize("value", [None, "", " ", "a", b"", "short"])
+def test_short_values_are_ignored(value):
+    add_secret(value)
+    assert redact("a short text") == "a short text"
+
+
+def test_registered_key():
+    add_secret_key("Card-PIN")
+    assert redact({"cardPin": 1, "note": "my_card_pin=1"}) == {"cardPin": MASK, "note": f"my_card_pin={MASK}"}
+    with pytest.raises(ValueError, match="letter"):
+        add_secret_key("-")
+
+
+def test_registry_is_bounded_and_forgets_no_registered_secret():
+    for number in range(redaction.MAX_REGISTERED):
+        add_secret(f"pinned-{number}-x")
+    with pytest.raises(ValueError, match="At most"):
+        add_secret("one-too-many")
+    with pytest.raises(ValueError, match="at most"):
+        add_secret("x" * 20_000)
+    for number in range(1000):
+        redaction.touch_secrets([f"user-{number}-x", "shared-x"])
+    assert redact("pinned-0-x shared-x user-999-x user-0-x") == f"{MASK} {MASK} {MASK} user-0-x"
+
+
+def test_records_and_mappings():
+    @dataclass
+    class Data:
+        user: str
+        password: str
+        hidden: str = field(repr=False, default="x")
+
+    class Struct(msgspec.Struct):
+        user: str
+        password: str
+
+    class Model(pydantic.BaseModel):
+        user: str
+        password: str
+
+    for kind in (Data, Struct, Model, OrderedDict, namedtuple("Pair", "user password")):
+        assert redact(kind(user="a", password="b")) == {"user": "a", "password": MASK}
+    assert redact(httpx.Headers({"X-Api-Key": "b"})) == {"x-api-key": MASK}
+    assert redact([(b"cookie", b"b")]) == [(b"cookie", MASK)]
+
+
+def test_cycles_depth_and_odd_objects():
+    class Broken:
+        def __repr__(self):
+            raise RuntimeError
+
+    loop = {"n": 1}
+    loop["self"] = loop
+    assert redact([loop, loop, 0]) == [{"n": 1, "self": "[CYCLE]"}] * 2 + [0]
+    assert redact(Broken()) == "<unprintable Broken>"
+    assert redact({frozenset([1]): ValueError("token=a")}) == {"[1]": f"ValueError('token={MASK}')"}
+    assert redact("\ud800 token=a").endswith(f" token={MASK}")
+    deep = wide = []
+    for _ in range(1000):
+        deep = [deep]
+    for _ in range(40):
+        wide = [wide, wide, wide]
+    assert "[TRUNCATED]" in str(redact(deep))
+    assert redact(wide)[-1] == "[TRUNCATED]"
+
+
+@pytest.mark.parametrize(
+    "unit", ["a://b:c/", "eyJ", "pwd=&a", "basic a.", "-----BEGIN A", "a'", "pwd='", "a "]
+)
+def test_repetition_is_no_harder_than_other_text(unit):
+    # Quadratic time would outlast the suite's time limit.
+    assert redact(unit * 400_000 + "\n\"' token=s3").count("s3") == 0
+
+
+FRAGMENTS = [
+    *"""token password Cookie authorization pageToken key pin auth --pwd Bearer basic tokens b n user 12 é
+    Abc123 abcdef eyJa .b sk- 0123456789abcdef https :// a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
+    \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----""".split(),  # noqa: SIM905
+    *(" ", " ", "\t", "\n", " PRIVATE KEY", "Bearer ", "Basic ", "', '"),
+]
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join) | st.text(max_size=20)
+values = st.recursive(
+    texts | st.sampled_from(FRAGMENTS) | st.integers() | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(texts, inner),
+    max_leaves=8,
+)
+EXTRAS = (["PIN"], ["abcdef", "def012", "é@"])
+
+
+@settings(max_examples=100)
+@given(st.randoms(use_true_random=True))
+def test_text_matches_the_reference(random):
+    native, oracle = _native.Redactor(*EXTRAS, repr), reference.Redactor(*EXTRAS)
+    for _ in range(300):
+        text = "".join(random.choices(FRAGMENTS, k=random.randrange(25)))
+        assert native.redact(text) == oracle.redact(text), text
+
+
+@given(values)
+def test_structures_match_the_reference_and_are_not_changed(value):
+    before = copy.deepcopy(value)
+    assert _native.Redactor(*EXTRAS, repr).redact(value) == reference.Redactor(*EXTRAS).redact(value)
+    assert value == before
+
+
+@given(st.text())
+def test_a_secret_in_json_is_masked_whatever_it_holds(secret):
+    once = json.dumps({"password": f"x{secret}", "n": 1})
+    expected = json.dumps({"password": MASK, "n": 1})
+    assert redact(once) == expected
+    assert redact(json.dumps(once)) == json.dumps(expected)
