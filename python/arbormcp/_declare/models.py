@@ -1,0 +1,71 @@
+"""pydantic types. Imported only once an annotation has brought pydantic in."""
+
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+
+from arbormcp._declare.faults import MAX_LINES, Faults, without_values
+from arbormcp._declare.outlines import outline
+from arbormcp._declare.shapes import Native, Reading, Schema, Wrapper
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> Schema:
+        return self._close(super().model_schema(schema), schema["cls"].model_config)
+
+    def dataclass_schema(self, schema: Any) -> Schema:
+        return self._close(
+            super().dataclass_schema(schema), getattr(schema["cls"], "__pydantic_config__", {})
+        )
+
+    def typed_dict_schema(self, schema: Any) -> Schema:
+        return self._close(super().typed_dict_schema(schema), {})
+
+    def _close(self, schema: Schema, config: Any) -> Schema:
+        """A misspelt key is refused like anywhere else, unless the model has its own `extra` setting."""
+        if self.mode == "validation" and "properties" in schema and config.get("extra") is None:
+            schema.setdefault("additionalProperties", False)
+        return schema
+
+
+class Model(Wrapper):
+    """The outline of pydantic's schema checks and repairs the JSON; pydantic then builds the value."""
+
+    def __init__(self, annotation: Any, output: bool) -> None:
+        try:
+            self.adapter = TypeAdapter(annotation)
+            schema = self.adapter.json_schema(
+                mode="serialization" if output else "validation", schema_generator=_Generator
+            )
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+            raise TypeError(error.message) from None
+        super().__init__(outline(schema, output=output), {})
+        self.annotation, self.output = annotation, output
+        self.has_headers = "x-mcp-header" in repr(schema)
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        if type(value) is self.annotation:
+            return value
+        value = self.inner.load(value, reading)
+        return value if self.output else self._validate(value)
+
+    def _validate(self, value: Any) -> Any:
+        try:
+            return self.adapter.validate_python(value, strict=False)  # strict would refuse a date as text
+        except ValidationError as error:
+            errors = error.errors(include_url=False, include_context=False)[: MAX_LINES + 1]
+            raise Faults([(one["loc"], without_values(one["msg"], one["input"])) for one in errors]) from None
+
+    def _native(self) -> Native:
+        native, finish = self.inner.native
+        if self.output:
+            return native, finish
+        return native, (lambda value: self._validate(finish(value))) if finish else self._validate
+
+
+model_of_class = lru_cache(maxsize=1024)(Model)

@@ -1,0 +1,139 @@
+"""Reads a JSON Schema into a shape over plain JSON values, so that it too can guide repair.
+
+Keywords that no shape has are kept as notes; whoever wrote the schema enforces those.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from arbormcp._declare.shapes import (
+    ANY,
+    JSON_TYPES,
+    LENGTH_UNITS,
+    LIMITS,
+    PRIMITIVES,
+    Array,
+    Choice,
+    Either,
+    Field,
+    Limited,
+    Map,
+    Reading,
+    Record,
+    Recursion,
+    Schema,
+    Shape,
+    Wrapper,
+)
+
+# Python also writes these without a time zone, or with a fraction or a sign, which the formats forbid.
+LOOSE_FORMATS = ("date-time", "time", "duration")
+_READ = {"$defs", "$ref", "type", "enum", "const", "anyOf", "oneOf", "discriminator", "items", "prefixItems"}
+_READ |= {"properties", "required", "additionalProperties", "propertyNames", "patternProperties"}
+
+
+class Builder:
+    """Builds each named type once, and ties the knot where one contains itself."""
+
+    def __init__(self, output: bool) -> None:
+        self.output = output
+        self._named: dict[Hashable, Shape] = {}
+        self._recursive: set[Hashable] = set()
+
+    def named(self, key: Hashable, name: str, build: Callable[[], Shape]) -> Shape:
+        if key in self._named:
+            self._recursive.add(key) if getattr(self._named[key], "inner", None) is ANY else None
+            return self._named[key]
+        self._named[key] = recursion = Recursion(name)
+        recursion.inner = shape = build()
+        if key not in self._recursive:
+            self._named[key] = shape
+        return shape
+
+
+class _Scalar(Wrapper):
+    """Leaves a number as it was sent, and a Python object in a config to the schema's owner."""
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        if type(value) not in JSON_TYPES or (type(value) is int and self.inner is PRIMITIVES[float]):
+            return value
+        return self.inner.load(value, reading)
+
+    def _native(self) -> Any:
+        return (int | float, None) if self.inner is PRIMITIVES[float] else self.inner.native
+
+
+class _Outliner(Builder):
+    def __init__(self, root: Schema, output: bool) -> None:
+        super().__init__(output)
+        self.root = root
+
+    def shape(self, schema: Any) -> Shape:
+        if not isinstance(schema, dict):
+            return ANY
+        shape = self._bare(schema)
+        notes = {
+            key: value for key, value in schema.items() if key not in _READ and "'$ref'" not in repr(value)
+        }
+        if self.output and notes.get("format") in LOOSE_FORMATS:
+            del notes["format"]
+        return Wrapper(shape, notes) if notes else shape
+
+    def _bare(self, schema: Schema) -> Shape:
+        kind = schema.get("type", "object" if "properties" in schema else None)
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(reference := schema.get("$ref"), str):
+            target: Any = self.root if reference == "#" or reference.startswith("#/") else None
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            return self.named(reference, reference.rpartition("/")[2], lambda: self.shape(target))
+        if values and all(type(value) in PRIMITIVES for value in values):
+            return _Scalar(Choice((value, value) for value in values), {})
+        if "properties" not in schema and (members := schema.get("anyOf") or schema.get("oneOf")):
+            return Either(map(self.shape, members))
+        if isinstance(kind, list):
+            return Either(self._bare(schema | {"type": one}) for one in kind)
+        if kind == "array":
+            leading = [self.shape(item) for item in schema.get("prefixItems", ())]
+            item = Either(leading) if leading and "maxItems" in schema else ANY
+            shape: Shape = Array(self.shape(schema["items"]) if "items" in schema else item, list, leading)
+        elif kind == "object":
+            shape = self._object(schema)
+        else:
+            primitive = next((shape for shape in PRIMITIVES.values() if shape.expected == kind), None)
+            if primitive is None or primitive.expected == "null":
+                return primitive or ANY
+            shape = _Scalar(primitive, {})
+        return Limited(shape, limits) if (limits := _limits(schema, kind)) else shape
+
+    def _object(self, schema: Schema) -> Shape:
+        patterned = list(schema.get("patternProperties", {}).items())
+        rest = schema.get("additionalProperties", True)
+        if "properties" not in schema and "required" not in schema and rest is not False:
+            if len(patterned) == 1 and rest is True:
+                key = self.shape({"type": "string", "pattern": patterned[0][0]})
+                return Map(key, self.shape(patterned[0][1]))
+            names = self.shape(schema.get("propertyNames"))
+            return Map(names if names.kinds == (str,) else ANY, ANY if patterned else self.shape(rest))
+        required = schema.get("required", ())
+        properties = schema.get("properties", {})
+        keys = dict.fromkeys([*properties, *required])
+        fields = [Field(key, key, self.shape(properties.get(key)), key in required) for key in keys]
+        others = ANY if patterned else None if rest is False else self.shape(rest)
+        return Record(fields, rest=others, output=self.output)
+
+
+def _limits(schema: Schema, kind: str) -> dict[str, Any]:
+    if kind in LENGTH_UNITS:
+        keywords = {f"{end}_length": end + LENGTH_UNITS[kind] for end in ("min", "max")}
+    else:
+        keywords = {
+            name: LIMITS[name][0] for name in ("gt", "ge", "lt", "le", "multiple_of") if kind != "boolean"
+        }
+    limits = {name: schema[key] for name, key in keywords.items() if type(schema.get(key)) in (int, float)}
+    return {} if kind == "object" and "properties" in schema else limits
+
+
+def outline(schema: Schema, *, output: bool = False) -> Shape:
+    builder = _Outliner(schema, output)
+    return builder.named("#", "Root", lambda: builder.shape(schema))
