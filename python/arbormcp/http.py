@@ -4,7 +4,8 @@ import ssl
 import time
 import zlib
 from base64 import b64encode
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 import httpx
@@ -119,8 +120,9 @@ class Client:
         Raises `UpstreamError` for any failure, and `ToolError` for a path that would leave the base path.
         """
         url = self._address.resolve(path, segments, options.get("params"))
-        reply = await self._call(method.upper(), url, options)
-        return reply.decode(type or Any)  # type: ignore[no-any-return]
+        with self._logging_failure(method, url):
+            reply = await self._call(method.upper(), url, options)
+            return reply.decode(type or Any)  # type: ignore[no-any-return]
 
     async def get(
         self, path: str, *segments: str | int, type: type[_T] | None = None, **options: Unpack[_Options]
@@ -165,8 +167,10 @@ class Client:
         params = dict(options.get("params") or {})
         if page is not None or per_page is not None:
             params |= structs.asdict(normalize(page, per_page))
-        reply = await self._call("GET", self._address.resolve(path, segments, params), options)
-        return Paginated(reply.items(reply.decode(), items, type or Any), reply.total_count())
+        url = self._address.resolve(path, segments, params)
+        with self._logging_failure("GET", url):
+            reply = await self._call("GET", url, options)
+            return Paginated(reply.items(reply.decode(), items, type or Any), reply.total_count())
 
     async def iterate(
         self,
@@ -184,36 +188,37 @@ class Client:
 
         With `cursor`, the dotted path to a field of the answer, its value is sent back as `cursor_param`,
         or followed if it is a URL. Otherwise the `Link` header is followed, or failing that `page_param`
-        is counted up. A walk that cannot finish raises `UpstreamError`: it never just stops short.
+        is counted up. A walk that cannot finish raises `UpstreamError`.
         """
         url = self._address.resolve(path, segments, options.get("params"))
         count, linked, previous = 0, False, None
-        for _ in range(max_pages):
-            reply = await self._call("GET", url, options)
-            document = reply.decode()
-            page = reply.items(document, items, type or Any)
-            if page and reply.body == previous:
-                if isinstance(document, list) and not linked and (reply.total_count() or 0) <= count:
-                    return  # a plain list that ignores the page number, or repeats its last page
-                raise reply.error("sent the same page twice")
-            for item in page:
-                yield item
-            count, previous = count + len(page), reply.body
-            links = reply.links()
-            linked = linked or "next" in links
-            following = dig(document, cursor) if cursor else links.get("next")
-            if cursor or linked:
-                if following in (None, ""):
-                    return
-                if cursor and not str(following).startswith(("http://", "https://")):
-                    url = url.copy_set_param(cursor_param, following)
+        with self._logging_failure("GET", url):
+            for _ in range(max_pages):
+                reply = await self._call("GET", url, options)
+                document = reply.decode()
+                page = reply.items(document, items, type or Any)
+                if page and reply.body == previous:
+                    if isinstance(document, list) and not linked and (reply.total_count() or 0) <= count:
+                        return  # a plain list that ignores the page number, or repeats its last page
+                    raise reply.error("sent the same page twice")
+                for item in page:
+                    yield item
+                count, previous = count + len(page), reply.body
+                links = reply.links()
+                linked = linked or "next" in links
+                following = dig(document, cursor) if cursor else links.get("next")
+                if cursor or linked:
+                    if following in (None, ""):
+                        return
+                    if cursor and not str(following).startswith(("http://", "https://")):
+                        url = url.copy_set_param(cursor_param, following)
+                    else:
+                        url = self._follow(reply, following)
+                elif page and count != reply.total_count() and not links.keys() & {"prev", "first", "last"}:
+                    url = url.copy_set_param(page_param, int(url.params.get(page_param, 1)) + 1)
                 else:
-                    url = self._follow(reply, following)
-            elif page and count != reply.total_count() and not links.keys() & {"prev", "first", "last"}:
-                url = url.copy_set_param(page_param, int(url.params.get(page_param, 1)) + 1)
-            else:
-                return
-        raise UpstreamError(f"The upstream API has more than {max_pages} pages. Ask for less.")
+                    return
+            raise UpstreamError(f"The upstream API has more than {max_pages} pages. Ask for less.")
 
     async def _call(self, method: str, url: httpx.URL, options: _Options) -> Reply:
         if unknown := options.keys() - _Options.__optional_keys__:
@@ -227,6 +232,9 @@ class Client:
         repeatable = options.get("idempotent", method in _IDEMPOTENT)
         advice = "Try again later." if repeatable else "The request may still have been carried out."
         timeout = options.get("timeout") or self._timeout
+
+        def worth_repeating(error: Exception) -> bool:
+            return repeatable and is_retryable(error)
 
         async def attempt(turn: Attempt) -> Reply:
             if turn.last_error:
@@ -242,20 +250,10 @@ class Client:
                 raise UpstreamError("The upstream API sent a body that cannot be decompressed.") from error
 
         try:
-            try:
-                return await retry(
-                    attempt,
-                    self._backoff,
-                    retry_if=lambda error: repeatable and is_retryable(error),
-                    deadline=timeout,
-                )
-            except TimeoutError:
-                message = f"The upstream API did not answer within {timeout:g} s. {advice}"
-                raise UpstreamError(message, retryable=True) from None
-        except UpstreamError as error:
-            cause = {"cause": error.__cause__} if error.__cause__ else {}
-            self._log.warning("%s", error, method=method, url=url, **cause)
-            raise
+            return await retry(attempt, self._backoff, retry_if=worth_repeating, deadline=timeout)
+        except TimeoutError:
+            message = f"The upstream API did not answer within {timeout:g} s. {advice}"
+            raise UpstreamError(message, retryable=True) from None
 
     async def _exchange(self, request: httpx.Request) -> Reply:
         """One attempt, with its redirects."""
@@ -282,6 +280,18 @@ class Client:
         if url := self._address.follow(reply.url, reference):
             return url
         raise reply.error("pointed to another origin, which was not contacted")
+
+    @contextmanager
+    def _logging_failure(self, method: str, url: httpx.URL) -> Iterator[None]:
+        """Gives the log the URL and the cause, which the error keeps from the model."""
+        try:
+            yield
+        except UpstreamError as error:
+            cause = error.__cause__
+            while cause and not str(cause):  # httpx and trio wrap the reason in errors with no text
+                cause = cause.__cause__ or cause.__context__
+            self._log.warning("%s", error, method=method, url=url, **({"cause": cause} if cause else {}))
+            raise
 
 
 def _redirected(request: httpx.Request, status: int, url: httpx.URL) -> httpx.Request:

@@ -4,19 +4,25 @@ import gzip
 import logging
 import pickle
 import socket
-from datetime import date
+import ssl
+from datetime import date, datetime
+from ipaddress import ip_address
 
 import anyio
 import msgspec
 import pydantic
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from opentelemetry import trace
 
 from arbormcp._protocol.errors import ToolError
 from arbormcp.http import Client, UpstreamError
 from arbormcp.logging import redact
 from arbormcp.retry import Backoff
-from tests.toolkit.upstream import answer, cut_short, drop, flood, stall, trickle
+from tests.toolkit.upstream import Upstream, answer, cut_short, drop, flood, stall, trickle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 
@@ -71,11 +77,12 @@ async def test_verbs_bodies_and_headers(api, upstream):
     assert len({seen.port for seen in upstream.requests}) == 1
 
 
-async def test_decoding(api, upstream):
+async def test_decoding(api, upstream, caplog):
     upstream.script(answer(b'\xef\xbb\xbf[{"id": 1, "due": "2030-01-02"}]'))
     assert await api.get("/", type=list[Item]) == [Item(1, date(2030, 1, 2))]
     assert await api.get("/", type=list[Model]) == [Model(id=1)]
     assert "unexpected shape" in str(await failure(api.get("/", type=Item)))
+    assert "Expected `object`, got `array`" in caplog.text
     upstream.script(answer(b"", 204), answer(gzip.compress(b"[1]"), content_encoding="gzip"), answer(b"<p>"))
     assert [await api.get("/"), await api.get("/"), await api.get("/", type=bytes)] == [None, [1], b"<p>"]
     for body in (b"<p>", b'"\xff"', b"[" * 100_000):
@@ -262,6 +269,27 @@ async def test_proxy_from_the_environment(upstream, elsewhere, monkeypatch):
     assert [seen.target for seen in elsewhere.requests + upstream.requests] == [f"{upstream.url}/x", "/x"]
 
 
+async def test_tls_is_verified(tmp_path, caplog):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, datetime(2020, 1, 1), datetime(2099, 1, 1))
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
+        .sign(key, hashes.SHA256())
+        .public_bytes(Encoding.PEM)
+    )
+    pem = tmp_path / "server.pem"
+    pem.write_bytes(certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    serving, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    serving.load_cert_chain(pem)
+    trusting.load_verify_locations(cadata=certificate.decode())
+    with Upstream(tls=serving) as upstream:
+        async with Client(upstream.url, retries=0) as api:
+            await failure(api.get("/"))
+        assert "CERTIFICATE_VERIFY_FAILED" in caplog.text
+        async with Client(upstream.url, verify=trusting) as api:
+            assert await api.get("/") == {"ok": True}
+
+
 async def test_trace_context(api, upstream):
     span = trace.SpanContext(0xAB, 0xCD, False, trace.TraceFlags(1), trace.TraceState([("a", "b")]))
     with trace.use_span(trace.NonRecordingSpan(span)):
@@ -322,7 +350,7 @@ async def test_iterate(api, upstream, pages, options, queries):
     assert [seen.target for seen in upstream.requests] == [f"/v1/items?{query}" for query in queries]
 
 
-async def test_iterate_is_lazy_and_never_stops_short_in_silence(api, upstream):
+async def test_iterate_is_lazy_and_reports_a_walk_that_cannot_finish(api, upstream):
     upstream.script(lambda handler: answer([len(upstream.requests)])(handler))
     items = api.iterate("/", max_pages=3)
     assert await anext(items) == len(upstream.requests) == 1

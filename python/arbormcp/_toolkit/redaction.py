@@ -102,7 +102,7 @@ def _simplify(value: Any) -> object:
         if isinstance(value, Mapping):
             return dict(value)
         if (names := _field_names(kind)) is not None:
-            return {name: getattr(value, name) for name in names}
+            return {name: getattr(value, name) for name in names if hasattr(value, name)}
         if isinstance(value, list | tuple | Set | deque | UserList):
             return list(value)
         if isinstance(value, bytearray):
