@@ -10,14 +10,14 @@ from typing import Any, Union, get_args, get_origin
 
 import msgspec
 
-from arbormcp._declare import docstrings
-from arbormcp._declare.encoding import encode, parse
-from arbormcp._declare.faults import Faults
-from arbormcp._declare.handwritten import HandWritten
-from arbormcp._declare.hints import Hints
-from arbormcp._declare.shapes import ANY, Field, Reading, Record, Schema
-from arbormcp._declare.signatures import declaring, name_of, signature_of, underlying
-from arbormcp._protocol.errors import ArgumentError, DefinitionError
+from .._protocol.errors import ArgumentError, DefinitionError
+from . import docstrings
+from .encoding import encode, parse
+from .faults import Faults
+from .handwritten import HandWritten
+from .hints import Hints
+from .shapes import ANY, Field, Reading, Record, Schema
+from .signatures import declaring, name_of, signature_of, underlying
 
 _INVALID = "Invalid arguments"
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

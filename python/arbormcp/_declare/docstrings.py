@@ -3,6 +3,7 @@
 import inspect
 import re
 import textwrap
+from contextlib import suppress
 
 _TITLES = "(?:Args|Arguments|Attributes|Keyword Args|Keyword Arguments|Other Parameters|Parameters|Params)"
 _INDENTED = r"(?:\n*[ \t]+\S.*\n)"
@@ -24,15 +25,14 @@ def summary(docstring: str | None) -> str | None:
 def descriptions(docstring: str | None) -> dict[str, str]:
     found: dict[str, str] = {}
     for section in _SECTION.finditer(inspect.cleandoc(docstring or "") + "\n"):
-        import docstring_parser
+        from docstring_parser import DocstringStyle, ParseError, parse
 
         style = str(section.lastgroup)
-        body = textwrap.indent(section[style], "  ") if style == "GOOGLE" else section[style]
-        try:
-            parsed = docstring_parser.parse(f".\n\n{_HEADINGS[style]}{body}", docstring_parser.Style[style])
-        except docstring_parser.ParseError:
-            continue  # prose under a heading describes no parameter
-        for parameter in parsed.params:
-            if parameter.description:
-                found |= {name.strip(): parameter.description for name in parameter.arg_name.split(",")}
-    return found
+        entries = [section[style]]
+        if style == "GOOGLE":  # one at a time, because the parser gives up on a section with a stray line
+            entries = [textwrap.indent(e, "  ") for e in re.split(r"\n(?=\S)", textwrap.dedent(entries[0]))]
+        for entry in entries:
+            with suppress(ParseError):
+                for item in parse(f".\n\n{_HEADINGS[style]}{entry}", DocstringStyle[style]).params:
+                    found |= dict.fromkeys(re.split(", *", item.arg_name), item.description or "")
+    return {name: text for name, text in found.items() if text}

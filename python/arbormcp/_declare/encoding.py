@@ -4,15 +4,16 @@ import math
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence, Set, ValuesView
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from arbormcp._declare.faults import Faults, fault
-from arbormcp._protocol.errors import ResultError
+from .._protocol.errors import ResultError
+from .faults import Faults, fault
 
 BAD_RESULT = "The server produced an invalid result"
 
@@ -39,20 +40,48 @@ def exact(number: Any) -> Decimal:
 
 def _simplify(value: Any) -> Any:
     """One step from what msgspec cannot encode towards what it can."""
-    if serializer := getattr(type(value), "__pydantic_serializer__", None):
-        return serializer.to_python(value, mode="json", by_alias=True, warnings=False)
+    cls = type(value)
+    if cls in (bool, list, tuple, frozenset):  # msgspec asks about these only as the keys of a dict
+        raise TypeError
+    if serializer := getattr(cls, "__pydantic_serializer__", None):
+        dumped = serializer.to_python(value, mode="json", by_alias=True, warnings=False)
+        if _has_untyped_fields(cls):  # type: ignore[arg-type]
+            return _restore_floats(dumped, serializer.to_python(value, by_alias=True, warnings=False))
+        return dumped
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):
         return str.__str__(value)
-    for kind, plain_kind in ((float, float), (int, int), (Mapping, dict), (Collection, list)):
-        if type(value).__module__ == "ipaddress":
-            return str(value)
-        if isinstance(value, kind) and not hasattr(value, "columns"):  # a data frame iterates over its header
-            return plain_kind(value)
-    if type(value).__module__.startswith("pydantic"):
+    if cls.__module__ == "ipaddress":
+        return str(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping | Sequence | Set | ValuesView):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    if hasattr(cls, "tolist"):  # numpy's arrays and numbers
+        return value.tolist()
+    if cls.__module__.startswith("pydantic"):
         return sys.modules["pydantic_core"].to_jsonable_python(value)
     raise TypeError
+
+
+@lru_cache(maxsize=1024)
+def _has_untyped_fields(model: Any) -> bool:
+    return (
+        re.search("'(any|function-plain|allow)'", repr(getattr(model, "__pydantic_core_schema__", "")))
+        is not None
+    )
+
+
+def _restore_floats(dumped: Any, original: Any) -> Any:
+    """In a field of type Any, pydantic turns NaN into None, which would hide it from `encode`."""
+    if type(dumped) is dict and type(original) is dict and len(original) == len(dumped):
+        return dict(zip(dumped, map(_restore_floats, dumped.values(), original.values()), strict=True))
+    if type(dumped) is list and isinstance(original, list | tuple | set) and len(original) == len(dumped):
+        return list(map(_restore_floats, dumped, original))
+    return (
+        original if dumped is None and isinstance(original, float) and not math.isfinite(original) else dumped
+    )
 
 
 parse = msgspec.json.Decoder(float_hook=_read_float).decode

@@ -1,14 +1,14 @@
 """What is wrong with a value and where, in bounded text that never repeats the value."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_LINES = 50
 MAX_LINE_LENGTH = 400
 MAX_KEY_LENGTH = 64
 MAX_PER_COLLECTION = 10  # so that one long list cannot crowd out the other arguments
 
-Fault = tuple[tuple[str | int, ...], str]
+Fault = tuple[tuple[str | int, ...], object]  # a path, and something whose str() is the message
 
 
 class Faults(Exception):
@@ -22,7 +22,7 @@ class Faults(Exception):
 
     def text(self, heading: str) -> str:
         lines = [
-            f"- {_clip(_spell(path), MAX_LINE_LENGTH) + ': ' if path else ''}{_clip(message, MAX_LINE_LENGTH)}"
+            "- " + ": ".join(_clip(part, MAX_LINE_LENGTH) for part in (_spell(path), str(message)) if part)
             for path, message in self.found[:MAX_LINES]
         ]
         more = ["- and more"] if len(self.found) > MAX_LINES else []
@@ -33,16 +33,22 @@ def fault(message: str) -> Faults:
     return Faults([((), message)])
 
 
-def unknown_key(key: str, known: Collection[str]) -> Fault:
-    from difflib import get_close_matches
+class UnknownKey(NamedTuple):
+    """Worded only if it is reported: a union drops most faults, and a suggestion is slow to find."""
 
-    def fold(name: str) -> str:
-        return name[:MAX_KEY_LENGTH].lower().replace("_", "").replace("-", "")
+    key: str
+    known: Collection[str]
 
-    folded = {fold(name): name for name in known}
-    if close := get_close_matches(fold(key), folded, n=1):
-        return (key,), f"unknown key; did you mean '{folded[close[0]]}'?"
-    return (key,), f"unknown key; the keys are {', '.join(known)}" if known else "unknown key; none is taken"
+    def __str__(self) -> str:
+        from difflib import get_close_matches
+
+        def fold(name: str) -> str:
+            return name[:MAX_KEY_LENGTH].lower().replace("_", "").replace("-", "")
+
+        folded = {fold(name): name for name in self.known}
+        if close := get_close_matches(fold(self.key), folded, n=1):
+            return f"unknown key; did you mean '{folded[close[0]]}'?"
+        return f"unknown key; the keys are {', '.join(self.known)}" if self.known else "unknown key"
 
 
 def without_values(message: str, value: Any) -> str:

@@ -3,13 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-from arbormcp._declare.arguments import Typed
-from arbormcp._declare.encoding import encode
-from arbormcp._declare.faults import Faults
-from arbormcp._declare.outlines import outline
-from arbormcp._declare.shapes import Reading, Schema, without_null
-from arbormcp._protocol.errors import CAPABILITY_REQUIRED, ArgumentError, DefinitionError, RPCError
-from arbormcp._protocol.revisions import Revision
+from .._protocol.errors import CAPABILITY_REQUIRED, ArgumentError, DefinitionError, RPCError
+from .._protocol.revisions import Revision
+from .arguments import Typed
+from .encoding import encode
+from .faults import Faults
+from .outlines import outline
+from .shapes import Reading, Schema, without_null
 
 MAX_CACHED = 256
 
@@ -27,7 +27,7 @@ class Form:
     """This one has no fields: it only asks the user to accept."""
 
     def __init__(self, schema: Schema | None = None) -> None:
-        self._schema = {"type": "object", "properties": {}} if schema is None else schema
+        self._schema: Schema = {"type": "object", "properties": {}} if schema is None else schema
 
     def schema(self, revision: Revision) -> Schema:
         """The `requestedSchema`. Raises RPCError if the revision cannot show one of the fields."""
@@ -35,7 +35,7 @@ class Form:
             if field.get("type") == "array" and not revision.multi_select:
                 raise RPCError(
                     CAPABILITY_REQUIRED,
-                    f"The form's field '{name}' is a multiple choice, which protocol {revision.version} lacks.",
+                    f"The form's field '{name}' is a multiple choice, which {revision.version} lacks.",
                     {"requiredCapabilities": {"elicitation": {"form": {}}}},
                 )
         return self._schema

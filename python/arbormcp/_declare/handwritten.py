@@ -4,11 +4,15 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from arbormcp._declare.encoding import encode, plain
-from arbormcp._declare.faults import MAX_LINES, Fault, Faults
-from arbormcp._declare.outlines import outline
-from arbormcp._declare.shapes import Reading, Schema, Shape
-from arbormcp._protocol.errors import DefinitionError, ResultError, missing_extra
+from .._protocol.errors import DefinitionError, ResultError, missing_extra
+from .encoding import encode, plain
+from .faults import MAX_LINES, Fault, Faults
+from .limits import LENGTH_UNITS, LIMITS
+from .outlines import READ, outline
+from .shapes import Reading, Schema, Shape
+
+_OUTLINED = READ | {keyword for keyword, _, _ in LIMITS.values()} - {"pattern"}
+_OUTLINED |= {end + unit for end in ("min", "max") for unit in LENGTH_UNITS.values()}
 
 
 class HandWritten(Shape):
@@ -51,8 +55,15 @@ class HandWritten(Shape):
     def load(self, value: Any, reading: Reading) -> Any:
         if self._validator.is_valid(value):
             return value
-        value = self._outline.load(value, reading)
-        if found := [_explain(error) for error in islice(self._validator.iter_errors(value), MAX_LINES + 1)]:
+        found: list[Fault] = []
+        try:
+            value = self._outline.load(value, reading)
+        except Faults as faults:
+            found = faults.found
+        errors = islice(self._validator.iter_errors(value), MAX_LINES + 1)
+        # The outline words its own faults better, and knows which of them repair would have mended.
+        found += [_explain(error) for error in errors if not found or error.validator not in _OUTLINED]
+        if found:
             raise Faults(found)
         return value
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import re
 import typing
 from collections import abc
 from copy import deepcopy
@@ -18,26 +17,24 @@ from uuid import UUID
 import msgspec
 from msgspec import NODEFAULT, UNSET
 
-from arbormcp._declare.encoding import Rounded, exact, plain
-from arbormcp._declare.outlines import LOOSE_FORMATS, Builder
-from arbormcp._declare.shapes import (
+from .encoding import Rounded, exact, plain
+from .limits import LIMITS, Limited, constrain
+from .outlines import LOOSE_FORMATS, Builder
+from .shapes import (
     ANY,
-    LIMITS,
-    NULL,
     PRIMITIVES,
     Array,
     Choice,
     Either,
     Field,
     Formatted,
-    Limited,
     Map,
     Record,
     Schema,
     Shape,
     Wrapper,
 )
-from arbormcp._declare.signatures import scope_of
+from .signatures import scope_of
 
 _FORMATS: dict[type, tuple[str, Schema]] = {
     datetime: ("a date and time such as 2030-01-31T09:30:00Z", {"format": "date-time"}),
@@ -53,14 +50,13 @@ ARRAYS: dict[Any, Any] = {
     **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
     **{cls: cls for cls in (tuple, frozenset, collections.deque)},
 }
-_MAPS = {
+_MAPS: dict[Any, Any] = {
     dict: dict,
     abc.Mapping: dict,
     abc.MutableMapping: dict,
     collections.OrderedDict: collections.OrderedDict,
 }
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")  # by name: typing_extensions has its own
-_NUMERIC = {"gt", "ge", "lt", "le", "multiple_of"}
 _DECIMAL = r"^[+-]?[0-9]+(\.[0-9]+)?$"
 MAX_DECIMAL_EXPONENT = 4300  # Python's own limit on the digits of an int
 
@@ -68,12 +64,12 @@ MAX_DECIMAL_EXPONENT = 4300  # Python's own limit on the digits of an int
 class _Decimal(Formatted):
     def __init__(self, output: bool) -> None:
         super().__init__(Decimal, "a decimal number", {}, self._convert)
-        self.kinds = (str,) if output else (str, int, float, Rounded)  # type: ignore[assignment]
+        self.kinds = (str,) if output else (str, int, float, Rounded)
 
     @staticmethod
     def _convert(value: Any) -> Decimal:
         number = exact(value)
-        if not number.is_finite() or abs(number.adjusted()) > MAX_DECIMAL_EXPONENT:
+        if not number.is_finite() or abs(int(number.as_tuple().exponent)) > MAX_DECIMAL_EXPONENT:
             raise ValueError
         return number
 
@@ -100,7 +96,7 @@ class Hints(Builder):
         metadata: list[Any] = []
         while True:
             if isinstance(hint, str | ForwardRef):
-                hint = eval(getattr(hint, "__forward_arg__", hint), *self._scope)
+                hint = eval(hint if isinstance(hint, str) else hint.__forward_arg__, *self._scope)
             elif isinstance(hint, type):
                 return hint, metadata
             elif (origin := get_origin(hint)) is Annotated:
@@ -120,7 +116,7 @@ class Hints(Builder):
         if type(hint) is type and hint in PRIMITIVES:
             return PRIMITIVES[hint]
         if isinstance(hint, str | ForwardRef):  # how an alias refers to itself
-            text = getattr(hint, "__forward_arg__", hint)
+            text = hint if isinstance(hint, str) else hint.__forward_arg__
             return self.named(text, text, lambda: self._annotated(*self.peel(hint)))
         return self._annotated(*self.peel(hint))
 
@@ -170,11 +166,13 @@ class Hints(Builder):
                 for_pydantic.append(item)
                 needs_pydantic = True
         if needs_pydantic and not self.output:  # validators and the like, which only pydantic can run
-            shape = self._model(Annotated[hint, *for_pydantic])
+            shape = self._model(hint, for_pydantic, limits)
         else:
             shape = self._bare(hint)
-            if limits:
-                shape = _limited(shape, limits)
+            if limits and any(hasattr(member, "adapter") for member in getattr(shape, "members", [shape])):
+                shape = self._model(hint, for_pydantic, limits)  # only pydantic knows the length of a URL
+            elif limits:
+                shape = constrain(shape, limits)
         self.has_headers |= "x-mcp-header" in notes
         return Wrapper(shape, plain(notes)) if notes else shape
 
@@ -199,7 +197,9 @@ class Hints(Builder):
                 hasattr(cls, "__total__") or hasattr(cls, "_fields") or issubclass(cls, msgspec.Struct)
             )
             if is_record or dataclasses.is_dataclass(cls):
-                return self.named(hint, cls.__name__, lambda: self._record(cls, args))
+                return self.named(
+                    hint, cls.__name__, lambda: self._within(cls, tuple(map(self._unquoted, args)))
+                )
         raise TypeError(
             f"{getattr(hint, '__name__', hint)} has no JSON form. Use a builtin, an enum, a dataclass, "
             "a TypedDict, a Struct or a pydantic model."
@@ -235,7 +235,7 @@ class Hints(Builder):
             return Array(self.shape(args[0]) if args else ANY, list if self.output else ARRAYS[cls])
         if cls in _MAPS or (self.output and issubclass(cls, dict) and cls.__module__ == "collections"):
             key, item = [*map(self.shape, args), ANY, ANY][:2]
-            if list in key.kinds or dict in key.kinds:
+            if {list, dict, bool} & {*key.kinds}:
                 raise TypeError("the keys of a dict must be strings, numbers or enums.")
             return Map(key, item, dict if self.output else _MAPS[cls])
         return None
@@ -244,17 +244,30 @@ class Hints(Builder):
         array = Array(Either(shapes) if shapes else ANY, list if self.output else make, shapes)
         return Limited(array, {"min_length": required, "max_length": len(shapes)})
 
-    def _model(self, hint: Any) -> Shape:
-        from arbormcp._declare.models import Model, model_of_class
+    def _model(self, hint: Any, metadata: abc.Sequence[Any] = (), limits: Schema | None = None) -> Shape:
+        from .models import Model, annotated, model_of_class
 
         if not getattr(hint, "__pydantic_complete__", True) and hasattr(hint, "model_rebuild"):
             hint.model_rebuild(raise_errors=False, _types_namespace=scope_of(hint)[1])
+        if metadata or limits:
+            hint = annotated(hint, metadata, limits or {})
         model = (model_of_class if isinstance(hint, type) else Model)(hint, self.output)
         self.has_headers |= model.has_headers
         return model
 
-    def _record(self, cls: Any, args: tuple[Any, ...]) -> Shape:
-        hints = _class_hints(cls, args, self._scope[1])
+    def _unquoted(self, hint: Any) -> Any:
+        return self.peel(hint)[0] if isinstance(hint, str | ForwardRef) else hint
+
+    def _within(self, cls: Any, args: tuple[Any, ...]) -> Shape:
+        """Reads a record among the names of its own module and function."""
+        outside = self._scope
+        outer, names = scope_of(cls)
+        self._scope = outer, {k: v for k, v in outside[1].items() if k not in outer} | names
+        shape = self._record(cls, _class_hints(cls, args, self._scope[1]))
+        self._scope = outside
+        return shape
+
+    def _record(self, cls: Any, hints: dict[str, Any]) -> Shape:
         make: Any = lambda values: cls(**values)  # noqa: E731
         config = getattr(cls, "__struct_config__", None)
         if config:
@@ -262,8 +275,8 @@ class Hints(Builder):
         elif dataclasses.is_dataclass(cls):
             fields = self._dataclass_fields(cls, hints)
         elif issubclass(cls, tuple):
-            defaults = cls._field_defaults  # type: ignore[attr-defined]
-            fields = [self.field(n, hints.get(n, Any), defaults.get(n, NODEFAULT)) for n in cls._fields]  # type: ignore[attr-defined]
+            defaults = cls._field_defaults
+            fields = [self.field(n, hints.get(n, Any), defaults.get(n, NODEFAULT)) for n in cls._fields]
         else:
             fields, make = [self.field(name, hint) for name, hint in hints.items()], None
             for field in fields:
@@ -324,31 +337,6 @@ def _flatten(metadata: abc.Iterable[Any]) -> abc.Iterator[Any]:
             yield from _flatten(item.metadata if _is_field_info(item) else ())
 
 
-def _limited(shape: Shape, limits: dict[str, Any], *, lenient: bool = False) -> Shape:
-    """Each member of a union takes the limits that suit it."""
-    if isinstance(shape, Either):
-        several = len([member for member in shape.members if member is not NULL]) > 1
-        return Either(m if m is NULL else _limited(m, limits, lenient=several) for m in shape.members)
-    if type(shape) is Wrapper:
-        return Wrapper(_limited(shape.inner, limits, lenient=lenient), shape.notes)
-    if isinstance(shape, Limited):
-        return _limited(shape.inner, shape.limits | limits, lenient=lenient)
-    cls = getattr(shape, "cls", None) or getattr(shape, "kind", None)
-    suitable = {"predicate"}
-    if cls in (int, float, Decimal, datetime, date, time, timedelta) or isinstance(shape, Choice):
-        suitable |= _NUMERIC | ({"tz"} if cls in (datetime, time) else set())
-    if cls in (str, bytes, bytearray) or isinstance(shape, Array | Map):
-        suitable |= {"min_length", "max_length"} | ({"pattern"} if cls is str else set())
-    if (unsuitable := limits.keys() - suitable) and not lenient:
-        raise TypeError(f"{', '.join(sorted(unsuitable))} cannot constrain {shape.expected}.")
-    try:
-        re.compile(limits.get("pattern", ""))
-    except re.error as error:
-        raise TypeError(f"the pattern is not a valid regular expression: {error}.") from None
-    kept = {name: limit for name, limit in limits.items() if name in suitable}
-    return Limited(shape, kept) if kept else shape
-
-
 def _is_required(hint: Any, otherwise: bool) -> bool:
     """`__required_keys__` misses Required and NotRequired in postponed annotations."""
     while getattr(origin := get_origin(hint), "_name", None) not in ("Required", "NotRequired"):
@@ -368,14 +356,13 @@ def _bind(hint: Any, variables: dict[Any, Any]) -> Any:
 def _class_hints(cls: Any, args: tuple[Any, ...], nearby: dict[str, Any]) -> dict[str, Any]:
     """The annotations of a class, with the type variables of each base replaced by their arguments."""
     nested = {name: value for name, value in vars(cls).items() if isinstance(value, type)}
-    outer, names = scope_of(cls)
-    names = {k: v for k, v in nearby.items() if k not in outer} | names | nested | {cls.__name__: cls}
+    names = nearby | nested | {cls.__name__: cls}
     hints = typing.get_type_hints(cls, localns=names, include_extras=True)
     variables = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
     inherited: dict[str, Any] = {}
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin = get_origin(base) or base
-        if isinstance(origin, type) and issubclass(origin, typing.Generic) and origin is not typing.Generic:  # type: ignore[arg-type,comparison-overlap]
+        if isinstance(origin, type) and issubclass(origin, typing.Generic) and origin is not typing.Generic:
             unbound = _class_hints(origin, (), names)
             bound = _class_hints(origin, tuple(_bind(arg, variables) for arg in get_args(base)), names)
             inherited |= {

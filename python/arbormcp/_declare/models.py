@@ -1,19 +1,24 @@
 """pydantic types. Imported only once an annotation has brought pydantic in."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import Field, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaError
 
-from arbormcp._declare.faults import MAX_LINES, Faults, without_values
-from arbormcp._declare.outlines import outline
-from arbormcp._declare.shapes import Native, Reading, Schema, Wrapper
+from .faults import MAX_LINES, Faults, without_values
+from .outlines import LENIENT, outline
+from .shapes import Native, Reading, Schema, Wrapper
 
 
 class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def function_before_schema(self, schema: Any) -> Schema:
+        return super().function_before_schema(schema) | ({LENIENT: True} if self.mode == "validation" else {})
 
     def model_schema(self, schema: Any) -> Schema:
         return self._close(super().model_schema(schema), schema["cls"].model_config)
@@ -28,7 +33,12 @@ class _Generator(GenerateJsonSchema):
 
     def _close(self, schema: Schema, config: Any) -> Schema:
         """A misspelt key is refused like anywhere else, unless the model has its own `extra` setting."""
-        if self.mode == "validation" and "properties" in schema and config.get("extra") is None:
+        if (
+            self.mode == "validation"
+            and "properties" in schema
+            and LENIENT not in schema
+            and not config.get("extra")
+        ):
             schema.setdefault("additionalProperties", False)
         return schema
 
@@ -44,6 +54,8 @@ class Model(Wrapper):
             )
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message) from None
+        except SchemaError as error:
+            raise TypeError(str(error)) from None
         super().__init__(outline(schema, output=output), {})
         self.annotation, self.output = annotation, output
         self.has_headers = "x-mcp-header" in repr(schema)
@@ -66,6 +78,12 @@ class Model(Wrapper):
         if self.output:
             return native, finish
         return native, (lambda value: self._validate(finish(value))) if finish else self._validate
+
+
+def annotated(hint: Any, metadata: Sequence[Any], limits: dict[str, Any]) -> Any:
+    """The limits that came from msgspec.Meta are restated for pydantic; it has the others already."""
+    stated = {name for item in metadata for name in limits if hasattr(item, name)} | {"tz", "predicate"}
+    return Annotated[hint, Field(**{k: v for k, v in limits.items() if k not in stated}), *metadata]
 
 
 model_of_class = lru_cache(maxsize=1024)(Model)

@@ -3,20 +3,21 @@
 Keywords that no shape has are kept as notes; whoever wrote the schema enforces those.
 """
 
+import re
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
-from arbormcp._declare.shapes import (
+from .faults import Faults
+from .limits import BOUNDS, LENGTH_UNITS, LIMITS, Limited
+from .shapes import (
     ANY,
     JSON_TYPES,
-    LENGTH_UNITS,
-    LIMITS,
     PRIMITIVES,
     Array,
     Choice,
     Either,
     Field,
-    Limited,
     Map,
     Reading,
     Record,
@@ -28,8 +29,21 @@ from arbormcp._declare.shapes import (
 
 # Python also writes these without a time zone, or with a fraction or a sign, which the formats forbid.
 LOOSE_FORMATS = ("date-time", "time", "duration")
-_READ = {"$defs", "$ref", "type", "enum", "const", "anyOf", "oneOf", "discriminator", "items", "prefixItems"}
-_READ |= {"properties", "required", "additionalProperties", "propertyNames", "patternProperties"}
+LENIENT = "x-arbormcp-lenient"  # marks a part that its owner's code converts before checking it
+READ = {
+    LENIENT,
+    "$defs",
+    "$ref",
+    "type",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "discriminator",
+    "items",
+    "prefixItems",
+}
+READ |= {"properties", "required", "additionalProperties", "propertyNames", "patternProperties"}
 
 
 class Builder:
@@ -38,17 +52,25 @@ class Builder:
     def __init__(self, output: bool) -> None:
         self.output = output
         self._named: dict[Hashable, Shape] = {}
-        self._recursive: set[Hashable] = set()
 
     def named(self, key: Hashable, name: str, build: Callable[[], Shape]) -> Shape:
-        if key in self._named:
-            self._recursive.add(key) if getattr(self._named[key], "inner", None) is ANY else None
-            return self._named[key]
-        self._named[key] = recursion = Recursion(name)
-        recursion.inner = shape = build()
-        if key not in self._recursive:
-            self._named[key] = shape
-        return shape
+        if key not in self._named:
+            self._named[key] = recursion = Recursion(name)
+            recursion.inner = build()
+            if not recursion.used:
+                self._named[key] = recursion.inner
+            return recursion.inner
+        if isinstance(known := self._named[key], Recursion):
+            known.used = True
+        return known
+
+
+class _Lenient(Wrapper):
+    def load(self, value: Any, reading: Reading) -> Any:
+        try:
+            return self.inner.load(value, reading)
+        except Faults:
+            return value
 
 
 class _Scalar(Wrapper):
@@ -72,8 +94,10 @@ class _Outliner(Builder):
         if not isinstance(schema, dict):
             return ANY
         shape = self._bare(schema)
+        if LENIENT in schema:
+            shape = _Lenient(shape, {})
         notes = {
-            key: value for key, value in schema.items() if key not in _READ and "'$ref'" not in repr(value)
+            key: value for key, value in schema.items() if key not in READ and "'$ref'" not in repr(value)
         }
         if self.output and notes.get("format") in LOOSE_FORMATS:
             del notes["format"]
@@ -104,7 +128,11 @@ class _Outliner(Builder):
             if primitive is None or primitive.expected == "null":
                 return primitive or ANY
             shape = _Scalar(primitive, {})
-        return Limited(shape, limits) if (limits := _limits(schema, kind)) else shape
+        limits = _limits(schema, str(kind))
+        if self.output and kind == "string" and "pattern" in schema:  # on the way in, its owner checks it
+            with suppress(re.error):
+                limits["pattern"] = re.compile(schema["pattern"]).pattern
+        return Limited(shape, limits) if limits else shape
 
     def _object(self, schema: Schema) -> Shape:
         patterned = list(schema.get("patternProperties", {}).items())
@@ -115,7 +143,7 @@ class _Outliner(Builder):
                 return Map(key, self.shape(patterned[0][1]))
             names = self.shape(schema.get("propertyNames"))
             return Map(names if names.kinds == (str,) else ANY, ANY if patterned else self.shape(rest))
-        required = schema.get("required", ())
+        required = schema["required"] if isinstance(schema.get("required"), list) else ()
         properties = schema.get("properties", {})
         keys = dict.fromkeys([*properties, *required])
         fields = [Field(key, key, self.shape(properties.get(key)), key in required) for key in keys]
@@ -127,9 +155,7 @@ def _limits(schema: Schema, kind: str) -> dict[str, Any]:
     if kind in LENGTH_UNITS:
         keywords = {f"{end}_length": end + LENGTH_UNITS[kind] for end in ("min", "max")}
     else:
-        keywords = {
-            name: LIMITS[name][0] for name in ("gt", "ge", "lt", "le", "multiple_of") if kind != "boolean"
-        }
+        keywords = {name: LIMITS[name][0] for name in BOUNDS if kind != "boolean"}
     limits = {name: schema[key] for name, key in keywords.items() if type(schema.get(key)) in (int, float)}
     return {} if kind == "object" and "properties" in schema else limits
 

@@ -9,19 +9,16 @@ from typing import Any, Never, NoReturn, Union, get_args, get_origin
 
 import msgspec
 
-from arbormcp._declare.encoding import BAD_RESULT, encode, parse, plain
-from arbormcp._declare.faults import Faults
-from arbormcp._declare.handwritten import HandWritten
-from arbormcp._declare.hints import ARRAYS, Hints
-from arbormcp._declare.shapes import PRIMITIVES, Reading, Schema, Shape
-from arbormcp._declare.signatures import declaring, name_of, signature_of, underlying
-from arbormcp._protocol.errors import NotFound, ResultError
-from arbormcp._protocol.revisions import Revision
-from arbormcp.content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
-
-__all__ = [
-    "Output", "block_from_wire", "block_to_wire", "default_mime_type", "encode", "prompt_result", "resource_result",
-]  # fmt: skip
+from .._protocol.errors import NotFound, ResultError
+from .._protocol.revisions import Revision
+from ..content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
+from .encoding import BAD_RESULT, parse, plain
+from .encoding import encode as encode
+from .faults import Faults
+from .handwritten import HandWritten
+from .hints import ARRAYS, Hints
+from .shapes import PRIMITIVES, Reading, Schema, Shape
+from .signatures import declaring, name_of, signature_of, underlying
 
 Block = Text | Image | Audio | ResourceLink | EmbeddedResource
 Wire = dict[str, Any]
@@ -172,7 +169,7 @@ def _may_be_content(hint: Any, hints: Hints) -> bool:
 
 def _is_content(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return not set(map(type, value)).isdisjoint(_BLOCKS)
+        return any(issubclass(cls, _BLOCKS) for cls in set(map(type, value)))
     return isinstance(value, _BLOCKS)
 
 
@@ -283,7 +280,10 @@ def resource_result(value: Any, uri: str, mime_type: str | None, revision: Revis
         elif isinstance(item, Image | Audio):
             resource, usual = EmbeddedResource(uri, blob=item.data, mime_type=item.mime_type), ""
         elif isinstance(item, str | Text):
-            resource, usual = EmbeddedResource(uri, getattr(item, "text", item)), "text/plain"
+            resource, usual = (
+                EmbeddedResource(uri, item.text if isinstance(item, Text) else item),
+                "text/plain",
+            )
         elif isinstance(item, _BINARY):
             resource, usual = EmbeddedResource(uri, blob=bytes(item)), "application/octet-stream"
         else:
@@ -306,7 +306,7 @@ def prompt_result(value: Any, description: str | None, revision: Revision) -> Wi
                 block = block if isinstance(block, str | Block) else block_from_wire(block)
             except ValueError:
                 raise ResultError(
-                    f"{BAD_RESULT}: a prompt gives text, content blocks or Messages, not {type(block).__name__}."
+                    f"{BAD_RESULT}: a prompt gives text, blocks or Messages, not {type(block).__name__}."
                 ) from None
             messages.append({"role": role, "content": block_to_wire(block, revision)})
     return {"description": description, "messages": messages} if description else {"messages": messages}

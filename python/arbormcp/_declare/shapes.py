@@ -6,21 +6,19 @@ function that finishes what msgspec cannot build.
 """
 
 import math
-import operator
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from decimal import Decimal
 from functools import cached_property
-from typing import Annotated, Any, Literal, Union
+from typing import Any, Literal, Union
 
 import msgspec
 from msgspec import NODEFAULT, UNSET
 
-from arbormcp._declare import docstrings
-from arbormcp._declare.encoding import Rounded, encode, exact, parse, plain
-from arbormcp._declare.faults import MAX_PER_COLLECTION, Fault, Faults, fault, unknown_key, without_values
-from arbormcp._protocol.errors import ResultError
+from .._protocol.errors import ResultError
+from . import docstrings
+from .encoding import Rounded, encode, exact, parse, plain
+from .faults import MAX_PER_COLLECTION, Fault, Faults, UnknownKey, fault, without_values
 
 Schema = dict[str, Any]
 Finish = Callable[[Any], Any]
@@ -34,6 +32,7 @@ JSON_TYPES: dict[type, str] = {
 _WORDS = {"true": True, "false": False, "null": None}
 _TYPED_WORDS = _WORDS | {"yes": True, "no": False, "on": True, "off": False, "none": None}
 _INTEGER = re.compile(r"[+-]?[0-9]+")
+_WITHOUT_SECONDS = re.compile(r"^(?:.{10}[T ])?\d\d:\d\d(?=$|[Z+-])")
 _UNCHECKED: Fault = ((), "has further entries that were not checked")
 
 
@@ -133,7 +132,7 @@ NULL = PRIMITIVES[NoneType]
 class Formatted(Shape):
     """A string in some format. Without a `convert`, msgspec knows the class."""
 
-    kinds = (str,)
+    kinds: tuple[type, ...] = (str,)
 
     def __init__(self, cls: type, expected: str, keywords: Schema, convert: Finish | None = None) -> None:
         self.cls, self.expected, self.keywords, self.convert = cls, expected, keywords, convert
@@ -146,7 +145,9 @@ class Formatted(Shape):
         try:
             if self.convert:
                 return self.convert(value)
-            return msgspec.convert(value.strip() if reading.repair else value, self.cls)
+            if reading.repair:
+                value = _WITHOUT_SECONDS.sub(r"\g<0>:00", value.strip())
+            return msgspec.convert(value, self.cls)
         except (ValueError, ArithmeticError, msgspec.ValidationError):
             raise fault(f"expected {self.expected}") from None
 
@@ -333,7 +334,7 @@ class Record(Shape):
                     loaded[field.name] = field.shape.load(value[key], reading)
                     continue
                 except Faults as faults:
-                    blank = value[key] is None or (reading.typed and value[key] == "")
+                    blank = reading.unquote(value[key]) is None or (reading.typed and value[key] == "")
                     if field.required or not (reading.repair and blank):
                         found += faults.under(key)
             elif field.required:
@@ -341,8 +342,9 @@ class Record(Shape):
             field.fill(loaded)
         if others := [key for key in value if key not in self.fields]:
             if self.rest is None:
-                found += [unknown_key(str(key), self.fields) for key in others[: 2 * MAX_PER_COLLECTION]]
-                found += [_UNCHECKED] * (len(others) > 2 * MAX_PER_COLLECTION)
+                listed = map(str, others[:MAX_PER_COLLECTION])
+                found += [((key,), UnknownKey(key, self.fields)) for key in listed]
+                found += [_UNCHECKED] * (len(others) > MAX_PER_COLLECTION)
             else:
                 try:
                     items = _load_each(((key, self.rest, value[key]) for key in others), reading)
@@ -448,12 +450,13 @@ class Either(Shape):
                     return member.load(value, attempt)
                 except Faults as faults:
                     refusals.append(faults.found)
-        if reading.typed and value in ("0", "1") and self.members == [PRIMITIVES[bool], NULL]:
-            return value == "1"
+        if reading.typed and value in ("0", "1") and bool in self.kinds and int not in self.kinds:
+            return self.load(value == "1", reading)
         if (spelt := reading.unquote(value)) is not value and type(spelt) in self.kinds:
             return self.load(spelt, reading)
-        if len(refusals) > 1 and kind not in (dict, list):
-            raise fault("; or ".join(dict.fromkeys(found[0][1] for found in refusals)))
+        if refusals and kind not in (dict, list):
+            others = [f"expected {m.expected}" for m in self.members if m not in members and m is not NULL]
+            raise fault("; or ".join(dict.fromkeys([str(found[0][1]) for found in refusals] + others)))
         # The nearest member is the one that the sender most likely meant.
         raise Faults(min(refusals, key=len)) if refusals else self.mismatch(value)
 
@@ -513,6 +516,8 @@ class Wrapper(Shape):
 class Recursion(Wrapper):
     """Stands for a type inside itself; `inner` is set once that type is complete."""
 
+    used = False
+
     def __init__(self, name: str) -> None:
         super().__init__(ANY, {})
         self.name = re.sub(r"[^A-Za-z0-9_]", "", name) or "Type"
@@ -520,83 +525,10 @@ class Recursion(Wrapper):
     def schema(self, definitions: Schema) -> Schema:
         if (key := str(id(self))) not in definitions:
             taken = any(name == self.name for name, _ in definitions.values())
-            definitions[key] = entry = [f"{self.name}{len(definitions)}" if taken else self.name, None]
-            entry[1] = self.inner.schema(definitions)
+            name = f"{self.name}{len(definitions)}" if taken else self.name
+            definitions[key] = name, None
+            definitions[key] = name, self.inner.schema(definitions)
         return {"$ref": f"#/$defs/{definitions[key][0]}"}
 
     def _native(self) -> None:
         return None
-
-
-def _is_multiple(value: Any, factor: Any) -> bool:
-    (a, b), (c, d) = exact(value).as_integer_ratio(), exact(factor).as_integer_ratio()
-    # In decimal 0.3 is a multiple of 0.1; a client that divides floats finds others.
-    return a * d % (b * c) == 0 or (type(value) is float and (value / float(factor)).is_integer())
-
-
-# By msgspec's name for the limit: its JSON Schema keyword, its test, and the words for a failure.
-LIMITS: dict[str, tuple[str, Callable[[Any, Any], Any], str]] = {
-    "gt": ("exclusiveMinimum", operator.gt, "must be greater than {}"),
-    "ge": ("minimum", operator.ge, "must be at least {}"),
-    "lt": ("exclusiveMaximum", operator.lt, "must be less than {}"),
-    "le": ("maximum", operator.le, "must be at most {}"),
-    "multiple_of": ("multipleOf", _is_multiple, "must be a multiple of {}"),
-    "min_length": ("min", lambda value, n: len(value) >= n, "must have a length of at least {}"),
-    "max_length": ("max", lambda value, n: len(value) <= n, "must have a length of at most {}"),
-    "pattern": ("pattern", lambda value, pattern: re.search(pattern, value), "must match the pattern {}"),
-    "tz": ("", lambda value, tz: (value.tzinfo is not None) == tz, "must have a time zone: {}"),
-    "predicate": ("", lambda value, test: test(value), "does not pass the server's check"),
-}
-LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
-
-
-class Limited(Wrapper):
-    def __init__(self, inner: Shape, limits: dict[str, Any]) -> None:
-        super().__init__(inner, {})
-        self.limits = limits
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        if isinstance(self.inner, Array):  # first, so that a tuple is only built from the right count
-            self._check(value := self.inner.mend(value, reading))
-            if self.inner.make not in (set, frozenset):
-                return self.inner.load(value, reading)
-        return self._check(self.inner.load(value, reading))
-
-    def _check(self, value: Any) -> Any:
-        found: list[Fault] = []
-        for name, limit in self.limits.items():
-            _, test, words = LIMITS[name]
-            with suppress(TypeError):  # a naive time against an aware bound, say: that fails too
-                if test(value, exact(limit) if type(value) is Decimal and type(limit) is float else limit):
-                    continue
-            found.append(((), words.format(limit)))
-        if found:
-            raise Faults(found)
-        return value
-
-    def schema(self, definitions: Schema) -> Schema:
-        schema = self.inner.schema(definitions)
-        if self.kinds[:1] == (str,) and float in self.kinds:
-            schema = {"type": "number"}  # a Decimal: no keyword bounds its string form
-        kind = schema.get("type", "")
-        for name, limit in self.limits.items():
-            keyword = LIMITS[name][0]
-            if name.endswith("length"):
-                if kind in LENGTH_UNITS and "contentEncoding" not in schema:
-                    schema[keyword + LENGTH_UNITS[kind]] = limit
-            elif name == "pattern":
-                schema[keyword] = getattr(limit, "pattern", limit)
-            elif keyword and kind in ("integer", "number"):
-                schema[keyword] = limit if type(limit) is int else float(limit)
-        return schema
-
-    def _native(self) -> Native | None:
-        native, finish = self.inner.native
-        if getattr(self.inner, "make", list) not in (list, dict):
-            return None
-        try:
-            limited = Annotated[native, msgspec.Meta(**self.limits)]  # type: ignore[valid-type]
-            msgspec.json.Decoder(limited)
-        except (TypeError, ValueError, OverflowError):  # msgspec has no such limit on this type
-            return None
-        return limited, finish

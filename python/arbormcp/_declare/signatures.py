@@ -1,5 +1,6 @@
 """Finds what a callable declares, through partials, decorators and postponed annotations."""
 
+import builtins
 import functools
 import inspect
 import sys
@@ -8,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from arbormcp._protocol.errors import DefinitionError
+from .._protocol.errors import DefinitionError
 
 
 def underlying(function: Any) -> Any:
@@ -48,10 +49,14 @@ def scope_of(owner: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             if frame.f_globals is outer and qualname.startswith(frame.f_code.co_qualname + "."):
                 names = dict(frame.f_locals) | names
             frame = frame.f_back
-        if isinstance(cls := (outer | names).get(qualname.split(".")[-2]) if names else None, type) or (
-            isinstance(cls := outer.get(qualname.split(".")[-2]), type)
-        ):
+        if isinstance(cls := (outer | names).get(qualname.split(".")[-2]), type):
             names |= {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+        # A method called `list` or `date` must not hide the type.
+        names = {
+            k: v
+            for k, v in names.items()
+            if not (inspect.isfunction(v) and (k in outer or k in vars(builtins)))
+        }
         for index, cell in enumerate(getattr(owner, "__closure__", None) or ()):
             with suppress(ValueError):  # not assigned yet
                 names[owner.__code__.co_freevars[index]] = cell.cell_contents

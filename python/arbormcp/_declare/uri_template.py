@@ -5,7 +5,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from arbormcp._protocol.errors import DefinitionError
+from .._protocol.errors import DefinitionError
 
 MAX_URI_LENGTH = 64 * 1024
 
