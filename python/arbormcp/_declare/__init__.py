@@ -1,0 +1,1 @@
+"""From decorated functions to frozen definitions: no I/O and no event loop."""

@@ -1,0 +1,101 @@
+"""Classes whose decorated methods make up a server."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from .._protocol.errors import DefinitionError
+from .._protocol.listings import PromptInfo, ResourceInfo, ToolInfo
+from .._protocol.revisions import NEWEST
+from .builders import label
+from .decorators import Mark, marks
+from .definitions import Binding, Definition
+from .registry import Registry
+
+C = TypeVar("C", bound=type)
+
+_IDENTITY = "__arbormcp_service__"
+
+
+class Description(Struct, frozen=True):
+    name: str
+    version: str
+    instructions: str | None = None
+    tools: tuple[ToolInfo, ...] = ()
+    resources: tuple[ResourceInfo, ...] = ()
+    prompts: tuple[PromptInfo, ...] = ()
+
+
+def service(name: str, version: str = "0.0.0", *, instructions: str | None = None) -> Callable[[C], C]:
+    """Name a class whose methods carry `@tool`, `@resource` and `@prompt`."""
+    if not (isinstance(name, str) and name and isinstance(version, str)):
+        raise DefinitionError(f'{label(name)}: give a name and a version, as in @service("shop", "1.0.0").')  # type: ignore[arg-type]
+
+    def decorate(cls: C) -> C:
+        setattr(cls, _IDENTITY, Description(name, version, instructions))
+        return cls
+
+    return decorate
+
+
+def identity(cls: type) -> Description:
+    found = getattr(cls, _IDENTITY, None)
+    if not isinstance(found, Description):
+        raise DefinitionError(f'{label(cls)}: decorate the class with @service("name", "1.0.0").')
+    return found
+
+
+def describe(cls: type) -> Description:
+    """Validate a `@service` class without building it, and return a frozen copy of what it declares."""
+    named = identity(cls)
+    registry = Registry()
+    registry.add(*methods(cls, Binding(cls)))
+
+    def copies(*tables: dict[str, Any]) -> Any:
+        return tuple(deepcopy(found.info(NEWEST)) for table in tables for found in table.values())
+
+    return Description(
+        named.name,
+        named.version,
+        named.instructions,
+        copies(registry.tools),
+        copies(registry.resources, registry.templates),
+        copies(registry.prompts),
+    )
+
+
+def methods(cls: type, binding: Binding) -> list[Definition]:
+    """An override without a decorator keeps the declaration that it inherits; `name = None` drops it."""
+    declared: dict[str, tuple[Mark, ...]] = {}
+    for base in reversed(cls.__mro__):
+        declared.update((name, marks(member)) for name, member in vars(base).items() if marks(member))
+    definitions = []
+    for name, found in declared.items():
+        takes_self = not isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod)
+        if (function := getattr(cls, name)) is not None:
+            definitions += [mark(function, binding if takes_self else None) for mark in found]
+    return definitions
+
+
+def definitions_of(source: object) -> list[Definition]:
+    """What a decorated function, or an object that already exists, declares."""
+    if marks(source):
+        return [mark(source, None) for mark in marks(source)]  # type: ignore[arg-type]
+    binding = Binding(lambda: source)
+    binding.instance = source
+    if found := methods(type(source), binding):
+        return found
+    raise DefinitionError(f"{label(source)}: nothing here has @tool, @resource or @prompt.")  # type: ignore[arg-type]
+
+
+def check_buildable(cls: type) -> None:
+    try:
+        inspect.signature(cls).bind()
+    except TypeError as error:
+        raise DefinitionError(
+            f"{label(cls)} cannot be built without arguments ({error}). "
+            f"Pass resolver=, a function from the class to an instance: resolver=lambda cls: cls(...)."
+        ) from None

@@ -1,0 +1,66 @@
+"""The `Mcp-*` headers must agree with the body, because gateways route and authorize on them."""
+
+import binascii
+from collections.abc import Iterable
+from typing import Any
+
+from .errors import HEADER_MISMATCH, RPCError
+
+Headers = dict[bytes, bytes]
+
+_OPEN, _CLOSE = b"=?base64?", b"?="
+
+
+def check_request(headers: Headers, version: str, method: str, subject: str | None) -> None:
+    if headers.get(b"mcp-protocol-version", b"").strip() != version.encode():
+        raise _mismatch("MCP-Protocol-Version", "the protocol version in _meta")
+    if headers.get(b"mcp-method", b"").strip() != method.encode():
+        raise _mismatch("Mcp-Method", "the method")
+    if subject is not None and _unwrap(headers.get(b"mcp-name")) != subject:
+        raise _mismatch("Mcp-Name", "the name, URI or task id in params")
+
+
+def check_parameters(
+    headers: Headers, mirrored: Iterable[tuple[str, tuple[str, ...]]], arguments: Any
+) -> None:
+    for name, path in mirrored:
+        value = arguments
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        header = headers.get(b"mcp-param-" + name.lower().encode())
+        if not (header is None if value is None else _same(_unwrap(header), value)):
+            raise _mismatch(f"Mcp-Param-{name}", f"the argument {'.'.join(path)}")
+
+
+def wrap(text: str) -> str:
+    """A header value that `_unwrap` reads back as `text`."""
+    raw = text.encode()
+    return text if _unwrap(raw) == text else f"=?base64?{binascii.b2a_base64(raw, newline=False).decode()}?="
+
+
+def _unwrap(header: bytes | None) -> str | None:
+    if header is None:
+        return None
+    header = header.strip(b" \t")
+    try:
+        if header.startswith(_OPEN) and header[len(_OPEN) :].endswith(_CLOSE):
+            return binascii.a2b_base64(header[len(_OPEN) : -len(_CLOSE)], strict_mode=True).decode()
+        text = header.decode("ascii")
+    except ValueError:
+        return None
+    return text if text.replace("\t", " ").isprintable() else None
+
+
+def _same(text: str | None, value: Any) -> bool:
+    if isinstance(value, bool):
+        return text == ("true" if value else "false")
+    if text is not None and isinstance(value, int | float):
+        try:
+            return float(text) == value and "_" not in text
+        except ValueError:
+            return False
+    return bool(text == value)
+
+
+def _mismatch(header: str, counterpart: str) -> RPCError:
+    return RPCError(HEADER_MISMATCH, f"The {header} header is absent, malformed or unlike {counterpart}.")

@@ -1,0 +1,62 @@
+"""Definitions as a client sees them."""
+
+from typing import Any, ClassVar
+
+from msgspec import Struct, field
+
+
+class ToolAnnotations(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+    """Hints that hosts use to decide when to ask the user first. They enforce nothing."""
+
+    title: str | None = None
+    read_only_hint: bool | None = None
+    destructive_hint: bool | None = None
+    idempotent_hint: bool | None = None
+    open_world_hint: bool | None = None
+
+    READ_ONLY: ClassVar["ToolAnnotations"]
+    IDEMPOTENT_WRITE: ClassVar["ToolAnnotations"]
+    MUTABLE_WRITE: ClassVar["ToolAnnotations"]
+    DESTRUCTIVE: ClassVar["ToolAnnotations"]
+
+
+def _preset(
+    *, read_only: bool = False, destructive: bool = False, idempotent: bool = False
+) -> ToolAnnotations:
+    return ToolAnnotations(read_only_hint=read_only, destructive_hint=destructive, idempotent_hint=idempotent)
+
+
+ToolAnnotations.READ_ONLY = _preset(read_only=True, idempotent=True)
+ToolAnnotations.IDEMPOTENT_WRITE = _preset(idempotent=True)
+ToolAnnotations.MUTABLE_WRITE = _preset()
+ToolAnnotations.DESTRUCTIVE = _preset(destructive=True)
+
+
+class Info(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+    name: str
+    title: str | None = None
+    description: str | None = None
+    icons: tuple[dict[str, Any], ...] | None = None
+    meta: dict[str, Any] | None = field(default=None, name="_meta")
+
+
+class ToolInfo(Info, frozen=True, kw_only=True):
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None = None
+    annotations: ToolAnnotations | None = None
+
+
+class ResourceInfo(Info, frozen=True, kw_only=True):
+    uri: str | None = None
+    uri_template: str | None = None
+    mime_type: str | None = None
+
+
+class PromptArgument(Struct, frozen=True, omit_defaults=True):
+    name: str
+    description: str | None = None
+    required: bool | None = None
+
+
+class PromptInfo(Info, frozen=True, kw_only=True):
+    arguments: tuple[PromptArgument, ...] = ()

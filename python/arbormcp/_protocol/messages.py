@@ -1,0 +1,48 @@
+"""Whole JSON-RPC messages, as bytes."""
+
+from typing import Any
+
+from msgspec.json import encode
+
+from .errors import RPCError
+
+
+def notification(method: str, params: dict[str, Any] | None = None) -> bytes:
+    message = {"jsonrpc": "2.0", "method": method}
+    return encode(message if params is None else {**message, "params": params})
+
+
+def request(id: int | str, method: str, params: dict[str, Any]) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+
+def success(id: int | str, result: bytes) -> bytes:
+    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (encode(id), result)
+
+
+def failure(id: int | str | None, error: RPCError, *, null_id: bool = False) -> bytes:
+    message: dict[str, Any] = {"jsonrpc": "2.0"}
+    if id is not None or null_id:
+        message["id"] = id
+    message["error"] = {"code": error.code, "message": encodable(error.message)}
+    if error.data is not None:
+        message["error"]["data"] = error.data
+    return encode(message, enc_hook=str)
+
+
+def tool_failure(text: str) -> bytes:
+    return encode({"content": [{"type": "text", "text": encodable(text)}], "isError": True})
+
+
+def encodable(text: str) -> str:
+    """Error texts quote file names and the like, which may hold lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def quoted(text: str) -> str:
+    """A client's text, short enough to repeat in an error."""
+    return repr(text if len(text) <= 200 else text[:200] + "…")

@@ -1,0 +1,141 @@
+"""What clients send as `params`. Unknown keys pass, as the protocol requires."""
+
+from typing import Any, Literal, get_args
+
+from msgspec import Raw, Struct, field
+
+PREFIX = "io.modelcontextprotocol/"
+TASKS_EXTENSION = PREFIX + "tasks"
+
+LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
+SEVERITY: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
+
+Feature = Literal["elicitation", "elicitation.url", "sampling", "sampling.tools", "roots", "tasks"]
+
+# Each feature as a client would declare it, for the error that asks for it.
+DECLARATIONS: dict[Feature, dict[str, Any]] = {
+    "elicitation": {"elicitation": {"form": {}}},
+    "elicitation.url": {"elicitation": {"url": {}}},
+    "sampling": {"sampling": {}},
+    "sampling.tools": {"sampling": {"tools": {}}},
+    "roots": {"roots": {}},
+    "tasks": {"extensions": {TASKS_EXTENSION: {}}},
+}
+
+
+class Capabilities(Struct, gc=False):
+    elicitation: dict[str, Any] | None = None
+    sampling: dict[str, Any] | None = None
+    roots: dict[str, Any] | None = None
+    extensions: dict[str, Any] | None = None
+
+    def features(self) -> frozenset[Feature]:
+        modes = self.elicitation
+        declared: dict[Feature, bool] = {
+            "elicitation": modes is not None and ("form" in modes or "url" not in modes),
+            "elicitation.url": "url" in (modes or ()),
+            "sampling": self.sampling is not None,
+            "sampling.tools": "tools" in (self.sampling or ()),
+            "roots": self.roots is not None,
+            "tasks": TASKS_EXTENSION in (self.extensions or ()),
+        }
+        return frozenset(feature for feature, present in declared.items() if present)
+
+
+class Meta(Struct, frozen=True, gc=False):
+    version: str | None = field(default=None, name=PREFIX + "protocolVersion")
+    capabilities: Capabilities | None = field(default=None, name=PREFIX + "clientCapabilities")
+    log_level: LogLevel | None = field(default=None, name=PREFIX + "logLevel")
+    progress_token: int | str | None = field(default=None, name="progressToken")
+
+
+NO_META = Meta()
+
+
+class Params(Struct, kw_only=True, rename="camel", gc=False):
+    meta: Meta | None = field(default=None, name="_meta")
+
+    def subject(self) -> str | None:
+        """What the `Mcp-Name` header must say."""
+        return None
+
+
+class Initialize(Params, kw_only=True):
+    protocol_version: str
+    capabilities: Capabilities = field(default_factory=Capabilities)
+
+
+class Listing(Params, kw_only=True):
+    cursor: str | None = None
+
+
+class Resumable(Params, kw_only=True):
+    input_responses: dict[str, Any] | None = None
+    request_state: str | None = None
+
+
+class Named(Resumable, kw_only=True):
+    name: str
+    arguments: Raw = Raw(b"{}")
+
+    def subject(self) -> str:
+        return self.name
+
+
+class Located(Resumable, kw_only=True):
+    uri: str
+
+    def subject(self) -> str:
+        return self.uri
+
+
+class Reference(Struct):
+    type: Literal["ref/prompt", "ref/resource"]
+    name: str = ""
+    uri: str = ""
+
+
+class Argument(Struct):
+    name: str
+    value: str
+
+
+class Chosen(Struct):
+    arguments: dict[str, str] | None = None
+
+
+class Complete(Params, kw_only=True):
+    ref: Reference
+    argument: Argument
+    context: Chosen | None = None
+
+
+class SetLevel(Params, kw_only=True):
+    level: LogLevel
+
+
+class Interests(Struct, rename="camel", omit_defaults=True):
+    tools_list_changed: bool = False
+    prompts_list_changed: bool = False
+    resources_list_changed: bool = False
+    resource_subscriptions: list[str] = []
+
+
+class Listen(Params, kw_only=True):
+    notifications: Interests
+
+
+class Task(Params, kw_only=True):
+    task_id: str
+    input_responses: dict[str, Any] | None = None
+
+    def subject(self) -> str:
+        return self.task_id
+
+
+class ListId(Params, kw_only=True):
+    id: str
+
+
+class Cancelled(Struct, rename="camel"):
+    request_id: int | str
