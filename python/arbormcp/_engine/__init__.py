@@ -1,0 +1,1 @@
+"""From a frame to a reply, for every transport and revision."""

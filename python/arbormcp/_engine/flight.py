@@ -1,0 +1,77 @@
+"""Runs calls apart from each other without paying for a task each, and knows which are still running."""
+
+import math
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import copy_context
+from types import coroutine
+from typing import Any
+
+import anyio
+
+from .call import Call
+
+Work = Coroutine[Any, Any, bytes | None]
+
+
+class Flight:
+    def __init__(self) -> None:
+        self.waiting: set[Call] = set()
+        self._by_id: dict[tuple[str | None, int | str], Call] = {}
+        self._emptied: anyio.Event | None = None
+
+    @coroutine
+    def run(
+        self, call: Call, work: Work, scope: anyio.CancelScope, on_wait: Callable[[], object] | None = None
+    ) -> Generator[Any, Any, bytes | None]:
+        """Await `work` in this task, with context variables of its own.
+
+        Most calls finish without waiting. Nothing can cancel those, so they need no timer or entry
+        here, and `scope` stays fit for the next. A call that does wait takes the scope and the task
+        for itself; `on_wait` tells the transport so.
+        """
+        step = copy_context().run
+        try:
+            signal = step(work.send, None)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+
+        key = call.peer.key, call.id
+        call.scope = scope
+        if call.timeout != math.inf:
+            call.allow(call.timeout)
+        self.waiting.add(call)
+        if call.peer.key is not None:
+            self._by_id[key] = call
+        try:
+            if on_wait is not None:
+                on_wait()
+            while True:
+                try:
+                    wakeup = yield signal
+                except BaseException as error:
+                    signal = step(work.throw, error)
+                else:
+                    signal = step(work.send, wakeup)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        finally:
+            if self._by_id.get(key) is call:
+                del self._by_id[key]
+            if call.task is None:  # a task is in flight until its outcome is saved
+                self.land(call)
+
+    def land(self, call: Call) -> None:
+        self.waiting.discard(call)
+        if self._emptied is not None and not self.waiting:
+            self._emptied.set()
+
+    def cancel(self, peer_key: str, id: int | str) -> bool:
+        call = self._by_id.get((peer_key, id))
+        if call is not None:
+            call.cancel()
+        return call is not None
+
+    async def emptied(self) -> None:
+        while self.waiting:
+            self._emptied = anyio.Event()
+            await self._emptied.wait()

@@ -1,0 +1,75 @@
+"""How a client learns what the server is, in both eras."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec.json import encode
+
+from .._protocol.messages import present
+from .._protocol.params import TASKS_EXTENSION, Initialize, Params, SetLevel
+from .._protocol.revisions import LEGACY, NEWEST_LEGACY, REVISIONS, Revision
+from .call import Call, Peer
+from .lists import visible_lists
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+def capabilities(revision: Revision) -> dict[str, Any]:
+    """Every feature is declared, since a running server can gain its first tool, resource or prompt."""
+    return present(
+        tools={"listChanged": True},
+        prompts={"listChanged": True},
+        resources={"listChanged": True, "subscribe": True},
+        logging={},
+        completions={} if revision.completions else None,
+        extensions={TASKS_EXTENSION: {}} if revision.stateless else None,
+    )
+
+
+async def discover(call: Call, params: Params) -> dict[str, Any]:
+    options = call.engine.options
+    return present(
+        supportedVersions=list(REVISIONS),
+        capabilities=capabilities(call.revision),
+        instructions=options.instructions,
+        ttlMs=int(options.cache_ttl * 1000),
+        cacheScope=options.cache_scope,
+    )
+
+
+async def initialize(call: Call, params: Initialize) -> dict[str, Any]:
+    engine, options = call.engine, call.engine.options
+    revision = call.revision = LEGACY.get(params.protocol_version, NEWEST_LEGACY)
+    call.peer.session = engine.sessions.begin(call.peer, revision, params.capabilities)
+    return present(
+        protocolVersion=revision.version,
+        capabilities=capabilities(revision),
+        serverInfo=present(
+            name=options.name,
+            version=options.version,
+            title=options.title if revision.titles else None,
+            icons=options.icons if revision.icons else None,
+        ),
+        instructions=options.instructions,
+    )
+
+
+async def ping(call: Call, params: Params) -> dict[str, Any]:
+    return {}
+
+
+async def set_level(call: Call, params: SetLevel) -> dict[str, Any]:
+    if (
+        call.session is not None
+    ):  # without one there is nothing to remember it by, and clients send it unasked
+        await call.engine.sessions.set("level", call.session, params.level)
+    return {}
+
+
+def greeting(engine: "Engine", peer: Peer) -> bytes:
+    """For clients that take the first line as the server's introduction."""
+    name, version = engine.options.name, engine.options.version
+    lists = visible_lists(engine.registry, peer)
+    return encode(
+        {"name": name, "version": version, "capabilities": capabilities(NEWEST_LEGACY), "lists": lists}
+    )

@@ -1,0 +1,170 @@
+"""The only place that calls a handler."""
+
+import math
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+
+from .._declare.definitions import Binding, Definition
+from .._protocol.errors import RATE_LIMITED, Declined, NotFound, Refusal, RPCError, ToolError
+from .._protocol.params import Params, Resumable
+from ..logging import get_logger
+from .call import Call
+from .context import Context
+from .inputs import Interim, Unwind, inputs_of
+from .signing import random_id
+
+log = get_logger("arbormcp")
+
+_DELIBERATE = ToolError, RPCError, NotFound, Declined
+
+
+async def invoke(
+    call: Call, definition: Definition, params: Params, bind: Callable[[Call, Any, Any], dict[str, Any]]
+) -> Any:
+    """Run a handler to its end, through as many rounds of questions as it needs.
+
+    `bind` makes its arguments, afresh for each round. Only arbormcp's own exceptions come out.
+    """
+    engine = call.engine
+    call.name = definition.name
+    if definition.scopes:
+        call.peer.authorize(definition)
+    if call.task is None:
+        if engine.draining or len(engine.flight.waiting) >= engine.limits.max_in_flight:
+            engine.check_room()
+        if engine.limits.calls_per_minute is not None:
+            await _count_call(call, engine.limits.calls_per_minute)
+        if isinstance(params, Resumable) and (params.request_state is not None or params.input_responses):
+            engine.rounds.resume(call, params)
+    while True:
+        seconds = definition.timeout or (math.inf if call.task else engine.limits.call_timeout)
+        if call.scope is None:
+            call.timeout = seconds
+        else:
+            call.allow(seconds)
+        try:
+            arguments = bind(call, definition, params)
+            if engine.home.middleware or definition.mounts or definition.binding or not definition.is_async:
+                return await _through_middleware(call, definition, arguments)
+            if definition.arguments.context_name is not None:
+                arguments = {
+                    **arguments,
+                    definition.arguments.context_name: Context(call, engine.home, arguments),
+                }
+            return await definition.function(**arguments)
+        except BaseException as error:
+            _sort_out(call, error)
+        await _fetch_answers(call, params)
+
+
+async def _count_call(call: Call, allowed: int) -> None:
+    count, remaining = await call.engine.hub.store.count(f"calls:{call.peer.owner}", 60)
+    if count > allowed:
+        wait = max(1, math.ceil(remaining))
+        raise Refusal(
+            RATE_LIMITED, f"The limit is {allowed} calls a minute. Retry in {wait} s.", {"retryAfter": wait}
+        )
+
+
+def _through_middleware(call: Call, definition: Definition, arguments: dict[str, Any]) -> Awaitable[Any]:
+    homes = call.engine.home, *definition.mounts
+    proceed: Callable[[], Awaitable[Any]] = partial(
+        _handle, call, definition, Context(call, homes[-1], arguments)
+    )
+    for home in reversed(homes):
+        for hook in reversed(home.middleware):
+            proceed = partial(hook, Context(call, home, arguments), proceed)
+    return proceed()
+
+
+async def _handle(call: Call, definition: Definition, context: Context, *instance: Any) -> Any:
+    binding = definition.binding
+    if binding is not None and not instance:
+        if binding.per_request:
+            async with _fresh_instance(call, binding) as fresh:
+                return await _handle(call, definition, context, fresh)
+        instance = (binding.instance,)
+    arguments = context.arguments
+    if definition.arguments.context_name is not None:
+        arguments = {**arguments, definition.arguments.context_name: context}
+    if definition.is_async:
+        return await definition.function(*instance, **arguments)
+    return await call.engine.threads.run(partial(definition.function, *instance, **arguments))
+
+
+@asynccontextmanager
+async def _fresh_instance(call: Call, binding: Binding) -> AsyncIterator[Any]:
+    threads = call.engine.threads
+    instance = await (binding.resolve() if binding.is_async else threads.run(binding.resolve))
+    with anyio.CancelScope() as cleanup:
+        async with threads.entered(instance):
+            try:
+                yield instance
+            finally:
+                # Raising the shield of an outer scope, since a new one could cross the instance's own scopes.
+                cleanup.shield = True
+                cleanup.deadline = anyio.current_time() + call.engine.limits.cleanup_timeout
+    if cleanup.cancelled_caught:
+        raise TimeoutError(f"{type(instance).__qualname__} did not close in time (MCP_CLEANUP_TIMEOUT)")
+
+
+def _sort_out(call: Call, error: BaseException) -> None:
+    """Return if the handler only unwound; else raise what the client may see."""
+    leaves = list(_leaves(error))
+    cancelled = anyio.get_cancelled_exc_class()
+    if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in leaves):
+        raise error
+    if _being_cancelled() and (cancellations := [leaf for leaf in leaves if isinstance(leaf, cancelled)]):
+        if not all(isinstance(leaf, (cancelled, Unwind, *_DELIBERATE)) for leaf in leaves):
+            log.error("A handler failed while it was being cancelled", exc_info=error)
+        raise cancellations[0]
+    failures = [leaf for leaf in leaves if not isinstance(leaf, Unwind)]
+    if not failures:
+        return
+    if all(isinstance(leaf, _DELIBERATE) for leaf in failures):
+        raise failures[0]
+    raise ToolError(incident(call, error))
+
+
+def incident(call: Call, error: BaseException) -> str:
+    """Log an unexpected failure, and give the text that stands in for it."""
+    id = random_id(6)
+    log.error("Incident %s", id, exc_info=error)
+    call.peer.witness(error)
+    return f"An internal error occurred (incident {id}). The server's log has the details."
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error
+
+
+def _being_cancelled() -> bool:
+    """On asyncio, awaiting someone else's cancelled task raises the same exception as being cancelled."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+        return True
+    return bool(asyncio.current_task().cancelling()) or anyio.current_effective_deadline() == -math.inf
+
+
+async def _fetch_answers(call: Call, params: Params) -> None:
+    engine, inputs = call.engine, inputs_of(call)
+    if not isinstance(params, Resumable):
+        raise ToolError(f"{call.method} cannot ask the client; only tools, resources and prompts can.")
+    call.allow(math.inf)
+    if call.task is not None:
+        await engine.tasks.ask(call.task, inputs)
+    elif not call.revision.stateless:
+        await engine.server_requests.ask(call)
+    elif inputs.questions:
+        raise engine.rounds.suspend(call, params)
+    else:
+        raise Interim(await engine.tasks.start(call))
