@@ -1,0 +1,1 @@
+"""Starts, supervises and stops the parts of a server. It knows nothing of the protocol."""

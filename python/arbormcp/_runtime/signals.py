@@ -1,0 +1,66 @@
+"""Signals, and the last resort against a process that will not end."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from .._threads import loop_caller
+from .._toolkit.log_sink import flush
+from ..logging import get_logger
+
+log = get_logger("arbormcp")
+
+
+@contextmanager
+def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[None]:
+    """The first signal stops in order; the second exits at once.
+
+    In someone else's process, only SIGTERM is taken, and only where it would otherwise kill.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    elif own_process:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+    else:
+        numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
+    call_soon = loop_caller()
+    signalled = False
+
+    # A plain handler and not the loop's, so that the second signal works when the loop is blocked.
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal signalled
+        if signalled:
+            os._exit(128 + number)
+        signalled = True
+        call_soon(stop)
+
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class LastResort:
+    """Ends the process if code that ignores cancellation holds it past a deadline."""
+
+    def __init__(self) -> None:
+        self._timer: threading.Timer | None = None
+
+    def arm(self, seconds: float, status: int) -> None:
+        self._timer = threading.Timer(seconds, self._exit, [status])
+        self._timer.daemon = True
+        self._timer.start()
+
+    def disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _exit(self, status: int) -> None:
+        log.error("Something ignores cancellation; exiting without it")
+        flush(0.5)
+        os._exit(status)
