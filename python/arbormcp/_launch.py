@@ -1,0 +1,190 @@
+"""One run of a server: its engine, its supervisor and its transports, put together."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from msgspec import Struct
+
+from ._declare.home import Home
+from ._engine.engine import LAST_WORDS, Engine, Transport
+from ._engine.options import Options
+from ._engine.signing import random_id
+from ._engine.store import LocalStore, MissingStore, Store
+from ._protocol.errors import Error, StartupError
+from ._runtime.parts import Part, in_starting_order
+from ._runtime.signals import LastResort, stop_on_signals
+from ._runtime.supervisor import Supervisor
+from ._settings import Limits, boolean, setting, state_keys, store_url
+from ._threads import Threads
+from ._toolkit.log_sink import flush
+from ._transport import pipes
+from ._transport.config import HTTPConfig
+from ._transport.stdio import serve_stdio
+from .logging import add_secret, get_logger
+
+if TYPE_CHECKING:
+    from ._transport.app import App
+
+# Once all cleanup has run or timed out, how long the event loop gets to wind up.
+WIND_UP = 1.0
+
+log = get_logger("arbormcp")
+
+
+class Plan(Struct, frozen=True):
+    """What to serve."""
+
+    stdio: bool
+    http: HTTPConfig | None
+    announce: bool
+
+
+class Launcher:
+    def __init__(
+        self,
+        options: Options,
+        home: Home,
+        *,
+        limits: Limits | None,
+        threads: int,
+        state_key: str | Sequence[str] | None,
+        store_url: str | None,
+        telemetry: bool | None,
+    ) -> None:
+        self.options = options
+        self.home = home
+        self.limits = limits
+        self.engine: Engine | None = None  # while started
+        self._threads = threads
+        self._state_key = state_key
+        self._store_url = store_url
+        self._telemetry = telemetry
+        self._unstarted: Engine | None = None
+        self.busy = False
+
+    def build_engine(self, workers: int = 1) -> Engine:
+        """Reads the settings, and starts nothing."""
+        limits = self.limits or Limits()
+        keys = setting("MCP_STATE_KEY", state_keys, None, self._state_key) or (random_id(32),)
+        for key in keys:
+            add_secret(key)
+        store: Store = LocalStore() if workers == 1 else MissingStore()
+        if url := setting("MCP_STORE_URL", store_url, None, self._store_url):
+            from ._engine.redis import RedisStore
+
+            store = RedisStore(url, self.options.name)
+        elif workers > 1 and limits.calls_per_minute is not None:
+            raise StartupError("With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL.")
+        engine = Engine(self.options, self.home, limits, Threads(self._threads), store, keys)
+        if setting("MCP_TELEMETRY", boolean, False, self._telemetry):
+            from ._engine.telemetry import traced
+
+            engine.dispatch = traced(engine.dispatch)
+        return engine
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Engine]:
+        engine = self.build_engine()
+        async with self._supervised(engine, self._supervisor(engine, [])):
+            yield engine
+
+    async def serve(self, plan: Plan, last_resort: LastResort | None = None) -> None:
+        """With `last_resort`, the process is ours."""
+        engine = self.build_engine(plan.http.workers if plan.http else 1)
+        transports: list[Transport] = []
+        supervisor = self._supervisor(engine, transports)
+        with ExitStack() as stack:
+            if plan.http is not None:
+                transports.append(self._http_transport(plan.http, stack))
+            if plan.stdio:
+                if not pipes.is_claimed():
+                    stack.callback(pipes.release)
+                transports.append(partial(serve_stdio, pipes.claim(), plan.announce, supervisor.stop))
+            if last_resort is not None:
+                supervisor.on_stopped = lambda failure: last_resort.arm(WIND_UP, 1 if failure else 0)
+            stack.enter_context(stop_on_signals(supervisor.stop, own_process=last_resort is not None))
+            async with self._supervised(engine, supervisor):
+                await supervisor.stop_requested()
+
+    def run(self, plan: Plan, backend: str) -> None:
+        options = {}
+        if plan.http is not None:
+            from ._transport.hosts import check_host, fast_loop
+
+            check_host(plan.http, asyncio=backend == "asyncio")
+            options = fast_loop(plan.http)
+        last_resort = LastResort()
+        try:
+            anyio.run(self.serve, plan, last_resort, backend=backend, backend_options=options)
+        except Error as error:
+            if isinstance(error, StartupError) and error.__cause__ is not None:
+                log.error("Start-up failed", exc_info=error.__cause__)
+            # Python would print the cause without redacting it.
+            raise error from None
+        finally:
+            last_resort.disarm()
+            flush(WIND_UP)
+
+    def http_app(self, config: HTTPConfig, *, loopback: bool) -> "App":
+        from ._transport.app import App
+
+        return App(config, loopback=loopback, engine=self._engine_for_http, running=self.running)
+
+    def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
+        from ._transport.guards import is_loopback
+        from ._transport.hosts import check_host, on_asyncio, serve_http
+        from ._transport.listener import listen
+
+        check_host(config, asyncio=on_asyncio())
+        app = self.http_app(config, loopback=is_loopback(config._bind_host))
+        return partial(serve_http, app, config, stack.enter_context(listen(config)))
+
+    def _engine_for_http(self) -> Engine | None:
+        """Mounted in a host that runs no lifespan, a server with nothing to start works all the same."""
+        if self.busy:
+            return self.engine
+        if self._unstarted is None and not in_starting_order(self.home):
+            engine = self.build_engine()
+            if not engine.hub.store.shared and not any(
+                tool.task for tool in self.home.registry.tools.values()
+            ):
+                engine.attach()
+                self._unstarted = engine
+        return self._unstarted
+
+    def _supervisor(self, engine: Engine, transports: Sequence[Transport]) -> Supervisor:
+        @asynccontextmanager
+        async def serving(threads: Threads) -> AsyncIterator[None]:
+            async with engine.serving(transports):
+                self.engine = engine
+                yield
+
+        def connected(threads: Threads) -> AbstractAsyncContextManager[Any]:
+            return engine.hub.connected()
+
+        parts = [
+            *([Part("The store", connected)] if engine.hub.store.shared else []),
+            *in_starting_order(self.home),
+        ]
+        last = Part("The server", serving, engine.limits.grace_period + 4 * LAST_WORDS)
+        return Supervisor(parts, last, engine.threads, engine.limits)
+
+    @asynccontextmanager
+    async def _supervised(self, engine: Engine, supervisor: Supervisor) -> AsyncIterator[None]:
+        if self.busy:
+            raise StartupError(f"The server {self.options.name!r} is already running.")
+        if self._unstarted is not None:
+            self._unstarted.detach()
+            self._unstarted.threads.close()
+            self._unstarted = None
+        self.busy = True
+        engine.attach()
+        try:
+            async with supervisor.running():
+                yield
+        finally:
+            engine.detach()
+            self.busy, self.engine = False, None

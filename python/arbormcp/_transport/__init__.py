@@ -1,0 +1,1 @@
+"""Carries frames between clients and the engine."""

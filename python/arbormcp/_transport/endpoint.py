@@ -1,0 +1,166 @@
+"""Streamable HTTP: what POST, GET and DELETE mean at the MCP endpoint."""
+
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from .._engine.call import Call, Session
+from .._engine.engine import Engine
+from .._native import REQUEST, parse
+from .._protocol import errors
+from .._protocol.errors import Refusal
+from .._protocol.revisions import LEGACY, UNSTATED_HTTP
+from .._settings import MIB
+from .exchange import Exchange, Rejection
+from .gate import Gate
+
+# Watching for a disconnect takes a task, so only calls that last this long get one.
+WATCH_AFTER = 0.1
+# Over all request bodies that are still arriving.
+MAX_ARRIVING_BYTES = 256 * MIB
+
+_LEGACY = {version.encode(): revision for version, revision in LEGACY.items()}
+_STATELESS_STATUS = {
+    errors.METHOD_NOT_FOUND: 404,
+    errors.HEADER_MISMATCH: 400,
+    errors.CAPABILITY_REQUIRED: 400,
+    errors.UNSUPPORTED_VERSION: 400,
+}
+
+Spawn = Callable[..., object]
+
+
+class Endpoint:
+    def __init__(self, engine: Engine, gate: Gate, *, sessions: bool) -> None:
+        self.engine = engine
+        self._gate = gate
+        self._sessions = sessions
+        self._unwatched: dict[Exchange, Call] = {}
+        self._sweeping = False
+        self._arriving = 0
+
+    async def post(self, exchange: Exchange, spawn: Spawn | None) -> None:
+        """`spawn` starts a task when the engine has no scope of its own."""
+        engine = self.engine
+        frame = parse(await self._read_body(exchange), engine.limits.max_body_bytes)
+        call = Call(engine, exchange, frame)
+        initializing = call.kind == REQUEST and call.method == "initialize"
+        self._place(exchange, resume=not initializing)
+        try:
+            reply = await engine.respond(call, partial(self._watch_later, exchange, call, spawn))
+        finally:
+            self._unwatched.pop(exchange, None)
+        call.muted = True
+
+        if call.error is not None:
+            status = self._error_status(exchange, call, call.error)
+        else:
+            status = 200 if reply or (call.kind == REQUEST and exchange.streams) else 202
+            if initializing and self._sessions and exchange.session is not None:
+                token = engine.sessions.token(exchange.session, exchange.owner)
+                exchange.fields.append((b"mcp-session-id", token.encode()))
+        await exchange.finish(status, reply)
+
+    async def get(self, exchange: Exchange) -> None:
+        session = self._session_of(exchange, "The event stream")
+        if not exchange.streams:
+            raise Rejection(406, "GET opens an event stream. Accept text/event-stream.")
+        self.engine.subscriptions.check(exchange)
+        async with anyio.create_task_group() as group:
+            group.start_soon(exchange.watch, group.cancel_scope.cancel)
+            group.start_soon(exchange.open_stream)
+            await self.engine.subscriptions.follow(exchange, session)()
+            group.cancel_scope.cancel()
+        await exchange.finish(200, None)
+
+    async def delete(self, exchange: Exchange) -> None:
+        session = self._session_of(exchange, "DELETE")
+        await self.engine.sessions.set("ended", session, "1")
+        await self.engine.hub.emit("ended", session.key)
+        await exchange.answer(200, b"")
+
+    def _place(self, exchange: Exchange, *, resume: bool) -> None:
+        """Read what the headers say of the request's era and session."""
+        headers = exchange.raw_headers
+        version = headers.get(b"mcp-protocol-version", b"").strip()
+        exchange.presumed = _LEGACY.get(version) if version else UNSTATED_HTTP
+        exchange.claims_stateless = exchange.presumed is None
+        token = headers.get(b"mcp-session-id", b"").strip()
+        if token and resume and self._sessions and not exchange.claims_stateless:
+            exchange.session = self.engine.sessions.resume(token.decode("latin-1"), exchange.owner)
+            if exchange.session is None:
+                raise Rejection(
+                    404, "The session has ended, or was signed with another MCP_STATE_KEY. Initialize again."
+                )
+            exchange.key = exchange.session.key
+
+    def _session_of(self, exchange: Exchange, what: str) -> Session:
+        self._place(exchange, resume=True)
+        if exchange.session is None:
+            message = f"{what} needs the Mcp-Session-Id that initialize gave. Other messages go by POST."
+            raise Rejection(405, message, (b"allow", b"POST"))
+        return exchange.session
+
+    async def _read_body(self, exchange: Exchange) -> bytes:
+        limits = self.engine.limits
+        declared = exchange.raw_headers.get(b"content-length", b"")[:20]
+        oversized = declared.isdigit() and int(declared) > limits.max_body_bytes
+        chunks, size = [], 0
+        try:
+            with anyio.move_on_after(limits.body_timeout):
+                while not oversized:
+                    chunk, ended = await exchange.next_chunk()
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._arriving += len(chunk)
+                    oversized = size > limits.max_body_bytes
+                    if ended and not oversized:
+                        return b"".join(chunks)
+                    if self._arriving > max(MAX_ARRIVING_BYTES, 2 * limits.max_body_bytes):
+                        raise Rejection(
+                            503, "Too many large requests are arriving at once.", (b"retry-after", b"1")
+                        )
+                raise Rejection(
+                    413, f"The body is larger than {limits.max_body_bytes:,} bytes (MCP_MAX_BODY_BYTES)."
+                )
+        finally:
+            self._arriving -= size
+        raise Rejection(408, f"The body did not arrive within {limits.body_timeout:g} s (MCP_BODY_TIMEOUT).")
+
+    def _error_status(self, exchange: Exchange, call: Call, error: errors.RPCError) -> int:
+        if isinstance(error, Refusal):
+            details = error.data or {}
+            if "retryAfter" in details:
+                exchange.fields.append((b"retry-after", b"%d" % details["retryAfter"]))
+            if "requiredScopes" in details:
+                exchange.fields.append(self._gate.challenge("insufficient_scope", details["requiredScopes"]))
+            return error.code
+        if not call.accepted:
+            return 400
+        # To a client with a session, 404 would mean that the session is lost.
+        return _STATELESS_STATUS.get(error.code, 200) if call.revision.stateless else 200
+
+    def _watch_later(self, exchange: Exchange, call: Call, spawn: Spawn | None) -> None:
+        if spawn is not None:
+            spawn(exchange.watch, partial(_disconnected, call))
+            return
+        self._unwatched[exchange] = call
+        if not self._sweeping:
+            self._sweeping = True
+            self.engine.spawn(self._sweep)
+
+    async def _sweep(self) -> None:
+        while self._unwatched:
+            seen = tuple(self._unwatched)
+            await anyio.sleep(WATCH_AFTER)
+            for exchange in seen:
+                if (call := self._unwatched.pop(exchange, None)) is not None:
+                    self.engine.spawn(exchange.watch, partial(_disconnected, call))
+        self._sweeping = False
+
+
+def _disconnected(call: Call) -> None:
+    """Before 2026-07-28, leaving is not cancelling."""
+    if call.revision.stateless and call.kind == REQUEST:
+        call.cancel()

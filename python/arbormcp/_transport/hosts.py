@@ -1,0 +1,132 @@
+"""Runs the ASGI application on hypercorn or uvicorn, inside the server's task tree."""
+
+import logging
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import Any
+
+import anyio
+from anyio.lowlevel import current_token
+
+from .._engine.engine import LAST_WORDS, Engine
+from .._protocol.errors import StartupError, missing_extra
+from ..logging import get_logger
+from .app import App
+from .config import HTTPConfig
+from .exchange import Receive, Scope, Send
+from .listener import BACKLOG, sever, url
+
+# Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
+IDLE_SECONDS = 75
+
+log = get_logger("arbormcp")
+
+Trigger = Callable[[], Awaitable[None]]
+
+
+def on_asyncio() -> bool:
+    return hasattr(current_token().native_token, "call_soon")
+
+
+def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
+    if config.server == "uvicorn" and not asyncio:
+        raise StartupError("MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND.")
+    if config.server == "uvicorn" and find_spec("uvicorn") is None:
+        raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
+
+
+async def serve_http(app: App, config: HTTPConfig, listener: socket.socket, engine: Engine) -> None:
+    """The listener stays open while calls drain, so that /readyz can say so and answers can still arrive.
+
+    A worker closes it at once instead, which leaves new connections to the other workers.
+    """
+    address = listener.getsockname()[:2]
+    closing = engine.stopping if config.workers > 1 else engine.drained
+
+    async def cut_off_stragglers() -> None:
+        await engine.drained.wait()
+        await anyio.sleep_until(max(engine.deadline, anyio.current_time() + LAST_WORDS))
+        sever(address)
+
+    log.info("Serving %s at %s", engine.options.name, url(config, listener))
+    # Shielded: both servers misbehave when cancelled, and the trigger always comes.
+    with anyio.CancelScope(shield=True):
+        async with anyio.create_task_group() as group:
+            group.start_soon(cut_off_stragglers)
+            host = _uvicorn if config.server == "uvicorn" else _hypercorn
+            await host(app, config, listener, closing.wait, engine.limits.grace_period + 2 * LAST_WORDS)
+            group.cancel_scope.cancel()
+
+
+async def _hypercorn(
+    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, grace: float
+) -> None:
+    from hypercorn.config import Config, Sockets
+
+    class Settings(Config):
+        def create_sockets(self) -> Sockets:
+            return Sockets([listener], [], []) if self.ssl_enabled else Sockets([], [listener], [])
+
+    settings = Settings()
+    settings.backlog = BACKLOG
+    settings.errorlog = logging.getLogger("hypercorn.error")
+    settings.errorlog.setLevel(logging.WARNING)
+    settings.graceful_timeout = grace
+    settings.include_server_header = False
+    settings.keep_alive_max_requests = sys.maxsize  # on HTTP/2 the request past it would fail
+    settings.keep_alive_timeout = IDLE_SECONDS
+    if config.certfile is not None:
+        settings.certfile, settings.keyfile = str(config.certfile), str(config.keyfile or config.certfile)
+
+    async def already_started(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            return await app(scope, receive, send)
+        for _ in ("startup", "shutdown"):
+            await send({"type": (await receive())["type"] + ".complete"})
+
+    serve: Any
+    if on_asyncio():
+        from hypercorn.asyncio import serve
+    else:
+        from hypercorn.trio import serve
+    await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
+
+
+async def _uvicorn(
+    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, grace: float
+) -> None:
+    import uvicorn
+
+    class Embedded(uvicorn.Server):
+        def capture_signals(self) -> Any:
+            return nullcontext()
+
+    logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
+    settings = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=int(min(grace, 1e9)) + 1,
+        ssl_certfile=config.certfile,
+        ssl_keyfile=config.keyfile,
+    )
+    server = Embedded(settings)
+    async with anyio.create_task_group() as group:
+        group.start_soon(server.serve, [listener])
+        await trigger()
+        server.should_exit = True
+
+
+def fast_loop(config: HTTPConfig) -> dict[str, Any]:
+    """Options for `anyio.run`: uvicorn brings uvloop along, where that is installed."""
+    return {"use_uvloop": True} if config.server == "uvicorn" and find_spec("uvloop") else {}
