@@ -6,7 +6,7 @@ use crate::redact::{self, MASK};
 
 const MAX_DEPTH: usize = 64;
 /// Shared references can make a small object expand exponentially, so a copy has a size limit too.
-const MAX_ITEMS: usize = 1_000_000;
+const MAX_ITEMS: usize = 250_000;
 
 type Object<'py> = Bound<'py, PyAny>;
 

@@ -1,8 +1,12 @@
+import jsonschema
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arbormcp.pagination import PageInfo, PageParams, normalize, page_info, paginate
+from arbormcp import Server
+from arbormcp.pagination import Page, PageInfo, PageParams, normalize, page_info, paginate
+from arbormcp.testing import Client
 
 
 def test_per_page_is_capped():
@@ -35,3 +39,24 @@ def test_pages_partition_the_list(items, size):
     count = paginate(items, per_page=size).info.total_pages
     pages = [paginate(items, number + 1, size).items for number in range(count)]
     assert all(pages) and [item for page in pages for item in page] == items
+
+
+class Item(msgspec.Struct):
+    name: str
+
+
+@pytest.mark.anyio
+async def test_a_page_is_a_tool_result_with_a_schema():
+    server = Server("shop", "1.0.0")
+
+    @server.tool
+    def stock(page: int) -> Page[Item]:
+        return paginate([Item("a"), Item("b"), Item("c")], page, per_page=2)
+
+    async with Client(server) as client:
+        (tool,) = await client.list_tools()
+        result = (await client.call_tool("stock", {"page": 2})).structured_content
+    info = {"total_count": 3, "page": 2, "per_page": 2, "total_pages": 2}
+    assert result == {"items": [{"name": "c"}], "info": info}
+    validator = jsonschema.Draft202012Validator(tool.output_schema)
+    assert validator.is_valid(result) and not validator.is_valid(result | {"items": [{"name": 1}]})
