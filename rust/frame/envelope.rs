@@ -30,9 +30,7 @@ fn check(message: &[u8], max_bytes: usize) -> Result<Frame<'_>, Fault> {
         return Err(Fault::TooLarge(max_bytes));
     }
     let text = std::str::from_utf8(message).map_err(|_| Fault::Encoding)?;
-    // Counting brackets is much cheaper than skimming, and clears nearly every message.
-    let mut openers = memchr::memchr2_iter(b'{', b'[', message);
-    if openers.nth(MAX_DEPTH).is_some() && Skim::of(message).deepest > MAX_DEPTH {
+    if may_be_deep(message) && Skim::of(message).deepest > MAX_DEPTH {
         return Err(Fault::TooDeep);
     }
     if !text.trim_ascii_start().starts_with('[') {
@@ -44,6 +42,12 @@ fn check(message: &[u8], max_bytes: usize) -> Result<Frame<'_>, Fault> {
     }
     let frames = members.into_iter().map(single).collect::<Result<_, _>>()?;
     Ok(Frame::Batch(frames))
+}
+
+/// Counting brackets is much cheaper than skimming, and clears nearly every message.
+fn may_be_deep(message: &[u8]) -> bool {
+    let openers = |byte| memchr::memchr_iter(byte, message).count();
+    openers(b'{') + openers(b'[') > MAX_DEPTH
 }
 
 fn single(text: &str) -> Result<Frame<'_>, Fault> {

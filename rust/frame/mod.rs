@@ -4,6 +4,8 @@ mod envelope;
 mod output;
 mod skim;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::fmt;

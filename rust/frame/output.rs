@@ -1,24 +1,13 @@
 //! Output frames. Each message is valid JSON, and is written with nothing in it that ends a line.
 
-use std::sync::LazyLock;
+use memchr::{memchr2, memchr2_iter};
 
-use aho_corasick::{AhoCorasick, MatchKind};
-
-/// In valid JSON, CR and LF can only be space between tokens, and the others only inside a string.
-const BREAKS: [(&str, &str); 5] = [
-    ("\n", " "),
-    ("\r", " "),
+/// Line breaks to some readers. In valid JSON they can only be inside a string.
+const ESCAPES: [(&str, &str); 3] = [
     ("\u{85}", "\\u0085"),
     ("\u{2028}", "\\u2028"),
     ("\u{2029}", "\\u2029"),
 ];
-
-static FINDER: LazyLock<AhoCorasick> = LazyLock::new(|| {
-    AhoCorasick::builder()
-        .match_kind(MatchKind::LeftmostFirst)
-        .build(BREAKS.map(|(raw, _)| raw))
-        .expect("five short patterns fit any automaton")
-});
 
 pub fn lines(messages: &[&[u8]]) -> Vec<u8> {
     let mut out = Vec::with_capacity(messages.iter().map(|message| message.len() + 1).sum());
@@ -38,9 +27,23 @@ pub fn event(message: &[u8]) -> Vec<u8> {
 }
 
 fn write_line(message: &[u8], out: &mut Vec<u8>) {
-    FINDER.replace_all_with_bytes(message, out, |found, _, out| {
-        out.extend_from_slice(BREAKS[found.pattern().as_usize()].1.as_bytes());
-        true
-    });
+    let mut checked = out.len();
+    let mut copied = 0;
+    for at in memchr2_iter(0xC2, 0xE2, message) {
+        if let Some((raw, escape)) = ESCAPES
+            .iter()
+            .find(|(raw, _)| message[at..].starts_with(raw.as_bytes()))
+        {
+            out.extend_from_slice(&message[copied..at]);
+            out.extend_from_slice(escape.as_bytes());
+            copied = at + raw.len();
+        }
+    }
+    out.extend_from_slice(&message[copied..]);
+    // CR and LF can only be space between tokens.
+    while let Some(offset) = memchr2(b'\r', b'\n', &out[checked..]) {
+        checked += offset;
+        out[checked] = b' ';
+    }
     out.push(b'\n');
 }
