@@ -47,7 +47,26 @@ Pair = TypeAliasType("Pair", tuple[T, T], type_params=(T,))
 Odd = TypedDict("Odd", {"a-b": int, 'say "hi"': str, "__dict__": int})
 SQUARE = {"kind": "square", "side": 2}
 
+
+class Offer(pydantic.BaseModel):
+    price: Decimal
+    stock: dict[int, str] = {}
+    ceiling: float = float("inf")
+    day: date = date(2030, 1, 2)
+
+    @pydantic.field_serializer("day")
+    def as_number(self, day):
+        return day.toordinal()
+
+
 VALID = [
+    (
+        Offer,
+        {"price": "1.5", "stock": {"1": "a"}, "ceiling": 2},
+        Offer(price="1.5", stock={1: "a"}, ceiling=2),
+    ),
+    (pydantic.JsonValue, {"a": [1]}, {"a": [1]}),
+    (Annotated[float, Field(le=float("inf"))], 1, 1.0),
     (int, 10**30, 10**30),
     (int, 5.0, 5),
     (int, 1e22, 10**22),
@@ -170,7 +189,7 @@ REFUSED = [
     (bytes, "not base64!", "x: expected base64"),
     (list[str], "a", "x: expected array"),
     (list[int], [1, "b"], "x[1]: expected integer"),
-    (set[Any], [[1]], "x: unhashable"),
+    (set[Any], [[1]], "unhashable"),
     (tuple[int, int], [1], "x: must have a length of at least 2"),
     (Point, [1, 2, 3], "x: must have a length of at most 2"),
     (dict[int, int], {"1": 1, "01": 2}, "two spellings"),
@@ -413,5 +432,5 @@ def test_typed_takes_text_and_python_objects_alike():
     typed = Typed(Config, "config")
     sent = vars(expected) | {"port": "80", "owner": {"name": "a", "born": day}, "debug": "yes"}
     assert typed.convert(sent) == typed.convert(expected) == expected
-    with pytest.raises(ArgumentError, match=r"Invalid config:\n- prot: unknown key; did you mean 'port'"):
+    with pytest.raises(ArgumentError, match=r"Invalid values:\n- prot: unknown key; did you mean 'port'"):
         typed.convert(sent | {"prot": 1})

@@ -214,8 +214,10 @@ def test_an_unsupported_return_type_is_a_mistake():
 
 def test_tool_result():
     assert render(int, ToolResult("five", 5, meta={"a": Colour.RED}), NEWEST_LEGACY) == {
-        "content": [{"type": "text", "text": "five"}], "structuredContent": {"result": 5}, "_meta": {"a": "red"},
-    }  # fmt: skip
+        "content": [{"type": "text", "text": "five"}],
+        "structuredContent": {"result": 5},
+        "_meta": {"a": "red"},
+    }
     assert render(int, ToolResult("no", is_error=True))["isError"] is True
     assert render(Any, ToolResult(structured_content={}), OLDEST) == {
         "content": [{"type": "text", "text": "{}"}]

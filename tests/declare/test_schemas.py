@@ -35,9 +35,9 @@ def subschemas(schema):
 @pytest.mark.parametrize("annotation", ANNOTATIONS, ids=str)
 def test_schemas_are_what_strict_hosts_take(annotation):
     schema = Arguments(taking(annotation)).schema
-    Draft202012Validator.check_schema(json.loads(json.dumps(schema)))
+    Draft202012Validator.check_schema(json.loads(json.dumps(schema, allow_nan=False)))
     assert (schema["type"], schema["required"], schema["additionalProperties"]) == ("object", ["x"], False)
-    recursive = any(name in str(annotation) for name in ("Tree", "Person", "Json"))
+    recursive = any(name in str(annotation) for name in ("Tree", "Person", "'Json'"))
     assert ("$defs" in schema) == recursive
     for part in subschemas(schema):
         assert "items" in part or part.get("type") != "array"

@@ -17,7 +17,7 @@ from .faults import Faults
 from .handwritten import HandWritten
 from .hints import Hints
 from .shapes import ANY, Field, Reading, Record, Schema
-from .signatures import declaring, name_of, signature_of, underlying
+from .signatures import declaring, docstring_of, name_of, signature_of, underlying
 
 _INVALID = "Invalid arguments"
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -44,13 +44,11 @@ class Arguments:
     ) -> None:
         self._function = underlying(function)
         where = name_of(function)
-        if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise DefinitionError(
                 f"{where} is a generator. Return one value; use ctx.report_progress meanwhile."
             )
-        self._doc = function.__doc__ if inspect.isroutine(function) else self._function.__doc__
-        if not self._doc and not isinstance(function, functools.partial) and not inspect.isroutine(function):
-            self._doc = function.__doc__
+        self._doc = docstring_of(function)
         self.context_name: str | None = None
         self._takes_rest = False
         hints = Hints(self._function)
@@ -169,7 +167,6 @@ class Typed:
     """A type for values that are already decoded: a plugin's config, or the answer to a form."""
 
     def __init__(self, annotation: Any, where: str) -> None:
-        self._where = where
         with declaring(where):
             self._shape = Hints(annotation).shape(annotation)
 
@@ -179,7 +176,7 @@ class Typed:
 
     def convert(self, value: Any) -> Any:
         """Repairs what it can, and raises ArgumentError with every fault that remains."""
-        return _load(self._shape.load, value, Reading(repair=True, typed=True), f"Invalid {self._where}")
+        return _load(self._shape.load, value, Reading(repair=True, typed=True), "Invalid values")
 
 
 def _load(load: Callable[[Any, Reading], Any], value: Any, reading: Reading, heading: str) -> Any:

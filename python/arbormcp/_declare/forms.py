@@ -64,7 +64,7 @@ class _RawForm(Form):
 
 class _TypedForm(Form):
     def __init__(self, shape: Any) -> None:
-        where = f"answer ({getattr(shape, '__name__', shape)})"
+        where = f"The form {getattr(shape, '__name__', shape)}"
         self._typed = Typed(shape, where)
         schema = self._typed.schema
         self._bare = "properties" not in schema

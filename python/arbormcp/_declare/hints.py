@@ -22,6 +22,7 @@ from .limits import LIMITS, Limited, constrain
 from .outlines import LOOSE_FORMATS, Builder
 from .shapes import (
     ANY,
+    DECIMAL_PATTERN,
     PRIMITIVES,
     Array,
     Choice,
@@ -57,7 +58,6 @@ _MAPS: dict[Any, Any] = {
     collections.OrderedDict: collections.OrderedDict,
 }
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")  # by name: typing_extensions has its own
-_DECIMAL = r"^[+-]?[0-9]+(\.[0-9]+)?$"
 MAX_DECIMAL_EXPONENT = 4300  # Python's own limit on the digits of an int
 
 
@@ -76,7 +76,7 @@ class _Decimal(Formatted):
     def schema(self, definitions: Schema) -> Schema:
         if float not in self.kinds:
             return {"type": "string"}
-        return {"anyOf": [{"type": "number"}, {"type": "string", "pattern": _DECIMAL}]}
+        return {"anyOf": [{"type": "number"}, {"type": "string", "pattern": DECIMAL_PATTERN}]}
 
 
 class Hints(Builder):
@@ -185,8 +185,10 @@ class Hints(Builder):
         if cls is Literal:
             return self._choice(args)
         if type(cls).__name__ == "TypeAliasType":
-            variables = dict(zip(cls.__type_params__, args, strict=False))
-            return self.named(hint, cls.__name__, lambda: self.shape(_bind(cls.__value__, variables)))
+            if cls.__module__.startswith("pydantic"):
+                return self._model(hint)
+            value = _bind(cls.__value__, dict(zip(cls.__type_params__, args, strict=False)))
+            return self.named(hint, cls.__name__, lambda: self._within(cls, lambda: self.shape(value)))
         if isinstance(cls, type):
             if shape := self._scalar(cls) or self._collection(cls, hint, args):
                 return shape
@@ -197,8 +199,9 @@ class Hints(Builder):
                 hasattr(cls, "__total__") or hasattr(cls, "_fields") or issubclass(cls, msgspec.Struct)
             )
             if is_record or dataclasses.is_dataclass(cls):
+                args = tuple(self.peel(a)[0] if isinstance(a, str | ForwardRef) else a for a in args)
                 return self.named(
-                    hint, cls.__name__, lambda: self._within(cls, tuple(map(self._unquoted, args)))
+                    hint, cls.__name__, lambda: self._within(cls, partial(self._record, cls, args))
                 )
         raise TypeError(
             f"{getattr(hint, '__name__', hint)} has no JSON form. Use a builtin, an enum, a dataclass, "
@@ -255,19 +258,17 @@ class Hints(Builder):
         self.has_headers |= model.has_headers
         return model
 
-    def _unquoted(self, hint: Any) -> Any:
-        return self.peel(hint)[0] if isinstance(hint, str | ForwardRef) else hint
-
-    def _within(self, cls: Any, args: tuple[Any, ...]) -> Shape:
-        """Reads a record among the names of its own module and function."""
+    def _within(self, owner: Any, build: abc.Callable[[], Shape]) -> Shape:
+        """Builds among the names of the module and function that define `owner`."""
         outside = self._scope
-        outer, names = scope_of(cls)
+        outer, names = scope_of(owner)
         self._scope = outer, {k: v for k, v in outside[1].items() if k not in outer} | names
-        shape = self._record(cls, _class_hints(cls, args, self._scope[1]))
+        shape = build()
         self._scope = outside
         return shape
 
-    def _record(self, cls: Any, hints: dict[str, Any]) -> Shape:
+    def _record(self, cls: Any, args: tuple[Any, ...]) -> Shape:
+        hints = _class_hints(cls, args, self._scope[1])
         make: Any = lambda values: cls(**values)  # noqa: E731
         config = getattr(cls, "__struct_config__", None)
         if config:

@@ -1,5 +1,6 @@
 """Bounds, lengths and patterns: checked, published, and handed to msgspec where it has them."""
 
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -73,7 +74,7 @@ class Limited(Wrapper):
                     schema[keyword + LENGTH_UNITS[kind]] = limit
             elif name == "pattern":
                 schema[keyword] = getattr(limit, "pattern", limit)
-            elif keyword and kind in ("integer", "number"):
+            elif keyword and kind in ("integer", "number") and abs(limit) != math.inf:
                 schema[keyword] = limit if type(limit) is int else float(limit)
         return schema
 

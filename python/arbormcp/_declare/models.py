@@ -10,7 +10,7 @@ from pydantic_core import SchemaError
 
 from .faults import MAX_LINES, Faults, without_values
 from .outlines import LENIENT, outline
-from .shapes import Native, Reading, Schema, Wrapper
+from .shapes import DECIMAL_PATTERN, INTEGER_PATTERN, Native, Reading, Schema, Wrapper
 
 
 class _Generator(GenerateJsonSchema):
@@ -19,6 +19,25 @@ class _Generator(GenerateJsonSchema):
 
     def function_before_schema(self, schema: Any) -> Schema:
         return super().function_before_schema(schema) | ({LENIENT: True} if self.mode == "validation" else {})
+
+    def ser_schema(self, schema: Any) -> Schema | None:
+        # A serializer with no return annotation may give anything; pydantic would promise the field's type.
+        untyped = schema["type"] == "function-plain" and "return_schema" not in schema
+        own = untyped and not getattr(schema["function"], "__module__", "").startswith("pydantic")
+        return {} if own else super().ser_schema(schema)
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        published = super().decimal_schema(schema)
+        for member in published.get("anyOf", ()):
+            if member == {"type": "string"}:
+                member["pattern"] = DECIMAL_PATTERN
+        return published
+
+    def dict_schema(self, schema: Any) -> Schema:
+        published = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            published["propertyNames"] = {"type": "string", "pattern": f"^{INTEGER_PATTERN}$"}
+        return published
 
     def model_schema(self, schema: Any) -> Schema:
         return self._close(super().model_schema(schema), schema["cls"].model_config)

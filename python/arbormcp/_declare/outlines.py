@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
+from .._protocol.errors import ResultError
+from .encoding import plain
 from .faults import Faults
 from .limits import BOUNDS, LENGTH_UNITS, LIMITS, Limited
 from .shapes import (
@@ -96,9 +98,11 @@ class _Outliner(Builder):
         shape = self._bare(schema)
         if LENIENT in schema:
             shape = _Lenient(shape, {})
-        notes = {
-            key: value for key, value in schema.items() if key not in READ and "'$ref'" not in repr(value)
-        }
+        notes = {}
+        for key, value in schema.items():
+            if key not in READ and "'$ref'" not in repr(value):  # the reference would dangle
+                with suppress(ResultError):  # a default of infinity, say
+                    notes[key] = plain(value)
         if self.output and notes.get("format") in LOOSE_FORMATS:
             del notes["format"]
         return Wrapper(shape, notes) if notes else shape

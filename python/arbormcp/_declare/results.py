@@ -3,6 +3,7 @@
 from binascii import b2a_base64
 from collections import abc
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from types import UnionType
 from typing import Any, Never, NoReturn, Union, get_args, get_origin
@@ -18,7 +19,7 @@ from .faults import Faults
 from .handwritten import HandWritten
 from .hints import ARRAYS, Hints
 from .shapes import PRIMITIVES, Reading, Schema, Shape
-from .signatures import declaring, name_of, signature_of, underlying
+from .signatures import declaring, name_of, return_annotation, underlying
 
 Block = Text | Image | Audio | ResourceLink | EmbeddedResource
 Wire = dict[str, Any]
@@ -46,6 +47,9 @@ class Output:
         with declaring(f"{where}, return type"):
             hints = Hints(underlying(function), output=True)
             hint = _returned(function, hints)
+            if hint is str or hint is int:
+                self._shape = _INT if hint is int else None
+                return
             members = _members(hint, hints)
             if not any(_may_be_content(member, hints) for member in members) and any(
                 member not in (str, type(None)) for member in members
@@ -144,8 +148,7 @@ class Output:
 
 
 def _returned(function: Any, hints: Hints) -> Any:
-    signature = signature_of(function)
-    hint = Any if signature.return_annotation is signature.empty else signature.return_annotation
+    hint = return_annotation(function)
     bare = hints.peel(hint)[0]
     return get_args(bare)[-1] if get_origin(bare) in (abc.Awaitable, abc.Coroutine) else hint
 
@@ -162,8 +165,9 @@ def _members(hint: Any, hints: Hints) -> list[Any]:
 def _may_be_content(hint: Any, hints: Hints) -> bool:
     """Content blocks have no schema, and a list of unknown items may turn out to hold some."""
     if (get_origin(hint) or hint) in ARRAYS:
-        items = [member for arg in get_args(hint) or [Any] for member in _members(arg, hints)]
-        return any(item in _BLOCKS or item in _UNKNOWN for item in items)
+        with suppress(NameError):  # an alias from another module that names itself
+            items = [member for arg in get_args(hint) or [Any] for member in _members(arg, hints)]
+            return any(item in _BLOCKS or item in _UNKNOWN for item in items)
     return hint in _BLOCKS or hint in _UNKNOWN or hint is ToolResult
 
 

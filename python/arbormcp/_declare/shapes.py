@@ -29,6 +29,8 @@ JSON_TYPES: dict[type, str] = {
     bool: "boolean", int: "integer", float: "number", Rounded: "number", str: "string",
     list: "array", dict: "object", NoneType: "null",
 }  # fmt: skip
+INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
+DECIMAL_PATTERN = r"^[+-]?[0-9]+(\.[0-9]+)?$"
 _WORDS = {"true": True, "false": False, "null": None}
 _TYPED_WORDS = _WORDS | {"yes": True, "no": False, "on": True, "off": False, "none": None}
 _INTEGER = re.compile(r"[+-]?[0-9]+")
@@ -276,7 +278,7 @@ class Map(Shape):
             key = {"enum": [name if type(name) is str else encode(name).decode() for name in key["enum"]]}
         elif key.get("type") in ("integer", "number"):
             fraction = r"(\.[0-9]*[1-9])?" if key["type"] == "number" else ""
-            key = {"pattern": f"^(0|-?[1-9][0-9]*){fraction}$"}
+            key = {"pattern": f"^{INTEGER_PATTERN}{fraction}$"}
         if key not in ({}, {"type": "string"}):
             schema["propertyNames"] = key
         return schema | {"additionalProperties": item} if (item := self.item.schema(definitions)) else schema

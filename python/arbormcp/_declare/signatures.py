@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from .._protocol.errors import DefinitionError
@@ -15,7 +15,10 @@ from .._protocol.errors import DefinitionError
 def underlying(function: Any) -> Any:
     """The plain function that holds the annotations and the docstring."""
     while True:
-        function = inspect.unwrap(function)
+        if hasattr(function, "__wrapped__"):
+            function = inspect.unwrap(function)
+        if type(function) is FunctionType:
+            return function
         if isinstance(function, functools.partial):
             function = function.func
         elif inspect.ismethod(function):
@@ -28,6 +31,20 @@ def underlying(function: Any) -> Any:
 
 def name_of(function: Any) -> str:
     return f"{underlying(function).__qualname__.rpartition('<locals>.')[2]}()"
+
+
+def docstring_of(function: Any) -> str | None:
+    if isinstance(function, functools.partial):
+        return vars(function).get("__doc__") or docstring_of(function.func)
+    own: str | None = function.__doc__
+    return own if own and inspect.isroutine(function) else underlying(function).__doc__ or own
+
+
+def return_annotation(function: Any) -> Any:
+    if sys.version_info < (3, 14) and type(function) is FunctionType and not function.__dict__:
+        return function.__annotations__.get("return", Any)  # the usual case needs no second signature
+    signature = signature_of(function)
+    return Any if signature.return_annotation is signature.empty else signature.return_annotation
 
 
 def signature_of(function: Any) -> inspect.Signature:
