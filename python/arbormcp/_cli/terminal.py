@@ -1,0 +1,26 @@
+"""Text for a terminal, which must not obey what a server wrote."""
+
+import re
+import sys
+
+from ..logging import redact
+
+# C0 and C1 controls but tab and newline, and the marks that reorder text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    """Escaped as in JSON, so that JSON text keeps its meaning."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return harmless(" ".join(text.split()))
+
+
+def note(text: str, end: str = "\n") -> None:
+    print(harmless(text), end=end, file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    note("arbormcp: " + one_line(redact(message)))
