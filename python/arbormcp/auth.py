@@ -1,7 +1,6 @@
 """Ways to authenticate HTTP callers. Pass them as `HTTPConfig(auth=...)`."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from hmac import compare_digest
 from typing import TypeAlias
 
 from ._oauth import OAuth
@@ -16,6 +15,8 @@ class APIKey:
     """A bearer token whose name becomes the principal's id. Without `scopes` it may use everything."""
 
     def __init__(self, name: str, key: str, *, scopes: Collection[str] | None = None) -> None:
+        if not (isinstance(name, str) and name) or "#" in name:  # every OAuth principal's id has one
+            raise StartupError("An API key needs a name, without '#': APIKey(name, key).")
         if not (isinstance(key, str) and key.strip()):
             raise StartupError(f"The API key {name!r} is empty.")
         add_secret(key.strip())
@@ -24,9 +25,6 @@ class APIKey:
 
     def __repr__(self) -> str:
         return f"APIKey({self._principal.id!r})"
-
-    def _identify(self, token: bytes) -> Principal | None:
-        return self._principal if compare_digest(token, self._key) else None
 
 
 Authenticator: TypeAlias = (

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
+from hmac import compare_digest
+from inspect import isawaitable
 from typing import Any
+from urllib.parse import quote
 
 from .._declare.definitions import is_async
 from .._engine.signing import random_id
@@ -10,10 +13,15 @@ from .._protocol.errors import Refusal, StartupError
 from .._protocol.principal import Principal
 from .._settings import setting
 from .._threads import Threads
+from .._toolkit.http_headers import secrets_in
+from .._toolkit.redaction import touch_secrets
 from ..auth import APIKey, OAuth
 from ..logging import get_logger
 from .config import HTTPConfig
-from .exchange import Exchange, Rejection
+from .exchange import Exchange, Fields, Rejection
+
+# What may stand between a header's quotation marks.
+_QUOTABLE = " !#$%&'()*+,/:;<=>?@[]^`{|}"
 
 log = get_logger("arbormcp.auth")
 
@@ -37,60 +45,72 @@ class Gate:
                 "HTTP needs authentication. Set MCP_API_KEY to a secret that clients send as a bearer token, "
                 "or MCP_OAUTH_ISSUER and MCP_OAUTH_AUDIENCE, or, behind a gateway, MCP_AUTH_DISABLED=true."
             )
-        self._keys = [one for one in given if isinstance(one, APIKey)]
+        self._keys = [(one._key, one._principal) for one in given if isinstance(one, APIKey)]
         self._others = [one for one in given if not isinstance(one, APIKey)]
+        holders: dict[bytes, Principal] = {}
+        for key, principal in self._keys:
+            if (other := holders.setdefault(key, principal)) != principal:
+                raise StartupError(f"The API keys {other.id!r} and {principal.id!r} have the same value.")
 
     def by_key(self, exchange: Exchange) -> Principal | None:
-        scheme, _, token = exchange.raw_headers.get(b"authorization", b"").strip().partition(b" ")
-        found = None
-        if scheme.lower() == b"bearer":
-            for key in self._keys:  # all of them, so that the time tells nothing
-                found = key._identify(token.strip()) or found
-        return found
+        authorization = exchange.raw_headers.get(b"authorization", b"")
+        if authorization[:7].lower() == b"bearer ":
+            token = authorization[7:].strip()
+            for key, principal in self._keys:
+                if compare_digest(token, key):
+                    return principal
+        return None
 
     async def by_authenticator(self, exchange: Exchange, threads: Threads) -> Principal:
+        headers = exchange.headers
         for authenticate in self._others:
-            ask = partial(authenticate, exchange.headers)
             try:
-                principal = await (ask() if is_async(authenticate) else threads.run(ask))
+                ask = partial(authenticate, headers)
+                answer = ask() if is_async(authenticate) else await threads.run(ask)
+                principal = await answer if isawaitable(answer) else answer
                 if not isinstance(principal, Principal | None):
                     raise TypeError(
                         f"An authenticator returned a {type(principal).__name__}, not a Principal"
                     )
-            except Refusal:
-                raise
+            except Refusal as refusal:
+                raise Rejection(refusal.code, refusal.message, *self.advice(refusal)) from None
             except Exception:
+                touch_secrets(secrets_in(headers.items()))  # the exception may quote them
                 incident = random_id(6)
                 log.exception("Incident %s", incident)
-                raise Rejection(
-                    500, f"Authentication failed with an internal error (incident {incident})."
-                ) from None
+                message = f"Authentication failed with an internal error (incident {incident})."
+                raise Rejection(500, message) from None
             if principal is not None:
                 return principal
         raise self._refusal(exchange.raw_headers.get(b"authorization", b"").split())
 
+    def advice(self, refusal: Refusal) -> Fields:
+        """The headers that tell a refused client what to do next."""
+        details = refusal.data or {}
+        if "requiredScopes" in details:
+            return [self.challenge("insufficient_scope", details["requiredScopes"])]
+        return [(b"retry-after", b"%d" % details["retryAfter"])] if "retryAfter" in details else []
+
     def challenge(self, error: str | None = None, scopes: Sequence[str] = ()) -> tuple[bytes, bytes]:
         """A `WWW-Authenticate` header, by RFC 6750 and RFC 9728."""
-        if self.oauth is not None:
-            scopes = sorted({*scopes, *self.oauth.scopes})
         details = {
             "realm": "mcp",
             "error": error,
-            "scope": " ".join(scopes),
-            "resource_metadata": self.oauth and self.oauth._metadata_url,
+            "scope": " ".join(sorted({*scopes, *(self.oauth._scopes if self.oauth else ())})),
+            "resource_metadata": self.oauth._metadata_url if self.oauth else None,
         }
-        text = ", ".join(f'{name}="{value}"' for name, value in details.items() if value)
+        text = ", ".join(f'{name}="{quote(value, _QUOTABLE)}"' for name, value in details.items() if value)
         return b"www-authenticate", f"Bearer {text}".encode()
 
     def check_scopes(self, principal: Principal) -> None:
-        """The scopes that OAuth requires of every token."""
-        if self.oauth is not None and (missing := self.oauth._missing_scopes(principal)):
-            message = f"The token lacks the scopes: {' '.join(missing)} (MCP_OAUTH_SCOPES)."
-            raise Rejection(403, message, self.challenge("insufficient_scope"))
+        pass
 
     def _refusal(self, authorization: list[bytes]) -> Rejection:
-        wanted = "an access token from MCP_OAUTH_ISSUER" if self.oauth else "the server's key (MCP_API_KEY)"
-        hint = f"Send 'Authorization: Bearer' with {wanted}."
+        hint = "Send the credentials that this server's operator gave you."
+        if self.oauth is not None:
+            hint = f"Send 'Authorization: Bearer' with an access token from {self.oauth._issuer}."
+        elif self._keys:
+            hint = "Send 'Authorization: Bearer' with the server's key (MCP_API_KEY)."
         if not authorization or authorization[0].lower() != b"bearer":
             return Rejection(401, f"Authentication is required. {hint}", self.challenge())
         if len(authorization) != 2 and self.oauth is not None:
