@@ -7,8 +7,9 @@ import anyio
 import msgspec
 
 from .._engine.engine import Engine
-from .._protocol.errors import Error, Refusal
+from .._protocol.errors import Error, Refusal, StartupError
 from .._protocol.principal import Principal
+from ..logging import get_logger
 from .config import HTTPConfig
 from .endpoint import Endpoint
 from .exchange import Disconnected, Exchange, Receive, Rejection, Scope, Send
@@ -18,6 +19,8 @@ from .guards import Guards
 PATH = "/mcp"
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 AUTH_TIMEOUT = 30.0
+
+log = get_logger("arbormcp")
 
 Lifecycle = Callable[[], AbstractAsyncContextManager[object]]
 
@@ -43,9 +46,11 @@ class App:
         try:
             async with self._running():
                 yield
-        except Error:
+        except Error as error:
             self._failed = True
-            raise
+            if isinstance(error, StartupError) and error.__cause__ is not None:
+                log.error("Start-up failed", exc_info=error.__cause__)
+            raise error from None  # the host would print the cause without redacting it
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -100,9 +105,7 @@ class App:
 
     async def _authenticate(self, exchange: Exchange, engine: Engine) -> Principal:
         with anyio.move_on_after(AUTH_TIMEOUT):
-            principal = await self._gate.by_authenticator(exchange, engine.threads)
-            self._gate.check_scopes(principal)
-            return principal
+            return await self._gate.by_authenticator(exchange, engine.threads)
         raise Rejection(503, f"Authentication took longer than {AUTH_TIMEOUT:g} s.", (b"retry-after", b"1"))
 
     def _current_endpoint(self) -> Endpoint:
@@ -113,7 +116,8 @@ class App:
             raise Rejection(
                 503,
                 "The server has parts that need starting, and nothing has started it. Give the host "
-                "application its lifespan: mcp_app = server.http_app(); Starlette(..., lifespan=mcp_app.lifespan).",
+                "application its lifespan: mcp_app = server.http_app(); "
+                "Starlette(..., lifespan=mcp_app.lifespan).",
             )
         if self._endpoint is None or self._endpoint.engine is not engine:
             self._endpoint = Endpoint(engine, self._gate, sessions=self._sessions)

@@ -130,11 +130,7 @@ class Endpoint:
 
     def _error_status(self, exchange: Exchange, call: Call, error: errors.RPCError) -> int:
         if isinstance(error, Refusal):
-            details = error.data or {}
-            if "retryAfter" in details:
-                exchange.fields.append((b"retry-after", b"%d" % details["retryAfter"]))
-            if "requiredScopes" in details:
-                exchange.fields.append(self._gate.challenge("insufficient_scope", details["requiredScopes"]))
+            exchange.fields += self._gate.advice(error)
             return error.code
         if not call.accepted:
             return 400
