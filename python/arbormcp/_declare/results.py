@@ -276,7 +276,7 @@ def default_mime_type(function: Callable[..., Any]) -> str | None:
 
 def resource_result(value: Any, uri: str, mime_type: str | None, revision: Revision) -> Wire:
     if value is None:
-        raise NotFound(uri)
+        raise NotFound
     contents = []
     for item in value if isinstance(value, list | tuple) and _is_content(value) else [value]:
         if isinstance(item, EmbeddedResource):

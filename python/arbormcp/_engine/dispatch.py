@@ -30,6 +30,9 @@ from .inputs import Interim
 from .invoke import incident
 from .routes import CUSTOM, UNKNOWN, Route
 
+# A handler may pass on an upstream's error, but 2026-07-28 forbids these codes.
+_WITHDRAWN_CODES = {-32002: INVALID_PARAMS, -32042: INTERNAL_ERROR}
+
 
 async def dispatch(call: Call) -> bytes | None:
     """Raises nothing but cancellation."""
@@ -98,7 +101,7 @@ def reply(call: Call, result: Result) -> bytes:
             result = result[:-1] + engine.stamp
     elif call.revision.stateless:
         result = encode(
-            {"resultType": "complete", **result, "_meta": {**result.get("_meta", {}), **engine.meta}}
+            {"resultType": "complete", **result, "_meta": {**engine.meta, **result.get("_meta", {})}}
         )
     else:
         result = encode(result)
@@ -131,6 +134,8 @@ def refuse(call: Call, error: Exception) -> bytes:
         error = RPCError(INVALID_PARAMS if isinstance(error, ArgumentError) else INTERNAL_ERROR, str(error))
     elif not isinstance(error, RPCError):
         return give_up(call, incident(call, error))
+    elif call.revision.stateless and error.code in _WITHDRAWN_CODES:
+        error = RPCError(_WITHDRAWN_CODES[error.code], error.message, error.data)
     call.error = error
     revision = call.peer.revision
     id = call.id if call.kind in (REQUEST, FAULT) else None

@@ -69,6 +69,7 @@ class Engine:
         self.rounds = Rounds(Signer(keys, options.name, "request state"), limits.answer_timeout)
         self.server_requests = ServerRequests(self.hub, limits.answer_timeout)
         self.subscriptions = Subscriptions(self.hub, self.sessions)
+        self.hub.handlers["ended"] = self.end_session
         self.listings = Listings()
         self.tasks = Tasks(self)
         self.routes = core_routes(self)
@@ -105,6 +106,10 @@ class Engine:
         return give_up(
             call, f"{call.name} timed out after {call.timeout:g} s. It may have done part of its work."
         )
+
+    def end_session(self, key: str) -> None:
+        self.subscriptions.end(key)
+        self.server_requests.abandon(key)
 
     def check_room(self) -> None:
         if self.draining:

@@ -50,13 +50,16 @@ async def invoke(
         try:
             arguments = bind(call, definition, params)
             if engine.home.middleware or definition.mounts or definition.binding or not definition.is_async:
-                return await _through_middleware(call, definition, arguments)
-            if definition.arguments.context_name is not None:
-                arguments = {
-                    **arguments,
-                    definition.arguments.context_name: Context(call, engine.home, arguments),
-                }
-            return await definition.function(**arguments)
+                value = await _through_middleware(call, definition, arguments)
+            elif (parameter := definition.arguments.context_name) is None:
+                value = await definition.function(**arguments)
+            else:
+                value = await definition.function(
+                    **arguments, **{parameter: Context(call, engine.home, arguments)}
+                )
+            # A handler that caught the unwinding has built its result on an answer that it never got.
+            if call.inputs is None or not call.inputs.questions:
+                return value
         except BaseException as error:
             _sort_out(call, error)
         await _fetch_answers(call, params)

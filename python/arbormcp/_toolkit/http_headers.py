@@ -46,4 +46,6 @@ def trace_headers() -> dict[str, str]:
     headers = {"traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"}
     if span.trace_state:
         headers["tracestate"] = span.trace_state.to_header()
+    if propagation := sys.modules.get("opentelemetry.baggage.propagation"):
+        propagation.W3CBaggagePropagator().inject(headers)
     return headers
