@@ -79,6 +79,7 @@ class OAuth:
         self._scopes = scope_set(scopes) - {"offline_access"}  # a matter between client and issuer
         self._implies = {scope: scope_set(included) for scope, included in (implies or {}).items()}
         self._keys = _Keys(self._issuer)
+        self._warned = False
 
     def __repr__(self) -> str:
         return f"OAuth({self._issuer!r}, {self._audience!r})"
@@ -115,8 +116,13 @@ class OAuth:
             unverified = jwt.decode_complete(token, options={"verify_signature": False})
             header = unverified["header"]
             # Before any fetch, so that another issuer's tokens do not depend on this one being up.
-            if unverified["payload"].get("iss") != self._issuer:
+            if (named := unverified["payload"].get("iss")) != self._issuer:
+                if str(named).rstrip("/") == self._issuer.rstrip("/") and not self._warned:
+                    self._warned = True  # once, since anyone can send such a token
+                    log.warning("A token's issuer differs from MCP_OAUTH_ISSUER by a trailing slash")
                 raise jwt.InvalidIssuerError
+            if not unverified["payload"].get("sub"):
+                raise jwt.exceptions.InvalidSubjectError
             if header.get("alg") not in ALGORITHMS:
                 raise jwt.InvalidAlgorithmError
             await self._keys.refresh_if_due()
@@ -144,7 +150,7 @@ class OAuth:
                     token,
                     jwt.PyJWK(key, header["alg"]),
                     ALGORITHMS,
-                    {"require": ["exp", "sub"], "enforce_minimum_key_length": True},
+                    {"require": ["exp"], "enforce_minimum_key_length": True},
                     audience=(bare, bare + "/"),
                     issuer=self._issuer,
                     leeway=CLOCK_SKEW,

@@ -136,7 +136,7 @@ def _outcome(call: Call, finished: bool) -> dict[str, str]:
     outcome = {"mcp.protocol.version": call.revision.version} if call.accepted else {}
     result = call.result
     if error := call.error if finished else call.interruption:
-        outcome["rpc.response.status_code"] = str(error.code)
+        outcome["rpc.status_code"] = str(error.code)
         if error.code not in _CALLERS_FAULT:
             outcome["error.type"] = str(error.code)
     elif finished:

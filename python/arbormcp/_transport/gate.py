@@ -102,9 +102,6 @@ class Gate:
         text = ", ".join(f'{name}="{quote(value, _QUOTABLE)}"' for name, value in details.items() if value)
         return b"www-authenticate", f"Bearer {text}".encode()
 
-    def check_scopes(self, principal: Principal) -> None:
-        pass
-
     def _refusal(self, authorization: list[bytes]) -> Rejection:
         hint = "Send the credentials that this server's operator gave you."
         if self.oauth is not None:
