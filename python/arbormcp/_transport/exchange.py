@@ -128,7 +128,9 @@ class Exchange(Peer):
 
     async def reject(self, rejection: Rejection) -> None:
         self.fields += rejection.fields
-        await self.finish(rejection.status, failure(None, RPCError(INVALID_REQUEST, str(rejection))))
+        code = rejection.status if rejection.status in (401, 403, 429, 503) else INVALID_REQUEST
+        # With `"id": null`, or the official Python client drops the message.
+        await self.finish(rejection.status, failure(None, RPCError(code, str(rejection)), null_id=True))
 
     async def watch(self, on_disconnect: Callable[[], object]) -> None:
         """Notice the client leaving, and keep proxies from closing a quiet connection."""
