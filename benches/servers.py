@@ -1,0 +1,94 @@
+"""Installs the peers into .tools/, and runs each server as a child process on a core of its own."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TOOLS = ROOT / ".tools"
+FASTMCP = "fastmcp==4.2.10"
+API_KEY = "a-key-for-benchmarks-on-loopback"
+CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+VARIANTS = {"": {}, "trio": {"MCP_BACKEND": "trio"}, "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"}}
+
+
+class Unavailable(Exception):
+    """A peer's toolchain is missing."""
+
+
+def build(name, *command):
+    if not shutil.which(command[0]):
+        raise Unavailable(f"{command[0]} is not installed")
+    shutil.copytree(ROOT / "benches/peers" / name, TOOLS / name, dirs_exist_ok=True)
+    subprocess.run(command, cwd=TOOLS / name, check=True)
+    return TOOLS / name
+
+
+@cache
+def command(family):
+    match family:
+        case "official":
+            return [sys.executable, "-m", "benches.peers.sdk", family]
+        case "fastmcp":
+            python = TOOLS / "fastmcp/bin/python"
+            if not python.exists():
+                subprocess.run([sys.executable, "-m", "venv", TOOLS / "fastmcp"], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-q", FASTMCP, "uvloop", "httptools"], check=True)
+            return [python, "-m", "benches.peers.sdk", family]
+        case "typescript":
+            return ["node", build(family, "npm", "install", "--no-package-lock", "--silent") / "server.mjs"]
+        case "rmcp":
+            built = build(family, "cargo", "build", "--release", "-q", "--target-dir", "target")
+            return [built / "target/release/rmcp-peer"]
+    return [sys.executable, "-m", f"benches.peers.{family}"]
+
+
+@contextmanager
+def launch(peer, core=-1, **settings):
+    """`peer` is a family with an optional variant, such as `ours-trio`."""
+    family, _, variant = peer.partition("-")
+    inherited = {name: value for name, value in os.environ.items() if not re.match("MCP_|PORT$", name)}
+    env = inherited | {"BENCH_TOOLS": 0, "FASTMCP_CHECK_FOR_UPDATES": "off"} | VARIANTS[variant] | settings
+    arguments, pipe = command(family), subprocess.PIPE
+    with tempfile.TemporaryFile() as log:
+        os.sched_setaffinity(0, [CORES[core]])  # the child inherits it
+        env = {name: str(value) for name, value in env.items()}
+        process = subprocess.Popen(arguments, 0, stdin=pipe, stdout=pipe, stderr=log, cwd=ROOT, env=env)
+        os.sched_setaffinity(0, CORES[:1])
+        with process:
+            try:
+                yield process
+            finally:
+                process.kill()
+                log.seek(max(0, log.tell() - 2000))
+                print(peer, log.read().decode(errors="replace"))  # pytest shows it after a failure
+
+
+@contextmanager
+def listen(peer, **settings):
+    """Yields the process and its port, once that accepts connections."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings |= {"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "MCP_API_KEY": API_KEY, "PORT": port}
+    with launch(peer, **settings) as process:
+        while True:
+            assert process.poll() is None, f"{peer} did not start"
+            with socket.socket() as attempt:
+                if attempt.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.05)
+        yield process, port
+
+
+def megabytes(process, field="VmRSS"):
+    """Resident memory now, or with `VmHWM` at its peak."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6

@@ -1,0 +1,75 @@
+"""Requests, and what their replies must hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+MODERN, LEGACY = "2026-07-28", "2025-11-25"
+META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
+INITIALIZE = msgspec.json.encode(
+    {
+        "jsonrpc": "2.0",
+        "id": 0,
+        "method": "initialize",
+        "params": {
+            "protocolVersion": LEGACY,
+            "capabilities": {},
+            "clientInfo": {"name": "b", "version": "1"},
+        },
+    }
+)
+INITIALIZED = b'{"jsonrpc":"2.0","method":"notifications/initialized"}'
+
+
+@dataclass
+class Call:
+    """A call of `tool`; with no tool, a listing of `expected` tools."""
+
+    tool: str | None
+    arguments: dict | None
+    expected: Any
+
+    @property
+    def method(self):
+        return "tools/call" if self.tool else "tools/list"
+
+    def template(self, era=MODERN):
+        """The request as a line, with `%d` for its id."""
+        params = {"name": self.tool, "arguments": self.arguments} if self.tool else {}
+        params |= {"_meta": META} if era == MODERN else {}
+        parts = self.method.encode(), msgspec.json.encode(params)
+        return b'{"jsonrpc":"2.0","id":%%d,"method":"%s","params":%s}\n' % parts
+
+    def check(self, result):
+        if not self.tool:
+            assert len({tool["name"] for tool in result["tools"] if tool["inputSchema"]}) == self.expected
+            return
+        assert not result.get("isError"), result
+        text = result["content"][0]["text"]
+        if isinstance(self.expected, str):
+            assert text == self.expected
+        else:
+            assert text and result["structuredContent"] in (self.expected, {"result": self.expected}), result
+
+
+def search(text, limit):
+    tags = ["red", "large"]
+    records = [{"id": n, "title": f"{text} {n}", "score": n + 0.5, "tags": tags} for n in range(limit)]
+    return Call("search", {"query": {"text": text, "tags": tags, "limit": limit}}, records)
+
+
+def sleep(seconds):
+    return Call("sleep", {"seconds": seconds}, "awake")
+
+
+def listing(tools):
+    return Call(None, None, tools)
+
+
+# A request's id picks its call from the list, so a reply sent to the wrong request is noticed.
+ADD = [Call("add", {"a": n, "b": 2}, n + 2) for n in range(67)]
+ADD_SYNC = [Call("add_sync", call.arguments, call.expected) for call in ADD]
+SEARCH = [search(f"walnut desk {n}", 50) for n in range(7)]
+FETCH = [Call("fetch", {"item": n}, n) for n in range(67)]
+MEGABYTE = Call("text", {"size": 1_000_000}, "x" * 1_000_000)
