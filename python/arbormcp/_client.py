@@ -1,4 +1,4 @@
-"""The client side of the protocol, shared by the test client and the command line."""
+"""The client side of the protocol, shared by the test client, the command line and LangChain."""
 
 from abc import ABC, abstractmethod
 from itertools import count
@@ -12,7 +12,7 @@ from ._native import VERSION
 from ._protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, Error, RPCError
 from ._protocol.listings import PromptInfo, ResourceInfo, ToolInfo
 from ._protocol.params import PREFIX
-from ._protocol.revisions import REVISIONS
+from ._protocol.revisions import LEGACY, REVISIONS
 from .content import Message, Text
 
 T = TypeVar("T")
@@ -60,12 +60,13 @@ class BaseClient(ABC):
     async def _exchange(self, message: Json) -> Json | None:
         """Send a message and, for a request, return its reply. Whatever else arrives goes to `_incoming`."""
 
-    @abstractmethod
     async def _answer(self, method: str, params: Json) -> Json:
         """The result for one of the server's questions."""
+        raise Error(f"The server sent {method}, which this client did not offer to answer.")
 
-    @abstractmethod
-    def _notified(self, method: str, params: Json) -> None: ...
+    def _notified(self, method: str, params: Json) -> None:
+        """A notification has arrived."""
+        return
 
     async def request(self, method: str, params: Json | None = None) -> Json:
         """The raw result of any method, after answering its questions. Raises `RPCError`."""
@@ -82,6 +83,7 @@ class BaseClient(ABC):
         raise Error(f"The server was still asking questions after {MAX_ROUNDS} rounds.")
 
     async def call_tool(self, name: str, arguments: Json | None = None) -> CallResult:
+        """A tool's failure is a result with `is_error`. An unknown tool or a refusal raises `RPCError`."""
         result = await self.request("tools/call", {"name": name, "arguments": arguments or {}})
         content = [block_from_wire(block) for block in result["content"]]
         return CallResult(
@@ -104,7 +106,7 @@ class BaseClient(ABC):
         """Suggestions for an argument of a prompt (by name) or of a resource template (by URI template)."""
         ref = (
             {"type": "ref/resource", "uri": target}
-            if ":" in target
+            if "{" in target or "://" in target
             else {"type": "ref/prompt", "name": target}
         )
         params = {
@@ -137,18 +139,19 @@ class BaseClient(ABC):
             params = {"cursor": page["nextCursor"]}
         raise Error(f"{method} had not ended after {MAX_PAGES:,} pages.")
 
-    async def _initialize(self) -> None:
+    async def _initialize(self) -> Json:
         """The handshake, for the revisions that have one."""
-        if self._revision.stateless:
-            return
         params = {
             "protocolVersion": self._revision.version,
             "capabilities": self._capabilities,
             "clientInfo": _IDENTITY,
         }
-        agreed = (await self.request("initialize", params))["protocolVersion"]
-        self._revision = REVISIONS.get(agreed, self._revision)
+        result = await self.request("initialize", params)
+        if (agreed := result["protocolVersion"]) not in LEGACY:
+            raise Error(f"The server speaks the unknown revision {agreed!r}.")
+        self._revision = LEGACY[agreed]
         await self._exchange({"jsonrpc": "2.0", "method": "notifications/initialized"})
+        return result
 
     async def _request_once(self, method: str, params: Json) -> Json:
         id = next(self._ids)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from inspect import isawaitable
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -43,8 +44,8 @@ class Client(BaseClient):
         principal: Who is calling. With none, the caller is trusted as on stdio.
         answers: Replies to the server's questions, in order; or a function from a question's params to its
             reply. For a form: a dict or object of its fields, a bare value for a single one, or
-            `Declined()`. For sampling: the model's text. For roots: a list of URIs.
-            With none, the client declares that it cannot be asked.
+            `Declined()`. For a confirmation: True or False. For sampling: the model's text.
+            For roots: a list of URIs. With none, the client declares that it cannot be asked.
         raise_errors: Raise a handler's unexpected exception, instead of returning the masked result.
     """
 
@@ -57,6 +58,10 @@ class Client(BaseClient):
         answers: Sequence[Any] | Callable[[Json], Any] | None = None,
         raise_errors: bool = False,
     ) -> None:
+        if not isinstance(server, Server):
+            raise TypeError("Client takes a Server. For a @service class, pass Server.from_class(cls).")
+        if not (answers is None or callable(answers) or isinstance(answers, list | tuple)):
+            raise TypeError("answers= takes a list with one answer for each question, or a function.")
         askable: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
         super().__init__(revision, {} if answers is None else askable)
         self.progress: list[Progress] = []
@@ -67,26 +72,33 @@ class Client(BaseClient):
         """Every other notification, with its `method` and `params`."""
         self._server = server
         self._script = answers if callable(answers) else deque(answers or ())
-        self._peer = _Link(self, principal, raise_errors)
+        self._principal = principal
+        self._raise_errors = raise_errors
         self._engine: Engine | None = None
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        if self._engine is not None:
+            raise Error("This client is open already. Make another for a second connection.")
         async with AsyncExitStack() as stack:
             if self._server._launcher.engine is None:
                 await stack.enter_async_context(self._server.running())
             self._engine = self._server._launcher.engine
-            await self._initialize()
+            stack.callback(self._disconnect)
+            self._peer = _Link(self)  # a session of its own each time
             if not self._revision.stateless:
+                await self._initialize()
                 await self.request("logging/setLevel", {"level": "debug"})
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: Any) -> bool | None:
-        if self._engine is not None:
-            self._engine.hub.handlers["ended"](self._peer.key)
-        self._engine = None
         return await self._stack.__aexit__(*exception)
+
+    def _disconnect(self) -> None:
+        assert self._engine is not None
+        self._engine.hub.handlers["ended"](self._peer.key)
+        self._engine = None
 
     async def _exchange(self, message: Json) -> Json | None:
         engine = self._engine
@@ -94,8 +106,8 @@ class Client(BaseClient):
             raise Error("Use the client inside `async with Client(server) as client:`.")
         call = Call(engine, self._peer, parse(encode(message), engine.limits.max_body_bytes))
         reply = await engine.respond(call)
-        if self._peer.failures and (failure := self._peer.failures.pop(call.id, None)):
-            raise failure
+        if call.id in self._peer.failures and "method" in message:
+            raise self._peer.failures.pop(call.id)
         return None if reply is None else msgspec.json.decode(reply)
 
     def _notified(self, method: str, params: Json) -> None:
@@ -108,9 +120,13 @@ class Client(BaseClient):
 
     async def _answer(self, method: str, params: Json) -> Json:
         _capture(self.questions, params)
-        if not self._script:
+        if callable(self._script):
+            answer = self._script(params)
+            answer = await answer if isawaitable(answer) else answer
+        elif self._script:
+            answer = self._script.popleft()
+        else:
             raise AssertionError(f"No scripted answer is left for {method}: {params.get('message', '')}")
-        answer = self._script(params) if callable(self._script) else self._script.popleft()
         if method == "roots/list":
             return {"roots": [{"uri": uri} for uri in answer]}
         if method == "sampling/createMessage":
@@ -120,20 +136,21 @@ class Client(BaseClient):
             return {"action": getattr(answer, "action", "decline")}
         fields = list(params.get("requestedSchema", {}).get("properties", ()))
         if not fields:
-            return {"action": "decline" if answer is False else "accept", "content": {}}
+            return {"action": "decline" if answer is False else "accept"}
         content = msgspec.json.decode(encode(answer))
+        if not isinstance(content, dict) and len(fields) > 1:
+            raise AssertionError(f"The form has the fields {', '.join(fields)}. Answer it with a dict.")
         return {"action": "accept", "content": content if isinstance(content, dict) else {fields[0]: content}}
 
 
 class _Link(Peer):
     streams = True
 
-    def __init__(self, client: Client, principal: Principal | None, raise_errors: bool) -> None:
+    def __init__(self, client: Client) -> None:
         self.key = random_id()
-        self.principal = principal
+        self.principal = client._principal
         self.failures: dict[object, BaseException] = {}
         self._client = client
-        self._raise_errors = raise_errors
 
     async def send(self, message: bytes) -> None:
         try:
@@ -143,7 +160,7 @@ class _Link(Peer):
             raise
 
     def witness(self, error: BaseException) -> None:
-        if self._raise_errors:
+        if self._client._raise_errors:
             self._keep(error)
 
     def _keep(self, error: BaseException) -> None:

@@ -3,13 +3,16 @@
 import os
 import sys
 from importlib import import_module
+from io import TextIOWrapper
 
 from .._protocol.errors import Error
-from .options import parse_command_line
+from .options import UsageError, parse_command_line
 
 
 def main() -> int:
     options = parse_command_line()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = import_module(f"{__name__}.{options.command}").main(options)
         sys.stdout.flush()
@@ -17,8 +20,9 @@ def main() -> int:
     except Error as error:
         from .terminal import complain
 
-        complain(str(error))
-        return int(options.failure_status)
+        if str(error):  # empty when a child process has said it already
+            complain(str(error))
+        return 2 if isinstance(error, UsageError) else int(options.failure_status)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`; Python would fail again flushing at exit

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import NoReturn
 
 from .._native import VERSION
+from .._protocol.errors import Error
+from .._settings import seconds
 from .flags import add_flags
 
 _LOCAL = "file.py, file.py:name, module:name, or a .toml or .json config file"
@@ -29,6 +31,10 @@ _COMMANDS = {
         "server.py --env NOTES_DB=/data/notes.db",
     ),
 }
+
+
+class UsageError(Error):
+    """The command line is wrong."""
 
 
 class _Parser(ArgumentParser):
@@ -80,7 +86,13 @@ def _command_parser(command: str) -> ArgumentParser:
         add("arguments", metavar="name=value", nargs="*", default=[], help="text, or JSON if the schema says")
     if is_client:
         add("--json", action="store_true", help="print the server's answer as JSON")
-        add("--timeout", type=float, default=600, metavar="SECONDS", help="longest wait for the server (600)")
+        add(
+            "--timeout",
+            type=seconds,
+            default=600,
+            metavar="SECONDS",
+            help="longest wait for the server (600)",
+        )
     if command == "run":
         add("--announce", action="store_true", help="on stdio, first write a line that describes the server")
         add("--reload", action="store_true", help="on HTTP, restart when a source file changes")

@@ -11,13 +11,30 @@ from .._server import Server
 from .importing import attribute, blamed, import_source, split_reference
 
 
+def is_url(target: str) -> bool:
+    return "://" in target
+
+
 def is_config(target: str) -> bool:
     return target.lower().endswith((".toml", ".json"))
 
 
 def load(target: str) -> Server:
     sys.argv = [target]  # the target may read its own command line as it is imported
-    if "://" in target:
+    run, Server.run = Server.run, _refuse_to_run  # type: ignore[method-assign]
+    try:
+        return _load(target)
+    finally:
+        Server.run = run  # type: ignore[method-assign]
+
+
+def _refuse_to_run(*args: object, **kwargs: object) -> None:
+    """Or `check` would serve, and `run` would serve a second time after being stopped."""
+    raise StartupError('This serves on import. Put the call to run() under `if __name__ == "__main__":`.')
+
+
+def _load(target: str) -> Server:
+    if is_url(target):
         raise StartupError("Only `call` and `list` take a URL. Give a file or a module.")
     if is_config(target):
         from .no_code import server_from

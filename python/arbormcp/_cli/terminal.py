@@ -1,5 +1,6 @@
 """Text for a terminal, which must not obey what a server wrote."""
 
+import json
 import re
 import sys
 
@@ -10,7 +11,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def harmless(text: str) -> str:
-    """Escaped as in JSON, so that JSON text keeps its meaning."""
+    """Control characters are shown as escapes."""
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
 
 
@@ -24,3 +25,8 @@ def note(text: str, end: str = "\n") -> None:
 
 def complain(message: str) -> None:
     note("arbormcp: " + one_line(redact(message)))
+
+
+def print_json(value: object) -> None:
+    """In ASCII, which is exact in any encoding and holds no control character."""
+    print(json.dumps(value, indent=2))

@@ -1,0 +1,73 @@
+"""From a config file to a `Server`."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from .._declare.builders import build_list
+from .._protocol.errors import Error, StartupError
+from .._runtime.config import ListEntry, read_config
+from .._runtime.plugin import Plugin, PluginContext
+from .._server import Server
+from .importing import attribute, blamed, import_source, is_file, split_reference
+
+ENTRY_POINTS = "arbormcp.plugins"
+
+
+def server_from(path: Path) -> Server:
+    config = read_config(path)
+    server = Server(config.name, config.version)
+    try:
+        for index, entry in enumerate(config.plugins):
+            key = f"plugins[{index}].use"
+            server.use(_plugin(entry.use.strip(), path.parent), entry.config)
+            key = f"plugins[{index}].config"
+            server._home.parts[-1].checked_config()
+        for index, listed in enumerate(config.lists):
+            key = f"lists[{index}].items"
+            build_list(listed.id, listed.items, listed.title, ())
+    except Error as error:
+        raise StartupError(f"{path}: {key}: {error}") from None
+    if config.lists:
+        server.use(_Lists(f"{path}: lists", config.lists))
+    return server
+
+
+class _Lists(Plugin):
+    def __init__(self, name: str, lists: list[ListEntry]) -> None:
+        self.name = name
+        self._lists = lists
+
+    async def on_init(self, ctx: PluginContext) -> None:
+        for listed in self._lists:
+            ctx.add_list(listed.id, listed.items, title=listed.title)
+
+
+def _plugin(use: str, directory: Path) -> Plugin:
+    source, name = split_reference(use)
+    if name:
+        found = attribute(import_source(source.replace("\\", "/"), directory), source, name)
+    elif is_file(source):
+        raise StartupError(f"Name the class too, as in {source}:MyPlugin.")
+    else:
+        found = _installed(source)
+    if not (inspect.isclass(found) and issubclass(found, Plugin)):
+        raise StartupError(f"{use} is not a subclass of arbormcp.Plugin. Name one.")
+    with blamed(f"{use} must be buildable without arguments, and take its config in setup"):
+        return found()
+
+
+def _installed(name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINTS)
+    matches = {point.value: point for point in installed.select(name=name)}
+    if len(matches) > 1:
+        raise StartupError(f"Several packages offer {name!r}. Write one of: {', '.join(sorted(matches))}.")
+    if not matches:
+        raise StartupError(
+            f"No plugin {name!r} is installed (installed: {', '.join(sorted(installed.names)) or 'none'}). "
+            "Install it, or write module:Class or file.py:Class."
+        )
+    with blamed(name):
+        return matches.popitem()[1].load()
