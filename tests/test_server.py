@@ -139,7 +139,7 @@ async def test_a_bad_setting_stops_start_up_and_is_named(monkeypatch, variable, 
     for name, text in {"MCP_TRANSPORT": "http", "MCP_API_KEY": "key", "PORT": "0", variable: value}.items():
         monkeypatch.setenv(name, text)
     with pytest.raises(StartupError, match=variable) as caught, anyio.fail_after(20):
-        await Server("s").serve(host="127.0.0.1")
+        await Server("s").serve(host="127.0.0.1", http=HTTPConfig() if "TLS" in variable else None)
     assert "hunter2" not in str(caught.value)
 
 

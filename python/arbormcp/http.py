@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 import httpx
 from msgspec import Struct, structs
 
-from arbormcp._native import VERSION
-from arbormcp._toolkit.http_address import Address
-from arbormcp._toolkit.http_headers import checked, secrets_in, trace_headers
-from arbormcp._toolkit.http_pool import Pool
-from arbormcp._toolkit.http_reply import Reply, UpstreamError, dig, encode_json
-from arbormcp._toolkit.redaction import touch_secrets
-from arbormcp.logging import get_logger
-from arbormcp.pagination import normalize
-from arbormcp.retry import Attempt, Backoff, is_retryable, retry
+from ._native import VERSION
+from ._toolkit.http_address import Address
+from ._toolkit.http_headers import checked, secrets_in, trace_headers
+from ._toolkit.http_pool import Pool
+from ._toolkit.http_reply import Reply, UpstreamError, dig, encode_json
+from ._toolkit.redaction import touch_secrets
+from .logging import get_logger
+from .pagination import normalize
+from .retry import Attempt, Backoff, is_retryable, retry
 
 __all__ = ["Client", "Paginated", "UpstreamError"]
 

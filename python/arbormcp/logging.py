@@ -4,9 +4,9 @@ import logging
 import sys
 from typing import Any
 
-from arbormcp._toolkit.log_format import Entry
-from arbormcp._toolkit.log_sink import configure
-from arbormcp._toolkit.redaction import add_secret, add_secret_key, redact
+from ._toolkit.log_format import Entry
+from ._toolkit.log_sink import configure
+from ._toolkit.redaction import add_secret, add_secret_key, redact
 
 __all__ = ["Logger", "add_secret", "add_secret_key", "configure", "get_logger", "redact"]
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 import anyio
 from msgspec import Struct
 
-from arbormcp._native import backoff_delay
-from arbormcp._toolkit.failures import retry_after_of, status_of
+from ._native import backoff_delay
+from ._toolkit.failures import retry_after_of, status_of
 
 __all__ = ["Attempt", "Backoff", "is_retryable", "retry"]
 

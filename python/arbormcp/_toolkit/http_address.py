@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 import httpx
 
-from arbormcp._protocol.errors import ToolError
+from .._protocol.errors import ToolError
 
 MAX_PATH_LENGTH = 8192
 

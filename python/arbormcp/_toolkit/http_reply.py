@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from arbormcp._protocol.errors import ToolError
-from arbormcp._toolkit.failures import parse_retry_after
+from .._protocol.errors import ToolError
+from .failures import parse_retry_after
 
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
 

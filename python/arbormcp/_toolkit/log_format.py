@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from arbormcp._protocol.ambient import current_call
-from arbormcp._toolkit.redaction import redact
+from .._protocol.ambient import current_call
+from .redaction import redact
 
 MAX_PART_LENGTH = 65_536  # characters in each of a record's message, fields and traceback
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeVar
 
-from arbormcp._protocol.errors import StartupError
-from arbormcp._toolkit.log_format import as_json, as_text
-from arbormcp._toolkit.log_outputs import RotatingFile, write_stderr
+from .._protocol.errors import StartupError
+from .log_format import as_json, as_text
+from .log_outputs import RotatingFile, write_stderr
 
 MAX_QUEUED_BYTES = 8 * 1024 * 1024
 EXIT_FLUSH_SECONDS = 1.0

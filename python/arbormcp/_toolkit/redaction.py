@@ -5,7 +5,7 @@ from collections import UserList, deque
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from arbormcp._native import Redactor
+from .._native import Redactor
 
 MIN_SECRET_LENGTH = 6  # anything shorter turns up in ordinary text, where masking it gives it away
 MAX_SECRET_LENGTH = 16_384

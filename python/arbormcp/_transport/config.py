@@ -38,7 +38,7 @@ def _origins(value: str | Sequence[str]) -> tuple[str, ...]:
 class HTTPConfig:
     """How to serve HTTP. What is left out comes from the environment, or takes its default."""
 
-    host: str = from_env("MCP_HTTP_HOST", _text, "")
+    host: str | None = from_env("MCP_HTTP_HOST", _text, None)
     port: int = from_env("PORT", integer(0, 65535), 8080)
     api_key: str | None = from_env("MCP_API_KEY", _text, None, secret=True)
     auth: "Authenticator | Sequence[Authenticator]" = field(default=(), repr=False)
@@ -65,4 +65,4 @@ class HTTPConfig:
 
     @property
     def _bind_host(self) -> str:
-        return self.host.strip("[]") or ("127.0.0.1" if self.auth_disabled else "0.0.0.0")
+        return (self.host or "").strip("[]") or ("127.0.0.1" if self.auth_disabled else "0.0.0.0")
