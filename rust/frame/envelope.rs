@@ -1,10 +1,8 @@
 //! One whole message: its size, encoding, depth, syntax and envelope.
 
 use std::borrow::Cow;
-use std::fmt;
 
-use serde_core::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde_json::value::RawValue;
+use jiter::{Jiter, JiterError, JiterResult, Peek};
 
 use super::skim::Skim;
 use super::{Fault, Frame, Id, MAX_BATCH, MAX_DEPTH, MAX_ID_DIGITS};
@@ -33,15 +31,15 @@ fn check(message: &[u8], max_bytes: usize) -> Result<Frame<'_>, Fault> {
     if may_be_deep(message) && Skim::of(message).deepest > MAX_DEPTH {
         return Err(Fault::TooDeep);
     }
-    if !text.trim_ascii_start().starts_with('[') {
-        return single(text);
-    }
-    let Members(members) = decode(text)?;
-    if !(1..=MAX_BATCH).contains(&members.len()) {
-        return Err(Fault::BatchSize);
-    }
-    let frames = members.into_iter().map(single).collect::<Result<_, _>>()?;
-    Ok(Frame::Batch(frames))
+    let mut scanner = Scanner {
+        text,
+        jiter: Jiter::new(message),
+    };
+    scanner
+        .message()
+        .map_err(|JiterError { error_type, index }| {
+            Fault::Syntax(format!("{error_type} at byte {index}"))
+        })
 }
 
 /// Counting brackets is much cheaper than skimming, and clears nearly every message.
@@ -50,28 +48,77 @@ fn may_be_deep(message: &[u8]) -> bool {
     openers(b'{') + openers(b'[') > MAX_DEPTH
 }
 
-fn single(text: &str) -> Result<Frame<'_>, Fault> {
-    if text.trim_ascii_start().starts_with('{') {
-        return decode(text).map(Envelope::into_frame);
-    }
-    decode::<IgnoredAny>(text)?;
-    Ok(invalid(None, "A message must be a JSON object"))
+struct Scanner<'a> {
+    text: &'a str,
+    jiter: Jiter<'a>,
 }
 
-/// Callers have matched `T` to the first byte, so there is no type error, which would quote the input.
-fn decode<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Fault> {
-    serde_json::from_str(text).map_err(|error| Fault::Syntax(error.to_string()))
+impl<'a> Scanner<'a> {
+    fn message(&mut self) -> JiterResult<Frame<'a>> {
+        let frame = match self.jiter.peek()? {
+            Peek::Array => self.batch()?,
+            first => self.single(first)?,
+        };
+        self.jiter.finish()?;
+        Ok(frame)
+    }
+
+    fn batch(&mut self) -> JiterResult<Frame<'a>> {
+        let mut members = Vec::new();
+        let mut next = self.jiter.known_array()?;
+        while let Some(first) = next {
+            members.push(self.single(first)?);
+            members.truncate(MAX_BATCH + 1);
+            next = self.jiter.array_step()?;
+        }
+        Ok(match members.len() {
+            1..=MAX_BATCH => Frame::Batch(members),
+            _ => Frame::Fault(None, Fault::BatchSize),
+        })
+    }
+
+    fn single(&mut self, first: Peek) -> JiterResult<Frame<'a>> {
+        if first != Peek::Object {
+            self.jiter.known_skip(first)?;
+            return Ok(invalid(None, "A message must be a JSON object"));
+        }
+        let mut envelope = Envelope::default();
+        let mut next = self.jiter.known_object()?;
+        while let Some(key) = next {
+            let member = match key {
+                "jsonrpc" => &mut envelope.jsonrpc,
+                "id" => &mut envelope.id,
+                "method" => &mut envelope.method,
+                "params" => &mut envelope.params,
+                "result" => &mut envelope.result,
+                "error" => &mut envelope.error,
+                _ => &mut None,
+            };
+            let first = self.jiter.peek()?;
+            let start = self.jiter.current_index();
+            self.jiter.known_skip(first)?;
+            *member = Some(&self.text[start..self.jiter.current_index()]);
+            next = self.jiter.next_key()?;
+        }
+        Ok(envelope.into_frame())
+    }
 }
 
 fn invalid<'a>(id: Option<Id<'a>>, reason: &'static str) -> Frame<'a> {
     Frame::Fault(id, Fault::Envelope(reason))
 }
 
-/// The value of well-formed JSON, if it is a string with no lone surrogate.
+/// The value of well-formed JSON, if it is a string.
 pub fn string(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
     if inner.bytes().any(|byte| byte == b'\\') {
-        return serde_json::from_str(json).ok().map(Cow::Owned);
+        return Some(
+            Jiter::new(json.as_bytes())
+                .next_str()
+                .ok()?
+                .to_owned()
+                .into(),
+        );
     }
     Some(Cow::Borrowed(inner))
 }
@@ -129,61 +176,4 @@ impl<'a> Envelope<'a> {
 
 fn not_null(json: Option<&str>) -> Option<&str> {
     json.filter(|&json| json != "null")
-}
-
-// Written out because a derived implementation refuses duplicate keys.
-impl<'a> Deserialize<'a> for Envelope<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
-    }
-}
-
-impl<'a> Visitor<'a> for Envelope<'a> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-            let member = match string(key.get()).as_deref() {
-                Some("jsonrpc") => &mut self.jsonrpc,
-                Some("id") => &mut self.id,
-                Some("method") => &mut self.method,
-                Some("params") => &mut self.params,
-                Some("result") => &mut self.result,
-                Some("error") => &mut self.error,
-                _ => continue,
-            };
-            *member = Some(value.get());
-        }
-        Ok(self)
-    }
-}
-
-/// The members of a batch, up to one past the limit.
-struct Members<'a>(Vec<&'a str>);
-
-impl<'a> Deserialize<'a> for Members<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Self(Vec::new()))
-    }
-}
-
-impl<'a> Visitor<'a> for Members<'a> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(mut self, mut seq: A) -> Result<Self, A::Error> {
-        while let Some(member) = seq.next_element::<&RawValue>()? {
-            if self.0.len() <= MAX_BATCH {
-                self.0.push(member.get());
-            }
-        }
-        Ok(self)
-    }
 }

@@ -1,6 +1,6 @@
 //! Finds the depth and id of a message that cannot be parsed or kept, in constant memory.
 
-use serde_json::value::RawValue;
+use jiter::Jiter;
 
 use super::envelope::{id, string};
 use super::{Fault, Frame, Id};
@@ -110,5 +110,7 @@ fn json(token: &[u8]) -> Option<&str> {
     if token.len() > MAX_TOKEN {
         return None;
     }
-    serde_json::from_slice(token).ok().map(RawValue::get)
+    let mut jiter = Jiter::new(token);
+    jiter.next_skip().and_then(|()| jiter.finish()).ok()?;
+    std::str::from_utf8(token.trim_ascii()).ok()
 }

@@ -19,19 +19,21 @@ def refuse_constant(name):
     raise ValueError(name)
 
 
-decode = json.JSONDecoder(parse_constant=refuse_constant).decode
+lenient_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
+
+
+def decode(text):
+    if "\\ud" in text or "\\uD" in text:  # a lone surrogate, even under a repeated key, fails to encode
+        json.dumps(json.loads(text, object_pairs_hook=list), ensure_ascii=False).encode()
+    return lenient_decode(text)
 
 
 def fault(code, id=None):
     return FAULT, id, "", code
 
 
-def is_text(value):
-    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
-
-
 def is_id(value):
-    return is_text(value) or (type(value) is int and abs(value) < 10**MAX_ID_DIGITS)
+    return isinstance(value, str) or (type(value) is int and abs(value) < 10**MAX_ID_DIGITS)
 
 
 def unwrapped(message):
@@ -84,7 +86,7 @@ def envelope(message):
         return fault(INVALID_REQUEST)
     if "id" in message and not is_id(id):
         return fault(INVALID_REQUEST)
-    if not (versioned and is_text(method)):
+    if not (versioned and isinstance(method, str)):
         return fault(INVALID_REQUEST, id)
     return NOTIFICATION if id is None else REQUEST, id, method, {} if params is None else params
 
