@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyList, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
-use crate::frame::{self, Frame, Id};
+use crate::frame::{self, Frame, Id, Output};
 
 const REQUEST: u8 = 0;
 const NOTIFICATION: u8 = 1;
@@ -43,14 +43,24 @@ fn parse<'py>(py: Python<'py>, message: &[u8], max_bytes: usize) -> PyResult<Bou
 }
 
 #[pyfunction]
-fn lines(messages: Vec<Bound<'_, PyBytes>>) -> Vec<u8> {
+fn lines<'py>(
+    py: Python<'py>,
+    messages: Vec<Bound<'py, PyBytes>>,
+) -> PyResult<Bound<'py, PyBytes>> {
     let messages: Vec<_> = messages.iter().map(|message| message.as_bytes()).collect();
-    frame::lines(&messages)
+    to_bytes(py, Output::lines(&messages))
 }
 
 #[pyfunction]
-fn event(message: &[u8]) -> Vec<u8> {
-    frame::event(message)
+fn event<'py>(py: Python<'py>, message: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    to_bytes(py, Output::event(&[message]))
+}
+
+fn to_bytes<'py>(py: Python<'py>, output: Output<'_>) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(py, output.size(), |out| {
+        output.write(out);
+        Ok(())
+    })
 }
 
 fn to_tuple<'py>(py: Python<'py>, frame: Frame<'_>) -> PyResult<Bound<'py, PyTuple>> {

@@ -11,7 +11,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 pub use envelope::parse;
-pub use output::{event, lines};
+pub use output::Output;
 pub use stream::Framer;
 
 const MAX_DEPTH: usize = 128;

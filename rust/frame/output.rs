@@ -9,41 +9,70 @@ const ESCAPES: [(&str, &str); 3] = [
     ("\u{2029}", "\\u2029"),
 ];
 
-pub fn lines(messages: &[&[u8]]) -> Vec<u8> {
-    let mut out = Vec::with_capacity(messages.iter().map(|message| message.len() + 1).sum());
-    for message in messages {
-        write_line(message, &mut out);
-    }
-    out
+/// Messages to be written a line each. The size comes first, so that the caller allocates only once.
+pub struct Output<'a> {
+    head: &'a [u8],
+    messages: &'a [&'a [u8]],
+    tail: &'a [u8],
 }
 
-pub fn event(message: &[u8]) -> Vec<u8> {
-    const HEAD: &[u8] = b"event: message\ndata: ";
-    let mut out = Vec::with_capacity(HEAD.len() + message.len() + 2);
-    out.extend_from_slice(HEAD);
-    write_line(message, &mut out);
-    out.push(b'\n');
-    out
-}
-
-fn write_line(message: &[u8], out: &mut Vec<u8>) {
-    let mut checked = out.len();
-    let mut copied = 0;
-    for at in memchr2_iter(0xC2, 0xE2, message) {
-        if let Some((raw, escape)) = ESCAPES
-            .iter()
-            .find(|(raw, _)| message[at..].starts_with(raw.as_bytes()))
-        {
-            out.extend_from_slice(&message[copied..at]);
-            out.extend_from_slice(escape.as_bytes());
-            copied = at + raw.len();
+impl<'a> Output<'a> {
+    pub fn lines(messages: &'a [&'a [u8]]) -> Self {
+        Self {
+            head: b"",
+            messages,
+            tail: b"",
         }
     }
-    out.extend_from_slice(&message[copied..]);
-    // CR and LF can only be space between tokens.
-    while let Some(offset) = memchr2(b'\r', b'\n', &out[checked..]) {
-        checked += offset;
-        out[checked] = b' ';
+
+    pub fn event(message: &'a [&'a [u8]; 1]) -> Self {
+        Self {
+            head: b"event: message\ndata: ",
+            messages: message,
+            tail: b"\n",
+        }
     }
-    out.push(b'\n');
+
+    pub fn size(&self) -> usize {
+        let growth = |message| breaks(message).map(|(_, raw, escape)| escape.len() - raw.len());
+        let lines = self
+            .messages
+            .iter()
+            .map(|message| message.len() + growth(message).sum::<usize>() + 1);
+        self.head.len() + lines.sum::<usize>() + self.tail.len()
+    }
+
+    /// Fills `out`, which is `size()` bytes long.
+    pub fn write(&self, out: &mut [u8]) {
+        let mut end = put(out, 0, self.head);
+        for message in self.messages {
+            let (mut checked, mut copied) = (end, 0);
+            for (at, raw, escape) in breaks(message) {
+                end = put(out, end, &message[copied..at]);
+                end = put(out, end, escape.as_bytes());
+                copied = at + raw.len();
+            }
+            end = put(out, end, &message[copied..]);
+            // CR and LF can only be space between tokens.
+            while let Some(offset) = memchr2(b'\r', b'\n', &out[checked..end]) {
+                checked = put(out, checked + offset, b" ");
+            }
+            end = put(out, end, b"\n");
+        }
+        put(out, end, self.tail);
+    }
+}
+
+fn breaks(message: &[u8]) -> impl Iterator<Item = (usize, &'static str, &'static str)> {
+    memchr2_iter(0xC2, 0xE2, message).filter_map(|at| {
+        let (raw, escape) = ESCAPES
+            .into_iter()
+            .find(|(raw, _)| message[at..].starts_with(raw.as_bytes()))?;
+        Some((at, raw, escape))
+    })
+}
+
+fn put(out: &mut [u8], at: usize, bytes: &[u8]) -> usize {
+    out[at..at + bytes.len()].copy_from_slice(bytes);
+    at + bytes.len()
 }

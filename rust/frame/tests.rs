@@ -58,13 +58,22 @@ fn an_oversized_request_keeps_its_own_id_but_a_response_does_not() {
     );
 }
 
+fn written(output: Output<'_>) -> Vec<u8> {
+    let mut out = vec![0; output.size()];
+    output.write(&mut out);
+    out
+}
+
 #[test]
 fn output_holds_no_line_break() {
     let message = "[\r\n\"\u{85}\u{2028}\u{2029}\u{a0}\u{2026}\"]".as_bytes();
     let line = "[  \"\\u0085\\u2028\\u2029\u{a0}\u{2026}\"]\n";
-    assert_eq!(lines(&[message, b"1"]), format!("{line}1\n").as_bytes());
     assert_eq!(
-        event(message),
+        written(Output::lines(&[message, b"1"])),
+        format!("{line}1\n").as_bytes()
+    );
+    assert_eq!(
+        written(Output::event(&[message])),
         format!("event: message\ndata: {line}\n").as_bytes()
     );
 }

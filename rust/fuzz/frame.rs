@@ -4,7 +4,7 @@
 #[path = "../frame/mod.rs"]
 mod frame;
 
-use frame::{Frame, Framer};
+use frame::{Frame, Framer, Output};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -35,6 +35,12 @@ fn check(frame: &Frame<'_>) {
     }
 }
 
+fn written(output: Output<'_>) -> Vec<u8> {
+    let mut out = vec![0; output.size()];
+    output.write(&mut out);
+    out
+}
+
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [limit, size, input @ ..] = data else {
         return;
@@ -44,8 +50,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert_eq!(whole, frames(input, max_bytes, usize::from(*size) + 1));
     check(&frame::parse(input, max_bytes));
 
-    let line = frame::lines(&[input]);
-    assert!(frame::event(input).ends_with(&[&line[..], b"\n"].concat()));
+    let line = written(Output::lines(&[input]));
+    assert!(written(Output::event(&[input])).ends_with(&[&line[..], b"\n"].concat()));
     if let Ok(value) = serde_json::from_slice::<Value>(input) {
         let text = std::str::from_utf8(&line[..line.len() - 1]).unwrap();
         assert!(!text.contains(['\r', '\n', '\u{85}', '\u{2028}', '\u{2029}']));
