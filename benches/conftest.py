@@ -60,7 +60,7 @@ def available(request):
 def compare(benchmark, quick):
     """Runs each `measure(seconds)` in turn, round after round, and adds a row to the table."""
 
-    def compare(title, unit, measures, targets=(), *, rounds=5, seconds=0.5, warm_up=1.0, chart=False):
+    def compare(title, unit, measures, targets=(), *, rounds=5, seconds=0.4, warm_up=1.0, chart=False):
         if quick:
             rounds, seconds, warm_up = 1, 0.1, warm_up and 0.01
         row = report.Row(title, unit, {name: [] for name in measures}, [*targets])

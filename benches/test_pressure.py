@@ -20,13 +20,15 @@ def endures(note):
     def check(title, process, before, at_most):
         growth, start = megabytes(process, "VmHWM") - before, perf_counter()
         process.terminate()
-        process.wait(GRACE + SLACK)
+        process.wait(60)
+        shutdown = perf_counter() - start
         note(
             title,
             f"grace period {GRACE} s",
-            {"peak growth, MB": growth, "shutdown, s": perf_counter() - start},
+            {"peak growth, MB": growth, "shutdown, s": shutdown},
         )
         assert growth < at_most
+        assert shutdown < GRACE + SLACK
 
     return check
 

@@ -47,30 +47,41 @@ struct Seconds {
     seconds: f64,
 }
 
+/// Revisions before 2026-07-28 need an object.
+#[derive(Serialize, JsonSchema)]
+struct Output<T> {
+    result: T,
+}
+
 #[derive(Clone)]
 struct Bench(Arc<ToolRouter<Self>>);
 
 #[tool_router]
 impl Bench {
     #[tool]
-    async fn add(&self, Parameters(Pair { a, b }): Parameters<Pair>) -> Json<i64> {
-        Json(a + b)
+    async fn add(&self, Parameters(Pair { a, b }): Parameters<Pair>) -> Json<Output<i64>> {
+        Json(Output { result: a + b })
     }
 
     #[tool]
-    fn add_sync(&self, Parameters(Pair { a, b }): Parameters<Pair>) -> Json<i64> {
-        Json(a + b)
+    fn add_sync(&self, Parameters(Pair { a, b }): Parameters<Pair>) -> Json<Output<i64>> {
+        Json(Output { result: a + b })
     }
 
     #[tool]
-    async fn search(&self, Parameters(Search { query }): Parameters<Search>) -> Json<Vec<Record>> {
+    async fn search(
+        &self,
+        Parameters(Search { query }): Parameters<Search>,
+    ) -> Json<Output<Vec<Record>>> {
         let record = |id| Record {
             id,
             title: format!("{} {id}", query.text),
             score: f64::from(id) + 0.5,
             tags: query.tags.clone(),
         };
-        Json((0..query.limit).map(record).collect())
+        Json(Output {
+            result: (0..query.limit).map(record).collect(),
+        })
     }
 
     #[tool]
