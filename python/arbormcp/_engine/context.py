@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
@@ -76,12 +76,13 @@ class Context(Injected, Generic[State]):
     the top, so the code before them can run more than once.
     """
 
-    __slots__ = ("_arguments", "_call", "_home")
+    __slots__ = ("_arguments", "_call", "_home", "_round")
 
     def __init__(self, call: Call, home: Home, arguments: dict[str, Any]) -> None:
         self._call = call
         self._home = home
         self._arguments = arguments
+        self._round = call.inputs.rounds if call.inputs else 0
 
     @property
     def request_id(self) -> int | str:
@@ -162,11 +163,12 @@ class Context(Injected, Generic[State]):
         if not call.revision.stateless:
             threshold = (call.session and call.engine.sessions.get("level", call.session)) or "info"
         if threshold is not None and SEVERITY[level] >= SEVERITY[threshold]:
-            plain = redact(msgspec.to_builtins(data, enc_hook=repr, str_keys=True))
-            plain = encodable(plain) if isinstance(plain, str) else plain
-            await call.send(
-                notification("notifications/message", {**present(level=level, logger=logger), "data": plain})
-            )
+            params = {**present(level=level, logger=logger), "data": redact(data)}
+            try:
+                message = notification("notifications/message", params)
+            except TypeError:  # a key that JSON cannot hold
+                message = notification("notifications/message", {**params, "data": repr(params["data"])})
+            await call.send(message)
 
     async def debug(self, data: Any) -> None:
         await self.log("debug", data)
@@ -202,15 +204,13 @@ class Context(Injected, Generic[State]):
         require(self._call, "elicitation")
         form = form_for(schema)
         params = {"message": encodable(message), "requestedSchema": form.schema(self._call.revision)}
-        return inputs_of(self._call).ask(
-            "elicitation/create", params, key, lambda raw: form.parse(_accepted(raw))
-        )
+        return self._ask("elicitation/create", params, key, lambda raw: form.parse(_accepted(raw)))
 
     async def elicit_url(self, message: str, url: str, *, key: str | None = None) -> None:
         """Ask the user to open a page, as secrets require. Returns on consent, which is not completion."""
         require(self._call, "elicitation.url")
         params = {"mode": "url", "message": encodable(message), "url": url}
-        inputs_of(self._call).ask("elicitation/create", params, key, _accepted)
+        self._ask("elicitation/create", params, key, _accepted)
 
     async def sample(
         self,
@@ -242,24 +242,26 @@ class Context(Injected, Generic[State]):
             temperature=temperature,
             stopSequences=stop_sequences,
             modelPreferences=model_preferences,
-            tools=tools,
+            tools=tools or None,
             toolChoice=tool_choice and {"mode": tool_choice},
         )
-        return inputs_of(call).ask(
-            "sampling/createMessage", msgspec.json.decode(encode(params)), key, _sample
-        )
+        return self._ask("sampling/createMessage", msgspec.json.decode(encode(params)), key, _sample)
 
     async def list_roots(self, *, key: str | None = None) -> list[Root]:
         """The folders that the client offers, each with `uri` and `name`."""
         require(self._call, "roots")
-        return inputs_of(self._call).ask(
-            "roots/list", {}, key, lambda raw: msgspec.convert(raw, _Roots).roots
-        )
+        return self._ask("roots/list", {}, key, lambda raw: msgspec.convert(raw, _Roots).roots)
 
     async def detach(self) -> None:
         """Go on as a task that the client polls. Does nothing for a client without the tasks extension."""
         if self._call.engine.tasks.can_start(self._call):
             raise Unwind
+
+    def _ask(self, method: str, params: dict[str, Any], key: str | None, read: Callable[[Any], T]) -> T:
+        inputs = inputs_of(self._call)
+        if inputs.rounds != self._round:
+            raise Unwind  # a straggler from an earlier run: `asyncio.gather` cancels nothing when one fails
+        return inputs.ask(method, params, key, read)
 
 
 def _number(value: float) -> float:

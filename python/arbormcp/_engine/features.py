@@ -1,6 +1,7 @@
 """The methods that reach a handler: tools, resources, prompts, completion and custom methods."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from enum import Enum
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -129,8 +130,8 @@ async def complete(call: Call, params: Complete) -> Result:
     else:
         choices = [c for p in owner.arguments.parameters if p.name == params.argument.name for c in p.choices]
         values = [choice for choice in choices if choice.casefold().startswith(typed.strip().casefold())]
-    first = [str(value) for value in islice(values, MAX_COMPLETIONS + 1)]
-    total = len(values) if isinstance(values, list | tuple) else None
+    first = [str(one.value if isinstance(one, Enum) else one) for one in islice(values, MAX_COMPLETIONS + 1)]
+    total = len(values) if isinstance(values, Sized) else None
     more = len(first) > MAX_COMPLETIONS
     return {"completion": present(values=first[:MAX_COMPLETIONS], total=total, hasMore=more)}
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec.json import encode
 
 from .._protocol.messages import present
-from .._protocol.params import TASKS_EXTENSION, Initialize, Params, SetLevel
+from .._protocol.params import PREFIX, TASKS_EXTENSION, Initialize, Params, SetLevel
 from .._protocol.revisions import LEGACY, NEWEST_LEGACY, REVISIONS, Revision
 from .call import Call, Peer
 from .lists import visible_lists
+from .options import Options
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -26,6 +27,15 @@ def capabilities(revision: Revision) -> dict[str, Any]:
     )
 
 
+def _identity(options: Options, revision: Revision) -> dict[str, Any]:
+    return present(
+        name=options.name,
+        version=options.version,
+        title=options.title if revision.titles else None,
+        icons=options.icons if revision.icons else None,
+    )
+
+
 async def discover(call: Call, params: Params) -> dict[str, Any]:
     options = call.engine.options
     return present(
@@ -34,6 +44,7 @@ async def discover(call: Call, params: Params) -> dict[str, Any]:
         instructions=options.instructions,
         ttlMs=int(options.cache_ttl * 1000),
         cacheScope=options.cache_scope,
+        _meta={PREFIX + "serverInfo": _identity(options, call.revision)},
     )
 
 
@@ -44,12 +55,7 @@ async def initialize(call: Call, params: Initialize) -> dict[str, Any]:
     return present(
         protocolVersion=revision.version,
         capabilities=capabilities(revision),
-        serverInfo=present(
-            name=options.name,
-            version=options.version,
-            title=options.title if revision.titles else None,
-            icons=options.icons if revision.icons else None,
-        ),
+        serverInfo=_identity(options, revision),
         instructions=options.instructions,
     )
 
@@ -59,9 +65,8 @@ async def ping(call: Call, params: Params) -> dict[str, Any]:
 
 
 async def set_level(call: Call, params: SetLevel) -> dict[str, Any]:
-    if (
-        call.session is not None
-    ):  # without one there is nothing to remember it by, and clients send it unasked
+    # Without a session there is nothing to remember it by, but clients send it unasked.
+    if call.session is not None:
         await call.engine.sessions.set("level", call.session, params.level)
     return {}
 

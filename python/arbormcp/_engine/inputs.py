@@ -24,6 +24,9 @@ T = TypeVar("T")
 
 MAX_ROUNDS = 100
 
+# 5.0 comes back as 5 from a client that decodes and encodes its request again.
+_CANONICAL = msgspec.json.Decoder(float_hook=lambda text: int(n) if (n := float(text)).is_integer() else n)
+
 
 class Unwind(BaseException):
     """Not an `Exception`, so that a handler's own `except Exception` lets it through."""
@@ -49,7 +52,7 @@ class Inputs:
         self.offered: dict[str, Any] = {}  # by key alone: sent before anything was asked
         self.questions: dict[str, Question] = {}
         self.rounds = 0
-        self._repeats: Counter[str] = Counter()
+        self._repeats: Counter[tuple[str, str]] = Counter()
 
     def next_round(self) -> dict[str, Question]:
         self.rounds += 1
@@ -64,16 +67,18 @@ class Inputs:
     def ask(self, method: str, params: dict[str, Any], key: str | None, read: Callable[[Any], T]) -> T:
         """Never waits, so questions started together are all on record before any task is cancelled."""
         question = Question(digest([method, params]), {"method": method, "params": params})
-        if key is None:
-            self._repeats[question.digest] += 1
-            key = f"{question.digest[:12]}-{self._repeats[question.digest]}"
+        key = key or question.digest[:12]
+        # A loop that asks until it likes the answer must get a new one each time.
+        self._repeats[question.digest, key] += 1
+        if (repeat := self._repeats[question.digest, key]) > 1:
+            key = f"{key}.{repeat}"
         if key in self.offered:
             self.record(key, question.digest, self.offered.pop(key))
         slot = f"{question.digest} {key}"
         if slot in self.answers:
             try:
                 return read(self.answers[slot])
-            except (ArgumentError, msgspec.ValidationError) as error:
+            except (ArgumentError, ValueError) as error:
                 raise RPCError(INVALID_PARAMS, f"The answer to {key!r} is not valid. {error}") from None
         self.questions[key] = question
         raise Unwind
@@ -127,11 +132,7 @@ class Rounds:
 
 def _origin(call: Call, params: Resumable) -> tuple[Any, ...]:
     try:
-        # 5.0 comes back as 5 from a client that decodes and encodes its request again.
-        decoder = msgspec.json.Decoder(
-            float_hook=lambda text: int(n) if (n := float(text)).is_integer() else n
-        )
-        arguments = decoder.decode(params.arguments) if isinstance(params, Named) else None
+        arguments = _CANONICAL.decode(params.arguments) if isinstance(params, Named) else None
     except msgspec.DecodeError as error:
         raise RPCError(INVALID_PARAMS, f"Invalid arguments: {error}") from None
     return call.peer.owner, call.method, params.subject(), digest(arguments or {})

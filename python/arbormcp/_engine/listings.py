@@ -41,7 +41,7 @@ class Listings:
         if filtered:
             entries = [entry for entry in entries if call.peer.permits(entry[0])]
 
-        start = 0 if params.cursor is None else _position(params.cursor, entries)
+        start = _position(params.cursor, entries) if params.cursor else 0
         page = [encoded for _, encoded in entries[start : start + PAGE_ENTRIES]]
         budget = min(PAGE_BYTES, call.engine.limits.max_result_bytes // 2)
         while len(page) > 1 and sum(map(len, page)) > budget:

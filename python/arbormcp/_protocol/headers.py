@@ -26,6 +26,8 @@ def check_parameters(
     for name, path in mirrored:
         value = arguments
         for key in path:
+            if isinstance(value, str):  # repair would unpack it into an argument that no header vouches for
+                raise _mismatch(f"Mcp-Param-{name}", "the arguments, which must be an object, not JSON text")
             value = value.get(key) if isinstance(value, dict) else None
         header = headers.get(b"mcp-param-" + name.lower().encode())
         if not (header is None if value is None else _same(_unwrap(header), value)):
