@@ -1,7 +1,8 @@
 """One run of a server: its engine, its supervisor and its transports, put together."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from ._runtime.parts import Part, in_starting_order
 from ._runtime.signals import LastResort, stop_on_signals
 from ._runtime.supervisor import Supervisor
 from ._settings import Limits, boolean, setting, state_keys, store_url
-from ._threads import Threads
+from ._threads import Threads, loop_caller
 from ._toolkit.log_sink import flush
 from ._transport import pipes
 from ._transport.config import HTTPConfig
@@ -27,11 +28,17 @@ from .logging import add_secret, get_logger
 
 if TYPE_CHECKING:
     from ._transport.app import App
+    from ._transport.workers import Parent
 
 # Once all cleanup has run or timed out, how long the event loop gets to wind up.
 WIND_UP = 1.0
 
 log = get_logger("arbormcp")
+
+# Workers repeat the command line, whose paths are relative to where the script was before any `chdir`.
+_directory = None
+with suppress(OSError):
+    _directory = os.getcwd()
 
 
 class Plan(Struct, frozen=True):
@@ -63,12 +70,13 @@ class Launcher:
         self._store_url = store_url
         self._telemetry = telemetry
         self._unstarted: Engine | None = None
+        self._parent: Parent | None = None  # in a worker
         self.busy = False
 
     def build_engine(self, workers: int = 1) -> Engine:
         """Reads the settings, and starts nothing."""
         limits = self.limits or Limits()
-        keys = setting("MCP_STATE_KEY", state_keys, None, self._state_key) or (random_id(32),)
+        keys = self._given_keys() or ((self._parent and self._parent.state_key) or random_id(32),)
         for key in keys:
             add_secret(key)
         store: Store = LocalStore() if workers == 1 else MissingStore()
@@ -106,7 +114,13 @@ class Launcher:
             if last_resort is not None:
                 supervisor.on_stopped = lambda failure: last_resort.arm(WIND_UP, 1 if failure else 0)
             stack.enter_context(stop_on_signals(supervisor.stop, own_process=last_resort is not None))
+            if self._parent is not None:
+                self._parent.obey(partial(loop_caller(), supervisor.stop), self._longest_shutdown(engine))
+            elif plan.http is not None:
+                self._warn_of_gaps(engine)
             async with self._supervised(engine, supervisor):
+                if self._parent is not None and supervisor.started:
+                    self._parent.report_started()
                 await supervisor.stop_requested()
 
     def run(self, plan: Plan, backend: str) -> None:
@@ -116,6 +130,12 @@ class Launcher:
 
             check_host(plan.http, asyncio=backend == "asyncio")
             options = fast_loop(plan.http)
+            if plan.http.workers > 1:
+                from ._transport.workers import find_parent
+
+                self._parent = find_parent()
+                if self._parent is None:
+                    return self._run_workers(plan.http)
         last_resort = LastResort()
         try:
             anyio.run(self.serve, plan, last_resort, backend=backend, backend_options=options)
@@ -133,6 +153,38 @@ class Launcher:
 
         return App(config, loopback=loopback, engine=self._engine_for_http, running=self.running)
 
+    def _run_workers(self, config: HTTPConfig) -> None:
+        from ._transport.listener import listen, url
+        from ._transport.workers import check_workers, keep_workers
+
+        # A bad setting should fail once, here.
+        check_workers()
+        engine = self.build_engine(config.workers)
+        self.http_app(config, loopback=True)
+        try:
+            with listen(config) as listener:
+                log.info("Starting %d workers at %s", config.workers, url(config, listener))
+                self._warn_of_gaps(engine)
+                keep_workers(config.workers, listener, random_id(32), _directory)
+        finally:
+            flush(WIND_UP)
+
+    def _given_keys(self) -> tuple[str, ...] | None:
+        return setting("MCP_STATE_KEY", state_keys, None, self._state_key)
+
+    def _warn_of_gaps(self, engine: Engine) -> None:
+        if isinstance(engine.hub.store, MissingStore):
+            log.warning(
+                "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions in sessions"
+            )
+        elif engine.hub.store.shared and not self._given_keys():
+            log.warning("Without MCP_STATE_KEY, other replicas refuse this one's sessions and questions")
+
+    def _longest_shutdown(self, engine: Engine) -> float:
+        """A plugin stops in two steps, its tasks and its hook, and the store is a part too."""
+        steps = 2 * len(in_starting_order(self.home)) + 1
+        return engine.limits.grace_period + 4 * LAST_WORDS + steps * (engine.limits.cleanup_timeout + WIND_UP)
+
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
         from ._transport.guards import is_loopback
         from ._transport.hosts import check_host, on_asyncio, serve_http
@@ -140,7 +192,8 @@ class Launcher:
 
         check_host(config, asyncio=on_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
-        return partial(serve_http, app, config, stack.enter_context(listen(config)))
+        listener = listen(config) if self._parent is None else self._parent.listener
+        return partial(serve_http, app, config, stack.enter_context(listener))
 
     def _engine_for_http(self) -> Engine | None:
         """Mounted in a host that runs no lifespan, a server with nothing to start works all the same."""

@@ -6,11 +6,14 @@ from typing import Any
 
 import msgspec
 
+from .._protocol.errors import Refusal
 from ..logging import get_logger
 from .signing import random_id
-from .store import Store
+from .store import FORMAT, Store, read_record
 
-FORMAT = 1
+# Changes that could not be broadcast go out once the store is back.
+REPEATED = ("changed", "updated")
+MAX_UNSENT = 10_000
 
 log = get_logger("arbormcp.store")
 
@@ -28,6 +31,7 @@ class Hub:
         self.worker = random_id()
         self.handlers: dict[str, Callable[..., object]] = {}
         self.resyncs: list[Callable[[], Awaitable[None]]] = []
+        self._unsent: set[bytes] = set()
 
     def connected(self) -> AbstractAsyncContextManager[None]:
         return self.store.connected(self._receive, self._resync)
@@ -35,16 +39,27 @@ class Hub:
     async def emit(self, topic: str, *arguments: Any, shared: bool = True) -> None:
         """Handle the event here and, unless that settles it by returning True, in the other workers."""
         if self.handlers[topic](*arguments) is not True and shared:
-            await self.store.publish(msgspec.json.encode(Event(FORMAT, self.worker, topic, [*arguments])))
+            message = msgspec.json.encode(Event(FORMAT, self.worker, topic, [*arguments]))
+            try:
+                await self.store.publish(message)
+            except Refusal:
+                if topic in REPEATED and self.store.shared and len(self._unsent) < MAX_UNSENT:
+                    self._unsent.add(message)
+                raise
 
     def _receive(self, message: bytes) -> None:
         try:
-            event = msgspec.json.decode(message, type=Event)
-            if event.origin != self.worker and event.format == FORMAT and event.topic in self.handlers:
+            event = read_record(message, Event)
+            if event.origin != self.worker and event.topic in self.handlers:
                 self.handlers[event.topic](*event.arguments)
+        except Refusal as error:
+            log.warning("Dropped a broadcast. %s", error)
         except Exception:
             log.exception("Dropped a broadcast that could not be handled")
 
     async def _resync(self) -> None:
         for resync in self.resyncs:
             await resync()
+        for message in tuple(self._unsent):
+            await self.store.publish(message)
+            self._unsent.remove(message)

@@ -9,14 +9,17 @@ import msgspec
 from .._protocol.errors import UNAVAILABLE, Refusal
 from .._protocol.params import Capabilities, Feature
 from .._protocol.revisions import LEGACY, Revision
+from ..logging import get_logger
 from .call import Peer, Session
 from .hub import Hub
 from .signing import Signer, random_id
+from .store import FORMAT, read_record
 
-FORMAT = 1
 MAX_FACTS = 100_000  # of each topic
 
 Topic = Literal["ended", "level", "subscribed"]
+
+log = get_logger("arbormcp.store")
 
 
 class Fact(msgspec.Struct):
@@ -36,6 +39,7 @@ class Sessions:
         self._ttl = ttl
         self._facts: dict[Topic, dict[str, tuple[str, float]]] = {"ended": {}, "level": {}, "subscribed": {}}
         self._swept_at = 0.0
+        self._settled: set[tuple[Topic, str]] | None = None  # during a resync: what it need not touch
         hub.handlers["fact"] = self._learn
         hub.resyncs.append(self._resync)
 
@@ -85,6 +89,8 @@ class Sessions:
         await self._hub.emit("fact", topic, key, value, session.expires, shared=shared)
 
     def _learn(self, topic: Topic, key: str, value: str, expires: float) -> None:
+        if self._settled is not None:
+            self._settled.add((topic, key))
         if not value:
             self._facts[topic].pop(key, None)
         elif key in self._facts[topic] or self._has_room(topic):
@@ -109,13 +115,21 @@ class Sessions:
 
     async def _resync(self) -> None:
         """Learn what the store knows, and give back what a restart has made it forget."""
-        stored = set()
-        for record in await self._hub.store.scan("session:"):
-            if msgspec.json.decode(record).get("format") == FORMAT:
-                fact = msgspec.json.decode(record, type=Fact)
-                stored.add((fact.topic, fact.key))
-                self._learn(fact.topic, fact.key, fact.value, fact.expires)
-        for topic, table in tuple(self._facts.items()):
-            for key, (value, expires) in tuple(table.items()):
-                if (topic, key) not in stored and expires != math.inf:
-                    await self._save(Fact(FORMAT, topic, key, value, expires))
+        settled = self._settled = set()
+        try:
+            for record in await self._hub.store.scan("session:"):
+                try:
+                    fact = read_record(record, Fact)
+                except Refusal as error:
+                    log.warning("Skipped a fact about a session. %s", error)
+                    continue
+                if (fact.topic, fact.key) not in settled:  # a broadcast since the scan began is newer
+                    self._learn(fact.topic, fact.key, fact.value, fact.expires)
+            for topic, table in tuple(self._facts.items()):
+                for key, (value, expires) in tuple(table.items()):
+                    if (topic, key) not in settled and expires != math.inf:
+                        await self._save(Fact(FORMAT, topic, key, value, expires))
+                        if (topic, key) not in settled:  # for workers that have started since the restart
+                            await self._hub.emit("fact", topic, key, value, expires)
+        finally:
+            self._settled = None

@@ -4,12 +4,31 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from heapq import heapify, heappop, heappush
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+import msgspec
 
 from .._protocol.errors import UNAVAILABLE, Refusal
 
+T = TypeVar("T")
+
+FORMAT = 1  # of every record and broadcast
 MAX_RECORDS = 200_000
 MAX_STORED_BYTES = 256 * 1024 * 1024
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_record(data: bytes, shape: type[T]) -> T:
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
+            return msgspec.json.decode(data, type=shape)
+        problem = f"has format {found}, and this release of arbormcp reads format {FORMAT}"
+    except msgspec.DecodeError:
+        problem = "is damaged"
+    raise Refusal(UNAVAILABLE, f"A record in the store (MCP_STORE_URL) {problem}.")
 
 
 class Store(Protocol):
@@ -22,8 +41,8 @@ class Store(Protocol):
     ) -> AbstractAsyncContextManager[None]:
         """While entered, pass every broadcast to `receive`.
 
-        `resync` is awaited before entry completes, and again after each gap in which broadcasts
-        or records may have been lost.
+        `resync` is awaited on each connection, since broadcasts or records may have been lost before it.
+        Entry completes after the first attempt to connect.
         """
 
     def check(self) -> None:

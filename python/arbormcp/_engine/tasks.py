@@ -14,17 +14,19 @@ from .._protocol import params as wire
 from .._protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, UNAVAILABLE, Refusal, RPCError, ToolError
 from .._protocol.messages import present
 from .call import Call, Peer
-from .inputs import Inputs, require
+from .inputs import Inputs, inputs_of, require
 from .signing import random_id
+from .store import FORMAT, read_record
 
 if TYPE_CHECKING:
     from .engine import Engine
 
-FORMAT = 1
 POLL_INTERVAL_MS = 500
 # A worker with tasks renews its lease; when that runs out, the others report its tasks as failed.
 LEASE = 10.0
 RENEWAL = 2.0
+# After an outage, the time that the other workers get to reconnect and save their tasks again.
+RECOVERY = 5.0
 
 Status = Literal["working", "input_required", "completed", "failed", "cancelled"]
 _UNFINISHED = ("working", "input_required")
@@ -34,7 +36,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     format: int
     id: str
     owner: str
-    worker: str
+    lease: str
     status: Status
     created: float
     updated: float
@@ -43,8 +45,13 @@ class Record(msgspec.Struct, omit_defaults=True):
     result: Raw = Raw()
     error: dict[str, Any] | None = None
 
+    def move(self, status: Status, error: dict[str, Any] | None = None) -> None:
+        """A final status stays."""
+        if self.status in _UNFINISHED:
+            self.status, self.error, self.updated = status, error, time.time()
+
     def fail(self, message: str) -> None:
-        self.status, self.error = "failed", {"code": INTERNAL_ERROR, "message": message}
+        self.move("failed", {"code": INTERNAL_ERROR, "message": message})
 
     def summary(self) -> dict[str, Any]:
         return present(
@@ -70,7 +77,9 @@ class Task(Peer):
         self.call = Call(origin.engine, self, (REQUEST, origin.id, origin.method, origin.body))
         self.call.task, self.call.inputs = self, origin.inputs
         self.responses: dict[str, Any] = {}
+        self.used_keys: set[str] = set()
         self.woken = anyio.Event()
+        self.unsaved = False
         self.saving = anyio.Lock(fast_acquire=True)
 
     @property
@@ -84,9 +93,10 @@ class Tasks:
         self._hub = engine.hub
         self._live: dict[str, Task] = {}
         self._renewing = False
-        self._trust_leases_from = 0.0
+        self._lease = random_id()
+        self._recovered_at = 0.0
         self._hub.handlers.update(task_answers=self._answered, task_cancel=self._cancelled)
-        self._hub.resyncs.append(self._resync)
+        self._hub.resyncs.insert(0, self._resync)  # first, since it has to fit in RECOVERY
 
     def can_start(self, call: Call) -> bool:
         startable = call.task is None and call.method == "tools/call" and self._engine.group is not None
@@ -95,13 +105,12 @@ class Tasks:
     async def start(self, call: Call) -> dict[str, Any]:
         now = time.time()
         ttl = self._engine.limits.task_ttl
-        record = Record(FORMAT, random_id(), call.peer.owner, self._hub.worker, "working", now, now, ttl)
+        record = Record(FORMAT, random_id(), call.peer.owner, self._lease, "working", now, now, ttl)
+        inputs_of(call).next_round()
         if self._hub.store.shared and not self._renewing:
             await self._renew()
         await self._put(record)
         task = self._live[record.id] = Task(call, record)
-        if task.call.inputs is not None:
-            task.call.inputs.next_round()
         self._engine.flight.waiting.add(task.call)  # now, so that a shutdown cannot miss it
         self._engine.spawn(self._run, task)
         if self._hub.store.shared and not self._renewing:
@@ -112,13 +121,15 @@ class Tasks:
     async def ask(self, task: Task, inputs: Inputs) -> None:
         questions = inputs.next_round()
         # A key is never reused within a task, so a late answer cannot fit a later question.
-        keys = {key if inputs.rounds == 1 else f"{key}-{inputs.rounds}": key for key in questions}
+        keys = {f"{key}-{random_id(4)}" if key in task.used_keys else key: key for key in questions}
+        task.used_keys.update(keys)
         record, timeout = task.record, self._engine.limits.answer_timeout
         record.input_requests = {public: questions[key].request for public, key in keys.items()}
         try:
             with anyio.move_on_after(timeout):
                 while record.input_requests:
-                    record.status, task.woken = "input_required", anyio.Event()
+                    record.move("input_required")
+                    task.woken = anyio.Event()
                     await self._save(task)
                     await task.woken.wait()
             if record.input_requests:
@@ -157,9 +168,10 @@ class Tasks:
             if record.status in _UNFINISHED:
                 outcome = msgspec.json.decode(reply or b"{}", type=dict[str, Raw])
                 if "result" in outcome:
-                    record.status, record.result = "completed", outcome["result"].copy()
+                    record.result = outcome["result"].copy()
+                    record.move("completed")
                 elif "error" in outcome:
-                    record.status, record.error = "failed", msgspec.json.decode(outcome["error"])
+                    record.move("failed", msgspec.json.decode(outcome["error"]))
                 else:
                     record.fail("The task was stopped before it finished.")
             await self._save_outcome(task)
@@ -172,18 +184,19 @@ class Tasks:
             if self._hub.store.shared:
                 await anyio.sleep(RENEWAL)
             elif task.record.result:
-                task.record.result = Raw()
+                task.record.status, task.record.result = "working", Raw()
                 task.record.fail("The result did not fit in the in-process store. Set MCP_STORE_URL.")
             else:
                 return
 
     async def _save(self, task: Task) -> bool:
-        """While the store is out of reach the task goes on, and `_resync` saves it later."""
-        task.record.updated = time.time()
+        """While the store is out of reach the task goes on, and `_keep_lease` saves it later."""
         try:
             async with task.saving:
+                task.unsaved, task.record.lease = False, self._lease
                 await self._put(task.record)
         except Refusal:
+            task.unsaved = True
             return False
         return True
 
@@ -193,24 +206,29 @@ class Tasks:
 
     async def _load(self, id: str) -> Record | None:
         stored = await self._hub.store.get(f"task:{id}")
-        return None if stored is None else msgspec.json.decode(stored, type=Record)
+        return None if stored is None else read_record(stored, Record)
 
     async def _find(self, call: Call, id: str) -> Record:
         require(call, "tasks")
         record = self._live[id].record if id in self._live else await self._load(id[:100])
         if record is None or record.owner != call.peer.owner:
+            self._check_recovered()
             raise RPCError(INVALID_PARAMS, "Unknown task. It may have expired.")
-        elsewhere = record.status in _UNFINISHED and record.worker != self._hub.worker
-        if elsewhere and await self._hub.store.get(f"worker:{record.worker}") is None:
-            if time.monotonic() < self._trust_leases_from:
-                raise Refusal(UNAVAILABLE, "The store is recovering. Retry shortly.", {"retryAfter": 2})
-            record = await self._load(id) or record
-            if record.status in _UNFINISHED:
-                record.updated = time.time()
+        elsewhere = record.status in _UNFINISHED and id not in self._live and self._hub.store.shared
+        if elsewhere and await self._hub.store.get(f"lease:{record.lease}") is None:
+            self._check_recovered()
+            lapsed, record = record.lease, await self._load(id) or record
+            if record.status in _UNFINISHED and record.lease == lapsed:
                 record.fail("The process that ran this task has died.")
                 await self._put(record)
                 await self._hub.emit("task_cancel", id, record.error)
         return record
+
+    def _check_recovered(self) -> None:
+        if time.monotonic() < self._recovered_at:
+            raise Refusal(
+                UNAVAILABLE, "The store (MCP_STORE_URL) is recovering. Retry shortly.", {"retryAfter": 1}
+            )
 
     def _answered(self, id: str, responses: dict[str, Any]) -> bool:
         if (task := self._live.get(id)) is not None and task.record.status == "input_required":
@@ -218,32 +236,36 @@ class Tasks:
                 task.responses[key] = responses[key]
                 del task.record.input_requests[key]
             if not task.record.input_requests:
-                task.record.status = "working"
+                task.record.move("working")
             task.woken.set()
         return task is not None
 
     def _cancelled(self, id: str, error: dict[str, Any] | None = None) -> bool:
         if (task := self._live.get(id)) is not None and task.record.status in _UNFINISHED:
-            task.record.status, task.record.error = "failed" if error else "cancelled", error
+            task.record.move("failed" if error else "cancelled", error)
+            task.unsaved = True  # the handler may be slow to stop
             task.call.cancel()
         return task is not None
 
     async def _renew(self) -> None:
-        await self._hub.store.put(
-            f"worker:{self._hub.worker}", msgspec.json.encode({"format": FORMAT}), LEASE
-        )
+        await self._hub.store.put(f"lease:{self._lease}", msgspec.json.encode({"format": FORMAT}), LEASE)
 
     async def _keep_lease(self) -> None:
         while self._live:
             await anyio.sleep(RENEWAL)
             with suppress(Refusal):
                 await self._renew()
+                for task in [task for task in self._live.values() if task.unsaved]:
+                    if not await self._save(task):
+                        break
         self._renewing = False
 
     async def _resync(self) -> None:
         """After an outage every lease may have lapsed, and a restarted store may have lost the records."""
-        self._trust_leases_from = time.monotonic() + 2 * RENEWAL if self._engine.group else 0
-        if self._live:
+        self._recovered_at = time.monotonic() + RECOVERY if self._engine.group else 0
+        # A new lease, so that a finished task that an old snapshot brings back is not working for ever.
+        self._lease = random_id()
+        if self._renewing:
             await self._renew()
         for task in tuple(self._live.values()):
             stored = await self._load(task.record.id)

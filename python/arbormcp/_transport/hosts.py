@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import ssl
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from ..logging import get_logger
 from .app import App
 from .config import HTTPConfig
 from .exchange import Receive, Scope, Send
-from .listener import BACKLOG, sever, url
+from .listener import BACKLOG, closing_promptly, sever, url
 
 # Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
 IDLE_SECONDS = 75
@@ -57,7 +58,7 @@ async def serve_http(app: App, config: HTTPConfig, listener: socket.socket, engi
         async with anyio.create_task_group() as group:
             group.start_soon(cut_off_stragglers)
             host = _uvicorn if config.server == "uvicorn" else _hypercorn
-            await host(app, config, listener, closing.wait, engine.limits.grace_period + 2 * LAST_WORDS)
+            await host(app, config, listener, closing.wait, engine.limits.grace_period + 3 * LAST_WORDS)
             group.cancel_scope.cancel()
 
 
@@ -69,6 +70,10 @@ async def _hypercorn(
     class Settings(Config):
         def create_sockets(self) -> Sockets:
             return Sockets([listener], [], []) if self.ssl_enabled else Sockets([], [listener], [])
+
+        def create_ssl_context(self) -> ssl.SSLContext | None:
+            context = super().create_ssl_context()
+            return context and closing_promptly(context)
 
     settings = Settings()
     settings.backlog = BACKLOG
@@ -104,6 +109,12 @@ async def _uvicorn(
         def capture_signals(self) -> Any:
             return nullcontext()
 
+        async def main_loop(self) -> None:
+            async with anyio.create_task_group() as group:
+                group.start_soon(super().main_loop)
+                await trigger()  # `should_exit` is only polled, and a worker would accept in the meantime
+                group.cancel_scope.cancel()
+
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     settings = uvicorn.Config(
         app,
@@ -120,11 +131,10 @@ async def _uvicorn(
         ssl_certfile=config.certfile,
         ssl_keyfile=config.keyfile,
     )
-    server = Embedded(settings)
-    async with anyio.create_task_group() as group:
-        group.start_soon(server.serve, [listener])
-        await trigger()
-        server.should_exit = True
+    settings.load()
+    if settings.ssl is not None:
+        closing_promptly(settings.ssl)
+    await Embedded(settings).serve([listener])
 
 
 def fast_loop(config: HTTPConfig) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import socket
 import ssl
 import sys
 from contextlib import suppress
+from typing import Any
 
 from .._protocol.errors import StartupError
 from .config import HTTPConfig
@@ -53,6 +54,30 @@ def sever(address: tuple[str, int]) -> None:
                     connection.shutdown(socket.SHUT_RDWR)
             finally:
                 connection.detach()
+
+
+def closing_promptly(context: ssl.SSLContext) -> ssl.SSLContext:
+    """asyncio waits 30 s for the client's half of a TLS goodbye, which an idle client never sends."""
+    wrap_bio = context.wrap_bio
+
+    def wrap(incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *args: Any, **options: Any) -> ssl.SSLObject:
+        connection = wrap_bio(incoming, outgoing, *args, **options)
+        connection.unsent = outgoing  # type: ignore[attr-defined]
+        return connection
+
+    context.sslobject_class = _PromptGoodbye
+    context.wrap_bio = wrap  # type: ignore[method-assign]
+    return context
+
+
+class _PromptGoodbye(ssl.SSLObject):
+    unsent: ssl.MemoryBIO
+
+    def unwrap(self) -> None:
+        if self.unsent.pending:  # closing now would drop the end of a reply
+            return super().unwrap()
+        with suppress(ssl.SSLWantReadError):
+            super().unwrap()
 
 
 def _check_tls(config: HTTPConfig) -> None:
