@@ -16,8 +16,11 @@ const KEY_ENDINGS: &[&str] = &[
     "secret", "secrets", "token", "credential", "credentials", "authorization", "cookie", "cookies",
     "signature", "sessionid", "jwt", "pwd", "accesskey", "accountkey", "appkey", "authkey",
     "encryptionkey", "licensekey", "masterkey", "sessionkey", "signingkey", "statekey",
-    "subscriptionkey", "accesstokens", "apitokens", "authtokens", "refreshtokens",
+    "subscriptionkey", "accesstokens", "apitokens", "authtokens", "refreshtokens", "authheader",
+    "clientassertion", "secretstring", "secretvalue", "tokenvalue",
 ];
+/// As written. Only in the name of an environment variable do these mostly mean a secret.
+const VARIABLE_ENDINGS: &[&str] = &["_KEY", "_PASS", "_AUTH"];
 const KEY_PARTS: &[&str] = &[
     "password",
     "passwd",
@@ -39,10 +42,12 @@ const QUERY_KEYS: &[&str] = &["key", "sig", "code"];
 #[rustfmt::skip]
 const TOKEN_PREFIXES: &[&str] = &[
     "sk-", "sk_live_", "sk_test_", "rk_live_", "rk_test_", "whsec_", "ghp_", "gho_", "ghu_", "ghs_",
-    "ghr_", "github_pat_", "glpat-", "xoxa-", "xoxb-", "xoxp-", "xoxs-", "xapp-", "AKIA", "ASIA",
-    "AIza", "hf_", "npm_", "pypi-", "shpat_",
+    "ghr_", "github_pat_", "glpat-", "xoxa-", "xoxb-", "xoxp-", "xoxs-", "xapp-", "AKIA", "AIza",
+    "pypi-", "shpat_",
 ];
 const MIN_TOKEN_TAIL: usize = 16;
+/// These also begin ordinary names, whose last part is shorter than a token's.
+const COMMON_PREFIXES: &[&str] = &["ASIA", "hf_", "npm_"];
 
 /// What follows "Bearer" in a sentence or a challenge.
 #[rustfmt::skip]
@@ -74,6 +79,12 @@ impl Redactor {
     }
 
     pub fn is_secret_key(&self, key: &[u8]) -> bool {
+        if VARIABLE_ENDINGS
+            .iter()
+            .any(|ending| key.ends_with(ending.as_bytes()))
+        {
+            return true;
+        }
         let key = fold(key);
         let stem = trim_end(&key, |byte| byte.is_ascii_digit());
         let ends = |ending: &&str| stem.ends_with(ending.as_bytes());
@@ -140,9 +151,14 @@ impl Redactor {
         spans
     }
 
-    /// `key=value`, `"key": "value"`, `("key", "value")` and `--key value`.
+    /// `key=value`, `"key": "value"`, `("key", "value")`, `--key value` and `<key>value</key>`.
     fn keyed_value(&self, text: &[u8], word: &Span) -> Option<Span> {
         let (before, key) = (&text[..word.start], &text[word.clone()]);
+        if before.ends_with(b"<") && text[word.end..].starts_with(b">") {
+            let end = skip(text, word.end, |byte| byte != b'<');
+            let is_element = text[end..].starts_with(b"</");
+            return (is_element && self.is_secret_key(key)).then_some(word.end + 1..end);
+        }
         let is_flag = key.starts_with(b"--");
         let opens_tuple = matches!(
             before,
@@ -160,6 +176,13 @@ impl Redactor {
             _ => return None,
         };
         let in_query = matches!(before, [.., b'?' | b'&']) && is_one_of(key, QUERY_KEYS);
+        let key = match before {
+            // `API key` and `api.key` are one name.
+            [rest @ .., b' ' | b'.'] if key.eq_ignore_ascii_case(b"key") => {
+                &text[trim_end(rest, is_word).len()..word.end]
+            }
+            _ => key,
+        };
         (in_query || self.is_secret_key(key)).then(|| value(text, skip(text, after, is_blank), key))
     }
 }
@@ -238,7 +261,14 @@ fn token(text: &[u8], word: &Span) -> Option<Span> {
     let fits = |prefix: &&str| {
         head.len() >= prefix.len() + MIN_TOKEN_TAIL && head.starts_with(prefix.as_bytes())
     };
-    (head.len() > MIN_TOKEN_TAIL && TOKEN_PREFIXES.iter().any(fits)).then(|| word.clone())
+    let ends_unbroken = || {
+        head[head.len() - MIN_TOKEN_TAIL..]
+            .iter()
+            .all(u8::is_ascii_alphanumeric)
+    };
+    let is_token = head.len() > MIN_TOKEN_TAIL
+        && (TOKEN_PREFIXES.iter().any(fits) || COMMON_PREFIXES.iter().any(fits) && ends_unbroken());
+    is_token.then(|| word.clone())
 }
 
 /// A PEM private key, to the end of the text if it was cut short.

@@ -109,11 +109,15 @@ impl<'py> Walk<'_, 'py> {
     }
 
     fn copy_items(&mut self, items: Vec<Object<'py>>) -> PyResult<Vec<Object<'py>>> {
-        match &items[..] {
-            // Headers often travel as pairs.
-            [key, item] => Ok(vec![self.copy(key)?, self.copy_under(key, item)?]),
-            _ => items.iter().map(|item| self.copy(item)).collect(),
-        }
+        // Headers often travel as pairs, and a command as a list of its flags and their values.
+        let is_key = |item: &&Object<'py>| items.len() == 2 || is_flag(item);
+        let keys = std::iter::once(None).chain(items.iter().map(Some));
+        keys.zip(&items)
+            .map(|(key, item)| match key.filter(is_key) {
+                Some(key) => self.copy_under(key, item),
+                None => self.copy(item),
+            })
+            .collect()
     }
 
     fn copy_under(&mut self, key: &Object<'py>, item: &Object<'py>) -> PyResult<Object<'py>> {
@@ -123,6 +127,13 @@ impl<'py> Walk<'_, 'py> {
             self.copy(item)
         }
     }
+}
+
+fn is_flag(item: &Object<'_>) -> bool {
+    item.cast::<PyString>().is_ok_and(|text| {
+        text.to_str()
+            .is_ok_and(|text| text.starts_with("--") && !text.contains('='))
+    })
 }
 
 fn label<'py>(py: Python<'py>, text: &str) -> Object<'py> {

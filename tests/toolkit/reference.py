@@ -2,17 +2,20 @@
 
 import re
 from functools import lru_cache
+from string import ascii_letters, digits
 
 MASK = "[REDACTED]"
 
 ENDINGS = """secret secrets token credential credentials authorization cookie cookies signature sessionid
     jwt pwd accesskey accountkey appkey authkey encryptionkey licensekey masterkey sessionkey signingkey
-    statekey subscriptionkey accesstokens apitokens authtokens refreshtokens"""
+    statekey subscriptionkey accesstokens apitokens authtokens refreshtokens authheader clientassertion
+    secretstring secretvalue tokenvalue"""
 PARTS = "password passwd passphrase apikey privatekey secretkey"
 WHOLE = "auth xauth basicauth pass dbpass bearer"
 HARMLESS = "progresstoken pagetoken nexttoken continuationtoken"
 PREFIXES = """sk- sk_live_ sk_test_ rk_live_ rk_test_ whsec_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat-
-    xoxa- xoxb- xoxp- xoxs- xapp- AKIA ASIA AIza hf_ npm_ pypi- shpat_"""
+    xoxa- xoxb- xoxp- xoxs- xapp- AKIA AIza pypi- shpat_"""
+COMMON_PREFIXES = "ASIA hf_ npm_"
 PROSE = "tokens authentication authorization credential credentials header scheme resource_metadata"
 
 
@@ -31,11 +34,16 @@ PUNCTUATION = pattern(r"[^A-Za-z0-9\x80-\U0010ffff]+")
 # Runs of words that no rule could want are passed over inside the regex engine.
 BETWEEN = r"(?:\\[nrt]|%[0-7][0-9a-fA-F]|[^\w-])*+"
 CANDIDATE = (
-    rf"eyJ|--|{either(PREFIXES)}|(?i:bearer|basic)"
-    r"""|[\w-]*+(?:(?<=-BEGIN)|[\\"'\]]*+[ \t]*+(?:[=:]|%3[Dd])|[\\"'\]]++[ \t]*+,)"""
+    rf"eyJ|--|{either(PREFIXES)}|{either(COMMON_PREFIXES)}|(?i:bearer|basic)"
+    r"""|[\w-]*+(?:(?<=-BEGIN)|>|[\\"'\]]*+[ \t]*+(?:[=:]|%3[Dd])|[\\"'\]]++[ \t]*+,)"""
 )
 NEXT_WORD = pattern(rf"{BETWEEN}(?:(?!{CANDIDATE})[\w-]++{BETWEEN})*+([\w-]+)")
-TOKEN = pattern(rf"(?=eyJ[\w-]*\.[\w-]*\.)[\w.-]*[\w-]|{either(PREFIXES)}[\w-]{{16,}}")
+TOKEN = pattern(
+    rf"(?=eyJ[\w-]*\.[\w-]*\.)[\w.-]*[\w-]|{either(PREFIXES)}[\w-]{{16,}}"
+    rf"|{either(COMMON_PREFIXES)}[\w-]{{16,}}+(?<=[A-Za-z0-9]{{16}})"
+)
+ELEMENT = pattern(r">([^<]*)</")
+WORD_MARKS = ascii_letters + digits + "_-"
 PEM = pattern(r"-----BEGIN(?=[A-Z ]*PRIVATE KEY)[A-Z ]*+(?:.*?-----END[A-Z ]*-*|.*)")
 URL = pattern(r'://((?:(?!://)[^\x00- "])*)')
 SEPARATOR = pattern(r"""([\\"'\]]*+)([ \t]*+)(?!==|::|://)(=>|[=:,]|%3[Dd]|)""")
@@ -55,6 +63,10 @@ def fold(key):
     return PUNCTUATION.sub("", key).encode().lower().decode()
 
 
+def is_flag(item):
+    return isinstance(item, str) and item.startswith("--") and "=" not in item
+
+
 class Redactor:
     def __init__(self, keys=(), values=()):
         self.keys = tuple(filter(None, map(fold, keys)))
@@ -62,6 +74,8 @@ class Redactor:
         self.is_secret_key = lru_cache(1024)(self.is_secret_key)
 
     def is_secret_key(self, key):
+        if key.endswith(("_KEY", "_PASS", "_AUTH")):
+            return True
         key = fold(key)
         if HARMLESS_KEY.search(key):
             return key.endswith(self.keys) or any(part in key for part in PARTS.split())
@@ -73,10 +87,8 @@ class Redactor:
         if isinstance(value, dict):
             return {self.redact(key): self.under(key, item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = (
-                [self.redact(value[0]), self.under(*value)] if len(value) == 2 else map(self.redact, value)
-            )
-            return type(value)(items)
+            keys = (key if len(value) == 2 or is_flag(key) else None for key in value)
+            return type(value)(map(self.under, (None, *keys), value))
         return value
 
     def under(self, key, item):
@@ -110,6 +122,9 @@ class Redactor:
 
     def keyed_value(self, text, start, end):
         key, found = text[start:end], SEPARATOR.match(text, end)
+        if text.endswith("<", 0, start) and text.startswith(">", end):
+            element = ELEMENT.match(text, end)
+            return element.span(1) if element and self.is_secret_key(key) else None
         if not found:
             return None
         closer, gap, separator = found.groups()
@@ -120,6 +135,8 @@ class Redactor:
         if not separator and not (is_flag and gap and text[after : after + 1] not in ("", "-")):
             return None
         in_query = text.endswith(("?", "&"), 0, start) and key.lower() in ("key", "sig", "code")
+        if key.lower() == "key" and text.endswith((" ", "."), 0, start):
+            key = text[len(text[: start - 1].rstrip(WORD_MARKS)) : end]
         if in_query or self.is_secret_key(key):
             return value_span(text, BLANKS.match(text, after).end(), key)
 

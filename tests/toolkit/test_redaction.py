@@ -19,8 +19,10 @@ from tests.toolkit.reference import MASK
 
 SECRET_KEYS = """password apiKey X-Api-Key API_KEY_2 client_secret Authorization Proxy-Authorization Cookie
     Set-Cookie accessToken refresh_token PRIVATE-TOKEN db.password password_hash AWS_SECRET_ACCESS_KEY
-    privateKey credentials Mcp-Session-Id auth MCP_STATE_KEY"""
-PLAIN_KEYS = "max_tokens token_count author progressToken nextPageToken token_type key secretary bypass"
+    privateKey credentials Mcp-Session-Id auth MCP_STATE_KEY api.key STRIPE_KEY SMTP_PASS SecretString
+    client_assertion"""
+PLAIN_KEYS = """max_tokens token_count author progressToken nextPageToken token_type key secretary bypass
+    sort_key first_pass cache.key"""
 
 
 @pytest.mark.parametrize("key", SECRET_KEYS.split())
@@ -63,6 +65,9 @@ def test_ordinary_keys_stay_readable(key):
         "a «-----BEGIN RSA PRIVATE KEY-----\nMIIB\n-----END RSA PRIVATE KEY-----» b",
         "a «-----BEGIN PRIVATE KEY-----\nMIIB cut short»",
         f"«ghp_{'a' * 36}» line\\n«sk-proj-{'b' * 20}» «AKIA{'C' * 16}»",
+        "bad API key: «abc» in {'Access Key': '«a b»'}, primary key: 7",
+        "<user>bob</user><password>«a b»</password> usage: login <token> <host>",
+        f"hf_hub_download_with_retry npm_config_registry_url ASIA-PACIFIC-REGION-NORTH «hf_{'a' * 34}»",
         "a Bearer token is required; basic rate-limiting applies",
         "https://example.com:8080/users/@me?email=a@b.c http://[::1]/a@b",
         "task-queue-of-a-long-name if token == other: exit code=1",
@@ -74,6 +79,11 @@ def test_exactly_the_marked_text_is_masked(marked):
     expected = MASK.join(parts[::2])
     assert redact("".join(parts)) == expected
     assert redact(expected) == expected
+
+
+def test_a_command_given_as_a_list():
+    command = ["psql", "--password", "a b", "--token=c", "db", "password", "--host", "h"]
+    assert redact(command) == ["psql", "--password", MASK, f"--token={MASK}", *command[4:]]
 
 
 def test_registered_value_in_each_spelling():
@@ -150,7 +160,7 @@ def test_cycles_depth_and_odd_objects():
 
 
 @pytest.mark.parametrize(
-    "unit", ["a://b:c/", "eyJ", "pwd=&a", "basic a.", "-----BEGIN A", "a'", "pwd='", "a "]
+    "unit", ["a://b:c/", "eyJ", "pwd=&a", "basic a.", "-----BEGIN A", "a'", "pwd='", "a ", "a.key=", "<a>"]
 )
 def test_repetition_is_no_harder_than_other_text(unit):
     # Quadratic time would outlast the suite's time limit.
@@ -160,7 +170,8 @@ def test_repetition_is_no_harder_than_other_text(unit):
 FRAGMENTS = [
     *"""token password Cookie authorization pageToken key pin auth --pwd Bearer basic tokens b n user 12 é
     Abc123 abcdef eyJa .b sk- 0123456789abcdef https :// a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
-    \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----""".split(),  # noqa: SIM905
+    \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----
+    api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
     *(" ", " ", "\t", "\n", " PRIVATE KEY", "Bearer ", "Basic ", "', '"),
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join) | st.text(max_size=20)
