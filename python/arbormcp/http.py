@@ -1,5 +1,6 @@
 """A client for the one JSON API that a server wraps."""
 
+import re
 import ssl
 import time
 import zlib
@@ -11,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 import httpx
 from msgspec import Struct, structs
 
+from ._declare.encoding import BAD_RESULT, encode
 from ._native import VERSION
-from ._toolkit.http_address import Address
+from ._protocol.errors import ResultError
+from ._toolkit.http_address import Address, form_fields
 from ._toolkit.http_headers import checked, secrets_in, trace_headers
 from ._toolkit.http_pool import Pool
-from ._toolkit.http_reply import Reply, UpstreamError, dig, encode_json
+from ._toolkit.http_reply import Reply, UpstreamError, dig
 from ._toolkit.redaction import touch_secrets
 from .logging import get_logger
 from .pagination import normalize
@@ -33,6 +36,7 @@ else:
 _IDEMPOTENT = {"GET", "HEAD", "OPTIONS", "PUT", "DELETE"}
 _REDIRECTS = {301, 302, 303, 307, 308}
 _MAX_REDIRECTS = 5
+_NEXT_URL = re.compile(r"https?://|(/[^?]*)?\?")  # a slash alone could begin a base64 cursor
 _TIMEOUTS = {"timeout": {"connect": 10.0}}  # leaves time to try again; the total bounds all the rest
 _HEADERS = {"accept": "application/json", "accept-encoding": "gzip", "user-agent": f"arbormcp/{VERSION}"}
 
@@ -208,12 +212,14 @@ class Client:
                 linked = linked or "next" in links
                 following = dig(document, cursor) if cursor else links.get("next")
                 if cursor or linked:
-                    if following in (None, ""):
+                    if following in (None, "") or following is False:
                         return
-                    if cursor and not str(following).startswith(("http://", "https://")):
+                    if cursor and not _NEXT_URL.match(str(following)):
                         url = url.copy_set_param(cursor_param, following)
                     else:
                         url = self._follow(reply, following)
+                    if not page and url == reply.url:  # how a feed says that there is no more yet
+                        return
                 elif page and count != reply.total_count() and not links.keys() & {"prev", "first", "last"}:
                     url = url.copy_set_param(page_param, int(url.params.get(page_param, 1)) + 1)
                 else:
@@ -223,11 +229,13 @@ class Client:
     async def _call(self, method: str, url: httpx.URL, options: _Options) -> Reply:
         if unknown := options.keys() - _Options.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
-        own, content, data = checked(options.get("headers")), options.get("content"), options.get("data")
+        if sum(options.get(name) is not None for name in ("json", "data", "content")) > 1:
+            raise TypeError("A request has one body. Give only one of json=, data= and content=.")
+        own, content = checked(options.get("headers")), options.get("content")
         touch_secrets([*secrets_in(own.items()), *self._secrets])
         if (json := options.get("json")) is not None:
-            content, own = encode_json(json), {"content-type": "application/json"} | own
-        merged = self._headers | trace_headers() | own
+            content, own = _json_body(json), {"content-type": "application/json"} | own
+        merged, data = self._headers | trace_headers() | own, form_fields(options.get("data"))
         request = httpx.Request(method, url, headers=merged, content=content, data=data, extensions=_TIMEOUTS)
         repeatable = options.get("idempotent", method in _IDEMPOTENT)
         advice = "Try again later." if repeatable else "The request may still have been carried out."
@@ -292,6 +300,13 @@ class Client:
                 cause = cause.__cause__ or cause.__context__
             self._log.warning("%s", error, method=method, url=url, **({"cause": cause} if cause else {}))
             raise
+
+
+def _json_body(value: object) -> bytes:
+    try:
+        return encode(value)
+    except ResultError as error:
+        raise ValueError(str(error).replace(BAD_RESULT, "json= cannot be sent")) from None
 
 
 def _redirected(request: httpx.Request, status: int, url: httpx.URL) -> httpx.Request:

@@ -6,6 +6,7 @@ import pickle
 import socket
 import ssl
 from datetime import date, datetime
+from enum import Enum
 from ipaddress import ip_address
 
 import anyio
@@ -341,13 +342,54 @@ async def test_get_paginated(api, upstream):
             {"cursor": "meta.next", "cursor_param": "after"},
             ["q=1", "q=1&after=a%3D%26", "q=1&after=0"],
         ),
+        ([answer([1], link='<?a=1;b>; title="c=d, <e>"; rel=next'), answer([2])], {}, ["q=1", "a=1;b"]),
+        (
+            [answer({"items": [1], "next": "/v1/items?c=2"}), answer({"items": [2], "next": False})],
+            {"cursor": "next"},
+            ["q=1", "c=2"],
+        ),
+        (
+            [answer({"items": [1, 2], "next": "/a"}), answer({"items": [], "next": "/a"})],
+            {"cursor": "next"},
+            ["q=1", "q=1&cursor=%2Fa"],
+        ),
     ],
-    ids=["link", "number", "total", "unpaginated", "single", "cursor"],
+    ids=["link", "number", "total", "unpaginated", "single", "cursor", "punctuated", "relative", "feed"],
 )
 async def test_iterate(api, upstream, pages, options, queries):
     upstream.script(*pages)
     assert await everything(api.iterate("/items", params={"q": 1}, **options)) == [1, 2]
     assert [seen.target for seen in upstream.requests] == [f"/v1/items?{query}" for query in queries]
+
+
+async def test_typed_arguments_are_sent_as_their_values(api, upstream):
+    state = Enum("State", {"OPEN": "open"}, type=str).OPEN
+    values = {"state": state, "since": datetime(2030, 1, 2), "ids": [1, None, 2], "tags": {"a"}, "no": None}
+    await api.post("/items", state, params=values, data=values)
+    query = "state=open&since=2030-01-02T00%3A00%3A00&ids=1&ids=2&tags=a"
+    assert (upstream.requests[0].target, upstream.requests[0].body) == (
+        f"/v1/items/open?{query}",
+        query.encode(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"json": {"avg": float("nan")}}, ValueError, "avg: NaN"),
+        ({"json": {}, "data": {"a": 1}}, TypeError, "one body"),
+        ({"params": {"filter": {"a": 1}}}, TypeError, "'filter' cannot be a mapping"),
+    ],
+)
+async def test_a_request_that_would_change_on_the_way_is_not_sent(api, upstream, options, error, words):
+    with pytest.raises(error, match=words):
+        await api.post("/items", **options)
+    assert not upstream.requests
+
+
+async def test_half_of_a_compressed_body_does_not_pass_for_the_whole(api, upstream):
+    upstream.script(answer(gzip.compress(b"a") + gzip.compress(b"b"), content_encoding="gzip"))
+    assert "decompressed" in str(await failure(api.get("/", type=bytes)))
 
 
 async def test_iterate_is_lazy_and_reports_a_walk_that_cannot_finish(api, upstream):

@@ -1,7 +1,9 @@
 """Decides which URLs a client may request, so that its credentials stay with its API."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from datetime import datetime
+from enum import Enum
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -28,7 +30,7 @@ class Address:
         if url.scheme not in ("http", "https") or not url.host:
             raise ValueError("base_url must be a valid http:// or https:// URL, with any password escaped.")
         self.username, self.password = url.username, url.password
-        self.params = url.params.merge(_present(params))
+        self.params = url.params.merge(form_fields(params))
         self.origin = f"{url.scheme}://{url.netloc.decode()}"
         self.prefix = self.origin + url.raw_path.decode().partition("?")[0].rstrip("/")
 
@@ -47,7 +49,7 @@ class Address:
         for segment in segments:
             if isinstance(segment, Mapping):
                 raise TypeError("A path segment cannot be a mapping. Pass it as params= or json=.")
-            if segment in ("", None):
+            if (segment := _scalar(segment)) in ("", None):
                 raise ToolError("The request was not sent: a name in its path is empty.")
             path = f"{path.removesuffix('/')}/{quote(str(segment), safe='')}"
         if len(path) > MAX_PATH_LENGTH:
@@ -56,7 +58,7 @@ class Address:
             raise ToolError("The request was not sent: its path may not contain '.' or '..' as a name.")
         query = quote(query, safe=f"{_PATH_MARKS}?[]")
         if params or self.params:
-            query = str(httpx.QueryParams(query).merge(self.params).merge(_present(params)))
+            query = str(httpx.QueryParams(query).merge(self.params).merge(form_fields(params)))
         try:
             return httpx.URL(f"{self.prefix}{path}?{query}" if query else self.prefix + path)
         except httpx.InvalidURL:
@@ -74,5 +76,20 @@ class Address:
         return url.copy_merge_params(httpx.QueryParams(tuple(missing))) if missing else url
 
 
-def _present(params: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {name: value for name, value in (params or {}).items() if value is not None}
+def form_fields(values: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+    """The values of a query or a form. `None` is left out, and a collection repeats its name."""
+    fields = {}
+    for name, value in (values or {}).items():
+        if isinstance(value, Mapping):
+            raise TypeError(f"The parameter {name!r} cannot be a mapping. Flatten it, or pass it as json=.")
+        if value is not None:
+            items = value if isinstance(value, list | tuple | Set) else [value]
+            fields[name] = [_scalar(item) for item in items if item is not None]
+    return fields
+
+
+def _scalar(value: Any) -> Any:
+    """A tool passes on its typed arguments, and the str() of these is not what an API reads."""
+    if isinstance(value, Enum):
+        return value.value
+    return value.isoformat() if isinstance(value, datetime) else value

@@ -75,6 +75,6 @@ class Pool:
         body = inflater.decompress(received, self._max_bytes + 1)
         if len(body) > self._max_bytes:
             return None
-        if not inflater.eof:
-            raise zlib.error("the compressed body is cut short")
+        if not inflater.eof or inflater.unused_data.startswith(b"\x1f\x8b"):
+            raise zlib.error("the compressed body is cut short, or is in several parts")
         return body

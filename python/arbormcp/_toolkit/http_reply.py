@@ -1,6 +1,7 @@
 """What an upstream answered, and the error that stands for a bad answer or none."""
 
 import math
+import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -13,6 +14,9 @@ from .._protocol.errors import ToolError
 from .failures import parse_retry_after
 
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
+# httpx's own reader cuts a URL at a `;`, and loses `rel` after a parameter that holds a `=`.
+_LINK = re.compile(r'<([^<>]*)>((?:"[^"]*"|[^",<])*+)')
+_LINK_PARAMETER = re.compile(r';\s*+([\w*-]++)\s*+=\s*+("[^"]*"|[^;]*)')
 
 
 class UpstreamError(ToolError):
@@ -90,8 +94,13 @@ class Reply(msgspec.Struct, frozen=True):
 
     def links(self) -> dict[str, str]:
         """The `Link` header's URLs, by relation."""
-        links = self.response.links.values()
-        return {rel: link["url"] for link in links for rel in link.get("rel", "").lower().split()}
+        return {
+            relation: url.strip()
+            for url, parameters in _LINK.findall(self.response.headers.get("link", ""))
+            for name, value in _LINK_PARAMETER.findall(parameters.lower())
+            if name == "rel"
+            for relation in value.strip("\"' ").split()
+        }
 
 
 def dig(document: Any, dotted_path: str) -> Any:
@@ -100,17 +109,7 @@ def dig(document: Any, dotted_path: str) -> Any:
     return document
 
 
-def encode_json(value: object) -> bytes:
-    return msgspec.json.encode(value, enc_hook=_from_model)
-
-
 def _to_model(kind: Any, value: object) -> object:
     if not hasattr(kind, "model_validate"):
         raise NotImplementedError(f"JSON cannot be decoded to {kind!r}.")
     return kind.model_validate(value)
-
-
-def _from_model(value: Any) -> object:
-    if not hasattr(value, "model_dump"):
-        raise TypeError(f"A {type(value).__name__} cannot be sent as JSON.")
-    return value.model_dump(mode="json", by_alias=True)
