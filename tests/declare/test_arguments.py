@@ -243,6 +243,7 @@ def test_what_would_take_a_guess_is_refused(annotation, sent, message):
 
 def test_digits_beyond_a_float_are_kept():
     assert call(taking(Decimal), b'{"x": 12345678901234567890.12}')["x"] == Decimal("12345678901234567890.12")
+    assert str(call(taking(Offer), b'{"x": {"price": 12345678901234567.891}}')["x"].price).endswith("567.891")
     assert call(taking(int), b'{"x": 9007199254740993.0}') == {"x": 9007199254740993}
     assert "fraction" in refusal(taking(int), b'{"x": 1.00000000000000000001}')
     assert "out of range" in refusal(taking(Any), b'{"x": 1e999}')

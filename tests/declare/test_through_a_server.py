@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import pytest
+from mcp import types as sdk
+from msgspec import Meta
 
 from arbormcp import Context, Server
 from arbormcp.content import Audio, Message
@@ -108,3 +111,54 @@ async def test_resources_and_prompts_get_typed_arguments(server):
         prompt = await client.request("prompts/get", {"name": "count", "arguments": {"n": "1"}})
     assert page["contents"][0]["text"] == '{"n":7,"colour":"green"}'
     assert prompt["messages"] == [{"role": "assistant", "content": {"type": "text", "text": "2"}}]
+
+
+@dataclass
+class Cat:
+    kind: Literal["cat"]
+
+
+@dataclass
+class Dog:
+    kind: Literal["dog"]
+    bark: str
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [("dog", "pet.bark: is required (string)"), ("cow", 'pet.kind: expected "cat" or "dog"')],
+)
+async def test_a_tagged_union_blames_the_member_that_was_meant(server, kind, fault):
+    @server.tool
+    async def adopt(pet: Cat | Dog): ...
+
+    async with Client(server) as client:
+        result = await client.call_tool("adopt", {"pet": {"kind": kind}})
+    assert result.text == f"Invalid arguments:\n- {fault}"
+
+
+async def test_an_anchored_pattern_refuses_a_trailing_newline(server):
+    @server.tool
+    async def tag(name: Annotated[str, Meta(pattern=r"^[a$]\$$")], n: int = 0): ...
+
+    async with Client(server) as client:
+        for rest in ({}, {"n": "1"}):
+            assert not (await client.call_tool("tag", {"name": "$$", **rest})).is_error
+            assert r"pattern ^[a$]\$$" in (await client.call_tool("tag", {"name": "a$\n", **rest})).text
+
+
+async def test_the_official_sdks_results_keep_their_meaning(server):
+    image = {"type": "image", "data": "AA==", "mimeType": "image/png"}
+
+    @server.tool
+    async def draw() -> list[sdk.TextContent | sdk.ImageContent]:
+        return [sdk.TextContent(type="text", text="a"), sdk.ImageContent(**image)]
+
+    @server.tool
+    async def fail() -> sdk.CallToolResult:
+        return sdk.CallToolResult(content=await draw(), structured_content={"n": 1}, is_error=True)
+
+    async with Client(server, revision="2025-11-25") as client:
+        drawn, failed = [await client.request("tools/call", {"name": name}) for name in ("draw", "fail")]
+    assert drawn == {"content": [{"type": "text", "text": "a"}, image]}
+    assert failed == drawn | {"structuredContent": {"n": 1}, "isError": True}

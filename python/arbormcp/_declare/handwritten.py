@@ -5,13 +5,13 @@ from itertools import islice
 from typing import Any
 
 from .._protocol.errors import DefinitionError, ResultError, missing_extra
+from .constraints import CONSTRAINTS, LENGTH_UNITS
 from .encoding import encode, plain
 from .faults import MAX_LINES, Fault, Faults
-from .limits import LENGTH_UNITS, LIMITS
 from .outlines import READ, outline
 from .shapes import Reading, Schema, Shape
 
-_OUTLINED = READ | {keyword for keyword, _, _ in LIMITS.values()} - {"pattern"}
+_OUTLINED = READ | {keyword for keyword, _, _ in CONSTRAINTS.values()} - {"pattern"}
 _OUTLINED |= {end + unit for end in ("min", "max") for unit in LENGTH_UNITS.values()}
 
 

@@ -17,8 +17,8 @@ from uuid import UUID
 import msgspec
 from msgspec import NODEFAULT, UNSET
 
+from .constraints import CONSTRAINTS, Constrained, constrain
 from .encoding import Rounded, exact, plain
-from .limits import LIMITS, Limited, constrain
 from .outlines import LOOSE_FORMATS, Builder
 from .shapes import (
     ANY,
@@ -154,12 +154,12 @@ class Hints(Builder):
                 }
                 extra = getattr(item, "extra_json_schema", None) or getattr(item, "json_schema_extra", None)
                 notes |= extra if isinstance(extra, dict) else {}
-                limits |= {k: v for k in LIMITS if (v := getattr(item, k, None)) is not None}
+                limits |= {k: v for k in CONSTRAINTS if (v := getattr(item, k, None)) is not None}
             elif hasattr(item, "documentation"):
                 notes["description"] = item.documentation
             elif _package(item) == "annotated_types":
                 for_pydantic.append(item)
-                limits |= {k: v for k in LIMITS if (v := getattr(item, k, None)) is not None}
+                limits |= {k: v for k in CONSTRAINTS if (v := getattr(item, k, None)) is not None}
                 limits |= {"tz": item.tz is not None} if hasattr(item, "tz") else {}
                 limits |= {"predicate": item.func} if hasattr(item, "func") else {}
             elif _package(item) == "pydantic" or hasattr(item, "__get_pydantic_core_schema__"):
@@ -245,7 +245,7 @@ class Hints(Builder):
 
     def _row(self, shapes: list[Shape], required: int, make: Any) -> Shape:
         array = Array(Either(shapes) if shapes else ANY, list if self.output else make, shapes)
-        return Limited(array, {"min_length": required, "max_length": len(shapes)})
+        return Constrained(array, {"min_length": required, "max_length": len(shapes)})
 
     def _model(self, hint: Any, metadata: abc.Sequence[Any] = (), limits: Schema | None = None) -> Shape:
         from .models import Model, annotated, model_of_class

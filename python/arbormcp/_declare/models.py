@@ -9,7 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError
 
 from .faults import MAX_LINES, Faults, without_values
-from .outlines import LENIENT, outline
+from .outlines import EXACT, LENIENT, outline
 from .shapes import DECIMAL_PATTERN, INTEGER_PATTERN, Native, Reading, Schema, Wrapper
 
 
@@ -31,6 +31,8 @@ class _Generator(GenerateJsonSchema):
         for member in published.get("anyOf", ()):
             if member == {"type": "string"}:
                 member["pattern"] = DECIMAL_PATTERN
+            elif member.get("type") == "number":
+                member[EXACT] = True
         return published
 
     def dict_schema(self, schema: Any) -> Schema:

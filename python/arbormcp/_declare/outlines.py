@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from .._protocol.errors import ResultError
-from .encoding import plain
+from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
+from .encoding import Rounded, plain
 from .faults import Faults
-from .limits import BOUNDS, LENGTH_UNITS, LIMITS, Limited
 from .shapes import (
     ANY,
     JSON_TYPES,
@@ -32,7 +32,9 @@ from .shapes import (
 # Python also writes these without a time zone, or with a fraction or a sign, which the formats forbid.
 LOOSE_FORMATS = ("date-time", "time", "duration")
 LENIENT = "x-arbormcp-lenient"  # marks a part that its owner's code converts before checking it
+EXACT = "x-arbormcp-exact"  # marks a number that becomes a Decimal
 READ = {
+    EXACT,
     LENIENT,
     "$defs",
     "$ref",
@@ -75,6 +77,14 @@ class _Lenient(Wrapper):
             return value
 
 
+class _Exact(Wrapper):
+    def load(self, value: Any, reading: Reading) -> Any:
+        return value.exact if type(value) is Rounded else self.inner.load(value, reading)
+
+    def _native(self) -> None:
+        return None
+
+
 class _Scalar(Wrapper):
     """Leaves a number as it was sent, and a Python object in a config to the schema's owner."""
 
@@ -96,6 +106,8 @@ class _Outliner(Builder):
         if not isinstance(schema, dict):
             return ANY
         shape = self._bare(schema)
+        if EXACT in schema:
+            shape = _Exact(shape, {})
         if LENIENT in schema:
             shape = _Lenient(shape, {})
         notes = {}
@@ -136,7 +148,7 @@ class _Outliner(Builder):
         if self.output and kind == "string" and "pattern" in schema:  # on the way in, its owner checks it
             with suppress(re.error):
                 limits["pattern"] = re.compile(schema["pattern"]).pattern
-        return Limited(shape, limits) if limits else shape
+        return Constrained(shape, limits) if limits else shape
 
     def _object(self, schema: Schema) -> Shape:
         patterned = list(schema.get("patternProperties", {}).items())
@@ -159,7 +171,7 @@ def _limits(schema: Schema, kind: str) -> dict[str, Any]:
     if kind in LENGTH_UNITS:
         keywords = {f"{end}_length": end + LENGTH_UNITS[kind] for end in ("min", "max")}
     else:
-        keywords = {name: LIMITS[name][0] for name in BOUNDS if kind != "boolean"}
+        keywords = {name: CONSTRAINTS[name][0] for name in BOUNDS if kind != "boolean"}
     limits = {name: schema[key] for name, key in keywords.items() if type(schema.get(key)) in (int, float)}
     return {} if kind == "object" and "properties" in schema else limits
 

@@ -4,9 +4,9 @@ from binascii import b2a_base64
 from collections import abc
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import UnionType
-from typing import Any, Never, NoReturn, Union, get_args, get_origin
+from typing import Any, Never, NoReturn, Union, cast, get_args, get_origin
 
 import msgspec
 
@@ -28,6 +28,10 @@ _BLOCKS = get_args(Block)
 _BINARY = (bytes, bytearray, memoryview)
 _UNKNOWN = (Any, object, Never, NoReturn)
 _INT = PRIMITIVES[int]
+# The official SDK's models, by class name. Taken for data, they would lose their images and error flag.
+_SDK_MODULES = ("mcp.types", "mcp_types")
+_SDK_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "ResourceLink", "EmbeddedResource")
+_remembered: Callable[[Callable[[Any], bool]], Callable[[Any], bool]] = lru_cache(maxsize=1024)
 _to_json = msgspec.json.Encoder().encode
 _TEXT = b'{"content":[{"type":"text","text":%b}]}'
 _STRUCTURED = b'{"content":[{"type":"text","text":%b}],"structuredContent":%b}'
@@ -102,6 +106,11 @@ class Output:
             return self._render_whole(value, revision)
         elif (shape is None and value is None) or _is_content(value):
             return self._render_whole(ToolResult(value), revision)
+        elif _is_sdk_result(type(value)):
+            whole = ToolResult(
+                value.content, *map(plain(value).get, ("structuredContent", "isError", "_meta"))
+            )
+            return self._render_whole(whole, revision)
         else:
             data = self._checked(value)
             text = _to_json(data.decode())
@@ -167,14 +176,30 @@ def _may_be_content(hint: Any, hints: Hints) -> bool:
     if (get_origin(hint) or hint) in ARRAYS:
         with suppress(NameError):  # an alias from another module that names itself
             items = [member for arg in get_args(hint) or [Any] for member in _members(arg, hints)]
-            return any(item in _BLOCKS or item in _UNKNOWN for item in items)
-    return hint in _BLOCKS or hint in _UNKNOWN or hint is ToolResult
+            return any(_may_be_block(item) for item in items)
+    return _may_be_block(hint) or hint is ToolResult or (isinstance(hint, type) and _is_sdk_result(hint))
+
+
+def _may_be_block(hint: Any) -> bool:
+    return hint in _UNKNOWN or (isinstance(hint, type) and _is_block(hint))
+
+
+@_remembered
+def _is_block(cls: Any) -> bool:
+    return issubclass(cls, _BLOCKS) or (
+        cls.__name__ in _SDK_BLOCKS and cls.__module__.startswith(_SDK_MODULES)
+    )
+
+
+@_remembered
+def _is_sdk_result(cls: Any) -> bool:
+    return bool(cls.__name__ == "CallToolResult" and cls.__module__.startswith(_SDK_MODULES))
 
 
 def _is_content(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(issubclass(cls, _BLOCKS) for cls in set(map(type, value)))
-    return isinstance(value, _BLOCKS)
+        return any(map(_is_block, set(map(type, value))))
+    return _is_block(type(value))
 
 
 def _moved(schema: Any) -> Any:
@@ -239,6 +264,9 @@ def block_to_wire(block: Any, revision: Revision) -> Wire:
             wire |= {} if block.size is None else {"size": int(block.size)}
         case EmbeddedResource():
             wire = {"type": "resource", "resource": _contents(block)}
+        case _ if _is_block(type(block)):
+            sent = block.model_dump(mode="json", by_alias=True, exclude_none=True)
+            return block_to_wire(block_from_wire(sent), revision)
         case _:
             return {
                 "type": "text",
@@ -307,7 +335,8 @@ def prompt_result(value: Any, description: str | None, revision: Revision) -> Wi
             raise ResultError(f"{BAD_RESULT}: the role of a prompt message is 'user' or 'assistant'.")
         for block in content if isinstance(content, list | tuple) else [content]:
             try:
-                block = block if isinstance(block, str | Block) else block_from_wire(block)
+                if not (_is_block(type(block)) or isinstance(block, str)):
+                    block = block_from_wire(cast(Wire, block))
             except ValueError:
                 raise ResultError(
                     f"{BAD_RESULT}: a prompt gives text, blocks or Messages, not {type(block).__name__}."

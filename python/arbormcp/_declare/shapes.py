@@ -51,12 +51,11 @@ class Reading:
         """What a string spells, when repair is on and it spells some other JSON value; else the value."""
         if self.repair and type(value) is str:
             text = value.strip()
-            words = _TYPED_WORDS if self.typed else _WORDS
-            if text.lower() in words:
-                return words[text.lower()]
-            with suppress(ValueError, msgspec.DecodeError):
+            try:
                 spelt = int(text) if _INTEGER.fullmatch(text) else parse(text)
-                return value if type(spelt) is str else spelt
+            except (ValueError, msgspec.DecodeError):
+                return (_TYPED_WORDS if self.typed else _WORDS).get(text.lower(), value)
+            return value if type(spelt) is str else spelt
         return value
 
 
@@ -111,6 +110,8 @@ class Primitive(Shape):
             return value == "1"
         value = self.mend(value, reading)
         if self.kind is int and type(value) is not int:
+            if type(value) is float and value.is_integer() and abs(value) < 2**53:
+                return int(value)
             if not math.isfinite(value) or (number := exact(value)) != number.to_integral_value():
                 raise fault("expected integer, got a number with a fraction")
             return int(number)
@@ -160,6 +161,10 @@ class Formatted(Shape):
         return None if self.convert else (self.cls, None)
 
 
+class _WrongTag(str):
+    """The fault of a field with one possible value, which tells the members of a union apart."""
+
+
 class Choice(Shape):
     """A Literal or an enum: pairs of a wire value and what the handler gets for it."""
 
@@ -185,7 +190,7 @@ class Choice(Shape):
             folded = value.strip().casefold()
             if len(alike := [v for v in self.values if type(v) is str and v.casefold() == folded]) == 1:
                 return self.options[alike[0], False]
-        raise fault(f"expected {self.expected}")
+        raise fault((_WrongTag if len(self.values) == 1 else str)(f"expected {self.expected}"))
 
     def schema(self, definitions: Schema) -> Schema:
         groups: dict[str, list[Any]] = {}
@@ -459,8 +464,7 @@ class Either(Shape):
         if refusals and kind not in (dict, list):
             others = [f"expected {m.expected}" for m in self.members if m not in members and m is not NULL]
             raise fault("; or ".join(dict.fromkeys([str(found[0][1]) for found in refusals] + others)))
-        # The nearest member is the one that the sender most likely meant.
-        raise Faults(min(refusals, key=len)) if refusals else self.mismatch(value)
+        raise Faults(_nearest(refusals)) if refusals else self.mismatch(value)
 
     def schema(self, definitions: Schema) -> Schema:
         return _any_of([member.schema(definitions) for member in self.members])
@@ -478,6 +482,16 @@ class Either(Shape):
         except TypeError:  # msgspec cannot tell these members apart
             return None
         return union, finish and (lambda value: None if value is None else finish(value))
+
+
+def _nearest(refusals: list[list[Fault]]) -> list[Fault]:
+    """The faults of the member that the sender most likely meant: by its tag, or else the fewest."""
+    tags = [[one for one in found if len(one[0]) == 1 and type(one[1]) is _WrongTag] for found in refusals]
+    if meant := [found for found, wrong in zip(refusals, tags, strict=True) if not wrong]:
+        return min(meant, key=len)
+    path = tags[0][0][0]
+    names = [str(text).removeprefix("expected ") for wrong in tags for at, text in wrong if at == path]
+    return [(path, _WrongTag(f"expected {' or '.join(dict.fromkeys(names))}"))]
 
 
 def _any_of(schemas: list[Schema]) -> Schema:

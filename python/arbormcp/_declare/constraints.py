@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -16,6 +17,17 @@ from .faults import Fault, Faults
 from .shapes import NULL, Array, Choice, Either, Map, Native, Reading, Schema, Shape, Wrapper
 
 BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
+_PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$", re.DOTALL)  # an escape, a class or a `$`
+
+
+@lru_cache(maxsize=1024)
+def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    """In JSON Schema `$` is the very end. Python's would let "abc\\n" pass for `^[a-z]+$`."""
+    written = re.compile(pattern)
+    if written.flags & re.MULTILINE:
+        return written
+    strict = _PATTERN_PART.sub(lambda part: r"\Z" if part[0] == "$" else part[0], written.pattern)
+    return re.compile(strict, written.flags)
 
 
 def _is_multiple(value: Any, factor: Any) -> bool:
@@ -25,7 +37,7 @@ def _is_multiple(value: Any, factor: Any) -> bool:
 
 
 # By msgspec's name for the limit: its JSON Schema keyword, its test, and the words for a failure.
-LIMITS: dict[str, tuple[str, Callable[[Any, Any], Any], str]] = {
+CONSTRAINTS: dict[str, tuple[str, Callable[[Any, Any], Any], str]] = {
     "gt": ("exclusiveMinimum", operator.gt, "must be greater than {}"),
     "ge": ("minimum", operator.ge, "must be at least {}"),
     "lt": ("exclusiveMaximum", operator.lt, "must be less than {}"),
@@ -33,14 +45,14 @@ LIMITS: dict[str, tuple[str, Callable[[Any, Any], Any], str]] = {
     "multiple_of": ("multipleOf", _is_multiple, "must be a multiple of {}"),
     "min_length": ("min", lambda value, n: len(value) >= n, "must have a length of at least {}"),
     "max_length": ("max", lambda value, n: len(value) <= n, "must have a length of at most {}"),
-    "pattern": ("pattern", lambda value, pattern: re.search(pattern, value), "must match the pattern {}"),
+    "pattern": ("pattern", lambda value, regex: _compiled(regex).search(value), "must match the pattern {}"),
     "tz": ("", lambda value, tz: (value.tzinfo is not None) == tz, "must have a time zone: {}"),
     "predicate": ("", lambda value, test: test(value), "does not pass the server's check"),
 }
 LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
-class Limited(Wrapper):
+class Constrained(Wrapper):
     def __init__(self, inner: Shape, limits: dict[str, Any]) -> None:
         super().__init__(inner, {})
         self.limits = limits
@@ -53,7 +65,7 @@ class Limited(Wrapper):
     def _check(self, value: Any) -> Any:
         found: list[Fault] = []
         for name, limit in self.limits.items():
-            _, test, words = LIMITS[name]
+            _, test, words = CONSTRAINTS[name]
             with suppress(TypeError):  # a naive time against an aware bound, say: that fails too
                 if test(value, exact(limit) if type(value) is Decimal and type(limit) is float else limit):
                     continue
@@ -68,7 +80,7 @@ class Limited(Wrapper):
             schema = {"type": "number"}  # a Decimal: no keyword bounds its string form
         kind = schema.get("type", "")
         for name, limit in self.limits.items():
-            keyword = LIMITS[name][0]
+            keyword = CONSTRAINTS[name][0]
             if name.endswith("length"):
                 if kind in LENGTH_UNITS and "contentEncoding" not in schema:
                     schema[keyword + LENGTH_UNITS[kind]] = limit
@@ -82,8 +94,11 @@ class Limited(Wrapper):
         native, finish = self.inner.native
         if getattr(self.inner, "make", list) not in (list, dict):
             return None
+        limits = dict(self.limits)
+        if isinstance(limits.get("pattern"), str):
+            limits["pattern"] = _compiled(limits["pattern"]).pattern
         try:
-            limited = Annotated[native, msgspec.Meta(**self.limits)]  # type: ignore[valid-type]
+            limited = Annotated[native, msgspec.Meta(**limits)]  # type: ignore[valid-type]
             msgspec.json.Decoder(limited)
         except (TypeError, ValueError, OverflowError):  # msgspec has no such limit on this type
             return None
@@ -97,7 +112,7 @@ def constrain(shape: Shape, limits: dict[str, Any], *, lenient: bool = False) ->
         return Either(m if m is NULL else constrain(m, limits, lenient=several) for m in shape.members)
     if type(shape) is Wrapper:
         return Wrapper(constrain(shape.inner, limits, lenient=lenient), shape.notes)
-    if isinstance(shape, Limited):
+    if isinstance(shape, Constrained):
         return constrain(shape.inner, shape.limits | limits, lenient=lenient)
     cls = getattr(shape, "cls", None) or getattr(shape, "kind", None)
     suitable = {"predicate"}
@@ -112,4 +127,4 @@ def constrain(shape: Shape, limits: dict[str, Any], *, lenient: bool = False) ->
     except re.error as error:
         raise TypeError(f"the pattern is not a valid regular expression: {error}.") from None
     kept = {name: limit for name, limit in limits.items() if name in suitable}
-    return Limited(shape, kept) if kept else shape
+    return Constrained(shape, kept) if kept else shape
