@@ -232,6 +232,10 @@ def test_restarting_redis(redis, tmp_path):
         heard = events(listening)
         next(heard)
         session, ended = one.session(capabilities={"elicitation": {}}), one.session()
+        forgotten = start_task(one, "greet")
+        leases = redis.command("KEYS", "*:lease:*").split()
+        redis.command("SAVE")  # it comes back knowing only this much
+        about_task(one, "cancel", forgotten)
         one.delete("/mcp", headers=ended)
         asking, finishing = start_task(one, "greet"), start_task(other, until=str(tmp_path / "go"))
 
@@ -253,6 +257,8 @@ def test_restarting_redis(redis, tmp_path):
         assert next(heard)["params"]["uri"] == "a://b"
         assert text_of(task_when(one, finishing, "completed")) == "work"
         task_when(other, asking, "input_required")
+        redis.command("DEL", *leases)  # rather than wait for them to lapse
+        task_when(other, forgotten, "failed")
         about_task(other, "update", asking, inputResponses={"name": accept("Ada")})
         assert text_of(task_when(other, asking, "completed")) == "Hello, Ada"
         wait_until(lambda: redis.command("KEYS", "*:session:ended:*"), "the ended session to be saved again")

@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
+from arbormcp._engine.hub import Hub
 from arbormcp._engine.redis import RedisStore
 from tests.fleet.rig import SERVER, STATE_KEY, TASKS, about_task, accept, assert_needs_store, posix_only
 from tests.support import PATIENCE, Child, call, events, free_port, legacy, request, serving_http, text_of
@@ -161,3 +162,16 @@ def test_a_server_starts_without_its_store_and_finds_it_later(redis):
         web.child.logged("The store is back")
         assert web.ask(call("work", capabilities=TASKS)).json()["result"]["status"] == "working"
         assert "hunter2" not in web.child.stderr
+
+
+@pytest.mark.anyio
+async def test_a_change_made_while_cut_off_is_broadcast_later(redis):
+    cut_off, other, heard = Hub(RedisStore(redis.url, "s")), Hub(RedisStore(redis.url, "s")), anyio.Event()
+    cut_off.handlers["updated"] = lambda uri: None
+    other.handlers["updated"] = lambda uri: heard.set()
+    async with other.connected():
+        with pytest.raises(RPCError):
+            await cut_off.emit("updated", "a://b")
+        async with cut_off.connected():
+            with anyio.fail_after(PATIENCE):
+                await heard.wait()

@@ -179,7 +179,7 @@ def _parse(url: str) -> ConnectionPool[Any]:
         raise StartupError(f"Cannot load the TLS files that MCP_STORE_URL names: {error}") from None
     except (ValueError, KeyError):  # their text can quote part of the password
         raise StartupError(
-            "MCP_STORE_URL must look like redis://user:password@host:6379/0, with the password percent-encoded."
+            "MCP_STORE_URL must look like redis://user:password@host:6379/0, the password percent-encoded."
         ) from None
 
 

@@ -17,7 +17,7 @@ from .._protocol.errors import StartupError, missing_extra
 from ..logging import get_logger
 from .app import App
 from .config import HTTPConfig
-from .exchange import Receive, Scope, Send
+from .exchange import Fields, Receive, Scope, Send
 from .listener import BACKLOG, closing_promptly, sever, url
 
 # Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
@@ -58,12 +58,12 @@ async def serve_http(app: App, config: HTTPConfig, listener: socket.socket, engi
         async with anyio.create_task_group() as group:
             group.start_soon(cut_off_stragglers)
             host = _uvicorn if config.server == "uvicorn" else _hypercorn
-            await host(app, config, listener, closing.wait, engine.limits.grace_period + 3 * LAST_WORDS)
+            await host(app, config, listener, closing.wait, engine)
             group.cancel_scope.cancel()
 
 
 async def _hypercorn(
-    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, grace: float
+    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, engine: Engine
 ) -> None:
     from hypercorn.config import Config, Sockets
 
@@ -75,33 +75,57 @@ async def _hypercorn(
             context = super().create_ssl_context()
             return context and closing_promptly(context)
 
+        def response_headers(self, protocol: str) -> Fields:
+            closing = [(b"connection", b"close")] if engine.draining and protocol == "h11" else []
+            return super().response_headers(protocol) + closing
+
     settings = Settings()
     settings.backlog = BACKLOG
     settings.errorlog = logging.getLogger("hypercorn.error")
     settings.errorlog.setLevel(logging.WARNING)
-    settings.graceful_timeout = grace
+    settings.graceful_timeout = engine.limits.grace_period + 3 * LAST_WORDS
     settings.include_server_header = False
     settings.keep_alive_max_requests = sys.maxsize  # on HTTP/2 the request past it would fail
     settings.keep_alive_timeout = IDLE_SECONDS
     if config.certfile is not None:
         settings.certfile, settings.keyfile = str(config.certfile), str(config.keyfile or config.certfile)
 
+    requests = 0
+
     async def already_started(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            return await app(scope, receive, send)
-        for _ in ("startup", "shutdown"):
-            await send({"type": (await receive())["type"] + ".complete"})
+        nonlocal requests
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
+            return
+        requests += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            requests -= 1
+
+    async def stop_when_quiet(scope: anyio.CancelScope) -> None:
+        """On trio, a connection whose next request arrives just as it is being closed waits for ever."""
+        await engine.drained.wait()
+        while not scope.cancel_called:
+            await anyio.sleep(LAST_WORDS)
+            if not requests:
+                scope.cancel()
 
     serve: Any
-    if on_asyncio():
-        from hypercorn.asyncio import serve
-    else:
-        from hypercorn.trio import serve
-    await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
+    async with anyio.create_task_group() as group:
+        if on_asyncio():
+            from hypercorn.asyncio import serve
+        else:
+            from hypercorn.trio import serve
+
+            group.start_soon(stop_when_quiet, group.cancel_scope)
+        await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
+        group.cancel_scope.cancel()
 
 
 async def _uvicorn(
-    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, grace: float
+    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, engine: Engine
 ) -> None:
     import uvicorn
 
@@ -127,7 +151,7 @@ async def _uvicorn(
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=int(min(grace, 1e9)) + 1,
+        timeout_graceful_shutdown=int(min(engine.limits.grace_period, 1e9)) + 2,
         ssl_certfile=config.certfile,
         ssl_keyfile=config.keyfile,
     )
