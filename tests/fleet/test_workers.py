@@ -101,6 +101,9 @@ def test_a_second_signal_ends_everything_at_once():
 def test_a_dead_worker_is_replaced_with_growing_pauses(tmp_path):
     with two_workers(POISON=tmp_path / "poison") as web:
         first, second = reported(web.child, "ready")
+        for one, other in (first, second), (second, first):  # to die before serving would be a failed start
+            with frozen(other):
+                assert text_of(web.ask(call("pid")).json()) == str(one)
         (tmp_path / "poison").touch()
         os.kill(first, signal.SIGKILL)
         web.child.logged("(status 1); replacing it in 0.5 s")

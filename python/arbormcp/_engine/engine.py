@@ -68,7 +68,7 @@ class Engine:
         self.sessions = Sessions(self.hub, Signer(keys, options.name, "session"), limits.session_ttl)
         self.rounds = Rounds(Signer(keys, options.name, "request state"), limits.answer_timeout)
         self.server_requests = ServerRequests(self.hub, limits.answer_timeout)
-        self.subscriptions = Subscriptions(self.hub, self.sessions)
+        self.subscriptions = Subscriptions(self.hub, self.sessions, self.registry)
         self.hub.handlers["ended"] = self.end_session
         self.listings = Listings()
         self.tasks = Tasks(self)
@@ -93,10 +93,10 @@ class Engine:
         reply = None
         with anyio.CancelScope() as scope:
             reply = await self.flight.run(call, self.dispatch(call), scope, on_wait)
-        return reply if call.scope is None else self.conclude(call, reply)
+        return self.conclude(call, reply)
 
     def conclude(self, call: Call, reply: bytes | None) -> bytes | None:
-        """The last word on a call that waited, which may have been cancelled or have timed out."""
+        """The last word on a call, which may have been cancelled or have timed out."""
         cancelled, call.muted = call.muted, True
         if cancelled or reply is not None or call.kind != REQUEST:
             return None if cancelled else reply

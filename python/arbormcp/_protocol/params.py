@@ -115,10 +115,10 @@ class SetLevel(Params, kw_only=True):
 
 
 class Interests(Struct, rename="camel", omit_defaults=True):
-    tools_list_changed: bool = False
-    prompts_list_changed: bool = False
-    resources_list_changed: bool = False
-    resource_subscriptions: list[str] = []
+    tools_list_changed: bool | None = None
+    prompts_list_changed: bool | None = None
+    resources_list_changed: bool | None = None
+    resource_subscriptions: list[str] | None = None
 
 
 class Listen(Params, kw_only=True):

@@ -51,7 +51,7 @@ class Endpoint:
             reply = await engine.respond(call, partial(self._watch_later, exchange, call, spawn))
         finally:
             self._unwatched.pop(exchange, None)
-        call.muted = True
+            call.muted = True
 
         if call.error is not None:
             status = self._error_status(exchange, call, call.error)
