@@ -19,6 +19,7 @@ from ._engine.call import Call, Peer
 from ._engine.engine import Engine
 from ._native import parse
 from ._protocol.errors import DefinitionError, Error, ResultError, RPCError, missing_extra
+from ._protocol.listings import ToolInfo
 from ._protocol.revisions import NEWEST
 from ._server import Server
 from .content import Audio, Image, Text
@@ -45,32 +46,39 @@ async def to_tools(
         raise DefinitionError("to_tools takes a running Server, or a @service class and its resolver=.")
     else:
         client = _Client(lambda: source._launcher.engine, tied_to_loop=True)
-    tools: list[StructuredTool] = []
-    for info in await client.list_tools():
-        tool = _Tool(
-            name=info.name,
-            description=info.description or info.title or info.name,
-            args_schema={"properties": {}, **info.input_schema},
-            coroutine=partial(client.run_tool, info.name),
-            func=partial(client.run_tool_blocking, info.name),
-            response_format="content_and_artifact",
-            handle_tool_error=True,
-            metadata=msgspec.to_builtins(info.annotations),
-        )
-        tools.append(tool)
-    return tools
+    return [_tool(client, info) for info in await client.list_tools()]
+
+
+def _tool(client: "_Client", info: ToolInfo) -> StructuredTool:
+    # Functions and not partials, since ToolNode reads their type hints.
+    async def run(**arguments: Any) -> Any:
+        return await client.run_tool(info.name, arguments)
+
+    def run_blocking(**arguments: Any) -> Any:
+        return client.run_tool_blocking(info.name, arguments)
+
+    return _Tool(
+        name=info.name,
+        description=info.description or info.title or info.name,
+        args_schema={"properties": {}, **info.input_schema},
+        coroutine=run,
+        func=run_blocking,
+        response_format="content_and_artifact",
+        handle_tool_error=True,
+        metadata=msgspec.to_builtins(info.annotations),
+    )
 
 
 class _Tool(StructuredTool):
-    """Hands the arguments on as one dict, or LangChain would take `config`, `run_manager` and `self`."""
+    """Passes on every argument. Its base takes `config`, `run_manager` and `self` for its own."""
 
     def _run(self, /, **arguments: Any) -> Any:  # type: ignore[override]
         assert self.func is not None
-        return self.func(arguments)
+        return self.func(**arguments)
 
     async def _arun(self, /, **arguments: Any) -> Any:  # type: ignore[override]
         assert self.coroutine is not None
-        return await self.coroutine(arguments)
+        return await self.coroutine(**arguments)
 
 
 class _Client(BaseClient):

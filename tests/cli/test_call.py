@@ -1,0 +1,147 @@
+"""`call` and `list`, over stdio and HTTP."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from arbormcp._cli.values import interpret
+from tests.cli.commands import DESK, RUN, arbormcp, complaint, output
+from tests.support import KEY, SAMPLE, Child, free_port, serving_http
+
+WITH_KEY = {"MCP_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving_http(*RUN, DESK) as web:
+        yield web.url
+
+
+@pytest.fixture(params=["stdio", "http"])
+def target(request):
+    return DESK if request.param == "stdio" else request.getfixturevalue("url")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "123", "123"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": ["string", "null"]}, "[1]", "[1]"),
+        ({"anyOf": [{"type": "number"}, {"type": "string"}]}, "1.10", "1.10"),
+        ({"anyOf": [{"type": "array"}, {"type": "string"}]}, "[1]", [1]),
+        ({"type": "integer"}, " 12 ", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "boolean"}, "False", False),
+        ({"enum": [1, "2"]}, "1", 1),
+        ({"enum": [1, "2"]}, "2", "2"),
+        ({"$ref": "#/$defs/Code"}, "7", "7"),
+        ({"$ref": "#/$defs/Loop"}, "7", 7),
+        (None, '{"a": null}', {"a": None}),
+        (True, "plain", "plain"),
+    ],
+)
+def test_text_is_read_by_its_schema(schema, text, value):
+    root = {"$defs": {"Code": {"type": "string"}, "Loop": {"$ref": "#/$defs/Loop"}}}
+    assert repr(interpret(text, schema, root)) == repr(value)
+
+
+def test_arguments_reach_the_tool(target):
+    arguments = "title=123", "count=4", 'order={"name": "a=b", "count": 2}', 'tags=["é"]'
+    said = output("call", target, "show", *arguments, env=WITH_KEY)
+    assert said == "('123', 4, Order(name='a=b', count=2, size='small', gift=False), ('é',))\n"
+
+
+def test_progress_is_shown_and_a_form_is_filled_in(target):
+    done = arbormcp("call", target, "order", input="007\n0\n2\n\nYes\n", env=WITH_KEY)
+    assert done.stdout == "Order(name='007', count=2, size='small', gift=True)\n"
+    assert "[1/2] asking" in done.stderr
+    assert "What will it be?" in done.stderr
+    assert done.stderr.count("count (integer)") == 2
+    assert "small | large" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "status", "words"), [("Y\r\n", 0, "signed in"), ("\n", 1, "declined"), ("", 1, "dismissed")]
+)
+def test_only_yes_is_consent(url, typed, status, words):
+    done = arbormcp("call", url, "sign_in", input=typed, env=WITH_KEY)
+    assert "https://example.com/login" in done.stderr
+    assert done.returncode == status
+    assert words in done.stdout + done.stderr
+
+
+def test_a_server_cannot_control_the_terminal():
+    done = arbormcp("call", DESK, "nasty", input="y\n")
+    as_json = output("call", DESK, "nasty", "--json", input="y\n")
+    printed = done.stdout + done.stderr + as_json + output("list", DESK)
+    assert printed.count("hello") >= 7
+    assert not set(printed) & set("\x1b\x07\x9b\u202e")
+    assert json.loads(as_json)["content"][0]["text"].startswith("\x1b]0;")
+
+
+def test_exit_statuses(url):
+    failed = arbormcp("call", url, "show", "title=x", "count=many", env=WITH_KEY)
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert "count" in failed.stderr
+    assert "name=value" in complaint("call", DESK, "show", "title", status=2)
+    assert "twice" in complaint("call", DESK, "show", "title=a", "title=b", status=2)
+    assert "Did you mean 'show'?" in complaint("call", url, "shwo", status=3, env=WITH_KEY)
+    assert "no file missing.py" in complaint("call", "missing.py", "show", status=3)
+    assert "status 7" in complaint("call", DESK, "die", status=3)
+
+
+def test_http_failures_say_what_to_do(url):
+    wrong = complaint("list", url, status=3, env={**WITH_KEY, "MCP_API_KEY": "not-the-right-one"})
+    assert "401" in wrong and "MCP_API_KEY" in wrong and "not-the-right-one" not in wrong
+    assert "/mcp" in complaint("list", url.removesuffix("mcp"), status=3, env=WITH_KEY)
+    closed = f"127.0.0.1:{free_port()}"
+    assert f"connection to {closed} failed" in complaint(
+        "list", f"http://{closed}/mcp", status=3, env=WITH_KEY
+    )
+
+
+def test_mirrored_arguments_travel_as_headers(url):
+    assert output("call", url, "route", "region=Zürich\nX: y", env=WITH_KEY) == "Zürich\nX: y\n"
+
+
+def test_binary_content_is_described():
+    assert output("call", SAMPLE, "picture").startswith("[image image/png")
+
+
+def test_a_timeout_is_reported():
+    done = arbormcp("call", SAMPLE, "sleep", "seconds=100", "--timeout", "0.5")
+    assert done.returncode == 3
+    assert "--timeout" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="uses signals")
+def test_ctrl_c_cancels_the_call_and_lets_the_server_clean_up():
+    with Child("-m", "arbormcp", "call", SAMPLE, "sleep", "seconds=100") as child:
+        child.logged("<sleep began>")
+        child.process.send_signal(signal.SIGINT)
+        assert child.wait() == 130
+        assert child.stderr.split("\n")[-3:] == ["<sleep cancelled>", "<cleanup>", ""]
+
+
+def test_list(target):
+    table = output("list", target, env=WITH_KEY)
+    assert table.startswith("desk 2.0 (MCP 2026-07-28)\n\nTools\n")
+    assert "  show title= [count=] [order=] [tags=]  Show the arguments.\n" in table
+    listing = json.loads(output("list", target, "--json", env=WITH_KEY))
+    assert listing["tools"][0]["inputSchema"]["required"] == ["title"]
+    assert (listing["server"]["name"], listing["prompts"]) == ("desk", [])
+
+
+@pytest.mark.parametrize(("old", "version"), [("", "2026-07-28"), ("1", "2025-11-25")])
+def test_a_server_of_the_official_sdk(old, version):
+    with serving_http(DESK.with_name("official.py"), env={"OLD": old}) as web:
+        assert output("list", web.url, env=WITH_KEY).startswith(f"official 3.0 (MCP {version})")
+        done = arbormcp("call", web.url, "add", "a=1", "b=2", "label=5", env=WITH_KEY)
+        assert done.stdout == "'5' 3\u2028end\n"
+        assert "adding" in done.stderr
+        if old:
+            assert output("call", web.url, "greet", input="Ada\n", env=WITH_KEY) == "Hello, Ada\n"
+            web.child.logged("<session ended>")

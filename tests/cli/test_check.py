@@ -1,0 +1,90 @@
+"""`check` and `config`."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.cli.commands import EXAMPLES, arbormcp, complaint, output, write
+from tests.support import KEY, PATIENCE, SAMPLE
+
+
+def test_check_starts_nothing(tmp_path):
+    said = output("check", EXAMPLES / "notes.py", "--strict", cwd=tmp_path, env={"NOTES_DB": ""})
+    assert said == "notes 1.0.0: 3 tools, 1 resource, 1 prompt, 0 warnings.\n"
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_check_warns_of_what_hosts_refuse(tmp_path):
+    source = """
+        from arbormcp import Server
+        server = Server("x")
+        schema = {"type": "object", "properties": {"a b": {"type": "array"}, "c": True}, "anyOf": [{}]}
+
+        @server.tool(name="shop.find", input_schema=schema)
+        def find(**arguments) -> str: ...
+
+        for number in range(128):
+            server.tool(lambda: 1, name=f"t{number}", description="One.")
+    """
+    file = write(tmp_path / "x.py", source)
+    done = arbormcp("check", file)
+    assert (done.returncode, arbormcp("check", file, "--strict").returncode) == (0, 1)
+    expected = [
+        "this name",
+        "no description",
+        '"anyOf"',
+        "name 'a b'",
+        '"items"',
+        "true or false",
+        "128 tools",
+    ]
+    for words, line in zip(expected, done.stderr.splitlines(), strict=True):
+        assert line.startswith("warning: ") and words in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "words"),
+    [
+        ([], {"MCP_CALL_TIMEOUT": "soon"}, "MCP_CALL_TIMEOUT"),
+        ([], {"MCP_LOG_FORMAT": "xml"}, "MCP_LOG_FORMAT"),
+        (["--transport", "http"], {}, "MCP_API_KEY"),
+        (["--transport", "http", "--tls-certfile", "none.pem"], {"MCP_API_KEY": KEY}, "MCP_TLS_CERTFILE"),
+    ],
+)
+def test_check_finds_bad_settings(flags, env, words):
+    assert words in complaint("check", SAMPLE, *flags, env=env)
+
+
+def test_check_finds_a_bad_plugin_config_in_code(tmp_path):
+    source = """
+        import arbormcp
+        class Counted(arbormcp.Plugin):
+            schema = dict[str, int]
+        server = arbormcp.Server("x")
+        server.use(Counted(), {"size": "big"})
+    """
+    assert "size" in complaint("check", write(tmp_path / "x.py", source))
+
+
+@pytest.mark.parametrize("target", ["mine.py", "mine:server"])
+def test_the_host_entry_works_from_anywhere(tmp_path, target):
+    source = "import arbormcp, os\nprint('noise')\nserver = arbormcp.Server(os.environ['TITLE'])"
+    home = write(tmp_path / "my project" / "mine.py", source).parent
+    entry = json.loads(output("config", target, "--env", "TITLE=a=b", cwd=home))["mcpServers"]["a=b"]
+    done = subprocess.run(
+        [entry["command"], *entry["args"], "--announce"],
+        env={**os.environ, "PATH": "", **entry["env"]},
+        cwd=tmp_path,
+        input=b"",
+        capture_output=True,
+        timeout=PATIENCE,
+    )
+    assert json.loads(done.stdout)["name"] == "a=b"
+
+
+def test_the_entry_for_vscode():
+    layout = json.loads(output("config", "glossary.toml", "--vscode", "--name", "words", cwd=EXAMPLES))
+    entry = layout["servers"]["words"]
+    assert (entry["type"], entry["args"][-1]) == ("stdio", str(EXAMPLES.resolve() / "glossary.toml"))
