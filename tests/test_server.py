@@ -5,6 +5,7 @@ import functools
 import json
 import random
 import threading
+from typing import Annotated
 
 import anyio
 import pytest
@@ -24,6 +25,7 @@ from arbormcp import (
     ToolAnnotations,
     ToolError,
 )
+from arbormcp.content import Image
 from arbormcp.testing import Client
 from tests.servers.sample import server as sample
 from tests.support import call, legacy, notification, request
@@ -335,3 +337,59 @@ async def test_any_bytes_get_a_reply_or_nothing_and_never_an_incident(messages):
             if reply := await sample.handle(message):
                 assert json.loads(reply)["jsonrpc"] == "2.0"
                 assert b"incident" not in reply
+
+
+def test_what_another_framework_would_inject_is_never_left_to_the_model():
+    from mcp.server import mcpserver as sdk
+
+    def resolved(sure: Annotated[bool, sdk.Resolve(lambda: True)]): ...
+    def foreign(context: sdk.Context | None = None): ...
+    def bare(ctx): ...
+    def picture() -> sdk.Image: ...
+
+    for function, advice in [
+        (resolved, "Resolve is mcp's"),
+        (foreign, "arbormcp's Context"),
+        (bare, "ctx: Context"),
+        (picture, "arbormcp.content.Image"),
+    ]:
+        with pytest.raises(DefinitionError, match=advice):
+            Server("s").tool(function)
+
+
+async def test_a_format_in_place_of_a_mime_type_is_refused():
+    async with serving(lambda: Image(b"", "png")) as client:
+        assert "as image/png" in (await client.call_tool("it")).text
+
+
+async def test_large_requests_in_flight_are_bounded_together():
+    server, release, replies = Server("s"), anyio.Event(), []
+
+    @server.tool
+    async def hold() -> None:
+        await release.wait()
+
+    async def send():
+        replies.append(json.loads(await server.handle(message)))
+        release.set()
+
+    message = json.dumps(call("hold", meta={"padding": "x" * 4_000_000})).encode()
+    async with server.running():
+        async with anyio.create_task_group() as group:
+            for _ in range(140):
+                group.start_soon(send)
+        assert "512 MiB" in replies[0]["error"]["message"]
+        assert sum("result" in reply for reply in replies) >= 134
+        assert "result" in json.loads(await server.handle(message))
+
+
+async def test_an_infinite_time_is_a_very_long_one():
+    server = Server("s", limits=Limits(session_ttl=float("inf"), answer_timeout=float("inf")))
+
+    async def confirm(ctx: Context) -> str:
+        await ctx.elicit("Sure?")
+        return "done"
+
+    server.tool(confirm)
+    async with Client(server, answers=[{}]) as client:
+        assert (await client.call_tool("confirm")).text == "done"

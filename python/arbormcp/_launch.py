@@ -1,8 +1,15 @@
 """One run of a server: its engine, its supervisor and its transports, put together."""
 
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +17,7 @@ import anyio
 from msgspec import Struct
 
 from ._declare.home import Home
-from ._engine.engine import LAST_WORDS, Engine, Transport
+from ._engine.engine import Engine, Transport
 from ._engine.options import Options
 from ._engine.signing import random_id
 from ._engine.store import LocalStore, MissingStore, Store
@@ -19,10 +26,12 @@ from ._runtime.parts import Part, in_starting_order
 from ._runtime.signals import LastResort, stop_on_signals
 from ._runtime.supervisor import Supervisor
 from ._settings import Limits, boolean, setting, state_keys, store_url
-from ._threads import Threads, loop_caller
+from ._threads.job import loop_caller
+from ._threads.pool import Threads
 from ._toolkit.log_sink import flush
 from ._transport import pipes
 from ._transport.config import HTTPConfig
+from ._transport.prints import spooled_prints
 from ._transport.stdio import serve_stdio
 from .logging import add_secret, get_logger
 
@@ -104,7 +113,14 @@ class Launcher:
         engine = self.build_engine(plan.http.workers if plan.http else 1)
         transports: list[Transport] = []
         supervisor = self._supervisor(engine, transports)
-        with ExitStack() as stack:
+        call_soon = loop_caller()
+
+        def stop_from_outside() -> None:
+            call_soon(supervisor.stop)
+            if last_resort is not None:  # a handler may be blocking the loop
+                last_resort.arm(self._longest_shutdown(engine), 1)
+
+        with _cause_withheld(), ExitStack() as stack:
             if plan.http is not None:
                 transports.append(self._http_transport(plan.http, stack))
             if plan.stdio:
@@ -113,9 +129,9 @@ class Launcher:
                 transports.append(partial(serve_stdio, pipes.claim(), plan.announce, supervisor.stop))
             if last_resort is not None:
                 supervisor.on_stopped = lambda failure: last_resort.arm(WIND_UP, 1 if failure else 0)
-            stack.enter_context(stop_on_signals(supervisor.stop, own_process=last_resort is not None))
+            stack.enter_context(stop_on_signals(stop_from_outside, own_process=last_resort is not None))
             if self._parent is not None:
-                self._parent.obey(partial(loop_caller(), supervisor.stop), self._longest_shutdown(engine))
+                self._parent.obey(stop_from_outside)
             elif plan.http is not None:
                 self._warn_of_gaps(engine)
             async with self._supervised(engine, supervisor):
@@ -138,12 +154,8 @@ class Launcher:
                     return self._run_workers(plan.http)
         last_resort = LastResort()
         try:
-            anyio.run(self.serve, plan, last_resort, backend=backend, backend_options=options)
-        except Error as error:
-            if isinstance(error, StartupError) and error.__cause__ is not None:
-                log.error("Start-up failed", exc_info=error.__cause__)
-            # Python would print the cause without redacting it.
-            raise error from None
+            with spooled_prints() if plan.stdio else nullcontext():
+                anyio.run(self.serve, plan, last_resort, backend=backend, backend_options=options)
         finally:
             last_resort.disarm()
             flush(WIND_UP)
@@ -151,7 +163,13 @@ class Launcher:
     def http_app(self, config: HTTPConfig, *, loopback: bool) -> "App":
         from ._transport.app import App
 
-        return App(config, loopback=loopback, engine=self._engine_for_http, running=self.running)
+        @asynccontextmanager
+        async def running() -> AsyncIterator[None]:
+            with _cause_withheld():
+                async with self.running():
+                    yield
+
+        return App(config, loopback=loopback, engine=self._engine_for_http, running=running)
 
     def _run_workers(self, config: HTTPConfig) -> None:
         from ._transport.listener import listen, url
@@ -183,7 +201,7 @@ class Launcher:
     def _longest_shutdown(self, engine: Engine) -> float:
         """A plugin stops in two steps, its tasks and its hook, and the store is a part too."""
         steps = 2 * len(in_starting_order(self.home)) + 1
-        return engine.limits.grace_period + 4 * LAST_WORDS + steps * (engine.limits.cleanup_timeout + WIND_UP)
+        return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
         from ._transport.guards import is_loopback
@@ -222,7 +240,7 @@ class Launcher:
             *([Part("The store", connected)] if engine.hub.store.shared else []),
             *in_starting_order(self.home),
         ]
-        last = Part("The server", serving, engine.limits.grace_period + 4 * LAST_WORDS)
+        last = Part("The server", serving, engine.longest_stop)
         return Supervisor(parts, last, engine.threads, engine.limits)
 
     @asynccontextmanager
@@ -241,3 +259,14 @@ class Launcher:
         finally:
             engine.detach()
             self.busy, self.engine = False, None
+
+
+@contextmanager
+def _cause_withheld() -> Iterator[None]:
+    """Python and ASGI hosts would print an error's cause without redacting it, so it goes to the log."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(error, StartupError) and error.__cause__ is not None:
+            log.error("Start-up failed", exc_info=error.__cause__)
+        raise error from None

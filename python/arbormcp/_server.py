@@ -1,6 +1,7 @@
 """The `Server`: what is declared on it, and the ways to run it."""
 
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -23,12 +24,15 @@ from ._settings import Limits, choice, setting, transports
 from ._toolkit.log_sink import configure_default
 from ._transport import pipes
 from ._transport.config import HTTPConfig
+from .logging import get_logger
 
 if TYPE_CHECKING:
     from ._transport.app import App
 
 M = TypeVar("M", bound=Middleware)
 Resolver = Callable[[Any], Any]
+
+log = get_logger("arbormcp")
 
 
 class ServerOptions(TypedDict, total=False):
@@ -136,6 +140,8 @@ class Server(Decorators):
         `resolver` turns the class into an instance, at start-up or, with `per_request`, for each request.
         An instance that is a context manager is entered and exited; an object given ready-made is not.
         """
+        if issubclass(source if inspect.isclass(source) else type(source), Plugin):
+            raise DefinitionError("add() would run none of a plugin's hooks. Give an instance to use().")
         if not inspect.isclass(source):
             if resolver is not None or per_request:
                 raise DefinitionError("resolver= and per_request= go with a class, not with an instance.")
@@ -196,6 +202,10 @@ class Server(Decorators):
         if plan.stdio:
             pipes.claim()  # for good, so that nothing printed at exit reaches the client
         configure_default()
+        if plan.stdio and os.isatty(pipes.claim().source):
+            log.info("Serving %s on stdio; Ctrl-C stops it. To try it, see `arbormcp call --help`", self.name)
+        if plan.http is None and (host or port) and transport is None and "MCP_TRANSPORT" not in os.environ:
+            log.warning('host= and port= are unused on stdio. For HTTP, call run("http", ...)')
         self._launcher.run(plan, backend)
 
     async def serve(

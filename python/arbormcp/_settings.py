@@ -52,7 +52,7 @@ def integer(low: int, high: float = math.inf) -> Parser[int]:
 def seconds(value: Any) -> float:
     try:
         if float(value) > 0:
-            return float(value)
+            return min(float(value), 1e9)  # `inf` would overflow timers and whole numbers
     except (TypeError, ValueError):
         pass
     raise ValueError("a positive number of seconds")

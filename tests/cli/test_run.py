@@ -113,6 +113,9 @@ def test_help_and_version():
         (["run", "shapes.py:number"], 1, "gives 'int'"),
         (["run", "shapes.py:make_later"], 1, "plain `def`"),
         (["run", SAMPLE, "--transport", "http", "--host", "127.0.0.1"], 1, "MCP_API_KEY"),
+        (["run", SAMPLE, "--port", "9000"], 1, "need --transport http"),
+        (["check", "localhost:8080/mcp"], 1, "http://localhost:8080/mcp"),
+        (["call", SAMPLE, "add", "--a", "1"], 2, "name=value"),
         (["run", SAMPLE, "--reload"], 1, "--transport http"),
     ],
 )

@@ -1,13 +1,27 @@
 """The plugin lifecycle."""
 
+import asyncio
+import contextvars
 import threading
+import traceback
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import anyio
 import pytest
 
-from arbormcp import Context, DefinitionError, Error, Limits, Plugin, RPCError, Server, StartupError, tool
+from arbormcp import (
+    Context,
+    DefinitionError,
+    Error,
+    HTTPConfig,
+    Limits,
+    Plugin,
+    RPCError,
+    Server,
+    StartupError,
+    tool,
+)
 from arbormcp.retry import Backoff
 from arbormcp.testing import Client
 from tests.support import Child
@@ -305,6 +319,72 @@ def test_mistakes_in_a_plugin_are_caught_when_it_is_added():
         server.use(Recorder)
     with pytest.raises(DefinitionError, match=r"on_shutdown\(self\)"):
         with_plugin(on_shutdown=lambda self, ctx: None)
+    with pytest.raises(DefinitionError, match=r"use\(\)"):
+        server.add(Recorder("z", []))
+    with pytest.warns(UserWarning, match="on_stop is not a hook. Did you mean on_shutdown"):
+        with_plugin(on_stop=lambda self: None)
+    with pytest.warns(UserWarning, match=r"ctx.add\(self\)"):
+        with_plugin(find=tool(lambda self: None, name="find"))
+
+
+async def test_a_lifespan_that_is_cancelled_from_within_is_a_crash():
+    async def lifespan():
+        with anyio.CancelScope() as scope:
+            yield scope
+
+    server = Server("s", lifespan=lifespan)
+    with pytest.raises(Error, match="The lifespan crashed"):
+        async with server.running():
+            server._home.state.cancel()
+            await anyio.sleep_forever()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_task_that_awaits_a_cancelled_future_has_crashed(anyio_backend):
+    runs, restarted = [], anyio.Event()
+
+    async def job():
+        if runs:
+            return restarted.set()
+        runs.append(future := asyncio.Future())
+        future.cancel()
+        await future
+
+    async with with_plugin(
+        on_ready=lambda self, ctx: ctx.spawn(job, restart=Backoff(initial_delay=0.01))
+    ).running():
+        await restarted.wait()
+    assert len(runs) == 1
+
+
+async def test_a_task_spawned_in_a_call_has_none_of_its_context_variables():
+    caller, seen, done = contextvars.ContextVar("caller", default="nobody"), [], anyio.Event()
+
+    async def job():
+        seen.append(caller.get())
+        done.set()
+
+    def on_init(self, ctx):
+        @ctx.tool
+        async def start() -> None:
+            caller.set("ada")
+            ctx.spawn(job)
+
+    async with Client(with_plugin(on_init=on_init)) as client:
+        await client.call_tool("start")
+        await done.wait()
+    assert seen == ["nobody"]
+
+
+async def test_a_failure_under_serve_carries_no_secret_to_the_host():
+    def setup(self, ctx, config):
+        raise RuntimeError("password=" + "hunter2")
+
+    with pytest.raises(StartupError) as failure:
+        await with_plugin(setup=setup).serve(
+            "http", http=HTTPConfig(host="127.0.0.1", port=0, api_key="k" * 32)
+        )
+    assert "hunter2" not in "".join(traceback.format_exception(failure.value))
 
 
 SCRIPT = """

@@ -1,7 +1,10 @@
 """The server behind the process and HTTP tests. It reports what happens to it on stderr."""
 
+import asyncio
 import atexit
 import contextvars
+import logging
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -30,6 +33,7 @@ async def lifespan(server):
 
 
 server = Server("sample", "1.2.3", instructions="For tests.", lifespan=lifespan)
+own_handler = logging.StreamHandler()
 meeting = threading.Barrier(2)
 variable = contextvars.ContextVar("variable", default="unset")
 
@@ -135,6 +139,42 @@ async def chatter(records: int) -> str:
     for _ in range(records):
         get_logger("chatter").warning("word " * 200)
     return "logged"
+
+
+@server.tool
+async def babble(lines: int) -> str:
+    for _ in range(lines):
+        print("word " * 200)
+        own_handler.emit(logging.makeLogRecord({"msg": "word " * 200}))
+    return "printed"
+
+
+@server.tool
+async def freeze() -> None:
+    report("freeze began")
+    time.sleep(600)
+
+
+@server.tool
+async def derail(how: str) -> str:
+    if "cancel" in how:
+        asyncio.current_task().cancel()
+    if "leak" in how:
+        anyio.CancelScope().__enter__()
+    if "wait" in how:
+        await anyio.sleep(0.01)
+    return "done"
+
+
+@server.tool
+def fork() -> int:
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    child.start()
+    time.sleep(0.2)  # Python drops a signal that arrives during the fork
+    child.terminate()
+    child.join(20)
+    child.kill()
+    return child.exitcode
 
 
 @server.tool

@@ -138,7 +138,46 @@ def test_past_the_cap_calls_are_refused_and_cancellations_still_read(start):
 def test_calls_go_on_when_nobody_reads_stderr(start):
     with start(read_stderr=False) as child:
         assert text_of(child.ask(call("chatter", {"records": 1_000}))) == "logged"
+        assert text_of(child.ask(call("babble", {"lines": 5_000}))) == "printed"
         assert text_of(child.ask(call("add", {"a": 1, "b": 2}))) == "3"
+
+
+def test_nothing_printed_is_lost_when_stderr_is_read(child):
+    child.send(call("babble", {"lines": 5_000}))
+    child.rest()
+    assert child.stderr.count("word " * 200 + "\n") == 10_000
+
+
+@pytest.mark.parametrize(
+    ("backend", "how"),
+    [("asyncio", "cancel"), ("asyncio", "cancel wait")]
+    + [(backend, how) for backend in ("asyncio", "trio") for how in ("leak", "leak wait")],
+)
+def test_a_handler_that_derails_its_task_takes_no_other_call_with_it(start, how):
+    with start() as child:
+        child.send(call("sleep", {"seconds": 0.3}, id="other"), call("derail", {"how": how}))
+        reply = child.receive()
+        assert "incident" in text_of(reply) if how == "cancel wait" else text_of(reply) == "done"
+        assert child.receive()["id"] == "other"
+        for _ in range(2):
+            assert text_of(child.ask(call("sleep", {"seconds": 0.01}))) == "sleep"
+        assert (child.rest(), child.wait(), child.stderr.count("<cleanup>")) == ([], 0, 1)
+        assert "Incident" in child.stderr
+
+
+@posix_only
+def test_a_forked_child_can_be_terminated_and_the_server_lives(child):
+    assert text_of(child.ask(call("fork"))) == str(-signal.SIGTERM)
+    assert text_of(child.ask(call("add", {"a": 1, "b": 2}))) == "3"
+
+
+@posix_only
+def test_one_signal_ends_a_server_whose_loop_is_blocked(start):
+    with start({"MCP_GRACE_PERIOD": 0.1, "MCP_CLEANUP_TIMEOUT": 0.1}) as child:
+        child.send(call("freeze"))
+        child.logged("<freeze began>")
+        child.process.terminate()
+        assert child.wait() == 1
 
 
 def test_end_of_input_during_a_call(child):

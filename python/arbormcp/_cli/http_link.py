@@ -96,7 +96,9 @@ async def _refusal(response: httpx.Response) -> Error:
             text += f" {received['error']['message']}"
     if status == 401:
         return Error(f"{text} This command sends the value of MCP_API_KEY as the bearer token.")
-    return RPCError(status, text + " MCP is usually at the path /mcp." * (status in (404, 405)))
+    return RPCError(
+        status, text + " MCP is usually at the path /mcp." * (status in (404, 405) and "/mcp" not in text)
+    )
 
 
 async def _messages(response: httpx.Response) -> AsyncGenerator[Json, None]:

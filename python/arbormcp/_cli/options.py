@@ -54,7 +54,12 @@ class _Parser(ArgumentParser):
 def parse_command_line() -> Namespace:
     command, *rest = sys.argv[1:] or ["--help"]
     if command in _COMMANDS:
-        return _command_parser(command).parse_intermixed_args(rest)
+        parser = _command_parser(command)
+        options, unknown = parser.parse_known_intermixed_args(rest)
+        if unknown:
+            hint = ". A tool's arguments are written name=value" * (command == "call")
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return options
     commands = "".join(f"\n  {name:8}{summary}" for name, (summary, *_) in _COMMANDS.items())
     examples = "".join(f"\n  arbormcp {name} {example}" for name, (_, example, *_) in _COMMANDS.items())
     parser = _Parser(

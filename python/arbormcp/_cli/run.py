@@ -11,7 +11,10 @@ from .targets import load
 
 def main(options: Namespace) -> int:
     flags.export(options)
-    if "stdio" in setting("MCP_TRANSPORT", transports, frozenset(["stdio"])):
+    chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]))
+    if "http" not in chosen and flags.given(options).keys() & {"PORT", "MCP_HTTP_HOST"}:
+        raise StartupError("--host and --port need --transport http.")
+    if "stdio" in chosen:
         if options.reload:
             raise StartupError("--reload needs --transport http: a restart would cut off a stdio client.")
         pipes.claim()  # before the target can print

@@ -1,6 +1,7 @@
 """From a TARGET on the command line to a `Server`."""
 
 import inspect
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +37,8 @@ def _refuse_to_run(*args: object, **kwargs: object) -> None:
 def _load(target: str) -> Server:
     if is_url(target):
         raise StartupError("Only `call` and `list` take a URL. Give a file or a module.")
+    if re.match(r"[\w.-]+:\d+(/|$)", target):
+        raise StartupError(f"A URL needs its scheme, as in http://{target}.")
     if is_config(target):
         from .no_code import server_from
 

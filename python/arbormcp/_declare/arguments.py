@@ -20,6 +20,7 @@ from .shapes import ANY, Field, Reading, Record, Schema
 from .signatures import declaring, docstring_of, name_of, signature_of, underlying
 
 _INVALID = "Invalid arguments"
+_FOREIGN = ("mcp.server.", "fastmcp.", "uncalled_for.")  # the last has FastMCP's Depends
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
@@ -81,10 +82,13 @@ class Arguments:
                 self._takes_rest = True
             elif name not in bound:
                 with declaring(f"{where}, parameter '{name}'"):
+                    if name == "ctx" and parameter.annotation is parameter.empty:
+                        raise TypeError("it would be the model's to fill. Annotate it: `ctx: Context`.")
                     if not _is_injected(hint, hints):
                         default = (
                             msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
                         )
+                        _refuse_foreign(hint, default, hints)
                         yield hints.field(name, hint, default)
                     elif self.context_name:
                         raise TypeError(
@@ -200,6 +204,18 @@ def _is_injected(hint: Any, hints: Hints) -> bool:
     if cls in (Union, UnionType):
         return any(_is_injected(member, hints) for member in get_args(hint))
     return isinstance(cls, type) and issubclass(cls, Injected)
+
+
+def _refuse_foreign(hint: Any, default: Any, hints: Hints) -> None:
+    """What another framework would inject must not become an argument that the model supplies."""
+    hint, metadata = hints.peel(hint)
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    for cls in (*(get_origin(one) or one for one in members), *map(type, (default, *metadata))):
+        if isinstance(cls, type) and (cls.__module__ + ".").startswith(_FOREIGN):
+            raise TypeError(
+                f"{cls.__name__} is {cls.__module__.partition('.')[0]}'s, and is not supplied here. "
+                "Take arbormcp's Context, and use ctx.state or ctx.elicit."
+            )
 
 
 def _choices(schema: Schema) -> tuple[str, ...]:

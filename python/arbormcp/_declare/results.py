@@ -186,6 +186,8 @@ def _may_be_block(hint: Any) -> bool:
 
 @_remembered
 def _is_block(cls: Any) -> bool:
+    if cls.__name__ in ("Image", "Audio") and cls.__module__.startswith(("mcp.server.", "fastmcp.")):
+        raise TypeError(f'use arbormcp.content.{cls.__name__}(data, "{cls.__name__.lower()}/…") instead.')
     return issubclass(cls, _BLOCKS) or (
         cls.__name__ in _SDK_BLOCKS and cls.__module__.startswith(_SDK_MODULES)
     )
@@ -253,6 +255,8 @@ def block_to_wire(block: Any, revision: Revision) -> Wire:
             }
         case Image() | Audio():
             kind = "image" if isinstance(block, Image) else "audio"
+            if "/" not in _text(block.mime_type):
+                raise ResultError(f"{BAD_RESULT}: write the MIME type in full, as {kind}/{block.mime_type}.")
             wire = {"type": kind, "data": _base64(block.data), "mimeType": _text(block.mime_type)}
         case ResourceLink() if not revision.resource_links:
             lines = (f"{block.title or block.name}: {block.uri}", block.description)

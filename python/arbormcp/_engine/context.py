@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
@@ -15,7 +16,7 @@ from .._protocol.errors import Declined
 from .._protocol.messages import encodable, notification, present
 from .._protocol.params import DECLARATIONS, SEVERITY, Feature, LogLevel
 from .._protocol.principal import Principal
-from .._threads import block_on
+from .._threads.job import block_on, on_worker_thread
 from ..content import Message, Text
 from ..logging import redact
 from .call import Call
@@ -31,6 +32,7 @@ else:
     State = TypeVar("State")
 
 T = TypeVar("T")
+Question = TypeVar("Question", bound=Callable[..., Awaitable[Any]])
 
 # Progress is limited to this rate, after a burst.
 PROGRESS_INTERVAL = 0.02
@@ -67,6 +69,19 @@ class _Sampled(msgspec.Struct, rename="camel"):
 
 class _Roots(msgspec.Struct):
     roots: list[Root]
+
+
+def _never_skipped(ask: Question) -> Question:
+    """A plain handler that forgets `block_on` would act unconfirmed, so on its thread the call asks."""
+
+    async def known(answer: Any) -> Any:
+        return answer
+
+    @wraps(ask)
+    def asking(*args: Any, **kwargs: Any) -> Awaitable[Any]:
+        return known(block_on(ask(*args, **kwargs))) if on_worker_thread() else ask(*args, **kwargs)
+
+    return asking  # type: ignore[return-value]
 
 
 class Context(Injected, Generic[State]):
@@ -196,6 +211,7 @@ class Context(Injected, Generic[State]):
     ) -> dict[str, Any]: ...
     @overload
     async def elicit(self, message: str, schema: object, *, key: str | None = None) -> Any: ...
+    @_never_skipped
     async def elicit(self, message: str, schema: Any = None, *, key: str | None = None) -> Any:
         """Ask the user to fill in a form or, with no schema, to confirm. Raises `Declined`.
 
@@ -206,6 +222,7 @@ class Context(Injected, Generic[State]):
         params = {"message": encodable(message), "requestedSchema": form.schema(self._call.revision)}
         return self._ask("elicitation/create", params, key, lambda raw: form.parse(_accepted(raw)))
 
+    @_never_skipped
     async def elicit_url(self, message: str, url: str, *, key: str | None = None) -> None:
         """Ask the user to open a page, as secrets require. Returns on consent, which is not completion."""
         require(self._call, "elicitation.url")

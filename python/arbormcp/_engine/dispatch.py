@@ -4,34 +4,24 @@ from typing import Any
 
 import anyio
 import msgspec
-from msgspec.json import encode
 
 from .._native import BATCH, FAULT, NOTIFICATION, REQUEST
 from .._protocol import headers
 from .._protocol.ambient import current_call
 from .._protocol.errors import (
-    INTERNAL_ERROR,
     INVALID_PARAMS,
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
     UNSUPPORTED_VERSION,
-    ArgumentError,
-    Declined,
-    NotFound,
     RPCError,
-    ToolError,
 )
-from .._protocol.messages import failure, quoted, success, tool_failure
+from .._protocol.messages import quoted
 from .._protocol.params import NO_META, PREFIX, Cancelled, Params
 from .._protocol.revisions import NEWEST_LEGACY, REVISIONS, STATELESS
 from .call import Call
-from .features import Result
 from .inputs import Interim
-from .invoke import incident
+from .replies import refuse, reply, too_large
 from .routes import CUSTOM, UNKNOWN, Route
-
-# A handler may pass on an upstream's error, but 2026-07-28 forbids these codes.
-_WITHDRAWN_CODES = {-32002: INVALID_PARAMS, -32042: INTERNAL_ERROR}
 
 
 async def dispatch(call: Call) -> bytes | None:
@@ -93,58 +83,6 @@ def _envelope_params(call: Call) -> Params:
         raise RPCError(INVALID_PARAMS, f"Invalid params: {error}") from None
 
 
-def reply(call: Call, result: Result) -> bytes:
-    engine = call.engine
-    call.result = result
-    if isinstance(result, bytes):
-        if call.revision.stateless:
-            result = result[:-1] + engine.stamp
-    elif call.revision.stateless:
-        result = encode(
-            {"resultType": "complete", **result, "_meta": {**engine.meta, **result.get("_meta", {})}}
-        )
-    else:
-        result = encode(result)
-    if len(result) > engine.limits.max_result_bytes and call.method != "tasks/get":
-        return _too_large(call, len(result))
-    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (encode(call.id), result)
-
-
-def _too_large(call: Call, size: int) -> bytes:
-    limit = call.engine.limits.max_result_bytes
-    return give_up(
-        call,
-        f"The result is {size:,} bytes, past the limit of {limit:,} (MCP_MAX_RESULT_BYTES). "
-        "Ask for less, or have the server return it in pages (arbormcp.pagination).",
-    )
-
-
-def give_up(call: Call, text: str) -> bytes:
-    """Report a failure where the model can read it, if the method has such a place."""
-    if call.method != "tools/call":
-        return refuse(call, RPCError(INTERNAL_ERROR, text))
-    result = call.result = tool_failure(text)
-    return success(call.id, result[:-1] + call.engine.stamp if call.revision.stateless else result)
-
-
-def refuse(call: Call, error: Exception) -> bytes:
-    if isinstance(error, NotFound):
-        error = RPCError(call.revision.missing_resource, str(error) or "Resource not found.")
-    elif isinstance(error, ToolError | Declined):
-        error = RPCError(INVALID_PARAMS if isinstance(error, ArgumentError) else INTERNAL_ERROR, str(error))
-    elif not isinstance(error, RPCError):
-        return give_up(call, incident(call, error))
-    elif call.revision.stateless and error.code in _WITHDRAWN_CODES:
-        error = RPCError(_WITHDRAWN_CODES[error.code], error.message, error.data)
-    call.error = error
-    revision = call.peer.revision
-    id = call.id if call.kind in (REQUEST, FAULT) else None
-    try:
-        return failure(id, error, null_id=revision is not None and revision.null_id)
-    except (TypeError, ValueError, RecursionError) as unencodable:
-        return give_up(call, incident(call, unencodable))
-
-
 async def _other_frame(call: Call) -> bytes | None:
     engine, peer = call.engine, call.peer
     if call.kind == FAULT:
@@ -184,7 +122,7 @@ async def _batch(call: Call) -> bytes | None:
             answer = await engine.respond(member)
         size += len(answer or b"")
         replies[index] = (
-            _too_large(member, size) if answer and size > engine.limits.max_result_bytes else answer
+            too_large(member, size) if answer and size > engine.limits.max_result_bytes else answer
         )
 
     async with anyio.create_task_group() as members:

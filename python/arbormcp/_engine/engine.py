@@ -16,16 +16,18 @@ from .._declare.home import Home
 from .._native import REQUEST
 from .._protocol.errors import INTERNAL_ERROR, UNAVAILABLE, Refusal, RPCError
 from .._protocol.params import PREFIX
-from .._settings import Limits
-from .._threads import Threads, loop_caller
+from .._settings import MIB, Limits
+from .._threads.job import loop_caller
+from .._threads.pool import Threads
 from ..logging import get_logger
 from .call import Call
-from .dispatch import dispatch, give_up, refuse
-from .flight import Flight, Work
+from .dispatch import dispatch
+from .flight import MAX_HELD_BYTES, Flight, Work
 from .hub import Hub
 from .inputs import Rounds, ServerRequests
 from .listings import Listings
 from .options import Options
+from .replies import give_up, refuse
 from .routes import core_routes
 from .sessions import Sessions
 from .signing import Signer
@@ -62,6 +64,7 @@ class Engine:
         self.group: TaskGroup | None = None  # absent under a host that runs no lifespan
         self.draining = False
         self.deadline = math.inf  # the end of the grace period
+        self.longest_stop = limits.grace_period + 4 * LAST_WORDS  # of the serving scope
         self.flight = Flight()
         self.hub = Hub(store)
         self.hub.handlers["cancel"] = self.flight.cancel
@@ -119,6 +122,9 @@ class Engine:
         listeners = self.subscriptions.requests
         if len(self.flight.waiting) - listeners >= self.limits.max_in_flight:
             message = f"{self.limits.max_in_flight:,} calls are in flight (MCP_MAX_IN_FLIGHT). Retry shortly."
+            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
+        if self.flight.held > MAX_HELD_BYTES:
+            message = f"The calls in flight hold over {MAX_HELD_BYTES // MIB} MiB of requests. Retry shortly."
             raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
 
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:

@@ -8,7 +8,10 @@ from typing import Any
 
 import anyio
 
+from .._settings import MIB
 from .call import Call
+
+MAX_HELD_BYTES = 512 * MIB
 
 Work = Coroutine[Any, Any, bytes | None]
 
@@ -16,6 +19,7 @@ Work = Coroutine[Any, Any, bytes | None]
 class Flight:
     def __init__(self) -> None:
         self.waiting: set[Call] = set()
+        self.held = 0  # the bytes of their requests
         self._by_id: dict[tuple[str | None, int | str], Call] = {}
         self._emptied: anyio.Event | None = None
 
@@ -39,7 +43,7 @@ class Flight:
         call.scope = scope
         if call.timeout != math.inf:
             call.allow(call.timeout)
-        self.waiting.add(call)
+        self.enlist(call)
         if call.peer.key is not None:
             self._by_id[key] = call
         try:
@@ -60,8 +64,14 @@ class Flight:
             if call.task is None:  # a task is in flight until its outcome is saved
                 self.land(call)
 
+    def enlist(self, call: Call) -> None:
+        if call not in self.waiting:
+            self.waiting.add(call)
+            self.held += len(call.body)
+
     def land(self, call: Call) -> None:
-        self.waiting.discard(call)
+        self.waiting.remove(call)
+        self.held -= len(call.body)
         if self._emptied is not None and not self.waiting:
             self._emptied.set()
 

@@ -1,7 +1,6 @@
 """The only place that calls a handler."""
 
 import math
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,12 +8,15 @@ from typing import Any
 
 import anyio
 
-from .._declare.definitions import Binding, Definition
+from .._cancellation import being_cancelled
+from .._declare.definitions import Definition
 from .._protocol.errors import RATE_LIMITED, Declined, NotFound, Refusal, RPCError, ToolError
 from .._protocol.params import Params, Resumable
+from .._threads.managers import can_run_within, entered, run_within
 from ..logging import get_logger
 from .call import Call
 from .context import Context
+from .flight import MAX_HELD_BYTES
 from .inputs import Interim, Unwind, inputs_of
 from .signing import random_id
 
@@ -35,7 +37,12 @@ async def invoke(
     if definition.scopes:
         call.peer.authorize(definition)
     if call.task is None:
-        if engine.draining or len(engine.flight.waiting) >= engine.limits.max_in_flight:
+        flight = engine.flight
+        if (
+            engine.draining
+            or len(flight.waiting) >= engine.limits.max_in_flight
+            or flight.held > MAX_HELD_BYTES
+        ):
             engine.check_room()
         if engine.limits.calls_per_minute is not None:
             await _count_call(call, engine.limits.calls_per_minute)
@@ -85,29 +92,30 @@ def _through_middleware(call: Call, definition: Definition, arguments: dict[str,
     return proceed()
 
 
-async def _handle(call: Call, definition: Definition, context: Context, *instance: Any) -> Any:
-    binding = definition.binding
-    if binding is not None and not instance:
-        if binding.per_request:
-            async with _fresh_instance(call, binding) as fresh:
-                return await _handle(call, definition, context, fresh)
-        instance = (binding.instance,)
-    arguments = context.arguments
+async def _handle(call: Call, definition: Definition, context: Context) -> Any:
+    threads, binding, arguments = call.engine.threads, definition.binding, context.arguments
     if definition.arguments.context_name is not None:
         arguments = {**arguments, definition.arguments.context_name: context}
-    if definition.is_async:
-        return await definition.function(*instance, **arguments)
-    return await call.engine.threads.run(partial(definition.function, *instance, **arguments))
+    if binding is None:
+        handler = partial(definition.function, **arguments)
+    elif not binding.per_request:
+        handler = partial(definition.function, binding.instance, **arguments)
+    else:
+        instance = await (binding.resolve() if binding.is_async else threads.run(binding.resolve))
+        handler = partial(definition.function, instance, **arguments)
+        if not definition.is_async and can_run_within(threads, instance):
+            return await run_within(threads, instance, handler)
+        async with _entered_for(call, instance):
+            return await (handler() if definition.is_async else threads.run(handler))
+    return await (handler() if definition.is_async else threads.run(handler))
 
 
 @asynccontextmanager
-async def _fresh_instance(call: Call, binding: Binding) -> AsyncIterator[Any]:
-    threads = call.engine.threads
-    instance = await (binding.resolve() if binding.is_async else threads.run(binding.resolve))
+async def _entered_for(call: Call, instance: Any) -> AsyncIterator[None]:
     with anyio.CancelScope() as cleanup:
-        async with threads.entered(instance):
+        async with entered(call.engine.threads, instance, urgent=False):
             try:
-                yield instance
+                yield
             finally:
                 # Raising the shield of an outer scope, since a new one could cross the instance's own scopes.
                 cleanup.shield = True
@@ -122,7 +130,7 @@ def _sort_out(call: Call, error: BaseException) -> None:
     cancelled = anyio.get_cancelled_exc_class()
     if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in leaves):
         raise error
-    if _being_cancelled() and (cancellations := [leaf for leaf in leaves if isinstance(leaf, cancelled)]):
+    if being_cancelled() and (cancellations := [leaf for leaf in leaves if isinstance(leaf, cancelled)]):
         if not all(isinstance(leaf, (cancelled, Unwind, *_DELIBERATE)) for leaf in leaves):
             log.error("A handler failed while it was being cancelled", exc_info=error)
         raise cancellations[0]
@@ -148,14 +156,6 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
             yield from _leaves(inner)
     else:
         yield error
-
-
-def _being_cancelled() -> bool:
-    """On asyncio, awaiting someone else's cancelled task raises the same exception as being cancelled."""
-    asyncio = sys.modules.get("asyncio")
-    if asyncio is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
-        return True
-    return bool(asyncio.current_task().cancelling()) or anyio.current_effective_deadline() == -math.inf
 
 
 async def _fetch_answers(call: Call, params: Params) -> None:

@@ -15,6 +15,7 @@ from .._protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, UNAVAILABLE, Refu
 from .._protocol.messages import present
 from .call import Call, Peer
 from .inputs import Inputs, inputs_of, require
+from .replies import derailed
 from .signing import random_id
 from .store import FORMAT, read_record
 
@@ -111,7 +112,7 @@ class Tasks:
             await self._renew()
         await self._put(record)
         task = self._live[record.id] = Task(call, record)
-        self._engine.flight.waiting.add(task.call)  # now, so that a shutdown cannot miss it
+        self._engine.flight.enlist(task.call)  # now, so that a shutdown cannot miss it
         self._engine.spawn(self._run, task)
         if self._hub.store.shared and not self._renewing:
             self._renewing = True
@@ -162,9 +163,12 @@ class Tasks:
         record = task.record
         try:
             reply = None
-            with anyio.move_on_after(record.ttl):
-                if not (task.call.muted or task.call.interruption):
-                    reply = await self._engine.respond(task.call)
+            try:
+                with anyio.move_on_after(record.ttl):
+                    if not (task.call.muted or task.call.interruption):
+                        reply = await self._engine.respond(task.call)
+            except anyio.get_cancelled_exc_class() as error:
+                reply = derailed(task.call, error, reply)
             if record.status in _UNFINISHED:
                 outcome = msgspec.json.decode(reply or b"{}", type=dict[str, Raw])
                 if "result" in outcome:

@@ -75,4 +75,4 @@ class ResultError(ToolError):
 
 def missing_extra(feature: str, extra: str) -> str:
     """The message for a feature whose optional dependency is absent."""
-    return f"{feature} needs the '{extra}' extra. In the arbormcp checkout, run: pip install '.[{extra}]'"
+    return f"{feature} needs the '{extra}' extra. Install by path or git URL: pip install 'PATH[{extra}]'"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import anyio
 
+from .._cancellation import being_cancelled
 from ..logging import get_logger
 from ..retry import Backoff
 
@@ -27,7 +28,9 @@ async def keep_running(job: Job, on_crash: Callable[[str, BaseException], None])
         try:
             await job.run()
             return
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, anyio.get_cancelled_exc_class()) as error:
+            if not isinstance(error, Exception | SystemExit) and being_cancelled():
+                raise
             if anyio.current_time() - started > HEALTHY_AFTER:
                 retries = 0
             if job.restart is None or retries >= job.restart.max_retries:

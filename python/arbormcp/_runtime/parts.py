@@ -1,17 +1,27 @@
 """What a server starts and stops: lifespans, class instances and plugins."""
 
 import inspect
+import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 from .._declare.arguments import Typed
 from .._declare.builders import label
+from .._declare.decorators import marks
 from .._declare.definitions import Binding
 from .._declare.home import Home
 from .._protocol.errors import ArgumentError, DefinitionError, StartupError
-from .._threads import Threads
+from .._threads.managers import entered
+from .._threads.pool import Threads
 from .plugin import Plugin
+
+_MISTAKEN_HOOKS = {
+    "on_start": "on_ready",
+    "on_startup": "on_ready",
+    "on_stop": "on_shutdown",
+    "teardown": "on_shutdown",
+}
 
 
 class Part(NamedTuple):
@@ -52,7 +62,19 @@ def use(home: Home, plugin: Plugin, config: Any) -> Use:
         except TypeError:
             parameters = ", ".join(("self", "ctx", "config")[: count + 1])
             raise DefinitionError(f"Plugin {name!r}: write the hook as {hook}({parameters}).") from None
+    _warn_of_unused(name, type(plugin))
     return Use(name, plugin, config, home)
+
+
+def _warn_of_unused(name: str, cls: type[Plugin]) -> None:
+    def defines(hook: str) -> bool:
+        return getattr(cls, hook, None) is not getattr(Plugin, hook, None)
+
+    for mistaken, hook in _MISTAKEN_HOOKS.items():
+        if defines(mistaken) and not defines(hook):
+            warnings.warn(f"Plugin {name!r}: {mistaken} is not a hook. Did you mean {hook}?", stacklevel=4)
+    if not defines("on_init") and any(marks(one) for base in cls.__mro__ for one in vars(base).values()):
+        warnings.warn(f"Plugin {name!r}: to serve its methods, call ctx.add(self) in on_init.", stacklevel=4)
 
 
 def lifespan_part(home: Home, lifespan: Callable[..., Any], server: object) -> Part:
@@ -70,7 +92,7 @@ def lifespan_part(home: Home, lifespan: Callable[..., Any], server: object) -> P
         decorated = inspect.isasyncgenfunction(inspect.unwrap(lifespan))
         manager = lifespan(*arguments) if decorated else await threads.call(lifespan, *arguments)
         try:
-            async with threads.entered(manager) as home.state:
+            async with entered(threads, manager) as home.state:
                 yield
         finally:
             home.state = None
@@ -84,7 +106,7 @@ def instance_part(cls: type, binding: Binding) -> Part:
         instance = await threads.call(binding.resolve)
         if instance is None:
             raise DefinitionError("Its resolver returned None. Return an instance.")
-        async with threads.entered(instance):
+        async with entered(threads, instance):
             binding.instance = instance
             yield
 

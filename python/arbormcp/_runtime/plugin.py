@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextvars import copy_context
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from .._declare.definitions import Definition, is_async
 from .._declare.home import Home, Middleware
 from .._declare.services import definitions_of
 from .._protocol.errors import DefinitionError, Error
-from .._threads import loop_caller
+from .._threads.job import loop_caller
 from ..logging import Logger, get_logger
 from ..retry import Backoff
 from .background import Job
@@ -52,6 +53,7 @@ class PluginContext(Decorators):
         self._group: TaskGroup | None = None
         self._thread = threading.current_thread()
         self._call_soon = loop_caller()
+        self._context = copy_context()  # a task spawned during a call must not keep that call's variables
         self._definitions: list[Definition] = []
         self._middleware: list[Middleware] = []
 
@@ -103,7 +105,7 @@ class PluginContext(Decorators):
 
     def _start(self, job: Job) -> None:
         if self._group is not None:
-            self._group.start_soon(self._run, job, name=job.name)  # type: ignore[arg-type]
+            self._context.copy().run(self._group.start_soon, self._run, job, name=job.name)  # type: ignore[arg-type]
 
     def _declare(self, function: Function, mark: Mark) -> None:
         self._register(mark(function, None))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from .._threads import loop_caller
 from .._toolkit.log_sink import flush
 from ..logging import get_logger
 
@@ -16,7 +15,7 @@ log = get_logger("arbormcp")
 
 @contextmanager
 def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[None]:
-    """The first signal stops in order; the second exits at once.
+    """The first signal stops in order; the second exits at once. `stop` runs inside the signal handler.
 
     In someone else's process, only SIGTERM is taken, and only where it would otherwise kill.
     """
@@ -26,16 +25,18 @@ def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[
         numbers = [signal.SIGINT, signal.SIGTERM]
     else:
         numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
-    call_soon = loop_caller()
-    signalled = False
+    process, signalled = os.getpid(), False
 
     # A plain handler and not the loop's, so that the second signal works when the loop is blocked.
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal signalled
+        if os.getpid() != process:  # a forked child, such as one of a multiprocessing pool
+            signal.signal(number, previous[signal.Signals(number)])
+            return signal.raise_signal(number)
         if signalled:
             os._exit(128 + number)
         signalled = True
-        call_soon(stop)
+        stop()
 
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
@@ -49,16 +50,17 @@ class LastResort:
     """Ends the process if code that ignores cancellation holds it past a deadline."""
 
     def __init__(self) -> None:
-        self._timer: threading.Timer | None = None
+        self._timers: list[threading.Timer] = []
 
     def arm(self, seconds: float, status: int) -> None:
-        self._timer = threading.Timer(seconds, self._exit, [status])
-        self._timer.daemon = True
-        self._timer.start()
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._exit, [status])
+        timer.daemon = True
+        self._timers.append(timer)
+        timer.start()
 
     def disarm(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        for timer in self._timers:
+            timer.cancel()
 
     def _exit(self, status: int) -> None:
         log.error("Something ignores cancellation; exiting without it")

@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from .._protocol.errors import Error, StartupError
 from .._settings import Limits
-from .._threads import Threads
+from .._threads.pool import Threads
 from ..logging import get_logger, redact
 from .background import keep_running
 from .parts import Part, Use
@@ -58,6 +58,8 @@ class Holder:
                     self.entered = self._living.shield = True
                     self._settled.set()
                     await self._released.wait()
+            if self.entered and not self._released.is_set():
+                raise Error("A cancel scope or task group that it holds was cancelled.")
         except BaseException as error:
             if not self.entered:
                 self._error = error

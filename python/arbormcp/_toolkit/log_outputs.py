@@ -1,4 +1,4 @@
-"""Where log lines end up. These block, so only the sink's thread calls them."""
+"""Where log lines end up. These block, so only a spool's thread calls them."""
 
 import os
 import sys

@@ -2,15 +2,14 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeVar
 
 from .._protocol.errors import StartupError
 from .log_format import as_json, as_text
 from .log_outputs import RotatingFile, write_stderr
+from .spool import Spool
 
-MAX_QUEUED_BYTES = 8 * 1024 * 1024
 EXIT_FLUSH_SECONDS = 1.0
 
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "warn": 30, "error": 40, "critical": 50}
@@ -20,78 +19,31 @@ T = TypeVar("T")
 
 
 class Sink(logging.Handler):
-    """Formats in the caller's thread and writes from its own. What does not fit is dropped and counted."""
+    """Formats in the caller's thread and writes from another."""
 
     def __init__(
         self, render: Callable[[logging.LogRecord], str], write: Callable[[list[bytes]], None]
     ) -> None:
         super().__init__()
         self._render = render
-        self._write = write
-        self.start()
-
-    def start(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: list[bytes] = []
-        self._unwritten = 0  # bytes, counting the batch that is being written
-        self._dropped = 0
-        self._stuck = False
-        self._retired = False
-        threading.Thread(target=self._pump, name="arbormcp-log", daemon=True).start()
+        self.spool = Spool(
+            write, lambda count: self._notice("The log's output fell behind or failed", dropped=count)
+        )
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line = self._render(record).encode(errors="replace")
         except Exception as error:  # logging's own report would print the arguments unredacted
             line = self._notice(f"A record from {record.name} could not be logged: {type(error).__name__}")
-        with self._changed:
-            if self._unwritten + len(line) > MAX_QUEUED_BYTES:
-                self._dropped += 1
-            else:
-                self._enqueue(line)
-
-    def drain(self, timeout: float) -> None:
-        with self._changed:
-            self._stuck = not self._changed.wait_for(lambda: not self._unwritten, timeout)
+        self.spool.put(line)
 
     def flush(self) -> None:
-        """Called by logging at exit. An output that has already outlasted one wait gets no second."""
-        if not self._stuck:
-            self.drain(EXIT_FLUSH_SECONDS)
+        self.spool.drain(EXIT_FLUSH_SECONDS)
 
     def retire(self) -> None:
         # Not in close(): logging.config closes every handler, even those that it leaves installed.
         self.flush()
-        with self._changed:
-            self._retired = True
-            self._changed.notify_all()
-
-    def _enqueue(self, line: bytes) -> None:
-        self._queue.append(line)
-        self._unwritten += len(line)
-        self._changed.notify_all()
-
-    def _pump(self) -> None:
-        while batch := self._take():
-            try:
-                self._write(batch)
-                lost = 0
-            except OSError:  # a full disk or a closed pipe
-                lost = len(batch)
-            with self._changed:
-                self._unwritten -= sum(map(len, batch))
-                self._dropped += lost
-                self._stuck = False
-                if self._dropped and not lost:
-                    count, self._dropped = self._dropped, 0
-                    self._enqueue(self._notice("The log's output fell behind or failed", dropped=count))
-                self._changed.notify_all()
-
-    def _take(self) -> list[bytes]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._retired)
-            batch, self._queue = self._queue, []
-            return batch
+        self.spool.retire()
 
     def _notice(self, message: str, **fields: int) -> bytes:
         record = logging.LogRecord("arbormcp", logging.WARNING, "", 0, message, None, None)
@@ -160,7 +112,7 @@ def configure_default(
 def flush(timeout: float) -> None:
     """Block until every queued record is written, or for `timeout` seconds."""
     if _sink:
-        _sink.drain(timeout)
+        _sink.spool.drain(timeout)
 
 
 def _setting(name: str, given: str | None) -> tuple[str, str]:
@@ -180,7 +132,7 @@ def _choose(name: str, given: str | None, choices: Mapping[str, T], default: str
 
 def _restart_after_fork() -> None:
     if _sink:
-        _sink.start()
+        _sink.spool.start()
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,9 +7,8 @@ import anyio
 import msgspec
 
 from .._engine.engine import Engine
-from .._protocol.errors import Error, Refusal, StartupError
+from .._protocol.errors import Error, Refusal
 from .._protocol.principal import Principal
-from ..logging import get_logger
 from .config import HTTPConfig
 from .endpoint import Endpoint
 from .exchange import Disconnected, Exchange, Receive, Rejection, Scope, Send
@@ -19,8 +18,6 @@ from .guards import Guards
 PATH = "/mcp"
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 AUTH_TIMEOUT = 30.0
-
-log = get_logger("arbormcp")
 
 Lifecycle = Callable[[], AbstractAsyncContextManager[object]]
 
@@ -46,11 +43,9 @@ class App:
         try:
             async with self._running():
                 yield
-        except Error as error:
+        except Error:
             self._failed = True
-            if isinstance(error, StartupError) and error.__cause__ is not None:
-                log.error("Start-up failed", exc_info=error.__cause__)
-            raise error from None  # the host would print the cause without redacting it
+            raise
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

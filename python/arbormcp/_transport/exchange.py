@@ -149,7 +149,7 @@ class Exchange(Peer):
     async def _stream(self, data: bytes, *, last: bool = False) -> None:
         self._sending = self._sending or anyio.Lock(fast_acquire=True)
         async with self._sending:
-            if self._finished or self.departed:
+            if self._finished or (self.departed and not last):
                 return
             self._finished = last
             try:

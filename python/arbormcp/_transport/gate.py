@@ -12,7 +12,7 @@ from .._engine.signing import random_id
 from .._protocol.errors import Refusal, StartupError
 from .._protocol.principal import Principal
 from .._settings import setting
-from .._threads import Threads
+from .._threads.pool import Threads
 from .._toolkit.http_headers import secrets_in
 from .._toolkit.redaction import touch_secrets
 from ..auth import APIKey, OAuth
@@ -105,9 +105,9 @@ class Gate:
     def _refusal(self, authorization: list[bytes]) -> Rejection:
         hint = "Send the credentials that this server's operator gave you."
         if self.oauth is not None:
-            hint = f"Send 'Authorization: Bearer' with an access token from {self.oauth._issuer}."
+            hint = f"Send an access token from {self.oauth._issuer} in the Authorization header."
         elif self._keys:
-            hint = "Send 'Authorization: Bearer' with the server's key (MCP_API_KEY)."
+            hint = "Send the server's key (MCP_API_KEY) in the Authorization header, as a bearer token."
         if not authorization or authorization[0].lower() != b"bearer":
             return Rejection(401, f"Authentication is required. {hint}", self.challenge())
         if len(authorization) != 2 and self.oauth is not None:

@@ -151,7 +151,7 @@ async def _uvicorn(
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=int(min(engine.limits.grace_period, 1e9)) + 2,
+        timeout_graceful_shutdown=int(engine.limits.grace_period) + 2,
         ssl_certfile=config.certfile,
         ssl_keyfile=config.keyfile,
     )

@@ -30,7 +30,7 @@ class Outbox:
         try:
             sent = 0 if self.backlog or self.broken else self._pipes.write_now(data)
         except OSError:
-            return self.give_up()
+            return self.abandon()
         if sent < len(data) and not self.broken:
             self.backlog += memoryview(data)[sent:]
             self._filled.set()
@@ -46,7 +46,7 @@ class Outbox:
                 try:
                     sent = await self._pipes.write(self.backlog)
                 except OSError:
-                    return self.give_up()
+                    return self.abandon()
                 del self.backlog[:sent]
                 self.written += sent
                 if len(self.backlog) <= HIGH_WATER:
@@ -54,7 +54,7 @@ class Outbox:
                     self._shrunk = anyio.Event()
             self._filled = anyio.Event()
 
-    def give_up(self) -> None:
+    def abandon(self) -> None:
         self.broken = True
         self.backlog.clear()
         self._shrunk.set()

@@ -9,7 +9,7 @@ from functools import partial
 
 import anyio
 
-from .._threads import Threads
+from .._threads.pool import Threads
 
 READ_SIZE = 256 * 1024
 

@@ -13,9 +13,9 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from .._engine.call import Call, Peer
-from .._engine.dispatch import give_up
 from .._engine.engine import LAST_WORDS, Engine
 from .._engine.handshake import greeting
+from .._engine.replies import derailed, give_up
 from .._native import REQUEST, Framer
 from .._settings import MIB
 from .outbox import HIGH_WATER, Outbox
@@ -49,20 +49,24 @@ class Stdio(Peer):
         self._frames: deque[Frame] = deque()
         self._outbox = Outbox(pipes, self._client_gone)
         self._input_ended = False
+        self._ended = anyio.Event()
 
     async def serve(self, announce: bool) -> None:
         async with anyio.create_task_group() as self._group:
-            self._group.start_soon(self._outbox.pump)
-            if announce:
-                await self.send(greeting(self._engine, self))
-            self._hand_over()
-            await self._engine.stopping.wait()
-            self._group.start_soon(self._watch_output)
-            await self._engine.drained.wait()
-            with anyio.CancelScope(deadline=self._engine.deadline + LAST_WORDS):
-                self._outbox.flush()
-                await self._outbox.below(0)
-            self._group.cancel_scope.cancel()
+            try:
+                self._group.start_soon(self._outbox.pump)
+                if announce:
+                    await self.send(greeting(self._engine, self))
+                self._hand_over()
+                await self._engine.stopping.wait()
+                self._group.start_soon(self._watch_output)
+                await self._engine.drained.wait()
+                with anyio.CancelScope(deadline=self._engine.deadline + LAST_WORDS):
+                    self._outbox.flush()
+                    await self._outbox.below(0)
+            finally:
+                self._ended.set()
+                self._group.cancel_scope.cancel()
 
     async def send(self, message: bytes) -> None:
         await self._outbox.below()
@@ -77,26 +81,44 @@ class Stdio(Peer):
         engine, frames, outbox, hand_over = self._engine, self._frames, self._outbox, self._hand_over
         run, dispatch, messages = engine.flight.run, engine.dispatch, outbox.messages
         size, turn_ends = 0, monotonic() + TURN_SECONDS
-        with anyio.CancelScope() as scope:
-            while True:
-                if (
-                    not frames
-                    or size > TURN_BYTES
-                    or len(outbox.backlog) > HIGH_WATER
-                    or monotonic() > turn_ends
-                ):
-                    if not await self._next_turn():
-                        return
-                    size, turn_ends = 0, monotonic() + TURN_SECONDS
-                reply, call = None, Call(engine, self, frames.popleft())
-                reply = await run(call, dispatch(call), scope, hand_over)
-                if call.scope is not None:
-                    break
-                call.muted = True
-                if reply is not None:
-                    messages.append(reply)
-                    size += len(reply)
-        self._deliver(call, engine.conclude(call, reply))
+        call = reply = None
+        try:
+            with anyio.CancelScope() as scope:
+                while True:
+                    if (
+                        not frames
+                        or size > TURN_BYTES
+                        or len(outbox.backlog) > HIGH_WATER
+                        or monotonic() > turn_ends
+                    ):
+                        if not await self._next_turn():
+                            return
+                        size, turn_ends = 0, monotonic() + TURN_SECONDS
+                    reply, call = None, Call(engine, self, frames.popleft())
+                    reply = await run(call, dispatch(call), scope, hand_over)
+                    if call.scope is not None:
+                        break
+                    call.muted = True
+                    if reply is not None:
+                        messages.append(reply)
+                        size += len(reply)
+        except (RuntimeError, anyio.get_cancelled_exc_class()) as error:
+            if call is None:
+                raise
+            await self._retire(call, derailed(call, error, reply), leaked=isinstance(error, RuntimeError))
+        else:
+            assert call is not None
+            self._deliver(call, engine.conclude(call, reply))
+
+    async def _retire(self, call: Call, reply: bytes | None, *, leaked: bool) -> None:
+        """A task with a scope left open cannot end without failing its group, so it waits for the end."""
+        if call.scope is None:  # it has been answered, and this task still has the lead
+            self._hand_over()
+        else:
+            self._deliver(call, self._engine.conclude(call, reply))
+        if leaked:
+            with anyio.CancelScope(shield=True):
+                await self._ended.wait()
 
     async def _next_turn(self) -> bool:
         """Write, then wait for something to do. False when nothing more will come."""
@@ -133,12 +155,12 @@ class Stdio(Peer):
             if written != self._outbox.written or not hung_up(self._pipes.source):
                 written, since = self._outbox.written, monotonic()
             elif monotonic() - since > self._engine.limits.grace_period:
-                self._outbox.give_up()
+                self._outbox.abandon()
 
     async def _watch_output(self) -> None:
         while not hung_up(self._pipes.sink):
             await anyio.sleep(WATCH_INTERVAL)
-        self._outbox.give_up()
+        self._outbox.abandon()
 
     def _depart(self) -> None:
         self.departed = True

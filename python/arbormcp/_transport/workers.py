@@ -42,13 +42,11 @@ class Parent:
         with suppress(OSError):
             self._link.send(b".")
 
-    def obey(self, stop: Callable[[], None], patience: float) -> None:
+    def obey(self, stop: Callable[[], None]) -> None:
         def watch() -> None:  # a thread, so that a worker whose loop is blocked still ends
             with suppress(OSError):
                 self._link.recv(1)
             stop()
-            time.sleep(min(patience, 1e9))
-            os._exit(1)
 
         threading.Thread(target=watch, name="arbormcp parent link", daemon=True).start()
 
