@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -211,6 +212,19 @@ def test_large_bodies_are_refused_without_a_hang(web):
 def test_a_body_that_never_ends_times_out(web):
     with raw_post(web, ADD, {"Content-Length": 1000}, b"{") as connection:
         assert b" 408" in connection.recv(4096)[:20]
+
+
+def test_a_late_body_leaves_the_call_its_own_time_out(host):
+    def slowly(message):
+        time.sleep(0.1)
+        yield json.dumps(message).encode()
+
+    with serving_http(SAMPLE, env={**host, "MCP_BODY_TIMEOUT": 1, "MCP_CALL_TIMEOUT": 2}) as web:
+        for seconds, text in [(1.2, "sleep"), (60, "sleep timed out after 2 s")]:
+            message = call("sleep", {"seconds": seconds})
+            reply = web.post("/mcp", content=slowly(message), headers=headers_for(message))
+            assert text_of(reply.json()).startswith(text)
+            assert reply.headers["date"].endswith("GMT")
 
 
 def test_a_session_begun_on_one_process_works_on_another(web, public):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -101,6 +102,17 @@ def test_a_slow_call_blocks_no_other_and_can_be_cancelled(child):
     assert child.receive()["id"] == "quick"
     child.send(cancel("unknown"), cancel(None), cancel("slow"))
     child.logged("<sleep cancelled>")
+    assert child.rest() == []
+
+
+def test_waiting_and_quick_calls_in_any_mix_are_each_answered_once(child):
+    chance = random.Random(7)
+    waits = [wait for _ in range(60) for wait in [chance.random() < 0.5] * chance.randrange(1, 90)]
+    child.send(*(call("swap", {"value": str(id), "wait": wait}, id=id) for id, wait in enumerate(waits)))
+    replies = [child.receive() for _ in waits]
+    assert sorted((reply["id"], text_of(reply)) for reply in replies) == [
+        (id, f"unset {id}") for id in range(len(waits))
+    ]
     assert child.rest() == []
 
 

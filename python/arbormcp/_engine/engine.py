@@ -91,11 +91,11 @@ class Engine:
         for home in self.home.family():
             home.on_resource_updated = None
 
-    async def respond(self, call: Call, on_wait: Callable[[], object] | None = None) -> bytes | None:
+    async def respond(self, call: Call) -> bytes | None:
         """Serve one frame in the caller's task."""
         reply = None
         with anyio.CancelScope() as scope:
-            reply = await self.flight.run(call, self.dispatch(call), scope, on_wait)
+            reply = await self.flight.run(call, self.dispatch(call), scope)
         return self.conclude(call, reply)
 
     def conclude(self, call: Call, reply: bytes | None) -> bytes | None:

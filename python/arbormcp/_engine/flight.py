@@ -1,10 +1,11 @@
 """Runs calls apart from each other without paying for a task each, and knows which are still running."""
 
 import math
+import operator
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import copy_context
 from types import coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -13,6 +14,7 @@ from .call import Call
 
 MAX_HELD_BYTES = 512 * MIB
 
+T = TypeVar("T")
 Work = Coroutine[Any, Any, bytes | None]
 
 
@@ -49,15 +51,7 @@ class Flight:
         try:
             if on_wait is not None:
                 on_wait()
-            while True:
-                try:
-                    wakeup = yield signal
-                except BaseException as error:
-                    signal = step(work.throw, error)
-                else:
-                    signal = step(work.send, wakeup)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+            return (yield from _resume(work, signal, step))
         finally:
             if self._by_id.get(key) is call:
                 del self._by_id[key]
@@ -85,3 +79,31 @@ class Flight:
         while self.waiting:
             self._emptied = anyio.Event()
             await self._emptied.wait()
+
+
+@coroutine
+def timed(work: Coroutine[Any, Any, T], scope: anyio.CancelScope, seconds: float) -> Generator[Any, Any, T]:
+    """Await `work` under a deadline on `scope`. The timer is set only if `work` has to wait."""
+    try:
+        signal = work.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    scope.deadline = anyio.current_time() + seconds
+    try:
+        return (yield from _resume(work, signal, operator.call))
+    finally:
+        scope.deadline = math.inf
+
+
+def _resume(work: Coroutine[Any, Any, T], signal: Any, step: Callable[..., Any]) -> Generator[Any, Any, T]:
+    """Carry on with a coroutine that has yielded `signal`, as `await` would have."""
+    try:
+        while True:
+            try:
+                wakeup = yield signal
+            except BaseException as error:
+                signal = step(work.throw, error)
+            else:
+                signal = step(work.send, wakeup)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from .._engine.call import Call, Session
 from .._engine.engine import Engine
+from .._engine.flight import timed
 from .._native import REQUEST, parse
 from .._protocol import errors
 from .._protocol.errors import Refusal
@@ -42,16 +44,27 @@ class Endpoint:
 
     async def post(self, exchange: Exchange, spawn: Spawn | None) -> None:
         """`spawn` starts a task when the engine has no scope of its own."""
-        engine = self.engine
-        frame = parse(await self._read_body(exchange), engine.limits.max_body_bytes)
-        call = Call(engine, exchange, frame)
-        initializing = call.kind == REQUEST and call.method == "initialize"
-        self._place(exchange, resume=not initializing)
-        try:
-            reply = await engine.respond(call, partial(self._watch_later, exchange, call, spawn))
-        finally:
-            self._unwatched.pop(exchange, None)
-            call.muted = True
+        engine, limits = self.engine, self.engine.limits
+        call = reply = None
+        with anyio.CancelScope() as scope:  # one for both steps: a scope costs as much as a call
+            body = await timed(self._read_body(exchange), scope, limits.body_timeout)
+            if not scope.cancel_called:
+                call = Call(engine, exchange, parse(body, limits.max_body_bytes))
+                initializing = call.kind == REQUEST and call.method == "initialize"
+                self._place(exchange, resume=not initializing)
+                on_wait = partial(self._watch_later, exchange, call, spawn)
+                try:
+                    reply = await engine.flight.run(call, engine.dispatch(call), scope, on_wait)
+                except BaseException:
+                    call.muted = call.muted or not scope.cancel_called  # the host has given up on the request
+                    raise
+                finally:
+                    self._unwatched.pop(exchange, None)
+        if call is None:
+            raise Rejection(
+                408, f"The body did not arrive within {limits.body_timeout:g} s (MCP_BODY_TIMEOUT)."
+            )
+        reply = engine.conclude(call, reply)
 
         if call.error is not None:
             status = self._error_status(exchange, call, call.error)
@@ -60,6 +73,8 @@ class Endpoint:
             if initializing and self._sessions and exchange.session is not None:
                 token = engine.sessions.token(exchange.session, exchange.owner)
                 exchange.fields.append((b"mcp-session-id", token.encode()))
+        # Requests that came together are all computed before any is written, which keeps CPU caches warm.
+        await checkpoint()
         await exchange.finish(status, reply)
 
     async def get(self, exchange: Exchange) -> None:
@@ -108,25 +123,21 @@ class Endpoint:
         oversized = declared.isdigit() and int(declared) > limits.max_body_bytes
         chunks, size = [], 0
         try:
-            with anyio.move_on_after(limits.body_timeout):
-                while not oversized:
-                    chunk, ended = await exchange.next_chunk()
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._arriving += len(chunk)
-                    oversized = size > limits.max_body_bytes
-                    if ended and not oversized:
-                        return b"".join(chunks)
-                    if self._arriving > max(MAX_ARRIVING_BYTES, 2 * limits.max_body_bytes):
-                        raise Rejection(
-                            503, "Too many large requests are arriving at once.", (b"retry-after", b"1")
-                        )
-                raise Rejection(
-                    413, f"The body is larger than {limits.max_body_bytes:,} bytes (MCP_MAX_BODY_BYTES)."
-                )
+            while not oversized:
+                chunk, ended = await exchange.next_chunk()
+                chunks.append(chunk)
+                size += len(chunk)
+                self._arriving += len(chunk)
+                oversized = size > limits.max_body_bytes
+                if ended and not oversized:
+                    return b"".join(chunks)
+                if self._arriving > max(MAX_ARRIVING_BYTES, 2 * limits.max_body_bytes):
+                    raise Rejection(
+                        503, "Too many large requests are arriving at once.", (b"retry-after", b"1")
+                    )
         finally:
             self._arriving -= size
-        raise Rejection(408, f"The body did not arrive within {limits.body_timeout:g} s (MCP_BODY_TIMEOUT).")
+        raise Rejection(413, f"The body is larger than {limits.max_body_bytes:,} bytes (MCP_MAX_BODY_BYTES).")
 
     def _error_status(self, exchange: Exchange, call: Call, error: errors.RPCError) -> int:
         if isinstance(error, Refusal):

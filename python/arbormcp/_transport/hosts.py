@@ -4,10 +4,13 @@ import logging
 import socket
 import ssl
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
+from wsgiref.handlers import format_date_time
 
 import anyio
 from anyio.lowlevel import current_token
@@ -77,14 +80,13 @@ async def _hypercorn(
 
         def response_headers(self, protocol: str) -> Fields:
             closing = [(b"connection", b"close")] if engine.draining and protocol == "h11" else []
-            return super().response_headers(protocol) + closing
+            return [(b"date", _date(int(time.time()))), *closing]
 
     settings = Settings()
     settings.backlog = BACKLOG
     settings.errorlog = logging.getLogger("hypercorn.error")
     settings.errorlog.setLevel(logging.WARNING)
     settings.graceful_timeout = engine.limits.grace_period + 3 * LAST_WORDS
-    settings.include_server_header = False
     settings.keep_alive_max_requests = sys.maxsize  # on HTTP/2 the request past it would fail
     settings.keep_alive_timeout = IDLE_SECONDS
     if config.certfile is not None:
@@ -159,6 +161,11 @@ async def _uvicorn(
     if settings.ssl is not None:
         closing_promptly(settings.ssl)
     await Embedded(settings).serve([listener])
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> bytes:
+    return format_date_time(second).encode()
 
 
 def fast_loop(config: HTTPConfig) -> dict[str, Any]:

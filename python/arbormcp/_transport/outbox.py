@@ -9,6 +9,7 @@ from .pipes import Pipes
 
 # Past this much unread output, no more requests are read and notifications wait.
 HIGH_WATER = 1024 * 1024
+SMALL = 4096
 
 
 class Outbox:
@@ -21,6 +22,14 @@ class Outbox:
         self._on_broken = on_broken
         self._filled = anyio.Event()
         self._shrunk = anyio.Event()
+
+    def put(self, message: bytes, *, more_coming: bool) -> None:
+        """Small messages of the same round of the event loop share one write."""
+        self.messages.append(message)
+        if more_coming and len(message) < SMALL and not self.backlog:
+            self._filled.set()
+        else:
+            self.flush()
 
     def flush(self) -> None:
         if not self.messages:
@@ -42,6 +51,8 @@ class Outbox:
     async def pump(self) -> None:
         while True:
             await self._filled.wait()
+            self._filled = anyio.Event()
+            self.flush()
             while self.backlog:
                 try:
                     sent = await self._pipes.write(self.backlog)
@@ -52,7 +63,6 @@ class Outbox:
                 if len(self.backlog) <= HIGH_WATER:
                     self._shrunk.set()
                     self._shrunk = anyio.Event()
-            self._filled = anyio.Event()
 
     def abandon(self) -> None:
         self.broken = True

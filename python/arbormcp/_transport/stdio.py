@@ -29,6 +29,7 @@ TURN_SECONDS = 0.002
 TURN_BYTES = 256 * 1024
 # Calls already running go on finishing while the client is not reading. Past this, they get a short error.
 MAX_BACKLOG = 128 * MIB
+MAX_SUCCESSORS = 64
 WATCH_INTERVAL = 0.1
 
 
@@ -49,6 +50,9 @@ class Stdio(Peer):
         self._frames: deque[Frame] = deque()
         self._outbox = Outbox(pipes, self._client_gone)
         self._input_ended = False
+        self._led = False
+        self._successors = 0  # started, and yet to run
+        self._streak = 0  # successors in a row that were needed
         self._ended = anyio.Event()
 
     async def serve(self, announce: bool) -> None:
@@ -70,14 +74,24 @@ class Stdio(Peer):
 
     async def send(self, message: bytes) -> None:
         await self._outbox.below()
-        self._outbox.messages.append(message)
-        self._outbox.flush()
+        self._outbox.put(message, more_coming=False)
 
     def _hand_over(self) -> None:
+        """While call after call waits, more successors start together, so that their wake-ups are shared."""
         self._outbox.flush()
-        self._group.start_soon(self._lead)
+        self._led = False
+        if not self._successors:
+            self._successors = max(1, min(self._streak, len(self._frames), MAX_SUCCESSORS))
+            for _ in range(self._successors):
+                self._group.start_soon(self._lead)
 
     async def _lead(self) -> None:
+        self._successors -= 1
+        if self._led:
+            self._streak = 0
+            return
+        self._led = True
+        self._streak += 1
         engine, frames, outbox, hand_over = self._engine, self._frames, self._outbox, self._hand_over
         run, dispatch, messages = engine.flight.run, engine.dispatch, outbox.messages
         size, turn_ends = 0, monotonic() + TURN_SECONDS
@@ -143,8 +157,7 @@ class Stdio(Peer):
             reply = give_up(
                 call, f"The result was dropped: the client has over {MAX_BACKLOG // MIB} MiB unread."
             )
-        self._outbox.messages.append(reply)
-        self._outbox.flush()
+        self._outbox.put(reply, more_coming=bool(self._engine.flight.waiting))
 
     async def _wait_for_reader(self) -> None:
         """Not reading hides the end of input, so look for it: a client that closed and stalls has left."""
