@@ -53,6 +53,11 @@ def test_files_as_windows_saves_them(tmp_path, name, text, encoding, newline):
     assert read_config(tmp_path / name) == ("café", "0.0.0", [], [("a", ["x\ny", 1], None)])
 
 
+def test_stray_spaces_go_from_names_and_stay_in_items(tmp_path):
+    write(tmp_path / "s.json", '{"name": "a ", "lists": [{"id": " b ", "items": [" c "]}]}')
+    assert read_config(tmp_path / "s.json") == ("a", "0.0.0", [], [("b", [" c "], None)])
+
+
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_another_encoding_is_named(tmp_path, encoding):
     (tmp_path / "s.toml").write_text(TOML, encoding=encoding)

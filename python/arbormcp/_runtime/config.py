@@ -95,7 +95,7 @@ def _table(value: Any, where: str, required: list[str], **kinds: type) -> dict[s
     for key in required:
         if key not in value:
             raise ValueError(f"{_below(where, key)}: It is missing. Add it, as {_KINDS[kinds[key]]}.")
-    return value
+    return {key: item.strip() if isinstance(item, str) else item for key, item in value.items()}
 
 
 def _expanded(value: Any, where: str) -> Any:
