@@ -25,9 +25,9 @@ _WITHDRAWN_CODES = {-32002: INVALID_PARAMS, -32042: INTERNAL_ERROR}
 def reply(call: Call, result: Result) -> bytes:
     engine = call.engine
     call.result = result
+    end = b"}"
     if isinstance(result, bytes):
-        if call.revision.stateless:
-            result = result[:-1] + engine.stamp
+        end = engine.stamp if call.revision.stateless else end
     elif call.revision.stateless:
         result = encode(
             {"resultType": "complete", **result, "_meta": {**engine.meta, **result.get("_meta", {})}}
@@ -36,7 +36,8 @@ def reply(call: Call, result: Result) -> bytes:
         result = encode(result)
     if len(result) > engine.limits.max_result_bytes and call.method != "tasks/get":
         return too_large(call, len(result))
-    return success(call.id, result)
+    # In one step, since each copy of a large result costs as much as encoding it.
+    return b'{"jsonrpc":"2.0","id":%b,"result":%.*b%b}' % (encode(call.id), len(result) - 1, result, end)
 
 
 def too_large(call: Call, size: int) -> bytes:
