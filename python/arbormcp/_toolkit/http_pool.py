@@ -7,12 +7,29 @@ queueing. Using transports without an `AsyncClient` also leaves out its cookie j
 
 import ssl
 import zlib
+from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import anyio
 import httpx
 
-_ONE_CONNECTION = httpx.Limits(max_connections=1, max_keepalive_connections=1)
+
+class _OneConnection:
+    """Takes the place of a transport's pool, whose upkeep is a fifth of a request even with one member."""
+
+    def __init__(self, pool: Any) -> None:
+        self._connect = pool.create_connection
+        self._connection: Any = None
+
+    async def handle_async_request(self, request: Any) -> Any:
+        if self._connection is None or self._connection.is_closed() or self._connection.has_expired():
+            await self.aclose()
+            self._connection = self._connect(request.url.origin)
+        return await self._connection.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        if self._connection is not None:
+            await self._connection.aclose()
 
 
 class Pool:
@@ -53,7 +70,9 @@ class Pool:
                 await self._idle.pop().aclose()
 
     def _new_transport(self) -> httpx.AsyncHTTPTransport:
-        return httpx.AsyncHTTPTransport(self._tls, limits=_ONE_CONNECTION, proxy=self._proxy)
+        transport = httpx.AsyncHTTPTransport(self._tls, proxy=self._proxy)
+        transport._pool = _OneConnection(transport._pool)  # type: ignore[assignment]
+        return transport
 
     async def _read(self, response: httpx.Response, transport: httpx.AsyncHTTPTransport) -> bytes | None:
         received = bytearray()
