@@ -1,7 +1,6 @@
 """The ceiling: decode the request, call the tool, encode the reply that arbormcp gives. No checks."""
 
 import asyncio
-import gc
 import os
 import sys
 
@@ -58,7 +57,6 @@ async def app(scope, receive, send):
 
 
 def main():
-    gc.set_threshold(10_000)  # as arbormcp sets it
     if "PORT" not in os.environ:
         asyncio.run(stdio())
     elif os.environ.get("MCP_HTTP_SERVER") == "uvicorn":

@@ -1,6 +1,5 @@
 """One run of a server: its engine, its supervisor and its transports, put together."""
 
-import gc
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import (
@@ -42,8 +41,6 @@ if TYPE_CHECKING:
 
 # Once all cleanup has run or timed out, how long the event loop gets to wind up.
 WIND_UP = 1.0
-# With Python's default, the collector goes over the HTTP requests in flight again and again.
-GC_THRESHOLD = 10_000
 
 log = get_logger("arbormcp")
 
@@ -155,8 +152,6 @@ class Launcher:
                 self._parent = find_parent()
                 if self._parent is None:
                     return self._run_workers(plan.http)
-            if 0 < gc.get_threshold()[0] < GC_THRESHOLD:
-                gc.set_threshold(GC_THRESHOLD)
         last_resort = LastResort()
         try:
             with spooled_prints() if plan.stdio else nullcontext():

@@ -227,6 +227,18 @@ def test_a_late_body_leaves_the_call_its_own_time_out(host):
             assert reply.headers["date"].endswith("GMT")
 
 
+def test_a_connection_that_its_client_has_closed_is_closed_in_turn(web):
+    with socket.create_connection(("127.0.0.1", web.port), PATIENCE) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        answer = b""
+        while b"ok" not in answer:
+            answer += connection.recv(4096)
+        connection.shutdown(socket.SHUT_WR)
+        while chunk := connection.recv(4096):  # the idle time-out is longer than this socket's
+            answer += chunk
+    assert answer.startswith(b"HTTP/1.1 200")
+
+
 def test_a_session_begun_on_one_process_works_on_another(web, public):
     session = web.session("2025-06-18")
     reply = public.ask(legacy("tools/call", {"name": "add", "arguments": {"a": 1, "b": 2}}), session).json()

@@ -1,8 +1,9 @@
 """The state of one running server, and the scope that holds its requests."""
 
+import gc
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
@@ -161,12 +162,11 @@ class Engine:
             await self.flight.emptied()
         if self.flight.waiting:
             log.warning("Cancelling %d calls that outlasted the grace period", len(self.flight.waiting))
-            for call in tuple(self.flight.waiting):
-                if call.kind == REQUEST:
-                    call.cancel(
-                        RPCError(INTERNAL_ERROR, "The server shut down. The call may be partly done.")
-                    )
-            with anyio.move_on_after(LAST_WORDS):
+            farewell = RPCError(INTERNAL_ERROR, "The server shut down. The call may be partly done.")
+            with _collector_paused(), anyio.move_on_after(LAST_WORDS):
+                for call in tuple(self.flight.waiting):
+                    if call.kind == REQUEST:
+                        call.cancel(farewell)
                 await self.flight.emptied()
         self.drained.set()
 
@@ -181,3 +181,15 @@ class Engine:
         self._unannounced.discard(name)
         if not self.draining:
             self.spawn(self.subscriptions.announce, "changed", name)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Unwinding thousands of calls sets off full collections, which take longer than the unwinding."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

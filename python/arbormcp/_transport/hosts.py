@@ -118,6 +118,10 @@ async def _hypercorn(
     async with anyio.create_task_group() as group:
         if on_asyncio():
             from hypercorn.asyncio import serve
+
+            from .reaper import reap_closed_connections
+
+            group.start_soon(reap_closed_connections, settings)
         else:
             from hypercorn.trio import serve
 
