@@ -21,7 +21,7 @@ from ..logging import get_logger
 from .app import App
 from .config import HTTPConfig
 from .exchange import Fields, Receive, Scope, Send
-from .listener import BACKLOG, closing_promptly, sever, url
+from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
 
 # Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
 IDLE_SECONDS = 75
@@ -122,11 +122,13 @@ async def _hypercorn(
             from .reaper import reap_closed_connections
 
             group.start_soon(reap_closed_connections, settings)
+            listener = reading_modestly(listener)
         else:
             from hypercorn.trio import serve
 
             group.start_soon(stop_when_quiet, group.cancel_scope)
-        await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
+        with listener:
+            await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
         group.cancel_scope.cancel()
 
 

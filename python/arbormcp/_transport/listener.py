@@ -11,6 +11,7 @@ from .._protocol.errors import StartupError
 from .config import HTTPConfig
 
 BACKLOG = 2048
+READ_SIZE = 16 * 1024
 # A client that takes no data for this long is dropped. Only Linux can tell.
 STALLED_CLIENT_MS = 60_000
 
@@ -28,6 +29,20 @@ def listen(config: HTTPConfig) -> socket.socket:
     if sys.platform == "linux":
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_MS)
     return listener
+
+
+def reading_modestly(listener: socket.socket) -> socket.socket:
+    """Takes over the listener. asyncio allocates 256 KiB for every read, which fragments glibc's heap."""
+    return _ModestSocket(fileno=listener.detach())
+
+
+class _ModestSocket(socket.socket):
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        return reading_modestly(connection), address
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        return super().recv(min(size, READ_SIZE), flags)
 
 
 def url(config: HTTPConfig, listener: socket.socket) -> str:

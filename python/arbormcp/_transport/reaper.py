@@ -8,13 +8,16 @@ import asyncio
 
 import anyio
 
-INTERVAL = 0.5
+INTERVAL = 0.1
+# With many tasks the search is slow, and is spaced out to take this share of the time.
+MAX_SHARE = 0.02
 
 
 async def reap_closed_connections(config: object) -> None:
     while True:
-        await anyio.sleep(INTERVAL)
+        started = anyio.current_time()
         _end_idle_waits(config)
+        await anyio.sleep(max(INTERVAL, (anyio.current_time() - started) / MAX_SHARE))
 
 
 def _end_idle_waits(config: object) -> None:
