@@ -229,10 +229,14 @@ def test_a_late_body_leaves_the_call_its_own_time_out(host):
 
 def test_a_connection_that_its_client_has_closed_is_closed_in_turn(web):
     with socket.create_connection(("127.0.0.1", web.port), PATIENCE) as connection:
-        connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
         answer = b""
-        while b"ok" not in answer:
-            answer += connection.recv(4096)
+        for count in (1, 2):
+            connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            while answer.count(b'"ok"') < count:
+                chunk = connection.recv(4096)
+                assert chunk, "an open connection was closed"
+                answer += chunk
+            time.sleep(0.3)
         connection.shutdown(socket.SHUT_WR)
         while chunk := connection.recv(4096):  # the idle time-out is longer than this socket's
             answer += chunk

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
 from wsgiref.handlers import format_date_time
@@ -22,6 +22,7 @@ from .app import App
 from .config import HTTPConfig
 from .exchange import Fields, Receive, Scope, Send
 from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
+from .reaper import keep_reaping, reap_on_asyncio, reap_on_trio
 
 # Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
 IDLE_SECONDS = 75
@@ -119,13 +120,13 @@ async def _hypercorn(
         if on_asyncio():
             from hypercorn.asyncio import serve
 
-            from .reaper import reap_closed_connections
-
-            group.start_soon(reap_closed_connections, settings)
+            group.start_soon(keep_reaping, partial(reap_on_asyncio, settings))
             listener = reading_modestly(listener)
         else:
             from hypercorn.trio import serve
+            from trio.lowlevel import current_task
 
+            group.start_soon(keep_reaping, partial(reap_on_trio, current_task()))
             group.start_soon(stop_when_quiet, group.cancel_scope)
         with listener:
             await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")

@@ -1,10 +1,12 @@
-"""On asyncio, hypercorn keeps a connection that its client has closed until the idle time-out ends.
+"""hypercorn keeps a connection that its client has closed until the idle time-out ends.
 
-That would hold a descriptor for over a minute for each passing client. It offers no hook, so the idle
-waits are found among the loop's tasks. If a later hypercorn names them otherwise, nothing is found.
+That would hold a descriptor for over a minute for each passing client. It offers no hook, so its idle
+waits are found among the tasks and cancelled. If a later hypercorn names them otherwise, none is found.
 """
 
-import asyncio
+import gc
+from collections.abc import Callable
+from typing import Any
 
 import anyio
 
@@ -12,18 +14,38 @@ INTERVAL = 0.1
 # With many tasks the search is slow, and is spaced out to take this share of the time.
 MAX_SHARE = 0.02
 
+_IDLE_WAIT = "TCPServer._idle_timeout"
 
-async def reap_closed_connections(config: object) -> None:
+
+async def keep_reaping(reap: Callable[[], None]) -> None:
     while True:
         started = anyio.current_time()
-        _end_idle_waits(config)
+        reap()
         await anyio.sleep(max(INTERVAL, (anyio.current_time() - started) / MAX_SHARE))
 
 
-def _end_idle_waits(config: object) -> None:
+def reap_on_asyncio(config: object) -> None:
+    import asyncio
+
     for task in asyncio.all_tasks():
-        waiting = task.get_coro()
-        if getattr(waiting, "__qualname__", "") == "TCPServer._idle_timeout":
-            connection = waiting.cr_frame.f_locals["self"]  # type: ignore[union-attr]
+        waiting: Any = task.get_coro()
+        if getattr(waiting, "__qualname__", "") == _IDLE_WAIT:
+            connection = waiting.cr_frame.f_locals["self"]
             if connection.config is config and (connection.reader.at_eof() or connection.writer.is_closing()):
                 task.cancel()
+
+
+def reap_on_trio(task: Any) -> None:
+    """Below `task`, which is or holds hypercorn's."""
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            if not child.name.endswith(_IDLE_WAIT):
+                reap_on_trio(child)
+            elif _has_stopped_reading(task):
+                child.coro.cr_frame.f_locals["cancel_scope"].cancel()
+
+
+def _has_stopped_reading(task: Any) -> bool:
+    """All that is left of `TCPServer.run` is to leave its task group. A plain wrapper hides the coroutine."""
+    awaited = [getattr(run, "cr_await", None) for run in gc.get_referents(task.coro.cr_await)]
+    return any(getattr(step, "__name__", "") == "__aexit__" for step in awaited)
