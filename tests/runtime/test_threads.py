@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from arbormcp import Context, Declined, Server, tool
+from arbormcp._threads.pool import Threads
 from arbormcp.testing import Client
 from tests.support import PATIENCE
 
@@ -133,3 +134,11 @@ async def test_a_question_without_block_on_is_still_asked(ask):
     async with Client(server, answers=[Declined()]) as client:
         assert "declined" in (await client.call_tool("delete")).text
     assert not deleted
+
+
+async def test_a_late_job_still_gets_a_thread_after_closing():
+    threads = Threads(2)
+    assert await threads.run(lambda: 1) == 1
+    threads.close()
+    with anyio.fail_after(PATIENCE):
+        assert await threads.run(lambda: 2) == 2

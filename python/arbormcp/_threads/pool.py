@@ -41,8 +41,8 @@ class Threads:
             value = function()
         else:
             job = Job(function)
-            self.submit(job, urgent)
             try:
+                self.submit(job, urgent)
                 value = await job.result()
             finally:
                 if job.outcome is None:
@@ -55,6 +55,7 @@ class Threads:
         with self._lock:
             self._closed = True
             idle, self._idle = self._idle, {}
+            self._coming += len(idle)
         for thread, wake in idle.items():
             wake.release()
             thread.join()
