@@ -95,7 +95,7 @@ def test_http(compare, stack, available, era):
         RATE,
         loads,
         targets,
-        rounds=5 if modern else 3,
+        rounds=15 if modern else 3,
         seconds=1,
         chart=modern,
     )
@@ -111,7 +111,8 @@ def test_start(compare, stack, available):
     measures = {
         peer: partial(milliseconds, peer) for peer in available(["ours", "ours-trio", "bare", *PEERS])
     }
-    compare("Start to first reply", "ms", measures, [Target("ours", "official", at_most=1 / 6)], chart=True)
+    target = Target("ours", "official", at_most=1 / 6)
+    compare("Start to first reply", "ms", measures, [target], rounds=21, chart=True)
 
 
 def test_memory(compare, stack, available):
