@@ -17,7 +17,6 @@ from .targets import is_url
 from .terminal import note, one_line
 
 T = TypeVar("T")
-Incoming = Callable[[Json], Awaitable[None]]
 
 MAX_MESSAGE_BYTES = 256 * MIB
 TOO_LARGE = f"The server sent a message of over {MAX_MESSAGE_BYTES // MIB} MiB."

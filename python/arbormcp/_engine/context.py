@@ -32,7 +32,7 @@ else:
     State = TypeVar("State")
 
 T = TypeVar("T")
-Question = TypeVar("Question", bound=Callable[..., Awaitable[Any]])
+Ask = TypeVar("Ask", bound=Callable[..., Awaitable[Any]])
 
 # Progress is limited to this rate, after a burst.
 PROGRESS_INTERVAL = 0.02
@@ -71,7 +71,7 @@ class _Roots(msgspec.Struct):
     roots: list[Root]
 
 
-def _never_skipped(ask: Question) -> Question:
+def _never_skipped(ask: Ask) -> Ask:
     """A plain handler that forgets `block_on` would act unconfirmed, so on its thread the call asks."""
 
     async def known(answer: Any) -> Any:

@@ -16,7 +16,6 @@ from .._threads.managers import can_run_within, entered, run_within
 from ..logging import get_logger
 from .call import Call
 from .context import Context
-from .flight import MAX_HELD_BYTES
 from .inputs import Interim, Unwind, inputs_of
 from .signing import random_id
 
@@ -37,13 +36,7 @@ async def invoke(
     if definition.scopes:
         call.peer.authorize(definition)
     if call.task is None:
-        flight = engine.flight
-        if (
-            engine.draining
-            or len(flight.waiting) >= engine.limits.max_in_flight
-            or flight.held > MAX_HELD_BYTES
-        ):
-            engine.check_room()
+        engine.check_room()
         if engine.limits.calls_per_minute is not None:
             await _count_call(call, engine.limits.calls_per_minute)
         if isinstance(params, Resumable) and (params.request_state is not None or params.input_responses):

@@ -102,9 +102,9 @@ class Threads:
                 else:
                     self._stranded.discard(done)
                 surplus = self._started - len(self._stranded) > self.size
-                job = (
-                    self._pending.popitem(last=False)[0] if self._pending and not (surplus and done) else None
-                )
+                job = None
+                if self._pending and (done is None or not surplus):  # a summoned thread always takes one
+                    job = self._pending.popitem(last=False)[0]
                 if leaving := job is None and (surplus or self._closed):
                     self._started -= 1
                 elif job is None:
