@@ -17,12 +17,12 @@ PINNED = ROOT / "tests" / "public_api.txt"
 
 # Users hold these, though they never import them.
 RETURNED = {
-    "arbormcp._client": ["CallResult", "Contents", "PromptResult"],
+    "arbormcp._client.base": ["CallResult", "Contents", "PromptResult"],
     "arbormcp._declare.builders": ["PromptOptions", "ResourceOptions", "ToolOptions"],
     "arbormcp._declare.services": ["Description"],
-    "arbormcp._engine.context": ["Root", "Sample"],
-    "arbormcp._protocol.listings": ["PromptArgument", "PromptInfo", "ResourceInfo", "ToolInfo"],
-    "arbormcp._transport.app": ["App"],
+    "arbormcp._core.call.context": ["Root", "Sample"],
+    "arbormcp._wire.listings": ["PromptArgument", "PromptInfo", "ResourceInfo", "ToolInfo"],
+    "arbormcp._transport.asgi.app": ["App"],
 }
 BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext"}
 

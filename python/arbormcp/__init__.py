@@ -1,15 +1,15 @@
 """A fast, safe-by-default framework for MCP servers."""
 
-from ._declare.decorators import prompt, resource, tool
-from ._declare.services import describe, service
-from ._engine.context import Context
-from ._native import VERSION as _VERSION
-from ._protocol.errors import Declined, DefinitionError, Error, NotFound, RPCError, StartupError, ToolError
-from ._protocol.listings import ToolAnnotations
-from ._runtime.plugin import Plugin, PluginContext
-from ._server import Server
-from ._settings import Limits
-from ._transport.config import HTTPConfig
+from arbormcp._declare.decorators import prompt, resource, tool
+from arbormcp._declare.services import describe, service
+from arbormcp._core.call.context import Context
+from arbormcp._native import VERSION as _VERSION
+from arbormcp._wire.errors import Declined, DefinitionError, Error, NotFound, RPCError, StartupError, ToolError
+from arbormcp._wire.listings import ToolAnnotations
+from arbormcp._lifecycle.plugin import Plugin, PluginContext
+from arbormcp._server.server import Server
+from arbormcp._support.settings import Limits
+from arbormcp._transport.config import HTTPConfig
 
 __version__: str = _VERSION
 

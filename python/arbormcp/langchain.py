@@ -13,16 +13,16 @@ import anyio
 import msgspec
 from anyio.lowlevel import current_token
 
-from ._client import BaseClient, Json
-from ._declare.results import block_to_wire, encode
-from ._engine.call import Call, Peer
-from ._engine.engine import Engine
-from ._native import parse
-from ._protocol.errors import DefinitionError, Error, ResultError, RPCError, missing_extra
-from ._protocol.listings import ToolInfo
-from ._protocol.revisions import NEWEST
-from ._server import Server
-from .content import Audio, Image, Text
+from arbormcp._client.base import BaseClient, Json
+from arbormcp._declare.results import block_to_wire, encode
+from arbormcp._core.call.call import Call, Peer
+from arbormcp._core.engine.engine import Engine
+from arbormcp._native import parse
+from arbormcp._wire.errors import DefinitionError, Error, ResultError, RPCError, missing_extra
+from arbormcp._wire.listings import ToolInfo
+from arbormcp._wire.revisions import NEWEST
+from arbormcp._server.server import Server
+from arbormcp._wire.content import Audio, Image, Text
 
 try:
     from langchain_core.tools import StructuredTool, ToolException

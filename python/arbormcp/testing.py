@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from ._client import BaseClient, Json
-from ._declare.results import encode
-from ._engine.call import Call, Peer
-from ._engine.engine import Engine
-from ._engine.signing import random_id
-from ._native import parse
-from ._protocol.ambient import current_call
-from ._protocol.errors import Declined, Error
-from ._protocol.principal import Principal
-from ._protocol.revisions import NEWEST
-from ._server import Server
+from arbormcp._client.base import BaseClient, Json
+from arbormcp._declare.results import encode
+from arbormcp._core.call.call import Call, Peer
+from arbormcp._core.engine.engine import Engine
+from arbormcp._support.signing import random_id
+from arbormcp._native import parse
+from arbormcp._wire.ambient import current_call
+from arbormcp._wire.errors import Declined, Error
+from arbormcp._wire.principal import Principal
+from arbormcp._wire.revisions import NEWEST
+from arbormcp._server.server import Server
 
 __all__ = ["Client"]
 

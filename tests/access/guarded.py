@@ -6,7 +6,8 @@ from typing import Literal
 
 import anyio
 
-from arbormcp import Context, HTTPConfig, Plugin, Server, _oauth
+from arbormcp import Context, HTTPConfig, Plugin, Server
+from arbormcp._auth import oauth as _oauth
 from arbormcp.auth import APIKey, Principal
 
 server = Server("guarded", "1.0.0", cache_ttl=60, cache_scope="public")

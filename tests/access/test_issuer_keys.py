@@ -8,7 +8,8 @@ import anyio
 import jwt
 import pytest
 
-from arbormcp import RPCError, StartupError, _oauth
+from arbormcp import RPCError, StartupError
+from arbormcp._auth import oauth as _oauth
 from arbormcp.auth import OAuth
 from tests.access.issuer import AUDIENCE, KEYS, OPENID, bearer, public_key
 from tests.support import wait_until

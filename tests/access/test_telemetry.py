@@ -201,7 +201,7 @@ def test_stdio(backend):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
-    monkeypatch.delitem(sys.modules, "arbormcp._engine.telemetry", raising=False)
+    monkeypatch.delitem(sys.modules, "arbormcp._core.engine.telemetry", raising=False)
     monkeypatch.setenv("MCP_API_KEY", KEY)
     with pytest.raises(StartupError, match=r"\[otel\]"):
         Server("traced", telemetry=True).http_app()
@@ -211,5 +211,5 @@ def test_features_that_are_off_import_nothing():
     with serving_http("-X", "importtime", SAMPLE) as web:
         assert web.ask(call("add", {"a": 1, "b": 2})).status_code == 200
     imported = {line.rpartition("|")[2].strip() for line in web.child.stderr.splitlines()}
-    assert "arbormcp._transport.gate" in imported
+    assert "arbormcp._transport.asgi.gate" in imported
     assert not imported & {"jwt", "cryptography", "httpx", "opentelemetry", "coredis"}

@@ -7,7 +7,7 @@ import pytest
 
 from arbormcp import StartupError
 from arbormcp._cli.no_code import server_from
-from arbormcp._runtime.config import MAX_BYTES, read_config
+from arbormcp._cli.config_file import MAX_BYTES, read_config
 from arbormcp.logging import redact
 from arbormcp.testing import Client
 from tests.cli.commands import EXAMPLES, RUN, complaint, write

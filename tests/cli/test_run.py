@@ -72,7 +72,7 @@ def test_run_imports_only_what_stdio_needs(tmp_path):
     )
     loaded = set(arbormcp("run", write(tmp_path / "x.py", source)).stderr.split())
     assert "arbormcp._cli.run" in loaded
-    assert not loaded & {"httpx", "hypercorn", "trio", "tomllib", "importlib.metadata", "arbormcp._client"}
+    assert not loaded & {"httpx", "hypercorn", "trio", "tomllib", "importlib.metadata", "arbormcp._client.base"}
 
 
 def test_a_flag_beats_the_environment_and_the_code(tmp_path):

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from arbormcp._declare.arguments import Arguments
-from arbormcp._protocol.errors import ArgumentError
+from arbormcp._wire.errors import ArgumentError
 
 T = TypeVar("T")
 Json = Union[int, str, list["Json"], dict[str, "Json"]]  # noqa: UP007

@@ -16,7 +16,7 @@ from pydantic import Field
 from typing_extensions import TypeAliasType
 
 from arbormcp._declare.arguments import Arguments, Typed
-from arbormcp._protocol.errors import ArgumentError
+from arbormcp._wire.errors import ArgumentError
 from tests.declare.samples import (
     Address,
     Box,

@@ -8,9 +8,9 @@ import pydantic
 import pytest
 from msgspec import Meta
 
-from arbormcp._declare.forms import form_for
-from arbormcp._protocol.errors import ArgumentError, DefinitionError, RPCError
-from arbormcp._protocol.revisions import NEWEST, REVISIONS
+from arbormcp._schema.forms import form_for
+from arbormcp._wire.errors import ArgumentError, DefinitionError, RPCError
+from arbormcp._wire.revisions import NEWEST, REVISIONS
 from tests.declare.samples import Address, Box, Colour, Dog, Level, Movie, Query, Tree
 
 JUNE = REVISIONS["2025-06-18"]

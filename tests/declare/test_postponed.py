@@ -9,7 +9,7 @@ import pytest
 
 from arbormcp._declare.arguments import Arguments, Injected
 from arbormcp._declare.results import Output
-from arbormcp._protocol.revisions import NEWEST
+from arbormcp._wire.revisions import NEWEST
 from tests.declare.samples import Query, T, call
 
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ from arbormcp._declare.results import (
     prompt_result,
     resource_result,
 )
-from arbormcp._protocol.errors import DefinitionError, NotFound, ResultError
-from arbormcp._protocol.revisions import NEWEST, NEWEST_LEGACY, REVISIONS
+from arbormcp._wire.errors import DefinitionError, NotFound, ResultError
+from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, REVISIONS
 from arbormcp.content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
 from tests.declare.samples import Address, Cat, Colour, Movie, Person, Query, Tree, Upload, returning
 from tests.declare.test_arguments import VALID

@@ -15,7 +15,7 @@ from msgspec import Meta
 from pydantic import Field
 
 from arbormcp._declare.arguments import Arguments, Parameter
-from arbormcp._protocol.errors import ArgumentError, DefinitionError
+from arbormcp._wire.errors import ArgumentError, DefinitionError
 from tests.declare.samples import Address, Colour, Level, Query, Tree, call, refusal, taking
 from tests.declare.test_arguments import REFUSED, REPAIRED, VALID
 
@@ -381,7 +381,9 @@ def test_a_reference_to_a_file_is_not_followed(tmp_path):
 def test_ordinary_declarations_import_nothing_heavy():
     code = """
 import sys
-from arbormcp._declare import arguments, forms, results
+from arbormcp._declare import arguments
+from arbormcp._schema import forms
+from arbormcp._declare import results
 def add(a: int, b: list[str] | None = None) -> dict[str, int]: "Add."
 declared = arguments.Arguments(add)
 declared.schema, declared.summary, declared.decode(b'{"a":1}'), results.Output(add)

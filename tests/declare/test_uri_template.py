@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arbormcp._declare.uri_template import UriTemplate
-from arbormcp._protocol.errors import DefinitionError
+from arbormcp._wire.errors import DefinitionError
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from arbormcp._engine.hub import Hub
-from arbormcp._engine.redis import RedisStore
+from arbormcp._store.broadcasts import Hub
+from arbormcp._store.redis import RedisStore
 from tests.fleet.rig import SERVER, STATE_KEY, TASKS, about_task, accept, assert_needs_store, posix_only
 from tests.support import PATIENCE, Child, call, events, free_port, legacy, request, serving_http, text_of
 
@@ -92,7 +92,7 @@ async def test_names_and_databases_keep_servers_apart(redis):
 @posix_only
 @pytest.mark.anyio
 async def test_thousands_of_callers_and_a_frozen_store(redis, monkeypatch):
-    monkeypatch.setattr("arbormcp._engine.redis.TIMEOUT", PATIENCE)
+    monkeypatch.setattr("arbormcp._store.redis.TIMEOUT", PATIENCE)
     store, outcomes = RedisStore(redis.url, "crowd"), []
 
     async def count():
@@ -111,7 +111,7 @@ async def test_thousands_of_callers_and_a_frozen_store(redis, monkeypatch):
     async with connected(store):
         assert await crowd() == list(range(1, 2_001))
         assert "connected_clients:3" in redis.command("INFO", "clients").split()
-        monkeypatch.setattr("arbormcp._engine.redis.TIMEOUT", 0.5)
+        monkeypatch.setattr("arbormcp._store.redis.TIMEOUT", 0.5)
         redis.process.send_signal(signal.SIGSTOP)
         assert await crowd() == [503] * 2_000
         redis.process.send_signal(signal.SIGCONT)

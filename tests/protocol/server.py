@@ -10,7 +10,7 @@ import anyio
 from msgspec import Meta
 
 from arbormcp import Context, RPCError, Server, ToolAnnotations
-from arbormcp._transport import exchange
+from arbormcp._transport.asgi import exchange
 from arbormcp.content import Audio, ResourceLink, ToolResult
 
 ICON = "https://example.com/icon.png"

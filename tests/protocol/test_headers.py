@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arbormcp._protocol.headers import check_parameters, wrap
+from arbormcp._wire.headers import check_parameters, wrap
 from tests.protocol.wire import code_of, old_call
 from tests.support import call, headers_for, request, text_of
 

@@ -3,7 +3,7 @@
 import pytest
 
 from arbormcp import Context, Limits, RPCError
-from arbormcp._engine import listings
+from arbormcp._core.methods import listings
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.protocol.server import Tone, build

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from arbormcp import RPCError
-from arbormcp._engine import subscriptions
+from arbormcp._core.methods import subscriptions
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.conformance.test_python_client import connect

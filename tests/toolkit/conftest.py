@@ -1,6 +1,6 @@
 import pytest
 
-from arbormcp._toolkit import redaction
+from arbormcp._log import redaction
 from tests.toolkit.upstream import Upstream
 
 

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from opentelemetry import trace
 
-from arbormcp._protocol.errors import ToolError
+from arbormcp._wire.errors import ToolError
 from arbormcp.http import Client, UpstreamError
 from arbormcp.logging import redact
 from arbormcp.retry import Backoff

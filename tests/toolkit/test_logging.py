@@ -15,7 +15,7 @@ from arbormcp.logging import get_logger
 PRELUDE = """
 import logging, os, sys
 from arbormcp.logging import *
-from arbormcp._toolkit.log_sink import configure_default, flush
+from arbormcp._log.sink import configure_default, flush
 log = get_logger("shop")
 """
 
@@ -51,7 +51,7 @@ def test_json_carries_the_call_and_any_field():
     first, second, third, fourth = records(
         run("""
         from types import SimpleNamespace
-        from arbormcp._protocol.ambient import current_call
+        from arbormcp._wire.ambient import current_call
         configure(format="json")
         log.info("odd", keys={(1, 2): 3})
         log.info("\\ud800 %d", "token=s3", big="x" * 200_000)

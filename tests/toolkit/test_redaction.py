@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arbormcp import _native
-from arbormcp._toolkit import redaction
+from arbormcp._log import redaction
 from arbormcp.logging import add_secret, add_secret_key, redact
 from tests.toolkit import reference
 from tests.toolkit.reference import MASK

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arbormcp._toolkit.failures import parse_retry_after
+from arbormcp._support.failures import parse_retry_after
 from arbormcp.retry import Attempt, Backoff, is_retryable, retry
 from tests.toolkit import reference
 

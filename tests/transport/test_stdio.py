@@ -314,7 +314,7 @@ def test_a_stdio_server_imports_only_what_it_uses(backend, tmp_path):
     }
     unused |= {
         "opentelemetry",
-        "arbormcp._transport.app",
+        "arbormcp._transport.asgi.app",
         "trio" if backend == "asyncio" else "anyio._backends._asyncio",
     }
     if backend == "asyncio":  # trio loads this itself

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from io import TextIOWrapper
 
-from .._protocol.errors import Error
+from arbormcp._wire.errors import Error
 from .options import UsageError, parse_command_line
 
 

@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 
-from .._client import Json
+from arbormcp._client.base import Json
 from .options import UsageError
 from .session import Session, with_session
 from .terminal import harmless, print_json

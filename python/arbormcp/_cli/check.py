@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
-from .._declare.builders import PORTABLE_NAME
-from .._declare.definitions import Tool
-from .._runtime.parts import Use, in_starting_order
-from .._server import Server, _plan
-from .._settings import setting
+from arbormcp._declare.builders import PORTABLE_NAME
+from arbormcp._declare.definitions import Tool
+from arbormcp._lifecycle.parts import Use, in_starting_order
+from arbormcp._server.server import Server, _plan
+from arbormcp._support.settings import setting
 from . import flags
 from .targets import load
 from .terminal import note, one_line
@@ -59,8 +59,8 @@ def _check_settings(server: Server) -> None:
     http = _plan(None, None, None, None, False).http
     server._launcher.build_engine(http.workers if http else 1)
     if http is not None:
-        from .._transport.hosts import check_host
-        from .._transport.listener import _check_tls
+        from arbormcp._transport.hosts.hosts import check_host
+        from arbormcp._transport.hosts.listener import _check_tls
 
         check_host(http, asyncio=chosen["MCP_BACKEND"] == "asyncio")
         _check_tls(http)

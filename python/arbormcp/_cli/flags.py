@@ -7,9 +7,9 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from .._server import Server
-from .._settings import Limits, Parser, boolean, choice, transports
-from .._transport.config import HTTPConfig
+from arbormcp._server.server import Server
+from arbormcp._support.settings import Limits, Parser, boolean, choice, transports
+from arbormcp._transport.config import HTTPConfig
 
 # Flags are named after their variables, but for these.
 _NAMES = {"MCP_HTTP_HOST": "--host"}

@@ -7,12 +7,12 @@ import anyio
 import httpx
 import msgspec
 
-from .._client import Json
-from .._declare.arguments import _headers as mirrored_arguments
-from .._protocol.errors import Error, RPCError
-from .._protocol.headers import wrap
-from .._settings import setting
-from ..logging import add_secret
+from arbormcp._client.base import Json
+from arbormcp._declare.arguments import _headers as mirrored_arguments
+from arbormcp._wire.errors import Error, RPCError
+from arbormcp._wire.headers import wrap
+from arbormcp._support.settings import setting
+from arbormcp._log.logger import add_secret
 from .options import UsageError
 from .session import MAX_MESSAGE_BYTES, TOO_LARGE, Session
 

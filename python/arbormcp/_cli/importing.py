@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._protocol.errors import Error, StartupError
+from arbormcp._wire.errors import Error, StartupError
 
 
 def split_reference(reference: str) -> tuple[str, str]:

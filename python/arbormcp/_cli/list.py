@@ -4,9 +4,9 @@ import shutil
 import sys
 from argparse import Namespace
 
-from .._client import Json
-from .._protocol.errors import METHOD_NOT_FOUND, RPCError
-from .._protocol.params import PREFIX
+from arbormcp._client.base import Json
+from arbormcp._wire.errors import METHOD_NOT_FOUND, RPCError
+from arbormcp._wire.params import PREFIX
 from .session import Session, with_session
 from .terminal import one_line, print_json
 

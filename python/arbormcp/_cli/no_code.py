@@ -4,11 +4,11 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from .._declare.builders import build_list
-from .._protocol.errors import Error, StartupError
-from .._runtime.config import ListEntry, read_config
-from .._runtime.plugin import Plugin, PluginContext
-from .._server import Server
+from arbormcp._declare.builders import build_list
+from arbormcp._wire.errors import Error, StartupError
+from .config_file import ListEntry, read_config
+from arbormcp._lifecycle.plugin import Plugin, PluginContext
+from arbormcp._server.server import Server
 from .importing import attribute, blamed, import_source, is_file, split_reference
 
 ENTRY_POINTS = "arbormcp.plugins"

@@ -4,9 +4,9 @@ import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import NoReturn
 
-from .._native import VERSION
-from .._protocol.errors import Error
-from .._settings import seconds
+from arbormcp._native import VERSION
+from arbormcp._wire.errors import Error
+from arbormcp._support.settings import seconds
 from .flags import add_flags
 
 _LOCAL = "file.py, file.py:name, module:name, or a .toml or .json config file"

@@ -4,9 +4,9 @@ import signal
 import sys
 from typing import Any
 
-from .._client import Json
-from .._declare.forms import form_for
-from .._protocol.errors import ArgumentError
+from arbormcp._client.base import Json
+from arbormcp._schema.forms import form_for
+from arbormcp._wire.errors import ArgumentError
 from .terminal import note, one_line
 from .values import interpret
 

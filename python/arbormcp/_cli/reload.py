@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .._protocol.errors import StartupError
+from arbormcp._wire.errors import StartupError
 from .importing import is_file, split_reference
 from .stdio_link import RUN
 from .targets import is_config

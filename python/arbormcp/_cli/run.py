@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from .._protocol.errors import StartupError
-from .._settings import setting, transports
-from .._transport import pipes
+from arbormcp._wire.errors import StartupError
+from arbormcp._support.settings import setting, transports
+from arbormcp._transport.stdio import pipes
 from . import flags
 from .targets import load
 

@@ -8,10 +8,10 @@ from typing import Protocol, TypeVar
 
 import anyio
 
-from .._client import BaseClient, Json
-from .._protocol.errors import Error, RPCError
-from .._protocol.revisions import NEWEST, NEWEST_LEGACY, Revision
-from .._settings import MIB
+from arbormcp._client.base import BaseClient, Json
+from arbormcp._wire.errors import Error, RPCError
+from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
+from arbormcp._support.settings import MIB
 from .questions import answer
 from .targets import is_url
 from .terminal import note, one_line

@@ -10,8 +10,8 @@ import msgspec
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from .._client import Json
-from .._protocol.errors import Error
+from arbormcp._client.base import Json
+from arbormcp._wire.errors import Error
 from .session import MAX_MESSAGE_BYTES, TOO_LARGE, Session
 from .terminal import note
 

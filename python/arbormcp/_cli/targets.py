@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from .._declare.services import _IDENTITY
-from .._protocol.errors import StartupError
-from .._server import Server
+from arbormcp._declare.services import _IDENTITY
+from arbormcp._wire.errors import StartupError
+from arbormcp._server.server import Server
 from .importing import attribute, blamed, import_source, split_reference
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from ..logging import redact
+from arbormcp._log.logger import redact
 
 # C0 and C1 controls but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -10,14 +10,14 @@ from typing import Any, Union, get_args, get_origin
 
 import msgspec
 
-from .._protocol.errors import ArgumentError, DefinitionError
-from . import docstrings
-from .encoding import encode, parse
-from .faults import Faults
-from .handwritten import HandWritten
-from .hints import Hints
-from .shapes import ANY, Field, Reading, Record, Schema
-from .signatures import declaring, docstring_of, name_of, signature_of, underlying
+from arbormcp._wire.errors import ArgumentError, DefinitionError
+from arbormcp._schema import docstrings
+from arbormcp._schema.encoding import encode, parse
+from arbormcp._schema.faults import Faults
+from arbormcp._schema.handwritten import HandWritten
+from arbormcp._schema.hints import Hints
+from arbormcp._schema.shapes import ANY, Field, Reading, Record, Schema
+from arbormcp._schema.signatures import declaring, docstring_of, name_of, signature_of, underlying
 
 _INVALID = "Invalid arguments"
 _FOREIGN = ("mcp.server.", "fastmcp.", "uncalled_for.")  # the last has FastMCP's Depends

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from .._protocol.errors import DefinitionError, ResultError
-from .._protocol.listings import ToolAnnotations
-from .._protocol.principal import scope_set
+from arbormcp._wire.errors import DefinitionError, ResultError
+from arbormcp._wire.listings import ToolAnnotations
+from arbormcp._wire.principal import scope_set
 from .arguments import Arguments
 from .definitions import (
     Binding,

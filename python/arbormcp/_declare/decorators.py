@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from .._protocol.errors import DefinitionError
+from arbormcp._wire.errors import DefinitionError
 from .builders import (
     Function,
     PromptOptions,

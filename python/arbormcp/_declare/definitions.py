@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
-from .._protocol.listings import Info, PromptArgument, PromptInfo, ResourceInfo, ToolAnnotations, ToolInfo
-from .._protocol.revisions import Revision
+from arbormcp._wire.listings import Info, PromptArgument, PromptInfo, ResourceInfo, ToolAnnotations, ToolInfo
+from arbormcp._wire.revisions import Revision
 from .arguments import Arguments
 from .results import Output
 from .uri_template import UriTemplate

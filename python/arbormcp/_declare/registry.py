@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._protocol.errors import DefinitionError
+from arbormcp._wire.errors import DefinitionError
 from .builders import label
 from .definitions import Definition, Kind, Prompt, Resource, Template, Tool
 

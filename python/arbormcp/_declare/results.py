@@ -10,16 +10,16 @@ from typing import Any, Never, NoReturn, Union, cast, get_args, get_origin
 
 import msgspec
 
-from .._protocol.errors import NotFound, ResultError
-from .._protocol.revisions import Revision
-from ..content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
-from .encoding import BAD_RESULT, parse, plain
-from .encoding import encode as encode
-from .faults import Faults
-from .handwritten import HandWritten
-from .hints import ARRAYS, Hints
-from .shapes import PRIMITIVES, Reading, Schema, Shape
-from .signatures import declaring, name_of, return_annotation, underlying
+from arbormcp._wire.errors import NotFound, ResultError
+from arbormcp._wire.revisions import Revision
+from arbormcp._wire.content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
+from arbormcp._schema.encoding import BAD_RESULT, parse, plain
+from arbormcp._schema.encoding import encode as encode
+from arbormcp._schema.faults import Faults
+from arbormcp._schema.handwritten import HandWritten
+from arbormcp._schema.hints import ARRAYS, Hints
+from arbormcp._schema.shapes import PRIMITIVES, Reading, Schema, Shape
+from arbormcp._schema.signatures import declaring, name_of, return_annotation, underlying
 
 Block = Text | Image | Audio | ResourceLink | EmbeddedResource
 Wire = dict[str, Any]

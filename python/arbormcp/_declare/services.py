@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from .._protocol.errors import DefinitionError
-from .._protocol.listings import PromptInfo, ResourceInfo, ToolInfo
-from .._protocol.revisions import NEWEST
+from arbormcp._wire.errors import DefinitionError
+from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
+from arbormcp._wire.revisions import NEWEST
 from .builders import label
 from .decorators import Mark, marks
 from .definitions import Binding, Definition

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from .._protocol.errors import DefinitionError
+from arbormcp._wire.errors import DefinitionError
 
 MAX_URI_LENGTH = 64 * 1024
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.lowlevel import current_token
 
-from .._protocol.errors import Error
+from arbormcp._wire.errors import Error
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._declare.definitions import is_async
+from arbormcp._declare.definitions import is_async
 from .job import Abandoned, Job
 
 # Functions that run on after a time-out are replaced, up to this many for each thread of the pool.

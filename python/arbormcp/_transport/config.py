@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._protocol.errors import StartupError
-from .._settings import boolean, choice, from_env, integer, items, resolve, setting
+from arbormcp._wire.errors import StartupError
+from arbormcp._support.settings import boolean, choice, from_env, integer, items, resolve, setting
 
 if TYPE_CHECKING:
-    from ..auth import Authenticator
+    from arbormcp._auth.keys import Authenticator
 
 
 def _text(value: Any) -> str:

@@ -1,0 +1,1 @@
+"""Dispatching calls, and draining them at shutdown."""

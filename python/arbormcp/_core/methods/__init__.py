@@ -1,0 +1,1 @@
+"""Serving each of the protocol's methods."""

@@ -1,1 +1,0 @@
-"""From a frame to a reply, for every transport and revision."""

@@ -1,0 +1,1 @@
+"""Optional features. Each joins the core through a seam."""

@@ -1,0 +1,1 @@
+"""Starting and stopping a server's parts."""

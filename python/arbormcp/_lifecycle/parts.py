@@ -1,0 +1,123 @@
+"""What a server starts and stops: lifespans, class instances and plugins."""
+
+import inspect
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any, NamedTuple
+
+from arbormcp._declare.arguments import Typed
+from arbormcp._declare.builders import label
+from arbormcp._declare.decorators import marks
+from arbormcp._declare.definitions import Binding
+from arbormcp._declare.node import Home
+from arbormcp._wire.errors import ArgumentError, DefinitionError, StartupError
+from arbormcp._threads.managers import entered
+from arbormcp._threads.pool import Threads
+from .plugin import Plugin
+
+_MISTAKEN_HOOKS = {
+    "on_start": "on_ready",
+    "on_startup": "on_ready",
+    "on_stop": "on_shutdown",
+    "teardown": "on_shutdown",
+}
+
+
+class Part(NamedTuple):
+    """Something that is started by entering a context manager, and stopped by leaving it."""
+
+    name: str
+    life: Callable[[Threads], AbstractAsyncContextManager[object]]
+    cleanup_timeout: float | None = None
+
+
+class Use(NamedTuple):
+    """A plugin, as given to a server."""
+
+    name: str
+    plugin: Plugin
+    config: Any
+    home: Home
+
+    def checked_config(self) -> Any:
+        schema, config = self.plugin.schema, {} if self.config is None else self.config
+        if schema is None or type(config) is schema:
+            return config
+        try:
+            return Typed(schema, f"The schema of plugin {self.name!r}").convert(config)
+        except (ArgumentError, DefinitionError) as error:
+            raise StartupError(f"Plugin {self.name!r} has a bad config. {error}") from None
+
+
+def use(home: Home, plugin: Plugin, config: Any) -> Use:
+    if not isinstance(plugin, Plugin):
+        raise DefinitionError(f"{label(plugin)}: use() takes an instance of a Plugin subclass.")
+    name = plugin.name or type(plugin).__name__
+    if any(isinstance(part, Use) and part.name == name for part in home.parts):
+        raise DefinitionError(f"Two plugins are named {name!r}. Give one another `name`.")
+    for hook, count in {"setup": 2, "on_init": 1, "on_ready": 1, "on_shutdown": 0}.items():
+        try:
+            inspect.signature(getattr(plugin, hook)).bind(*range(count))
+        except TypeError:
+            parameters = ", ".join(("self", "ctx", "config")[: count + 1])
+            raise DefinitionError(f"Plugin {name!r}: write the hook as {hook}({parameters}).") from None
+    _warn_of_unused(name, type(plugin))
+    return Use(name, plugin, config, home)
+
+
+def _warn_of_unused(name: str, cls: type[Plugin]) -> None:
+    def defines(hook: str) -> bool:
+        return getattr(cls, hook, None) is not getattr(Plugin, hook, None)
+
+    for mistaken, hook in _MISTAKEN_HOOKS.items():
+        if defines(mistaken) and not defines(hook):
+            warnings.warn(f"Plugin {name!r}: {mistaken} is not a hook. Did you mean {hook}?", stacklevel=4)
+    if not defines("on_init") and any(marks(one) for base in cls.__mro__ for one in vars(base).values()):
+        warnings.warn(f"Plugin {name!r}: to serve its methods, call ctx.add(self) in on_init.", stacklevel=4)
+
+
+def lifespan_part(home: Home, lifespan: Callable[..., Any], server: object) -> Part:
+    if not callable(lifespan):
+        raise DefinitionError("lifespan= takes a function that returns a context manager, not yet called.")
+    arguments = (server,) if inspect.signature(lifespan).parameters else ()
+    if inspect.isasyncgenfunction(lifespan):
+        lifespan = asynccontextmanager(lifespan)
+    elif inspect.isgeneratorfunction(lifespan):
+        lifespan = contextmanager(lifespan)
+
+    @asynccontextmanager
+    async def life(threads: Threads) -> AsyncIterator[None]:
+        # Calling a decorated generator runs none of it, so that needs no thread.
+        decorated = inspect.isasyncgenfunction(inspect.unwrap(lifespan))
+        manager = lifespan(*arguments) if decorated else await threads.call(lifespan, *arguments)
+        try:
+            async with entered(threads, manager) as home.state:
+                yield
+        finally:
+            home.state = None
+
+    return Part("The lifespan", life)
+
+
+def instance_part(cls: type, binding: Binding) -> Part:
+    @asynccontextmanager
+    async def life(threads: Threads) -> AsyncIterator[None]:
+        instance = await threads.call(binding.resolve)
+        if instance is None:
+            raise DefinitionError("Its resolver returned None. Return an instance.")
+        async with entered(threads, instance):
+            binding.instance = instance
+            yield
+
+    return Part(f"The service {cls.__qualname__}", life)
+
+
+def in_starting_order(home: Home) -> list[Part | Use]:
+    """A mounted server's parts stand where it was mounted, once however often that is."""
+
+    def walk(home: Home) -> Iterator[Part | Use]:
+        for part in home.parts:
+            yield from walk(part) if isinstance(part, Home) else (part,)
+
+    return list({id(part): part for part in walk(home)}.values())

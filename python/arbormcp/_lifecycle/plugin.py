@@ -1,0 +1,127 @@
+"""Plugins, and what they can do to their server."""
+
+import threading
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextvars import copy_context
+from functools import partial
+from typing import Any, ClassVar
+
+from anyio.abc import TaskGroup
+
+from arbormcp._declare.builders import Function, build_list, build_method, label
+from arbormcp._declare.decorators import Decorators, Mark
+from arbormcp._declare.definitions import Definition, is_async
+from arbormcp._declare.node import Home, Middleware
+from arbormcp._declare.services import definitions_of
+from arbormcp._wire.errors import DefinitionError, Error
+from arbormcp._threads.job import loop_caller
+from arbormcp._log.logger import Logger, get_logger
+from arbormcp._support.retry import Backoff
+from .background import Job
+
+
+class Plugin:
+    """Subclass this. Every hook is optional, and may be `def` (run on a worker thread) or `async def`."""
+
+    name: str = ""
+    """Defaults to the class's name."""
+    schema: ClassVar[Any] = None
+    """The type of the plugin's config: a dataclass, TypedDict, msgspec Struct or pydantic model."""
+
+    def setup(self, ctx: "PluginContext", config: Any) -> Awaitable[None] | None:
+        """Acquire what the plugin needs. Once this returns, `on_shutdown` will run, in the same task."""
+
+    def on_init(self, ctx: "PluginContext") -> Awaitable[None] | None:
+        """Register tools, resources, prompts, methods, lists and middleware."""
+
+    def on_ready(self, ctx: "PluginContext") -> Awaitable[None] | None:
+        """Every plugin has registered, and nothing is served yet. A failure aborts start-up."""
+
+    def on_shutdown(self) -> Awaitable[None] | None:
+        """Release what `setup` acquired. Calls have drained, and the plugin's tasks have been cancelled."""
+
+
+class PluginContext(Decorators):
+    """One plugin's view of its server, for one run. What it registers is removed when the run ends."""
+
+    def __init__(self, name: str, home: Home, run: Callable[[Job], Awaitable[None]]) -> None:
+        self.log: Logger = get_logger(name)
+        self._name = name
+        self._home = home
+        self._run = run
+        self._phase = "setup"
+        self._group: TaskGroup | None = None
+        self._thread = threading.current_thread()
+        self._call_soon = loop_caller()
+        self._context = copy_context()  # a task spawned during a call must not keep that call's variables
+        self._definitions: list[Definition] = []
+        self._middleware: list[Middleware] = []
+
+    @property
+    def state(self) -> Any:
+        """The value that the server's lifespan yielded."""
+        return self._home.state
+
+    def add(self, source: object) -> None:
+        """Register a decorated function, or the decorated methods of an object such as the plugin itself."""
+        self._check_phase()
+        self._register(*definitions_of(source))
+
+    def add_method(self, name: str, function: Function, *, scopes: Collection[str] = ()) -> None:
+        """Register a JSON-RPC method. Its params are the function's arguments."""
+        self._register(build_method(name, function, scopes))
+
+    def add_list(
+        self, id: str, items: Sequence[Any], *, title: str | None = None, scopes: Collection[str] = ()
+    ) -> None:
+        """Register a static list, served by `lists.list`, `lists.get` and as the resource `list://<id>`."""
+        self._register(build_list(id, items, title, scopes))
+
+    def add_middleware(self, hook: Middleware) -> None:
+        """Wrap every call of the server: `async def hook(ctx, call_next)`."""
+        self._check_phase()
+        self._home.add_middleware(hook)
+        self._middleware.append(hook)
+
+    def spawn(
+        self, function: Callable[..., Awaitable[object]], *args: Any, restart: Backoff | None = None
+    ) -> None:
+        """Run a task until shutdown. A crash stops the server, unless `restart` has retries left."""
+        if not is_async(function):
+            raise DefinitionError(f"{label(function)}: spawn takes an `async def` function, not yet called.")
+        if self._group is None:
+            raise Error(f"Plugin {self._name!r} has stopped, and cannot spawn tasks.")
+        start = partial(
+            self._start, Job(f"{self._name}: {label(function)}", partial(function, *args), restart)
+        )
+        if threading.current_thread() is self._thread:
+            start()
+        else:
+            self._call_soon(start)
+
+    async def notify_resource_updated(self, uri: str) -> None:
+        """Tell the clients that subscribe to `uri`."""
+        await self._home.resource_updated(uri)
+
+    def _start(self, job: Job) -> None:
+        if self._group is not None:
+            self._context.copy().run(self._group.start_soon, self._run, job, name=job.name)  # type: ignore[arg-type]
+
+    def _declare(self, function: Function, mark: Mark) -> None:
+        self._register(mark(function, None))
+
+    def _register(self, *definitions: Definition) -> None:
+        self._check_phase()
+        self._home.registry.add(*definitions)
+        self._definitions += definitions
+
+    def _check_phase(self) -> None:
+        if self._phase != "on_init":
+            raise DefinitionError(
+                f"Plugin {self._name!r} registers in {self._phase}. Register in on_init instead."
+            )
+
+    def _withdraw(self) -> None:
+        self._home.registry.discard(*self._definitions)
+        for hook in self._middleware:
+            self._home.middleware.remove(hook)

@@ -1,0 +1,68 @@
+"""Signals, and the last resort against a process that will not end."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from arbormcp._log.sink import flush
+from arbormcp._log.logger import get_logger
+
+log = get_logger("arbormcp")
+
+
+@contextmanager
+def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[None]:
+    """The first signal stops in order; the second exits at once. `stop` runs inside the signal handler.
+
+    In someone else's process, only SIGTERM is taken, and only where it would otherwise kill.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    elif own_process:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+    else:
+        numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
+    process, signalled = os.getpid(), False
+
+    # A plain handler and not the loop's, so that the second signal works when the loop is blocked.
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal signalled
+        if os.getpid() != process:  # a forked child, such as one of a multiprocessing pool
+            signal.signal(number, previous[signal.Signals(number)])
+            return signal.raise_signal(number)
+        if signalled:
+            os._exit(128 + number)
+        signalled = True
+        stop()
+
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class LastResort:
+    """Ends the process if code that ignores cancellation holds it past a deadline."""
+
+    def __init__(self) -> None:
+        self._timers: list[threading.Timer] = []
+
+    def arm(self, seconds: float, status: int) -> None:
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._exit, [status])
+        timer.daemon = True
+        self._timers.append(timer)
+        timer.start()
+
+    def disarm(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
+    def _exit(self, status: int) -> None:
+        log.error("Something ignores cancellation; exiting without it")
+        flush(0.5)
+        os._exit(status)

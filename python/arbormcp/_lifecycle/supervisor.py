@@ -1,0 +1,232 @@
+"""Starts a server's parts in order, and stops them in reverse. Rollback and shutdown are one routine."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from arbormcp._wire.errors import Error, StartupError
+from arbormcp._support.settings import Limits
+from arbormcp._threads.pool import Threads
+from arbormcp._log.logger import get_logger, redact
+from .background import keep_running
+from .parts import Part, Use
+from .plugin import Plugin, PluginContext
+
+# How long a cancelled cleanup gets to unwind before the next one begins.
+UNWIND = 0.25
+
+log = get_logger("arbormcp")
+
+
+class Holder:
+    """Keeps a context manager open in a task of its own, so that it may hold task groups and be timed out."""
+
+    def __init__(
+        self, name: str, manager: AbstractAsyncContextManager[object], cleanup_timeout: float
+    ) -> None:
+        self.name = name
+        self.entered = False
+        self._manager = manager
+        self._cleanup_timeout = cleanup_timeout
+        self._error: BaseException | None = None
+        self._entering, self._living = anyio.CancelScope(), anyio.CancelScope()
+        self._settled, self._released, self._done = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def open(self, group: TaskGroup, on_crash: Callable[[str, BaseException], None]) -> None:
+        group.start_soon(self._hold, on_crash, name=self.name)
+        await self._settled.wait()
+        if not self.entered:
+            raise self._error or Error("It was cancelled.")
+
+    async def close(self) -> None:
+        self._entering.cancel()
+        self._living.deadline = anyio.current_time() + self._cleanup_timeout
+        self._released.set()
+        with anyio.move_on_after(self._cleanup_timeout + UNWIND):
+            await self._done.wait()
+        if self._living.cancelled_caught or not self._done.is_set():
+            log.error("%s did not stop within %g s (MCP_CLEANUP_TIMEOUT)", self.name, self._cleanup_timeout)
+
+    async def _hold(self, on_crash: Callable[[str, BaseException], None]) -> None:
+        try:
+            with self._entering, self._living:
+                async with self._manager:
+                    self.entered = self._living.shield = True
+                    self._settled.set()
+                    await self._released.wait()
+            if self.entered and not self._released.is_set():
+                raise Error("A cancel scope or task group that it holds was cancelled.")
+        except BaseException as error:
+            if not self.entered:
+                self._error = error
+            elif self._released.is_set():
+                log.error("%s failed while stopping", self.name, exc_info=error)
+            else:
+                on_crash(self.name, error)
+        finally:
+            self._settled.set()
+            self._done.set()
+
+
+class Supervisor:
+    """One run of a server."""
+
+    def __init__(self, parts: Sequence[Part | Use], serving: Part, threads: Threads, limits: Limits) -> None:
+        self._parts = parts
+        self._serving = serving
+        self._threads = threads
+        self._limits = limits
+        self._holders: list[Holder] = []
+        self._contexts: list[tuple[Plugin, PluginContext]] = []
+        self._failure: Error | None = None
+        self._starting = anyio.CancelScope()
+        self._settled, self._stopping = anyio.Event(), anyio.Event()
+        self.started = False
+        self.on_stopped: Callable[[Error | None], None] | None = None  # all cleanup has run, or timed out
+
+    def stop(self) -> None:
+        """Begin the shutdown, or the rollback if start-up is still under way."""
+        self._starting.cancel()
+        self._stopping.set()
+
+    async def stop_requested(self) -> None:
+        await self._stopping.wait()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """A crash cancels the block. Errors come out bare, never in an exception group."""
+        raised: BaseException | None = None
+        # The group waits for `_run`, which is shielded, however the block ends.
+        async with anyio.create_task_group() as self._tree:
+            self._tree.start_soon(self._run, name="arbormcp supervisor")
+            try:
+                await self._settled.wait()
+                if self._failure is None:
+                    yield
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:
+                raised = error
+            finally:
+                self.stop()
+        if raised := raised or self._failure:
+            raise raised
+
+    async def _run(self) -> None:
+        with anyio.CancelScope(shield=True):
+            async with anyio.create_task_group() as self._group:
+                try:
+                    with self._starting:
+                        await self._start()
+                        self.started = True
+                except StartupError as error:
+                    self._failure = self._failure or error
+                self._settled.set()
+                if self.started:
+                    await self._stopping.wait()
+                for holder in reversed(self._holders):
+                    await holder.close()
+                for _, context in self._contexts:
+                    context._withdraw()
+                if self.on_stopped is not None:
+                    self.on_stopped(self._failure)
+            self._threads.close()
+
+    async def _start(self) -> None:
+        configs = [part.checked_config() if isinstance(part, Use) else None for part in self._parts]
+        for part, config in zip(self._parts, configs, strict=True):
+            if isinstance(part, Use):
+                await self._start_plugin(part, config)
+            else:
+                await self._start_part(part)
+        for plugin, context in self._contexts:
+            await self._phase(plugin, context, "on_ready")
+        await self._start_part(self._serving)
+
+    async def _start_part(self, part: Part) -> None:
+        with self._step(part.name):
+            await self._open(part.name, part.life(self._threads), part.cleanup_timeout)
+
+    async def _start_plugin(self, use: Use, config: Any) -> None:
+        name = f"Plugin {use.name!r}"
+        context = PluginContext(use.name, use.home, partial(keep_running, on_crash=self._crash))
+        self._contexts.append((use.plugin, context))
+        with self._step(f"{name} (setup)"):
+            await self._open(f"A task of plugin {use.name!r}", _nursery(context))
+            # Beneath its nursery on the stack: its tasks end before its `on_shutdown` runs.
+            await self._open(name, self._plugin_life(use.plugin, context, config), beneath=1)
+        await self._phase(use.plugin, context, "on_init")
+
+    @asynccontextmanager
+    async def _plugin_life(self, plugin: Plugin, context: PluginContext, config: Any) -> AsyncIterator[None]:
+        await self._hook(plugin, "setup", context, config)
+        try:
+            yield
+        finally:
+            await self._hook(plugin, "on_shutdown")
+
+    async def _phase(self, plugin: Plugin, context: PluginContext, hook: str) -> None:
+        context._phase = hook
+        with self._step(f"Plugin {context._name!r} ({hook})"):
+            await self._hook(plugin, hook, context)
+        context._phase = "a background task"
+
+    async def _hook(self, plugin: Plugin, name: str, *args: Any) -> None:
+        hook = getattr(plugin, name)
+        if getattr(hook, "__func__", None) is not getattr(Plugin, name):
+            await self._threads.call(hook, *args)
+
+    async def _open(
+        self,
+        name: str,
+        manager: AbstractAsyncContextManager[object],
+        timeout: float | None = None,
+        beneath: int = 0,
+    ) -> None:
+        holder = Holder(name, manager, timeout or self._limits.cleanup_timeout)
+        self._holders.insert(len(self._holders) - beneath, holder)
+        await holder.open(self._group, self._crash)
+
+    @contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        seconds = self._limits.startup_timeout
+        with anyio.move_on_after(seconds) as scope:
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, anyio.get_cancelled_exc_class()) and (
+                    scope.cancel_called or self._starting.cancel_called
+                ):
+                    raise
+                raise StartupError(f"{name} failed to start: {_summary(error)}") from error
+        if scope.cancelled_caught:
+            raise StartupError(f"{name} did not start within {seconds:g} s (MCP_STARTUP_TIMEOUT).")
+
+    def _crash(self, name: str, error: BaseException) -> None:
+        log.error("%s crashed", name, exc_info=error)
+        if not self._stopping.is_set():
+            self._failure = (Error if self.started else StartupError)(f"{name} crashed: {_summary(error)}")
+            self._failure.__cause__ = error
+            self.stop()
+            self._tree.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def _nursery(context: PluginContext) -> AsyncIterator[None]:
+    async with anyio.create_task_group() as group:
+        context._group = group
+        try:
+            yield
+        finally:
+            context._group = None
+            group.cancel_scope.cancel()
+
+
+def _summary(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(redact(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"))

@@ -1,0 +1,66 @@
+"""Structured logging that keeps secrets out, on the standard library's `logging`."""
+
+import logging
+import sys
+from typing import Any
+
+from .format import Entry
+from .sink import configure
+from .redaction import add_secret, add_secret_key, redact
+
+
+
+class Logger:
+    """Takes `%` arguments as the standard logger does, and structured fields by keyword.
+
+    Records are redacted before any handler sees them, whoever installed it.
+    """
+
+    __slots__ = ("_context", "_logger")
+
+    def __init__(self, context: str) -> None:
+        self._context = context
+        is_ours = context.partition(".")[0] == "arbormcp"
+        self._logger = logging.getLogger(context if is_ours else f"arbormcp.{context}")
+
+    def debug(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+        self._log(logging.DEBUG, msg, args, exc_info, fields)
+
+    def info(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+        self._log(logging.INFO, msg, args, exc_info, fields)
+
+    def warning(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+        self._log(logging.WARNING, msg, args, exc_info, fields)
+
+    def error(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+        self._log(logging.ERROR, msg, args, exc_info, fields)
+
+    def exception(self, msg: object, /, *args: object, exc_info: Any = True, **fields: object) -> None:
+        self._log(logging.ERROR, msg, args, exc_info, fields)
+
+    def critical(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+        self._log(logging.CRITICAL, msg, args, exc_info, fields)
+
+    def _log(
+        self, level: int, msg: object, args: tuple[object, ...], exc_info: Any, fields: dict[str, object]
+    ) -> None:
+        logger = self._logger
+        if not logger.isEnabledFor(level):
+            return
+        if isinstance(exc_info, BaseException):
+            exc_info = (type(exc_info), exc_info, exc_info.__traceback__)
+        elif not isinstance(exc_info, tuple):
+            exc_info = sys.exc_info() if exc_info else None
+        path, line, function, _ = logger.findCaller(stacklevel=3)
+        record = logger.makeRecord(logger.name, level, path, line, msg, args, exc_info, function)
+        entry = Entry(self._context, record, fields)
+        # Handlers get text alone: one that had the exception would print it unredacted.
+        record.msg, record.args = entry.line(), ()
+        record.exc_info, record.exc_text = None, entry.indented_trace() or None
+        vars(record).update(fields=entry.fields, _arbormcp_entry=entry)
+        logger.handle(record)
+
+
+def get_logger(context: str) -> Logger:
+    """A logger whose records are labelled `context`. Its standard name is `arbormcp.<context>`."""
+    return Logger(context)

@@ -1,1 +1,0 @@
-"""Wire rules: no I/O and no event loop."""

@@ -1,1 +1,0 @@
-"""Starts, supervises and stops the parts of a server. It knows nothing of the protocol."""

@@ -1,0 +1,1 @@
+"""From Python types to JSON Schemas, and between JSON and values. No I/O."""

@@ -1,0 +1,1 @@
+"""Assembly: the `Server`, and putting one run of it together."""

@@ -1,0 +1,1 @@
+"""What workers share: records, counters and broadcasts."""

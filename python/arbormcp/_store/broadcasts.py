@@ -1,0 +1,65 @@
+"""Events for every worker, this one included."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import msgspec
+
+from arbormcp._wire.errors import Refusal
+from arbormcp._log.logger import get_logger
+from arbormcp._support.signing import random_id
+from .store import FORMAT, Store, read_record
+
+# Changes that could not be broadcast go out once the store is back.
+REPEATED = ("changed", "updated")
+MAX_UNSENT = 10_000
+
+log = get_logger("arbormcp.store")
+
+
+class Event(msgspec.Struct):
+    format: int
+    origin: str
+    topic: str
+    arguments: list[Any]
+
+
+class Hub:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.worker = random_id()
+        self.handlers: dict[str, Callable[..., object]] = {}
+        self.resyncs: list[Callable[[], Awaitable[None]]] = []
+        self._unsent: set[bytes] = set()
+
+    def connected(self) -> AbstractAsyncContextManager[None]:
+        return self.store.connected(self._receive, self._resync)
+
+    async def emit(self, topic: str, *arguments: Any, shared: bool = True) -> None:
+        """Handle the event here and, unless that settles it by returning True, in the other workers."""
+        if self.handlers[topic](*arguments) is not True and shared:
+            message = msgspec.json.encode(Event(FORMAT, self.worker, topic, [*arguments]))
+            try:
+                await self.store.publish(message)
+            except Refusal:
+                if topic in REPEATED and self.store.shared and len(self._unsent) < MAX_UNSENT:
+                    self._unsent.add(message)
+                raise
+
+    def _receive(self, message: bytes) -> None:
+        try:
+            event = read_record(message, Event)
+            if event.origin != self.worker and event.topic in self.handlers:
+                self.handlers[event.topic](*event.arguments)
+        except Refusal as error:
+            log.warning("Dropped a broadcast. %s", error)
+        except Exception:
+            log.exception("Dropped a broadcast that could not be handled")
+
+    async def _resync(self) -> None:
+        for resync in self.resyncs:
+            await resync()
+        for message in tuple(self._unsent):
+            await self.store.publish(message)
+            self._unsent.remove(message)

@@ -1,1 +1,0 @@
-"""Private parts of the logging, retry, pagination and HTTP modules."""

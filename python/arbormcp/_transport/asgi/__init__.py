@@ -1,0 +1,1 @@
+"""The HTTP transport, as an ASGI application."""

@@ -1,0 +1,1 @@
+"""The HTTP servers that run the ASGI application, and their workers."""

@@ -1,0 +1,180 @@
+"""Runs the ASGI application on hypercorn or uvicorn, inside the server's task tree."""
+
+import logging
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from importlib.util import find_spec
+from typing import Any
+from wsgiref.handlers import format_date_time
+
+import anyio
+from anyio.lowlevel import current_token
+
+from arbormcp._core.engine.engine import LAST_WORDS, Engine
+from arbormcp._wire.errors import StartupError, missing_extra
+from arbormcp._log.logger import get_logger
+from arbormcp._transport.asgi.app import App
+from arbormcp._transport.config import HTTPConfig
+from arbormcp._transport.asgi.exchange import Fields, Receive, Scope, Send
+from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
+from .reaper import keep_reaping, reap_on_asyncio, reap_on_trio
+
+# Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
+IDLE_SECONDS = 75
+
+log = get_logger("arbormcp")
+
+Trigger = Callable[[], Awaitable[None]]
+
+
+def on_asyncio() -> bool:
+    return hasattr(current_token().native_token, "call_soon")
+
+
+def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
+    if config.server == "uvicorn" and not asyncio:
+        raise StartupError("MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND.")
+    if config.server == "uvicorn" and find_spec("uvicorn") is None:
+        raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
+
+
+async def serve_http(app: App, config: HTTPConfig, listener: socket.socket, engine: Engine) -> None:
+    """The listener stays open while calls drain, so that /readyz can say so and answers can still arrive.
+
+    A worker closes it at once instead, which leaves new connections to the other workers.
+    """
+    address = listener.getsockname()[:2]
+    closing = engine.stopping if config.workers > 1 else engine.drained
+
+    async def cut_off_stragglers() -> None:
+        await engine.drained.wait()
+        await anyio.sleep_until(max(engine.deadline, anyio.current_time() + LAST_WORDS))
+        sever(address)
+
+    log.info("Serving %s at %s", engine.options.name, url(config, listener))
+    # Shielded: both servers misbehave when cancelled, and the trigger always comes.
+    with anyio.CancelScope(shield=True):
+        async with anyio.create_task_group() as group:
+            group.start_soon(cut_off_stragglers)
+            host = _uvicorn if config.server == "uvicorn" else _hypercorn
+            await host(app, config, listener, closing.wait, engine)
+            group.cancel_scope.cancel()
+
+
+async def _hypercorn(
+    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, engine: Engine
+) -> None:
+    from hypercorn.config import Config, Sockets
+
+    class Settings(Config):
+        def create_sockets(self) -> Sockets:
+            return Sockets([listener], [], []) if self.ssl_enabled else Sockets([], [listener], [])
+
+        def create_ssl_context(self) -> ssl.SSLContext | None:
+            context = super().create_ssl_context()
+            return context and closing_promptly(context)
+
+        def response_headers(self, protocol: str) -> Fields:
+            closing = [(b"connection", b"close")] if engine.draining and protocol == "h11" else []
+            return [(b"date", _date(int(time.time()))), *closing]
+
+    settings = Settings()
+    settings.backlog = BACKLOG
+    settings.errorlog = logging.getLogger("hypercorn.error")
+    settings.errorlog.setLevel(logging.WARNING)
+    settings.graceful_timeout = engine.limits.grace_period + 3 * LAST_WORDS
+    settings.keep_alive_max_requests = sys.maxsize  # on HTTP/2 the request past it would fail
+    settings.keep_alive_timeout = IDLE_SECONDS
+    if config.certfile is not None:
+        settings.certfile, settings.keyfile = str(config.certfile), str(config.keyfile or config.certfile)
+
+    requests = 0
+
+    async def already_started(scope: Scope, receive: Receive, send: Send) -> None:
+        nonlocal requests
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
+            return
+        requests += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            requests -= 1
+
+    async def stop_when_quiet(scope: anyio.CancelScope) -> None:
+        """On trio, a connection whose next request arrives just as it is being closed waits for ever."""
+        await engine.drained.wait()
+        while not scope.cancel_called:
+            await anyio.sleep(LAST_WORDS)
+            if not requests:
+                scope.cancel()
+
+    serve: Any
+    async with anyio.create_task_group() as group:
+        if on_asyncio():
+            from hypercorn.asyncio import serve
+
+            group.start_soon(keep_reaping, partial(reap_on_asyncio, settings))
+            listener = reading_modestly(listener)
+        else:
+            from hypercorn.trio import serve
+            from trio.lowlevel import current_task
+
+            group.start_soon(keep_reaping, partial(reap_on_trio, current_task()))
+            group.start_soon(stop_when_quiet, group.cancel_scope)
+        with listener:
+            await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
+        group.cancel_scope.cancel()
+
+
+async def _uvicorn(
+    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, engine: Engine
+) -> None:
+    import uvicorn
+
+    class Embedded(uvicorn.Server):
+        def capture_signals(self) -> Any:
+            return nullcontext()
+
+        async def main_loop(self) -> None:
+            async with anyio.create_task_group() as group:
+                group.start_soon(super().main_loop)
+                await trigger()  # `should_exit` is only polled, and a worker would accept in the meantime
+                group.cancel_scope.cancel()
+
+    logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
+    settings = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=int(engine.limits.grace_period) + 2,
+        ssl_certfile=config.certfile,
+        ssl_keyfile=config.keyfile,
+    )
+    settings.load()
+    if settings.ssl is not None:
+        closing_promptly(settings.ssl)
+    await Embedded(settings).serve([listener])
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> bytes:
+    return format_date_time(second).encode()
+
+
+def fast_loop(config: HTTPConfig) -> dict[str, Any]:
+    """Options for `anyio.run`: uvicorn brings uvloop along, where that is installed."""
+    return {"use_uvloop": True} if config.server == "uvicorn" and find_spec("uvloop") else {}

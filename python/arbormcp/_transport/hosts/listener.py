@@ -1,0 +1,106 @@
+"""The listening socket, and the TLS files that go with it."""
+
+import os
+import socket
+import ssl
+import sys
+from contextlib import suppress
+from typing import Any
+
+from arbormcp._wire.errors import StartupError
+from arbormcp._transport.config import HTTPConfig
+
+BACKLOG = 2048
+READ_SIZE = 16 * 1024
+# A client that takes no data for this long is dropped. Only Linux can tell.
+STALLED_CLIENT_MS = 60_000
+
+
+def listen(config: HTTPConfig) -> socket.socket:
+    _check_tls(config)
+    host = config._bind_host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, config.port), family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot listen on {host}:{config.port} (MCP_HTTP_HOST, PORT): {error}") from None
+    # Accepted sockets inherit these.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_MS)
+    return listener
+
+
+def reading_modestly(listener: socket.socket) -> socket.socket:
+    """Takes over the listener. asyncio allocates 256 KiB for every read, which fragments glibc's heap."""
+    return _ModestSocket(fileno=listener.detach())
+
+
+class _ModestSocket(socket.socket):
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        return reading_modestly(connection), address
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        return super().recv(min(size, READ_SIZE), flags)
+
+
+def url(config: HTTPConfig, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if config.certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/mcp"
+
+
+def sever(address: tuple[str, int]) -> None:
+    """Break the connections that were accepted at `address`.
+
+    Neither HTTP server gives them up, and a write to a client that has stopped reading cannot be cancelled.
+    """
+    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        with suppress(OSError):
+            connection = socket.socket(fileno=int(name))
+            try:
+                local = connection.getsockname()
+                if (
+                    isinstance(local, tuple)
+                    and local[1] == address[1]
+                    and address[0] in (local[0], "0.0.0.0", "::")
+                ):
+                    connection.getpeername()  # fails for the listener, which other workers may share
+                    connection.shutdown(socket.SHUT_RDWR)
+            finally:
+                connection.detach()
+
+
+def closing_promptly(context: ssl.SSLContext) -> ssl.SSLContext:
+    """asyncio waits 30 s for the client's half of a TLS goodbye, which an idle client never sends."""
+    wrap_bio = context.wrap_bio
+
+    def wrap(incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *args: Any, **options: Any) -> ssl.SSLObject:
+        connection = wrap_bio(incoming, outgoing, *args, **options)
+        connection.unsent = outgoing  # type: ignore[attr-defined]
+        return connection
+
+    context.sslobject_class = _PromptGoodbye
+    context.wrap_bio = wrap  # type: ignore[method-assign]
+    return context
+
+
+class _PromptGoodbye(ssl.SSLObject):
+    unsent: ssl.MemoryBIO
+
+    def unwrap(self) -> None:
+        if self.unsent.pending:  # closing now would drop the end of a reply
+            return super().unwrap()
+        with suppress(ssl.SSLWantReadError):
+            super().unwrap()
+
+
+def _check_tls(config: HTTPConfig) -> None:
+    if config.certfile is None and config.keyfile is None:
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.certfile or "", config.keyfile, "")
+    except OSError as error:
+        raise StartupError(
+            f"Cannot load MCP_TLS_CERTFILE and MCP_TLS_KEYFILE as PEM files: {error}"
+        ) from None
