@@ -12,8 +12,16 @@ ROWS, CHARTED, SKIPPED = [], [], {}
 
 def pytest_addoption(parser):
     add = parser.getgroup("benches").addoption
-    add("--quick", action="store_true", help="one short round of everything, as a smoke test")
-    add("--peers", default="", help="comma-separated, from: ours, bare, official, fastmcp, typescript, rmcp")
+    add(
+        "--quick",
+        action="store_true",
+        help="one short round of everything, as a smoke test",
+    )
+    add(
+        "--peers",
+        default="",
+        help="comma-separated, from: ours, bare, official, fastmcp, typescript, rmcp",
+    )
     add("--soak", action="store_true", help="run the soak too")
     add("--chart", action="store_true", help="write docs/performance.svg")
 
@@ -22,7 +30,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.is_relative_to(servers.ROOT / "benches"):
             item.add_marker(pytest.mark.timeout(1800))  # the first run builds the peers
-            item.add_marker(pytest.mark.skipif(not servers.CORES, reason="the benchmarks need Linux"))
+            item.add_marker(
+                pytest.mark.skipif(
+                    not servers.CORES, reason="the benchmarks need Linux"
+                )
+            )
 
 
 @pytest.fixture
@@ -41,7 +53,9 @@ def stack():
 @pytest.fixture
 def available(request):
     """Narrows a list of peers to those that were asked for and can be installed."""
-    wanted = {name.strip().lower() for name in request.config.getoption("peers").split(",")} - {""}
+    wanted = {
+        name.strip().lower() for name in request.config.getoption("peers").split(",")
+    } - {""}
 
     def is_ready(peer):
         family = peer.partition("-")[0]
@@ -53,14 +67,27 @@ def available(request):
             SKIPPED[family] = reason
         return family not in SKIPPED
 
-    return lambda peers: [*filter(is_ready, peers)] or pytest.skip("none of this row's peers is available")
+    return lambda peers: (
+        [*filter(is_ready, peers)]
+        or pytest.skip("none of this row's peers is available")
+    )
 
 
 @pytest.fixture
 def compare(benchmark, quick):
     """Runs each `measure(seconds)` in turn, round after round, and adds a row to the table."""
 
-    def compare(title, unit, measures, targets=(), *, rounds=5, seconds=0.4, warm_up=1.0, chart=False):
+    def compare(
+        title,
+        unit,
+        measures,
+        targets=(),
+        *,
+        rounds=5,
+        seconds=0.4,
+        warm_up=1.0,
+        chart=False,
+    ):
         if quick:
             rounds, seconds, warm_up = 1, 0.1, warm_up and 0.01
         row = report.Row(title, unit, {name: [] for name in measures}, [*targets])
@@ -72,7 +99,9 @@ def compare(benchmark, quick):
         if warm_up:
             for measure in measures.values():
                 measure(warm_up)
-        benchmark.group = "length of one round of all peers; the figures are in the table of medians"
+        benchmark.group = (
+            "length of one round of all peers; the figures are in the table of medians"
+        )
         benchmark.extra_info.update(unit=unit, samples=row.samples)
         benchmark.pedantic(one_round, rounds=rounds)
         ROWS.append(row)

@@ -68,12 +68,19 @@ class StdioLoad:
     def __call__(self, seconds):
         """Calls a second, keeping the window full for `seconds` and then letting it drain."""
         templates, verified, kinds = self.templates, self.verified, len(self.calls)
-        pending, room, first, start = set(), self.in_flight, self.next_id, perf_counter()
+        pending, room, first, start = (
+            set(),
+            self.in_flight,
+            self.next_id,
+            perf_counter(),
+        )
         while room or pending:
             ids = range(self.next_id, self.next_id + room)
             self.next_id += room
             pending.update(ids)
-            replies = self.pipe.exchange(b"".join([templates[id % kinds] % id for id in ids]))
+            replies = self.pipe.exchange(
+                b"".join([templates[id % kinds] % id for id in ids])
+            )
             for reply in replies:
                 pending.remove(reply.id)
                 if reply.result != verified[kind := reply.id % kinds]:
@@ -124,11 +131,24 @@ class HTTPLoad:
                     headers["Mcp-Session-Id"] = session
                 post(connection, INITIALIZED, headers)
             for call in calls:
-                response, body = post(connection, call.template(era) % self.SAMPLE_ID, headers)
+                response, body = post(
+                    connection, call.template(era) % self.SAMPLE_ID, headers
+                )
                 assert response.status == 200, body
-                call.check(msgspec.json.decode(body[body.index(b"{") :])["result"])  # it may be one event
-                self.samples += call.template(era), body.replace(b"%d" % self.SAMPLE_ID, b"%d")
-        self.command = ["wrk", "-t1", f"-c{connections}", "-s", Path(__file__).with_name("check.lua")]
+                call.check(
+                    msgspec.json.decode(body[body.index(b"{") :])["result"]
+                )  # it may be one event
+                self.samples += (
+                    call.template(era),
+                    body.replace(b"%d" % self.SAMPLE_ID, b"%d"),
+                )
+        self.command = [
+            "wrk",
+            "-t1",
+            f"-c{connections}",
+            "-s",
+            Path(__file__).with_name("check.lua"),
+        ]
         self.command += [f"-H{name}: {value}" for name, value in headers.items()]
         self.command.append(f"http://127.0.0.1:{port}/mcp")
 
@@ -136,7 +156,9 @@ class HTTPLoad:
         with tempfile.NamedTemporaryFile(buffering=0) as samples:
             samples.write(b"\0".join(self.samples))
             command = [*self.command, f"-d{max(1, round(seconds))}", "--", samples.name]
-            output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+            output = subprocess.run(
+                command, check=True, capture_output=True, text=True
+            ).stdout
         right, wrong, microseconds = map(int, output.splitlines()[-1].split())
         assert right and not wrong, output
         return right / microseconds * 1e6

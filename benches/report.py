@@ -18,7 +18,11 @@ class Target:
         return ratio >= self.at_least if self.at_least else ratio <= self.at_most
 
     def __str__(self):
-        return f"at least {self.at_least:.3g}" if self.at_least else f"at most {self.at_most:.3g}"
+        return (
+            f"at least {self.at_least:.3g}"
+            if self.at_least
+            else f"at most {self.at_most:.3g}"
+        )
 
 
 @dataclass
@@ -34,8 +38,15 @@ class Row:
 
     def ratios(self):
         medians = self.medians
-        measured = [target for target in self.targets if {target.over, target.under} <= medians.keys()]
-        return [(target, medians[target.over] / medians[target.under]) for target in measured]
+        measured = [
+            target
+            for target in self.targets
+            if {target.over, target.under} <= medians.keys()
+        ]
+        return [
+            (target, medians[target.over] / medians[target.under])
+            for target in measured
+        ]
 
 
 def figure(value):
@@ -59,9 +70,15 @@ def chart(rows):
     for pair in (rows[at : at + 2] for at in range(0, len(rows), 2)):
         for left, row in zip((10, 450), pair, strict=False):
             title = escape(f"{row.title} ({row.unit})")
-            shapes.append(f'<text x="{left}" y="{top + 14}" font-weight="bold">{title}</text>')
+            shapes.append(
+                f'<text x="{left}" y="{top + 14}" font-weight="bold">{title}</text>'
+            )
             for place, (name, value) in enumerate(row.medians.items()):
-                x, y, width = left + 95, top + 24 + 18 * place, 260 * value / max(row.medians.values())
+                x, y, width = (
+                    left + 95,
+                    top + 24 + 18 * place,
+                    260 * value / max(row.medians.values()),
+                )
                 colour = "#1a7f4b" if name.startswith("ours") else "#9aa4ae"
                 label = name.replace("ours", "arbormcp")
                 shapes += [
@@ -72,4 +89,11 @@ def chart(rows):
         top += 40 + 18 * max(len(row.samples) for row in pair)
     frame = f'viewBox="-20 0 900 {top}" font-family="sans-serif" font-size="12"'
     background = '<rect x="-20" width="100%" height="100%" fill="white"/>'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', background, *shapes, "</svg>\n"])
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>',
+            background,
+            *shapes,
+            "</svg>\n",
+        ]
+    )

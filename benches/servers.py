@@ -17,7 +17,11 @@ TOOLS = ROOT / ".tools"
 FASTMCP = "fastmcp==4.2.10"
 API_KEY = "a-key-for-benchmarks-on-loopback"
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
-VARIANTS = {"": {}, "trio": {"MCP_BACKEND": "trio"}, "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"}}
+VARIANTS = {
+    "": {},
+    "trio": {"MCP_BACKEND": "trio"},
+    "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
+}
 
 
 class Unavailable(Exception):
@@ -40,13 +44,24 @@ def command(family):
         case "fastmcp":
             python = TOOLS / "fastmcp/bin/python"
             if not python.exists():
-                subprocess.run([sys.executable, "-m", "venv", TOOLS / "fastmcp"], check=True)
-            subprocess.run([python, "-m", "pip", "install", "-q", FASTMCP, "uvloop", "httptools"], check=True)
+                subprocess.run(
+                    [sys.executable, "-m", "venv", TOOLS / "fastmcp"], check=True
+                )
+            subprocess.run(
+                [python, "-m", "pip", "install", "-q", FASTMCP, "uvloop", "httptools"],
+                check=True,
+            )
             return [python, "-m", "benches.peers.sdk", family]
         case "typescript":
-            return ["node", build(family, "npm", "install", "--no-package-lock", "--silent") / "server.mjs"]
+            return [
+                "node",
+                build(family, "npm", "install", "--no-package-lock", "--silent")
+                / "server.mjs",
+            ]
         case "rmcp":
-            built = build(family, "cargo", "build", "--release", "-q", "--target-dir", "target")
+            built = build(
+                family, "cargo", "build", "--release", "-q", "--target-dir", "target"
+            )
             return [built / "target/release/rmcp-peer"]
     return [sys.executable, "-m", f"benches.peers.{family}"]
 
@@ -55,13 +70,24 @@ def command(family):
 def launch(peer, core=-1, **settings):
     """`peer` is a family with an optional variant, such as `ours-trio`."""
     family, _, variant = peer.partition("-")
-    inherited = {name: value for name, value in os.environ.items() if not re.match("MCP_|PORT$", name)}
-    env = inherited | {"BENCH_TOOLS": 0, "FASTMCP_CHECK_FOR_UPDATES": "off"} | VARIANTS[variant] | settings
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not re.match("MCP_|PORT$", name)
+    }
+    env = (
+        inherited
+        | {"BENCH_TOOLS": 0, "FASTMCP_CHECK_FOR_UPDATES": "off"}
+        | VARIANTS[variant]
+        | settings
+    )
     arguments, pipe = command(family), subprocess.PIPE
     with tempfile.TemporaryFile() as log:
         os.sched_setaffinity(0, [CORES[core]])  # the child inherits it
         env = {name: str(value) for name, value in env.items()}
-        process = subprocess.Popen(arguments, 0, stdin=pipe, stdout=pipe, stderr=log, cwd=ROOT, env=env)
+        process = subprocess.Popen(
+            arguments, 0, stdin=pipe, stdout=pipe, stderr=log, cwd=ROOT, env=env
+        )
         os.sched_setaffinity(0, CORES[:1])
         with process:
             try:
@@ -69,7 +95,9 @@ def launch(peer, core=-1, **settings):
             finally:
                 process.kill()
                 log.seek(max(0, log.tell() - 2000))
-                print(peer, log.read().decode(errors="replace"))  # pytest shows it after a failure
+                print(
+                    peer, log.read().decode(errors="replace")
+                )  # pytest shows it after a failure
 
 
 @contextmanager
@@ -77,7 +105,12 @@ def listen(peer, **settings):
     """Yields the process and its port, once that accepts connections."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    settings |= {"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "MCP_API_KEY": API_KEY, "PORT": port}
+    settings |= {
+        "MCP_TRANSPORT": "http",
+        "MCP_HTTP_HOST": "127.0.0.1",
+        "MCP_API_KEY": API_KEY,
+        "PORT": port,
+    }
     with launch(peer, **settings) as process:
         while True:
             assert process.poll() is None, f"{peer} did not start"

@@ -35,7 +35,12 @@ def test_framer(compare, name):
         "write, Python": partial(reference.lines, unframed),
     }
     for language in ("Rust", "Python"):
-        assert [f[:3] for f in jobs[f"read, {language}"]()] == [(REQUEST, 1000, "tools/call")] * len(messages)
+        assert [f[:3] for f in jobs[f"read, {language}"]()] == [
+            (REQUEST, 1000, "tools/call")
+        ] * len(messages)
         assert jobs[f"write, {language}"]() == stream
-    measures = {job: partial(nanoseconds_each, work, len(messages)) for job, work in jobs.items()}
+    measures = {
+        job: partial(nanoseconds_each, work, len(messages))
+        for job, work in jobs.items()
+    }
     compare(f"Framing {name}", "ns a message", measures, seconds=0.1, warm_up=0.1)

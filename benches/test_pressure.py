@@ -42,7 +42,9 @@ def stdio(request, stack):
 
 def test_pressure_of_an_endless_line(stdio, endures):
     peer, process, pipe, before = stdio
-    [refusal] = pipe.exchange(b'{"method":"m","params":"%s","id":7}\n' % (b"x" * 200_000_000))
+    [refusal] = pipe.exchange(
+        b'{"method":"m","params":"%s","id":7}\n' % (b"x" * 200_000_000)
+    )
     assert (refusal.id, refusal.error["code"]) == (7, -32600)
     StdioLoad(process, ADD, 1)(0)
     endures(f"{peer}: a 200 MB line", process, before, at_most=16)
@@ -71,7 +73,9 @@ def test_pressure_of_never_reading_stdio(stdio, endures):
     while pipe.unsent and select.select([], [pipe.input], [], 1)[1]:
         pipe.write_some()
     assert pipe.unsent, "the server went on reading"
-    endures(f"{peer}: 2 GB of results asked for and never read", process, before, at_most=32)
+    endures(
+        f"{peer}: 2 GB of results asked for and never read", process, before, at_most=32
+    )
 
 
 @pytest.mark.parametrize("peer", ["ours", "ours-trio", "ours-uvicorn"])
@@ -80,8 +84,15 @@ def test_pressure_of_never_reading_http(stack, endures, peer):
     HTTPLoad(port, ADD, 1)
     before = megabytes(process)
     for _ in range(8):
-        connection = stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=1))
+        connection = stack.enter_context(
+            socket.create_connection(("127.0.0.1", port), timeout=1)
+        )
         with suppress(TimeoutError):
             connection.sendall(b"".join(raw_post(MEGABYTE, id) for id in range(250)))
     HTTPLoad(port, ADD, 1)  # others are still served
-    endures(f"{peer}: 2 GB of results asked for over HTTP and never read", process, before, at_most=64)
+    endures(
+        f"{peer}: 2 GB of results asked for over HTTP and never read",
+        process,
+        before,
+        at_most=64,
+    )

@@ -14,10 +14,18 @@ from benches.workloads import ADD, listing, search
 def scales(compare, quick):
     def check(title, measures, at_most):
         """`measures` gives calls a second for the small case and then the large one."""
-        costs = {name: lambda seconds, rate=rate: 1e6 / rate(seconds) for name, rate in measures.items()}
+        costs = {
+            name: lambda seconds, rate=rate: 1e6 / rate(seconds)
+            for name, rate in measures.items()
+        }
         small, large = costs
         row = compare(
-            title, "µs a call", costs, [Target(large, small, at_most=at_most)], seconds=0.3, warm_up=0.3
+            title,
+            "µs a call",
+            costs,
+            [Target(large, small, at_most=at_most)],
+            seconds=0.3,
+            warm_up=0.3,
         )
         [(target, ratio)] = row.ratios()
         assert quick or target.holds(ratio)
@@ -31,18 +39,24 @@ def with_tools(stack, count):
 
 def test_scaling_with_message_size(scales, stack):
     loads = {
-        f"{kb:,} kB": StdioLoad(with_tools(stack, 0), [search("x" * kb * 1000, 1)], 1) for kb in (100, 1000)
+        f"{kb:,} kB": StdioLoad(with_tools(stack, 0), [search("x" * kb * 1000, 1)], 1)
+        for kb in (100, 1000)
     }
     scales("Scaling: a message echoed", loads, at_most=15)
 
 
 def test_scaling_of_listing(scales, stack):
-    loads = {f"{n:,} tools": StdioLoad(with_tools(stack, n), [listing(n)], 1) for n in (100, 1000)}
+    loads = {
+        f"{n:,} tools": StdioLoad(with_tools(stack, n), [listing(n)], 1)
+        for n in (100, 1000)
+    }
     scales("Scaling: tools/list", loads, at_most=15)
 
 
 def test_scaling_of_calls(scales, stack):
-    loads = {f"{n:,} tools": StdioLoad(with_tools(stack, n), ADD, 64) for n in (100, 1000)}
+    loads = {
+        f"{n:,} tools": StdioLoad(with_tools(stack, n), ADD, 64) for n in (100, 1000)
+    }
     scales("Scaling: async add, 64 in flight", loads, at_most=1.2)
 
 

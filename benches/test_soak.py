@@ -13,15 +13,29 @@ from benches.drivers import Pipe, decode_replies, http_headers, post, raw_post
 from benches.servers import launch, listen, megabytes
 from benches.workloads import ADD, ADD_SYNC, Call, search, sleep
 
-pytestmark = pytest.mark.skipif("not config.getoption('soak')", reason="the soak runs with --soak")
+pytestmark = pytest.mark.skipif(
+    "not config.getoption('soak')", reason="the soak runs with --soak"
+)
 
 BATCH = 1000
-CANCEL = b'{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":%d}}\n'
+CANCEL = (
+    b'{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":%d}}\n'
+)
 UNKNOWN = Call("missing", {}, None)
 REFUSED = Call("add", {"a": [], "b": 2}, None)
 CRASH = Call("divide", {"a": 1, "b": 0}, None)
 ABANDONED, RACED = sleep(600), sleep(0.001)
-MIX = [*ADD, *ADD_SYNC[:20], search("desk", 5), sleep(0.002), UNKNOWN, REFUSED, CRASH, ABANDONED, RACED]
+MIX = [
+    *ADD,
+    *ADD_SYNC[:20],
+    search("desk", 5),
+    sleep(0.002),
+    UNKNOWN,
+    REFUSED,
+    CRASH,
+    ABANDONED,
+    RACED,
+]
 TEMPLATES = [call.template() for call in MIX]
 
 
@@ -45,7 +59,11 @@ def soak(note, quick):
                 warm = megabytes(process)
             send(range(first, first + BATCH))
         growth = megabytes(process) - warm
-        note(f"Soak of {calls:,} calls, {title}", "MB", {"after warm-up": warm, "growth since": growth})
+        note(
+            f"Soak of {calls:,} calls, {title}",
+            "MB",
+            {"after warm-up": warm, "growth since": growth},
+        )
         assert quick or growth < 5
 
     return run
@@ -75,7 +93,9 @@ def test_soak_stdio(stack, soak, peer):
 
     soak(f"stdio, {peer}", process, 1_000_000, send)
     process.stdin.close()
-    assert process.wait(5) == 0  # an abandoned call still running would take the whole grace period
+    assert (
+        process.wait(5) == 0
+    )  # an abandoned call still running would take the whole grace period
     for reply in decode_replies(pipe.unread + process.stdout.read()):
         may_reply.remove(reply.id)
 
@@ -91,13 +111,22 @@ def test_soak_http(stack, soak, peer):
                 call = MIX[id % len(MIX)]
                 if call is ABANDONED or call is RACED:
                     with socket.create_connection(("127.0.0.1", port)) as dropped:
-                        dropped.sendall(raw_post(call, id)[: -20 if id % 3 == 0 else None])
+                        dropped.sendall(
+                            raw_post(call, id)[: -20 if id % 3 == 0 else None]
+                        )
                 else:
-                    [reply] = decode_replies(post(connection, call.template() % id, http_headers(call))[1])
+                    [reply] = decode_replies(
+                        post(connection, call.template() % id, http_headers(call))[1]
+                    )
                     assert reply.id == id
                     check(reply)
 
-    soak(f"HTTP, {peer}", process, 100_000, lambda ids: [*clients.map(client, (ids[n::8] for n in range(8)))])
+    soak(
+        f"HTTP, {peer}",
+        process,
+        100_000,
+        lambda ids: [*clients.map(client, (ids[n::8] for n in range(8)))],
+    )
     assert len(os.listdir(f"/proc/{process.pid}/fd")) < 64
     process.terminate()
     assert process.wait(5) == 0

@@ -11,7 +11,17 @@ import pytest
 from benches.drivers import HTTPLoad, StdioLoad
 from benches.report import Target
 from benches.servers import launch, listen, megabytes
-from benches.workloads import ADD, ADD_SYNC, FETCH, LEGACY, MEGABYTE, MODERN, SEARCH, listing, sleep
+from benches.workloads import (
+    ADD,
+    ADD_SYNC,
+    FETCH,
+    LEGACY,
+    MEGABYTE,
+    MODERN,
+    SEARCH,
+    listing,
+    sleep,
+)
 
 RATE = "calls a second"
 PEERS = ["official", "fastmcp", "typescript", "rmcp"]
@@ -25,8 +35,14 @@ def times_official(factor):
 @pytest.fixture
 def stdio(stack, available):
     def loads(peers, calls, in_flight, era=MODERN, **settings):
-        processes = {peer: stack.enter_context(launch(peer, **settings)) for peer in available(peers)}
-        ready = {peer: StdioLoad(process, calls, 1, era) for peer, process in processes.items()}
+        processes = {
+            peer: stack.enter_context(launch(peer, **settings))
+            for peer in available(peers)
+        }
+        ready = {
+            peer: StdioLoad(process, calls, 1, era)
+            for peer, process in processes.items()
+        }
         for load in ready.values():
             load(0)  # start-up is over before anything is timed
             load.in_flight = in_flight
@@ -36,9 +52,21 @@ def stdio(stack, available):
 
 
 def test_stdio_add(compare, stdio):
-    targets = [times_official(30), Target("ours", "typescript", 2), Target("ours-trio", "ours", 0.7)]
+    targets = [
+        times_official(30),
+        Target("ours", "typescript", 2),
+        Target("ours-trio", "ours", 0.7),
+    ]
     loads = stdio(["ours", "ours-trio", "bare", *PEERS], ADD, 64)
-    compare("stdio, 64 in flight, async add", RATE, loads, targets, seconds=1, warm_up=2, chart=True)
+    compare(
+        "stdio, 64 in flight, async add",
+        RATE,
+        loads,
+        targets,
+        seconds=1,
+        warm_up=2,
+        chart=True,
+    )
 
 
 def test_stdio_one_at_a_time(compare, stdio):
@@ -47,15 +75,30 @@ def test_stdio_one_at_a_time(compare, stdio):
 
 
 def test_stdio_search(compare, stdio):
-    compare("stdio, 64 in flight, search", RATE, stdio(EVERYONE, SEARCH, 64), [times_official(8)], chart=True)
+    compare(
+        "stdio, 64 in flight, search",
+        RATE,
+        stdio(EVERYONE, SEARCH, 64),
+        [times_official(8)],
+        chart=True,
+    )
 
 
 def test_stdio_sync(compare, stdio):
-    compare("stdio, 64 in flight, sync add", RATE, stdio(EVERYONE, ADD_SYNC, 64), [times_official(6)])
+    compare(
+        "stdio, 64 in flight, sync add",
+        RATE,
+        stdio(EVERYONE, ADD_SYNC, 64),
+        [times_official(6)],
+    )
 
 
 def test_stdio_legacy(compare, stdio):
-    compare(f"stdio, 64 in flight, async add, {LEGACY}", RATE, stdio(["ours", *PEERS], ADD, 64, LEGACY))
+    compare(
+        f"stdio, 64 in flight, async add, {LEGACY}",
+        RATE,
+        stdio(["ours", *PEERS], ADD, 64, LEGACY),
+    )
 
 
 def test_stdio_megabyte(compare, stdio):
@@ -69,7 +112,12 @@ def test_stdio_listing(compare, stdio):
 
 def test_stdio_upstream(compare, stdio, stack):
     _, port = stack.enter_context(listen("upstream", core=0))
-    peers = ["ours", "official", "fastmcp", "typescript"]  # rmcp has no HTTP client for tools to use
+    peers = [
+        "ours",
+        "official",
+        "fastmcp",
+        "typescript",
+    ]  # rmcp has no HTTP client for tools to use
     loads = stdio(peers, FETCH, 64, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
     compare("stdio, 64 in flight, a 5 ms upstream", RATE, loads, rounds=3, seconds=1)
 
@@ -77,9 +125,16 @@ def test_stdio_upstream(compare, stdio, stack):
 def test_stdio_sleepers(compare, stdio, quick):
     count = 500 if quick else 5000
     loads = stdio(["ours", "ours-trio", *PEERS], [sleep(0.1)], count)
-    measures = {peer: lambda _, load=load: 1000 * count / load(0) for peer, load in loads.items()}
+    measures = {
+        peer: lambda _, load=load: 1000 * count / load(0)
+        for peer, load in loads.items()
+    }
     compare(
-        f"stdio, {count:,} calls at once that each sleep 100 ms", "ms for all", measures, rounds=3, warm_up=0
+        f"stdio, {count:,} calls at once that each sleep 100 ms",
+        "ms for all",
+        measures,
+        rounds=3,
+        warm_up=0,
     )
 
 
@@ -87,9 +142,21 @@ def test_stdio_sleepers(compare, stdio, quick):
 @pytest.mark.parametrize("era", [MODERN, LEGACY], ids=["modern", "legacy"])
 def test_http(compare, stack, available, era):
     modern = era == MODERN
-    peers = ["ours", "ours-uvicorn", *(["ours-trio", "bare", "bare-uvicorn"] if modern else []), *PEERS]
-    loads = {peer: HTTPLoad(stack.enter_context(listen(peer))[1], ADD, 32, era) for peer in available(peers)}
-    targets = [Target("ours", "bare", 0.85), times_official(1.3), Target("ours-uvicorn", "official", 5)]
+    peers = [
+        "ours",
+        "ours-uvicorn",
+        *(["ours-trio", "bare", "bare-uvicorn"] if modern else []),
+        *PEERS,
+    ]
+    loads = {
+        peer: HTTPLoad(stack.enter_context(listen(peer))[1], ADD, 32, era)
+        for peer in available(peers)
+    }
+    targets = [
+        Target("ours", "bare", 0.85),
+        times_official(1.3),
+        Target("ours-uvicorn", "official", 5),
+    ]
     compare(
         f"HTTP, 32 connections, {era}",
         RATE,
@@ -109,7 +176,8 @@ def test_start(compare, stack, available):
             return 1000 * (perf_counter() - start)
 
     measures = {
-        peer: partial(milliseconds, peer) for peer in available(["ours", "ours-trio", "bare", *PEERS])
+        peer: partial(milliseconds, peer)
+        for peer in available(["ours", "ours-trio", "bare", *PEERS])
     }
     target = Target("ours", "official", at_most=1 / 6)
     compare("Start to first reply", "ms", measures, [target], rounds=21, chart=True)
@@ -120,9 +188,12 @@ def test_memory(compare, stack, available):
         load(seconds)
         return megabytes(process)
 
-    processes = {peer: stack.enter_context(launch(peer)) for peer in available(EVERYONE)}
+    processes = {
+        peer: stack.enter_context(launch(peer)) for peer in available(EVERYONE)
+    }
     measures = {
-        peer: partial(resident, child, StdioLoad(child, ADD, 64)) for peer, child in processes.items()
+        peer: partial(resident, child, StdioLoad(child, ADD, 64))
+        for peer, child in processes.items()
     }
     target = Target("ours", "official", at_most=0.45)
     compare(
@@ -155,12 +226,22 @@ def test_in_process_client(compare, available):
     async def measure(peer, seconds):
         async def call(number):
             result = await client.call_tool("add", ADD[number].arguments)
-            assert result.structured_content in (ADD[number].expected, {"result": ADD[number].expected})
+            assert result.structured_content in (
+                ADD[number].expected,
+                {"result": ADD[number].expected},
+            )
 
-        async with Client(ours.server) if peer == "ours" else mcp.Client(sdk.official()[0]) as client:
+        async with (
+            Client(ours.server)
+            if peer == "ours"
+            else mcp.Client(sdk.official()[0]) as client
+        ):
             return await rate(call, seconds)
 
-    measures = {peer: partial(anyio.run, measure, peer) for peer in available(["ours", "official"])}
+    measures = {
+        peer: partial(anyio.run, measure, peer)
+        for peer in available(["ours", "official"])
+    }
     compare("Test client in process", RATE, measures, [times_official(10)])
 
 
@@ -180,5 +261,7 @@ def test_handle(compare, available):
             return await rate(call, seconds)
 
     handles = {"ours": ours.server.handle, "bare": bare.handle}
-    measures = {peer: partial(anyio.run, measure, handles[peer]) for peer in available(handles)}
+    measures = {
+        peer: partial(anyio.run, measure, handles[peer]) for peer in available(handles)
+    }
     compare("server.handle()", RATE, measures, [Target("ours", "bare", 0.5)])

@@ -16,16 +16,25 @@ SECRETS = [f"registered-secret-{number}" for number in range(4)]
 RECORD = {
     "method": "POST",
     "url": "https://api.example.com/v1/orders?page=3&per_page=100&api_key=0123456789abcdef",
-    "headers": {"Accept": "application/json", "Authorization": "Bearer abc.123", "User-Agent": "shop/1.0"},
+    "headers": {
+        "Accept": "application/json",
+        "Authorization": "Bearer abc.123",
+        "User-Agent": "shop/1.0",
+    },
     "body": {
-        "customer": {"name": "A. Customer", "email": "a@example.com", "password": "hunter2"},
-        "lines": [{"sku": f"SKU-{n}", "quantity": n, "note": "leave with the neighbour"} for n in range(5)],
+        "customer": {
+            "name": "A. Customer",
+            "email": "a@example.com",
+            "password": "hunter2",
+        },
+        "lines": [
+            {"sku": f"SKU-{n}", "quantity": n, "note": "leave with the neighbour"}
+            for n in range(5)
+        ],
         "max_tokens": 512,
     },
 }
-FRAME = (
-    '  File "/srv/shop/orders.py", line 120, in place\n    receipt = await gateway.charge(order, retries=2)\n'
-)
+FRAME = '  File "/srv/shop/orders.py", line 120, in place\n    receipt = await gateway.charge(order, retries=2)\n'
 INPUTS = {
     "clean line": "Order 81723 was placed for customer 5512 and sent to the north warehouse in 41 ms",
     "traceback": f"Traceback (most recent call last):\n{FRAME * 12}OSError: postgres://app:hunter2@db",
@@ -61,9 +70,14 @@ asyncio.run(main())
 @pytest.mark.parametrize("language", ["rust", "python"])
 @pytest.mark.parametrize("name", INPUTS)
 def test_redaction(benchmark, name, language):
-    redactors = {"rust": Redactor([], SECRETS, repr), "python": reference.Redactor([], SECRETS)}
+    redactors = {
+        "rust": Redactor([], SECRETS, repr),
+        "python": reference.Redactor([], SECRETS),
+    }
     benchmark.group = f"redact: {name}"
-    assert benchmark(redactors[language].redact, INPUTS[name]) == redactors["python"].redact(INPUTS[name])
+    assert benchmark(redactors[language].redact, INPUTS[name]) == redactors[
+        "python"
+    ].redact(INPUTS[name])
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +92,11 @@ def upstream():
 @pytest.mark.parametrize("library", ["arbormcp", "httpx"])
 def test_concurrent_requests(benchmark, upstream, library):
     ours = library == "arbormcp"
-    client = Client(upstream, retries=0) if ours else httpx.AsyncClient(base_url=upstream, timeout=60)
+    client = (
+        Client(upstream, retries=0)
+        if ours
+        else httpx.AsyncClient(base_url=upstream, timeout=60)
+    )
 
     async def caller():
         for _ in range(CALLS_EACH):

@@ -6,7 +6,10 @@ from typing import Any
 import msgspec
 
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
-META = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
+META = {
+    "io.modelcontextprotocol/protocolVersion": MODERN,
+    "io.modelcontextprotocol/clientCapabilities": {},
+}
 INITIALIZE = msgspec.json.encode(
     {
         "jsonrpc": "2.0",
@@ -43,20 +46,31 @@ class Call:
 
     def check(self, result):
         if not self.tool:
-            assert len({tool["name"] for tool in result["tools"] if tool["inputSchema"]}) == self.expected
+            assert (
+                len({tool["name"] for tool in result["tools"] if tool["inputSchema"]})
+                == self.expected
+            )
             return
         assert not result.get("isError"), result
         text = result["content"][0]["text"]
         if isinstance(self.expected, str):
             assert text == self.expected
         else:
-            assert text and result["structuredContent"] in (self.expected, {"result": self.expected}), result
+            assert text and result["structuredContent"] in (
+                self.expected,
+                {"result": self.expected},
+            ), result
 
 
 def search(text, limit):
     tags = ["red", "large"]
-    records = [{"id": n, "title": f"{text} {n}", "score": n + 0.5, "tags": tags} for n in range(limit)]
-    return Call("search", {"query": {"text": text, "tags": tags, "limit": limit}}, records)
+    records = [
+        {"id": n, "title": f"{text} {n}", "score": n + 0.5, "tags": tags}
+        for n in range(limit)
+    ]
+    return Call(
+        "search", {"query": {"text": text, "tags": tags, "limit": limit}}, records
+    )
 
 
 def sleep(seconds):

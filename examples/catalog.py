@@ -31,7 +31,11 @@ class Catalog:
     @tool(annotations=ToolAnnotations.READ_ONLY)
     async def find(self, query: str, available_only: bool = False) -> list[Item]:
         """Find items by a part of their name."""
-        found = [item for item in await self.stock.items() if query.casefold() in item.name.casefold()]
+        found = [
+            item
+            for item in await self.stock.items()
+            if query.casefold() in item.name.casefold()
+        ]
         return [item for item in found if item.in_stock or not available_only]
 
     @resource("item://{sku}")
@@ -45,7 +49,11 @@ class Catalog:
 
 class DemoStock:
     async def items(self) -> list[Item]:
-        return [Item("T1", "Green tea", 12), Item("T2", "Black tea", 0), Item("C1", "Coffee", 4)]
+        return [
+            Item("T1", "Green tea", 12),
+            Item("T2", "Black tea", 0),
+            Item("C1", "Coffee", 4),
+        ]
 
 
 # A resolver is any function from the class to an instance, such as a container's `get`.

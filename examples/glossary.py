@@ -29,7 +29,9 @@ class Glossary(Plugin):
 
     def setup(self, ctx: PluginContext, config: GlossaryConfig) -> None:
         self.config = config
-        self.terms = {term.casefold(): meaning for term, meaning in config.terms.items()}
+        self.terms = {
+            term.casefold(): meaning for term, meaning in config.terms.items()
+        }
         self.counts: Counter[str] = Counter()
         if config.counts_file and config.counts_file.exists():
             self.counts.update(json.loads(config.counts_file.read_bytes()))
@@ -50,7 +52,9 @@ class Glossary(Plugin):
         """Say what a term means."""
         term = term.strip().casefold()
         if term not in self.terms:
-            raise ToolError(f"That is not in the glossary, which has: {', '.join(sorted(self.terms))}.")
+            raise ToolError(
+                f"That is not in the glossary, which has: {', '.join(sorted(self.terms))}."
+            )
         self.counts[term] += 1
         return self.terms[term]
 
@@ -66,4 +70,6 @@ class Glossary(Plugin):
         if self.config.counts_file:
             draft = anyio.Path(f"{self.config.counts_file}.new")
             await draft.write_text(json.dumps(self.counts))
-            await draft.replace(self.config.counts_file)  # so that a crash never leaves half a file
+            await draft.replace(
+                self.config.counts_file
+            )  # so that a crash never leaves half a file

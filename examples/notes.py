@@ -30,7 +30,9 @@ class Note:
 
 @contextmanager
 def database(server: Server) -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect(os.environ.get("NOTES_DB") or "notes.db", isolation_level=None)) as db:
+    with closing(
+        sqlite3.connect(os.environ.get("NOTES_DB") or "notes.db", isolation_level=None)
+    ) as db:
         db.execute("CREATE VIRTUAL TABLE IF NOT EXISTS notes USING fts5(title, body)")
         yield db
 
@@ -53,13 +55,19 @@ def add_note(title: str, ctx: Notes, body: str = "") -> Note:
 
 
 @server.tool(annotations=ToolAnnotations.READ_ONLY)
-def search_notes(query: str, ctx: Notes, limit: Annotated[int, Meta(ge=1, le=100)] = 10) -> list[Note]:
+def search_notes(
+    query: str, ctx: Notes, limit: Annotated[int, Meta(ge=1, le=100)] = 10
+) -> list[Note]:
     """Find the notes that hold all the words of the query, best match first."""
     # Quoted, so that the words stay words and are never read as search syntax.
-    words = " ".join('"' + word.replace('"', '""') + '"' for word in query.replace("\0", " ").split())
+    words = " ".join(
+        '"' + word.replace('"', '""') + '"' for word in query.replace("\0", " ").split()
+    )
     if not words:
         raise ToolError("Give at least one word to search for.")
-    sql = "SELECT rowid, title, body FROM notes WHERE notes MATCH ? ORDER BY rank LIMIT ?"
+    sql = (
+        "SELECT rowid, title, body FROM notes WHERE notes MATCH ? ORDER BY rank LIMIT ?"
+    )
     return [Note(*row) for row in ctx.state.execute(sql, (words, limit))]
 
 
@@ -78,7 +86,9 @@ def delete_note(id: NoteId, ctx: Notes) -> str:
 @server.resource("note://{id}")
 def note(id: NoteId, ctx: Notes) -> Note:
     """One note."""
-    row = ctx.state.execute("SELECT rowid, title, body FROM notes WHERE rowid = ?", (id,)).fetchone()
+    row = ctx.state.execute(
+        "SELECT rowid, title, body FROM notes WHERE rowid = ?", (id,)
+    ).fetchone()
     if row is None:
         raise NotFound(f"There is no note {id}.")
     return Note(*row)
@@ -87,7 +97,9 @@ def note(id: NoteId, ctx: Notes) -> Note:
 @server.prompt
 def summarize(topic: str, ctx: Notes) -> str:
     """Summarize the notes on a topic."""
-    found = "\n\n".join(f"## {note.title}\n{note.body}" for note in search_notes(topic, ctx))
+    found = "\n\n".join(
+        f"## {note.title}\n{note.body}" for note in search_notes(topic, ctx)
+    )
     return f"Summarize my notes on {topic}:\n\n{found or '(There are none.)'}"
 
 

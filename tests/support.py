@@ -32,7 +32,9 @@ def request(method, params=None, *, id=1, capabilities=None, meta=None):
 
 
 def call(name, arguments=None, **options):
-    return request("tools/call", {"name": name, "arguments": arguments or {}}, **options)
+    return request(
+        "tools/call", {"name": name, "arguments": arguments or {}}, **options
+    )
 
 
 def legacy(method, params=None, *, id=1):
@@ -46,7 +48,12 @@ def notification(method, params=None):
 def initialize(version="2025-11-25", capabilities=None):
     client = {"name": "test", "version": "1"}
     return legacy(
-        "initialize", {"protocolVersion": version, "capabilities": capabilities or {}, "clientInfo": client}
+        "initialize",
+        {
+            "protocolVersion": version,
+            "capabilities": capabilities or {},
+            "clientInfo": client,
+        },
     )
 
 
@@ -69,7 +76,11 @@ def text_of(reply):
 
 def events(response):
     """The messages of an event stream, as they arrive."""
-    return (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:"))
+    return (
+        json.loads(line[5:])
+        for line in response.iter_lines()
+        if line.startswith("data:")
+    )
 
 
 def free_port():
@@ -95,7 +106,10 @@ class Child:
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+            env={
+                **os.environ,
+                **{name: str(value) for name, value in (env or {}).items()},
+            },
         )
         self.lines = queue.SimpleQueue()
         self._errors = []
@@ -106,7 +120,9 @@ class Child:
             self._collect(self.process.stderr, self._errors.append)
 
     def _collect(self, stream, keep):
-        reader = threading.Thread(target=lambda: [keep(line) for line in stream], daemon=True)
+        reader = threading.Thread(
+            target=lambda: [keep(line) for line in stream], daemon=True
+        )
         reader.start()
         self._readers.append(reader)
 
@@ -130,7 +146,10 @@ class Child:
         wait_until(lambda: text in self.stderr, f"{text!r} on stderr")
 
     def send(self, *messages):
-        frames = (one if isinstance(one, bytes) else json.dumps(one).encode() + b"\n" for one in messages)
+        frames = (
+            one if isinstance(one, bytes) else json.dumps(one).encode() + b"\n"
+            for one in messages
+        )
         self.process.stdin.write(b"".join(frames))
         self.process.stdin.flush()
 
@@ -158,19 +177,32 @@ class Web(httpx.Client):
     """A client of one HTTP server, with the key already set."""
 
     def __init__(self, child, port):
-        headers = {"Authorization": f"Bearer {KEY}", "Accept": "application/json, text/event-stream"}
+        headers = {
+            "Authorization": f"Bearer {KEY}",
+            "Accept": "application/json, text/event-stream",
+        }
         super().__init__(
-            base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=PATIENCE, trust_env=False
+            base_url=f"http://127.0.0.1:{port}",
+            headers=headers,
+            timeout=PATIENCE,
+            trust_env=False,
         )
         self.child = child
         self.port = port
         self.url = f"http://127.0.0.1:{port}/mcp"
 
     def ask(self, message, headers=None, path="/mcp"):
-        return self.post(path, json=message, headers={**headers_for(message), **(headers or {})})
+        return self.post(
+            path, json=message, headers={**headers_for(message), **(headers or {})}
+        )
 
     def streamed(self, message, headers=None):
-        return self.stream("POST", "/mcp", json=message, headers={**headers_for(message), **(headers or {})})
+        return self.stream(
+            "POST",
+            "/mcp",
+            json=message,
+            headers={**headers_for(message), **(headers or {})},
+        )
 
     def session(self, version="2025-11-25", capabilities=None):
         """The headers of a new session."""
@@ -182,8 +214,16 @@ class Web(httpx.Client):
 def serving_http(*args, env=None, port=None):
     """Run `python ARGS` as an HTTP server on loopback, and give a client once it answers."""
     port = port or free_port()
-    settings = {"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "PORT": port, "MCP_API_KEY": KEY}
-    with Child(*args, env={**settings, **(env or {})}) as child, Web(child, port) as web:
+    settings = {
+        "MCP_TRANSPORT": "http",
+        "MCP_HTTP_HOST": "127.0.0.1",
+        "PORT": port,
+        "MCP_API_KEY": KEY,
+    }
+    with (
+        Child(*args, env={**settings, **(env or {})}) as child,
+        Web(child, port) as web,
+    ):
 
         def answers():
             assert child.process.poll() is None, child.stderr

@@ -14,7 +14,16 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 
-from arbormcp import Context, DefinitionError, Error, RPCError, Server, ToolError, service, tool
+from arbormcp import (
+    Context,
+    DefinitionError,
+    Error,
+    RPCError,
+    Server,
+    ToolError,
+    service,
+    tool,
+)
 from arbormcp.content import Image
 from arbormcp.langchain import to_tools
 from tests.support import Child, wait_until
@@ -44,7 +53,10 @@ class Maths:
 
     @tool
     async def fail(self, how: str) -> str:
-        deliberate = {"politely": ToolError("Out of stock."), "rpc": RPCError(-32000, "Upstream is down.")}
+        deliberate = {
+            "politely": ToolError("Out of stock."),
+            "rpc": RPCError(-32000, "Upstream is down."),
+        }
         raise deliberate.get(how, RuntimeError(how))
 
     @tool(timeout=0.01)
@@ -57,11 +69,19 @@ class Maths:
 
 
 def graph_of(tools):
-    return StateGraph(MessagesState).add_node("tools", ToolNode(tools)).add_edge(START, "tools").compile()
+    return (
+        StateGraph(MessagesState)
+        .add_node("tools", ToolNode(tools))
+        .add_edge(START, "tools")
+        .compile()
+    )
 
 
 def asking(*calls):
-    tool_calls = [{"name": name, "args": args, "id": str(id)} for id, (name, args) in enumerate(calls)]
+    tool_calls = [
+        {"name": name, "args": args, "id": str(id)}
+        for id, (name, args) in enumerate(calls)
+    ]
     return {"messages": [AIMessage("", tool_calls=tool_calls)]}
 
 
@@ -79,7 +99,11 @@ async def test_success_and_every_kind_of_failure_in_one_step():
         ("fail", {"how": "hunter2"}),
         ("hang", {}),
     )
-    assert (good.status, good.content, good.artifact) == ("success", '{"value":3}', {"value": 3})
+    assert (good.status, good.content, good.artifact) == (
+        "success",
+        '{"value":3}',
+        {"value": 3},
+    )
     expected = ["- b: ", "Out of stock.", "Upstream is down.", "incident", "timed out"]
     for message, words in zip(failed, expected, strict=True):
         assert message.status == "error"
@@ -90,7 +114,10 @@ async def test_a_model_sees_the_schema_and_gets_images():
     tools = await to_tools(Maths)
     assert all(isinstance(one, StructuredTool) for one in tools)
     offered = convert_to_openai_tool(tools[0])["function"]
-    assert (offered["description"], offered["parameters"]["required"]) == ("Add two numbers.", ["a", "b"])
+    assert (offered["description"], offered["parameters"]["required"]) == (
+        "Add two numbers.",
+        ["a", "b"],
+    )
     assert tools[-1].args == {}
     [message] = await run(tools, ("picture", {}))
     image = {"type": "image", "base64": "ZG90", "mime_type": "image/png"}
@@ -102,7 +129,9 @@ async def test_resolvers_of_both_kinds():
         return cls(20)
 
     for resolver, value in [(lambda cls: cls(10), 12), (later, 22)]:
-        [message] = await run(await to_tools(Maths, resolver=resolver), ("add", {"a": 1, "b": 1}))
+        [message] = await run(
+            await to_tools(Maths, resolver=resolver), ("add", {"a": 1, "b": 1})
+        )
         assert message.artifact == {"value": value}
     with pytest.raises(DefinitionError, match="returned None"):
         await to_tools(Maths, resolver=lambda cls: None)
@@ -146,7 +175,9 @@ async def test_a_running_server_keeps_its_state_middleware_and_argument_names():
 
 def test_a_synchronous_graph():
     graph = graph_of(asyncio.run(to_tools(Maths)))
-    messages = graph.invoke(asking(*[("add", {"a": n, "b": 1}) for n in range(8)]))["messages"][1:]
+    messages = graph.invoke(asking(*[("add", {"a": n, "b": 1}) for n in range(8)]))[
+        "messages"
+    ][1:]
     assert [message.artifact["value"] for message in messages] == list(range(1, 9))
 
 
@@ -157,7 +188,10 @@ def test_a_server_on_another_loop(backend):
     async def where() -> str:
         return threading.current_thread().name
 
-    with start_blocking_portal(backend) as portal, portal.wrap_async_context_manager(server.running()):
+    with (
+        start_blocking_portal(backend) as portal,
+        portal.wrap_async_context_manager(server.running()),
+    ):
         home = portal.call(where)
         [found] = portal.call(to_tools, server)
         assert found.invoke({}) == asyncio.run(found.ainvoke({})) == home
@@ -166,12 +200,19 @@ def test_a_server_on_another_loop(backend):
 def test_threads_end_with_the_tools():
     before = set(threading.enumerate())
     tools = asyncio.run(to_tools(Maths))
-    [worker] = [one for one in set(threading.enumerate()) - before if one.name == "arbormcp worker"]
+    [worker] = [
+        one
+        for one in set(threading.enumerate()) - before
+        if one.name == "arbormcp worker"
+    ]
     del tools
     wait_until(lambda: gc.collect() >= 0 and not worker.is_alive(), "the thread to end")
 
 
 def test_without_the_extra_it_says_what_to_install():
-    with Child("-c", "import sys; sys.modules['langchain_core'] = None; import arbormcp.langchain") as child:
+    with Child(
+        "-c",
+        "import sys; sys.modules['langchain_core'] = None; import arbormcp.langchain",
+    ) as child:
         assert child.wait() == 1
         assert "'langchain' extra" in child.stderr

@@ -19,20 +19,30 @@ pytestmark = pytest.mark.anyio
 async def connect(transport, mode, backend):
     if transport == "stdio":
         env = {**os.environ, "MCP_BACKEND": backend}
-        command = StdioServerParameters(command=sys.executable, args=[str(SAMPLE)], env=env)
-        async with Client(stdio_client(command, errlog=sys.__stderr__), mode=mode) as client:
+        command = StdioServerParameters(
+            command=sys.executable, args=[str(SAMPLE)], env=env
+        )
+        async with Client(
+            stdio_client(command, errlog=sys.__stderr__), mode=mode
+        ) as client:
             yield client
         return
     with serving_http(SAMPLE, env={"MCP_BACKEND": backend}) as web:
         async with (
-            httpx2.AsyncClient(headers={"Authorization": f"Bearer {KEY}"}, trust_env=False) as http,
-            Client(streamable_http_client(web.url, http_client=http), mode=mode) as client,
+            httpx2.AsyncClient(
+                headers={"Authorization": f"Bearer {KEY}"}, trust_env=False
+            ) as http,
+            Client(
+                streamable_http_client(web.url, http_client=http), mode=mode
+            ) as client,
         ):
             yield client
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-@pytest.mark.parametrize(("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+@pytest.mark.parametrize(
+    ("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")]
+)
 async def test_tools_resources_and_prompts(transport, mode, version, anyio_backend):
     async with connect(transport, mode, anyio_backend) as client:
         assert client.protocol_version == version
@@ -43,7 +53,9 @@ async def test_tools_resources_and_prompts(transport, mode, version, anyio_backe
         assert tools["add"].input_schema["required"] == ["a", "b"]
         added = await client.call_tool("add", {"a": 1, "b": 2})
         assert added.structured_content == (3 if mode == "auto" else {"result": 3})
-        assert (await client.call_tool("mirror", {"point": {"x": 1, "y": 2}})).structured_content == {
+        assert (
+            await client.call_tool("mirror", {"point": {"x": 1, "y": 2}})
+        ).structured_content == {
             "x": 2,
             "y": 1,
         }
@@ -55,9 +67,9 @@ async def test_tools_resources_and_prompts(transport, mode, version, anyio_backe
         async def on_progress(progress, total, message):
             seen.append((progress, total, message))
 
-        assert (await client.call_tool("count", {"steps": 2}, progress_callback=on_progress)).content[
-            0
-        ].text == "hello"
+        assert (
+            await client.call_tool("count", {"steps": 2}, progress_callback=on_progress)
+        ).content[0].text == "hello"
 
         assert [str(one.uri) for one in (await client.list_resources()).resources] == [
             "text://motd",
@@ -66,11 +78,19 @@ async def test_tools_resources_and_prompts(transport, mode, version, anyio_backe
         assert (await client.list_resource_templates()).resource_templates[
             0
         ].uri_template == "point://{x}/{y}"
-        assert (await client.read_resource("text://motd")).contents[0].text == "Be kind."
-        assert (await client.read_resource("blob://logo")).contents[0].blob == "iVBORw=="
-        assert (await client.read_resource("point://3/4")).contents[0].text == '{"x":3,"y":4}'
+        assert (await client.read_resource("text://motd")).contents[
+            0
+        ].text == "Be kind."
+        assert (await client.read_resource("blob://logo")).contents[
+            0
+        ].blob == "iVBORw=="
+        assert (await client.read_resource("point://3/4")).contents[
+            0
+        ].text == '{"x":3,"y":4}'
 
-        assert [prompt.name for prompt in (await client.list_prompts()).prompts] == ["review"]
+        assert [prompt.name for prompt in (await client.list_prompts()).prompts] == [
+            "review"
+        ]
         prompt = await client.get_prompt("review", {"code": "pass"})
         assert prompt.messages[0].content.text == "Review this Python: pass"
         assert sorted(seen) == [(1, 2, "step 1"), (2, 2, "step 2")]

@@ -21,7 +21,12 @@ RETURNED = {
     "arbormcp._declare.builders": ["PromptOptions", "ResourceOptions", "ToolOptions"],
     "arbormcp._declare.services": ["Description"],
     "arbormcp._core.call.context": ["Root", "Sample"],
-    "arbormcp._wire.listings": ["PromptArgument", "PromptInfo", "ResourceInfo", "ToolInfo"],
+    "arbormcp._wire.listings": [
+        "PromptArgument",
+        "PromptInfo",
+        "ResourceInfo",
+        "ToolInfo",
+    ],
     "arbormcp._transport.asgi.app": ["App"],
 }
 BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext"}
@@ -30,7 +35,8 @@ BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext"}
 def signature(function):
     """Without annotations, whose spelling differs between Python versions."""
     parameters = [
-        one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()
+        one.replace(annotation=one.empty)
+        for one in inspect.signature(function).parameters.values()
     ]
     return re.sub(r"<[^>]*>", "...", str(inspect.Signature(parameters)))
 
@@ -46,19 +52,29 @@ def entries(name, value):
     if issubclass(value, dict):
         yield from (f"{name}[{key}]" for key in value.__annotations__)
         return
-    declared = issubclass(value, msgspec.Struct | tuple) or any("__init__" in vars(base) for base in ours)
-    constructed = declared and value.__name__ not in BUILT_BY_THE_FRAMEWORK and not issubclass(value, Enum)
+    declared = issubclass(value, msgspec.Struct | tuple) or any(
+        "__init__" in vars(base) for base in ours
+    )
+    constructed = (
+        declared
+        and value.__name__ not in BUILT_BY_THE_FRAMEWORK
+        and not issubclass(value, Enum)
+    )
     parent = f" < {value.__base__.__name__}" if issubclass(value, Exception) else ""
     yield name + (signature(value) if constructed else "") + parent
     fields = inspect.signature(value).parameters if constructed else ()
-    for member in sorted({member for base in ours for member in vars(base) if member[0] != "_"}):
+    for member in sorted(
+        {member for base in ours for member in vars(base) if member[0] != "_"}
+    ):
         if member not in fields:
             yield from entries(f"{name}.{member}", getattr(value, member))
 
 
 def public_api():
     modules = [
-        f"arbormcp.{one.name}" for one in pkgutil.iter_modules(arbormcp.__path__) if one.name[0] != "_"
+        f"arbormcp.{one.name}"
+        for one in pkgutil.iter_modules(arbormcp.__path__)
+        if one.name[0] != "_"
     ]
     for path in ["arbormcp", *modules]:
         module = importlib.import_module(path)
@@ -73,7 +89,9 @@ def public_api():
     for command in ("run", "call", "list", "check", "config"):
         assert command in usage
         text = subprocess.run(
-            [sys.executable, "-m", "arbormcp", command, "--help"], capture_output=True, text=True
+            [sys.executable, "-m", "arbormcp", command, "--help"],
+            capture_output=True,
+            text=True,
         ).stdout
         flags = {
             flag
@@ -142,7 +160,10 @@ async def use(ctx: Context[list[str]]) -> None:
 def test_a_strict_mypy_run_keeps_the_types(tmp_path):
     (tmp_path / "user.py").write_text(USER_CODE)
     done = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", "user.py"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "mypy", "--strict", "user.py"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout
 

@@ -58,7 +58,11 @@ async def test_decorators_return_their_function_and_take_options():
         is plain
     )
     server.tool(
-        plain, name="third", title="Third", description="Given.", annotations=ToolAnnotations.READ_ONLY
+        plain,
+        name="third",
+        title="Third",
+        description="Given.",
+        annotations=ToolAnnotations.READ_ONLY,
     )
     async with Client(server) as client:
         listed = await client.list_tools()
@@ -80,7 +84,9 @@ async def test_decorators_return_their_function_and_take_options():
     ],
 )
 async def test_annotation_presets(preset, hints):
-    async with serving(lambda: None, annotations=getattr(ToolAnnotations, preset)) as client:
+    async with serving(
+        lambda: None, annotations=getattr(ToolAnnotations, preset)
+    ) as client:
         [listed] = (await client.request("tools/list"))["tools"]
     assert listed["annotations"] == dict(
         zip(("readOnlyHint", "destructiveHint", "idempotentHint"), hints, strict=True)
@@ -102,9 +108,15 @@ def lookup(id: int): ...
         (lambda server: server.tool(lookup, meta={"a": object()}), "JSON"),
         (lambda server: server.resource(lookup), "needs a URI"),
         (lambda server: server.resource("no scheme")(lookup), "not a URI"),
-        (lambda server: server.resource("a://{key}")(lookup), "add a parameter for {key}"),
+        (
+            lambda server: server.resource("a://{key}")(lookup),
+            "add a parameter for {key}",
+        ),
         (lambda server: server.resource("a://b")(lookup), "give 'id' a default"),
-        (lambda server: server.prompt(lookup, complete={"key": str}), "not a parameter"),
+        (
+            lambda server: server.prompt(lookup, complete={"key": str}),
+            "not a parameter",
+        ),
         (lambda server: server.middleware(lookup), "async def"),
     ],
 )
@@ -138,10 +150,17 @@ def test_a_name_that_hosts_refuse_gets_a_warning_at_its_declaration():
     ],
 )
 async def test_a_bad_setting_stops_start_up_and_is_named(monkeypatch, variable, value):
-    for name, text in {"MCP_TRANSPORT": "http", "MCP_API_KEY": "key", "PORT": "0", variable: value}.items():
+    for name, text in {
+        "MCP_TRANSPORT": "http",
+        "MCP_API_KEY": "key",
+        "PORT": "0",
+        variable: value,
+    }.items():
         monkeypatch.setenv(name, text)
     with pytest.raises(StartupError, match=variable) as caught, anyio.fail_after(20):
-        await Server("s").serve(host="127.0.0.1", http=HTTPConfig() if "TLS" in variable else None)
+        await Server("s").serve(
+            host="127.0.0.1", http=HTTPConfig() if "TLS" in variable else None
+        )
     assert "hunter2" not in str(caught.value)
 
 
@@ -153,12 +172,20 @@ def test_an_argument_beats_the_environment(monkeypatch):
         "MCP_GRACE_PERIOD": "",
     }.items():
         monkeypatch.setenv(name, value)
-    assert (HTTPConfig().port, HTTPConfig(port=0).port, HTTPConfig(auth_disabled=True).api_key) == (
+    assert (
+        HTTPConfig().port,
+        HTTPConfig(port=0).port,
+        HTTPConfig(auth_disabled=True).api_key,
+    ) == (
         81,
         0,
         None,
     )
-    assert (Limits().call_timeout, Limits(call_timeout=1).call_timeout, Limits().grace_period) == (7, 1, 10)
+    assert (
+        Limits().call_timeout,
+        Limits(call_timeout=1).call_timeout,
+        Limits().grace_period,
+    ) == (7, 1, 10)
     assert "hunter2" not in repr(HTTPConfig())
 
 
@@ -166,7 +193,11 @@ async def test_handle_needs_a_running_server():
     with pytest.raises(Error, match="running"):
         await handle(sample, legacy("ping"))
     async with sample.running():
-        assert await handle(sample, legacy("ping")) == {"jsonrpc": "2.0", "id": 1, "result": {}}
+        assert await handle(sample, legacy("ping")) == {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "result": {},
+        }
         assert await handle(sample, notification("anything")) is None
 
 
@@ -177,17 +208,23 @@ async def test_an_unknown_tool_gets_a_suggestion():
     assert caught.value.code == -32602
 
 
-@pytest.mark.parametrize("params", [{}, {"arguments": None}, {"arguments": "{}"}, {"arguments": ""}])
+@pytest.mark.parametrize(
+    "params", [{}, {"arguments": None}, {"arguments": "{}"}, {"arguments": ""}]
+)
 async def test_absent_arguments_are_empty_ones(params):
     async with serving(lambda n=4: n) as client:
-        assert (await client.request("tools/call", {"name": "it", **params}))["content"][0]["text"] == "4"
+        assert (await client.request("tools/call", {"name": "it", **params}))[
+            "content"
+        ][0]["text"] == "4"
 
 
 async def test_repair_can_be_turned_off_and_keys_ignored():
     def double(n: int) -> int:
         return 2 * n
 
-    async with serving(double, Server("s", repair_arguments=False, ignored_arguments=["trace"])) as client:
+    async with serving(
+        double, Server("s", repair_arguments=False, ignored_arguments=["trace"])
+    ) as client:
         assert (await client.call_tool("it", {"n": 5.0, "trace": 1})).text == "10"
         assert (await client.call_tool("it", {"n": "5"})).is_error
 
@@ -195,7 +232,11 @@ async def test_repair_can_be_turned_off_and_keys_ignored():
 async def test_deliberate_errors_pass_through_task_groups():
     async def fail(kind: str) -> None:
         async def inner():
-            raise {"tool": ToolError("No."), "rpc": RPCError(7, "Seven.", {"a": 1}), "gone": NotFound()}[kind]
+            raise {
+                "tool": ToolError("No."),
+                "rpc": RPCError(7, "Seven.", {"a": 1}),
+                "gone": NotFound(),
+            }[kind]
 
         async with anyio.create_task_group() as group:
             group.start_soon(inner)
@@ -208,7 +249,9 @@ async def test_deliberate_errors_pass_through_task_groups():
             assert (caught.value.code, caught.value.data) == (code, data)
 
 
-@pytest.mark.parametrize("error", [StopIteration(), TimeoutError(), SystemExit(3), asyncio.CancelledError()])
+@pytest.mark.parametrize(
+    "error", [StopIteration(), TimeoutError(), SystemExit(3), asyncio.CancelledError()]
+)
 @pytest.mark.parametrize("kind", ["def", "async def"])
 async def test_odd_exceptions_are_masked_too(error, kind):
     def plain():
@@ -227,11 +270,15 @@ async def test_a_plain_wrapper_around_a_coroutine_function_is_awaited():
         await anyio.sleep(0)
         return n
 
-    async with serving(functools.wraps(inner)(lambda **arguments: inner(**arguments))) as client:
+    async with serving(
+        functools.wraps(inner)(lambda **arguments: inner(**arguments))
+    ) as client:
         assert (await client.call_tool("it", {"n": 3})).structured_content == 3
 
 
-@pytest.mark.parametrize(("limits", "options"), [({"call_timeout": 0.05}, {}), ({}, {"timeout": 0.05})])
+@pytest.mark.parametrize(
+    ("limits", "options"), [({"call_timeout": 0.05}, {}), ({}, {"timeout": 0.05})]
+)
 async def test_time_outs_work_for_plain_functions_too(limits, options):
     release = threading.Event()
 
@@ -239,9 +286,14 @@ async def test_time_outs_work_for_plain_functions_too(limits, options):
         await anyio.sleep_forever()
 
     for function in (wait, lambda: release.wait(60)):
-        async with serving(function, Server("s", limits=Limits(**limits)), **options) as client:
+        async with serving(
+            function, Server("s", limits=Limits(**limits)), **options
+        ) as client:
             result = await client.call_tool("it")
-            assert (result.is_error, "timed out after 0.05 s" in result.text) == (True, True)
+            assert (result.is_error, "timed out after 0.05 s" in result.text) == (
+                True,
+                True,
+            )
     release.set()
 
 
@@ -263,7 +315,9 @@ async def test_a_plain_function_that_timed_out_stops_at_its_next_use_of_the_cont
 
 
 async def test_a_result_past_the_cap_points_to_pagination():
-    async with serving(lambda: "x" * 2000, Server("s", limits=Limits(max_result_bytes=1000))) as client:
+    async with serving(
+        lambda: "x" * 2000, Server("s", limits=Limits(max_result_bytes=1000))
+    ) as client:
         result = await client.call_tool("it")
     assert result.is_error
     assert "MCP_MAX_RESULT_BYTES" in result.text
@@ -284,7 +338,9 @@ async def test_each_request_gets_at_most_one_reply_under_random_cancellation(see
         return id
 
     async def ask(id, turns):
-        replies[id] = await handle(server, call("work", {"turns": turns, "id": id}, id=id))
+        replies[id] = await handle(
+            server, call("work", {"turns": turns, "id": id}, id=id)
+        )
 
     async def cancel(id, turns):
         await pause(turns)
@@ -295,14 +351,21 @@ async def test_each_request_gets_at_most_one_reply_under_random_cancellation(see
             group.start_soon(ask, id, generator.randrange(6))
             if id % 2:
                 group.start_soon(cancel, id, generator.randrange(6))
-    answered = {id: reply["result"]["structuredContent"] for id, reply in replies.items() if reply}
+    answered = {
+        id: reply["result"]["structuredContent"]
+        for id, reply in replies.items()
+        if reply
+    }
     assert all(id == value for id, value in answered.items())
     assert set(range(0, 200, 2)) < set(answered) < set(range(200))
 
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(st.characters(), max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+    ),
     max_leaves=6,
 )
 METHODS = [
@@ -318,9 +381,21 @@ FIELDS = {
     "name": st.sampled_from(["add", "mirror", "review"]),
     "uri": st.sampled_from(["text://motd", "point://1/x"]),
     "arguments": st.dictionaries(st.sampled_from(["a", "b", "point", "code"]), JSON),
-    **dict.fromkeys(["cursor", "requestState", "inputResponses", "protocolVersion", "taskId", "ref"], JSON),
+    **dict.fromkeys(
+        [
+            "cursor",
+            "requestState",
+            "inputResponses",
+            "protocolVersion",
+            "taskId",
+            "ref",
+        ],
+        JSON,
+    ),
 }
-PARAMS = st.fixed_dictionaries({}, optional={name: values | JSON for name, values in FIELDS.items()})
+PARAMS = st.fixed_dictionaries(
+    {}, optional={name: values | JSON for name, values in FIELDS.items()}
+)
 MESSAGES = st.builds(
     lambda build, *parts: json.dumps(build(*parts)).encode(),
     st.sampled_from([request, legacy]),
@@ -330,7 +405,12 @@ MESSAGES = st.builds(
 
 
 @settings(max_examples=40)
-@given(st.lists(MESSAGES | st.binary() | JSON.map(lambda value: json.dumps(value).encode()), max_size=15))
+@given(
+    st.lists(
+        MESSAGES | st.binary() | JSON.map(lambda value: json.dumps(value).encode()),
+        max_size=15,
+    )
+)
 async def test_any_bytes_get_a_reply_or_nothing_and_never_an_incident(messages):
     async with sample.running():
         for message in messages:
@@ -384,7 +464,9 @@ async def test_large_requests_in_flight_are_bounded_together():
 
 
 async def test_an_infinite_time_is_a_very_long_one():
-    server = Server("s", limits=Limits(session_ttl=float("inf"), answer_timeout=float("inf")))
+    server = Server(
+        "s", limits=Limits(session_ttl=float("inf"), answer_timeout=float("inf"))
+    )
 
     async def confirm(ctx: Context) -> str:
         await ctx.elicit("Sure?")

@@ -6,7 +6,16 @@ from typing import Literal
 import anyio
 import pytest
 
-from arbormcp import Context, Declined, Error, Limits, RPCError, Server, StartupError, ToolError
+from arbormcp import (
+    Context,
+    Declined,
+    Error,
+    Limits,
+    RPCError,
+    Server,
+    StartupError,
+    ToolError,
+)
 from arbormcp.auth import Principal
 from arbormcp.content import Image, Message, Text
 from arbormcp.testing import Client
@@ -50,7 +59,10 @@ def server(events):
     @server.tool
     async def interview(ctx: Context) -> str:
         await ctx.elicit("Ready?")
-        point, count = await ctx.elicit("Where?", Point), await ctx.elicit("How many?", int)
+        point, count = (
+            await ctx.elicit("Where?", Point),
+            await ctx.elicit("How many?", int),
+        )
         await ctx.elicit_url("Sign in.", "https://example.com")
         return f"{point} {count} {(await ctx.sample('Hi')).text} {(await ctx.list_roots())[0].uri}"
 
@@ -79,9 +91,13 @@ async def test_every_feature_at_every_revision(server, revision):
         assert (await client.list_tools())[0].name == "mirror"
         result = await client.call_tool("mirror", {"point": Point(1, 2)})
         assert (result.text, result.is_error) == ('{"x":2,"y":1}', False)
-        assert result.structured_content == ({"x": 2, "y": 1} if revision >= "2025-06-18" else None)
+        assert result.structured_content == (
+            {"x": 2, "y": 1} if revision >= "2025-06-18" else None
+        )
 
-        assert (await client.call_tool("work")).content == [Image(b"\x00\xff", "image/png")]
+        assert (await client.call_tool("work")).content == [
+            Image(b"\x00\xff", "image/png")
+        ]
         assert client.progress == [(1, 2, "half" if revision >= "2025-03-26" else None)]
         assert client.logs == [("debug", {"step": 1})]
 
@@ -114,13 +130,20 @@ async def test_lists_are_read_to_their_last_page():
 async def test_scripted_answers(server, revision):
     answers = [True, Point(1, 2), 3, True, "Hello", ["file:///home"]]
     async with Client(server, revision=revision, answers=answers) as client:
-        assert (await client.call_tool("interview")).text == "Point(x=1, y=2) 3 Hello file:///home"
-        assert [asked["message"] for asked in client.questions[:3]] == ["Ready?", "Where?", "How many?"]
+        assert (
+            await client.call_tool("interview")
+        ).text == "Point(x=1, y=2) 3 Hello file:///home"
+        assert [asked["message"] for asked in client.questions[:3]] == [
+            "Ready?",
+            "Where?",
+            "How many?",
+        ]
 
 
 @both_eras
 @pytest.mark.parametrize(
-    ("answer", "words"), [(False, "declined"), (Declined(), "declined"), (Declined("cancel"), "dismissed")]
+    ("answer", "words"),
+    [(False, "declined"), (Declined(), "declined"), (Declined("cancel"), "dismissed")],
 )
 async def test_refusals_from_a_function(server, revision, answer, words):
     async def later(params):
@@ -134,7 +157,10 @@ async def test_refusals_from_a_function(server, revision, answer, words):
 
 @both_eras
 async def test_a_faulty_script_fails_the_test(server, revision):
-    for answers, words in [([True], r"No scripted answer .* Where\?"), ([True, 5], "fields x, y")]:
+    for answers, words in [
+        ([True], r"No scripted answer .* Where\?"),
+        ([True, 5], "fields x, y"),
+    ]:
         async with Client(server, revision=revision, answers=answers) as client:
             with pytest.raises(AssertionError, match=words):
                 await client.call_tool("interview")
@@ -148,10 +174,15 @@ async def test_a_faulty_script_fails_the_test(server, revision):
 async def test_principals_and_scopes(server, revision):
     async with (
         Client(server, revision=revision) as local,
-        Client(server, revision=revision, principal=Principal("ada", ["admin"])) as admin,
+        Client(
+            server, revision=revision, principal=Principal("ada", ["admin"])
+        ) as admin,
         Client(server, revision=revision, principal=Principal("bob")) as guest,
     ):
-        assert [(await one.call_tool("whoami")).text for one in (local, admin)] == ["local", "ada"]
+        assert [(await one.call_tool("whoami")).text for one in (local, admin)] == [
+            "local",
+            "ada",
+        ]
         assert "whoami" not in [tool.name for tool in await guest.list_tools()]
         with pytest.raises(RPCError) as refused:
             await guest.call_tool("whoami")

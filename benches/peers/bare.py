@@ -37,7 +37,9 @@ async def stdio():
     rest = b""
     while chunk := os.read(0, 65536):
         *lines, rest = (rest + chunk).split(b"\n")
-        sys.stdout.buffer.write(b"".join([await handle(line) + b"\n" for line in lines]))
+        sys.stdout.buffer.write(
+            b"".join([await handle(line) + b"\n" for line in lines])
+        )
         sys.stdout.buffer.flush()
 
 
@@ -51,7 +53,10 @@ async def app(scope, receive, send):
             return
         body += event["body"]
     reply = await handle(body)
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]
+    headers = [
+        (b"content-type", b"application/json"),
+        (b"content-length", b"%d" % len(reply)),
+    ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": reply})
 
@@ -67,7 +72,9 @@ def main():
         from hypercorn.asyncio import serve
         from hypercorn.config import Config
 
-        config = Config.from_mapping(keep_alive_max_requests=sys.maxsize, include_server_header=False)
+        config = Config.from_mapping(
+            keep_alive_max_requests=sys.maxsize, include_server_header=False
+        )
         config.bind = f"127.0.0.1:{os.environ['PORT']}"
         asyncio.run(serve(app, config))
 

@@ -28,7 +28,11 @@ def fastmcp():
 
     server = FastMCP("bench")
     register(server, fetch, output_schema=None)
-    return server, lambda: server.run(show_banner=False, log_level="WARNING"), server.http_app
+    return (
+        server,
+        lambda: server.run(show_banner=False, log_level="WARNING"),
+        server.http_app,
+    )
 
 
 if __name__ == "__main__":
@@ -37,6 +41,12 @@ if __name__ == "__main__":
         import uvicorn
 
         app = http_app(stateless_http=True, json_response=True)
-        uvicorn.run(app, port=int(os.environ["PORT"]), loop="uvloop", http="httptools", **UVICORN)
+        uvicorn.run(
+            app,
+            port=int(os.environ["PORT"]),
+            loop="uvloop",
+            http="httptools",
+            **UVICORN,
+        )
     else:
         run_stdio()

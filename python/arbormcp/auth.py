@@ -1,5 +1,7 @@
 """Ways to authenticate HTTP callers. Pass them as `HTTPConfig(auth=...)`."""
 
-from arbormcp._auth.keys import APIKey, Authenticator, OAuth, Principal
+from arbormcp._auth.keys import APIKey, Authenticator
+from arbormcp._auth.oauth import OAuth
+from arbormcp._wire.principal import Principal
 
 __all__ = ["APIKey", "Authenticator", "OAuth", "Principal"]

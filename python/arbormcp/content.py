@@ -3,6 +3,22 @@
 `annotations` holds the protocol's hints under their wire names: `audience`, `priority` and `lastModified`.
 """
 
-from arbormcp._wire.content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
+from arbormcp._wire.content import (
+    Audio,
+    EmbeddedResource,
+    Image,
+    Message,
+    ResourceLink,
+    Text,
+    ToolResult,
+)
 
-__all__ = ["Audio", "EmbeddedResource", "Image", "Message", "ResourceLink", "Text", "ToolResult"]
+__all__ = [
+    "Audio",
+    "EmbeddedResource",
+    "Image",
+    "Message",
+    "ResourceLink",
+    "Text",
+    "ToolResult",
+]

@@ -14,15 +14,21 @@ import msgspec
 from anyio.lowlevel import current_token
 
 from arbormcp._client.base import BaseClient, Json
-from arbormcp._declare.results import block_to_wire, encode
 from arbormcp._core.call.call import Call, Peer
 from arbormcp._core.engine.engine import Engine
+from arbormcp._declare.results import block_to_wire, encode
 from arbormcp._native import parse
-from arbormcp._wire.errors import DefinitionError, Error, ResultError, RPCError, missing_extra
-from arbormcp._wire.listings import ToolInfo
-from arbormcp._wire.revisions import NEWEST
 from arbormcp._server.server import Server
 from arbormcp._wire.content import Audio, Image, Text
+from arbormcp._wire.errors import (
+    DefinitionError,
+    Error,
+    ResultError,
+    RPCError,
+    missing_extra,
+)
+from arbormcp._wire.listings import ToolInfo
+from arbormcp._wire.revisions import NEWEST
 
 try:
     from langchain_core.tools import StructuredTool, ToolException
@@ -43,7 +49,9 @@ async def to_tools(
     if inspect.isclass(source):
         client = await _client_of_class(source, resolver)
     elif not isinstance(source, Server) or resolver is not None:
-        raise DefinitionError("to_tools takes a running Server, or a @service class and its resolver=.")
+        raise DefinitionError(
+            "to_tools takes a running Server, or a @service class and its resolver=."
+        )
     else:
         client = _Client(lambda: source._launcher.engine, tied_to_loop=True)
     return [_tool(client, info) for info in await client.list_tools()]
@@ -82,7 +90,9 @@ class _Tool(StructuredTool):
 
 
 class _Client(BaseClient):
-    def __init__(self, engine: Callable[[], Engine | None], *, tied_to_loop: bool) -> None:
+    def __init__(
+        self, engine: Callable[[], Engine | None], *, tied_to_loop: bool
+    ) -> None:
         super().__init__(NEWEST.version, {})
         self._engine = engine
         self._peer = Peer()
@@ -92,7 +102,9 @@ class _Client(BaseClient):
 
     async def run_tool(self, name: str, arguments: Json) -> tuple[Any, Any]:
         if self._token is not None and threading.current_thread() is not self._thread:
-            return await anyio.to_thread.run_sync(self.run_tool_blocking, name, arguments)
+            return await anyio.to_thread.run_sync(
+                self.run_tool_blocking, name, arguments
+            )
         try:
             result = await self.call_tool(name, arguments)
         except (RPCError, ResultError) as error:
@@ -101,20 +113,26 @@ class _Client(BaseClient):
             raise ToolException(result.text)
         if all(isinstance(block, Text) for block in result.content):
             return result.text, result.structured_content
-        return [_langchain_block(block) for block in result.content], result.structured_content
+        return [
+            _langchain_block(block) for block in result.content
+        ], result.structured_content
 
     def run_tool_blocking(self, name: str, arguments: Json) -> tuple[Any, Any]:
         if self._token is None:
             return anyio.run(self.run_tool, name, arguments)
         self._running_engine()
         if threading.current_thread() is self._thread:
-            raise Error("invoke would block the server's event loop. Use ainvoke, or another thread.")
+            raise Error(
+                "invoke would block the server's event loop. Use ainvoke, or another thread."
+            )
         return anyio.from_thread.run(self.run_tool, name, arguments, token=self._token)
 
     async def _exchange(self, message: Json) -> Json | None:
         engine = self._running_engine()
         reply = await engine.respond(
-            Call(engine, self._peer, parse(encode(message), engine.limits.max_body_bytes))
+            Call(
+                engine, self._peer, parse(encode(message), engine.limits.max_body_bytes)
+            )
         )
         return None if reply is None else msgspec.json.decode(reply)
 
@@ -126,18 +144,28 @@ class _Client(BaseClient):
         return engine
 
 
-async def _client_of_class(service: type, resolver: Callable[[Any], Any] | None) -> _Client:
+async def _client_of_class(
+    service: type, resolver: Callable[[Any], Any] | None
+) -> _Client:
     server = Server.from_class(service, resolver=resolver)
     _refuse_if_it_needs_closing(service)
     engine = server._launcher.build_engine()
-    if engine.hub.store.shared:
-        raise DefinitionError("MCP_STORE_URL needs a connection. Pass to_tools a running server instead.")
+    if engine.broadcasts.store.shared:
+        raise DefinitionError(
+            "MCP_STORE_URL needs a connection. Pass to_tools a running server instead."
+        )
     client = _Client(lambda: engine, tied_to_loop=False)
     # Nothing closes these tools, so their threads end with them. The collector may run in one of those.
-    weakref.finalize(client, lambda: threading.Thread(target=engine.threads.close).start()).atexit = False
-    instance = await engine.threads.call(partial(resolver, service) if resolver else service)
+    weakref.finalize(
+        client, lambda: threading.Thread(target=engine.threads.close).start()
+    ).atexit = False
+    instance = await engine.threads.call(
+        partial(resolver, service) if resolver else service
+    )
     if instance is None:
-        raise DefinitionError(f"The resolver of {service.__qualname__} returned None. Return an instance.")
+        raise DefinitionError(
+            f"The resolver of {service.__qualname__} returned None. Return an instance."
+        )
     _refuse_if_it_needs_closing(type(instance))
     for tool in engine.registry.tools.values():
         if tool.binding is not None:
@@ -156,9 +184,20 @@ def _refuse_if_it_needs_closing(cls: type) -> None:
 def _langchain_block(block: Any) -> Json:
     if isinstance(block, Image | Audio):
         kind = "image" if isinstance(block, Image) else "audio"
-        return {"type": kind, "base64": b64encode(block.data).decode(), "mime_type": block.mime_type}
+        return {
+            "type": kind,
+            "base64": b64encode(block.data).decode(),
+            "mime_type": block.mime_type,
+        }
     if getattr(block, "blob", None) is not None:
         mime_type = block.mime_type or "application/octet-stream"
-        return {"type": "file", "base64": b64encode(block.blob).decode(), "mime_type": mime_type}
+        return {
+            "type": "file",
+            "base64": b64encode(block.blob).decode(),
+            "mime_type": mime_type,
+        }
     text = getattr(block, "text", None)
-    return {"type": "text", "text": encode(block_to_wire(block, NEWEST)).decode() if text is None else text}
+    return {
+        "type": "text",
+        "text": encode(block_to_wire(block, NEWEST)).decode() if text is None else text,
+    }

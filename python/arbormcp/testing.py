@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from arbormcp._client.base import BaseClient, Json
-from arbormcp._declare.results import encode
 from arbormcp._core.call.call import Call, Peer
 from arbormcp._core.engine.engine import Engine
-from arbormcp._support.signing import random_id
+from arbormcp._declare.results import encode
 from arbormcp._native import parse
+from arbormcp._server.server import Server
+from arbormcp._support.signing import random_id
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import Declined, Error
 from arbormcp._wire.principal import Principal
 from arbormcp._wire.revisions import NEWEST
-from arbormcp._server.server import Server
 
 __all__ = ["Client"]
 
@@ -59,10 +59,20 @@ class Client(BaseClient):
         raise_errors: bool = False,
     ) -> None:
         if not isinstance(server, Server):
-            raise TypeError("Client takes a Server. For a @service class, pass Server.from_class(cls).")
-        if not (answers is None or callable(answers) or isinstance(answers, list | tuple)):
-            raise TypeError("answers= takes a list with one answer for each question, or a function.")
-        askable: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
+            raise TypeError(
+                "Client takes a Server. For a @service class, pass Server.from_class(cls)."
+            )
+        if not (
+            answers is None or callable(answers) or isinstance(answers, list | tuple)
+        ):
+            raise TypeError(
+                "answers= takes a list with one answer for each question, or a function."
+            )
+        askable: Json = {
+            "elicitation": {"form": {}, "url": {}},
+            "sampling": {"tools": {}},
+            "roots": {},
+        }
         super().__init__(revision, {} if answers is None else askable)
         self.progress: list[Progress] = []
         self.logs: list[LogMessage] = []
@@ -79,7 +89,9 @@ class Client(BaseClient):
 
     async def __aenter__(self) -> Self:
         if self._engine is not None:
-            raise Error("This client is open already. Make another for a second connection.")
+            raise Error(
+                "This client is open already. Make another for a second connection."
+            )
         async with AsyncExitStack() as stack:
             if self._server._launcher.engine is None:
                 await stack.enter_async_context(self._server.running())
@@ -97,14 +109,16 @@ class Client(BaseClient):
 
     def _disconnect(self) -> None:
         assert self._engine is not None
-        self._engine.hub.handlers["ended"](self._peer.key)
+        self._engine.broadcasts.handlers["ended"](self._peer.key)
         self._engine = None
 
     async def _exchange(self, message: Json) -> Json | None:
         engine = self._engine
         if engine is None:
             raise Error("Use the client inside `async with Client(server) as client:`.")
-        call = Call(engine, self._peer, parse(encode(message), engine.limits.max_body_bytes))
+        call = Call(
+            engine, self._peer, parse(encode(message), engine.limits.max_body_bytes)
+        )
         reply = await engine.respond(call)
         if call.id in self._peer.failures and "method" in message:
             raise self._peer.failures.pop(call.id)
@@ -112,7 +126,12 @@ class Client(BaseClient):
 
     def _notified(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
-            _capture(self.progress, Progress(params["progress"], params.get("total"), params.get("message")))
+            _capture(
+                self.progress,
+                Progress(
+                    params["progress"], params.get("total"), params.get("message")
+                ),
+            )
         elif method == "notifications/message":
             _capture(self.logs, LogMessage(params["level"], params["data"]))
         else:
@@ -126,11 +145,15 @@ class Client(BaseClient):
         elif self._script:
             answer = self._script.popleft()
         else:
-            raise AssertionError(f"No scripted answer is left for {method}: {params.get('message', '')}")
+            raise AssertionError(
+                f"No scripted answer is left for {method}: {params.get('message', '')}"
+            )
         if method == "roots/list":
             return {"roots": [{"uri": uri} for uri in answer]}
         if method == "sampling/createMessage":
-            content = {"type": "text", "text": answer} if isinstance(answer, str) else answer
+            content = (
+                {"type": "text", "text": answer} if isinstance(answer, str) else answer
+            )
             return {"role": "assistant", "model": "scripted", "content": content}
         if answer is Declined or isinstance(answer, Declined):
             return {"action": getattr(answer, "action", "decline")}
@@ -139,8 +162,13 @@ class Client(BaseClient):
             return {"action": "decline" if answer is False else "accept"}
         content = msgspec.json.decode(encode(answer))
         if not isinstance(content, dict) and len(fields) > 1:
-            raise AssertionError(f"The form has the fields {', '.join(fields)}. Answer it with a dict.")
-        return {"action": "accept", "content": content if isinstance(content, dict) else {fields[0]: content}}
+            raise AssertionError(
+                f"The form has the fields {', '.join(fields)}. Answer it with a dict."
+            )
+        return {
+            "action": "accept",
+            "content": content if isinstance(content, dict) else {fields[0]: content},
+        }
 
 
 class _Link(Peer):
@@ -155,11 +183,13 @@ class _Link(Peer):
     async def send(self, message: bytes) -> None:
         try:
             await self._client._incoming(msgspec.json.decode(message))
-        except Exception as error:  # the script's own failure, which must reach the test unmasked
+        except (
+            Exception
+        ) as error:  # the script's own failure, which must reach the test unmasked
             self._keep(error)
             raise
 
-    def witness(self, error: BaseException) -> None:
+    def on_masked_error(self, error: BaseException) -> None:
         if self._client._raise_errors:
             self._keep(error)
 
@@ -170,5 +200,7 @@ class _Link(Peer):
 
 def _capture(captured: list[Any], item: Any) -> None:
     if len(captured) >= MAX_CAPTURED:
-        raise Error(f"The test client has captured {MAX_CAPTURED:,} messages of one kind. Clear its lists.")
+        raise Error(
+            f"The test client has captured {MAX_CAPTURED:,} messages of one kind. Clear its lists."
+        )
     captured.append(item)

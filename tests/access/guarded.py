@@ -18,7 +18,11 @@ waiting = []
 @server.tool
 def whoami(ctx: Context) -> dict:
     principal = ctx.principal
-    return {"id": principal.id, "scopes": sorted(principal.scopes), "headers": dict(ctx.headers)}
+    return {
+        "id": principal.id,
+        "scopes": sorted(principal.scopes),
+        "headers": dict(ctx.headers),
+    }
 
 
 @server.tool
@@ -63,7 +67,9 @@ def item(name: str) -> str:
     return name
 
 
-@server.resource("staff://{name}", scopes=ADMIN, complete={"name": lambda typed: ["ada"]})
+@server.resource(
+    "staff://{name}", scopes=ADMIN, complete={"name": lambda typed: ["ada"]}
+)
 def staff(name: str) -> str:
     return name
 
@@ -93,7 +99,10 @@ def by_plain_function(headers):
         raise LookupError(f"no such user: {headers['authorization'].split()[-1]}")
     if "x-confused" in headers:
         return True
-    if "x-plain" in headers and threading.current_thread() is not threading.main_thread():
+    if (
+        "x-plain" in headers
+        and threading.current_thread() is not threading.main_thread()
+    ):
         return Principal(headers["x-plain"], ["admin"])
 
 

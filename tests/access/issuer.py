@@ -26,7 +26,11 @@ def private_key(name, algorithm="RS256"):
 
 def public_key(name, algorithm="RS256", **fields):
     key = private_key(name, algorithm).public_key()
-    return {**jwt.get_algorithm_by_name(algorithm).to_jwk(key, as_dict=True), "kid": name, **fields}
+    return {
+        **jwt.get_algorithm_by_name(algorithm).to_jwk(key, as_dict=True),
+        "kid": name,
+        **fields,
+    }
 
 
 def bearer(token):
@@ -49,12 +53,20 @@ class Issuer(ThreadingHTTPServer):
         self.documents[KEYS] = {"keys": keys}
 
     def claims(self, **changes):
-        claims = {"iss": self.url, "aud": AUDIENCE, "sub": "ada", "exp": int(time.time()) + 600, **changes}
+        claims = {
+            "iss": self.url,
+            "aud": AUDIENCE,
+            "sub": "ada",
+            "exp": int(time.time()) + 600,
+            **changes,
+        }
         return {name: value for name, value in claims.items() if value is not None}
 
     def token(self, key="first", algorithm="RS256", header=None, **changes):
         header = {"kid": key} if header is None else header
-        return jwt.encode(self.claims(**changes), private_key(key, algorithm), algorithm, header)
+        return jwt.encode(
+            self.claims(**changes), private_key(key, algorithm), algorithm, header
+        )
 
     def handle_error(self, request, client_address):
         """A client that gave up waiting is no error."""
@@ -67,7 +79,9 @@ class Handler(BaseHTTPRequestHandler):
         issuer.headers = self.headers
         issuer.answering.wait()
         document = issuer.documents.get(self.path)
-        body = document if isinstance(document, bytes) else json.dumps(document).encode()
+        body = (
+            document if isinstance(document, bytes) else json.dumps(document).encode()
+        )
         self.send_response(503 if issuer.down else 404 if document is None else 200)
         self.send_header("content-length", str(len(body)))
         self.end_headers()

@@ -20,7 +20,11 @@ NO_KEY = {"authorization": ""}
     [
         (READER, "reader", ["read"]),
         (bearer("reader-next-key-0123456789"), "reader", ["read"]),
-        ({"authorization": "BEARER   admin-key-0123456789"}, "admin", ["admin", "read"]),
+        (
+            {"authorization": "BEARER   admin-key-0123456789"},
+            "admin",
+            ["admin", "read"],
+        ),
         (bearer(KEY), "api-key", []),
         (NO_KEY | {"X-Plain": "ada"}, "ada", ["admin"]),
         (NO_KEY | {"X-Async": "bob"}, "bob", []),
@@ -53,9 +57,13 @@ def test_strangers_are_refused(web, method, authorization, error):
     assert "MCP_API_KEY" in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize(("header", "cause"), [("x-broken", "no such user"), ("x-confused", "a bool")])
+@pytest.mark.parametrize(
+    ("header", "cause"), [("x-broken", "no such user"), ("x-confused", "a bool")]
+)
 def test_a_failing_authenticator_admits_nobody_and_shows_no_token(web, header, cause):
-    response = web.ask(call("whoami"), bearer("private0123456789") | {header: "1", "x-async": "bob"})
+    response = web.ask(
+        call("whoami"), bearer("private0123456789") | {header: "1", "x-async": "bob"}
+    )
     assert response.status_code == 500
     assert cause not in response.text
     web.child.logged(re.search(r"incident (\S+)\)", response.text)[1])
@@ -64,7 +72,9 @@ def test_a_failing_authenticator_admits_nobody_and_shows_no_token(web, header, c
 
 
 def test_probes_need_no_credentials(web):
-    with httpx.Client(base_url=web.base_url, headers={"host": "pod-7"}, trust_env=False) as anonymous:
+    with httpx.Client(
+        base_url=web.base_url, headers={"host": "pod-7"}, trust_env=False
+    ) as anonymous:
         for path in "/healthz", "/readyz":
             assert anonymous.get(path).json() == {"status": "ok"}
 
@@ -74,7 +84,9 @@ def test_calls_in_flight_together_keep_their_own_principal_and_headers(web):
         return web.ask(call("meet"), headers).json()["result"]["structuredContent"]
 
     with ThreadPoolExecutor() as pool:
-        met = list(pool.map(meet, [READER | {"x-tenant": "one"}, ADMIN | {"x-tenant": "two"}]))
+        met = list(
+            pool.map(meet, [READER | {"x-tenant": "one"}, ADMIN | {"x-tenant": "two"}])
+        )
     assert met == [["reader", "one"], ["admin", "two"]]
 
 
@@ -88,7 +100,9 @@ def test_a_session_is_bound_to_its_principal(web):
         assert attempt.status_code == 404
     assert web.ask(legacy("tools/list"), session | NO_KEY).status_code == 401
     for tenant in "one", "two":
-        reply = web.ask(legacy("tools/call", {"name": "whoami"}), session | {"x-tenant": tenant}).json()
+        reply = web.ask(
+            legacy("tools/call", {"name": "whoami"}), session | {"x-tenant": tenant}
+        ).json()
         assert reply["result"]["structuredContent"]["headers"]["x-tenant"] == tenant
 
 
@@ -104,7 +118,10 @@ def test_a_task_is_bound_to_its_principal(web):
 def test_a_round_of_questions_is_bound_to_its_principal(web):
     message = call("confirm", capabilities={"elicitation": {}})
     state = web.ask(message, READER).json()["result"]["requestState"]
-    message["params"] |= {"requestState": state, "inputResponses": {"sure": {"action": "accept"}}}
+    message["params"] |= {
+        "requestState": state,
+        "inputResponses": {"sure": {"action": "accept"}},
+    }
     assert web.ask(message, ADMIN).json()["error"]["code"] == -32602
     assert text_of(web.ask(message, READER).json()) == "confirmed"
 
@@ -116,7 +133,11 @@ def test_a_round_of_questions_is_bound_to_its_principal(web):
         ({"MCP_API_KEY": " "}, [], "HTTP needs authentication"),
         ({"MCP_OAUTH_ISSUER": "https://login.example.com"}, [], "needs both"),
         ({"MCP_OAUTH_SCOPES": "mcp", "MCP_API_KEY": KEY}, [], "needs both"),
-        ({"MCP_OAUTH_ISSUER": "https://login.example.com", "MCP_AUTH_DISABLED": "1"}, [], "Unset one"),
+        (
+            {"MCP_OAUTH_ISSUER": "https://login.example.com", "MCP_AUTH_DISABLED": "1"},
+            [],
+            "Unset one",
+        ),
         ({}, KEY, "auth= takes"),
         ({"MCP_API_KEY": KEY}, [APIKey("reader", KEY, scopes=["read"])], "same value"),
     ],
@@ -130,7 +151,8 @@ def test_a_doubtful_set_up_does_not_start(monkeypatch, env, auth, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "key"), [("ci", " "), ("ci", None), ("", KEY), ("https://a.example#b", KEY)]
+    ("name", "key"),
+    [("ci", " "), ("ci", None), ("", KEY), ("https://a.example#b", KEY)],
 )
 def test_bad_keys(name, key):
     with pytest.raises(StartupError, match="API key"):
@@ -144,5 +166,9 @@ def test_a_principal_needs_a_name(id):
 
 
 def test_reprs_hold_no_secrets():
-    shown = APIKey("ci", KEY), HTTPConfig(api_key=KEY), Principal("ada", claims={"secret": KEY})
+    shown = (
+        APIKey("ci", KEY),
+        HTTPConfig(api_key=KEY),
+        Principal("ada", claims={"secret": KEY}),
+    )
     assert KEY not in repr(shown)

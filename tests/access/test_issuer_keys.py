@@ -56,7 +56,11 @@ async def test_discovery(issuer, path, place):
 @pytest.mark.parametrize(
     ("path", "document", "cause"),
     [
-        (OPENID, {"issuer": "https://other.example.com"}, "calls itself 'https://other.example.com'"),
+        (
+            OPENID,
+            {"issuer": "https://other.example.com"},
+            "calls itself 'https://other.example.com'",
+        ),
         (OPENID, {"jwks_uri": "file:///keys"}, "not an https:// URL"),
         (OPENID, {"jwks_uri": None}, "no metadata"),
         (KEYS, b"<html>", "other than JSON"),
@@ -65,8 +69,12 @@ async def test_discovery(issuer, path, place):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_unusable_documents_are_explained_in_the_log(issuer, oauth, caplog, path, document, cause):
-    issuer.documents[path] = document if isinstance(document, bytes) else issuer.documents[path] | document
+async def test_unusable_documents_are_explained_in_the_log(
+    issuer, oauth, caplog, path, document, cause
+):
+    issuer.documents[path] = (
+        document if isinstance(document, bytes) else issuer.documents[path] | document
+    )
     assert await unavailable(oauth, issuer.token())
     assert cause in caplog.text
 
@@ -87,7 +95,12 @@ async def test_a_silent_issuer_times_out(issuer, oauth, monkeypatch, caplog):
 @pytest.mark.parametrize("algorithm", ["RS512", "PS256", "ES256", "EdDSA"])
 @pytest.mark.parametrize("header", [None, {}], ids=["kid", "no kid"])
 async def test_algorithms(issuer, oauth, algorithm, header):
-    junk = [{"kty": "oct", "k": "AAAA"}, {"kty": "RSA"}, {"kty": "EC", "crv": "P-256", "x": 1, "y": []}, {}]
+    junk = [
+        {"kty": "oct", "k": "AAAA"},
+        {"kty": "RSA"},
+        {"kty": "EC", "crv": "P-256", "x": 1, "y": []},
+        {},
+    ]
     issuer.publish(*junk, public_key("first"), public_key("key", algorithm))
     assert await oauth(bearer(issuer.token("key", algorithm, header)))
 
@@ -154,7 +167,9 @@ async def test_the_cache_forgets_its_oldest_token(issuer, oauth, monkeypatch):
     assert again == first and again is not first
 
 
-async def test_known_keys_outlast_a_short_outage_but_not_a_long_one(issuer, oauth, clock):
+async def test_known_keys_outlast_a_short_outage_but_not_a_long_one(
+    issuer, oauth, clock
+):
     token = issuer.token()
     assert await oauth(bearer(token))
     issuer.down = True
@@ -199,7 +214,9 @@ async def test_a_slow_refresh_holds_up_one_caller(issuer, oauth, clock):
     ],
 )
 async def test_scopes_and_their_hierarchy(issuer, claims, scopes):
-    oauth = OAuth(issuer.url, AUDIENCE, implies={"admin": ["write", "admin"], "write": "read"})
+    oauth = OAuth(
+        issuer.url, AUDIENCE, implies={"admin": ["write", "admin"], "write": "read"}
+    )
     principal = await oauth(bearer(issuer.token(**claims)))
     assert (principal.scopes, principal.unrestricted) == (scopes, False)
     assert principal.claims["sub"] == "ada"

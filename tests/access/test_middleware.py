@@ -3,7 +3,15 @@
 import anyio
 import pytest
 
-from arbormcp import Context, DefinitionError, Limits, Plugin, RPCError, Server, ToolError
+from arbormcp import (
+    Context,
+    DefinitionError,
+    Limits,
+    Plugin,
+    RPCError,
+    Server,
+    ToolError,
+)
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 
@@ -79,7 +87,10 @@ async def test_order_and_reach():
     outer = ["first", "second", "plugin"]
     for _ in "a run", "another, in which no plugin's hook is doubled":
         async with Client(parent) as client:
-            for tool, labels in ("echo", outer), ("child_echo", [*outer, "child", "child's plugin"]):
+            for tool, labels in (
+                ("echo", outer),
+                ("child_echo", [*outer, "child", "child's plugin"]),
+            ):
                 seen.clear()
                 await client.call_tool(tool, {"text": "hi"})
                 assert seen == labels + [f"/{label}" for label in reversed(labels)]
@@ -150,12 +161,18 @@ async def test_refusing():
 
     @server.middleware
     async def refuse(ctx, call_next):
-        errors = {"soft": ToolError("Closed."), "hard": RPCError(4001, "No."), "bug": KeyError("hunter2")}
+        errors = {
+            "soft": ToolError("Closed."),
+            "hard": RPCError(4001, "No."),
+            "bug": KeyError("hunter2"),
+        }
         raise errors[ctx.arguments["text"]]
 
     server.middleware(recorder("inner", inner))
     async with Client(server) as client:
-        soft, bug = [await client.call_tool("echo", {"text": text}) for text in ("soft", "bug")]
+        soft, bug = [
+            await client.call_tool("echo", {"text": text}) for text in ("soft", "bug")
+        ]
         assert (soft.is_error, soft.text) == (True, "Closed.")
         assert bug.is_error and "incident" in bug.text and "hunter2" not in bug.text
         with pytest.raises(RPCError) as caught:
@@ -177,8 +194,12 @@ async def test_seeing_errors_before_they_are_masked():
             return repr(error)
 
     async with Client(server, answers=[True]) as client:
-        assert (await client.call_tool("fail", {"deliberately": False})).text == "KeyError('hunter2')"
-        assert (await client.call_tool("fail", {"deliberately": True})).text == "ToolError('Out of stock.')"
+        assert (
+            await client.call_tool("fail", {"deliberately": False})
+        ).text == "KeyError('hunter2')"
+        assert (
+            await client.call_tool("fail", {"deliberately": True})
+        ).text == "ToolError('Out of stock.')"
         # Neither a question nor a time-out is an `Exception`.
         assert (await client.call_tool("confirm")).text == "confirmed"
         assert "timed out" in (await client.call_tool("hang")).text
@@ -197,7 +218,9 @@ async def test_a_hook_runs_once_a_round_and_may_ask_too(revision):
     async with Client(server, revision=revision, answers=[True, True, False]) as client:
         assert (await client.call_tool("confirm")).text == "confirmed"
         assert seen == ["outer", "/outer"] * 3
-        assert (await client.call_tool("echo", {"text": "hi"})).text == "The user declined."
+        assert (
+            await client.call_tool("echo", {"text": "hi"})
+        ).text == "The user declined."
 
 
 async def test_what_is_refused_earlier_does_not_reach_it():

@@ -10,7 +10,13 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from jwt.utils import base64url_encode
 
-from tests.access.issuer import AUDIENCE, bearer, private_key, public_key, running_issuer
+from tests.access.issuer import (
+    AUDIENCE,
+    bearer,
+    private_key,
+    public_key,
+    running_issuer,
+)
 from tests.access.support import READER, guarded, whoami
 from tests.support import call
 
@@ -26,7 +32,11 @@ def issuer():
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])
 def web(request, issuer):
-    settings = {"MCP_OAUTH_SCOPES": " mcp, offline_access ", "FETCH_PAUSE": 0, "MCP_LOG_LEVEL": "debug"}
+    settings = {
+        "MCP_OAUTH_SCOPES": " mcp, offline_access ",
+        "FETCH_PAUSE": 0,
+        "MCP_LOG_LEVEL": "debug",
+    }
     with guarded(request.param, issuer, **settings) as web:
         yield web
 
@@ -36,7 +46,9 @@ def signed_with_the_public_key(issuer):
     parts = {"alg": "HS256", "kid": "first"}, issuer.claims(scope="mcp")
     signed = b".".join(base64url_encode(json.dumps(part).encode()) for part in parts)
     pem = secret.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-    return (signed + b"." + base64url_encode(hmac.digest(pem, signed, "sha256"))).decode()
+    return (
+        signed + b"." + base64url_encode(hmac.digest(pem, signed, "sha256"))
+    ).decode()
 
 
 def altered(issuer):
@@ -58,10 +70,15 @@ BAD_TOKENS = {
     "no issuer": token(iss=None),
     "no subject": token(sub=None),
     "empty subject": token(sub=""),
-    "unsigned": lambda issuer: jwt.encode(issuer.claims(scope="mcp"), None, "none", {"kid": "first"}),
+    "unsigned": lambda issuer: jwt.encode(
+        issuer.claims(scope="mcp"), None, "none", {"kid": "first"}
+    ),
     "symmetric algorithm": signed_with_the_public_key,
     "not the key's algorithm": lambda issuer: jwt.encode(
-        issuer.claims(scope="mcp"), private_key("first", "RS256"), "PS256", {"kid": "first"}
+        issuer.claims(scope="mcp"),
+        private_key("first", "RS256"),
+        "PS256",
+        {"kid": "first"},
     ),
     "another key under a known id": token(key="stranger", header={"kid": "first"}),
     "unknown key": token(key="stranger"),
@@ -77,7 +94,9 @@ def test_bad_tokens_are_refused(web, issuer, case):
     response = web.ask(call("whoami"), bearer(bad))
     assert response.status_code == 401
     challenge = response.headers["www-authenticate"]
-    assert challenge == f'Bearer realm="mcp", error="invalid_token", scope="mcp", {WHERE}'
+    assert (
+        challenge == f'Bearer realm="mcp", error="invalid_token", scope="mcp", {WHERE}'
+    )
     assert bad not in response.text + web.child.stderr
 
 
@@ -93,11 +112,15 @@ def test_a_rotated_key_is_accepted_and_the_old_one_is_not(backend):
         old = bearer(issuer.token())
         assert whoami(web, old)["id"].endswith("#ada")
         issuer.publish(public_key("second"))
-        assert whoami(web, bearer(issuer.token("second", sub="bob")))["id"].endswith("#bob")
+        assert whoami(web, bearer(issuer.token("second", sub="bob")))["id"].endswith(
+            "#bob"
+        )
         assert web.ask(call("whoami"), old).status_code == 401
 
         issuer.down = True
-        assert whoami(web, bearer(issuer.token("second", sub="eve")))["id"].endswith("#eve")
+        assert whoami(web, bearer(issuer.token("second", sub="eve")))["id"].endswith(
+            "#eve"
+        )
         response = web.ask(call("whoami"), bearer(issuer.token("third")))
         assert response.status_code == 503
         assert "retry-after" in response.headers
@@ -107,9 +130,14 @@ def test_a_rotated_key_is_accepted_and_the_old_one_is_not(backend):
 
 def test_a_client_without_a_token_is_led_to_the_issuer(web, issuer):
     with httpx.Client(base_url=web.base_url, trust_env=False) as anonymous:
-        response = anonymous.post("/mcp", params={"access_token": issuer.token(scope="mcp")}, json={})
+        response = anonymous.post(
+            "/mcp", params={"access_token": issuer.token(scope="mcp")}, json={}
+        )
         assert response.status_code == 401
-        assert response.headers["www-authenticate"] == f'Bearer realm="mcp", scope="mcp", {WHERE}'
+        assert (
+            response.headers["www-authenticate"]
+            == f'Bearer realm="mcp", scope="mcp", {WHERE}'
+        )
         for path in METADATA, METADATA + "/mcp":
             assert anonymous.get(path).json() == {
                 "resource": AUDIENCE,
@@ -127,14 +155,18 @@ def test_a_malformed_header_is_a_bad_request(web, authorization):
 
 
 @pytest.mark.parametrize(
-    ("granted", "tool", "needed"), [("read", "whoami", "mcp"), ("mcp", "purge", "admin mcp")]
+    ("granted", "tool", "needed"),
+    [("read", "whoami", "mcp"), ("mcp", "purge", "admin mcp")],
 )
 def test_too_little_scope_is_told_all_that_it_needs(web, issuer, granted, tool, needed):
     for _ in "verified", "from the cache":
         response = web.ask(call(tool), bearer(issuer.token(scope=granted)))
         assert response.status_code == 403
         challenge = response.headers["www-authenticate"]
-        assert challenge == f'Bearer realm="mcp", error="insufficient_scope", scope="{needed}", {WHERE}'
+        assert (
+            challenge
+            == f'Bearer realm="mcp", error="insufficient_scope", scope="{needed}", {WHERE}'
+        )
     assert web.ask(call(tool), bearer(issuer.token(scope=needed))).status_code == 200
 
 

@@ -20,7 +20,9 @@ def test_the_limit_is_per_principal_and_says_when_to_retry(backend):
             request("prompts/get", {"name": "greet"}),
             legacy("resources/read", {"uri": "item://a"}),
         )
-        assert [web.ask(message, READER).status_code for message in counted] == [200] * 3
+        assert [web.ask(message, READER).status_code for message in counted] == [
+            200
+        ] * 3
         for message in counted:
             refused = web.ask(message, bearer("reader-next-key-0123456789"))
             error, wait = refused.json()["error"], int(refused.headers["retry-after"])
@@ -42,7 +44,9 @@ async def official(web, mode, headers):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
-async def test_the_official_client_shows_the_reason_and_carries_on(anyio_backend, mode, issuer):
+async def test_the_official_client_shows_the_reason_and_carries_on(
+    anyio_backend, mode, issuer
+):
     issuer.down = True
     with guarded(anyio_backend, issuer, MCP_CALLS_PER_MINUTE=1) as web:
         async with official(web, mode, READER) as client:
@@ -53,9 +57,14 @@ async def test_the_official_client_shows_the_reason_and_carries_on(anyio_backend
                 await client.call_tool("whoami")
             assert (await client.list_tools()).tools
 
-        for token, reason in ("wrong", "token is not valid"), (issuer.token(), "keys are unavailable"):
+        for token, reason in (
+            ("wrong", "token is not valid"),
+            (issuer.token(), "keys are unavailable"),
+        ):
             with pytest.RaisesGroup(
-                pytest.RaisesExc(MCPError, match=reason), flatten_subgroups=True, allow_unwrapped=True
+                pytest.RaisesExc(MCPError, match=reason),
+                flatten_subgroups=True,
+                allow_unwrapped=True,
             ):
                 async with official(web, mode, bearer(token)):
                     pass

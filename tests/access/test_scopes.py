@@ -24,7 +24,8 @@ def test_calls(web, era, method, params):
     assert refused.status_code == 403
     assert refused.json()["error"]["data"] == {"requiredScopes": ["admin"]}
     assert (
-        refused.headers["www-authenticate"] == 'Bearer realm="mcp", error="insufficient_scope", scope="admin"'
+        refused.headers["www-authenticate"]
+        == 'Bearer realm="mcp", error="insufficient_scope", scope="admin"'
     )
     for allowed in ADMIN, bearer(KEY):
         assert not web.ask(era(method, params), allowed).json()["result"].get("isError")
@@ -37,7 +38,9 @@ def test_a_refusal_comes_before_any_word_on_the_arguments(web):
 
 
 def test_a_batch_is_checked_member_by_member(web):
-    batch = [legacy("tools/call", {"name": name}, id=name) for name in ("purge", "whoami")]
+    batch = [
+        legacy("tools/call", {"name": name}, id=name) for name in ("purge", "whoami")
+    ]
     purge, whoami = web.post("/mcp", json=batch, headers=READER).json()
     assert purge["error"]["code"] == 403
     assert "result" in whoami
@@ -50,21 +53,34 @@ def test_a_batch_is_checked_member_by_member(web):
         ("tools/list", "tools", "name", {"purge"}),
         ("prompts/list", "prompts", "name", {"audit"}),
         ("resources/list", "resources", "uri", {"text://payroll", "list://customers"}),
-        ("resources/templates/list", "resourceTemplates", "uriTemplate", {"staff://{name}"}),
+        (
+            "resources/templates/list",
+            "resourceTemplates",
+            "uriTemplate",
+            {"staff://{name}"},
+        ),
         ("lists.list", "lists", "id", {"customers"}),
     ],
 )
 def test_listings(web, era, method, member, field, hidden):
-    full, filtered = (web.ask(era(method), caller).json()["result"] for caller in (ADMIN, READER))
-    everything, visible = ({entry[field] for entry in result[member]} for result in (full, filtered))
+    full, filtered = (
+        web.ask(era(method), caller).json()["result"] for caller in (ADMIN, READER)
+    )
+    everything, visible = (
+        {entry[field] for entry in result[member]} for result in (full, filtered)
+    )
     assert visible and everything - visible == hidden
-    if era is request and method != "lists.list":  # though the server's own cache_scope is public
+    if (
+        era is request and method != "lists.list"
+    ):  # though the server's own cache_scope is public
         assert full["cacheScope"] == filtered["cacheScope"] == "private"
 
 
 def test_guarded_contents_are_private_on_a_public_server(web):
     for uri in "text://payroll", "staff://ada", "list://customers":
-        result = web.ask(request("resources/read", {"uri": uri}), ADMIN).json()["result"]
+        result = web.ask(request("resources/read", {"uri": uri}), ADMIN).json()[
+            "result"
+        ]
         assert result["cacheScope"] == "private"
 
 
@@ -77,12 +93,16 @@ def test_guarded_contents_are_private_on_a_public_server(web):
     ],
 )
 def test_completion(web, ref, argument, values):
-    message = request("completion/complete", {"ref": ref, "argument": {"name": argument, "value": ""}})
+    message = request(
+        "completion/complete", {"ref": ref, "argument": {"name": argument, "value": ""}}
+    )
     assert web.ask(message, ADMIN).json()["result"]["completion"]["values"] == values
     assert web.ask(message, READER).json()["error"]["message"].startswith("Unknown")
 
 
-@pytest.mark.parametrize(("method", "typo"), [("tools/call", "purg"), ("prompts/get", "audi")])
+@pytest.mark.parametrize(
+    ("method", "typo"), [("tools/call", "purg"), ("prompts/get", "audi")]
+)
 def test_suggestions(web, method, typo):
     message = request(method, {"name": typo})
     assert "Did you mean" in web.ask(message, ADMIN).text
@@ -91,24 +111,47 @@ def test_suggestions(web, method, typo):
 
 def test_listening(web):
     uris = ["text://motd", "text://payroll", "staff://ada"]
-    message = request("subscriptions/listen", {"notifications": {"resourceSubscriptions": uris}})
+    message = request(
+        "subscriptions/listen", {"notifications": {"resourceSubscriptions": uris}}
+    )
     for caller, granted in (ADMIN, uris), (READER, uris[:1]):
         with web.streamed(message, caller) as response:
-            assert next(events(response))["params"]["notifications"]["resourceSubscriptions"] == granted
+            assert (
+                next(events(response))["params"]["notifications"][
+                    "resourceSubscriptions"
+                ]
+                == granted
+            )
 
 
 def test_subscribing(web, monkeypatch):
     monkeypatch.setitem(web.headers, "authorization", READER["authorization"])
     session = web.session()
-    assert web.ask(legacy("resources/subscribe", {"uri": "text://motd"}), session).json()["result"] == {}
+    assert (
+        web.ask(legacy("resources/subscribe", {"uri": "text://motd"}), session).json()[
+            "result"
+        ]
+        == {}
+    )
     for uri in "text://payroll", "staff://ada":
-        assert web.ask(legacy("resources/subscribe", {"uri": uri}), session).json()["error"]["code"] == -32002
+        assert (
+            web.ask(legacy("resources/subscribe", {"uri": uri}), session).json()[
+                "error"
+            ]["code"]
+            == -32002
+        )
 
 
 def test_with_auth_disabled_nobody_has_a_scope():
     script = "from tests.access.guarded import server; server.run()"
     with serving_http(
-        "-c", script, env={"MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true", "PYTHONPATH": HERE.parent.parent}
+        "-c",
+        script,
+        env={
+            "MCP_API_KEY": "",
+            "MCP_AUTH_DISABLED": "true",
+            "PYTHONPATH": HERE.parent.parent,
+        },
     ) as web:
         assert web.ask(request("tools/call", {"name": "purge"})).status_code == 403
         assert web.ask(request("prompts/get", {"name": "greet"})).status_code == 200

@@ -8,7 +8,9 @@ import pytest
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as gen_ai
 from opentelemetry.semconv._incubating.attributes import jsonrpc_attributes as jsonrpc
 from opentelemetry.semconv._incubating.attributes import mcp_attributes as mcp
-from opentelemetry.semconv._incubating.metrics.mcp_metrics import MCP_SERVER_OPERATION_DURATION
+from opentelemetry.semconv._incubating.metrics.mcp_metrics import (
+    MCP_SERVER_OPERATION_DURATION,
+)
 from opentelemetry.semconv.attributes.rpc_attributes import RPC_STATUS_CODE
 
 from arbormcp import Server, StartupError
@@ -36,7 +38,9 @@ numbers = count(1)
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])
 def web(request):
-    with serving_http(HERE / "traced.py", env={"MCP_BACKEND": request.param, "MCP_TELEMETRY": "On"}) as web:
+    with serving_http(
+        HERE / "traced.py", env={"MCP_BACKEND": request.param, "MCP_TELEMETRY": "On"}
+    ) as web:
         yield web
 
 
@@ -47,7 +51,11 @@ class Trace:
         self.meta = {"traceparent": f"00-{self.id}-{PARENT}-01"}
 
     def spans(self):
-        return [span for span in gathered(self.web)["spans"] if span["context"]["trace_id"] == f"0x{self.id}"]
+        return [
+            span
+            for span in gathered(self.web)["spans"]
+            if span["context"]["trace_id"] == f"0x{self.id}"
+        ]
 
 
 @pytest.fixture
@@ -60,15 +68,24 @@ def gathered(web):
 
 
 def series(web):
-    return [point for metric in gathered(web)["metrics"] for point in metric["data"]["data_points"]]
+    return [
+        point
+        for metric in gathered(web)["metrics"]
+        for point in metric["data"]["data_points"]
+    ]
 
 
 def test_a_call_continues_the_callers_trace_into_its_thread(web, trace):
-    reply = web.ask(call("inner", id=7, meta=trace.meta | {"baggage": "tenant=acme"})).json()
+    reply = web.ask(
+        call("inner", id=7, meta=trace.meta | {"baggage": "tenant=acme"})
+    ).json()
     assert text_of(reply) == "acme"
     query, span = trace.spans()
     assert (span["name"], span["kind"]) == ("tools/call inner", "SpanKind.SERVER")
-    assert (span["parent_id"], query["parent_id"]) == (f"0x{PARENT}", span["context"]["span_id"])
+    assert (span["parent_id"], query["parent_id"]) == (
+        f"0x{PARENT}",
+        span["context"]["span_id"],
+    )
     assert span["status"] == {"status_code": "UNSET"}
     assert span["attributes"] == {
         mcp.MCP_METHOD_NAME: "tools/call",
@@ -85,15 +102,26 @@ def test_a_call_continues_the_callers_trace_into_its_thread(web, trace):
 
 def test_the_trace_reaches_the_upstream(web, trace, issuer):
     meta = trace.meta | {"tracestate": "vendor=1", "baggage": "tenant=acme"}
-    assert text_of(web.ask(call("fetch", {"url": issuer.url}, meta=meta)).json()) == "fetched"
+    assert (
+        text_of(web.ask(call("fetch", {"url": issuer.url}, meta=meta)).json())
+        == "fetched"
+    )
     [span] = trace.spans()
     assert "authorization" not in issuer.headers
-    assert issuer.headers["traceparent"] == f"00-{trace.id}-{span['context']['span_id'][2:]}-01"
-    assert (issuer.headers["tracestate"], issuer.headers["baggage"]) == ("vendor=1", "tenant=acme")
+    assert (
+        issuer.headers["traceparent"]
+        == f"00-{trace.id}-{span['context']['span_id'][2:]}-01"
+    )
+    assert (issuer.headers["tracestate"], issuer.headers["baggage"]) == (
+        "vendor=1",
+        "tenant=acme",
+    )
 
 
 @pytest.mark.parametrize(
-    "junk", ["nonsense", 7, None, ["a"], "x" * 100_000], ids=lambda junk: type(junk).__name__
+    "junk",
+    ["nonsense", 7, None, ["a"], "x" * 100_000],
+    ids=lambda junk: type(junk).__name__,
 )
 def test_a_broken_trace_context_is_ignored(web, junk):
     meta = dict.fromkeys(("traceparent", "tracestate", "baggage"), junk)
@@ -115,7 +143,10 @@ def test_a_broken_trace_context_is_ignored(web, junk):
 def test_outcomes_are_told_without_their_texts(web, trace, tool, how, error, code):
     web.ask(call(tool, {"how": how, "secret": SECRET} if how else {}, meta=trace.meta))
     [span] = trace.spans()
-    assert (span["attributes"].get("error.type"), span["attributes"].get(RPC_STATUS_CODE)) == (error, code)
+    assert (
+        span["attributes"].get("error.type"),
+        span["attributes"].get(RPC_STATUS_CODE),
+    ) == (error, code)
     assert span["status"] == {"status_code": "ERROR" if error else "UNSET"}
     everything = json.dumps(gathered(web))
     assert SECRET not in everything and KEY not in everything
@@ -123,21 +154,31 @@ def test_outcomes_are_told_without_their_texts(web, trace, tool, how, error, cod
 
 def test_a_span_that_was_current_becomes_a_link(web, trace):
     outer = Trace(web)
-    web.ask(call("relay", {"message": request("tools/list", meta=trace.meta)}, meta=outer.meta))
+    web.ask(
+        call(
+            "relay",
+            {"message": request("tools/list", meta=trace.meta)},
+            meta=outer.meta,
+        )
+    )
     [span], [displaced] = trace.spans(), outer.spans()
     assert span["parent_id"] == f"0x{PARENT}"
     assert [link["context"] for link in span["links"]] == [displaced["context"]]
 
 
 def test_a_cancelled_call(web, trace):
-    with web.streamed(call("endless", meta=trace.meta | {"progressToken": 1})) as response:
+    with web.streamed(
+        call("endless", meta=trace.meta | {"progressToken": 1})
+    ) as response:
         next(events(response))
     [span] = wait_until(trace.spans)
     assert span["attributes"]["error.type"] == "cancelled"
 
 
 def test_a_listener_that_leaves_is_no_error(web, trace):
-    with web.streamed(request("subscriptions/listen", {"notifications": {}}, meta=trace.meta)) as response:
+    with web.streamed(
+        request("subscriptions/listen", {"notifications": {}}, meta=trace.meta)
+    ) as response:
         next(events(response))
     [span] = wait_until(trace.spans)
     assert "error.type" not in span["attributes"]
@@ -156,16 +197,34 @@ def test_prompts_resources_notifications_and_sessions(web, trace):
         "notifications/initialized",
     ]
     prompt, resource, _ = (span["attributes"] for span in spans)
-    assert (prompt["gen_ai.prompt.name"], prompt[mcp.MCP_PROTOCOL_VERSION]) == ("greet", "2025-03-26")
+    assert (prompt["gen_ai.prompt.name"], prompt[mcp.MCP_PROTOCOL_VERSION]) == (
+        "greet",
+        "2025-03-26",
+    )
     assert resource[mcp.MCP_RESOURCE_URI] == "user://{email}"
-    assert prompt[mcp.MCP_SESSION_ID] == resource[mcp.MCP_SESSION_ID] != session["Mcp-Session-Id"]
+    assert (
+        prompt[mcp.MCP_SESSION_ID]
+        == resource[mcp.MCP_SESSION_ID]
+        != session["Mcp-Session-Id"]
+    )
 
 
 def test_a_task_has_a_span_of_its_own_and_is_counted_once(web, trace):
-    web.ask(call("job", capabilities={"extensions": {PREFIX + "tasks": {}}}, meta=trace.meta))
+    web.ask(
+        call(
+            "job", capabilities={"extensions": {PREFIX + "tasks": {}}}, meta=trace.meta
+        )
+    )
     wait_until(lambda: len(trace.spans()) == 2)
-    assert {span["attributes"].get("arbormcp.task") for span in trace.spans()} == {None, True}
-    assert [one["count"] for one in series(web) if one["attributes"].get("gen_ai.tool.name") == "job"] == [1]
+    assert {span["attributes"].get("arbormcp.task") for span in trace.spans()} == {
+        None,
+        True,
+    }
+    assert [
+        one["count"]
+        for one in series(web)
+        if one["attributes"].get("gen_ai.tool.name") == "job"
+    ] == [1]
 
 
 def test_names_that_clients_make_up_create_no_series(web):
@@ -191,12 +250,21 @@ def test_names_that_clients_make_up_create_no_series(web):
 
 
 def test_stdio(backend):
-    with Child(HERE / "traced.py", env={"MCP_BACKEND": backend, "MCP_TELEMETRY": "1"}) as child:
-        child.send(b"not json\n", legacy("ping", id=2) | {"params": {"_meta": 7}}, call("inner"))
+    with Child(
+        HERE / "traced.py", env={"MCP_BACKEND": backend, "MCP_TELEMETRY": "1"}
+    ) as child:
+        child.send(
+            b"not json\n",
+            legacy("ping", id=2) | {"params": {"_meta": 7}},
+            call("inner"),
+        )
         assert sum("error" in child.receive() for _ in range(3)) == 2
         spans = child.ask(call("gathered"))["result"]["structuredContent"]["spans"]
     assert [span["name"] for span in spans] == ["ping", "query", "tools/call inner"]
-    assert (spans[2]["parent_id"], spans[2]["attributes"]["network.transport"]) == (None, "pipe")
+    assert (spans[2]["parent_id"], spans[2]["attributes"]["network.transport"]) == (
+        None,
+        "pipe",
+    )
 
 
 def test_the_missing_extra_is_named(monkeypatch):
@@ -210,6 +278,8 @@ def test_the_missing_extra_is_named(monkeypatch):
 def test_features_that_are_off_import_nothing():
     with serving_http("-X", "importtime", SAMPLE) as web:
         assert web.ask(call("add", {"a": 1, "b": 2})).status_code == 200
-    imported = {line.rpartition("|")[2].strip() for line in web.child.stderr.splitlines()}
+    imported = {
+        line.rpartition("|")[2].strip() for line in web.child.stderr.splitlines()
+    }
     assert "arbormcp._transport.asgi.gate" in imported
     assert not imported & {"jwt", "cryptography", "httpx", "opentelemetry", "coredis"}

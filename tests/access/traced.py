@@ -47,7 +47,11 @@ async def end(how: str, secret: str):
         return ToolResult(secret, is_error=True)
     if how == "lookalike":
         return {"list": [], "isError": True}
-    raise {"tool": ToolError(secret), "rpc": RPCError(4001, secret), "bug": KeyError(secret)}[how]
+    raise {
+        "tool": ToolError(secret),
+        "rpc": RPCError(4001, secret),
+        "bug": KeyError(secret),
+    }[how]
 
 
 @server.tool(timeout=0.01)
@@ -87,7 +91,12 @@ async def gathered() -> dict:
     finished = [json.loads(span.to_json()) for span in spans.get_finished_spans()]
     data = reader.get_metrics_data()
     resources = json.loads(data.to_json())["resource_metrics"] if data else []
-    found = [metric for one in resources for scope in one["scope_metrics"] for metric in scope["metrics"]]
+    found = [
+        metric
+        for one in resources
+        for scope in one["scope_metrics"]
+        for metric in scope["metrics"]
+    ]
     return {"spans": finished, "metrics": found}
 
 

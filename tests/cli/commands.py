@@ -20,7 +20,11 @@ def arbormcp(*args, env=None, input="", cwd=None):
         encoding="utf-8",
         timeout=PATIENCE,
         cwd=cwd,
-        env={**os.environ, "PYTHONUTF8": "1", **{name: str(value) for name, value in (env or {}).items()}},
+        env={
+            **os.environ,
+            "PYTHONUTF8": "1",
+            **{name: str(value) for name, value in (env or {}).items()},
+        },
     )
 
 

@@ -23,7 +23,9 @@ class Order:
 
 
 @server.tool
-def show(title: str, count: int = 0, order: Order | None = None, tags: tuple[str, ...] = ()) -> str:
+def show(
+    title: str, count: int = 0, order: Order | None = None, tags: tuple[str, ...] = ()
+) -> str:
     """Show the arguments.
 
     This paragraph is not in the table.
@@ -32,7 +34,9 @@ def show(title: str, count: int = 0, order: Order | None = None, tags: tuple[str
 
 
 @server.tool
-def route(region: Annotated[str, Meta(extra_json_schema={"x-mcp-header": "Region"})]) -> str:
+def route(
+    region: Annotated[str, Meta(extra_json_schema={"x-mcp-header": "Region"})],
+) -> str:
     return region
 
 

@@ -32,10 +32,16 @@ inner = server.streamable_http_app()
 async def app(scope, receive, send):
     if scope.get("method") == "DELETE":
         os.write(2, b"<session ended>\n")
-    if os.environ.get("OLD") and (b"mcp-protocol-version", b"2026-07-28") in scope.get("headers", ()):
-        return await PlainTextResponse("Unsupported protocol version", 400)(scope, receive, send)
+    if os.environ.get("OLD") and (b"mcp-protocol-version", b"2026-07-28") in scope.get(
+        "headers", ()
+    ):
+        return await PlainTextResponse("Unsupported protocol version", 400)(
+            scope, receive, send
+        )
     await inner(scope, receive, send)
 
 
 if __name__ == "__main__":
-    uvicorn.run(app, host="127.0.0.1", port=int(os.environ["PORT"]), log_level="warning")
+    uvicorn.run(
+        app, host="127.0.0.1", port=int(os.environ["PORT"]), log_level="warning"
+    )

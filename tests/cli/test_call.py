@@ -49,9 +49,17 @@ def test_text_is_read_by_its_schema(schema, text, value):
 
 
 def test_arguments_reach_the_tool(target):
-    arguments = "title=123", "count=4", 'order={"name": "a=b", "count": 2}', 'tags=["é"]'
+    arguments = (
+        "title=123",
+        "count=4",
+        'order={"name": "a=b", "count": 2}',
+        'tags=["é"]',
+    )
     said = output("call", target, "show", *arguments, env=WITH_KEY)
-    assert said == "('123', 4, Order(name='a=b', count=2, size='small', gift=False), ('é',))\n"
+    assert (
+        said
+        == "('123', 4, Order(name='a=b', count=2, size='small', gift=False), ('é',))\n"
+    )
 
 
 def test_progress_is_shown_and_a_form_is_filled_in(target):
@@ -64,7 +72,8 @@ def test_progress_is_shown_and_a_form_is_filled_in(target):
 
 
 @pytest.mark.parametrize(
-    ("typed", "status", "words"), [("Y\r\n", 0, "signed in"), ("\n", 1, "declined"), ("", 1, "dismissed")]
+    ("typed", "status", "words"),
+    [("Y\r\n", 0, "signed in"), ("\n", 1, "declined"), ("", 1, "dismissed")],
 )
 def test_only_yes_is_consent(url, typed, status, words):
     done = arbormcp("call", url, "sign_in", input=typed, env=WITH_KEY)
@@ -88,14 +97,20 @@ def test_exit_statuses(url):
     assert "count" in failed.stderr
     assert "name=value" in complaint("call", DESK, "show", "title", status=2)
     assert "twice" in complaint("call", DESK, "show", "title=a", "title=b", status=2)
-    assert "Did you mean 'show'?" in complaint("call", url, "shwo", status=3, env=WITH_KEY)
+    assert "Did you mean 'show'?" in complaint(
+        "call", url, "shwo", status=3, env=WITH_KEY
+    )
     assert "no file missing.py" in complaint("call", "missing.py", "show", status=3)
     assert "status 7" in complaint("call", DESK, "die", status=3)
 
 
 def test_http_failures_say_what_to_do(url):
-    wrong = complaint("list", url, status=3, env={**WITH_KEY, "MCP_API_KEY": "not-the-right-one"})
-    assert "401" in wrong and "MCP_API_KEY" in wrong and "not-the-right-one" not in wrong
+    wrong = complaint(
+        "list", url, status=3, env={**WITH_KEY, "MCP_API_KEY": "not-the-right-one"}
+    )
+    assert (
+        "401" in wrong and "MCP_API_KEY" in wrong and "not-the-right-one" not in wrong
+    )
     assert "/mcp" in complaint("list", url.removesuffix("mcp"), status=3, env=WITH_KEY)
     closed = f"127.0.0.1:{free_port()}"
     assert f"connection to {closed} failed" in complaint(
@@ -104,7 +119,10 @@ def test_http_failures_say_what_to_do(url):
 
 
 def test_mirrored_arguments_travel_as_headers(url):
-    assert output("call", url, "route", "region=Zürich\nX: y", env=WITH_KEY) == "Zürich\nX: y\n"
+    assert (
+        output("call", url, "route", "region=Zürich\nX: y", env=WITH_KEY)
+        == "Zürich\nX: y\n"
+    )
 
 
 def test_binary_content_is_described():
@@ -138,10 +156,15 @@ def test_list(target):
 @pytest.mark.parametrize(("old", "version"), [("", "2026-07-28"), ("1", "2025-11-25")])
 def test_a_server_of_the_official_sdk(old, version):
     with serving_http(DESK.with_name("official.py"), env={"OLD": old}) as web:
-        assert output("list", web.url, env=WITH_KEY).startswith(f"official 3.0 (MCP {version})")
+        assert output("list", web.url, env=WITH_KEY).startswith(
+            f"official 3.0 (MCP {version})"
+        )
         done = arbormcp("call", web.url, "add", "a=1", "b=2", "label=5", env=WITH_KEY)
         assert done.stdout == "'5' 3\u2028end\n"
         assert "adding" in done.stderr
         if old:
-            assert output("call", web.url, "greet", input="Ada\n", env=WITH_KEY) == "Hello, Ada\n"
+            assert (
+                output("call", web.url, "greet", input="Ada\n", env=WITH_KEY)
+                == "Hello, Ada\n"
+            )
             web.child.logged("<session ended>")

@@ -11,7 +11,9 @@ from tests.support import KEY, PATIENCE, SAMPLE
 
 
 def test_check_starts_nothing(tmp_path):
-    said = output("check", EXAMPLES / "notes.py", "--strict", cwd=tmp_path, env={"NOTES_DB": ""})
+    said = output(
+        "check", EXAMPLES / "notes.py", "--strict", cwd=tmp_path, env={"NOTES_DB": ""}
+    )
     assert said == "notes 1.0.0: 3 tools, 1 resource, 1 prompt, 0 warnings.\n"
     assert list(tmp_path.iterdir()) == []
 
@@ -50,7 +52,11 @@ def test_check_warns_of_what_hosts_refuse(tmp_path):
         ([], {"MCP_CALL_TIMEOUT": "soon"}, "MCP_CALL_TIMEOUT"),
         ([], {"MCP_LOG_FORMAT": "xml"}, "MCP_LOG_FORMAT"),
         (["--transport", "http"], {}, "MCP_API_KEY"),
-        (["--transport", "http", "--tls-certfile", "none.pem"], {"MCP_API_KEY": KEY}, "MCP_TLS_CERTFILE"),
+        (
+            ["--transport", "http", "--tls-certfile", "none.pem"],
+            {"MCP_API_KEY": KEY},
+            "MCP_TLS_CERTFILE",
+        ),
     ],
 )
 def test_check_finds_bad_settings(flags, env, words):
@@ -72,7 +78,9 @@ def test_check_finds_a_bad_plugin_config_in_code(tmp_path):
 def test_the_host_entry_works_from_anywhere(tmp_path, target):
     source = "import arbormcp, os\nprint('noise')\nserver = arbormcp.Server(os.environ['TITLE'])"
     home = write(tmp_path / "my project" / "mine.py", source).parent
-    entry = json.loads(output("config", target, "--env", "TITLE=a=b", cwd=home))["mcpServers"]["a=b"]
+    entry = json.loads(output("config", target, "--env", "TITLE=a=b", cwd=home))[
+        "mcpServers"
+    ]["a=b"]
     done = subprocess.run(
         [entry["command"], *entry["args"], "--announce"],
         env={**os.environ, "PATH": "", **entry["env"]},
@@ -85,6 +93,11 @@ def test_the_host_entry_works_from_anywhere(tmp_path, target):
 
 
 def test_the_entry_for_vscode():
-    layout = json.loads(output("config", "glossary.toml", "--vscode", "--name", "words", cwd=EXAMPLES))
+    layout = json.loads(
+        output("config", "glossary.toml", "--vscode", "--name", "words", cwd=EXAMPLES)
+    )
     entry = layout["servers"]["words"]
-    assert (entry["type"], entry["args"][-1]) == ("stdio", str(EXAMPLES.resolve() / "glossary.toml"))
+    assert (entry["type"], entry["args"][-1]) == (
+        "stdio",
+        str(EXAMPLES.resolve() / "glossary.toml"),
+    )

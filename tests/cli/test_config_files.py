@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from arbormcp import StartupError
-from arbormcp._cli.no_code import server_from
 from arbormcp._cli.config_file import MAX_BYTES, read_config
+from arbormcp._cli.no_code import server_from
 from arbormcp.logging import redact
 from arbormcp.testing import Client
 from tests.cli.commands import EXAMPLES, RUN, complaint, write
@@ -47,15 +47,30 @@ def plugins(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "text"), [("s.toml", TOML), ("S.JSON", JSON)])
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")]
+)
 def test_files_as_windows_saves_them(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
-    assert read_config(tmp_path / name) == ("café", "0.0.0", [], [("a", ["x\ny", 1], None)])
+    assert read_config(tmp_path / name) == (
+        "café",
+        "0.0.0",
+        [],
+        [("a", ["x\ny", 1], None)],
+    )
 
 
 def test_stray_spaces_go_from_names_and_stay_in_items(tmp_path):
-    write(tmp_path / "s.json", '{"name": "a ", "lists": [{"id": " b ", "items": [" c "]}]}')
-    assert read_config(tmp_path / "s.json") == ("a", "0.0.0", [], [("b", [" c "], None)])
+    write(
+        tmp_path / "s.json",
+        '{"name": "a ", "lists": [{"id": " b ", "items": [" c "]}]}',
+    )
+    assert read_config(tmp_path / "s.json") == (
+        "a",
+        "0.0.0",
+        [],
+        [("b", [" c "], None)],
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -69,25 +84,51 @@ def test_variables_stay_text(tmp_path, monkeypatch):
     value = '"]\n[[plugins]]\nuse = "${OTHER}\\1'
     monkeypatch.setenv("VALUE", value)
     monkeypatch.setenv("N", "5")
-    items = ["${VALUE}", "${N}", "$${N}", "$$${N}", "$N costs $$", {"${N}": "a${N}${N}"}]
-    path = write(tmp_path / "s.json", json.dumps({"name": "x", "lists": [{"id": "a", "items": items}]}))
-    assert read_config(path).lists[0].items == [value, "5", "${N}", "$5", "$N costs $$", {"${N}": "a55"}]
+    items = [
+        "${VALUE}",
+        "${N}",
+        "$${N}",
+        "$$${N}",
+        "$N costs $$",
+        {"${N}": "a${N}${N}"},
+    ]
+    path = write(
+        tmp_path / "s.json",
+        json.dumps({"name": "x", "lists": [{"id": "a", "items": items}]}),
+    )
+    assert read_config(path).lists[0].items == [
+        value,
+        "5",
+        "${N}",
+        "$5",
+        "$N costs $$",
+        {"${N}": "a55"},
+    ]
 
 
 def test_a_secret_variable_is_kept_out_of_logs(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "correct-horse")
     monkeypatch.setenv("SHOP_NAME", "corner-shop")
-    read_config(write(tmp_path / "s.toml", 'name = "${SHOP_NAME}"\nversion = "${SHOP_TOKEN}"'))
+    read_config(
+        write(tmp_path / "s.toml", 'name = "${SHOP_NAME}"\nversion = "${SHOP_TOKEN}"')
+    )
     said = redact("corner-shop correct-horse")
     assert "corner-shop" in said and "correct-horse" not in said
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("use", ["sized.py:Sized", ".\\sized.py:Sized", "sized:Sized", "sizing"])
-async def test_plugins_load_beside_the_file_and_before_the_lists(tmp_path, monkeypatch, use):
+@pytest.mark.parametrize(
+    "use", ["sized.py:Sized", ".\\sized.py:Sized", "sized:Sized", "sizing"]
+)
+async def test_plugins_load_beside_the_file_and_before_the_lists(
+    tmp_path, monkeypatch, use
+):
     package = tmp_path / "sizing-1.0.dist-info"
     write(package / "METADATA", "Name: sizing\nVersion: 1.0")
-    write(package / "entry_points.txt", "[arbormcp.plugins]\nsizing = sized:Sized\nunnamed = absent:Plugin")
+    write(
+        package / "entry_points.txt",
+        "[arbormcp.plugins]\nsizing = sized:Sized\nunnamed = absent:Plugin",
+    )
     if use == "sizing":
         monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("SIZE", "3")
@@ -97,7 +138,9 @@ async def test_plugins_load_beside_the_file_and_before_the_lists(tmp_path, monke
         plugins = [{{use = '{use}', config = {{size = "${{SIZE}}", since = 2030-01-02}}}}]
     """
     async with Client(server_from(write(tmp_path / "s.toml", config))) as client:
-        assert [found["id"] for found in (await client.request("lists.list"))["lists"]] == ["own", "fixed"]
+        assert [
+            found["id"] for found in (await client.request("lists.list"))["lists"]
+        ] == ["own", "fixed"]
         own = await client.request("lists.get", {"id": "own"})
         assert own["items"] == ["Settings(size=3, since=datetime.date(2030, 1, 2))"]
         assert (await client.read_resource("list://fixed"))[0].text == '["2030-01-02"]'
@@ -113,16 +156,34 @@ async def test_plugins_load_beside_the_file_and_before_the_lists(tmp_path, monke
         ("[plugins]\nuse = 'x'", ["plugins: ", "[[plugins]]"]),
         ("plugins = ['x']", ["plugins[0]: ", "use, config"]),
         ("[[plugins]]\nconfig = {}", ["plugins[0].use: ", "missing"]),
-        ("[[plugins]]\nuse = 'absent'", ["plugins[0].use: ", "No plugin 'absent' is installed"]),
+        (
+            "[[plugins]]\nuse = 'absent'",
+            ["plugins[0].use: ", "No plugin 'absent' is installed"],
+        ),
         ("[[plugins]]\nuse = 'sized.py'", ["plugins[0].use: ", "sized.py:MyPlugin"]),
         ("[[plugins]]\nuse = 'absent.py:A'", ["plugins[0].use: ", "no file"]),
-        ("[[plugins]]\nuse = 'sized.py:Settings'", ["plugins[0].use: ", "not a subclass"]),
-        ("[[plugins]]\nuse = 'sized.py:Needy'", ["plugins[0].use: ", "without arguments"]),
-        ("[[plugins]]\nuse = 'sized.py:Sized'\nconfig.sise = 1", ["plugins[0].config: ", "mean 'size'"]),
+        (
+            "[[plugins]]\nuse = 'sized.py:Settings'",
+            ["plugins[0].use: ", "not a subclass"],
+        ),
+        (
+            "[[plugins]]\nuse = 'sized.py:Needy'",
+            ["plugins[0].use: ", "without arguments"],
+        ),
+        (
+            "[[plugins]]\nuse = 'sized.py:Sized'\nconfig.sise = 1",
+            ["plugins[0].config: ", "mean 'size'"],
+        ),
         ("[[lists]]\nid = 'a'", ["lists[0].items: ", "missing"]),
         ("[[lists]]\nid = 'a'\nitems = [nan]", ["lists[0].items: "]),
-        ("lists = [{id = 'a', items = []}, {id = 'a', items = []}]", ["lists[1].id: ", "Rename"]),
-        ("[[lists]]\nid = 'a'\nitems = ['${NEVER_SET}']", ["lists[0].items[0] ", "NEVER_SET"]),
+        (
+            "lists = [{id = 'a', items = []}, {id = 'a', items = []}]",
+            ["lists[1].id: ", "Rename"],
+        ),
+        (
+            "[[lists]]\nid = 'a'\nitems = ['${NEVER_SET}']",
+            ["lists[0].items[0] ", "NEVER_SET"],
+        ),
         ("version = '${HOME:-1}'", ["version: ", "${NAME}", "$${"]),
     ],
 )
@@ -161,10 +222,14 @@ def test_a_client_that_wants_a_greeting_and_sends_no_handshake(backend):
     """As mcp-client-general does: Content-Length frames with no newline after them, then SIGTERM."""
 
     def ask(method, **more):
-        body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, **more}).encode()
+        body = json.dumps(
+            {"jsonrpc": "2.0", "id": 1, "method": method, **more}
+        ).encode()
         return child.ask(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
 
-    with Child(*RUN, EXAMPLES / "glossary.toml", "--announce", "--backend", backend) as child:
+    with Child(
+        *RUN, EXAMPLES / "glossary.toml", "--announce", "--backend", backend
+    ) as child:
         greeting = child.receive()
         assert (greeting["name"], greeting["version"]) == ("glossary", "1.0.0")
         assert "tools" in greeting["capabilities"]

@@ -10,7 +10,15 @@ import pytest
 
 from arbormcp import __version__
 from tests.cli.commands import RUN, arbormcp, complaint, output, write
-from tests.support import SAMPLE, Child, call, request, serving_http, text_of, wait_until
+from tests.support import (
+    SAMPLE,
+    Child,
+    call,
+    request,
+    serving_http,
+    text_of,
+    wait_until,
+)
 
 SHAPES = """
     from arbormcp import Server, service, tool
@@ -37,7 +45,12 @@ def name_served(target, **options):
 
 
 @pytest.mark.parametrize(
-    ("target", "name"), [("shapes.py:second", "second"), ("shapes:Classy", "classy"), ("shapes:make", "made")]
+    ("target", "name"),
+    [
+        ("shapes.py:second", "second"),
+        ("shapes:Classy", "classy"),
+        ("shapes:make", "made"),
+    ],
 )
 def test_a_name_is_a_server_a_class_or_a_factory(tmp_path, target, name):
     write(tmp_path / "shapes.py", SHAPES)
@@ -46,14 +59,18 @@ def test_a_name_is_a_server_a_class_or_a_factory(tmp_path, target, name):
 
 def test_a_file_imports_its_neighbours_whatever_it_is_called(tmp_path):
     write(tmp_path / "my app" / "near.py", "NAME = 'near'")
-    file = write(tmp_path / "my app" / "time.py", "import arbormcp, near\nx = arbormcp.Server(near.NAME)")
+    file = write(
+        tmp_path / "my app" / "time.py",
+        "import arbormcp, near\nx = arbormcp.Server(near.NAME)",
+    )
     assert name_served(file) == "near"
 
 
 def test_a_file_in_a_package_can_import_relatively(tmp_path):
     write(tmp_path / "shop" / "__init__.py", "NAME = 'packaged'")
     file = write(
-        tmp_path / "shop" / "main.py", "import arbormcp\nfrom . import NAME\nx = arbormcp.Server(NAME)"
+        tmp_path / "shop" / "main.py",
+        "import arbormcp\nfrom . import NAME\nx = arbormcp.Server(NAME)",
     )
     assert name_served(file) == "packaged"
 
@@ -67,12 +84,17 @@ def test_prints_at_import_stay_out_of_the_protocol(tmp_path, backend):
 
 
 def test_run_imports_only_what_stdio_needs(tmp_path):
-    source = (
-        "import arbormcp, atexit, sys\nx = arbormcp.Server('x')\natexit.register(lambda: print(*sys.modules))"
-    )
+    source = "import arbormcp, atexit, sys\nx = arbormcp.Server('x')\natexit.register(lambda: print(*sys.modules))"
     loaded = set(arbormcp("run", write(tmp_path / "x.py", source)).stderr.split())
     assert "arbormcp._cli.run" in loaded
-    assert not loaded & {"httpx", "hypercorn", "trio", "tomllib", "importlib.metadata", "arbormcp._client.base"}
+    assert not loaded & {
+        "httpx",
+        "hypercorn",
+        "trio",
+        "tomllib",
+        "importlib.metadata",
+        "arbormcp._client.base",
+    }
 
 
 def test_a_flag_beats_the_environment_and_the_code(tmp_path):
@@ -95,7 +117,14 @@ def test_help_and_version():
     assert output("--version") == f"arbormcp {__version__}\n"
     assert "arbormcp call server.py" in output("--help")
     flags = output("run", "--help")
-    for flag in ("--host", "--workers", "--tls-keyfile", "--log-level", "--oauth-issuer", "--grace-period"):
+    for flag in (
+        "--host",
+        "--workers",
+        "--tls-keyfile",
+        "--log-level",
+        "--oauth-issuer",
+        "--grace-period",
+    ):
         assert flag in flags
     for secret in ("API_KEY", "STATE_KEY", "STORE_URL"):
         assert secret not in flags
@@ -112,7 +141,11 @@ def test_help_and_version():
         (["run", "shapes.py:third"], 1, "nothing named 'third'"),
         (["run", "shapes.py:number"], 1, "gives 'int'"),
         (["run", "shapes.py:make_later"], 1, "plain `def`"),
-        (["run", SAMPLE, "--transport", "http", "--host", "127.0.0.1"], 1, "MCP_API_KEY"),
+        (
+            ["run", SAMPLE, "--transport", "http", "--host", "127.0.0.1"],
+            1,
+            "MCP_API_KEY",
+        ),
         (["run", SAMPLE, "--port", "9000"], 1, "need --transport http"),
         (["check", "localhost:8080/mcp"], 1, "http://localhost:8080/mcp"),
         (["call", SAMPLE, "add", "--a", "1"], 2, "name=value"),
@@ -127,7 +160,10 @@ def test_a_mistake_gets_one_line(tmp_path, args, status, words):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("raise OSError('postgres://app:hunter2@db\\nis down')", "OSError: postgres://app:"),
+        (
+            "raise OSError('postgres://app:hunter2@db\\nis down')",
+            "OSError: postgres://app:",
+        ),
         ("json.loads('')", "JSONDecodeError"),
         ("def (", "SyntaxError"),
         ("arbormcp.Server('x').tool(len, timeout=-1)", "timeout="),
@@ -135,7 +171,9 @@ def test_a_mistake_gets_one_line(tmp_path, args, status, words):
     ],
 )
 def test_a_failing_module_is_blamed_by_file_and_line(tmp_path, line, words):
-    said = complaint("run", write(tmp_path / "broken.py", f"import arbormcp, json\n{line}"))
+    said = complaint(
+        "run", write(tmp_path / "broken.py", f"import arbormcp, json\n{line}")
+    )
     assert "broken.py:2: " in said
     assert words in said
     assert "hunter2" not in said
@@ -174,6 +212,8 @@ def test_reload_follows_edits_survives_a_broken_one_and_stops_its_child(tmp_path
 
 def test_a_closed_pipe_is_no_error_worth_a_traceback():
     command = [sys.executable, "-m", "arbormcp", "config", SAMPLE]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
         process.stdout.close()
         assert process.stderr.read() == b""

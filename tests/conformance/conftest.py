@@ -12,7 +12,9 @@ import pytest
 
 HERE = Path(__file__).parent
 
-collect_ignore_glob = [] if os.environ.get("ARBORMCP_NODE_TESTS") == "1" else ["test_node_*.py"]
+collect_ignore_glob = (
+    [] if os.environ.get("ARBORMCP_NODE_TESTS") == "1" else ["test_node_*.py"]
+)
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +35,10 @@ def node():
         assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
         return done.stdout
 
-    assert int(run("-p", "parseInt(process.versions.node)")) >= 22, "These tests need Node 22 or later."
-    assert (HERE / "node_modules").is_dir(), "Run: npm install --no-package-lock --prefix tests/conformance"
+    assert int(run("-p", "parseInt(process.versions.node)")) >= 22, (
+        "These tests need Node 22 or later."
+    )
+    assert (HERE / "node_modules").is_dir(), (
+        "Run: npm install --no-package-lock --prefix tests/conformance"
+    )
     return run

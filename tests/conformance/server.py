@@ -52,7 +52,9 @@ def test_embedded_resource() -> EmbeddedResource:
 def test_multiple_content_types():
     """Return text, an image and a resource."""
     data = json.dumps({"test": "data", "value": 123})
-    resource = EmbeddedResource("test://mixed-content-resource", data, mime_type="application/json")
+    resource = EmbeddedResource(
+        "test://mixed-content-resource", data, mime_type="application/json"
+    )
     return ["Multiple content types test:", PIXEL, resource]
 
 
@@ -73,7 +75,10 @@ def test_error_handling() -> str:
             "address": {
                 "$anchor": "addressDef",
                 "type": "object",
-                "properties": {"street": {"type": "string"}, "city": {"type": "string"}},
+                "properties": {
+                    "street": {"type": "string"},
+                    "city": {"type": "string"},
+                },
             }
         },
         "properties": {
@@ -84,7 +89,10 @@ def test_error_handling() -> str:
             "email": {"type": "string"},
         },
         "allOf": [{"anyOf": [{"required": ["phone"]}, {"required": ["email"]}]}],
-        "if": {"properties": {"contactMethod": {"const": "phone"}}, "required": ["contactMethod"]},
+        "if": {
+            "properties": {"contactMethod": {"const": "phone"}},
+            "required": ["contactMethod"],
+        },
         "then": {"required": ["phone"]},
         "else": {"required": ["email"]},
         "additionalProperties": False,
@@ -96,7 +104,9 @@ def json_schema_2020_12_tool(**contact) -> str:
 
 
 @server.tool
-def test_custom_headers(region: Annotated[str, Meta(extra_json_schema={"x-mcp-header": "Region"})]) -> str:
+def test_custom_headers(
+    region: Annotated[str, Meta(extra_json_schema={"x-mcp-header": "Region"})],
+) -> str:
     """Take an argument that is repeated in a header."""
     return f"Region: {region}"
 
@@ -108,7 +118,11 @@ def test_custom_headers(region: Annotated[str, Meta(extra_json_schema={"x-mcp-he
 @server.tool("test_logging_tool")
 async def test_tool_with_logging(ctx: Context) -> str:
     """Log three messages."""
-    for message in ("Tool execution started", "Tool processing data", "Tool execution completed"):
+    for message in (
+        "Tool execution started",
+        "Tool processing data",
+        "Tool execution completed",
+    ):
         await ctx.info(message)
         await anyio.sleep(0.05)
     return "Logged."
@@ -208,7 +222,11 @@ async def test_elicitation_sep1330_enums(ctx: Context) -> str:
     fields = {
         "untitledSingle": plain,
         "titledSingle": {"type": "string", "oneOf": titled},
-        "legacyEnum": {"type": "string", "enum": ["opt1", "opt2", "opt3"], "enumNames": ["A", "B", "C"]},
+        "legacyEnum": {
+            "type": "string",
+            "enum": ["opt1", "opt2", "opt3"],
+            "enumNames": ["A", "B", "C"],
+        },
         "untitledMulti": {"type": "array", "items": plain},
         "titledMulti": {"type": "array", "items": {"anyOf": titled}},
     }
@@ -228,13 +246,19 @@ async def test_input_required_result_elicitation(ctx: Context) -> str:
 @server.tool("test_missing_capability")
 async def test_input_required_result_sampling(ctx: Context) -> str:
     """Ask the model a fixed question."""
-    return (await ctx.sample("What is the capital of France?", max_tokens=100, key="capital_question")).text
+    return (
+        await ctx.sample(
+            "What is the capital of France?", max_tokens=100, key="capital_question"
+        )
+    ).text
 
 
 @server.tool
 async def test_input_required_result_list_roots(ctx: Context) -> str:
     """Ask for the roots."""
-    return "Roots: " + ", ".join(root.uri for root in await ctx.list_roots(key="client_roots"))
+    return "Roots: " + ", ".join(
+        root.uri for root in await ctx.list_roots(key="client_roots")
+    )
 
 
 @server.tool
@@ -248,7 +272,9 @@ async def test_input_required_result_multiple_inputs(ctx: Context) -> str:
     """Ask three things in one round."""
     async with anyio.create_task_group() as group:
         name = group.create_task(ask_name(ctx))
-        greeting = group.create_task(ctx.sample("Generate a greeting", max_tokens=50, key="greeting"))
+        greeting = group.create_task(
+            ctx.sample("Generate a greeting", max_tokens=50, key="greeting")
+        )
         roots = group.create_task(ctx.list_roots(key="client_roots"))
     return f"{greeting.return_value.text} {name.return_value}, with {len(roots.return_value)} roots"
 
@@ -311,7 +337,10 @@ async def confirm_delete(filename: str, ctx: Context) -> str:
 async def multi_input(ctx: Context) -> str:
     """Ask two things at once from within a task."""
     async with anyio.create_task_group() as group:
-        answers = [group.create_task(ctx.elicit(f"The {which} name?", Name)) for which in ("first", "last")]
+        answers = [
+            group.create_task(ctx.elicit(f"The {which} name?", Name))
+            for which in ("first", "last")
+        ]
     return " ".join(answer.return_value.name for answer in answers)
 
 
@@ -354,7 +383,13 @@ def test_simple_prompt():
     return "This is a simple prompt for testing."
 
 
-@server.prompt(complete={"arg1": lambda typed: [w for w in ("paris", "park", "test") if w.startswith(typed)]})
+@server.prompt(
+    complete={
+        "arg1": lambda typed: [
+            w for w in ("paris", "park", "test") if w.startswith(typed)
+        ]
+    }
+)
 def test_prompt_with_arguments(arg1: str, arg2: str):
     """Repeats its arguments."""
     return f"Prompt with arguments: arg1='{arg1}', arg2='{arg2}'"
@@ -363,7 +398,9 @@ def test_prompt_with_arguments(arg1: str, arg2: str):
 @server.prompt
 def test_prompt_with_embedded_resource(resourceUri: str):
     """Holds a resource."""
-    resource = EmbeddedResource(resourceUri, "Embedded resource content for testing.", mime_type="text/plain")
+    resource = EmbeddedResource(
+        resourceUri, "Embedded resource content for testing.", mime_type="text/plain"
+    )
     return [resource, "Please process the embedded resource above."]
 
 
@@ -376,5 +413,7 @@ def test_prompt_with_image():
 @server.prompt
 async def test_input_required_result_prompt(ctx: Context):
     """Asks before it answers."""
-    topic = await ctx.elicit("What context should the prompt use?", Topic, key="user_context")
+    topic = await ctx.elicit(
+        "What context should the prompt use?", Topic, key="user_context"
+    )
     return f"Use this context: {topic.context}"

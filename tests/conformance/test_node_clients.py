@@ -13,7 +13,8 @@ pytestmark = pytest.mark.timeout(300)
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 @pytest.mark.parametrize(
-    ("mode", "version"), [("v1", "2025-11-25"), ("legacy", "2025-11-25"), ("auto", "2026-07-28")]
+    ("mode", "version"),
+    [("v1", "2025-11-25"), ("legacy", "2025-11-25"), ("auto", "2026-07-28")],
 )
 def test_confirm_before_delete(node, backend, transport, mode, version):
     env = {"MCP_BACKEND": backend}
@@ -22,4 +23,9 @@ def test_confirm_before_delete(node, backend, transport, mode, version):
     else:
         with serving_http(SERVER, env=env) as web:
             output = node("confirm_client.mjs", mode, web.url, KEY)
-    assert json.loads(output) == {"version": version, "asked": ASKED, "results": RESULTS, "errors": []}
+    assert json.loads(output) == {
+        "version": version,
+        "asked": ASKED,
+        "results": RESULTS,
+        "errors": [],
+    }

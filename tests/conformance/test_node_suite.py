@@ -29,20 +29,36 @@ HEADERS = {"http-header-validation", "http-custom-header-server-validation"}
 
 def scored_scenarios(revision):
     requirements = (SUITE / "requirements" / f"{revision}.yaml").read_text("utf-8")
-    return set(re.search(r"^server:\n((?:  - .+\n)+)", requirements, re.M)[1].replace("  - ", "").split())
+    return set(
+        re.search(r"^server:\n((?:  - .+\n)+)", requirements, re.M)[1]
+        .replace("  - ", "")
+        .split()
+    )
 
 
 @pytest.mark.parametrize(
     ("revision", "count", "unscored", "without_checks"),
     [
         # The suite skips this one for every server.
-        ("2026-07-28", 37, {"json-schema-2020-12", *HEADERS, *TASKS}, "tasks-status-notifications"),
+        (
+            "2026-07-28",
+            37,
+            {"json-schema-2020-12", *HEADERS, *TASKS},
+            "tasks-status-notifications",
+        ),
         # Resumable streams are optional, and arbormcp has none.
-        ("2025-11-25", 30, {"json-schema-2020-12", "server-session-lifecycle"}, "server-sse-polling"),
+        (
+            "2025-11-25",
+            30,
+            {"json-schema-2020-12", "server-session-lifecycle"},
+            "server-sse-polling",
+        ),
     ],
     ids=["2026-07-28", "2025-11-25"],
 )
-def test_every_scenario_passes(node, backend, tmp_path, revision, count, unscored, without_checks):
+def test_every_scenario_passes(
+    node, backend, tmp_path, revision, count, unscored, without_checks
+):
     settings = {"MCP_BACKEND": backend, "MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}
     with serving_http("-m", "arbormcp", "run", HERE / "server.py", env=settings) as web:
         options = "--url", web.url, "--requirements", revision, "--output-dir", tmp_path
@@ -50,7 +66,9 @@ def test_every_scenario_passes(node, backend, tmp_path, revision, count, unscore
         assert "Traceback" not in web.child.stderr
 
     checks = {
-        re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[1]: json.loads(path.read_bytes())
+        re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[
+            1
+        ]: json.loads(path.read_bytes())
         for path in tmp_path.glob("*/checks.json")
     }
     faults = [
@@ -64,5 +82,9 @@ def test_every_scenario_passes(node, backend, tmp_path, revision, count, unscore
     scored = scored_scenarios(revision)
     assert len(scored) == count
     assert checks.keys() == scored | unscored | {without_checks}
-    passed = {name for name in checks if any(check["status"] == "SUCCESS" for check in checks[name])}
+    passed = {
+        name
+        for name in checks
+        if any(check["status"] == "SUCCESS" for check in checks[name])
+    }
     assert passed >= scored | unscored

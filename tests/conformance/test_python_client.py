@@ -25,20 +25,30 @@ RESULTS = [[True, "The user declined."], [False, "trash: a.txt (old). Left: b.tx
 async def connect(server, transport, backend, **options):
     if transport == "stdio":
         env = {**os.environ, "MCP_BACKEND": backend}
-        command = StdioServerParameters(command=sys.executable, args=[str(server)], env=env)
-        async with Client(stdio_client(command, errlog=sys.__stderr__), **options) as client:
+        command = StdioServerParameters(
+            command=sys.executable, args=[str(server)], env=env
+        )
+        async with Client(
+            stdio_client(command, errlog=sys.__stderr__), **options
+        ) as client:
             yield client
         return
     with serving_http(server, env={"MCP_BACKEND": backend}) as web:
         async with (
-            httpx2.AsyncClient(headers={"Authorization": f"Bearer {KEY}"}, trust_env=False) as http,
-            Client(streamable_http_client(web.url, http_client=http), **options) as client,
+            httpx2.AsyncClient(
+                headers={"Authorization": f"Bearer {KEY}"}, trust_env=False
+            ) as http,
+            Client(
+                streamable_http_client(web.url, http_client=http), **options
+            ) as client,
         ):
             yield client
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-@pytest.mark.parametrize(("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+@pytest.mark.parametrize(
+    ("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")]
+)
 async def test_confirm_before_delete(anyio_backend, transport, mode, version):
     asked = []
 
@@ -48,8 +58,13 @@ async def test_confirm_before_delete(anyio_backend, transport, mode, version):
             return ElicitResult(action="accept", content={"reason": "old"})
         return ElicitResult(action="decline")
 
-    async with connect(SERVER, transport, anyio_backend, mode=mode, elicitation_callback=answer) as client:
+    async with connect(
+        SERVER, transport, anyio_backend, mode=mode, elicitation_callback=answer
+    ) as client:
         assert client.protocol_version == version
-        results = [await client.call_tool("delete", {"name": name}) for name in ("b.txt", "a.txt")]
+        results = [
+            await client.call_tool("delete", {"name": name})
+            for name in ("b.txt", "a.txt")
+        ]
     assert asked == ASKED
     assert [[result.is_error, result.content[0].text] for result in results] == RESULTS

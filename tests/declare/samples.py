@@ -5,7 +5,16 @@ import json
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar, Union
+from typing import (
+    Annotated,
+    Generic,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+    Union,
+)
 
 import msgspec
 import pydantic
@@ -136,7 +145,9 @@ def returning(annotation):
 
 def call(function, sent, *, repair=True, ignore=frozenset(), **options):
     """The keyword arguments for `sent`. The fast and the careful reader must agree on them."""
-    arguments = function if isinstance(function, Arguments) else Arguments(function, **options)
+    arguments = (
+        function if isinstance(function, Arguments) else Arguments(function, **options)
+    )
     raw = sent if isinstance(sent, bytes) else json.dumps(sent).encode()
     try:
         fast = arguments.decode(msgspec.Raw(raw))

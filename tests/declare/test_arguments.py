@@ -15,7 +15,8 @@ from msgspec import Meta
 from pydantic import Field
 from typing_extensions import TypeAliasType
 
-from arbormcp._declare.arguments import Arguments, Typed
+from arbormcp._declare.arguments import Arguments
+from arbormcp._schema.typed import Typed
 from arbormcp._wire.errors import ArgumentError
 from tests.declare.samples import (
     Address,
@@ -116,7 +117,11 @@ VALID = [
     (Query, {"text": "a"}, Query("a")),
     (Query | Upload, {"path": "a"}, Upload(Path("a"))),
     (Movie, {"title": "a"}, {"title": "a"}),
-    (Odd, {"a-b": 1, 'say "hi"': "", "__dict__": 2}, {"a-b": 1, 'say "hi"': "", "__dict__": 2}),
+    (
+        Odd,
+        {"a-b": 1, 'say "hi"': "", "__dict__": 2},
+        {"a-b": 1, 'say "hi"': "", "__dict__": 2},
+    ),
     (Point, [1], Point(1)),
     (Row, [1, "a"], Row(1, "a")),
     (Cat | Dog, {"type": "Cat", "livesLeft": 3}, Cat(3)),
@@ -124,11 +129,27 @@ VALID = [
     (Labelled[Path], {"item": 1, "label": "a"}, Labelled(1, Path("a"))),
     (Tree, {"value": 1, "children": [{"value": 2}]}, Tree(1, [Tree(2)])),
     (Address, {"city": "Oslo", "zipCode": 5.0}, Address(city="Oslo", zipCode=5)),
-    (Person, {"name": "a", "friend": {"name": "b"}}, Person(name="a", friend=Person(name="b"))),
+    (
+        Person,
+        {"name": "a", "friend": {"name": "b"}},
+        Person(name="a", friend=Person(name="b")),
+    ),
     (list[Circle | Square], [SQUARE], [Square(**SQUARE)]),
-    (Drawing, {"shape": SQUARE, "counts": {"red": 1}}, Drawing(shape=SQUARE, counts={"red": 1})),
-    (pydantic.HttpUrl, "https://example.com/", pydantic.HttpUrl("https://example.com/")),
-    (Annotated[str, pydantic.StringConstraints(to_upper=True, max_length=2)], "ab", "AB"),
+    (
+        Drawing,
+        {"shape": SQUARE, "counts": {"red": 1}},
+        Drawing(shape=SQUARE, counts={"red": 1}),
+    ),
+    (
+        pydantic.HttpUrl,
+        "https://example.com/",
+        pydantic.HttpUrl("https://example.com/"),
+    ),
+    (
+        Annotated[str, pydantic.StringConstraints(to_upper=True, max_length=2)],
+        "ab",
+        "AB",
+    ),
     (Annotated[int, pydantic.AfterValidator(abs)], -1, 1),
     (Annotated[float, Meta(multiple_of=0.1)], 0.3, 0.3),
     (Annotated[int | None, Field(ge=1)], None, None),
@@ -160,7 +181,11 @@ REPAIRED = [
     (Movie, {"title": "a", "year": None}, {"title": "a"}),
     (Tree, {"value": "1", "children": '[{"value": "2"}]'}, Tree(1, [Tree(2)])),
     (Person, '{"name": "7", "age": null}', Person(name="7")),
-    (Person, {"name": "a", "homes": '[{"city": "Oslo"}]'}, Person(name="a", homes=[Address(city="Oslo")])),
+    (
+        Person,
+        {"name": "a", "homes": '[{"city": "Oslo"}]'},
+        Person(name="a", homes=[Address(city="Oslo")]),
+    ),
 ]
 
 REFUSED = [
@@ -199,19 +224,43 @@ REFUSED = [
     (Cat | Dog, {"type": "Cat", "livesLeft": 10}, "x.livesLeft: must be at most 9"),
     (Labelled[str], {"item": "a", "label": "a"}, "x.item: expected integer"),
     (Person, {"name": "a", "age": True}, "x.age: expected integer, got boolean"),
-    (Person, {"name": "a", "homes": [{"city": "O"}]}, "x.homes[0].city: must have a length of at least 2"),
+    (
+        Person,
+        {"name": "a", "homes": [{"city": "O"}]},
+        "x.homes[0].city: must have a length of at least 2",
+    ),
     (Address, {"city": "Oslo", "zip_code": 1}, "did you mean 'zipCode'?"),
-    (Annotated[int, annotated_types.Interval(gt=0, le=5)], "0", "x: must be greater than 0"),
+    (
+        Annotated[int, annotated_types.Interval(gt=0, le=5)],
+        "0",
+        "x: must be greater than 0",
+    ),
     (Annotated[list[int], annotated_types.Len(1, 2)], [], "at least 1"),
     (Annotated[str, annotated_types.Predicate(str.islower)], "A", "does not pass"),
     (Annotated[str | None, Field(pattern="^a")], "b", "should match pattern '^a'"),
     (Annotated[str, Meta(pattern="^a")], "b", "must match the pattern ^a"),
-    (Annotated[pydantic.HttpUrl | None, Field(max_length=12)], "https://example.com/", "at most 12"),
-    (Annotated[int, Meta(ge=0), pydantic.AfterValidator(abs)], -1, "x: must be at least 0"),
+    (
+        Annotated[pydantic.HttpUrl | None, Field(max_length=12)],
+        "https://example.com/",
+        "at most 12",
+    ),
+    (
+        Annotated[int, Meta(ge=0), pydantic.AfterValidator(abs)],
+        -1,
+        "x: must be at least 0",
+    ),
     (Literal["all"] | int, "some", 'x: expected "all"; or expected integer'),
     (datetime, "2030-01-02", "x: expected a date and time"),
-    (Annotated[datetime, Meta(tz=True)], "2030-01-02T03:04:05", "must have a time zone"),
-    (Annotated[date, Field(gt=date(2030, 1, 1))], "2020-01-01", "must be greater than 2030-01-01"),
+    (
+        Annotated[datetime, Meta(tz=True)],
+        "2030-01-02T03:04:05",
+        "must have a time zone",
+    ),
+    (
+        Annotated[date, Field(gt=date(2030, 1, 1))],
+        "2020-01-01",
+        "must be greater than 2030-01-01",
+    ),
     (pydantic.PositiveInt, 0, "greater than 0"),
     (pydantic.HttpUrl, "nowhere", "valid URL"),
 ]
@@ -220,7 +269,9 @@ REFUSED = [
 @pytest.mark.parametrize(("annotation", "sent", "expected"), VALID, ids=str)
 def test_valid_values_need_no_repair_and_get_none(annotation, sent, expected):
     for repair in (False, True):
-        assert repr(call(taking(annotation), {"x": sent}, repair=repair)) == repr({"x": expected})
+        assert repr(call(taking(annotation), {"x": sent}, repair=repair)) == repr(
+            {"x": expected}
+        )
 
 
 @pytest.mark.parametrize(("annotation", "sent", "expected"), VALID, ids=str)
@@ -236,14 +287,20 @@ def test_repair_follows_the_declared_type_unless_turned_off(annotation, sent, ex
     assert "- x" in refusal(taking(annotation), {"x": sent}, repair=False)
 
 
-@pytest.mark.parametrize(("annotation", "sent", "message"), REFUSED, ids=lambda value: str(value)[:40])
+@pytest.mark.parametrize(
+    ("annotation", "sent", "message"), REFUSED, ids=lambda value: str(value)[:40]
+)
 def test_what_would_take_a_guess_is_refused(annotation, sent, message):
     assert message in refusal(taking(annotation), {"x": sent})
 
 
 def test_digits_beyond_a_float_are_kept():
-    assert call(taking(Decimal), b'{"x": 12345678901234567890.12}')["x"] == Decimal("12345678901234567890.12")
-    assert str(call(taking(Offer), b'{"x": {"price": 12345678901234567.891}}')["x"].price).endswith("567.891")
+    assert call(taking(Decimal), b'{"x": 12345678901234567890.12}')["x"] == Decimal(
+        "12345678901234567890.12"
+    )
+    assert str(
+        call(taking(Offer), b'{"x": {"price": 12345678901234567.891}}')["x"].price
+    ).endswith("567.891")
     assert call(taking(int), b'{"x": 9007199254740993.0}') == {"x": 9007199254740993}
     assert "fraction" in refusal(taking(int), b'{"x": 1.00000000000000000001}')
     assert "out of range" in refusal(taking(Any), b'{"x": 1e999}')
@@ -259,17 +316,31 @@ def test_null_means_the_default_only_where_none_is_not_a_value():
 def test_a_misspelt_key_is_refused_unless_ignored():
     def delete(dry_run: bool = False): ...
 
-    assert "dryRun: unknown key; did you mean 'dry_run'?" in refusal(delete, {"dryRun": True})
+    assert "dryRun: unknown key; did you mean 'dry_run'?" in refusal(
+        delete, {"dryRun": True}
+    )
     assert "the keys are dry_run" in refusal(delete, {"sessionId": 1})
     ignore = frozenset({"sessionId", "dry_run"})
-    assert call(delete, {"sessionId": 1, "dry_run": True}, ignore=ignore) == {"dry_run": True}
+    assert call(delete, {"sessionId": 1, "dry_run": True}, ignore=ignore) == {
+        "dry_run": True
+    }
 
 
 def test_one_text_has_every_fault():
     def function(a: int, b: list[int], c: Query, d: str): ...
 
-    text = refusal(function, {"a": [], "b": ["x"] * 100_000, "c": {"text": 1, "tgs": []}, "e": 0})
-    for path in ("a:", "b[0]:", "b[9]:", "c.text:", "c.tgs:", "d: is required", "e: unknown"):
+    text = refusal(
+        function, {"a": [], "b": ["x"] * 100_000, "c": {"text": 1, "tgs": []}, "e": 0}
+    )
+    for path in (
+        "a:",
+        "b[0]:",
+        "b[9]:",
+        "c.text:",
+        "c.tgs:",
+        "d: is required",
+        "e: unknown",
+    ):
         assert f"- {path}" in text
     assert len(text) < 1500
 
@@ -303,7 +374,18 @@ class Span:
 @pytest.mark.parametrize(
     ("annotation", "sent"),
     [
-        *((kind, "hunter2") for kind in (int, Colour, UUID, date, IPv4Address, Decimal, pydantic.HttpUrl)),
+        *(
+            (kind, "hunter2")
+            for kind in (
+                int,
+                Colour,
+                UUID,
+                date,
+                IPv4Address,
+                Decimal,
+                pydantic.HttpUrl,
+            )
+        ),
         (Annotated[str, Meta(pattern="^a")], "hunter2"),
         (Login, {"token": "hunter2"}),
         (Login, {"token": "hunter2" * 1000}),
@@ -346,7 +428,9 @@ def test_a_recursive_union_reads_each_value_a_fixed_number_of_times():
 def test_defaults_are_not_shared_between_calls():
     marker = object()
 
-    def function(a: list[list[int]] = [[]], b: Query = Query("a"), c=marker, d: list = Field([])): ...  # noqa: B006, B008
+    def function(
+        a: list[list[int]] = [[]], b: Query = Query("a"), c=marker, d: list = Field([])
+    ): ...
 
     arguments = Arguments(function)
     first = call(arguments, {})
@@ -362,17 +446,37 @@ def test_pydantic_fields_give_defaults_limits_and_aliases():
         tags: list[str] = Field(default_factory=list),  # noqa: B008
     ): ...
 
-    assert call(function, {"from": "a", "need": 2}) == {"start": "a", "size": 1, "need": 2, "tags": []}
+    assert call(function, {"from": "a", "need": 2}) == {
+        "start": "a",
+        "size": 1,
+        "need": 2,
+        "tags": [],
+    }
     text = refusal(function, {"size": -1})
     assert all(
-        part in text for part in ("from: is required", "size: must be at least 0", "need: is required")
+        part in text
+        for part in (
+            "from: is required",
+            "size: must be at least 0",
+            "need: is required",
+        )
     )
 
 
 def test_awkward_parameter_names():
-    def function(self: int, json: int, _x: int, schema: int, cls: int, größe: int, __dict__: int = 0): ...
+    def function(
+        self: int,
+        json: int,
+        _x: int,
+        schema: int,
+        cls: int,
+        größe: int,
+        __dict__: int = 0,
+    ): ...
 
-    sent = dict.fromkeys(["self", "json", "_x", "schema", "cls", "größe", "__dict__"], 1)
+    sent = dict.fromkeys(
+        ["self", "json", "_x", "schema", "cls", "größe", "__dict__"], 1
+    )
     assert call(function, sent) == sent
 
 
@@ -386,19 +490,26 @@ def test_dataclass_fields_that_init_does_not_take():
             self.size = len(secret)
 
     assert call(taking(Account), {"x": {"secret": "abc"}})["x"].size == 3
-    assert "x.size: unknown key" in refusal(taking(Account), {"x": {"secret": "a", "size": 9}})
+    assert "x.size: unknown key" in refusal(
+        taking(Account), {"x": {"secret": "a", "size": 9}}
+    )
 
 
 def test_pydantic_settings_are_honoured():
     class Open(pydantic.BaseModel, extra="allow", strict=True):
         day: date
 
-    assert call(taking(Open), {"x": {"day": "2030-01-02", "b": 1}}) == {"x": Open(day=date(2030, 1, 2), b=1)}
+    assert call(taking(Open), {"x": {"day": "2030-01-02", "b": 1}}) == {
+        "x": Open(day=date(2030, 1, 2), b=1)
+    }
 
 
 def test_a_before_validator_sees_what_the_schema_would_refuse():
     class Search(pydantic.BaseModel):
-        tags: Annotated[list[str], pydantic.BeforeValidator(lambda v: v.split(",") if type(v) is str else v)]
+        tags: Annotated[
+            list[str],
+            pydantic.BeforeValidator(lambda v: v.split(",") if type(v) is str else v),
+        ]
         limit: int = 1
 
     assert call(taking(Search), {"x": {"tags": "a,b"}})["x"].tags == ["a", "b"]
@@ -408,11 +519,35 @@ def test_a_before_validator_sees_what_the_schema_would_refuse():
 
 
 def test_text_arguments_are_read_as_people_type_them():
-    def prompt(n: int, name: str, colour: Colour, loud: bool | None, tags: list[str], limit: int = 3): ...
+    def prompt(
+        n: int,
+        name: str,
+        colour: Colour,
+        loud: bool | None,
+        tags: list[str],
+        limit: int = 3,
+    ): ...
 
-    sent = {"n": " 7", "name": "007", "colour": "Red ", "loud": "1", "tags": '["a"]', "limit": ""}
-    expected = {"n": 7, "name": "007", "colour": Colour.RED, "loud": True, "tags": ["a"], "limit": 3}
-    assert Arguments(prompt).from_text(sent | {"extra": ""}, ignore=frozenset({"extra"})) == expected
+    sent = {
+        "n": " 7",
+        "name": "007",
+        "colour": "Red ",
+        "loud": "1",
+        "tags": '["a"]',
+        "limit": "",
+    }
+    expected = {
+        "n": 7,
+        "name": "007",
+        "colour": Colour.RED,
+        "loud": True,
+        "tags": ["a"],
+        "limit": 3,
+    }
+    assert (
+        Arguments(prompt).from_text(sent | {"extra": ""}, ignore=frozenset({"extra"}))
+        == expected
+    )
     with pytest.raises(ArgumentError, match="n: expected integer"):
         Arguments(prompt).from_text(sent | {"n": "seven"})
 
@@ -429,9 +564,18 @@ def test_typed_takes_text_and_python_objects_alike():
         debug: bool = False
 
     day = date(2030, 1, 2)
-    expected = Config(80, Path("a"), day, Person(name="a", born=day), (Query("a"),), Colour.RED, True)
+    expected = Config(
+        80, Path("a"), day, Person(name="a", born=day), (Query("a"),), Colour.RED, True
+    )
     typed = Typed(Config, "config")
-    sent = vars(expected) | {"port": "80", "owner": {"name": "a", "born": day}, "debug": "yes"}
+    sent = vars(expected) | {
+        "port": "80",
+        "owner": {"name": "a", "born": day},
+        "debug": "yes",
+    }
     assert typed.convert(sent) == typed.convert(expected) == expected
-    with pytest.raises(ArgumentError, match=r"Invalid values:\n- prot: unknown key; did you mean 'port'"):
+    with pytest.raises(
+        ArgumentError,
+        match=r"Invalid values:\n- prot: unknown key; did you mean 'port'",
+    ):
         typed.convert(sent | {"prot": 1})

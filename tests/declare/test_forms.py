@@ -18,7 +18,9 @@ JUNE = REVISIONS["2025-06-18"]
 
 @dataclass
 class Order:
-    code: Annotated[str, Meta(pattern="^[A-Z]+$", max_length=4, description="The code.")]
+    code: Annotated[
+        str, Meta(pattern="^[A-Z]+$", max_length=4, description="The code.")
+    ]
     day: date
     price: Decimal = Decimal("1.50")
     level: Level = Level.LOW
@@ -44,14 +46,18 @@ def test_a_form_uses_only_the_keywords_that_forms_have():
         },
         "required": ["code", "day"],
     }
-    assert [name for name, one in form_for(Order).schema(JUNE)["properties"].items() if "default" in one] == [
-        "rush"
-    ]
+    assert [
+        name
+        for name, one in form_for(Order).schema(JUNE)["properties"].items()
+        if "default" in one
+    ] == ["rush"]
 
 
 def test_the_answer_is_held_to_the_whole_type():
     answer = {"code": "AB", "day": "2030-01-02", "level": "2", "id": "", "unasked": 1}
-    assert form_for(Order).parse(answer) == Order("AB", date(2030, 1, 2), level=Level.HIGH)
+    assert form_for(Order).parse(answer) == Order(
+        "AB", date(2030, 1, 2), level=Level.HIGH
+    )
     with pytest.raises(ArgumentError, match="code: must match"):
         form_for(Order).parse(answer | {"code": "ab"})
 
@@ -83,7 +89,10 @@ def test_no_shape_asks_only_for_consent():
 
 def test_choices_keep_their_order_through_the_cache():
     assert form_for(Order) is form_for(Order)
-    for shape, values in ((Literal["a", "b"], ["a", "b"]), (Literal["b", "a"], ["b", "a"])):
+    for shape, values in (
+        (Literal["a", "b"], ["a", "b"]),
+        (Literal["b", "a"], ["b", "a"]),
+    ):
         assert form_for(shape).schema(NEWEST)["properties"]["value"]["enum"] == values
 
 
@@ -103,10 +112,14 @@ def test_a_raw_schema_is_untouched_and_checked():
         "one": {"type": "string", "oneOf": titled},
         "many": {"type": "array", "items": {"anyOf": titled}},
     }
-    form = form_for(schema := {"type": "object", "properties": fields, "required": ["one"]})
+    form = form_for(
+        schema := {"type": "object", "properties": fields, "required": ["one"]}
+    )
     assert form.schema(NEWEST) == schema
     assert form.parse({"one": "b", "many": ["a"]}) == {"one": "b", "many": ["a"]}
-    with pytest.raises(ArgumentError, match=r"(?s)n: expected integer.*one: is required.*many\[0\]"):
+    with pytest.raises(
+        ArgumentError, match=r"(?s)n: expected integer.*one: is required.*many\[0\]"
+    ):
         form.parse({"n": True, "many": ["c"]})
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Generic, NotRequired, Optional, Typ
 import pydantic
 import pytest
 
-from arbormcp._declare.arguments import Arguments, Injected
+from arbormcp._declare.arguments import Arguments
+from arbormcp._declare.injection import Injected
 from arbormcp._declare.results import Output
 from arbormcp._wire.revisions import NEWEST
 from tests.declare.samples import Query, T, call
@@ -48,14 +49,23 @@ def test_names_resolve_where_they_were_written():
         inner: Inner
 
     @functools.cache
-    def function(outer: Outer, model: Model, movie: Movie, query: Query | None = None) -> Outer: ...
+    def function(
+        outer: Outer, model: Model, movie: Movie, query: Query | None = None
+    ) -> Outer: ...
 
-    sent = {"outer": {"inner": {"n": "1"}, "more": []}, "model": {"inner": {"n": 2}}, "movie": {"title": "a"}}
+    sent = {
+        "outer": {"inner": {"n": "1"}, "more": []},
+        "model": {"inner": {"n": 2}},
+        "movie": {"title": "a"},
+    }
     assert call(function, sent) == {
         "outer": Outer(Inner(1), []), "model": Model(inner=Inner(2)), "movie": {"title": "a"}, "query": None,
     }  # fmt: skip
     assert Output(function).schema(NEWEST)["required"] == ["inner", "more"]
-    assert call(Service().run, {"options": {"n": 1}}) == {"options": Service.Options(1), "names": None}
+    assert call(Service().run, {"options": {"n": 1}}) == {
+        "options": Service.Options(1),
+        "names": None,
+    }
 
 
 def bare(ctx: Supplied): ...
@@ -65,7 +75,13 @@ def annotated(ctx: Annotated[Supplied | None, "The context."] = None): ...
 def only_for_the_checker(ctx: arbormcp.Context | None): ...
 
 
-@pytest.mark.parametrize("function", [bare, subscripted, optional, annotated, only_for_the_checker])
+@pytest.mark.parametrize(
+    "function", [bare, subscripted, optional, annotated, only_for_the_checker]
+)
 def test_the_context_is_not_an_argument(function):
     arguments = Arguments(function)
-    assert (arguments.context_name, arguments.schema["properties"], call(arguments, {})) == ("ctx", {}, {})
+    assert (
+        arguments.context_name,
+        arguments.schema["properties"],
+        call(arguments, {}),
+    ) == ("ctx", {}, {})

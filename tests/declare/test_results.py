@@ -24,8 +24,26 @@ from arbormcp._declare.results import (
 )
 from arbormcp._wire.errors import DefinitionError, NotFound, ResultError
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, REVISIONS
-from arbormcp.content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
-from tests.declare.samples import Address, Cat, Colour, Movie, Person, Query, Tree, Upload, returning
+from arbormcp.content import (
+    Audio,
+    EmbeddedResource,
+    Image,
+    Message,
+    ResourceLink,
+    Text,
+    ToolResult,
+)
+from tests.declare.samples import (
+    Address,
+    Cat,
+    Colour,
+    Movie,
+    Person,
+    Query,
+    Tree,
+    Upload,
+    returning,
+)
 from tests.declare.test_arguments import VALID
 
 OLDEST = REVISIONS["2024-11-05"]
@@ -33,7 +51,9 @@ BLOCKS = [
     Text("é", annotations={"audience": ["user"]}, meta={"a": 1}),
     Image(b"\xff", "image/png"),
     Audio(b"\x00", "audio/wav"),
-    ResourceLink("file:///a", "a", description="The a.", mime_type="text/plain", size=0),
+    ResourceLink(
+        "file:///a", "a", description="The a.", mime_type="text/plain", size=0
+    ),
     EmbeddedResource("file:///a", text=""),
     EmbeddedResource("file:///a", blob=b"a", mime_type="image/png"),
 ]
@@ -72,13 +92,17 @@ def render(annotation, value, revision=NEWEST, **options):
         Draft202012Validator.check_schema(schema)
         Draft202012Validator(schema).validate(result["structuredContent"])
         assert revision.structured_any or schema["type"] == "object"
-    assert revision.structured_any or isinstance(result.get("structuredContent", {}), dict)
+    assert revision.structured_any or isinstance(
+        result.get("structuredContent", {}), dict
+    )
     assert revision.structured or (schema is None and "structuredContent" not in result)
     return result
 
 
 @pytest.mark.parametrize(
-    ("annotation", "value"), [(case[0], case[2]) for case in VALID if "multiple_of" not in str(case)], ids=str
+    ("annotation", "value"),
+    [(case[0], case[2]) for case in VALID if "multiple_of" not in str(case)],
+    ids=str,
 )
 def test_every_argument_type_is_also_a_result_type(annotation, value):
     for revision in REVISIONS.values():
@@ -103,45 +127,72 @@ def test_every_argument_type_is_also_a_result_type(annotation, value):
         (Query | Upload, {"text": "a"}, '{"text":"a"}', {"text": "a"}),
         (Stats, Stats(None), '{"avg":null,"_hidden":0}', {"avg": None, "_hidden": 0}),
         (Counter[str], Counter("aa"), '{"a":2}', {"a": 2}),
-        (Address, Address(city="Oslo"), '{"city":"Oslo","zipCode":null}', {"city": "Oslo", "zipCode": None}),
+        (
+            Address,
+            Address(city="Oslo"),
+            '{"city":"Oslo","zipCode":null}',
+            {"city": "Oslo", "zipCode": None},
+        ),
     ],
     ids=str,
 )
 def test_values_in_each_revision(annotation, value, text, legacy):
     content = [{"type": "text", "text": text}]
-    assert render(annotation, value) == {"content": content, "structuredContent": json.loads(text)}
-    assert render(annotation, value, NEWEST_LEGACY) == {"content": content, "structuredContent": legacy}
+    assert render(annotation, value) == {
+        "content": content,
+        "structuredContent": json.loads(text),
+    }
+    assert render(annotation, value, NEWEST_LEGACY) == {
+        "content": content,
+        "structuredContent": legacy,
+    }
     assert render(annotation, value, OLDEST) == {"content": content}
 
 
 @pytest.mark.parametrize(
-    "annotation", [str, None, Any, str | None, list, Image, list[str | Image], ToolResult]
+    "annotation",
+    [str, None, Any, str | None, list, Image, list[str | Image], ToolResult],
 )
 def test_text_and_content_have_no_schema(annotation):
     assert Output(returning(annotation)).schema(NEWEST) is None
-    assert render(annotation, '"5%b\n') == {"content": [{"type": "text", "text": '"5%b\n'}]}
+    assert render(annotation, '"5%b\n') == {
+        "content": [{"type": "text", "text": '"5%b\n'}]
+    }
     assert render(annotation, None) == {"content": []}
 
 
 def test_nothing_is_dropped_from_a_subclass_or_a_model():
     assert render(Query, RankedQuery("a"))["structuredContent"]["rank"] == 1
-    assert render(Reading, Reading())["structuredContent"] == {"avg": None, "extra": None, "unit": "m"}
+    assert render(Reading, Reading())["structuredContent"] == {
+        "avg": None,
+        "extra": None,
+        "unit": "m",
+    }
 
 
 def test_references_survive_wrapping():
     assert (
-        render(list[Tree], [Tree(1, [Tree(2)])], NEWEST_LEGACY)["structuredContent"]["result"][0]["value"]
+        render(list[Tree], [Tree(1, [Tree(2)])], NEWEST_LEGACY)["structuredContent"][
+            "result"
+        ][0]["value"]
         == 1
     )
-    nested = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/n"}]}}
+    nested = {
+        "type": "array",
+        "items": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/n"}]},
+    }
     nested["$defs"] = {"n": {"type": "integer"}}
-    assert render(Any, [1, [2]], NEWEST_LEGACY, schema=nested)["structuredContent"] == {"result": [1, [2]]}
+    assert render(Any, [1, [2]], NEWEST_LEGACY, schema=nested)["structuredContent"] == {
+        "result": [1, [2]]
+    }
     assert Output(returning(Any), schema=nested).schema(NEWEST) == nested
     with pytest.raises(ResultError, match=r"\[1\]"):
         render(Any, [1, "a"], schema=nested)
 
 
-@pytest.mark.parametrize("annotation", [datetime, timedelta, pydantic.create_model("At", at=(datetime, ...))])
+@pytest.mark.parametrize(
+    "annotation", [datetime, timedelta, pydantic.create_model("At", at=(datetime, ...))]
+)
 def test_no_format_is_promised_that_python_values_break(annotation):
     assert "format" not in json.dumps(Output(returning(annotation)).schema(NEWEST))
 
@@ -202,9 +253,19 @@ def test_near_relatives_of_json_types_are_encoded():
 
     class Name(str): ...
 
-    value = [Ratio(0.5), Name("a"), MappingProxyType({1: Colour.RED}), {"a": 1}.keys(), range(1), None]
+    value = [
+        Ratio(0.5),
+        Name("a"),
+        MappingProxyType({1: Colour.RED}),
+        {"a": 1}.keys(),
+        range(1),
+        None,
+    ]
     assert encode(value) == b'[0.5,"a",{"1":"red"},["a"],[0],null]'
-    assert encode([OrderedDict(a=1, b=2), pydantic.SecretStr("hunter2")]) == b'[{"a":1,"b":2},"**********"]'
+    assert (
+        encode([OrderedDict(a=1, b=2), pydantic.SecretStr("hunter2")])
+        == b'[{"a":1,"b":2},"**********"]'
+    )
 
 
 def test_an_unsupported_return_type_is_a_mistake():
@@ -213,7 +274,9 @@ def test_an_unsupported_return_type_is_a_mistake():
 
 
 def test_tool_result():
-    assert render(int, ToolResult("five", 5, meta={"a": Colour.RED}), NEWEST_LEGACY) == {
+    assert render(
+        int, ToolResult("five", 5, meta={"a": Colour.RED}), NEWEST_LEGACY
+    ) == {
         "content": [{"type": "text", "text": "five"}],
         "structuredContent": {"result": 5},
         "_meta": {"a": "red"},
@@ -225,11 +288,28 @@ def test_tool_result():
 
 
 def test_blocks_pass_through_or_become_text():
-    assert [block_from_wire(wire) for wire in render(Any, ["a", *BLOCKS])["content"]] == [Text("a"), *BLOCKS]
+    assert [
+        block_from_wire(wire) for wire in render(Any, ["a", *BLOCKS])["content"]
+    ] == [Text("a"), *BLOCKS]
     old = render(Any, BLOCKS, OLDEST)["content"]
-    assert [wire["type"] for wire in old] == ["text", "image", "text", "text", "resource", "resource"]
-    assert "_meta" not in old[0] and "audio/wav" in old[2]["text"] and "file:///a" in old[3]["text"]
-    assert block_to_wire(BLOCKS[1], NEWEST) == {"type": "image", "data": "/w==", "mimeType": "image/png"}
+    assert [wire["type"] for wire in old] == [
+        "text",
+        "image",
+        "text",
+        "text",
+        "resource",
+        "resource",
+    ]
+    assert (
+        "_meta" not in old[0]
+        and "audio/wav" in old[2]["text"]
+        and "file:///a" in old[3]["text"]
+    )
+    assert block_to_wire(BLOCKS[1], NEWEST) == {
+        "type": "image",
+        "data": "/w==",
+        "mimeType": "image/png",
+    }
     with pytest.raises(ValueError, match="exactly one"):
         EmbeddedResource("file:///a")
 
@@ -241,13 +321,24 @@ def test_blocks_pass_through_or_become_text():
         (bytes | None, b"hi", {"mimeType": "application/octet-stream", "blob": "aGk="}),
         (list[int], [], {"mimeType": "application/json", "text": "[]"}),
         (list, [1], {"mimeType": "application/json", "text": "[1]"}),
-        (Movie, {"title": "a"}, {"mimeType": "application/json", "text": '{"title":"a"}'}),
+        (
+            Movie,
+            {"title": "a"},
+            {"mimeType": "application/json", "text": '{"title":"a"}'},
+        ),
     ],
 )
 def test_resources(annotation, value, contents):
-    assert resource_result(value, "x://a", None, NEWEST) == {"contents": [{"uri": "x://a", **contents}]}
-    assert resource_result(value, "x://a", "a/b", NEWEST)["contents"][0]["mimeType"] == "a/b"
-    assert default_mime_type(returning(annotation)) == (None if annotation is list else contents["mimeType"])
+    assert resource_result(value, "x://a", None, NEWEST) == {
+        "contents": [{"uri": "x://a", **contents}]
+    }
+    assert (
+        resource_result(value, "x://a", "a/b", NEWEST)["contents"][0]["mimeType"]
+        == "a/b"
+    )
+    assert default_mime_type(returning(annotation)) == (
+        None if annotation is list else contents["mimeType"]
+    )
 
 
 def test_resources_with_several_parts_or_none():
@@ -263,11 +354,24 @@ def test_resources_with_several_parts_or_none():
 
 def test_prompts():
     text = {"type": "text", "text": "a"}
-    returned = ["a", Text("a"), Message("assistant", "a"), {"role": "assistant", "content": text}]
+    returned = [
+        "a",
+        Text("a"),
+        Message("assistant", "a"),
+        {"role": "assistant", "content": text},
+    ]
     assert prompt_result(returned, "Why.", NEWEST) == {
         "description": "Why.",
-        "messages": [{"role": role, "content": text} for role in ("user", "user", "assistant", "assistant")],
+        "messages": [
+            {"role": role, "content": text}
+            for role in ("user", "user", "assistant", "assistant")
+        ],
     }
-    for bad in (None, 5, {"role": "system", "content": "a"}, {"role": "user", "content": {"type": "video"}}):
+    for bad in (
+        None,
+        5,
+        {"role": "system", "content": "a"},
+        {"role": "user", "content": {"type": "video"}},
+    ):
         with pytest.raises(ResultError):
             prompt_result(bad, None, NEWEST)

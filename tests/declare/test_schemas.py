@@ -16,18 +16,36 @@ from pydantic import Field
 
 from arbormcp._declare.arguments import Arguments, Parameter
 from arbormcp._wire.errors import ArgumentError, DefinitionError
-from tests.declare.samples import Address, Colour, Level, Query, Tree, call, refusal, taking
+from tests.declare.samples import (
+    Address,
+    Colour,
+    Level,
+    Query,
+    Tree,
+    call,
+    refusal,
+    taking,
+)
 from tests.declare.test_arguments import REFUSED, REPAIRED, VALID
 
-ANNOTATIONS = list({str(case[0]): case[0] for case in VALID + REPAIRED + REFUSED}.values())
+ANNOTATIONS = list(
+    {str(case[0]): case[0] for case in VALID + REPAIRED + REFUSED}.values()
+)
 
 
 def subschemas(schema):
     yield schema
     assert isinstance(schema, dict)
-    children = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values()]
+    children = [
+        *schema.get("properties", {}).values(),
+        *schema.get("$defs", {}).values(),
+    ]
     children += [*schema.get("anyOf", ()), *schema.get("prefixItems", ())]
-    children += [schema[k] for k in ("items", "additionalProperties") if schema.get(k, False) is not False]
+    children += [
+        schema[k]
+        for k in ("items", "additionalProperties")
+        if schema.get(k, False) is not False
+    ]
     for child in children:
         yield from subschemas(child)
 
@@ -36,13 +54,20 @@ def subschemas(schema):
 def test_schemas_are_what_strict_hosts_take(annotation):
     schema = Arguments(taking(annotation)).schema
     Draft202012Validator.check_schema(json.loads(json.dumps(schema, allow_nan=False)))
-    assert (schema["type"], schema["required"], schema["additionalProperties"]) == ("object", ["x"], False)
+    assert (schema["type"], schema["required"], schema["additionalProperties"]) == (
+        "object",
+        ["x"],
+        False,
+    )
     recursive = any(name in str(annotation) for name in ("Tree", "Person", "'Json'"))
     assert ("$defs" in schema) == recursive
     for part in subschemas(schema):
         assert "items" in part or part.get("type") != "array"
         assert "type" in part or "enum" not in part
-        assert "$ref" not in part or part["$ref"].removeprefix("#/$defs/") in schema["$defs"]
+        assert (
+            "$ref" not in part
+            or part["$ref"].removeprefix("#/$defs/") in schema["$defs"]
+        )
 
 
 SAMPLES = {
@@ -78,20 +103,32 @@ def candidate(schema, root, rng, depth=0):
     if rng.random() < 0.05 or depth > 6 or not schema:
         return rng.choice([*SCALARS, [], {}])
     if "$ref" in schema:
-        return candidate(root["$defs"][schema["$ref"].rpartition("/")[2]], root, rng, depth)
+        return candidate(
+            root["$defs"][schema["$ref"].rpartition("/")[2]], root, rng, depth
+        )
     if "anyOf" in schema:
         return candidate(rng.choice(schema["anyOf"]), root, rng, depth)
     if "enum" in schema:
         return rng.choice(schema["enum"])
     if schema.get("type") == "array":
-        items = [*schema.get("prefixItems", ()), *[schema["items"]] * 3][: rng.randrange(4)]
+        items = [*schema.get("prefixItems", ()), *[schema["items"]] * 3][
+            : rng.randrange(4)
+        ]
         return [candidate(item, root, rng, depth + 1) for item in items]
     if schema.get("type") == "object":
         keys = rng.sample(["1", "2", "red", "k"], rng.choice([0, 0, 1]))
-        fields = dict.fromkeys(keys, schema.get("additionalProperties")) | schema.get("properties", {})
-        chosen = [key for key in fields if key in schema.get("required", ()) or rng.random() < 0.5]
+        fields = dict.fromkeys(keys, schema.get("additionalProperties")) | schema.get(
+            "properties", {}
+        )
+        chosen = [
+            key
+            for key in fields
+            if key in schema.get("required", ()) or rng.random() < 0.5
+        ]
         return {key: candidate(fields[key], root, rng, depth + 1) for key in chosen}
-    return SAMPLES.get(schema.get("format") or schema.get("contentEncoding")) or rng.choice(SCALARS)
+    return SAMPLES.get(
+        schema.get("format") or schema.get("contentEncoding")
+    ) or rng.choice(SCALARS)
 
 
 def is_the_sample(validator, name, sent, schema):
@@ -102,11 +139,19 @@ def is_the_sample(validator, name, sent, schema):
 FormatValidator = validators.extend(
     Draft202012Validator, dict.fromkeys(["format", "contentEncoding"], is_the_sample)
 )
-CUSTOM_CHECKS = ("Predicate", "IPv4", "set[typing.Any]", "decimal_places", "max_length=12")
+CUSTOM_CHECKS = (
+    "Predicate",
+    "IPv4",
+    "set[typing.Any]",
+    "decimal_places",
+    "max_length=12",
+)
 
 
 @pytest.mark.parametrize(
-    "annotation", [a for a in ANNOTATIONS if not any(c in str(a) for c in CUSTOM_CHECKS)], ids=str
+    "annotation",
+    [a for a in ANNOTATIONS if not any(c in str(a) for c in CUSTOM_CHECKS)],
+    ids=str,
 )
 def test_a_value_valid_under_the_published_schema_is_accepted(annotation):
     arguments, rng, accepted = Arguments(taking(annotation)), random.Random(1), 0
@@ -118,7 +163,9 @@ def test_a_value_valid_under_the_published_schema_is_accepted(annotation):
             accepted += 1
         else:
             try:
-                call(arguments, sent)  # it may be repaired, but nothing else may be raised
+                call(
+                    arguments, sent
+                )  # it may be repaired, but nothing else may be raised
             except ArgumentError as error:
                 assert "- x" in str(error)
     assert accepted
@@ -154,13 +201,22 @@ def test_the_schema_of_an_ordinary_tool():
                 "type": "object",
                 "title": "Address",
                 "properties": {
-                    "city": {"type": "string", "minLength": 2, "description": "The city."},
+                    "city": {
+                        "type": "string",
+                        "minLength": 2,
+                        "description": "The city.",
+                    },
                     "zipCode": {"type": "integer"},
                 },
                 "required": ["city"],
                 "additionalProperties": False,
             },
-            "limit": {"type": "integer", "minimum": 1, "description": "How many.", "default": 10},
+            "limit": {
+                "type": "integer",
+                "minimum": 1,
+                "description": "How many.",
+                "default": 10,
+            },
             "depth": {"type": "integer", "maximum": 3, "description": "How deep."},
             "stop": {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": 5},
             "anything": {},
@@ -187,7 +243,9 @@ def test_two_recursive_types_may_share_a_name():
     def function(a: first, b: Other, c: Tree): ...
 
     validator = Draft202012Validator(Arguments(function).schema)
-    assert validator.is_valid({"a": {"next": {"next": {}}}, "b": {"down": [{"down": []}]}, "c": {"value": 1}})
+    assert validator.is_valid(
+        {"a": {"next": {"next": {}}}, "b": {"down": [{"down": []}]}, "c": {"value": 1}}
+    )
 
 
 @pytest.mark.parametrize(
@@ -204,8 +262,13 @@ def test_docstring_styles(docstring):
     function = taking(int)
     function.__doc__ = docstring
     arguments = Arguments(function)
-    assert arguments.schema["properties"]["x"]["description"].split() == ["How", "many."]
-    assert arguments.summary.startswith("Find it.\n\n") and arguments.summary.endswith("Rows.")
+    assert arguments.schema["properties"]["x"]["description"].split() == [
+        "How",
+        "many.",
+    ]
+    assert arguments.summary.startswith("Find it.\n\n") and arguments.summary.endswith(
+        "Rows."
+    )
     assert "many" not in arguments.summary and "int" not in arguments.summary
 
 
@@ -224,12 +287,20 @@ def test_a_stray_line_costs_no_description():
             see the manual
         """
 
-    assert [p.description for p in Arguments(function).parameters] == ["First.", "Mine."]
+    assert [p.description for p in Arguments(function).parameters] == [
+        "First.",
+        "Mine.",
+    ]
     assert Arguments(noted).parameters[0].description.startswith("First.")
 
 
 def test_parameters_offer_their_choices():
-    def function(a: Colour, b: Level | None = None, c: bool = False, d: Annotated[str, "Free."] = ""): ...
+    def function(
+        a: Colour,
+        b: Level | None = None,
+        c: bool = False,
+        d: Annotated[str, "Free."] = "",
+    ): ...
 
     assert Arguments(function).parameters == (
         Parameter("a", None, True, ("red", "green")),
@@ -257,9 +328,20 @@ def test_every_kind_of_callable_gives_the_same_schema():
         def method(self, x: int):
             """Do it."""
 
-    callables = [wrapper, functools.partial(longer, print, key="secret"), Service(), Service().method]
-    for arguments in [*map(Arguments, callables), Arguments(Service.method, method=True)]:
-        assert (arguments.schema, arguments.summary) == (Arguments(plain).schema, "Do it.")
+    callables = [
+        wrapper,
+        functools.partial(longer, print, key="secret"),
+        Service(),
+        Service().method,
+    ]
+    for arguments in [
+        *map(Arguments, callables),
+        Arguments(Service.method, method=True),
+    ]:
+        assert (arguments.schema, arguments.summary) == (
+            Arguments(plain).schema,
+            "Do it.",
+        )
 
 
 def star(*names: str): ...
@@ -282,7 +364,10 @@ def generator():
         (taking(complex), "complex has no JSON form"),
         (taking(dict[Query, int]), "keys of a dict"),
         (taking(Annotated[str, Meta(ge=1)]), "ge cannot constrain string"),
-        (taking(Annotated[str, Meta(pattern="a"), Field(pattern="(")]), "Error building"),
+        (
+            taking(Annotated[str, Meta(pattern="a"), Field(pattern="(")]),
+            "Error building",
+        ),
         (taking(pydantic.create_model("Hook", run=(Callable, ...))), "parameter 'x'"),
     ],
 )
@@ -301,12 +386,21 @@ def test_headers():
 
     def function(target: Target, region: header(str | None, "Region") = None): ...
 
-    assert Arguments(function).headers == (("Zone", ("target", "zone")), ("Region", ("region",)))
+    assert Arguments(function).headers == (
+        ("Zone", ("target", "zone")),
+        ("Region", ("region",)),
+    )
     assert Arguments(taking(str)).headers == ()
 
     def twice(a: header(str, "Id"), b: header(str, "id")): ...
 
-    bad = [header(float, "A"), header(str, "a b"), header(str, ""), list[header(str, "A")], list[Target]]
+    bad = [
+        header(float, "A"),
+        header(str, "a b"),
+        header(str, ""),
+        list[header(str, "A")],
+        list[Target],
+    ]
     for function in [twice, *map(taking, bad)]:
         with pytest.raises(DefinitionError, match="x-mcp-header"):
             Arguments(function)
@@ -341,7 +435,9 @@ def test_a_hand_written_schema_is_published_untouched_and_enforced():
     text = refusal(arguments, {"count": 0, "path": "hunter2", "pth": 1})
     assert "count: must be at least 1" in text and "did you mean 'path'" in text
     assert 'path: does not satisfy {"pattern":"^a"}' in text and "hunter2" not in text
-    assert "'price' is a dependency of 'again'" in refusal(arguments, {"count": 1, "again": 1})
+    assert "'price' is a dependency of 'again'" in refusal(
+        arguments, {"count": 1, "again": 1}
+    )
 
 
 def test_a_hand_written_schema_in_an_older_dialect():
@@ -375,7 +471,10 @@ def test_bad_hand_written_schemas(change, message):
 def test_a_reference_to_a_file_is_not_followed(tmp_path):
     (target := tmp_path / "x.json").write_text("{}")
     with pytest.raises(DefinitionError, match="leads nowhere"):
-        Arguments(taking(Any), schema={"type": "object", "properties": {"x": {"$ref": target.as_uri()}}})
+        Arguments(
+            taking(Any),
+            schema={"type": "object", "properties": {"x": {"$ref": target.as_uri()}}},
+        )
 
 
 def test_ordinary_declarations_import_nothing_heavy():
@@ -389,4 +488,6 @@ declared = arguments.Arguments(add)
 declared.schema, declared.summary, declared.decode(b'{"a":1}'), results.Output(add)
 print(*{"pydantic", "jsonschema", "docstring_parser", "difflib"} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+    )

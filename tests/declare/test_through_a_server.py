@@ -87,18 +87,26 @@ async def test_faults_come_back_as_one_tool_error(server):
 
 async def test_nan_is_a_tool_error(server):
     async with Client(server) as client:
-        assert (await client.call_tool("stats", {"empty": False})).structured_content == {"avg": 1.5}
+        assert (
+            await client.call_tool("stats", {"empty": False})
+        ).structured_content == {"avg": 1.5}
         result = await client.call_tool("stats", {"empty": True})
     assert result.is_error and "avg: NaN" in result.text
 
 
 @pytest.mark.parametrize(
     ("revision", "structured", "sound"),
-    [("2026-07-28", list, "audio"), ("2025-06-18", dict, "audio"), ("2024-11-05", type(None), "text")],
+    [
+        ("2026-07-28", list, "audio"),
+        ("2025-06-18", dict, "audio"),
+        ("2024-11-05", type(None), "text"),
+    ],
 )
 async def test_results_suit_the_revision(server, revision, structured, sound):
     async with Client(server, revision=revision) as client:
-        people = await client.request("tools/call", {"name": "greet", "arguments": {"person": {"name": "a"}}})
+        people = await client.request(
+            "tools/call", {"name": "greet", "arguments": {"person": {"name": "a"}}}
+        )
         blocks = await client.request("tools/call", {"name": "beep"})
     assert type(people.get("structuredContent")) is structured
     assert people["content"][0]["text"].startswith('[{"name":"a"')
@@ -108,9 +116,13 @@ async def test_results_suit_the_revision(server, revision, structured, sound):
 async def test_resources_and_prompts_get_typed_arguments(server):
     async with Client(server) as client:
         page = await client.request("resources/read", {"uri": "page://7?colour=green"})
-        prompt = await client.request("prompts/get", {"name": "count", "arguments": {"n": "1"}})
+        prompt = await client.request(
+            "prompts/get", {"name": "count", "arguments": {"n": "1"}}
+        )
     assert page["contents"][0]["text"] == '{"n":7,"colour":"green"}'
-    assert prompt["messages"] == [{"role": "assistant", "content": {"type": "text", "text": "2"}}]
+    assert prompt["messages"] == [
+        {"role": "assistant", "content": {"type": "text", "text": "2"}}
+    ]
 
 
 @dataclass
@@ -126,7 +138,10 @@ class Dog:
 
 @pytest.mark.parametrize(
     ("kind", "fault"),
-    [("dog", "pet.bark: is required (string)"), ("cow", 'pet.kind: expected "cat" or "dog"')],
+    [
+        ("dog", "pet.bark: is required (string)"),
+        ("cow", 'pet.kind: expected "cat" or "dog"'),
+    ],
 )
 async def test_a_tagged_union_blames_the_member_that_was_meant(server, kind, fault):
     @server.tool
@@ -144,7 +159,10 @@ async def test_an_anchored_pattern_refuses_a_trailing_newline(server):
     async with Client(server) as client:
         for rest in ({}, {"n": "1"}):
             assert not (await client.call_tool("tag", {"name": "$$", **rest})).is_error
-            assert r"pattern ^[a$]\$$" in (await client.call_tool("tag", {"name": "a$\n", **rest})).text
+            assert (
+                r"pattern ^[a$]\$$"
+                in (await client.call_tool("tag", {"name": "a$\n", **rest})).text
+            )
 
 
 async def test_the_official_sdks_results_keep_their_meaning(server):
@@ -156,9 +174,14 @@ async def test_the_official_sdks_results_keep_their_meaning(server):
 
     @server.tool
     async def fail() -> sdk.CallToolResult:
-        return sdk.CallToolResult(content=await draw(), structured_content={"n": 1}, is_error=True)
+        return sdk.CallToolResult(
+            content=await draw(), structured_content={"n": 1}, is_error=True
+        )
 
     async with Client(server, revision="2025-11-25") as client:
-        drawn, failed = [await client.request("tools/call", {"name": name}) for name in ("draw", "fail")]
+        drawn, failed = [
+            await client.request("tools/call", {"name": name})
+            for name in ("draw", "fail")
+        ]
     assert drawn == {"content": [{"type": "text", "text": "a"}, image]}
     assert failed == drawn | {"structuredContent": {"n": 1}, "isError": True}

@@ -20,7 +20,11 @@ from arbormcp._wire.errors import DefinitionError
         ("x://{path*}/raw", "x://a/raw/b/raw", {"path": "a/raw/b"}),
         ("file://{+path}", "file:///srv/a", {"path": "/srv/a"}),
         ("x://h{+path}", "x://h/a", {"path": "/a"}),
-        ("x://h{/a,b}{.ext}{#part}", "x://h/1/2.md#top", {"a": "1", "b": "2", "ext": "md", "part": "top"}),
+        (
+            "x://h{/a,b}{.ext}{#part}",
+            "x://h/1/2.md#top",
+            {"a": "1", "b": "2", "ext": "md", "part": "top"},
+        ),
         ("x://h{;a}/{b,c}", "x://h;a=1/2,3", {"a": "1", "b": "2", "c": "3"}),
         ("x://{+p}{?a,b}", "x://p/q?b=%26&other=1&a=", {"p": "p/q", "a": "", "b": "&"}),
         ("x://h{?a}{&b}", "x://h", {}),
@@ -36,7 +40,16 @@ def test_matches(template, uri, values):
     [
         *(
             ("x://{v}", value)
-            for value in ("", "a/b", "a?b", "%2Fetc", "%5Cetc", "C:%5Cetc", "%ff", "\ud800")
+            for value in (
+                "",
+                "a/b",
+                "a?b",
+                "%2Fetc",
+                "%5Cetc",
+                "C:%5Cetc",
+                "%ff",
+                "\ud800",
+            )
         ),
         *(
             (template, value)
@@ -45,7 +58,14 @@ def test_matches(template, uri, values):
         ),
         *(
             ("x://{+v}", value)
-            for value in ("a/../b", "a\\..\\b", "a%2f..", "%252e%252e/a", "/etc", "%2Fetc")
+            for value in (
+                "a/../b",
+                "a\\..\\b",
+                "a%2f..",
+                "%252e%252e/a",
+                "/etc",
+                "%2Fetc",
+            )
         ),
         ("file:///{+v}", "/etc"),
         ("file://{+v}", "%2Fetc"),
@@ -64,7 +84,16 @@ def test_query_variables():
 
 
 @pytest.mark.parametrize(
-    "text", ["x://{", "x://}", "x://{}", "x://{a}{b}", "x://{a}/{a}", "x://{a:3}", "x://{?a}/b"]
+    "text",
+    [
+        "x://{",
+        "x://}",
+        "x://{}",
+        "x://{a}{b}",
+        "x://{a}/{a}",
+        "x://{a:3}",
+        "x://{?a}/b",
+    ],
 )
 def test_bad_templates(text):
     with pytest.raises(DefinitionError, match=re.escape(text)):
@@ -80,7 +109,9 @@ def test_a_uri_that_would_make_a_regex_backtrack():
 @given(st.text("a/-", max_size=12))
 def test_it_agrees_with_a_greedy_regex(tail):
     expected = re.fullmatch(r"x:(?P<a>[^/]+)-(?P<b>.+)/(?P<c>[^/]+)", "x:" + tail)
-    assert UriTemplate("x:{a}-{+b}/{c}").match("x:" + tail) == (expected and expected.groupdict())
+    assert UriTemplate("x:{a}-{+b}/{c}").match("x:" + tail) == (
+        expected and expected.groupdict()
+    )
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters=".\0%"), min_size=1))

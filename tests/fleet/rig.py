@@ -19,7 +19,11 @@ from tests.support import call, free_port, request, wait_until
 SERVER = Path(__file__).with_name("server.py")
 TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}, "elicitation": {}}
 STATE_KEY = "a state key that the replicas share"
-HOSTS = {"asyncio": {}, "trio": {"MCP_BACKEND": "trio"}, "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"}}
+HOSTS = {
+    "asyncio": {},
+    "trio": {"MCP_BACKEND": "trio"},
+    "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
+}
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -29,13 +33,22 @@ class Redis:
 
     def __init__(self, directory):
         if shutil.which("redis-server") is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not on PATH")
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(
+                "redis-server is not on PATH"
+            )
         self.directory = directory
         self.port = free_port()
         self.url = f"redis://:hunter2%2Fwith%40signs@127.0.0.1:{self.port}"
 
     def start(self, *options):
-        address = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.password]
+        address = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+            "--requirepass",
+            self.password,
+        ]
         self.process = subprocess.Popen(
             ["redis-server", *address, "--save", "", *map(str, options)],
             cwd=self.directory,
@@ -50,7 +63,9 @@ class Redis:
     def command(self, *words):
         command = ["redis-cli", "-h", "127.0.0.1", "-p", str(self.port), *words]
         env = {**os.environ, "REDISCLI_AUTH": self.password}
-        return subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
+        return subprocess.run(
+            command, env=env, capture_output=True, text=True
+        ).stdout.strip()
 
 
 @contextmanager
@@ -68,9 +83,16 @@ def round_robin(*ports):
                 first = next(turns)
                 for turn in range(first, first + len(ports)):
                     address = "127.0.0.1", ports[turn % len(ports)]
-                    with suppress(ConnectionRefusedError), socket.create_connection(address) as upstream:
-                        upstream.sendall(head.replace(b"\r\n", b"\r\nConnection: close\r\n", 1))
-                        return self.pipe({self.request: upstream, upstream: self.request})
+                    with (
+                        suppress(ConnectionRefusedError),
+                        socket.create_connection(address) as upstream,
+                    ):
+                        upstream.sendall(
+                            head.replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
+                        )
+                        return self.pipe(
+                            {self.request: upstream, upstream: self.request}
+                        )
 
         def pipe(self, other):
             while ready := select.select(list(other), [], [], 60)[0]:
@@ -96,7 +118,9 @@ def start_task(web, name="work", **arguments):
 
 
 def about_task(web, verb, id, **params):
-    return web.ask(request(f"tasks/{verb}", {"taskId": id, **params}, capabilities=TASKS))
+    return web.ask(
+        request(f"tasks/{verb}", {"taskId": id, **params}, capabilities=TASKS)
+    )
 
 
 def task_when(web, id, status):

@@ -38,7 +38,9 @@ async def pid() -> str:
 
 
 @server.tool(task=True)
-async def work(label: str = "work", seconds: float = 0, until: str = "", size: int = 0) -> str:
+async def work(
+    label: str = "work", seconds: float = 0, until: str = "", size: int = 0
+) -> str:
     """Ends after `seconds`, once the file `until` exists."""
     report(f"{label} began")
     report(f"{label} in {os.getpid()}")
@@ -85,7 +87,10 @@ async def ask_then_detach(ctx: Context) -> str:
 
 @server.tool(task="required")
 async def fail(how: str) -> None:
-    raise {"rpc": RPCError(4711, "No stock.", {"left": 0}), "tool": ToolError("No stock.")}[how]
+    raise {
+        "rpc": RPCError(4711, "No stock.", {"left": 0}),
+        "tool": ToolError("No stock."),
+    }[how]
 
 
 @server.tool
@@ -108,7 +113,9 @@ def inheritance() -> str:
         "sockets = [n for n in opened if stat.S_ISSOCK(os.fstat(n).st_mode)]\n"
         "print(sockets, [name for name in os.environ if 'ARBORMCP_WORKER' in name or 'STATE_KEY' in name])"
     )
-    return subprocess.check_output([sys.executable, "-c", script], close_fds=False, text=True).strip()
+    return subprocess.check_output(
+        [sys.executable, "-c", script], close_fds=False, text=True
+    ).strip()
 
 
 if __name__ == "__main__":

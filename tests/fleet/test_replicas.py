@@ -25,9 +25,22 @@ from tests.fleet.rig import (
     start_task,
     task_when,
 )
-from tests.support import KEY, PATIENCE, call, events, legacy, request, serving_http, text_of, wait_until
+from tests.support import (
+    KEY,
+    PATIENCE,
+    call,
+    events,
+    legacy,
+    request,
+    serving_http,
+    text_of,
+    wait_until,
+)
 
-pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning")]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning"),
+]
 both_eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 
@@ -55,7 +68,9 @@ def fleet(tmp_path_factory):
         stack.callback(redis.stop)
         webs = stack.enter_context(replicas(redis))
         port = stack.enter_context(round_robin(*(web.port for web in webs)))
-        yield SimpleNamespace(webs=webs, port=port, log=lambda: "".join(web.child.stderr for web in webs))
+        yield SimpleNamespace(
+            webs=webs, port=port, log=lambda: "".join(web.child.stderr for web in webs)
+        )
 
 
 class TaskId(RequestParams):
@@ -86,11 +101,16 @@ class Tasks(ClientExtension):
     async def resolve(self, started, context):
         async def send(verb, **params):
             method = Method(f"tasks/{verb}", TaskId, Polled, name_param="taskId")
-            return await context.session.request(method, TaskId(task_id=started.task_id, **params))
+            return await context.session.request(
+                method, TaskId(task_id=started.task_id, **params)
+            )
 
         while (task := await send("get")).status != "completed":
             if task.input_requests:
-                await send("update", input_responses=dict.fromkeys(task.input_requests, accept("Task")))
+                await send(
+                    "update",
+                    input_responses=dict.fromkeys(task.input_requests, accept("Task")),
+                )
         self.resolved += 1
         return CallToolResult.model_validate(task.result)
 
@@ -102,10 +122,16 @@ async def official(port, mode, **options):
 
     with anyio.fail_after(PATIENCE):
         async with httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {KEY}"}, trust_env=False, timeout=PATIENCE
+            headers={"Authorization": f"Bearer {KEY}"},
+            trust_env=False,
+            timeout=PATIENCE,
         ) as http:
-            transport = streamable_http_client(f"http://127.0.0.1:{port}/mcp", http_client=http)
-            async with Client(transport, mode=mode, elicitation_callback=answer, **options) as client:
+            transport = streamable_http_client(
+                f"http://127.0.0.1:{port}/mcp", http_client=http
+            )
+            async with Client(
+                transport, mode=mode, elicitation_callback=answer, **options
+            ) as client:
                 yield client
 
 
@@ -143,7 +169,9 @@ async def test_log_levels(fleet, mode):
     async def hear(params):
         heard.append(params.data)
 
-    async with official(fleet.port, mode, logging_callback=hear, log_level="debug") as client:
+    async with official(
+        fleet.port, mode, logging_callback=hear, log_level="debug"
+    ) as client:
         if mode == "legacy":
             await client.set_logging_level("debug")
         for _ in range(4):
@@ -161,7 +189,9 @@ async def test_subscriptions(fleet, mode):
 
     async def hear_from_each():
         for number, web in enumerate(fleet.webs):
-            while f"a://{number}" not in heard:  # a session's stream opens in the background
+            while (
+                f"a://{number}" not in heard
+            ):  # a session's stream opens in the background
                 web.ask(call("touch", {"uri": "a://unwatched"}))
                 web.ask(call("touch", {"uri": f"a://{number}"}))
                 await anyio.sleep(0.05)
@@ -201,7 +231,10 @@ def test_what_one_replica_ends_is_ended_on_the_other(fleet, step):
 
 
 async def test_the_rate_limit_counts_across_replicas(redis):
-    with replicas(redis, MCP_CALLS_PER_MINUTE=4) as webs, round_robin(*(web.port for web in webs)) as port:
+    with (
+        replicas(redis, MCP_CALLS_PER_MINUTE=4) as webs,
+        round_robin(*(web.port for web in webs)) as port,
+    ):
         async with official(port, "auto") as modern, official(port, "legacy") as older:
             for client in (modern, modern, older, older):
                 await said(client, "pid")
@@ -215,19 +248,29 @@ async def test_the_rate_limit_counts_across_replicas(redis):
 async def test_killing_a_replica(redis):
     with replicas(redis) as (one, other), round_robin(one.port, other.port) as port:
         async with official(port, "auto") as modern, official(port, "legacy") as older:
-            finished, orphan, alive = start_task(one), start_task(one, "greet"), start_task(other, "greet")
+            finished, orphan, alive = (
+                start_task(one),
+                start_task(one, "greet"),
+                start_task(other, "greet"),
+            )
             task_when(other, finished, "completed")
             one.child.process.kill()
             one.child.wait()
-            assert [await said(modern, "greet"), await said(older, "greet")] == ["Hello, Ada"] * 2
+            assert [await said(modern, "greet"), await said(older, "greet")] == [
+                "Hello, Ada"
+            ] * 2
         assert "has died" in task_when(other, orphan, "failed")["error"]["message"]
         assert text_of(task_when(other, finished, "completed")) == "work"
-        assert redis.command("KEYS", "*:lease:*").count("lease") == 1  # renewed, past its first ten seconds
+        assert (
+            redis.command("KEYS", "*:lease:*").count("lease") == 1
+        )  # renewed, past its first ten seconds
         task_when(other, alive, "input_required")
 
 
 def test_restarting_redis(redis, tmp_path):
-    listen = request("subscriptions/listen", {"notifications": {"resourceSubscriptions": ["a://b"]}})
+    listen = request(
+        "subscriptions/listen", {"notifications": {"resourceSubscriptions": ["a://b"]}}
+    )
     with replicas(redis) as (one, other), other.streamed(listen) as listening:
         heard = events(listening)
         next(heard)
@@ -237,7 +280,10 @@ def test_restarting_redis(redis, tmp_path):
         redis.command("SAVE")  # it comes back knowing only this much
         about_task(one, "cancel", forgotten)
         one.delete("/mcp", headers=ended)
-        asking, finishing = start_task(one, "greet"), start_task(other, until=str(tmp_path / "go"))
+        asking, finishing = (
+            start_task(one, "greet"),
+            start_task(other, until=str(tmp_path / "go")),
+        )
 
         redis.stop()
         (tmp_path / "go").touch()
@@ -245,12 +291,21 @@ def test_restarting_redis(redis, tmp_path):
             web.child.logged("is out of reach")
             assert web.get("/readyz").status_code == 200
             assert text_of(web.ask(call("work")).json()) == "work"
-            assert text_of(web.ask(legacy("tools/call", {"name": "work"}), session).json()) == "work"
+            assert (
+                text_of(web.ask(legacy("tools/call", {"name": "work"}), session).json())
+                == "work"
+            )
             assert web.ask(legacy("ping"), ended).status_code == 404
-            assert not web.ask(call("touch", {"uri": "a://b"})).json()["result"].get("isError")
+            assert (
+                not web.ask(call("touch", {"uri": "a://b"}))
+                .json()["result"]
+                .get("isError")
+            )
             assert_needs_store(web.ask(call("work", capabilities=TASKS)))
             assert_needs_store(web.ask(listen))
-            assert_needs_store(web.ask(legacy("tools/call", {"name": "greet"}), session))
+            assert_needs_store(
+                web.ask(legacy("tools/call", {"name": "greet"}), session)
+            )
         assert_needs_store(about_task(other, "get", asking))
 
         redis.start()
@@ -261,14 +316,20 @@ def test_restarting_redis(redis, tmp_path):
         task_when(other, forgotten, "failed")
         about_task(other, "update", asking, inputResponses={"name": accept("Ada")})
         assert text_of(task_when(other, asking, "completed")) == "Hello, Ada"
-        wait_until(lambda: redis.command("KEYS", "*:session:ended:*"), "the ended session to be saved again")
+        wait_until(
+            lambda: redis.command("KEYS", "*:session:ended:*"),
+            "the ended session to be saved again",
+        )
         assert "Traceback" not in one.child.stderr + other.child.stderr
 
 
 @posix_only
 async def test_workers_without_a_store_serve_ordinary_clients():
     with serving_http(SERVER, env={"MCP_WORKERS": 2}) as web:
-        async with official(web.port, "auto") as modern, official(web.port, "legacy") as older:
+        async with (
+            official(web.port, "auto") as modern,
+            official(web.port, "legacy") as older,
+        ):
             assert await said(modern, "greet") == "Hello, Ada"
             for client in (modern, older):
                 with anyio.move_on_after(0.1):

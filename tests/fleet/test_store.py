@@ -6,10 +6,28 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from arbormcp._store.broadcasts import Hub
+from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.redis import RedisStore
-from tests.fleet.rig import SERVER, STATE_KEY, TASKS, about_task, accept, assert_needs_store, posix_only
-from tests.support import PATIENCE, Child, call, events, free_port, legacy, request, serving_http, text_of
+from tests.fleet.rig import (
+    SERVER,
+    STATE_KEY,
+    TASKS,
+    about_task,
+    accept,
+    assert_needs_store,
+    posix_only,
+)
+from tests.support import (
+    PATIENCE,
+    Child,
+    call,
+    events,
+    free_port,
+    legacy,
+    request,
+    serving_http,
+    text_of,
+)
 
 # Written by the first release. Never edit these; add the next format beside them.
 RECORDS = {
@@ -40,16 +58,27 @@ def connected(store, receive=print):
 
 
 def test_records_of_format_1_are_read_and_others_refused(redis):
-    unreadable = {"task:new": '{"format":2}', "task:junk": "junk", "session:ended:x": '{"format":2}'}
+    unreadable = {
+        "task:new": '{"format":2}',
+        "task:junk": "junk",
+        "session:ended:x": '{"format":2}',
+    }
     for key, value in (RECORDS | unreadable).items():
         redis.command("SET", f"arbormcp:fleet:{key}", value)
-    with serving_http(SERVER, env={"MCP_STORE_URL": redis.url, "MCP_STATE_KEY": STATE_KEY}) as web:
+    with serving_http(
+        SERVER, env={"MCP_STORE_URL": redis.url, "MCP_STATE_KEY": STATE_KEY}
+    ) as web:
         task = about_task(web, "get", "t1").json()["result"]
-        assert (text_of(task), task["lastUpdatedAt"]) == ("kept", "2027-01-15T08:00:01.500Z")
+        assert (text_of(task), task["lastUpdatedAt"]) == (
+            "kept",
+            "2027-01-15T08:00:01.500Z",
+        )
         assert about_task(web, "get", "t2").json()["result"]["inputRequests"] == {
             "k": {"method": "roots/list"}
         }
-        assert "has format 2" in about_task(web, "get", "new").json()["error"]["message"]
+        assert (
+            "has format 2" in about_task(web, "get", "new").json()["error"]["message"]
+        )
         assert "is damaged" in about_task(web, "get", "junk").json()["error"]["message"]
 
         session = {"Mcp-Session-Id": SESSION_ID}
@@ -63,7 +92,10 @@ def test_records_of_format_1_are_read_and_others_refused(redis):
 
 def test_request_state_of_format_1_is_read():
     message = call("greet", capabilities={"elicitation": {}})
-    message["params"] |= {"requestState": REQUEST_STATE, "inputResponses": {"name": accept("Ada")}}
+    message["params"] |= {
+        "requestState": REQUEST_STATE,
+        "inputResponses": {"name": accept("Ada")},
+    }
     with Child(SERVER, env={"MCP_STATE_KEY": STATE_KEY}) as child:
         assert text_of(child.ask(message)) == "Hello, Ada"
 
@@ -82,7 +114,9 @@ async def test_names_and_databases_keep_servers_apart(redis):
         for number, store in enumerate(stores):
             await store.put(f"k:{number}", b"%d" % number, 60)
             await store.publish(b"%d" % number)
-        assert [sorted(await store.scan("k:")) for store in stores] == [[b"0", b"1"]] * 2 + [[b"2"], [b"3"]]
+        assert [sorted(await store.scan("k:")) for store in stores] == [
+            [b"0", b"1"]
+        ] * 2 + [[b"2"], [b"3"]]
         with anyio.fail_after(30):
             while sum(map(len, heard)) < 6:
                 await anyio.sleep(0.01)
@@ -127,10 +161,22 @@ async def test_tls_checks_the_name(redis, certificate):
     port, (cert, key) = free_port(), certificate
     redis.stop()
     redis.start(
-        "--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key, "--tls-auth-clients", "no"
+        "--tls-port",
+        port,
+        "--tls-cert-file",
+        cert,
+        "--tls-key-file",
+        key,
+        "--tls-auth-clients",
+        "no",
     )
-    url = redis.url.replace("redis:", "rediss:").replace(f":{redis.port}", f":{port}?ssl_ca_certs={cert}")
-    right, wrong = RedisStore(url.replace("127.0.0.1", "localhost"), "s"), RedisStore(url, "s")
+    url = redis.url.replace("redis:", "rediss:").replace(
+        f":{redis.port}", f":{port}?ssl_ca_certs={cert}"
+    )
+    right, wrong = (
+        RedisStore(url.replace("127.0.0.1", "localhost"), "s"),
+        RedisStore(url, "s"),
+    )
     async with connected(right), connected(wrong):
         assert await right.get("k") is None
         with pytest.raises(RPCError, match="out of reach"):
@@ -138,17 +184,23 @@ async def test_tls_checks_the_name(redis, certificate):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("password", ["wrong-sesame", "open/sesame", "open#sesame", "12/sesame"])
+@pytest.mark.parametrize(
+    "password", ["wrong-sesame", "open/sesame", "open#sesame", "12/sesame"]
+)
 async def test_a_bad_url_stops_start_up_and_keeps_its_password(redis, password, caplog):
     with pytest.raises(StartupError, match="MCP_STORE_URL") as raised:
-        async with Server("s", store_url=f"redis://default:{password}@127.0.0.1:{redis.port}").running():
+        async with Server(
+            "s", store_url=f"redis://default:{password}@127.0.0.1:{redis.port}"
+        ).running():
             pass
     assert "sesame" not in str(raised.value) + caplog.text
 
 
 def test_a_missing_extra_is_named():
     script = "import sys, arbormcp; sys.modules['coredis'] = None; arbormcp.Server('s').run()"
-    with Child("-c", script, env={"MCP_STORE_URL": f"redis://127.0.0.1:{free_port()}"}) as child:
+    with Child(
+        "-c", script, env={"MCP_STORE_URL": f"redis://127.0.0.1:{free_port()}"}
+    ) as child:
         assert child.wait() == 1
         assert "needs the 'redis' extra" in child.stderr.splitlines()[-1]
 
@@ -157,16 +209,25 @@ def test_a_server_starts_without_its_store_and_finds_it_later(redis):
     redis.stop()
     with serving_http(SERVER, env={"MCP_STORE_URL": redis.url}) as web:
         assert text_of(web.ask(call("work")).json()) == "work"
-        assert_needs_store(web.ask(request("tasks/get", {"taskId": "t"}, capabilities=TASKS)))
+        assert_needs_store(
+            web.ask(request("tasks/get", {"taskId": "t"}, capabilities=TASKS))
+        )
         redis.start()
         web.child.logged("The store is back")
-        assert web.ask(call("work", capabilities=TASKS)).json()["result"]["status"] == "working"
+        assert (
+            web.ask(call("work", capabilities=TASKS)).json()["result"]["status"]
+            == "working"
+        )
         assert "hunter2" not in web.child.stderr
 
 
 @pytest.mark.anyio
 async def test_a_change_made_while_cut_off_is_broadcast_later(redis):
-    cut_off, other, heard = Hub(RedisStore(redis.url, "s")), Hub(RedisStore(redis.url, "s")), anyio.Event()
+    cut_off, other, heard = (
+        Broadcasts(RedisStore(redis.url, "s")),
+        Broadcasts(RedisStore(redis.url, "s")),
+        anyio.Event(),
+    )
     cut_off.handlers["updated"] = lambda uri: None
     other.handlers["updated"] = lambda uri: heard.set()
     async with other.connected():

@@ -43,8 +43,16 @@ def test_cancelling_stops_the_handler(web):
 
 def test_answers_may_be_partial_and_a_stale_one_fits_nothing(web):
     id = start_task(web, "survey")
-    assert task_when(web, id, "input_required")["inputRequests"].keys() == {"first", "last"}
-    about_task(web, "update", id, inputResponses={"first": accept("Ada"), "unasked": accept("?")})
+    assert task_when(web, id, "input_required")["inputRequests"].keys() == {
+        "first",
+        "last",
+    }
+    about_task(
+        web,
+        "update",
+        id,
+        inputResponses={"first": accept("Ada"), "unasked": accept("?")},
+    )
     assert task_when(web, id, "input_required")["inputRequests"].keys() == {"last"}
     about_task(web, "update", id, inputResponses={"last": accept("Byron")})
     (again,) = task_when(web, id, "input_required")["inputRequests"]
@@ -65,7 +73,10 @@ def test_a_task_that_waits_for_an_answer_can_be_cancelled(web):
 def test_detaching_after_a_question(web, capabilities):
     message = call("ask_then_detach", capabilities=capabilities)
     asked = web.ask(message).json()["result"]
-    message["params"] |= {"requestState": asked["requestState"], "inputResponses": {"name": accept("Ada")}}
+    message["params"] |= {
+        "requestState": asked["requestState"],
+        "inputResponses": {"name": accept("Ada")},
+    }
     reply = web.ask(message).json()
     if capabilities is TASKS:
         reply = task_when(web, reply["result"]["taskId"], "completed")
@@ -75,13 +86,24 @@ def test_detaching_after_a_question(web, capabilities):
 def test_a_client_without_the_extension(web):
     assert text_of(web.ask(call("work")).json()) == "work"
     assert web.ask(call("fail", {"how": "rpc"})).json()["error"]["code"] == -32021
-    assert web.ask(request("tasks/get", {"taskId": start_task(web)})).json()["error"]["code"] == -32021
+    assert (
+        web.ask(request("tasks/get", {"taskId": start_task(web)})).json()["error"][
+            "code"
+        ]
+        == -32021
+    )
 
 
 def test_only_an_rpc_error_is_a_failure(web):
     failed = task_when(web, start_task(web, "fail", how="rpc"), "failed")
-    assert failed["error"] == {"code": 4711, "message": "No stock.", "data": {"left": 0}}
-    assert task_when(web, start_task(web, "fail", how="tool"), "completed")["result"]["isError"]
+    assert failed["error"] == {
+        "code": 4711,
+        "message": "No stock.",
+        "data": {"left": 0},
+    }
+    assert task_when(web, start_task(web, "fail", how="tool"), "completed")["result"][
+        "isError"
+    ]
     assert web.ask(call("fail", capabilities=TASKS)).json()["result"]["isError"]
 
 
@@ -91,7 +113,9 @@ def test_to_another_principal_a_task_is_unknown(web, verb):
     task_when(web, id, "input_required")
     params = {"taskId": id, "inputResponses": {"name": accept("Eve")}}
     other = {"Authorization": "Bearer other-key-0123456789abcdef"}
-    refused = web.ask(request(f"tasks/{verb}", params, capabilities=TASKS), other).json()["error"]
+    refused = web.ask(
+        request(f"tasks/{verb}", params, capabilities=TASKS), other
+    ).json()["error"]
     assert refused == about_task(web, verb, "none").json()["error"]
     assert refused["code"] == -32602
     assert about_task(web, "get", id).json()["result"]["status"] == "input_required"
@@ -101,12 +125,17 @@ def test_tasks_expire_finished_or_not(backend):
     with serving_http(SERVER, env={"MCP_BACKEND": backend, "MCP_TASK_TTL": 0.5}) as web:
         ids = start_task(web, label="quick"), start_task(web, label="slow", seconds=100)
         web.child.logged("<slow cancelled>")
-        wait_until(lambda: all("error" in about_task(web, "get", id).json() for id in ids), "expiry")
+        wait_until(
+            lambda: all("error" in about_task(web, "get", id).json() for id in ids),
+            "expiry",
+        )
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_draining_server_answers_for_its_tasks_and_starts_no_more(backend):
-    with serving_http(SERVER, env={"MCP_BACKEND": backend, "MCP_GRACE_PERIOD": 60}) as web:
+    with serving_http(
+        SERVER, env={"MCP_BACKEND": backend, "MCP_GRACE_PERIOD": 60}
+    ) as web:
         id = start_task(web, "greet")
         task_when(web, id, "input_required")
         web.child.process.terminate()

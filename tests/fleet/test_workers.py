@@ -10,8 +10,25 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from tests.fleet.rig import SERVER, TASKS, assert_needs_store, posix_only, reported, start_task, task_when
-from tests.support import Child, call, free_port, legacy, request, serving_http, text_of, wait_until
+from tests.fleet.rig import (
+    SERVER,
+    TASKS,
+    assert_needs_store,
+    posix_only,
+    reported,
+    start_task,
+    task_when,
+)
+from tests.support import (
+    Child,
+    call,
+    free_port,
+    legacy,
+    request,
+    serving_http,
+    text_of,
+    wait_until,
+)
 
 pytestmark = posix_only
 
@@ -45,12 +62,17 @@ def frozen(pid):
 
 
 def ended(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    state = subprocess.run(
+        ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
+    ).stdout
     return state.strip()[:1] in ("", "Z")
 
 
 def refuses(port):
-    with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+    with (
+        suppress(ConnectionRefusedError),
+        socket.create_connection(("127.0.0.1", port)),
+    ):
         return False
     return True
 
@@ -61,17 +83,26 @@ def test_workers_share_a_key_and_say_what_needs_a_store():
         with frozen(first):
             session = web.session(capabilities={"elicitation": {}})
         with frozen(second):
-            assert text_of(web.ask(legacy("tools/call", {"name": "pid"}), session).json()) == str(first)
+            assert text_of(
+                web.ask(legacy("tools/call", {"name": "pid"}), session).json()
+            ) == str(first)
         assert text_of(web.ask(call("inheritance")).json()) == "[] []"
         assert_needs_store(web.ask(call("work", capabilities=TASKS)))
-        assert_needs_store(web.ask(request("subscriptions/listen", {"notifications": {}})))
+        assert_needs_store(
+            web.ask(request("subscriptions/listen", {"notifications": {}}))
+        )
         assert_needs_store(web.ask(legacy("tools/call", {"name": "greet"}), session))
-        assert_needs_store(web.ask(legacy("resources/subscribe", {"uri": "a://b"}), session))
+        assert_needs_store(
+            web.ask(legacy("resources/subscribe", {"uri": "a://b"}), session)
+        )
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "Ctrl-C", "SIGKILL"])
 def test_every_worker_drains_when_the_parent_ends(how, tmp_path):
-    with two_workers(MCP_BACKEND="trio" if how == "Ctrl-C" else "") as web, ThreadPoolExecutor() as pool:
+    with (
+        two_workers(MCP_BACKEND="trio" if how == "Ctrl-C" else "") as web,
+        ThreadPoolExecutor() as pool,
+    ):
         slow = pool.submit(web.ask, call("work", {"until": str(tmp_path / "go")}))
         web.child.logged("<work began>")
         if how == "Ctrl-C":
@@ -101,7 +132,10 @@ def test_a_second_signal_ends_everything_at_once():
 def test_a_dead_worker_is_replaced_with_growing_pauses(tmp_path):
     with two_workers(POISON=tmp_path / "poison") as web:
         first, second = reported(web.child, "ready")
-        for one, other in (first, second), (second, first):  # to die before serving would be a failed start
+        for one, other in (
+            (first, second),
+            (second, first),
+        ):  # to die before serving would be a failed start
             with frozen(other):
                 assert text_of(web.ask(call("pid")).json()) == str(one)
         (tmp_path / "poison").touch()
@@ -111,7 +145,9 @@ def test_a_dead_worker_is_replaced_with_growing_pauses(tmp_path):
         (tmp_path / "poison").unlink()
         wait_until(lambda: len(reported(web.child, "ready")) == 3, "a replacement")
         with frozen(second):
-            assert text_of(web.ask(call("pid")).json()) == str(reported(web.child, "ready")[2])
+            assert text_of(web.ask(call("pid")).json()) == str(
+                reported(web.child, "ready")[2]
+            )
 
 
 def test_workers_save_their_unfinished_tasks_as_failed(redis):
@@ -132,7 +168,12 @@ def test_workers_save_their_unfinished_tasks_as_failed(redis):
     ],
 )
 def test_a_failed_first_start_ends_everything(env, message):
-    base = {"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "PORT": free_port(), "MCP_WORKERS": 2}
+    base = {
+        "MCP_TRANSPORT": "http",
+        "MCP_HTTP_HOST": "127.0.0.1",
+        "PORT": free_port(),
+        "MCP_WORKERS": 2,
+    }
     with Child(SERVER, env={**base, "MCP_AUTH_DISABLED": "true", **env}) as child:
         assert child.wait() == 1
         assert message in child.stderr.splitlines()[-1]

@@ -23,8 +23,12 @@ lenient_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
 def decode(text):
-    if "\\ud" in text or "\\uD" in text:  # a lone surrogate, even under a repeated key, fails to encode
-        json.dumps(json.loads(text, object_pairs_hook=list), ensure_ascii=False).encode()
+    if (
+        "\\ud" in text or "\\uD" in text
+    ):  # a lone surrogate, even under a repeated key, fails to encode
+        json.dumps(
+            json.loads(text, object_pairs_hook=list), ensure_ascii=False
+        ).encode()
     return lenient_decode(text)
 
 
@@ -33,7 +37,9 @@ def fault(code, id=None):
 
 
 def is_id(value):
-    return isinstance(value, str) or (type(value) is int and abs(value) < 10**MAX_ID_DIGITS)
+    return isinstance(value, str) or (
+        type(value) is int and abs(value) < 10**MAX_ID_DIGITS
+    )
 
 
 def unwrapped(message):
@@ -66,7 +72,9 @@ def skim(message):
             id, key, token = value(token) if key == "id" else id, None, b""
             if part != b",":
                 is_response = "method" not in keys and keys & {"result", "error"}
-                return deepest, id if opener == b"{" and is_id(id) and not is_response else None
+                return deepest, id if opener == b"{" and is_id(
+                    id
+                ) and not is_response else None
         else:
             token += part
     return deepest, None
@@ -75,7 +83,9 @@ def skim(message):
 def envelope(message):
     if not isinstance(message, dict):
         return fault(INVALID_REQUEST)
-    id, method, params, result, error = map(message.get, ("id", "method", "params", "result", "error"))
+    id, method, params, result, error = map(
+        message.get, ("id", "method", "params", "result", "error")
+    )
     versioned = message.get("jsonrpc") == "2.0"
     if "method" not in message and ("result" in message or "error" in message):
         if versioned and (id is None or is_id(id)):
@@ -88,7 +98,12 @@ def envelope(message):
         return fault(INVALID_REQUEST)
     if not (versioned and isinstance(method, str)):
         return fault(INVALID_REQUEST, id)
-    return NOTIFICATION if id is None else REQUEST, id, method, {} if params is None else params
+    return (
+        NOTIFICATION if id is None else REQUEST,
+        id,
+        method,
+        {} if params is None else params,
+    )
 
 
 def parse(message, max_bytes):
@@ -97,7 +112,10 @@ def parse(message, max_bytes):
         return fault(INVALID_REQUEST, skim(message)[1])
     try:
         text = message.decode()
-        if text.count("[") + text.count("{") > MAX_DEPTH and skim(message)[0] > MAX_DEPTH:
+        if (
+            text.count("[") + text.count("{") > MAX_DEPTH
+            and skim(message)[0] > MAX_DEPTH
+        ):
             return fault(INVALID_REQUEST, skim(message)[1])
         value = decode(text)
     except ValueError:
@@ -120,7 +138,11 @@ def frames(stream, max_bytes):
             continue
         if fits and not line and length is not None:
             body, at = stream[at : at + length], at + length
-            found.append(parse(body, max_bytes) if at <= len(stream) else fault(PARSE_ERROR, skim(body)[1]))
+            found.append(
+                parse(body, max_bytes)
+                if at <= len(stream)
+                else fault(PARSE_ERROR, skim(body)[1])
+            )
         else:
             found += [fault(PARSE_ERROR)] if in_headers else []
             found += [parse(whole, max_bytes)] if line or not fits else []

@@ -20,7 +20,9 @@ def revision(request):
 @pytest.fixture(scope="package", params=["asyncio", "trio"])
 def web(request):
     """Shared, so a test that changes its definitions must change them back."""
-    with serving_http(SERVER, env={"MCP_BACKEND": request.param, "KEEP_ALIVE": 3600}) as client:
+    with serving_http(
+        SERVER, env={"MCP_BACKEND": request.param, "KEEP_ALIVE": 3600}
+    ) as client:
         yield client
 
 

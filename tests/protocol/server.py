@@ -33,7 +33,14 @@ class Target:
 
 
 def build(name="protocol", **options):
-    server = Server(name, "1.0.0", title="Protocol", icons=[ICON], instructions="Be brief.", **options)
+    server = Server(
+        name,
+        "1.0.0",
+        title="Protocol",
+        icons=[ICON],
+        instructions="Be brief.",
+        **options,
+    )
     described = {"title": "Title", "icons": [ICON], "meta": {"example.com/rank": 1}}
 
     @server.tool(annotations=ToolAnnotations.READ_ONLY, **described)
@@ -42,7 +49,10 @@ def build(name="protocol", **options):
 
     @server.tool
     async def media():
-        return ToolResult([Audio(b"RIFF", "audio/wav"), ResourceLink("note://1", "one")], meta={"trace": "t"})
+        return ToolResult(
+            [Audio(b"RIFF", "audio/wav"), ResourceLink("note://1", "one")],
+            meta={"trace": "t"},
+        )
 
     @server.tool
     async def fail(code: int):
@@ -70,8 +80,12 @@ def build(name="protocol", **options):
 
     @server.tool
     async def summarize(ctx: Context, with_tools: bool = False) -> str:
-        tools = [{"name": "look", "inputSchema": {"type": "object"}}] if with_tools else []
-        return (await ctx.sample("Summarize.", max_tokens=9, tools=tools, key="summary")).text
+        tools = (
+            [{"name": "look", "inputSchema": {"type": "object"}}] if with_tools else []
+        )
+        return (
+            await ctx.sample("Summarize.", max_tokens=9, tools=tools, key="summary")
+        ).text
 
     @server.tool
     async def roots(ctx: Context) -> str:
@@ -101,7 +115,9 @@ def build(name="protocol", **options):
 
     @server.tool
     async def route(
-        region: Annotated[str | None, Meta(extra_json_schema={"x-mcp-header": "Region"})] = None,
+        region: Annotated[
+            str | None, Meta(extra_json_schema={"x-mcp-header": "Region"})
+        ] = None,
         shard: Annotated[int, Meta(extra_json_schema={"x-mcp-header": "Shard"})] = 0,
         dry: Annotated[bool, Meta(extra_json_schema={"x-mcp-header": "Dry"})] = False,
         target: Target | None = None,
@@ -112,7 +128,9 @@ def build(name="protocol", **options):
     def motd() -> str:
         return "Be kind."
 
-    @server.resource("note://{id}", complete={"id": lambda typed: range(150)}, **described)
+    @server.resource(
+        "note://{id}", complete={"id": lambda typed: range(150)}, **described
+    )
     async def note(id: int) -> str | None:
         return "A note." if id == 1 else None
 
@@ -132,5 +150,7 @@ def build(name="protocol", **options):
 
 
 if __name__ == "__main__":
-    exchange.KEEP_ALIVE_SECONDS = float(os.environ.get("KEEP_ALIVE", exchange.KEEP_ALIVE_SECONDS))
+    exchange.KEEP_ALIVE_SECONDS = float(
+        os.environ.get("KEEP_ALIVE", exchange.KEEP_ALIVE_SECONDS)
+    )
     build().run()

@@ -11,7 +11,9 @@ from tests.support import call, headers_for, request, text_of
 
 def route(web, arguments, headers):
     message = request("tools/call", {"name": "route", "arguments": arguments})
-    return web.ask(message, {f"mcp-param-{name}": value for name, value in headers.items()})
+    return web.ask(
+        message, {f"mcp-param-{name}": value for name, value in headers.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -20,7 +22,10 @@ def route(web, arguments, headers):
         ({}, {}),
         ({"region": None}, {}),
         ({"region": ""}, {"region": ""}),
-        ({"region": "eu", "shard": 42, "dry": True}, {"region": "eu", "shard": "42.0", "dry": "true"}),
+        (
+            {"region": "eu", "shard": 42, "dry": True},
+            {"region": "eu", "shard": "42.0", "dry": "true"},
+        ),
         ({"region": "Zürich"}, {"region": "=?base64?WsO8cmljaA==?="}),
         ({"region": "=?base64?ZXU="}, {"region": "=?base64?ZXU="}),
         ({"target": {"zone": "a"}}, {"zone": "a"}),
@@ -69,5 +74,9 @@ def test_older_clients_need_no_headers(web):
 @given(st.text() | st.text().map("=?base64?{}?=".format))
 def test_any_text_survives_a_header(text):
     value = wrap(text)
-    assert value.isascii() and value == value.strip() and not {"\r", "\n", "\0"} & set(value)
+    assert (
+        value.isascii()
+        and value == value.strip()
+        and not {"\r", "\n", "\0"} & set(value)
+    )
     check_parameters({b"mcp-param-x": value.encode()}, [("X", ("x",))], {"x": text})

@@ -45,18 +45,26 @@ async def test_a_cursor_survives_a_removal(server, monkeypatch, removed):
     monkeypatch.setattr(listings, "PAGE_ENTRIES", 2)
     _, cursor = await page(server)
     server.remove_tool(names[removed])
-    assert (await page(server, cursor))[0] == [name for name in names[2:] if name != names[removed]][:2]
+    assert (await page(server, cursor))[0] == [
+        name for name in names[2:] if name != names[removed]
+    ][:2]
 
 
 async def test_pages_shrink_to_fit_the_result_limit(server):
-    async with Client(build(limits=Limits(max_result_bytes=1500))) as small, Client(server) as usual:
+    async with (
+        Client(build(limits=Limits(max_result_bytes=1500))) as small,
+        Client(server) as usual,
+    ):
         assert "nextCursor" in await small.request("tools/list")
         assert await small.list_tools() == await usual.list_tools()
 
 
 async def test_a_bad_cursor_is_refused_and_an_empty_one_starts_over(server):
     for cursor in "nonsense", "é", "e30=", 5:
-        assert code_of(await send(server, request("tools/list", {"cursor": cursor}))) == -32602
+        assert (
+            code_of(await send(server, request("tools/list", {"cursor": cursor})))
+            == -32602
+        )
     assert await page(server, "") == await page(server)
 
 
@@ -70,9 +78,17 @@ async def test_cache_hints(server):
         for method in "server/discover", *LISTS:
             assert await hints(server, method) == (0, "private")
             assert await hints(cached, method) == (30_000, "public")
-        assert await hints(cached, "resources/read", {"uri": "text://motd"}) == (1500, "public")
-        assert await hints(cached, "resources/read", {"uri": "note://1"}) == (0, "private")
-        assert await hints(cached, "resources/read", {"uri": "text://motd"}, "2025-11-25") == (None, None)
+        assert await hints(cached, "resources/read", {"uri": "text://motd"}) == (
+            1500,
+            "public",
+        )
+        assert await hints(cached, "resources/read", {"uri": "note://1"}) == (
+            0,
+            "private",
+        )
+        assert await hints(
+            cached, "resources/read", {"uri": "text://motd"}, "2025-11-25"
+        ) == (None, None)
         assert await hints(cached, "tools/list", None, "2025-11-25") == (None, None)
         cached.tool("secret", scopes=["admin"])(lambda: None)
         assert await hints(cached, "tools/list") == (30_000, "private")
@@ -94,18 +110,34 @@ async def test_a_completer_sees_what_is_typed_and_chosen(server, revision):
 
     server.prompt("trip", complete={"city": cities})(lambda country, city: "")
     async with Client(server, revision=revision) as client:
-        assert await client.complete("trip", "city", "Ly", {"country": "FR"}) == ["trip FR Ly", "formal"]
+        assert await client.complete("trip", "city", "Ly", {"country": "FR"}) == [
+            "trip FR Ly",
+            "formal",
+        ]
 
 
 async def test_at_most_a_hundred_suggestions(server):
-    params = {"ref": {"type": "ref/resource", "uri": "note://{id}"}, "argument": {"name": "id", "value": ""}}
-    completion = (await send(server, request("completion/complete", params)))["result"]["completion"]
-    assert completion == {"values": [str(id) for id in range(100)], "total": 150, "hasMore": True}
+    params = {
+        "ref": {"type": "ref/resource", "uri": "note://{id}"},
+        "argument": {"name": "id", "value": ""},
+    }
+    completion = (await send(server, request("completion/complete", params)))["result"][
+        "completion"
+    ]
+    assert completion == {
+        "values": [str(id) for id in range(100)],
+        "total": 150,
+        "hasMore": True,
+    }
 
 
 async def test_completion_reveals_nothing_hidden_or_broken(server):
-    server.prompt("payroll", scopes=["admin"], complete={"who": lambda typed: ["ada"]})(lambda who: "")
-    server.prompt("broken", complete={"who": lambda typed: {}["hunter2"]})(lambda who: "")
+    server.prompt("payroll", scopes=["admin"], complete={"who": lambda typed: ["ada"]})(
+        lambda who: ""
+    )
+    server.prompt("broken", complete={"who": lambda typed: {}["hunter2"]})(
+        lambda who: ""
+    )
     async with Client(server, principal=Principal("eve")) as client:
         with pytest.raises(RPCError, match="Unknown prompt"):
             await client.complete("payroll", "who")

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.anyio
 
 
 def notices(web, message, headers=None, *, of):
-    with web.streamed(message, {**(headers or {}), "Accept": "text/event-stream"}) as response:
+    with web.streamed(
+        message, {**(headers or {}), "Accept": "text/event-stream"}
+    ) as response:
         *sent, reply = events(response)
     assert "result" in reply
     return [one["params"] for one in sent if one["method"] == f"notifications/{of}"]
@@ -47,7 +49,10 @@ async def test_progress_only_rises_and_stops_at_the_reply(server, revision):
         await client.call_tool("uneven")
         await contexts[0].report_progress(9)
         await contexts[0].error("late")
-    assert (client.progress, client.logs) == ([(0, None, None), (2, None, None), (2.5, None, None)], [])
+    assert (client.progress, client.logs) == (
+        [(0, None, None), (2, None, None), (2.5, None, None)],
+        [],
+    )
 
 
 async def test_a_flood_of_progress_is_thinned_but_keeps_its_end(server):
@@ -63,16 +68,31 @@ async def test_a_flood_of_progress_is_thinned_but_keeps_its_end(server):
 
 
 def test_each_modern_request_chooses_its_log_level(web):
-    assert levels(web, call("chatter", meta={PREFIX + "logLevel": "debug"})) == ["debug", "info", "error"]
-    assert levels(web, call("chatter", meta={PREFIX + "logLevel": "notice"})) == ["error"]
+    assert levels(web, call("chatter", meta={PREFIX + "logLevel": "debug"})) == [
+        "debug",
+        "info",
+        "error",
+    ]
+    assert levels(web, call("chatter", meta={PREFIX + "logLevel": "notice"})) == [
+        "error"
+    ]
     assert levels(web, call("chatter")) == []
-    assert code_of(web.ask(call("chatter", meta={PREFIX + "logLevel": "loud"})).json()) == -32602
+    assert (
+        code_of(web.ask(call("chatter", meta={PREFIX + "logLevel": "loud"})).json())
+        == -32602
+    )
 
 
 def test_each_session_chooses_its_log_level(web):
     quiet, usual = web.session(), web.session()
-    assert web.ask(legacy("logging/setLevel", {"level": "error"}), quiet).json()["result"] == {}
-    assert code_of(web.ask(legacy("logging/setLevel", {"level": "loud"}), quiet).json()) == -32602
+    assert (
+        web.ask(legacy("logging/setLevel", {"level": "error"}), quiet).json()["result"]
+        == {}
+    )
+    assert (
+        code_of(web.ask(legacy("logging/setLevel", {"level": "loud"}), quiet).json())
+        == -32602
+    )
     assert levels(web, old_call("chatter"), quiet) == ["error"]
     assert levels(web, old_call("chatter"), usual) == ["info", "error"]
 
@@ -90,7 +110,9 @@ async def test_client_logs_are_redacted_and_take_any_value(server, revision):
     @server.tool
     async def leak(ctx: Context):
         await ctx.info("postgres://app:hunter2@db")
-        await ctx.info({"user": "ada", "password": "hunter2", "raw": b"password=hunter2"})
+        await ctx.info(
+            {"user": "ada", "password": "hunter2", "raw": b"password=hunter2"}
+        )
         await ctx.info(Login("ada", "hunter2"))
         await ctx.info({(1, 2): ValueError("token=hunter2")})
         for awkward in None, loop, ["\udc80"]:
@@ -99,13 +121,20 @@ async def test_client_logs_are_redacted_and_take_any_value(server, revision):
     async with Client(server, revision=revision, raise_errors=True) as client:
         await client.call_tool("leak")
     url, record, login, *rest = [message.data for message in client.logs]
-    assert (url, login, len(rest)) == ("postgres://app:[REDACTED]@db", {"user": "ada"}, 4)
+    assert (url, login, len(rest)) == (
+        "postgres://app:[REDACTED]@db",
+        {"user": "ada"},
+        4,
+    )
     assert (record["user"], b64decode(record["raw"])) == ("ada", b"password=[REDACTED]")
     assert "hunter2" not in repr(client.logs)
 
 
 def test_nothing_follows_a_cancellation(child):
-    assert child.ask(call("wait", meta={"progressToken": 1}, id="w"))["method"] == "notifications/progress"
+    assert (
+        child.ask(call("wait", meta={"progressToken": 1}, id="w"))["method"]
+        == "notifications/progress"
+    )
     for params in {"requestId": "unknown"}, {"requestId": []}, {}, {"requestId": "w"}:
         child.send(notification("notifications/cancelled", params))
     assert (child.rest(), child.wait()) == ([], 0)

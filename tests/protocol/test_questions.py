@@ -10,7 +10,15 @@ from arbormcp.content import Image, Message
 from arbormcp.testing import Client
 from tests.protocol.server import Reason
 from tests.protocol.wire import ASKABLE, SERVER, accept, again, code_of, old_call, send
-from tests.support import Child, call, events, initialize, notification, request, text_of
+from tests.support import (
+    Child,
+    call,
+    events,
+    initialize,
+    notification,
+    request,
+    text_of,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -24,14 +32,20 @@ def echo(params):
 async def test_forms_urls_sampling_and_roots(server, revision):
     answers = [Reason("old"), True, "Short.", ["file:///a", "file:///b"]]
     async with Client(server, revision=revision, answers=answers) as client:
-        assert (await client.call_tool("delete", {"path": "a"})).text == "Deleted a: old"
+        assert (
+            await client.call_tool("delete", {"path": "a"})
+        ).text == "Deleted a: old"
         assert (await client.call_tool("sign_in")).text == "Consented."
         assert (await client.call_tool("summarize")).text == "Short."
         assert (await client.call_tool("roots")).text == "file:///a file:///b"
     form, url, sampling, _ = client.questions
     assert form["requestedSchema"]["properties"]["urgent"]["default"] is False
     assert bool(url.pop("elicitationId", None)) == (revision == "2025-11-25")
-    assert url == {"mode": "url", "message": "Sign in.", "url": "https://example.com/login"}
+    assert url == {
+        "mode": "url",
+        "message": "Sign in.",
+        "url": "https://example.com/login",
+    }
     message = {"role": "user", "content": {"type": "text", "text": "Summarize."}}
     assert sampling == {"messages": [message], "maxTokens": 9}
 
@@ -43,14 +57,27 @@ async def test_sampling_with_options_and_tools(server, revision):
 
     @server.tool
     async def think(ctx: Context):
-        messages = [Message("user", Image(b"PNG", "image/png")), Message("assistant", "A cat.")]
-        samples.append(await ctx.sample(messages, system_prompt="S", tools=[look], tool_choice="required"))
+        messages = [
+            Message("user", Image(b"PNG", "image/png")),
+            Message("assistant", "A cat."),
+        ]
+        samples.append(
+            await ctx.sample(
+                messages, system_prompt="S", tools=[look], tool_choice="required"
+            )
+        )
 
-    async with Client(server, revision=revision, answers=[[{"type": "text", "text": "Hm."}, use]]) as client:
+    async with Client(
+        server, revision=revision, answers=[[{"type": "text", "text": "Hm."}, use]]
+    ) as client:
         await client.call_tool("think")
     [asked], [sample] = client.questions, samples
     assert [one["content"]["type"] for one in asked["messages"]] == ["image", "text"]
-    assert (asked["systemPrompt"], asked["tools"], asked["toolChoice"]) == ("S", [look], {"mode": "required"})
+    assert (asked["systemPrompt"], asked["tools"], asked["toolChoice"]) == (
+        "S",
+        [look],
+        {"mode": "required"},
+    )
     assert (sample.text, sample.content[1], sample.model) == ("Hm.", use, "scripted")
 
 
@@ -63,7 +90,9 @@ async def test_prompts_resources_and_plain_functions_can_ask(server, revision):
             return "The question was mistaken for a failure."
 
     async with Client(server, revision=revision, answers=echo) as client:
-        assert (await client.get_prompt("brief")).messages[0].content.text == "Write about TOPIC?."
+        assert (await client.get_prompt("brief")).messages[
+            0
+        ].content.text == "Write about TOPIC?."
         assert (await client.read_resource("diary://monday"))[0].text == "monday: WHY?"
         assert (await client.call_tool("plain")).text == "PLAIN?"
 
@@ -79,7 +108,11 @@ async def test_a_refusal_can_be_caught_or_ends_the_call(server, revision):
 
     answers = [Declined("cancel"), Declined(), True, Declined(), Declined()]
     async with Client(server, revision=revision, answers=answers) as client:
-        assert [(await client.call_tool("polite")).text for _ in range(3)] == ["cancel", "decline", "accept"]
+        assert [(await client.call_tool("polite")).text for _ in range(3)] == [
+            "cancel",
+            "decline",
+            "accept",
+        ]
         result = await client.call_tool("sign_in")
         assert (result.is_error, result.text) == (True, "The user declined.")
         with pytest.raises(RPCError, match="declined"):
@@ -139,7 +172,9 @@ async def test_questions_started_together_take_one_round(server, revision, toget
     @server.tool
     async def survey(ctx: Context) -> str:
         runs.append(1)
-        return " ".join(map(str, await together(*(ctx.elicit(text, str) for text in "abc"))))
+        return " ".join(
+            map(str, await together(*(ctx.elicit(text, str) for text in "abc")))
+        )
 
     async with Client(server, revision=revision, answers=echo) as client:
         assert (await client.call_tool("survey")).text == "A B C"
@@ -173,7 +208,12 @@ async def test_a_task_left_over_from_an_earlier_run_asks_nothing(server, revisio
         ("interview", {}, {"elicitation": {"url": {}}}, {"elicitation": {"form": {}}}),
         ("sign_in", {}, {"elicitation": {}}, {"elicitation": {"url": {}}}),
         ("summarize", {}, {"elicitation": {}}, {"sampling": {}}),
-        ("summarize", {"with_tools": True}, {"sampling": {}}, {"sampling": {"tools": {}}}),
+        (
+            "summarize",
+            {"with_tools": True},
+            {"sampling": {}},
+            {"sampling": {"tools": {}}},
+        ),
         ("roots", {}, {"sampling": {}}, {"roots": {}}),
     ],
 )
@@ -182,13 +222,19 @@ def test_a_missing_capability_is_named(web, tool, arguments, declared, required)
     older = web.ask(old_call(tool, arguments), web.session(capabilities=declared))
     assert (modern.status_code, older.status_code) == (400, 200)
     for reply in modern.json(), older.json():
-        assert (code_of(reply), reply["error"]["data"]) == (-32021, {"requiredCapabilities": required})
+        assert (code_of(reply), reply["error"]["data"]) == (
+            -32021,
+            {"requiredCapabilities": required},
+        )
 
 
 def test_an_older_client_that_cannot_be_reached_is_told_why(web):
     without_stream = {**web.session(capabilities=ASKABLE), "Accept": "application/json"}
     for headers in {}, without_stream:
-        assert "takes a session" in web.ask(old_call("interview"), headers).json()["error"]["message"]
+        assert (
+            "takes a session"
+            in web.ask(old_call("interview"), headers).json()["error"]["message"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -203,7 +249,14 @@ def test_an_older_client_that_cannot_be_reached_is_told_why(web):
 async def test_supports_follows_the_client_and_its_revision(server, version, expected):
     @server.tool
     async def able(ctx: Context) -> str:
-        features = "elicitation", "elicitation.url", "sampling", "sampling.tools", "roots", "tasks"
+        features = (
+            "elicitation",
+            "elicitation.url",
+            "sampling",
+            "sampling.tools",
+            "roots",
+            "tasks",
+        )
         return " ".join(filter(ctx.supports, features))
 
     async with (
@@ -232,18 +285,31 @@ def test_server_requests_on_stdio(child):
     question = child.ask(old_call("roots"))
     assert text_of(child.ask(old_call("add", {"a": 1, "b": 2}, id=2))) == "3"
     child.send(answer({"id": "never asked"}, result={}))
-    assert text_of(child.ask(answer(question, result={"roots": [{"uri": "file:///a"}]}))) == "file:///a"
+    assert (
+        text_of(child.ask(answer(question, result={"roots": [{"uri": "file:///a"}]})))
+        == "file:///a"
+    )
 
     reply = child.ask(
-        answer(child.ask(old_call("summarize")), error={"code": -1, "message": "User rejected"})
+        answer(
+            child.ask(old_call("summarize")),
+            error={"code": -1, "message": "User rejected"},
+        )
     )
     assert reply["result"]["isError"] and "User rejected" in text_of(reply)
 
-    assert code_of(child.ask(answer(child.ask(old_call("interview")), result={"action": 1}))) == -32602
+    assert (
+        code_of(
+            child.ask(answer(child.ask(old_call("interview")), result={"action": 1}))
+        )
+        == -32602
+    )
 
     question = child.ask(old_call("interview", id=7))
     withdrawn = child.ask(notification("notifications/cancelled", {"requestId": 7}))
-    assert withdrawn == notification("notifications/cancelled", {"requestId": question["id"]})
+    assert withdrawn == notification(
+        "notifications/cancelled", {"requestId": question["id"]}
+    )
     child.send(answer(question, result=accept(value="late")))
 
     child.ask(old_call("interview", id=8))
@@ -252,10 +318,14 @@ def test_server_requests_on_stdio(child):
 
 
 def test_an_unanswered_request_times_out_and_is_withdrawn(backend):
-    with Child(SERVER, env={"MCP_BACKEND": backend, "MCP_ANSWER_TIMEOUT": 0.05}) as child:
+    with Child(
+        SERVER, env={"MCP_BACKEND": backend, "MCP_ANSWER_TIMEOUT": 0.05}
+    ) as child:
         child.ask(initialize(capabilities=ASKABLE))
         question = child.ask(old_call("interview"))
-        assert child.receive() == notification("notifications/cancelled", {"requestId": question["id"]})
+        assert child.receive() == notification(
+            "notifications/cancelled", {"requestId": question["id"]}
+        )
         reply = child.receive()
         assert reply["result"]["isError"] and "MCP_ANSWER_TIMEOUT" in text_of(reply)
 
@@ -265,8 +335,14 @@ def test_over_http_only_the_session_that_was_asked_can_answer(web):
     with web.streamed(old_call("delete", {"path": "a"}), mine) as response:
         stream = events(response)
         question = next(stream)
-        assert web.ask(answer(question, result=accept(text="theirs")), other).status_code == 202
-        assert web.ask(answer(question, result=accept(text="mine")), mine).status_code == 202
+        assert (
+            web.ask(answer(question, result=accept(text="theirs")), other).status_code
+            == 202
+        )
+        assert (
+            web.ask(answer(question, result=accept(text="mine")), mine).status_code
+            == 202
+        )
         assert [text_of(reply) for reply in stream] == ["Deleted a: mine"]
 
 

@@ -5,7 +5,16 @@ import pytest
 from tests.conformance.server import server as conformance
 from tests.protocol.server import ICON
 from tests.protocol.wire import LEGACY, code_of, old_call, send, speak
-from tests.support import MODERN, PREFIX, call, initialize, legacy, notification, request, text_of
+from tests.support import (
+    MODERN,
+    PREFIX,
+    call,
+    initialize,
+    legacy,
+    notification,
+    request,
+    text_of,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -45,7 +54,12 @@ def test_over_http_the_session_beats_the_header_which_beats_the_default(web):
         (legacy("tools/list", {"_meta": {VERSION: MODERN}}), {}, 400, -32602),
         (legacy("tools/list", {"_meta": {CAPABILITIES: {}}}), {}, 400, -32602),
         (request("tools/list", meta={CAPABILITIES: []}), {}, 400, -32602),
-        (request("nothing", meta={VERSION: "2099-01-01"}), {"Mcp-Method": "other"}, 400, -32020),
+        (
+            request("nothing", meta={VERSION: "2099-01-01"}),
+            {"Mcp-Method": "other"},
+            400,
+            -32020,
+        ),
         (request("nothing", meta={VERSION: "2099-01-01"}), {}, 400, -32022),
         *[
             (request(method), {}, 404, -32601)
@@ -58,7 +72,10 @@ def test_over_http_the_session_beats_the_header_which_beats_the_default(web):
                 "tasks/list",
             )
         ],
-        *[(legacy(method), {}, 200, -32601) for method in ("nothing", "server/discover", "tasks/get")],
+        *[
+            (legacy(method), {}, 200, -32601)
+            for method in ("nothing", "server/discover", "tasks/get")
+        ],
         (call("missing"), {}, 200, -32602),
         (request("tools/call"), {}, 200, -32602),
         (request("tools/call", {"name": "add", "arguments": [1, 2]}), {}, 200, -32602),
@@ -73,11 +90,19 @@ def test_over_http_the_session_beats_the_header_which_beats_the_default(web):
 )
 def test_the_error_table(web, message, headers, status, code):
     response = web.ask(message, headers)
-    assert (response.status_code, code_of(response.json()), response.json()["id"]) == (status, code, 1)
+    assert (response.status_code, code_of(response.json()), response.json()["id"]) == (
+        status,
+        code,
+        1,
+    )
 
 
 def test_an_unreadable_id_is_null_only_where_the_revision_has_no_other_form(web):
-    for version, expected in ("2025-06-18", None), ("2025-11-25", "absent"), (MODERN, "absent"):
+    for version, expected in (
+        ("2025-06-18", None),
+        ("2025-11-25", "absent"),
+        (MODERN, "absent"),
+    ):
         headers = {"MCP-Protocol-Version": version, "Content-Type": "application/json"}
         response = web.post("/mcp", content=b"{", headers=headers)
         assert (response.status_code, code_of(response.json())) == (400, -32700)
@@ -86,11 +111,22 @@ def test_an_unreadable_id_is_null_only_where_the_revision_has_no_other_form(web)
 
 async def test_discovery(server):
     result = (await send(server, request("server/discover")))["result"]
-    identity = {"name": "protocol", "version": "1.0.0", "title": "Protocol", "icons": [{"src": ICON}]}
-    assert (result["_meta"][PREFIX + "serverInfo"], result["instructions"]) == (identity, "Be brief.")
+    identity = {
+        "name": "protocol",
+        "version": "1.0.0",
+        "title": "Protocol",
+        "icons": [{"src": ICON}],
+    }
+    assert (result["_meta"][PREFIX + "serverInfo"], result["instructions"]) == (
+        identity,
+        "Be brief.",
+    )
     assert result["supportedVersions"] == [MODERN, *reversed(LEGACY)]
     refusal = await send(server, request("tools/list", meta={VERSION: "2099-01-01"}))
-    assert refusal["error"]["data"] == {"supported": result["supportedVersions"], "requested": "2099-01-01"}
+    assert refusal["error"]["data"] == {
+        "supported": result["supportedVersions"],
+        "requested": "2099-01-01",
+    }
 
 
 @pytest.mark.parametrize("asked", [*LEGACY, MODERN, "1999-01-01"])
@@ -106,7 +142,11 @@ async def test_the_handshake(server, asked):
 
 @pytest.mark.parametrize("version", [*LEGACY, MODERN])
 async def test_definitions_are_shaped_for_the_revision(server, version):
-    expected = {"title": "Title", "_meta": {"example.com/rank": 1}} if version >= "2025-06-18" else {}
+    expected = (
+        {"title": "Title", "_meta": {"example.com/rank": 1}}
+        if version >= "2025-06-18"
+        else {}
+    )
     expected |= {"icons": [{"src": ICON}]} if version >= "2025-11-25" else {}
     for method, member in [
         ("prompts/list", "prompts"),
@@ -115,9 +155,13 @@ async def test_definitions_are_shaped_for_the_revision(server, version):
         ("tools/list", "tools"),
     ]:
         entry = (await speak(server, version, method))["result"][member][0]
-        assert {key: entry[key] for key in entry.keys() & {"title", "icons", "_meta"}} == expected
+        assert {
+            key: entry[key] for key in entry.keys() & {"title", "icons", "_meta"}
+        } == expected
     assert ("annotations" in entry) == (version >= "2025-03-26")
-    output = {MODERN: "integer", "2025-11-25": "object", "2025-06-18": "object"}.get(version)
+    output = {MODERN: "integer", "2025-11-25": "object", "2025-06-18": "object"}.get(
+        version
+    )
     assert entry.get("outputSchema", {}).get("type") == output
 
 
@@ -134,7 +178,10 @@ async def test_results_are_shaped_for_the_revision(server, version):
     )
     for uri in "nothing://here", "note://2", "note://two":
         error = (await speak(server, version, "resources/read", {"uri": uri}))["error"]
-        assert (error["code"], error["data"]) == (-32602 if version == MODERN else -32002, {"uri": uri})
+        assert (error["code"], error["data"]) == (
+            -32602 if version == MODERN else -32002,
+            {"uri": uri},
+        )
 
 
 BATCH = [
@@ -148,7 +195,11 @@ BATCH = [
 
 def check_batch(replies):
     assert (replies[0]["id"], text_of(replies[0])) == ("sum", "3")
-    assert [(one["id"], code_of(one)) for one in replies[1:]] == [(2, -32601), (3, -32600), (None, -32600)]
+    assert [(one["id"], code_of(one)) for one in replies[1:]] == [
+        (2, -32601),
+        (3, -32600),
+        (None, -32600),
+    ]
 
 
 def test_batches_on_stdio(child):
@@ -165,14 +216,18 @@ def test_batches_over_http_in_one_revision_only(web):
     check_batch(web.post("/mcp", json=BATCH, headers=session).json())
     assert web.post("/mcp", json=[BATCH[1]], headers=session).status_code == 202
     for version in "2024-11-05", "2025-06-18", "2025-11-25", MODERN:
-        response = web.post("/mcp", json=BATCH, headers={"MCP-Protocol-Version": version})
+        response = web.post(
+            "/mcp", json=BATCH, headers={"MCP-Protocol-Version": version}
+        )
         assert (response.status_code, code_of(response.json())) == (400, -32600)
 
 
 async def test_a_hand_written_schema_is_enforced(revision):
     async def is_error(**arguments):
         params = {"name": "json_schema_2020_12_tool", "arguments": arguments}
-        return (await speak(conformance, revision, "tools/call", params))["result"].get("isError", False)
+        return (await speak(conformance, revision, "tools/call", params))["result"].get(
+            "isError", False
+        )
 
     async with conformance.running():
         assert not await is_error(contactMethod="phone", phone="1")

@@ -24,22 +24,37 @@ def refused(reply):
 
 async def test_a_round(server):
     first = await send(server, DELETE)
-    assert first["result"].keys() == {"resultType", "inputRequests", "requestState", "_meta"}
+    assert first["result"].keys() == {
+        "resultType",
+        "inputRequests",
+        "requestState",
+        "_meta",
+    }
     assert first["result"]["resultType"] == "input_required"
     question = first["result"]["inputRequests"]["reason"]
-    assert (question["method"], question["params"]["message"]) == ("elicitation/create", "Delete a?")
+    assert (question["method"], question["params"]["message"]) == (
+        "elicitation/create",
+        "Delete a?",
+    )
     assert question["params"]["requestedSchema"]["required"] == ["text"]
 
     last = await send(server, again(DELETE, first, reason=BECAUSE, unasked=7))
-    assert (last["result"]["resultType"], text_of(last)) == ("complete", "Deleted a: old")
+    assert (last["result"]["resultType"], text_of(last)) == (
+        "complete",
+        "Deleted a: old",
+    )
 
 
 async def test_earlier_answers_travel_in_the_state_and_cannot_be_replaced(server):
     message = call("interview", capabilities=ASKABLE)
     first = await send(server, message)
-    second = await send(server, again(message, first, name=accept(value="Ada"), age=accept(value=1)))
+    second = await send(
+        server, again(message, first, name=accept(value="Ada"), age=accept(value=1))
+    )
     assert list(second["result"]["inputRequests"]) == ["age"]
-    last = await send(server, again(message, second, name=accept(value="Eve"), age=accept(value=36)))
+    last = await send(
+        server, again(message, second, name=accept(value="Eve"), age=accept(value=36))
+    )
     assert text_of(last) == "Ada, 36"
 
 
@@ -62,23 +77,42 @@ async def test_a_missing_answer_is_asked_for_again(server):
 )
 async def test_an_invalid_answer_is_refused_by_name(server, tool, key, answer):
     message = call(tool, capabilities=ASKABLE)
-    reply = await send(server, again(message, await send(server, message), **{key: answer}))
+    reply = await send(
+        server, again(message, await send(server, message), **{key: answer})
+    )
     assert code_of(reply) == -32602
     assert repr(key) in reply["error"]["message"]
 
 
 async def test_state_altered_anywhere_is_refused(server):
     state = (await send(server, DELETE))["result"]["requestState"]
-    swapped = [state[:at] + ("B" if old == "A" else "A") + state[at + 1 :] for at, old in enumerate(state)]
-    for altered in [*swapped, state[:-1], state + "=", state.partition(".")[0], "", ".", "é"]:
+    swapped = [
+        state[:at] + ("B" if old == "A" else "A") + state[at + 1 :]
+        for at, old in enumerate(state)
+    ]
+    for altered in [
+        *swapped,
+        state[:-1],
+        state + "=",
+        state.partition(".")[0],
+        "",
+        ".",
+        "é",
+    ]:
         assert refused(
-            await send(server, again(DELETE, {"result": {"requestState": altered}}, reason=BECAUSE))
+            await send(
+                server,
+                again(DELETE, {"result": {"requestState": altered}}, reason=BECAUSE),
+            )
         )
 
 
 async def test_state_expires(monkeypatch):
     async with build(limits=Limits(answer_timeout=60)).running() as server:
-        retry, now = again(DELETE, await send(server, DELETE), reason=BECAUSE), time.time()
+        retry, now = (
+            again(DELETE, await send(server, DELETE), reason=BECAUSE),
+            time.time(),
+        )
         monkeypatch.setattr(time, "time", lambda: now + 30)
         assert text_of(await send(server, retry)) == "Deleted a: old"
         monkeypatch.setattr(time, "time", lambda: now + 62)
@@ -97,13 +131,22 @@ async def test_state_fits_only_its_own_request(server):
     ]:
         assert refused(await send(server, again(other, first, reason=BECAUSE)))
 
-    monday, tuesday = (request("resources/read", {"uri": f"diary://{d}"}, capabilities=ASKABLE) for d in "mt")
-    assert refused(await send(server, again(tuesday, await send(server, monday), why=accept(value="x"))))
+    monday, tuesday = (
+        request("resources/read", {"uri": f"diary://{d}"}, capabilities=ASKABLE)
+        for d in "mt"
+    )
+    assert refused(
+        await send(
+            server, again(tuesday, await send(server, monday), why=accept(value="x"))
+        )
+    )
 
 
 async def test_a_client_may_encode_the_same_arguments_differently(server):
     respelt = call("delete", {"size": 5, "path": "a"}, capabilities=ASKABLE)
-    reply = await send(server, again(respelt, await send(server, DELETE), reason=BECAUSE))
+    reply = await send(
+        server, again(respelt, await send(server, DELETE), reason=BECAUSE)
+    )
     assert text_of(reply) == "Deleted a: old"
 
 
@@ -116,7 +159,10 @@ async def test_state_fits_only_its_own_principal(server):
         with pytest.raises(RPCError, match="requestState"):
             await eve.request("tools/call", retry["params"])
         assert refused(await send(server, retry))
-        assert text_of({"result": await ada.request("tools/call", retry["params"])}) == "Deleted a: old"
+        assert (
+            text_of({"result": await ada.request("tools/call", retry["params"])})
+            == "Deleted a: old"
+        )
 
 
 @pytest.mark.parametrize(
@@ -131,7 +177,9 @@ async def test_state_fits_only_its_own_principal(server):
 )
 async def test_keys_rotate(signer, verifier, accepted):
     async with build(**signer).running() as one, build(**verifier).running() as other:
-        reply = await send(other, again(DELETE, await send(one, DELETE), reason=BECAUSE))
+        reply = await send(
+            other, again(DELETE, await send(one, DELETE), reason=BECAUSE)
+        )
     assert text_of(reply) == "Deleted a: old" if accepted else refused(reply)
 
 
@@ -148,16 +196,26 @@ async def test_a_reworded_question_is_asked_again():
         first = await send(server, message)
         price = 99
         second = await send(server, again(message, first, pay=accept()))
-        assert second["result"]["inputRequests"]["pay"]["params"]["message"] == "Pay 99?"
-        assert text_of(await send(server, again(message, second, pay=accept()))) == "Paid 99."
+        assert (
+            second["result"]["inputRequests"]["pay"]["params"]["message"] == "Pay 99?"
+        )
+        assert (
+            text_of(await send(server, again(message, second, pay=accept())))
+            == "Paid 99."
+        )
 
 
 def test_a_round_finishes_on_another_process(backend):
     env = {"MCP_BACKEND": backend, "MCP_STATE_KEY": NEW_KEY}
     with Child(SERVER, env=env) as child:
         first = child.ask(DELETE)
-    with serving_http(SERVER, env={**env, "MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}) as web:
-        assert text_of(web.ask(again(DELETE, first, reason=BECAUSE)).json()) == "Deleted a: old"
+    with serving_http(
+        SERVER, env={**env, "MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}
+    ) as web:
+        assert (
+            text_of(web.ask(again(DELETE, first, reason=BECAUSE)).json())
+            == "Deleted a: old"
+        )
 
 
 def test_a_session_id_is_not_state(web):

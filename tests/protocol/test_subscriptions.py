@@ -12,13 +12,26 @@ from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.conformance.test_python_client import connect
 from tests.protocol.wire import SERVER, code_of, old_call
-from tests.support import PREFIX, call, events, initialize, legacy, notification, request, serving_http
+from tests.support import (
+    PREFIX,
+    call,
+    events,
+    initialize,
+    legacy,
+    notification,
+    request,
+    serving_http,
+)
 
 pytestmark = pytest.mark.anyio
 
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 UPDATED = "notifications/resources/updated"
-CHANGES = [("tool", "extra", "tools"), ("prompt", "extra", "prompts"), ("resource", "x://extra", "resources")]
+CHANGES = [
+    ("tool", "extra", "tools"),
+    ("prompt", "extra", "prompts"),
+    ("resource", "x://extra", "resources"),
+]
 
 
 def listen(id, **interests):
@@ -37,7 +50,11 @@ def caused_by(child, message):
 
 def is_graceful_end(reply, id):
     result = reply["result"]
-    return (reply["id"], result["_meta"][PREFIX + "subscriptionId"], result["resultType"]) == (
+    return (
+        reply["id"],
+        result["_meta"][PREFIX + "subscriptionId"],
+        result["resultType"],
+    ) == (
         id,
         id,
         "complete",
@@ -46,12 +63,16 @@ def is_graceful_end(reply, id):
 
 def test_listening_on_stdio(child):
     wanted = {"resourceSubscriptions": ["note://1"]}
-    assert child.ask(listen("notes", **wanted)) == tagged(ACKNOWLEDGED, "notes", notifications=wanted)
+    assert child.ask(listen("notes", **wanted)) == tagged(
+        ACKNOWLEDGED, "notes", notifications=wanted
+    )
     assert child.ask(listen(0, toolsListChanged=True))["method"] == ACKNOWLEDGED
 
     assert "result" in child.ask(call("touch", {"uri": "note://2"}))
     assert "result" in child.ask(call("change", {"kind": "prompt", "name": "extra"}))
-    assert caused_by(child, call("touch", {"uri": "note://1"})) == tagged(UPDATED, "notes", uri="note://1")
+    assert caused_by(child, call("touch", {"uri": "note://1"})) == tagged(
+        UPDATED, "notes", uri="note://1"
+    )
     changed = caused_by(child, call("change", {"kind": "tool", "name": "extra"}))
     assert changed == tagged("notifications/tools/list_changed", 0)
 
@@ -71,7 +92,10 @@ def test_subscribing_on_stdio(child):
     )
     for kind, name, listing in CHANGES:
         changed = caused_by(child, old_call("change", {"kind": kind, "name": name}))
-        assert changed == {"jsonrpc": "2.0", "method": f"notifications/{listing}/list_changed"}
+        assert changed == {
+            "jsonrpc": "2.0",
+            "method": f"notifications/{listing}/list_changed",
+        }
     child.ask(legacy("resources/unsubscribe", {"uri": "note://1"}))
     assert "result" in child.ask(old_call("touch", {"uri": "note://1"}))
     assert child.rest() == []
@@ -88,7 +112,9 @@ def test_listening_over_http(web):
         for kind, name, listing in CHANGES:
             for remove in False, True:
                 web.ask(call("change", {"kind": kind, "name": name, "remove": remove}))
-                assert next(stream) == tagged(f"notifications/{listing}/list_changed", 5)
+                assert next(stream) == tagged(
+                    f"notifications/{listing}/list_changed", 5
+                )
                 listed = web.ask(request(f"{listing}/list")).json()["result"][listing]
                 assert any(name in entry.values() for entry in listed) != remove
         web.ask(call("touch", {"uri": "note://2"}))
@@ -120,8 +146,18 @@ def test_the_get_stream_belongs_to_one_session_and_ends_with_it(web):
 
 def test_what_cannot_be_served_is_refused(web):
     assert (web.get("/mcp").status_code, web.delete("/mcp").status_code) == (405, 405)
-    assert web.get("/mcp", headers={**web.session(), "Accept": "application/json"}).status_code == 406
-    assert "session" in web.ask(legacy("resources/subscribe", {"uri": "note://1"})).json()["error"]["message"]
+    assert (
+        web.get(
+            "/mcp", headers={**web.session(), "Accept": "application/json"}
+        ).status_code
+        == 406
+    )
+    assert (
+        "session"
+        in web.ask(legacy("resources/subscribe", {"uri": "note://1"})).json()["error"][
+            "message"
+        ]
+    )
     assert code_of(web.ask(listen(1), {"Accept": "application/json"}).json()) == -32600
     too_many = [f"note://{id}" for id in range(1001)]
     assert code_of(web.ask(listen(1, resourceSubscriptions=too_many)).json()) == -32602
@@ -137,7 +173,8 @@ def test_quiet_streams_are_kept_alive_and_end_in_order_at_shutdown(backend):
         assert all(": keep-alive" in lines for lines in streams)
         web.ask(call("terminate"))
         [end], nothing = (
-            [json.loads(line[5:]) for line in lines if line[:5] == "data:"] for lines in streams
+            [json.loads(line[5:]) for line in lines if line[:5] == "data:"]
+            for lines in streams
         )
         assert is_graceful_end(end, 5)
         assert (nothing, web.child.wait()) == ([], 0)
@@ -159,7 +196,9 @@ async def test_the_official_client_sees_a_graceful_end(anyio_backend, transport)
 async def listening(client, **interests):
     """Gives what was granted."""
     async with anyio.create_task_group() as group:
-        group.start_soon(client.request, "subscriptions/listen", {"notifications": interests})
+        group.start_soon(
+            client.request, "subscriptions/listen", {"notifications": interests}
+        )
         await anyio.wait_all_tasks_blocked()
         yield client.notifications.pop()["params"]["notifications"]
         group.cancel_scope.cancel()
@@ -169,9 +208,13 @@ async def test_a_hidden_resource_cannot_be_watched(server):
     server.resource("vault://key", name="key", scopes=["admin"])(lambda: "secret")
     async with Client(server, principal=Principal("eve")) as client:
         uris = ["vault://key", "note://1", "note://1", "later://maybe"]
-        async with listening(client, resourceSubscriptions=uris, toolsListChanged=None) as granted:
+        async with listening(
+            client, resourceSubscriptions=uris, toolsListChanged=None
+        ) as granted:
             assert granted == {"resourceSubscriptions": ["note://1", "later://maybe"]}
-    async with Client(server, principal=Principal("eve"), revision="2025-11-25") as client:
+    async with Client(
+        server, principal=Principal("eve"), revision="2025-11-25"
+    ) as client:
         with pytest.raises(RPCError, match="not found"):
             await client.request("resources/subscribe", {"uri": "vault://key"})
 
@@ -191,15 +234,24 @@ async def test_a_resource_that_turns_out_hidden_sends_no_updates(server):
             await server.notify_resource_updated(uri)
         await anyio.wait_all_tasks_blocked()
     for client in modern, older:
-        assert [one["params"]["uri"] for one in client.notifications if one["method"] == UPDATED] == uris[1:]
+        assert [
+            one["params"]["uri"]
+            for one in client.notifications
+            if one["method"] == UPDATED
+        ] == uris[1:]
 
 
 async def test_a_burst_of_changes_is_one_notification(server):
-    async with Client(server) as client, listening(client, toolsListChanged=True, resourceSubscriptions=None):
+    async with (
+        Client(server) as client,
+        listening(client, toolsListChanged=True, resourceSubscriptions=None),
+    ):
         for number in range(50):
             server.tool(f"tool_{number}")(lambda: None)
         await anyio.wait_all_tasks_blocked()
-        assert [one["method"] for one in client.notifications] == ["notifications/tools/list_changed"]
+        assert [one["method"] for one in client.notifications] == [
+            "notifications/tools/list_changed"
+        ]
 
 
 @pytest.mark.parametrize("limit", ["MAX_LISTENERS", "MAX_WATCHED"])
@@ -210,5 +262,7 @@ async def test_listeners_are_limited_and_free_their_place(server, monkeypatch, l
         for _ in range(2):
             async with listening(client, **wanted):
                 with pytest.raises(RPCError) as refusal:
-                    await client.request("subscriptions/listen", {"notifications": wanted})
+                    await client.request(
+                        "subscriptions/listen", {"notifications": wanted}
+                    )
                 assert refusal.value.code == 503

@@ -7,7 +7,11 @@ from tests.support import initialize, legacy, request
 
 SERVER = Path(__file__).with_name("server.py")
 LEGACY = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"]
-ASKABLE = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
+ASKABLE = {
+    "elicitation": {"form": {}, "url": {}},
+    "sampling": {"tools": {}},
+    "roots": {},
+}
 
 
 async def send(server, message):
@@ -24,7 +28,9 @@ async def speak(server, version, method, params=None):
 
 
 def old_call(name, arguments=None, *, id=1, **params):
-    return legacy("tools/call", {"name": name, "arguments": arguments or {}, **params}, id=id)
+    return legacy(
+        "tools/call", {"name": name, "arguments": arguments or {}, **params}, id=id
+    )
 
 
 def accept(**content):
@@ -33,8 +39,15 @@ def accept(**content):
 
 def again(message, reply, **answers):
     """`message` repeated with the state in `reply`, and these answers."""
-    resumption = {"requestState": reply["result"]["requestState"], "inputResponses": answers}
-    return {**message, "id": message["id"] + 1, "params": {**message["params"], **resumption}}
+    resumption = {
+        "requestState": reply["result"]["requestState"],
+        "inputResponses": answers,
+    }
+    return {
+        **message,
+        "id": message["id"] + 1,
+        "params": {**message["params"], **resumption},
+    }
 
 
 def code_of(reply):

@@ -89,7 +89,11 @@ async def test_the_order_of_hooks_on_each_run():
             *(f"{name}.{hook}" for name in "abc" for hook in ("setup", "on_init")),
             *(f"{name}.on_ready" for name in "abc"),
             "serving",
-            *(f"{name}.{step}" for name in "cba" for step in ("task ended", "on_shutdown")),
+            *(
+                f"{name}.{step}"
+                for name in "cba"
+                for step in ("task ended", "on_shutdown")
+            ),
         ]
 
 
@@ -105,12 +109,16 @@ async def test_a_fault_at_any_hook_leaves_nothing_running(name, hook, kind, capl
         if kind == "cancellation":
             outer.cancel()
         await (
-            anyio.sleep(0.01) if (kind, hook) == ("cancellation", "on_shutdown") else anyio.sleep_forever()
+            anyio.sleep(0.01)
+            if (kind, hook) == ("cancellation", "on_shutdown")
+            else anyio.sleep_forever()
         )
         journal.append("cleanup finished")
 
     timeout = (
-        {"cleanup_timeout" if hook == "on_shutdown" else "startup_timeout": 0.3} if kind == "hang" else {}
+        {"cleanup_timeout" if hook == "on_shutdown" else "startup_timeout": 0.3}
+        if kind == "hang"
+        else {}
     )
     server = three(journal, (name, hook, fault), **timeout)
     before = {task.id for task in anyio.get_running_tasks()}
@@ -121,8 +129,14 @@ async def test_a_fault_at_any_hook_leaves_nothing_running(name, hook, kind, capl
         except StartupError as error:
             raised = error
 
-    started = "abc"[: "abc".index(name) + (hook == "on_init")] if hook in ("setup", "on_init") else "abc"
-    assert [entry[0] for entry in journal if entry.endswith("on_shutdown")] == list(reversed(started))
+    started = (
+        "abc"[: "abc".index(name) + (hook == "on_init")]
+        if hook in ("setup", "on_init")
+        else "abc"
+    )
+    assert [entry[0] for entry in journal if entry.endswith("on_shutdown")] == list(
+        reversed(started)
+    )
     assert len(journal) == len(set(journal))
     assert {task.id for task in anyio.get_running_tasks()} <= before
     if kind == "cancellation":
@@ -136,13 +150,17 @@ async def test_a_fault_at_any_hook_leaves_nothing_running(name, hook, kind, capl
         )
     else:
         assert f"Plugin '{name}' ({hook})" in str(raised)
-        assert ("injected" if kind == "failure" else "MCP_STARTUP_TIMEOUT") in str(raised)
+        assert ("injected" if kind == "failure" else "MCP_STARTUP_TIMEOUT") in str(
+            raised
+        )
 
 
 async def test_a_plain_hook_that_hangs_blocks_no_other():
     journal, release = [], threading.Event()
     server = three(journal, cleanup_timeout=0.3)
-    server.use(type("Stuck", (Plugin,), {"on_shutdown": lambda self: release.wait(60)})())
+    server.use(
+        type("Stuck", (Plugin,), {"on_shutdown": lambda self: release.wait(60)})()
+    )
     await run_once(server)
     release.set()
     assert journal[-1] == "a.on_shutdown"
@@ -174,7 +192,11 @@ async def test_a_plugin_can_hold_a_task_group_from_setup_to_shutdown(caplog):
         self.closed = True
 
     server = Server("holder")
-    server.use(plugin := type("Holder", (Plugin,), {"setup": setup, "on_shutdown": on_shutdown})())
+    server.use(
+        plugin := type(
+            "Holder", (Plugin,), {"setup": setup, "on_shutdown": on_shutdown}
+        )()
+    )
     await run_once(server)
     assert (plugin.closed, caplog.text) == (True, "")
 
@@ -198,7 +220,11 @@ async def test_every_config_is_checked_before_any_plugin_starts():
 async def test_setup_gets_the_typed_config(config):
     seen = []
     await run_once(
-        with_plugin(schema=Config, config=config, setup=lambda self, ctx, config: seen.append(config))
+        with_plugin(
+            schema=Config,
+            config=config,
+            setup=lambda self, ctx, config: seen.append(config),
+        )
     )
     assert seen == [Config("x", 5)]
 
@@ -211,11 +237,14 @@ async def test_registration_belongs_to_on_init(hook):
 
 
 @pytest.mark.parametrize(
-    "method", ["tools/call", "initialize", "lists.get", "notifications/cancelled", "ping"]
+    "method",
+    ["tools/call", "initialize", "lists.get", "notifications/cancelled", "ping"],
 )
 async def test_core_methods_cannot_be_shadowed(method):
     with pytest.raises(StartupError, match="reserved"):
-        await run_once(with_plugin(on_init=lambda self, ctx: ctx.add_method(method, lambda: None)))
+        await run_once(
+            with_plugin(on_init=lambda self, ctx: ctx.add_method(method, lambda: None))
+        )
 
 
 async def test_what_a_plugin_registers_lasts_for_one_run():
@@ -245,17 +274,26 @@ async def test_what_a_plugin_registers_lasts_for_one_run():
             assert await client.request("lists.list") == {
                 "lists": [{"id": "sizes", "title": "Sizes", "count": 2}]
             }
-            assert (await client.request("lists.get", {"id": "sizes"}))["items"] == ["S", {"code": "M"}]
+            assert (await client.request("lists.get", {"id": "sizes"}))["items"] == [
+                "S",
+                {"code": "M"},
+            ]
             [listed] = await client.list_resources()
-            assert (await client.read_resource(listed.uri))[0].text == '["S",{"code":"M"}]'
-            for method, params in [("lists.get", {"id": "nope"}), ("shop.stats", {"detial": True})]:
+            assert (await client.read_resource(listed.uri))[
+                0
+            ].text == '["S",{"code":"M"}]'
+            for method, params in [
+                ("lists.get", {"id": "nope"}),
+                ("shop.stats", {"detial": True}),
+            ]:
                 with pytest.raises(RPCError) as caught:
                     await client.request(method, params)
                 assert caught.value.code == -32602
 
 
 @pytest.mark.parametrize(
-    ("restart", "attempts"), [(None, 1), (Backoff(max_retries=2, initial_delay=0.001), 3)]
+    ("restart", "attempts"),
+    [(None, 1), (Backoff(max_retries=2, initial_delay=0.001), 3)],
 )
 async def test_a_crash_shuts_the_server_down_once_retries_run_out(restart, attempts):
     journal, serving = [], anyio.Event()
@@ -267,14 +305,20 @@ async def test_a_crash_shuts_the_server_down_once_retries_run_out(restart, attem
 
     server = three(journal)
     server.use(
-        type("Crasher", (Plugin,), {"on_ready": lambda self, ctx: ctx.spawn(crash, "try", restart=restart)})()
+        type(
+            "Crasher",
+            (Plugin,),
+            {"on_ready": lambda self, ctx: ctx.spawn(crash, "try", restart=restart)},
+        )()
     )
     with pytest.raises(Error, match=r"Crasher.*disk gone"):
         async with server.running():
             serving.set()
             await anyio.sleep_forever()
     assert journal.count("try") == attempts
-    assert [entry[0] for entry in journal if entry.endswith("on_shutdown")] == list("cba")
+    assert [entry[0] for entry in journal if entry.endswith("on_shutdown")] == list(
+        "cba"
+    )
 
 
 async def test_the_lifespan_runs_once_per_run_and_gives_the_state():
@@ -294,7 +338,10 @@ async def test_the_lifespan_runs_once_per_run_and_gives_the_state():
         return ctx.state
 
     async with Client(server) as client:
-        assert [(await client.call_tool("state")).text for _ in range(2)] == ["named", "named"]
+        assert [(await client.call_tool("state")).text for _ in range(2)] == [
+            "named",
+            "named",
+        ]
     assert journal == ["up", "down"]
 
 
@@ -321,7 +368,9 @@ def test_mistakes_in_a_plugin_are_caught_when_it_is_added():
         with_plugin(on_shutdown=lambda self, ctx: None)
     with pytest.raises(DefinitionError, match=r"use\(\)"):
         server.add(Recorder("z", []))
-    with pytest.warns(UserWarning, match="on_stop is not a hook. Did you mean on_shutdown"):
+    with pytest.warns(
+        UserWarning, match="on_stop is not a hook. Did you mean on_shutdown"
+    ):
         with_plugin(on_stop=lambda self: None)
     with pytest.warns(UserWarning, match=r"ctx.add\(self\)"):
         with_plugin(find=tool(lambda self: None, name="find"))
@@ -335,7 +384,7 @@ async def test_a_lifespan_that_is_cancelled_from_within_is_a_crash():
     server = Server("s", lifespan=lifespan)
     with pytest.raises(Error, match="The lifespan crashed"):
         async with server.running():
-            server._home.state.cancel()
+            server._node.state.cancel()
             await anyio.sleep_forever()
 
 
@@ -358,7 +407,11 @@ async def test_a_task_that_awaits_a_cancelled_future_has_crashed(anyio_backend):
 
 
 async def test_a_task_spawned_in_a_call_has_none_of_its_context_variables():
-    caller, seen, done = contextvars.ContextVar("caller", default="nobody"), [], anyio.Event()
+    caller, seen, done = (
+        contextvars.ContextVar("caller", default="nobody"),
+        [],
+        anyio.Event(),
+    )
 
     async def job():
         seen.append(caller.get())

@@ -75,10 +75,17 @@ async def test_a_class_with_a_resolver(resolver):
     server = Server.from_class(Catalog, resolver=resolver)
     assert (server.name, server.version) == ("catalog", "1.0.0")
     async with Client(server) as client:
-        assert (await client.call_tool("find", {"query": "k"})).structured_content == ["ink"]
-        assert [(await client.call_tool(name)).text for name in ("size", "motto")] == ["2", "Buy more."]
+        assert (await client.call_tool("find", {"query": "k"})).structured_content == [
+            "ink"
+        ]
+        assert [(await client.call_tool(name)).text for name in ("size", "motto")] == [
+            "2",
+            "Buy more.",
+        ]
         assert (await client.read_resource("item://1"))[0].text == "nib"
-        assert (await client.get_prompt("pitch", {"item": "ink"})).messages[0].content.text == "Sell ink"
+        assert (await client.get_prompt("pitch", {"item": "ink"})).messages[
+            0
+        ].content.text == "Sell ink"
         assert await client.complete("pitch", "item", "n") == ["nib"]
 
 
@@ -86,7 +93,9 @@ async def test_inheritance_and_overriding():
     assert [one.name for one in describe(Outlet).tools] == ["find", "stock"]
     assert [one.name for one in describe(Catalog).tools] == ["find", "size", "motto"]
     async with Client(Server.from_class(Outlet)) as client:
-        assert (await client.call_tool("find", {"query": "z"})).structured_content == ["everything"]
+        assert (await client.call_tool("find", {"query": "z"})).structured_content == [
+            "everything"
+        ]
 
 
 def test_describe_gives_a_frozen_copy():
@@ -96,7 +105,10 @@ def test_describe_gives_a_frozen_copy():
         "Find things.",
         "Find items.",
     )
-    assert (described.resources[0].uri_template, described.prompts[0].name) == ("item://{index}", "pitch")
+    assert (described.resources[0].uri_template, described.prompts[0].name) == (
+        "item://{index}",
+        "pitch",
+    )
     with pytest.raises(AttributeError):
         described.tools[0].name = "other"
     described.tools[0].input_schema.clear()
@@ -156,10 +168,14 @@ def managed(journal):
     return Managed
 
 
-@pytest.mark.parametrize(("per_request", "counts", "lives"), [(False, ["1", "2"], 1), (True, ["1", "1"], 3)])
+@pytest.mark.parametrize(
+    ("per_request", "counts", "lives"), [(False, ["1", "2"], 1), (True, ["1", "1"], 3)]
+)
 async def test_instances_are_entered_and_exited(per_request, counts, lives):
     journal = []
-    async with Client(Server.from_class(managed(journal), per_request=per_request)) as client:
+    async with Client(
+        Server.from_class(managed(journal), per_request=per_request)
+    ) as client:
         assert [(await client.call_tool("hit")).text for _ in range(2)] == counts
         assert "timed out" in (await client.call_tool("hit", {"seconds": 60})).text
     assert journal == ["enter", "exit"] * lives
@@ -215,9 +231,17 @@ def stateful(name, journal):
 
 async def test_mounting_includes_lifecycles_state_and_later_changes():
     journal = []
-    shop, billing, tax = (stateful(name, journal) for name in ("shop", "billing", "tax"))
+    shop, billing, tax = (
+        stateful(name, journal) for name in ("shop", "billing", "tax")
+    )
     billing.add(Catalog)
-    billing.use(type("Rates", (Plugin,), {"on_init": lambda self, ctx: ctx.add_list("rates", [20])})())
+    billing.use(
+        type(
+            "Rates",
+            (Plugin,),
+            {"on_init": lambda self, ctx: ctx.add_list("rates", [20])},
+        )()
+    )
     shop.mount(billing, namespace="billing")
     billing.mount(tax, "tax")
     async with Client(shop, revision="2025-11-25") as client:
@@ -228,7 +252,9 @@ async def test_mounting_includes_lifecycles_state_and_later_changes():
         assert answers == ["shop", "billing", "tax", "1"]
         assert await client.complete("billing_pitch", "item") == ["pen"]
         assert (await client.read_resource("item://0"))[0].text == "pen"
-        assert (await client.request("lists.get", {"id": "billing_rates"}))["items"] == [20]
+        assert (await client.request("lists.get", {"id": "billing_rates"}))[
+            "items"
+        ] == [20]
 
         await client.request("resources/subscribe", {"uri": "item://0"})
         tax.remove_tool("who")
@@ -240,7 +266,14 @@ async def test_mounting_includes_lifecycles_state_and_later_changes():
             "notifications/resources/updated",
         }
         assert "billing_tax_who" not in [one.name for one in await client.list_tools()]
-    assert journal == ["shop up", "billing up", "tax up", "tax down", "billing down", "shop down"]
+    assert journal == [
+        "shop up",
+        "billing up",
+        "tax up",
+        "tax down",
+        "billing down",
+        "shop down",
+    ]
 
 
 def test_mounting_mistakes():

@@ -9,7 +9,9 @@ import pytest
 from tests.support import PATIENCE, ROOT, call, events, request, serving_http
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts descriptors in /dev/fd")
+@pytest.mark.skipif(
+    not os.path.isdir("/dev/fd"), reason="counts descriptors in /dev/fd"
+)
 @pytest.mark.parametrize(
     ("backend", "how", "host"),
     [
@@ -36,7 +38,9 @@ def test_cancelling_serve_ends_both_transports_and_all_calls(backend, how, host)
         child = web.child
         assert "result" in child.ask(call("picture"))  # starts a worker thread
         child.send(call("sleep", {"seconds": 600, "label": "pipe"}, id="pipe"))
-        over_http = pool.submit(web.ask, call("sleep", {"seconds": 600, "label": "http"}))
+        over_http = pool.submit(
+            web.ask, call("sleep", {"seconds": 600, "label": "http"})
+        )
         child.logged("<http began>")
         child.ask(call("quit"))
 
@@ -47,5 +51,6 @@ def test_cancelling_serve_ends_both_transports_and_all_calls(backend, how, host)
         assert counts["after"] == counts["before"], "tasks, threads, descriptors"
         assert child.wait() == 0
         assert [
-            child.stderr.count(f"<{event}>") for event in ("pipe cancelled", "http cancelled", "cleanup")
+            child.stderr.count(f"<{event}>")
+            for event in ("pipe cancelled", "http cancelled", "cleanup")
         ] == [1, 1, 1]

@@ -55,7 +55,9 @@ async def test_functions_that_timed_out_are_replaced_and_their_threads_end():
 
     server.tool(lambda: "alive", name="probe")
     async with Client(server) as client:
-        assert all("timed out" in result.text for result in await all_of(client, "hang", 2))
+        assert all(
+            "timed out" in result.text for result in await all_of(client, "hang", 2)
+        )
         assert (await client.call_tool("probe")).text == "alive"
         assert all(thread.is_alive() for thread in hung)
         release.set()
@@ -86,9 +88,13 @@ async def test_instances_that_share_a_scarce_resource_do_not_starve_each_other()
     server = Server("s", threads=3)
     server.add(Session, per_request=True)
     async with Client(server) as client:
-        assert [result.text for result in await all_of(client, "plain", 30)] == ["true"] * 30
+        assert [result.text for result in await all_of(client, "plain", 30)] == [
+            "true"
+        ] * 30
         assert len(threads) <= 3
-        assert [result.text for result in await all_of(client, "waiting", 30)] == ["true"] * 30
+        assert [result.text for result in await all_of(client, "waiting", 30)] == [
+            "true"
+        ] * 30
 
 
 @pytest.mark.parametrize("name", ["plain", "waiting"])
@@ -121,7 +127,11 @@ async def test_an_instance_that_enters_after_its_call_timed_out_is_exited(name):
 
 
 @pytest.mark.parametrize(
-    "ask", [lambda ctx: ctx.elicit("Sure?"), lambda ctx: ctx.elicit_url("Sure?", "https://a.example")]
+    "ask",
+    [
+        lambda ctx: ctx.elicit("Sure?"),
+        lambda ctx: ctx.elicit_url("Sure?", "https://a.example"),
+    ],
 )
 async def test_a_question_without_block_on_is_still_asked(ask):
     server, deleted = Server("s"), []

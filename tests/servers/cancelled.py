@@ -13,7 +13,11 @@ from tests.servers.sample import server
 
 def census():
     gc.collect()
-    return [len(anyio.get_running_tasks()), threading.active_count(), len(os.listdir("/dev/fd"))]
+    return [
+        len(anyio.get_running_tasks()),
+        threading.active_count(),
+        len(os.listdir("/dev/fd")),
+    ]
 
 
 async def main():

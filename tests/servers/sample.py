@@ -122,7 +122,10 @@ async def confirm(ctx: Context) -> str:
 
 @server.tool
 async def caller(ctx: Context) -> dict:
-    return {"principal": ctx.principal and ctx.principal.id, "headers": dict(ctx.headers)}
+    return {
+        "principal": ctx.principal and ctx.principal.id,
+        "headers": dict(ctx.headers),
+    }
 
 
 @server.tool
@@ -130,7 +133,13 @@ def noisy() -> str:
     print("from print")
     os.write(1, b"from write\n")
     atexit.register(print, "from exit")
-    child = subprocess.run([sys.executable, "-c", "import sys; print('from child', repr(sys.stdin.read()))"])
+    child = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            "import sys; print('from child', repr(sys.stdin.read()))",
+        ]
+    )
     return f"child ended with {child.returncode}"
 
 
@@ -181,7 +190,11 @@ def fork() -> int:
 def fail(how: str) -> None:
     if how == "exit":
         sys.exit(3)
-    raise ToolError("Out of stock.") if how == "politely" else RuntimeError(f"postgres://app:{how}@db")
+    raise (
+        ToolError("Out of stock.")
+        if how == "politely"
+        else RuntimeError(f"postgres://app:{how}@db")
+    )
 
 
 @server.tool

@@ -6,7 +6,12 @@ from tests.toolkit.upstream import Upstream
 
 @pytest.fixture(autouse=True)
 def no_known_secrets(monkeypatch):
-    for name, empty in {"_keys": set(), "_values": set(), "_recent": {}, "_redactor": None}.items():
+    for name, empty in {
+        "_keys": set(),
+        "_values": set(),
+        "_recent": {},
+        "_redactor": None,
+    }.items():
         monkeypatch.setattr(redaction, name, empty)
     yield
     monkeypatch.undo()

@@ -85,14 +85,20 @@ class Redactor:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {self.redact(key): self.under(key, item) for key, item in value.items()}
+            return {
+                self.redact(key): self.under(key, item) for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             keys = (key if len(value) == 2 or is_flag(key) else None for key in value)
             return type(value)(map(self.under, (None, *keys), value))
         return value
 
     def under(self, key, item):
-        return MASK if isinstance(key, str) and self.is_secret_key(key) else self.redact(item)
+        return (
+            MASK
+            if isinstance(key, str) and self.is_secret_key(key)
+            else self.redact(item)
+        )
 
     def text(self, text):
         spans, at = [], 0
@@ -115,10 +121,16 @@ class Redactor:
 
     def secret_at(self, text, start, end):
         word = text[start:end]
-        found = TOKEN.match(text, start) or (word.endswith("-----BEGIN") and PEM.match(text, end - 10))
+        found = TOKEN.match(text, start) or (
+            word.endswith("-----BEGIN") and PEM.match(text, end - 10)
+        )
         if found:
             return found.span()
-        return url_password(text, end) or self.keyed_value(text, start, end) or credentials(text, word, end)
+        return (
+            url_password(text, end)
+            or self.keyed_value(text, start, end)
+            or credentials(text, word, end)
+        )
 
     def keyed_value(self, text, start, end):
         key, found = text[start:end], SEPARATOR.match(text, end)
@@ -132,9 +144,15 @@ class Redactor:
         in_tuple = text.endswith(("('", '("', "(b'", '(b"'), 0, start)
         if separator == "," and not (closer and (is_flag or in_tuple)):
             separator, after = "", after - 1
-        if not separator and not (is_flag and gap and text[after : after + 1] not in ("", "-")):
+        if not separator and not (
+            is_flag and gap and text[after : after + 1] not in ("", "-")
+        ):
             return None
-        in_query = text.endswith(("?", "&"), 0, start) and key.lower() in ("key", "sig", "code")
+        in_query = text.endswith(("?", "&"), 0, start) and key.lower() in (
+            "key",
+            "sig",
+            "code",
+        )
         if key.lower() == "key" and text.endswith((" ", "."), 0, start):
             key = text[len(text[: start - 1].rstrip(WORD_MARKS)) : end]
         if in_query or self.is_secret_key(key):
@@ -173,8 +191,16 @@ def url_password(text, end):
 
 def credentials(text, word, end):
     word = word.lower()
-    if word in ("bearer", "basic") and (found := CREDENTIALS.match(text, end)) and len(run := found[1]) >= 6:
-        is_secret = run.lower() not in PROSE.split() if word == "bearer" else re.search("[A-Z0-9]", run[1:])
+    if (
+        word in ("bearer", "basic")
+        and (found := CREDENTIALS.match(text, end))
+        and len(run := found[1]) >= 6
+    ):
+        is_secret = (
+            run.lower() not in PROSE.split()
+            if word == "bearer"
+            else re.search("[A-Z0-9]", run[1:])
+        )
         return (found.start(1), found.end()) if is_secret else None
 
 

@@ -62,7 +62,12 @@ def test_the_example_works_and_leaks_nothing(upstream, backend, format, tmp_path
     with (
         open(tmp_path / "stderr", "w") as stderr,
         subprocess.Popen(
-            command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+            command,
+            env=env,
+            text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
         ) as child,
     ):
         request(
@@ -73,20 +78,42 @@ def test_the_example_works_and_leaks_nothing(upstream, backend, format, tmp_path
         )
         send({"method": "notifications/initialized"})
 
-        upstream.script(answer([issue(1)], link="</repo/issues?page=2>; rel=next"), answer([issue(2)]))
-        assert call("find_issue", text="bug 2")["structuredContent"] == {"result": issue(2)}
-        upstream.script(answer(status=429, retry_after=0), answer([issue(1)], x_echo=TOKEN))
-        assert call("list_issues", per_page=500)["structuredContent"] == {"result": [issue(1)]}
-        assert upstream.requests[-1].query == {"key": URL_KEY, "page": "1", "per_page": "100"}
+        upstream.script(
+            answer([issue(1)], link="</repo/issues?page=2>; rel=next"),
+            answer([issue(2)]),
+        )
+        assert call("find_issue", text="bug 2")["structuredContent"] == {
+            "result": issue(2)
+        }
+        upstream.script(
+            answer(status=429, retry_after=0), answer([issue(1)], x_echo=TOKEN)
+        )
+        assert call("list_issues", per_page=500)["structuredContent"] == {
+            "result": [issue(1)]
+        }
+        assert upstream.requests[-1].query == {
+            "key": URL_KEY,
+            "page": "1",
+            "per_page": "100",
+        }
         assert upstream.requests[-1].headers["authorization"] == f"Bearer {TOKEN}"
 
-        upstream.script(garbled, answer({"message": f"{TOKEN} is over its limit"}, 429, retry_after=900))
-        assert "429 (Too Many Requests). Try again in 900 s" in error_text(call("list_issues"))
-        assert "not sent" in error_text(call("remove_label", number=1, label="../../.."))
+        upstream.script(
+            garbled,
+            answer({"message": f"{TOKEN} is over its limit"}, 429, retry_after=900),
+        )
+        assert "429 (Too Many Requests). Try again in 900 s" in error_text(
+            call("list_issues")
+        )
+        assert "not sent" in error_text(
+            call("remove_label", number=1, label="../../..")
+        )
         error_text(call("careless"))
 
     log = (tmp_path / "stderr").read_text()
     assert "sesame" not in log + "".join(replies)
     assert upstream.url not in "".join(replies)
     assert f"RuntimeError: {upstream.url}/repo?key=[REDACTED] refused [REDACTED]" in log
-    assert all(mark in log for mark in ("Request", "illegal status line", "list_issues"))
+    assert all(
+        mark in log for mark in ("Request", "illegal status line", "list_issues")
+    )

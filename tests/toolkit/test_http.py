@@ -16,14 +16,26 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+)
 from opentelemetry import trace
 
 from arbormcp._wire.errors import ToolError
 from arbormcp.http import Client, UpstreamError
 from arbormcp.logging import redact
 from arbormcp.retry import Backoff
-from tests.toolkit.upstream import Upstream, answer, cut_short, drop, flood, stall, trickle
+from tests.toolkit.upstream import (
+    Upstream,
+    answer,
+    cut_short,
+    drop,
+    flood,
+    stall,
+    trickle,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 
@@ -41,7 +53,9 @@ class Model(pydantic.BaseModel):
 
 @pytest.fixture
 async def api(upstream):
-    async with Client(f"{upstream.url}/v1/", headers={"X-Api-Key": "open-sesame\n"}, retries=QUICK) as client:
+    async with Client(
+        f"{upstream.url}/v1/", headers={"X-Api-Key": "open-sesame\n"}, retries=QUICK
+    ) as client:
         yield client
     gc.collect(0)  # so that a socket or generator left open warns inside its own test
 
@@ -57,7 +71,9 @@ async def everything(items):
 
 
 async def test_verbs_bodies_and_headers(api, upstream):
-    assert await api.get("items?a=1&b=1", params={"b": "x&y", "c": None}) == {"ok": True}
+    assert await api.get("items?a=1&b=1", params={"b": "x&y", "c": None}) == {
+        "ok": True
+    }
     await api.post("/items", json=Item(1), headers={"x-api-KEY": "other"})
     await api.put("/items", json=[Model(id=2)])
     await api.patch("/items", data={"a": "b c"})
@@ -84,8 +100,16 @@ async def test_decoding(api, upstream, caplog):
     assert await api.get("/", type=list[Model]) == [Model(id=1)]
     assert "unexpected shape" in str(await failure(api.get("/", type=Item)))
     assert "Expected `object`, got `array`" in caplog.text
-    upstream.script(answer(b"", 204), answer(gzip.compress(b"[1]"), content_encoding="gzip"), answer(b"<p>"))
-    assert [await api.get("/"), await api.get("/"), await api.get("/", type=bytes)] == [None, [1], b"<p>"]
+    upstream.script(
+        answer(b"", 204),
+        answer(gzip.compress(b"[1]"), content_encoding="gzip"),
+        answer(b"<p>"),
+    )
+    assert [await api.get("/"), await api.get("/"), await api.get("/", type=bytes)] == [
+        None,
+        [1],
+        b"<p>",
+    ]
     for body in (b"<p>", b'"\xff"', b"[" * 100_000):
         upstream.script(answer(body))
         assert "other than JSON" in str(await failure(api.get("/")))
@@ -93,7 +117,9 @@ async def test_decoding(api, upstream, caplog):
     assert "decompressed" in str(await failure(api.get("/")))
 
 
-@pytest.mark.parametrize("fault", [answer(status=429), answer(status=503), drop, cut_short])
+@pytest.mark.parametrize(
+    "fault", [answer(status=429), answer(status=503), drop, cut_short]
+)
 async def test_only_idempotent_requests_are_retried(api, upstream, fault):
     upstream.script(fault, fault, answer(1), fault, answer(2), fault)
     assert await api.get("/") == 1
@@ -114,10 +140,20 @@ async def test_retry_after_is_waited_for(api, upstream):
 
 async def test_errors_say_what_to_do_and_no_more(api, upstream):
     upstream.script(answer(b"private", 429, retry_after=45), answer(b"private", 404))
-    throttled, missing = await failure(api.get("/private")), await failure(api.get("/private"))
-    assert str(throttled) == "The upstream API answered 429 (Too Many Requests). Try again in 45 s."
+    throttled, missing = (
+        await failure(api.get("/private")),
+        await failure(api.get("/private")),
+    )
+    assert (
+        str(throttled)
+        == "The upstream API answered 429 (Too Many Requests). Try again in 45 s."
+    )
     assert str(missing) == "The upstream API answered 404 (Not Found)."
-    assert (throttled.status, throttled.retry_after, throttled.body) == (429, 45, b"private")
+    assert (throttled.status, throttled.retry_after, throttled.body) == (
+        429,
+        45,
+        b"private",
+    )
     assert isinstance(missing, ToolError) and "private" not in repr(missing)
     assert pickle.loads(pickle.dumps(missing)).status == 404
     assert len(upstream.requests) == 2
@@ -126,16 +162,23 @@ async def test_errors_say_what_to_do_and_no_more(api, upstream):
 async def test_refused_connection():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        async with Client(f"http://127.0.0.1:{unused.getsockname()[1]}", retries=0) as api:
+        async with Client(
+            f"http://127.0.0.1:{unused.getsockname()[1]}", retries=0
+        ) as api:
             error = await failure(api.get("/"))
-    assert (str(error), error.status) == ("The connection to the upstream API failed. Try again later.", None)
+    assert (str(error), error.status) == (
+        "The connection to the upstream API failed. Try again later.",
+        None,
+    )
 
 
 @pytest.mark.parametrize("fault", [stall, trickle])
 async def test_the_timeout_is_total(api, upstream, fault):
     upstream.script(fault)
     error = await failure(api.post("/", timeout=0.15))
-    assert str(error).endswith("did not answer within 0.15 s. The request may still have been carried out.")
+    assert str(error).endswith(
+        "did not answer within 0.15 s. The request may still have been carried out."
+    )
 
 
 async def test_cancellation_frees_the_only_connection(upstream):
@@ -156,7 +199,10 @@ async def test_callers_share_a_few_connections(upstream):
     async def call(number):
         answers[number] = await api.get("/", number)
 
-    async with Client(upstream.url, max_connections=4) as api, anyio.create_task_group() as group:
+    async with (
+        Client(upstream.url, max_connections=4) as api,
+        anyio.create_task_group() as group,
+    ):
         for number in range(60):
             group.start_soon(call, number)
     assert answers == {number: f"/{number}" for number in range(60)}
@@ -165,7 +211,13 @@ async def test_callers_share_a_few_connections(upstream):
 
 async def test_size_cap(upstream):
     bomb = answer(gzip.compress(b" " * 500_000), content_encoding="gzip")
-    upstream.script(answer(b"1" * 1001), flood, bomb, answer(b" " * 999 + b"1"), answer(b" " * 2000, 404))
+    upstream.script(
+        answer(b"1" * 1001),
+        flood,
+        bomb,
+        answer(b" " * 999 + b"1"),
+        answer(b" " * 2000, 404),
+    )
     async with Client(upstream.url, max_response_bytes=1000) as api:
         for _ in range(3):
             assert "more than 1000 bytes" in str(await failure(api.get("/")))
@@ -187,7 +239,9 @@ async def test_a_name_cannot_leave_the_base_path(api, upstream):
         "a" * 9000,
     ):
         for arguments in ([f"/items/{name}"], ["/items", name]):
-            if arguments[1:] != ["%252e%252e/x"]:  # escaped once more, that one is only a name
+            if arguments[1:] != [
+                "%252e%252e/x"
+            ]:  # escaped once more, that one is only a name
                 with pytest.raises(ToolError, match="not sent"):
                     await api.get(*arguments)
     with pytest.raises(ToolError, match="empty"):
@@ -210,21 +264,40 @@ async def test_names_stay_text(api, upstream):
 
 async def test_no_other_origin_is_contacted(api, upstream, elsewhere):
     host = elsewhere.url.removeprefix("http://")
-    for url in (elsewhere.url, f"//{host}", f"{upstream.url}@{host}/v1", f"{upstream.url}/v10"):
+    for url in (
+        elsewhere.url,
+        f"//{host}",
+        f"{upstream.url}@{host}/v1",
+        f"{upstream.url}/v10",
+    ):
         with pytest.raises(ToolError, match="outside"):
             await api.get(url)
     assert await api.get(f"{upstream.url}/v1/x") == {"ok": True}
-    for target in (elsewhere.url, f"//{host}/v1", upstream.url.replace("http", "https"), "http://[bad"):
-        upstream.script(answer(status=302, location=target), answer([1], link=f'<{target}>; rel="next"'))
+    for target in (
+        elsewhere.url,
+        f"//{host}/v1",
+        upstream.url.replace("http", "https"),
+        "http://[bad",
+    ):
+        upstream.script(
+            answer(status=302, location=target),
+            answer([1], link=f'<{target}>; rel="next"'),
+        )
         assert "another origin" in str(await failure(api.get("/")))
         assert "another origin" in str(await failure(everything(api.iterate("/"))))
     upstream.script(answer({"items": [1], "next": elsewhere.url}))
-    assert "another origin" in str(await failure(everything(api.iterate("/", cursor="next"))))
+    assert "another origin" in str(
+        await failure(everything(api.iterate("/", cursor="next")))
+    )
     assert elsewhere.requests == []
 
 
 async def test_redirects_within_the_origin(api, upstream):
-    upstream.script(answer(status=301, location="moved"), answer(status=303, location="/done"), answer(1))
+    upstream.script(
+        answer(status=301, location="moved"),
+        answer(status=303, location="/done"),
+        answer(1),
+    )
     assert await api.post("/old", json=5) == 1
     assert [(seen.method, seen.path, seen.body) for seen in upstream.requests[1:]] == [
         ("POST", "/v1/moved", b"5"),
@@ -248,7 +321,11 @@ async def test_credentials_are_sent_and_never_logged(upstream, caplog):
     url = upstream.url.replace("//", "//me:sesame%2F1@") + "?key=sesame-2"
     headers = {"X-Shop-Key": "sesame-3", "Accept-Language": "en-GB,en"}
     async with Client(
-        url, headers=headers, params={"access_token": "sesame-4"}, retries=QUICK, context="shop"
+        url,
+        headers=headers,
+        params={"access_token": "sesame-4"},
+        retries=QUICK,
+        context="shop",
     ) as api:
         await failure(api.get("/x?key=mine", headers={"X-Token": "Bearer sesame-5"}))
     login = base64.b64encode(b"me:sesame/1").decode()
@@ -256,9 +333,14 @@ async def test_credentials_are_sent_and_never_logged(upstream, caplog):
         assert seen.headers["authorization"] == f"Basic {login}"
         assert seen.query == {"key": "sesame-2", "access_token": "sesame-4"}
     assert {record.name for record in caplog.records} == {"arbormcp.shop"}
-    assert all(text in caplog.text for text in ("Request method=GET", "status=500", "Retrying", "en-GB,en"))
+    assert all(
+        text in caplog.text
+        for text in ("Request method=GET", "status=500", "Retrying", "en-GB,en")
+    )
     assert "sesame" not in caplog.text and login not in caplog.text
-    assert redact(f"sesame/1 sesame-2 sesame-3 sesame-4 sesame-5 {login}") == " ".join(["[REDACTED]"] * 6)
+    assert redact(f"sesame/1 sesame-2 sesame-3 sesame-4 sesame-5 {login}") == " ".join(
+        ["[REDACTED]"] * 6
+    )
 
 
 async def test_proxy_from_the_environment(upstream, elsewhere, monkeypatch):
@@ -267,20 +349,37 @@ async def test_proxy_from_the_environment(upstream, elsewhere, monkeypatch):
         monkeypatch.setenv("no_proxy", bypass)
         async with Client(upstream.url) as api:
             await api.get("/x")
-    assert [seen.target for seen in elsewhere.requests + upstream.requests] == [f"{upstream.url}/x", "/x"]
+    assert [seen.target for seen in elsewhere.requests + upstream.requests] == [
+        f"{upstream.url}/x",
+        "/x",
+    ]
 
 
 async def test_tls_is_verified(tmp_path, caplog):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    key, name = (
+        ec.generate_private_key(ec.SECP256R1()),
+        x509.Name.from_rfc4514_string("CN=test"),
+    )
     certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, datetime(2020, 1, 1), datetime(2099, 1, 1))
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
+        x509.CertificateBuilder(
+            name, name, key.public_key(), 1, datetime(2020, 1, 1), datetime(2099, 1, 1)
+        )
+        .add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]),
+            critical=False,
+        )
         .sign(key, hashes.SHA256())
         .public_bytes(Encoding.PEM)
     )
     pem = tmp_path / "server.pem"
-    pem.write_bytes(certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-    serving, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    pem.write_bytes(
+        certificate
+        + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    serving, trusting = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    )
     serving.load_cert_chain(pem)
     trusting.load_verify_locations(cadata=certificate.decode())
     with Upstream(tls=serving) as upstream:
@@ -292,17 +391,27 @@ async def test_tls_is_verified(tmp_path, caplog):
 
 
 async def test_trace_context(api, upstream):
-    span = trace.SpanContext(0xAB, 0xCD, False, trace.TraceFlags(1), trace.TraceState([("a", "b")]))
+    span = trace.SpanContext(
+        0xAB, 0xCD, False, trace.TraceFlags(1), trace.TraceState([("a", "b")])
+    )
     with trace.use_span(trace.NonRecordingSpan(span)):
         await api.get("/")
     await api.get("/")
     traced, plain = (seen.headers for seen in upstream.requests)
-    assert (traced["traceparent"], traced["tracestate"]) == (f"00-{'ab':0>32}-{'cd':0>16}-01", "a=b")
+    assert (traced["traceparent"], traced["tracestate"]) == (
+        f"00-{'ab':0>32}-{'cd':0>16}-01",
+        "a=b",
+    )
     assert "traceparent" not in plain
 
 
 async def test_misuse_is_explained(api, upstream):
-    for url in ("", "api.invalid/v1", "ftp://api.invalid", "http://me:pass/word@api.invalid"):
+    for url in (
+        "",
+        "api.invalid/v1",
+        "ftp://api.invalid",
+        "http://me:pass/word@api.invalid",
+    ):
         with pytest.raises(ValueError, match=r"^base_url must"):
             Client(url)
     with pytest.raises(RuntimeError, match="not open"):
@@ -315,22 +424,38 @@ async def test_misuse_is_explained(api, upstream):
 
 async def test_get_paginated(api, upstream):
     upstream.script(
-        answer([{"id": 1}], x_total_count=500), answer({"data": {"rows": [2]}}, x_total_count="?")
+        answer([{"id": 1}], x_total_count=500),
+        answer({"data": {"rows": [2]}}, x_total_count="?"),
     )
     page = await api.get_paginated("/items", page=3, per_page=200, type=Item)
     assert (page.items, page.total_count) == ([Item(1)], 500)
     page = await api.get_paginated("/items", items="data.rows")
     assert (page.items, page.total_count) == ([2], None)
-    assert [seen.query for seen in upstream.requests] == [{"page": "3", "per_page": "100"}, {}]
+    assert [seen.query for seen in upstream.requests] == [
+        {"page": "3", "per_page": "100"},
+        {},
+    ]
     assert "no list at 'items'" in str(await failure(api.get_paginated("/items")))
 
 
 @pytest.mark.parametrize(
     ("pages", "options", "queries"),
     [
-        ([answer([1], link='</a>; rel="last", <?at=x,y>; rel="NEXT"'), answer([2])], {}, ["q=1", "at=x,y"]),
-        ([answer([1]), answer([2]), answer([])], {"page_param": "p"}, ["q=1", "q=1&p=2", "q=1&p=3"]),
-        ([answer([1], x_total_count=2), answer([2], x_total_count=2)], {}, ["q=1", "q=1&page=2"]),
+        (
+            [answer([1], link='</a>; rel="last", <?at=x,y>; rel="NEXT"'), answer([2])],
+            {},
+            ["q=1", "at=x,y"],
+        ),
+        (
+            [answer([1]), answer([2]), answer([])],
+            {"page_param": "p"},
+            ["q=1", "q=1&p=2", "q=1&p=3"],
+        ),
+        (
+            [answer([1], x_total_count=2), answer([2], x_total_count=2)],
+            {},
+            ["q=1", "q=1&page=2"],
+        ),
         ([answer([1, 2])], {}, ["q=1", "q=1&page=2"]),
         ([answer([1, 2], link="</a>; rel=first")], {}, ["q=1"]),
         (
@@ -342,29 +467,57 @@ async def test_get_paginated(api, upstream):
             {"cursor": "meta.next", "cursor_param": "after"},
             ["q=1", "q=1&after=a%3D%26", "q=1&after=0"],
         ),
-        ([answer([1], link='<?a=1;b>; title="c=d, <e>"; rel=next'), answer([2])], {}, ["q=1", "a=1;b"]),
         (
-            [answer({"items": [1], "next": "/v1/items?c=2"}), answer({"items": [2], "next": False})],
+            [answer([1], link='<?a=1;b>; title="c=d, <e>"; rel=next'), answer([2])],
+            {},
+            ["q=1", "a=1;b"],
+        ),
+        (
+            [
+                answer({"items": [1], "next": "/v1/items?c=2"}),
+                answer({"items": [2], "next": False}),
+            ],
             {"cursor": "next"},
             ["q=1", "c=2"],
         ),
         (
-            [answer({"items": [1, 2], "next": "/a"}), answer({"items": [], "next": "/a"})],
+            [
+                answer({"items": [1, 2], "next": "/a"}),
+                answer({"items": [], "next": "/a"}),
+            ],
             {"cursor": "next"},
             ["q=1", "q=1&cursor=%2Fa"],
         ),
     ],
-    ids=["link", "number", "total", "unpaginated", "single", "cursor", "punctuated", "relative", "feed"],
+    ids=[
+        "link",
+        "number",
+        "total",
+        "unpaginated",
+        "single",
+        "cursor",
+        "punctuated",
+        "relative",
+        "feed",
+    ],
 )
 async def test_iterate(api, upstream, pages, options, queries):
     upstream.script(*pages)
     assert await everything(api.iterate("/items", params={"q": 1}, **options)) == [1, 2]
-    assert [seen.target for seen in upstream.requests] == [f"/v1/items?{query}" for query in queries]
+    assert [seen.target for seen in upstream.requests] == [
+        f"/v1/items?{query}" for query in queries
+    ]
 
 
 async def test_typed_arguments_are_sent_as_their_values(api, upstream):
     state = Enum("State", {"OPEN": "open"}, type=str).OPEN
-    values = {"state": state, "since": datetime(2030, 1, 2), "ids": [1, None, 2], "tags": {"a"}, "no": None}
+    values = {
+        "state": state,
+        "since": datetime(2030, 1, 2),
+        "ids": [1, None, 2],
+        "tags": {"a"},
+        "no": None,
+    }
     await api.post("/items", state, params=values, data=values)
     query = "state=open&since=2030-01-02T00%3A00%3A00&ids=1&ids=2&tags=a"
     assert (upstream.requests[0].target, upstream.requests[0].body) == (
@@ -381,14 +534,18 @@ async def test_typed_arguments_are_sent_as_their_values(api, upstream):
         ({"params": {"filter": {"a": 1}}}, TypeError, "'filter' cannot be a mapping"),
     ],
 )
-async def test_a_request_that_would_change_on_the_way_is_not_sent(api, upstream, options, error, words):
+async def test_a_request_that_would_change_on_the_way_is_not_sent(
+    api, upstream, options, error, words
+):
     with pytest.raises(error, match=words):
         await api.post("/items", **options)
     assert not upstream.requests
 
 
 async def test_half_of_a_compressed_body_does_not_pass_for_the_whole(api, upstream):
-    upstream.script(answer(gzip.compress(b"a") + gzip.compress(b"b"), content_encoding="gzip"))
+    upstream.script(
+        answer(gzip.compress(b"a") + gzip.compress(b"b"), content_encoding="gzip")
+    )
     assert "decompressed" in str(await failure(api.get("/", type=bytes)))
 
 
@@ -397,8 +554,14 @@ async def test_iterate_is_lazy_and_reports_a_walk_that_cannot_finish(api, upstre
     items = api.iterate("/", max_pages=3)
     assert await anext(items) == len(upstream.requests) == 1
     assert "more than 3 pages" in str(await failure(everything(items)))
-    for page in (answer({"items": [1]}), answer([1], x_total_count=9), answer([1], link="</a>; rel=next")):
+    for page in (
+        answer({"items": [1]}),
+        answer([1], x_total_count=9),
+        answer([1], link="</a>; rel=next"),
+    ):
         upstream.script(page)
         assert "same page twice" in str(await failure(everything(api.iterate("/"))))
     upstream.script(answer([]), answer(b"", 204))
-    assert await everything(api.iterate("/")) == await everything(api.iterate("/")) == []
+    assert (
+        await everything(api.iterate("/")) == await everything(api.iterate("/")) == []
+    )

@@ -44,7 +44,9 @@ def test_text_line_and_level():
         log.warning("%d left", 3, sku="a b", n=1, token="t")
     """)
     stamp = r"\d{4}-\d\d-\d\dT[\d:.]{12}Z"
-    assert re.fullmatch(stamp + r" WARNING \[shop\] 3 left sku='a b' n=1 token=\[REDACTED\]\n", err)
+    assert re.fullmatch(
+        stamp + r" WARNING \[shop\] 3 left sku='a b' n=1 token=\[REDACTED\]\n", err
+    )
 
 
 def test_json_carries_the_call_and_any_field():
@@ -66,8 +68,20 @@ def test_json_carries_the_call_and_any_field():
     del third["time"], fourth["time"]
     call = {"request_id": 7, "tool": "refund"}
     fields = {"level_": "mine", "msg": {"n": [None]}}
-    assert third == {"level": "info", "context": "shop", "message": "hi", **call, **fields}
-    assert fourth == {"level": "error", "context": "other", "message": "ho", **call, "password": "[REDACTED]"}
+    assert third == {
+        "level": "info",
+        "context": "shop",
+        "message": "hi",
+        **call,
+        **fields,
+    }
+    assert fourth == {
+        "level": "error",
+        "context": "other",
+        "message": "ho",
+        **call,
+        "password": "[REDACTED]",
+    }
 
 
 @pytest.mark.parametrize("format", ["text", "json"])
@@ -95,7 +109,10 @@ def test_other_libraries_and_warnings_are_redacted(upstream):
     """
     err = run(code, upstream.url)
     assert "hunter2" not in err
-    assert all(mark in err for mark in ("[httpx] HTTP", "[httpx2] HTTP", "UserWarning: slow", "OSError"))
+    assert all(
+        mark in err
+        for mark in ("[httpx] HTTP", "[httpx2] HTTP", "UserWarning: slow", "OSError")
+    )
 
 
 def test_a_hosts_own_handlers_get_redacted_records(caplog):
@@ -107,8 +124,15 @@ def test_a_hosts_own_handlers_get_redacted_records(caplog):
     (record,) = caplog.records
     assert "hunter2" not in caplog.text + repr(vars(record))
     assert "OSError: postgres://app:[REDACTED]@db" in caplog.text
-    assert record.getMessage() == "lost postgres://app:[REDACTED]@db\\nnext password=[REDACTED]"
-    assert (record.name, record.levelno, record.pathname) == ("arbormcp.shop", logging.ERROR, __file__)
+    assert (
+        record.getMessage()
+        == "lost postgres://app:[REDACTED]@db\\nnext password=[REDACTED]"
+    )
+    assert (record.name, record.levelno, record.pathname) == (
+        "arbormcp.shop",
+        logging.ERROR,
+        __file__,
+    )
 
 
 def test_the_hosts_logging_is_left_alone():
@@ -129,19 +153,34 @@ def test_a_flag_beats_the_environment_and_the_first_setup_stands(tmp_path):
         configure_default(level="error")
         log.debug("shown")
     """
-    assert run(code, MCP_LOG_LEVEL="error", MCP_LOG_FORMAT=" JSON ", MCP_LOG_DIR=f"{tmp_path}/new") == ""
-    assert [record["message"] for record in records((tmp_path / "new/mcp.log").read_text())] == ["shown"]
+    assert (
+        run(
+            code,
+            MCP_LOG_LEVEL="error",
+            MCP_LOG_FORMAT=" JSON ",
+            MCP_LOG_DIR=f"{tmp_path}/new",
+        )
+        == ""
+    )
+    assert [
+        record["message"] for record in records((tmp_path / "new/mcp.log").read_text())
+    ] == ["shown"]
 
 
 def test_configuring_again_replaces_the_sink():
-    err = run("configure(); log.info('one'); configure(format='json'); log.info('two')", MCP_LOG_LEVEL="")
+    err = run(
+        "configure(); log.info('one'); configure(format='json'); log.info('two')",
+        MCP_LOG_LEVEL="",
+    )
     first, second = err.splitlines()
     assert first.endswith("[shop] one") and json.loads(second)["message"] == "two"
 
 
 @pytest.mark.parametrize("variable", ["MCP_LOG_LEVEL", "MCP_LOG_FORMAT", "MCP_LOG_DIR"])
 def test_a_bad_variable_is_named(variable):
-    _, err = start("configure_default()", **{variable: __file__}).communicate(timeout=60)
+    _, err = start("configure_default()", **{variable: __file__}).communicate(
+        timeout=60
+    )
     assert f"StartupError: {variable} must be" in err
 
 
@@ -161,7 +200,11 @@ def test_workers_share_one_rotated_file(tmp_path):
         print(file=worker.stdin, flush=True)
     assert [worker.communicate(timeout=60)[1] for worker in workers] == [""] * 3
     files = list(tmp_path.glob("mcp.log*"))
-    written = [(record["worker"], record["n"]) for file in files for record in records(file.read_text())]
+    written = [
+        (record["worker"], record["n"])
+        for file in files
+        for record in records(file.read_text())
+    ]
     assert len(written) == len(set(written)) == 1500
     assert all(file.stat().st_size <= 20_000 for file in files)
     assert sum(file.stat().st_size < 19_000 for file in files) <= 1
@@ -176,7 +219,9 @@ def test_old_files_are_removed(tmp_path, backups):
         flush(30)
     """
     run(code, tmp_path, backups)
-    assert [file.read_text()[-2] for file in sorted(tmp_path.glob("mcp.log*"))] == list("543"[: backups + 1])
+    assert [file.read_text()[-2] for file in sorted(tmp_path.glob("mcp.log*"))] == list(
+        "543"[: backups + 1]
+    )
 
 
 FLOOD = """

@@ -5,21 +5,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arbormcp import Server
-from arbormcp.pagination import Page, PageInfo, PageParams, normalize, page_info, paginate
+from arbormcp.pagination import (
+    Page,
+    PageInfo,
+    PageParams,
+    normalize,
+    page_info,
+    paginate,
+)
 from arbormcp.testing import Client
 
 
 def test_per_page_is_capped():
     params = normalize(page=3, per_page=200)
     assert (params.per_page, params.offset) == (100, 200)
-    assert page_info(500, params) == PageInfo(total_count=500, page=3, per_page=100, total_pages=5)
+    assert page_info(500, params) == PageInfo(
+        total_count=500, page=3, per_page=100, total_pages=5
+    )
     assert paginate(range(500), page=3, per_page=200).items == list(range(200, 300))
 
 
 @pytest.mark.parametrize("value", [None, 0, -5])
 def test_unusable_values_take_the_defaults(value):
     assert normalize(value, value) == PageParams(1, 20)
-    assert normalize(value, value, default_page=2, default_per_page=50, max_per_page=30) == PageParams(2, 30)
+    assert normalize(
+        value, value, default_page=2, default_per_page=50, max_per_page=30
+    ) == PageParams(2, 30)
 
 
 def test_nothing_to_show():
@@ -59,4 +70,6 @@ async def test_a_page_is_a_tool_result_with_a_schema():
     info = {"total_count": 3, "page": 2, "per_page": 2, "total_pages": 2}
     assert result == {"items": [{"name": "c"}], "info": info}
     validator = jsonschema.Draft202012Validator(tool.output_schema)
-    assert validator.is_valid(result) and not validator.is_valid(result | {"items": [{"name": 1}]})
+    assert validator.is_valid(result) and not validator.is_valid(
+        result | {"items": [{"name": 1}]}
+    )

@@ -82,14 +82,35 @@ def test_exactly_the_marked_text_is_masked(marked):
 
 
 def test_a_command_given_as_a_list():
-    command = ["psql", "--password", "a b", "--token=c", "db", "password", "--host", "h"]
-    assert redact(command) == ["psql", "--password", MASK, f"--token={MASK}", *command[4:]]
+    command = [
+        "psql",
+        "--password",
+        "a b",
+        "--token=c",
+        "db",
+        "password",
+        "--host",
+        "h",
+    ]
+    assert redact(command) == [
+        "psql",
+        "--password",
+        MASK,
+        f"--token={MASK}",
+        *command[4:],
+    ]
 
 
 def test_registered_value_in_each_spelling():
     secret = 'p@ss "wörd"/1'
     add_secret(f" {secret}\n")
-    for text in (secret, quote(secret, safe=""), json.dumps(secret), repr(secret.encode()), secret.encode()):
+    for text in (
+        secret,
+        quote(secret, safe=""),
+        json.dumps(secret),
+        repr(secret.encode()),
+        secret.encode(),
+    ):
         assert str(redact(text)).strip("b'\"") == MASK
 
 
@@ -101,7 +122,10 @@ def test_short_values_are_ignored(value):
 
 def test_registered_key():
     add_secret_key("Card-PIN")
-    assert redact({"cardPin": 1, "note": "my_card_pin=1"}) == {"cardPin": MASK, "note": f"my_card_pin={MASK}"}
+    assert redact({"cardPin": 1, "note": "my_card_pin=1"}) == {
+        "cardPin": MASK,
+        "note": f"my_card_pin={MASK}",
+    }
     with pytest.raises(ValueError, match="letter"):
         add_secret_key("-")
 
@@ -115,7 +139,10 @@ def test_registry_is_bounded_and_forgets_no_registered_secret():
         add_secret("x" * 20_000)
     for number in range(1000):
         redaction.touch_secrets([f"user-{number}-x", "shared-x"])
-    assert redact("pinned-0-x shared-x user-999-x user-0-x") == f"{MASK} {MASK} {MASK} user-0-x"
+    assert (
+        redact("pinned-0-x shared-x user-999-x user-0-x")
+        == f"{MASK} {MASK} {MASK} user-0-x"
+    )
 
 
 def test_records_and_mappings():
@@ -148,7 +175,9 @@ def test_cycles_depth_and_odd_objects():
     loop["self"] = loop
     assert redact([loop, loop, 0]) == [{"n": 1, "self": "[CYCLE]"}] * 2 + [0]
     assert redact(Broken()) == "<unprintable Broken>"
-    assert redact({frozenset([1]): ValueError("token=a")}) == {"[1]": f"ValueError('token={MASK}')"}
+    assert redact({frozenset([1]): ValueError("token=a")}) == {
+        "[1]": f"ValueError('token={MASK}')"
+    }
     assert redact("\ud800 token=a").endswith(f" token={MASK}")
     deep = wide = []
     for _ in range(1000):
@@ -160,7 +189,19 @@ def test_cycles_depth_and_odd_objects():
 
 
 @pytest.mark.parametrize(
-    "unit", ["a://b:c/", "eyJ", "pwd=&a", "basic a.", "-----BEGIN A", "a'", "pwd='", "a ", "a.key=", "<a>"]
+    "unit",
+    [
+        "a://b:c/",
+        "eyJ",
+        "pwd=&a",
+        "basic a.",
+        "-----BEGIN A",
+        "a'",
+        "pwd='",
+        "a ",
+        "a.key=",
+        "<a>",
+    ],
 )
 def test_repetition_is_no_harder_than_other_text(unit):
     # Quadratic time would outlast the suite's time limit.
@@ -174,10 +215,16 @@ FRAGMENTS = [
     api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
     *(" ", " ", "\t", "\n", " PRIVATE KEY", "Bearer ", "Basic ", "', '"),
 ]
-texts = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join) | st.text(max_size=20)
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join) | st.text(
+    max_size=20
+)
 values = st.recursive(
     texts | st.sampled_from(FRAGMENTS) | st.integers() | st.none(),
-    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(texts, inner),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(texts, inner)
+    ),
     max_leaves=8,
 )
 EXTRAS = (["PIN"], ["abcdef", "def012", "é@"])
@@ -195,7 +242,9 @@ def test_text_matches_the_reference(random):
 @given(values)
 def test_structures_match_the_reference_and_are_not_changed(value):
     before = copy.deepcopy(value)
-    assert _native.Redactor(*EXTRAS, repr).redact(value) == reference.Redactor(*EXTRAS).redact(value)
+    assert _native.Redactor(*EXTRAS, repr).redact(value) == reference.Redactor(
+        *EXTRAS
+    ).redact(value)
     assert value == before
 
 

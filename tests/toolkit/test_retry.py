@@ -16,7 +16,9 @@ from tests.toolkit import reference
 def status_error(status, library=httpx, **headers):
     request = library.Request("GET", "http://api.invalid")
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
-    return library.HTTPStatusError("", request=request, response=library.Response(status, headers=headers))
+    return library.HTTPStatusError(
+        "", request=request, response=library.Response(status, headers=headers)
+    )
 
 
 class Failing:
@@ -52,12 +54,19 @@ def waits(monkeypatch):
 def test_delay_matches_the_reference(initial, multiplier, cap, jitter, number, seed):
     initial = round(initial, 6)
     delay = Backoff(3, initial, multiplier, cap, jitter, seed).delay(number)
-    assert delay == pytest.approx(reference.delay(initial, multiplier, cap, jitter, number, seed))
+    assert delay == pytest.approx(
+        reference.delay(initial, multiplier, cap, jitter, number, seed)
+    )
     assert 0 <= delay <= cap
 
 
 def test_defaults_and_unseeded_jitter():
-    assert [Backoff(jitter=0).delay(number) for number in (0, 1, 2, 10**6)] == [1, 2, 4, 60]
+    assert [Backoff(jitter=0).delay(number) for number in (0, 1, 2, 10**6)] == [
+        1,
+        2,
+        4,
+        60,
+    ]
     delays = {Backoff().delay(0) for _ in range(50)}
     assert len(delays) > 40 and all(0.75 <= delay <= 1 for delay in delays)
 
@@ -82,20 +91,40 @@ def test_bad_backoff_names_the_setting(setting):
 
 def test_is_retryable():
     for library in (httpx, httpx2):
-        assert all(is_retryable(status_error(status, library)) for status in (408, 429, 500, 503))
-        assert not any(is_retryable(status_error(status, library)) for status in (302, 400, 401, 404))
-        assert is_retryable(library.ConnectError("")) and is_retryable(library.ReadTimeout(""))
+        assert all(
+            is_retryable(status_error(status, library))
+            for status in (408, 429, 500, 503)
+        )
+        assert not any(
+            is_retryable(status_error(status, library))
+            for status in (302, 400, 401, 404)
+        )
+        assert is_retryable(library.ConnectError("")) and is_retryable(
+            library.ReadTimeout("")
+        )
         assert not is_retryable(library.UnsupportedProtocol(""))
         assert not is_retryable(library.LocalProtocolError(""))
     assert is_retryable(ConnectionResetError()) and is_retryable(TimeoutError())
-    assert not any(map(is_retryable, (ValueError(), FileNotFoundError(), KeyboardInterrupt())))
+    assert not any(
+        map(is_retryable, (ValueError(), FileNotFoundError(), KeyboardInterrupt()))
+    )
 
 
 def test_retry_after_forms():
     assert parse_retry_after(" 7 ") == 7
-    assert parse_retry_after(formatdate(time.time() + 1000, usegmt=True)) == pytest.approx(1000, abs=60)
+    assert parse_retry_after(
+        formatdate(time.time() + 1000, usegmt=True)
+    ) == pytest.approx(1000, abs=60)
     assert parse_retry_after("Sun Nov  6 08:49:37 1994") == 0
-    for junk in (None, "", "soon", "-1", "nan", "inf", "Sun, 06 Nov 99999999999999999999 08:49:37 GMT"):
+    for junk in (
+        None,
+        "",
+        "soon",
+        "-1",
+        "nan",
+        "inf",
+        "Sun, 06 Nov 99999999999999999999 08:49:37 GMT",
+    ):
         assert parse_retry_after(junk) is None
 
 
@@ -104,7 +133,11 @@ async def test_attempts_follow_the_schedule(waits):
     first, second = ConnectionError(), TimeoutError()
     operation, backoff = Failing(first, second), Backoff(seed=1)
     assert await retry(operation, backoff) == "done"
-    assert operation.attempts == [Attempt(0, 3, None), Attempt(1, 3, first), Attempt(2, 3, second)]
+    assert operation.attempts == [
+        Attempt(0, 3, None),
+        Attempt(1, 3, first),
+        Attempt(2, 3, second),
+    ]
     assert waits == [backoff.delay(0), backoff.delay(1)]
 
 
@@ -120,12 +153,20 @@ async def test_last_error_surfaces_as_itself(waits):
 async def test_predicate(waits):
     with pytest.raises(KeyError):
         await retry(Failing(KeyError()))
-    assert await retry(Failing(KeyError()), retry_if=lambda error: isinstance(error, KeyError)) == "done"
+    assert (
+        await retry(
+            Failing(KeyError()), retry_if=lambda error: isinstance(error, KeyError)
+        )
+        == "done"
+    )
 
 
 @pytest.mark.anyio
 async def test_retry_after_is_obeyed_within_reason(waits):
-    assert await retry(Failing(status_error(429, retry_after="20")), Backoff(max_delay=1)) == "done"
+    assert (
+        await retry(Failing(status_error(429, retry_after="20")), Backoff(max_delay=1))
+        == "done"
+    )
     with pytest.raises(httpx.HTTPStatusError):
         await retry(Failing(status_error(429, retry_after="3600")))
     assert waits == [20]
@@ -134,7 +175,9 @@ async def test_retry_after_is_obeyed_within_reason(waits):
 @pytest.mark.anyio
 async def test_deadline():
     with pytest.raises(ConnectionError):
-        await retry(Failing(ConnectionError()), Backoff(initial_delay=60, jitter=0), deadline=50)
+        await retry(
+            Failing(ConnectionError()), Backoff(initial_delay=60, jitter=0), deadline=50
+        )
     with pytest.raises(TimeoutError):
         await retry(lambda attempt: anyio.sleep_forever(), deadline=0.01)
 
@@ -152,5 +195,9 @@ async def test_cancellation_is_prompt_and_never_retried(during):
         await anyio.sleep_forever()
 
     with anyio.CancelScope() as scope:
-        await retry(operation, Backoff(initial_delay=1e4, max_delay=1e4), retry_if=lambda error: True)
+        await retry(
+            operation,
+            Backoff(initial_delay=1e4, max_delay=1e4),
+            retry_if=lambda error: True,
+        )
     assert scope.cancelled_caught and len(attempts) == 1

@@ -8,7 +8,17 @@ import httpx
 import pytest
 
 from arbormcp import HTTPConfig, Server, StartupError
-from tests.support import KEY, ROOT, Child, call, free_port, headers_for, initialize, serving_http, text_of
+from tests.support import (
+    KEY,
+    ROOT,
+    Child,
+    call,
+    free_port,
+    headers_for,
+    initialize,
+    serving_http,
+    text_of,
+)
 
 ADD = call("add", {"a": 1, "b": 2})
 
@@ -31,14 +41,23 @@ def command(name, backend, port):
 def hosted(name, backend, env=None):
     port = free_port()
     with serving_http(
-        *command(name, backend, port), port=port, env={"PYTHONPATH": ROOT, **(env or {})}
+        *command(name, backend, port),
+        port=port,
+        env={"PYTHONPATH": ROOT, **(env or {})},
     ) as web:
         yield web
 
 
 def test_the_hypercorn_command_runs_the_lifecycle(backend):
     with hosted("app", backend) as web:
-        assert text_of(web.ask(call("count", {"steps": 1}), {"Host": "anything.example"}).json()) == "hello"
+        assert (
+            text_of(
+                web.ask(
+                    call("count", {"steps": 1}), {"Host": "anything.example"}
+                ).json()
+            )
+            == "hello"
+        )
         assert web.ask(ADD, {"Authorization": ""}).status_code == 401
         web.child.process.terminate()
         web.child.wait()
@@ -49,7 +68,8 @@ def test_the_hypercorn_command_runs_the_lifecycle(backend):
 
 def test_a_failed_start_is_reported_to_the_host(backend):
     with Child(
-        *command("broken", backend, free_port()), env={"PYTHONPATH": ROOT, "MCP_API_KEY": KEY}
+        *command("broken", backend, free_port()),
+        env={"PYTHONPATH": ROOT, "MCP_API_KEY": KEY},
     ) as child:
         child.wait()
         assert "The lifespan failed to start" in child.stderr
@@ -57,8 +77,13 @@ def test_a_failed_start_is_reported_to_the_host(backend):
 
 
 def test_without_auth_only_loopback_hosts_are_allowed(backend):
-    with hosted("app", backend, {"MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}) as web:
-        assert [web.ask(ADD, {"Host": host}).status_code for host in ("localhost", "evil.example")] == [
+    with hosted(
+        "app", backend, {"MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}
+    ) as web:
+        assert [
+            web.ask(ADD, {"Host": host}).status_code
+            for host in ("localhost", "evil.example")
+        ] == [
             200,
             403,
         ]
@@ -100,7 +125,9 @@ def test_construction_fails_without_auth():
 
 
 def asgi_client(app):
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    return httpx.AsyncClient(
+        transport=httpx.ASGITransport(app), base_url="http://localhost"
+    )
 
 
 @pytest.mark.anyio
@@ -122,5 +149,9 @@ async def test_after_a_failed_start_the_app_answers_503():
 @pytest.mark.anyio
 @pytest.mark.parametrize("sessions", [True, False])
 async def test_sessions_can_be_turned_off(sessions):
-    async with asgi_client(Server("s").http_app(HTTPConfig(auth_disabled=True, sessions=sessions))) as client:
-        assert ("mcp-session-id" in (await client.post("/mcp", json=initialize())).headers) == sessions
+    async with asgi_client(
+        Server("s").http_app(HTTPConfig(auth_disabled=True, sessions=sessions))
+    ) as client:
+        assert (
+            "mcp-session-id" in (await client.post("/mcp", json=initialize())).headers
+        ) == sessions

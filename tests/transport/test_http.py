@@ -26,7 +26,11 @@ from tests.support import (
 )
 
 ADD = call("add", {"a": 1, "b": 2})
-HOSTS = {"asyncio": {}, "trio": {"MCP_BACKEND": "trio"}, "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"}}
+HOSTS = {
+    "asyncio": {},
+    "trio": {"MCP_BACKEND": "trio"},
+    "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
+}
 STATE_KEY = "k" * 32
 
 
@@ -37,7 +41,9 @@ def host(request):
 
 @pytest.fixture(scope="module")
 def web(host):
-    with serving_http(SAMPLE, env={**host, "MCP_BODY_TIMEOUT": 3, "MCP_STATE_KEY": STATE_KEY}) as web:
+    with serving_http(
+        SAMPLE, env={**host, "MCP_BODY_TIMEOUT": 3, "MCP_STATE_KEY": STATE_KEY}
+    ) as web:
         yield web
 
 
@@ -53,9 +59,14 @@ def public(host):
 
 def raw_post(web, message, extra=None, body=None):
     body = json.dumps(message).encode() if body is None else body
-    headers = {"Host": "localhost", "Authorization": f"Bearer {KEY}", "Content-Length": len(body)}
+    headers = {
+        "Host": "localhost",
+        "Authorization": f"Bearer {KEY}",
+        "Content-Length": len(body),
+    }
     head = "".join(
-        f"{name}: {value}\r\n" for name, value in {**headers, **headers_for(message), **(extra or {})}.items()
+        f"{name}: {value}\r\n"
+        for name, value in {**headers, **headers_for(message), **(extra or {})}.items()
     )
     connection = socket.create_connection(("127.0.0.1", web.port), timeout=PATIENCE)
     connection.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body)
@@ -67,9 +78,10 @@ def reason(response):
 
 
 def test_paths_are_never_redirected(web):
-    assert [web.ask(ADD, path=path).status_code for path in ("/mcp", "/mcp/", "/mcp?x=1", "/", "/sse")] == [
-        200
-    ] * 3 + [404] * 2
+    assert [
+        web.ask(ADD, path=path).status_code
+        for path in ("/mcp", "/mcp/", "/mcp?x=1", "/", "/sse")
+    ] == [200] * 3 + [404] * 2
 
 
 @pytest.mark.parametrize(
@@ -85,20 +97,38 @@ def test_paths_are_never_redirected(web):
 def test_the_answer_has_a_type_that_the_client_accepts(web, accept, answered):
     response = web.ask(ADD, {"Accept": accept})
     assert response.headers["content-type"] == answered
-    assert text_of(response.json() if "json" in answered else next(events(response))) == "3"
+    assert (
+        text_of(response.json() if "json" in answered else next(events(response)))
+        == "3"
+    )
 
 
 def test_progress_streams_only_to_a_client_that_can_take_it(web):
     counting = call("count", {"steps": 2}, meta={"progressToken": "t"})
     *progress, reply = events(web.ask(counting))
     assert [one["params"]["progress"] for one in progress] == [1, 2]
-    assert text_of(reply) == text_of(web.ask(counting, {"Accept": "application/json"}).json()) == "hello"
+    assert (
+        text_of(reply)
+        == text_of(web.ask(counting, {"Accept": "application/json"}).json())
+        == "hello"
+    )
 
 
 def test_bodies_as_people_send_them(web):
-    body = b"\xef\xbb\xbf" + json.dumps(ADD, indent=2).replace("\n", "\r\n").encode() + b"\r\n"
-    assert text_of(web.post("/mcp", content=body, headers=headers_for(ADD)).json()) == "3"
-    for body, code in [(b"", -32700), (b"{", -32700), (b"\xff", -32700), (b"5", -32600)]:
+    body = (
+        b"\xef\xbb\xbf"
+        + json.dumps(ADD, indent=2).replace("\n", "\r\n").encode()
+        + b"\r\n"
+    )
+    assert (
+        text_of(web.post("/mcp", content=body, headers=headers_for(ADD)).json()) == "3"
+    )
+    for body, code in [
+        (b"", -32700),
+        (b"{", -32700),
+        (b"\xff", -32700),
+        (b"5", -32600),
+    ]:
         response = web.post("/mcp", content=body)
         assert (response.status_code, response.json()["error"]["code"]) == (400, code)
     accepted = web.ask(notification("notifications/initialized"))
@@ -106,7 +136,8 @@ def test_bodies_as_people_send_them(web):
 
 
 @pytest.mark.parametrize(
-    "authorization", ["", "Bearer", "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", KEY]
+    "authorization",
+    ["", "Bearer", "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", KEY],
 )
 def test_a_wrong_key_is_refused(web, authorization):
     response = web.ask(ADD, {"Authorization": authorization})
@@ -144,13 +175,22 @@ def test_a_loopback_server_takes_only_loopback_hosts_and_origins(web):
 
 
 def test_allowlists_and_cors(public):
-    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "mcp-param-region"}
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "mcp-param-region",
+    }
     preflight = public.options(
         "/mcp", headers={"Origin": "https://app.example", "Authorization": "", **asking}
     )
     assert preflight.status_code == 204
     assert preflight.headers["access-control-allow-origin"] == "https://app.example"
-    for name in ("authorization", "mcp-session-id", "mcp-protocol-version", "mcp-name", "mcp-param-region"):
+    for name in (
+        "authorization",
+        "mcp-session-id",
+        "mcp-protocol-version",
+        "mcp-name",
+        "mcp-param-region",
+    ):
         assert name in preflight.headers["access-control-allow-headers"].lower()
     refused = public.ask(ADD, {"Origin": "https://a.corp.example", "Authorization": ""})
     assert refused.status_code == 401
@@ -161,8 +201,14 @@ def test_allowlists_and_cors(public):
         "https://corp.example",
         "http://localhost",
     ):
-        assert public.options("/mcp", headers={"Origin": origin, **asking}).status_code == 403
-    assert [public.ask(ADD, {"Host": name}).status_code for name in ("MCP.example:443", "localhost")] == [
+        assert (
+            public.options("/mcp", headers={"Origin": origin, **asking}).status_code
+            == 403
+        )
+    assert [
+        public.ask(ADD, {"Host": name}).status_code
+        for name in ("MCP.example:443", "localhost")
+    ] == [
         200,
         403,
     ]
@@ -170,15 +216,22 @@ def test_allowlists_and_cors(public):
 
 def test_overlapping_posts_with_one_id_get_their_own_answers(web):
     def ask(label):
-        return text_of(web.ask(call("sleep", {"seconds": 0.2, "label": label}, id=1)).json())
+        return text_of(
+            web.ask(call("sleep", {"seconds": 0.2, "label": label}, id=1)).json()
+        )
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, "abcd")) == list("abcd")
 
 
 def test_a_disconnect_cancels_only_a_stateless_call(web):
-    old = legacy("tools/call", {"name": "sleep", "arguments": {"seconds": 0.6, "label": "old"}})
-    with raw_post(web, call("sleep", {"seconds": 600, "label": "new"})), raw_post(web, old):
+    old = legacy(
+        "tools/call", {"name": "sleep", "arguments": {"seconds": 0.6, "label": "old"}}
+    )
+    with (
+        raw_post(web, call("sleep", {"seconds": 600, "label": "new"})),
+        raw_post(web, old),
+    ):
         web.child.logged("<new began>")
         web.child.logged("<old began>")
     web.child.logged("<new cancelled>")
@@ -189,7 +242,11 @@ def test_a_session_can_cancel_only_its_own_calls(web):
     mine, other = web.session(), web.session()
     cancel = notification("notifications/cancelled", {"requestId": 9})
     with ThreadPoolExecutor(1) as pool:
-        slow = legacy("tools/call", {"name": "sleep", "arguments": {"seconds": 600, "label": "mine"}}, id=9)
+        slow = legacy(
+            "tools/call",
+            {"name": "sleep", "arguments": {"seconds": 600, "label": "mine"}},
+            id=9,
+        )
         pending = pool.submit(web.ask, slow, mine)
         web.child.logged("<mine began>")
         assert web.ask(cancel, other).status_code == 202
@@ -201,7 +258,10 @@ def test_a_session_can_cancel_only_its_own_calls(web):
 
 def test_large_bodies_are_refused_without_a_hang(web):
     assert (
-        web.post("/mcp", content=b" " * 3_000_000, headers={"Authorization": "Bearer no"}).status_code == 401
+        web.post(
+            "/mcp", content=b" " * 3_000_000, headers={"Authorization": "Bearer no"}
+        ).status_code
+        == 401
     )
     for content in (b" " * 5_000_000, (b" " * 65_536 for _ in range(100))):
         status, message = reason(web.post("/mcp", content=content))
@@ -219,10 +279,14 @@ def test_a_late_body_leaves_the_call_its_own_time_out(host):
         time.sleep(0.1)
         yield json.dumps(message).encode()
 
-    with serving_http(SAMPLE, env={**host, "MCP_BODY_TIMEOUT": 1, "MCP_CALL_TIMEOUT": 2}) as web:
+    with serving_http(
+        SAMPLE, env={**host, "MCP_BODY_TIMEOUT": 1, "MCP_CALL_TIMEOUT": 2}
+    ) as web:
         for seconds, text in [(1.2, "sleep"), (60, "sleep timed out after 2 s")]:
             message = call("sleep", {"seconds": seconds})
-            reply = web.post("/mcp", content=slowly(message), headers=headers_for(message))
+            reply = web.post(
+                "/mcp", content=slowly(message), headers=headers_for(message)
+            )
             assert text_of(reply.json()).startswith(text)
             assert reply.headers["date"].endswith("GMT")
 
@@ -238,14 +302,18 @@ def test_a_connection_that_its_client_has_closed_is_closed_in_turn(web):
                 answer += chunk
             time.sleep(0.3)
         connection.shutdown(socket.SHUT_WR)
-        while chunk := connection.recv(4096):  # the idle time-out is longer than this socket's
+        while chunk := connection.recv(
+            4096
+        ):  # the idle time-out is longer than this socket's
             answer += chunk
     assert answer.startswith(b"HTTP/1.1 200")
 
 
 def test_a_session_begun_on_one_process_works_on_another(web, public):
     session = web.session("2025-06-18")
-    reply = public.ask(legacy("tools/call", {"name": "add", "arguments": {"a": 1, "b": 2}}), session).json()
+    reply = public.ask(
+        legacy("tools/call", {"name": "add", "arguments": {"a": 1, "b": 2}}), session
+    ).json()
     assert reply["result"]["structuredContent"] == {"result": 3}
     forged = {**session, "Mcp-Session-Id": "A" + session["Mcp-Session-Id"][1:]}
     assert public.ask(legacy("ping"), forged).status_code == 404
@@ -262,7 +330,11 @@ def test_statuses_of_protocol_errors(web):
         (call("confirm"), {}, 400, -32021),
     ]:
         response = web.ask(message, headers)
-        assert (response.status_code, response.json()["error"]["code"], response.json()["id"]) == (
+        assert (
+            response.status_code,
+            response.json()["error"]["code"],
+            response.json()["id"],
+        ) == (
             status,
             code,
             1,
@@ -270,7 +342,9 @@ def test_statuses_of_protocol_errors(web):
 
 
 def test_both_transports_at_once(backend):
-    with serving_http(SAMPLE, env={"MCP_BACKEND": backend, "MCP_TRANSPORT": " STDIO , http"}) as web:
+    with serving_http(
+        SAMPLE, env={"MCP_BACKEND": backend, "MCP_TRANSPORT": " STDIO , http"}
+    ) as web:
         web.child.ask(call("learn", {"name": "fresh"}))
         assert text_of(web.ask(call("fresh")).json()) == "fresh"
         assert web.child.rest() == []
@@ -282,8 +356,14 @@ def test_both_transports_at_once(backend):
 
 
 def test_sigterm_drains_calls_and_ends_streams(host):
-    listen = request("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
-    with serving_http(SAMPLE, env=host) as web, ThreadPoolExecutor(1) as pool, web.streamed(listen) as stream:
+    listen = request(
+        "subscriptions/listen", {"notifications": {"toolsListChanged": True}}
+    )
+    with (
+        serving_http(SAMPLE, env=host) as web,
+        ThreadPoolExecutor(1) as pool,
+        web.streamed(listen) as stream,
+    ):
         pending = pool.submit(web.ask, call("sleep", {"seconds": 0.5}))
         web.child.logged("<sleep began>")
         web.child.process.terminate()
@@ -294,7 +374,12 @@ def test_sigterm_drains_calls_and_ends_streams(host):
 
 
 def test_without_auth_http_refuses_to_start(backend):
-    env = {"MCP_BACKEND": backend, "MCP_TRANSPORT": "http", "MCP_API_KEY": " ", "MCP_HTTP_HOST": "127.0.0.1"}
+    env = {
+        "MCP_BACKEND": backend,
+        "MCP_TRANSPORT": "http",
+        "MCP_API_KEY": " ",
+        "MCP_HTTP_HOST": "127.0.0.1",
+    }
     with Child(SAMPLE, env={**env, "PORT": free_port()}) as child:
         assert child.wait() != 0
         assert "MCP_API_KEY" in child.stderr
@@ -303,7 +388,17 @@ def test_without_auth_http_refuses_to_start(backend):
 
 
 def test_opting_out_of_auth_binds_loopback(backend):
-    env = {"MCP_BACKEND": backend, "MCP_API_KEY": "", "MCP_HTTP_HOST": "", "MCP_AUTH_DISABLED": "True"}
+    env = {
+        "MCP_BACKEND": backend,
+        "MCP_API_KEY": "",
+        "MCP_HTTP_HOST": "",
+        "MCP_AUTH_DISABLED": "True",
+    }
     with serving_http(SAMPLE, env=env) as web:
         web.child.logged(f"http://127.0.0.1:{web.port}/mcp")
-        assert httpx.post(web.url, json=ADD, headers=headers_for(ADD), trust_env=False).status_code == 200
+        assert (
+            httpx.post(
+                web.url, json=ADD, headers=headers_for(ADD), trust_env=False
+            ).status_code
+            == 200
+        )

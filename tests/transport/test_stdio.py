@@ -9,14 +9,28 @@ import sys
 
 import pytest
 
-from tests.support import PATIENCE, SAMPLE, Child, call, initialize, legacy, notification, request, text_of
+from tests.support import (
+    PATIENCE,
+    SAMPLE,
+    Child,
+    call,
+    initialize,
+    legacy,
+    notification,
+    request,
+    text_of,
+)
 
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
+posix_only = pytest.mark.skipif(
+    os.name != "posix", reason="needs POSIX signals and pipes"
+)
 
 
 @pytest.fixture
 def start(backend):
-    return lambda env=None, **options: Child(SAMPLE, env={"MCP_BACKEND": backend, **(env or {})}, **options)
+    return lambda env=None, **options: Child(
+        SAMPLE, env={"MCP_BACKEND": backend, **(env or {})}, **options
+    )
 
 
 @pytest.fixture
@@ -34,8 +48,17 @@ def cancel(id):
 
 
 def test_a_bad_frame_costs_one_error(child):
-    deep = b'{"jsonrpc":"2.0","id":7,"method":"ping","params":{"a":' + b"[" * 10_000 + b"]" * 10_000 + b"}}\n"
-    huge = b'{"jsonrpc":"2.0","method":"ping","params":{"a":"' + b"x" * 20_000_000 + b'"},"id":8}\n'
+    deep = (
+        b'{"jsonrpc":"2.0","id":7,"method":"ping","params":{"a":'
+        + b"[" * 10_000
+        + b"]" * 10_000
+        + b"}}\n"
+    )
+    huge = (
+        b'{"jsonrpc":"2.0","method":"ping","params":{"a":"'
+        + b"x" * 20_000_000
+        + b'"},"id":8}\n'
+    )
     for frame, code, id in [
         (b"\xff\xfe\n", -32700, None),
         (b"{not json\n", -32700, None),
@@ -98,7 +121,10 @@ def test_failures_are_masked_and_the_server_lives(child):
 
 
 def test_a_slow_call_blocks_no_other_and_can_be_cancelled(child):
-    child.send(call("sleep", {"seconds": 60}, id="slow"), call("add", {"a": 1, "b": 2}, id="quick"))
+    child.send(
+        call("sleep", {"seconds": 60}, id="slow"),
+        call("add", {"a": 1, "b": 2}, id="quick"),
+    )
     assert child.receive()["id"] == "quick"
     child.send(cancel("unknown"), cancel(None), cancel("slow"))
     child.logged("<sleep cancelled>")
@@ -107,8 +133,17 @@ def test_a_slow_call_blocks_no_other_and_can_be_cancelled(child):
 
 def test_waiting_and_quick_calls_in_any_mix_are_each_answered_once(child):
     chance = random.Random(7)
-    waits = [wait for _ in range(60) for wait in [chance.random() < 0.5] * chance.randrange(1, 90)]
-    child.send(*(call("swap", {"value": str(id), "wait": wait}, id=id) for id, wait in enumerate(waits)))
+    waits = [
+        wait
+        for _ in range(60)
+        for wait in [chance.random() < 0.5] * chance.randrange(1, 90)
+    ]
+    child.send(
+        *(
+            call("swap", {"value": str(id), "wait": wait}, id=id)
+            for id, wait in enumerate(waits)
+        )
+    )
     replies = [child.receive() for _ in waits]
     assert sorted((reply["id"], text_of(reply)) for reply in replies) == [
         (id, f"unset {id}") for id in range(len(waits))
@@ -122,7 +157,12 @@ def test_blocking_calls_run_side_by_side(child):
 
 
 def test_context_variables_never_leak(child):
-    child.send(*(call("swap", {"value": f"v{id}", "wait": id % 3 == 0}, id=id) for id in range(60)))
+    child.send(
+        *(
+            call("swap", {"value": f"v{id}", "wait": id % 3 == 0}, id=id)
+            for id in range(60)
+        )
+    )
     replies = {reply["id"]: text_of(reply) for reply in child.rest()}
     assert replies == {id: f"unset v{id}" for id in range(60)}
 
@@ -130,7 +170,8 @@ def test_context_variables_never_leak(child):
 def test_a_cancel_that_races_completion_gives_at_most_one_reply(child):
     for id in range(300):
         child.send(
-            call("sleep", {"seconds": id % 3 / 2000}, id=id), *([cancel(id - id % 4)] if id % 2 else [])
+            call("sleep", {"seconds": id % 3 / 2000}, id=id),
+            *([cancel(id - id % 4)] if id % 2 else []),
         )
     ids = [reply["id"] for reply in child.rest()]
     assert len(ids) == len(set(ids))
@@ -139,7 +180,11 @@ def test_a_cancel_that_races_completion_gives_at_most_one_reply(child):
 
 def test_past_the_cap_calls_are_refused_and_cancellations_still_read(start):
     with start({"MCP_MAX_IN_FLIGHT": 2}) as child:
-        refused = child.ask(b"".join(line(call("sleep", {"seconds": 60}, id=id)) + b"\n" for id in range(3)))
+        refused = child.ask(
+            b"".join(
+                line(call("sleep", {"seconds": 60}, id=id)) + b"\n" for id in range(3)
+            )
+        )
         assert refused["id"] == 2
         assert "MCP_MAX_IN_FLIGHT" in refused["error"]["message"]
         child.send(cancel(0))
@@ -163,17 +208,31 @@ def test_nothing_printed_is_lost_when_stderr_is_read(child):
 @pytest.mark.parametrize(
     ("backend", "how"),
     [("asyncio", "cancel"), ("asyncio", "cancel wait")]
-    + [(backend, how) for backend in ("asyncio", "trio") for how in ("leak", "leak wait")],
+    + [
+        (backend, how)
+        for backend in ("asyncio", "trio")
+        for how in ("leak", "leak wait")
+    ],
 )
 def test_a_handler_that_derails_its_task_takes_no_other_call_with_it(start, how):
     with start() as child:
-        child.send(call("sleep", {"seconds": 0.3}, id="other"), call("derail", {"how": how}))
+        child.send(
+            call("sleep", {"seconds": 0.3}, id="other"), call("derail", {"how": how})
+        )
         reply = child.receive()
-        assert "incident" in text_of(reply) if how == "cancel wait" else text_of(reply) == "done"
+        assert (
+            "incident" in text_of(reply)
+            if how == "cancel wait"
+            else text_of(reply) == "done"
+        )
         assert child.receive()["id"] == "other"
         for _ in range(2):
             assert text_of(child.ask(call("sleep", {"seconds": 0.01}))) == "sleep"
-        assert (child.rest(), child.wait(), child.stderr.count("<cleanup>")) == ([], 0, 1)
+        assert (child.rest(), child.wait(), child.stderr.count("<cleanup>")) == (
+            [],
+            0,
+            1,
+        )
         assert "Incident" in child.stderr
 
 
@@ -223,7 +282,9 @@ def test_while_draining_calls_are_refused_and_a_second_signal_exits_at_once(star
         assert child.wait() == 128 + signal.SIGTERM
 
 
-@pytest.mark.parametrize(("tool", "arguments"), [("sleep", {"seconds": 600}), ("block", {"seconds": 600})])
+@pytest.mark.parametrize(
+    ("tool", "arguments"), [("sleep", {"seconds": 600}), ("block", {"seconds": 600})]
+)
 def test_a_call_that_outlasts_the_grace_period_is_told_so(start, tool, arguments):
     with start({"MCP_GRACE_PERIOD": 0.2}) as child:
         child.send(call(tool, arguments))
@@ -253,7 +314,9 @@ def test_the_client_dies_while_a_sync_tool_blocks(start):
 @pytest.mark.parametrize("ending", ["signal", "end of input"])
 def test_a_client_that_never_reads_slows_intake_and_cannot_hold_shutdown(start, ending):
     with start({"MCP_GRACE_PERIOD": 0.3}, read_stdout=False) as child:
-        large = [call("echo", {"text": "x", "times": 500_000}, id=id) for id in range(20)]
+        large = [
+            call("echo", {"text": "x", "times": 500_000}, id=id) for id in range(20)
+        ]
         child.send(
             call("sleep", {"seconds": 0, "label": "first"}),
             *large,
@@ -266,7 +329,12 @@ def test_a_client_that_never_reads_slows_intake_and_cannot_hold_shutdown(start, 
 
 
 def test_large_replies_arrive_whole_and_in_full(child):
-    child.send(*(call("echo", {"text": str(id % 10), "times": 700_000}, id=id) for id in range(30)))
+    child.send(
+        *(
+            call("echo", {"text": str(id % 10), "times": 700_000}, id=id)
+            for id in range(30)
+        )
+    )
     assert {reply["id"]: text_of(reply) for reply in child.rest()} == {
         id: str(id % 10) * 700_000 for id in range(30)
     }
@@ -274,21 +342,36 @@ def test_large_replies_arrive_whole_and_in_full(child):
 
 def test_files_work_as_input_and_output(backend, tmp_path):
     (tmp_path / "in").write_bytes(
-        b"\n".join(map(line, [initialize(), legacy("tools/call", {"name": "picture"}, id=2)]))
+        b"\n".join(
+            map(line, [initialize(), legacy("tools/call", {"name": "picture"}, id=2)])
+        )
     )
     with open(tmp_path / "in") as source, open(tmp_path / "out", "w") as sink:
         env = {**os.environ, "MCP_BACKEND": backend}
         subprocess.run(
-            [sys.executable, SAMPLE], stdin=source, stdout=sink, env=env, check=True, timeout=PATIENCE
+            [sys.executable, SAMPLE],
+            stdin=source,
+            stdout=sink,
+            env=env,
+            check=True,
+            timeout=PATIENCE,
         )
-    assert [json.loads(reply)["id"] for reply in (tmp_path / "out").read_text().splitlines()] == [1, 2]
+    assert [
+        json.loads(reply)["id"] for reply in (tmp_path / "out").read_text().splitlines()
+    ] == [1, 2]
 
 
 def test_both_eras_share_a_pipe(child):
     assert child.ask(legacy("tools/list"))["error"]["code"] == -32602
-    assert child.ask(request("server/discover"))["result"]["instructions"] == "For tests."
-    assert child.ask(initialize("2025-06-18"))["result"]["protocolVersion"] == "2025-06-18"
-    old = child.ask(legacy("tools/call", {"name": "add", "arguments": {"a": 1, "b": 2}}))["result"]
+    assert (
+        child.ask(request("server/discover"))["result"]["instructions"] == "For tests."
+    )
+    assert (
+        child.ask(initialize("2025-06-18"))["result"]["protocolVersion"] == "2025-06-18"
+    )
+    old = child.ask(
+        legacy("tools/call", {"name": "add", "arguments": {"a": 1, "b": 2}})
+    )["result"]
     new = child.ask(call("add", {"a": 1, "b": 2}))["result"]
     assert (old["structuredContent"], new["structuredContent"]) == ({"result": 3}, 3)
     assert ("resultType" in old, new["resultType"]) == (False, "complete")

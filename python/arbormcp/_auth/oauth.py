@@ -11,13 +11,23 @@ from urllib.parse import SplitResult, urlsplit
 import anyio
 from msgspec import Meta, Struct
 
-from arbormcp._wire.errors import FORBIDDEN, UNAVAILABLE, Error, Refusal, StartupError, missing_extra
+from arbormcp._log.logger import get_logger
+from arbormcp._wire.errors import (
+    FORBIDDEN,
+    UNAVAILABLE,
+    Error,
+    Refusal,
+    StartupError,
+    missing_extra,
+)
 from arbormcp._wire.messages import quoted
 from arbormcp._wire.principal import Principal, scope_set
-from arbormcp._log.logger import get_logger
 
 # Never HMAC: whoever has the public key could sign with it.
-ALGORITHMS = (*(family + bits for family in ("RS", "PS", "ES") for bits in ("256", "384", "512")), "EdDSA")
+ALGORITHMS = (
+    *(family + bits for family in ("RS", "PS", "ES") for bits in ("256", "384", "512")),
+    "EdDSA",
+)
 CLOCK_SKEW = 30
 MAX_TOKEN_LENGTH = 16_384
 MAX_CACHED_TOKENS = 4_096
@@ -76,8 +86,12 @@ class OAuth:
             )
         path = "/.well-known/oauth-protected-resource" + url.path.rstrip("/")
         self._metadata_url = url._replace(path=path).geturl()
-        self._scopes = scope_set(scopes) - {"offline_access"}  # a matter between client and issuer
-        self._implies = {scope: scope_set(included) for scope, included in (implies or {}).items()}
+        self._scopes = scope_set(scopes) - {
+            "offline_access"
+        }  # a matter between client and issuer
+        self._implies = {
+            scope: scope_set(included) for scope, included in (implies or {}).items()
+        }
         self._keys = _Keys(self._issuer)
         self._warned = False
 
@@ -86,14 +100,20 @@ class OAuth:
 
     async def __call__(self, headers: Mapping[str, str]) -> Principal | None:
         scheme, _, token = headers.get("authorization", "").strip().partition(" ")
-        if scheme.lower() != "bearer" or len(token) > MAX_TOKEN_LENGTH or not token.isascii():
+        if (
+            scheme.lower() != "bearer"
+            or len(token) > MAX_TOKEN_LENGTH
+            or not token.isascii()
+        ):
             return None
         digest = sha256(token.encode()).digest()
         principal = self._keys.recall(digest)
         if principal is None:
             if (claims := await self._verified_claims(token.strip())) is None:
                 return None
-            principal = Principal(f"{self._issuer}#{claims['sub']}", self._granted(claims), claims)
+            principal = Principal(
+                f"{self._issuer}#{claims['sub']}", self._granted(claims), claims
+            )
             self._keys.remember(digest, principal, int(claims["exp"]) + CLOCK_SKEW)
         if missing := sorted(self._scopes.difference(principal.scopes)):
             message = f"The token lacks the scopes: {' '.join(missing)}."
@@ -117,9 +137,14 @@ class OAuth:
             header = unverified["header"]
             # Before any fetch, so that another issuer's tokens do not depend on this one being up.
             if (named := unverified["payload"].get("iss")) != self._issuer:
-                if str(named).rstrip("/") == self._issuer.rstrip("/") and not self._warned:
+                if (
+                    str(named).rstrip("/") == self._issuer.rstrip("/")
+                    and not self._warned
+                ):
                     self._warned = True  # once, since anyone can send such a token
-                    log.warning("A token's issuer differs from MCP_OAUTH_ISSUER by a trailing slash")
+                    log.warning(
+                        "A token's issuer differs from MCP_OAUTH_ISSUER by a trailing slash"
+                    )
                 raise jwt.InvalidIssuerError
             if not unverified["payload"].get("sub"):
                 raise jwt.exceptions.InvalidSubjectError
@@ -133,17 +158,23 @@ class OAuth:
                 return claims
             if not self._keys.reachable and not self._keys.matching(header):
                 message = "The token cannot be checked: its issuer's keys are unavailable. Retry shortly."
-                raise Refusal(UNAVAILABLE, message, {"retryAfter": math.ceil(FETCH_PAUSE)})
+                raise Refusal(
+                    UNAVAILABLE, message, {"retryAfter": math.ceil(FETCH_PAUSE)}
+                )
             raise jwt.InvalidSignatureError
         except jwt.PyJWTError as error:
-            log.debug("Refused a token", reason=type(error).__name__)  # its text can quote the token
+            log.debug(
+                "Refused a token", reason=type(error).__name__
+            )  # its text can quote the token
             return None
 
     def _decode(self, token: str, header: Json) -> Json | None:
         """None if no known key signed it."""
         import jwt
 
-        bare = self._audience.removesuffix("/")  # URL libraries add a slash to a bare host
+        bare = self._audience.removesuffix(
+            "/"
+        )  # URL libraries add a slash to a bare host
         for key in self._keys.matching(header):
             try:
                 return jwt.decode(
@@ -162,7 +193,13 @@ class OAuth:
     def _granted(self, claims: Json) -> set[str]:
         pending: list[object] = []
         for stated in claims.get("scope"), claims.get("scp"):
-            pending += stated.split() if isinstance(stated, str) else stated if type(stated) is list else ()
+            pending += (
+                stated.split()
+                if isinstance(stated, str)
+                else stated
+                if type(stated) is list
+                else ()
+            )
         granted: set[str] = set()
         while pending:
             if isinstance(scope := pending.pop(), str) and scope not in granted:
@@ -194,7 +231,9 @@ class _Keys:
 
     def recall(self, digest: bytes) -> Principal | None:
         principal, expiry = self._verified.get(digest, (None, 0))
-        return principal if time.time() < expiry and self._age() < REFRESH_AFTER else None
+        return (
+            principal if time.time() < expiry and self._age() < REFRESH_AFTER else None
+        )
 
     def remember(self, digest: bytes, principal: Principal, expiry: int) -> None:
         self._verified[digest] = principal, expiry
@@ -230,7 +269,11 @@ class _Keys:
             self._keys, self._fetched_at, self.reachable = keys, time.monotonic(), True
         except (Error, TimeoutError) as error:
             self._url = None  # the keys may have moved
-            log.warning("Cannot get the keys of %s: %s", self._issuer, str(error) or "It timed out.")
+            log.warning(
+                "Cannot get the keys of %s: %s",
+                self._issuer,
+                str(error) or "It timed out.",
+            )
         finally:
             self._tried_at = time.monotonic()
             self._fetching.set()
@@ -243,7 +286,10 @@ class _Keys:
         """Where OpenID Connect and RFC 8414 put the metadata, the commonest first."""
         url = urlsplit(self._issuer)
         path = url.path.rstrip("/")
-        openid, oauth = "/.well-known/openid-configuration", "/.well-known/oauth-authorization-server"
+        openid, oauth = (
+            "/.well-known/openid-configuration",
+            "/.well-known/oauth-authorization-server",
+        )
         problem = "It has no metadata with a jwks_uri."
         for place in dict.fromkeys((path + openid, oauth + path, openid + path)):
             try:
@@ -251,9 +297,7 @@ class _Keys:
             except Error:  # the client has logged why
                 continue
             if found.issuer != self._issuer:
-                problem = (
-                    f"It calls itself {quoted(found.issuer)}, which MCP_OAUTH_ISSUER must match exactly."
-                )
+                problem = f"It calls itself {quoted(found.issuer)}, which MCP_OAUTH_ISSUER must match exactly."
             elif not _is_secure(found.jwks_uri):
                 problem = "Its jwks_uri is not an https:// URL."
             else:
@@ -266,17 +310,28 @@ async def _fetch(address: str, shape: type[T]) -> T:
 
     url = urlsplit(address)
     origin = f"{url.scheme}://{url.netloc}"
-    async with Client(origin, retries=0, max_response_bytes=MAX_DOCUMENT_BYTES, context="auth") as client:
+    async with Client(
+        origin, retries=0, max_response_bytes=MAX_DOCUMENT_BYTES, context="auth"
+    ) as client:
         return await client.get(f"{url.path}?{url.query}", type=shape)
 
 
 def _web_address(text: str) -> SplitResult | None:
     try:
         url = urlsplit(text)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and "@" not in url.netloc
+        usable = (
+            url.scheme in ("http", "https")
+            and url.hostname
+            and url.port != 0
+            and "@" not in url.netloc
+        )
     except ValueError:
         return None
-    return url if usable and text.isprintable() and " " not in text and "#" not in text else None
+    return (
+        url
+        if usable and text.isprintable() and " " not in text and "#" not in text
+        else None
+    )
 
 
 def _is_secure(text: str) -> bool:
@@ -284,7 +339,9 @@ def _is_secure(text: str) -> bool:
         return False
     try:
         return (
-            url.scheme == "https" or url.hostname == "localhost" or ip_address(url.hostname or "").is_loopback
+            url.scheme == "https"
+            or url.hostname == "localhost"
+            or ip_address(url.hostname or "").is_loopback
         )
     except ValueError:
         return False

@@ -6,6 +6,7 @@ from importlib import import_module
 from io import TextIOWrapper
 
 from arbormcp._wire.errors import Error
+
 from .options import UsageError, parse_command_line
 
 
@@ -25,6 +26,8 @@ def main() -> int:
         return 2 if isinstance(error, UsageError) else int(options.failure_status)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`; Python would fail again flushing at exit
+    except (
+        BrokenPipeError
+    ):  # as after `| head`; Python would fail again flushing at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 
 from arbormcp._client.base import Json
+
 from .options import UsageError
 from .session import Session, with_session
 from .terminal import harmless, print_json
@@ -19,8 +20,13 @@ def main(options: Namespace) -> int:
                 session.input_schema = tool["inputSchema"]
         schema = session.input_schema
         known, other = schema.get("properties", {}), schema.get("additionalProperties")
-        arguments = {name: interpret(text, known.get(name, other), schema) for name, text in texts.items()}
-        result = await session.request("tools/call", {"name": options.tool, "arguments": arguments})
+        arguments = {
+            name: interpret(text, known.get(name, other), schema)
+            for name, text in texts.items()
+        }
+        result = await session.request(
+            "tools/call", {"name": options.tool, "arguments": arguments}
+        )
         return result, [harmless(_readable(block)) for block in result["content"]]
 
     result, blocks = with_session(options, call)
@@ -39,13 +45,19 @@ def _named(pairs: list[str]) -> dict[str, str]:
     for position, pair in enumerate(pairs, 1):
         name, equals, text = pair.partition("=")
         if not (equals and (name := name.strip())):
-            raise UsageError(f"Write argument {position} as name=value, in quotes if it has spaces.")
+            raise UsageError(
+                f"Write argument {position} as name=value, in quotes if it has spaces."
+            )
         if name in texts:
-            raise UsageError(f"{name} is given twice. For a list, write '{name}=[1, 2]'.")
+            raise UsageError(
+                f"{name} is given twice. For a list, write '{name}=[1, 2]'."
+            )
         try:
             pair.encode()
         except UnicodeEncodeError:
-            raise UsageError(f"Argument {position} is not valid text in this terminal's encoding.") from None
+            raise UsageError(
+                f"Argument {position} is not valid text in this terminal's encoding."
+            ) from None
         texts[name] = text
     return texts
 

@@ -13,6 +13,7 @@ from arbormcp._declare.definitions import Tool
 from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.server import Server, _plan
 from arbormcp._support.settings import setting
+
 from . import flags
 from .targets import load
 from .terminal import note, one_line
@@ -25,19 +26,27 @@ _PORTABLE_PARAMETER = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 def main(options: Namespace) -> int:
     flags.export(options)
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Some hosts refuse")  # said below, with the rest
+        warnings.filterwarnings(
+            "ignore", "Some hosts refuse"
+        )  # said below, with the rest
         server = load(options.target)
     flags.impose(options, server)
-    plugins = [part for part in in_starting_order(server._home) if isinstance(part, Use)]
+    plugins = [
+        part for part in in_starting_order(server._node) if isinstance(part, Use)
+    ]
     for plugin in plugins:
         plugin.checked_config()
     _check_settings(server)
 
-    registry = server._home.registry
-    doubts = [f"tool {name!r}: {doubt}" for name, tool in registry.tools.items() for doubt in _doubts(tool)]
+    registry = server._node.registry
+    doubts = [
+        f"tool {name!r}: {doubt}"
+        for name, tool in registry.tools.items()
+        for doubt in _doubts(tool)
+    ]
     if len(registry.tools) > MAX_TOOLS:
         doubts.append(f"Some hosts take at most {MAX_TOOLS} tools. Split the server.")
-    if not (registry.all() or server._home.parts):
+    if not (registry.all() or server._node.parts):
         doubts.append("The server declares nothing.")
     for doubt in doubts:
         note("warning: " + one_line(doubt))
@@ -47,7 +56,9 @@ def main(options: Namespace) -> int:
         "prompt": len(registry.prompts),
         "warning": len(doubts),
     }
-    summary = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    summary = ", ".join(
+        f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()
+    )
     print(one_line(f"{server.name} {server.version}: {summary}."))
     if plugins:
         print("Plugins were not started; `arbormcp list` shows what they add.")
@@ -55,7 +66,9 @@ def main(options: Namespace) -> int:
 
 
 def _check_settings(server: Server) -> None:
-    chosen = {variable: setting(variable, *rest) for variable, *rest in flags.GROUPS["server"]}
+    chosen = {
+        variable: setting(variable, *rest) for variable, *rest in flags.GROUPS["server"]
+    }
     http = _plan(None, None, None, None, False).http
     server._launcher.build_engine(http.workers if http else 1)
     if http is not None:
@@ -92,7 +105,14 @@ def _unportable(schema: Any) -> Iterator[str]:
         yield 'a "$ref" (which a recursive type needs)'
     if schema.get("type") == "array" and "items" not in schema:
         yield 'an array without "items"'
-    inner = [*schema.get("properties", {}).values(), *schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    inner += [*schema.get("allOf", ()), *([schema["items"]] if schema.get("items") else ())]
+    inner = [
+        *schema.get("properties", {}).values(),
+        *schema.get("anyOf", ()),
+        *schema.get("oneOf", ()),
+    ]
+    inner += [
+        *schema.get("allOf", ()),
+        *([schema["items"]] if schema.get("items") else ()),
+    ]
     for member in inner:
         yield from _unportable(member)

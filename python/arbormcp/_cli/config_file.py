@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from arbormcp._log.redaction import add_secret, redact
 from arbormcp._schema.faults import UnknownKey
-from arbormcp._wire.errors import StartupError
 from arbormcp._support.settings import MIB
-from arbormcp._log.logger import add_secret, redact
+from arbormcp._wire.errors import StartupError
 
 MAX_BYTES = 16 * MIB
 
@@ -59,10 +59,16 @@ def read_config(path: Path) -> Config:
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
-        raise StartupError(f"{path}: This is not UTF-8 text. Save it as UTF-8.") from None
+        raise StartupError(
+            f"{path}: This is not UTF-8 text. Save it as UTF-8."
+        ) from None
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        hint = " A backslash in double quotes is written twice." * bool(re.search("scape|hex", str(error)))
-        raise StartupError(f"{path}: This is not valid {path.suffix[1:].upper()}. {error}.{hint}") from None
+        hint = " A backslash in double quotes is written twice." * bool(
+            re.search("scape|hex", str(error))
+        )
+        raise StartupError(
+            f"{path}: This is not valid {path.suffix[1:].upper()}. {error}.{hint}"
+        ) from None
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from None
     except RecursionError:
@@ -70,32 +76,63 @@ def read_config(path: Path) -> Config:
 
 
 def _config(document: Any) -> Config:
-    top = _table(_expanded(document, ""), "", ["name"], name=str, version=str, plugins=list, lists=list)
+    top = _table(
+        _expanded(document, ""),
+        "",
+        ["name"],
+        name=str,
+        version=str,
+        plugins=list,
+        lists=list,
+    )
     plugins = [
         PluginEntry(**_table(entry, f"plugins[{index}]", ["use"], use=str, config=dict))
         for index, entry in enumerate(top.get("plugins", ()))
     ]
     lists: dict[str, ListEntry] = {}
     for index, entry in enumerate(top.get("lists", ())):
-        found = ListEntry(**_table(entry, f"lists[{index}]", ["id", "items"], id=str, title=str, items=list))
+        found = ListEntry(
+            **_table(
+                entry, f"lists[{index}]", ["id", "items"], id=str, title=str, items=list
+            )
+        )
         if lists.setdefault(found.id, found) is not found:
-            raise ValueError(f"lists[{index}].id: An earlier list has the id {found.id!r}. Rename one.")
-    return Config(top["name"], top.get("version", "0.0.0"), plugins, list(lists.values()))
+            raise ValueError(
+                f"lists[{index}].id: An earlier list has the id {found.id!r}. Rename one."
+            )
+    return Config(
+        top["name"], top.get("version", "0.0.0"), plugins, list(lists.values())
+    )
 
 
-def _table(value: Any, where: str, required: list[str], **kinds: type) -> dict[str, Any]:
+def _table(
+    value: Any, where: str, required: list[str], **kinds: type
+) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError(f"{where or 'The whole file'}: Make it a table with the keys {', '.join(kinds)}.")
+        raise ValueError(
+            f"{where or 'The whole file'}: Make it a table with the keys {', '.join(kinds)}."
+        )
     for key, item in value.items():
         if key not in kinds:
             raise ValueError(f"{_below(where, key)}: {UnknownKey(key, kinds)}")
-        if not isinstance(item, kinds[key]) or (isinstance(item, str) and not item.strip()):
-            hint = f" In TOML, begin each entry with [[{key}]]." * (key in ("plugins", "lists"))
-            raise ValueError(f"{_below(where, key)}: Make it {_KINDS[kinds[key]]}.{hint}")
+        if not isinstance(item, kinds[key]) or (
+            isinstance(item, str) and not item.strip()
+        ):
+            hint = f" In TOML, begin each entry with [[{key}]]." * (
+                key in ("plugins", "lists")
+            )
+            raise ValueError(
+                f"{_below(where, key)}: Make it {_KINDS[kinds[key]]}.{hint}"
+            )
     for key in required:
         if key not in value:
-            raise ValueError(f"{_below(where, key)}: It is missing. Add it, as {_KINDS[kinds[key]]}.")
-    return {key: item.strip() if isinstance(item, str) else item for key, item in value.items()}
+            raise ValueError(
+                f"{_below(where, key)}: It is missing. Add it, as {_KINDS[kinds[key]]}."
+            )
+    return {
+        key: item.strip() if isinstance(item, str) else item
+        for key, item in value.items()
+    }
 
 
 def _expanded(value: Any, where: str) -> Any:
@@ -103,7 +140,9 @@ def _expanded(value: Any, where: str) -> Any:
     if isinstance(value, dict):
         return {key: _expanded(item, _below(where, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_expanded(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        return [
+            _expanded(item, f"{where}[{index}]") for index, item in enumerate(value)
+        ]
     if isinstance(value, str) and "${" in value:
         return _VARIABLE.sub(lambda found: _substitute(found, where), value)
     return value
@@ -115,9 +154,13 @@ def _substitute(found: re.Match[str], where: str) -> str:
     if dollars % 2 == 0:
         return literal + found[0][dollars:]
     if name is None:
-        raise ValueError(f"{where}: Write a variable as ${{NAME}}, and a literal ${{ as $${{.")
+        raise ValueError(
+            f"{where}: Write a variable as ${{NAME}}, and a literal ${{ as $${{."
+        )
     if not (value := os.environ.get(name)):
-        raise ValueError(f"{where} reads the environment variable {name}, which is unset or empty. Set it.")
+        raise ValueError(
+            f"{where} reads the environment variable {name}, which is unset or empty. Set it."
+        )
     probe = {name: "x", where.rpartition(".")[2]: "x"}
     if redact(probe) != probe:  # the variable or the key is named like a secret
         add_secret(value)

@@ -18,7 +18,11 @@ Setting = tuple[str, Parser[Any], Any]  # the variable, its parser and its defau
 
 
 def _declared(settings: Any) -> Iterator[Setting]:
-    return (spec.metadata["setting"] for spec in fields(settings) if spec.metadata and spec.repr)
+    return (
+        spec.metadata["setting"]
+        for spec in fields(settings)
+        if spec.metadata and spec.repr
+    )
 
 
 GROUPS: dict[str, list[Setting]] = {
@@ -26,13 +30,20 @@ GROUPS: dict[str, list[Setting]] = {
         ("MCP_TRANSPORT", transports, "stdio"),
         ("MCP_BACKEND", choice("asyncio", "trio"), "asyncio"),
         ("MCP_TELEMETRY", boolean, False),
-        ("MCP_LOG_LEVEL", choice("debug", "info", "warning", "warn", "error", "critical"), "info"),
+        (
+            "MCP_LOG_LEVEL",
+            choice("debug", "info", "warning", "warn", "error", "critical"),
+            "info",
+        ),
         ("MCP_LOG_FORMAT", choice("text", "json"), "text"),
         ("MCP_LOG_DIR", str, None),
     ],
     "HTTP": [
         *_declared(HTTPConfig),
-        *((f"MCP_OAUTH_{name}", str, None) for name in ("ISSUER", "AUDIENCE", "SCOPES")),
+        *(
+            (f"MCP_OAUTH_{name}", str, None)
+            for name in ("ISSUER", "AUDIENCE", "SCOPES")
+        ),
     ],
     "limit": [*_declared(Limits)],
 }
@@ -42,19 +53,39 @@ def add_flags(parser: ArgumentParser) -> None:
     for title, settings in GROUPS.items():
         group = parser.add_argument_group(f"{title} settings")
         for variable, parse, default in settings:
-            flag = _NAMES.get(variable) or "--" + variable.removeprefix("MCP_").lower().replace("_", "-")
+            flag = _NAMES.get(variable) or "--" + variable.removeprefix(
+                "MCP_"
+            ).lower().replace("_", "-")
             if parse is boolean:
-                group.add_argument(flag, dest=variable, action="store_const", const="true", help=variable)
+                group.add_argument(
+                    flag,
+                    dest=variable,
+                    action="store_const",
+                    const="true",
+                    help=variable,
+                )
                 opposite = f"--no-{flag[2:]}"
-                group.add_argument(opposite, dest=variable, action="store_const", const="false")
+                group.add_argument(
+                    opposite, dest=variable, action="store_const", const="false"
+                )
             else:
                 help = f"{variable} (default: {default})" if default else variable
-                group.add_argument(flag, dest=variable, type=partial(_checked, parse), metavar="X", help=help)
+                group.add_argument(
+                    flag,
+                    dest=variable,
+                    type=partial(_checked, parse),
+                    metavar="X",
+                    help=help,
+                )
 
 
 def given(options: Namespace) -> dict[str, str]:
     """The flags on the command line, by variable."""
-    return {name: value for name, value in vars(options).items() if name.isupper() and value is not None}
+    return {
+        name: value
+        for name, value in vars(options).items()
+        if name.isupper() and value is not None
+    }
 
 
 def export(options: Namespace) -> None:
@@ -69,7 +100,9 @@ def impose(options: Namespace, server: Server) -> None:
         launcher._telemetry = None
     if launcher.limits is not None:
         unset: dict[str, Any] = {
-            spec.name: None for spec in fields(Limits) if spec.metadata["setting"][0] in flags
+            spec.name: None
+            for spec in fields(Limits)
+            if spec.metadata["setting"][0] in flags
         }
         launcher.limits = replace(launcher.limits, **unset)
 

@@ -9,10 +9,11 @@ import msgspec
 
 from arbormcp._client.base import Json
 from arbormcp._declare.arguments import _headers as mirrored_arguments
+from arbormcp._log.redaction import add_secret
+from arbormcp._support.settings import setting
 from arbormcp._wire.errors import Error, RPCError
 from arbormcp._wire.headers import wrap
-from arbormcp._support.settings import setting
-from arbormcp._log.logger import add_secret
+
 from .options import UsageError
 from .session import MAX_MESSAGE_BYTES, TOO_LARGE, Session
 
@@ -23,7 +24,10 @@ GOODBYE_SECONDS = 2
 @asynccontextmanager
 async def connect(url: str) -> AsyncIterator["HTTPLink"]:
     # Uncompressed, so that the size limit counts what is kept.
-    headers = {"Accept": "application/json, text/event-stream", "Accept-Encoding": "identity"}
+    headers = {
+        "Accept": "application/json, text/event-stream",
+        "Accept-Encoding": "identity",
+    }
     if key := setting("MCP_API_KEY", str, ""):
         if not (key.isascii() and key.isprintable()):
             raise UsageError("MCP_API_KEY must be printable ASCII.")
@@ -35,13 +39,20 @@ async def connect(url: str) -> AsyncIterator["HTTPLink"]:
         try:
             yield HTTPLink(http, url)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-            raise UsageError("Write the URL like https://mcp.example.com/mcp.") from None
+            raise UsageError(
+                "Write the URL like https://mcp.example.com/mcp."
+            ) from None
         except httpx.HTTPError as error:
             host = httpx.URL(url).netloc.decode()
-            raise Error(f"The connection to {host} failed: {str(error) or type(error).__name__}") from None
+            raise Error(
+                f"The connection to {host} failed: {str(error) or type(error).__name__}"
+            ) from None
         finally:
             if "Mcp-Session-Id" in http.headers:
-                with anyio.move_on_after(GOODBYE_SECONDS, shield=True), suppress(httpx.HTTPError):
+                with (
+                    anyio.move_on_after(GOODBYE_SECONDS, shield=True),
+                    suppress(httpx.HTTPError),
+                ):
                     async with http.stream("DELETE", url):
                         pass
 
@@ -59,9 +70,16 @@ class HTTPLink:
         if session.revision.stateless:
             headers |= _routing_headers(message, session.input_schema)
         body = msgspec.json.encode(message)
-        async with self._http.stream("POST", self._url, content=body, headers=headers) as response:
-            if message.get("method") == "initialize" and "Mcp-Session-Id" in response.headers:
-                self._http.headers["Mcp-Session-Id"] = response.headers["Mcp-Session-Id"]
+        async with self._http.stream(
+            "POST", self._url, content=body, headers=headers
+        ) as response:
+            if (
+                message.get("method") == "initialize"
+                and "Mcp-Session-Id" in response.headers
+            ):
+                self._http.headers["Mcp-Session-Id"] = response.headers[
+                    "Mcp-Session-Id"
+                ]
             if not response.is_success:
                 raise await _refusal(response)
             if "id" in message and "method" in message:
@@ -81,7 +99,11 @@ def _routing_headers(message: Json, input_schema: Json) -> dict[str, str]:
             for key in path:
                 value = value.get(key) if isinstance(value, dict) else None
             if value is not None:
-                text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+                text = (
+                    value
+                    if isinstance(value, str)
+                    else msgspec.json.encode(value).decode()
+                )
                 headers[f"Mcp-Param-{name}"] = wrap(text)
     return headers
 
@@ -90,14 +112,21 @@ async def _refusal(response: httpx.Response) -> Error:
     status = response.status_code
     text = f"The server answered {status} {httpx.codes.get_reason_phrase(status)}."
     if response.is_redirect:  # not followed: the key is for this address alone
-        return Error(f"{text} It points to {response.headers.get('Location')}; use that URL if you trust it.")
+        return Error(
+            f"{text} It points to {response.headers.get('Location')}; use that URL if you trust it."
+        )
     with suppress(Error, KeyError, TypeError, ValueError):
         async for received in _messages(response):
             text += f" {received['error']['message']}"
     if status == 401:
-        return Error(f"{text} This command sends the value of MCP_API_KEY as the bearer token.")
+        return Error(
+            f"{text} This command sends the value of MCP_API_KEY as the bearer token."
+        )
     return RPCError(
-        status, text + " MCP is usually at the path /mcp." * (status in (404, 405) and "/mcp" not in text)
+        status,
+        text
+        + " MCP is usually at the path /mcp."
+        * (status in (404, 405) and "/mcp" not in text),
     )
 
 
@@ -105,7 +134,9 @@ async def _messages(response: httpx.Response) -> AsyncGenerator[Json, None]:
     """Not by httpx's lines, which are unbounded and also end at U+2028."""
     kind = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     if kind not in ("application/json", "text/event-stream"):
-        raise Error(f"The server answered with {kind or 'no content'}, not MCP. MCP is usually at /mcp.")
+        raise Error(
+            f"The server answered with {kind or 'no content'}, not MCP. MCP is usually at /mcp."
+        )
     line, data = bytearray(), bytearray()
     async for chunk in response.aiter_raw():
         *ended, rest = chunk.split(b"\n") if kind == "text/event-stream" else [chunk]

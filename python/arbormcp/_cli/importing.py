@@ -32,7 +32,9 @@ def import_source(source: str, directory: Path) -> ModuleType:
     if is_file(source):
         return _import_file(directory / os.path.expanduser(source))
     if not all(part.isidentifier() for part in source.split(".")):
-        raise StartupError(f"{source!r} is neither a .py, .toml or .json file nor the name of a module.")
+        raise StartupError(
+            f"{source!r} is neither a .py, .toml or .json file nor the name of a module."
+        )
     _search_first(directory.resolve())
     with blamed(source):
         return import_module(source)
@@ -53,15 +55,28 @@ def blamed(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        what = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        what = (
+            str(error)
+            if isinstance(error, Error)
+            else f"{type(error).__name__}: {error}"
+        )
         if isinstance(error, SyntaxError) and error.filename:
-            subject, what = f"{error.filename}:{error.lineno}", f"{type(error).__name__}: {error.msg}"
+            subject, what = (
+                f"{error.filename}:{error.lineno}",
+                f"{type(error).__name__}: {error.msg}",
+            )
         else:
             import sysconfig
 
-            libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+            libraries = (
+                sysconfig.get_path("stdlib"),
+                sysconfig.get_path("purelib"),
+                "<",
+            )
             for frame, line in traceback.walk_tb(error.__traceback__):
-                ours = frame.f_globals.get("__name__", "").partition(".")[0] == "arbormcp"
+                ours = (
+                    frame.f_globals.get("__name__", "").partition(".")[0] == "arbormcp"
+                )
                 if not (ours or frame.f_code.co_filename.startswith(libraries)):
                     subject = f"{frame.f_code.co_filename}:{line}"
         raise StartupError(f"{subject}: {what}") from None
@@ -72,7 +87,9 @@ def _import_file(given: Path) -> ModuleType:
         raise StartupError(f"There is no file {given}.")
     path = given.resolve()
     parts, root = [path.stem], path.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():  # so that relative imports work
+    while (
+        root / "__init__.py"
+    ).is_file() and root.name.isidentifier():  # so that relative imports work
         parts, root = [root.name, *parts], root.parent
     _search_first(root)
     name = ".".join(parts)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from arbormcp._declare.builders import build_list
-from arbormcp._wire.errors import Error, StartupError
-from .config_file import ListEntry, read_config
 from arbormcp._lifecycle.plugin import Plugin, PluginContext
 from arbormcp._server.server import Server
+from arbormcp._wire.errors import Error, StartupError
+
+from .config_file import ListEntry, read_config
 from .importing import attribute, blamed, import_source, is_file, split_reference
 
 ENTRY_POINTS = "arbormcp.plugins"
@@ -22,7 +23,7 @@ def server_from(path: Path) -> Server:
             key = f"plugins[{index}].use"
             server.use(_plugin(entry.use.strip(), path.parent), entry.config)
             key = f"plugins[{index}].config"
-            server._home.parts[-1].checked_config()
+            server._node.parts[-1].checked_config()
         for index, listed in enumerate(config.lists):
             key = f"lists[{index}].items"
             build_list(listed.id, listed.items, listed.title, ())
@@ -46,14 +47,18 @@ class _Lists(Plugin):
 def _plugin(use: str, directory: Path) -> Plugin:
     source, name = split_reference(use)
     if name:
-        found = attribute(import_source(source.replace("\\", "/"), directory), source, name)
+        found = attribute(
+            import_source(source.replace("\\", "/"), directory), source, name
+        )
     elif is_file(source):
         raise StartupError(f"Name the class too, as in {source}:MyPlugin.")
     else:
         found = _installed(source)
     if not (inspect.isclass(found) and issubclass(found, Plugin)):
         raise StartupError(f"{use} is not a subclass of arbormcp.Plugin. Name one.")
-    with blamed(f"{use} must be buildable without arguments, and take its config in setup"):
+    with blamed(
+        f"{use} must be buildable without arguments, and take its config in setup"
+    ):
         return found()
 
 
@@ -63,7 +68,9 @@ def _installed(name: str) -> Any:
     installed = entry_points(group=ENTRY_POINTS)
     matches = {point.value: point for point in installed.select(name=name)}
     if len(matches) > 1:
-        raise StartupError(f"Several packages offer {name!r}. Write one of: {', '.join(sorted(matches))}.")
+        raise StartupError(
+            f"Several packages offer {name!r}. Write one of: {', '.join(sorted(matches))}."
+        )
     if not matches:
         raise StartupError(
             f"No plugin {name!r} is installed (installed: {', '.join(sorted(installed.names)) or 'none'}). "

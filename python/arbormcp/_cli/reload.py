@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from arbormcp._wire.errors import StartupError
+
 from .importing import is_file, split_reference
 from .stdio_link import RUN
 from .targets import is_config
@@ -23,7 +24,11 @@ _SKIPPED = ("__pycache__", "node_modules", "site-packages")
 
 def reloading(target: str) -> int:
     source = target if is_config(target) else split_reference(target)[0]
-    file = Path(source).expanduser().absolute() if is_config(source) or is_file(source) else None
+    file = (
+        Path(source).expanduser().absolute()
+        if is_config(source) or is_file(source)
+        else None
+    )
     if file is not None and not file.is_file():
         raise StartupError(f"There is no file {source}.")
     root = file.parent if file else Path.cwd()
@@ -38,7 +43,9 @@ def reloading(target: str) -> int:
             before = _versions(root, file)
             note(f"Watching {root} for changes")
             # Out of reach of Ctrl-C: with ours, that would be a second signal, which skips cleanup.
-            child = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+            child = subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
+            )
             try:
                 while _versions(root, file) == before:
                     time.sleep(POLL_SECONDS)
@@ -62,12 +69,22 @@ def _versions(root: Path, target: Path | None) -> dict[str, tuple[int, int]]:
     paths, seen = [str(target)] if target else [], 0
     for directory, children, files in os.walk(root):
         if (seen := seen + len(children) + len(files)) > MAX_ENTRIES:
-            raise StartupError(f"--reload cannot watch {root}, which holds over {MAX_ENTRIES:,} files.")
-        if directory != str(root) and ("pyvenv.cfg" in files or "CACHEDIR.TAG" in files):
+            raise StartupError(
+                f"--reload cannot watch {root}, which holds over {MAX_ENTRIES:,} files."
+            )
+        if directory != str(root) and (
+            "pyvenv.cfg" in files or "CACHEDIR.TAG" in files
+        ):
             children.clear()
             continue
-        children[:] = [name for name in children if not name.startswith(".") and name not in _SKIPPED]
-        paths += [os.path.join(directory, name) for name in files if name.endswith(".py")]
+        children[:] = [
+            name
+            for name in children
+            if not name.startswith(".") and name not in _SKIPPED
+        ]
+        paths += [
+            os.path.join(directory, name) for name in files if name.endswith(".py")
+        ]
     versions = {}
     for path in paths:
         with suppress(OSError):  # editors save by replacing

@@ -2,9 +2,10 @@
 
 from argparse import Namespace
 
-from arbormcp._wire.errors import StartupError
 from arbormcp._support.settings import setting, transports
 from arbormcp._transport.stdio import pipes
+from arbormcp._wire.errors import StartupError
+
 from . import flags
 from .targets import load
 
@@ -16,7 +17,9 @@ def main(options: Namespace) -> int:
         raise StartupError("--host and --port need --transport http.")
     if "stdio" in chosen:
         if options.reload:
-            raise StartupError("--reload needs --transport http: a restart would cut off a stdio client.")
+            raise StartupError(
+                "--reload needs --transport http: a restart would cut off a stdio client."
+            )
         pipes.claim()  # before the target can print
     elif options.reload:
         from .reload import reloading

@@ -9,9 +9,10 @@ from typing import Protocol, TypeVar
 import anyio
 
 from arbormcp._client.base import BaseClient, Json
+from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import Error, RPCError
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
-from arbormcp._support.settings import MIB
+
 from .questions import answer
 from .targets import is_url
 from .terminal import note, one_line
@@ -56,7 +57,10 @@ class Session(BaseClient):
         if "method" in received:
             await self._incoming(received)
             return False
-        return received.get("id") in (sent["id"], None)  # an unreadable request is refused without its id
+        return received.get("id") in (
+            sent["id"],
+            None,
+        )  # an unreadable request is refused without its id
 
     async def _exchange(self, message: Json) -> Json | None:
         return await self._link.exchange(message, self)
@@ -73,7 +77,9 @@ class Session(BaseClient):
     def _notified(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
             total = f"/{params['total']}" if params.get("total") is not None else ""
-            note(one_line(f"[{params['progress']}{total}] {params.get('message') or ''}"))
+            note(
+                one_line(f"[{params['progress']}{total}] {params.get('message') or ''}")
+            )
         elif method == "notifications/message" and params["level"] != "debug":
             note(f"{params['level']}: {params.get('data')}")
 
@@ -96,11 +102,19 @@ def with_session(options: Namespace, work: Callable[[Session], Awaitable[T]]) ->
                 try:
                     await session.open()
                     return await work(session)
-                except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+                except (
+                    KeyError,
+                    TypeError,
+                    AttributeError,
+                    ValueError,
+                    RecursionError,
+                ) as error:
                     raise Error(
                         f"The server's answer is not MCP ({type(error).__name__}: {error})."
                     ) from None
-            raise Error(f"The server had not finished after {options.timeout:g} s (--timeout).")
+            raise Error(
+                f"The server had not finished after {options.timeout:g} s (--timeout)."
+            )
 
     try:
         return anyio.run(converse)

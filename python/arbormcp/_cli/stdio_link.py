@@ -12,6 +12,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from arbormcp._client.base import Json
 from arbormcp._wire.errors import Error
+
 from .session import MAX_MESSAGE_BYTES, TOO_LARGE, Session
 from .terminal import note
 
@@ -42,11 +43,17 @@ async def start(target: str) -> AsyncIterator["StdioLink"]:
 class StdioLink:
     def __init__(self, process: Process) -> None:
         assert process.stdin and process.stdout and process.stderr
-        self._process, self._input, self._errors = process, process.stdin, process.stderr
+        self._process, self._input, self._errors = (
+            process,
+            process.stdin,
+            process.stderr,
+        )
         self._output = BufferedByteReceiveStream(process.stdout)
         self._pending: int | None = None
         self._last_errors = ""
-        self._relaying = anyio.CancelScope(shield=True)  # what it says while stopping matters too
+        self._relaying = anyio.CancelScope(
+            shield=True
+        )  # what it says while stopping matters too
         self._relayed = anyio.Event()
 
     async def exchange(self, message: Json, session: Session) -> Json | None:
@@ -68,7 +75,9 @@ class StdioLink:
             status = await self._exit_status()
             if self._last_errors.rstrip().rpartition("\n")[2].startswith("arbormcp: "):
                 raise Error from None
-            raise Error(f"The server exited with status {status} before it answered.") from None
+            raise Error(
+                f"The server exited with status {status} before it answered."
+            ) from None
 
     async def relay_errors(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -85,7 +94,11 @@ class StdioLink:
                 if self._pending is not None:
                     params = {"requestId": self._pending}
                     await self._send(
-                        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params}
+                        {
+                            "jsonrpc": "2.0",
+                            "method": "notifications/cancelled",
+                            "params": params,
+                        }
                     )
                 await self._input.aclose()
             await self._exit_status()
@@ -94,7 +107,9 @@ class StdioLink:
 
     async def _exit_status(self) -> int:
         status = await self._process.wait()
-        with anyio.move_on_after(1):  # a process that the server started may hold the pipe open
+        with anyio.move_on_after(
+            1
+        ):  # a process that the server started may hold the pipe open
             await self._relayed.wait()
         return status
 

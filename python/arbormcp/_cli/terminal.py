@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from arbormcp._log.logger import redact
+from arbormcp._log.redaction import redact
 
 # C0 and C1 controls but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -12,7 +12,9 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 def harmless(text: str) -> str:
     """Control characters are shown as escapes."""
-    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
+    return _CONTROLS.sub(
+        lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n")
+    )
 
 
 def one_line(text: str) -> str:

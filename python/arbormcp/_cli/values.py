@@ -21,7 +21,9 @@ def interpret(text: str, schema: Any, root: Json) -> Any:
     with suppress(msgspec.DecodeError, RecursionError):
         value = msgspec.json.decode(text)
         is_wanted_structure = _STRUCTURES.get(type(value)) in kinds
-        if is_wanted_structure or not any(_takes_text(member, text) for member in members):
+        if is_wanted_structure or not any(
+            _takes_text(member, text) for member in members
+        ):
             return value
     return text
 

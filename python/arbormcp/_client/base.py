@@ -9,11 +9,11 @@ from msgspec import Struct, field
 
 from arbormcp._declare.results import block_from_wire
 from arbormcp._native import VERSION
+from arbormcp._wire.content import Message, Text
 from arbormcp._wire.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, Error, RPCError
 from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import LEGACY, REVISIONS
-from arbormcp._wire.content import Message, Text
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -33,7 +33,9 @@ class CallResult(Struct, frozen=True):
     @property
     def text(self) -> str:
         """The text blocks, one a line."""
-        return "\n".join(block.text for block in self.content if isinstance(block, Text))
+        return "\n".join(
+            block.text for block in self.content if isinstance(block, Text)
+        )
 
 
 class Contents(Struct, frozen=True, rename="camel"):
@@ -51,7 +53,9 @@ class PromptResult(Struct, frozen=True):
 class BaseClient(ABC):
     def __init__(self, revision: str, capabilities: Json) -> None:
         if revision not in REVISIONS:
-            raise ValueError(f"Unknown revision {revision!r}. Choose from: {', '.join(REVISIONS)}.")
+            raise ValueError(
+                f"Unknown revision {revision!r}. Choose from: {', '.join(REVISIONS)}."
+            )
         self._revision = REVISIONS[revision]
         self._capabilities = capabilities
         self._ids = count(1)
@@ -62,7 +66,9 @@ class BaseClient(ABC):
 
     async def _answer(self, method: str, params: Json) -> Json:
         """The result for one of the server's questions."""
-        raise Error(f"The server sent {method}, which this client did not offer to answer.")
+        raise Error(
+            f"The server sent {method}, which this client did not offer to answer."
+        )
 
     def _notified(self, method: str, params: Json) -> None:
         """A notification has arrived."""
@@ -75,7 +81,11 @@ class BaseClient(ABC):
             result = await self._request_once(method, {**(params or {}), **resumption})
             if result.get("resultType") != "input_required":
                 return result
-            resumption = {"requestState": result["requestState"]} if "requestState" in result else {}
+            resumption = (
+                {"requestState": result["requestState"]}
+                if "requestState" in result
+                else {}
+            )
             resumption["inputResponses"] = {
                 key: await self._answer(question["method"], question.get("params", {}))
                 for key, question in result.get("inputRequests", {}).items()
@@ -84,20 +94,33 @@ class BaseClient(ABC):
 
     async def call_tool(self, name: str, arguments: Json | None = None) -> CallResult:
         """A tool's failure is a result with `is_error`. An unknown tool or a refusal raises `RPCError`."""
-        result = await self.request("tools/call", {"name": name, "arguments": arguments or {}})
+        result = await self.request(
+            "tools/call", {"name": name, "arguments": arguments or {}}
+        )
         content = [block_from_wire(block) for block in result["content"]]
         return CallResult(
-            content, result.get("structuredContent"), result.get("isError", False), result.get("_meta", {})
+            content,
+            result.get("structuredContent"),
+            result.get("isError", False),
+            result.get("_meta", {}),
         )
 
     async def read_resource(self, uri: str) -> list[Contents]:
         return msgspec.convert(
-            (await self.request("resources/read", {"uri": uri}))["contents"], list[Contents]
+            (await self.request("resources/read", {"uri": uri}))["contents"],
+            list[Contents],
         )
 
-    async def get_prompt(self, name: str, arguments: Json | None = None) -> PromptResult:
-        result = await self.request("prompts/get", {"name": name, "arguments": arguments or {}})
-        messages = [Message(one["role"], block_from_wire(one["content"])) for one in result["messages"]]
+    async def get_prompt(
+        self, name: str, arguments: Json | None = None
+    ) -> PromptResult:
+        result = await self.request(
+            "prompts/get", {"name": name, "arguments": arguments or {}}
+        )
+        messages = [
+            Message(one["role"], block_from_wire(one["content"]))
+            for one in result["messages"]
+        ]
         return PromptResult(messages, result.get("description"))
 
     async def complete(
@@ -114,7 +137,9 @@ class BaseClient(ABC):
             "argument": {"name": argument, "value": value},
             "context": {"arguments": chosen or {}},
         }
-        return list((await self.request("completion/complete", params))["completion"]["values"])
+        return list(
+            (await self.request("completion/complete", params))["completion"]["values"]
+        )
 
     async def list_tools(self) -> list[ToolInfo]:
         return await self._list("tools/list", "tools", ToolInfo)
@@ -123,7 +148,9 @@ class BaseClient(ABC):
         return await self._list("resources/list", "resources", ResourceInfo)
 
     async def list_resource_templates(self) -> list[ResourceInfo]:
-        return await self._list("resources/templates/list", "resourceTemplates", ResourceInfo)
+        return await self._list(
+            "resources/templates/list", "resourceTemplates", ResourceInfo
+        )
 
     async def list_prompts(self) -> list[PromptInfo]:
         return await self._list("prompts/list", "prompts", PromptInfo)
@@ -161,18 +188,26 @@ class BaseClient(ABC):
             meta[PREFIX + "clientCapabilities"] = self._capabilities
             meta[PREFIX + "logLevel"] = "debug"
         params["_meta"] = {**meta, **params["_meta"]} if "_meta" in params else meta
-        reply = await self._exchange({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+        reply = await self._exchange(
+            {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+        )
         if reply is None:
             raise RPCError(INTERNAL_ERROR, "The request ended without a reply.")
         if "error" in reply:
-            raise RPCError(reply["error"]["code"], reply["error"]["message"], reply["error"].get("data"))
+            raise RPCError(
+                reply["error"]["code"],
+                reply["error"]["message"],
+                reply["error"].get("data"),
+            )
         return reply["result"]  # type: ignore[no-any-return]
 
     async def _incoming(self, message: Json) -> None:
         method, params = message["method"], message.get("params") or {}
         if "id" not in message:
             return self._notified(method, params)
-        outcome: Json = {"error": {"code": METHOD_NOT_FOUND, "message": "Method not found."}}
+        outcome: Json = {
+            "error": {"code": METHOD_NOT_FOUND, "message": "Method not found."}
+        }
         if method == "ping":
             outcome = {"result": {}}
         elif method in ("elicitation/create", "sampling/createMessage", "roots/list"):

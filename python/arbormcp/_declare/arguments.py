@@ -5,29 +5,30 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any
 
 import msgspec
 
-from arbormcp._wire.errors import ArgumentError, DefinitionError
 from arbormcp._schema import docstrings
 from arbormcp._schema.encoding import encode, parse
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.shapes import ANY, Field, Reading, Record, Schema
-from arbormcp._schema.signatures import declaring, docstring_of, name_of, signature_of, underlying
+from arbormcp._schema.signatures import (
+    declaring,
+    docstring_of,
+    name_of,
+    signature_of,
+    underlying,
+)
+from arbormcp._schema.typed import load_checked
+from arbormcp._wire.errors import ArgumentError, DefinitionError
+
+from .injection import Provider, context_name, provider_for
 
 _INVALID = "Invalid arguments"
-_FOREIGN = ("mcp.server.", "fastmcp.", "uncalled_for.")  # the last has FastMCP's Depends
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-
-
-class Injected:
-    """A parameter annotated with a subclass is supplied by the server, and is not in the schema."""
-
-    __slots__ = ()
 
 
 class Parameter(msgspec.Struct, frozen=True):
@@ -41,22 +42,33 @@ class Arguments:
     """The parameters of a function. Raises DefinitionError if JSON cannot supply them."""
 
     def __init__(
-        self, function: Callable[..., Any], *, method: bool = False, schema: Schema | None = None
+        self,
+        function: Callable[..., Any],
+        *,
+        method: bool = False,
+        schema: Schema | None = None,
     ) -> None:
         self._function = underlying(function)
         where = name_of(function)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(
+            function
+        ):
             raise DefinitionError(
                 f"{where} is a generator. Return one value; use ctx.report_progress meanwhile."
             )
         self._doc = docstring_of(function)
-        self.context_name: str | None = None
+        self.providers: dict[str, Provider] = {}  # what the server supplies
         self._takes_rest = False
         hints = Hints(self._function)
         fields = list(self._fields(function, method, hints, where))
+        self.context_name = context_name(self.providers)
         if len({field.key for field in fields}) < len(fields):
-            raise DefinitionError(f"{where}: two parameters share an alias. Give each its own.")
-        self._record = Record(fields, rest=ANY if self._takes_rest else None, doc=self._doc)
+            raise DefinitionError(
+                f"{where}: two parameters share an alias. Give each its own."
+            )
+        self._record = Record(
+            fields, rest=ANY if self._takes_rest else None, doc=self._doc
+        )
         self._written = None if schema is None else HandWritten(schema, where)
         if self._written:
             self._check_written(self.schema, where)
@@ -64,42 +76,45 @@ class Arguments:
             raise DefinitionError(
                 f"{where} takes **kwargs. Name each parameter, or give a hand-written schema."
             )
-        self.headers = _headers(self.schema, where) if self._written or hints.has_headers else ()
+        self.headers = (
+            _headers(self.schema, where) if self._written or hints.has_headers else ()
+        )
 
-    def _fields(self, function: Any, method: bool, hints: Hints, where: str) -> Iterator[Field]:
+    def _fields(
+        self, function: Any, method: bool, hints: Hints, where: str
+    ) -> Iterator[Field]:
         with declaring(where):
             parameters = list(signature_of(function).parameters.values())[method:]
         # What a partial has bound is often a client or a secret: neither published nor open to the caller.
         bound = function.keywords if isinstance(function, functools.partial) else ()
         for parameter in parameters:
             name, kind = parameter.name, parameter.kind
-            hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+            hint = (
+                Any if parameter.annotation is parameter.empty else parameter.annotation
+            )
             if kind is parameter.VAR_POSITIONAL:
                 raise DefinitionError(f"{where} takes *{name}. Take a list instead.")
             if kind is parameter.POSITIONAL_ONLY:
-                raise DefinitionError(f"{where}: '{name}' is positional-only. Remove the '/'.")
+                raise DefinitionError(
+                    f"{where}: '{name}' is positional-only. Remove the '/'."
+                )
             if kind is parameter.VAR_KEYWORD:
                 self._takes_rest = True
             elif name not in bound:
                 with declaring(f"{where}, parameter '{name}'"):
-                    if name == "ctx" and parameter.annotation is parameter.empty:
-                        raise TypeError("it would be the model's to fill. Annotate it: `ctx: Context`.")
-                    if not _is_injected(hint, hints):
-                        default = (
-                            msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
-                        )
-                        _refuse_foreign(hint, default, hints)
-                        yield hints.field(name, hint, default)
-                    elif self.context_name:
-                        raise TypeError(
-                            f"'{self.context_name}' already takes the context. Remove one of them."
-                        )
+                    provider = provider_for(parameter, hints, self.providers)
+                    if provider is not None:
+                        self.providers[name] = provider
+                    elif parameter.default is parameter.empty:
+                        yield hints.field(name, hint, msgspec.NODEFAULT)
                     else:
-                        self.context_name = name
+                        yield hints.field(name, hint, parameter.default)
 
     def _check_written(self, schema: Schema, where: str) -> None:
         if schema.get("type") != "object":
-            raise DefinitionError(f'{where}: an input schema needs "type": "object" at its root.')
+            raise DefinitionError(
+                f'{where}: an input schema needs "type": "object" at its root.'
+            )
         if not self._takes_rest and (
             lost := schema.get("properties", {}).keys() - self._record.fields.keys()
         ):
@@ -119,7 +134,9 @@ class Arguments:
     def parameters(self) -> tuple[Parameter, ...]:
         required = self.schema.get("required", ())
         return tuple(
-            Parameter(name, schema.get("description"), name in required, _choices(schema))
+            Parameter(
+                name, schema.get("description"), name in required, _choices(schema)
+            )
             for name, written in self.schema.get("properties", {}).items()
             for schema in [written if isinstance(written, dict) else {}]
         )
@@ -141,87 +158,59 @@ class Arguments:
 
         return decode
 
-    def recover(self, raw: bytes | msgspec.Raw, *, repair: bool, ignore: frozenset[str]) -> dict[str, Any]:
+    def recover(
+        self, raw: bytes | msgspec.Raw, *, repair: bool, ignore: frozenset[str]
+    ) -> dict[str, Any]:
         """Repairs what it may, and raises ArgumentError with every fault that remains."""
         try:
             values = parse(raw) if raw else None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ArgumentError(f"{_INVALID}: cannot be read as JSON: {error}") from None
-        return _load(self._bind, ({} if values is None else values, ignore), Reading(repair), _INVALID)  # type: ignore[no-any-return]
+            raise ArgumentError(
+                f"{_INVALID}: cannot be read as JSON: {error}"
+            ) from None
+        return load_checked(
+            self._bind,
+            ({} if values is None else values, ignore),
+            Reading(repair),
+            _INVALID,
+        )  # type: ignore[no-any-return]
 
-    def from_text(self, values: dict[str, str], *, ignore: frozenset[str] = frozenset()) -> dict[str, Any]:
+    def from_text(
+        self, values: dict[str, str], *, ignore: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
         """For prompt arguments and URI variables, which are strings whatever their declared type."""
-        return _load(self._bind, (values, ignore), Reading(repair=True, typed=True), _INVALID)  # type: ignore[no-any-return]
+        return load_checked(
+            self._bind, (values, ignore), Reading(repair=True, typed=True), _INVALID
+        )  # type: ignore[no-any-return]
 
     def _bind(self, sent: tuple[Any, frozenset[str]], reading: Reading) -> Any:
         values, ignore = self._record.mend(sent[0], reading), sent[1]
         known = self._record.fields
         if ignore:
             declared = self.schema.get("properties", ()) if self._written else known
-            values = {key: value for key, value in values.items() if key in declared or key not in ignore}
+            values = {
+                key: value
+                for key, value in values.items()
+                if key in declared or key not in ignore
+            }
         if self._written:
             values = self._written.load(values, reading)
             values = {
-                k: v for k, v in values.items() if k in known or (self._takes_rest and k != self.context_name)
+                k: v
+                for k, v in values.items()
+                if k in known or (self._takes_rest and k not in self.providers)
             }
         return self._record.load(values, reading)
 
 
-class Typed:
-    """A type for values that are already decoded: a plugin's config, or the answer to a form."""
-
-    def __init__(self, annotation: Any, where: str) -> None:
-        with declaring(where):
-            self._shape = Hints(annotation).shape(annotation)
-
-    @cached_property
-    def schema(self) -> Schema:
-        return self._shape.document()
-
-    def convert(self, value: Any) -> Any:
-        """Repairs what it can, and raises ArgumentError with every fault that remains."""
-        return _load(self._shape.load, value, Reading(repair=True, typed=True), "Invalid values")
-
-
-def _load(load: Callable[[Any, Reading], Any], value: Any, reading: Reading, heading: str) -> Any:
-    try:
-        return load(value, reading)
-    except Faults as faults:
-        raise ArgumentError(faults.text(heading)) from None
-    except RecursionError:
-        raise ArgumentError(f"{heading}: nested too deeply.") from None
-
-
-def _is_injected(hint: Any, hints: Hints) -> bool:
-    try:
-        hint = hints.peel(hint)[0]
-    except NameError:  # Context, or its state, is imported only for the type checker
-        text = str(getattr(hint, "__forward_arg__", hint))
-        if re.match(r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b""", text):
-            return True
-        raise
-    cls = get_origin(hint) or hint
-    if cls in (Union, UnionType):
-        return any(_is_injected(member, hints) for member in get_args(hint))
-    return isinstance(cls, type) and issubclass(cls, Injected)
-
-
-def _refuse_foreign(hint: Any, default: Any, hints: Hints) -> None:
-    """What another framework would inject must not become an argument that the model supplies."""
-    hint, metadata = hints.peel(hint)
-    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-    for cls in (*(get_origin(one) or one for one in members), *map(type, (default, *metadata))):
-        if isinstance(cls, type) and (cls.__module__ + ".").startswith(_FOREIGN):
-            raise TypeError(
-                f"{cls.__name__} is {cls.__module__.partition('.')[0]}'s, and is not supplied here. "
-                "Take arbormcp's Context, and use ctx.state or ctx.elicit."
-            )
-
-
 def _choices(schema: Schema) -> tuple[str, ...]:
-    values = schema.get("enum", (True, False) if schema.get("type") == "boolean" else ())
+    values = schema.get(
+        "enum", (True, False) if schema.get("type") == "boolean" else ()
+    )
     own = [
-        value if isinstance(value, str) else encode(value).decode() for value in values if value is not None
+        value if isinstance(value, str) else encode(value).decode()
+        for value in values
+        if value is not None
     ]
     members = [member for member in schema.get("anyOf", ()) if isinstance(member, dict)]
     return (*own, *(choice for member in members for choice in _choices(member)))
@@ -236,19 +225,38 @@ def _headers(root: Schema, where: str) -> tuple[tuple[str, tuple[str, ...]], ...
             visit(item, None)
         for keyword, value in schema.items() if isinstance(schema, dict) else ():
             if keyword == "x-mcp-header":
-                if not isinstance(value, str) or not _HEADER_TOKEN.fullmatch(value) or value.lower() in found:
+                if (
+                    not isinstance(value, str)
+                    or not _HEADER_TOKEN.fullmatch(value)
+                    or value.lower() in found
+                ):
                     raise DefinitionError(
                         f"{where}: x-mcp-header {value!r} must be an HTTP token, used once."
                     )
-                if not path or schema.get("type") not in ("string", "integer", "boolean"):
+                if not path or schema.get("type") not in (
+                    "string",
+                    "integer",
+                    "boolean",
+                ):
                     raise DefinitionError(
                         f"{where}: x-mcp-header {value!r} must be on a string, integer or boolean property, "
                         "outside any array, union or reference."
                     )
                 found[value.lower()] = value, path
-            elif keyword in ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions"):
+            elif keyword in (
+                "properties",
+                "patternProperties",
+                "dependentSchemas",
+                "$defs",
+                "definitions",
+            ):
                 for name, inner in value.items() if isinstance(value, dict) else ():
-                    visit(inner, (*path, name) if keyword == "properties" and path is not None else None)
+                    visit(
+                        inner,
+                        (*path, name)
+                        if keyword == "properties" and path is not None
+                        else None,
+                    )
             elif keyword not in ("const", "default", "enum", "examples"):
                 visit(value, None)
 

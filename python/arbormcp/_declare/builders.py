@@ -9,9 +9,11 @@ from urllib.parse import quote
 
 import msgspec
 
+from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError, ResultError
 from arbormcp._wire.listings import ToolAnnotations
 from arbormcp._wire.principal import scope_set
+
 from .arguments import Arguments
 from .definitions import (
     Binding,
@@ -22,7 +24,6 @@ from .definitions import (
     StaticList,
     Template,
     Tool,
-    is_async,
 )
 from .results import Output, default_mime_type, encode
 from .uri_template import UriTemplate
@@ -36,7 +37,9 @@ _CORE_METHOD = re.compile(
     r"|tasks|tools)/"
 )
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S*")
-_SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, which keeps a scope safe inside a header
+_SCOPE = re.compile(
+    r"[!#-\[\]-~]+"
+)  # RFC 6749, which keeps a scope safe inside a header
 
 
 class Options(TypedDict, total=False):
@@ -66,7 +69,9 @@ class ResourceOptions(PromptOptions, total=False):
     cache_scope: CacheScope
 
 
-def build_tool(function: Function, options: dict[str, Any], binding: Binding | None) -> Tool:
+def build_tool(
+    function: Function, options: dict[str, Any], binding: Binding | None
+) -> Tool:
     common = _common(function, options, ToolOptions, binding)
     if not PORTABLE_NAME.fullmatch(common["name"]):
         warnings.warn(
@@ -74,52 +79,93 @@ def build_tool(function: Function, options: dict[str, Any], binding: Binding | N
             stacklevel=5,
         )
     task = options.get("task", False)
-    _require(task in (True, False, "required"), function, 'task= takes True, False or "required"')
+    _require(
+        task in (True, False, "required"),
+        function,
+        'task= takes True, False or "required"',
+    )
     annotations = options.get("annotations")
-    if isinstance(annotations, Mapping) and annotations.keys() <= {*ToolAnnotations.__struct_encode_fields__}:
+    if isinstance(annotations, Mapping) and annotations.keys() <= {
+        *ToolAnnotations.__struct_encode_fields__
+    }:
         annotations = msgspec.convert(annotations, ToolAnnotations)
     _require(
-        isinstance(annotations, ToolAnnotations | None), function, "annotations= takes a ToolAnnotations"
+        isinstance(annotations, ToolAnnotations | None),
+        function,
+        "annotations= takes a ToolAnnotations",
     )
     output = Output(function, schema=options.get("output_schema"))
     return Tool(**common, output=output, annotations=annotations, task=task)
 
 
-def build_prompt(function: Function, options: dict[str, Any], binding: Binding | None) -> Prompt:
+def build_prompt(
+    function: Function, options: dict[str, Any], binding: Binding | None
+) -> Prompt:
     return Prompt(**_common(function, options, PromptOptions, binding))
 
 
 def build_resource(
     uri: str, function: Function, options: dict[str, Any], binding: Binding | None
 ) -> Resource:
-    _require(bool(_URI.fullmatch(uri)), function, f"{uri!r} is not a URI; write it like 'notes://{{id}}'")
+    _require(
+        bool(_URI.fullmatch(uri)),
+        function,
+        f"{uri!r} is not a URI; write it like 'notes://{{id}}'",
+    )
     common = _common(function, options, ResourceOptions, binding)
     ttl, scope = cache_hint(
-        label(function), options.get("cache_ttl", 0), options.get("cache_scope", "private")
+        label(function),
+        options.get("cache_ttl", 0),
+        options.get("cache_scope", "private"),
     )
-    _require(scope == "private" or not common["scopes"], function, "a resource with scopes= cannot be public")
+    _require(
+        scope == "private" or not common["scopes"],
+        function,
+        "a resource with scopes= cannot be public",
+    )
     mime_type = options.get("mime_type")
     common.update(uri=uri, mime_type=mime_type, cache_ttl=ttl, cache_scope=scope)
     common["listed_mime_type"] = mime_type or default_mime_type(function)
 
     template = UriTemplate(uri)
-    parameters = {parameter.name: parameter.required for parameter in common["arguments"].parameters}
+    parameters = {
+        parameter.name: parameter.required
+        for parameter in common["arguments"].parameters
+    }
     for name in template.names:
-        _require(name in parameters, function, f"add a parameter for {{{name}}} in {uri!r}")
+        _require(
+            name in parameters, function, f"add a parameter for {{{name}}} in {uri!r}"
+        )
     for name, required in parameters.items():
         supplied = name in template.names and name not in template.optional
-        _require(supplied or not required, function, f"give {name!r} a default, or put {{{name}}} in {uri!r}")
-    return Template(**common, template=template) if template.names else Resource(**common)
+        _require(
+            supplied or not required,
+            function,
+            f"give {name!r} a default, or put {{{name}}} in {uri!r}",
+        )
+    return (
+        Template(**common, template=template) if template.names else Resource(**common)
+    )
 
 
 def build_method(name: str, function: Function, scopes: Collection[str]) -> Definition:
-    _require(not _CORE_METHOD.match(name), function, f"{name!r} is reserved for core methods; rename it")
-    return Definition(**_common(function, {"name": name, "scopes": scopes}, Options, None))
+    _require(
+        not _CORE_METHOD.match(name),
+        function,
+        f"{name!r} is reserved for core methods; rename it",
+    )
+    return Definition(
+        **_common(function, {"name": name, "scopes": scopes}, Options, None)
+    )
 
 
-def build_list(id: str, items: Sequence[Any], title: str | None, scopes: Collection[str]) -> StaticList:
+def build_list(
+    id: str, items: Sequence[Any], title: str | None, scopes: Collection[str]
+) -> StaticList:
     if not (isinstance(id, str) and id) or not isinstance(items, list | tuple):
-        raise DefinitionError(f"List {id!r}: give it a non-empty id and a list of items.")
+        raise DefinitionError(
+            f"List {id!r}: give it a non-empty id and a list of items."
+        )
     try:
         frozen = tuple(msgspec.json.decode(encode(items)))
     except ResultError as error:
@@ -128,9 +174,13 @@ def build_list(id: str, items: Sequence[Any], title: str | None, scopes: Collect
     async def read() -> Any:
         return msgspec.json.encode(frozen).decode()
 
-    common = _common(read, {"name": id, "title": title, "scopes": scopes}, Options, None)
+    common = _common(
+        read, {"name": id, "title": title, "scopes": scopes}, Options, None
+    )
     json = "application/json"
-    return StaticList(**common, uri=list_uri(id), mime_type=json, listed_mime_type=json, items=frozen)
+    return StaticList(
+        **common, uri=list_uri(id), mime_type=json, listed_mime_type=json, items=frozen
+    )
 
 
 def list_uri(id: str) -> str:
@@ -138,15 +188,15 @@ def list_uri(id: str) -> str:
 
 
 def cache_hint(owner: str, ttl: Any, scope: Any) -> tuple[float, CacheScope]:
-    if not (isinstance(ttl, int | float) and 0 <= ttl < 1e12 and scope in ("private", "public")):
+    if not (
+        isinstance(ttl, int | float)
+        and 0 <= ttl < 1e12
+        and scope in ("private", "public")
+    ):
         raise DefinitionError(
             f'{owner}: cache_ttl= takes seconds from 0, cache_scope= "private" or "public".'
         )
     return ttl, scope
-
-
-def label(function: Function) -> str:
-    return getattr(function, "__qualname__", None) or type(function).__qualname__
 
 
 def _require(condition: bool, function: Function, fix: str) -> None:
@@ -157,28 +207,56 @@ def _require(condition: bool, function: Function, fix: str) -> None:
 def _common(
     function: Function, options: dict[str, Any], known: type, binding: Binding | None
 ) -> dict[str, Any]:
-    _require(callable(function) and not inspect.isclass(function), function, "decorate a function")
+    _require(
+        callable(function) and not inspect.isclass(function),
+        function,
+        "decorate a function",
+    )
     for option in options.keys() - known.__annotations__.keys():
-        _require(False, function, f"unknown option {option}=; choose from {', '.join(known.__annotations__)}")
+        _require(
+            False,
+            function,
+            f"unknown option {option}=; choose from {', '.join(known.__annotations__)}",
+        )
     name = options.get("name")
     if name is None:
         name = getattr(function, "__name__", "<unnamed>")
-    _require(isinstance(name, str) and name[:1] not in ("", "<"), function, "give it a name=")
+    _require(
+        isinstance(name, str) and name[:1] not in ("", "<"), function, "give it a name="
+    )
     for option in ("title", "description", "mime_type"):
-        _require(isinstance(options.get(option), str | None), function, f"{option}= takes a string")
+        _require(
+            isinstance(options.get(option), str | None),
+            function,
+            f"{option}= takes a string",
+        )
     timeout = options.get("timeout")
     positive = isinstance(timeout, int | float) and timeout > 0
-    _require(timeout is None or positive, function, "timeout= takes a positive number of seconds")
+    _require(
+        timeout is None or positive,
+        function,
+        "timeout= takes a positive number of seconds",
+    )
     scopes = scope_set(options.get("scopes") or ())
     _require(
-        all(map(_SCOPE.fullmatch, scopes)), function, "a scope is printable ASCII without spaces or quotes"
+        all(map(_SCOPE.fullmatch, scopes)),
+        function,
+        "a scope is printable ASCII without spaces or quotes",
     )
 
-    arguments = Arguments(function, method=binding is not None, schema=options.get("input_schema"))
+    arguments = Arguments(
+        function, method=binding is not None, schema=options.get("input_schema")
+    )
     completers = {}
     for argument, completer in (options.get("complete") or {}).items():
-        known_argument = any(parameter.name == argument for parameter in arguments.parameters)
-        _require(known_argument, function, f"complete= names {argument!r}, which is not a parameter")
+        known_argument = any(
+            parameter.name == argument for parameter in arguments.parameters
+        )
+        _require(
+            known_argument,
+            function,
+            f"complete= names {argument!r}, which is not a parameter",
+        )
         completers[argument] = _completer(name, completer, binding)
     return {
         "name": name,
@@ -197,17 +275,30 @@ def _common(
 
 
 def _completer(name: str, function: Function, binding: Binding | None) -> Definition:
-    is_method = callable(function) and next(iter(inspect.signature(function).parameters), None) == "self"
-    completer = Definition(**_common(function, {"name": name}, Options, binding if is_method else None))
+    is_method = (
+        callable(function)
+        and next(iter(inspect.signature(function).parameters), None) == "self"
+    )
+    completer = Definition(
+        **_common(function, {"name": name}, Options, binding if is_method else None)
+    )
     fits = len(completer.arguments.parameters) in (1, 2)
-    _require(fits, function, "a completer takes the text typed so far and, optionally, the arguments chosen")
+    _require(
+        fits,
+        function,
+        "a completer takes the text typed so far and, optionally, the arguments chosen",
+    )
     return completer
 
 
 def icons_of(function: Function, icons: Any) -> tuple[dict[str, Any], ...] | None:
     copied = _json_copy(function, "icons", icons, list[str | dict[str, Any]]) or ()
     found = tuple({"src": icon} if isinstance(icon, str) else icon for icon in copied)
-    _require(all("src" in icon for icon in found), function, "an icon is a URL, or a dict with 'src'")
+    _require(
+        all("src" in icon for icon in found),
+        function,
+        "an icon is a URL, or a dict with 'src'",
+    )
     return found or None
 
 
@@ -215,4 +306,6 @@ def _json_copy(function: Function, option: str, value: Any, shape: Any) -> Any:
     try:
         return None if value is None else msgspec.json.decode(encode(value), type=shape)
     except (ResultError, msgspec.ValidationError) as error:
-        raise DefinitionError(f"{label(function)}: {option}= must be plain JSON data. {error}") from None
+        raise DefinitionError(
+            f"{label(function)}: {option}= must be plain JSON data. {error}"
+        ) from None

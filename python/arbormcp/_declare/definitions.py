@@ -1,13 +1,21 @@
 """The frozen records that functions, classes and plugins all produce."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
-from arbormcp._wire.listings import Info, PromptArgument, PromptInfo, ResourceInfo, ToolAnnotations, ToolInfo
+from arbormcp._support.callables import is_async
+from arbormcp._wire.listings import (
+    Info,
+    PromptArgument,
+    PromptInfo,
+    ResourceInfo,
+    ToolAnnotations,
+    ToolInfo,
+)
 from arbormcp._wire.revisions import Revision
+
 from .arguments import Arguments
 from .results import Output
 from .uri_template import UriTemplate
@@ -16,14 +24,12 @@ Kind = Literal["tool", "resource", "template", "prompt", "method"]
 CacheScope = Literal["private", "public"]
 
 
-def is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
 class Binding:
     """Where the methods of a class get their `self`."""
 
-    def __init__(self, resolve: Callable[[], Any], *, per_request: bool = False) -> None:
+    def __init__(
+        self, resolve: Callable[[], Any], *, per_request: bool = False
+    ) -> None:
         self.resolve = resolve
         self.is_async = is_async(resolve)
         self.per_request = per_request
@@ -45,7 +51,9 @@ class Definition(Struct, frozen=True, kw_only=True, eq=False):
     timeout: float | None = None
     completers: Mapping[str, "Definition"] = field(default_factory=dict)
     binding: Binding | None = None
-    mounts: tuple[Any, ...] = ()  # the `Home` of each mounted server that it came through, outermost first
+    mounts: tuple[
+        Any, ...
+    ] = ()  # the `ServerNode` of each mounted server that it came through, outermost first
 
     @property
     def key(self) -> str:
@@ -94,7 +102,9 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
         return self.uri
 
     def info(self, revision: Revision) -> ResourceInfo:
-        return ResourceInfo(**self._common(revision), uri=self.uri, mime_type=self.listed_mime_type)
+        return ResourceInfo(
+            **self._common(revision), uri=self.uri, mime_type=self.listed_mime_type
+        )
 
 
 class Template(Resource, frozen=True, kw_only=True, eq=False):
@@ -103,7 +113,11 @@ class Template(Resource, frozen=True, kw_only=True, eq=False):
     template: UriTemplate
 
     def info(self, revision: Revision) -> ResourceInfo:
-        return ResourceInfo(**self._common(revision), uri_template=self.uri, mime_type=self.listed_mime_type)
+        return ResourceInfo(
+            **self._common(revision),
+            uri_template=self.uri,
+            mime_type=self.listed_mime_type,
+        )
 
 
 class StaticList(Resource, frozen=True, kw_only=True, eq=False):
@@ -117,6 +131,7 @@ class Prompt(Definition, frozen=True, kw_only=True, eq=False):
 
     def info(self, revision: Revision) -> PromptInfo:
         arguments = tuple(
-            PromptArgument(p.name, p.description, p.required) for p in self.arguments.parameters
+            PromptArgument(p.name, p.description, p.required)
+            for p in self.arguments.parameters
         )
         return PromptInfo(**self._common(revision), arguments=arguments)

@@ -5,45 +5,57 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError
-from .builders import PORTABLE_NAME, label, list_uri
-from .definitions import Definition, Resource, StaticList, is_async
+
+from .builders import PORTABLE_NAME, list_uri
+from .definitions import Definition, Resource, StaticList
 from .registry import Registry
 
 Middleware = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
-class Home:
+class ServerNode:
     def __init__(self) -> None:
         self.registry = Registry()
         self.middleware: list[Middleware] = []
         self.state: Any = None
-        self.parts: list[Any] = []  # what has a lifecycle, in starting order: members, and mounted homes
-        self.on_resource_updated: Callable[[str], Awaitable[None]] | None = None  # set while running
+        self.parts: list[
+            Any
+        ] = []  # what has a lifecycle, in starting order: members, and mounted nodes
+        self.on_resource_updated: Callable[[str], Awaitable[None]] | None = (
+            None  # set while running
+        )
 
     def add_middleware(self, hook: Middleware) -> None:
         if not is_async(hook):
-            raise DefinitionError(f"{label(hook)}: write middleware as `async def hook(ctx, call_next)`.")
+            raise DefinitionError(
+                f"{label(hook)}: write middleware as `async def hook(ctx, call_next)`."
+            )
         self.middleware.append(hook)
 
     async def resource_updated(self, uri: str) -> None:
         if self.on_resource_updated is not None:
             await self.on_resource_updated(uri)
 
-    def family(self) -> Iterator["Home"]:
-        """This home and every one mounted below it."""
+    def family(self) -> Iterator["ServerNode"]:
+        """This node and every one mounted below it."""
         yield self
         for part in self.parts:
-            if isinstance(part, Home):
+            if isinstance(part, ServerNode):
                 yield from part.family()
 
-    def mount(self, child: "Home", namespace: str | None) -> None:
+    def mount(self, child: "ServerNode", namespace: str | None) -> None:
         """Mirror the child's definitions here, now and as they change."""
         if namespace is not None and not PORTABLE_NAME.fullmatch(namespace):
-            raise DefinitionError(f"The namespace {namespace!r} may hold only letters, digits, '_' and '-'.")
+            raise DefinitionError(
+                f"The namespace {namespace!r} may hold only letters, digits, '_' and '-'."
+            )
         if self in child.family():
             raise DefinitionError("A server cannot be mounted inside itself.")
-        mirrored = {found: _mirror(found, child, namespace) for found in child.registry.all()}
+        mirrored = {
+            found: _mirror(found, child, namespace) for found in child.registry.all()
+        }
         self.registry.add(*mirrored.values())
 
         def follow(definition: Definition, added: bool) -> None:
@@ -57,11 +69,14 @@ class Home:
         self.parts.append(child)
 
 
-def _mirror(definition: Definition, child: Home, namespace: str | None) -> Definition:
+def _mirror(
+    definition: Definition, child: ServerNode, namespace: str | None
+) -> Definition:
     """A resource keeps its URI, so that links in the child's results stay true."""
     changes: dict[str, Any] = {"mounts": (child, *definition.mounts)}
     changes["completers"] = {
-        name: _mirror(one, child, namespace) for name, one in definition.completers.items()
+        name: _mirror(one, child, namespace)
+        for name, one in definition.completers.items()
     }
     if namespace is not None and isinstance(definition, StaticList):
         name = f"{namespace}_{definition.name}"

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from arbormcp._support.callables import label
 from arbormcp._wire.errors import DefinitionError
-from .builders import label
+
 from .definitions import Definition, Kind, Prompt, Resource, Template, Tool
 
 
@@ -30,7 +31,9 @@ class Registry:
         added: list[Definition] = []
         try:
             for definition in definitions:
-                held = self.tables[definition.kind].setdefault(definition.key, definition)
+                held = self.tables[definition.kind].setdefault(
+                    definition.key, definition
+                )
                 if held is not definition:
                     raise DefinitionError(
                         f"{label(definition.function)}: the {definition.kind} {definition.key!r} is already "
@@ -52,7 +55,11 @@ class Registry:
                     watcher(definition, False)
 
     def all(self) -> list[Definition]:
-        return [definition for table in self.tables.values() for definition in tuple(table.values())]
+        return [
+            definition
+            for table in self.tables.values()
+            for definition in tuple(table.values())
+        ]
 
     def locate(self, uri: str) -> tuple[Resource, dict[str, str]] | None:
         """The resource that serves `uri`, with the values of its template's variables."""

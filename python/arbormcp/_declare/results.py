@@ -10,16 +10,29 @@ from typing import Any, Never, NoReturn, Union, cast, get_args, get_origin
 
 import msgspec
 
-from arbormcp._wire.errors import NotFound, ResultError
-from arbormcp._wire.revisions import Revision
-from arbormcp._wire.content import Audio, EmbeddedResource, Image, Message, ResourceLink, Text, ToolResult
 from arbormcp._schema.encoding import BAD_RESULT, parse, plain
 from arbormcp._schema.encoding import encode as encode
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.hints import ARRAYS, Hints
 from arbormcp._schema.shapes import PRIMITIVES, Reading, Schema, Shape
-from arbormcp._schema.signatures import declaring, name_of, return_annotation, underlying
+from arbormcp._schema.signatures import (
+    declaring,
+    name_of,
+    return_annotation,
+    underlying,
+)
+from arbormcp._wire.content import (
+    Audio,
+    EmbeddedResource,
+    Image,
+    Message,
+    ResourceLink,
+    Text,
+    ToolResult,
+)
+from arbormcp._wire.errors import NotFound, ResultError
+from arbormcp._wire.revisions import Revision
 
 Block = Text | Image | Audio | ResourceLink | EmbeddedResource
 Wire = dict[str, Any]
@@ -30,8 +43,16 @@ _UNKNOWN = (Any, object, Never, NoReturn)
 _INT = PRIMITIVES[int]
 # The official SDK's models, by class name. Taken for data, they would lose their images and error flag.
 _SDK_MODULES = ("mcp.types", "mcp_types")
-_SDK_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "ResourceLink", "EmbeddedResource")
-_remembered: Callable[[Callable[[Any], bool]], Callable[[Any], bool]] = lru_cache(maxsize=1024)
+_SDK_BLOCKS = (
+    "TextContent",
+    "ImageContent",
+    "AudioContent",
+    "ResourceLink",
+    "EmbeddedResource",
+)
+_remembered: Callable[[Callable[[Any], bool]], Callable[[Any], bool]] = lru_cache(
+    maxsize=1024
+)
 _to_json = msgspec.json.Encoder().encode
 _TEXT = b'{"content":[{"type":"text","text":%b}]}'
 _STRUCTURED = b'{"content":[{"type":"text","text":%b}],"structuredContent":%b}'
@@ -41,7 +62,9 @@ _WRAPPED = b'{"content":[{"type":"text","text":%b}],"structuredContent":{"result
 class Output:
     """The return type of a tool."""
 
-    def __init__(self, function: Callable[..., Any], *, schema: Schema | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *, schema: Schema | None = None
+    ) -> None:
         where = name_of(function)
         self._shape: Shape | None = None
         if schema is not None:
@@ -83,13 +106,24 @@ class Output:
             return schema if "type" in schema else {"type": "object"} | schema
         if revision.structured_any:
             return schema
-        at_root = {key: schema[key] for key in ("$schema", "$defs", "definitions") if key in schema}
+        at_root = {
+            key: schema[key]
+            for key in ("$schema", "$defs", "definitions")
+            if key in schema
+        }
         if "$id" in schema:  # its references are relative to itself, wherever it is put
             at_root = {key: value for key, value in at_root.items() if key == "$schema"}
             result = schema
         else:
-            result = _moved({key: value for key, value in schema.items() if key not in at_root})
-        return {"type": "object", "properties": {"result": result}, "required": ["result"], **_moved(at_root)}
+            result = _moved(
+                {key: value for key, value in schema.items() if key not in at_root}
+            )
+        return {
+            "type": "object",
+            "properties": {"result": result},
+            "required": ["result"],
+            **_moved(at_root),
+        }
 
     def render(self, value: Any, revision: Revision) -> bytes | Wire:
         """The tool's result. Raises ResultError rather than contradict the schema or alter the value."""
@@ -108,7 +142,8 @@ class Output:
             return self._render_whole(ToolResult(value), revision)
         elif _is_sdk_result(type(value)):
             whole = ToolResult(
-                value.content, *map(plain(value).get, ("structuredContent", "isError", "_meta"))
+                value.content,
+                *map(plain(value).get, ("structuredContent", "isError", "_meta")),
             )
             return self._render_whole(whole, revision)
         else:
@@ -116,7 +151,11 @@ class Output:
             text = _to_json(data.decode())
         if not revision.structured:
             return _TEXT % text
-        return (_STRUCTURED if revision.structured_any or self._fits_bare(data) else _WRAPPED) % (text, data)
+        return (
+            _STRUCTURED
+            if revision.structured_any or self._fits_bare(data)
+            else _WRAPPED
+        ) % (text, data)
 
     def _fits_bare(self, data: bytes) -> bool:
         return self._is_object if self._shape else data.startswith(b"{")
@@ -132,14 +171,22 @@ class Output:
                 except (msgspec.DecodeError, Faults):
                     self._shape.load(parse(data), Reading())
             except Faults as faults:
-                raise ResultError(faults.text("The tool's result does not fit its output schema")) from None
+                raise ResultError(
+                    faults.text("The tool's result does not fit its output schema")
+                ) from None
             except RecursionError:
                 raise ResultError(f"{BAD_RESULT}: it is nested too deeply.") from None
         return data
 
     def _render_whole(self, result: ToolResult, revision: Revision) -> Wire:
         content = result.content
-        blocks = [] if content is None else content if isinstance(content, list | tuple) else [content]
+        blocks = (
+            []
+            if content is None
+            else content
+            if isinstance(content, list | tuple)
+            else [content]
+        )
         wire: Wire = {"content": [block_to_wire(block, revision) for block in blocks]}
         if result.structured_content is not None:
             data = self._checked(result.structured_content)
@@ -150,7 +197,9 @@ class Output:
                 bare = revision.structured_any or self._fits_bare(data)
                 wire["structuredContent"] = value if bare else {"result": value}
         elif self._shape and not result.is_error:
-            raise ResultError(f"{BAD_RESULT}: the tool has an output schema but gave no structured content.")
+            raise ResultError(
+                f"{BAD_RESULT}: the tool has an output schema but gave no structured content."
+            )
         if result.is_error:
             wire["isError"] = True
         return wire | {"_meta": plain(result.meta)} if result.meta else wire
@@ -159,7 +208,11 @@ class Output:
 def _returned(function: Any, hints: Hints) -> Any:
     hint = return_annotation(function)
     bare = hints.peel(hint)[0]
-    return get_args(bare)[-1] if get_origin(bare) in (abc.Awaitable, abc.Coroutine) else hint
+    return (
+        get_args(bare)[-1]
+        if get_origin(bare) in (abc.Awaitable, abc.Coroutine)
+        else hint
+    )
 
 
 def _members(hint: Any, hints: Hints) -> list[Any]:
@@ -175,9 +228,17 @@ def _may_be_content(hint: Any, hints: Hints) -> bool:
     """Content blocks have no schema, and a list of unknown items may turn out to hold some."""
     if (get_origin(hint) or hint) in ARRAYS:
         with suppress(NameError):  # an alias from another module that names itself
-            items = [member for arg in get_args(hint) or [Any] for member in _members(arg, hints)]
+            items = [
+                member
+                for arg in get_args(hint) or [Any]
+                for member in _members(arg, hints)
+            ]
             return any(_may_be_block(item) for item in items)
-    return _may_be_block(hint) or hint is ToolResult or (isinstance(hint, type) and _is_sdk_result(hint))
+    return (
+        _may_be_block(hint)
+        or hint is ToolResult
+        or (isinstance(hint, type) and _is_sdk_result(hint))
+    )
 
 
 def _may_be_block(hint: Any) -> bool:
@@ -186,8 +247,12 @@ def _may_be_block(hint: Any) -> bool:
 
 @_remembered
 def _is_block(cls: Any) -> bool:
-    if cls.__name__ in ("Image", "Audio") and cls.__module__.startswith(("mcp.server.", "fastmcp.")):
-        raise TypeError(f'use arbormcp.content.{cls.__name__}(data, "{cls.__name__.lower()}/…") instead.')
+    if cls.__name__ in ("Image", "Audio") and cls.__module__.startswith(
+        ("mcp.server.", "fastmcp.")
+    ):
+        raise TypeError(
+            f'use arbormcp.content.{cls.__name__}(data, "{cls.__name__.lower()}/…") instead.'
+        )
     return issubclass(cls, _BLOCKS) or (
         cls.__name__ in _SDK_BLOCKS and cls.__module__.startswith(_SDK_MODULES)
     )
@@ -195,7 +260,9 @@ def _is_block(cls: Any) -> bool:
 
 @_remembered
 def _is_sdk_result(cls: Any) -> bool:
-    return bool(cls.__name__ == "CallToolResult" and cls.__module__.startswith(_SDK_MODULES))
+    return bool(
+        cls.__name__ == "CallToolResult" and cls.__module__.startswith(_SDK_MODULES)
+    )
 
 
 def _is_content(value: Any) -> bool:
@@ -223,13 +290,17 @@ def _moved(schema: Any) -> Any:
 
 def _text(text: Any) -> str:
     if not isinstance(text, str):
-        raise ResultError(f"{BAD_RESULT}: expected a str in a content block, got {type(text).__name__}.")
+        raise ResultError(
+            f"{BAD_RESULT}: expected a str in a content block, got {type(text).__name__}."
+        )
     return text if type(text) is str and text.isascii() else str(plain(text))
 
 
 def _base64(data: Any) -> str:
     if not isinstance(data, _BINARY):
-        raise ResultError(f"{BAD_RESULT}: expected bytes in a content block, got {type(data).__name__}.")
+        raise ResultError(
+            f"{BAD_RESULT}: expected bytes in a content block, got {type(data).__name__}."
+        )
     return b2a_base64(data, newline=False).decode()
 
 
@@ -238,7 +309,9 @@ def _contents(resource: EmbeddedResource, mime_type: str | None = None) -> Wire:
     if mime_type := resource.mime_type or mime_type:
         wire["mimeType"] = _text(mime_type)
     return wire | (
-        {"text": _text(resource.text)} if resource.blob is None else {"blob": _base64(resource.blob)}
+        {"text": _text(resource.text)}
+        if resource.blob is None
+        else {"blob": _base64(resource.blob)}
     )
 
 
@@ -251,20 +324,38 @@ def block_to_wire(block: Any, revision: Revision) -> Wire:
         case Audio() if not revision.audio:
             wire = {
                 "type": "text",
-                "text": _text(f"[{block.mime_type} audio, which this client cannot take]"),
+                "text": _text(
+                    f"[{block.mime_type} audio, which this client cannot take]"
+                ),
             }
         case Image() | Audio():
             kind = "image" if isinstance(block, Image) else "audio"
             if "/" not in _text(block.mime_type):
-                raise ResultError(f"{BAD_RESULT}: write the MIME type in full, as {kind}/{block.mime_type}.")
-            wire = {"type": kind, "data": _base64(block.data), "mimeType": _text(block.mime_type)}
+                raise ResultError(
+                    f"{BAD_RESULT}: write the MIME type in full, as {kind}/{block.mime_type}."
+                )
+            wire = {
+                "type": kind,
+                "data": _base64(block.data),
+                "mimeType": _text(block.mime_type),
+            }
         case ResourceLink() if not revision.resource_links:
             lines = (f"{block.title or block.name}: {block.uri}", block.description)
             wire = {"type": "text", "text": _text("\n".join(filter(None, lines)))}
         case ResourceLink():
-            texts = {"title": block.title, "description": block.description, "mimeType": block.mime_type}
-            wire = {"type": "resource_link", "uri": _text(block.uri), "name": _text(block.name)}
-            wire |= {key: _text(text) for key, text in texts.items() if text is not None}
+            texts = {
+                "title": block.title,
+                "description": block.description,
+                "mimeType": block.mime_type,
+            }
+            wire = {
+                "type": "resource_link",
+                "uri": _text(block.uri),
+                "name": _text(block.name),
+            }
+            wire |= {
+                key: _text(text) for key, text in texts.items() if text is not None
+            }
             wire |= {} if block.size is None else {"size": int(block.size)}
         case EmbeddedResource():
             wire = {"type": "resource", "resource": _contents(block)}
@@ -274,12 +365,20 @@ def block_to_wire(block: Any, revision: Revision) -> Wire:
         case _:
             return {
                 "type": "text",
-                "text": _text(block) if isinstance(block, str) else encode(block).decode(),
+                "text": _text(block)
+                if isinstance(block, str)
+                else encode(block).decode(),
             }
     if block.annotations:
         hints = plain(block.annotations).items()
-        wire["annotations"] = {key: value for key, value in hints if revision.titles or key != "lastModified"}
-    return wire | {"_meta": plain(block.meta)} if block.meta and revision.titles else wire
+        wire["annotations"] = {
+            key: value
+            for key, value in hints
+            if revision.titles or key != "lastModified"
+        }
+    return (
+        wire | {"_meta": plain(block.meta)} if block.meta and revision.titles else wire
+    )
 
 
 def block_from_wire(wire: Wire) -> Block:
@@ -287,9 +386,18 @@ def block_from_wire(wire: Wire) -> Block:
     try:
         extras = {"annotations": wire.get("annotations"), "meta": wire.get("_meta")}
         fields = wire["resource"] if wire["type"] == "resource" else wire
-        classes = {"text": Text, "image": Image, "audio": Audio, "resource_link": ResourceLink}
-        cls: Any = EmbeddedResource if wire["type"] == "resource" else classes[wire["type"]]
-        return msgspec.convert({**fields, **extras, "mime_type": fields.get("mimeType")}, cls)  # type: ignore[no-any-return]
+        classes = {
+            "text": Text,
+            "image": Image,
+            "audio": Audio,
+            "resource_link": ResourceLink,
+        }
+        cls: Any = (
+            EmbeddedResource if wire["type"] == "resource" else classes[wire["type"]]
+        )
+        return msgspec.convert(
+            {**fields, **extras, "mime_type": fields.get("mimeType")}, cls
+        )  # type: ignore[no-any-return]
     except (KeyError, TypeError, AttributeError, msgspec.ValidationError):
         raise ValueError("not a valid content block") from None
 
@@ -306,25 +414,43 @@ def default_mime_type(function: Callable[..., Any]) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def resource_result(value: Any, uri: str, mime_type: str | None, revision: Revision) -> Wire:
+def resource_result(
+    value: Any, uri: str, mime_type: str | None, revision: Revision
+) -> Wire:
     if value is None:
         raise NotFound
     contents = []
-    for item in value if isinstance(value, list | tuple) and _is_content(value) else [value]:
+    for item in (
+        value if isinstance(value, list | tuple) and _is_content(value) else [value]
+    ):
         if isinstance(item, EmbeddedResource):
-            resource, usual = item, "text/plain" if item.blob is None else "application/octet-stream"
+            resource, usual = (
+                item,
+                "text/plain" if item.blob is None else "application/octet-stream",
+            )
         elif isinstance(item, Image | Audio):
-            resource, usual = EmbeddedResource(uri, blob=item.data, mime_type=item.mime_type), ""
+            resource, usual = (
+                EmbeddedResource(uri, blob=item.data, mime_type=item.mime_type),
+                "",
+            )
         elif isinstance(item, str | Text):
             resource, usual = (
                 EmbeddedResource(uri, item.text if isinstance(item, Text) else item),
                 "text/plain",
             )
         elif isinstance(item, _BINARY):
-            resource, usual = EmbeddedResource(uri, blob=bytes(item)), "application/octet-stream"
+            resource, usual = (
+                EmbeddedResource(uri, blob=bytes(item)),
+                "application/octet-stream",
+            )
         else:
-            resource, usual = EmbeddedResource(uri, encode(item).decode()), "application/json"
-        meta = {"_meta": plain(resource.meta)} if resource.meta and revision.titles else {}
+            resource, usual = (
+                EmbeddedResource(uri, encode(item).decode()),
+                "application/json",
+            )
+        meta = (
+            {"_meta": plain(resource.meta)} if resource.meta and revision.titles else {}
+        )
         contents.append(_contents(resource, mime_type or usual) | meta)
     return {"contents": contents}
 
@@ -334,9 +460,13 @@ def prompt_result(value: Any, description: str | None, revision: Revision) -> Wi
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, dict) and "content" in item:
             item = Message(item.get("role", "user"), item["content"])
-        role, content = (item.role, item.content) if isinstance(item, Message) else ("user", item)
+        role, content = (
+            (item.role, item.content) if isinstance(item, Message) else ("user", item)
+        )
         if role not in ("user", "assistant"):
-            raise ResultError(f"{BAD_RESULT}: the role of a prompt message is 'user' or 'assistant'.")
+            raise ResultError(
+                f"{BAD_RESULT}: the role of a prompt message is 'user' or 'assistant'."
+            )
         for block in content if isinstance(content, list | tuple) else [content]:
             try:
                 if not (_is_block(type(block)) or isinstance(block, str)):
@@ -346,4 +476,8 @@ def prompt_result(value: Any, description: str | None, revision: Revision) -> Wi
                     f"{BAD_RESULT}: a prompt gives text, blocks or Messages, not {type(block).__name__}."
                 ) from None
             messages.append({"role": role, "content": block_to_wire(block, revision)})
-    return {"description": description, "messages": messages} if description else {"messages": messages}
+    return (
+        {"description": description, "messages": messages}
+        if description
+        else {"messages": messages}
+    )

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from arbormcp._support.callables import label
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
 from arbormcp._wire.revisions import NEWEST
-from .builders import label
+
 from .decorators import Mark, marks
 from .definitions import Binding, Definition
 from .registry import Registry
@@ -29,10 +30,14 @@ class Description(Struct, frozen=True):
     prompts: tuple[PromptInfo, ...] = ()
 
 
-def service(name: str, version: str = "0.0.0", *, instructions: str | None = None) -> Callable[[C], C]:
+def service(
+    name: str, version: str = "0.0.0", *, instructions: str | None = None
+) -> Callable[[C], C]:
     """Name a class whose methods carry `@tool`, `@resource` and `@prompt`."""
     if not (isinstance(name, str) and name and isinstance(version, str)):
-        raise DefinitionError(f'{label(name)}: give a name and a version, as in @service("shop", "1.0.0").')  # type: ignore[arg-type]
+        raise DefinitionError(
+            f'{label(name)}: give a name and a version, as in @service("shop", "1.0.0").'
+        )  # type: ignore[arg-type]
 
     def decorate(cls: C) -> C:
         setattr(cls, _IDENTITY, Description(name, version, instructions))
@@ -44,7 +49,9 @@ def service(name: str, version: str = "0.0.0", *, instructions: str | None = Non
 def identity(cls: type) -> Description:
     found = getattr(cls, _IDENTITY, None)
     if not isinstance(found, Description):
-        raise DefinitionError(f'{label(cls)}: decorate the class with @service("name", "1.0.0").')
+        raise DefinitionError(
+            f'{label(cls)}: decorate the class with @service("name", "1.0.0").'
+        )
     return found
 
 
@@ -55,7 +62,9 @@ def describe(cls: type) -> Description:
     registry.add(*methods(cls, Binding(cls)))
 
     def copies(*tables: dict[str, Any]) -> Any:
-        return tuple(deepcopy(found.info(NEWEST)) for table in tables for found in table.values())
+        return tuple(
+            deepcopy(found.info(NEWEST)) for table in tables for found in table.values()
+        )
 
     return Description(
         named.name,
@@ -71,12 +80,20 @@ def methods(cls: type, binding: Binding) -> list[Definition]:
     """An override without a decorator keeps the declaration that it inherits; `name = None` drops it."""
     declared: dict[str, tuple[Mark, ...]] = {}
     for base in reversed(cls.__mro__):
-        declared.update((name, marks(member)) for name, member in vars(base).items() if marks(member))
+        declared.update(
+            (name, marks(member))
+            for name, member in vars(base).items()
+            if marks(member)
+        )
     definitions = []
     for name, found in declared.items():
-        takes_self = not isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod)
+        takes_self = not isinstance(
+            inspect.getattr_static(cls, name), staticmethod | classmethod
+        )
         if (function := getattr(cls, name)) is not None:
-            definitions += [mark(function, binding if takes_self else None) for mark in found]
+            definitions += [
+                mark(function, binding if takes_self else None) for mark in found
+            ]
     return definitions
 
 
@@ -88,7 +105,9 @@ def definitions_of(source: object) -> list[Definition]:
     binding.instance = source
     if found := methods(type(source), binding):
         return found
-    raise DefinitionError(f"{label(source)}: nothing here has @tool, @resource or @prompt.")  # type: ignore[arg-type]
+    raise DefinitionError(
+        f"{label(source)}: nothing here has @tool, @resource or @prompt."
+    )  # type: ignore[arg-type]
 
 
 def check_buildable(cls: type) -> None:

@@ -9,15 +9,22 @@ import anyio
 import msgspec
 from msgspec import Raw
 
-from arbormcp._native import REQUEST
-from arbormcp._wire import params as wire
-from arbormcp._wire.errors import INTERNAL_ERROR, INVALID_PARAMS, UNAVAILABLE, Refusal, RPCError, ToolError
-from arbormcp._wire.messages import present
 from arbormcp._core.call.call import Call, Peer
-from arbormcp._core.call.questions import Inputs, inputs_of, require
+from arbormcp._core.call.questions import Questions, inputs_of, require
 from arbormcp._core.call.replies import derailed
-from arbormcp._support.signing import random_id
+from arbormcp._native import REQUEST
 from arbormcp._store.store import FORMAT, read_record
+from arbormcp._support.signing import random_id
+from arbormcp._wire import params as wire
+from arbormcp._wire.errors import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    UNAVAILABLE,
+    Refusal,
+    RPCError,
+    ToolError,
+)
+from arbormcp._wire.messages import present
 
 if TYPE_CHECKING:
     from arbormcp._core.engine.engine import Engine
@@ -72,10 +79,12 @@ class Task(Peer):
     def __init__(self, origin: Call, record: Record) -> None:
         self.principal = origin.peer.principal
         self.remote = origin.peer.remote
-        self.witness = origin.peer.witness  # type: ignore[method-assign]
+        self.on_masked_error = origin.peer.on_masked_error  # type: ignore[method-assign]
         self._headers = origin.peer.headers
         self.record = record
-        self.call = Call(origin.engine, self, (REQUEST, origin.id, origin.method, origin.body))
+        self.call = Call(
+            origin.engine, self, (REQUEST, origin.id, origin.method, origin.body)
+        )
         self.call.task, self.call.inputs = self, origin.inputs
         self.responses: dict[str, Any] = {}
         self.used_keys: set[str] = set()
@@ -91,41 +100,58 @@ class Task(Peer):
 class Tasks:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._hub = engine.hub
+        self._broadcasts = engine.broadcasts
         self._live: dict[str, Task] = {}
         self._renewing = False
         self._lease = random_id()
         self._recovered_at = 0.0
-        self._hub.handlers.update(task_answers=self._answered, task_cancel=self._cancelled)
-        self._hub.resyncs.insert(0, self._resync)  # first, since it has to fit in RECOVERY
+        self._broadcasts.handlers.update(
+            task_answers=self._answered, task_cancel=self._cancelled
+        )
+        self._broadcasts.resyncs.insert(
+            0, self._resync
+        )  # first, since it has to fit in RECOVERY
 
     def can_start(self, call: Call) -> bool:
-        startable = call.task is None and call.method == "tools/call" and self._engine.group is not None
+        startable = (
+            call.task is None
+            and call.method == "tools/call"
+            and self._engine.group is not None
+        )
         return startable and call.supports("tasks")
 
     async def start(self, call: Call) -> dict[str, Any]:
         now = time.time()
         ttl = self._engine.limits.task_ttl
-        record = Record(FORMAT, random_id(), call.peer.owner, self._lease, "working", now, now, ttl)
+        record = Record(
+            FORMAT, random_id(), call.peer.owner, self._lease, "working", now, now, ttl
+        )
         inputs_of(call).next_round()
-        if self._hub.store.shared and not self._renewing:
+        if self._broadcasts.store.shared and not self._renewing:
             await self._renew()
         await self._put(record)
         task = self._live[record.id] = Task(call, record)
-        self._engine.flight.enlist(task.call)  # now, so that a shutdown cannot miss it
+        self._engine.in_flight.enlist(
+            task.call
+        )  # now, so that a shutdown cannot miss it
         self._engine.spawn(self._run, task)
-        if self._hub.store.shared and not self._renewing:
+        if self._broadcasts.store.shared and not self._renewing:
             self._renewing = True
             self._engine.spawn(self._keep_lease)
         return {"resultType": "task", **record.summary()}
 
-    async def ask(self, task: Task, inputs: Inputs) -> None:
+    async def ask(self, task: Task, inputs: Questions) -> None:
         questions = inputs.next_round()
         # A key is never reused within a task, so a late answer cannot fit a later question.
-        keys = {f"{key}-{random_id(4)}" if key in task.used_keys else key: key for key in questions}
+        keys = {
+            f"{key}-{random_id(4)}" if key in task.used_keys else key: key
+            for key in questions
+        }
         task.used_keys.update(keys)
         record, timeout = task.record, self._engine.limits.answer_timeout
-        record.input_requests = {public: questions[key].request for public, key in keys.items()}
+        record.input_requests = {
+            public: questions[key].request for public, key in keys.items()
+        }
         try:
             with anyio.move_on_after(timeout):
                 while record.input_requests:
@@ -134,7 +160,9 @@ class Tasks:
                     await self._save(task)
                     await task.woken.wait()
             if record.input_requests:
-                raise ToolError(f"The client gave no answer within {timeout:g} s (MCP_ANSWER_TIMEOUT).")
+                raise ToolError(
+                    f"The client gave no answer within {timeout:g} s (MCP_ANSWER_TIMEOUT)."
+                )
         finally:
             record.input_requests = {}
         for public, key in keys.items():
@@ -145,18 +173,21 @@ class Tasks:
         record = await self._find(call, params.task_id)
         asking = record.status == "input_required"
         details = present(
-            inputRequests=record.input_requests if asking else None, result=record.result or None
+            inputRequests=record.input_requests if asking else None,
+            result=record.result or None,
         )
         return {**record.summary(), **details, **present(error=record.error)}
 
     async def update(self, call: Call, params: wire.Task) -> dict[str, Any]:
         if (await self._find(call, params.task_id)).status in _UNFINISHED:
-            await self._hub.emit("task_answers", params.task_id, params.input_responses or {})
+            await self._broadcasts.emit(
+                "task_answers", params.task_id, params.input_responses or {}
+            )
         return {}
 
     async def cancel(self, call: Call, params: wire.Task) -> dict[str, Any]:
         if (await self._find(call, params.task_id)).status in _UNFINISHED:
-            await self._hub.emit("task_cancel", params.task_id)
+            await self._broadcasts.emit("task_cancel", params.task_id)
         return {}
 
     async def _run(self, task: Task) -> None:
@@ -181,15 +212,17 @@ class Tasks:
             await self._save_outcome(task)
         finally:
             del self._live[record.id]
-            self._engine.flight.land(task.call)
+            self._engine.in_flight.land(task.call)
 
     async def _save_outcome(self, task: Task) -> None:
         while not await self._save(task) and not self._engine.draining:
-            if self._hub.store.shared:
+            if self._broadcasts.store.shared:
                 await anyio.sleep(RENEWAL)
             elif task.record.result:
                 task.record.status, task.record.result = "working", Raw()
-                task.record.fail("The result did not fit in the in-process store. Set MCP_STORE_URL.")
+                task.record.fail(
+                    "The result did not fit in the in-process store. Set MCP_STORE_URL."
+                )
             else:
                 return
 
@@ -206,36 +239,51 @@ class Tasks:
 
     async def _put(self, record: Record) -> None:
         if (ttl := record.created + record.ttl - time.time()) > 0:
-            await self._hub.store.put(f"task:{record.id}", msgspec.json.encode(record), ttl)
+            await self._broadcasts.store.put(
+                f"task:{record.id}", msgspec.json.encode(record), ttl
+            )
 
     async def _load(self, id: str) -> Record | None:
-        stored = await self._hub.store.get(f"task:{id}")
+        stored = await self._broadcasts.store.get(f"task:{id}")
         return None if stored is None else read_record(stored, Record)
 
     async def _find(self, call: Call, id: str) -> Record:
         require(call, "tasks")
-        record = self._live[id].record if id in self._live else await self._load(id[:100])
+        record = (
+            self._live[id].record if id in self._live else await self._load(id[:100])
+        )
         if record is None or record.owner != call.peer.owner:
             self._check_recovered()
             raise RPCError(INVALID_PARAMS, "Unknown task. It may have expired.")
-        elsewhere = record.status in _UNFINISHED and id not in self._live and self._hub.store.shared
-        if elsewhere and await self._hub.store.get(f"lease:{record.lease}") is None:
+        elsewhere = (
+            record.status in _UNFINISHED
+            and id not in self._live
+            and self._broadcasts.store.shared
+        )
+        if (
+            elsewhere
+            and await self._broadcasts.store.get(f"lease:{record.lease}") is None
+        ):
             self._check_recovered()
             lapsed, record = record.lease, await self._load(id) or record
             if record.status in _UNFINISHED and record.lease == lapsed:
                 record.fail("The process that ran this task has died.")
                 await self._put(record)
-                await self._hub.emit("task_cancel", id, record.error)
+                await self._broadcasts.emit("task_cancel", id, record.error)
         return record
 
     def _check_recovered(self) -> None:
         if time.monotonic() < self._recovered_at:
             raise Refusal(
-                UNAVAILABLE, "The store (MCP_STORE_URL) is recovering. Retry shortly.", {"retryAfter": 1}
+                UNAVAILABLE,
+                "The store (MCP_STORE_URL) is recovering. Retry shortly.",
+                {"retryAfter": 1},
             )
 
     def _answered(self, id: str, responses: dict[str, Any]) -> bool:
-        if (task := self._live.get(id)) is not None and task.record.status == "input_required":
+        if (
+            task := self._live.get(id)
+        ) is not None and task.record.status == "input_required":
             for key in responses.keys() & task.record.input_requests.keys():
                 task.responses[key] = responses[key]
                 del task.record.input_requests[key]
@@ -245,14 +293,18 @@ class Tasks:
         return task is not None
 
     def _cancelled(self, id: str, error: dict[str, Any] | None = None) -> bool:
-        if (task := self._live.get(id)) is not None and task.record.status in _UNFINISHED:
+        if (
+            task := self._live.get(id)
+        ) is not None and task.record.status in _UNFINISHED:
             task.record.move("failed" if error else "cancelled", error)
             task.unsaved = True  # the handler may be slow to stop
             task.call.cancel()
         return task is not None
 
     async def _renew(self) -> None:
-        await self._hub.store.put(f"lease:{self._lease}", msgspec.json.encode({"format": FORMAT}), LEASE)
+        await self._broadcasts.store.put(
+            f"lease:{self._lease}", msgspec.json.encode({"format": FORMAT}), LEASE
+        )
 
     async def _keep_lease(self) -> None:
         while self._live:
@@ -279,4 +331,7 @@ class Tasks:
 
 
 def _timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(seconds % 1 * 1000):03}Z"
+    return (
+        time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+        + f".{int(seconds % 1 * 1000):03}Z"
+    )

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import anyio
 
-from arbormcp._support.cancellation import being_cancelled
 from arbormcp._log.logger import get_logger
+from arbormcp._support.cancellation import being_cancelled
 from arbormcp._support.retry import Backoff
 
 # A task that ran for this long was healthy, so its next crash counts as the first.
@@ -21,7 +21,9 @@ class Job(NamedTuple):
     restart: Backoff | None
 
 
-async def keep_running(job: Job, on_crash: Callable[[str, BaseException], None]) -> None:
+async def keep_running(
+    job: Job, on_crash: Callable[[str, BaseException], None]
+) -> None:
     retries = 0
     while True:
         started = anyio.current_time()
@@ -36,6 +38,11 @@ async def keep_running(job: Job, on_crash: Callable[[str, BaseException], None])
             if job.restart is None or retries >= job.restart.max_retries:
                 return on_crash(f"The task {job.name}", error)
             delay = job.restart.delay(retries)
-            log.warning("The task %s crashed; restarting in %.1f s", job.name, delay, exc_info=error)
+            log.warning(
+                "The task %s crashed; restarting in %.1f s",
+                job.name,
+                delay,
+                exc_info=error,
+            )
         retries += 1
         await anyio.sleep(delay)

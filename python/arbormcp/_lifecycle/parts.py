@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
-from arbormcp._declare.arguments import Typed
-from arbormcp._declare.builders import label
 from arbormcp._declare.decorators import marks
 from arbormcp._declare.definitions import Binding
-from arbormcp._declare.node import Home
-from arbormcp._wire.errors import ArgumentError, DefinitionError, StartupError
+from arbormcp._declare.node import ServerNode
+from arbormcp._schema.typed import Typed
+from arbormcp._support.callables import label
 from arbormcp._threads.managers import entered
 from arbormcp._threads.pool import Threads
+from arbormcp._wire.errors import ArgumentError, DefinitionError, StartupError
+
 from .plugin import Plugin
 
 _MISTAKEN_HOOKS = {
@@ -38,7 +39,7 @@ class Use(NamedTuple):
     name: str
     plugin: Plugin
     config: Any
-    home: Home
+    node: ServerNode
 
     def checked_config(self) -> Any:
         schema, config = self.plugin.schema, {} if self.config is None else self.config
@@ -47,23 +48,36 @@ class Use(NamedTuple):
         try:
             return Typed(schema, f"The schema of plugin {self.name!r}").convert(config)
         except (ArgumentError, DefinitionError) as error:
-            raise StartupError(f"Plugin {self.name!r} has a bad config. {error}") from None
+            raise StartupError(
+                f"Plugin {self.name!r} has a bad config. {error}"
+            ) from None
 
 
-def use(home: Home, plugin: Plugin, config: Any) -> Use:
+def use(node: ServerNode, plugin: Plugin, config: Any) -> Use:
     if not isinstance(plugin, Plugin):
-        raise DefinitionError(f"{label(plugin)}: use() takes an instance of a Plugin subclass.")
+        raise DefinitionError(
+            f"{label(plugin)}: use() takes an instance of a Plugin subclass."
+        )
     name = plugin.name or type(plugin).__name__
-    if any(isinstance(part, Use) and part.name == name for part in home.parts):
-        raise DefinitionError(f"Two plugins are named {name!r}. Give one another `name`.")
-    for hook, count in {"setup": 2, "on_init": 1, "on_ready": 1, "on_shutdown": 0}.items():
+    if any(isinstance(part, Use) and part.name == name for part in node.parts):
+        raise DefinitionError(
+            f"Two plugins are named {name!r}. Give one another `name`."
+        )
+    for hook, count in {
+        "setup": 2,
+        "on_init": 1,
+        "on_ready": 1,
+        "on_shutdown": 0,
+    }.items():
         try:
             inspect.signature(getattr(plugin, hook)).bind(*range(count))
         except TypeError:
             parameters = ", ".join(("self", "ctx", "config")[: count + 1])
-            raise DefinitionError(f"Plugin {name!r}: write the hook as {hook}({parameters}).") from None
+            raise DefinitionError(
+                f"Plugin {name!r}: write the hook as {hook}({parameters})."
+            ) from None
     _warn_of_unused(name, type(plugin))
-    return Use(name, plugin, config, home)
+    return Use(name, plugin, config, node)
 
 
 def _warn_of_unused(name: str, cls: type[Plugin]) -> None:
@@ -72,14 +86,26 @@ def _warn_of_unused(name: str, cls: type[Plugin]) -> None:
 
     for mistaken, hook in _MISTAKEN_HOOKS.items():
         if defines(mistaken) and not defines(hook):
-            warnings.warn(f"Plugin {name!r}: {mistaken} is not a hook. Did you mean {hook}?", stacklevel=4)
-    if not defines("on_init") and any(marks(one) for base in cls.__mro__ for one in vars(base).values()):
-        warnings.warn(f"Plugin {name!r}: to serve its methods, call ctx.add(self) in on_init.", stacklevel=4)
+            warnings.warn(
+                f"Plugin {name!r}: {mistaken} is not a hook. Did you mean {hook}?",
+                stacklevel=4,
+            )
+    if not defines("on_init") and any(
+        marks(one) for base in cls.__mro__ for one in vars(base).values()
+    ):
+        warnings.warn(
+            f"Plugin {name!r}: to serve its methods, call ctx.add(self) in on_init.",
+            stacklevel=4,
+        )
 
 
-def lifespan_part(home: Home, lifespan: Callable[..., Any], server: object) -> Part:
+def lifespan_part(
+    node: ServerNode, lifespan: Callable[..., Any], server: object
+) -> Part:
     if not callable(lifespan):
-        raise DefinitionError("lifespan= takes a function that returns a context manager, not yet called.")
+        raise DefinitionError(
+            "lifespan= takes a function that returns a context manager, not yet called."
+        )
     arguments = (server,) if inspect.signature(lifespan).parameters else ()
     if inspect.isasyncgenfunction(lifespan):
         lifespan = asynccontextmanager(lifespan)
@@ -90,12 +116,16 @@ def lifespan_part(home: Home, lifespan: Callable[..., Any], server: object) -> P
     async def life(threads: Threads) -> AsyncIterator[None]:
         # Calling a decorated generator runs none of it, so that needs no thread.
         decorated = inspect.isasyncgenfunction(inspect.unwrap(lifespan))
-        manager = lifespan(*arguments) if decorated else await threads.call(lifespan, *arguments)
+        manager = (
+            lifespan(*arguments)
+            if decorated
+            else await threads.call(lifespan, *arguments)
+        )
         try:
-            async with entered(threads, manager) as home.state:
+            async with entered(threads, manager) as node.state:
                 yield
         finally:
-            home.state = None
+            node.state = None
 
     return Part("The lifespan", life)
 
@@ -113,11 +143,11 @@ def instance_part(cls: type, binding: Binding) -> Part:
     return Part(f"The service {cls.__qualname__}", life)
 
 
-def in_starting_order(home: Home) -> list[Part | Use]:
+def in_starting_order(node: ServerNode) -> list[Part | Use]:
     """A mounted server's parts stand where it was mounted, once however often that is."""
 
-    def walk(home: Home) -> Iterator[Part | Use]:
-        for part in home.parts:
-            yield from walk(part) if isinstance(part, Home) else (part,)
+    def walk(node: ServerNode) -> Iterator[Part | Use]:
+        for part in node.parts:
+            yield from walk(part) if isinstance(part, ServerNode) else (part,)
 
-    return list({id(part): part for part in walk(home)}.values())
+    return list({id(part): part for part in walk(node)}.values())

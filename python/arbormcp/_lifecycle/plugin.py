@@ -8,15 +8,17 @@ from typing import Any, ClassVar
 
 from anyio.abc import TaskGroup
 
-from arbormcp._declare.builders import Function, build_list, build_method, label
+from arbormcp._declare.builders import Function, build_list, build_method
 from arbormcp._declare.decorators import Decorators, Mark
-from arbormcp._declare.definitions import Definition, is_async
-from arbormcp._declare.node import Home, Middleware
+from arbormcp._declare.definitions import Definition
+from arbormcp._declare.node import Middleware, ServerNode
 from arbormcp._declare.services import definitions_of
-from arbormcp._wire.errors import DefinitionError, Error
-from arbormcp._threads.job import loop_caller
 from arbormcp._log.logger import Logger, get_logger
+from arbormcp._support.callables import is_async, label
 from arbormcp._support.retry import Backoff
+from arbormcp._threads.job import loop_caller
+from arbormcp._wire.errors import DefinitionError, Error
+
 from .background import Job
 
 
@@ -44,35 +46,46 @@ class Plugin:
 class PluginContext(Decorators):
     """One plugin's view of its server, for one run. What it registers is removed when the run ends."""
 
-    def __init__(self, name: str, home: Home, run: Callable[[Job], Awaitable[None]]) -> None:
+    def __init__(
+        self, name: str, node: ServerNode, run: Callable[[Job], Awaitable[None]]
+    ) -> None:
         self.log: Logger = get_logger(name)
         self._name = name
-        self._home = home
+        self._node = node
         self._run = run
         self._phase = "setup"
         self._group: TaskGroup | None = None
         self._thread = threading.current_thread()
         self._call_soon = loop_caller()
-        self._context = copy_context()  # a task spawned during a call must not keep that call's variables
+        self._context = (
+            copy_context()
+        )  # a task spawned during a call must not keep that call's variables
         self._definitions: list[Definition] = []
         self._middleware: list[Middleware] = []
 
     @property
     def state(self) -> Any:
         """The value that the server's lifespan yielded."""
-        return self._home.state
+        return self._node.state
 
     def add(self, source: object) -> None:
         """Register a decorated function, or the decorated methods of an object such as the plugin itself."""
         self._check_phase()
         self._register(*definitions_of(source))
 
-    def add_method(self, name: str, function: Function, *, scopes: Collection[str] = ()) -> None:
+    def add_method(
+        self, name: str, function: Function, *, scopes: Collection[str] = ()
+    ) -> None:
         """Register a JSON-RPC method. Its params are the function's arguments."""
         self._register(build_method(name, function, scopes))
 
     def add_list(
-        self, id: str, items: Sequence[Any], *, title: str | None = None, scopes: Collection[str] = ()
+        self,
+        id: str,
+        items: Sequence[Any],
+        *,
+        title: str | None = None,
+        scopes: Collection[str] = (),
     ) -> None:
         """Register a static list, served by `lists.list`, `lists.get` and as the resource `list://<id>`."""
         self._register(build_list(id, items, title, scopes))
@@ -80,19 +93,25 @@ class PluginContext(Decorators):
     def add_middleware(self, hook: Middleware) -> None:
         """Wrap every call of the server: `async def hook(ctx, call_next)`."""
         self._check_phase()
-        self._home.add_middleware(hook)
+        self._node.add_middleware(hook)
         self._middleware.append(hook)
 
     def spawn(
-        self, function: Callable[..., Awaitable[object]], *args: Any, restart: Backoff | None = None
+        self,
+        function: Callable[..., Awaitable[object]],
+        *args: Any,
+        restart: Backoff | None = None,
     ) -> None:
         """Run a task until shutdown. A crash stops the server, unless `restart` has retries left."""
         if not is_async(function):
-            raise DefinitionError(f"{label(function)}: spawn takes an `async def` function, not yet called.")
+            raise DefinitionError(
+                f"{label(function)}: spawn takes an `async def` function, not yet called."
+            )
         if self._group is None:
             raise Error(f"Plugin {self._name!r} has stopped, and cannot spawn tasks.")
         start = partial(
-            self._start, Job(f"{self._name}: {label(function)}", partial(function, *args), restart)
+            self._start,
+            Job(f"{self._name}: {label(function)}", partial(function, *args), restart),
         )
         if threading.current_thread() is self._thread:
             start()
@@ -101,18 +120,20 @@ class PluginContext(Decorators):
 
     async def notify_resource_updated(self, uri: str) -> None:
         """Tell the clients that subscribe to `uri`."""
-        await self._home.resource_updated(uri)
+        await self._node.resource_updated(uri)
 
     def _start(self, job: Job) -> None:
         if self._group is not None:
-            self._context.copy().run(self._group.start_soon, self._run, job, name=job.name)  # type: ignore[arg-type]
+            self._context.copy().run(
+                self._group.start_soon, self._run, job, name=job.name
+            )  # type: ignore[arg-type]
 
     def _declare(self, function: Function, mark: Mark) -> None:
         self._register(mark(function, None))
 
     def _register(self, *definitions: Definition) -> None:
         self._check_phase()
-        self._home.registry.add(*definitions)
+        self._node.registry.add(*definitions)
         self._definitions += definitions
 
     def _check_phase(self) -> None:
@@ -122,6 +143,6 @@ class PluginContext(Decorators):
             )
 
     def _withdraw(self) -> None:
-        self._home.registry.discard(*self._definitions)
+        self._node.registry.discard(*self._definitions)
         for hook in self._middleware:
-            self._home.middleware.remove(hook)
+            self._node.middleware.remove(hook)

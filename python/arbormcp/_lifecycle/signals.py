@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from arbormcp._log.sink import flush
 from arbormcp._log.logger import get_logger
+from arbormcp._log.sink import flush
 
 log = get_logger("arbormcp")
 
@@ -24,13 +24,19 @@ def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[
     elif own_process:
         numbers = [signal.SIGINT, signal.SIGTERM]
     else:
-        numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
+        numbers = (
+            [signal.SIGTERM]
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+            else []
+        )
     process, signalled = os.getpid(), False
 
     # A plain handler and not the loop's, so that the second signal works when the loop is blocked.
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal signalled
-        if os.getpid() != process:  # a forked child, such as one of a multiprocessing pool
+        if (
+            os.getpid() != process
+        ):  # a forked child, such as one of a multiprocessing pool
             signal.signal(number, previous[signal.Signals(number)])
             return signal.raise_signal(number)
         if signalled:
@@ -53,7 +59,9 @@ class LastResort:
         self._timers: list[threading.Timer] = []
 
     def arm(self, seconds: float, status: int) -> None:
-        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._exit, [status])
+        timer = threading.Timer(
+            min(seconds, threading.TIMEOUT_MAX), self._exit, [status]
+        )
         timer.daemon = True
         self._timers.append(timer)
         timer.start()

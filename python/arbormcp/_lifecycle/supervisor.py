@@ -8,10 +8,12 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from arbormcp._wire.errors import Error, StartupError
+from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import redact
 from arbormcp._support.settings import Limits
 from arbormcp._threads.pool import Threads
-from arbormcp._log.logger import get_logger, redact
+from arbormcp._wire.errors import Error, StartupError
+
 from .background import keep_running
 from .parts import Part, Use
 from .plugin import Plugin, PluginContext
@@ -26,7 +28,10 @@ class Holder:
     """Keeps a context manager open in a task of its own, so that it may hold task groups and be timed out."""
 
     def __init__(
-        self, name: str, manager: AbstractAsyncContextManager[object], cleanup_timeout: float
+        self,
+        name: str,
+        manager: AbstractAsyncContextManager[object],
+        cleanup_timeout: float,
     ) -> None:
         self.name = name
         self.entered = False
@@ -34,9 +39,15 @@ class Holder:
         self._cleanup_timeout = cleanup_timeout
         self._error: BaseException | None = None
         self._entering, self._living = anyio.CancelScope(), anyio.CancelScope()
-        self._settled, self._released, self._done = anyio.Event(), anyio.Event(), anyio.Event()
+        self._settled, self._released, self._done = (
+            anyio.Event(),
+            anyio.Event(),
+            anyio.Event(),
+        )
 
-    async def open(self, group: TaskGroup, on_crash: Callable[[str, BaseException], None]) -> None:
+    async def open(
+        self, group: TaskGroup, on_crash: Callable[[str, BaseException], None]
+    ) -> None:
         group.start_soon(self._hold, on_crash, name=self.name)
         await self._settled.wait()
         if not self.entered:
@@ -49,7 +60,11 @@ class Holder:
         with anyio.move_on_after(self._cleanup_timeout + UNWIND):
             await self._done.wait()
         if self._living.cancelled_caught or not self._done.is_set():
-            log.error("%s did not stop within %g s (MCP_CLEANUP_TIMEOUT)", self.name, self._cleanup_timeout)
+            log.error(
+                "%s did not stop within %g s (MCP_CLEANUP_TIMEOUT)",
+                self.name,
+                self._cleanup_timeout,
+            )
 
     async def _hold(self, on_crash: Callable[[str, BaseException], None]) -> None:
         try:
@@ -75,7 +90,13 @@ class Holder:
 class Supervisor:
     """One run of a server."""
 
-    def __init__(self, parts: Sequence[Part | Use], serving: Part, threads: Threads, limits: Limits) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part | Use],
+        serving: Part,
+        threads: Threads,
+        limits: Limits,
+    ) -> None:
         self._parts = parts
         self._serving = serving
         self._threads = threads
@@ -86,7 +107,9 @@ class Supervisor:
         self._starting = anyio.CancelScope()
         self._settled, self._stopping = anyio.Event(), anyio.Event()
         self.started = False
-        self.on_stopped: Callable[[Error | None], None] | None = None  # all cleanup has run, or timed out
+        self.on_stopped: Callable[[Error | None], None] | None = (
+            None  # all cleanup has run, or timed out
+        )
 
     def stop(self) -> None:
         """Begin the shutdown, or the rollback if start-up is still under way."""
@@ -137,7 +160,10 @@ class Supervisor:
             self._threads.close()
 
     async def _start(self) -> None:
-        configs = [part.checked_config() if isinstance(part, Use) else None for part in self._parts]
+        configs = [
+            part.checked_config() if isinstance(part, Use) else None
+            for part in self._parts
+        ]
         for part, config in zip(self._parts, configs, strict=True):
             if isinstance(part, Use):
                 await self._start_plugin(part, config)
@@ -153,16 +179,22 @@ class Supervisor:
 
     async def _start_plugin(self, use: Use, config: Any) -> None:
         name = f"Plugin {use.name!r}"
-        context = PluginContext(use.name, use.home, partial(keep_running, on_crash=self._crash))
+        context = PluginContext(
+            use.name, use.node, partial(keep_running, on_crash=self._crash)
+        )
         self._contexts.append((use.plugin, context))
         with self._step(f"{name} (setup)"):
             await self._open(f"A task of plugin {use.name!r}", _nursery(context))
             # Beneath its nursery on the stack: its tasks end before its `on_shutdown` runs.
-            await self._open(name, self._plugin_life(use.plugin, context, config), beneath=1)
+            await self._open(
+                name, self._plugin_life(use.plugin, context, config), beneath=1
+            )
         await self._phase(use.plugin, context, "on_init")
 
     @asynccontextmanager
-    async def _plugin_life(self, plugin: Plugin, context: PluginContext, config: Any) -> AsyncIterator[None]:
+    async def _plugin_life(
+        self, plugin: Plugin, context: PluginContext, config: Any
+    ) -> AsyncIterator[None]:
         await self._hook(plugin, "setup", context, config)
         try:
             yield
@@ -202,14 +234,20 @@ class Supervisor:
                     scope.cancel_called or self._starting.cancel_called
                 ):
                     raise
-                raise StartupError(f"{name} failed to start: {_summary(error)}") from error
+                raise StartupError(
+                    f"{name} failed to start: {_summary(error)}"
+                ) from error
         if scope.cancelled_caught:
-            raise StartupError(f"{name} did not start within {seconds:g} s (MCP_STARTUP_TIMEOUT).")
+            raise StartupError(
+                f"{name} did not start within {seconds:g} s (MCP_STARTUP_TIMEOUT)."
+            )
 
     def _crash(self, name: str, error: BaseException) -> None:
         log.error("%s crashed", name, exc_info=error)
         if not self._stopping.is_set():
-            self._failure = (Error if self.started else StartupError)(f"{name} crashed: {_summary(error)}")
+            self._failure = (Error if self.started else StartupError)(
+                f"{name} crashed: {_summary(error)}"
+            )
             self._failure.__cause__ = error
             self.stop()
             self._tree.cancel_scope.cancel()
@@ -229,4 +267,10 @@ async def _nursery(context: PluginContext) -> AsyncIterator[None]:
 def _summary(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(redact(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"))
+    return str(
+        redact(
+            str(error)
+            if isinstance(error, Error)
+            else f"{type(error).__name__}: {error}"
+        )
+    )

@@ -7,15 +7,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from arbormcp._wire.ambient import current_call
+
 from .redaction import redact
 
-MAX_PART_LENGTH = 65_536  # characters in each of a record's message, fields and traceback
+MAX_PART_LENGTH = (
+    65_536  # characters in each of a record's message, fields and traceback
+)
 
-_SUBJECTS = {"tools/call": "tool", "prompts/get": "prompt", "resources/read": "resource"}
+_SUBJECTS = {
+    "tools/call": "tool",
+    "prompts/get": "prompt",
+    "resources/read": "resource",
+}
 _JSON_KEYS = {"time", "level", "context", "message", "exception"}
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 # Whatever could start a line or steer a terminal. Each escape is also valid in a JSON string.
-_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)}
+_ESCAPES = {
+    code: f"\\u{code:04x}"
+    for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)
+}
 _ESCAPES |= {ord("\n"): "\\n", ord("\r"): "\\r", ord("\t"): "\\t"}
 
 
@@ -24,14 +34,20 @@ class Entry:
 
     __slots__ = ("context", "fields", "message", "trace")
 
-    def __init__(self, context: str, record: logging.LogRecord, fields: Mapping[str, object]) -> None:
+    def __init__(
+        self, context: str, record: logging.LogRecord, fields: Mapping[str, object]
+    ) -> None:
         if call := current_call.get():
-            subject = {_SUBJECTS.get(call.method, "name"): call.name} if call.name else {}
+            subject = (
+                {_SUBJECTS.get(call.method, "name"): call.name} if call.name else {}
+            )
             fields = {"request_id": call.id, **subject, **fields}
         try:
             message = record.getMessage()
         except Exception:
-            message = f"{redact(record.msg)} (cannot be formatted with {redact(record.args)})"
+            message = (
+                f"{redact(record.msg)} (cannot be formatted with {redact(record.args)})"
+            )
         trace = record.exc_text or ""
         if record.exc_info and record.exc_info[1] is not None:
             trace = "".join(traceback.format_exception(*record.exc_info))
@@ -42,12 +58,18 @@ class Entry:
         self.trace = _clip(redact(f"{trace}\n{record.stack_info or ''}".strip()))
 
     def line(self) -> str:
-        fields = "".join(f" {name}={_field_text(value)}" for name, value in self.fields.items())
+        fields = "".join(
+            f" {name}={_field_text(value)}" for name, value in self.fields.items()
+        )
         return _escape(self.message + _clip(fields))
 
     def indented_trace(self) -> str:
         """Only a record starts at the margin, so an exception's text cannot pass for one."""
-        return "\n".join(f"    {_escape(line)}" for line in self.trace.split("\n")) if self.trace else ""
+        return (
+            "\n".join(f"    {_escape(line)}" for line in self.trace.split("\n"))
+            if self.trace
+            else ""
+        )
 
 
 def as_text(record: logging.LogRecord) -> str:
@@ -67,10 +89,16 @@ def as_json(record: logging.LogRecord) -> str:
         "message": entry.message,
     }
     tail = {"exception": entry.trace} if entry.trace else {}
-    fields = {f"{name}_" if name in _JSON_KEYS else name: value for name, value in entry.fields.items()}
+    fields = {
+        f"{name}_" if name in _JSON_KEYS else name: value
+        for name, value in entry.fields.items()
+    }
     try:
         fits = len(encode(fields)) <= MAX_PART_LENGTH
-    except (TypeError, ValueError):  # JSON has no way to write a tuple as a key, for one
+    except (
+        TypeError,
+        ValueError,
+    ):  # JSON has no way to write a tuple as a key, for one
         fits = False
     if not fits:
         fields = {"fields": _clip(repr(fields))}
@@ -80,7 +108,9 @@ def as_json(record: logging.LogRecord) -> str:
 def _entry(record: logging.LogRecord) -> Entry:
     if entry := vars(record).get("_arbormcp_entry"):
         return entry  # type: ignore[no-any-return]
-    extra = {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS}
+    extra = {
+        name: value for name, value in vars(record).items() if name not in _NOT_FIELDS
+    }
     return Entry(record.name, record, extra)
 
 
@@ -89,7 +119,9 @@ def _timestamp(record: logging.LogRecord) -> str:
 
 
 def _field_text(value: object) -> str:
-    is_bare = isinstance(value, str) and value and not any(mark in value for mark in " ='\"")
+    is_bare = (
+        isinstance(value, str) and value and not any(mark in value for mark in " ='\"")
+    )
     return str(value) if is_bare else repr(value)
 
 

@@ -5,9 +5,6 @@ import sys
 from typing import Any
 
 from .format import Entry
-from .sink import configure
-from .redaction import add_secret, add_secret_key, redact
-
 
 
 class Logger:
@@ -23,26 +20,43 @@ class Logger:
         is_ours = context.partition(".")[0] == "arbormcp"
         self._logger = logging.getLogger(context if is_ours else f"arbormcp.{context}")
 
-    def debug(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+    def debug(
+        self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
+    ) -> None:
         self._log(logging.DEBUG, msg, args, exc_info, fields)
 
-    def info(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+    def info(
+        self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
+    ) -> None:
         self._log(logging.INFO, msg, args, exc_info, fields)
 
-    def warning(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+    def warning(
+        self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
+    ) -> None:
         self._log(logging.WARNING, msg, args, exc_info, fields)
 
-    def error(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+    def error(
+        self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
+    ) -> None:
         self._log(logging.ERROR, msg, args, exc_info, fields)
 
-    def exception(self, msg: object, /, *args: object, exc_info: Any = True, **fields: object) -> None:
+    def exception(
+        self, msg: object, /, *args: object, exc_info: Any = True, **fields: object
+    ) -> None:
         self._log(logging.ERROR, msg, args, exc_info, fields)
 
-    def critical(self, msg: object, /, *args: object, exc_info: Any = None, **fields: object) -> None:
+    def critical(
+        self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
+    ) -> None:
         self._log(logging.CRITICAL, msg, args, exc_info, fields)
 
     def _log(
-        self, level: int, msg: object, args: tuple[object, ...], exc_info: Any, fields: dict[str, object]
+        self,
+        level: int,
+        msg: object,
+        args: tuple[object, ...],
+        exc_info: Any,
+        fields: dict[str, object],
     ) -> None:
         logger = self._logger
         if not logger.isEnabledFor(level):
@@ -52,7 +66,9 @@ class Logger:
         elif not isinstance(exc_info, tuple):
             exc_info = sys.exc_info() if exc_info else None
         path, line, function, _ = logger.findCaller(stacklevel=3)
-        record = logger.makeRecord(logger.name, level, path, line, msg, args, exc_info, function)
+        record = logger.makeRecord(
+            logger.name, level, path, line, msg, args, exc_info, function
+        )
         entry = Entry(self._context, record, fields)
         # Handlers get text alone: one that had the exception would print it unredacted.
         record.msg, record.args = entry.line(), ()

@@ -48,7 +48,10 @@ class RotatingFile:
         return len(lines)
 
     def _rotate(self) -> None:
-        names = [self._path, *(f"{self._path}.{number}" for number in range(1, self._backups + 1))]
+        names = [
+            self._path,
+            *(f"{self._path}.{number}" for number in range(1, self._backups + 1)),
+        ]
         with suppress(FileNotFoundError):
             os.remove(names[-1])
         for number in reversed(range(self._backups)):
@@ -74,5 +77,7 @@ def _locked(path: str) -> Iterator[None]:
         else:
             import fcntl
 
-            fcntl.lockf(file, fcntl.LOCK_EX)  # unlike flock, not inherited by a forked child
+            fcntl.lockf(
+                file, fcntl.LOCK_EX
+            )  # unlike flock, not inherited by a forked child
             yield

@@ -7,7 +7,9 @@ from typing import Any
 
 from arbormcp._native import Redactor
 
-MIN_SECRET_LENGTH = 6  # anything shorter turns up in ordinary text, where masking it gives it away
+MIN_SECRET_LENGTH = (
+    6  # anything shorter turns up in ordinary text, where masking it gives it away
+)
 MAX_SECRET_LENGTH = 16_384
 MAX_REGISTERED = 1024
 MAX_RECENT = 128
@@ -30,7 +32,9 @@ def redact(value: object) -> Any:
 
 def add_secret(value: str | bytes | None) -> None:
     """Mask this value wherever it appears. `None` and values under 6 characters are ignored."""
-    text = (value.decode(errors="replace") if isinstance(value, bytes) else value or "").strip()
+    text = (
+        value.decode(errors="replace") if isinstance(value, bytes) else value or ""
+    ).strip()
     if len(text) > MAX_SECRET_LENGTH:
         raise ValueError(f"A secret can have at most {MAX_SECRET_LENGTH} characters.")
     if len(text) >= MIN_SECRET_LENGTH:
@@ -68,7 +72,9 @@ def is_secret_key(name: str) -> bool:
 def _build() -> Redactor:
     global _redactor
     with _lock:
-        values = [spelling for value in {*_values, *_recent} for spelling in _spellings(value)]
+        values = [
+            spelling for value in {*_values, *_recent} for spelling in _spellings(value)
+        ]
         _redactor = Redactor(list(_keys), values, _simplify)
         return _redactor
 
@@ -79,7 +85,9 @@ def _register(table: set[str], entry: str) -> None:
         if entry in table:
             return
         if len(table) >= MAX_REGISTERED:
-            raise ValueError(f"At most {MAX_REGISTERED} secrets, and as many keys, can be registered.")
+            raise ValueError(
+                f"At most {MAX_REGISTERED} secrets, and as many keys, can be registered."
+            )
         table.add(entry)
         _redactor = None
 
@@ -102,7 +110,9 @@ def _simplify(value: Any) -> object:
         if isinstance(value, Mapping):
             return dict(value)
         if (names := _field_names(kind)) is not None:
-            return {name: getattr(value, name) for name in names if hasattr(value, name)}
+            return {
+                name: getattr(value, name) for name in names if hasattr(value, name)
+            }
         if isinstance(value, list | tuple | Set | deque | UserList):
             return list(value)
         if isinstance(value, bytearray):
@@ -114,6 +124,8 @@ def _simplify(value: Any) -> object:
 
 def _field_names(kind: Any) -> Iterable[str] | None:
     """A record's fields, without those that its author keeps out of its repr."""
-    if declared := getattr(kind, "__dataclass_fields__", None) or getattr(kind, "__pydantic_fields__", None):
+    if declared := getattr(kind, "__dataclass_fields__", None) or getattr(
+        kind, "__pydantic_fields__", None
+    ):
         return [name for name, field in declared.items() if field.repr]
     return getattr(kind, "__struct_fields__", None) or getattr(kind, "_fields", None)

@@ -6,13 +6,21 @@ from collections.abc import Callable, Mapping
 from typing import Literal, TypeVar
 
 from arbormcp._wire.errors import StartupError
+
 from .format import as_json, as_text
 from .outputs import RotatingFile, write_stderr
 from .spool import Spool
 
 EXIT_FLUSH_SECONDS = 1.0
 
-_LEVELS = {"debug": 10, "info": 20, "warning": 30, "warn": 30, "error": 40, "critical": 50}
+_LEVELS = {
+    "debug": 10,
+    "info": 20,
+    "warning": 30,
+    "warn": 30,
+    "error": 40,
+    "critical": 50,
+}
 _FORMATS = {"text": as_text, "json": as_json}
 
 T = TypeVar("T")
@@ -22,19 +30,28 @@ class Sink(logging.Handler):
     """Formats in the caller's thread and writes from another."""
 
     def __init__(
-        self, render: Callable[[logging.LogRecord], str], write: Callable[[list[bytes]], None]
+        self,
+        render: Callable[[logging.LogRecord], str],
+        write: Callable[[list[bytes]], None],
     ) -> None:
         super().__init__()
         self._render = render
         self.spool = Spool(
-            write, lambda count: self._notice("The log's output fell behind or failed", dropped=count)
+            write,
+            lambda count: self._notice(
+                "The log's output fell behind or failed", dropped=count
+            ),
         )
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line = self._render(record).encode(errors="replace")
-        except Exception as error:  # logging's own report would print the arguments unredacted
-            line = self._notice(f"A record from {record.name} could not be logged: {type(error).__name__}")
+        except (
+            Exception
+        ) as error:  # logging's own report would print the arguments unredacted
+            line = self._notice(
+                f"A record from {record.name} could not be logged: {type(error).__name__}"
+            )
         self.spool.put(line)
 
     def flush(self) -> None:
@@ -46,7 +63,9 @@ class Sink(logging.Handler):
         self.spool.retire()
 
     def _notice(self, message: str, **fields: int) -> bytes:
-        record = logging.LogRecord("arbormcp", logging.WARNING, "", 0, message, None, None)
+        record = logging.LogRecord(
+            "arbormcp", logging.WARNING, "", 0, message, None, None
+        )
         vars(record).update(fields)
         return self._render(record).encode(errors="replace")
 
@@ -70,7 +89,9 @@ def configure(
     changes nothing.
     """
     global _sink
-    threshold = level if isinstance(level, int) else _choose("level", level, _LEVELS, "info")
+    threshold = (
+        level if isinstance(level, int) else _choose("level", level, _LEVELS, "info")
+    )
     render = _choose("format", format, _FORMATS, "text")
     if max_bytes < 1 or backups < 0:
         raise ValueError("max_bytes must be positive, and backups zero or more.")
@@ -84,9 +105,13 @@ def configure(
         raise ValueError("Logging to a file needs log_dir or MCP_LOG_DIR.")
     else:
         try:
-            write = RotatingFile(os.path.expanduser(directory), max_bytes, backups).write
+            write = RotatingFile(
+                os.path.expanduser(directory), max_bytes, backups
+            ).write
         except OSError as error:
-            raise ValueError(f"{source} must be a writable directory: {error}") from None
+            raise ValueError(
+                f"{source} must be a writable directory: {error}"
+            ) from None
 
     previous, _sink = _sink, Sink(render, write)
     logging.root.addHandler(_sink)
@@ -98,7 +123,10 @@ def configure(
 
 
 def configure_default(
-    *, level: str | None = None, format: str | None = None, log_dir: str | os.PathLike[str] | None = None
+    *,
+    level: str | None = None,
+    format: str | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Set logging up for a server that owns its process, unless somebody already has."""
     if _sink or logging.root.handlers:
@@ -126,7 +154,9 @@ def _setting(name: str, given: str | None) -> tuple[str, str]:
 def _choose(name: str, given: str | None, choices: Mapping[str, T], default: str) -> T:
     source, value = _setting(name, given)
     if (choice := value.lower() or default) not in choices:
-        raise ValueError(f"{source} must be one of {', '.join(choices)}, not {value!r}.")
+        raise ValueError(
+            f"{source} must be one of {', '.join(choices)}, not {value!r}."
+        )
     return choices[choice]
 
 

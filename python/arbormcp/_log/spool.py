@@ -9,7 +9,9 @@ MAX_QUEUED_BYTES = 8 * 1024 * 1024
 class Spool:
     """What does not fit is dropped. When writing resumes, `notice` words the count."""
 
-    def __init__(self, write: Callable[[list[bytes]], None], notice: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, write: Callable[[list[bytes]], None], notice: Callable[[int], bytes]
+    ) -> None:
         self._write = write
         self._notice = notice
         self.start()
@@ -35,7 +37,9 @@ class Spool:
         """An output that has already outlasted one wait gets no second."""
         with self._changed:
             if not self.stuck:
-                self.stuck = not self._changed.wait_for(lambda: not self._unwritten, timeout)
+                self.stuck = not self._changed.wait_for(
+                    lambda: not self._unwritten, timeout
+                )
 
     def retire(self) -> None:
         with self._changed:

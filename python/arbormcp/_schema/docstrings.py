@@ -29,10 +29,19 @@ def descriptions(docstring: str | None) -> dict[str, str]:
 
         style = str(section.lastgroup)
         entries = [section[style]]
-        if style == "GOOGLE":  # one at a time, because the parser gives up on a section with a stray line
-            entries = [textwrap.indent(e, "  ") for e in re.split(r"\n(?=\S)", textwrap.dedent(entries[0]))]
+        if (
+            style == "GOOGLE"
+        ):  # one at a time, because the parser gives up on a section with a stray line
+            entries = [
+                textwrap.indent(e, "  ")
+                for e in re.split(r"\n(?=\S)", textwrap.dedent(entries[0]))
+            ]
         for entry in entries:
             with suppress(ParseError):
-                for item in parse(f".\n\n{_HEADINGS[style]}{entry}", DocstringStyle[style]).params:
-                    found |= dict.fromkeys(re.split(", *", item.arg_name), item.description or "")
+                for item in parse(
+                    f".\n\n{_HEADINGS[style]}{entry}", DocstringStyle[style]
+                ).params:
+                    found |= dict.fromkeys(
+                        re.split(", *", item.arg_name), item.description or ""
+                    )
     return {name: text for name, text in found.items() if text}

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from arbormcp._wire.errors import ResultError
+
 from .faults import Faults, fault
 
 BAD_RESULT = "The server produced an invalid result"
@@ -41,12 +42,19 @@ def exact(number: Any) -> Decimal:
 def _simplify(value: Any) -> Any:
     """One step from what msgspec cannot encode towards what it can."""
     cls = type(value)
-    if cls in (bool, list, tuple, frozenset):  # msgspec asks about these only as the keys of a dict
+    if cls in (
+        bool,
+        list,
+        tuple,
+        frozenset,
+    ):  # msgspec asks about these only as the keys of a dict
         raise TypeError
     if serializer := getattr(cls, "__pydantic_serializer__", None):
         dumped = serializer.to_python(value, mode="json", by_alias=True, warnings=False)
         if _has_untyped_fields(cls):  # type: ignore[arg-type]
-            return _restore_floats(dumped, serializer.to_python(value, by_alias=True, warnings=False))
+            return _restore_floats(
+                dumped, serializer.to_python(value, by_alias=True, warnings=False)
+            )
         return dumped
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -68,7 +76,10 @@ def _simplify(value: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _has_untyped_fields(model: Any) -> bool:
     return (
-        re.search("'(any|function-plain|allow)'", repr(getattr(model, "__pydantic_core_schema__", "")))
+        re.search(
+            "'(any|function-plain|allow)'",
+            repr(getattr(model, "__pydantic_core_schema__", "")),
+        )
         is not None
     )
 
@@ -76,18 +87,34 @@ def _has_untyped_fields(model: Any) -> bool:
 def _restore_floats(dumped: Any, original: Any) -> Any:
     """In a field of type Any, pydantic turns NaN into None, which would hide it from `encode`."""
     if type(dumped) is dict and type(original) is dict and len(original) == len(dumped):
-        return dict(zip(dumped, map(_restore_floats, dumped.values(), original.values()), strict=True))
-    if type(dumped) is list and isinstance(original, list | tuple | set) and len(original) == len(dumped):
+        return dict(
+            zip(
+                dumped,
+                map(_restore_floats, dumped.values(), original.values()),
+                strict=True,
+            )
+        )
+    if (
+        type(dumped) is list
+        and isinstance(original, list | tuple | set)
+        and len(original) == len(dumped)
+    ):
         return list(map(_restore_floats, dumped, original))
     return (
-        original if dumped is None and isinstance(original, float) and not math.isfinite(original) else dumped
+        original
+        if dumped is None
+        and isinstance(original, float)
+        and not math.isfinite(original)
+        else dumped
     )
 
 
 parse = msgspec.json.Decoder(float_hook=_read_float).decode
 _to_json = msgspec.json.Encoder(enc_hook=_simplify).encode
 _to_msgpack = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
-_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")  # a MessagePack float with every exponent bit set
+_NON_FINITE = re.compile(
+    rb"\xcb[\x7f\xff][\xf0-\xff]"
+)  # a MessagePack float with every exponent bit set
 
 
 def encode(value: Any) -> bytes:
@@ -104,7 +131,9 @@ def encode(value: Any) -> bytes:
     except Faults as faults:
         raise ResultError(faults.text(BAD_RESULT)) from None
     except RecursionError:
-        raise ResultError(f"{BAD_RESULT}: it contains itself, or is nested too deeply.") from None
+        raise ResultError(
+            f"{BAD_RESULT}: it contains itself, or is nested too deeply."
+        ) from None
     return data
 
 
@@ -132,16 +161,22 @@ def _inspect(value: Any) -> None:
     elif isinstance(value, list | tuple | set | frozenset):
         parts = enumerate(value)
     elif isinstance(value, msgspec.Struct):
-        parts = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
+        parts = zip(
+            value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True
+        )
     elif is_dataclass(value) and not isinstance(value, type):
-        parts = ((field.name, getattr(value, field.name, None)) for field in fields(value))
+        parts = (
+            (field.name, getattr(value, field.name, None)) for field in fields(value)
+        )
     else:
         try:
             simpler = msgspec.to_builtins(value, enc_hook=_simplify)
             if isinstance(simpler, str):
                 simpler.encode()
         except UnicodeEncodeError:
-            raise fault("the text holds a lone surrogate, which UTF-8 cannot carry") from None
+            raise fault(
+                "the text holds a lone surrogate, which UTF-8 cannot carry"
+            ) from None
         except (TypeError, ValueError):
             raise fault(f"a {type(value).__name__} cannot be written as JSON") from None
         return None if simpler is value else _inspect(simpler)

@@ -8,7 +8,9 @@ MAX_LINE_LENGTH = 400
 MAX_KEY_LENGTH = 64
 MAX_PER_COLLECTION = 10  # so that one long list cannot crowd out the other arguments
 
-Fault = tuple[tuple[str | int, ...], object]  # a path, and something whose str() is the message
+Fault = tuple[
+    tuple[str | int, ...], object
+]  # a path, and something whose str() is the message
 
 
 class Faults(Exception):
@@ -18,15 +20,26 @@ class Faults(Exception):
         self.found = found
 
     def under(self, step: str | int) -> list[Fault]:
-        return [((step, *path), message) for path, message in self.found[: MAX_LINES + 1]]
+        return [
+            ((step, *path), message) for path, message in self.found[: MAX_LINES + 1]
+        ]
 
     def text(self, heading: str) -> str:
         lines = [
-            "- " + ": ".join(_clip(part, MAX_LINE_LENGTH) for part in (_spell(path), str(message)) if part)
+            "- "
+            + ": ".join(
+                _clip(part, MAX_LINE_LENGTH)
+                for part in (_spell(path), str(message))
+                if part
+            )
             for path, message in self.found[:MAX_LINES]
         ]
         more = ["- and more"] if len(self.found) > MAX_LINES else []
-        return "\n".join([f"{heading}:", *lines, *more]).encode(errors="backslashreplace").decode()
+        return (
+            "\n".join([f"{heading}:", *lines, *more])
+            .encode(errors="backslashreplace")
+            .decode()
+        )
 
 
 def fault(message: str) -> Faults:
@@ -48,7 +61,11 @@ class UnknownKey(NamedTuple):
         folded = {fold(name): name for name in self.known}
         if close := get_close_matches(fold(self.key), folded, n=1):
             return f"unknown key; did you mean '{folded[close[0]]}'?"
-        return f"unknown key; the keys are {', '.join(self.known)}" if self.known else "unknown key"
+        return (
+            f"unknown key; the keys are {', '.join(self.known)}"
+            if self.known
+            else "unknown key"
+        )
 
 
 def without_values(message: str, value: Any) -> str:
@@ -57,7 +74,11 @@ def without_values(message: str, value: Any) -> str:
     for text in _leaves(value):
         if len(text) >= 4 and text[:16] in shown:
             # A value that was cut short or escaped has no known end, so the message stops at its start.
-            shown = shown.replace(text, "...") if text in shown else shown.partition(text[:16])[0] + "..."
+            shown = (
+                shown.replace(text, "...")
+                if text in shown
+                else shown.partition(text[:16])[0] + "..."
+            )
     return shown
 
 

@@ -3,13 +3,19 @@
 from functools import lru_cache
 from typing import Any
 
-from arbormcp._wire.errors import CAPABILITY_REQUIRED, ArgumentError, DefinitionError, RPCError
+from arbormcp._wire.errors import (
+    CAPABILITY_REQUIRED,
+    ArgumentError,
+    DefinitionError,
+    RPCError,
+)
 from arbormcp._wire.revisions import Revision
-from arbormcp._declare.arguments import Typed
+
 from .encoding import encode
 from .faults import Faults
 from .outlines import outline
 from .shapes import Reading, Schema, without_null
+from .typed import Typed
 
 MAX_CACHED = 256
 
@@ -27,7 +33,9 @@ class Form:
     """This one has no fields: it only asks the user to accept."""
 
     def __init__(self, schema: Schema | None = None) -> None:
-        self._schema: Schema = {"type": "object", "properties": {}} if schema is None else schema
+        self._schema: Schema = (
+            {"type": "object", "properties": {}} if schema is None else schema
+        )
 
     def schema(self, revision: Revision) -> Schema:
         """The `requestedSchema`. Raises RPCError if the revision cannot show one of the fields."""
@@ -49,7 +57,9 @@ class _RawForm(Form):
     def __init__(self, schema: Schema) -> None:
         fields = schema.get("properties")
         if schema.get("type") != "object" or not isinstance(fields, dict):
-            raise DefinitionError('The schema of a form needs "type": "object" and "properties".')
+            raise DefinitionError(
+                'The schema of a form needs "type": "object" and "properties".'
+            )
         for name, field in fields.items():
             if not isinstance(field, dict) or field.get("type") not in list(_KEYWORDS):
                 raise _not_flat(name, "A form")
@@ -57,7 +67,9 @@ class _RawForm(Form):
 
     def parse(self, content: dict[str, Any] | None) -> Any:
         try:
-            return outline(self._schema).load(content or {}, Reading(repair=True, typed=True))
+            return outline(self._schema).load(
+                content or {}, Reading(repair=True, typed=True)
+            )
         except Faults as faults:
             raise ArgumentError(faults.text("Invalid answer")) from None
 
@@ -70,8 +82,14 @@ class _TypedForm(Form):
         self._bare = "properties" not in schema
         if self._bare:
             self._optional = without_null(schema) != schema
-            schema = {"properties": {"value": schema}, "required": [] if self._optional else ["value"]}
-        fields = {name: _flat(field, name, where) for name, field in schema["properties"].items()}
+            schema = {
+                "properties": {"value": schema},
+                "required": [] if self._optional else ["value"],
+            }
+        fields = {
+            name: _flat(field, name, where)
+            for name, field in schema["properties"].items()
+        }
         required = {"required": schema["required"]} if schema.get("required") else {}
         super().__init__({"type": "object", "properties": fields, **required})
 
@@ -81,7 +99,9 @@ class _TypedForm(Form):
             return schema
         fields = {
             name: {
-                key: value for key, value in field.items() if key != "default" or field["type"] == "boolean"
+                key: value
+                for key, value in field.items()
+                if key != "default" or field["type"] == "boolean"
             }
             for name, field in schema["properties"].items()
         }
@@ -93,7 +113,11 @@ class _TypedForm(Form):
         if self._bare and "value" not in content and not self._optional:
             raise ArgumentError("Invalid answer:\n- value: is required")
         # The schema of a form cannot forbid other keys, so they are no fault.
-        known = {key: value for key, value in content.items() if key in self._schema["properties"]}
+        known = {
+            key: value
+            for key, value in content.items()
+            if key in self._schema["properties"]
+        }
         return self._typed.convert(known.get("value") if self._bare else known)
 
 
@@ -109,25 +133,41 @@ def _flat(schema: Schema, name: str, where: str) -> Schema:
     schema = without_null(schema)
     members = schema.get("anyOf", [schema])
     kinds = {member.get("type") for member in members}
-    if all("enum" in member for member in members) and kinds != {"boolean"}:  # choices are always text
+    if all("enum" in member for member in members) and kinds != {
+        "boolean"
+    }:  # choices are always text
         schema |= {
             "type": "string",
             "enum": [_spelt(value) for member in members for value in member["enum"]],
         }
         schema |= {"default": _spelt(schema["default"])} if "default" in schema else {}
-    elif len(members) > 1 and kinds <= {"string", "number", "integer"}:  # a Decimal, or `int | float`
+    elif len(members) > 1 and kinds <= {
+        "string",
+        "number",
+        "integer",
+    }:  # a Decimal, or `int | float`
         schema |= {"type": "string" if "string" in kinds else "number"}
-        schema |= {"default": _spelt(schema["default"])} if "default" in schema and "string" in kinds else {}
+        schema |= (
+            {"default": _spelt(schema["default"])}
+            if "default" in schema and "string" in kinds
+            else {}
+        )
     elif schema.get("type") == "array":
         if "enum" not in (item := _flat(schema["items"], name, where)):
             raise _not_flat(name, where)
         schema |= {"items": {"type": "string", "enum": item["enum"]}}
-        schema |= {"default": [_spelt(value) for value in schema["default"]]} if "default" in schema else {}
+        schema |= (
+            {"default": [_spelt(value) for value in schema["default"]]}
+            if "default" in schema
+            else {}
+        )
     if schema.get("type") not in _KEYWORDS:
         raise _not_flat(name, where)
     kept = ("type", "title", "description", "default", *_KEYWORDS[schema["type"]])
     return {
-        key: schema[key] for key in kept if key in schema and (key != "format" or schema[key] in _FORMATS)
+        key: schema[key]
+        for key in kept
+        if key in schema and (key != "format" or schema[key] in _FORMATS)
     }
 
 

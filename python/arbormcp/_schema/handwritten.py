@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from arbormcp._wire.errors import DefinitionError, ResultError, missing_extra
+
 from .constraints import CONSTRAINTS, LENGTH_UNITS
 from .encoding import encode, plain
 from .faults import MAX_LINES, Fault, Faults
@@ -23,20 +24,36 @@ class HandWritten(Shape):
             from referencing.exceptions import Unresolvable
             from referencing.jsonschema import specification_with
         except ImportError:
-            raise DefinitionError(missing_extra(f"{where}: a hand-written schema", "jsonschema")) from None
+            raise DefinitionError(
+                missing_extra(f"{where}: a hand-written schema", "jsonschema")
+            ) from None
         try:
             self.written: Schema = plain(schema)
         except ResultError:
-            raise DefinitionError(f"{where}: the schema must hold only JSON values.") from None
-        if not isinstance(self.written, dict) or not isinstance(self.written.get("$schema", ""), str):
-            raise DefinitionError(f"{where}: the schema must be a dict, and its $schema a string.")
+            raise DefinitionError(
+                f"{where}: the schema must hold only JSON values."
+            ) from None
+        if not isinstance(self.written, dict) or not isinstance(
+            self.written.get("$schema", ""), str
+        ):
+            raise DefinitionError(
+                f"{where}: the schema must be a dict, and its $schema a string."
+            )
         cls: Any = Draft202012Validator
-        if "$schema" in schema and not (cls := validators.validator_for(schema, default=None)):  # type: ignore[arg-type]
-            raise DefinitionError(f"{where}: the dialect {schema['$schema']} is not supported. Use 2020-12.")
-        registry: Any = Registry()  # empty and unable to retrieve, so no reference reaches the network
+        if "$schema" in schema and not (
+            cls := validators.validator_for(schema, default=None)
+        ):  # type: ignore[arg-type]
+            raise DefinitionError(
+                f"{where}: the dialect {schema['$schema']} is not supported. Use 2020-12."
+            )
+        registry: Any = (
+            Registry()
+        )  # empty and unable to retrieve, so no reference reaches the network
         try:
             cls.check_schema(self.written)
-            resource = specification_with(cls.ID_OF(cls.META_SCHEMA)).create_resource(self.written)
+            resource = specification_with(cls.ID_OF(cls.META_SCHEMA)).create_resource(
+                self.written
+            )
             _resolve_all(resource, registry.resolver_with_root(resource))
         except SchemaError as error:
             raise DefinitionError(
@@ -62,7 +79,11 @@ class HandWritten(Shape):
             found = faults.found
         errors = islice(self._validator.iter_errors(value), MAX_LINES + 1)
         # The outline words its own faults better, and knows which of them repair would have mended.
-        found += [_explain(error) for error in errors if not found or error.validator not in _OUTLINED]
+        found += [
+            _explain(error)
+            for error in errors
+            if not found or error.validator not in _OUTLINED
+        ]
         if found:
             raise Faults(found)
         return value
@@ -83,5 +104,9 @@ def _explain(error: Any) -> Fault:
     """Quotes the rule, because most of jsonschema's own messages quote the value."""
     if error.validator in ("required", "dependentRequired"):
         return tuple(error.absolute_path), error.message
-    rule = encode({error.validator: error.validator_value}).decode() if error.validator else "false"
+    rule = (
+        encode({error.validator: error.validator_value}).decode()
+        if error.validator
+        else "false"
+    )
     return tuple(error.absolute_path), f"does not satisfy {rule}"

@@ -11,7 +11,16 @@ from enum import Enum
 from functools import cached_property, partial
 from os import PathLike
 from types import UnionType
-from typing import Annotated, Any, ForwardRef, Literal, TypeVar, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ForwardRef,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 from uuid import UUID
 
 import msgspec
@@ -47,7 +56,9 @@ _FORMATS: dict[type, tuple[str, Schema]] = {
     bytearray: ("base64 text", {"contentEncoding": "base64"}),
 }
 ARRAYS: dict[Any, Any] = {
-    **dict.fromkeys((list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
+    **dict.fromkeys(
+        (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list
+    ),
     **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
     **{cls: cls for cls in (tuple, frozenset, collections.deque)},
 }
@@ -57,7 +68,12 @@ _MAPS: dict[Any, Any] = {
     abc.MutableMapping: dict,
     collections.OrderedDict: collections.OrderedDict,
 }
-_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")  # by name: typing_extensions has its own
+_QUALIFIERS = (
+    "Required",
+    "NotRequired",
+    "ReadOnly",
+    "Final",
+)  # by name: typing_extensions has its own
 MAX_DECIMAL_EXPONENT = 4300  # Python's own limit on the digits of an int
 
 
@@ -69,14 +85,22 @@ class _Decimal(Formatted):
     @staticmethod
     def _convert(value: Any) -> Decimal:
         number = exact(value)
-        if not number.is_finite() or abs(int(number.as_tuple().exponent)) > MAX_DECIMAL_EXPONENT:
+        if (
+            not number.is_finite()
+            or abs(int(number.as_tuple().exponent)) > MAX_DECIMAL_EXPONENT
+        ):
             raise ValueError
         return number
 
     def schema(self, definitions: Schema) -> Schema:
         if float not in self.kinds:
             return {"type": "string"}
-        return {"anyOf": [{"type": "number"}, {"type": "string", "pattern": DECIMAL_PATTERN}]}
+        return {
+            "anyOf": [
+                {"type": "number"},
+                {"type": "string", "pattern": DECIMAL_PATTERN},
+            ]
+        }
 
 
 class Hints(Builder):
@@ -96,7 +120,10 @@ class Hints(Builder):
         metadata: list[Any] = []
         while True:
             if isinstance(hint, str | ForwardRef):
-                hint = eval(hint if isinstance(hint, str) else hint.__forward_arg__, *self._scope)
+                hint = eval(
+                    hint if isinstance(hint, str) else hint.__forward_arg__,
+                    *self._scope,
+                )
             elif isinstance(hint, type):
                 return hint, metadata
             elif (origin := get_origin(hint)) is Annotated:
@@ -104,13 +131,22 @@ class Hints(Builder):
             elif getattr(origin, "_name", None) in _QUALIFIERS:
                 hint = get_args(hint)[0]
             elif isinstance(hint, TypeVar):
-                hint = hint.__bound__ or (Union[hint.__constraints__] if hint.__constraints__ else Any)  # noqa: UP007
+                hint = hint.__bound__ or (
+                    Union[hint.__constraints__] if hint.__constraints__ else Any
+                )
             elif isinstance(hint, dataclasses.InitVar):
                 hint = hint.type
             elif hasattr(hint, "__supertype__"):
                 hint = hint.__supertype__
             else:
-                return type(None) if hint is None else str if hint is typing.LiteralString else hint, metadata
+                return (
+                    type(None)
+                    if hint is None
+                    else str
+                    if hint is typing.LiteralString
+                    else hint,
+                    metadata,
+                )
 
     def shape(self, hint: Any) -> Shape:
         if type(hint) is type and hint in PRIMITIVES:
@@ -120,17 +156,25 @@ class Hints(Builder):
             return self.named(text, text, lambda: self._annotated(*self.peel(hint)))
         return self._annotated(*self.peel(hint))
 
-    def field(self, name: str, hint: Any, default: Any = NODEFAULT, factory: Any = None) -> Field:
+    def field(
+        self, name: str, hint: Any, default: Any = NODEFAULT, factory: Any = None
+    ) -> Field:
         hint, metadata = self.peel(hint)
         key = name
         if _is_field_info(default):
             metadata, default = [*metadata, default], NODEFAULT
         for info in filter(_is_field_info, metadata):
             if not self.output:
-                key = info.validation_alias if isinstance(info.validation_alias, str) else info.alias or key
+                key = (
+                    info.validation_alias
+                    if isinstance(info.validation_alias, str)
+                    else info.alias or key
+                )
             if default is NODEFAULT and not factory and not info.is_required():
                 default, factory = (
-                    (NODEFAULT, info.default_factory) if info.default_factory else (info.default, None)
+                    (NODEFAULT, info.default_factory)
+                    if info.default_factory
+                    else (info.default, None)
                 )
         required = default is NODEFAULT and not factory
         if default is UNSET:
@@ -138,7 +182,14 @@ class Hints(Builder):
         elif type(default).__hash__ is None:  # mutable, so each call gets its own
             factory = partial(deepcopy, default)
         shape = self._annotated(hint, metadata) if metadata else self.shape(hint)
-        return Field(name, key, shape, required, UNSET if default is NODEFAULT else default, factory)
+        return Field(
+            name,
+            key,
+            shape,
+            required,
+            UNSET if default is NODEFAULT else default,
+            factory,
+        )
 
     def _annotated(self, hint: Any, metadata: list[Any]) -> Shape:
         limits: dict[str, Any] = {}
@@ -150,27 +201,48 @@ class Hints(Builder):
                 notes["description"] = item
             elif isinstance(item, msgspec.Meta) or _is_field_info(item):
                 notes |= {
-                    k: v for k in ("title", "description", "examples") if (v := getattr(item, k)) is not None
+                    k: v
+                    for k in ("title", "description", "examples")
+                    if (v := getattr(item, k)) is not None
                 }
-                extra = getattr(item, "extra_json_schema", None) or getattr(item, "json_schema_extra", None)
+                extra = getattr(item, "extra_json_schema", None) or getattr(
+                    item, "json_schema_extra", None
+                )
                 notes |= extra if isinstance(extra, dict) else {}
-                limits |= {k: v for k in CONSTRAINTS if (v := getattr(item, k, None)) is not None}
+                limits |= {
+                    k: v
+                    for k in CONSTRAINTS
+                    if (v := getattr(item, k, None)) is not None
+                }
             elif hasattr(item, "documentation"):
                 notes["description"] = item.documentation
             elif _package(item) == "annotated_types":
                 for_pydantic.append(item)
-                limits |= {k: v for k in CONSTRAINTS if (v := getattr(item, k, None)) is not None}
+                limits |= {
+                    k: v
+                    for k in CONSTRAINTS
+                    if (v := getattr(item, k, None)) is not None
+                }
                 limits |= {"tz": item.tz is not None} if hasattr(item, "tz") else {}
                 limits |= {"predicate": item.func} if hasattr(item, "func") else {}
-            elif _package(item) == "pydantic" or hasattr(item, "__get_pydantic_core_schema__"):
+            elif _package(item) == "pydantic" or hasattr(
+                item, "__get_pydantic_core_schema__"
+            ):
                 for_pydantic.append(item)
                 needs_pydantic = True
-        if needs_pydantic and not self.output:  # validators and the like, which only pydantic can run
+        if (
+            needs_pydantic and not self.output
+        ):  # validators and the like, which only pydantic can run
             shape = self._model(hint, for_pydantic, limits)
         else:
             shape = self._bare(hint)
-            if limits and any(hasattr(member, "adapter") for member in getattr(shape, "members", [shape])):
-                shape = self._model(hint, for_pydantic, limits)  # only pydantic knows the length of a URL
+            if limits and any(
+                hasattr(member, "adapter")
+                for member in getattr(shape, "members", [shape])
+            ):
+                shape = self._model(
+                    hint, for_pydantic, limits
+                )  # only pydantic knows the length of a URL
             elif limits:
                 shape = constrain(shape, limits)
         self.has_headers |= "x-mcp-header" in notes
@@ -181,27 +253,44 @@ class Hints(Builder):
         if cls in (Any, object):
             return ANY
         if cls in (Union, UnionType):
-            return Either(self.shape(arg) for arg in args if arg is not msgspec.UnsetType)
+            return Either(
+                self.shape(arg) for arg in args if arg is not msgspec.UnsetType
+            )
         if cls is Literal:
             return self._choice(args)
         if type(cls).__name__ == "TypeAliasType":
             if cls.__module__.startswith("pydantic"):
                 return self._model(hint)
-            value = _bind(cls.__value__, dict(zip(cls.__type_params__, args, strict=False)))
-            return self.named(hint, cls.__name__, lambda: self._within(cls, lambda: self.shape(value)))
+            value = _bind(
+                cls.__value__, dict(zip(cls.__type_params__, args, strict=False))
+            )
+            return self.named(
+                hint, cls.__name__, lambda: self._within(cls, lambda: self.shape(value))
+            )
         if isinstance(cls, type):
             if shape := self._scalar(cls) or self._collection(cls, hint, args):
                 return shape
-            validated = hasattr(cls, "__pydantic_validator__") or hasattr(cls, "__get_pydantic_core_schema__")
-            if validated and not (self.output and dataclasses.is_dataclass(cls)):  # msgspec encodes those
+            validated = hasattr(cls, "__pydantic_validator__") or hasattr(
+                cls, "__get_pydantic_core_schema__"
+            )
+            if validated and not (
+                self.output and dataclasses.is_dataclass(cls)
+            ):  # msgspec encodes those
                 return self._model(hint)
             is_record = (
-                hasattr(cls, "__total__") or hasattr(cls, "_fields") or issubclass(cls, msgspec.Struct)
+                hasattr(cls, "__total__")
+                or hasattr(cls, "_fields")
+                or issubclass(cls, msgspec.Struct)
             )
             if is_record or dataclasses.is_dataclass(cls):
-                args = tuple(self.peel(a)[0] if isinstance(a, str | ForwardRef) else a for a in args)
+                args = tuple(
+                    self.peel(a)[0] if isinstance(a, str | ForwardRef) else a
+                    for a in args
+                )
                 return self.named(
-                    hint, cls.__name__, lambda: self._within(cls, partial(self._record, cls, args))
+                    hint,
+                    cls.__name__,
+                    lambda: self._within(cls, partial(self._record, cls, args)),
                 )
         raise TypeError(
             f"{getattr(hint, '__name__', hint)} has no JSON form. Use a builtin, an enum, a dataclass, "
@@ -219,24 +308,40 @@ class Hints(Builder):
             return _Decimal(self.output)
         if issubclass(cls, Enum):
             return self._choice(list(cls))
-        if cls.__module__ == "ipaddress" or (issubclass(cls, PathLike) and cls is not PathLike):
+        if cls.__module__ == "ipaddress" or (
+            issubclass(cls, PathLike) and cls is not PathLike
+        ):
             if self.output:
                 return PRIMITIVES[str]
-            return Formatted(cls, "a path" if issubclass(cls, PathLike) else f"an {cls.__name__}", {}, cls)
+            return Formatted(
+                cls,
+                "a path" if issubclass(cls, PathLike) else f"an {cls.__name__}",
+                {},
+                cls,
+            )
         return None
 
     def _choice(self, members: abc.Sequence[Any]) -> Shape:
-        values = [member.value if isinstance(member, Enum) else member for member in members]
+        values = [
+            member.value if isinstance(member, Enum) else member for member in members
+        ]
         if not values or any(type(value) not in PRIMITIVES for value in values):
-            raise TypeError("an enum or a Literal needs values, each a string, a number, a boolean or None.")
+            raise TypeError(
+                "an enum or a Literal needs values, each a string, a number, a boolean or None."
+            )
         return Choice(zip(values, values if self.output else members, strict=True))
 
     def _collection(self, cls: type, hint: Any, args: tuple[Any, ...]) -> Shape | None:
         if cls is tuple and ... not in args and hint not in (tuple, typing.Tuple):  # noqa: UP006
             return self._row([self.shape(arg) for arg in args], len(args), tuple)
         if cls in ARRAYS:
-            return Array(self.shape(args[0]) if args else ANY, list if self.output else ARRAYS[cls])
-        if cls in _MAPS or (self.output and issubclass(cls, dict) and cls.__module__ == "collections"):
+            return Array(
+                self.shape(args[0]) if args else ANY,
+                list if self.output else ARRAYS[cls],
+            )
+        if cls in _MAPS or (
+            self.output and issubclass(cls, dict) and cls.__module__ == "collections"
+        ):
             key, item = [*map(self.shape, args), ANY, ANY][:2]
             if {list, dict, bool} & {*key.kinds}:
                 raise TypeError("the keys of a dict must be strings, numbers or enums.")
@@ -244,13 +349,19 @@ class Hints(Builder):
         return None
 
     def _row(self, shapes: list[Shape], required: int, make: Any) -> Shape:
-        array = Array(Either(shapes) if shapes else ANY, list if self.output else make, shapes)
+        array = Array(
+            Either(shapes) if shapes else ANY, list if self.output else make, shapes
+        )
         return Constrained(array, {"min_length": required, "max_length": len(shapes)})
 
-    def _model(self, hint: Any, metadata: abc.Sequence[Any] = (), limits: Schema | None = None) -> Shape:
+    def _model(
+        self, hint: Any, metadata: abc.Sequence[Any] = (), limits: Schema | None = None
+    ) -> Shape:
         from .pydantic_codec import Model, annotated, model_of_class
 
-        if not getattr(hint, "__pydantic_complete__", True) and hasattr(hint, "model_rebuild"):
+        if not getattr(hint, "__pydantic_complete__", True) and hasattr(
+            hint, "model_rebuild"
+        ):
             hint.model_rebuild(raise_errors=False, _types_namespace=scope_of(hint)[1])
         if metadata or limits:
             hint = annotated(hint, metadata, limits or {})
@@ -262,7 +373,10 @@ class Hints(Builder):
         """Builds among the names of the module and function that define `owner`."""
         outside = self._scope
         outer, names = scope_of(owner)
-        self._scope = outer, {k: v for k, v in outside[1].items() if k not in outer} | names
+        self._scope = (
+            outer,
+            {k: v for k, v in outside[1].items() if k not in outer} | names,
+        )
         shape = build()
         self._scope = outside
         return shape
@@ -277,35 +391,65 @@ class Hints(Builder):
             fields = self._dataclass_fields(cls, hints)
         elif issubclass(cls, tuple):
             defaults = cls._field_defaults
-            fields = [self.field(n, hints.get(n, Any), defaults.get(n, NODEFAULT)) for n in cls._fields]
+            fields = [
+                self.field(n, hints.get(n, Any), defaults.get(n, NODEFAULT))
+                for n in cls._fields
+            ]
         else:
-            fields, make = [self.field(name, hint) for name, hint in hints.items()], None
+            fields, make = (
+                [self.field(name, hint) for name, hint in hints.items()],
+                None,
+            )
             for field in fields:
-                field.required = _is_required(hints[field.name], field.name in cls.__required_keys__)
+                field.required = _is_required(
+                    hints[field.name], field.name in cls.__required_keys__
+                )
         if config and config.tag is not None:
             tag = config.tag_field
             fields.insert(0, Field(tag, tag, Choice([(config.tag, config.tag)])))
             make = lambda values: cls(**{k: v for k, v in values.items() if k != tag})  # noqa: E731
         if issubclass(cls, tuple) or (config and config.array_like):
             names = [field.name for field in fields]
-            shapes: list[Shape] = [Wrapper(field.shape, {"title": field.name}) for field in fields]
+            shapes: list[Shape] = [
+                Wrapper(field.shape, {"title": field.name}) for field in fields
+            ]
             required = sum(field.required for field in fields)
-            return self._row(shapes, required, lambda items: make(dict(zip(names, items, strict=False))))
+            return self._row(
+                shapes,
+                required,
+                lambda items: make(dict(zip(names, items, strict=False))),
+            )
         # dataclasses writes the signature where there is no docstring.
-        doc = None if (cls.__doc__ or "").startswith(f"{cls.__name__}(") else cls.__doc__
+        doc = (
+            None if (cls.__doc__ or "").startswith(f"{cls.__name__}(") else cls.__doc__
+        )
         if self.output:  # open, since an instance of a subclass has more fields
             return Record(fields, rest=ANY, cls=cls, doc=doc, output=True)
         return Record(fields, make=make, cls=cls, doc=doc)
 
     def _struct_fields(self, cls: Any, hints: dict[str, Any]) -> list[Field]:
-        defaults = dict(zip(reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__), strict=False))
+        defaults = dict(
+            zip(
+                reversed(cls.__struct_fields__),
+                reversed(cls.__struct_defaults__),
+                strict=False,
+            )
+        )
         fields = []
-        for name, key in zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True):
+        for name, key in zip(
+            cls.__struct_fields__, cls.__struct_encode_fields__, strict=True
+        ):
             default = defaults.get(name, NODEFAULT)
             factory = (
-                default.factory if _package(default) == "msgspec" and hasattr(default, "factory") else None
+                default.factory
+                if _package(default) == "msgspec" and hasattr(default, "factory")
+                else None
             )
-            fields.append(field := self.field(name, hints[name], NODEFAULT if factory else default, factory))
+            fields.append(
+                field := self.field(
+                    name, hints[name], NODEFAULT if factory else default, factory
+                )
+            )
             field.key = key
         return fields
 
@@ -313,10 +457,18 @@ class Hints(Builder):
         stored = dataclasses.fields(cls)
         fields = []
         for name, field in cls.__dataclass_fields__.items():
-            taken = field.init and (field in stored or isinstance(hints[name], dataclasses.InitVar))
+            taken = field.init and (
+                field in stored or isinstance(hints[name], dataclasses.InitVar)
+            )
             if field in stored if self.output else taken:
-                default = NODEFAULT if field.default is dataclasses.MISSING else field.default
-                factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+                default = (
+                    NODEFAULT if field.default is dataclasses.MISSING else field.default
+                )
+                factory = (
+                    None
+                    if field.default_factory is dataclasses.MISSING
+                    else field.default_factory
+                )
                 fields.append(self.field(name, hints[name], default, factory))
         return fields
 
@@ -340,7 +492,10 @@ def _flatten(metadata: abc.Iterable[Any]) -> abc.Iterator[Any]:
 
 def _is_required(hint: Any, otherwise: bool) -> bool:
     """`__required_keys__` misses Required and NotRequired in postponed annotations."""
-    while getattr(origin := get_origin(hint), "_name", None) not in ("Required", "NotRequired"):
+    while getattr(origin := get_origin(hint), "_name", None) not in (
+        "Required",
+        "NotRequired",
+    ):
         if origin is not Annotated and getattr(origin, "_name", None) != "ReadOnly":
             return otherwise
         hint = get_args(hint)[0]
@@ -351,22 +506,38 @@ def _bind(hint: Any, variables: dict[Any, Any]) -> Any:
     if isinstance(hint, TypeVar):
         return variables.get(hint, hint)
     free = getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
-    return hint[tuple(variables.get(variable, variable) for variable in free)] if free and variables else hint
+    return (
+        hint[tuple(variables.get(variable, variable) for variable in free)]
+        if free and variables
+        else hint
+    )
 
 
-def _class_hints(cls: Any, args: tuple[Any, ...], nearby: dict[str, Any]) -> dict[str, Any]:
+def _class_hints(
+    cls: Any, args: tuple[Any, ...], nearby: dict[str, Any]
+) -> dict[str, Any]:
     """The annotations of a class, with the type variables of each base replaced by their arguments."""
-    nested = {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+    nested = {
+        name: value for name, value in vars(cls).items() if isinstance(value, type)
+    }
     names = nearby | nested | {cls.__name__: cls}
     hints = typing.get_type_hints(cls, localns=names, include_extras=True)
     variables = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
     inherited: dict[str, Any] = {}
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin = get_origin(base) or base
-        if isinstance(origin, type) and issubclass(origin, typing.Generic) and origin is not typing.Generic:
+        if (
+            isinstance(origin, type)
+            and issubclass(origin, typing.Generic)
+            and origin is not typing.Generic
+        ):
             unbound = _class_hints(origin, (), names)
-            bound = _class_hints(origin, tuple(_bind(arg, variables) for arg in get_args(base)), names)
+            bound = _class_hints(
+                origin, tuple(_bind(arg, variables) for arg in get_args(base)), names
+            )
             inherited |= {
-                name: hint for name, hint in bound.items() if hints.get(name) in (unbound[name], hint)
+                name: hint
+                for name, hint in bound.items()
+                if hints.get(name) in (unbound[name], hint)
             }
     return {name: _bind(hint, variables) for name, hint in hints.items()} | inherited

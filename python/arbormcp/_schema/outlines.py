@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from arbormcp._wire.errors import ResultError
+
 from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
 from .encoding import Rounded, plain
 from .faults import Faults
@@ -47,7 +48,13 @@ READ = {
     "items",
     "prefixItems",
 }
-READ |= {"properties", "required", "additionalProperties", "propertyNames", "patternProperties"}
+READ |= {
+    "properties",
+    "required",
+    "additionalProperties",
+    "propertyNames",
+    "patternProperties",
+}
 
 
 class Builder:
@@ -79,7 +86,9 @@ class _Lenient(Wrapper):
 
 class _Exact(Wrapper):
     def load(self, value: Any, reading: Reading) -> Any:
-        return value.exact if type(value) is Rounded else self.inner.load(value, reading)
+        return (
+            value.exact if type(value) is Rounded else self.inner.load(value, reading)
+        )
 
     def _native(self) -> None:
         return None
@@ -89,12 +98,18 @@ class _Scalar(Wrapper):
     """Leaves a number as it was sent, and a Python object in a config to the schema's owner."""
 
     def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) not in JSON_TYPES or (type(value) is int and self.inner is PRIMITIVES[float]):
+        if type(value) not in JSON_TYPES or (
+            type(value) is int and self.inner is PRIMITIVES[float]
+        ):
             return value
         return self.inner.load(value, reading)
 
     def _native(self) -> Any:
-        return (int | float, None) if self.inner is PRIMITIVES[float] else self.inner.native
+        return (
+            (int | float, None)
+            if self.inner is PRIMITIVES[float]
+            else self.inner.native
+        )
 
 
 class _Outliner(Builder):
@@ -112,7 +127,9 @@ class _Outliner(Builder):
             shape = _Lenient(shape, {})
         notes = {}
         for key, value in schema.items():
-            if key not in READ and "'$ref'" not in repr(value):  # the reference would dangle
+            if key not in READ and "'$ref'" not in repr(
+                value
+            ):  # the reference would dangle
                 with suppress(ResultError):  # a default of infinity, say
                     notes[key] = plain(value)
         if self.output and notes.get("format") in LOOSE_FORMATS:
@@ -123,29 +140,43 @@ class _Outliner(Builder):
         kind = schema.get("type", "object" if "properties" in schema else None)
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if isinstance(reference := schema.get("$ref"), str):
-            target: Any = self.root if reference == "#" or reference.startswith("#/") else None
+            target: Any = (
+                self.root if reference == "#" or reference.startswith("#/") else None
+            )
             for step in reference.split("/")[1:]:
                 target = target.get(step) if isinstance(target, dict) else None
-            return self.named(reference, reference.rpartition("/")[2], lambda: self.shape(target))
+            return self.named(
+                reference, reference.rpartition("/")[2], lambda: self.shape(target)
+            )
         if values and all(type(value) in PRIMITIVES for value in values):
             return _Scalar(Choice((value, value) for value in values), {})
-        if "properties" not in schema and (members := schema.get("anyOf") or schema.get("oneOf")):
+        if "properties" not in schema and (
+            members := schema.get("anyOf") or schema.get("oneOf")
+        ):
             return Either(map(self.shape, members))
         if isinstance(kind, list):
             return Either(self._bare(schema | {"type": one}) for one in kind)
         if kind == "array":
             leading = [self.shape(item) for item in schema.get("prefixItems", ())]
             item = Either(leading) if leading and "maxItems" in schema else ANY
-            shape: Shape = Array(self.shape(schema["items"]) if "items" in schema else item, list, leading)
+            shape: Shape = Array(
+                self.shape(schema["items"]) if "items" in schema else item,
+                list,
+                leading,
+            )
         elif kind == "object":
             shape = self._object(schema)
         else:
-            primitive = next((shape for shape in PRIMITIVES.values() if shape.expected == kind), None)
+            primitive = next(
+                (shape for shape in PRIMITIVES.values() if shape.expected == kind), None
+            )
             if primitive is None or primitive.expected == "null":
                 return primitive or ANY
             shape = _Scalar(primitive, {})
         limits = _limits(schema, str(kind))
-        if self.output and kind == "string" and "pattern" in schema:  # on the way in, its owner checks it
+        if (
+            self.output and kind == "string" and "pattern" in schema
+        ):  # on the way in, its owner checks it
             with suppress(re.error):
                 limits["pattern"] = re.compile(schema["pattern"]).pattern
         return Constrained(shape, limits) if limits else shape
@@ -153,16 +184,28 @@ class _Outliner(Builder):
     def _object(self, schema: Schema) -> Shape:
         patterned = list(schema.get("patternProperties", {}).items())
         rest = schema.get("additionalProperties", True)
-        if "properties" not in schema and "required" not in schema and rest is not False:
+        if (
+            "properties" not in schema
+            and "required" not in schema
+            and rest is not False
+        ):
             if len(patterned) == 1 and rest is True:
                 key = self.shape({"type": "string", "pattern": patterned[0][0]})
                 return Map(key, self.shape(patterned[0][1]))
             names = self.shape(schema.get("propertyNames"))
-            return Map(names if names.kinds == (str,) else ANY, ANY if patterned else self.shape(rest))
-        required = schema["required"] if isinstance(schema.get("required"), list) else ()
+            return Map(
+                names if names.kinds == (str,) else ANY,
+                ANY if patterned else self.shape(rest),
+            )
+        required = (
+            schema["required"] if isinstance(schema.get("required"), list) else ()
+        )
         properties = schema.get("properties", {})
         keys = dict.fromkeys([*properties, *required])
-        fields = [Field(key, key, self.shape(properties.get(key)), key in required) for key in keys]
+        fields = [
+            Field(key, key, self.shape(properties.get(key)), key in required)
+            for key in keys
+        ]
         others = ANY if patterned else None if rest is False else self.shape(rest)
         return Record(fields, rest=others, output=self.output)
 
@@ -172,7 +215,11 @@ def _limits(schema: Schema, kind: str) -> dict[str, Any]:
         keywords = {f"{end}_length": end + LENGTH_UNITS[kind] for end in ("min", "max")}
     else:
         keywords = {name: CONSTRAINTS[name][0] for name in BOUNDS if kind != "boolean"}
-    limits = {name: schema[key] for name, key in keywords.items() if type(schema.get(key)) in (int, float)}
+    limits = {
+        name: schema[key]
+        for name, key in keywords.items()
+        if type(schema.get(key)) in (int, float)
+    }
     return {} if kind == "object" and "properties" in schema else limits
 
 

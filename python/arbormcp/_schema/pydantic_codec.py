@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any
 
-from pydantic import Field, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import (
+    Field,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError
 
@@ -18,12 +24,16 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def function_before_schema(self, schema: Any) -> Schema:
-        return super().function_before_schema(schema) | ({LENIENT: True} if self.mode == "validation" else {})
+        return super().function_before_schema(schema) | (
+            {LENIENT: True} if self.mode == "validation" else {}
+        )
 
     def ser_schema(self, schema: Any) -> Schema | None:
         # A serializer with no return annotation may give anything; pydantic would promise the field's type.
         untyped = schema["type"] == "function-plain" and "return_schema" not in schema
-        own = untyped and not getattr(schema["function"], "__module__", "").startswith("pydantic")
+        own = untyped and not getattr(schema["function"], "__module__", "").startswith(
+            "pydantic"
+        )
         return {} if own else super().ser_schema(schema)
 
     def decimal_schema(self, schema: Any) -> Schema:
@@ -38,7 +48,10 @@ class _Generator(GenerateJsonSchema):
     def dict_schema(self, schema: Any) -> Schema:
         published = super().dict_schema(schema)
         if schema.get("keys_schema", {}).get("type") == "int":
-            published["propertyNames"] = {"type": "string", "pattern": f"^{INTEGER_PATTERN}$"}
+            published["propertyNames"] = {
+                "type": "string",
+                "pattern": f"^{INTEGER_PATTERN}$",
+            }
         return published
 
     def model_schema(self, schema: Any) -> Schema:
@@ -46,7 +59,8 @@ class _Generator(GenerateJsonSchema):
 
     def dataclass_schema(self, schema: Any) -> Schema:
         return self._close(
-            super().dataclass_schema(schema), getattr(schema["cls"], "__pydantic_config__", {})
+            super().dataclass_schema(schema),
+            getattr(schema["cls"], "__pydantic_config__", {}),
         )
 
     def typed_dict_schema(self, schema: Any) -> Schema:
@@ -71,7 +85,8 @@ class Model(Wrapper):
         try:
             self.adapter = TypeAdapter(annotation)
             schema = self.adapter.json_schema(
-                mode="serialization" if output else "validation", schema_generator=_Generator
+                mode="serialization" if output else "validation",
+                schema_generator=_Generator,
             )
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message) from None
@@ -89,22 +104,38 @@ class Model(Wrapper):
 
     def _validate(self, value: Any) -> Any:
         try:
-            return self.adapter.validate_python(value, strict=False)  # strict would refuse a date as text
+            return self.adapter.validate_python(
+                value, strict=False
+            )  # strict would refuse a date as text
         except ValidationError as error:
-            errors = error.errors(include_url=False, include_context=False)[: MAX_LINES + 1]
-            raise Faults([(one["loc"], without_values(one["msg"], one["input"])) for one in errors]) from None
+            errors = error.errors(include_url=False, include_context=False)[
+                : MAX_LINES + 1
+            ]
+            raise Faults(
+                [
+                    (one["loc"], without_values(one["msg"], one["input"]))
+                    for one in errors
+                ]
+            ) from None
 
     def _native(self) -> Native:
         native, finish = self.inner.native
         if self.output:
             return native, finish
-        return native, (lambda value: self._validate(finish(value))) if finish else self._validate
+        return native, (
+            lambda value: self._validate(finish(value))
+        ) if finish else self._validate
 
 
 def annotated(hint: Any, metadata: Sequence[Any], limits: dict[str, Any]) -> Any:
     """The limits that came from msgspec.Meta are restated for pydantic; it has the others already."""
-    stated = {name for item in metadata for name in limits if hasattr(item, name)} | {"tz", "predicate"}
-    return Annotated[hint, Field(**{k: v for k, v in limits.items() if k not in stated}), *metadata]
+    stated = {name for item in metadata for name in limits if hasattr(item, name)} | {
+        "tz",
+        "predicate",
+    }
+    return Annotated[
+        hint, Field(**{k: v for k, v in limits.items() if k not in stated}), *metadata
+    ]
 
 
 model_of_class = lru_cache(maxsize=1024)(Model)

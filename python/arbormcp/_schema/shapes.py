@@ -16,6 +16,7 @@ import msgspec
 from msgspec import NODEFAULT, UNSET
 
 from arbormcp._wire.errors import ResultError
+
 from . import docstrings
 from .encoding import Rounded, encode, exact, parse, plain
 from .faults import MAX_PER_COLLECTION, Fault, Faults, UnknownKey, fault, without_values
@@ -32,7 +33,13 @@ JSON_TYPES: dict[type, str] = {
 INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
 DECIMAL_PATTERN = r"^[+-]?[0-9]+(\.[0-9]+)?$"
 _WORDS = {"true": True, "false": False, "null": None}
-_TYPED_WORDS = _WORDS | {"yes": True, "no": False, "on": True, "off": False, "none": None}
+_TYPED_WORDS = _WORDS | {
+    "yes": True,
+    "no": False,
+    "on": True,
+    "off": False,
+    "none": None,
+}
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _WITHOUT_SECONDS = re.compile(r"^(?:.{10}[T ])?\d\d:\d\d(?=$|[Z+-])")
 _UNCHECKED: Fault = ((), "has further entries that were not checked")
@@ -62,7 +69,9 @@ class Reading:
 class Shape:
     """The base accepts any value."""
 
-    kinds: tuple[type, ...] = ()  # the JSON values that it takes, its own kind first; empty for all
+    kinds: tuple[
+        type, ...
+    ] = ()  # the JSON values that it takes, its own kind first; empty for all
     expected = "any value"
 
     def load(self, value: Any, reading: Reading) -> Any:
@@ -73,7 +82,11 @@ class Shape:
 
     @cached_property
     def native(self) -> Native:
-        return (Any, None) if type(self) is Shape else self._native() or (msgspec.Raw, self._load_raw)
+        return (
+            (Any, None)
+            if type(self) is Shape
+            else self._native() or (msgspec.Raw, self._load_raw)
+        )
 
     def _native(self) -> Native | None:
         return None
@@ -83,12 +96,17 @@ class Shape:
 
     def mend(self, value: Any, reading: Reading) -> Any:
         """The value as one of `kinds`."""
-        if type(value) in self.kinds or type(value := reading.unquote(sent := value)) in self.kinds:
+        if (
+            type(value) in self.kinds
+            or type(value := reading.unquote(sent := value)) in self.kinds
+        ):
             return value
         raise self.mismatch(sent)
 
     def mismatch(self, value: Any) -> Faults:
-        return fault(f"expected {self.expected}, got {JSON_TYPES.get(type(value), type(value).__name__)}")
+        return fault(
+            f"expected {self.expected}, got {JSON_TYPES.get(type(value), type(value).__name__)}"
+        )
 
     def document(self) -> Schema:
         """The complete schema."""
@@ -101,7 +119,11 @@ class Primitive(Shape):
     def __init__(self, kind: type) -> None:
         self.kind = kind
         self.expected = JSON_TYPES[kind]
-        self.kinds = tuple(dict.fromkeys((kind, int, float, Rounded))) if kind in (int, float) else (kind,)
+        self.kinds = (
+            tuple(dict.fromkeys((kind, int, float, Rounded)))
+            if kind in (int, float)
+            else (kind,)
+        )
 
     def load(self, value: Any, reading: Reading) -> Any:
         if type(value) is self.kind:
@@ -112,7 +134,10 @@ class Primitive(Shape):
         if self.kind is int and type(value) is not int:
             if type(value) is float and value.is_integer() and abs(value) < 2**53:
                 return int(value)
-            if not math.isfinite(value) or (number := exact(value)) != number.to_integral_value():
+            if (
+                not math.isfinite(value)
+                or (number := exact(value)) != number.to_integral_value()
+            ):
                 raise fault("expected integer, got a number with a fraction")
             return int(number)
         try:
@@ -137,8 +162,15 @@ class Formatted(Shape):
 
     kinds: tuple[type, ...] = (str,)
 
-    def __init__(self, cls: type, expected: str, keywords: Schema, convert: Finish | None = None) -> None:
-        self.cls, self.expected, self.keywords, self.convert = cls, expected, keywords, convert
+    def __init__(
+        self, cls: type, expected: str, keywords: Schema, convert: Finish | None = None
+    ) -> None:
+        self.cls, self.expected, self.keywords, self.convert = (
+            cls,
+            expected,
+            keywords,
+            convert,
+        )
 
     def load(self, value: Any, reading: Reading) -> Any:
         if type(value) is self.cls or (self.convert and isinstance(value, self.cls)):
@@ -172,7 +204,11 @@ class Choice(Shape):
         # True == 1 in Python, but not in JSON.
         self.options = {(wire, type(wire) is bool): member for wire, member in options}
         self.values = [wire for wire, _ in self.options]
-        self.kinds = tuple(dict.fromkeys(kind for v in self.values for kind in PRIMITIVES[type(v)].kinds))
+        self.kinds = tuple(
+            dict.fromkeys(
+                kind for v in self.values for kind in PRIMITIVES[type(v)].kinds
+            )
+        )
 
     @cached_property
     def expected(self) -> str:  # type: ignore[override]
@@ -184,13 +220,27 @@ class Choice(Shape):
         if type(value) not in JSON_TYPES and value in self.options.values():
             return value
         for spelt in (value, reading.unquote(value)):
-            if type(spelt) in self.kinds and (key := (spelt, type(spelt) is bool)) in self.options:
+            if (
+                type(spelt) in self.kinds
+                and (key := (spelt, type(spelt) is bool)) in self.options
+            ):
                 return self.options[key]
         if reading.typed and type(value) is str:
             folded = value.strip().casefold()
-            if len(alike := [v for v in self.values if type(v) is str and v.casefold() == folded]) == 1:
+            if (
+                len(
+                    alike := [
+                        v
+                        for v in self.values
+                        if type(v) is str and v.casefold() == folded
+                    ]
+                )
+                == 1
+            ):
                 return self.options[alike[0], False]
-        raise fault((_WrongTag if len(self.values) == 1 else str)(f"expected {self.expected}"))
+        raise fault(
+            (_WrongTag if len(self.values) == 1 else str)(f"expected {self.expected}")
+        )
 
     def schema(self, definitions: Schema) -> Schema:
         groups: dict[str, list[Any]] = {}
@@ -198,17 +248,25 @@ class Choice(Shape):
             groups.setdefault(JSON_TYPES[type(value)], []).append(value)
         if "number" in groups and "integer" in groups:
             groups["number"] = sorted(groups["number"] + groups.pop("integer"))
-        return _any_of([{"type": name, "enum": values} for name, values in groups.items()])
+        return _any_of(
+            [{"type": name, "enum": values} for name, values in groups.items()]
+        )
 
     def _native(self) -> Native | None:
         if any(type(value) not in (str, int) for value in self.values):
             return None
         members = dict(zip(self.values, self.options.values(), strict=True))
-        finish = None if all(wire is member for wire, member in members.items()) else members.__getitem__
+        finish = (
+            None
+            if all(wire is member for wire, member in members.items())
+            else members.__getitem__
+        )
         return Literal[tuple(self.values)], finish
 
 
-def _load_each(entries: Iterable[tuple[Any, Shape, Any]], reading: Reading) -> list[Any]:
+def _load_each(
+    entries: Iterable[tuple[Any, Shape, Any]], reading: Reading
+) -> list[Any]:
     loaded: list[Any] = []
     found: list[Fault] = []
     for step, shape, value in entries:
@@ -237,27 +295,39 @@ class Array(Shape):
     kinds = (list, tuple, set, frozenset)
     expected = "array"
 
-    def __init__(self, item: Shape, make: Finish = list, leading: Iterable[Shape] = ()) -> None:
+    def __init__(
+        self, item: Shape, make: Finish = list, leading: Iterable[Shape] = ()
+    ) -> None:
         self.item, self.make, self.leading = item, make, dict(enumerate(leading))
 
     def load(self, value: Any, reading: Reading) -> Any:
         items = enumerate(self.mend(value, reading))
-        entries = ((index, self.leading.get(index, self.item), item) for index, item in items)
+        entries = (
+            (index, self.leading.get(index, self.item), item) for index, item in items
+        )
         return _construct(self.make, _load_each(entries, reading))
 
     def schema(self, definitions: Schema) -> Schema:
         schema: Schema = {"type": "array", "items": self.item.schema(definitions)}
         if self.leading:
-            schema["prefixItems"] = [shape.schema(definitions) for shape in self.leading.values()]
-        return schema | {"uniqueItems": True} if self.make in (set, frozenset) else schema
+            schema["prefixItems"] = [
+                shape.schema(definitions) for shape in self.leading.values()
+            ]
+        return (
+            schema | {"uniqueItems": True} if self.make in (set, frozenset) else schema
+        )
 
     def _native(self) -> Native | None:
         if self.leading:
             return None
         item, finish = self.item.native
         if finish:
-            return list[item], lambda items: _construct(self.make, [finish(item) for item in items])  # type: ignore[valid-type]
-        return list[item], None if self.make is list else lambda items: _construct(self.make, items)  # type: ignore[valid-type]
+            return list[item], lambda items: _construct(
+                self.make, [finish(item) for item in items]
+            )  # type: ignore[valid-type]
+        return list[item], None if self.make is list else lambda items: _construct(
+            self.make, items
+        )  # type: ignore[valid-type]
 
 
 class Map(Shape):
@@ -270,8 +340,12 @@ class Map(Shape):
     def load(self, value: Any, reading: Reading) -> Any:
         value = self.mend(value, reading)
         # JSON has only string keys, so reading a number from one is no repair.
-        keys = _load_each(((str(key), self.key, key) for key in value), Reading(repair=True))
-        items = _load_each(((str(key), self.item, item) for key, item in value.items()), reading)
+        keys = _load_each(
+            ((str(key), self.key, key) for key in value), Reading(repair=True)
+        )
+        items = _load_each(
+            ((str(key), self.item, item) for key, item in value.items()), reading
+        )
         if len(loaded := dict(zip(keys, items, strict=True))) < len(value):
             raise fault("has two spellings of one key")
         return self.make(loaded)
@@ -280,19 +354,30 @@ class Map(Shape):
         schema: Schema = {"type": "object"}
         key = self.key.schema(definitions)
         if "enum" in key:
-            key = {"enum": [name if type(name) is str else encode(name).decode() for name in key["enum"]]}
+            key = {
+                "enum": [
+                    name if type(name) is str else encode(name).decode()
+                    for name in key["enum"]
+                ]
+            }
         elif key.get("type") in ("integer", "number"):
             fraction = r"(\.[0-9]*[1-9])?" if key["type"] == "number" else ""
             key = {"pattern": f"^{INTEGER_PATTERN}{fraction}$"}
         if key not in ({}, {"type": "string"}):
             schema["propertyNames"] = key
-        return schema | {"additionalProperties": item} if (item := self.item.schema(definitions)) else schema
+        return (
+            schema | {"additionalProperties": item}
+            if (item := self.item.schema(definitions))
+            else schema
+        )
 
     def _native(self) -> Native | None:
         item, finish = self.item.native
         if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
             return None
-        return dict[str, item], finish and (lambda items: {k: finish(item) for k, item in items.items()})  # type: ignore[valid-type]
+        return dict[str, item], finish and (
+            lambda items: {k: finish(item) for k, item in items.items()}
+        )  # type: ignore[valid-type]
 
 
 class Field(msgspec.Struct):
@@ -327,7 +412,13 @@ class Record(Shape):
         output: bool = False,
     ) -> None:
         self.fields = {field.key: field for field in fields}
-        self.make, self.rest, self.cls, self.doc, self.output = make, rest, cls, doc, output
+        self.make, self.rest, self.cls, self.doc, self.output = (
+            make,
+            rest,
+            cls,
+            doc,
+            output,
+        )
 
     def load(self, value: Any, reading: Reading) -> Any:
         if type(value) is self.cls:
@@ -341,7 +432,9 @@ class Record(Shape):
                     loaded[field.name] = field.shape.load(value[key], reading)
                     continue
                 except Faults as faults:
-                    blank = reading.unquote(value[key]) is None or (reading.typed and value[key] == "")
+                    blank = reading.unquote(value[key]) is None or (
+                        reading.typed and value[key] == ""
+                    )
                     if field.required or not (reading.repair and blank):
                         found += faults.under(key)
             elif field.required:
@@ -354,7 +447,9 @@ class Record(Shape):
                 found += [_UNCHECKED] * (len(others) > MAX_PER_COLLECTION)
             else:
                 try:
-                    items = _load_each(((key, self.rest, value[key]) for key in others), reading)
+                    items = _load_each(
+                        ((key, self.rest, value[key]) for key in others), reading
+                    )
                     loaded = dict(zip(others, items, strict=True)) | loaded
                 except Faults as faults:
                     found += faults.found
@@ -374,7 +469,9 @@ class Record(Shape):
                     schema["default"] = plain(field.default)
             if schema.get("default") is None:
                 schema.pop("default", None)
-                if not field.required and not self.output:  # leaving it out says the same as null
+                if (
+                    not field.required and not self.output
+                ):  # leaving it out says the same as null
                     properties[key] = without_null(schema)
         schema = {"type": "object", "properties": properties}
         if self.cls and (summary := docstrings.summary(self.doc)):
@@ -382,7 +479,9 @@ class Record(Shape):
         if required := [key for key, field in self.fields.items() if field.required]:
             schema["required"] = required
         if self.rest is not ANY:
-            schema["additionalProperties"] = self.rest.schema(definitions) if self.rest else False
+            schema["additionalProperties"] = (
+                self.rest.schema(definitions) if self.rest else False
+            )
         return schema
 
     def _native(self) -> Native | None:
@@ -392,13 +491,23 @@ class Record(Shape):
         late: list[tuple[Field, Finish | None]] = []
         for field in self.fields.values():
             native, finish = field.shape.native
-            at_once = not finish and not field.factory and (field.required or field.default is not UNSET)
+            at_once = (
+                not finish
+                and not field.factory
+                and (field.required or field.default is not UNSET)
+            )
             if finish or not (at_once or self.output):
                 late.append((field, finish))
-            default = NODEFAULT if field.required else field.default if at_once else UNSET
-            specs.append((field.name, native, msgspec.field(name=field.key, default=default)))
+            default = (
+                NODEFAULT if field.required else field.default if at_once else UNSET
+            )
+            specs.append(
+                (field.name, native, msgspec.field(name=field.key, default=default))
+            )
         try:
-            mirror = msgspec.defstruct("Fields", specs, kw_only=True, forbid_unknown_fields=not self.rest)
+            mirror = msgspec.defstruct(
+                "Fields", specs, kw_only=True, forbid_unknown_fields=not self.rest
+            )
         except (TypeError, ValueError):  # a name or a default that a Struct cannot have
             return None
 
@@ -412,7 +521,14 @@ class Record(Shape):
                     values[field.name] = finish(values[field.name])
             return _construct(self.make, values) if self.make else values
 
-        return mirror, finish_record if late or self.make else None if self.output else msgspec.structs.asdict
+        return (
+            mirror,
+            finish_record
+            if late or self.make
+            else None
+            if self.output
+            else msgspec.structs.asdict,
+        )
 
 
 class Either(Shape):
@@ -424,7 +540,11 @@ class Either(Shape):
     @cached_property
     def kinds(self) -> tuple[type, ...]:  # type: ignore[override]
         every = [member.kinds for member in self.members]
-        return tuple(dict.fromkeys(kind for kinds in every for kind in kinds)) if all(every) else ()
+        return (
+            tuple(dict.fromkeys(kind for kinds in every for kind in kinds))
+            if all(every)
+            else ()
+        )
 
     @cached_property
     def expected(self) -> str:  # type: ignore[override]
@@ -446,7 +566,11 @@ class Either(Shape):
 
     def _choose(self, value: Any, reading: Reading) -> Any:
         kind = float if type(value) is Rounded else type(value)
-        members = [m for m in self.members if kind in m.kinds or not m.kinds or kind not in JSON_TYPES]
+        members = [
+            m
+            for m in self.members
+            if kind in m.kinds or not m.kinds or kind not in JSON_TYPES
+        ]
         if kind in (int, float):
             members.sort(key=lambda member: member.kinds[:1] != (kind,))
         refusals: list[list[Fault]] = []
@@ -457,13 +581,26 @@ class Either(Shape):
                     return member.load(value, attempt)
                 except Faults as faults:
                     refusals.append(faults.found)
-        if reading.typed and value in ("0", "1") and bool in self.kinds and int not in self.kinds:
+        if (
+            reading.typed
+            and value in ("0", "1")
+            and bool in self.kinds
+            and int not in self.kinds
+        ):
             return self.load(value == "1", reading)
         if (spelt := reading.unquote(value)) is not value and type(spelt) in self.kinds:
             return self.load(spelt, reading)
         if refusals and kind not in (dict, list):
-            others = [f"expected {m.expected}" for m in self.members if m not in members and m is not NULL]
-            raise fault("; or ".join(dict.fromkeys([str(found[0][1]) for found in refusals] + others)))
+            others = [
+                f"expected {m.expected}"
+                for m in self.members
+                if m not in members and m is not NULL
+            ]
+            raise fault(
+                "; or ".join(
+                    dict.fromkeys([str(found[0][1]) for found in refusals] + others)
+                )
+            )
         raise Faults(_nearest(refusals)) if refusals else self.mismatch(value)
 
     def schema(self, definitions: Schema) -> Schema:
@@ -481,28 +618,58 @@ class Either(Shape):
             msgspec.json.Decoder(union)
         except TypeError:  # msgspec cannot tell these members apart
             return None
-        return union, finish and (lambda value: None if value is None else finish(value))
+        return union, finish and (
+            lambda value: None if value is None else finish(value)
+        )
 
 
 def _nearest(refusals: list[list[Fault]]) -> list[Fault]:
     """The faults of the member that the sender most likely meant: by its tag, or else the fewest."""
-    tags = [[one for one in found if len(one[0]) == 1 and type(one[1]) is _WrongTag] for found in refusals]
-    if meant := [found for found, wrong in zip(refusals, tags, strict=True) if not wrong]:
+    tags = [
+        [one for one in found if len(one[0]) == 1 and type(one[1]) is _WrongTag]
+        for found in refusals
+    ]
+    if meant := [
+        found for found, wrong in zip(refusals, tags, strict=True) if not wrong
+    ]:
         return min(meant, key=len)
     path = tags[0][0][0]
-    names = [str(text).removeprefix("expected ") for wrong in tags for at, text in wrong if at == path]
+    names = [
+        str(text).removeprefix("expected ")
+        for wrong in tags
+        for at, text in wrong
+        if at == path
+    ]
     return [(path, _WrongTag(f"expected {' or '.join(dict.fromkeys(names))}"))]
 
 
 def _any_of(schemas: list[Schema]) -> Schema:
-    flat = [one for schema in schemas for one in (schema["anyOf"] if [*schema] == ["anyOf"] else [schema])]
-    distinct = [schema for index, schema in enumerate(flat) if schema not in flat[:index]]
-    return {} if {} in distinct else distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+    flat = [
+        one
+        for schema in schemas
+        for one in (schema["anyOf"] if [*schema] == ["anyOf"] else [schema])
+    ]
+    distinct = [
+        schema for index, schema in enumerate(flat) if schema not in flat[:index]
+    ]
+    return (
+        {}
+        if {} in distinct
+        else distinct[0]
+        if len(distinct) == 1
+        else {"anyOf": distinct}
+    )
 
 
 def without_null(schema: Schema) -> Schema:
-    members = [member for member in schema.get("anyOf", ()) if member.get("type") != "null"]
-    return _any_of(members) | {k: v for k, v in schema.items() if k != "anyOf"} if members else schema
+    members = [
+        member for member in schema.get("anyOf", ()) if member.get("type") != "null"
+    ]
+    return (
+        _any_of(members) | {k: v for k, v in schema.items() if k != "anyOf"}
+        if members
+        else schema
+    )
 
 
 class Wrapper(Shape):

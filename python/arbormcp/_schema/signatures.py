@@ -37,14 +37,28 @@ def docstring_of(function: Any) -> str | None:
     if isinstance(function, functools.partial):
         return vars(function).get("__doc__") or docstring_of(function.func)
     own: str | None = function.__doc__
-    return own if own and inspect.isroutine(function) else underlying(function).__doc__ or own
+    return (
+        own
+        if own and inspect.isroutine(function)
+        else underlying(function).__doc__ or own
+    )
 
 
 def return_annotation(function: Any) -> Any:
-    if sys.version_info < (3, 14) and type(function) is FunctionType and not function.__dict__:
-        return function.__annotations__.get("return", Any)  # the usual case needs no second signature
+    if (
+        sys.version_info < (3, 14)
+        and type(function) is FunctionType
+        and not function.__dict__
+    ):
+        return function.__annotations__.get(
+            "return", Any
+        )  # the usual case needs no second signature
     signature = signature_of(function)
-    return Any if signature.return_annotation is signature.empty else signature.return_annotation
+    return (
+        Any
+        if signature.return_annotation is signature.empty
+        else signature.return_annotation
+    )
 
 
 def signature_of(function: Any) -> inspect.Signature:
@@ -63,11 +77,17 @@ def scope_of(owner: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if "." in (qualname := getattr(owner, "__qualname__", "")):
         frame: FrameType | None = sys._getframe()
         while frame:  # an enclosing function or class body that is still running
-            if frame.f_globals is outer and qualname.startswith(frame.f_code.co_qualname + "."):
+            if frame.f_globals is outer and qualname.startswith(
+                frame.f_code.co_qualname + "."
+            ):
                 names = dict(frame.f_locals) | names
             frame = frame.f_back
         if isinstance(cls := (outer | names).get(qualname.split(".")[-2]), type):
-            names |= {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+            names |= {
+                name: value
+                for name, value in vars(cls).items()
+                if isinstance(value, type)
+            }
         # A method called `list` or `date` must not hide the type.
         names = {
             k: v
@@ -77,7 +97,10 @@ def scope_of(owner: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         for index, cell in enumerate(getattr(owner, "__closure__", None) or ()):
             with suppress(ValueError):  # not assigned yet
                 names[owner.__code__.co_freevars[index]] = cell.cell_contents
-    return outer, names | {variable.__name__: variable for variable in getattr(owner, "__type_params__", ())}
+    return outer, names | {
+        variable.__name__: variable
+        for variable in getattr(owner, "__type_params__", ())
+    }
 
 
 @contextmanager

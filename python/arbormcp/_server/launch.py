@@ -16,24 +16,25 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from msgspec import Struct
 
-from arbormcp._declare.node import Home
-from arbormcp._core.engine.engine import Engine, Transport
 from arbormcp._core.call.options import Options
-from arbormcp._support.signing import random_id
-from arbormcp._store.store import LocalStore, MissingStore, Store
-from arbormcp._wire.errors import Error, StartupError
+from arbormcp._core.engine.engine import Engine, Transport
+from arbormcp._declare.node import ServerNode
 from arbormcp._lifecycle.parts import Part, in_starting_order
 from arbormcp._lifecycle.signals import LastResort, stop_on_signals
 from arbormcp._lifecycle.supervisor import Supervisor
+from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import add_secret
+from arbormcp._log.sink import flush
+from arbormcp._store.store import LocalStore, MissingStore, Store
 from arbormcp._support.settings import Limits, boolean, setting, state_keys, store_url
+from arbormcp._support.signing import random_id
 from arbormcp._threads.job import loop_caller
 from arbormcp._threads.pool import Threads
-from arbormcp._log.sink import flush
-from arbormcp._transport.stdio import pipes
 from arbormcp._transport.config import HTTPConfig
+from arbormcp._transport.stdio import pipes
 from arbormcp._transport.stdio.prints import spooled_prints
 from arbormcp._transport.stdio.stdio import serve_stdio
-from arbormcp._log.logger import add_secret, get_logger
+from arbormcp._wire.errors import Error, StartupError
 
 if TYPE_CHECKING:
     from arbormcp._transport.asgi.app import App
@@ -62,7 +63,7 @@ class Launcher:
     def __init__(
         self,
         options: Options,
-        home: Home,
+        node: ServerNode,
         *,
         limits: Limits | None,
         threads: int,
@@ -71,7 +72,7 @@ class Launcher:
         telemetry: bool | None,
     ) -> None:
         self.options = options
-        self.home = home
+        self.node = node
         self.limits = limits
         self.engine: Engine | None = None  # while started
         self._threads = threads
@@ -85,7 +86,9 @@ class Launcher:
     def build_engine(self, workers: int = 1) -> Engine:
         """Reads the settings, and starts nothing."""
         limits = self.limits or Limits()
-        keys = self._given_keys() or ((self._parent and self._parent.state_key) or random_id(32),)
+        keys = self._given_keys() or (
+            (self._parent and self._parent.state_key) or random_id(32),
+        )
         for key in keys:
             add_secret(key)
         store: Store = LocalStore() if workers == 1 else MissingStore()
@@ -94,8 +97,12 @@ class Launcher:
 
             store = RedisStore(url, self.options.name)
         elif workers > 1 and limits.calls_per_minute is not None:
-            raise StartupError("With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL.")
-        engine = Engine(self.options, self.home, limits, Threads(self._threads), store, keys)
+            raise StartupError(
+                "With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL."
+            )
+        engine = Engine(
+            self.options, self.node, limits, Threads(self._threads), store, keys
+        )
         if setting("MCP_TELEMETRY", boolean, False, self._telemetry):
             from arbormcp._core.engine.telemetry import traced
 
@@ -126,10 +133,16 @@ class Launcher:
             if plan.stdio:
                 if not pipes.is_claimed():
                     stack.callback(pipes.release)
-                transports.append(partial(serve_stdio, pipes.claim(), plan.announce, supervisor.stop))
+                transports.append(
+                    partial(serve_stdio, pipes.claim(), plan.announce, supervisor.stop)
+                )
             if last_resort is not None:
-                supervisor.on_stopped = lambda failure: last_resort.arm(WIND_UP, 1 if failure else 0)
-            stack.enter_context(stop_on_signals(stop_from_outside, own_process=last_resort is not None))
+                supervisor.on_stopped = lambda failure: last_resort.arm(
+                    WIND_UP, 1 if failure else 0
+                )
+            stack.enter_context(
+                stop_on_signals(stop_from_outside, own_process=last_resort is not None)
+            )
             if self._parent is not None:
                 self._parent.obey(stop_from_outside)
             elif plan.http is not None:
@@ -155,7 +168,13 @@ class Launcher:
         last_resort = LastResort()
         try:
             with spooled_prints() if plan.stdio else nullcontext():
-                anyio.run(self.serve, plan, last_resort, backend=backend, backend_options=options)
+                anyio.run(
+                    self.serve,
+                    plan,
+                    last_resort,
+                    backend=backend,
+                    backend_options=options,
+                )
         finally:
             last_resort.disarm()
             flush(WIND_UP)
@@ -169,7 +188,9 @@ class Launcher:
                 async with self.running():
                     yield
 
-        return App(config, loopback=loopback, engine=self._engine_for_http, running=running)
+        return App(
+            config, loopback=loopback, engine=self._engine_for_http, running=running
+        )
 
     def _run_workers(self, config: HTTPConfig) -> None:
         from arbormcp._transport.hosts.listener import listen, url
@@ -181,7 +202,9 @@ class Launcher:
         self.http_app(config, loopback=True)
         try:
             with listen(config) as listener:
-                log.info("Starting %d workers at %s", config.workers, url(config, listener))
+                log.info(
+                    "Starting %d workers at %s", config.workers, url(config, listener)
+                )
                 self._warn_of_gaps(engine)
                 keep_workers(config.workers, listener, random_id(32), _directory)
         finally:
@@ -191,16 +214,18 @@ class Launcher:
         return setting("MCP_STATE_KEY", state_keys, None, self._state_key)
 
     def _warn_of_gaps(self, engine: Engine) -> None:
-        if isinstance(engine.hub.store, MissingStore):
+        if isinstance(engine.broadcasts.store, MissingStore):
             log.warning(
                 "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions in sessions"
             )
-        elif engine.hub.store.shared and not self._given_keys():
-            log.warning("Without MCP_STATE_KEY, other replicas refuse this one's sessions and questions")
+        elif engine.broadcasts.store.shared and not self._given_keys():
+            log.warning(
+                "Without MCP_STATE_KEY, other replicas refuse this one's sessions and questions"
+            )
 
     def _longest_shutdown(self, engine: Engine) -> float:
         """A plugin stops in two steps, its tasks and its hook, and the store is a part too."""
-        steps = 2 * len(in_starting_order(self.home)) + 1
+        steps = 2 * len(in_starting_order(self.node)) + 1
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
@@ -217,16 +242,18 @@ class Launcher:
         """Mounted in a host that runs no lifespan, a server with nothing to start works all the same."""
         if self.busy:
             return self.engine
-        if self._unstarted is None and not in_starting_order(self.home):
+        if self._unstarted is None and not in_starting_order(self.node):
             engine = self.build_engine()
-            if not engine.hub.store.shared and not any(
-                tool.task for tool in self.home.registry.tools.values()
+            if not engine.broadcasts.store.shared and not any(
+                tool.task for tool in self.node.registry.tools.values()
             ):
                 engine.attach()
                 self._unstarted = engine
         return self._unstarted
 
-    def _supervisor(self, engine: Engine, transports: Sequence[Transport]) -> Supervisor:
+    def _supervisor(
+        self, engine: Engine, transports: Sequence[Transport]
+    ) -> Supervisor:
         @asynccontextmanager
         async def serving(threads: Threads) -> AsyncIterator[None]:
             async with engine.serving(transports):
@@ -234,17 +261,19 @@ class Launcher:
                 yield
 
         def connected(threads: Threads) -> AbstractAsyncContextManager[Any]:
-            return engine.hub.connected()
+            return engine.broadcasts.connected()
 
         parts = [
-            *([Part("The store", connected)] if engine.hub.store.shared else []),
-            *in_starting_order(self.home),
+            *([Part("The store", connected)] if engine.broadcasts.store.shared else []),
+            *in_starting_order(self.node),
         ]
         last = Part("The server", serving, engine.longest_stop)
         return Supervisor(parts, last, engine.threads, engine.limits)
 
     @asynccontextmanager
-    async def _supervised(self, engine: Engine, supervisor: Supervisor) -> AsyncIterator[None]:
+    async def _supervised(
+        self, engine: Engine, supervisor: Supervisor
+    ) -> AsyncIterator[None]:
         if self.busy:
             raise StartupError(f"The server {self.options.name!r} is already running.")
         if self._unstarted is not None:

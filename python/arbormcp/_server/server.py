@@ -8,23 +8,30 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
-from arbormcp._declare.builders import Function, cache_hint, icons_of, label
-from arbormcp._declare.decorators import Decorators, Mark
-from arbormcp._declare.definitions import Binding, CacheScope, Kind
-from arbormcp._declare.node import Home, Middleware
-from arbormcp._declare.services import check_buildable, definitions_of, identity, methods
 from arbormcp._core.call.call import Call, Peer
 from arbormcp._core.call.options import Options
-from .launch import Launcher, Plan
-from arbormcp._native import parse
-from arbormcp._wire.errors import DefinitionError, Error, NotFound, StartupError
+from arbormcp._declare.builders import Function, cache_hint, icons_of
+from arbormcp._declare.decorators import Decorators, Mark
+from arbormcp._declare.definitions import Binding, CacheScope, Kind
+from arbormcp._declare.node import Middleware, ServerNode
+from arbormcp._declare.services import (
+    check_buildable,
+    definitions_of,
+    identity,
+    methods,
+)
 from arbormcp._lifecycle.parts import instance_part, lifespan_part, use
 from arbormcp._lifecycle.plugin import Plugin
-from arbormcp._support.settings import Limits, choice, setting, transports
-from arbormcp._log.sink import configure_default
-from arbormcp._transport.stdio import pipes
-from arbormcp._transport.config import HTTPConfig
 from arbormcp._log.logger import get_logger
+from arbormcp._log.sink import configure_default
+from arbormcp._native import parse
+from arbormcp._support.callables import label
+from arbormcp._support.settings import Limits, choice, setting, transports
+from arbormcp._transport.config import HTTPConfig
+from arbormcp._transport.stdio import pipes
+from arbormcp._wire.errors import DefinitionError, Error, NotFound, StartupError
+
+from .launch import Launcher, Plan
 
 if TYPE_CHECKING:
     from arbormcp._transport.asgi.app import App
@@ -88,15 +95,17 @@ class Server(Decorators):
             icons=icons_of(Server, icons),
             repair=repair_arguments,
             ignored_arguments=frozenset(
-                [ignored_arguments] if isinstance(ignored_arguments, str) else ignored_arguments
+                [ignored_arguments]
+                if isinstance(ignored_arguments, str)
+                else ignored_arguments
             ),
             cache_ttl=cache_ttl,
             cache_scope=cache_scope,
         )
-        self._home = Home()
+        self._node = ServerNode()
         self._launcher = Launcher(
             options,
-            self._home,
+            self._node,
             limits=limits,
             threads=threads,
             state_key=state_key,
@@ -105,7 +114,7 @@ class Server(Decorators):
         )
         self._embedder = _Embedder()
         if lifespan is not None:
-            self._home.parts.append(lifespan_part(self._home, lifespan, self))
+            self._node.parts.append(lifespan_part(self._node, lifespan, self))
 
     @classmethod
     def from_class(
@@ -134,43 +143,57 @@ class Server(Decorators):
     def __repr__(self) -> str:
         return f"Server({self.name!r}, {self.version!r})"
 
-    def add(self, source: object, *, resolver: Resolver | None = None, per_request: bool = False) -> None:
+    def add(
+        self,
+        source: object,
+        *,
+        resolver: Resolver | None = None,
+        per_request: bool = False,
+    ) -> None:
         """Add the decorated methods of a class or an object, or a decorated function.
 
         `resolver` turns the class into an instance, at start-up or, with `per_request`, for each request.
         An instance that is a context manager is entered and exited; an object given ready-made is not.
         """
         if issubclass(source if inspect.isclass(source) else type(source), Plugin):
-            raise DefinitionError("add() would run none of a plugin's hooks. Give an instance to use().")
+            raise DefinitionError(
+                "add() would run none of a plugin's hooks. Give an instance to use()."
+            )
         if not inspect.isclass(source):
             if resolver is not None or per_request:
-                raise DefinitionError("resolver= and per_request= go with a class, not with an instance.")
-            return self._home.registry.add(*definitions_of(source))
+                raise DefinitionError(
+                    "resolver= and per_request= go with a class, not with an instance."
+                )
+            return self._node.registry.add(*definitions_of(source))
         if not per_request:
             self._require_stopped("Add classes")
-        binding = Binding(partial(resolver, source) if resolver else source, per_request=per_request)
+        binding = Binding(
+            partial(resolver, source) if resolver else source, per_request=per_request
+        )
         found = methods(source, binding)
         if not found:
-            raise DefinitionError(f"{label(source)}: no method has @tool, @resource or @prompt.")
+            raise DefinitionError(
+                f"{label(source)}: no method has @tool, @resource or @prompt."
+            )
         if resolver is None:
             check_buildable(source)
-        self._home.registry.add(*found)
+        self._node.registry.add(*found)
         if not per_request:
-            self._home.parts.append(instance_part(source, binding))
+            self._node.parts.append(instance_part(source, binding))
 
     def use(self, plugin: Plugin, config: Any = None) -> None:
         """Add a plugin. Its config is checked against its `schema` before any plugin starts."""
         self._require_stopped("Add plugins")
-        self._home.parts.append(use(self._home, plugin, config))
+        self._node.parts.append(use(self._node, plugin, config))
 
     def mount(self, child: "Server", namespace: str | None = None) -> None:
         """Serve another server, lifecycle included. Its tool `pay` becomes `<namespace>_pay`."""
         self._require_stopped("Mount servers")
-        self._home.mount(child._home, namespace)
+        self._node.mount(child._node, namespace)
 
     def middleware(self, hook: M) -> M:
         """Wrap every call in `async def hook(ctx, call_next)`. The first one added is outermost."""
-        self._home.add_middleware(hook)
+        self._node.add_middleware(hook)
         return hook
 
     def remove_tool(self, name: str) -> None:
@@ -180,11 +203,13 @@ class Server(Decorators):
         self._remove(name, "prompt")
 
     def remove_resource(self, uri: str) -> None:
-        self._remove(uri, "template" if uri in self._home.registry.templates else "resource")
+        self._remove(
+            uri, "template" if uri in self._node.registry.templates else "resource"
+        )
 
     async def notify_resource_updated(self, uri: str) -> None:
         """Tell the clients that subscribe to `uri`."""
-        await self._home.resource_updated(uri)
+        await self._node.resource_updated(uri)
 
     def run(
         self,
@@ -203,9 +228,19 @@ class Server(Decorators):
             pipes.claim()  # for good, so that nothing printed at exit reaches the client
         configure_default()
         if plan.stdio and os.isatty(pipes.claim().source):
-            log.info("Serving %s on stdio; Ctrl-C stops it. To try it, see `arbormcp call --help`", self.name)
-        if plan.http is None and (host or port) and transport is None and "MCP_TRANSPORT" not in os.environ:
-            log.warning('host= and port= are unused on stdio. For HTTP, call run("http", ...)')
+            log.info(
+                "Serving %s on stdio; Ctrl-C stops it. To try it, see `arbormcp call --help`",
+                self.name,
+            )
+        if (
+            plan.http is None
+            and (host or port)
+            and transport is None
+            and "MCP_TRANSPORT" not in os.environ
+        ):
+            log.warning(
+                'host= and port= are unused on stdio. For HTTP, call run("http", ...)'
+            )
         self._launcher.run(plan, backend)
 
     async def serve(
@@ -220,7 +255,9 @@ class Server(Decorators):
         """`run`, inside the caller's task tree. Cancelling it shuts the server down in order."""
         plan = _plan(transport, host, port, http, announce)
         if plan.http is not None and plan.http.workers > 1:
-            raise StartupError("Several workers (MCP_WORKERS) need run(), since each is a process.")
+            raise StartupError(
+                "Several workers (MCP_WORKERS) need run(), since each is a process."
+            )
         await self._launcher.serve(plan)
 
     def http_app(self, http: HTTPConfig | None = None) -> "App":
@@ -241,7 +278,9 @@ class Server(Decorators):
         """The reply to one JSON-RPC message; None for a notification, or a request that was cancelled."""
         engine = self._launcher.engine
         if engine is None:
-            raise Error("The server is not running. Call handle inside `async with server.running():`.")
+            raise Error(
+                "The server is not running. Call handle inside `async with server.running():`."
+            )
         return await engine.respond(
             Call(engine, self._embedder, parse(message, engine.limits.max_body_bytes))
         )
@@ -256,13 +295,13 @@ class Server(Decorators):
             raise DefinitionError(
                 f"{label(function)}: on a method, use the plain decorator and server.add({owner})."
             )
-        self._home.registry.add(mark(function, None))
+        self._node.registry.add(mark(function, None))
 
     def _remove(self, key: str, kind: Kind) -> None:
-        table = self._home.registry.tables[kind]
+        table = self._node.registry.tables[kind]
         if key not in table:
             raise NotFound(f"There is no {kind} {key!r}.")
-        self._home.registry.discard(table[key])
+        self._node.registry.discard(table[key])
 
     def _require_stopped(self, action: str) -> None:
         if self._launcher.busy:
@@ -274,15 +313,25 @@ class _Embedder(Peer):
 
 
 def _plan(
-    transport: str | None, host: str | None, port: int | None, http: HTTPConfig | None, announce: bool
+    transport: str | None,
+    host: str | None,
+    port: int | None,
+    http: HTTPConfig | None,
+    announce: bool,
 ) -> Plan:
     chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]), transport)
     if "http" not in chosen:
         return Plan(True, None, announce)
     address: dict[str, Any] = {
-        name: value for name, value in (("host", host), ("port", port)) if value is not None
+        name: value
+        for name, value in (("host", host), ("port", port))
+        if value is not None
     }
-    config = replace(http, **address) if http and address else http or HTTPConfig(**address)
+    config = (
+        replace(http, **address) if http and address else http or HTTPConfig(**address)
+    )
     if config.workers > 1 and "stdio" in chosen:
-        raise StartupError("Several workers (MCP_WORKERS) cannot share stdio. Set MCP_TRANSPORT=http.")
+        raise StartupError(
+            "Several workers (MCP_WORKERS) cannot share stdio. Set MCP_TRANSPORT=http."
+        )
     return Plan("stdio" in chosen, config, announce)

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from arbormcp._wire.errors import Refusal
 from arbormcp._log.logger import get_logger
 from arbormcp._support.signing import random_id
+from arbormcp._wire.errors import Refusal
+
 from .store import FORMAT, Store, read_record
 
 # Changes that could not be broadcast go out once the store is back.
@@ -25,7 +26,7 @@ class Event(msgspec.Struct):
     arguments: list[Any]
 
 
-class Hub:
+class Broadcasts:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.worker = random_id()
@@ -39,11 +40,17 @@ class Hub:
     async def emit(self, topic: str, *arguments: Any, shared: bool = True) -> None:
         """Handle the event here and, unless that settles it by returning True, in the other workers."""
         if self.handlers[topic](*arguments) is not True and shared:
-            message = msgspec.json.encode(Event(FORMAT, self.worker, topic, [*arguments]))
+            message = msgspec.json.encode(
+                Event(FORMAT, self.worker, topic, [*arguments])
+            )
             try:
                 await self.store.publish(message)
             except Refusal:
-                if topic in REPEATED and self.store.shared and len(self._unsent) < MAX_UNSENT:
+                if (
+                    topic in REPEATED
+                    and self.store.shared
+                    and len(self._unsent) < MAX_UNSENT
+                ):
                     self._unsent.add(message)
                 raise
 

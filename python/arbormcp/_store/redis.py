@@ -10,13 +10,20 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 import anyio
 from anyio.abc import TaskGroup
 
+from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import add_secret, redact
 from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
-from arbormcp._log.logger import add_secret, get_logger, redact
+
 from .store import FORMAT
 
 try:
     from coredis import BaseConnection, ConnectionPool
-    from coredis.exceptions import AuthenticationError, AuthorizationError, ReadOnlyError, RedisError
+    from coredis.exceptions import (
+        AuthenticationError,
+        AuthorizationError,
+        ReadOnlyError,
+        RedisError,
+    )
 except ImportError:
     raise StartupError(missing_extra("MCP_STORE_URL", "redis")) from None
 
@@ -36,7 +43,9 @@ return {count, redis.call('PTTL', KEYS[1])}
 
 log = get_logger("arbormcp.store")
 # It would log a traceback for each attempt to reach a frozen server. The outage is logged here, once.
-logging.getLogger("coredis").addFilter(lambda record: "Connection attempt failed" not in str(record.msg))
+logging.getLogger("coredis").addFilter(
+    lambda record: "Connection attempt failed" not in str(record.msg)
+)
 
 
 class RedisStore:
@@ -47,7 +56,9 @@ class RedisStore:
         self._target = _parse(url)
         self._prefix = f"arbormcp:{quote(server_name, safe='')}:"
         # Channels, unlike keys, are common to all of a server's databases.
-        self._channel = f"{self._prefix}events:{self._target.connection_kwargs.get('db') or 0}"
+        self._channel = (
+            f"{self._prefix}events:{self._target.connection_kwargs.get('db') or 0}"
+        )
         self._commands: BaseConnection | None = None
         self._turns = anyio.Semaphore(MAX_PIPELINED, fast_acquire=True)
         self._problem: BaseException | None = None
@@ -62,7 +73,9 @@ class RedisStore:
             group.start_soon(self._stay_connected, receive, resync, tried)
             await tried.wait()
             if isinstance(self._problem, AuthenticationError | AuthorizationError):
-                raise StartupError(f"The credentials in MCP_STORE_URL were refused: {_reason(self._problem)}")
+                raise StartupError(
+                    f"The credentials in MCP_STORE_URL were refused: {_reason(self._problem)}"
+                )
             yield
             group.cancel_scope.cancel()
 
@@ -93,7 +106,9 @@ class RedisStore:
                 return values
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
-        count, left = await self._ask(b"EVAL", _COUNT, 1, self._prefix + key, _milliseconds(window), FORMAT)
+        count, left = await self._ask(
+            b"EVAL", _COUNT, 1, self._prefix + key, _milliseconds(window), FORMAT
+        )
         return count, left / 1000
 
     async def _ask(self, command: bytes, *arguments: Any) -> Any:
@@ -104,19 +119,27 @@ class RedisStore:
                 try:
                     return await connection.create_request(command, *arguments)
                 except (RedisError, OSError) as error:
-                    if isinstance(error, ReadOnlyError):  # after a failover, the address leads elsewhere
+                    if isinstance(
+                        error, ReadOnlyError
+                    ):  # after a failover, the address leads elsewhere
                         connection.invalidate()
                     raise _unavailable(f"failed ({_reason(error)})") from None
         raise _unavailable(f"did not answer within {TIMEOUT:g} s")
 
     async def _stay_connected(
-        self, receive: Callable[[bytes], None], resync: Callable[[], Awaitable[None]], tried: anyio.Event
+        self,
+        receive: Callable[[bytes], None],
+        resync: Callable[[], Awaitable[None]],
+        tried: anyio.Event,
     ) -> None:
         while True:
             try:
                 async with anyio.create_task_group() as group:
                     with anyio.fail_after(TIMEOUT):
-                        commands, broadcasts = await self._open(group), await self._open(group)
+                        commands, broadcasts = (
+                            await self._open(group),
+                            await self._open(group),
+                        )
                         broadcasts.send_command(b"SUBSCRIBE", self._channel)
                         await anext(broadcasts.push_messages)
                     group.start_soon(_relay, broadcasts, receive)
@@ -142,7 +165,9 @@ class RedisStore:
     async def _open(self, group: TaskGroup) -> BaseConnection:
         """A connection whose end, or silence, fails `group`."""
         target = self._target
-        connection: BaseConnection = target.connection_class(target.location, **target.connection_kwargs)
+        connection: BaseConnection = target.connection_class(
+            target.location, **target.connection_kwargs
+        )
 
         async def beat() -> None:
             while True:
@@ -168,7 +193,11 @@ def _parse(url: str) -> ConnectionPool[Any]:
         for password in (parts.password or "", *options.get("password", ())):
             add_secret(password)
             add_secret(unquote(password))
-        well_formed = parts.hostname and (parts.path.strip("/") or "0").isdecimal() and "@" not in parts.query
+        well_formed = (
+            parts.hostname
+            and (parts.path.strip("/") or "0").isdecimal()
+            and "@" not in parts.query
+        )
         if parts.fragment or not (well_formed or parts.scheme == "unix"):
             raise ValueError
         if parts.scheme == "rediss" and options.get("ssl_cert_reqs") != ["none"]:
@@ -176,7 +205,9 @@ def _parse(url: str) -> ConnectionPool[Any]:
             url += f"{'&' if parts.query else '?'}ssl_check_hostname=true"
         return ConnectionPool.from_url(url, decode_components=True)
     except OSError as error:
-        raise StartupError(f"Cannot load the TLS files that MCP_STORE_URL names: {error}") from None
+        raise StartupError(
+            f"Cannot load the TLS files that MCP_STORE_URL names: {error}"
+        ) from None
     except (ValueError, KeyError):  # their text can quote part of the password
         raise StartupError(
             "MCP_STORE_URL must look like redis://user:password@host:6379/0, the password percent-encoded."
@@ -190,8 +221,14 @@ def _milliseconds(seconds: float) -> int:
 def _reason(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return f"no answer within {TIMEOUT:g} s"
-    return str(redact(str(error.__cause__ or "") or str(error) or type(error).__name__)).rstrip(".")
+    return str(
+        redact(str(error.__cause__ or "") or str(error) or type(error).__name__)
+    ).rstrip(".")
 
 
 def _unavailable(what: str) -> Refusal:
-    return Refusal(UNAVAILABLE, f"The store (MCP_STORE_URL) {what}. Retry shortly.", {"retryAfter": 1})
+    return Refusal(
+        UNAVAILABLE,
+        f"The store (MCP_STORE_URL) {what}. Retry shortly.",
+        {"retryAfter": 1},
+    )

@@ -25,7 +25,9 @@ def read_record(data: bytes, shape: type[T]) -> T:
     try:
         if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
             return msgspec.json.decode(data, type=shape)
-        problem = f"has format {found}, and this release of arbormcp reads format {FORMAT}"
+        problem = (
+            f"has format {found}, and this release of arbormcp reads format {FORMAT}"
+        )
     except msgspec.DecodeError:
         problem = "is damaged"
     raise Refusal(UNAVAILABLE, f"A record in the store (MCP_STORE_URL) {problem}.")
@@ -90,7 +92,9 @@ class LocalStore:
 
     async def scan(self, prefix: str) -> list[bytes]:
         self._expire()
-        return [value for key, (value, _) in self._records.items() if key.startswith(prefix)]
+        return [
+            value for key, (value, _) in self._records.items() if key.startswith(prefix)
+        ]
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
         now = self._expire()
@@ -101,16 +105,21 @@ class LocalStore:
     def _write(self, key: str, value: bytes, expires: float) -> None:
         old, old_expiry = self._records.get(key, (b"", None))
         too_many = old_expiry is None and len(self._records) >= MAX_RECORDS
-        if too_many or (len(value) > len(old) + 4096 and self._bytes + len(value) > MAX_STORED_BYTES):
+        if too_many or (
+            len(value) > len(old) + 4096 and self._bytes + len(value) > MAX_STORED_BYTES
+        ):
             raise Refusal(
-                UNAVAILABLE, "The in-process store is full. Set MCP_STORE_URL, or lower MCP_TASK_TTL."
+                UNAVAILABLE,
+                "The in-process store is full. Set MCP_STORE_URL, or lower MCP_TASK_TTL.",
             )
         self._records[key] = value, expires
         self._bytes += len(value) - len(old)
         if expires != old_expiry:
             heappush(self._expiries, (expires, key))
         if len(self._expiries) > 2 * len(self._records) + 100:
-            self._expiries = [(expiry, name) for name, (_, expiry) in self._records.items()]
+            self._expiries = [
+                (expiry, name) for name, (_, expiry) in self._records.items()
+            ]
             heapify(self._expiries)
 
     def _expire(self) -> float:
@@ -127,4 +136,7 @@ class MissingStore(LocalStore):
     """Several workers and nothing between them."""
 
     def check(self) -> None:
-        raise Refusal(UNAVAILABLE, "With several workers this needs a shared store. Set MCP_STORE_URL.")
+        raise Refusal(
+            UNAVAILABLE,
+            "With several workers this needs a shared store. Set MCP_STORE_URL.",
+        )

@@ -17,7 +17,9 @@ def retry_after_of(error: BaseException) -> float | None:
         return seconds
     for holder in (error, getattr(error, "response", None)):
         if headers := getattr(holder, "headers", None):
-            return parse_retry_after(headers.get("Retry-After") or headers.get("retry-after"))
+            return parse_retry_after(
+                headers.get("Retry-After") or headers.get("retry-after")
+            )
     return None
 
 

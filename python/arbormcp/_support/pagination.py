@@ -5,7 +5,6 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-
 _T = TypeVar("_T")
 
 
@@ -47,7 +46,9 @@ def normalize(
 ) -> PageParams:
     """Usable parameters: a missing, zero or negative value takes its default, and `per_page` is capped."""
     if min(default_page, default_per_page, max_per_page) < 1:
-        raise ValueError("default_page, default_per_page and max_per_page must be 1 or more.")
+        raise ValueError(
+            "default_page, default_per_page and max_per_page must be 1 or more."
+        )
     return PageParams(
         page if page and page > 0 else default_page,
         min(per_page if per_page and per_page > 0 else default_per_page, max_per_page),
@@ -58,7 +59,9 @@ def page_info(total_count: int, params: PageParams) -> PageInfo:
     """Describe page `params` of a list of `total_count` items. An empty list has no pages."""
     if total_count < 0:
         raise ValueError(f"total_count must be 0 or more, not {total_count}.")
-    return PageInfo(total_count, params.page, params.per_page, -(-total_count // params.per_page))
+    return PageInfo(
+        total_count, params.page, params.per_page, -(-total_count // params.per_page)
+    )
 
 
 def paginate(
@@ -70,5 +73,10 @@ def paginate(
     max_per_page: int = 100,
 ) -> Page[_T]:
     """One page of `items`. A page past the end is empty."""
-    params = normalize(page, per_page, default_per_page=default_per_page, max_per_page=max_per_page)
-    return Page(list(items[params.offset : params.offset + params.per_page]), page_info(len(items), params))
+    params = normalize(
+        page, per_page, default_per_page=default_per_page, max_per_page=max_per_page
+    )
+    return Page(
+        list(items[params.offset : params.offset + params.per_page]),
+        page_info(len(items), params),
+    )

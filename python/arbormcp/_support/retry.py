@@ -9,8 +9,8 @@ import anyio
 from msgspec import Struct
 
 from arbormcp._native import backoff_delay
-from .failures import retry_after_of, status_of
 
+from .failures import retry_after_of, status_of
 
 _T = TypeVar("_T")
 _FOREVER = float("inf")
@@ -33,11 +33,20 @@ class Backoff(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_retries, int) or self.max_retries < 0:
-            raise ValueError(f"max_retries must be a whole number, 0 or more, not {self.max_retries!r}.")
-        for name, least in (("initial_delay", 0), ("multiplier", 1), ("max_delay", 0), ("jitter", 0)):
+            raise ValueError(
+                f"max_retries must be a whole number, 0 or more, not {self.max_retries!r}."
+            )
+        for name, least in (
+            ("initial_delay", 0),
+            ("multiplier", 1),
+            ("max_delay", 0),
+            ("jitter", 0),
+        ):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not least <= value < _FOREVER:
-                raise ValueError(f"{name} must be a finite number, {least} or more, not {value!r}.")
+                raise ValueError(
+                    f"{name} must be a finite number, {least} or more, not {value!r}."
+                )
         if self.jitter > 1:
             raise ValueError(f"jitter must be from 0 to 1, not {self.jitter!r}.")
         if not isinstance(self.seed, int | None):
@@ -46,7 +55,14 @@ class Backoff(Struct, frozen=True):
     def delay(self, retry: int, /) -> float:
         """The wait before retry number `retry`, counted from 0."""
         seed = int.from_bytes(os.urandom(8)) if self.seed is None else self.seed % 2**64
-        return backoff_delay(self.initial_delay, self.multiplier, self.max_delay, self.jitter, retry, seed)
+        return backoff_delay(
+            self.initial_delay,
+            self.multiplier,
+            self.max_delay,
+            self.jitter,
+            retry,
+            seed,
+        )
 
 
 class Attempt(Struct, frozen=True):
@@ -66,12 +82,22 @@ def is_retryable(error: BaseException) -> bool:
         return verdict
     if (status := status_of(error)) is not None:
         return status in (408, 429) or 500 <= status < 600
-    transient: list[type] = [ConnectionError, TimeoutError, anyio.BrokenResourceError, anyio.ConnectionFailed]
+    transient: list[type] = [
+        ConnectionError,
+        TimeoutError,
+        anyio.BrokenResourceError,
+        anyio.ConnectionFailed,
+    ]
     # A library that was never imported cannot have raised.
     if socket := sys.modules.get("socket"):
         transient.append(socket.gaierror)
     for httpx in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
-        transient += (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError, httpx.ProxyError)
+        transient += (
+            httpx.TimeoutException,
+            httpx.NetworkError,
+            httpx.RemoteProtocolError,
+            httpx.ProxyError,
+        )
     return isinstance(error, tuple(transient))
 
 
@@ -103,4 +129,6 @@ async def retry(
                     raise
                 attempt = Attempt(attempt.number + 1, backoff.max_retries, error)
             await anyio.sleep(wait)
-    raise TimeoutError(f"No attempt succeeded within {deadline} s.") from attempt.last_error
+    raise TimeoutError(
+        f"No attempt succeeded within {deadline} s."
+    ) from attempt.last_error

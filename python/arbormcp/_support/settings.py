@@ -23,7 +23,9 @@ def setting(variable: str, parse: Parser[T], default: T, argument: Any = None) -
     try:
         return parse(argument)
     except ValueError as error:
-        raise StartupError(f"{variable} (or the argument that overrides it) must be {error}.") from None
+        raise StartupError(
+            f"{variable} (or the argument that overrides it) must be {error}."
+        ) from None
 
 
 def choice(*options: str) -> Parser[str]:
@@ -43,7 +45,10 @@ def boolean(value: Any) -> bool:
 def integer(low: int, high: float = math.inf) -> Parser[int]:
     def parse(value: Any) -> int:
         if not (str(value).strip().isdecimal() and low <= int(value) <= high):
-            raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < math.inf else " up"))
+            raise ValueError(
+                f"a whole number from {low}"
+                + (f" to {high}" if high < math.inf else " up")
+            )
         return int(value)
 
     return parse
@@ -52,7 +57,9 @@ def integer(low: int, high: float = math.inf) -> Parser[int]:
 def seconds(value: Any) -> float:
     try:
         if float(value) > 0:
-            return min(float(value), 1e9)  # `inf` would overflow timers and whole numbers
+            return min(
+                float(value), 1e9
+            )  # `inf` would overflow timers and whole numbers
     except (TypeError, ValueError):
         pass
     raise ValueError("a positive number of seconds")
@@ -79,14 +86,19 @@ def state_keys(value: str | Sequence[str]) -> tuple[str, ...]:
 
 def store_url(value: str) -> str:
     scheme, _, rest = value.strip().partition("://")
-    if scheme.lower() not in ("redis", "rediss", "valkey", "valkeys", "unix") or not rest:
+    if (
+        scheme.lower() not in ("redis", "rediss", "valkey", "valkeys", "unix")
+        or not rest
+    ):
         raise ValueError("a redis://, rediss://, valkey://, valkeys:// or unix:// URL")
     return f"{scheme.lower().replace('valkey', 'redis')}://{rest}"
 
 
 def from_env(variable: str, parse: Parser[T], default: T, *, secret: bool = False) -> T:
     """A dataclass field that falls back on `variable`. `resolve` fills it in."""
-    return field(default=None, repr=not secret, metadata={"setting": (variable, parse, default)})  # type: ignore[return-value]
+    return field(
+        default=None, repr=not secret, metadata={"setting": (variable, parse, default)}
+    )  # type: ignore[return-value]
 
 
 def resolve(settings: Any) -> None:

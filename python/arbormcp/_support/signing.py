@@ -28,7 +28,9 @@ class Signer:
         from hmac import compare_digest
 
         body, _, signature = token.encode(errors="replace").partition(b".")
-        if not any(compare_digest(signature, valid) for valid in self._signatures(body, bound)):
+        if not any(
+            compare_digest(signature, valid) for valid in self._signatures(body, bound)
+        ):
             return None
         expires, payload = msgspec.json.decode(urlsafe_b64decode(body + b"=="))
         return (payload, expires) if time.time() < expires else None
@@ -37,7 +39,9 @@ class Signer:
         import hmac  # here, because most stdio servers never sign anything
 
         if not self._derived:
-            self._derived = [hmac.digest(key.encode(), self._purpose, "sha256") for key in self._keys]
+            self._derived = [
+                hmac.digest(key.encode(), self._purpose, "sha256") for key in self._keys
+            ]
         signed = msgspec.json.encode(bound) + body
         return [_text(hmac.digest(key, signed, "sha256")) for key in self._derived]
 

@@ -47,12 +47,23 @@ def block_on(awaitable: Awaitable[T]) -> T:
     """From a worker thread: have the task that is waiting for this thread await something."""
     job: Job | None = getattr(_running, "job", None)
     if job is None:
-        raise Error("block_on is for plain `def` handlers on a worker thread. In `async def`, use await.")
+        raise Error(
+            "block_on is for plain `def` handlers on a worker thread. In `async def`, use await."
+        )
     return job.delegate(awaitable)  # type: ignore[no-any-return]
 
 
 class Job:
-    __slots__ = ("abandoned", "call_soon", "context", "errand", "function", "outcome", "replies", "woken")
+    __slots__ = (
+        "abandoned",
+        "call_soon",
+        "context",
+        "errand",
+        "function",
+        "outcome",
+        "replies",
+        "woken",
+    )
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function = function

@@ -2,7 +2,11 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+)
 from contextvars import copy_context
 from functools import partial
 from itertools import count
@@ -15,7 +19,9 @@ from .pool import Threads
 
 
 def can_run_within(threads: Threads, value: object) -> bool:
-    plain = isinstance(value, AbstractContextManager) and not isinstance(value, AbstractAsyncContextManager)
+    plain = isinstance(value, AbstractContextManager) and not isinstance(
+        value, AbstractAsyncContextManager
+    )
     return plain and threads.size > 0
 
 
@@ -40,18 +46,24 @@ async def run_within(
 
 
 @asynccontextmanager
-async def entered(threads: Threads, value: Any, *, urgent: bool = True) -> AsyncIterator[Any]:
+async def entered(
+    threads: Threads, value: Any, *, urgent: bool = True
+) -> AsyncIterator[Any]:
     """Enter a context manager of either kind; anything else is yielded as it is."""
     if isinstance(value, AbstractAsyncContextManager):
         async with value as inner:
             yield inner
     elif isinstance(value, AbstractContextManager):
-        context = copy_context()  # shared, so that `__exit__` can reset what `__enter__` set
+        context = (
+            copy_context()
+        )  # shared, so that `__exit__` can reset what `__enter__` set
 
         def leave(*exception: Any) -> None:
             context.run(value.__exit__, *exception)
 
-        inner = await _enter(threads, lambda: context.run(value.__enter__), leave, urgent)
+        inner = await _enter(
+            threads, lambda: context.run(value.__enter__), leave, urgent
+        )
         try:
             yield inner
         except BaseException as error:
@@ -62,7 +74,9 @@ async def entered(threads: Threads, value: Any, *, urgent: bool = True) -> Async
         yield value
 
 
-async def _enter(threads: Threads, enter: Callable[[], Any], leave: Callable[..., Any], urgent: bool) -> Any:
+async def _enter(
+    threads: Threads, enter: Callable[[], Any], leave: Callable[..., Any], urgent: bool
+) -> Any:
     """If the caller is cancelled and `enter` succeeds, whichever of the two comes second leaves."""
     arrivals = count()
     undo = partial(leave, Abandoned, Abandoned(), None)

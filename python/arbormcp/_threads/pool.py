@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from arbormcp._declare.definitions import is_async
+from arbormcp._support.callables import is_async
+
 from .job import Abandoned, Job
 
 # Functions that run on after a time-out are replaced, up to this many for each thread of the pool.
@@ -25,7 +26,9 @@ class Threads:
         self._idle: dict[threading.Thread, threading.Lock] = {}
         self._started = 0
         self._coming = 0  # woken or started, and yet to look for a job
-        self._stranded: set[Job] = set()  # running with nobody waiting, so their threads do not count
+        self._stranded: set[Job] = (
+            set()
+        )  # running with nobody waiting, so their threads do not count
         self._most_stranded = STRANDED_PER_THREAD * size if size > 1 else 0
         self._closed = False
 
@@ -85,7 +88,9 @@ class Threads:
         if self._idle:
             self._idle.popitem()[1].release()
         elif urgent or self._started - len(self._stranded) < self.size:
-            threading.Thread(target=self._work, name="arbormcp worker", daemon=True).start()
+            threading.Thread(
+                target=self._work, name="arbormcp worker", daemon=True
+            ).start()
             self._started += 1
         else:
             return
@@ -103,13 +108,17 @@ class Threads:
                     self._stranded.discard(done)
                 surplus = self._started - len(self._stranded) > self.size
                 job = None
-                if self._pending and (done is None or not surplus):  # a summoned thread always takes one
+                if self._pending and (
+                    done is None or not surplus
+                ):  # a summoned thread always takes one
                     job = self._pending.popitem(last=False)[0]
                 if leaving := job is None and (surplus or self._closed):
                     self._started -= 1
                 elif job is None:
                     self._idle[threading.current_thread()] = wake
-                with suppress(RuntimeError):  # the system has no more threads, so the rest wait for this one
+                with suppress(
+                    RuntimeError
+                ):  # the system has no more threads, so the rest wait for this one
                     self._summon()
             # Reported only now, so that whoever it wakes finds this thread idle.
             if done is not None:

@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from arbormcp._support.settings import (
+    boolean,
+    choice,
+    from_env,
+    integer,
+    items,
+    resolve,
+    setting,
+)
 from arbormcp._wire.errors import StartupError
-from arbormcp._support.settings import boolean, choice, from_env, integer, items, resolve, setting
 
 if TYPE_CHECKING:
     from arbormcp._auth.keys import Authenticator
@@ -20,17 +28,22 @@ def _text(value: Any) -> str:
 
 def _hosts(value: str | Sequence[str]) -> tuple[str, ...]:
     if any("/" in host or " " in host for host in items(value)):
-        raise ValueError("comma-separated host names without a scheme, such as mcp.example.com")
+        raise ValueError(
+            "comma-separated host names without a scheme, such as mcp.example.com"
+        )
     return items(value)
 
 
 def _origins(value: str | Sequence[str]) -> tuple[str, ...]:
     origins = tuple(origin.rstrip("/") for origin in items(value))
     if any(
-        origin != "*" and (origin.count("/") != 2 or "://" not in origin or " " in origin)
+        origin != "*"
+        and (origin.count("/") != 2 or "://" not in origin or " " in origin)
         for origin in origins
     ):
-        raise ValueError("comma-separated origins with a scheme and no path, such as https://app.example.com")
+        raise ValueError(
+            "comma-separated origins with a scheme and no path, such as https://app.example.com"
+        )
     return origins
 
 
@@ -46,23 +59,32 @@ class HTTPConfig:
     allowed_hosts: Sequence[str] = from_env("MCP_ALLOWED_HOSTS", _hosts, ())
     allowed_origins: Sequence[str] = from_env("MCP_ALLOWED_ORIGINS", _origins, ())
     sessions: bool = True
-    server: str = from_env("MCP_HTTP_SERVER", choice("hypercorn", "uvicorn"), "hypercorn")
+    server: str = from_env(
+        "MCP_HTTP_SERVER", choice("hypercorn", "uvicorn"), "hypercorn"
+    )
     workers: int = from_env("MCP_WORKERS", integer(1, 1024), 1)
     certfile: str | os.PathLike[str] | None = from_env("MCP_TLS_CERTFILE", _text, None)
     keyfile: str | os.PathLike[str] | None = from_env("MCP_TLS_KEYFILE", _text, None)
 
     def __post_init__(self) -> None:
-        opted_out, opted_in = self.auth_disabled, self.api_key is not None or bool(self.auth)
+        opted_out, opted_in = (
+            self.auth_disabled,
+            self.api_key is not None or bool(self.auth),
+        )
         resolve(self)
         if opted_out and not opted_in:
             object.__setattr__(self, "api_key", None)
         elif opted_in and not opted_out:
             object.__setattr__(self, "auth_disabled", False)
-        elif self.auth_disabled and (self.api_key or self.auth or setting("MCP_OAUTH_ISSUER", str, None)):
+        elif self.auth_disabled and (
+            self.api_key or self.auth or setting("MCP_OAUTH_ISSUER", str, None)
+        ):
             raise StartupError(
                 "MCP_AUTH_DISABLED is set, and so is MCP_API_KEY or another authenticator. Unset one."
             )
 
     @property
     def _bind_host(self) -> str:
-        return (self.host or "").strip("[]") or ("127.0.0.1" if self.auth_disabled else "0.0.0.0")
+        return (self.host or "").strip("[]") or (
+            "127.0.0.1" if self.auth_disabled else "0.0.0.0"
+        )

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 import httpx
 from msgspec import Struct, structs
 
-from arbormcp._schema.encoding import BAD_RESULT, encode
+from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import VERSION
+from arbormcp._schema.encoding import BAD_RESULT, encode
+from arbormcp._support.pagination import normalize
+from arbormcp._support.retry import Attempt, Backoff, is_retryable, retry
 from arbormcp._wire.errors import ResultError
+
 from .address import Address, form_fields
 from .headers import checked, secrets_in, trace_headers
 from .pool import Pool
 from .reply import Reply, UpstreamError, dig
-from arbormcp._log.redaction import touch_secrets
-from arbormcp._log.logger import get_logger
-from arbormcp._support.pagination import normalize
-from arbormcp._support.retry import Attempt, Backoff, is_retryable, retry
-
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -35,9 +35,17 @@ else:
 _IDEMPOTENT = {"GET", "HEAD", "OPTIONS", "PUT", "DELETE"}
 _REDIRECTS = {301, 302, 303, 307, 308}
 _MAX_REDIRECTS = 5
-_NEXT_URL = re.compile(r"https?://|(/[^?]*)?\?")  # a slash alone could begin a base64 cursor
-_TIMEOUTS = {"timeout": {"connect": 10.0}}  # leaves time to try again; the total bounds all the rest
-_HEADERS = {"accept": "application/json", "accept-encoding": "gzip", "user-agent": f"arbormcp/{VERSION}"}
+_NEXT_URL = re.compile(
+    r"https?://|(/[^?]*)?\?"
+)  # a slash alone could begin a base64 cursor
+_TIMEOUTS = {
+    "timeout": {"connect": 10.0}
+}  # leaves time to try again; the total bounds all the rest
+_HEADERS = {
+    "accept": "application/json",
+    "accept-encoding": "gzip",
+    "user-agent": f"arbormcp/{VERSION}",
+}
 
 
 class _Options(TypedDict, total=False):
@@ -78,16 +86,22 @@ class Client:
         context: str = "http",
     ) -> None:
         if not (timeout > 0 and max_response_bytes > 0 and max_connections > 0):
-            raise ValueError("timeout, max_response_bytes and max_connections must be positive.")
+            raise ValueError(
+                "timeout, max_response_bytes and max_connections must be positive."
+            )
         address = self._address = Address(base_url, params)
         given = [*checked(headers).items()]
         if address.username or address.password:
-            login = b64encode(f"{address.username}:{address.password}".encode()).decode()
+            login = b64encode(
+                f"{address.username}:{address.password}".encode()
+            ).decode()
             given.insert(0, ("authorization", f"Basic {login}"))
         self._headers = _HEADERS | dict(given)
         self._secrets = [*secrets_in(given + address.params.multi_items())]
         touch_secrets(self._secrets)
-        self._backoff = retries if isinstance(retries, Backoff) else Backoff(max_retries=retries)
+        self._backoff = (
+            retries if isinstance(retries, Backoff) else Backoff(max_retries=retries)
+        )
         self._timeout = timeout
         self._max_bytes = max_response_bytes
         self._max_connections = max_connections
@@ -97,8 +111,12 @@ class Client:
 
     async def __aenter__(self) -> Self:
         if self._pool:
-            raise RuntimeError("This Client is already open. Open it once, and share it.")
-        self._pool = Pool(self._address.origin, self._max_connections, self._verify, self._max_bytes)
+            raise RuntimeError(
+                "This Client is already open. Open it once, and share it."
+            )
+        self._pool = Pool(
+            self._address.origin, self._max_connections, self._verify, self._max_bytes
+        )
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -128,27 +146,47 @@ class Client:
             return reply.decode(type or Any)  # type: ignore[no-any-return]
 
     async def get(
-        self, path: str, *segments: str | int, type: type[_T] | None = None, **options: Unpack[_Options]
+        self,
+        path: str,
+        *segments: str | int,
+        type: type[_T] | None = None,
+        **options: Unpack[_Options],
     ) -> _T:
         return await self.request("GET", path, *segments, type=type, **options)
 
     async def post(
-        self, path: str, *segments: str | int, type: type[_T] | None = None, **options: Unpack[_Options]
+        self,
+        path: str,
+        *segments: str | int,
+        type: type[_T] | None = None,
+        **options: Unpack[_Options],
     ) -> _T:
         return await self.request("POST", path, *segments, type=type, **options)
 
     async def put(
-        self, path: str, *segments: str | int, type: type[_T] | None = None, **options: Unpack[_Options]
+        self,
+        path: str,
+        *segments: str | int,
+        type: type[_T] | None = None,
+        **options: Unpack[_Options],
     ) -> _T:
         return await self.request("PUT", path, *segments, type=type, **options)
 
     async def patch(
-        self, path: str, *segments: str | int, type: type[_T] | None = None, **options: Unpack[_Options]
+        self,
+        path: str,
+        *segments: str | int,
+        type: type[_T] | None = None,
+        **options: Unpack[_Options],
     ) -> _T:
         return await self.request("PATCH", path, *segments, type=type, **options)
 
     async def delete(
-        self, path: str, *segments: str | int, type: type[_T] | None = None, **options: Unpack[_Options]
+        self,
+        path: str,
+        *segments: str | int,
+        type: type[_T] | None = None,
+        **options: Unpack[_Options],
     ) -> _T:
         return await self.request("DELETE", path, *segments, type=type, **options)
 
@@ -173,7 +211,9 @@ class Client:
         url = self._address.resolve(path, segments, params)
         with self._logging_failure("GET", url):
             reply = await self._call("GET", url, options)
-            return Paginated(reply.items(reply.decode(), items, type or Any), reply.total_count())
+            return Paginated(
+                reply.items(reply.decode(), items, type or Any), reply.total_count()
+            )
 
     async def iterate(
         self,
@@ -201,7 +241,11 @@ class Client:
                 document = reply.decode()
                 page = reply.items(document, items, type or Any)
                 if page and reply.body == previous:
-                    if isinstance(document, list) and not linked and (reply.total_count() or 0) <= count:
+                    if (
+                        isinstance(document, list)
+                        and not linked
+                        and (reply.total_count() or 0) <= count
+                    ):
                         return  # a plain list that ignores the page number, or repeats its last page
                     raise reply.error("sent the same page twice")
                 for item in page:
@@ -217,27 +261,56 @@ class Client:
                         url = url.copy_set_param(cursor_param, following)
                     else:
                         url = self._follow(reply, following)
-                    if not page and url == reply.url:  # how a feed says that there is no more yet
+                    if (
+                        not page and url == reply.url
+                    ):  # how a feed says that there is no more yet
                         return
-                elif page and count != reply.total_count() and not links.keys() & {"prev", "first", "last"}:
-                    url = url.copy_set_param(page_param, int(url.params.get(page_param, 1)) + 1)
+                elif (
+                    page
+                    and count != reply.total_count()
+                    and not links.keys() & {"prev", "first", "last"}
+                ):
+                    url = url.copy_set_param(
+                        page_param, int(url.params.get(page_param, 1)) + 1
+                    )
                 else:
                     return
-            raise UpstreamError(f"The upstream API has more than {max_pages} pages. Ask for less.")
+            raise UpstreamError(
+                f"The upstream API has more than {max_pages} pages. Ask for less."
+            )
 
     async def _call(self, method: str, url: httpx.URL, options: _Options) -> Reply:
         if unknown := options.keys() - _Options.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
-        if sum(options.get(name) is not None for name in ("json", "data", "content")) > 1:
-            raise TypeError("A request has one body. Give only one of json=, data= and content=.")
+        if (
+            sum(options.get(name) is not None for name in ("json", "data", "content"))
+            > 1
+        ):
+            raise TypeError(
+                "A request has one body. Give only one of json=, data= and content=."
+            )
         own, content = checked(options.get("headers")), options.get("content")
         touch_secrets([*secrets_in(own.items()), *self._secrets])
         if (json := options.get("json")) is not None:
             content, own = _json_body(json), {"content-type": "application/json"} | own
-        merged, data = self._headers | trace_headers() | own, form_fields(options.get("data"))
-        request = httpx.Request(method, url, headers=merged, content=content, data=data, extensions=_TIMEOUTS)
+        merged, data = (
+            self._headers | trace_headers() | own,
+            form_fields(options.get("data")),
+        )
+        request = httpx.Request(
+            method,
+            url,
+            headers=merged,
+            content=content,
+            data=data,
+            extensions=_TIMEOUTS,
+        )
         repeatable = options.get("idempotent", method in _IDEMPOTENT)
-        advice = "Try again later." if repeatable else "The request may still have been carried out."
+        advice = (
+            "Try again later."
+            if repeatable
+            else "The request may still have been carried out."
+        )
         timeout = options.get("timeout") or self._timeout
 
         def worth_repeating(error: Exception) -> bool:
@@ -246,18 +319,29 @@ class Client:
         async def attempt(turn: Attempt) -> Reply:
             if turn.last_error:
                 self._log.info(
-                    "Retrying", method=method, url=url, retry=turn.number, after=str(turn.last_error)
+                    "Retrying",
+                    method=method,
+                    url=url,
+                    retry=turn.number,
+                    after=str(turn.last_error),
                 )
             try:
                 return await self._exchange(request)
-            except (httpx.TransportError, OSError) as error:  # httpx lets some TLS errors through bare
+            except (
+                httpx.TransportError,
+                OSError,
+            ) as error:  # httpx lets some TLS errors through bare
                 message = f"The connection to the upstream API failed. {advice}"
                 raise UpstreamError(message, retryable=is_retryable(error)) from error
             except zlib.error as error:
-                raise UpstreamError("The upstream API sent a body that cannot be decompressed.") from error
+                raise UpstreamError(
+                    "The upstream API sent a body that cannot be decompressed."
+                ) from error
 
         try:
-            return await retry(attempt, self._backoff, retry_if=worth_repeating, deadline=timeout)
+            return await retry(
+                attempt, self._backoff, retry_if=worth_repeating, deadline=timeout
+            )
         except TimeoutError:
             message = f"The upstream API did not answer within {timeout:g} s. {advice}"
             raise UpstreamError(message, retryable=True) from None
@@ -266,19 +350,32 @@ class Client:
         """One attempt, with its redirects."""
         for _ in range(_MAX_REDIRECTS + 1):
             if not self._pool:
-                raise RuntimeError("This Client is not open. Use it inside `async with`.")
+                raise RuntimeError(
+                    "This Client is not open. Use it inside `async with`."
+                )
             method, url, started = request.method, request.url, time.perf_counter()
             self._log.debug("Request", method=method, url=url, headers=request.headers)
             response, body = await self._pool.send(request)
             reply, status = Reply(url, response, body or b""), response.status_code
             ms = round((time.perf_counter() - started) * 1000)
-            self._log.debug("Response", method=method, url=url, status=status, bytes=len(reply.body), ms=ms)
+            self._log.debug(
+                "Response",
+                method=method,
+                url=url,
+                status=status,
+                bytes=len(reply.body),
+                ms=ms,
+            )
             if status in _REDIRECTS and "location" in response.headers:
-                request = _redirected(request, status, self._follow(reply, response.headers["location"]))
+                request = _redirected(
+                    request, status, self._follow(reply, response.headers["location"])
+                )
             elif not response.is_success:
                 raise reply.status_error()
             elif body is None:
-                raise reply.error(f"sent more than {self._max_bytes} bytes. Ask for less")
+                raise reply.error(
+                    f"sent more than {self._max_bytes} bytes. Ask for less"
+                )
             else:
                 return reply
         raise reply.error(f"redirected more than {_MAX_REDIRECTS} times")
@@ -295,9 +392,17 @@ class Client:
             yield
         except UpstreamError as error:
             cause = error.__cause__
-            while cause and not str(cause):  # httpx and trio wrap the reason in errors with no text
+            while cause and not str(
+                cause
+            ):  # httpx and trio wrap the reason in errors with no text
                 cause = cause.__cause__ or cause.__context__
-            self._log.warning("%s", error, method=method, url=url, **({"cause": cause} if cause else {}))
+            self._log.warning(
+                "%s",
+                error,
+                method=method,
+                url=url,
+                **({"cause": cause} if cause else {}),
+            )
             raise
 
 
@@ -305,7 +410,9 @@ def _json_body(value: object) -> bytes:
     try:
         return encode(value)
     except ResultError as error:
-        raise ValueError(str(error).replace(BAD_RESULT, "json= cannot be sent")) from None
+        raise ValueError(
+            str(error).replace(BAD_RESULT, "json= cannot be sent")
+        ) from None
 
 
 def _redirected(request: httpx.Request, status: int, url: httpx.URL) -> httpx.Request:
@@ -313,5 +420,11 @@ def _redirected(request: httpx.Request, status: int, url: httpx.URL) -> httpx.Re
     # Browsers turn a POST into a GET on 301 and 302 too, which would report a lost write as a success.
     if status == 303 and method != "HEAD":
         method, content = "GET", b""
-        headers = {name: value for name, value in headers.items() if not name.startswith("content-")}
-    return httpx.Request(method, url, headers=headers, content=content, extensions=_TIMEOUTS)
+        headers = {
+            name: value
+            for name, value in headers.items()
+            if not name.startswith("content-")
+        }
+    return httpx.Request(
+        method, url, headers=headers, content=content, extensions=_TIMEOUTS
+    )

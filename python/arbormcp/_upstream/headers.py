@@ -14,10 +14,14 @@ _VALUE = re.compile(r"[\t -~]*")
 
 def checked(headers: Mapping[str, str] | None) -> dict[str, str]:
     """Lower-case names and trimmed values: a token read from a file ends in a newline."""
-    clean = {name.strip().lower(): value.strip() for name, value in (headers or {}).items()}
+    clean = {
+        name.strip().lower(): value.strip() for name, value in (headers or {}).items()
+    }
     for name, value in clean.items():
         if not _NAME.fullmatch(name):
-            raise ValueError("A header's name is empty, or has a character that HTTP does not allow.")
+            raise ValueError(
+                "A header's name is empty, or has a character that HTTP does not allow."
+            )
         if not _VALUE.fullmatch(value):
             raise ValueError(f"The {name} header must be one line of printable ASCII.")
     return clean
@@ -41,9 +45,14 @@ def secrets_in(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
 def trace_headers() -> dict[str, str]:
     """W3C Trace Context for the current span, if the program uses OpenTelemetry."""
     trace = sys.modules.get("opentelemetry.trace")
-    if trace is None or not (span := trace.get_current_span().get_span_context()).is_valid:
+    if (
+        trace is None
+        or not (span := trace.get_current_span().get_span_context()).is_valid
+    ):
         return {}
-    headers = {"traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"}
+    headers = {
+        "traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    }
     if span.trace_state:
         headers["tracestate"] = span.trace_state.to_header()
     if propagation := sys.modules.get("opentelemetry.baggage.propagation"):

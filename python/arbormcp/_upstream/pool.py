@@ -22,7 +22,11 @@ class _OneConnection:
         self._connection: Any = None
 
     async def handle_async_request(self, request: Any) -> Any:
-        if self._connection is None or self._connection.is_closed() or self._connection.has_expired():
+        if (
+            self._connection is None
+            or self._connection.is_closed()
+            or self._connection.has_expired()
+        ):
             await self.aclose()
             self._connection = self._connect(request.url.origin)
         return await self._connection.handle_async_request(request)
@@ -33,7 +37,9 @@ class _OneConnection:
 
 
 class Pool:
-    def __init__(self, origin: str, size: int, verify: ssl.SSLContext | bool, max_bytes: int) -> None:
+    def __init__(
+        self, origin: str, size: int, verify: ssl.SSLContext | bool, max_bytes: int
+    ) -> None:
         scheme, _, host = origin.partition("://")
         proxies = getproxies()
         proxy = proxies.get(scheme) or proxies.get("all")
@@ -57,7 +63,9 @@ class Pool:
                 body = await self._read(response, transport)
                 return response, body
             finally:
-                if body is None or self._closed:  # a connection left in mid-exchange is of no more use
+                if (
+                    body is None or self._closed
+                ):  # a connection left in mid-exchange is of no more use
                     with anyio.CancelScope(shield=True):
                         await transport.aclose()
                 else:
@@ -74,7 +82,9 @@ class Pool:
         transport._pool = _OneConnection(transport._pool)  # type: ignore[assignment]
         return transport
 
-    async def _read(self, response: httpx.Response, transport: httpx.AsyncHTTPTransport) -> bytes | None:
+    async def _read(
+        self, response: httpx.Response, transport: httpx.AsyncHTTPTransport
+    ) -> bytes | None:
         received = bytearray()
         try:
             async for chunk in response.aiter_raw():
@@ -87,7 +97,11 @@ class Pool:
                 raise
         if len(received) > self._max_bytes:
             return None
-        if response.headers.get("content-encoding", "").lower() not in ("gzip", "deflate") or not received:
+        if (
+            response.headers.get("content-encoding", "").lower()
+            not in ("gzip", "deflate")
+            or not received
+        ):
             return bytes(received)
         # httpx would inflate without limit, and a kilobyte can hold a megabyte.
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)

@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from arbormcp._wire.errors import ToolError
 from arbormcp._support.failures import parse_retry_after
+from arbormcp._wire.errors import ToolError
 
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
 # httpx's own reader cuts a URL at a `;`, and loses `rel` after a parameter that holds a `=`.
@@ -51,7 +51,9 @@ class Reply(msgspec.Struct, frozen=True):
     def error(self, problem: str, **details: Any) -> UpstreamError:
         status, headers = self.response.status_code, self.response.headers
         message = f"The upstream API {problem}."
-        return UpstreamError(message, status=status, headers=headers, body=self.body, **details)
+        return UpstreamError(
+            message, status=status, headers=headers, body=self.body, **details
+        )
 
     def status_error(self) -> UpstreamError:
         status = self.response.status_code

@@ -9,7 +9,6 @@ from typing import Any, Literal
 from msgspec import Struct
 
 
-
 class _Block(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
     annotations: dict[str, Any] | None = None
     meta: dict[str, Any] | None = None

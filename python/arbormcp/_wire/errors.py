@@ -45,7 +45,11 @@ class Declined(Error):
         self.action = action
 
     def __str__(self) -> str:
-        return "The user declined." if self.action == "decline" else "The user dismissed the question."
+        return (
+            "The user declined."
+            if self.action == "decline"
+            else "The user dismissed the question."
+        )
 
 
 class RPCError(Error):

@@ -11,7 +11,9 @@ Headers = dict[bytes, bytes]
 _OPEN, _CLOSE = b"=?base64?", b"?="
 
 
-def check_request(headers: Headers, version: str, method: str, subject: str | None) -> None:
+def check_request(
+    headers: Headers, version: str, method: str, subject: str | None
+) -> None:
     if headers.get(b"mcp-protocol-version", b"").strip() != version.encode():
         raise _mismatch("MCP-Protocol-Version", "the protocol version in _meta")
     if headers.get(b"mcp-method", b"").strip() != method.encode():
@@ -26,8 +28,13 @@ def check_parameters(
     for name, path in mirrored:
         value = arguments
         for key in path:
-            if isinstance(value, str):  # repair would unpack it into an argument that no header vouches for
-                raise _mismatch(f"Mcp-Param-{name}", "the arguments, which must be an object, not JSON text")
+            if isinstance(
+                value, str
+            ):  # repair would unpack it into an argument that no header vouches for
+                raise _mismatch(
+                    f"Mcp-Param-{name}",
+                    "the arguments, which must be an object, not JSON text",
+                )
             value = value.get(key) if isinstance(value, dict) else None
         header = headers.get(b"mcp-param-" + name.lower().encode())
         if not (header is None if value is None else _same(_unwrap(header), value)):
@@ -37,7 +44,11 @@ def check_parameters(
 def wrap(text: str) -> str:
     """A header value that `_unwrap` reads back as `text`."""
     raw = text.encode()
-    return text if _unwrap(raw) == text else f"=?base64?{binascii.b2a_base64(raw, newline=False).decode()}?="
+    return (
+        text
+        if _unwrap(raw) == text
+        else f"=?base64?{binascii.b2a_base64(raw, newline=False).decode()}?="
+    )
 
 
 def _unwrap(header: bytes | None) -> str | None:
@@ -46,7 +57,9 @@ def _unwrap(header: bytes | None) -> str | None:
     header = header.strip(b" \t")
     try:
         if header.startswith(_OPEN) and header[len(_OPEN) :].endswith(_CLOSE):
-            return binascii.a2b_base64(header[len(_OPEN) : -len(_CLOSE)], strict_mode=True).decode()
+            return binascii.a2b_base64(
+                header[len(_OPEN) : -len(_CLOSE)], strict_mode=True
+            ).decode()
         text = header.decode("ascii")
     except ValueError:
         return None
@@ -65,4 +78,7 @@ def _same(text: str | None, value: Any) -> bool:
 
 
 def _mismatch(header: str, counterpart: str) -> RPCError:
-    return RPCError(HEADER_MISMATCH, f"The {header} header is absent, malformed or unlike {counterpart}.")
+    return RPCError(
+        HEADER_MISMATCH,
+        f"The {header} header is absent, malformed or unlike {counterpart}.",
+    )

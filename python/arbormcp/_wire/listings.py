@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 from msgspec import Struct, field
 
 
-class ToolAnnotations(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+class ToolAnnotations(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"
+):
     """Hints that hosts use to decide when to ask the user first. They enforce nothing."""
 
     title: str | None = None
@@ -23,7 +25,11 @@ class ToolAnnotations(Struct, frozen=True, kw_only=True, omit_defaults=True, ren
 def _preset(
     *, read_only: bool = False, destructive: bool = False, idempotent: bool = False
 ) -> ToolAnnotations:
-    return ToolAnnotations(read_only_hint=read_only, destructive_hint=destructive, idempotent_hint=idempotent)
+    return ToolAnnotations(
+        read_only_hint=read_only,
+        destructive_hint=destructive,
+        idempotent_hint=idempotent,
+    )
 
 
 ToolAnnotations.READ_ONLY = _preset(read_only=True, idempotent=True)

@@ -31,7 +31,9 @@ def failure(id: int | str | None, error: RPCError, *, null_id: bool = False) -> 
 
 
 def tool_failure(text: str) -> bytes:
-    return encode({"content": [{"type": "text", "text": encodable(text)}], "isError": True})
+    return encode(
+        {"content": [{"type": "text", "text": encodable(text)}], "isError": True}
+    )
 
 
 def encodable(text: str) -> str:

@@ -7,10 +7,16 @@ from msgspec import Raw, Struct, field
 PREFIX = "io.modelcontextprotocol/"
 TASKS_EXTENSION = PREFIX + "tasks"
 
-LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
-SEVERITY: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
+LogLevel = Literal[
+    "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
+]
+SEVERITY: dict[str, int] = {
+    level: rank for rank, level in enumerate(get_args(LogLevel))
+}
 
-Feature = Literal["elicitation", "elicitation.url", "sampling", "sampling.tools", "roots", "tasks"]
+Feature = Literal[
+    "elicitation", "elicitation.url", "sampling", "sampling.tools", "roots", "tasks"
+]
 
 # Each feature as a client would declare it, for the error that asks for it.
 DECLARATIONS: dict[Feature, dict[str, Any]] = {
@@ -32,7 +38,8 @@ class Capabilities(Struct, gc=False):
     def features(self) -> frozenset[Feature]:
         modes = self.elicitation
         declared: dict[Feature, bool] = {
-            "elicitation": modes is not None and ("form" in modes or "url" not in modes),
+            "elicitation": modes is not None
+            and ("form" in modes or "url" not in modes),
             "elicitation.url": "url" in (modes or ()),
             "sampling": self.sampling is not None,
             "sampling.tools": "tools" in (self.sampling or ()),
@@ -44,7 +51,9 @@ class Capabilities(Struct, gc=False):
 
 class Meta(Struct, frozen=True, gc=False):
     version: str | None = field(default=None, name=PREFIX + "protocolVersion")
-    capabilities: Capabilities | None = field(default=None, name=PREFIX + "clientCapabilities")
+    capabilities: Capabilities | None = field(
+        default=None, name=PREFIX + "clientCapabilities"
+    )
     log_level: LogLevel | None = field(default=None, name=PREFIX + "logLevel")
     progress_token: int | str | None = field(default=None, name="progressToken")
 

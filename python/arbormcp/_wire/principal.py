@@ -17,7 +17,9 @@ class Principal(Struct, frozen=True):
     """Passes every `scopes=` check. A flag, so that no scope in a token can claim it."""
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.id, str) and self.id):  # an empty one is the anonymous caller's
+        if not (
+            isinstance(self.id, str) and self.id
+        ):  # an empty one is the anonymous caller's
             raise ValueError("A principal's id must be a non-empty string.")
         force_setattr(self, "scopes", scope_set(self.scopes))
 

@@ -5,7 +5,9 @@ from msgspec import Struct
 
 class Revision(Struct, frozen=True, eq=False):
     version: str
-    stateless: bool  # `_meta` on every request, `resultType`, cache fields and input rounds
+    stateless: (
+        bool  # `_meta` on every request, `resultType`, cache fields and input rounds
+    )
     batches: bool
     null_id: bool  # an error whose id is unreadable says `"id": null` instead of leaving it out
     audio: bool
@@ -49,11 +51,25 @@ def _revision(version: str) -> Revision:
 
 REVISIONS = {
     version: _revision(version)
-    for version in ("2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+    for version in (
+        "2026-07-28",
+        "2025-11-25",
+        "2025-06-18",
+        "2025-03-26",
+        "2024-11-05",
+    )
 }
-STATELESS = {version: revision for version, revision in REVISIONS.items() if revision.stateless}
-LEGACY = {version: revision for version, revision in REVISIONS.items() if not revision.stateless}
+STATELESS = {
+    version: revision for version, revision in REVISIONS.items() if revision.stateless
+}
+LEGACY = {
+    version: revision
+    for version, revision in REVISIONS.items()
+    if not revision.stateless
+}
 
 NEWEST = REVISIONS["2026-07-28"]
 NEWEST_LEGACY = REVISIONS["2025-11-25"]
-UNSTATED_HTTP = REVISIONS["2025-03-26"]  # what an HTTP request means when it names no version
+UNSTATED_HTTP = REVISIONS[
+    "2025-03-26"
+]  # what an HTTP request means when it names no version

@@ -16,10 +16,11 @@ from arbormcp._wire.principal import Principal
 from arbormcp._wire.revisions import NEWEST, Revision
 
 if TYPE_CHECKING:
-    from arbormcp._native import Frame
     from arbormcp._core.engine.engine import Engine
-    from .questions import Inputs
     from arbormcp._extensions.tasks import Task
+    from arbormcp._native import Frame
+
+    from .questions import Questions
 
 
 class Session(Struct, frozen=True):
@@ -34,10 +35,14 @@ class Session(Struct, frozen=True):
 class Peer:
     """A client as its transport presents it. As it stands: a trusted local one that only takes replies."""
 
-    key: str | None = None  # the space in which its request ids are unique, if it can refer to them later
+    key: str | None = (
+        None  # the space in which its request ids are unique, if it can refer to them later
+    )
     session: Session | None = None
     principal: Principal | None = None
-    remote = False  # over HTTP: untrusted, and its next message may reach another worker
+    remote = (
+        False  # over HTTP: untrusted, and its next message may reach another worker
+    )
     streams = False  # takes messages before the reply
     departed = False  # will send nothing more
     raw_headers: Headers | None = None
@@ -60,7 +65,7 @@ class Peer:
     async def send(self, message: bytes) -> None:
         """Deliver a notification or request. Waits while the client is behind."""
 
-    def witness(self, error: BaseException) -> None:
+    def on_masked_error(self, error: BaseException) -> None:
         """Sees each exception that is masked. Only the test client looks."""
 
     def permits(self, definition: Definition) -> bool:
@@ -68,13 +73,17 @@ class Peer:
             return True
         if self.principal is None:
             return not self.remote
-        return self.principal.unrestricted or definition.scopes.issubset(self.principal.scopes)
+        return self.principal.unrestricted or definition.scopes.issubset(
+            self.principal.scopes
+        )
 
     def authorize(self, definition: Definition) -> None:
         if not self.permits(definition):
             scopes = sorted(definition.scopes)
             raise Refusal(
-                FORBIDDEN, f"This needs the scopes: {' '.join(scopes)}.", {"requiredScopes": scopes}
+                FORBIDDEN,
+                f"This needs the scopes: {' '.join(scopes)}.",
+                {"requiredScopes": scopes},
             )
 
 
@@ -90,7 +99,7 @@ class Call:
     scope: anyio.CancelScope | None = None  # set once the call first waits
     muted = False  # the client cancelled, or has its reply: nothing more may be sent
     interruption: RPCError | None = None
-    inputs: "Inputs | None" = None
+    inputs: "Questions | None" = None
     task: "Task | None" = None
     progress = -math.inf
     progress_sent_at = -math.inf
@@ -109,13 +118,20 @@ class Call:
 
     def require_session(self) -> Session:
         if self.session is None:
-            raise RPCError(INVALID_REQUEST, f"{self.method} needs a session. Send the Mcp-Session-Id header.")
+            raise RPCError(
+                INVALID_REQUEST,
+                f"{self.method} needs a session. Send the Mcp-Session-Id header.",
+            )
         return self.session
 
     def supports(self, feature: Feature) -> bool:
         if self.meta.capabilities is not None:
             return feature in self.meta.capabilities.features()
-        return self.session is not None and self.peer.streams and feature in self.session.features
+        return (
+            self.session is not None
+            and self.peer.streams
+            and feature in self.session.features
+        )
 
     def allow(self, seconds: float) -> None:
         """Restart the clock. No timer exists until the call first waits."""

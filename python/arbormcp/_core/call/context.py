@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
 
-from arbormcp._declare.arguments import Injected
-from arbormcp._schema.forms import form_for
-from arbormcp._declare.node import Home
+from arbormcp._declare.injection import Injected
+from arbormcp._declare.node import ServerNode
 from arbormcp._declare.results import block_from_wire, block_to_wire, encode
+from arbormcp._log.redaction import redact
+from arbormcp._schema.forms import form_for
+from arbormcp._threads.job import block_on, on_worker_thread
+from arbormcp._wire.content import Message, Text
 from arbormcp._wire.errors import Declined
 from arbormcp._wire.messages import encodable, notification, present
 from arbormcp._wire.params import DECLARATIONS, SEVERITY, Feature, LogLevel
 from arbormcp._wire.principal import Principal
-from arbormcp._threads.job import block_on, on_worker_thread
-from arbormcp._wire.content import Message, Text
-from arbormcp._log.logger import redact
+
 from .call import Call
 from .questions import Unwind, inputs_of, require
 
@@ -79,7 +80,11 @@ def _never_skipped(ask: Ask) -> Ask:
 
     @wraps(ask)
     def asking(*args: Any, **kwargs: Any) -> Awaitable[Any]:
-        return known(block_on(ask(*args, **kwargs))) if on_worker_thread() else ask(*args, **kwargs)
+        return (
+            known(block_on(ask(*args, **kwargs)))
+            if on_worker_thread()
+            else ask(*args, **kwargs)
+        )
 
     return asking  # type: ignore[return-value]
 
@@ -91,11 +96,11 @@ class Context(Injected, Generic[State]):
     the top, so the code before them can run more than once.
     """
 
-    __slots__ = ("_arguments", "_call", "_home", "_round")
+    __slots__ = ("_arguments", "_call", "_node", "_round")
 
-    def __init__(self, call: Call, home: Home, arguments: dict[str, Any]) -> None:
+    def __init__(self, call: Call, node: ServerNode, arguments: dict[str, Any]) -> None:
         self._call = call
-        self._home = home
+        self._node = node
         self._arguments = arguments
         self._round = call.inputs.rounds if call.inputs else 0
 
@@ -120,7 +125,7 @@ class Context(Injected, Generic[State]):
     @property
     def state(self) -> State:
         """The value that the server's lifespan yielded."""
-        return self._home.state  # type: ignore[no-any-return]
+        return self._node.state  # type: ignore[no-any-return]
 
     @property
     def principal(self) -> Principal | None:
@@ -140,7 +145,9 @@ class Context(Injected, Generic[State]):
     def supports(self, feature: Feature) -> bool:
         """Whether this client can be asked in that way."""
         if feature not in DECLARATIONS:
-            raise ValueError(f"Unknown feature {feature!r}. Choose from: {', '.join(DECLARATIONS)}.")
+            raise ValueError(
+                f"Unknown feature {feature!r}. Choose from: {', '.join(DECLARATIONS)}."
+            )
         return self._call.supports(feature)
 
     def block_on(self, awaitable: Awaitable[T]) -> T:
@@ -159,30 +166,43 @@ class Context(Injected, Generic[State]):
         if call.progress_sent_at > now and progress != total:
             return
         call.progress_sent_at = (
-            max(call.progress_sent_at, now - PROGRESS_BURST * PROGRESS_INTERVAL) + PROGRESS_INTERVAL
+            max(call.progress_sent_at, now - PROGRESS_BURST * PROGRESS_INTERVAL)
+            + PROGRESS_INTERVAL
         )
         params = present(
             progressToken=call.meta.progress_token,
             progress=_number(progress),
-            total=_number(total) if total is not None and math.isfinite(total) else None,
-            message=encodable(message) if message and call.revision.progress_message else None,
+            total=_number(total)
+            if total is not None and math.isfinite(total)
+            else None,
+            message=encodable(message)
+            if message and call.revision.progress_message
+            else None,
         )
         await call.send(notification("notifications/progress", params))
 
-    async def log(self, level: LogLevel, data: Any, *, logger: str | None = None) -> None:
+    async def log(
+        self, level: LogLevel, data: Any, *, logger: str | None = None
+    ) -> None:
         """Send a redacted message to the client, if it asked for that level."""
         if level not in SEVERITY:
-            raise ValueError(f"Unknown level {level!r}. Choose from: {', '.join(SEVERITY)}.")
+            raise ValueError(
+                f"Unknown level {level!r}. Choose from: {', '.join(SEVERITY)}."
+            )
         call = self._call
         threshold: str | None = call.meta.log_level
         if not call.revision.stateless:
-            threshold = (call.session and call.engine.sessions.get("level", call.session)) or "info"
+            threshold = (
+                call.session and call.engine.sessions.get("level", call.session)
+            ) or "info"
         if threshold is not None and SEVERITY[level] >= SEVERITY[threshold]:
             params = {**present(level=level, logger=logger), "data": redact(data)}
             try:
                 message = notification("notifications/message", params)
             except TypeError:  # a key that JSON cannot hold
-                message = notification("notifications/message", {**params, "data": repr(params["data"])})
+                message = notification(
+                    "notifications/message", {**params, "data": repr(params["data"])}
+                )
             await call.send(message)
 
     async def debug(self, data: Any) -> None:
@@ -199,31 +219,46 @@ class Context(Injected, Generic[State]):
 
     async def notify_resource_updated(self, uri: str) -> None:
         """Tell the clients that subscribe to `uri`."""
-        await self._home.resource_updated(uri)
+        await self._node.resource_updated(uri)
 
     @overload
-    async def elicit(self, message: str, schema: None = None, *, key: str | None = None) -> None: ...
+    async def elicit(
+        self, message: str, schema: None = None, *, key: str | None = None
+    ) -> None: ...
     @overload
-    async def elicit(self, message: str, schema: type[T], *, key: str | None = None) -> T: ...
+    async def elicit(
+        self, message: str, schema: type[T], *, key: str | None = None
+    ) -> T: ...
     @overload
     async def elicit(
         self, message: str, schema: dict[str, Any], *, key: str | None = None
     ) -> dict[str, Any]: ...
     @overload
-    async def elicit(self, message: str, schema: object, *, key: str | None = None) -> Any: ...
+    async def elicit(
+        self, message: str, schema: object, *, key: str | None = None
+    ) -> Any: ...
     @_never_skipped
-    async def elicit(self, message: str, schema: Any = None, *, key: str | None = None) -> Any:
+    async def elicit(
+        self, message: str, schema: Any = None, *, key: str | None = None
+    ) -> Any:
         """Ask the user to fill in a form or, with no schema, to confirm. Raises `Declined`.
 
         The answer is the client's claim, never authorization.
         """
         require(self._call, "elicitation")
         form = form_for(schema)
-        params = {"message": encodable(message), "requestedSchema": form.schema(self._call.revision)}
-        return self._ask("elicitation/create", params, key, lambda raw: form.parse(_accepted(raw)))
+        params = {
+            "message": encodable(message),
+            "requestedSchema": form.schema(self._call.revision),
+        }
+        return self._ask(
+            "elicitation/create", params, key, lambda raw: form.parse(_accepted(raw))
+        )
 
     @_never_skipped
-    async def elicit_url(self, message: str, url: str, *, key: str | None = None) -> None:
+    async def elicit_url(
+        self, message: str, url: str, *, key: str | None = None
+    ) -> None:
         """Ask the user to open a page, as secrets require. Returns on consent, which is not completion."""
         require(self._call, "elicitation.url")
         params = {"mode": "url", "message": encodable(message), "url": url}
@@ -249,11 +284,18 @@ class Context(Injected, Generic[State]):
         def wire(message: str | Message | dict[str, Any]) -> dict[str, Any]:
             if isinstance(message, dict):
                 return message
-            role, content = ("user", message) if isinstance(message, str) else (message.role, message.content)
+            role, content = (
+                ("user", message)
+                if isinstance(message, str)
+                else (message.role, message.content)
+            )
             return {"role": role, "content": block_to_wire(content, call.revision)}
 
         params = present(
-            messages=[wire(message) for message in ([messages] if isinstance(messages, str) else messages)],
+            messages=[
+                wire(message)
+                for message in ([messages] if isinstance(messages, str) else messages)
+            ],
             maxTokens=max_tokens,
             systemPrompt=system_prompt,
             temperature=temperature,
@@ -262,19 +304,29 @@ class Context(Injected, Generic[State]):
             tools=tools or None,
             toolChoice=tool_choice and {"mode": tool_choice},
         )
-        return self._ask("sampling/createMessage", msgspec.json.decode(encode(params)), key, _sample)
+        return self._ask(
+            "sampling/createMessage", msgspec.json.decode(encode(params)), key, _sample
+        )
 
     async def list_roots(self, *, key: str | None = None) -> list[Root]:
         """The folders that the client offers, each with `uri` and `name`."""
         require(self._call, "roots")
-        return self._ask("roots/list", {}, key, lambda raw: msgspec.convert(raw, _Roots).roots)
+        return self._ask(
+            "roots/list", {}, key, lambda raw: msgspec.convert(raw, _Roots).roots
+        )
 
     async def detach(self) -> None:
         """Go on as a task that the client polls. Does nothing for a client without the tasks extension."""
         if self._call.engine.tasks.can_start(self._call):
             raise Unwind
 
-    def _ask(self, method: str, params: dict[str, Any], key: str | None, read: Callable[[Any], T]) -> T:
+    def _ask(
+        self,
+        method: str,
+        params: dict[str, Any],
+        key: str | None,
+        read: Callable[[Any], T],
+    ) -> T:
         inputs = inputs_of(self._call)
         if inputs.rounds != self._round:
             raise Unwind  # a straggler from an earlier run: `asyncio.gather` cancels nothing when one fails
@@ -296,5 +348,8 @@ def _sample(raw: Any) -> Sample:
     answer = msgspec.convert(raw, _Sampled)
     blocks = answer.content if isinstance(answer.content, list) else [answer.content]
     media = ("text", "image", "audio")
-    content = tuple(block_from_wire(block) if block.get("type") in media else block for block in blocks)
+    content = tuple(
+        block_from_wire(block) if block.get("type") in media else block
+        for block in blocks
+    )
     return Sample(content, answer.model, answer.stop_reason)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 
 from arbormcp._support.settings import MIB
+
 from .call import Call
 
 MAX_HELD_BYTES = 512 * MIB
@@ -18,7 +19,7 @@ T = TypeVar("T")
 Work = Coroutine[Any, Any, bytes | None]
 
 
-class Flight:
+class InFlight:
     def __init__(self) -> None:
         self.waiting: set[Call] = set()
         self.held = 0  # the bytes of their requests
@@ -27,7 +28,11 @@ class Flight:
 
     @coroutine
     def run(
-        self, call: Call, work: Work, scope: anyio.CancelScope, on_wait: Callable[[], object] | None = None
+        self,
+        call: Call,
+        work: Work,
+        scope: anyio.CancelScope,
+        on_wait: Callable[[], object] | None = None,
     ) -> Generator[Any, Any, bytes | None]:
         """Await `work` in this task, with context variables of its own.
 
@@ -82,7 +87,9 @@ class Flight:
 
 
 @coroutine
-def timed(work: Coroutine[Any, Any, T], scope: anyio.CancelScope, seconds: float) -> Generator[Any, Any, T]:
+def timed(
+    work: Coroutine[Any, Any, T], scope: anyio.CancelScope, seconds: float
+) -> Generator[Any, Any, T]:
     """Await `work` under a deadline on `scope`. The timer is set only if `work` has to wait."""
     try:
         signal = work.send(None)
@@ -95,7 +102,9 @@ def timed(work: Coroutine[Any, Any, T], scope: anyio.CancelScope, seconds: float
         scope.deadline = math.inf
 
 
-def _resume(work: Coroutine[Any, Any, T], signal: Any, step: Callable[..., Any]) -> Generator[Any, Any, T]:
+def _resume(
+    work: Coroutine[Any, Any, T], signal: Any, step: Callable[..., Any]
+) -> Generator[Any, Any, T]:
     """Carry on with a coroutine that has yielded `signal`, as `await` would have."""
     try:
         while True:

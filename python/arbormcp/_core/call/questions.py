@@ -13,19 +13,28 @@ import anyio
 import msgspec
 
 from arbormcp._native import RESULT
-from arbormcp._wire.errors import CAPABILITY_REQUIRED, INVALID_PARAMS, ArgumentError, RPCError, ToolError
+from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._support.signing import Signer, digest, random_id
+from arbormcp._wire.errors import (
+    CAPABILITY_REQUIRED,
+    INVALID_PARAMS,
+    ArgumentError,
+    RPCError,
+    ToolError,
+)
 from arbormcp._wire.messages import notification, request
 from arbormcp._wire.params import DECLARATIONS, Feature, Named, Resumable
+
 from .call import Call
-from arbormcp._store.broadcasts import Hub
-from arbormcp._support.signing import Signer, digest, random_id
 
 T = TypeVar("T")
 
 MAX_ROUNDS = 100
 
 # 5.0 comes back as 5 from a client that decodes and encodes its request again.
-_CANONICAL = msgspec.json.Decoder(float_hook=lambda text: int(n) if (n := float(text)).is_integer() else n)
+_CANONICAL = msgspec.json.Decoder(
+    float_hook=lambda text: int(n) if (n := float(text)).is_integer() else n
+)
 
 
 class Unwind(BaseException):
@@ -44,12 +53,16 @@ class Question(NamedTuple):
     request: dict[str, Any]
 
 
-class Inputs:
+class Questions:
     """The questions and answers of one call."""
 
     def __init__(self) -> None:
-        self.answers: dict[str, Any] = {}  # by key and digest: a reworded question has no answer
-        self.offered: dict[str, Any] = {}  # by key alone: sent before anything was asked
+        self.answers: dict[
+            str, Any
+        ] = {}  # by key and digest: a reworded question has no answer
+        self.offered: dict[
+            str, Any
+        ] = {}  # by key alone: sent before anything was asked
         self.questions: dict[str, Question] = {}
         self.rounds = 0
         self._repeats: Counter[tuple[str, str]] = Counter()
@@ -64,9 +77,17 @@ class Inputs:
     def record(self, key: str, question_digest: str, answer: Any) -> None:
         self.answers[f"{question_digest} {key}"] = answer
 
-    def ask(self, method: str, params: dict[str, Any], key: str | None, read: Callable[[Any], T]) -> T:
+    def ask(
+        self,
+        method: str,
+        params: dict[str, Any],
+        key: str | None,
+        read: Callable[[Any], T],
+    ) -> T:
         """Never waits, so questions started together are all on record before any task is cancelled."""
-        question = Question(digest([method, params]), {"method": method, "params": params})
+        question = Question(
+            digest([method, params]), {"method": method, "params": params}
+        )
         key = key or question.digest[:12]
         # A loop that asks until it likes the answer must get a new one each time.
         self._repeats[question.digest, key] += 1
@@ -79,26 +100,34 @@ class Inputs:
             try:
                 return read(self.answers[slot])
             except (ArgumentError, ValueError) as error:
-                raise RPCError(INVALID_PARAMS, f"The answer to {key!r} is not valid. {error}") from None
+                raise RPCError(
+                    INVALID_PARAMS, f"The answer to {key!r} is not valid. {error}"
+                ) from None
         self.questions[key] = question
         raise Unwind
 
 
-def inputs_of(call: Call) -> Inputs:
+def inputs_of(call: Call) -> Questions:
     if call.inputs is None:
-        call.inputs = Inputs()
+        call.inputs = Questions()
     return call.inputs
 
 
 def require(call: Call, feature: Feature) -> None:
     if not call.supports(feature):
         message = f"This needs a client that supports {feature}."
-        if not call.revision.stateless and (call.session is None or not call.peer.streams):
+        if not call.revision.stateless and (
+            call.session is None or not call.peer.streams
+        ):
             message += " Before 2026-07-28 that takes a session, and a client that accepts an event stream."
-        raise RPCError(CAPABILITY_REQUIRED, message, {"requiredCapabilities": DECLARATIONS[feature]})
+        raise RPCError(
+            CAPABILITY_REQUIRED,
+            message,
+            {"requiredCapabilities": DECLARATIONS[feature]},
+        )
 
 
-class Rounds:
+class StatelessAsker:
     """2026-07-28: the questions go out as a result, and the client repeats its request with the answers."""
 
     def __init__(self, signer: Signer, timeout: float) -> None:
@@ -110,9 +139,17 @@ class Rounds:
         questions = inputs.next_round()
         asked = {key: question.digest for key, question in questions.items()}
         expires = int(time.time() + self._timeout) + 1
-        state = self._signer.seal([inputs.rounds, asked, inputs.answers], expires, *_origin(call, params))
+        state = self._signer.seal(
+            [inputs.rounds, asked, inputs.answers], expires, *_origin(call, params)
+        )
         requests = {key: question.request for key, question in questions.items()}
-        return Interim({"resultType": "input_required", "inputRequests": requests, "requestState": state})
+        return Interim(
+            {
+                "resultType": "input_required",
+                "inputRequests": requests,
+                "requestState": state,
+            }
+        )
 
     def resume(self, call: Call, params: Resumable) -> None:
         inputs = inputs_of(call)
@@ -123,7 +160,8 @@ class Rounds:
         opened = self._signer.open(params.request_state, *_origin(call, params))
         if opened is None:
             raise RPCError(
-                INVALID_PARAMS, "requestState is altered, expired or from another request. Start again."
+                INVALID_PARAMS,
+                "requestState is altered, expired or from another request. Start again.",
             )
         inputs.rounds, asked, inputs.answers = opened[0]
         for key in asked.keys() & responses.keys():
@@ -132,29 +170,35 @@ class Rounds:
 
 def _origin(call: Call, params: Resumable) -> tuple[Any, ...]:
     try:
-        arguments = _CANONICAL.decode(params.arguments) if isinstance(params, Named) else None
+        arguments = (
+            _CANONICAL.decode(params.arguments) if isinstance(params, Named) else None
+        )
     except msgspec.DecodeError as error:
         raise RPCError(INVALID_PARAMS, f"Invalid arguments: {error}") from None
     return call.peer.owner, call.method, params.subject(), digest(arguments or {})
 
 
-class ServerRequests:
+class SessionAsker:
     """Earlier revisions: each question is a request to the client, whose answer may reach any worker."""
 
-    def __init__(self, hub: Hub, timeout: float) -> None:
-        self._hub = hub
+    def __init__(self, broadcasts: Broadcasts, timeout: float) -> None:
+        self._broadcasts = broadcasts
         self._timeout = timeout
         self._pending: dict[tuple[str, str], Callable[[int, str], None]] = {}
-        hub.handlers["answer"] = self._answered
+        broadcasts.handlers["answer"] = self._answered
 
     async def ask(self, call: Call) -> None:
         inputs = inputs_of(call)
         session = call.require_session()
         if call.peer.remote:
-            self._hub.store.check()
+            self._broadcasts.store.check()
         # One at a time: people answer in turn, and several clients handle only one dialog.
         for key, question in inputs.next_round().items():
-            inputs.record(key, question.digest, await self._request(call, session.key, question.request))
+            inputs.record(
+                key,
+                question.digest,
+                await self._request(call, session.key, question.request),
+            )
 
     def abandon(self, session_key: str) -> None:
         """No answer can come from this client any more."""
@@ -162,7 +206,9 @@ class ServerRequests:
             if key[0] == session_key:
                 deliver(-1, "")
 
-    async def _request(self, call: Call, session_key: str, question: dict[str, Any]) -> Any:
+    async def _request(
+        self, call: Call, session_key: str, question: dict[str, Any]
+    ) -> Any:
         id = random_id()
         replies: list[tuple[int, str]] = []
         arrived = anyio.Event()
@@ -184,17 +230,23 @@ class ServerRequests:
             del self._pending[session_key, id]
             if not replies and not call.peer.departed:
                 with anyio.move_on_after(1, shield=True):
-                    await call.peer.send(notification("notifications/cancelled", {"requestId": id}))
+                    await call.peer.send(
+                        notification("notifications/cancelled", {"requestId": id})
+                    )
         if not replies or replies[0][0] < 0:
             raise ToolError(
                 f"The client left, or gave no answer within {self._timeout:g} s (MCP_ANSWER_TIMEOUT)."
             )
         if replies[0][0] != RESULT:
-            raise ToolError(f"The client could not answer {question['method']}: {replies[0][1][:500]}")
+            raise ToolError(
+                f"The client could not answer {question['method']}: {replies[0][1][:500]}"
+            )
         try:
             return msgspec.json.decode(replies[0][1])
         except msgspec.DecodeError as error:
-            raise RPCError(INVALID_PARAMS, f"The client's answer is not valid. {error}") from None
+            raise RPCError(
+                INVALID_PARAMS, f"The client's answer is not valid. {error}"
+            ) from None
 
     def _answered(self, session_key: str, id: Any, kind: int, body: str) -> bool:
         deliver = self._pending.get((session_key, id))

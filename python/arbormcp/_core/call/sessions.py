@@ -6,14 +6,15 @@ from typing import Literal
 
 import msgspec
 
+from arbormcp._log.logger import get_logger
+from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._store.store import FORMAT, read_record
+from arbormcp._support.signing import Signer, random_id
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
 from arbormcp._wire.params import Capabilities, Feature
 from arbormcp._wire.revisions import LEGACY, Revision
-from arbormcp._log.logger import get_logger
+
 from .call import Peer, Session
-from arbormcp._store.broadcasts import Hub
-from arbormcp._support.signing import Signer, random_id
-from arbormcp._store.store import FORMAT, read_record
 
 MAX_FACTS = 100_000  # of each topic
 
@@ -33,26 +34,38 @@ class Fact(msgspec.Struct):
 class Sessions:
     """Each worker keeps a copy of all facts, so that no call waits for the store."""
 
-    def __init__(self, hub: Hub, signer: Signer, ttl: float) -> None:
-        self._hub = hub
+    def __init__(self, broadcasts: Broadcasts, signer: Signer, ttl: float) -> None:
+        self._broadcasts = broadcasts
         self._signer = signer
         self._ttl = ttl
-        self._facts: dict[Topic, dict[str, tuple[str, float]]] = {"ended": {}, "level": {}, "subscribed": {}}
+        self._facts: dict[Topic, dict[str, tuple[str, float]]] = {
+            "ended": {},
+            "level": {},
+            "subscribed": {},
+        }
         self._swept_at = 0.0
-        self._settled: set[tuple[Topic, str]] | None = None  # during a resync: what it need not touch
-        hub.handlers["fact"] = self._learn
-        hub.resyncs.append(self._resync)
+        self._settled: set[tuple[Topic, str]] | None = (
+            None  # during a resync: what it need not touch
+        )
+        broadcasts.handlers["fact"] = self._learn
+        broadcasts.resyncs.append(self._resync)
 
-    def begin(self, peer: Peer, revision: Revision, capabilities: Capabilities) -> Session:
+    def begin(
+        self, peer: Peer, revision: Revision, capabilities: Capabilities
+    ) -> Session:
         allowed: dict[Feature, bool] = {
             "elicitation": revision.elicitation,
             "elicitation.url": revision.url_elicitation,
             "sampling.tools": revision.sampling_tools,
             "tasks": False,
         }
-        features = frozenset(feature for feature in capabilities.features() if allowed.get(feature, True))
+        features = frozenset(
+            feature for feature in capabilities.features() if allowed.get(feature, True)
+        )
         if peer.remote:
-            return Session(random_id(), revision, features, int(time.time() + self._ttl))
+            return Session(
+                random_id(), revision, features, int(time.time() + self._ttl)
+            )
         return Session(peer.key or random_id(), revision, features)
 
     def token(self, session: Session, owner: str) -> str:
@@ -74,19 +87,24 @@ class Sessions:
         """The session key and subject of each fact."""
         return [key.split(" ", 1) for key in self._facts[topic]]
 
-    async def set(self, topic: Topic, session: Session, value: str, about: str = "") -> None:
+    async def set(
+        self, topic: Topic, session: Session, value: str, about: str = ""
+    ) -> None:
         """An empty value removes the fact."""
         key = f"{session.key} {about}"
         if value and key not in self._facts[topic] and not self._has_room(topic):
             raise Refusal(
-                UNAVAILABLE, f"The table of sessions is full ({MAX_FACTS:,}). Lower MCP_SESSION_TTL."
+                UNAVAILABLE,
+                f"The table of sessions is full ({MAX_FACTS:,}). Lower MCP_SESSION_TTL.",
             )
         shared = session.expires != math.inf
-        if shared and self._hub.store.shared:
+        if shared and self._broadcasts.store.shared:
             await self._save(Fact(FORMAT, topic, key, value, session.expires))
         elif shared:
-            self._hub.store.check()
-        await self._hub.emit("fact", topic, key, value, session.expires, shared=shared)
+            self._broadcasts.store.check()
+        await self._broadcasts.emit(
+            "fact", topic, key, value, session.expires, shared=shared
+        )
 
     def _learn(self, topic: Topic, key: str, value: str, expires: float) -> None:
         if self._settled is not None:
@@ -105,31 +123,41 @@ class Sessions:
                 self._facts[name] = {
                     key: fact
                     for key, fact in table.items()
-                    if fact[1] > now and (name == "ended" or key[: key.index(" ") + 1] not in ended)
+                    if fact[1] > now
+                    and (name == "ended" or key[: key.index(" ") + 1] not in ended)
                 }
         return len(self._facts[topic]) < MAX_FACTS
 
     async def _save(self, fact: Fact) -> None:
         if (ttl := fact.expires - time.time()) > 0:
-            await self._hub.store.put(f"session:{fact.topic}:{fact.key}", msgspec.json.encode(fact), ttl)
+            await self._broadcasts.store.put(
+                f"session:{fact.topic}:{fact.key}", msgspec.json.encode(fact), ttl
+            )
 
     async def _resync(self) -> None:
         """Learn what the store knows, and give back what a restart has made it forget."""
         settled = self._settled = set()
         try:
-            for record in await self._hub.store.scan("session:"):
+            for record in await self._broadcasts.store.scan("session:"):
                 try:
                     fact = read_record(record, Fact)
                 except Refusal as error:
                     log.warning("Skipped a fact about a session. %s", error)
                     continue
-                if (fact.topic, fact.key) not in settled:  # a broadcast since the scan began is newer
+                if (
+                    fact.topic,
+                    fact.key,
+                ) not in settled:  # a broadcast since the scan began is newer
                     self._learn(fact.topic, fact.key, fact.value, fact.expires)
             for topic, table in tuple(self._facts.items()):
                 for key, (value, expires) in tuple(table.items()):
                     if (topic, key) not in settled and expires != math.inf:
                         await self._save(Fact(FORMAT, topic, key, value, expires))
-                        if (topic, key) not in settled:  # for workers that have started since the restart
-                            await self._hub.emit("fact", topic, key, value, expires)
+                        if (
+                            (topic, key) not in settled
+                        ):  # for workers that have started since the restart
+                            await self._broadcasts.emit(
+                                "fact", topic, key, value, expires
+                            )
         finally:
             self._settled = None

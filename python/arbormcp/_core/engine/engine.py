@@ -12,29 +12,30 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.json import encode
 
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.in_flight import MAX_HELD_BYTES, InFlight, Work
+from arbormcp._core.call.options import Options
+from arbormcp._core.call.questions import SessionAsker, StatelessAsker
+from arbormcp._core.call.replies import failure_reply, refuse
+from arbormcp._core.call.sessions import Sessions
+from arbormcp._core.methods.listings import Listings
+from arbormcp._core.methods.routes import core_routes
+from arbormcp._core.methods.subscriptions import Subscriptions
 from arbormcp._declare.definitions import Definition
-from arbormcp._declare.node import Home
+from arbormcp._declare.node import ServerNode
+from arbormcp._extensions.tasks import Tasks
+from arbormcp._log.logger import get_logger
 from arbormcp._native import REQUEST
-from arbormcp._wire.errors import INTERNAL_ERROR, UNAVAILABLE, Refusal, RPCError
-from arbormcp._wire.params import PREFIX
+from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._store.store import Store
 from arbormcp._support.settings import MIB, Limits
+from arbormcp._support.signing import Signer
 from arbormcp._threads.job import loop_caller
 from arbormcp._threads.pool import Threads
-from arbormcp._log.logger import get_logger
-from arbormcp._core.call.call import Call
+from arbormcp._wire.errors import INTERNAL_ERROR, UNAVAILABLE, Refusal, RPCError
+from arbormcp._wire.params import PREFIX
+
 from .dispatch import dispatch
-from arbormcp._core.call.in_flight import MAX_HELD_BYTES, Flight, Work
-from arbormcp._store.broadcasts import Hub
-from arbormcp._core.call.questions import Rounds, ServerRequests
-from arbormcp._core.methods.listings import Listings
-from arbormcp._core.call.options import Options
-from arbormcp._core.call.replies import give_up, refuse
-from arbormcp._core.methods.routes import core_routes
-from arbormcp._core.call.sessions import Sessions
-from arbormcp._support.signing import Signer
-from arbormcp._store.store import Store
-from arbormcp._core.methods.subscriptions import Subscriptions
-from arbormcp._extensions.tasks import Tasks
 
 # After the grace period: the time that cancelled calls get to unwind, and their replies to leave.
 LAST_WORDS = 0.5
@@ -48,32 +49,40 @@ class Engine:
     def __init__(
         self,
         options: Options,
-        home: Home,
+        node: ServerNode,
         limits: Limits,
         threads: Threads,
         store: Store,
         keys: Sequence[str],
     ) -> None:
         self.options = options
-        self.home = home
-        self.registry = home.registry
+        self.node = node
+        self.registry = node.registry
         self.limits = limits
         self.threads = threads
-        self.meta = {PREFIX + "serverInfo": {"name": options.name, "version": options.version}}
+        self.meta = {
+            PREFIX + "serverInfo": {"name": options.name, "version": options.version}
+        }
         self.stamp = b',"resultType":"complete","_meta":%b}' % encode(self.meta)
 
         self.group: TaskGroup | None = None  # absent under a host that runs no lifespan
         self.draining = False
         self.deadline = math.inf  # the end of the grace period
         self.longest_stop = limits.grace_period + 4 * LAST_WORDS  # of the serving scope
-        self.flight = Flight()
-        self.hub = Hub(store)
-        self.hub.handlers["cancel"] = self.flight.cancel
-        self.sessions = Sessions(self.hub, Signer(keys, options.name, "session"), limits.session_ttl)
-        self.rounds = Rounds(Signer(keys, options.name, "request state"), limits.answer_timeout)
-        self.server_requests = ServerRequests(self.hub, limits.answer_timeout)
-        self.subscriptions = Subscriptions(self.hub, self.sessions, self.registry)
-        self.hub.handlers["ended"] = self.end_session
+        self.in_flight = InFlight()
+        self.broadcasts = Broadcasts(store)
+        self.broadcasts.handlers["cancel"] = self.in_flight.cancel
+        self.sessions = Sessions(
+            self.broadcasts, Signer(keys, options.name, "session"), limits.session_ttl
+        )
+        self.rounds = StatelessAsker(
+            Signer(keys, options.name, "request state"), limits.answer_timeout
+        )
+        self.server_requests = SessionAsker(self.broadcasts, limits.answer_timeout)
+        self.subscriptions = Subscriptions(
+            self.broadcasts, self.sessions, self.registry
+        )
+        self.broadcasts.handlers["ended"] = self.end_session
         self.listings = Listings()
         self.tasks = Tasks(self)
         self.routes = core_routes(self)
@@ -84,19 +93,19 @@ class Engine:
     def attach(self) -> None:
         """Follow changes to the definitions and resources of the server and of those mounted in it."""
         self.registry.watchers.append(self._definition_changed)
-        for home in self.home.family():
-            home.on_resource_updated = partial(self.subscriptions.announce, "updated")
+        for node in self.node.family():
+            node.on_resource_updated = partial(self.subscriptions.announce, "updated")
 
     def detach(self) -> None:
         self.registry.watchers.remove(self._definition_changed)
-        for home in self.home.family():
-            home.on_resource_updated = None
+        for node in self.node.family():
+            node.on_resource_updated = None
 
     async def respond(self, call: Call) -> bytes | None:
         """Serve one frame in the caller's task."""
         reply = None
         with anyio.CancelScope() as scope:
-            reply = await self.flight.run(call, self.dispatch(call), scope)
+            reply = await self.in_flight.run(call, self.dispatch(call), scope)
         return self.conclude(call, reply)
 
     def conclude(self, call: Call, reply: bytes | None) -> bytes | None:
@@ -107,8 +116,9 @@ class Engine:
         if call.interruption is not None:
             return refuse(call, call.interruption)
         log.warning("%s timed out after %g s", call.name, call.timeout)
-        return give_up(
-            call, f"{call.name} timed out after {call.timeout:g} s. It may have done part of its work."
+        return failure_reply(
+            call,
+            f"{call.name} timed out after {call.timeout:g} s. It may have done part of its work.",
         )
 
     def end_session(self, key: str) -> None:
@@ -118,13 +128,15 @@ class Engine:
     def check_room(self) -> None:
         if self.draining:
             raise Refusal(
-                UNAVAILABLE, "The server is shutting down. The call did not run.", {"retryAfter": 1}
+                UNAVAILABLE,
+                "The server is shutting down. The call did not run.",
+                {"retryAfter": 1},
             )
         listeners = self.subscriptions.requests
-        if len(self.flight.waiting) - listeners >= self.limits.max_in_flight:
+        if len(self.in_flight.waiting) - listeners >= self.limits.max_in_flight:
             message = f"{self.limits.max_in_flight:,} calls are in flight (MCP_MAX_IN_FLIGHT). Retry shortly."
             raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
-        if self.flight.held > MAX_HELD_BYTES:
+        if self.in_flight.held > MAX_HELD_BYTES:
             message = f"The calls in flight hold over {MAX_HELD_BYTES // MIB} MiB of requests. Retry shortly."
             raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
 
@@ -159,20 +171,27 @@ class Engine:
         self.stopping.set()
         self.subscriptions.close()
         with anyio.CancelScope(deadline=self.deadline):
-            await self.flight.emptied()
-        if self.flight.waiting:
-            log.warning("Cancelling %d calls that outlasted the grace period", len(self.flight.waiting))
-            farewell = RPCError(INTERNAL_ERROR, "The server shut down. The call may be partly done.")
+            await self.in_flight.emptied()
+        if self.in_flight.waiting:
+            log.warning(
+                "Cancelling %d calls that outlasted the grace period",
+                len(self.in_flight.waiting),
+            )
+            farewell = RPCError(
+                INTERNAL_ERROR, "The server shut down. The call may be partly done."
+            )
             with _collector_paused(), anyio.move_on_after(LAST_WORDS):
-                for call in tuple(self.flight.waiting):
+                for call in tuple(self.in_flight.waiting):
                     if call.kind == REQUEST:
                         call.cancel(farewell)
-                await self.flight.emptied()
+                await self.in_flight.emptied()
         self.drained.set()
 
     def _definition_changed(self, definition: Definition, added: bool) -> None:
         self.listings.forget()
-        name = {"tool": "tools", "prompt": "prompts", "method": ""}.get(definition.kind, "resources")
+        name = {"tool": "tools", "prompt": "prompts", "method": ""}.get(
+            definition.kind, "resources"
+        )
         if name and self._call_soon is not None and name not in self._unannounced:
             self._unannounced.add(name)
             self._call_soon(partial(self._announce_soon, name))

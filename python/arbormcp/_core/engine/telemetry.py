@@ -7,11 +7,11 @@ from typing import Any
 import anyio
 import msgspec
 
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.in_flight import Work
 from arbormcp._native import NOTIFICATION, REQUEST, VERSION
 from arbormcp._wire.errors import StartupError, missing_extra
 from arbormcp._wire.messages import present
-from arbormcp._core.call.call import Call
-from arbormcp._core.call.in_flight import Work
 
 try:
     from opentelemetry import context, metrics, propagate, trace
@@ -25,7 +25,8 @@ MAX_ID_LENGTH = 128
 # By the conventions these are the caller's mistakes, and not failures of the server.
 _CALLERS_FAULT = {-32700, -32600, -32601, -32602, -32002}
 _NOTIFICATIONS = {
-    f"notifications/{name}" for name in ("initialized", "cancelled", "progress", "roots/list_changed")
+    f"notifications/{name}"
+    for name in ("initialized", "cancelled", "progress", "roots/list_changed")
 }
 
 
@@ -55,7 +56,10 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
     )
 
     async def traced_dispatch(call: Call) -> bytes | None:
-        if call.kind not in (REQUEST, NOTIFICATION):  # a batch's members come here one by one
+        if call.kind not in (
+            REQUEST,
+            NOTIFICATION,
+        ):  # a batch's members come here one by one
             return await dispatch(call)
         started = time.perf_counter()
         try:
@@ -64,7 +68,9 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
             params = _Params()
         name, labels = _operation(call, params)
         parent, links = _parent(params.meta)
-        span = tracer.start_span(name, parent, trace.SpanKind.SERVER, labels | _details(call, params), links)
+        span = tracer.start_span(
+            name, parent, trace.SpanKind.SERVER, labels | _details(call, params), links
+        )
         token = context.attach(trace.set_span_in_context(span, parent))
         finished = False
         try:
@@ -75,7 +81,9 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
             outcome = _outcome(call, finished)
             span.set_attributes(outcome)
             if "error.type" in outcome:
-                span.set_status(trace.StatusCode.ERROR)  # without the message, which can quote arguments
+                span.set_status(
+                    trace.StatusCode.ERROR
+                )  # without the message, which can quote arguments
             if call.accepted and call.session is not None:
                 span.set_attribute("mcp.session.id", call.session.key)
             if call.task is None:  # the request that started a task has been counted
@@ -89,9 +97,16 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
 def _operation(call: Call, params: _Params) -> tuple[str, dict[str, str]]:
     """The span's name and the metric's labels. They hold only names that the server itself declares."""
     method, registry = call.method, call.engine.registry
-    if not (method in call.engine.routes or method in registry.methods or method in _NOTIFICATIONS):
+    if not (
+        method in call.engine.routes
+        or method in registry.methods
+        or method in _NOTIFICATIONS
+    ):
         method = "_OTHER"
-    labels = {"mcp.method.name": method, "network.transport": "tcp" if call.peer.remote else "pipe"}
+    labels = {
+        "mcp.method.name": method,
+        "network.transport": "tcp" if call.peer.remote else "pipe",
+    }
     if call.peer.remote:
         labels["network.protocol.name"] = "http"
     target = params.name if isinstance(params.name, str) else ""
@@ -106,11 +121,15 @@ def _operation(call: Call, params: _Params) -> tuple[str, dict[str, str]]:
 
 def _details(call: Call, params: _Params) -> dict[str, Any]:
     """For the span alone. A template stands in for its URI, whose variables are arguments."""
-    about_resource = call.method.startswith("resources/") and isinstance(params.uri, str)
+    about_resource = call.method.startswith("resources/") and isinstance(
+        params.uri, str
+    )
     found = call.engine.registry.locate(params.uri) if about_resource else None
     return present(
         **{
-            "jsonrpc.request.id": str(call.id)[:MAX_ID_LENGTH] if call.kind == REQUEST else None,
+            "jsonrpc.request.id": str(call.id)[:MAX_ID_LENGTH]
+            if call.kind == REQUEST
+            else None,
             "mcp.resource.uri": found[0].key if found else None,
             "arbormcp.task": True if call.task else None,
         }
@@ -122,13 +141,18 @@ def _parent(meta: _Carrier | None) -> tuple[context.Context, list[trace.Link]]:
     current = context.get_current()
     sent = msgspec.structs.asdict(meta) if meta else {}
     carrier = {
-        name: text for name, text in sent.items() if type(text) is str and len(text) <= MAX_PROPAGATED_LENGTH
+        name: text
+        for name, text in sent.items()
+        if type(text) is str and len(text) <= MAX_PROPAGATED_LENGTH
     }
     if not carrier:
         return current, []
     parent = propagate.extract(carrier, current)
     outer = trace.get_current_span(current)
-    displaced = outer.get_span_context().is_valid and trace.get_current_span(parent) is not outer
+    displaced = (
+        outer.get_span_context().is_valid
+        and trace.get_current_span(parent) is not outer
+    )
     return parent, [trace.Link(outer.get_span_context())] if displaced else []
 
 

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.json import encode
 
+from arbormcp._core.call.call import Call, Peer
+from arbormcp._core.call.options import Options
+from arbormcp._extensions.static_lists import visible_lists
 from arbormcp._wire.messages import present
 from arbormcp._wire.params import PREFIX, TASKS_EXTENSION, Initialize, Params, SetLevel
 from arbormcp._wire.revisions import LEGACY, NEWEST_LEGACY, REVISIONS, Revision
-from arbormcp._core.call.call import Call, Peer
-from arbormcp._extensions.static_lists import visible_lists
-from arbormcp._core.call.options import Options
 
 if TYPE_CHECKING:
     from arbormcp._core.engine.engine import Engine
@@ -76,5 +76,10 @@ def greeting(engine: "Engine", peer: Peer) -> bytes:
     name, version = engine.options.name, engine.options.version
     lists = visible_lists(engine.registry, peer)
     return encode(
-        {"name": name, "version": version, "capabilities": capabilities(NEWEST_LEGACY), "lists": lists}
+        {
+            "name": name,
+            "version": version,
+            "capabilities": capabilities(NEWEST_LEGACY),
+            "lists": lists,
+        }
     )

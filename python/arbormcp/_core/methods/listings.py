@@ -4,11 +4,11 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 
 import msgspec
 
+from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
 from arbormcp._wire.params import Listing
 from arbormcp._wire.revisions import Revision
-from arbormcp._core.call.call import Call
 
 # Large, because some hosts never ask for a second page.
 PAGE_ENTRIES = 1_000
@@ -31,11 +31,16 @@ class Listings:
 
     async def page(self, call: Call, params: Listing) -> bytes:
         kind, member = LISTS[call.method]
-        cache = self._encoded  # held, so that a change from another thread cannot be overwritten
+        cache = (
+            self._encoded
+        )  # held, so that a change from another thread cannot be overwritten
         entries = cache.get((kind, call.revision))
         if entries is None:
             definitions = tuple(call.engine.registry.tables[kind].values())
-            entries = [(found, msgspec.json.encode(found.info(call.revision))) for found in definitions]
+            entries = [
+                (found, msgspec.json.encode(found.info(call.revision)))
+                for found in definitions
+            ]
             cache[kind, call.revision] = entries
         filtered = any(found.scopes for found, _ in entries)
         if filtered:
@@ -54,14 +59,24 @@ class Listings:
         if call.revision.stateless:
             options = call.engine.options
             scope = "private" if filtered else options.cache_scope
-            extras += b',"ttlMs":%d,"cacheScope":"%b"' % (options.cache_ttl * 1000, scope.encode())
+            extras += b',"ttlMs":%d,"cacheScope":"%b"' % (
+                options.cache_ttl * 1000,
+                scope.encode(),
+            )
         return b'{"%b":[%b]%b}' % (member, b",".join(page), extras)
 
 
 def _position(cursor: str, entries: list[tuple[Definition, bytes]]) -> int:
     """A cursor names the next entry, so it survives changes before it; the offset covers its removal."""
     try:
-        offset, key = msgspec.json.decode(urlsafe_b64decode(cursor), type=tuple[int, str])
+        offset, key = msgspec.json.decode(
+            urlsafe_b64decode(cursor), type=tuple[int, str]
+        )
     except (ValueError, msgspec.DecodeError):
-        raise RPCError(INVALID_PARAMS, "Invalid cursor. List again without one.") from None
-    return next((index for index, (found, _) in enumerate(entries) if found.key == key), max(offset, 0))
+        raise RPCError(
+            INVALID_PARAMS, "Invalid cursor. List again without one."
+        ) from None
+    return next(
+        (index for index, (found, _) in enumerate(entries) if found.key == key),
+        max(offset, 0),
+    )

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from arbormcp._wire import params
-from . import features
-from . import handshake
-from arbormcp._extensions import static_lists as lists
 from arbormcp._core.call.call import Call
+from arbormcp._extensions import static_lists as lists
+from arbormcp._wire import params
+
+from . import features, handshake
 from .listings import LISTS
 
 if TYPE_CHECKING:
@@ -49,13 +49,23 @@ def core_routes(engine: "Engine") -> dict[str, Route]:
         "lists.list": route(lists.list_lists, early=True),
         "lists.get": route(lists.get_list, params.ListId, early=True),
         "server/discover": route(handshake.discover, legacy=False),
-        "subscriptions/listen": route(engine.subscriptions.listen, params.Listen, legacy=False),
+        "subscriptions/listen": route(
+            engine.subscriptions.listen, params.Listen, legacy=False
+        ),
         "tasks/get": route(engine.tasks.get, params.Task, legacy=False),
         "tasks/update": route(engine.tasks.update, params.Task, legacy=False),
         "tasks/cancel": route(engine.tasks.cancel, params.Task, legacy=False),
-        "initialize": route(handshake.initialize, params.Initialize, stateless=False, early=True),
+        "initialize": route(
+            handshake.initialize, params.Initialize, stateless=False, early=True
+        ),
         "ping": route(handshake.ping, stateless=False, early=True),
-        "logging/setLevel": route(handshake.set_level, params.SetLevel, stateless=False),
-        "resources/subscribe": route(engine.subscriptions.subscribe, params.Located, stateless=False),
-        "resources/unsubscribe": route(engine.subscriptions.subscribe, params.Located, stateless=False),
+        "logging/setLevel": route(
+            handshake.set_level, params.SetLevel, stateless=False
+        ),
+        "resources/subscribe": route(
+            engine.subscriptions.subscribe, params.Located, stateless=False
+        ),
+        "resources/unsubscribe": route(
+            engine.subscriptions.subscribe, params.Located, stateless=False
+        ),
     }

@@ -7,9 +7,10 @@ import anyio
 import msgspec
 
 from arbormcp._core.engine.engine import Engine
+from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal
 from arbormcp._wire.principal import Principal
-from arbormcp._transport.config import HTTPConfig
+
 from .endpoint import Endpoint
 from .exchange import Disconnected, Exchange, Receive, Rejection, Scope, Send
 from .gate import Gate
@@ -26,7 +27,12 @@ class App:
     """A plain ASGI application. Under a host that runs ASGI lifespan, it starts and stops its server."""
 
     def __init__(
-        self, config: HTTPConfig, *, loopback: bool, engine: Callable[[], Engine | None], running: Lifecycle
+        self,
+        config: HTTPConfig,
+        *,
+        loopback: bool,
+        engine: Callable[[], Engine | None],
+        running: Lifecycle,
     ) -> None:
         self._gate = Gate(config)
         self._guards = Guards(config, loopback=loopback)
@@ -68,25 +74,38 @@ class App:
             # Mounted at /mcp the endpoint is the mount itself; mounted elsewhere it is below it.
             root = scope.get("root_path", "").rstrip("/")
             path = path.removeprefix(root).rstrip("/") or (PATH if root else "/")
-        if path in ("/healthz", "/readyz"):  # before the guards: probes come by IP address
+        if path in (
+            "/healthz",
+            "/readyz",
+        ):  # before the guards: probes come by IP address
             if path == "/readyz" and self._current_endpoint().engine.draining:
                 raise Rejection(503, "The server is shutting down.")
             return await exchange.answer(200, b'{"status":"ok"}')
         exchange.fields += self._guards.check(headers)
-        if method == "OPTIONS" and b"origin" in headers and b"access-control-request-method" in headers:
+        if (
+            method == "OPTIONS"
+            and b"origin" in headers
+            and b"access-control-request-method" in headers
+        ):
             exchange.fields += self._guards.preflight(headers)
             return await exchange.answer(204, b"")
         if path != PATH:
-            if self._gate.oauth is None or not (path + "/").startswith(METADATA_PATH + "/"):
+            if self._gate.oauth is None or not (path + "/").startswith(
+                METADATA_PATH + "/"
+            ):
                 raise Rejection(404, f"Nothing is here. The MCP endpoint is {PATH}.")
-            return await exchange.answer(200, msgspec.json.encode(self._gate.oauth._metadata()))
+            return await exchange.answer(
+                200, msgspec.json.encode(self._gate.oauth._metadata())
+            )
 
         endpoint = self._current_endpoint()
         if not self._gate.open:
-            exchange.principal = self._gate.by_key(exchange) or await self._authenticate(
-                exchange, endpoint.engine
-            )
-            headers.pop(b"authorization", None)  # so that no handler can pass the caller's token on
+            exchange.principal = self._gate.by_key(
+                exchange
+            ) or await self._authenticate(exchange, endpoint.engine)
+            headers.pop(
+                b"authorization", None
+            )  # so that no handler can pass the caller's token on
         if method == "POST" and endpoint.engine.group is not None:
             await endpoint.post(exchange, None)
         elif method == "POST":
@@ -96,16 +115,25 @@ class App:
         elif method == "DELETE":
             await endpoint.delete(exchange)
         else:
-            raise Rejection(405, "Send MCP messages by POST.", (b"allow", b"GET, POST, DELETE"))
+            raise Rejection(
+                405, "Send MCP messages by POST.", (b"allow", b"GET, POST, DELETE")
+            )
 
     async def _authenticate(self, exchange: Exchange, engine: Engine) -> Principal:
         with anyio.move_on_after(AUTH_TIMEOUT):
             return await self._gate.by_authenticator(exchange, engine.threads)
-        raise Rejection(503, f"Authentication took longer than {AUTH_TIMEOUT:g} s.", (b"retry-after", b"1"))
+        raise Rejection(
+            503,
+            f"Authentication took longer than {AUTH_TIMEOUT:g} s.",
+            (b"retry-after", b"1"),
+        )
 
     def _current_endpoint(self) -> Endpoint:
         if self._failed:
-            raise Rejection(503, "The server failed to start, or has crashed. Its log has the cause.")
+            raise Rejection(
+                503,
+                "The server failed to start, or has crashed. Its log has the cause.",
+            )
         engine = self._engine()
         if engine is None:
             raise Rejection(

@@ -7,13 +7,14 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from arbormcp._core.call.call import Call, Session
-from arbormcp._core.engine.engine import Engine
 from arbormcp._core.call.in_flight import timed
+from arbormcp._core.engine.engine import Engine
 from arbormcp._native import REQUEST, parse
+from arbormcp._support.settings import MIB
 from arbormcp._wire import errors
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.revisions import LEGACY, UNSTATED_HTTP
-from arbormcp._support.settings import MIB
+
 from .exchange import Exchange, Rejection
 from .gate import Gate
 
@@ -46,7 +47,9 @@ class Endpoint:
         """`spawn` starts a task when the engine has no scope of its own."""
         engine, limits = self.engine, self.engine.limits
         call = reply = None
-        with anyio.CancelScope() as scope:  # one for both steps: a scope costs as much as a call
+        with (
+            anyio.CancelScope() as scope
+        ):  # one for both steps: a scope costs as much as a call
             body = await timed(self._read_body(exchange), scope, limits.body_timeout)
             if not scope.cancel_called:
                 call = Call(engine, exchange, parse(body, limits.max_body_bytes))
@@ -54,22 +57,29 @@ class Endpoint:
                 self._place(exchange, resume=not initializing)
                 on_wait = partial(self._watch_later, exchange, call, spawn)
                 try:
-                    reply = await engine.flight.run(call, engine.dispatch(call), scope, on_wait)
+                    reply = await engine.in_flight.run(
+                        call, engine.dispatch(call), scope, on_wait
+                    )
                 except BaseException:
-                    call.muted = call.muted or not scope.cancel_called  # the host has given up on the request
+                    call.muted = (
+                        call.muted or not scope.cancel_called
+                    )  # the host has given up on the request
                     raise
                 finally:
                     self._unwatched.pop(exchange, None)
         if call is None:
             raise Rejection(
-                408, f"The body did not arrive within {limits.body_timeout:g} s (MCP_BODY_TIMEOUT)."
+                408,
+                f"The body did not arrive within {limits.body_timeout:g} s (MCP_BODY_TIMEOUT).",
             )
         reply = engine.conclude(call, reply)
 
         if call.error is not None:
             status = self._error_status(exchange, call, call.error)
         else:
-            status = 200 if reply or (call.kind == REQUEST and exchange.streams) else 202
+            status = (
+                200 if reply or (call.kind == REQUEST and exchange.streams) else 202
+            )
             if initializing and self._sessions and exchange.session is not None:
                 token = engine.sessions.token(exchange.session, exchange.owner)
                 exchange.fields.append((b"mcp-session-id", token.encode()))
@@ -92,7 +102,7 @@ class Endpoint:
     async def delete(self, exchange: Exchange) -> None:
         session = self._session_of(exchange, "DELETE")
         await self.engine.sessions.set("ended", session, "1")
-        await self.engine.hub.emit("ended", session.key)
+        await self.engine.broadcasts.emit("ended", session.key)
         await exchange.answer(200, b"")
 
     def _place(self, exchange: Exchange, *, resume: bool) -> None:
@@ -103,10 +113,13 @@ class Endpoint:
         exchange.claims_stateless = exchange.presumed is None
         token = headers.get(b"mcp-session-id", b"").strip()
         if token and resume and self._sessions and not exchange.claims_stateless:
-            exchange.session = self.engine.sessions.resume(token.decode("latin-1"), exchange.owner)
+            exchange.session = self.engine.sessions.resume(
+                token.decode("latin-1"), exchange.owner
+            )
             if exchange.session is None:
                 raise Rejection(
-                    404, "The session has ended, or was signed with another MCP_STATE_KEY. Initialize again."
+                    404,
+                    "The session has ended, or was signed with another MCP_STATE_KEY. Initialize again.",
                 )
             exchange.key = exchange.session.key
 
@@ -133,20 +146,29 @@ class Endpoint:
                     return b"".join(chunks)
                 if self._arriving > max(MAX_ARRIVING_BYTES, 2 * limits.max_body_bytes):
                     raise Rejection(
-                        503, "Too many large requests are arriving at once.", (b"retry-after", b"1")
+                        503,
+                        "Too many large requests are arriving at once.",
+                        (b"retry-after", b"1"),
                     )
         finally:
             self._arriving -= size
-        raise Rejection(413, f"The body is larger than {limits.max_body_bytes:,} bytes (MCP_MAX_BODY_BYTES).")
+        raise Rejection(
+            413,
+            f"The body is larger than {limits.max_body_bytes:,} bytes (MCP_MAX_BODY_BYTES).",
+        )
 
-    def _error_status(self, exchange: Exchange, call: Call, error: errors.RPCError) -> int:
+    def _error_status(
+        self, exchange: Exchange, call: Call, error: errors.RPCError
+    ) -> int:
         if isinstance(error, Refusal):
             exchange.fields += self._gate.advice(error)
             return error.code
         if not call.accepted:
             return 400
         # To a client with a session, 404 would mean that the session is lost.
-        return _STATELESS_STATUS.get(error.code, 200) if call.revision.stateless else 200
+        return (
+            _STATELESS_STATUS.get(error.code, 200) if call.revision.stateless else 200
+        )
 
     def _watch_later(self, exchange: Exchange, call: Call, spawn: Spawn | None) -> None:
         if spawn is not None:

@@ -44,7 +44,10 @@ class Disconnected(Exception):
 
 class HeaderView(Mapping[str, str]):
     def __init__(self, headers: Headers) -> None:
-        self._headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
+        self._headers = {
+            name.decode("latin-1"): value.decode("latin-1")
+            for name, value in headers.items()
+        }
 
     def __getitem__(self, name: str) -> str:
         return self._headers[name.lower()]
@@ -62,10 +65,18 @@ class HeaderView(Mapping[str, str]):
 @lru_cache(maxsize=64)
 def _accepted_types(accept: bytes) -> tuple[bool, bool]:
     """Whether the client takes JSON, and an event stream. One that names neither gets JSON."""
-    ranges = [item.split(b";") for item in accept.lower().replace(b" ", b"").split(b",")]
-    types = {media for media, *options in ranges if not any(o.rstrip(b".0") == b"q=" for o in options)}
+    ranges = [
+        item.split(b";") for item in accept.lower().replace(b" ", b"").split(b",")
+    ]
+    types = {
+        media
+        for media, *options in ranges
+        if not any(o.rstrip(b".0") == b"q=" for o in options)
+    }
     stream = not types.isdisjoint((b"text/event-stream", b"text/*", b"*/*"))
-    return not (stream and types.isdisjoint((b"application/json", b"application/*", b"*/*"))), stream
+    return not (
+        stream and types.isdisjoint((b"application/json", b"application/*", b"*/*"))
+    ), stream
 
 
 class Exchange(Peer):
@@ -87,7 +98,9 @@ class Exchange(Peer):
             repeats: dict[bytes, list[bytes]] = {}
             for name, value in scope["headers"]:
                 repeats.setdefault(name, []).append(value)
-            headers.update((name, b", ".join(values)) for name, values in repeats.items())
+            headers.update(
+                (name, b", ".join(values)) for name, values in repeats.items()
+            )
         self._takes_json, self.streams = _accepted_types(headers.get(b"accept", b"*/*"))
 
     @property
@@ -121,16 +134,31 @@ class Exchange(Peer):
             self.fields.append(_JSON)
         if status != 204:
             self.fields.append((b"content-length", b"%d" % len(body)))
-        await self._send({"type": "http.response.start", "status": status, "headers": self.fields})
-        await self._send({"type": "http.response.body", "body": body, "more_body": not self._body_ended})
+        await self._send(
+            {"type": "http.response.start", "status": status, "headers": self.fields}
+        )
+        await self._send(
+            {
+                "type": "http.response.body",
+                "body": body,
+                "more_body": not self._body_ended,
+            }
+        )
         if not self._body_ended:
             await self._linger()
 
     async def reject(self, rejection: Rejection) -> None:
         self.fields += rejection.fields
-        code = rejection.status if rejection.status in (401, 403, 429, 503) else INVALID_REQUEST
+        code = (
+            rejection.status
+            if rejection.status in (401, 403, 429, 503)
+            else INVALID_REQUEST
+        )
         # With `"id": null`, or the official Python client drops the message.
-        await self.finish(rejection.status, failure(None, RPCError(code, str(rejection)), null_id=True))
+        await self.finish(
+            rejection.status,
+            failure(None, RPCError(code, str(rejection)), null_id=True),
+        )
 
     async def watch(self, on_disconnect: Callable[[], object]) -> None:
         """Notice the client leaving, and keep proxies from closing a quiet connection."""
@@ -157,9 +185,15 @@ class Exchange(Peer):
                     self._streaming = True
                     with anyio.CancelScope(shield=True):
                         await self._send(
-                            {"type": "http.response.start", "status": 200, "headers": self.fields + _STREAM}
+                            {
+                                "type": "http.response.start",
+                                "status": 200,
+                                "headers": self.fields + _STREAM,
+                            }
                         )
-                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+                await self._send(
+                    {"type": "http.response.body", "body": data, "more_body": not last}
+                )
             except OSError:  # how some hosts report that the client has left
                 self.departed = True
 

@@ -4,17 +4,16 @@ import re
 from collections.abc import Sequence
 from ipaddress import ip_address
 
-from arbormcp._wire.headers import Headers
 from arbormcp._transport.config import HTTPConfig
+from arbormcp._wire.headers import Headers
+
 from .exchange import Fields, Rejection
 
 _LOOPBACK = r"(?:(?:[a-z0-9-]+\.)*localhost|127(?:\.\d{1,3}){3}|\[::1\])"
 _ANY_PORT = r"(?::\d+)?"
 _HEADER_NAMES = re.compile(rb"[\w, \t-]*")
 _EXPOSED = b"Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate, Retry-After"
-_ALLOWED = (
-    b"Authorization, Content-Type, Last-Event-ID, MCP-Protocol-Version, Mcp-Method, Mcp-Name, Mcp-Session-Id"
-)
+_ALLOWED = b"Authorization, Content-Type, Last-Event-ID, MCP-Protocol-Version, Mcp-Method, Mcp-Name, Mcp-Session-Id"
 
 
 def is_loopback(host: str) -> bool:
@@ -30,17 +29,23 @@ class Guards:
         origins = [_origin_pattern(origin) for origin in config.allowed_origins]
         self._cors = bool(origins)
         self._hosts = _either(hosts or [_LOOPBACK + _ANY_PORT if loopback else ".*"])
-        self._origins = _either(origins or ["https?://" + _LOOPBACK + _ANY_PORT if loopback else "(?!)"])
+        self._origins = _either(
+            origins or ["https?://" + _LOOPBACK + _ANY_PORT if loopback else "(?!)"]
+        )
 
     def check(self, headers: Headers) -> Fields:
         """Gives the CORS headers for the response."""
         if not self._hosts.fullmatch(headers.get(b"host", b"")):
-            raise Rejection(403, "This Host is not allowed. Add it to MCP_ALLOWED_HOSTS.")
+            raise Rejection(
+                403, "This Host is not allowed. Add it to MCP_ALLOWED_HOSTS."
+            )
         origin = headers.get(b"origin")
         if origin is None:
             return []
         if not self._origins.fullmatch(origin):
-            raise Rejection(403, "This Origin is not allowed. Add it to MCP_ALLOWED_ORIGINS.")
+            raise Rejection(
+                403, "This Origin is not allowed. Add it to MCP_ALLOWED_ORIGINS."
+            )
         if not self._cors:
             return []
         return [
@@ -51,10 +56,17 @@ class Guards:
 
     def preflight(self, headers: Headers) -> Fields:
         if not self._cors:
-            raise Rejection(403, "Cross-origin requests are off. Add the Origin to MCP_ALLOWED_ORIGINS.")
+            raise Rejection(
+                403,
+                "Cross-origin requests are off. Add the Origin to MCP_ALLOWED_ORIGINS.",
+            )
         # Echoed, because `Mcp-Param-*` names depend on the tool.
         asked = headers.get(b"access-control-request-headers", b"").strip()
-        allowed = _ALLOWED + b", " + asked if asked and _HEADER_NAMES.fullmatch(asked) else _ALLOWED
+        allowed = (
+            _ALLOWED + b", " + asked
+            if asked and _HEADER_NAMES.fullmatch(asked)
+            else _ALLOWED
+        )
         return [
             (b"access-control-allow-methods", b"GET, POST, DELETE"),
             (b"access-control-allow-headers", allowed),

@@ -16,11 +16,12 @@ import anyio
 from anyio.lowlevel import current_token
 
 from arbormcp._core.engine.engine import LAST_WORDS, Engine
-from arbormcp._wire.errors import StartupError, missing_extra
 from arbormcp._log.logger import get_logger
 from arbormcp._transport.asgi.app import App
-from arbormcp._transport.config import HTTPConfig
 from arbormcp._transport.asgi.exchange import Fields, Receive, Scope, Send
+from arbormcp._transport.config import HTTPConfig
+from arbormcp._wire.errors import StartupError, missing_extra
+
 from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
 from .reaper import keep_reaping, reap_on_asyncio, reap_on_trio
 
@@ -38,12 +39,16 @@ def on_asyncio() -> bool:
 
 def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
     if config.server == "uvicorn" and not asyncio:
-        raise StartupError("MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND.")
+        raise StartupError(
+            "MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND."
+        )
     if config.server == "uvicorn" and find_spec("uvicorn") is None:
         raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
 
 
-async def serve_http(app: App, config: HTTPConfig, listener: socket.socket, engine: Engine) -> None:
+async def serve_http(
+    app: App, config: HTTPConfig, listener: socket.socket, engine: Engine
+) -> None:
     """The listener stays open while calls drain, so that /readyz can say so and answers can still arrive.
 
     A worker closes it at once instead, which leaves new connections to the other workers.
@@ -67,20 +72,32 @@ async def serve_http(app: App, config: HTTPConfig, listener: socket.socket, engi
 
 
 async def _hypercorn(
-    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, engine: Engine
+    app: App,
+    config: HTTPConfig,
+    listener: socket.socket,
+    trigger: Trigger,
+    engine: Engine,
 ) -> None:
     from hypercorn.config import Config, Sockets
 
     class Settings(Config):
         def create_sockets(self) -> Sockets:
-            return Sockets([listener], [], []) if self.ssl_enabled else Sockets([], [listener], [])
+            return (
+                Sockets([listener], [], [])
+                if self.ssl_enabled
+                else Sockets([], [listener], [])
+            )
 
         def create_ssl_context(self) -> ssl.SSLContext | None:
             context = super().create_ssl_context()
             return context and closing_promptly(context)
 
         def response_headers(self, protocol: str) -> Fields:
-            closing = [(b"connection", b"close")] if engine.draining and protocol == "h11" else []
+            closing = (
+                [(b"connection", b"close")]
+                if engine.draining and protocol == "h11"
+                else []
+            )
             return [(b"date", _date(int(time.time()))), *closing]
 
     settings = Settings()
@@ -88,10 +105,15 @@ async def _hypercorn(
     settings.errorlog = logging.getLogger("hypercorn.error")
     settings.errorlog.setLevel(logging.WARNING)
     settings.graceful_timeout = engine.limits.grace_period + 3 * LAST_WORDS
-    settings.keep_alive_max_requests = sys.maxsize  # on HTTP/2 the request past it would fail
+    settings.keep_alive_max_requests = (
+        sys.maxsize
+    )  # on HTTP/2 the request past it would fail
     settings.keep_alive_timeout = IDLE_SECONDS
     if config.certfile is not None:
-        settings.certfile, settings.keyfile = str(config.certfile), str(config.keyfile or config.certfile)
+        settings.certfile, settings.keyfile = (
+            str(config.certfile),
+            str(config.keyfile or config.certfile),
+        )
 
     requests = 0
 
@@ -129,12 +151,18 @@ async def _hypercorn(
             group.start_soon(keep_reaping, partial(reap_on_trio, current_task()))
             group.start_soon(stop_when_quiet, group.cancel_scope)
         with listener:
-            await serve(already_started, settings, shutdown_trigger=trigger, mode="asgi")
+            await serve(
+                already_started, settings, shutdown_trigger=trigger, mode="asgi"
+            )
         group.cancel_scope.cancel()
 
 
 async def _uvicorn(
-    app: App, config: HTTPConfig, listener: socket.socket, trigger: Trigger, engine: Engine
+    app: App,
+    config: HTTPConfig,
+    listener: socket.socket,
+    trigger: Trigger,
+    engine: Engine,
 ) -> None:
     import uvicorn
 
@@ -177,4 +205,8 @@ def _date(second: int) -> bytes:
 
 def fast_loop(config: HTTPConfig) -> dict[str, Any]:
     """Options for `anyio.run`: uvicorn brings uvloop along, where that is installed."""
-    return {"use_uvloop": True} if config.server == "uvicorn" and find_spec("uvloop") else {}
+    return (
+        {"use_uvloop": True}
+        if config.server == "uvicorn" and find_spec("uvloop")
+        else {}
+    )

@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from arbormcp._wire.errors import StartupError
 from arbormcp._transport.config import HTTPConfig
+from arbormcp._wire.errors import StartupError
 
 BACKLOG = 2048
 READ_SIZE = 16 * 1024
@@ -21,13 +21,19 @@ def listen(config: HTTPConfig) -> socket.socket:
     host = config._bind_host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, config.port), family=family, backlog=BACKLOG)
+        listener = socket.create_server(
+            (host, config.port), family=family, backlog=BACKLOG
+        )
     except (OSError, UnicodeError) as error:
-        raise StartupError(f"Cannot listen on {host}:{config.port} (MCP_HTTP_HOST, PORT): {error}") from None
+        raise StartupError(
+            f"Cannot listen on {host}:{config.port} (MCP_HTTP_HOST, PORT): {error}"
+        ) from None
     # Accepted sockets inherit these.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if sys.platform == "linux":
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_MS)
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_MS
+        )
     return listener
 
 
@@ -75,7 +81,9 @@ def closing_promptly(context: ssl.SSLContext) -> ssl.SSLContext:
     """asyncio waits 30 s for the client's half of a TLS goodbye, which an idle client never sends."""
     wrap_bio = context.wrap_bio
 
-    def wrap(incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *args: Any, **options: Any) -> ssl.SSLObject:
+    def wrap(
+        incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *args: Any, **options: Any
+    ) -> ssl.SSLObject:
         connection = wrap_bio(incoming, outgoing, *args, **options)
         connection.unsent = outgoing  # type: ignore[attr-defined]
         return connection
@@ -99,7 +107,9 @@ def _check_tls(config: HTTPConfig) -> None:
     if config.certfile is None and config.keyfile is None:
         return
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.certfile or "", config.keyfile, "")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+            config.certfile or "", config.keyfile, ""
+        )
     except OSError as error:
         raise StartupError(
             f"Cannot load MCP_TLS_CERTFILE and MCP_TLS_KEYFILE as PEM files: {error}"

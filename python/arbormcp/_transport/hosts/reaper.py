@@ -31,7 +31,9 @@ def reap_on_asyncio(config: object) -> None:
         waiting: Any = task.get_coro()
         if getattr(waiting, "__qualname__", "") == _IDLE_WAIT:
             connection = waiting.cr_frame.f_locals["self"]
-            if connection.config is config and (connection.reader.at_eof() or connection.writer.is_closing()):
+            if connection.config is config and (
+                connection.reader.at_eof() or connection.writer.is_closing()
+            ):
                 task.cancel()
 
 
@@ -47,5 +49,7 @@ def reap_on_trio(task: Any) -> None:
 
 def _has_stopped_reading(task: Any) -> bool:
     """All that is left of `TCPServer.run` is to leave its task group. A plain wrapper hides the coroutine."""
-    awaited = [getattr(run, "cr_await", None) for run in gc.get_referents(task.coro.cr_await)]
+    awaited = [
+        getattr(run, "cr_await", None) for run in gc.get_referents(task.coro.cr_await)
+    ]
     return any(getattr(step, "__name__", "") == "__aexit__" for step in awaited)

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
-from arbormcp._wire.errors import Error, StartupError
 from arbormcp._log.logger import get_logger
+from arbormcp._wire.errors import Error, StartupError
 
 VARIABLE = "ARBORMCP_WORKER"
 TICK = 0.1
@@ -32,7 +32,10 @@ class Parent:
     """As a worker sees it."""
 
     def __init__(self, listener: int, link: int) -> None:
-        self.listener, self._link = socket.socket(fileno=listener), socket.socket(fileno=link)
+        self.listener, self._link = (
+            socket.socket(fileno=listener),
+            socket.socket(fileno=link),
+        )
         self.listener.set_inheritable(False)
         self._link.set_inheritable(False)
         self._link.settimeout(None)
@@ -43,7 +46,9 @@ class Parent:
             self._link.send(b".")
 
     def obey(self, stop: Callable[[], None]) -> None:
-        def watch() -> None:  # a thread, so that a worker whose loop is blocked still ends
+        def watch() -> (
+            None
+        ):  # a thread, so that a worker whose loop is blocked still ends
             with suppress(OSError):
                 self._link.recv(1)
             stop()
@@ -56,7 +61,9 @@ def find_parent() -> Parent | None:
     if not (inherited := os.environ.pop(VARIABLE, "")):
         return None
     listener, link, inode = map(int, inherited.split())
-    with suppress(OSError):  # a process that the worker started while importing has the variable too
+    with suppress(
+        OSError
+    ):  # a process that the worker started while importing has the variable too
         if os.fstat(link).st_ino == inode:
             return Parent(listener, link)
     return None
@@ -65,8 +72,14 @@ def find_parent() -> Parent | None:
 class Worker:
     """As the parent sees it: one place, filled by one process after another."""
 
-    def __init__(self, listener: socket.socket, state_key: str, directory: str | None) -> None:
-        self._listener, self._state_key, self._directory = listener, state_key, directory
+    def __init__(
+        self, listener: socket.socket, state_key: str, directory: str | None
+    ) -> None:
+        self._listener, self._state_key, self._directory = (
+            listener,
+            state_key,
+            directory,
+        )
         self._pause = FIRST_PAUSE
         self._due: float | None = None
         self._is_replacement = False
@@ -77,13 +90,21 @@ class Worker:
         if self._due is None and (status := self.process.poll()) is not None:
             started = self._had_started()
             if not (started or self._is_replacement):
-                raise StartupError(f"A worker failed to start (status {status}). Its own error is above.")
+                raise StartupError(
+                    f"A worker failed to start (status {status}). Its own error is above."
+                )
             if started and (status == 0 or now > self._born + HEALTHY_AFTER):
                 self._pause = FIRST_PAUSE
             log.warning(
-                "Worker %d ended (status %d); replacing it in %g s", self.process.pid, status, self._pause
+                "Worker %d ended (status %d); replacing it in %g s",
+                self.process.pid,
+                status,
+                self._pause,
             )
-            self._due, self._pause = now + self._pause, min(2 * self._pause, LONGEST_PAUSE)
+            self._due, self._pause = (
+                now + self._pause,
+                min(2 * self._pause, LONGEST_PAUSE),
+            )
         elif self._due is not None and now >= self._due:
             self._is_replacement = True
             try:
@@ -108,7 +129,10 @@ class Worker:
             self.process = subprocess.Popen(
                 [sys.executable, *sys.orig_argv[1:]],
                 cwd=self._directory,
-                env={**os.environ, VARIABLE: f"{listener} {link} {os.fstat(link).st_ino}"},
+                env={
+                    **os.environ,
+                    VARIABLE: f"{listener} {link} {os.fstat(link).st_ino}",
+                },
                 stdin=subprocess.DEVNULL,
                 pass_fds=(listener, link),
             )
@@ -123,14 +147,21 @@ class Worker:
 
 def check_workers() -> None:
     if os.name != "posix":
-        raise StartupError("Several workers (MCP_WORKERS) need Linux or macOS. Run replicas behind a proxy.")
-    if sys.argv[0] in ("", "-") or threading.current_thread() is not threading.main_thread():
+        raise StartupError(
+            "Several workers (MCP_WORKERS) need Linux or macOS. Run replicas behind a proxy."
+        )
+    if (
+        sys.argv[0] in ("", "-")
+        or threading.current_thread() is not threading.main_thread()
+    ):
         raise StartupError(
             "Several workers (MCP_WORKERS) need run() in the main thread of a script or module."
         )
 
 
-def keep_workers(count: int, listener: socket.socket, state_key: str, directory: str | None) -> None:
+def keep_workers(
+    count: int, listener: socket.socket, state_key: str, directory: str | None
+) -> None:
     """Until the first signal, which drains them all. The second kills them."""
     workers: list[Worker] = []
     signalled = False
@@ -143,7 +174,10 @@ def keep_workers(count: int, listener: socket.socket, state_key: str, directory:
             os._exit(128 + number)
         signalled = True
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {
+        number: signal.signal(number, handle)
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         workers.extend(Worker(listener, state_key, directory) for _ in range(count))
         while not signalled:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import anyio
 
 from arbormcp._native import lines
+
 from .pipes import Pipes
 
 # Past this much unread output, no more requests are read and notifications wait.
@@ -16,7 +17,9 @@ class Outbox:
     def __init__(self, pipes: Pipes, on_broken: Callable[[], None]) -> None:
         self.messages: list[bytes] = []
         self.backlog = bytearray()
-        self.written = 0  # from the backlog, to tell a slow reader from one that has stopped
+        self.written = (
+            0  # from the backlog, to tell a slow reader from one that has stopped
+        )
         self.broken = False
         self._pipes = pipes
         self._on_broken = on_broken

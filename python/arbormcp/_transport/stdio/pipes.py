@@ -49,7 +49,9 @@ class Pipes:
     def __init__(self, source: int, sink: int) -> None:
         self.source = source
         self.sink = sink
-        self._polled_source = _is_pipe(source) or (os.name == "posix" and os.isatty(source))
+        self._polled_source = _is_pipe(source) or (
+            os.name == "posix" and os.isatty(source)
+        )
         self._polled_sink = _is_pipe(sink)
 
     def __enter__(self) -> None:
@@ -68,7 +70,9 @@ class Pipes:
         while True:
             try:
                 if not self._polled_source:
-                    return await self._threads.run(partial(os.read, self.source, READ_SIZE))  # type: ignore[no-any-return]
+                    return await self._threads.run(
+                        partial(os.read, self.source, READ_SIZE)
+                    )  # type: ignore[no-any-return]
                 await anyio.wait_readable(self.source)
                 return os.read(self.source, READ_SIZE)
             except BlockingIOError:
@@ -85,7 +89,9 @@ class Pipes:
 
     async def write(self, data: bytearray) -> int:
         if not self._polled_sink:
-            return await self._threads.run(partial(os.write, self.sink, data[:READ_SIZE]))  # type: ignore[no-any-return]
+            return await self._threads.run(
+                partial(os.write, self.sink, data[:READ_SIZE])
+            )  # type: ignore[no-any-return]
         await anyio.wait_writable(self.sink)
         return self.write_now(data)
 
@@ -96,7 +102,9 @@ def hung_up(descriptor: int) -> bool:
         return False
     poller = select.poll()
     poller.register(descriptor, select.POLLHUP)
-    return any(events & (select.POLLHUP | select.POLLERR) for _, events in poller.poll(0))
+    return any(
+        events & (select.POLLHUP | select.POLLERR) for _, events in poller.poll(0)
+    )
 
 
 def _is_pipe(descriptor: int) -> bool:

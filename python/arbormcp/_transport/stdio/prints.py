@@ -16,7 +16,10 @@ PATIENCE = 0.25
 @contextmanager
 def spooled_prints() -> Iterator[None]:
     """The files are changed in place, since a handler made at import already holds `sys.stderr`."""
-    spool = Spool(write_stderr, lambda count: b"\n[%d writes were dropped: stderr fell behind]\n" % count)
+    spool = Spool(
+        write_stderr,
+        lambda count: b"\n[%d writes were dropped: stderr fell behind]\n" % count,
+    )
     process = os.getpid()
 
     def write(data: bytes | memoryview) -> int:
@@ -26,8 +29,16 @@ def spooled_prints() -> Iterator[None]:
         spool.drain(PATIENCE)
         return len(data)
 
-    buffers = [stream.buffer for stream in (sys.__stdout__, sys.__stderr__) if stream and not stream.closed]
-    files = [file for one in buffers if isinstance(file := getattr(one, "raw", one), io.FileIO)]
+    buffers = [
+        stream.buffer
+        for stream in (sys.__stdout__, sys.__stderr__)
+        if stream and not stream.closed
+    ]
+    files = [
+        file
+        for one in buffers
+        if isinstance(file := getattr(one, "raw", one), io.FileIO)
+    ]
     for file in files:
         vars(file)["write"] = write
     try:

@@ -13,11 +13,12 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from arbormcp._core.call.call import Call, Peer
+from arbormcp._core.call.replies import derailed, failure_reply
 from arbormcp._core.engine.engine import LAST_WORDS, Engine
 from arbormcp._core.methods.handshake import greeting
-from arbormcp._core.call.replies import derailed, give_up
 from arbormcp._native import REQUEST, Framer
 from arbormcp._support.settings import MIB
+
 from .outbox import HIGH_WATER, Outbox
 from .pipes import Pipes, hung_up
 
@@ -33,7 +34,9 @@ MAX_SUCCESSORS = 64
 WATCH_INTERVAL = 0.1
 
 
-async def serve_stdio(pipes: Pipes, announce: bool, stop: Callable[[], None], engine: Engine) -> None:
+async def serve_stdio(
+    pipes: Pipes, announce: bool, stop: Callable[[], None], engine: Engine
+) -> None:
     with pipes:
         await Stdio(engine, pipes, stop).serve(announce)
 
@@ -81,7 +84,9 @@ class Stdio(Peer):
         self._outbox.flush()
         self._led = False
         if not self._successors:
-            self._successors = max(1, min(self._streak, len(self._frames), MAX_SUCCESSORS))
+            self._successors = max(
+                1, min(self._streak, len(self._frames), MAX_SUCCESSORS)
+            )
             for _ in range(self._successors):
                 self._group.start_soon(self._lead)
 
@@ -92,8 +97,13 @@ class Stdio(Peer):
             return
         self._led = True
         self._streak += 1
-        engine, frames, outbox, hand_over = self._engine, self._frames, self._outbox, self._hand_over
-        run, dispatch, messages = engine.flight.run, engine.dispatch, outbox.messages
+        engine, frames, outbox, hand_over = (
+            self._engine,
+            self._frames,
+            self._outbox,
+            self._hand_over,
+        )
+        run, dispatch, messages = engine.in_flight.run, engine.dispatch, outbox.messages
         size, turn_ends = 0, monotonic() + TURN_SECONDS
         call = reply = None
         try:
@@ -119,7 +129,11 @@ class Stdio(Peer):
         except (RuntimeError, anyio.get_cancelled_exc_class()) as error:
             if call is None:
                 raise
-            await self._retire(call, derailed(call, error, reply), leaked=isinstance(error, RuntimeError))
+            await self._retire(
+                call,
+                derailed(call, error, reply),
+                leaked=isinstance(error, RuntimeError),
+            )
         else:
             assert call is not None
             self._deliver(call, engine.conclude(call, reply))
@@ -144,7 +158,9 @@ class Stdio(Peer):
         while not self._frames and not self._input_ended:
             chunk = await self._pipes.read()
             self._input_ended = not chunk
-            self._frames.extend(self._framer.feed(chunk) if chunk else self._framer.finish())
+            self._frames.extend(
+                self._framer.feed(chunk) if chunk else self._framer.finish()
+            )
         if self._frames and not self._outbox.broken:
             return True
         self._depart()
@@ -153,11 +169,16 @@ class Stdio(Peer):
     def _deliver(self, call: Call, reply: bytes | None) -> None:
         if reply is None:
             return
-        if len(self._outbox.backlog) > MAX_BACKLOG and len(reply) > 1024 and call.kind == REQUEST:
-            reply = give_up(
-                call, f"The result was dropped: the client has over {MAX_BACKLOG // MIB} MiB unread."
+        if (
+            len(self._outbox.backlog) > MAX_BACKLOG
+            and len(reply) > 1024
+            and call.kind == REQUEST
+        ):
+            reply = failure_reply(
+                call,
+                f"The result was dropped: the client has over {MAX_BACKLOG // MIB} MiB unread.",
             )
-        self._outbox.put(reply, more_coming=bool(self._engine.flight.waiting))
+        self._outbox.put(reply, more_coming=bool(self._engine.in_flight.waiting))
 
     async def _wait_for_reader(self) -> None:
         """Not reading hides the end of input, so look for it: a client that closed and stalls has left."""
@@ -183,6 +204,6 @@ class Stdio(Peer):
     def _client_gone(self) -> None:
         """No reply can be delivered, so none is worth waiting for."""
         self._depart()
-        for call in tuple(self._engine.flight.waiting):
+        for call in tuple(self._engine.in_flight.waiting):
             if call.peer is self:
                 call.cancel()
