@@ -8,18 +8,23 @@ from msgspec.structs import force_setattr
 
 
 class Principal(Struct, frozen=True):
-    """An authenticated caller. Sessions, input rounds, tasks and rate limits are tied to `id`."""
+    """An authenticated caller.
+
+    Sessions, rounds of questions, tasks and rate limits are tied to `id`. Raises
+    `ValueError` if `id` is not a non-empty string.
+    """
 
     id: str
     scopes: Collection[str] = frozenset()
     claims: Mapping[str, Any] = field(default_factory=dict)
     unrestricted: bool = False
-    """Passes every `scopes=` check. A flag, so that no scope in a token can claim it."""
+    """Passes every `scopes=` check. A flag, so that no token's scope can claim it."""
+    expires: float | None = None
+    """When the credentials end, in seconds since the epoch. Streams end with them."""
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.id, str) and self.id
-        ):  # an empty one is the anonymous caller's
+        # The empty id is the anonymous caller's.
+        if not (isinstance(self.id, str) and self.id):
             raise ValueError("A principal's id must be a non-empty string.")
         force_setattr(self, "scopes", scope_set(self.scopes))
 
@@ -31,5 +36,7 @@ class Principal(Struct, frozen=True):
 
 
 def scope_set(scopes: Collection[str]) -> frozenset[str]:
-    """A string is a space-separated list, as in OAuth, and never a collection of letters."""
-    return frozenset(scopes.split() if isinstance(scopes, str) else scopes)
+    """A string is a space-separated list, as in OAuth, not a collection of letters."""
+    if isinstance(scopes, str):
+        return frozenset(scopes.split())
+    return frozenset(scopes)
