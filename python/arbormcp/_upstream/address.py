@@ -87,6 +87,14 @@ class Address:
                 "The request was not sent: its query is too long."
             ) from None
 
+    def resolve_encoded(self, target: str) -> httpx.URL:
+        """The URL for a path and query that are escaped already."""
+        path, _, query = target.partition("?")
+        url = self.resolve(path, (), None)
+        pieces = [quote(query, safe=f"{_PATH_MARKS}?[]|"), url.query.decode()]
+        query = "&".join(filter(None, pieces))
+        return url.copy_with(query=query.encode() or None)
+
     def follow(self, current: httpx.URL, reference: str) -> httpx.URL | None:
         """The URL that a redirect or a link names, or `None` unless it has our origin."""
         try:

@@ -5,8 +5,8 @@ import ssl
 import time
 import zlib
 from base64 import b64encode
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 import httpx
@@ -21,9 +21,11 @@ from arbormcp._support.retry import Attempt, Backoff, is_retryable, retry
 from arbormcp._wire.errors import ResultError
 
 from .address import Address, form_fields
-from .headers import checked, secrets_in, trace_headers
+from .bodies import Part, multipart
+from .headers import checked, cookie_header, secrets_in, trace_headers
+from .in_process import App, InProcess
 from .pool import Pool
-from .reply import Reply, UpstreamError, dig
+from .reply import Reply, Stream, UpstreamError, dig
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -107,14 +109,31 @@ class Client:
         self._max_connections = max_connections
         self._verify = verify
         self._log = get_logger(context)
-        self._pool: Pool | None = None
+        self._pool: Pool | InProcess | None = None
+        self._app: InProcess | None = None
+
+    @classmethod
+    def _for_app(
+        cls,
+        app: App,
+        *,
+        state: Mapping[str, Any] | None = None,
+        base_url: str = "http://localhost",
+        **options: Any,
+    ) -> Self:
+        """A client that calls `app` in this process. `state` is its lifespan's."""
+        client = cls(base_url, **options)
+        if state is None:
+            state = {}
+        client._app = InProcess(app, state, client._max_bytes)
+        return client
 
     async def __aenter__(self) -> Self:
         if self._pool:
             raise RuntimeError(
                 "This Client is already open. Open it once, and share it."
             )
-        self._pool = Pool(
+        self._pool = self._app or Pool(
             self._address.origin, self._max_connections, self._verify, self._max_bytes
         )
         return self
@@ -278,6 +297,57 @@ class Client:
             raise UpstreamError(
                 f"The upstream API has more than {max_pages} pages. Ask for less."
             )
+
+    async def _send(
+        self,
+        method: str,
+        target: str,
+        *,
+        parts: Sequence[Part] | None = None,
+        cookies: Mapping[str, str] | None = None,
+        **options: Unpack[_Options],
+    ) -> Reply:
+        """Like `request`, for an encoded path and query, and with the whole reply."""
+        url = self._address.resolve_encoded(target)
+        headers = checked(options.get("headers"))
+        if parts is not None:
+            options["content"], headers["content-type"] = multipart(parts)
+        if cookies:
+            given = headers.get("cookie") or self._headers.get("cookie")
+            headers["cookie"] = cookie_header(given, cookies)
+        options["headers"] = headers
+        with self._logging_failure(method, url):
+            return await self._call(method.upper(), url, options)
+
+    @asynccontextmanager
+    async def _stream(
+        self,
+        method: str,
+        target: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        content: bytes = b"",
+    ) -> AsyncIterator[Stream]:
+        """One exchange, whatever its status: no retry, redirect or deadline."""
+        if not isinstance(self._pool, Pool):
+            raise RuntimeError("This Client is not open. Use it inside `async with`.")
+        own = checked(headers)
+        touch_secrets([*secrets_in(own.items()), *self._secrets])
+        plain = {"accept-encoding": "identity"}
+        request = httpx.Request(
+            method,
+            self._address.resolve_encoded(target),
+            headers=self._headers | trace_headers() | own | plain,
+            content=content,
+            extensions=_TIMEOUTS,
+        )
+        try:
+            async with self._pool.stream(request) as response:
+                chunks = response.aiter_raw()
+                yield Stream(response.status_code, response.headers, chunks)
+        except httpx.TransportError as error:
+            message = "The connection to the upstream API failed."
+            raise UpstreamError(message, retryable=is_retryable(error)) from error
 
     async def _call(self, method: str, url: httpx.URL, options: _Options) -> Reply:
         if unknown := options.keys() - _Options.__optional_keys__:

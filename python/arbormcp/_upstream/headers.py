@@ -5,10 +5,12 @@ import sys
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from urllib.parse import quote
 
 from arbormcp._log.redaction import is_secret_key
 
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_COOKIE_MARKS = "!#$%&'()*+,/:<=>?@[]^`{|}"
 _VALUE = re.compile(r"[\t -~]*")
 
 
@@ -25,6 +27,14 @@ def checked(headers: Mapping[str, str] | None) -> dict[str, str]:
         if not _VALUE.fullmatch(value):
             raise ValueError(f"The {name} header must be one line of printable ASCII.")
     return clean
+
+
+def cookie_header(given: str | None, cookies: Mapping[str, str]) -> str:
+    """Adds cookies to a header. What could end a name or a value is escaped."""
+    pairs = [given] if given else []
+    for name, value in cookies.items():
+        pairs.append(f"{quote(name, safe='')}={quote(value, safe=_COOKIE_MARKS)}")
+    return "; ".join(pairs)
 
 
 def secrets_in(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:

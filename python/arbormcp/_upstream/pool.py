@@ -7,6 +7,8 @@ queueing. Using transports without an `AsyncClient` also leaves out its cookie j
 
 import ssl
 import zlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -47,7 +49,7 @@ class Pool:
         if proxy and not proxy_bypass(host):
             self._proxy = proxy if "://" in proxy else f"http://{proxy}"
         # Loading certificates is slow, so it is done once, and not at all for plain HTTP.
-        self._tls = httpx.create_ssl_context(verify if scheme == "https" else False)
+        self._tls = httpx.create_ssl_context(verify=scheme == "https" and verify)
         self._max_bytes = max_bytes
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._idle: list[httpx.AsyncHTTPTransport] = []
@@ -70,6 +72,16 @@ class Pool:
                         await transport.aclose()
                 else:
                     self._idle.append(transport)
+
+    @asynccontextmanager
+    async def stream(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+        async with self._slots:
+            transport = self._idle.pop() if self._idle else self._new_transport()
+            try:
+                yield await transport.handle_async_request(request)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await transport.aclose()
 
     async def aclose(self) -> None:
         self._closed = True

@@ -3,7 +3,7 @@
 import math
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -43,10 +43,26 @@ class UpstreamError(ToolError):
         self.retryable = retryable
 
 
+class Stream(msgspec.Struct, frozen=True):
+    """An answer whose body is still arriving."""
+
+    status: int
+    headers: Mapping[str, str]
+    chunks: AsyncIterator[bytes]
+
+
 class Reply(msgspec.Struct, frozen=True):
     url: httpx.URL
     response: httpx.Response
     body: bytes
+
+    @property
+    def status(self) -> int:
+        return self.response.status_code
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self.response.headers
 
     def error(self, problem: str, **details: Any) -> UpstreamError:
         status, headers = self.response.status_code, self.response.headers
