@@ -47,12 +47,12 @@ class Arguments:
         *,
         method: bool = False,
         schema: Schema | None = None,
+        may_yield: bool = False,
     ) -> None:
         self._function = underlying(function)
         where = name_of(function)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(
-            function
-        ):
+        yields = inspect.isgeneratorfunction(function)
+        if (yields or inspect.isasyncgenfunction(function)) and not may_yield:
             raise DefinitionError(
                 f"{where} is a generator. Return one value; use ctx.report_progress meanwhile."
             )
@@ -168,20 +168,20 @@ class Arguments:
             raise ArgumentError(
                 f"{_INVALID}: cannot be read as JSON: {error}"
             ) from None
-        return load_checked(
+        return load_checked(  # type: ignore[no-any-return]
             self._bind,
             ({} if values is None else values, ignore),
             Reading(repair),
             _INVALID,
-        )  # type: ignore[no-any-return]
+        )
 
     def from_text(
         self, values: dict[str, str], *, ignore: frozenset[str] = frozenset()
     ) -> dict[str, Any]:
         """For prompt arguments and URI variables, which are strings whatever their declared type."""
-        return load_checked(
+        return load_checked(  # type: ignore[no-any-return]
             self._bind, (values, ignore), Reading(repair=True, typed=True), _INVALID
-        )  # type: ignore[no-any-return]
+        )
 
     def _bind(self, sent: tuple[Any, frozenset[str]], reading: Reading) -> Any:
         values, ignore = self._record.mend(sent[0], reading), sent[1]

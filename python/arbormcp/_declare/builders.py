@@ -3,21 +3,21 @@
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
+from arbormcp._schema.encoding import encode
+from arbormcp._schema.signatures import signature_of
 from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError, ResultError
-from arbormcp._wire.listings import ToolAnnotations
-from arbormcp._wire.principal import scope_set
 
 from .arguments import Arguments
 from .definitions import (
     Binding,
-    CacheScope,
+    Completer,
     Definition,
     Prompt,
     Resource,
@@ -25,287 +25,243 @@ from .definitions import (
     Template,
     Tool,
 )
-from .results import Output, default_mime_type, encode
+from .options import Function as Function
+from .options import (
+    Options,
+    PromptOptions,
+    ResourceOptions,
+    ToolOptions,
+    json_copy,
+    max_tokens_of,
+    refuse_unknown,
+    require,
+    resource_annotations,
+    scopes_of,
+    tags_of,
+    text_option,
+    timeout_of,
+    tool_annotations,
+    visible_of,
+)
+from .options import cache_hint as cache_hint
+from .options import icons_of as icons_of
+from .results import Output, default_mime_type
+from .tool_pages import with_page
 from .uri_template import UriTemplate
-
-Function = Callable[..., Any]
 
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _CORE_METHOD = re.compile(
     r"initialize$|ping$|lists\.(list|get)$|rpc\."
-    r"|(completion|elicitation|logging|notifications|prompts|resources|roots|sampling|server|subscriptions"
-    r"|tasks|tools)/"
+    r"|(completion|elicitation|logging|notifications|prompts|resources|roots"
+    r"|sampling|server|subscriptions|tasks|tools)/"
 )
-_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S*")
-_SCOPE = re.compile(
-    r"[!#-\[\]-~]+"
-)  # RFC 6749, which keeps a scope safe inside a header
-
-
-class Options(TypedDict, total=False):
-    name: str
-    title: str
-    description: str
-    icons: Sequence[str | Mapping[str, Any]]
-    meta: Mapping[str, Any]
-    scopes: Collection[str]
-    timeout: float
-
-
-class ToolOptions(Options, total=False):
-    annotations: ToolAnnotations
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any]
-    task: bool | Literal["required"]
-
-
-class PromptOptions(Options, total=False):
-    complete: Mapping[str, Function]
-
-
-class ResourceOptions(PromptOptions, total=False):
-    mime_type: str
-    cache_ttl: float
-    cache_scope: CacheScope
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")
+_JSON = "application/json"
 
 
 def build_tool(
     function: Function, options: dict[str, Any], binding: Binding | None
 ) -> Tool:
+    """The definition of a tool. With a `binding`, the function is a method."""
+    owner = label(function)
     common = _common(function, options, ToolOptions, binding)
     if not PORTABLE_NAME.fullmatch(common["name"]):
         warnings.warn(
-            f"Some hosts refuse the tool name {common['name']!r}. Use 1 to 64 letters, digits, '_' and '-'.",
+            f"Some hosts refuse the tool name {common['name']!r}. "
+            "Use 1 to 64 letters, digits, '_' and '-'.",
             stacklevel=5,
         )
+    if "app" in options or "visibility" in options:
+        common["meta"] = with_page(owner, common["meta"], options)
+
     task = options.get("task", False)
-    _require(
-        task in (True, False, "required"),
-        function,
-        'task= takes True, False or "required"',
+    fix = 'task= takes True, False or "required"'
+    require(task in (True, False, "required"), owner, fix)
+    confirm = options.get("confirm")
+    fix = "confirm= takes True, False or the question to ask"
+    require(isinstance(confirm, bool | str | None) and confirm != "", owner, fix)
+    pinned = options.get("pinned", False)
+    require(isinstance(pinned, bool), owner, "pinned= takes True or False")
+    return Tool(
+        **common,
+        annotations=tool_annotations(owner, options.get("annotations")),
+        output=Output(function, schema=options.get("output_schema")),
+        task=task,
+        max_tokens=max_tokens_of(owner, options.get("max_tokens")),
+        confirm=confirm,
+        pinned=pinned,
+        app=options.get("app"),
     )
-    annotations = options.get("annotations")
-    if isinstance(annotations, Mapping) and annotations.keys() <= {
-        *ToolAnnotations.__struct_encode_fields__
-    }:
-        annotations = msgspec.convert(annotations, ToolAnnotations)
-    _require(
-        isinstance(annotations, ToolAnnotations | None),
-        function,
-        "annotations= takes a ToolAnnotations",
-    )
-    output = Output(function, schema=options.get("output_schema"))
-    return Tool(**common, output=output, annotations=annotations, task=task)
 
 
 def build_prompt(
     function: Function, options: dict[str, Any], binding: Binding | None
 ) -> Prompt:
+    """The definition of a prompt."""
     return Prompt(**_common(function, options, PromptOptions, binding))
 
 
 def build_resource(
     uri: str, function: Function, options: dict[str, Any], binding: Binding | None
 ) -> Resource:
-    _require(
-        bool(_URI.fullmatch(uri)),
-        function,
-        f"{uri!r} is not a URI; write it like 'notes://{{id}}'",
-    )
-    common = _common(function, options, ResourceOptions, binding)
-    ttl, scope = cache_hint(
-        label(function),
-        options.get("cache_ttl", 0),
-        options.get("cache_scope", "private"),
-    )
-    _require(
-        scope == "private" or not common["scopes"],
-        function,
-        "a resource with scopes= cannot be public",
-    )
-    mime_type = options.get("mime_type")
-    common.update(uri=uri, mime_type=mime_type, cache_ttl=ttl, cache_scope=scope)
-    common["listed_mime_type"] = mime_type or default_mime_type(function)
-
+    """The definition of a resource, or of a template if `uri` has variables."""
+    owner = label(function)
+    fix = f"{uri!r} is not a URI; write it like 'notes://{{id}}'"
+    require(_SCHEME.match(uri), owner, fix)
+    escaped = re.sub(r"\s", lambda space: quote(space[0]), uri)
+    require(uri == escaped, owner, f"a URI holds no spaces; write {escaped!r}")
     template = UriTemplate(uri)
-    parameters = {
-        parameter.name: parameter.required
-        for parameter in common["arguments"].parameters
-    }
-    for name in template.names:
-        _require(
-            name in parameters, function, f"add a parameter for {{{name}}} in {uri!r}"
-        )
-    for name, required in parameters.items():
-        supplied = name in template.names and name not in template.optional
-        _require(
-            supplied or not required,
-            function,
-            f"give {name!r} a default, or put {{{name}}} in {uri!r}",
-        )
-    return (
-        Template(**common, template=template) if template.names else Resource(**common)
+
+    common = _common(function, options, ResourceOptions, binding)
+    _check_variables(owner, template, common["arguments"])
+    ttl, scope = cache_hint(
+        owner, options.get("cache_ttl", 0), options.get("cache_scope", "private")
     )
+    if scope == "public":
+        require(not common["scopes"], owner, "a resource with scopes= cannot be public")
+    mime_type = text_option(owner, options, "mime_type")
+    common.update(
+        uri=uri,
+        mime_type=mime_type,
+        listed_mime_type=mime_type or default_mime_type(function),
+        annotations=resource_annotations(owner, options.get("annotations")),
+        cache_ttl=ttl,
+        cache_scope=scope,
+    )
+    lister = options.get("list")
+    if not template.names:
+        fix = "list= is for a URI with variables; one without is listed already"
+        require(lister is None, owner, fix)
+        return Resource(**common)
+    if lister is not None:
+        common["lister"] = _lister(common["name"], lister, binding)
+    return Template(**common, template=template)
 
 
 def build_method(name: str, function: Function, scopes: Collection[str]) -> Definition:
-    _require(
-        not _CORE_METHOD.match(name),
-        function,
-        f"{name!r} is reserved for core methods; rename it",
-    )
-    return Definition(
-        **_common(function, {"name": name, "scopes": scopes}, Options, None)
-    )
+    """The definition of a custom JSON-RPC method."""
+    fix = f"{name!r} is reserved for core methods; rename it"
+    require(not _CORE_METHOD.match(name), label(function), fix)
+    options = {"name": name, "scopes": scopes}
+    return Definition(**_common(function, options, Options, None))
 
 
 def build_list(
     id: str, items: Sequence[Any], title: str | None, scopes: Collection[str]
 ) -> StaticList:
-    if not (isinstance(id, str) and id) or not isinstance(items, list | tuple):
-        raise DefinitionError(
-            f"List {id!r}: give it a non-empty id and a list of items."
-        )
+    """The definition of a static list, which holds a copy of `items`."""
+    owner = f"List {id!r}"
+    fits = isinstance(id, str) and id and isinstance(items, list | tuple)
+    require(fits, owner, "give it a non-empty id and a list of items")
     try:
         frozen = tuple(msgspec.json.decode(encode(items)))
     except ResultError as error:
-        raise DefinitionError(f"List {id!r}: {error}") from None
+        raise DefinitionError(f"{owner}: {error}") from None
 
     async def read() -> Any:
         return msgspec.json.encode(frozen).decode()
 
-    common = _common(
-        read, {"name": id, "title": title, "scopes": scopes}, Options, None
-    )
-    json = "application/json"
+    options = {"name": id, "title": title, "scopes": scopes}
     return StaticList(
-        **common, uri=list_uri(id), mime_type=json, listed_mime_type=json, items=frozen
+        **_common(read, options, Options, None),
+        uri=list_uri(id),
+        mime_type=_JSON,
+        listed_mime_type=_JSON,
+        items=frozen,
     )
 
 
 def list_uri(id: str) -> str:
+    """Where a static list is served as a resource."""
     return "list://" + quote(id, safe="")
 
 
-def cache_hint(owner: str, ttl: Any, scope: Any) -> tuple[float, CacheScope]:
-    if not (
-        isinstance(ttl, int | float)
-        and 0 <= ttl < 1e12
-        and scope in ("private", "public")
-    ):
-        raise DefinitionError(
-            f'{owner}: cache_ttl= takes seconds from 0, cache_scope= "private" or "public".'
-        )
-    return ttl, scope
-
-
-def _require(condition: bool, function: Function, fix: str) -> None:
-    if not condition:
-        raise DefinitionError(f"{label(function)}: {fix}.")
-
-
 def _common(
-    function: Function, options: dict[str, Any], known: type, binding: Binding | None
+    function: Function,
+    options: Mapping[str, Any],
+    known: type,
+    binding: Binding | None,
+    **reading: Any,
 ) -> dict[str, Any]:
-    _require(
-        callable(function) and not inspect.isclass(function),
-        function,
-        "decorate a function",
-    )
-    for option in options.keys() - known.__annotations__.keys():
-        _require(
-            False,
-            function,
-            f"unknown option {option}=; choose from {', '.join(known.__annotations__)}",
-        )
+    """The fields that every definition has. `reading` goes to `Arguments`."""
+    owner = label(function)
+    is_function = callable(function) and not inspect.isclass(function)
+    require(is_function, owner, "decorate a function")
+    refuse_unknown(owner, options, known)
     name = options.get("name")
     if name is None:
         name = getattr(function, "__name__", "<unnamed>")
-    _require(
-        isinstance(name, str) and name[:1] not in ("", "<"), function, "give it a name="
-    )
-    for option in ("title", "description", "mime_type"):
-        _require(
-            isinstance(options.get(option), str | None),
-            function,
-            f"{option}= takes a string",
-        )
-    timeout = options.get("timeout")
-    positive = isinstance(timeout, int | float) and timeout > 0
-    _require(
-        timeout is None or positive,
-        function,
-        "timeout= takes a positive number of seconds",
-    )
-    scopes = scope_set(options.get("scopes") or ())
-    _require(
-        all(map(_SCOPE.fullmatch, scopes)),
-        function,
-        "a scope is printable ASCII without spaces or quotes",
-    )
+    is_named = isinstance(name, str) and name and not name.startswith("<")
+    require(is_named, owner, "give it a name=")
 
     arguments = Arguments(
-        function, method=binding is not None, schema=options.get("input_schema")
+        function,
+        method=binding is not None,
+        schema=options.get("input_schema"),
+        **reading,
     )
     completers = {}
     for argument, completer in (options.get("complete") or {}).items():
-        known_argument = any(
-            parameter.name == argument for parameter in arguments.parameters
-        )
-        _require(
-            known_argument,
-            function,
-            f"complete= names {argument!r}, which is not a parameter",
-        )
+        names = [parameter.name for parameter in arguments.parameters]
+        fix = f"complete= names {argument!r}, which is not a parameter"
+        require(argument in names, owner, fix)
         completers[argument] = _completer(name, completer, binding)
     return {
         "name": name,
         "function": function,
         "is_async": is_async(function),
         "arguments": arguments,
-        "title": options.get("title"),
-        "description": options.get("description"),
+        "title": text_option(owner, options, "title"),
+        "description": text_option(owner, options, "description"),
         "icons": icons_of(function, options.get("icons")),
-        "meta": _json_copy(function, "meta", options.get("meta"), dict[str, Any]),
-        "scopes": scopes,
-        "timeout": timeout,
+        "meta": json_copy(owner, "meta", options.get("meta"), dict[str, Any]),
+        "scopes": scopes_of(owner, options.get("scopes")),
+        "timeout": timeout_of(owner, options.get("timeout")),
+        "tags": tags_of(owner, options.get("tags")),
+        "visible": visible_of(owner, options.get("visible")),
         "completers": completers,
         "binding": binding,
     }
 
 
-def _completer(name: str, function: Function, binding: Binding | None) -> Definition:
-    is_method = (
-        callable(function)
-        and next(iter(inspect.signature(function).parameters), None) == "self"
-    )
-    completer = Definition(
-        **_common(function, {"name": name}, Options, binding if is_method else None)
-    )
-    fits = len(completer.arguments.parameters) in (1, 2)
-    _require(
-        fits,
-        function,
+def _check_variables(owner: str, template: UriTemplate, arguments: Arguments) -> None:
+    """Each variable needs a parameter, and each required parameter a value."""
+    uri = template.text
+    required = {one.name: one.required for one in arguments.parameters}
+    for name in template.names:
+        require(name in required, owner, f"add a parameter for {{{name}}} in {uri!r}")
+    for name in required:
+        always_given = name in template.names and name not in template.optional
+        fix = f"give {name!r} a default, or put {{{name}}} in {uri!r}"
+        require(always_given or not required[name], owner, fix)
+
+
+def _helper(
+    name: str, function: Function, binding: Binding | None, **reading: Any
+) -> dict[str, Any]:
+    """The fields of a completer or a lister, which may be a method or a function."""
+    if callable(function):
+        first = next(iter(signature_of(function).parameters), None)
+        if first != "self":
+            binding = None
+    return _common(function, {"name": name}, Options, binding, **reading)
+
+
+def _completer(name: str, function: Function, binding: Binding | None) -> Completer:
+    completer = Completer(**_helper(name, function, binding))
+    require(
+        len(completer.arguments.parameters) in (1, 2),
+        label(function),
         "a completer takes the text typed so far and, optionally, the arguments chosen",
     )
     return completer
 
 
-def icons_of(function: Function, icons: Any) -> tuple[dict[str, Any], ...] | None:
-    copied = _json_copy(function, "icons", icons, list[str | dict[str, Any]]) or ()
-    found = tuple({"src": icon} if isinstance(icon, str) else icon for icon in copied)
-    _require(
-        all("src" in icon for icon in found),
-        function,
-        "an icon is a URL, or a dict with 'src'",
+def _lister(name: str, function: Function, binding: Binding | None) -> Definition:
+    fields = _helper(name, function, binding, may_yield=True)
+    require(
+        not fields["arguments"].parameters,
+        label(function),
+        "a list= function takes only the Context and dependencies",
     )
-    return found or None
-
-
-def _json_copy(function: Function, option: str, value: Any, shape: Any) -> Any:
-    try:
-        return None if value is None else msgspec.json.decode(encode(value), type=shape)
-    except (ResultError, msgspec.ValidationError) as error:
-        raise DefinitionError(
-            f"{label(function)}: {option}= must be plain JSON data. {error}"
-        ) from None
+    return Definition(**fields)

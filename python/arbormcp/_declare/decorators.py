@@ -7,16 +7,9 @@ from typing import Any, TypeVar, Unpack, overload
 from arbormcp._support.callables import label
 from arbormcp._wire.errors import DefinitionError
 
-from .builders import (
-    Function,
-    PromptOptions,
-    ResourceOptions,
-    ToolOptions,
-    build_prompt,
-    build_resource,
-    build_tool,
-)
+from .builders import build_prompt, build_resource, build_tool
 from .definitions import Binding, Definition
+from .options import Function, PromptOptions, ResourceOptions, ToolOptions
 
 F = TypeVar("F", bound=Function)
 

@@ -1,9 +1,9 @@
 """The frozen records that functions, classes and plugins all produce."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from arbormcp._support.callables import is_async
 from arbormcp._wire.listings import (
@@ -17,11 +17,60 @@ from arbormcp._wire.listings import (
 from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
-from .results import Output
+from .injection import Provider
 from .uri_template import UriTemplate
 
 Kind = Literal["tool", "resource", "template", "prompt", "method"]
 CacheScope = Literal["private", "public"]
+
+
+class ArgumentReader(Protocol):
+    """What the core uses of a definition's arguments.
+
+    `Arguments` reads it from a function. A tool that is built from data brings its
+    own, and may put off its work: only a listing reads `schema` and `summary`.
+    """
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """The input schema."""
+
+    @property
+    def summary(self) -> str | None:
+        """The description, where the definition has none of its own."""
+
+    @property
+    def providers(self) -> Mapping[str, Provider]:
+        """The parameters that the server supplies, by name."""
+
+    @property
+    def context_name(self) -> str | None:
+        """The parameter that takes the `Context`."""
+
+    @property
+    def headers(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
+        """Each `x-mcp-header`, with the path of the argument that it repeats."""
+
+    def decode(self, raw: bytes | Raw, /) -> dict[str, Any]:
+        """The handler's keyword arguments, for valid JSON.
+
+        After msgspec.DecodeError or ArgumentError, `recover` has the last word.
+        """
+
+    def recover(
+        self, raw: bytes | Raw, *, repair: bool, ignore: frozenset[str]
+    ) -> dict[str, Any]:
+        """The same, without the keys in `ignore`, or ArgumentError."""
+
+
+class ResultWriter(Protocol):
+    """What the core uses of a tool's output. `Output` reads it from a function."""
+
+    def schema(self, revision: Revision) -> dict[str, Any] | None:
+        """The output schema, if there is one and the revision can take it."""
+
+    def render(self, value: Any, revision: Revision) -> bytes | dict[str, Any]:
+        """The `tools/call` result, encoded or not. Raises ResultError."""
 
 
 class Binding:
@@ -42,14 +91,16 @@ class Definition(Struct, frozen=True, kw_only=True, eq=False):
     name: str
     function: Callable[..., Any]
     is_async: bool
-    arguments: Arguments
+    arguments: ArgumentReader
     title: str | None = None
     description: str | None = None
     icons: tuple[dict[str, Any], ...] | None = None
     meta: dict[str, Any] | None = None
     scopes: frozenset[str] = frozenset()
     timeout: float | None = None
-    completers: Mapping[str, "Definition"] = field(default_factory=dict)
+    tags: frozenset[str] = frozenset()
+    visible: Callable[[Any], bool] | None = None  # a plain function of the Context
+    completers: Mapping[str, "Completer"] = field(default_factory=dict)
     binding: Binding | None = None
     mounts: tuple[
         Any, ...
@@ -72,12 +123,22 @@ class Definition(Struct, frozen=True, kw_only=True, eq=False):
         }
 
 
+class Completer(Definition, frozen=True, kw_only=True, eq=False):
+    """Suggests values for one argument of a prompt or a template."""
+
+    arguments: Arguments
+
+
 class Tool(Definition, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "tool"
 
-    output: Output
+    output: ResultWriter
     annotations: ToolAnnotations | None = None
     task: bool | Literal["required"] = False
+    max_tokens: int | None = None
+    confirm: bool | str | None = None  # None leaves it to the server's setting
+    pinned: bool = False
+    app: str | None = None  # the URI of the page that shows its results
 
     def info(self, revision: Revision) -> ToolInfo:
         return ToolInfo(
@@ -91,9 +152,11 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
 class Resource(Definition, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "resource"
 
+    arguments: Arguments
     uri: str
     mime_type: str | None = None
     listed_mime_type: str | None = None
+    annotations: dict[str, Any] | None = None
     cache_ttl: float = 0
     cache_scope: CacheScope = "private"
 
@@ -102,22 +165,26 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
         return self.uri
 
     def info(self, revision: Revision) -> ResourceInfo:
-        return ResourceInfo(
-            **self._common(revision), uri=self.uri, mime_type=self.listed_mime_type
-        )
+        return ResourceInfo(**self._common(revision), uri=self.uri)
+
+    def _common(self, revision: Revision) -> dict[str, Any]:
+        annotations = dict(self.annotations or {})
+        if not revision.titles:
+            annotations.pop("lastModified", None)
+        return super()._common(revision) | {
+            "mime_type": self.listed_mime_type,
+            "annotations": annotations or None,
+        }
 
 
 class Template(Resource, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "template"
 
     template: UriTemplate
+    lister: Definition | None = None  # its function may be a generator of either kind
 
     def info(self, revision: Revision) -> ResourceInfo:
-        return ResourceInfo(
-            **self._common(revision),
-            uri_template=self.uri,
-            mime_type=self.listed_mime_type,
-        )
+        return ResourceInfo(**self._common(revision), uri_template=self.uri)
 
 
 class StaticList(Resource, frozen=True, kw_only=True, eq=False):
@@ -128,6 +195,8 @@ class StaticList(Resource, frozen=True, kw_only=True, eq=False):
 
 class Prompt(Definition, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "prompt"
+
+    arguments: Arguments
 
     def info(self, revision: Revision) -> PromptInfo:
         arguments = tuple(

@@ -395,9 +395,9 @@ def block_from_wire(wire: Wire) -> Block:
         cls: Any = (
             EmbeddedResource if wire["type"] == "resource" else classes[wire["type"]]
         )
-        return msgspec.convert(
+        return msgspec.convert(  # type: ignore[no-any-return]
             {**fields, **extras, "mime_type": fields.get("mimeType")}, cls
-        )  # type: ignore[no-any-return]
+        )
     except (KeyError, TypeError, AttributeError, msgspec.ValidationError):
         raise ValueError("not a valid content block") from None
 
@@ -415,7 +415,11 @@ def default_mime_type(function: Callable[..., Any]) -> str | None:
 
 
 def resource_result(
-    value: Any, uri: str, mime_type: str | None, revision: Revision
+    value: Any,
+    uri: str,
+    mime_type: str | None,
+    revision: Revision,
+    meta: Wire | None = None,
 ) -> Wire:
     if value is None:
         raise NotFound
@@ -448,10 +452,10 @@ def resource_result(
                 EmbeddedResource(uri, encode(item).decode()),
                 "application/json",
             )
-        meta = (
-            {"_meta": plain(resource.meta)} if resource.meta and revision.titles else {}
-        )
-        contents.append(_contents(resource, mime_type or usual) | meta)
+        wire = _contents(resource, mime_type or usual)
+        if (meta or resource.meta) and revision.titles:
+            wire["_meta"] = (meta or {}) | plain(resource.meta or {})
+        contents.append(wire)
     return {"contents": contents}
 
 

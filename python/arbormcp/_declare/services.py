@@ -37,7 +37,7 @@ def service(
     if not (isinstance(name, str) and name and isinstance(version, str)):
         raise DefinitionError(
             f'{label(name)}: give a name and a version, as in @service("shop", "1.0.0").'
-        )  # type: ignore[arg-type]
+        )
 
     def decorate(cls: C) -> C:
         setattr(cls, _IDENTITY, Description(name, version, instructions))
@@ -107,7 +107,7 @@ def definitions_of(source: object) -> list[Definition]:
         return found
     raise DefinitionError(
         f"{label(source)}: nothing here has @tool, @resource or @prompt."
-    )  # type: ignore[arg-type]
+    )
 
 
 def check_buildable(cls: type) -> None:

@@ -41,8 +41,8 @@ class HandWritten(Shape):
             )
         cls: Any = Draft202012Validator
         if "$schema" in schema and not (
-            cls := validators.validator_for(schema, default=None)
-        ):  # type: ignore[arg-type]
+            cls := validators.validator_for(schema, default=None)  # type: ignore[arg-type]
+        ):
             raise DefinitionError(
                 f"{where}: the dialect {schema['$schema']} is not supported. Use 2020-12."
             )

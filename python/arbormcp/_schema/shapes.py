@@ -322,12 +322,12 @@ class Array(Shape):
             return None
         item, finish = self.item.native
         if finish:
-            return list[item], lambda items: _construct(
+            return list[item], lambda items: _construct(  # type: ignore[valid-type]
                 self.make, [finish(item) for item in items]
-            )  # type: ignore[valid-type]
-        return list[item], None if self.make is list else lambda items: _construct(
+            )
+        return list[item], None if self.make is list else lambda items: _construct(  # type: ignore[valid-type]
             self.make, items
-        )  # type: ignore[valid-type]
+        )
 
 
 class Map(Shape):
@@ -375,9 +375,9 @@ class Map(Shape):
         item, finish = self.item.native
         if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
             return None
-        return dict[str, item], finish and (
+        return dict[str, item], finish and (  # type: ignore[valid-type]
             lambda items: {k: finish(item) for k, item in items.items()}
-        )  # type: ignore[valid-type]
+        )
 
 
 class Field(msgspec.Struct):

@@ -56,6 +56,7 @@ class ResourceInfo(Info, frozen=True, kw_only=True):
     uri: str | None = None
     uri_template: str | None = None
     mime_type: str | None = None
+    annotations: dict[str, Any] | None = None
 
 
 class PromptArgument(Struct, frozen=True, omit_defaults=True):
