@@ -1,0 +1,55 @@
+"""Builds the resource that holds an app's page."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from arbormcp._declare.builders import build_resource
+from arbormcp._declare.definitions import Resource
+from arbormcp._declare.options import json_copy, refuse_unknown, require
+from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, AppOptions, with_ui_keys
+from arbormcp._wire.errors import DefinitionError
+
+from .policy import POLICY_OPTIONS, policy_keys
+
+
+def build_page(
+    uri: str, page: str | os.PathLike[str], options: Mapping[str, Any]
+) -> Resource:
+    """The definition of a page. A file is read now. Raises `DefinitionError`."""
+    owner = f"App {uri!r}"
+    is_page_uri = isinstance(uri, str) and PAGE_URI.fullmatch(uri)
+    require(is_page_uri, owner, "give it a URI like 'ui://shop/chart.html'")
+    refuse_unknown(owner, options, AppOptions)
+    html = _html(owner, page)
+
+    async def read() -> str:
+        return html
+
+    read.__qualname__ = owner  # So that errors name the app.
+    written = json_copy(owner, "meta", options.get("meta"), dict[str, Any])
+    meta = with_ui_keys(owner, written or {}, policy_keys(owner, options))
+    passed_on = {key: options[key] for key in options if key not in POLICY_OPTIONS}
+    passed_on.setdefault("name", uri.removeprefix("ui://"))
+    passed_on.update(mime_type=PAGE_TYPE, meta=meta or None)
+    return build_resource(uri, read, passed_on, None)
+
+
+def _html(owner: str, page: object) -> str:
+    if isinstance(page, os.PathLike):
+        try:
+            html = Path(page).read_text(encoding="utf-8-sig")
+        except OSError as error:
+            where = Path(page).absolute()
+            raise DefinitionError(
+                f"{owner}: cannot read {where}: {error.strerror}."
+            ) from None
+        except UnicodeDecodeError:
+            raise DefinitionError(f"{owner}: save {page} as UTF-8.") from None
+        require(html.strip(), owner, f"{page} is empty")
+        return html
+    # Text without a tag is most likely a file's name.
+    if isinstance(page, str) and "<" in page:
+        return page
+    raise DefinitionError(f"{owner}: give it HTML, or a file as Path('page.html').")

@@ -1,0 +1,1 @@
+"""Tool search, for catalogues too large for a model's context."""

@@ -1,0 +1,1 @@
+"""Serves a folder of Agent Skills (`io.modelcontextprotocol/skills`)."""
