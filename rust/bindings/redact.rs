@@ -2,7 +2,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
-use crate::redact::{self, MASK};
+use crate::redact::{self, MASK, login, pairs};
 
 const MAX_DEPTH: usize = 64;
 /// Shared references can make a small object expand exponentially, so a copy has a size limit too.
@@ -23,6 +23,14 @@ impl Redactor {
         let core = redact::Redactor::new(&keys, &values)
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
         Ok(Self { core, simplify })
+    }
+
+    fn remember(&self, value: &str) {
+        self.core.remember(value.as_bytes());
+    }
+
+    fn forget(&self, value: &str) {
+        self.core.forget(value.as_bytes());
     }
 
     fn is_secret_key(&self, key: &Object<'_>) -> bool {
@@ -91,12 +99,20 @@ impl<'py> Walk<'_, 'py> {
         if let Ok(dict) = value.cast_exact::<PyDict>() {
             let clean = PyDict::new(py);
             // A snapshot, since `simplify` runs Python code and other threads may change the original.
-            for (key, item) in dict.copy()? {
+            let dict = dict.copy()?;
+            let is_secret_pair = dict.iter().any(|(key, item)| {
+                text_of(&key).is_some_and(pairs::is_name_field) && self.names_a_secret(&item)
+            });
+            for (key, item) in dict {
                 let mut name = self.copy(&key)?;
                 if name.hash().is_err() {
                     name = name.repr()?.into_any();
                 }
-                clean.set_item(name, self.copy_under(&key, &item)?)?;
+                if is_secret_pair && text_of(&key).is_some_and(pairs::is_value_field) {
+                    clean.set_item(name, MASK)?;
+                } else {
+                    clean.set_item(name, self.copy_under(&key, &item)?)?;
+                }
             }
             Ok(clean.into_any())
         } else if let Ok(list) = value.cast_exact::<PyList>() {
@@ -110,14 +126,36 @@ impl<'py> Walk<'_, 'py> {
 
     fn copy_items(&mut self, items: Vec<Object<'py>>) -> PyResult<Vec<Object<'py>>> {
         // Headers often travel as pairs, and a command as a list of its flags and their values.
-        let is_key = |item: &&Object<'py>| items.len() == 2 || is_flag(item);
-        let keys = std::iter::once(None).chain(items.iter().map(Some));
-        keys.zip(&items)
-            .map(|(key, item)| match key.filter(is_key) {
-                Some(key) => self.copy_under(key, item),
-                None => self.copy(item),
-            })
-            .collect()
+        let mut copies = Vec::with_capacity(items.len());
+        let mut previous: Option<&Object<'py>> = None;
+        let mut after_curl = false;
+        for item in &items {
+            let option = previous.and_then(text_of).unwrap_or_default();
+            after_curl |= option.ends_with(b"curl") || option.ends_with(b"curl.exe");
+            let masked = text_of(item).and_then(|text| masked_login(option, text, after_curl));
+            let masked = masked.map(|text| label(item.py(), &text));
+            let shown = masked.as_ref().unwrap_or(item);
+            copies.push(match previous {
+                Some(key) if items.len() == 2 || is_flag(key) => self.copy_under(key, shown)?,
+                _ => self.copy(shown)?,
+            });
+            previous = Some(item);
+        }
+        Ok(copies)
+    }
+
+    /// Whether this is a secret's name, or a path to one such as pydantic's `loc`.
+    fn names_a_secret(&self, name: &Object<'py>) -> bool {
+        let is_secret = |step: &Object<'py>| {
+            text_of(step).is_some_and(|text| self.redactor.core.names_a_secret(text))
+        };
+        if let Ok(path) = name.cast::<PyTuple>() {
+            path.iter().any(|step| is_secret(&step))
+        } else if let Ok(path) = name.cast::<PyList>() {
+            path.iter().any(|step| is_secret(&step))
+        } else {
+            is_secret(name)
+        }
     }
 
     fn copy_under(&mut self, key: &Object<'py>, item: &Object<'py>) -> PyResult<Object<'py>> {
@@ -127,6 +165,25 @@ impl<'py> Walk<'_, 'py> {
             self.copy(item)
         }
     }
+}
+
+fn text_of<'a>(item: &'a Object<'_>) -> Option<&'a [u8]> {
+    Some(item.cast::<PyString>().ok()?.to_str().ok()?.as_bytes())
+}
+
+/// A command's argument without its password, if it is a login: `-u` before it or joined to it.
+fn masked_login(previous: &[u8], argument: &[u8], after_curl: bool) -> Option<String> {
+    let start = if login::option_length(previous, after_curl) == Some(previous.len()) {
+        0
+    } else {
+        login::option_length(argument, after_curl)?
+    };
+    let secret = login::secret_part(&argument[start..], after_curl)?;
+    let (before, after) = (
+        &argument[..start + secret.start],
+        &argument[start + secret.end..],
+    );
+    String::from_utf8([before, MASK.as_bytes(), after].concat()).ok()
 }
 
 fn is_flag(item: &Object<'_>) -> bool {

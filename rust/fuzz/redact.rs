@@ -1,7 +1,8 @@
 //! Any text stays UTF-8, and a registered value survives nowhere in it.
 #![no_main]
 
-#[path = "../redact.rs"]
+#[allow(dead_code)]
+#[path = "../redact/mod.rs"]
 mod redact;
 
 use std::sync::LazyLock;

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from arbormcp import _native
 from arbormcp._log import redaction
-from arbormcp.logging import add_secret, add_secret_key, redact
+from arbormcp.logging import add_secret, add_secret_key, get_logger, redact
 from tests.toolkit import reference
 from tests.toolkit.reference import MASK
 
@@ -72,6 +72,20 @@ def test_ordinary_keys_stay_readable(key):
         "https://example.com:8080/users/@me?email=a@b.c http://[::1]/a@b",
         "task-queue-of-a-long-name if token == other: exit code=1",
         "-----BEGIN CERTIFICATE-----\nMIIB\n-----END CERTIFICATE-----",
+        "curl -u ada:«hunter2» https://api.example/v1",
+        "curl -uada:«a» -sSu ada:«b» -fsuada:«c» -U ada:«d» -E me.pem:«e» x",
+        "curl --user ada:«a» --user=ada@x.example:«b:c» --proxy-user ada:«d» x",
+        "curl -u 'ada:«a b»' --user=\"ada:«a b»\" -u \\\n  ada:«1234» x",
+        "curl --oauth2-bearer «abc» ['curl', '-u', 'ada:«a b»', 'x']",
+        '{"command": "curl -u ada:«abc»", "n": 1}',
+        "failed with -u ada:«hunter2» and --user ada:«hunter2»",
+        "docker run -u 1000:1000 --user app:app x; date -u +%H; git push -u origin a:b",
+        "pip install -U git+https://x.example/a; redis-cli -u redis://:«abc»@db",
+        '[{"name": "DB_PASSWORD", "value": "«a b»"}, {"name": "USER", "value": "a"}]',
+        '[{"value": "«a»", "name": "API_KEY"}, {"value": "b", "name": "HOST"}]',
+        "- name: USER\n  value: ada\n- name: DB_PASSWORD\n  value: «abc»\n",
+        "Var(name='token', value='«a»') ParameterKey=DbPassword,ParameterValue=«b»",
+        '[{"name": "password", "type": "string"}, {"value": 3}]',
     ],
 )
 def test_exactly_the_marked_text_is_masked(marked):
@@ -99,6 +113,85 @@ def test_a_command_given_as_a_list():
         f"--token={MASK}",
         *command[4:],
     ]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["curl", "-u", "ada:a s3"],
+        ["/usr/bin/curl", "-sSu", "ada:s3", "x"],
+        ["curl", "-uada:a s3"],
+        ("curl", "--user=ada:s3"),
+        ["--proxy-user", "ada:s3"],
+        ["curl", "-u", "s3_as_the_user:"],
+        "curl -u s3_as_the_user: x",
+        "curl -u ada:'a s3' x",
+        json.dumps('curl -u "ada:a s3" -u ada:"a s3" x'),
+    ],
+)
+def test_a_login_in_a_command(command):
+    assert "s3" not in str(redact(command))
+    assert MASK in str(redact(command))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("name", "value"), ("Key", "Value"), ("ParameterKey", "ParameterValue")],
+)
+def test_a_pair_of_a_name_and_a_value(name, value):
+    pairs = [{value: "s3", name: "DB_PASSWORD"}, {name: "HOST", value: "db"}]
+    clean = [{value: MASK, name: "DB_PASSWORD"}, pairs[1]]
+    assert redact({"env": pairs}) == {"env": clean}
+    assert redact(json.dumps(pairs)) == json.dumps(clean)
+    assert redact(json.dumps(json.dumps(pairs))) == json.dumps(json.dumps(clean))
+
+
+class Account(pydantic.BaseModel):
+    api_key: int
+    age: int = 0
+    passwords: list[int] = []
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"api_key": "s3cret"},
+        {"api_key": "a s3cret's " * 20},
+        {"api_key": 1, "passwords": ["s3cret"]},
+        {"password": "a" * 100 + "s3cret"},
+    ],
+)
+def test_the_input_that_pydantic_quotes(given, caplog):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        Account(**{"age": "old", **given})
+    error = caught.value
+    assert "s3cret" in str(error)
+    get_logger("test").error("Bad: %s", error, exc_info=error, errors=error.errors())
+    assert "s3cret" not in caplog.text + redact(json.dumps(str(error)))
+    assert "s3cret" not in redact(error.json())
+    assert "input_value='old'" in caplog.text
+
+
+def test_held_secrets_last_as_long_as_any_holder():
+    with redaction.holding_secrets(["shared-x", None]):
+        for number in range(redaction.MAX_REGISTERED + 6):
+            with redaction.holding_secrets([f"run-{number}-x", b"shared-x"]):
+                assert redact(f"run-{number}-x") == MASK
+        assert redact("shared-x run-0-x") == f"{MASK} run-0-x"
+    assert redact("shared-x") == "shared-x"
+    with pytest.raises(OSError), redaction.holding_secrets(["failed-x"]):
+        raise OSError
+    assert redact("failed-x") == MASK
+
+
+def test_a_new_token_does_not_rebuild_the_redactor(monkeypatch):
+    redact("built")
+    monkeypatch.setattr(redaction, "Redactor", None)
+    for number in range(300):
+        token = f"{number}+user/token="
+        redaction.touch_secrets([token])
+        for text in (token, quote(token), quote(token, safe="")):
+            assert redact(text) == MASK
 
 
 def test_registered_value_in_each_spelling():
@@ -201,6 +294,9 @@ def test_cycles_depth_and_odd_objects():
         "a ",
         "a.key=",
         "<a>",
+        "-u a:a,",
+        "curl -u a/",
+        "value=[ name=x ",
     ],
 )
 def test_repetition_is_no_harder_than_other_text(unit):

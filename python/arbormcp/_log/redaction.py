@@ -1,82 +1,137 @@
 """What the process knows to be secret, and the redactor built from it."""
 
+import re
 import threading
-from collections import UserList, deque
-from collections.abc import Iterable, Mapping, Set
+from collections import Counter, UserList, deque
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from typing import Any
 
 from arbormcp._native import Redactor
 
-MIN_SECRET_LENGTH = (
-    6  # anything shorter turns up in ordinary text, where masking it gives it away
-)
+# Anything shorter turns up in ordinary text, where masking it gives it away.
+MIN_SECRET_LENGTH = 6
 MAX_SECRET_LENGTH = 16_384
 MAX_REGISTERED = 1024
 MAX_RECENT = 128
 
+_TOKEN = re.compile(r"[A-Za-z0-9_.~+/=-]*")
+
 _lock = threading.RLock()  # a signal handler may log while its own thread holds this
 _keys: set[str] = set()
 _values: set[str] = set()
-_recent: dict[str, None] = {}  # oldest first
-_redactor: Redactor | None = None
+_held: Counter[str] = Counter()  # how many blocks hold each value
+_recent: dict[str, set[str]] = {}  # each value's spellings, oldest first
+_redactor: Redactor | None = None  # dropped when it is out of date
 
 
 def redact(value: object) -> Any:
     """A copy of `value` with its secrets replaced by `[REDACTED]`.
 
-    Mappings and records (dataclasses, Structs, pydantic models, named tuples) come back as dicts, other
-    collections as lists or tuples, and any other object as its redacted text.
+    Mappings and records (dataclasses, Structs, pydantic models, named tuples) come
+    back as dicts, other collections as lists or tuples, and any other object as its
+    redacted text.
     """
     return (_redactor or _build()).redact(value)
 
 
 def add_secret(value: str | bytes | None) -> None:
-    """Mask this value wherever it appears. `None` and values under 6 characters are ignored."""
-    text = (
-        value.decode(errors="replace") if isinstance(value, bytes) else value or ""
-    ).strip()
-    if len(text) > MAX_SECRET_LENGTH:
-        raise ValueError(f"A secret can have at most {MAX_SECRET_LENGTH} characters.")
-    if len(text) >= MIN_SECRET_LENGTH:
+    """Mask this value wherever it appears, for the life of the process.
+
+    `None` and values under 6 characters are ignored. Raises `ValueError` for a value
+    over 16,384 characters, and when 1,024 are registered already.
+    """
+    text = _secret_text(value)
+    if text:
         _register(_values, text)
 
 
 def add_secret_key(name: str) -> None:
-    """Mask whatever is under a key that ends in `name`, whatever its case and punctuation."""
+    """Mask whatever is under a key that ends in `name`, in any case and punctuation.
+
+    Raises `ValueError` for a name with no letter or digit, and when 1,024 are
+    registered already.
+    """
     if not any(character.isalnum() for character in name):
         raise ValueError(f"A secret key needs a letter or a digit, not {name!r}.")
     _register(_keys, name)
 
 
+@contextmanager
+def holding_secrets(values: Iterable[str | bytes | None]) -> Iterator[None]:
+    """Mask these until the block ends, such as a server's keys while it runs.
+
+    After an exception they count as recently used, since it has yet to be logged.
+    """
+    global _held, _redactor
+    texts = Counter(filter(None, map(_secret_text, values)))
+    with _lock:
+        _held += texts
+        _redactor = None
+    try:
+        yield
+    except BaseException:
+        touch_secrets(texts)
+        raise
+    finally:
+        with _lock:
+            _held -= texts
+            _redactor = None
+
+
 def touch_secrets(values: Iterable[str]) -> None:
-    """Mask these while they are among the most recently used: per-user tokens come without end."""
-    global _redactor
+    """Mask these while they are among the most recently used.
+
+    Users' tokens come without end, so they can be neither kept nor compiled.
+    """
     with _lock:
         for value in values:
             if value in _recent:
-                del _recent[value]
+                _recent[value] = _recent.pop(value)
             elif MIN_SECRET_LENGTH <= len(value) <= MAX_SECRET_LENGTH:
-                _redactor = None
-            else:
-                continue
-            _recent[value] = None
-        while len(_recent) > MAX_RECENT:
-            del _recent[next(iter(_recent))]
+                _remember(value)
 
 
 def is_secret_key(name: str) -> bool:
-    # Built without the values, which are slow to compile and can change with every request.
-    return Redactor(list(_keys), [], _simplify).is_secret_key(name)
+    """Whether a value under this key is masked."""
+    return (_redactor or _build()).is_secret_key(name)
+
+
+def _secret_text(value: str | bytes | None) -> str | None:
+    """The value as it will be searched for, or `None` if it is too short for that."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    text = (value or "").strip()
+    if len(text) > MAX_SECRET_LENGTH:
+        raise ValueError(f"A secret can have at most {MAX_SECRET_LENGTH} characters.")
+    if len(text) < MIN_SECRET_LENGTH:
+        return None
+    return text
+
+
+def _remember(value: str) -> None:
+    redactor = _redactor or _build()
+    _recent[value] = _spellings(value)
+    for spelling in _recent[value]:
+        redactor.remember(spelling)
+    if len(_recent) > MAX_RECENT:
+        oldest = next(iter(_recent))
+        for spelling in _recent.pop(oldest):
+            redactor.forget(spelling)
 
 
 def _build() -> Redactor:
     global _redactor
     with _lock:
-        values = [
-            spelling for value in {*_values, *_recent} for spelling in _spellings(value)
-        ]
-        _redactor = Redactor(list(_keys), values, _simplify)
-        return _redactor
+        compiled: set[str] = set()
+        for value in (*_values, *_held):
+            compiled |= _spellings(value)
+        redactor = Redactor(list(_keys), list(compiled), _simplify)
+        for spellings in _recent.values():
+            for spelling in spellings:
+                redactor.remember(spelling)
+        _redactor = redactor
+        return redactor
 
 
 def _register(table: set[str], entry: str) -> None:
@@ -86,7 +141,8 @@ def _register(table: set[str], entry: str) -> None:
             return
         if len(table) >= MAX_REGISTERED:
             raise ValueError(
-                f"At most {MAX_REGISTERED} secrets, and as many keys, can be registered."
+                f"At most {MAX_REGISTERED} secrets, and as many keys, "
+                "can be registered."
             )
         table.add(entry)
         _redactor = None
@@ -94,8 +150,9 @@ def _register(table: set[str], entry: str) -> None:
 
 def _spellings(value: str) -> set[str]:
     """The value as it stands, and as a URL, a repr or JSON would write it."""
-    if value.isascii() and value.replace("-", "").replace("_", "").isalnum():
-        return {value}
+    if _TOKEN.fullmatch(value):  # the usual case, for which `quote` is too slow
+        in_path = value.replace("+", "%2B").replace("=", "%3D")
+        return {value, in_path, in_path.replace("/", "%2F")}
     import json
     from urllib.parse import quote, quote_plus
 
@@ -105,27 +162,30 @@ def _spellings(value: str) -> set[str]:
 
 
 def _simplify(value: Any) -> object:
+    """Any object as a dict, list, bytes or text, which the redactor can walk."""
     kind = type(value)
     try:
         if isinstance(value, Mapping):
             return dict(value)
-        if (names := _field_names(kind)) is not None:
-            return {
-                name: getattr(value, name) for name in names if hasattr(value, name)
-            }
+        names = _field_names(kind)
+        if names is not None:
+            present = [name for name in names if hasattr(value, name)]
+            return {name: getattr(value, name) for name in present}
         if isinstance(value, list | tuple | Set | deque | UserList):
             return list(value)
         if isinstance(value, bytearray):
             return bytes(value)
-        return repr(value) if isinstance(value, BaseException) else str(value)
+        if isinstance(value, BaseException):
+            return repr(value)
+        return str(value)
     except Exception:
         return f"<unprintable {kind.__name__}>"
 
 
 def _field_names(kind: Any) -> Iterable[str] | None:
     """A record's fields, without those that its author keeps out of its repr."""
-    if declared := getattr(kind, "__dataclass_fields__", None) or getattr(
-        kind, "__pydantic_fields__", None
-    ):
-        return [name for name, field in declared.items() if field.repr]
+    for attribute in ("__dataclass_fields__", "__pydantic_fields__"):
+        declared = getattr(kind, attribute, None)
+        if declared:
+            return [name for name, field in declared.items() if field.repr]
     return getattr(kind, "__struct_fields__", None) or getattr(kind, "_fields", None)

@@ -3,7 +3,11 @@
 //! One pass visits each word. A rule that matches moves the pass beyond all that it read, and a rule
 //! that fails has read no further than its next chance to match, so time is linear in the text.
 
+pub mod login;
+pub mod pairs;
+
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError};
 use memchr::{memchr, memmem, memrchr};
@@ -17,7 +21,7 @@ const KEY_ENDINGS: &[&str] = &[
     "signature", "sessionid", "jwt", "pwd", "accesskey", "accountkey", "appkey", "authkey",
     "encryptionkey", "licensekey", "masterkey", "sessionkey", "signingkey", "statekey",
     "subscriptionkey", "accesstokens", "apitokens", "authtokens", "refreshtokens", "authheader",
-    "clientassertion", "secretstring", "secretvalue", "tokenvalue",
+    "clientassertion", "secretstring", "secretvalue", "tokenvalue", "oauth2bearer",
 ];
 /// As written. Only in the name of an environment variable do these mostly mean a secret.
 const VARIABLE_ENDINGS: &[&str] = &["_KEY", "_PASS", "_AUTH"];
@@ -56,11 +60,13 @@ const BEARER_PROSE: &[&str] = &[
     "resource_metadata",
 ];
 
-type Span = Range<usize>;
+pub type Span = Range<usize>;
 
 pub struct Redactor {
     extra_keys: Vec<Vec<u8>>,
     values: Option<AhoCorasick>,
+    /// A few values that come and go too often to be compiled, and are searched for one by one.
+    passing: Mutex<Vec<memmem::Finder<'static>>>,
 }
 
 impl Redactor {
@@ -75,7 +81,32 @@ impl Redactor {
             values: (!values.is_empty())
                 .then(|| builder.build(values))
                 .transpose()?,
+            passing: Mutex::default(),
         })
+    }
+
+    /// Hides `value` too, until `forget` is called for it as many times as this was.
+    pub fn remember(&self, value: &[u8]) {
+        if !value.is_empty() {
+            self.passing().push(memmem::Finder::new(value).into_owned());
+        }
+    }
+
+    pub fn forget(&self, value: &[u8]) {
+        let mut passing = self.passing();
+        if let Some(index) = passing.iter().position(|known| known.needle() == value) {
+            passing.remove(index);
+        }
+    }
+
+    fn passing(&self) -> MutexGuard<'_, Vec<memmem::Finder<'static>>> {
+        self.passing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether a name, or any step of a path such as `db.password.0`, is a secret's.
+    pub fn names_a_secret(&self, name: &[u8]) -> bool {
+        let mut steps = name.split(|byte| b"./,'\"".contains(byte));
+        self.is_secret_key(name) || steps.any(|step| self.is_secret_key(step))
     }
 
     pub fn is_secret_key(&self, key: &[u8]) -> bool {
@@ -108,8 +139,14 @@ impl Redactor {
                     .find_overlapping_iter(text)
                     .map(|found| found.range()),
             );
-            spans.sort_by_key(|span| span.start);
         }
+        for value in self.passing().iter() {
+            let length = value.needle().len();
+            if length <= text.len() {
+                spans.extend(value.find_iter(text).map(|start| start..start + length));
+            }
+        }
+        spans.sort_by_key(|span| span.start);
         if spans.is_empty() {
             return None;
         }
@@ -128,9 +165,12 @@ impl Redactor {
 
     fn shapes(&self, text: &[u8]) -> Vec<Span> {
         let mut spans = Vec::new();
+        let mut pairs = pairs::Pairs::default();
+        let mut after_curl = false;
         let mut at = 0;
         while at < text.len() {
             if !is_word(text[at]) {
+                pairs.note_punctuation(text[at]);
                 // An escape separates words as the character that it stands for would.
                 at += match text[at..] {
                     [b'\\', b'n' | b'r' | b't', ..] => 2,
@@ -140,12 +180,16 @@ impl Redactor {
                 continue;
             }
             let word = at..skip(text, at, is_word);
+            after_curl |= text[word.clone()].eq_ignore_ascii_case(b"curl");
             let secret = token(text, &word)
                 .or_else(|| private_key(text, &word))
                 .or_else(|| url_password(text, &word))
                 .or_else(|| self.keyed_value(text, &word))
-                .or_else(|| credentials(text, &word));
-            at = secret.as_ref().map_or(word.end, |span| span.end);
+                .or_else(|| credentials(text, &word))
+                .or_else(|| login::after_option(text, &word, after_curl))
+                .or_else(|| pairs::pydantic_input(self, text, &word))
+                .or_else(|| pairs.note_word(self, text, &word));
+            at = secret.as_ref().map_or(0, |span| span.end).max(word.end);
             spans.extend(secret.filter(|span| !span.is_empty()));
         }
         spans
@@ -402,8 +446,11 @@ mod tests {
     fn survives_truncation_anywhere() {
         let text =
             r#"token=\"é\\\"\" pwd=['\é'] a://b:c/@ -----BEGIN PRIVATE KEY-----END --pwd b'é"#;
-        for (end, _) in text.char_indices() {
-            assert!(!redact(&text[..end]).contains('é'), "{}", &text[..end]);
+        let more = r#"curl -u a:'é' -ua:é\é -u \"a:é\" {"name": "pin", "value": "é"}"#;
+        for text in [text, more] {
+            for (end, _) in text.char_indices() {
+                assert!(!redact(&text[..end]).contains('é'), "{}", &text[..end]);
+            }
         }
     }
 }
