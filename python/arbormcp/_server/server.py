@@ -132,6 +132,63 @@ class Server(Decorators):
         server.add(service, resolver=resolver, per_request=per_request)
         return server
 
+    @classmethod
+    def from_openapi(
+        cls,
+        source: object,
+        *,
+        name: str | None = None,
+        base_url: str | None = None,
+        include: Collection[str] = (),
+        exclude: Collection[str] = (),
+        headers: Mapping[str, str] | None = None,
+        credentials: Mapping[str, str | tuple[str, str]] | None = None,
+        names: Mapping[str, str] | None = None,
+        slashes: bool | Collection[str] = False,
+        output_schemas: bool = False,
+        allow_references: Collection[str | os.PathLike[str]] = (),
+        http_options: Mapping[str, Any] | None = None,
+        **options: Unpack[ServerOptions],
+    ) -> Self:
+        """A server with a tool for each operation of an OpenAPI or Swagger document.
+
+        An operation that cannot be used is skipped with a warning. Raises
+        `DefinitionError` for a document or an option that cannot be.
+
+        Args:
+            source: A path, a URL, a dict, or a FastAPI app to call in this process.
+            name: The server's name, in place of the document's title.
+            base_url: Where requests go, in place of the document's servers.
+            include: Patterns such as "tag:issues", "GET /repos/*" or "*list*".
+            exclude: Patterns for operations to leave out.
+            headers: Sent with every request, and never arguments.
+            credentials: A secret by security scheme, before `MCP_UPSTREAM_<SCHEME>`.
+            names: A tool's name by operationId, or by method and path.
+            slashes: The path parameters whose values may hold "/", or True for all.
+            output_schemas: Whether to publish the documented replies.
+            allow_references: Further folders and URL prefixes that `$ref` may reach.
+            http_options: Arguments for `http.Client`, such as `timeout`.
+        """
+        from arbormcp._extensions.openapi import importer
+
+        chosen = importer.Options(
+            base_url=base_url,
+            include=include,
+            exclude=exclude,
+            headers=headers or {},
+            credentials=credentials or {},
+            names=names or {},
+            slashes=slashes,
+            output_schemas=output_schemas,
+            allow_references=allow_references,
+            http_options=http_options or {},
+        )
+        imported = importer.import_tools(source, chosen)
+        server = cls(name or imported.name, imported.version, **options)
+        server._node.registry.add(*imported.tools)
+        server._node.parts.append(imported.connections)
+        return server
+
     @property
     def name(self) -> str:
         return self._launcher.options.name

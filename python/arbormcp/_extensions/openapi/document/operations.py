@@ -1,0 +1,133 @@
+"""Finds the operations of a document, and gathers what each one declares."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from .parts import Json, Unusable, list_at, object_at, text_at
+from .references import References
+
+METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
+
+
+class Operation(Struct, frozen=True, eq=False):
+    """One method on one path, as the document has it."""
+
+    method: str
+    path: str
+    id: str
+    tags: frozenset[str]
+    declared: Any
+    shared: Json  # What the path declares for all its methods.
+
+    @property
+    def route(self) -> str:
+        return f"{self.method} {self.path}"
+
+
+class Details(Struct):
+    """An operation in the form of OpenAPI 3, with its own references followed."""
+
+    description: str
+    parameters: list[Json]
+    body: Json
+    replies: Json  # By media type, for success only.
+    servers: list[Any]
+    security: list[Any] | None
+
+
+def operations_in(
+    document: Json, references: References, warn: Callable[[str], None]
+) -> Iterator[Operation]:
+    """Every operation, in the document's order."""
+    for path, item in object_at(document, "paths").items():
+        if str(path).startswith("x-") or item is None:
+            continue
+        try:
+            shared = references.follow(item, "the path")
+        except Unusable as error:
+            warn(f"Skipped the path {path!r}: {error}.")
+            continue
+        for key, declared in shared.items():
+            if str(key).lower() in METHODS:
+                yield _operation(key.upper(), str(path), declared, shared, references)
+
+
+def _operation(
+    method: str, path: str, declared: Any, shared: Json, references: References
+) -> Operation:
+    try:
+        found = references.follow(declared, "the operation")
+    except Unusable:  # `details_of` reports it, if the operation is wanted.
+        found = {}
+    tags = frozenset(tag for tag in list_at(found, "tags") if isinstance(tag, str))
+    id = text_at(found, "operationId")
+    return Operation(method, path.strip(), id, tags, declared, shared)
+
+
+def details_of(operation: Operation, document: Json, references: References) -> Details:
+    """What it takes to call an operation. Raises `Unusable`."""
+    declared = references.follow(operation.declared, "the operation")
+    body = {}
+    if declared.get("requestBody") is not None:
+        body = references.follow(declared["requestBody"], "its request body")
+    security = None
+    for owner in (document, declared):
+        if owner.get("security") is not None:
+            security = list_at(owner, "security")
+    return Details(
+        description=_description(operation, declared),
+        parameters=_parameters([operation.shared, declared], references),
+        body=body,
+        replies=_replies(declared, references),
+        servers=list_at(declared, "servers")
+        or list_at(operation.shared, "servers")
+        or list_at(document, "servers"),
+        security=security,
+    )
+
+
+def _description(operation: Operation, declared: Json) -> str:
+    summary = text_at(declared, "summary")
+    description = text_at(declared, "description")
+    if not description.startswith(summary):
+        description = f"{summary}\n\n{description}".strip()
+    if not description:
+        description = text_at(operation.shared, "summary") or operation.route
+    if declared.get("deprecated") is True:
+        return f"Deprecated. {description}"
+    return description
+
+
+def _parameters(owners: list[Json], references: References) -> list[Json]:
+    """An operation's own parameter replaces the path's of the same name and place."""
+    found = {}
+    for owner in owners:
+        if not isinstance(owner.get("parameters") or [], list | tuple):
+            raise Unusable("its parameters are not a list")
+        for entry in list_at(owner, "parameters"):
+            parameter = references.follow(entry, "a parameter")
+            name = parameter["name"] = text_at(parameter, "name")
+            place = parameter["in"] = text_at(parameter, "in").lower()
+            if not name and place != "body":
+                raise Unusable("a parameter has no name")
+            if place == "header":
+                name = name.lower()
+            found[place, name] = parameter
+    return list(found.values())
+
+
+def _replies(declared: Json, references: References) -> Json:
+    replies: Json = {}
+    for status, entry in object_at(declared, "responses").items():
+        if not str(status).startswith("2"):
+            continue
+        try:
+            response = references.follow(entry, "a response")
+        except Unusable:  # A call needs no description of its reply.
+            continue
+        replies = object_at(response, "content") | replies
+        if "schema" in response:  # Swagger 2.0
+            replies.setdefault("application/json", {"schema": response["schema"]})
+    return replies

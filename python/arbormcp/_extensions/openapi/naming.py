@@ -1,0 +1,84 @@
+"""Names for tools and arguments that every host accepts."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from hashlib import sha256
+
+from arbormcp._wire.errors import DefinitionError
+
+from .document.operations import Operation
+
+MAX_NAME_LENGTH = 64
+
+_NOT_IN_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]+")
+_NOT_IN_ARGUMENT = re.compile(r"[^A-Za-z0-9_.-]+")
+
+
+def tool_names(
+    operations: list[Operation], chosen: Mapping[str, str]
+) -> dict[Operation, str]:
+    """A different name for each operation, whatever their order.
+
+    `chosen` is by operationId or by method and path. Raises `DefinitionError`.
+    """
+    _check_chosen(chosen, operations)
+    wanted = {}
+    for operation in operations:
+        name = _cleaned(operation.id, _NOT_IN_TOOL_NAME)
+        if not name:
+            route = f"{operation.method.lower()} {operation.path}"
+            name = _cleaned(route, _NOT_IN_TOOL_NAME)
+        wanted[operation] = chosen.get(operation.route, chosen.get(operation.id, name))
+    uses = Counter(wanted.values())
+    names = {}
+    for operation, name in wanted.items():
+        if uses[name] > 1 or len(name) > MAX_NAME_LENGTH:
+            name = with_hash(name, operation.route)
+        names[operation] = name
+    return names
+
+
+def with_hash(name: str, route: str) -> str:
+    """The name, cut if it must be, and ending in a hash of the method and path."""
+    ending = "_" + sha256(route.encode(errors="replace")).hexdigest()[:8]
+    return name.removesuffix(ending)[: MAX_NAME_LENGTH - len(ending)] + ending
+
+
+def argument_name(name: str, place: str, taken: set[str]) -> str:
+    """A name that is not in `taken`, to which it is added: `top` for `$top`."""
+    if _NOT_IN_ARGUMENT.search(name) or not name:
+        name = _cleaned(name, _NOT_IN_ARGUMENT) or place
+    name = name[:MAX_NAME_LENGTH]
+    stem = f"{name[: MAX_NAME_LENGTH - 16]}_{place}"
+    number = 1
+    while name in taken:
+        name = stem if number == 1 else f"{stem}_{number}"
+        number += 1
+    taken.add(name)
+    return name
+
+
+def _cleaned(text: str, forbidden: re.Pattern[str]) -> str:
+    if not text.isascii():
+        letters = unicodedata.normalize("NFKD", text)
+        text = "".join(one for one in letters if not unicodedata.combining(one))
+    return "_".join(filter(None, forbidden.split(text)))
+
+
+def _check_chosen(chosen: Mapping[str, str], operations: list[Operation]) -> None:
+    known = {key for one in operations for key in (one.id, one.route) if key}
+    uses = Counter(chosen.values())
+    for key, name in chosen.items():
+        if key not in known:
+            raise DefinitionError(
+                f"names= has {key!r}, which is neither an operationId of the document "
+                "nor a method and path such as 'GET /pets'."
+            )
+        if not 0 < len(name) <= MAX_NAME_LENGTH or _NOT_IN_TOOL_NAME.search(name):
+            raise DefinitionError(
+                f"names= has {name!r}. Use 1 to 64 letters, digits, '_' and '-'."
+            )
+        if uses[name] > 1:
+            raise DefinitionError(f"names= gives {name!r} to more than one operation.")

@@ -1,0 +1,139 @@
+"""Decides which arguments a tool has, and where in the request each one goes."""
+
+from collections.abc import Callable, Set
+from typing import Any
+
+from msgspec import Struct
+
+from ..document.operations import Details, Operation
+from ..document.parts import Json
+from ..naming import argument_name
+from ..schemas.graph import Node, SchemaGraph, without_null
+from ..schemas.keywords import types_of
+from .bodies import Body, body_of
+from .parameters import Parameter, parameter_of
+from .paths import PathTemplate
+
+# Headers that frame or route the request, or that this package writes itself.
+_OWN_HEADERS = frozenset(
+    [
+        *("accept", "accept-encoding", "authorization", "connection", "cookie", "host"),
+        *("content-length", "content-type", "expect", "keep-alive", "te", "trailer"),
+        *("proxy-authorization", "transfer-encoding", "upgrade"),
+    ]
+)
+_NOT_PLAIN = frozenset(
+    [
+        *("anyOf", "oneOf", "allOf", "not", "if", "patternProperties"),
+        *("minProperties", "maxProperties"),
+    ]
+)
+
+
+class Layout(Struct, frozen=True):
+    """The body is either the argument `whole`, or an object made of `fields`."""
+
+    path: PathTemplate
+    parameters: list[Parameter]
+    body: Body | None
+    whole: str | None
+    fields: dict[str, str]  # From an argument's name to the field's.
+
+    def schemas(self) -> dict[str, Node]:
+        """The schema of each argument."""
+        schemas = {one.argument: one.schema for one in self.parameters}
+        if self.body is None:
+            return schemas
+        if self.whole is not None:
+            schemas[self.whole] = self.body.schema
+        properties = self.body.schema.get("properties", {})
+        for argument, name in self.fields.items():
+            schemas[argument] = properties.get(name, Node())
+        return schemas
+
+    def required(self) -> list[str]:
+        """The arguments of every call."""
+        names = [one.argument for one in self.parameters if one.required]
+        if self.body is not None and self.body.required:
+            names += self.body_needs()
+        return names
+
+    def body_needs(self) -> list[str]:
+        """The arguments of a call that sends a body."""
+        if self.whole is not None:
+            return [self.whole]
+        if self.body is None:
+            return []
+        required = set(self.body.schema.get("required", ()))
+        return [argument for argument, name in self.fields.items() if name in required]
+
+
+def layout_of(
+    operation: Operation,
+    details: Details,
+    graph: SchemaGraph,
+    *,
+    configured: Set[tuple[str, str]],
+    takes_slashes: Callable[[str], bool],
+) -> Layout:
+    """`configured` holds the places that the server fills. Raises `Unusable`."""
+    in_query = {one["name"] for one in details.parameters if one["in"] == "query"}
+    path = PathTemplate(operation.path, in_query)
+    declared = _in_path(path, details.parameters)
+    declared += [one for one in details.parameters if _is_open(one, configured)]
+
+    parameters = []
+    taken: set[str] = set()
+    for entry in declared:
+        parameter = parameter_of(entry, graph)
+        parameter.argument = argument_name(parameter.name, parameter.place, taken)
+        if parameter.place == "path":
+            is_greedy = parameter.name in path.greedy
+            parameter.takes_slashes |= takes_slashes(parameter.name) or is_greedy
+        parameters.append(parameter)
+
+    body = body_of(details.body, graph)
+    if body is None:
+        return Layout(path, parameters, None, None, {})
+    names = _plain_fields(body)
+    if names == [] and operation.method in ("GET", "HEAD"):
+        return Layout(path, parameters, None, None, {})
+    if names is not None:
+        own: set[str] = set()
+        fields = {argument_name(name, "field", own): name for name in names}
+        if own.isdisjoint(taken):
+            return Layout(path, parameters, body, None, fields)
+    whole = "request_body" if "body" in taken else "body"
+    return Layout(path, parameters, body, argument_name(whole, "body", taken), {})
+
+
+def _in_path(path: PathTemplate, parameters: list[Json]) -> list[Json]:
+    """One for each placeholder, whether or not the document remembered it."""
+    declared = {
+        one["name"].strip("+*"): one for one in parameters if one["in"] == "path"
+    }
+    text: Json = {"in": "path", "schema": {"type": "string"}}
+    return [
+        declared.get(name, text) | {"name": name} for name in dict.fromkeys(path.names)
+    ]
+
+
+def _is_open(parameter: Json, configured: Set[tuple[str, str]]) -> bool:
+    place, name = parameter["in"], parameter["name"].lower()
+    if place == "path" or (place, name) in configured:
+        return False
+    return place != "header" or name not in _OWN_HEADERS
+
+
+def _plain_fields(body: Body) -> list[str] | None:
+    """The fields of a body that is an object of named fields and nothing more."""
+    schema: Any = body.schema
+    if body.kind in ("text", "bytes") or not _NOT_PLAIN.isdisjoint(schema):
+        return None
+    if types_of(without_null(schema)) != ["object"]:
+        return None
+    others = schema.get("additionalProperties")
+    if isinstance(others, dict) or (others is None and "properties" not in schema):
+        return None
+    names = [*schema.get("properties", ()), *schema.get("required", ())]
+    return list(dict.fromkeys(names))

@@ -1,0 +1,117 @@
+"""Publishes, checks and repairs the arguments of one operation, each on first need."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from arbormcp._schema.encoding import parse
+from arbormcp._schema.handwritten import HandWritten
+from arbormcp._schema.shapes import Reading
+from arbormcp._schema.typed import load_checked
+from arbormcp._wire.errors import ArgumentError
+
+from ..document.parts import Json
+from .graph import Node
+from .pruning import pruned
+from .publishing import publish
+
+_INVALID = "Invalid arguments"
+
+
+def _read_number(text: str) -> Any:
+    """JSON Schema takes `1.0` for an integer, but in a URL or to most APIs it is none."""
+    number = parse(text)
+    if type(number) is float and number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return number
+
+
+_decode = msgspec.json.Decoder(float_hook=_read_number).decode
+
+
+def validator_of(schema: Json) -> Any:
+    """A validator, which reads only as much of the schema as each value needs."""
+    from jsonschema import Draft202012Validator  # Slow, and no listing needs it.
+
+    return Draft202012Validator(schema)
+
+
+class OperationArguments:
+    """An `ArgumentReader` for the parameters and the body of an operation.
+
+    An optional body may have required fields: once any argument of `body` is given,
+    those of `body_needs` must be too.
+    """
+
+    summary = None
+    context_name = None
+    headers = ()
+    providers: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(
+        self,
+        properties: dict[str, Node],
+        required: list[str],
+        *,
+        body: frozenset[str],
+        body_needs: list[str],
+        budget: int,
+    ) -> None:
+        self._root = Node(
+            type="object",
+            properties=properties,
+            required=required,
+            additionalProperties=False,
+        )
+        self._body = body
+        self._body_needs = body_needs
+        self._budget = budget
+
+    @property
+    def schema(self) -> Json:
+        return publish(self._root, self._budget)
+
+    @cached_property
+    def _validator(self) -> Any:
+        return validator_of(self._root)
+
+    def decode(self, raw: bytes | msgspec.Raw, /) -> Json:
+        try:
+            values: Json = _decode(raw)
+            if self._validator.is_valid(values) and not self._missing(values):
+                return values
+        except (UnicodeDecodeError, RecursionError):
+            pass
+        raise ArgumentError(_INVALID)
+
+    def recover(
+        self, raw: bytes | msgspec.Raw, *, repair: bool, ignore: frozenset[str]
+    ) -> Json:
+        try:
+            sent = _decode(raw)
+        except (ValueError, RecursionError) as error:
+            raise ArgumentError(
+                f"{_INVALID}: cannot be read as JSON: {error}"
+            ) from None
+        unwanted = ignore - self._root["properties"].keys()
+        values = {name: value for name, value in sent.items() if name not in unwanted}
+        checked: Json = load_checked(self._load, values, Reading(repair), _INVALID)
+        return checked
+
+    def _missing(self, values: Json) -> list[str]:
+        if self._body.isdisjoint(values):
+            return []
+        return [name for name in self._body_needs if name not in values]
+
+    def _load(self, values: Json, reading: Reading) -> Any:
+        schema = pruned(self._root, [values], reading)
+        values = HandWritten(schema, _INVALID).load(values, reading)
+        # Only now, since repair drops the nulls that stand for nothing.
+        missing = self._missing(values)
+        if missing:
+            schema["required"] = missing
+            HandWritten(schema, _INVALID).load(values, reading)
+        return values
