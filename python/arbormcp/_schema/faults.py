@@ -29,7 +29,7 @@ class Faults(Exception):
             "- "
             + ": ".join(
                 _clip(part, MAX_LINE_LENGTH)
-                for part in (_spell(path), str(message))
+                for part in (spell_path(path), str(message))
                 if part
             )
             for path, message in self.found[:MAX_LINES]
@@ -90,7 +90,7 @@ def _leaves(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _spell(path: tuple[str | int, ...]) -> str:
+def spell_path(path: tuple[str | int, ...]) -> str:
     def step(key: str | int) -> str:
         if isinstance(key, int):
             return f"[{key}]"

@@ -92,6 +92,19 @@ class HandWritten(Shape):
         return self.written
 
 
+def invalid_paths(value: Any, schema: Schema) -> list[tuple[str | int, ...]]:
+    """Where a value breaks a schema that nobody has checked, such as a remote's."""
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    try:
+        cls = validators.validator_for(schema, default=Draft202012Validator)
+        errors = cls(schema, registry=Registry()).iter_errors(value)
+        return [tuple(error.absolute_path) for error in errors]
+    except Exception:  # What a broken schema raises is anyone's guess.
+        return []
+
+
 def _resolve_all(resource: Any, resolver: Any) -> None:
     for keyword in ("$ref", "$dynamicRef"):
         if isinstance(resource.contents, dict) and keyword in resource.contents:

@@ -1,0 +1,224 @@
+"""Holds a tool's result to `max_tokens`, cutting text at a line and lists at an item.
+
+A token is taken for four bytes of UTF-8. A host shows the model the content or the
+structured content, so each has the whole budget. Images, audio and blobs are not
+read as text, and do not count.
+"""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import msgspec
+
+from arbormcp._schema.faults import Faults, spell_path
+from arbormcp._schema.handwritten import invalid_paths
+from arbormcp._schema.outlines import outline
+from arbormcp._schema.shapes import Reading, Schema
+from arbormcp._wire.errors import ToolError
+
+from .cutting import Omission, Path, json_size, omissions, shrink, whole_lines
+
+Wire = dict[str, Any]
+
+BYTES_PER_TOKEN = 4
+# Each round learns how long the notice is, or what the schema does not let be cut.
+MAX_ROUNDS = 16
+MAX_NAMED_OMISSIONS = 3
+
+_STRUCTURED = "structuredContent"
+
+
+def fit(result: bytes | Wire, schema: Schema | None, max_tokens: int) -> bytes | Wire:
+    """`result` itself if it fits, or else a cut copy that says what it lacks.
+
+    `schema` is the output schema that the caller was given. Raises ToolError if no
+    cut is small enough and valid.
+    """
+    limit = max_tokens * BYTES_PER_TOKEN
+    data = result
+    if not isinstance(data, bytes):
+        data = msgspec.json.encode(result)
+    if len(data) <= limit:
+        return result
+    whole: Wire = msgspec.json.decode(data)
+    size = _size(whole)
+    if size <= limit:
+        return result
+
+    room = limit
+    kept_whole: set[Path] = set()
+    for _ in range(MAX_ROUNDS):
+        cut, missing = _cut(whole, room, limit, kept_whole)
+        if not missing:
+            if _size(cut) <= limit:
+                return cut  # JSON text fits once it has lost its indentation.
+            break
+        forbidden = _forbidden_cuts(whole, cut, schema)
+        if forbidden:
+            kept_whole |= forbidden
+            continue
+        notice = _notice(missing)
+        cut["content"].append({"type": "text", "text": notice})
+        if _size(cut) <= limit:
+            return cut
+        room = min(room - 1, limit - len(notice.encode()))
+    raise ToolError(
+        f"The tool ran, but its result has about {-(-size // BYTES_PER_TOKEN)} tokens, "
+        f"over the limit of {max_tokens}, and cannot be cut. Ask for less: narrow the "
+        "request with a filter, a range, a smaller limit or fewer fields."
+    )
+
+
+def _size(result: Wire) -> int:
+    content = sum(map(_block_size, result.get("content", ())))
+    if _STRUCTURED in result:
+        return max(content, json_size(result[_STRUCTURED]))
+    return content
+
+
+def _block_size(block: Wire) -> int:
+    text = _text_of(block)
+    if text is not None:
+        return len(text.encode())
+    if block.get("type") == "resource_link":
+        return json_size(block)
+    return 0
+
+
+def _text_of(block: Wire) -> str | None:
+    text: str | None = block.get("resource", block).get("text")
+    return text
+
+
+def _with_text(block: Wire, text: str) -> Wire:
+    if "resource" in block:
+        return block | {"resource": block["resource"] | {"text": text}}
+    return block | {"text": text}
+
+
+def _cut(
+    whole: Wire, room: int, limit: int, kept_whole: set[Path]
+) -> tuple[Wire, list[Omission]]:
+    """A copy with as much as may be cut to reach `room`, and what is gone."""
+    cut = dict(whole)
+    blocks = list(whole.get("content", ()))
+    missing: list[Omission] = []
+    if _STRUCTURED in whole:
+        value = whole[_STRUCTURED]
+        copy = _find_copy(blocks, value)
+        if copy is not None:
+            # The two must say the same, so they are cut as one.
+            index, is_wrapped = copy
+            others = blocks[:index] + blocks[index + 1 :]
+            beside = min(sum(map(_block_size, others)), room // 2)
+            kept = cut[_STRUCTURED] = shrink(value, room - beside, kept_whole)
+            text = msgspec.json.encode(kept["result"] if is_wrapped else kept)
+            others, missing = _cut_blocks(others, room - len(text))
+            others.insert(index, _with_text(blocks[index], text.decode()))
+            cut["content"] = others
+            return cut, [*omissions(value, kept), *missing]
+        cut[_STRUCTURED] = shrink(value, limit, kept_whole)
+        missing += omissions(value, cut[_STRUCTURED])
+    cut["content"], lost = _cut_blocks(blocks, room)
+    return cut, missing + lost
+
+
+def _find_copy(blocks: list[Wire], value: Any) -> tuple[int, bool] | None:
+    """Which block repeats the value, and whether it lacks the `result` wrapper."""
+    for index, block in enumerate(blocks):
+        text = _text_of(block)
+        if text is None:
+            continue
+        try:
+            said = msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError):
+            continue
+        if said == value:
+            return index, False
+        if {"result": said} == value:
+            return index, True
+    return None
+
+
+def _cut_blocks(blocks: list[Wire], room: int) -> tuple[list[Wire], list[Omission]]:
+    """The leading blocks and lines that fit, with every block that does not count."""
+    kept = []
+    missing: list[Omission] = []
+    dropped: list[Wire] = []
+    for block in blocks:
+        size = _block_size(block)
+        if size == 0 or (size <= room and not (missing or dropped)):
+            kept.append(block)
+            room -= size
+            continue
+        text = _text_of(block)
+        if text is not None and not (missing or dropped):
+            text, missing = _cut_text(text, room)
+            size = len(text.encode())
+            if size <= room:
+                kept.append(_with_text(block, text))
+                room -= size
+                continue
+        dropped.append(block)
+    if not dropped:
+        return kept, missing
+    if not any(map(_block_size, kept)):
+        return blocks, []  # A notice alone would be no answer.
+    return kept, [*missing, Omission((), len(dropped), len(blocks), "content blocks")]
+
+
+def _cut_text(text: str, room: int) -> tuple[str, list[Omission]]:
+    """JSON stays JSON if it can. What has no line that fits comes back whole."""
+    value = _json_in(text)
+    if value is not None:
+        kept = shrink(value, room, set())
+        if json_size(kept) <= room:
+            return msgspec.json.encode(kept).decode(), list(omissions(value, kept))
+    lines = whole_lines(text, room, lambda line: len(line.encode()))
+    return lines, list(omissions(text, lines))
+
+
+def _json_in(text: str) -> Any:
+    if not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _forbidden_cuts(whole: Wire, cut: Wire, schema: Schema | None) -> set[Path]:
+    """The cuts that lie where the structured content no longer fits its schema."""
+    if schema is None or _STRUCTURED not in cut:
+        return set()
+    cuts = [one.path for one in omissions(whole[_STRUCTURED], cut[_STRUCTURED])]
+    forbidden = set()
+    for fault in _invalid_paths(cut[_STRUCTURED], schema):
+        beneath = [path for path in cuts if path[: len(fault)] == fault]
+        if fault in beneath:
+            forbidden.add(fault)
+        else:
+            forbidden.update(beneath[-1:])  # A union does not say which: try each.
+    return forbidden
+
+
+def _invalid_paths(value: Any, schema: Schema) -> Iterator[Path]:
+    if find_spec("jsonschema"):
+        yield from invalid_paths(value, schema)
+        return
+    # Without the extra no schema is hand-written, and an outline knows the rest.
+    try:
+        outline(schema, output=True).load(value, Reading())
+    except Faults as faults:
+        yield from (path for path, _ in faults.found)
+
+
+def _notice(missing: list[Omission]) -> str:
+    named = []
+    for path, count, total, unit in missing[:MAX_NAMED_OMISSIONS]:
+        where = f" of {spell_path(path)}" if path else ""
+        named.append(f"{count} of {total} {unit}{where}")
+    if len(missing) > MAX_NAMED_OMISSIONS:
+        named.append("more")
+    return f"[Cut to fit. Omitted: {', '.join(named)}. Ask for less.]"
