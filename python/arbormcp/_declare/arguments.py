@@ -1,10 +1,8 @@
-"""From a function's signature to its input schema, and from a call's JSON to its keyword arguments."""
+"""From a signature to its input schema, and from a call's JSON to keyword arguments."""
 
-import functools
 import inspect
-import re
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -16,6 +14,7 @@ from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.shapes import ANY, Field, Reading, Record, Schema
 from arbormcp._schema.signatures import (
+    bound_names,
     declaring,
     docstring_of,
     name_of,
@@ -26,12 +25,16 @@ from arbormcp._schema.typed import load_checked
 from arbormcp._wire.errors import ArgumentError, DefinitionError
 
 from .injection import Provider, context_name, provider_for
+from .mirrored import mirrored_arguments
 
 _INVALID = "Invalid arguments"
-_HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+
+_headers = mirrored_arguments
 
 
 class Parameter(msgspec.Struct, frozen=True):
+    """One argument, as prompts list it and completion offers values for it."""
+
     name: str
     description: str | None
     required: bool
@@ -39,7 +42,11 @@ class Parameter(msgspec.Struct, frozen=True):
 
 
 class Arguments:
-    """The parameters of a function. Raises DefinitionError if JSON cannot supply them."""
+    """The parameters of a function. Raises DefinitionError if JSON cannot supply them.
+
+    `**kwargs` takes what a hand-written `schema` allows, a template's `variables`,
+    or with `any_names` whatever else is sent.
+    """
 
     def __init__(
         self,
@@ -47,105 +54,147 @@ class Arguments:
         *,
         method: bool = False,
         schema: Schema | None = None,
+        variables: Collection[str] = (),
+        any_names: bool = False,
         may_yield: bool = False,
     ) -> None:
-        self._function = underlying(function)
-        where = name_of(function)
+        self._where = name_of(function)
         yields = inspect.isgeneratorfunction(function)
         if (yields or inspect.isasyncgenfunction(function)) and not may_yield:
             raise DefinitionError(
-                f"{where} is a generator. Return one value; use ctx.report_progress meanwhile."
+                f"{self._where} is a generator. "
+                "Return one value; use ctx.report_progress meanwhile."
             )
         self._doc = docstring_of(function)
         self.providers: dict[str, Provider] = {}  # what the server supplies
+        self._reserved = bound_names(function)  # names that no caller may fill
         self._takes_rest = False
-        hints = Hints(self._function)
-        fields = list(self._fields(function, method, hints, where))
+        self._any_names = any_names
+        self._written: HandWritten | None = None
+
+        hints = Hints(underlying(function))
+        self._record = self._read(function, method, hints, variables)
         self.context_name = context_name(self.providers)
+        self._check(schema, variables)
+        self.headers: tuple[tuple[str, tuple[str, ...]], ...] = ()
+        if schema is not None or hints.has_headers:
+            self.headers = mirrored_arguments(self.schema, self._where)
+
+    def _read(
+        self, function: Any, method: bool, hints: Hints, variables: Collection[str]
+    ) -> Record:
+        with declaring(self._where):
+            parameters = list(signature_of(function).parameters.values())
+        if method and parameters:
+            self._reserved.add(parameters.pop(0).name)
+        elif inspect.ismethod(function):
+            self._reserved.update(list(signature_of(function.__func__).parameters)[:1])
+
+        fields: list[Field] = []
+        rest = None
+        for parameter in parameters:
+            if parameter.name in self._reserved:
+                continue
+            with declaring(f"{self._where}, parameter '{parameter.name}'"):
+                if parameter.kind is not parameter.VAR_KEYWORD:
+                    fields += self._field(parameter, hints)
+                    continue
+                self._takes_rest = True
+                taken = {*self._reserved, *(field.name for field in fields)}
+                fields += _variable_fields(parameter, variables, taken, hints)
+                rest = ANY
+                if self._any_names:
+                    rest = hints.shape(_hint(parameter))
+
         if len({field.key for field in fields}) < len(fields):
             raise DefinitionError(
-                f"{where}: two parameters share an alias. Give each its own."
+                f"{self._where}: two parameters share an alias. Give each its own."
             )
-        self._record = Record(
-            fields, rest=ANY if self._takes_rest else None, doc=self._doc
-        )
-        self._written = None if schema is None else HandWritten(schema, where)
-        if self._written:
-            self._check_written(self.schema, where)
-        elif self._takes_rest:
+        return Record(fields, rest=rest, doc=self._doc)
+
+    def _field(self, parameter: inspect.Parameter, hints: Hints) -> list[Field]:
+        """The parameter's field, or none if the caller does not send it."""
+        name = parameter.name
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            raise DefinitionError(f"{self._where} takes *{name}. Take a list instead.")
+        if parameter.kind is parameter.POSITIONAL_ONLY:
             raise DefinitionError(
-                f"{where} takes **kwargs. Name each parameter, or give a hand-written schema."
+                f"{self._where}: '{name}' is positional-only. Remove the '/'."
             )
-        self.headers = (
-            _headers(self.schema, where) if self._written or hints.has_headers else ()
-        )
+        provider = provider_for(parameter, hints, self.providers)
+        if provider is not None:
+            self.providers[name] = provider
+            self._reserved.add(name)
+            return []
+        default = parameter.default
+        if default is parameter.empty:
+            default = msgspec.NODEFAULT
+        return [hints.field(name, _hint(parameter), default)]
 
-    def _fields(
-        self, function: Any, method: bool, hints: Hints, where: str
-    ) -> Iterator[Field]:
-        with declaring(where):
-            parameters = list(signature_of(function).parameters.values())[method:]
-        # What a partial has bound is often a client or a secret: neither published nor open to the caller.
-        bound = function.keywords if isinstance(function, functools.partial) else ()
-        for parameter in parameters:
-            name, kind = parameter.name, parameter.kind
-            hint = (
-                Any if parameter.annotation is parameter.empty else parameter.annotation
-            )
-            if kind is parameter.VAR_POSITIONAL:
-                raise DefinitionError(f"{where} takes *{name}. Take a list instead.")
-            if kind is parameter.POSITIONAL_ONLY:
+    def _check(self, schema: Schema | None, variables: Collection[str]) -> None:
+        """Adopts a hand-written schema, if the function can take what that allows."""
+        where = self._where
+        if schema is None:
+            if self._takes_rest and not (variables or self._any_names):
                 raise DefinitionError(
-                    f"{where}: '{name}' is positional-only. Remove the '/'."
+                    f"{where} takes **kwargs. "
+                    "Name each parameter, or give a tool a hand-written schema."
                 )
-            if kind is parameter.VAR_KEYWORD:
-                self._takes_rest = True
-            elif name not in bound:
-                with declaring(f"{where}, parameter '{name}'"):
-                    provider = provider_for(parameter, hints, self.providers)
-                    if provider is not None:
-                        self.providers[name] = provider
-                    elif parameter.default is parameter.empty:
-                        yield hints.field(name, hint, msgspec.NODEFAULT)
-                    else:
-                        yield hints.field(name, hint, parameter.default)
-
-    def _check_written(self, schema: Schema, where: str) -> None:
-        if schema.get("type") != "object":
+            return
+        self._written = HandWritten(schema, where)
+        if self.schema.get("type") != "object":
             raise DefinitionError(
                 f'{where}: an input schema needs "type": "object" at its root.'
             )
-        if not self._takes_rest and (
-            lost := schema.get("properties", {}).keys() - self._record.fields.keys()
-        ):
+        lost = self.schema.get("properties", {}).keys() - self._record.fields.keys()
+        if self._takes_rest:
+            lost &= self._reserved
+        if lost:
             raise DefinitionError(
-                f"{where} has no parameter for {', '.join(sorted(lost))} of its schema. Add it, or **kwargs."
+                f"{where} has no parameter for {', '.join(sorted(lost))} of its "
+                "schema that the caller may fill. Add it, or **kwargs."
             )
 
     @cached_property
     def schema(self) -> Schema:
+        """The input schema."""
         return (self._written or self._record).document()
 
     @cached_property
     def summary(self) -> str | None:
+        """The docstring, less what the schema says of the parameters."""
         return docstrings.summary(self._doc)
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
+        """The arguments that the schema names."""
         required = self.schema.get("required", ())
-        return tuple(
-            Parameter(
-                name, schema.get("description"), name in required, _choices(schema)
+        parameters = []
+        for name, schema in self.schema.get("properties", {}).items():
+            if not isinstance(schema, dict):
+                schema = {}
+            description = schema.get("description")
+            parameters.append(
+                Parameter(name, description, name in required, _choices(schema))
             )
-            for name, written in self.schema.get("properties", {}).items()
-            for schema in [written if isinstance(written, dict) else {}]
-        )
+        return tuple(parameters)
+
+    def list_names(self) -> set[str]:
+        """The arguments that are lists, and could not be text instead."""
+        return {
+            key
+            for key, field in self._record.fields.items()
+            if list in field.shape.kinds and str not in field.shape.kinds
+        }
 
     @cached_property
     def decode(self) -> Callable[[bytes | msgspec.Raw], dict[str, Any]]:
-        """Strict and fast. After msgspec.DecodeError or ArgumentError, `recover` has the last word."""
-        if self._written:
-            return functools.partial(self.recover, repair=False, ignore=frozenset())
+        """Strict and fast.
+
+        After msgspec.DecodeError or ArgumentError, `recover` has the last word.
+        """
+        if self._written or self._takes_rest:
+            return partial(self.recover, repair=False, ignore=frozenset())
         native, finish = self._record.native
         read = msgspec.json.Decoder(native).decode
         assert finish
@@ -161,104 +210,75 @@ class Arguments:
     def recover(
         self, raw: bytes | msgspec.Raw, *, repair: bool, ignore: frozenset[str]
     ) -> dict[str, Any]:
-        """Repairs what it may, and raises ArgumentError with every fault that remains."""
+        """Repairs what it may, and raises ArgumentError with every fault left."""
         try:
-            values = parse(raw) if raw else None
+            values = parse(raw or b"{}")
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ArgumentError(
                 f"{_INVALID}: cannot be read as JSON: {error}"
             ) from None
-        return load_checked(  # type: ignore[no-any-return]
-            self._bind,
-            ({} if values is None else values, ignore),
-            Reading(repair),
-            _INVALID,
-        )
+        if values is None:
+            values = {}
+        return self._load(values, Reading(repair), ignore)
 
     def from_text(
-        self, values: dict[str, str], *, ignore: frozenset[str] = frozenset()
+        self, values: Mapping[str, Any], *, ignore: frozenset[str] = frozenset()
     ) -> dict[str, Any]:
-        """For prompt arguments and URI variables, which are strings whatever their declared type."""
-        return load_checked(  # type: ignore[no-any-return]
-            self._bind, (values, ignore), Reading(repair=True, typed=True), _INVALID
-        )
+        """For prompt arguments and URI variables: text, whatever their types are."""
+        return self._load(values, Reading(repair=True, typed=True), ignore)
 
-    def _bind(self, sent: tuple[Any, frozenset[str]], reading: Reading) -> Any:
-        values, ignore = self._record.mend(sent[0], reading), sent[1]
+    def _load(
+        self, values: Any, reading: Reading, ignore: frozenset[str]
+    ) -> dict[str, Any]:
+        bind = partial(self._bind, ignore)
+        arguments: dict[str, Any] = load_checked(bind, values, reading, _INVALID)
+        return arguments
+
+    def _bind(self, ignore: frozenset[str], sent: Any, reading: Reading) -> Any:
+        values = self._record.mend(sent, reading)
         known = self._record.fields
         if ignore:
-            declared = self.schema.get("properties", ()) if self._written else known
-            values = {
-                key: value
-                for key, value in values.items()
-                if key in declared or key not in ignore
-            }
+            unwanted = ignore - self.schema.get("properties", {}).keys()
+            values = {key: values[key] for key in values if key not in unwanted}
         if self._written:
             values = self._written.load(values, reading)
-            values = {
-                k: v
-                for k, v in values.items()
-                if k in known or (self._takes_rest and k not in self.providers)
-            }
+        if self._takes_rest:
+            closed = self._reserved - known.keys()
+            values = {key: values[key] for key in values if key not in closed}
+        elif self._written:
+            values = {key: values[key] for key in values if key in known}
         return self._record.load(values, reading)
 
 
-def _choices(schema: Schema) -> tuple[str, ...]:
-    values = schema.get(
-        "enum", (True, False) if schema.get("type") == "boolean" else ()
-    )
-    own = [
-        value if isinstance(value, str) else encode(value).decode()
-        for value in values
-        if value is not None
+def _hint(parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is parameter.empty:
+        return Any
+    return parameter.annotation
+
+
+def _variable_fields(
+    rest: inspect.Parameter, variables: Collection[str], taken: set[str], hints: Hints
+) -> list[Field]:
+    """The variables that go to `**kwargs`. One that a URI lacks stays absent."""
+    return [
+        Field(name, name, hints.shape(_hint(rest)), required=False)
+        for name in variables
+        if name not in taken
     ]
-    members = [member for member in schema.get("anyOf", ()) if isinstance(member, dict)]
-    return (*own, *(choice for member in members for choice in _choices(member)))
 
 
-def _headers(root: Schema, where: str) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    """HTTP clients drop a tool whose `x-mcp-header` breaks one of these rules."""
-    found: dict[str, tuple[str, tuple[str, ...]]] = {}
-
-    def visit(schema: Any, path: tuple[str, ...] | None) -> None:
-        for item in schema if isinstance(schema, list) else ():
-            visit(item, None)
-        for keyword, value in schema.items() if isinstance(schema, dict) else ():
-            if keyword == "x-mcp-header":
-                if (
-                    not isinstance(value, str)
-                    or not _HEADER_TOKEN.fullmatch(value)
-                    or value.lower() in found
-                ):
-                    raise DefinitionError(
-                        f"{where}: x-mcp-header {value!r} must be an HTTP token, used once."
-                    )
-                if not path or schema.get("type") not in (
-                    "string",
-                    "integer",
-                    "boolean",
-                ):
-                    raise DefinitionError(
-                        f"{where}: x-mcp-header {value!r} must be on a string, integer or boolean property, "
-                        "outside any array, union or reference."
-                    )
-                found[value.lower()] = value, path
-            elif keyword in (
-                "properties",
-                "patternProperties",
-                "dependentSchemas",
-                "$defs",
-                "definitions",
-            ):
-                for name, inner in value.items() if isinstance(value, dict) else ():
-                    visit(
-                        inner,
-                        (*path, name)
-                        if keyword == "properties" and path is not None
-                        else None,
-                    )
-            elif keyword not in ("const", "default", "enum", "examples"):
-                visit(value, None)
-
-    visit(root, ())
-    return tuple(found.values())
+def _choices(schema: Schema) -> tuple[str, ...]:
+    """The values of an enum or a boolean, as a person would type them."""
+    values = schema.get("enum", ())
+    if not values and schema.get("type") == "boolean":
+        values = (True, False)
+    choices = []
+    for value in values:
+        if isinstance(value, str):
+            choices.append(value)
+        elif value is not None:
+            choices.append(encode(value).decode())
+    for member in schema.get("anyOf", ()):
+        if isinstance(member, dict):
+            choices += _choices(member)
+    return tuple(choices)

@@ -47,7 +47,9 @@ from .options import cache_hint as cache_hint
 from .options import icons_of as icons_of
 from .results import Output, default_mime_type
 from .tool_pages import with_page
+from .unchecked import UncheckedArguments, UncheckedOutput
 from .uri_template import UriTemplate
+from .uris import SCHEME
 
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _CORE_METHOD = re.compile(
@@ -55,7 +57,6 @@ _CORE_METHOD = re.compile(
     r"|(completion|elicitation|logging|notifications|prompts|resources|roots"
     r"|sampling|server|subscriptions|tasks|tools)/"
 )
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")
 _JSON = "application/json"
 
 
@@ -85,7 +86,7 @@ def build_tool(
     return Tool(
         **common,
         annotations=tool_annotations(owner, options.get("annotations")),
-        output=Output(function, schema=options.get("output_schema")),
+        output=_output(function, options),
         task=task,
         max_tokens=max_tokens_of(owner, options.get("max_tokens")),
         confirm=confirm,
@@ -94,11 +95,18 @@ def build_tool(
     )
 
 
+def _output(function: Function, options: Mapping[str, Any]) -> Output:
+    schema = options.get("output_schema")
+    if options.get("validate", True):
+        return Output(function, schema=schema)
+    return UncheckedOutput(json_copy(label(function), "output_schema", schema, dict))
+
+
 def build_prompt(
     function: Function, options: dict[str, Any], binding: Binding | None
 ) -> Prompt:
     """The definition of a prompt."""
-    return Prompt(**_common(function, options, PromptOptions, binding))
+    return Prompt(**_common(function, options, PromptOptions, binding, any_names=True))
 
 
 def build_resource(
@@ -107,13 +115,21 @@ def build_resource(
     """The definition of a resource, or of a template if `uri` has variables."""
     owner = label(function)
     fix = f"{uri!r} is not a URI; write it like 'notes://{{id}}'"
-    require(_SCHEME.match(uri), owner, fix)
+    require(SCHEME.match(uri) or options.get("validate") is False, owner, fix)
     escaped = re.sub(r"\s", lambda space: quote(space[0]), uri)
     require(uri == escaped, owner, f"a URI holds no spaces; write {escaped!r}")
     template = UriTemplate(uri)
 
-    common = _common(function, options, ResourceOptions, binding)
-    _check_variables(owner, template, common["arguments"])
+    common = _common(
+        function,
+        options,
+        ResourceOptions,
+        binding,
+        variables=template.names,
+        any_names=not template.names,
+    )
+    arguments: Arguments = common["arguments"]
+    _check_variables(owner, template, arguments)
     ttl, scope = cache_hint(
         owner, options.get("cache_ttl", 0), options.get("cache_scope", "private")
     )
@@ -135,6 +151,8 @@ def build_resource(
         return Resource(**common)
     if lister is not None:
         common["lister"] = _lister(common["name"], lister, binding)
+    defaulted = {one.name for one in arguments.parameters if not one.required}
+    template = UriTemplate(uri, defaulted, arguments.list_names())
     return Template(**common, template=template)
 
 
@@ -194,12 +212,14 @@ def _common(
     is_named = isinstance(name, str) and name and not name.startswith("<")
     require(is_named, owner, "give it a name=")
 
-    arguments = Arguments(
-        function,
-        method=binding is not None,
-        schema=options.get("input_schema"),
-        **reading,
-    )
+    validate = options.get("validate", True)
+    require(isinstance(validate, bool), owner, "validate= takes True or False")
+    schema = options.get("input_schema")
+    reader = Arguments
+    if not validate:
+        reader = UncheckedArguments
+        schema = json_copy(owner, "input_schema", schema, dict)
+    arguments = reader(function, method=binding is not None, schema=schema, **reading)
     completers = {}
     for argument, completer in (options.get("complete") or {}).items():
         names = [parameter.name for parameter in arguments.parameters]

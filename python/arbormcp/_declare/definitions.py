@@ -18,6 +18,7 @@ from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
 from .injection import Provider
+from .results import resource_result
 from .uri_template import UriTemplate
 
 Kind = Literal["tool", "resource", "template", "prompt", "method"]
@@ -166,6 +167,10 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
 
     def info(self, revision: Revision) -> ResourceInfo:
         return ResourceInfo(**self._common(revision), uri=self.uri)
+
+    def render(self, value: Any, uri: str, revision: Revision) -> dict[str, Any]:
+        """The `resources/read` result. Raises NotFound for None, or ResultError."""
+        return resource_result(value, uri, self.mime_type, revision)
 
     def _common(self, revision: Revision) -> dict[str, Any]:
         annotations = dict(self.annotations or {})

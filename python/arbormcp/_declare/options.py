@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     timeout: float
     tags: Collection[str]
     visible: Callable[[Any], bool]
+    validate: bool
 
 
 class ToolOptions(Options, total=False):
@@ -61,11 +62,13 @@ class PromptOptions(Options, total=False):
     """What `prompt` takes."""
 
     complete: Mapping[str, Function]
+    input_schema: dict[str, Any]
 
 
-class ResourceOptions(PromptOptions, total=False):
+class ResourceOptions(Options, total=False):
     """What `resource` takes."""
 
+    complete: Mapping[str, Function]
     mime_type: str
     cache_ttl: float
     cache_scope: CacheScope

@@ -7,9 +7,12 @@ from arbormcp._support.callables import label
 from arbormcp._wire.errors import DefinitionError
 
 from .definitions import Definition, Kind, Prompt, Resource, Template, Tool
+from .locator import Located, Locator
 
 
 class Registry:
+    """Tables by name or declared URI. Only `add` and `discard` may change them."""
+
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
         self.resources: dict[str, Resource] = {}
@@ -23,22 +26,17 @@ class Registry:
             "prompt": self.prompts,
             "method": self.methods,
         }
-        # Told of each definition that comes (True) or goes (False), in the thread that made the change.
+        # Told of each definition that comes (True) or goes (False), in the thread
+        # that made the change.
         self.watchers: list[Callable[[Definition, bool], None]] = []
+        self._locator = Locator()
 
     def add(self, *definitions: Definition) -> None:
-        """Add all of them or, on a conflict, none."""
+        """Add all of them or, raising DefinitionError on a conflict, none."""
         added: list[Definition] = []
         try:
             for definition in definitions:
-                held = self.tables[definition.kind].setdefault(
-                    definition.key, definition
-                )
-                if held is not definition:
-                    raise DefinitionError(
-                        f"{label(definition.function)}: the {definition.kind} {definition.key!r} is already "
-                        f"declared by {label(held.function)}. Rename one of them."
-                    )
+                self._insert(definition)
                 added.append(definition)
                 for watcher in tuple(self.watchers):
                     watcher(definition, True)
@@ -46,26 +44,51 @@ class Registry:
             self.discard(*added)
             raise
 
+    def _insert(self, definition: Definition) -> None:
+        table = self.tables[definition.kind]
+        if table.get(definition.key) is definition:
+            return
+        held = None
+        if isinstance(definition, Resource):
+            held = self._locator.rival_of(definition)
+        if held is None:
+            held = table.setdefault(definition.key, definition)
+        if held is not definition:
+            raise DefinitionError(
+                f"{label(definition.function)}: the {definition.kind} "
+                f"{definition.key!r} is already declared by {label(held.function)}. "
+                "Rename one of them."
+            )
+        if isinstance(definition, Resource):
+            self._locator.add(definition)
+
     def discard(self, *definitions: Definition) -> None:
+        """Remove those of them that are here."""
         for definition in definitions:
             table = self.tables[definition.kind]
-            if table.get(definition.key) is definition:
-                del table[definition.key]
-                for watcher in tuple(self.watchers):
-                    watcher(definition, False)
+            if table.get(definition.key) is not definition:
+                continue
+            del table[definition.key]
+            if isinstance(definition, Resource):
+                self._locator.remove(definition)
+            for watcher in tuple(self.watchers):
+                watcher(definition, False)
 
     def all(self) -> list[Definition]:
+        """Every definition, kind by kind."""
         return [
             definition
             for table in self.tables.values()
             for definition in tuple(table.values())
         ]
 
-    def locate(self, uri: str) -> tuple[Resource, dict[str, str]] | None:
-        """The resource that serves `uri`, with the values of its template's variables."""
-        if uri in self.resources:
-            return self.resources[uri], {}
-        for template in tuple(self.templates.values()):
-            if (values := template.template.match(uri)) is not None:
-                return template, values
-        return None
+    def locate(self, uri: str) -> Located | None:
+        """The resource that serves `uri`, with the values of its template's variables.
+
+        Where the URI looks like that of a guarded definition, the template comes as
+        a copy that has that definition's `scopes` and `visible` too.
+        """
+        resource = self.resources.get(uri)
+        if resource is not None:
+            return resource, {}
+        return self._locator.locate(uri)

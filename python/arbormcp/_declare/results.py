@@ -84,6 +84,15 @@ class Output:
                 self._shape = hints.shape(hint)
 
     @cached_property
+    def _has_schema(self) -> bool:
+        return self._shape is not None
+
+    def _missing_structure(self) -> None:
+        raise ResultError(
+            f"{BAD_RESULT}: the tool has an output schema but gave no structured content."
+        )
+
+    @cached_property
     def _document(self) -> Schema:
         assert self._shape
         return self._shape.document()
@@ -99,7 +108,7 @@ class Output:
         return msgspec.json.Decoder(native).decode, finish
 
     def schema(self, revision: Revision) -> Schema | None:
-        if self._shape is None or not revision.structured:
+        if not self._has_schema or not revision.structured:
             return None
         schema = self._document
         if self._is_object:
@@ -147,7 +156,7 @@ class Output:
             )
             return self._render_whole(whole, revision)
         else:
-            data = self._checked(value)
+            data = self._encoded(value)
             text = _to_json(data.decode())
         if not revision.structured:
             return _TEXT % text
@@ -158,9 +167,9 @@ class Output:
         ) % (text, data)
 
     def _fits_bare(self, data: bytes) -> bool:
-        return self._is_object if self._shape else data.startswith(b"{")
+        return self._is_object if self._has_schema else data.startswith(b"{")
 
-    def _checked(self, value: Any) -> bytes:
+    def _encoded(self, value: Any) -> bytes:
         """The JSON is checked rather than the object: it is what the client will hold against the schema."""
         data = encode(value)
         if self._shape:
@@ -189,7 +198,7 @@ class Output:
         )
         wire: Wire = {"content": [block_to_wire(block, revision) for block in blocks]}
         if result.structured_content is not None:
-            data = self._checked(result.structured_content)
+            data = self._encoded(result.structured_content)
             if content is None:
                 wire["content"] = [{"type": "text", "text": data.decode()}]
             if revision.structured:
@@ -197,9 +206,7 @@ class Output:
                 bare = revision.structured_any or self._fits_bare(data)
                 wire["structuredContent"] = value if bare else {"result": value}
         elif self._shape and not result.is_error:
-            raise ResultError(
-                f"{BAD_RESULT}: the tool has an output schema but gave no structured content."
-            )
+            self._missing_structure()
         if result.is_error:
             wire["isError"] = True
         return wire | {"_meta": plain(result.meta)} if result.meta else wire

@@ -1,67 +1,119 @@
-"""Finds what a callable declares, through partials, decorators and postponed annotations."""
+"""Finds what a callable declares, through partials, decorators and late annotations."""
 
 import builtins
-import functools
 import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial, partialmethod
+from inspect import Parameter
 from types import FrameType, FunctionType
 from typing import Any
 
 from arbormcp._wire.errors import DefinitionError
 
+Scope = tuple[dict[str, Any], dict[str, Any]]
+
+# Past this, an object makes up a `__wrapped__` whenever it is asked for one.
+MAX_LAYERS = 200
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+# `functools.wraps` copies this from a partial that has no docstring of its own.
+_PARTIAL_DOCS = (partial.__doc__, partialmethod.__doc__)
+
+
+def _layers(function: Any) -> list[Any]:
+    """The callable, then each one that it hands its call to."""
+    layers = [function]
+    while len(layers) < MAX_LAYERS:
+        inner = _beneath(layers[-1])
+        if inner is None:
+            return layers
+        layers.append(inner)
+    raise DefinitionError(f"A {type(function).__name__} wraps itself without end.")
+
+
+def _beneath(layer: Any) -> Any:
+    if type(layer) is FunctionType and not layer.__dict__:
+        return None
+    if isinstance(layer, partial | partialmethod):
+        return layer.func
+    if inspect.ismethod(layer):
+        return layer.__func__
+    # The function that a class makes of a partialmethod points back at it.
+    for link in ("__partialmethod__", "_partialmethod", "__wrapped__"):
+        if hasattr(layer, link):
+            return getattr(layer, link)
+    if inspect.isroutine(layer) or inspect.isclass(layer):
+        return None
+    return type(layer).__call__
+
 
 def underlying(function: Any) -> Any:
     """The plain function that holds the annotations and the docstring."""
-    while True:
-        if hasattr(function, "__wrapped__"):
-            function = inspect.unwrap(function)
-        if type(function) is FunctionType:
-            return function
-        if isinstance(function, functools.partial):
-            function = function.func
-        elif inspect.ismethod(function):
-            function = function.__func__
-        elif inspect.isroutine(function) or inspect.isclass(function):
-            return function
-        else:
-            function = type(function).__call__
+    return _layers(function)[-1]
+
+
+def bound_names(function: Any) -> set[str]:
+    """The parameters that a partial has filled, under however many wrappers.
+
+    Such a value is often a client or a secret: never to be published or replaced.
+    """
+    names: set[str] = set()
+    for layer in reversed(_layers(function)):
+        if not isinstance(layer, partial | partialmethod):
+            continue
+        if layer.args:
+            parameters = list(signature_of(layer.func).parameters.values())
+            if isinstance(layer, partialmethod):
+                del parameters[:1]  # self
+            free = [
+                parameter.name
+                for parameter in parameters
+                if parameter.kind in _POSITIONAL and parameter.name not in names
+            ]
+            names.update(free[: len(layer.args)])
+        names.update(layer.keywords)
+    return names
 
 
 def name_of(function: Any) -> str:
+    """How an error message names the function."""
     return f"{underlying(function).__qualname__.rpartition('<locals>.')[2]}()"
 
 
 def docstring_of(function: Any) -> str | None:
-    if isinstance(function, functools.partial):
-        return vars(function).get("__doc__") or docstring_of(function.func)
-    own: str | None = function.__doc__
-    return (
-        own
-        if own and inspect.isroutine(function)
-        else underlying(function).__doc__ or own
-    )
+    """The outermost function's docstring, or else that of a callable object's class."""
+    layers = _layers(function)
+    functions = [
+        layer
+        for layer in layers
+        if inspect.isroutine(layer) or isinstance(layer, partial)
+    ]
+    for layer in (*functions, *layers):
+        if layer.__doc__ and layer.__doc__ not in _PARTIAL_DOCS:
+            return str(layer.__doc__)
+    return None
 
 
 def return_annotation(function: Any) -> Any:
-    if (
-        sys.version_info < (3, 14)
-        and type(function) is FunctionType
-        and not function.__dict__
-    ):
-        return function.__annotations__.get(
-            "return", Any
-        )  # the usual case needs no second signature
+    """`Any` if there is none."""
+    is_bare = type(function) is FunctionType and not function.__dict__
+    if is_bare and sys.version_info < (3, 14):
+        # The usual case needs no second signature.
+        return function.__annotations__.get("return", Any)
     signature = signature_of(function)
-    return (
-        Any
-        if signature.return_annotation is signature.empty
-        else signature.return_annotation
-    )
+    if signature.return_annotation is signature.empty:
+        return Any
+    return signature.return_annotation
 
 
 def signature_of(function: Any) -> inspect.Signature:
+    """`inspect.signature`, but a name that is not defined stays a forward reference.
+
+    From Python 3.14 on, the plain call evaluates annotations, and raises NameError
+    for what is imported only for the type checker.
+    """
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
@@ -69,38 +121,46 @@ def signature_of(function: Any) -> inspect.Signature:
     return inspect.signature(function)
 
 
-def scope_of(owner: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The globals and locals that the annotations of a function or class were written among."""
+def scope_of(owner: Any) -> Scope:
+    """The globals and locals among which a function, class or alias was written."""
     module = sys.modules.get(getattr(owner, "__module__", ""))
     outer = getattr(owner, "__globals__", None) or getattr(module, "__dict__", {})
     names: dict[str, Any] = {}
-    if "." in (qualname := getattr(owner, "__qualname__", "")):
-        frame: FrameType | None = sys._getframe()
-        while frame:  # an enclosing function or class body that is still running
-            if frame.f_globals is outer and qualname.startswith(
-                frame.f_code.co_qualname + "."
-            ):
-                names = dict(frame.f_locals) | names
-            frame = frame.f_back
-        if isinstance(cls := (outer | names).get(qualname.split(".")[-2]), type):
-            names |= {
-                name: value
-                for name, value in vars(cls).items()
-                if isinstance(value, type)
-            }
+    if "." in getattr(owner, "__qualname__", ""):
+        names = _enclosing_names(owner, outer)
+    for variable in getattr(owner, "__type_params__", ()):
+        names[variable.__name__] = variable
+    return outer, names
+
+
+def _enclosing_names(owner: Any, outer: dict[str, Any]) -> dict[str, Any]:
+    """The names of the functions and the class that enclose `owner`."""
+    qualname = owner.__qualname__
+    names: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        encloses = qualname.startswith(frame.f_code.co_qualname + ".")
+        if encloses and frame.f_globals is outer:
+            names = dict(frame.f_locals) | names
+        frame = frame.f_back
+
+    cls = (outer | names).get(qualname.split(".")[-2])
+    if isinstance(cls, type):
+        names |= nested_classes(cls)
+        names |= {one.__name__: one for one in getattr(cls, "__type_params__", ())}
+    for name, value in tuple(names.items()):
         # A method called `list` or `date` must not hide the type.
-        names = {
-            k: v
-            for k, v in names.items()
-            if not (inspect.isfunction(v) and (k in outer or k in vars(builtins)))
-        }
-        for index, cell in enumerate(getattr(owner, "__closure__", None) or ()):
-            with suppress(ValueError):  # not assigned yet
-                names[owner.__code__.co_freevars[index]] = cell.cell_contents
-    return outer, names | {
-        variable.__name__: variable
-        for variable in getattr(owner, "__type_params__", ())
-    }
+        if inspect.isfunction(value) and (name in outer or name in vars(builtins)):
+            del names[name]
+    for index, cell in enumerate(getattr(owner, "__closure__", None) or ()):
+        with suppress(ValueError):  # not assigned yet
+            names[owner.__code__.co_freevars[index]] = cell.cell_contents
+    return names
+
+
+def nested_classes(cls: type) -> dict[str, type]:
+    """The classes that the body of `cls` names."""
+    return {name: one for name, one in vars(cls).items() if isinstance(one, type)}
 
 
 @contextmanager
@@ -110,8 +170,8 @@ def declaring(where: str) -> Iterator[None]:
         yield
     except NameError as error:
         raise DefinitionError(
-            f"{where}: cannot resolve the annotation: {error}. Define or import that name before this "
-            "declaration, outside `if TYPE_CHECKING`."
+            f"{where}: cannot resolve the annotation: {error}. Define or import that "
+            "name before this declaration, outside `if TYPE_CHECKING`."
         ) from None
     except (TypeError, ValueError, SyntaxError, AttributeError) as error:
         raise DefinitionError(f"{where}: {error}") from None

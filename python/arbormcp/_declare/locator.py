@@ -1,0 +1,129 @@
+"""Finds the resource or template that answers a URI, however that is spelt."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from .definitions import Resource, Template
+from .uri_template import Values
+from .uris import MAX_URI_LENGTH, likeness, normalize, query_likeness, with_lower_host
+
+Located = tuple[Resource, Values]
+
+
+class Locator:
+    """An index of resources and templates. Another thread may change it meanwhile."""
+
+    def __init__(self) -> None:
+        self._resources: dict[str, Resource] = {}  # by normalized URI
+        self._by_lower_host: dict[str, list[Resource]] = {}
+        self._templates: list[Template] = []
+        # Those with `scopes=` or `visible=`; the resources by their `likeness`.
+        self._guarded_resources: dict[str, list[Resource]] = {}
+        self._guarded_templates: list[Template] = []
+
+    def rival_of(self, resource: Resource) -> Resource | None:
+        """The resource that has the same URI in another spelling."""
+        if isinstance(resource, Template):
+            return None
+        return self._resources.get(normalize(resource.uri))
+
+    def add(self, resource: Resource) -> None:
+        """Index a resource that has no rival, or a template."""
+        if not isinstance(resource, Template):
+            self._resources[normalize(resource.uri)] = resource
+        for group in self._groups(resource):
+            group.append(resource)
+
+    def remove(self, resource: Resource) -> None:
+        """Undo `add`."""
+        for group in self._groups(resource):
+            group.remove(resource)
+        if not isinstance(resource, Template):
+            uri = normalize(resource.uri)
+            del self._resources[uri]
+            _drop_if_empty(self._by_lower_host, with_lower_host(uri))
+            _drop_if_empty(self._guarded_resources, likeness(uri))
+
+    def _groups(self, resource: Resource) -> list[list[Any]]:
+        is_guarded = resource.scopes or resource.visible is not None
+        if isinstance(resource, Template):
+            if is_guarded:
+                return [self._templates, self._guarded_templates]
+            return [self._templates]
+        uri = normalize(resource.uri)
+        groups = [self._by_lower_host.setdefault(with_lower_host(uri), [])]
+        if is_guarded:
+            groups.append(self._guarded_resources.setdefault(likeness(uri), []))
+        return groups
+
+    def locate(self, uri: str) -> Located | None:
+        """What answers `uri`, with the values of a template's variables."""
+        if len(uri) > MAX_URI_LENGTH:
+            return None
+        uri = normalize(uri)
+        resource = self._resources.get(uri)
+        if resource is not None:
+            return resource, {}
+        found = self._narrowest(uri)
+        if found is not None:
+            template, values = found
+            for guard in self._guards(uri, template):
+                template = _guarded_by(template, guard)
+            return template, values
+        alike = tuple(self._by_lower_host.get(with_lower_host(uri), ()))
+        if len(alike) == 1:
+            return alike[0], {}
+        return None
+
+    def _narrowest(self, uri: str) -> tuple[Template, Values] | None:
+        """The first that matches, unless it would hide a later one altogether."""
+        best = None
+        for candidate in tuple(self._templates):
+            values = candidate.template.match_normal(uri)
+            if values is None:
+                continue
+            if best is None or candidate.template.is_narrower_than(best[0].template):
+                best = candidate, values
+        return best
+
+    def _guards(self, uri: str, answering: Template) -> list[Resource]:
+        """The guarded definitions that the template's handler may take `uri` for."""
+        if not (self._guarded_resources or self._guarded_templates):
+            return []
+        alike = likeness(uri)
+        guards = [
+            resource
+            for resource in tuple(self._guarded_resources.get(alike, ()))
+            if query_likeness(resource.uri) <= query_likeness(uri)
+        ]
+        for other in tuple(self._guarded_templates):
+            template = other.template
+            if other is answering or not template.resembles(alike):
+                continue
+            if template.match_normal(uri) is not None:
+                continue  # It had its turn: this is no other spelling.
+            # One that resembles all of the answering template was declared beside it.
+            if not template.resembles(likeness(answering.template.sample)):
+                guards.append(other)
+        return guards
+
+
+def _guarded_by(template: Template, guard: Resource) -> Template:
+    """A copy that asks of the caller what both definitions ask."""
+    tests = [one.visible for one in (template, guard) if one.visible is not None]
+
+    def visible(ctx: Any) -> bool:
+        return all(test(ctx) for test in tests)
+
+    return replace(
+        template,
+        scopes=template.scopes | guard.scopes,
+        visible=visible if tests else None,
+        cache_scope="private",
+    )
+
+
+def _drop_if_empty(groups: dict[str, list[Resource]], key: str) -> None:
+    if not groups.get(key):
+        groups.pop(key, None)

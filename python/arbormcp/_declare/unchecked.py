@@ -1,0 +1,87 @@
+"""`validate=False`: schemas are only published, and the function does the checking."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from arbormcp._schema.shapes import Schema
+from arbormcp._wire.errors import ArgumentError, DefinitionError
+
+from .arguments import Arguments
+from .results import Output
+
+_read_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class UncheckedArguments(Arguments):
+    """Hands `**kwargs` what was sent, but for the names that the server supplies."""
+
+    def _check(self, schema: Schema | None, variables: Collection[str]) -> None:
+        if self._record.fields.keys() - variables:
+            raise DefinitionError(
+                f"{self._where}: with validate=False, take the arguments as **kwargs."
+            )
+        if not self._takes_rest and (variables or (schema or {}).get("properties")):
+            raise DefinitionError(f"{self._where}: add **kwargs for its arguments.")
+        if schema is None:
+            schema = {"type": "object", "properties": {name: {} for name in variables}}
+        self.schema = schema
+
+    @cached_property
+    def decode(self) -> Callable[[bytes | msgspec.Raw], dict[str, Any]]:
+        """As `Arguments.decode`."""
+
+        def decode(raw: bytes | msgspec.Raw) -> dict[str, Any]:
+            try:
+                return self._open_to_callers(_read_object(raw))
+            except (UnicodeDecodeError, RecursionError):
+                raise ArgumentError("Invalid arguments") from None
+
+        return decode
+
+    def recover(
+        self, raw: bytes | msgspec.Raw, *, repair: bool, ignore: frozenset[str]
+    ) -> dict[str, Any]:
+        """Nothing is repaired. Raises ArgumentError for what is no JSON object."""
+        try:
+            return self.decode(raw or b"{}")
+        except msgspec.DecodeError as error:
+            raise ArgumentError(f"Invalid arguments: {error}") from None
+
+    def from_text(
+        self, values: Mapping[str, Any], *, ignore: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
+        """The strings as they were sent."""
+        return self._open_to_callers(dict(values))
+
+    def _open_to_callers(self, values: dict[str, Any]) -> dict[str, Any]:
+        if not self._takes_rest:
+            return {}
+        for name in self._reserved:
+            values.pop(name, None)
+        return values
+
+
+class UncheckedOutput(Output):
+    """Publishes a schema as it is written, and holds no result against it."""
+
+    def __init__(self, schema: Schema | None) -> None:
+        super().__init__(_returns_anything)
+        if schema is not None:
+            self._document = schema
+            self._is_object = schema.get("type") == "object"
+            self._has_schema = True
+
+    def _missing_structure(self) -> None:
+        """Whether that is a fault is for the function to say."""
+
+    def _encoded(self, value: Any) -> bytes:
+        if type(value) is msgspec.Raw:
+            return bytes(value)
+        return super()._encoded(value)
+
+
+def _returns_anything() -> Any:
+    """Stands for a function whose return type is not to be read."""
