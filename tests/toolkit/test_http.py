@@ -42,6 +42,11 @@ pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 QUICK = Backoff(initial_delay=0)
 
 
+@pytest.fixture
+def anyio_backend(engine):
+    return engine
+
+
 class Item(msgspec.Struct):
     id: int
     due: date | None = None
@@ -565,3 +570,88 @@ async def test_iterate_is_lazy_and_reports_a_walk_that_cannot_finish(api, upstre
     assert (
         await everything(api.iterate("/")) == await everything(api.iterate("/")) == []
     )
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])
+async def test_a_write_is_not_repeated_after_a_302(api, upstream, method):
+    upstream.script(answer(status=302, location="/v1/items"), answer(1))
+    error = await failure(api.request(method, "/items/7"))
+    assert (error.status, error.headers["location"]) == (302, "/v1/items")
+    assert len(upstream.requests) == 1
+
+
+async def test_a_login_in_a_redirect_is_not_used(api, upstream):
+    target = upstream.url.replace("//", "//a:b@") + "/x#part"
+    upstream.script(answer(status=302, location=target), answer(1))
+    assert await api.get("/") == 1
+    assert upstream.requests[1].target == "/x"
+    assert "authorization" not in upstream.requests[1].headers
+
+
+async def test_a_refusal_with_retry_after_is_a_rate_limit(api, upstream):
+    upstream.script(answer(status=403, retry_after="0.01"), answer(1))
+    assert await api.get("/") == 1
+    for refusal in (answer(status=403), answer(status=404, retry_after=1)):
+        upstream.script(refusal, answer(1))
+        assert "again" not in str(await failure(api.get("/")))
+
+
+@pytest.mark.parametrize("header", ["0", "Wed, 21 Oct 2015 07:28:00 GMT"])
+async def test_no_wait_of_zero_is_named(api, upstream, header):
+    upstream.script(answer(status=429, retry_after=header))
+    assert str(await failure(api.get("/"))).endswith("Requests). Try again later.")
+
+
+@pytest.mark.parametrize(
+    ("body", "label", "text"),
+    [
+        (b"\xef\xbb\xbfa b\n", "text/plain", "a b\n"),
+        (b"12", "text/plain", "12"),
+        (b"", "text/csv", ""),
+        (b"caf\xe9", "text/html; charset=ISO-8859-1", "café"),
+        (b'"a"', "application/json", "a"),
+        (b'"a"', "text/plain", "a"),
+    ],
+)
+async def test_text(api, upstream, body, label, text):
+    zipped = answer(gzip.compress(body), content_type=label, content_encoding="gzip")
+    upstream.script(answer(body, content_type=label), zipped)
+    assert await api.get("/", type=str) == await api.get("/", type=str) == text
+
+
+async def test_an_optional_type(api, upstream):
+    upstream.script(answer({"id": 1}), answer(b"", 204))
+    assert [await api.get("/", type=Item | None) for _ in "ab"] == [Item(1), None]
+
+
+async def test_keys_that_hold_dots(api, upstream):
+    upstream.script(
+        answer({"a.b": {"c": [1]}, "@odata.nextLink": f"{upstream.url}/v1/?skip=1"}),
+        answer({"a": {"b.c": [2]}}),
+    )
+    walk = api.iterate("/", items="a.b.c", cursor="@odata.nextLink")
+    assert await everything(walk) == [1, 2]
+
+
+@pytest.mark.parametrize("last", [{"items": None}, {}])
+async def test_a_last_page_without_a_list(api, upstream, last):
+    upstream.script(answer({"items": [1]}), answer(last))
+    assert await everything(api.iterate("/")) == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "step"),
+    [
+        ({"first_page": 0}, "page", 3),
+        ({"params": {"page": 0}}, "page", 3),
+        ({"offset_param": "from"}, "from", 1),
+        ({"page_param": "offset"}, "offset", 1),
+    ],
+)
+async def test_pages_from_zero_and_offsets(api, upstream, options, name, step):
+    def page(handler):
+        start = int(handler.seen.query.get(name, 0)) * step
+        answer(list(range(7))[start : start + 3])(handler)
+
+    upstream.script(page)
+    assert await everything(api.iterate("/", **options)) == list(range(7))

@@ -11,6 +11,11 @@ from tests.toolkit.upstream import answer
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture
+def anyio_backend(engine):
+    return engine
+
+
 async def test_an_encoded_request_is_sent_as_it_stands(upstream):
     upstream.script(answer(b"made", 201, location="/7"))
     async with Client(f"{upstream.url}/v1?key=1", headers={"Cookie": "a=b"}) as api:

@@ -1,16 +1,21 @@
 import time
 from email.utils import formatdate
+from urllib.error import URLError
+from urllib.request import urlopen
 
+import aiohttp
 import anyio
 import httpx
 import httpx2
 import pytest
+import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
 from arbormcp._support.failures import parse_retry_after
 from arbormcp.retry import Attempt, Backoff, is_retryable, retry
 from tests.toolkit import reference
+from tests.toolkit.upstream import answer, cut_short, drop, unused_url
 
 
 def status_error(status, library=httpx, **headers):
@@ -201,3 +206,41 @@ async def test_cancellation_is_prompt_and_never_retried(during):
             retry_if=lambda error: True,
         )
     assert scope.cancelled_caught and len(attempts) == 1
+
+
+def with_requests(url):
+    response = requests.get(url, timeout=30)
+    response.raise_for_status()
+    return response.content
+
+
+def with_urllib(url):
+    with urlopen(url, timeout=30) as response:
+        return response.read()
+
+
+def with_aiohttp(url):
+    async def get():
+        async with aiohttp.request("GET", url, raise_for_status=True) as response:
+            return await response.read()
+
+    return anyio.run(get)
+
+
+@pytest.mark.parametrize("get", [with_requests, with_urllib, with_aiohttp])
+def test_the_failures_of_other_libraries(upstream, get):
+    def is_retried(url):
+        try:
+            get(url)
+        except Exception as error:
+            return is_retryable(error)
+        pytest.fail("The request succeeded.")
+
+    for fault in (drop, cut_short, answer(1, 503), answer(1, 403, retry_after=1)):
+        upstream.script(fault)
+        assert is_retried(upstream.url)
+    upstream.script(answer(1, 403))
+    assert not is_retried(upstream.url)
+    with unused_url() as url:
+        assert is_retried(url)
+    assert not is_retryable(URLError("unknown url type"))

@@ -1,8 +1,9 @@
 """A scripted HTTP server on loopback."""
 
 import json
+import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl
@@ -19,6 +20,25 @@ def answer(body=None, status=200, **headers):
         handler.wfile.write(content)
 
     return act
+
+
+def raw(content):
+    return lambda handler: handler.wfile.write(content)
+
+
+def until_closed(handler):
+    handler.server.stalled.set()
+    with suppress(ConnectionError):
+        handler.rfile.read()
+    handler.server.hung_up.set()
+
+
+@contextmanager
+def unused_url():
+    """A port of our own, on which nothing listens."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
 def drop(handler):
@@ -74,7 +94,7 @@ class Handler(BaseHTTPRequestHandler):
         actions = self.server.actions
         (actions.pop(0) if len(actions) > 1 else actions[0])(self)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = serve
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_HEAD = do_CONNECT = serve
 
     def handle(self):
         with suppress(ConnectionError):
@@ -95,6 +115,7 @@ class Upstream(ThreadingHTTPServer):
         self.requests = []
         self.actions = [answer({"ok": True})]
         self.stalled, self.closing = threading.Event(), threading.Event()
+        self.hung_up = threading.Event()
         self.flooded = False
 
     def script(self, *actions):

@@ -50,6 +50,10 @@ class Logger:
     ) -> None:
         self._log(logging.CRITICAL, msg, args, exc_info, fields)
 
+    def _wants_debug(self) -> bool:
+        """Lets a hot path skip the work of gathering fields."""
+        return self._logger.isEnabledFor(logging.DEBUG)
+
     def _log(
         self,
         level: int,

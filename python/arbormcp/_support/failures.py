@@ -1,38 +1,105 @@
-"""Reads the HTTP status and `Retry-After` off an exception, whichever client raised it."""
+"""Which failures are worth another try, and when, whichever client raised them."""
 
+import errno
+import math
+import sys
 import time
 from contextlib import suppress
 
+# By module, since a library that was never imported cannot have raised.
+_HTTPX_FAILURES = (
+    "NetworkError",
+    "ProxyError",
+    "RemoteProtocolError",
+    "TimeoutException",
+)
+_NETWORK_FAILURES = {
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "anyio": ("BrokenResourceError", "ConnectionFailed"),
+    "builtins": ("ConnectionError", "TimeoutError"),
+    "http.client": ("BadStatusLine", "IncompleteRead"),
+    "httpx": _HTTPX_FAILURES,
+    "httpx2": _HTTPX_FAILURES,
+    "requests.exceptions": ("ChunkedEncodingError", "ConnectionError", "Timeout"),
+    "socket": ("gaierror",),
+    "ssl": ("SSLEOFError", "SSLZeroReturnError"),
+    "urllib3.exceptions": ("ProtocolError", "ProxyError", "TimeoutError"),
+}
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH)
+# With `Retry-After`, these mean a rate limit or a lock and not a refusal.
+_PASSING_REFUSALS = (403, 409, 413, 423)
+
+
+def is_retryable(error: BaseException) -> bool:
+    """Whether this is a network failure, a time-out, or an HTTP 408, 429 or 5xx.
+
+    A 403, 409, 413 or 423 counts if it has a `Retry-After`. An exception can decide
+    for itself with a boolean `retryable` attribute.
+    """
+    verdict = getattr(error, "retryable", None)
+    if isinstance(verdict, bool):
+        return verdict
+    status = status_of(error)
+    if status is not None:
+        return is_retryable_status(status, retry_after_of(error))
+    # urllib and urllib3 wrap what went wrong.
+    reason = getattr(error, "reason", None)
+    return _is_network_failure(error) or _is_network_failure(reason)
+
+
+def is_retryable_status(status: int, retry_after: float | None) -> bool:
+    """Whether an answer with this status and `Retry-After` may differ next time."""
+    if status in _PASSING_REFUSALS:
+        return retry_after is not None
+    return status in (408, 429) or 500 <= status < 600
+
 
 def status_of(error: BaseException) -> int | None:
+    """The HTTP status on an exception or its response."""
     for holder in (error, getattr(error, "response", None)):
         for name in ("status_code", "status"):
-            if isinstance(status := getattr(holder, name, None), int):
+            status = getattr(holder, name, None)
+            if isinstance(status, int):
                 return status
     return None
 
 
 def retry_after_of(error: BaseException) -> float | None:
-    if isinstance(seconds := getattr(error, "retry_after", None), int | float):
+    """The seconds that an exception or its response asks us to wait."""
+    seconds = getattr(error, "retry_after", None)
+    if isinstance(seconds, int | float):
         return seconds
     for holder in (error, getattr(error, "response", None)):
-        if headers := getattr(holder, "headers", None):
-            return parse_retry_after(
-                headers.get("Retry-After") or headers.get("retry-after")
-            )
+        headers = getattr(holder, "headers", None)
+        if headers:
+            header = headers.get("Retry-After") or headers.get("retry-after")
+            return parse_retry_after(header)
     return None
 
 
 def parse_retry_after(header: str | None) -> float | None:
-    """Seconds from now, given a number of seconds or an HTTP date. `None` for anything else."""
+    """Seconds from now, given seconds or an HTTP date. `None` for anything else."""
     if not header:
         return None
     with suppress(ValueError):
         seconds = float(header)
-        return seconds if 0 <= seconds < float("inf") else None
+        if 0 <= seconds < math.inf:
+            return seconds
+        return None
     from email.utils import mktime_tz, parsedate_tz
 
     with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(header):
+        date = parsedate_tz(header)
+        if date:
             return max(0.0, mktime_tz(date) - time.time())
     return None
+
+
+def _is_network_failure(error: object) -> bool:
+    if isinstance(error, OSError) and error.errno in _NO_ROUTE:
+        return True
+    for module_name, names in _NETWORK_FAILURES.items():
+        module = sys.modules.get(module_name)
+        if any(isinstance(error, getattr(module, name, ())) for name in names):
+            return True
+    return False

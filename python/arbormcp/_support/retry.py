@@ -1,7 +1,7 @@
 """Retry with exponential backoff. Times are in seconds."""
 
+import math
 import os
-import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -10,18 +10,18 @@ from msgspec import Struct
 
 from arbormcp._native import backoff_delay
 
-from .failures import retry_after_of, status_of
+from .failures import is_retryable, retry_after_of
 
 _T = TypeVar("_T")
-_FOREVER = float("inf")
 _MAX_RETRY_AFTER = 60.0
+_LEAST = {"initial_delay": 0, "multiplier": 1, "max_delay": 0, "jitter": 0}
 
 
 class Backoff(Struct, frozen=True):
     """How often to retry, and how long to wait first.
 
-    `jitter` is the largest share of a delay, from 0 to 1, that chance may take off it. A `seed` makes
-    the delays repeatable.
+    `jitter` is the largest share of a delay, from 0 to 1, that chance may take off
+    it. A `seed` makes the delays repeatable. A bad value raises `ValueError`.
     """
 
     max_retries: int = 3
@@ -34,16 +34,12 @@ class Backoff(Struct, frozen=True):
     def __post_init__(self) -> None:
         if not isinstance(self.max_retries, int) or self.max_retries < 0:
             raise ValueError(
-                f"max_retries must be a whole number, 0 or more, not {self.max_retries!r}."
+                "max_retries must be a whole number, 0 or more, "
+                f"not {self.max_retries!r}."
             )
-        for name, least in (
-            ("initial_delay", 0),
-            ("multiplier", 1),
-            ("max_delay", 0),
-            ("jitter", 0),
-        ):
+        for name, least in _LEAST.items():
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not least <= value < _FOREVER:
+            if not isinstance(value, int | float) or not least <= value < math.inf:
                 raise ValueError(
                     f"{name} must be a finite number, {least} or more, not {value!r}."
                 )
@@ -54,51 +50,25 @@ class Backoff(Struct, frozen=True):
 
     def delay(self, retry: int, /) -> float:
         """The wait before retry number `retry`, counted from 0."""
-        seed = int.from_bytes(os.urandom(8)) if self.seed is None else self.seed % 2**64
+        seed = self.seed
+        if seed is None:
+            seed = int.from_bytes(os.urandom(8))
         return backoff_delay(
             self.initial_delay,
             self.multiplier,
             self.max_delay,
             self.jitter,
             retry,
-            seed,
+            seed % 2**64,
         )
 
 
 class Attempt(Struct, frozen=True):
-    """What an operation is told about its turn. The first has `number` 0 and no `last_error`."""
+    """An operation's turn. The first has `number` 0 and no `last_error`."""
 
     number: int
     max_retries: int
     last_error: Exception | None = None
-
-
-def is_retryable(error: BaseException) -> bool:
-    """Whether this is a network failure, a time-out, or an HTTP 408, 429 or 5xx.
-
-    An exception can decide for itself with a boolean `retryable` attribute.
-    """
-    if isinstance(verdict := getattr(error, "retryable", None), bool):
-        return verdict
-    if (status := status_of(error)) is not None:
-        return status in (408, 429) or 500 <= status < 600
-    transient: list[type] = [
-        ConnectionError,
-        TimeoutError,
-        anyio.BrokenResourceError,
-        anyio.ConnectionFailed,
-    ]
-    # A library that was never imported cannot have raised.
-    if socket := sys.modules.get("socket"):
-        transient.append(socket.gaierror)
-    for httpx in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
-        transient += (
-            httpx.TimeoutException,
-            httpx.NetworkError,
-            httpx.RemoteProtocolError,
-            httpx.ProxyError,
-        )
-    return isinstance(error, tuple(transient))
 
 
 async def retry(
@@ -108,11 +78,12 @@ async def retry(
     retry_if: Callable[[Exception], bool] = is_retryable,
     deadline: float | None = None,
 ) -> _T:
-    """Await `operation(attempt)` until it succeeds. When there is no more to try, raise its last error.
+    """Await `operation(attempt)` until it succeeds, or raise its last error.
 
-    A wait lasts at least as long as the error's `Retry-After`. It is not begun if it would end past
-    `deadline`, in seconds from now, or if `Retry-After` is over both a minute and `max_delay`. An attempt
-    still running at the deadline is cancelled, and `TimeoutError` raised. Cancellation is never retried.
+    A wait lasts at least as long as the error's `Retry-After`. It is not begun if it
+    would end past `deadline`, in seconds from now, or if `Retry-After` is over both a
+    minute and `max_delay`. An attempt still running at the deadline is cancelled, and
+    `TimeoutError` raised. Cancellation is never retried.
     """
     backoff = backoff or Backoff()
     attempt = Attempt(0, backoff.max_retries)
@@ -123,12 +94,23 @@ async def retry(
             except Exception as error:
                 if attempt.number >= backoff.max_retries or not retry_if(error):
                     raise
-                wait = max(backoff.delay(attempt.number), retry_after_of(error) or 0)
-                too_long = wait > max(backoff.max_delay, _MAX_RETRY_AFTER)
-                if too_long or anyio.current_time() + wait >= scope.deadline:
+                seconds_left = scope.deadline - anyio.current_time()
+                wait = wait_after(error, backoff, attempt.number, seconds_left)
+                if wait is None:
                     raise
                 attempt = Attempt(attempt.number + 1, backoff.max_retries, error)
             await anyio.sleep(wait)
-    raise TimeoutError(
-        f"No attempt succeeded within {deadline} s."
-    ) from attempt.last_error
+    message = f"No attempt succeeded within {deadline} s."
+    raise TimeoutError(message) from attempt.last_error
+
+
+def wait_after(
+    error: Exception, backoff: Backoff, attempt: int, seconds_left: float
+) -> float | None:
+    """The wait after a failed attempt, or `None` if it would be too long."""
+    wait = max(backoff.delay(attempt), retry_after_of(error) or 0)
+    if wait > max(backoff.max_delay, _MAX_RETRY_AFTER):
+        return None
+    if wait >= seconds_left:
+        return None
+    return wait

@@ -1,1 +1,5 @@
-"""Outbound HTTP."""
+"""Outbound HTTP.
+
+`client` is the public face. It builds a request from `address`, `headers` and `bodies`,
+and `sender` sees it through retries and redirects. An `engine` makes each exchange.
+"""

@@ -1,10 +1,15 @@
 """Encodes the body of a request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import httpx
 from msgspec import Struct
 
+from arbormcp._schema.encoding import BAD_RESULT, encode
+from arbormcp._wire.errors import ResultError
+
+from .address import encode_fields, form_fields
 from .headers import checked
 
 
@@ -15,6 +20,30 @@ class Part(Struct, frozen=True):
     content: bytes
     filename: str | None = None
     content_type: str | None = None
+
+
+def encode_body(
+    json: object,
+    data: Mapping[str, Any] | None,
+    content: bytes | str | Iterable[bytes] | None,
+) -> tuple[bytes, str | None]:
+    """Whichever body was given, and its content type if that is known."""
+    if (json is not None) + (data is not None) + (content is not None) > 1:
+        raise TypeError(
+            "A request has one body. Give only one of json=, data= and content=."
+        )
+    if json is not None:
+        return _json(json), "application/json"
+    if data:
+        form = encode_fields(form_fields(data))
+        return form.encode(), "application/x-www-form-urlencoded"
+    if content is None:
+        return b"", None
+    if isinstance(content, str):
+        return content.encode(), None
+    if isinstance(content, bytes):
+        return content, None
+    return b"".join(content), None  # a file, or other pieces
 
 
 def multipart(parts: Sequence[Part]) -> tuple[bytes, str]:
@@ -29,3 +58,11 @@ def multipart(parts: Sequence[Part]) -> tuple[bytes, str]:
         files.append((part.name, (part.filename, part.content, content_type)))
     request = httpx.Request("POST", "/", files=files)
     return request.read(), request.headers["content-type"]
+
+
+def _json(value: object) -> bytes:
+    try:
+        return encode(value)
+    except ResultError as error:
+        message = str(error).replace(BAD_RESULT, "json= cannot be sent")
+        raise ValueError(message) from None

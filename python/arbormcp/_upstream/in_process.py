@@ -1,44 +1,128 @@
-"""Sends requests to an ASGI application in this process."""
+"""The engine that calls an ASGI application in this process."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any
+from urllib.parse import unquote
 
+import anyio
 import httpx
+
+from arbormcp._log.logger import get_logger
+
+from .engine import Request, inflate
+from .reply import RawHeaders, Reply, Stream
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
-class _TooLarge(OSError):
-    """Stops an application that sends too much, as a closed socket would."""
+_log = get_logger("http")
 
 
-class InProcess:
-    """Takes the place of a pool of connections."""
+class InProcessEngine:
+    """Stands in for a server. An application's exception is logged, and is a 500."""
 
-    def __init__(self, app: App, state: Mapping[str, Any], max_bytes: int) -> None:
+    def __init__(
+        self, app: App, state: Mapping[str, Any], origin: str, max_bytes: int
+    ) -> None:
+        url = httpx.URL(origin)
         self._app = app
         self._state = state
+        self._origin = origin
+        self._host = url.netloc.decode()
+        self._scheme = url.scheme
+        self._server = (url.host, url.port or _DEFAULT_PORTS[url.scheme])
         self._max_bytes = max_bytes
 
-    async def send(self, request: httpx.Request) -> tuple[httpx.Response, bytes | None]:
-        size = 0
+    async def send(self, request: Request, seconds: float) -> Reply:
+        exchange = _Exchange(request.body, self._max_bytes)
+        with anyio.move_on_after(seconds) as timer:
+            try:
+                await self._app(self._scope(request), exchange.receive, exchange.send)
+            except Exception:
+                if not exchange.is_too_large:
+                    _log.exception("The application failed", url=request.url)
+        if exchange.is_too_large:
+            return Reply(request.url, exchange.status, exchange.headers, None)
+        # What an application does after its answer cannot take the answer back.
+        if exchange.is_answered:
+            return self._reply(request, exchange)
+        if timer.cancelled_caught:
+            raise TimeoutError
+        return Reply(request.url, 500, [], b"")
 
-        async def app(scope: Any, receive: Any, send: Any) -> None:
-            async def counting(message: Any) -> None:
-                nonlocal size
-                size += len(message.get("body", b""))
-                if size > self._max_bytes:
-                    raise _TooLarge
-                await send(message)
-
-            await self._app({**scope, "state": dict(self._state)}, receive, counting)
-
-        request.headers["accept-encoding"] = "identity"
-        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
-        response = await transport.handle_async_request(request)
-        if size > self._max_bytes:
-            return response, None
-        return response, await response.aread()
+    def stream(self, request: Request) -> AbstractAsyncContextManager[Stream]:
+        raise RuntimeError("Only a Client with a network address has streams.")
 
     async def aclose(self) -> None:
         """The application's lifespan belongs to whoever gave it."""
+
+    def _scope(self, request: Request) -> dict[str, Any]:
+        path, _, query = request.url.removeprefix(self._origin).partition("?")
+        path = path or "/"
+        headers = {"host": self._host} | request.headers
+        headers["accept-encoding"] = "identity"
+        if request.body:
+            headers["content-length"] = str(len(request.body))
+        return {
+            "type": "http",
+            "asgi": {"version": "3.0"},
+            "http_version": "1.1",
+            "method": request.method,
+            "scheme": self._scheme,
+            "root_path": "",
+            "path": unquote(path),
+            "raw_path": path.encode(),
+            "query_string": query.encode(),
+            "headers": [(name.encode(), headers[name].encode()) for name in headers],
+            "server": self._server,
+            "client": ("127.0.0.1", 0),
+            "state": dict(self._state),
+        }
+
+    def _reply(self, request: Request, exchange: "_Exchange") -> Reply:
+        body: bytes | None = bytes(exchange.body)
+        if request.method == "HEAD":
+            body = b""
+        for name, value in exchange.headers:
+            if body and name.lower() == b"content-encoding":
+                body = inflate(body, value.decode("latin-1"), self._max_bytes)
+        return Reply(request.url, exchange.status, exchange.headers, body)
+
+
+class _Exchange:
+    """The server's end of one request."""
+
+    def __init__(self, body: bytes, max_bytes: int) -> None:
+        self._unread: bytes | None = body
+        self._max_bytes = max_bytes
+        self._ended: anyio.Event | None = None  # made only if somebody waits
+        self.status = 500
+        self.headers: RawHeaders = []
+        self.body = bytearray()
+        self.is_answered = False
+        self.is_too_large = False
+
+    async def receive(self) -> dict[str, Any]:
+        if self._unread is not None:
+            body, self._unread = self._unread, None
+            return {"type": "http.request", "body": body, "more_body": False}
+        if not self.is_answered:
+            self._ended = self._ended or anyio.Event()
+            await self._ended.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Mapping[str, Any]) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            self.headers = list(message.get("headers", ()))
+        elif message["type"] == "http.response.body":
+            piece = message.get("body", b"")
+            if len(self.body) + len(piece) > self._max_bytes:
+                self.is_too_large = True
+                raise ConnectionError("The answer is over the client's size limit.")
+            self.body += piece
+            self.is_answered = not message.get("more_body", False)
+            if self.is_answered and self._ended:
+                self._ended.set()

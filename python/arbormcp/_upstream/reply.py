@@ -1,28 +1,31 @@
 """What an upstream answered, and the error that stands for a bad answer or none."""
 
 import math
-import re
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any
 
 import httpx
 import msgspec
 
-from arbormcp._support.failures import parse_retry_after
+from arbormcp._support.failures import is_retryable_status, parse_retry_after
 from arbormcp._wire.errors import ToolError
 
+RawHeaders = Sequence[tuple[bytes, bytes]]
+
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
-# httpx's own reader cuts a URL at a `;`, and loses `rel` after a parameter that holds a `=`.
-_LINK = re.compile(r'<([^<>]*)>((?:"[^"]*"|[^",<])*+)')
-_LINK_PARAMETER = re.compile(r';\s*+([\w*-]++)\s*+=\s*+("[^"]*"|[^;]*)')
+_TEXT_TYPES = (str, str | None)
+_NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class UpstreamError(ToolError):
-    """A request failed. The text is fit for a model to read: it never holds the URL or the body.
+    """A request failed. A model may read the text: it holds no URL and no body.
 
-    `status` is `None` when no answer came. `retry_after` is in seconds, when the upstream gave it.
+    `status` is `None` when no answer came. `retry_after` is in seconds, when the
+    upstream gave it.
     """
 
     def __init__(
@@ -43,6 +46,10 @@ class UpstreamError(ToolError):
         self.retryable = retryable
 
 
+class Unreachable(UpstreamError):
+    """A stream got no connection, so nothing was sent."""
+
+
 class Stream(msgspec.Struct, frozen=True):
     """An answer whose body is still arriving."""
 
@@ -51,83 +58,79 @@ class Stream(msgspec.Struct, frozen=True):
     chunks: AsyncIterator[bytes]
 
 
-class Reply(msgspec.Struct, frozen=True):
-    url: httpx.URL
-    response: httpx.Response
-    body: bytes
+class Reply:
+    """A whole answer. An engine gives `None` for a body that is over the size limit."""
 
-    @property
-    def status(self) -> int:
-        return self.response.status_code
+    def __init__(
+        self, url: str, status: int, raw_headers: RawHeaders, body: bytes | None
+    ) -> None:
+        self.url = url
+        self.status = status
+        self.body = body or b""
+        self.is_too_large = body is None
+        self._raw_headers = raw_headers
 
-    @property
-    def headers(self) -> Mapping[str, str]:
-        return self.response.headers
+    @cached_property
+    def headers(self) -> httpx.Headers:
+        """Built on demand, since most callers want only the body."""
+        return httpx.Headers(self._raw_headers)
 
     def error(self, problem: str, **details: Any) -> UpstreamError:
-        status, headers = self.response.status_code, self.response.headers
-        message = f"The upstream API {problem}."
+        """An error that carries this answer. `problem` ends "The upstream API …"."""
         return UpstreamError(
-            message, status=status, headers=headers, body=self.body, **details
+            f"The upstream API {problem}.",
+            status=self.status,
+            headers=self.headers,
+            body=self.body,
+            **details,
         )
 
     def status_error(self) -> UpstreamError:
-        status = self.response.status_code
-        retryable = status in (408, 429) or status >= 500
-        wait = parse_retry_after(self.response.headers.get("retry-after"))
+        """The error for a status that is no success."""
+        wait = parse_retry_after(self.headers.get("retry-after"))
+        retryable = is_retryable_status(self.status, wait)
         # The standard phrase, because the upstream's own is its text to choose.
-        problem = f"answered {status}{_PHRASES.get(status, '')}"
-        if wait is not None:
+        problem = f"answered {self.status}{_PHRASES.get(self.status, '')}"
+        if retryable and wait:
             problem += f". Try again in {math.ceil(wait)} s"
         elif retryable:
             problem += ". Try again later"
         return self.error(problem, retry_after=wait, retryable=retryable)
 
     def decode(self, kind: Any = Any) -> Any:
+        """The body as a `kind`. Raises `UpstreamError` if it is not one."""
         if kind is bytes:
             return self.body
-        text = self.body.removeprefix(BOM_UTF8).strip() or b"null"
+        if kind in _TEXT_TYPES and not self._is_labelled_json():
+            # Many servers send JSON under another label, or none.
+            with suppress(*_NOT_JSON):
+                return self._json(kind)
+            text = httpx.Response(200, headers=self._label(), content=self.body).text
+            return text.removeprefix("\ufeff")
         try:
-            return msgspec.json.decode(text, type=kind, dec_hook=_to_model)
+            return self._json(kind)
         except msgspec.ValidationError as error:
             raise self.error("sent data of an unexpected shape") from error
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except _NOT_JSON as error:
             raise self.error("sent something other than JSON") from error
 
-    def items(self, document: Any, field: str, kind: Any) -> list[Any]:
-        """A page's items: the document itself if it is a list, else the list at `field`."""
-        found = document if isinstance(document, list) else dig(document, field)
-        if document is None:
-            return []
-        if not isinstance(found, list):
-            raise self.error(f"sent a page with no list at {field!r}")
-        try:
-            return msgspec.convert(found, list[kind], str_keys=True, dec_hook=_to_model)
-        except msgspec.ValidationError as error:
-            raise self.error("sent data of an unexpected shape") from error
+    def _json(self, kind: Any) -> Any:
+        text = self.body.removeprefix(BOM_UTF8).strip() or b"null"
+        return msgspec.json.decode(text, type=kind, dec_hook=to_model)
 
-    def total_count(self) -> int | None:
-        count = self.response.headers.get("x-total-count", "")
-        return int(count) if count.isdecimal() and len(count) < 20 else None
+    def _is_labelled_json(self) -> bool:
+        media_type: str = self.headers.get("content-type", "").partition(";")[0]
+        return media_type.strip().lower().endswith(("/json", "+json"))
 
-    def links(self) -> dict[str, str]:
-        """The `Link` header's URLs, by relation."""
-        return {
-            relation: url.strip()
-            for url, parameters in _LINK.findall(self.response.headers.get("link", ""))
-            for name, value in _LINK_PARAMETER.findall(parameters.lower())
-            if name == "rel"
-            for relation in value.strip("\"' ").split()
-        }
+    def _label(self) -> httpx.Headers:
+        """The headers that say how to read the body, which is inflated already."""
+        headers = self.headers.copy()
+        headers.pop("content-encoding", None)
+        return headers
 
 
-def dig(document: Any, dotted_path: str) -> Any:
-    for name in dotted_path.split("."):
-        document = document.get(name) if isinstance(document, dict) else None
-    return document
-
-
-def _to_model(kind: Any, value: object) -> object:
+def to_model(kind: Any, value: object) -> object:
+    """Hands a pydantic model, which msgspec does not know, to pydantic."""
     if not hasattr(kind, "model_validate"):
         raise NotImplementedError(f"JSON cannot be decoded to {kind!r}.")
     return kind.model_validate(value)

@@ -1,0 +1,167 @@
+"""The engine of the `fast` extra, for asyncio."""
+
+import io
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import lru_cache
+from typing import Any
+
+import aiohttp
+import httpx
+from aiohttp.connector import Connection
+from multidict import CIMultiDict
+from yarl import URL
+
+from .engine import (
+    CONNECT_SECONDS,
+    IDLE_SECONDS,
+    NetworkFailure,
+    Request,
+    Route,
+    Unreadable,
+    inflate,
+)
+from .reply import Reply, Stream
+
+_MAX_HEADER_BYTES = 100 * 1024  # as in httpx
+_LARGE_BODY_BYTES = 2**20  # aiohttp wants more than this as a file
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
+_NO_CONNECTION = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.ConnectionTimeoutError,
+)
+
+
+class AiohttpEngine:
+    """A session with everything that the sender does itself switched off."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        connector = _Connector(
+            ssl=route.tls,
+            limit=route.max_connections,
+            keepalive_timeout=IDLE_SECONDS,
+            resolver=aiohttp.ThreadedResolver(),
+        )
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        # It would repeat a PUT or DELETE unasked, and has no public switch for that.
+        self._session._retry_connection = False
+
+    async def send(self, request: Request, seconds: float) -> Reply:
+        max_bytes = self._route.max_bytes
+        try:
+            response = await self._start(request, seconds)
+            body = await _read(response, max_bytes)
+        except _FAILURES as error:
+            raise _failure(error) from error
+        encoding = response.headers.get("content-encoding")
+        if body and encoding:
+            body = inflate(body, encoding, max_bytes)
+        return Reply(request.url, response.status, response.raw_headers, body)
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[Stream]:
+        try:
+            response = await self._start(request, None)
+        except _FAILURES as error:
+            raise _failure(error) from error
+        try:
+            headers = httpx.Headers(response.raw_headers)
+            yield Stream(response.status, headers, _Chunks(response.content))
+        finally:
+            response.release()
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    def _start(self, request: Request, seconds: float | None) -> Any:
+        """An awaitable that sends the request and gives the head of its answer."""
+        body: bytes | io.BytesIO | None = request.body or None
+        if len(request.body) > _LARGE_BODY_BYTES:
+            body = io.BytesIO(request.body)
+        unwanted = None
+        if request.method != "GET" or body:
+            unwanted = ("content-type",)  # none is made up for a body that has none
+        return self._session.request(
+            request.method,
+            URL(request.url, encoded=True),
+            headers=CIMultiDict(request.headers),
+            data=body,
+            skip_auto_headers=unwanted,
+            allow_redirects=False,
+            proxy=self._route.proxy,
+            timeout=_timeout(seconds),
+        )
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        """Passes over a connection that got bytes while idle: they are no answer."""
+        while True:
+            connection = await super().connect(*args, **kwargs)
+            if not (connection.protocol and connection.protocol.should_close):
+                return connection
+            connection.close()
+
+
+class _Chunks:
+    """A response's body, as it arrives."""
+
+    def __init__(self, content: aiohttp.StreamReader) -> None:
+        self._content = content
+
+    def __aiter__(self) -> "_Chunks":
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            chunk = await self._content.readany()
+        except _FAILURES as error:
+            raise _failure(error) from error
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
+
+
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes | None:
+    """The whole body, or `None` if it is over the limit."""
+    content = response.content
+    if content.is_eof():  # it came with the head, and the connection is free again
+        body = content.read_nowait()
+    else:
+        received = bytearray()
+        try:
+            while len(received) <= max_bytes and not content.at_eof():
+                received += await content.readany()
+        finally:
+            response.release()  # closes the connection unless the body has ended
+        body = bytes(received)
+    if len(body) > max_bytes:
+        return None
+    return body
+
+
+@lru_cache(maxsize=16)
+def _timeout(seconds: float | None) -> aiohttp.ClientTimeout:
+    if seconds == math.inf:
+        seconds = None
+    # Without a threshold, aiohttp rounds a long time-out up to a whole second.
+    return aiohttp.ClientTimeout(
+        total=seconds, sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf
+    )
+
+
+def _failure(error: Exception) -> NetworkFailure:
+    if isinstance(error, _NO_CONNECTION):
+        return NetworkFailure(was_connected=False)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return Unreadable(was_connected=True)
+    return NetworkFailure(was_connected=True)

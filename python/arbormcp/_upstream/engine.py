@@ -1,0 +1,98 @@
+"""What an engine is: the part that makes one exchange with one origin.
+
+Retries, redirects and the wording of errors are the sender's, so that they are the same
+on every engine.
+"""
+
+import ssl
+import zlib
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+from msgspec import Struct
+
+from .reply import Reply, Stream
+
+CONNECT_SECONDS = 10.0  # leaves time to try again; a call's total bounds all the rest
+IDLE_SECONDS = 5.0
+
+
+class Request(Struct):
+    """A request as it is sent: an escaped URL, and headers with lower-case names."""
+
+    method: str
+    url: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class Route(Struct, frozen=True):
+    """How to reach an origin, and how much to take from it."""
+
+    tls: ssl.SSLContext
+    proxy: str | None
+    max_connections: int
+    max_bytes: int
+
+
+class NetworkFailure(Exception):
+    """An exchange broke off. The library's own error is the cause."""
+
+    def __init__(self, *, was_connected: bool, retryable: bool = True) -> None:
+        super().__init__()
+        self.was_connected = was_connected
+        self.retryable = retryable
+
+
+class Unreadable(NetworkFailure):
+    """aiohttp's parser refused an answer, which httpx's may take."""
+
+
+class Engine(Protocol):
+    """A cancelled exchange closes its connection, and one still queued is not sent."""
+
+    async def send(self, request: Request, seconds: float) -> Reply:
+        """Raises `NetworkFailure`, `zlib.error`, or `TimeoutError` after `seconds`."""
+
+    def stream(self, request: Request) -> AbstractAsyncContextManager[Stream]:
+        """An exchange with no limit of time or size. Raises `NetworkFailure`."""
+
+    async def aclose(self) -> None:
+        """Closes every connection. Called once no exchange is under way."""
+
+
+def proxy_for(origin: str) -> str | None:
+    """The proxy that the environment names for this origin."""
+    scheme, _, host = origin.partition("://")
+    proxies = getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(host):
+        return None
+    if "://" not in proxy:
+        return f"http://{proxy}"
+    return proxy
+
+
+def tls_for(origin: str, verify: ssl.SSLContext | bool) -> ssl.SSLContext:
+    """One context for all connections, since loading certificates is slow."""
+    if not origin.startswith("https:"):
+        return httpx.create_ssl_context(verify=False)
+    if isinstance(verify, ssl.SSLContext):
+        return verify
+    return httpx.create_ssl_context(verify=verify)
+
+
+def inflate(body: bytes, encoding: str, max_bytes: int) -> bytes | None:
+    """The body without its content encoding, or `None` if that is over the limit."""
+    if not body or encoding.lower() not in ("gzip", "deflate"):
+        return body
+    # The libraries would inflate without limit, and a kilobyte can hold a megabyte.
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    inflated = inflater.decompress(body, max_bytes + 1)
+    if len(inflated) > max_bytes:
+        return None
+    if not inflater.eof or inflater.unused_data.startswith(b"\x1f\x8b"):
+        raise zlib.error("the compressed body is cut short, or is in several parts")
+    return inflated

@@ -1,0 +1,135 @@
+"""Reads a page of a list, and finds the way to the next one."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from .address import parameter, with_parameter
+from .reply import Reply, to_model
+
+# A slash alone could begin a base64 cursor.
+_NEXT_URL = re.compile(r"https?://|(/[^?]*)?\?")
+# httpx's own reader cuts a URL at a `;`, and loses `rel` after a value with a `=`.
+_LINK = re.compile(r'<([^<>]*)>((?:"[^"]*"|[^",<])*+)')
+_LINK_PARAMETER = re.compile(r';\s*+([\w*-]++)\s*+=\s*+("[^"]*"|[^;]*)')
+# Counted up by one as if they were page numbers, these would repeat items.
+_OFFSET_NAMES = {"offset", "skip", "$skip", "startat", "start_at"}
+_MISSING = object()
+
+
+class Page:
+    """An answer that holds a list: itself, or at the dotted path `field`."""
+
+    def __init__(self, reply: Reply, field: str, kind: Any, *, is_first: bool) -> None:
+        self.reply = reply
+        self.document = reply.decode()
+        found = self.document
+        if found is not None and not isinstance(found, list):
+            found = _dig(self.document, field)
+        # On the first page, a missing list is more likely a mistake in `field`.
+        if found is None or (found is _MISSING and not is_first):
+            found = []
+        if not isinstance(found, list):
+            raise reply.error(f"sent a page with no list at {field!r}")
+        try:
+            self.items: list[Any] = msgspec.convert(
+                found, list[kind], str_keys=True, dec_hook=to_model
+            )
+        except msgspec.ValidationError as error:
+            raise reply.error("sent data of an unexpected shape") from error
+
+    def total_count(self) -> int | None:
+        return _number(self.reply.headers.get("x-total-count"))
+
+    def links(self) -> dict[str, str]:
+        """The `Link` header's URLs, by relation."""
+        links = {}
+        for url, parameters in _LINK.findall(self.reply.headers.get("link", "")):
+            for name, value in _LINK_PARAMETER.findall(parameters.lower()):
+                if name == "rel":
+                    for relation in value.strip("\"' ").split():
+                        links[relation] = url.strip()
+        return links
+
+
+class Walk(msgspec.Struct, kw_only=True):
+    """The state of one walk. The settings are those of `Client.iterate`."""
+
+    follow: Callable[[Reply, str], str]
+    cursor: str | None
+    cursor_param: str
+    page_param: str
+    first_page: int
+    offset_param: str | None
+    count: int = 0
+    is_linked: bool = False
+    previous: bytes | None = None
+
+    def __post_init__(self) -> None:
+        if self.offset_param is None and self.page_param.lower() in _OFFSET_NAMES:
+            self.offset_param = self.page_param
+
+    def has_ended_before(self, page: Page) -> bool:
+        """Whether this page only repeats a whole list. Other repeats are errors."""
+        if not page.items or page.reply.body != self.previous:
+            return False
+        is_plain = isinstance(page.document, list) and not self.is_linked
+        if is_plain and (page.total_count() or 0) <= self.count:
+            return True  # it ignores the page number, or repeats its last page
+        raise page.reply.error("sent the same page twice")
+
+    def url_after(self, page: Page, url: str) -> str | None:
+        """Where the next page is, given the URL that this one was asked for at."""
+        self.count += len(page.items)
+        self.previous = page.reply.body
+        links = page.links()
+        self.is_linked = self.is_linked or "next" in links
+        if self.cursor:
+            following = self._by_cursor(page, url, self.cursor)
+        elif links.get("next"):
+            following = self.follow(page.reply, links["next"])
+        elif self.is_linked or links.keys() & {"prev", "first", "last"}:
+            return None
+        else:
+            return self._by_counting(page, url)
+        if not page.items and following == page.reply.url:
+            return None  # how a feed says that there is no more yet
+        return following
+
+    def _by_cursor(self, page: Page, url: str, field: str) -> str | None:
+        cursor = _dig(page.document, field)
+        if cursor in (_MISSING, None, "") or cursor is False:
+            return None
+        if _NEXT_URL.match(str(cursor)):
+            return self.follow(page.reply, cursor)
+        return with_parameter(url, self.cursor_param, cursor)
+
+    def _by_counting(self, page: Page, url: str) -> str | None:
+        if not page.items or self.count == page.total_count():
+            return None
+        if self.offset_param:
+            offset = _number(parameter(url, self.offset_param)) or 0
+            return with_parameter(url, self.offset_param, offset + len(page.items))
+        number = _number(parameter(url, self.page_param))
+        if number is None:
+            number = self.first_page
+        return with_parameter(url, self.page_param, number + 1)
+
+
+def _dig(document: Any, path: str) -> Any:
+    """The value at a dotted path. A key may hold dots too, as `@odata.nextLink`."""
+    if not isinstance(document, dict):
+        return _MISSING
+    for dot in re.finditer(r"\.", path):
+        found = _dig(document.get(path[: dot.start()]), path[dot.end() :])
+        if found is not _MISSING:
+            return found
+    return document.get(path, _MISSING)
+
+
+def _number(text: str | None) -> int | None:
+    if text and text.isdecimal() and len(text) < 20:
+        return int(text)
+    return None
