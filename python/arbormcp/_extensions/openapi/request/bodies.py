@@ -102,7 +102,7 @@ def _wants_json(field: Field, value: Any) -> bool:
 
 
 def _part(name: str, value: Any, field: Field) -> Part:
-    if field.is_file and isinstance(value, dict):
+    if field.is_file and isinstance(value, dict) and "base64" in value:
         return _file(name, value, field.content_type or "*/*")
     content_type = field.content_type
     if content_type is None and isinstance(value, dict | list):
@@ -215,6 +215,8 @@ def _with_files(schema: Node) -> Node | None:
         if "description" in schema:
             return Node(FILE, description=schema["description"])
         return FILE
+    if schema.keys() <= {"description"}:  # How OpenAPI 3.1 may write a file.
+        return Node(schema, anyOf=[FILE, Node(type="string")])
     if schema.get("items", {}).get("format") == "binary":
         return Node(schema, items=FILE)
     members = [(one, _with_files(one)) for one in schema.get("anyOf", ())]

@@ -139,7 +139,7 @@ class SchemaGraph:
             others += _values(parts, "unevaluatedProperties")
         if False in others:
             if not self._replies:
-                node["additionalProperties"] = False
+                _close(node)
         elif others:
             node["additionalProperties"] = self._inner(others)
 
@@ -203,6 +203,14 @@ class SchemaGraph:
             return []
         tag = {"properties": {name: {"enum": values}}, "required": [name]}
         return [self._tags.setdefault((name, *values), tag)]
+
+
+def _close(node: Node) -> None:
+    node["additionalProperties"] = False
+    if "required" in node and "patternProperties" not in node:
+        # A misspelt requirement would leave no value that passes.
+        named = node.get("properties", ())
+        node["required"] = [name for name in node["required"] if name in named]
 
 
 def _values(parts: list[Json], keyword: str) -> list[Any]:

@@ -1,0 +1,58 @@
+"""A FastAPI application in a real process, through the official client."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
+
+pytestmark = pytest.mark.anyio
+
+SHOP = Path(__file__).with_name("shop.py")
+
+
+async def test_dependencies_uploads_and_errors(anyio_backend, tmp_path):
+    env = {"MCP_BACKEND": anyio_backend, "MCP_UPSTREAM_APIKEYHEADER": "the-shop-key"}
+    command = StdioServerParameters(
+        command=sys.executable, args=[str(SHOP)], env=os.environ | env
+    )
+    log = tmp_path / "log"
+    with log.open("w") as errors:
+        async with Client(stdio_client(command, errlog=errors)) as client:
+            await use_the_shop(client)
+    assert "the insides" in log.read_text()
+    assert "The shop has closed." in log.read_text()
+
+
+async def use_the_shop(client):
+    async def failure(name, arguments):
+        result = await client.call_tool(name, arguments)
+        assert result.is_error
+        return result.content[0].text
+
+    names = [tool.name for tool in (await client.list_tools()).tools]
+    assert names == ["save_item", "read_item", "fail", "upload"]
+
+    item = {"name": "pen", "price": 2.5, "note": None, "parts": []}
+    await client.call_tool("save_item", {"id": 1, **item})
+    assert (await client.call_tool("read_item", {"id": 1})).structured_content == item
+
+    assert "No such item" in await failure("read_item", {"id": 2})
+    assert "price" in await failure("save_item", {"id": 1, **item, "price": 0})
+    refusal = await failure("save_item", {"id": 1, **item, "name": "moon"})
+    assert "422" in refusal
+    assert "the moon is not for sale" in refusal
+    crash = await failure("fail", {})
+    assert "500" in crash
+    assert "insides" not in crash
+
+    pages = [{"filename": "é.txt", "base64": "aGk="}]
+    cover = {"filename": "c", "base64": "AP8=", "mime_type": "image/png"}
+    arguments = {"folder": "a b/c", "label": "007", "pages": pages, "cover": cover}
+    assert (await client.call_tool("upload", arguments)).structured_content == {
+        "folder": "a b/c",
+        "label": "007",
+        "files": [["é.txt", "text/plain", "6869"], ["c", "image/png", "00ff"]],
+    }
