@@ -173,7 +173,7 @@ class SchemaGraph:
         members = []
         for schema in list_at(part, keyword):
             own = self._inner_parts([schema])
-            if own and any(own[0] is other for other in parts):
+            if own and set(map(id, own)) <= set(map(id, parts)):
                 return {}  # A subtype inherits the list of subtypes that it is in.
             member = self._node(own + self._tag(part, schema))
             if id(member) in self._unfilled:
