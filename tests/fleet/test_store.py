@@ -8,6 +8,7 @@ import pytest
 from arbormcp import RPCError, Server, StartupError
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.redis import RedisStore
+from arbormcp._store.store import LocalStore
 from tests.fleet.rig import (
     SERVER,
     STATE_KEY,
@@ -31,14 +32,22 @@ from tests.support import (
 
 # Written by the first release. Never edit these; add the next format beside them.
 RECORDS = {
-    "task:t1": '{"format":1,"id":"t1","owner":"api-key","lease":"l1","status":"completed",'
-    '"created":1800000000.0,"updated":1800000001.5,"ttl":86400.0,"result":{"content":[{"type":"text","text":"kept"}]}}',
-    "task:t2": '{"format":1,"id":"t2","owner":"api-key","lease":"l1","status":"input_required",'
-    '"created":1800000000.0,"updated":1800000000.0,"ttl":86400.0,"input_requests":{"k":{"method":"roots/list"}}}',
+    "task:t1": '{"format":1,"id":"t1","owner":"api-key","lease":"l1",'
+    '"status":"completed",'
+    '"created":1800000000.0,"updated":1800000001.5,"ttl":86400.0,'
+    '"result":{"content":[{"type":"text","text":"kept"}]}}',
+    "task:t2": '{"format":1,"id":"t2","owner":"api-key","lease":"l1",'
+    '"status":"input_required",'
+    '"created":1800000000.0,"updated":1800000000.0,"ttl":86400.0,'
+    '"input_requests":{"k":{"method":"roots/list"}}}',
     "lease:l1": '{"format":1}',
-    "session:level:s1 ": '{"format":1,"topic":"level","key":"s1 ","value":"debug","expires":4102444800.0}',
+    "session:level:s1 ": '{"format":1,"topic":"level","key":"s1 ",'
+    '"value":"debug","expires":4102444800.0}',
 }
-EVENT = '{"format":1,"origin":"w1","topic":"fact","arguments":["ended","s1 ","1",4102444800.0]}'
+EVENT = (
+    '{"format":1,"origin":"w1","topic":"fact",'
+    '"arguments":["ended","s1 ","1",4102444800.0]}'
+)
 SESSION_ID = (
     "WzQxMDI0NDQ4MDAsWyJzMSIsIjIwMjUtMTEtMjUiLFsiZWxpY2l0YXRpb24iXV1d"
     ".F0bvy5x30-5_iW0Ad_93-0CNlFSnjWu3I_7qdtERygg"
@@ -197,7 +206,8 @@ async def test_a_bad_url_stops_start_up_and_keeps_its_password(redis, password, 
 
 
 def test_a_missing_extra_is_named():
-    script = "import sys, arbormcp; sys.modules['coredis'] = None; arbormcp.Server('s').run()"
+    script = "import sys, arbormcp; sys.modules['coredis'] = None\n"
+    script += "arbormcp.Server('s').run()"
     with Child(
         "-c", script, env={"MCP_STORE_URL": f"redis://127.0.0.1:{free_port()}"}
     ) as child:
@@ -236,3 +246,67 @@ async def test_a_change_made_while_cut_off_is_broadcast_later(redis):
         async with cut_off.connected():
             with anyio.fail_after(PATIENCE):
                 await heard.wait()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("kind", ["local", "redis"])
+async def test_conditional_writes_and_taking(request, kind):
+    store = LocalStore()
+    if kind == "redis":
+        store = RedisStore(request.getfixturevalue("redis").url, "s")
+    taken = []
+
+    async def take():
+        taken.append(await store.take("k"))
+
+    async with connected(store):
+        assert not await store.replace("k", b"0", 60)
+        assert await store.add("k", b"1", 60)
+        assert not await store.add("k", b"2", 60)
+        assert await store.get("k") == b"1"
+        assert await store.replace("k", b"3", 60)
+        async with anyio.create_task_group() as group:
+            for _ in range(10):
+                group.start_soon(take)
+        assert sorted(taken, key=bool) == [None] * 9 + [b"3"]
+        assert await store.add("k", b"4", 0.01)
+        await anyio.sleep(0.05)
+        assert not await store.replace("k", b"5", 60)
+
+
+@pytest.mark.anyio
+async def test_a_store_that_may_evict_gets_a_warning(redis, caplog):
+    async def warnings_with(memory, policy, url=redis.url):
+        redis.command("CONFIG", "SET", "maxmemory", memory)
+        redis.command("CONFIG", "SET", "maxmemory-policy", policy)
+        caplog.clear()
+        async with Server("s", store_url=url).running():
+            return [text for text in caplog.messages if "MCP_STORE_URL" in text]
+
+    for policy in "allkeys-lru", "volatile-ttl":
+        (warning,) = await warnings_with("100mb", policy)
+        assert policy in warning and "evict tasks" in warning
+    assert await warnings_with("100mb", "noeviction") == []
+    assert await warnings_with("0", "allkeys-lru") == []
+    discreet = with_acl(redis, "~*", "&*", "+@all", "-info")
+    assert await warnings_with("100mb", "allkeys-lru", discreet) == []
+
+
+def with_acl(redis, *rules):
+    """The URL of a user with just these rules."""
+    words = "ACL", "SETUSER", "app", "reset", "resetchannels", "on", ">open-sesame"
+    assert redis.command(*words, *rules) == "OK"
+    return f"redis://app:open-sesame@127.0.0.1:{redis.port}"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("rules", ["~* +@all", "~* +@all -@pubsub"])
+async def test_a_missing_permission_is_named(redis, rules):
+    with pytest.raises(StartupError, match="channel arbormcp:s:events:0") as raised:
+        async with Server("s", store_url=with_acl(redis, *rules.split())).running():
+            pass
+    remedy = str(raised.value).partition("ACL: ")[2].rstrip(".").split()
+    assert "&arbormcp:s:*" in remedy
+    store = RedisStore(with_acl(redis, *rules.split(), *remedy), "s")
+    async with connected(store):
+        await store.publish(b"{}")

@@ -13,13 +13,15 @@ from arbormcp._wire.errors import Refusal
 from .store import FORMAT, Store, read_record
 
 # Changes that could not be broadcast go out once the store is back.
-REPEATED = ("changed", "updated")
+REPEATED = ("changed", "updated", "revoked")
 MAX_UNSENT = 10_000
 
 log = get_logger("arbormcp.store")
 
 
 class Event(msgspec.Struct):
+    """A broadcast as it travels. `origin` is the worker that sent it."""
+
     format: int
     origin: str
     topic: str
@@ -27,6 +29,11 @@ class Event(msgspec.Struct):
 
 
 class Broadcasts:
+    """Each topic has one handler in every worker.
+
+    The `resyncs` run whenever the store connects, to make up for events missed.
+    """
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.worker = random_id()
@@ -35,24 +42,26 @@ class Broadcasts:
         self._unsent: set[bytes] = set()
 
     def connected(self) -> AbstractAsyncContextManager[None]:
+        """While entered, the other workers' events are handled here."""
         return self.store.connected(self._receive, self._resync)
 
     async def emit(self, topic: str, *arguments: Any, shared: bool = True) -> None:
-        """Handle the event here and, unless that settles it by returning True, in the other workers."""
-        if self.handlers[topic](*arguments) is not True and shared:
-            message = msgspec.json.encode(
-                Event(FORMAT, self.worker, topic, [*arguments])
-            )
-            try:
-                await self.store.publish(message)
-            except Refusal:
-                if (
-                    topic in REPEATED
-                    and self.store.shared
-                    and len(self._unsent) < MAX_UNSENT
-                ):
-                    self._unsent.add(message)
-                raise
+        """Handle the event here and then in the other workers.
+
+        A handler that returns True has settled it, and the others are not told. Raises
+        a `Refusal` if the store cannot carry it.
+        """
+        settled = self.handlers[topic](*arguments) is True
+        if settled or not shared:
+            return
+        message = msgspec.json.encode(Event(FORMAT, self.worker, topic, [*arguments]))
+        try:
+            await self.store.publish(message)
+        except Refusal:
+            worth_repeating = topic in REPEATED and self.store.shared
+            if worth_repeating and len(self._unsent) < MAX_UNSENT:
+                self._unsent.add(message)
+            raise
 
     def _receive(self, message: bytes) -> None:
         try:

@@ -1,29 +1,32 @@
-"""The store on Redis or Valkey: one connection for commands, and one for broadcasts."""
+"""The store on Redis or Valkey: one connection for commands, one for broadcasts."""
 
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import quote
 
 import anyio
 from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
-from arbormcp._log.redaction import add_secret, redact
+from arbormcp._log.redaction import redact
 from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
 
-from .store import FORMAT
+from .store import FORMAT, Receive, Resync
 
 try:
-    from coredis import BaseConnection, ConnectionPool
+    from coredis import BaseConnection
     from coredis.exceptions import (
         AuthenticationError,
         AuthorizationError,
         ReadOnlyError,
         RedisError,
+        ResponseError,
     )
+
+    from .redis_url import parse
 except ImportError:
     raise StartupError(missing_extra("MCP_STORE_URL", "redis")) from None
 
@@ -40,41 +43,59 @@ if count == 1 then
 end
 return {count, redis.call('PTTL', KEYS[1])}
 """
+# Redis 6.0 has no GETDEL.
+_TAKE = """
+local value = redis.call('GET', KEYS[1])
+redis.call('DEL', KEYS[1])
+return value
+"""
 
 log = get_logger("arbormcp.store")
-# It would log a traceback for each attempt to reach a frozen server. The outage is logged here, once.
+# It would log a traceback for each attempt to reach a frozen server. The outage is
+# logged here, once.
 logging.getLogger("coredis").addFilter(
     lambda record: "Connection attempt failed" not in str(record.msg)
 )
 
 
+class _ChannelForbidden(Exception):
+    """The user's ACL lets it connect, but not hear the other workers."""
+
+
 class RedisStore:
+    """A `Store` whose keys and channel are named after the server."""
+
     shared = True
 
     def __init__(self, url: str, server_name: str) -> None:
-        # The pool only reads the URL. It would reconnect unseen, and a gap has to be followed by a resync.
-        self._target = _parse(url)
+        # The pool only reads the URL. It would reconnect unseen, and a gap has to be
+        # followed by a resync.
+        self._target = parse(url)
         self._prefix = f"arbormcp:{quote(server_name, safe='')}:"
         # Channels, unlike keys, are common to all of a server's databases.
-        self._channel = (
-            f"{self._prefix}events:{self._target.connection_kwargs.get('db') or 0}"
-        )
+        database = self._target.connection_kwargs.get("db") or 0
+        self._channel = f"{self._prefix}events:{database}"
         self._commands: BaseConnection | None = None
         self._turns = anyio.Semaphore(MAX_PIPELINED, fast_acquire=True)
         self._problem: BaseException | None = None
+        self._policy_checked = False
 
     @asynccontextmanager
-    async def connected(
-        self, receive: Callable[[bytes], None], resync: Callable[[], Awaitable[None]]
-    ) -> AsyncIterator[None]:
-        """An outage does not stop start-up, since plain calls need no store. Refused credentials do."""
+    async def connected(self, receive: Receive, resync: Resync) -> AsyncIterator[None]:
+        """An outage does not stop start-up, since plain calls need no store.
+
+        Refused credentials and missing permissions do.
+        """
         tried = anyio.Event()
         async with anyio.create_task_group() as group:
             group.start_soon(self._stay_connected, receive, resync, tried)
             await tried.wait()
+            if isinstance(self._problem, _ChannelForbidden):
+                raise StartupError(f"MCP_STORE_URL cannot be used: {self._problem}.")
             if isinstance(self._problem, AuthenticationError | AuthorizationError):
+                reason = _reason(self._problem)
                 raise StartupError(
-                    f"The credentials in MCP_STORE_URL were refused: {_reason(self._problem)}"
+                    f"The credentials in MCP_STORE_URL were refused: {reason}"
                 )
             yield
             group.cancel_scope.cancel()
@@ -87,18 +108,29 @@ class RedisStore:
         await self._ask(b"PUBLISH", self._channel, message)
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
-        await self._ask(b"SET", self._prefix + key, value, b"PX", _milliseconds(ttl))
+        await self._set(key, value, ttl)
+
+    async def add(self, key: str, value: bytes, ttl: float) -> bool:
+        return await self._set(key, value, ttl, b"NX")
+
+    async def replace(self, key: str, value: bytes, ttl: float) -> bool:
+        return await self._set(key, value, ttl, b"XX")
 
     async def get(self, key: str) -> bytes | None:
         value: bytes | None = await self._ask(b"GET", self._prefix + key)
         return value
 
+    async def take(self, key: str) -> bytes | None:
+        value: bytes | None = await self._ask(b"EVAL", _TAKE, 1, self._prefix + key)
+        return value
+
     async def scan(self, prefix: str) -> list[bytes]:
         values: list[bytes] = []
+        pattern = f"{self._prefix}{prefix}*"
         cursor = b"0"
         while True:
             cursor, keys = await self._ask(
-                b"SCAN", cursor, b"MATCH", f"{self._prefix}{prefix}*", b"COUNT", 1000
+                b"SCAN", cursor, b"MATCH", pattern, b"COUNT", 1000
             )
             if keys:
                 values += filter(None, await self._ask(b"MGET", *keys))
@@ -111,56 +143,79 @@ class RedisStore:
         )
         return count, left / 1000
 
+    async def _set(self, key: str, value: bytes, ttl: float, *options: bytes) -> bool:
+        answer = await self._ask(
+            b"SET", self._prefix + key, value, b"PX", _milliseconds(ttl), *options
+        )
+        return answer is not None
+
     async def _ask(self, command: bytes, *arguments: Any) -> Any:
         with anyio.move_on_after(TIMEOUT):
             async with self._turns:
-                if (connection := self._commands) is None:
+                connection = self._commands
+                if connection is None:
                     raise _unavailable("is out of reach")
                 try:
                     return await connection.create_request(command, *arguments)
                 except (RedisError, OSError) as error:
-                    if isinstance(
-                        error, ReadOnlyError
-                    ):  # after a failover, the address leads elsewhere
+                    # After a failover, the address leads elsewhere.
+                    if isinstance(error, ReadOnlyError):
                         connection.invalidate()
                     raise _unavailable(f"failed ({_reason(error)})") from None
         raise _unavailable(f"did not answer within {TIMEOUT:g} s")
 
     async def _stay_connected(
-        self,
-        receive: Callable[[bytes], None],
-        resync: Callable[[], Awaitable[None]],
-        tried: anyio.Event,
+        self, receive: Receive, resync: Resync, tried: anyio.Event
     ) -> None:
         while True:
             try:
                 async with anyio.create_task_group() as group:
-                    with anyio.fail_after(TIMEOUT):
-                        commands, broadcasts = (
-                            await self._open(group),
-                            await self._open(group),
-                        )
-                        broadcasts.send_command(b"SUBSCRIBE", self._channel)
-                        await anext(broadcasts.push_messages)
-                    group.start_soon(_relay, broadcasts, receive)
-                    self._commands = commands
+                    await self._connect(group, receive)
                     await resync()
                     if self._problem is not None:
                         log.info("The store is back")
                     self._problem = None
                     tried.set()
             except* Exception as errors:
-                if self._problem is None:
-                    log.error(
-                        "The store at %s (MCP_STORE_URL) is out of reach: %s. Plain calls go on",
-                        self._target.location,
-                        _reason(errors.exceptions[0]),
-                    )
-                self._problem = errors.exceptions[0]
+                self._note_outage(errors.exceptions[0])
             finally:
                 self._commands = None
             tried.set()
             await anyio.sleep(RECONNECT_AFTER)
+
+    async def _connect(self, group: TaskGroup, receive: Receive) -> None:
+        with anyio.fail_after(TIMEOUT):
+            commands = await self._open(group)
+            broadcasts = await self._open(group)
+            await self._subscribe(broadcasts)
+            if not self._policy_checked:
+                await _warn_of_eviction(commands)
+                self._policy_checked = True
+        group.start_soon(_relay, broadcasts, receive)
+        self._commands = commands
+
+    async def _subscribe(self, connection: BaseConnection) -> None:
+        # Success comes as a push, and refusal as an ordinary reply. So the first reply
+        # after this pair is either the refusal or the answer to the ping.
+        connection.send_command(b"SUBSCRIBE", self._channel)
+        try:
+            await connection.create_request(b"PING")
+        except AuthorizationError as error:
+            raise _ChannelForbidden(
+                f"its user may not use the channel {self._channel} ({_reason(error)}). "
+                f"Add to the user's ACL: &{self._prefix}* +subscribe +publish +ping"
+            ) from None
+        await anext(connection.push_messages)
+
+    def _note_outage(self, problem: BaseException) -> None:
+        if self._problem is None:
+            log.error(
+                "The store at %s (MCP_STORE_URL) is out of reach: %s. "
+                "Plain calls go on",
+                self._target.location,
+                _reason(problem),
+            )
+        self._problem = problem
 
     async def _open(self, group: TaskGroup) -> BaseConnection:
         """A connection whose end, or silence, fails `group`."""
@@ -180,38 +235,28 @@ class RedisStore:
         return connection
 
 
-async def _relay(broadcasts: BaseConnection, receive: Callable[[bytes], None]) -> None:
+async def _relay(broadcasts: BaseConnection, receive: Receive) -> None:
     async for kind, *_, message in broadcasts.push_messages:
         if kind == b"message" and isinstance(message, bytes):
             receive(message)
 
 
-def _parse(url: str) -> ConnectionPool[Any]:
+async def _warn_of_eviction(connection: BaseConnection) -> None:
+    """Every record here has an expiry, so the `volatile-*` policies evict them too."""
     try:
-        parts = urlsplit(url)
-        options = parse_qs(parts.query)
-        for password in (parts.password or "", *options.get("password", ())):
-            add_secret(password)
-            add_secret(unquote(password))
-        well_formed = (
-            parts.hostname
-            and (parts.path.strip("/") or "0").isdecimal()
-            and "@" not in parts.query
+        # Hosted services turn CONFIG off, and leave INFO on.
+        report: Any = await connection.create_request(b"INFO", b"memory", decode=True)
+    except ResponseError as error:
+        log.debug("Cannot read the store's eviction policy: %s", _reason(error))
+        return
+    facts = dict(line.split(":", 1) for line in report.splitlines() if ":" in line)
+    policy = facts.get("maxmemory_policy", "noeviction")
+    if policy != "noeviction" and facts.get("maxmemory") != "0":
+        log.warning(
+            "The store (MCP_STORE_URL) has the maxmemory-policy %s, so when it is full "
+            "it may evict tasks, their results and sign-ins. Set it to noeviction",
+            policy,
         )
-        if parts.fragment or not (well_formed or parts.scheme == "unix"):
-            raise ValueError
-        if parts.scheme == "rediss" and options.get("ssl_cert_reqs") != ["none"]:
-            # Left alone, coredis accepts a certificate for any name. An earlier value in the URL wins.
-            url += f"{'&' if parts.query else '?'}ssl_check_hostname=true"
-        return ConnectionPool.from_url(url, decode_components=True)
-    except OSError as error:
-        raise StartupError(
-            f"Cannot load the TLS files that MCP_STORE_URL names: {error}"
-        ) from None
-    except (ValueError, KeyError):  # their text can quote part of the password
-        raise StartupError(
-            "MCP_STORE_URL must look like redis://user:password@host:6379/0, the password percent-encoded."
-        ) from None
 
 
 def _milliseconds(seconds: float) -> int:
@@ -221,14 +266,10 @@ def _milliseconds(seconds: float) -> int:
 def _reason(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return f"no answer within {TIMEOUT:g} s"
-    return str(
-        redact(str(error.__cause__ or "") or str(error) or type(error).__name__)
-    ).rstrip(".")
+    text = str(error.__cause__ or "") or str(error) or type(error).__name__
+    return str(redact(text)).rstrip(".")
 
 
 def _unavailable(what: str) -> Refusal:
-    return Refusal(
-        UNAVAILABLE,
-        f"The store (MCP_STORE_URL) {what}. Retry shortly.",
-        {"retryAfter": 1},
-    )
+    message = f"The store (MCP_STORE_URL) {what}. Retry shortly."
+    return Refusal(UNAVAILABLE, message, {"retryAfter": 1})

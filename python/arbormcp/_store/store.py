@@ -15,6 +15,11 @@ T = TypeVar("T")
 FORMAT = 1  # of every record and broadcast
 MAX_RECORDS = 200_000
 MAX_STORED_BYTES = 256 * 1024 * 1024
+# A full store still takes this much more of a record, so that a task can say it failed.
+SMALL_GROWTH = 4096
+
+Receive = Callable[[bytes], None]
+Resync = Callable[[], Awaitable[None]]
 
 
 class _Versioned(msgspec.Struct):
@@ -22,8 +27,10 @@ class _Versioned(msgspec.Struct):
 
 
 def read_record(data: bytes, shape: type[T]) -> T:
+    """Raises a 503 `Refusal` if the record is damaged, or of another format."""
     try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
+        found = msgspec.json.decode(data, type=_Versioned).format
+        if found == FORMAT:
             return msgspec.json.decode(data, type=shape)
         problem = (
             f"has format {found}, and this release of arbormcp reads format {FORMAT}"
@@ -34,47 +41,63 @@ def read_record(data: bytes, shape: type[T]) -> T:
 
 
 class Store(Protocol):
-    """Every operation ends within a few seconds, raising a `Refusal` if it could not be done."""
+    """Records that expire, counters and broadcasts.
+
+    Every operation is atomic and ends within a few seconds, raising a `Refusal` if it
+    could not be done. `ttl` is in seconds.
+    """
 
     shared: bool  # other processes use it too
 
     def connected(
-        self, receive: Callable[[bytes], None], resync: Callable[[], Awaitable[None]]
+        self, receive: Receive, resync: Resync
     ) -> AbstractAsyncContextManager[None]:
         """While entered, pass every broadcast to `receive`.
 
-        `resync` is awaited on each connection, since broadcasts or records may have been lost before it.
-        Entry completes after the first attempt to connect.
+        `resync` is awaited on each connection, since broadcasts or records may have
+        been lost before it. Entry completes after the first attempt to connect.
         """
 
     def check(self) -> None:
         """Raise at once if the store is known to be out of reach."""
 
-    async def publish(self, message: bytes) -> None: ...
+    async def publish(self, message: bytes) -> None:
+        """Send a broadcast to the other processes."""
 
-    async def put(self, key: str, value: bytes, ttl: float) -> None: ...
+    async def put(self, key: str, value: bytes, ttl: float) -> None:
+        """Write a record, whether or not there is one."""
 
-    async def get(self, key: str) -> bytes | None: ...
+    async def add(self, key: str, value: bytes, ttl: float) -> bool:
+        """Write a record unless there is one. Gives whether it was written."""
+
+    async def replace(self, key: str, value: bytes, ttl: float) -> bool:
+        """Write a record only if there is one. Gives whether it was written."""
+
+    async def get(self, key: str) -> bytes | None:
+        """The record, if there is one."""
+
+    async def take(self, key: str) -> bytes | None:
+        """Remove a record and give it. Of all who try at once, one gets it."""
 
     async def scan(self, prefix: str) -> list[bytes]:
         """The values of all keys that begin with `prefix`."""
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
-        """Add one to a counter that lasts `window` seconds. Gives the count and the seconds left."""
+        """Add one to a counter that lasts `window`. Gives it, and the seconds left."""
 
 
 class LocalStore:
+    """The store of a lone process, in its memory."""
+
     shared = False
 
     def __init__(self) -> None:
-        self._records: dict[str, tuple[bytes, float]] = {}
-        self._expiries: list[tuple[float, str]] = []
+        self._records: dict[str, tuple[bytes, float]] = {}  # with their expiries
+        self._expiries: list[tuple[float, str]] = []  # a heap; some are out of date
         self._bytes = 0
 
     @asynccontextmanager
-    async def connected(
-        self, receive: Callable[[bytes], None], resync: Callable[[], Awaitable[None]]
-    ) -> AsyncIterator[None]:
+    async def connected(self, receive: Receive, resync: Resync) -> AsyncIterator[None]:
         yield
 
     def check(self) -> None:
@@ -84,11 +107,35 @@ class LocalStore:
         self.check()
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
-        self._write(key, value, self._expire() + ttl)
+        now = self._expire()
+        self._write(key, value, now + ttl)
+
+    async def add(self, key: str, value: bytes, ttl: float) -> bool:
+        now = self._expire()
+        if key in self._records:
+            return False
+        self._write(key, value, now + ttl)
+        return True
+
+    async def replace(self, key: str, value: bytes, ttl: float) -> bool:
+        now = self._expire()
+        if key not in self._records:
+            return False
+        self._write(key, value, now + ttl)
+        return True
 
     async def get(self, key: str) -> bytes | None:
         self._expire()
-        return self._records[key][0] if key in self._records else None
+        if key not in self._records:
+            return None
+        value, _ = self._records[key]
+        return value
+
+    async def take(self, key: str) -> bytes | None:
+        self._expire()
+        if key not in self._records:
+            return None
+        return self._remove(key)
 
     async def scan(self, prefix: str) -> list[bytes]:
         self._expire()
@@ -99,41 +146,50 @@ class LocalStore:
     async def count(self, key: str, window: float) -> tuple[int, float]:
         now = self._expire()
         value, expires = self._records.get(key, (b"0", now + window))
-        self._write(key, b"%d" % (int(value) + 1), expires)
-        return int(value) + 1, expires - now
+        count = int(value) + 1
+        self._write(key, b"%d" % count, expires)
+        return count, expires - now
 
     def _write(self, key: str, value: bytes, expires: float) -> None:
         old, old_expiry = self._records.get(key, (b"", None))
+        growth = len(value) - len(old)
         too_many = old_expiry is None and len(self._records) >= MAX_RECORDS
-        if too_many or (
-            len(value) > len(old) + 4096 and self._bytes + len(value) > MAX_STORED_BYTES
-        ):
+        too_big = growth > SMALL_GROWTH and self._bytes + len(value) > MAX_STORED_BYTES
+        if too_many or too_big:
             raise Refusal(
                 UNAVAILABLE,
-                "The in-process store is full. Set MCP_STORE_URL, or lower MCP_TASK_TTL.",
+                "The in-process store is full. Set MCP_STORE_URL, or lower "
+                "MCP_TASK_TTL.",
             )
         self._records[key] = value, expires
-        self._bytes += len(value) - len(old)
+        self._bytes += growth
         if expires != old_expiry:
             heappush(self._expiries, (expires, key))
-        if len(self._expiries) > 2 * len(self._records) + 100:
+        mostly_out_of_date = len(self._expiries) > 2 * len(self._records) + 100
+        if mostly_out_of_date:
             self._expiries = [
                 (expiry, name) for name, (_, expiry) in self._records.items()
             ]
             heapify(self._expiries)
 
+    def _remove(self, key: str) -> bytes:
+        value, _ = self._records.pop(key)
+        self._bytes -= len(value)
+        return value
+
     def _expire(self) -> float:
+        """Drop the records whose time is up, and give the time."""
         self.check()
         now = time.monotonic()
         while self._expiries and self._expiries[0][0] <= now:
-            key = heappop(self._expiries)[1]
+            _, key = heappop(self._expiries)
             if key in self._records and self._records[key][1] <= now:
-                self._bytes -= len(self._records.pop(key)[0])
+                self._remove(key)
         return now
 
 
 class MissingStore(LocalStore):
-    """Several workers and nothing between them."""
+    """Several workers and nothing between them: every operation is refused."""
 
     def check(self) -> None:
         raise Refusal(
