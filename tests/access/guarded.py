@@ -1,4 +1,4 @@
-"""A server with one of everything in the open, and one of everything behind the scope `admin`."""
+"""A server with one of everything in the open, and again behind the scope `admin`."""
 
 import os
 import threading
@@ -7,7 +7,7 @@ from typing import Literal
 import anyio
 
 from arbormcp import Context, HTTPConfig, Plugin, Server
-from arbormcp._auth import oauth as _oauth
+from arbormcp._auth import issuer_keys
 from arbormcp.auth import APIKey, Principal
 
 server = Server("guarded", "1.0.0", cache_ttl=60, cache_scope="public")
@@ -125,5 +125,6 @@ AUTH = [
 ]
 
 if __name__ == "__main__":
-    _oauth.FETCH_PAUSE = float(os.environ.get("FETCH_PAUSE", _oauth.FETCH_PAUSE))
+    if "FETCH_PAUSE" in os.environ:
+        issuer_keys.FETCH_PAUSE = float(os.environ["FETCH_PAUSE"])
     server.run(http=HTTPConfig(auth=AUTH))

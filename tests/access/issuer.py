@@ -1,4 +1,4 @@
-"""An authorization server on loopback: its metadata, its keys, and the tokens that it would grant."""
+"""An authorization server on loopback: its metadata, its keys and its tokens."""
 
 import json
 import threading

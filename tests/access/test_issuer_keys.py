@@ -9,6 +9,8 @@ import jwt
 import pytest
 
 from arbormcp import RPCError, StartupError
+from arbormcp._auth import bearer as _bearer
+from arbormcp._auth import issuer_keys, jwts
 from arbormcp._auth import oauth as _oauth
 from arbormcp.auth import OAuth
 from tests.access.issuer import AUDIENCE, KEYS, OPENID, bearer, public_key
@@ -27,7 +29,7 @@ def clock(monkeypatch):
     """Stands still until a test moves it."""
     clock = SimpleNamespace(now=0.0, time=time.time)
     clock.monotonic = lambda: clock.now
-    monkeypatch.setattr(_oauth, "time", clock)
+    monkeypatch.setattr(issuer_keys, "time", clock)
     return clock
 
 
@@ -86,7 +88,7 @@ async def test_a_spelling_that_differs_from_the_issuers_own_is_logged(issuer, ca
 
 
 async def test_a_silent_issuer_times_out(issuer, oauth, monkeypatch, caplog):
-    monkeypatch.setattr(_oauth, "FETCH_TIMEOUT", 0.05)
+    monkeypatch.setattr(issuer_keys, "FETCH_TIMEOUT", 0.05)
     issuer.answering.clear()
     assert await unavailable(oauth, issuer.token())
     assert "timed out" in caplog.text
@@ -112,30 +114,62 @@ async def test_short_keys_and_encryption_keys_verify_nothing(issuer, oauth):
     assert await oauth(bearer(issuer.token("first"))) is None
 
 
-async def test_a_crowd_shares_one_fetch_and_unknown_keys_add_none(issuer, oauth, clock):
+async def presented_together(oauth, tokens):
     found = []
 
     async def present(token):
         found.append(await oauth(bearer(token)))
 
     async with anyio.create_task_group() as group:
-        for number in range(20):
-            group.start_soon(present, issuer.token(sub=f"user{number}"))
-    assert len(set(found) - {None}) == 20
-    for number in range(20):
-        assert await oauth(bearer(issuer.token(header={"kid": str(number)}))) is None
+        for token in tokens:
+            group.start_soon(present, token)
+    return found
+
+
+def with_unknown_keys(issuer):
+    return [issuer.token(header={"kid": str(number)}) for number in range(20)]
+
+
+async def test_a_crowd_shares_one_fetch_and_a_new_key_works_at_once(
+    issuer, oauth, clock
+):
+    tokens = [issuer.token(sub=f"user{number}") for number in range(20)]
+    assert len(set(await presented_together(oauth, tokens)) - {None}) == 20
     assert issuer.requests == [OPENID, KEYS]
 
     issuer.publish(public_key("second"))
-    clock.now += _oauth.FETCH_PAUSE
     assert await oauth(bearer(issuer.token("second")))
     assert issuer.requests == [OPENID, KEYS, KEYS]
+
+
+async def test_unknown_keys_wait_for_one_shared_fetch(
+    issuer, oauth, clock, monkeypatch
+):
+    monkeypatch.setattr(issuer_keys, "FETCH_PAUSE", 0.01)
+    assert await oauth(bearer(issuer.token()))
+    assert await oauth(bearer(issuer.token("stranger"))) is None
+    assert issuer.requests == [OPENID, KEYS, KEYS]
+    forged = issuer.token("stranger", header={"kid": "first"})
+    assert await oauth(bearer(forged)) is None
+
+    async def end_the_pause():
+        await anyio.sleep(0.1)
+        assert len(issuer.requests) == 3
+        clock.now += issuer_keys.FETCH_PAUSE
+
+    issuer.publish(public_key("second"))
+    tokens = [*with_unknown_keys(issuer), issuer.token("second", sub="early")]
+    async with anyio.create_task_group() as group:
+        group.start_soon(end_the_pause)
+        found = await presented_together(oauth, tokens)
+    assert [one.claims["sub"] for one in found if one] == ["early"]
+    assert issuer.requests == [OPENID, KEYS, KEYS, KEYS]
 
 
 async def test_a_key_replaced_under_the_same_id(issuer, oauth, clock):
     assert await oauth(bearer(issuer.token()))
     issuer.publish(public_key("second", kid="first"))
-    clock.now += _oauth.FETCH_PAUSE
+    clock.now += issuer_keys.FETCH_PAUSE
     assert await oauth(bearer(issuer.token("second", header={"kid": "first"})))
 
 
@@ -143,13 +177,14 @@ async def test_a_revoked_key_expires_even_for_a_cached_token(issuer, oauth, cloc
     headers = bearer(issuer.token())
     assert await oauth(headers) is await oauth(headers) is not None
     issuer.publish()
-    clock.now += _oauth.REFRESH_AFTER
+    clock.now += issuer_keys.REFRESH_AFTER
     assert await oauth(headers) is None
     assert await oauth(headers) is None
 
 
 async def test_a_cached_token_expires(issuer, oauth, monkeypatch):
     monkeypatch.setattr(_oauth, "CLOCK_SKEW", 0)
+    monkeypatch.setattr(jwts, "CLOCK_SKEW", 0)
     await oauth(bearer(issuer.token()))
     expiry = int(time.time()) + 2
     headers = bearer(issuer.token(exp=expiry))
@@ -159,7 +194,7 @@ async def test_a_cached_token_expires(issuer, oauth, monkeypatch):
 
 
 async def test_the_cache_forgets_its_oldest_token(issuer, oauth, monkeypatch):
-    monkeypatch.setattr(_oauth, "MAX_CACHED_TOKENS", 2)
+    monkeypatch.setattr(_bearer, "MAX_CACHED_TOKENS", 2)
     tokens = [bearer(issuer.token(sub=name)) for name in "abc"]
     first, _, last = [await oauth(headers) for headers in tokens]
     assert await oauth(tokens[2]) is last
@@ -173,17 +208,17 @@ async def test_known_keys_outlast_a_short_outage_but_not_a_long_one(
     token = issuer.token()
     assert await oauth(bearer(token))
     issuer.down = True
-    clock.now += _oauth.REFRESH_AFTER
+    clock.now += issuer_keys.REFRESH_AFTER
     assert await oauth(bearer(token))
     asked = len(issuer.requests)
     assert await unavailable(oauth, issuer.token("second"))
     assert await oauth(bearer(issuer.token(iss="https://other.example.com"))) is None
     assert len(issuer.requests) == asked
 
-    clock.now += _oauth.TRUST_FOR
+    clock.now += issuer_keys.TRUST_FOR
     assert await unavailable(oauth, token)
     issuer.down = False
-    clock.now += _oauth.FETCH_PAUSE
+    clock.now += issuer_keys.FETCH_PAUSE
     assert await oauth(bearer(token))
 
 
@@ -191,16 +226,16 @@ async def test_a_slow_refresh_holds_up_one_caller(issuer, oauth, clock):
     headers = bearer(issuer.token())
     await oauth(headers)
     issuer.answering.clear()
-    clock.now += _oauth.REFRESH_AFTER
+    clock.now += issuer_keys.REFRESH_AFTER
     async with anyio.create_task_group() as group:
         group.start_soon(oauth, headers)
         await anyio.to_thread.run_sync(wait_until, lambda: len(issuer.requests) == 3)
         assert await oauth(headers)
-        assert oauth._keys._fetching is not None
+        assert oauth._jwts.keys._fetching is not None
         group.cancel_scope.cancel()
     issuer.answering.set()
     issuer.publish(public_key("second"))
-    clock.now += _oauth.FETCH_PAUSE
+    clock.now += issuer_keys.FETCH_PAUSE
     assert await oauth(bearer(issuer.token("second")))
 
 

@@ -163,10 +163,8 @@ def test_too_little_scope_is_told_all_that_it_needs(web, issuer, granted, tool, 
         response = web.ask(call(tool), bearer(issuer.token(scope=granted)))
         assert response.status_code == 403
         challenge = response.headers["www-authenticate"]
-        assert (
-            challenge
-            == f'Bearer realm="mcp", error="insufficient_scope", scope="{needed}", {WHERE}'
-        )
+        error = 'error="insufficient_scope"'
+        assert challenge == f'Bearer realm="mcp", {error}, scope="{needed}", {WHERE}'
     assert web.ask(call(tool), bearer(issuer.token(scope=needed))).status_code == 200
 
 

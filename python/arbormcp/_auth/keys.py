@@ -1,4 +1,4 @@
-"""Ways to authenticate HTTP callers. Pass them as `HTTPConfig(auth=...)`."""
+"""API keys, and the type of all that `HTTPConfig(auth=...)` takes."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TypeAlias
@@ -9,18 +9,21 @@ from arbormcp._wire.principal import Principal
 
 
 class APIKey:
-    """A bearer token whose name becomes the principal's id. Without `scopes` it may use everything."""
+    """A bearer token whose name becomes the principal's id.
+
+    Without `scopes` it may use everything. Raises `StartupError` if the name or the
+    key is empty, or the name has a `#`.
+    """
 
     def __init__(
         self, name: str, key: str, *, scopes: Collection[str] | None = None
     ) -> None:
-        if (
-            not (isinstance(name, str) and name) or "#" in name
-        ):  # every OAuth principal's id has one
+        # The id of everyone who signs in has a '#', so no key can pass for a person.
+        if not isinstance(name, str) or not name or "#" in name:
             raise StartupError(
                 "An API key needs a name, without '#': APIKey(name, key)."
             )
-        if not (isinstance(key, str) and key.strip()):
+        if not isinstance(key, str) or not key.strip():
             raise StartupError(f"The API key {name!r} is empty.")
         add_secret(key.strip())
         self._key = key.strip().encode()
@@ -30,8 +33,12 @@ class APIKey:
         return f"APIKey({self._principal.id!r})"
 
 
-Authenticator: TypeAlias = (
-    APIKey
-    | Callable[[Mapping[str, str]], Awaitable[Principal | None] | Principal | None]
-)
-"""An `APIKey`, an `OAuth`, or a function from the request's headers to a `Principal` (None refuses)."""
+Verifier: TypeAlias = Callable[
+    [Mapping[str, str]], Awaitable[Principal | None] | Principal | None
+]
+
+Authenticator: TypeAlias = APIKey | Verifier
+"""An `APIKey`, an `OAuth`, a `Login`, or a function of your own.
+
+The function takes the request's headers and gives a `Principal`, or None to pass.
+"""

@@ -1,60 +1,70 @@
-"""An OAuth 2.1 resource server: verifies JWT access tokens with the keys that their issuer publishes."""
+"""An OAuth 2.1 resource server: accepts the access tokens of one issuer."""
 
-import math
 import time
-from collections.abc import Collection, Mapping
-from hashlib import sha256
-from ipaddress import ip_address
-from typing import Annotated, Any, TypeVar
-from urllib.parse import SplitResult, urlsplit
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
 
-import anyio
-from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from arbormcp._log.logger import get_logger
-from arbormcp._wire.errors import (
-    FORBIDDEN,
-    UNAVAILABLE,
-    Error,
-    Refusal,
-    StartupError,
-    missing_extra,
-)
-from arbormcp._wire.messages import quoted
+from arbormcp._wire.errors import FORBIDDEN, Refusal, StartupError
 from arbormcp._wire.principal import Principal, scope_set
 
-# Never HMAC: whoever has the public key could sign with it.
-ALGORITHMS = (
-    *(family + bits for family in ("RS", "PS", "ES") for bits in ("256", "384", "512")),
-    "EdDSA",
+from .bearer import (
+    CallHook,
+    Json,
+    ProtectedResource,
+    TokenCache,
+    bearer_token,
+    fingerprint,
+    require_oauth_extra,
 )
-CLOCK_SKEW = 30
-MAX_TOKEN_LENGTH = 16_384
-MAX_CACHED_TOKENS = 4_096
+from .claims import (
+    CLOCK_SKEW,
+    Claims,
+    Invalid,
+    check_audience,
+    check_kind,
+    check_type,
+    stated_scopes,
+    with_implied,
+)
+from .hooks import call_unhosted
+from .introspection import REMEMBER_FOR, Introspection
+from .issuer import Issuer
+from .keys import Verifier
+from .urls import is_secure, web_address
 
-REFRESH_AFTER = 300.0
-TRUST_FOR = 3_600.0  # while the issuer cannot be reached
-FETCH_PAUSE = 5.0  # between fetches, whatever callers send
-FETCH_TIMEOUT = 5.0
-MAX_DOCUMENT_BYTES = 1024 * 1024
-
-T = TypeVar("T")
-Json = dict[str, Any]
+Scopes = Collection[str] | None
+Grants = Callable[[Mapping[str, Any]], Awaitable[Scopes] | Scopes]
 
 log = get_logger("arbormcp.auth")
 
 
-class OAuth:
-    """Accepts the JWT access tokens that `issuer` grants for `audience`.
+class OAuth(ProtectedResource):
+    """Accepts the access tokens that `issuer` grants for `audience`.
 
-    The principal's id is `<issuer>#<sub>`, and its `claims` are the token's.
+    The principal's id is `<issuer>#<sub>`, and its `claims` are the token's. Raises
+    `StartupError` for unsafe or conflicting options, or without the `oauth` extra.
 
     Args:
         issuer: The authorization server, spelled exactly as in its tokens' `iss`.
         audience: What a token's `aud` must name: normally this server's public URL.
         scopes: What every token must have.
-        implies: The scopes that a scope includes, as in `{"admin": ["write"], "write": ["read"]}`.
+        implies: The scopes that a scope includes, as in `{"write": ["read"]}`.
         resource: This server's public URL, if `audience` is something else.
+        advertise: The scopes that clients are told to ask for at first, besides
+            `scopes`. By default, all that the server's definitions declare.
+        grants: More scopes than those in `scope` and `scp`: the names of claims that
+            list them, or a function from the claims to them. `implies` applies after.
+        scope_prefix: What the issuer puts before a scope's name. It is added for
+            clients, and taken off the scopes in tokens.
+        tenants: The ids of the tenants that may come in, for an issuer of many.
+        client_ids: For Cognito, the clients whose tokens are accepted with no `aud`.
+        jwks_uri: Where the issuer's keys are, if it has no metadata that says so.
+        introspect: The id and secret with which to ask the issuer about opaque tokens.
+        verify: An authenticator of your own, from a request's headers to a `Principal`
+            or None, to use in place of the checks on tokens.
     """
 
     def __init__(
@@ -65,283 +75,185 @@ class OAuth:
         scopes: Collection[str] = (),
         implies: Mapping[str, Collection[str]] | None = None,
         resource: str | None = None,
+        advertise: Collection[str] | None = None,
+        grants: Grants | Collection[str] = (),
+        scope_prefix: str = "",
+        tenants: Collection[str] = (),
+        client_ids: Collection[str] = (),
+        jwks_uri: str | None = None,
+        introspect: tuple[str, str] | None = None,
+        verify: Verifier | None = None,
     ) -> None:
-        try:
-            import jwt
-        except ImportError:
-            raise StartupError(missing_extra("OAuth", "oauth")) from None
-        if not jwt.algorithms.has_crypto:
-            raise StartupError(missing_extra("OAuth", "oauth"))
-        self._issuer, self._audience = issuer.strip(), audience.strip()
-        self._resource = (resource or audience).strip()
-        if not _is_secure(self._issuer) or "?" in self._issuer:
+        self._issuer = Issuer(
+            issuer.strip(), tenants, "MCP_OAUTH_ISSUER", "MCP_OAUTH_TENANTS"
+        )
+        self._audience = audience.strip()
+        resource = (resource or audience).strip()
+        if not self._audience or web_address(resource) is None:
             raise StartupError(
-                "The OAuth issuer (MCP_OAUTH_ISSUER) must be an https:// URL with no query, fragment or "
-                "password. http:// is only for loopback."
+                "The OAuth audience (MCP_OAUTH_AUDIENCE) must be this server's URL, "
+                "such as https://mcp.example.com/mcp. For any other audience, give "
+                "the URL as resource= (MCP_OAUTH_RESOURCE)."
             )
-        if not self._audience or (url := _web_address(self._resource)) is None:
-            raise StartupError(
-                "The OAuth audience (MCP_OAUTH_AUDIENCE) must be this server's URL, such as "
-                "https://mcp.example.com/mcp. For any other audience, give the URL as OAuth(resource=...)."
-            )
-        path = "/.well-known/oauth-protected-resource" + url.path.rstrip("/")
-        self._metadata_url = url._replace(path=path).geturl()
-        self._scopes = scope_set(scopes) - {
-            "offline_access"
-        }  # a matter between client and issuer
+        super().__init__(
+            resource,
+            scopes=scopes,
+            advertise=advertise,
+            scope_prefix=_separated(scope_prefix.strip()),
+        )
         self._implies = {
             scope: scope_set(included) for scope, included in (implies or {}).items()
         }
-        self._keys = _Keys(self._issuer)
-        self._warned = False
+        self._grants = grants
+        self._client_ids = scope_set(client_ids)
+        self._verify = verify
+        if verify is None:
+            self._prepare_checks(jwks_uri, introspect)
+        elif not callable(verify):
+            raise StartupError("verify= takes a function from headers to a Principal.")
+        elif tenants or client_ids or jwks_uri or introspect:
+            raise StartupError(
+                "verify= replaces the checks that tenants=, client_ids=, jwks_uri= "
+                "and introspect= belong to. Give one or the other."
+            )
 
     def __repr__(self) -> str:
-        return f"OAuth({self._issuer!r}, {self._audience!r})"
+        return f"OAuth({self._issuer.url!r}, {self._audience!r})"
 
     async def __call__(self, headers: Mapping[str, str]) -> Principal | None:
-        scheme, _, token = headers.get("authorization", "").strip().partition(" ")
-        if (
-            scheme.lower() != "bearer"
-            or len(token) > MAX_TOKEN_LENGTH
-            or not token.isascii()
-        ):
-            return None
-        digest = sha256(token.encode()).digest()
-        principal = self._keys.recall(digest)
-        if principal is None:
-            if (claims := await self._verified_claims(token.strip())) is None:
-                return None
-            principal = Principal(
-                f"{self._issuer}#{claims['sub']}", self._granted(claims), claims
-            )
-            self._keys.remember(digest, principal, int(claims["exp"]) + CLOCK_SKEW)
-        if missing := sorted(self._scopes.difference(principal.scopes)):
-            message = f"The token lacks the scopes: {' '.join(missing)}."
-            raise Refusal(FORBIDDEN, message, {"requiredScopes": sorted(self._scopes)})
+        """Who sent these headers, or None if they hold no valid token.
+
+        Raises `RPCError`: 403 if the token lacks `scopes`, and 503 if the issuer is
+        needed and out of reach. Cancelling it harms no other caller.
+        """
+        return await self._authenticate(headers, call_unhosted)
+
+    def _prepare_checks(
+        self, jwks_uri: str | None, introspect: tuple[str, str] | None
+    ) -> None:
+        require_oauth_extra("OAuth")
+        from .jwts import JWTs
+
+        if jwks_uri is not None:
+            jwks_uri = jwks_uri.strip()
+            if not is_secure(jwks_uri):
+                raise StartupError(
+                    "jwks_uri= (MCP_OAUTH_JWKS_URI) must be an https:// URL."
+                )
+        self._jwts = JWTs(self._issuer, jwks_uri)
+        self._introspected = TokenCache()
+        self._introspection: Introspection | None = None
+        if introspect is not None:
+            self._introspection = Introspection(self._issuer, introspect)
+
+    def _authorization_server(self, root_path: str) -> str:
+        return self._issuer.url
+
+    def _remembers(self) -> bool:
+        return self._verify is None and self._is_stock()
+
+    def _recall(self, digest: bytes) -> Principal | None:
+        principal = self._remembered(digest)
+        if principal is not None and self._scopes.issubset(principal.scopes):
+            return principal
+        return None
+
+    def _remembered(self, digest: bytes) -> Principal | None:
+        keys = self._jwts.keys
+        principal = keys.verified.recall(digest)
+        if principal is not None and keys.fresh:
+            return principal
+        return self._introspected.recall(digest)
+
+    async def _authenticate(
+        self, headers: Mapping[str, str], call: CallHook
+    ) -> Principal | None:
+        if self._verify is None:
+            principal = await self._by_token(headers, call)
+        else:
+            principal = await self._by_function(self._verify, headers, call)
+        if principal is None or principal.unrestricted:
+            return principal
+        missing = " ".join(sorted(self._scopes.difference(principal.scopes)))
+        if missing:
+            details = {"requiredScopes": sorted(self._scopes)}
+            raise Refusal(FORBIDDEN, f"The token lacks the scopes: {missing}.", details)
         return principal
 
-    def _metadata(self) -> Json:
-        """By RFC 9728."""
-        return {
-            "resource": self._resource,
-            "authorization_servers": [self._issuer],
-            "bearer_methods_supported": ["header"],
-            **({"scopes_supported": sorted(self._scopes)} if self._scopes else {}),
-        }
-
-    async def _verified_claims(self, token: str) -> Json | None:
-        import jwt
-
-        try:
-            unverified = jwt.decode_complete(token, options={"verify_signature": False})
-            header = unverified["header"]
-            # Before any fetch, so that another issuer's tokens do not depend on this one being up.
-            if (named := unverified["payload"].get("iss")) != self._issuer:
-                if (
-                    str(named).rstrip("/") == self._issuer.rstrip("/")
-                    and not self._warned
-                ):
-                    self._warned = True  # once, since anyone can send such a token
-                    log.warning(
-                        "A token's issuer differs from MCP_OAUTH_ISSUER by a trailing slash"
-                    )
-                raise jwt.InvalidIssuerError
-            if not unverified["payload"].get("sub"):
-                raise jwt.exceptions.InvalidSubjectError
-            if header.get("alg") not in ALGORITHMS:
-                raise jwt.InvalidAlgorithmError
-            await self._keys.refresh_if_due()
-            if (claims := self._decode(token, header)) is None:
-                await self._keys.refresh()
-                claims = self._decode(token, header)
-            if claims is not None:
-                return claims
-            if not self._keys.reachable and not self._keys.matching(header):
-                message = "The token cannot be checked: its issuer's keys are unavailable. Retry shortly."
-                raise Refusal(
-                    UNAVAILABLE, message, {"retryAfter": math.ceil(FETCH_PAUSE)}
-                )
-            raise jwt.InvalidSignatureError
-        except jwt.PyJWTError as error:
-            log.debug(
-                "Refused a token", reason=type(error).__name__
-            )  # its text can quote the token
+    async def _by_function(
+        self, verify: Verifier, headers: Mapping[str, str], call: CallHook
+    ) -> Principal | None:
+        principal = await call(verify, headers)
+        if principal is None:
             return None
+        if not isinstance(principal, Principal):
+            kind = type(principal).__name__
+            raise TypeError(f"verify= returned a {kind}, not a Principal")
+        scopes = await self._granted(principal.scopes, principal.claims, call)
+        return replace(principal, scopes=frozenset(scopes))
 
-    def _decode(self, token: str, header: Json) -> Json | None:
-        """None if no known key signed it."""
-        import jwt
-
-        bare = self._audience.removesuffix(
-            "/"
-        )  # URL libraries add a slash to a bare host
-        for key in self._keys.matching(header):
-            try:
-                return jwt.decode(
-                    token,
-                    jwt.PyJWK(key, header["alg"]),
-                    ALGORITHMS,
-                    {"require": ["exp"], "enforce_minimum_key_length": True},
-                    audience=(bare, bare + "/"),
-                    issuer=self._issuer,
-                    leeway=CLOCK_SKEW,
-                )
-            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
-                continue
-        return None
-
-    def _granted(self, claims: Json) -> set[str]:
-        pending: list[object] = []
-        for stated in claims.get("scope"), claims.get("scp"):
-            pending += (
-                stated.split()
-                if isinstance(stated, str)
-                else stated
-                if type(stated) is list
-                else ()
-            )
-        granted: set[str] = set()
-        while pending:
-            if isinstance(scope := pending.pop(), str) and scope not in granted:
-                granted.add(scope)
-                pending += self._implies.get(scope, ())
-        return granted
-
-
-class _IssuerMetadata(Struct):
-    issuer: str
-    jwks_uri: str
-
-
-class _KeySet(Struct):
-    keys: Annotated[list[Json], Meta(max_length=100)]
-
-
-class _Keys:
-    """An issuer's public keys, and the tokens that they have verified."""
-
-    def __init__(self, issuer: str) -> None:
-        self.reachable = False
-        self._issuer = issuer
-        self._url: str | None = None
-        self._keys: list[Json] = []
-        self._verified: dict[bytes, tuple[Principal, int]] = {}  # oldest first
-        self._fetched_at = self._tried_at = -math.inf
-        self._fetching: anyio.Event | None = None
-
-    def recall(self, digest: bytes) -> Principal | None:
-        principal, expiry = self._verified.get(digest, (None, 0))
-        return (
-            principal if time.time() < expiry and self._age() < REFRESH_AFTER else None
-        )
-
-    def remember(self, digest: bytes, principal: Principal, expiry: int) -> None:
-        self._verified[digest] = principal, expiry
-        if len(self._verified) > MAX_CACHED_TOKENS:
-            del self._verified[next(iter(self._verified))]
-
-    def matching(self, header: Json) -> list[Json]:
-        return [
-            key
-            for key in (self._keys if self._age() < TRUST_FOR else ())
-            if header.get("kid") in (None, key.get("kid"))
-            and key.get("alg") in (None, header["alg"])
-            and key.get("use") in (None, "sig")
-        ]
-
-    async def refresh_if_due(self) -> None:
-        """Only one caller waits. The others go on with the keys at hand."""
-        if self._age() >= REFRESH_AFTER and self._fetching is None:
-            await self.refresh()
-
-    async def refresh(self) -> None:
-        if self._fetching is not None:
-            return await self._fetching.wait()
-        if time.monotonic() - self._tried_at < FETCH_PAUSE:
-            return
-        self._fetching, self.reachable = anyio.Event(), False
+    async def _by_token(
+        self, headers: Mapping[str, str], call: CallHook
+    ) -> Principal | None:
+        token = bearer_token(headers)
+        if token is None:
+            return None
+        digest = fingerprint(token.encode())
+        principal = self._remembered(digest)
+        if principal is not None:
+            return principal
         try:
-            with anyio.fail_after(FETCH_TIMEOUT):
-                self._url = self._url or await self._discover()
-                keys = (await _fetch(self._url, _KeySet)).keys
-            if keys != self._keys:
-                self._verified.clear()
-            self._keys, self._fetched_at, self.reachable = keys, time.monotonic(), True
-        except (Error, TimeoutError) as error:
-            self._url = None  # the keys may have moved
-            log.warning(
-                "Cannot get the keys of %s: %s",
-                self._issuer,
-                str(error) or "It timed out.",
-            )
-        finally:
-            self._tried_at = time.monotonic()
-            self._fetching.set()
-            self._fetching = None
-
-    def _age(self) -> float:
-        return time.monotonic() - self._fetched_at
-
-    async def _discover(self) -> str:
-        """Where OpenID Connect and RFC 8414 put the metadata, the commonest first."""
-        url = urlsplit(self._issuer)
-        path = url.path.rstrip("/")
-        openid, oauth = (
-            "/.well-known/openid-configuration",
-            "/.well-known/oauth-authorization-server",
+            claims, cache, until = await self._checked(token)
+            check_kind(claims)
+            check_audience(claims, self._audience, self._client_ids)
+        except Invalid as error:
+            log.debug("Refused a token", reason=str(error))
+            return None
+        stated = stated_scopes(claims, ("scope", "scp"))
+        principal = Principal(
+            self._issuer.subject_id(claims),
+            await self._granted(stated, claims, call),
+            claims,
+            expires=_expiry(claims),
         )
-        problem = "It has no metadata with a jwks_uri."
-        for place in dict.fromkeys((path + openid, oauth + path, openid + path)):
-            try:
-                found = await _fetch(url._replace(path=place).geturl(), _IssuerMetadata)
-            except Error:  # the client has logged why
-                continue
-            if found.issuer != self._issuer:
-                problem = f"It calls itself {quoted(found.issuer)}, which MCP_OAUTH_ISSUER must match exactly."
-            elif not _is_secure(found.jwks_uri):
-                problem = "Its jwks_uri is not an https:// URL."
-            else:
-                return found.jwks_uri
-        raise Error(problem)
+        cache.remember(digest, principal, until)
+        return principal
+
+    async def _checked(self, token: str) -> tuple[Json, TokenCache, float]:
+        """The claims that the issuer stands by, and where and how long to keep them."""
+        from .jwts import parse
+
+        parsed = parse(token)
+        if parsed is not None:
+            check_type(parsed.header)
+            await self._jwts.verify(parsed)
+            until = float(parsed.claims["exp"]) + CLOCK_SKEW
+            return parsed.claims, self._jwts.keys.verified, until
+        if self._introspection is None:
+            raise Invalid("it is no JWT, and introspect= is not set")
+        claims = await self._introspection.claims(token)
+        until = time.time() + REMEMBER_FOR
+        return claims, self._introspected, min(until, claims.get("exp", until))
+
+    async def _granted(
+        self, stated: Collection[str], claims: Claims, call: CallHook
+    ) -> set[str]:
+        if callable(self._grants):
+            added = scope_set(await call(self._grants, claims) or ())
+        else:
+            added = scope_set(stated_scopes(claims, scope_set(self._grants)))
+        bare = {scope.removeprefix(self._scope_prefix) for scope in stated}
+        return with_implied(bare | added, self._implies)
 
 
-async def _fetch(address: str, shape: type[T]) -> T:
-    from arbormcp._upstream.client import Client
-
-    url = urlsplit(address)
-    origin = f"{url.scheme}://{url.netloc}"
-    async with Client(
-        origin, retries=0, max_response_bytes=MAX_DOCUMENT_BYTES, context="auth"
-    ) as client:
-        return await client.get(f"{url.path}?{url.query}", type=shape)
+def _expiry(claims: Claims) -> float | None:
+    if "exp" in claims:
+        return float(claims["exp"])
+    return None
 
 
-def _web_address(text: str) -> SplitResult | None:
-    try:
-        url = urlsplit(text)
-        usable = (
-            url.scheme in ("http", "https")
-            and url.hostname
-            and url.port != 0
-            and "@" not in url.netloc
-        )
-    except ValueError:
-        return None
-    return (
-        url
-        if usable and text.isprintable() and " " not in text and "#" not in text
-        else None
-    )
-
-
-def _is_secure(text: str) -> bool:
-    if (url := _web_address(text)) is None:
-        return False
-    try:
-        return (
-            url.scheme == "https"
-            or url.hostname == "localhost"
-            or ip_address(url.hostname or "").is_loopback
-        )
-    except ValueError:
-        return False
+def _separated(prefix: str) -> str:
+    """Entra shows an Application ID URI without the slash that ends it in a scope."""
+    if "://" in prefix and prefix[-1].isalnum():
+        return prefix + "/"
+    return prefix

@@ -1,40 +1,47 @@
-"""Host and Origin checks, which keep web pages from reaching a server through their visitor's browser."""
+"""Host and Origin checks.
+
+They keep web pages from reaching a server through their visitor's browser.
+"""
 
 import re
 from collections.abc import Sequence
-from ipaddress import ip_address
 
+from arbormcp._auth.urls import is_loopback
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.headers import Headers
 
 from .exchange import Fields, Rejection
 
+__all__ = ["Guards", "is_loopback"]
+
 _LOOPBACK = r"(?:(?:[a-z0-9-]+\.)*localhost|127(?:\.\d{1,3}){3}|\[::1\])"
 _ANY_PORT = r"(?::\d+)?"
+_ANYTHING = ".*"
+_NOTHING = "(?!)"
 _HEADER_NAMES = re.compile(rb"[\w, \t-]*")
 _EXPOSED = b"Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate, Retry-After"
-_ALLOWED = b"Authorization, Content-Type, Last-Event-ID, MCP-Protocol-Version, Mcp-Method, Mcp-Name, Mcp-Session-Id"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+_ALLOWED = (
+    b"Authorization, Content-Type, Last-Event-ID, MCP-Protocol-Version, Mcp-Method, "
+    b"Mcp-Name, Mcp-Session-Id"
+)
 
 
 class Guards:
+    """`loopback` says that the server listens on this machine only."""
+
     def __init__(self, config: HTTPConfig, *, loopback: bool) -> None:
+        default_host, default_origin = _ANYTHING, _NOTHING
+        if loopback:
+            default_host = _LOOPBACK + _ANY_PORT
+            default_origin = "https?://" + default_host
         hosts = [_host_pattern(host) for host in config.allowed_hosts]
         origins = [_origin_pattern(origin) for origin in config.allowed_origins]
         self._cors = bool(origins)
-        self._hosts = _either(hosts or [_LOOPBACK + _ANY_PORT if loopback else ".*"])
-        self._origins = _either(
-            origins or ["https?://" + _LOOPBACK + _ANY_PORT if loopback else "(?!)"]
-        )
+        self._hosts = _either(hosts or [default_host])
+        self._origins = _either(origins or [default_origin])
 
     def check(self, headers: Headers) -> Fields:
-        """Gives the CORS headers for the response."""
+        """Gives the CORS headers for the response, or raises a 403 `Rejection`."""
         if not self._hosts.fullmatch(headers.get(b"host", b"")):
             raise Rejection(
                 403, "This Host is not allowed. Add it to MCP_ALLOWED_HOSTS."
@@ -55,18 +62,17 @@ class Guards:
         ]
 
     def preflight(self, headers: Headers) -> Fields:
+        """The further headers that answer a CORS preflight which has passed `check`."""
         if not self._cors:
             raise Rejection(
                 403,
                 "Cross-origin requests are off. Add the Origin to MCP_ALLOWED_ORIGINS.",
             )
+        allowed = _ALLOWED
         # Echoed, because `Mcp-Param-*` names depend on the tool.
         asked = headers.get(b"access-control-request-headers", b"").strip()
-        allowed = (
-            _ALLOWED + b", " + asked
-            if asked and _HEADER_NAMES.fullmatch(asked)
-            else _ALLOWED
-        )
+        if asked and _HEADER_NAMES.fullmatch(asked):
+            allowed += b", " + asked
         return [
             (b"access-control-allow-methods", b"GET, POST, DELETE"),
             (b"access-control-allow-headers", allowed),
@@ -80,20 +86,28 @@ def _either(patterns: Sequence[str]) -> re.Pattern[bytes]:
 
 def _authority_pattern(text: str) -> str:
     """`*.example.com` stands for any subdomain, and `:*` for any port."""
-    pattern = re.escape(text.removesuffix(":*")).replace(r"\*\.", r"(?:[a-z0-9_-]+\.)+")
-    return pattern + _ANY_PORT if text.endswith(":*") else pattern
+    pattern = re.escape(text.removesuffix(":*"))
+    pattern = pattern.replace(r"\*\.", r"(?:[a-z0-9_-]+\.)+")
+    if text.endswith(":*"):
+        return pattern + _ANY_PORT
+    return pattern
 
 
 def _host_pattern(host: str) -> str:
     if host == "*":
-        return ".*"
-    if host.count(":") > 1 and not host.startswith("["):
+        return _ANYTHING
+    is_bare_ipv6 = host.count(":") > 1 and not host.startswith("[")
+    if is_bare_ipv6:
         host = f"[{host}]"
-    return _authority_pattern(host if re.search(r":(\d+|\*)$", host) else host + ":*")
+    if not re.search(r":(\d+|\*)$", host):
+        host += ":*"
+    return _authority_pattern(host)
 
 
 def _origin_pattern(origin: str) -> str:
     if origin == "*":
         return r"[!-~]+"
-    default_port = ":443" if origin.lower().startswith("https:") else ":80"
-    return _authority_pattern(origin.removesuffix(default_port))
+    # Browsers leave the default port out.
+    if origin.lower().startswith("https:"):
+        return _authority_pattern(origin.removesuffix(":443"))
+    return _authority_pattern(origin.removesuffix(":80"))
