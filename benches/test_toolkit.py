@@ -1,15 +1,21 @@
-"""The toolkit beside its baselines: `pytest benches/test_toolkit.py`. Compare within each group."""
+"""The toolkit beside its baselines: `pytest benches/test_toolkit.py`."""
 
 import asyncio
 import json
 import subprocess
 import sys
+import time
+from functools import partial
 
+import aiohttp
 import httpx
 import pytest
 
+from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import Redactor
 from arbormcp.http import Client
+from arbormcp.logging import redact
+from benches.report import Target
 from tests.toolkit import reference
 
 SECRETS = [f"registered-secret-{number}" for number in range(4)]
@@ -34,10 +40,19 @@ RECORD = {
         "max_tokens": 512,
     },
 }
-FRAME = '  File "/srv/shop/orders.py", line 120, in place\n    receipt = await gateway.charge(order, retries=2)\n'
+FRAME = (
+    '  File "/srv/shop/orders.py", line 120, in place\n'
+    "    receipt = await gateway.charge(order, retries=2)\n"
+)
 INPUTS = {
-    "clean line": "Order 81723 was placed for customer 5512 and sent to the north warehouse in 41 ms",
-    "traceback": f"Traceback (most recent call last):\n{FRAME * 12}OSError: postgres://app:hunter2@db",
+    "clean line": (
+        "Order 81723 was placed for customer 5512 "
+        "and sent to the north warehouse in 41 ms"
+    ),
+    "traceback": (
+        "Traceback (most recent call last):\n"
+        f"{FRAME * 12}OSError: postgres://app:hunter2@db"
+    ),
     "json text": json.dumps(RECORD),
     "structure": RECORD,
 }
@@ -46,7 +61,8 @@ CALLERS, CALLS_EACH = 200, 5
 UPSTREAM = r"""
 import asyncio, sys
 
-REPLY = b'HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 8\r\n\r\n{"id":1}'
+REPLY = b'HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n'
+REPLY += b'content-length: 8\r\n\r\n{"id":1}'
 
 class Slow(asyncio.Protocol):
     def connection_made(self, transport):
@@ -59,7 +75,8 @@ class Slow(asyncio.Protocol):
             asyncio.get_running_loop().call_later(0.005, self.transport.write, REPLY)
 
 async def main():
-    server = await asyncio.get_running_loop().create_server(Slow, "127.0.0.1", 0, backlog=1024)
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(Slow, "127.0.0.1", 0, backlog=1024)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
 
@@ -112,3 +129,68 @@ def test_concurrent_requests(benchmark, upstream, library):
         runner.run(client.__aenter__())
         benchmark.pedantic(lambda: runner.run(callers()), rounds=3, warmup_rounds=1)
         runner.run(client.__aexit__(None, None, None))
+
+
+def cpu_per_request(runner, get, seconds):
+    """Microseconds of this process's time, with 64 callers."""
+    count = 0
+
+    async def caller(until):
+        nonlocal count
+        while time.monotonic() < until:
+            assert await get() == {"id": 1}
+            count += 1
+
+    async def callers():
+        until = time.monotonic() + seconds
+        await asyncio.gather(*(caller(until) for _ in range(64)))
+
+    started = time.process_time()
+    runner.run(callers())
+    return (time.process_time() - started) / count * 1e6
+
+
+def test_cpu_per_request(compare, upstream, monkeypatch, stack):
+    runner = stack.enter_context(asyncio.Runner())
+
+    def opened(make):
+        async def enter():
+            return await make().__aenter__()
+
+        client = runner.run(enter())
+        stack.callback(lambda: runner.run(client.__aexit__(None, None, None)))
+        return client
+
+    async def bare_aiohttp():
+        async with session.get(f"{upstream}/items/1") as response:
+            return await response.json()
+
+    getters = {}
+    for name, engine in (("ours", "aiohttp"), ("ours-httpx", "httpx")):
+        monkeypatch.setenv("MCP_HTTP_CLIENT", engine)
+        getters[name] = partial(opened(lambda: Client(upstream)).get, "/items/1")
+    session = opened(aiohttp.ClientSession)
+    getters["aiohttp"] = bare_aiohttp
+    compare(
+        "http.Client, 64 callers on a 5 ms upstream",
+        "µs of CPU a request",
+        {name: partial(cpu_per_request, runner, get) for name, get in getters.items()},
+        [Target("ours", "ours-httpx", at_most=0.25)],
+        warm_up=0.3,
+    )
+
+
+def test_cost_of_many_users(compare):
+    def cost(users, _seconds):
+        tokens = [f"{number:04}.{'t' * 795}" for number in range(users)]
+        started = time.process_time()
+        for number in range(5000):
+            touch_secrets([tokens[number % users]])
+            redact(INPUTS["clean line"])
+        return (time.process_time() - started) / 5000 * 1e6
+
+    compare(
+        "masking a user's token, and one log line",
+        "µs of CPU a call",
+        {f"{users} users": partial(cost, users) for users in (20, 200, 2000)},
+    )

@@ -151,6 +151,10 @@ async def use(ctx: Context[list[str]]) -> None:
     assert_type(await bare(1, ctx), str)
     assert_type(called(1, ctx), Page[int])
     assert_type(Shop().price("pen"), float)
+    api = http.Client("https://shop.example")
+    assert_type(await api.get("/", type=Page[int] | None), Page[int] | None)
+    assert_type(await api.post("/", type=list[int]), list[int])
+    (await api.get("/"))["anything"]
     # Strict mode reports an ignore that is not needed, so these must be errors.
     read("one")  # type: ignore[arg-type]
     server.tool(timeot=3)  # type: ignore[call-overload]

@@ -6,7 +6,7 @@ VERSION: Final[str]
 # What a frame holds, by its kind:
 #
 #   kind          id                  text      body
-#   REQUEST       int | str           method    params as JSON; b"{}" when absent or null
+#   REQUEST       int | str           method    params as JSON; b"{}" if absent or null
 #   NOTIFICATION  None                method    the same
 #   RESULT        int | str | None    ""        result as JSON
 #   ERROR         int | str | None    ""        error as JSON
@@ -34,14 +34,14 @@ def parse(message: bytes, max_bytes: int) -> Frame:
     """One whole message, such as an HTTP body."""
 
 def lines(messages: list[bytes]) -> bytes:
-    """Each JSON message as one line, with every kind of line break inside it escaped."""
+    """Each JSON message as one line, with any line break inside it escaped."""
 
 def event(message: bytes) -> bytes:
     """One JSON message as a server-sent event."""
 
 @final
 class Redactor:
-    """Masks secrets. `simplify` turns any other object into a dict, list, tuple or scalar."""
+    """Masks secrets. `simplify` turns other objects into a dict, list or scalar."""
 
     def __new__(
         cls, keys: list[str], values: list[str], simplify: Callable[[Any], object]

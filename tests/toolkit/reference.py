@@ -1,4 +1,7 @@
-"""The Rust redactor and backoff, restated in Python: the oracle for tests and the baseline for benchmarks."""
+"""The Rust redactor and backoff in Python: an oracle, and a baseline for benchmarks.
+
+It leaves out the rules for logins, pairs and pydantic, which are tested by example.
+"""
 
 import re
 from functools import lru_cache
@@ -6,17 +9,25 @@ from string import ascii_letters, digits
 
 MASK = "[REDACTED]"
 
-ENDINGS = """secret secrets token credential credentials authorization cookie cookies signature sessionid
-    jwt pwd accesskey accountkey appkey authkey encryptionkey licensekey masterkey sessionkey signingkey
-    statekey subscriptionkey accesstokens apitokens authtokens refreshtokens authheader clientassertion
-    secretstring secretvalue tokenvalue"""
+ENDINGS = """
+    secret secrets token credential credentials authorization cookie cookies
+    signature sessionid jwt pwd accesskey accountkey appkey authkey encryptionkey
+    licensekey masterkey sessionkey signingkey statekey subscriptionkey accesstokens
+    apitokens authtokens refreshtokens authheader clientassertion secretstring
+    secretvalue tokenvalue
+"""
 PARTS = "password passwd passphrase apikey privatekey secretkey"
 WHOLE = "auth xauth basicauth pass dbpass bearer"
 HARMLESS = "progresstoken pagetoken nexttoken continuationtoken"
-PREFIXES = """sk- sk_live_ sk_test_ rk_live_ rk_test_ whsec_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat-
-    xoxa- xoxb- xoxp- xoxs- xapp- AKIA AIza pypi- shpat_"""
+PREFIXES = """
+    sk- sk_live_ sk_test_ rk_live_ rk_test_ whsec_ ghp_ gho_ ghu_ ghs_ ghr_
+    github_pat_ glpat- xoxa- xoxb- xoxp- xoxs- xapp- AKIA AIza pypi- shpat_
+"""
 COMMON_PREFIXES = "ASIA hf_ npm_"
-PROSE = "tokens authentication authorization credential credentials header scheme resource_metadata"
+PROSE = """
+    tokens authentication authorization credential credentials header scheme
+    resource_metadata
+"""
 
 
 def either(words):

@@ -37,6 +37,17 @@ def records(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+def test_other_names_for_levels():
+    names = ["TRACE", "verbose", "notice", "Warn", "severe", "emergency", "off", "30"]
+    levels = run(f"""
+        for name in {names}:
+            os.environ["MCP_LOG_LEVEL"] = name
+            configure()
+            print(logging.root.level, file=sys.stderr)
+    """)
+    assert levels.split() == ["10", "10", "20", "30", "40", "50", "51", "30"]
+
+
 def test_text_line_and_level():
     err = run("""
         configure(level=" WARNING ")

@@ -17,12 +17,17 @@ from arbormcp.logging import add_secret, add_secret_key, get_logger, redact
 from tests.toolkit import reference
 from tests.toolkit.reference import MASK
 
-SECRET_KEYS = """password apiKey X-Api-Key API_KEY_2 client_secret Authorization Proxy-Authorization Cookie
-    Set-Cookie accessToken refresh_token PRIVATE-TOKEN db.password password_hash AWS_SECRET_ACCESS_KEY
-    privateKey credentials Mcp-Session-Id auth MCP_STATE_KEY api.key STRIPE_KEY SMTP_PASS SecretString
-    client_assertion"""
-PLAIN_KEYS = """max_tokens token_count author progressToken nextPageToken token_type key secretary bypass
-    sort_key first_pass cache.key"""
+SECRET_KEYS = """
+    password apiKey X-Api-Key API_KEY_2 client_secret Authorization
+    Proxy-Authorization Cookie Set-Cookie accessToken refresh_token PRIVATE-TOKEN
+    db.password password_hash AWS_SECRET_ACCESS_KEY privateKey credentials
+    Mcp-Session-Id auth MCP_STATE_KEY api.key STRIPE_KEY SMTP_PASS SecretString
+    client_assertion
+"""
+PLAIN_KEYS = """
+    max_tokens token_count author progressToken nextPageToken token_type key
+    secretary bypass sort_key first_pass cache.key
+"""
 
 
 @pytest.mark.parametrize("key", SECRET_KEYS.split())
@@ -67,7 +72,8 @@ def test_ordinary_keys_stay_readable(key):
         f"«ghp_{'a' * 36}» line\\n«sk-proj-{'b' * 20}» «AKIA{'C' * 16}»",
         "bad API key: «abc» in {'Access Key': '«a b»'}, primary key: 7",
         "<user>bob</user><password>«a b»</password> usage: login <token> <host>",
-        f"hf_hub_download_with_retry npm_config_registry_url ASIA-PACIFIC-REGION-NORTH «hf_{'a' * 34}»",
+        "hf_hub_download_with_retry npm_config_registry_url "
+        f"ASIA-PACIFIC-REGION-NORTH «hf_{'a' * 34}»",
         "a Bearer token is required; basic rate-limiting applies",
         "https://example.com:8080/users/@me?email=a@b.c http://[::1]/a@b",
         "task-queue-of-a-long-name if token == other: exit code=1",
@@ -305,8 +311,9 @@ def test_repetition_is_no_harder_than_other_text(unit):
 
 
 FRAGMENTS = [
-    *"""token password Cookie authorization pageToken key pin auth --pwd Bearer basic tokens b n user 12 é
-    Abc123 abcdef eyJa .b sk- 0123456789abcdef https :// a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
+    *"""token password Cookie authorization pageToken key pin auth --pwd Bearer basic tokens
+    b n user 12 é Abc123 abcdef eyJa .b sk- 0123456789abcdef https ://
+    a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
     \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----
     api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
     *(" ", " ", "\t", "\n", " PRIVATE KEY", "Bearer ", "Basic ", "', '"),

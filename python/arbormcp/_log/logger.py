@@ -1,4 +1,4 @@
-"""Structured logging that keeps secrets out, on the standard library's `logging`."""
+"""The logger that redacts a record before any handler sees it."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ from .format import Entry
 
 
 class Logger:
-    """Takes `%` arguments as the standard logger does, and structured fields by keyword.
+    """Takes `%` arguments as the standard logger does, and fields by keyword.
 
     Records are redacted before any handler sees them, whoever installed it.
     """
@@ -17,37 +17,45 @@ class Logger:
 
     def __init__(self, context: str) -> None:
         self._context = context
-        is_ours = context.partition(".")[0] == "arbormcp"
-        self._logger = logging.getLogger(context if is_ours else f"arbormcp.{context}")
+        name = context
+        if context.partition(".")[0] != "arbormcp":
+            name = f"arbormcp.{context}"
+        self._logger = logging.getLogger(name)
 
     def debug(
         self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
     ) -> None:
+        """Log detail that helps in finding a fault."""
         self._log(logging.DEBUG, msg, args, exc_info, fields)
 
     def info(
         self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
     ) -> None:
+        """Log an ordinary event."""
         self._log(logging.INFO, msg, args, exc_info, fields)
 
     def warning(
         self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
     ) -> None:
+        """Log something unexpected, after which work goes on."""
         self._log(logging.WARNING, msg, args, exc_info, fields)
 
     def error(
         self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
     ) -> None:
+        """Log a failure."""
         self._log(logging.ERROR, msg, args, exc_info, fields)
 
     def exception(
         self, msg: object, /, *args: object, exc_info: Any = True, **fields: object
     ) -> None:
+        """Log a failure, with the traceback of the exception being handled."""
         self._log(logging.ERROR, msg, args, exc_info, fields)
 
     def critical(
         self, msg: object, /, *args: object, exc_info: Any = None, **fields: object
     ) -> None:
+        """Log a failure that stops the program."""
         self._log(logging.CRITICAL, msg, args, exc_info, fields)
 
     def _wants_debug(self) -> bool:
@@ -67,20 +75,24 @@ class Logger:
             return
         if isinstance(exc_info, BaseException):
             exc_info = (type(exc_info), exc_info, exc_info.__traceback__)
+        elif not exc_info:
+            exc_info = None
         elif not isinstance(exc_info, tuple):
-            exc_info = sys.exc_info() if exc_info else None
+            exc_info = sys.exc_info()
         path, line, function, _ = logger.findCaller(stacklevel=3)
         record = logger.makeRecord(
             logger.name, level, path, line, msg, args, exc_info, function
         )
         entry = Entry(self._context, record, fields)
-        # Handlers get text alone: one that had the exception would print it unredacted.
-        record.msg, record.args = entry.line(), ()
-        record.exc_info, record.exc_text = None, entry.indented_trace() or None
+        # Handlers get text alone: they would print the exception unredacted.
+        record.msg = entry.line()
+        record.args = ()
+        record.exc_info = None
+        record.exc_text = entry.indented_trace() or None
         vars(record).update(fields=entry.fields, _arbormcp_entry=entry)
         logger.handle(record)
 
 
 def get_logger(context: str) -> Logger:
-    """A logger whose records are labelled `context`. Its standard name is `arbormcp.<context>`."""
+    """A logger labelled `context`. Its standard name is `arbormcp.<context>`."""
     return Logger(context)

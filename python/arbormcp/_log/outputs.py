@@ -9,7 +9,7 @@ from io import BufferedWriter
 
 
 def write_stderr(lines: list[bytes]) -> None:
-    # Not through sys.stderr: a thread that is blocked while it holds that buffer's lock aborts the exit.
+    """Not by `sys.stderr`: a thread stuck with that buffer's lock aborts the exit."""
     rest = memoryview(b"".join(lines))
     while rest:
         try:
@@ -19,7 +19,7 @@ def write_stderr(lines: list[bytes]) -> None:
 
 
 class RotatingFile:
-    """`mcp.log`, which processes share by opening it afresh, under a lock, for each batch."""
+    """`mcp.log`. Processes share it by opening it, under a lock, for each batch."""
 
     def __init__(self, directory: str, max_bytes: int, backups: int) -> None:
         os.makedirs(directory, exist_ok=True)
@@ -31,6 +31,7 @@ class RotatingFile:
             _append_to(path).close()
 
     def write(self, lines: list[bytes]) -> None:
+        """Append whole lines, rotating whenever the file is full."""
         with _locked(self._lock_path):
             written = self._fill(lines, 0)
             while written < len(lines):
@@ -38,7 +39,7 @@ class RotatingFile:
                 written = self._fill(lines, written)
 
     def _fill(self, lines: list[bytes], start: int) -> int:
-        """Append from `start` while lines fit, and return the index of the first that does not."""
+        """Append from `start`. Returns the index of the first line left over."""
         with _append_to(self._path) as file:
             size = file.tell()
             for index in range(start, len(lines)):
@@ -48,10 +49,8 @@ class RotatingFile:
         return len(lines)
 
     def _rotate(self) -> None:
-        names = [
-            self._path,
-            *(f"{self._path}.{number}" for number in range(1, self._backups + 1)),
-        ]
+        names = [self._path]
+        names += [f"{self._path}.{number + 1}" for number in range(self._backups)]
         with suppress(FileNotFoundError):
             os.remove(names[-1])
         for number in reversed(range(self._backups)):
@@ -77,7 +76,6 @@ def _locked(path: str) -> Iterator[None]:
         else:
             import fcntl
 
-            fcntl.lockf(
-                file, fcntl.LOCK_EX
-            )  # unlike flock, not inherited by a forked child
+            # Unlike flock, this is not inherited by a forked child.
+            fcntl.lockf(file, fcntl.LOCK_EX)
             yield

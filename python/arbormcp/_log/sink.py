@@ -1,9 +1,9 @@
-"""The root handler, which never makes its caller wait, and the settings that install it."""
+"""The root handler, which never makes its caller wait, and its settings."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import Literal, TypeVar
+from collections.abc import Callable
+from typing import Literal
 
 from arbormcp._wire.errors import StartupError
 
@@ -13,17 +13,16 @@ from .spool import Spool
 
 EXIT_FLUSH_SECONDS = 1.0
 
-_LEVELS = {
-    "debug": 10,
-    "info": 20,
-    "warning": 30,
-    "warn": 30,
-    "error": 40,
-    "critical": 50,
+# The names of Python, MCP, syslog, Java, Node and .NET, each at the nearest level.
+_LEVEL_NAMES = {
+    logging.DEBUG: "debug trace verbose all notset silly fine finer finest",
+    logging.INFO: "info information informational notice success",
+    logging.WARNING: "warning warn",
+    logging.ERROR: "error err severe exception",
+    logging.CRITICAL: "critical crit fatal alert emergency emerg panic",
+    logging.CRITICAL + 1: "off none silent",
 }
 _FORMATS = {"text": as_text, "json": as_json}
-
-T = TypeVar("T")
 
 
 class Sink(logging.Handler):
@@ -36,31 +35,28 @@ class Sink(logging.Handler):
     ) -> None:
         super().__init__()
         self._render = render
-        self.spool = Spool(
-            write,
-            lambda count: self._notice(
-                "The log's output fell behind or failed", dropped=count
-            ),
-        )
+        self.spool = Spool(write, self._dropped_notice)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line = self._render(record).encode(errors="replace")
-        except (
-            Exception
-        ) as error:  # logging's own report would print the arguments unredacted
-            line = self._notice(
-                f"A record from {record.name} could not be logged: {type(error).__name__}"
-            )
+        except Exception as error:
+            # logging's own report would print the arguments unredacted.
+            cause = type(error).__name__
+            message = f"A record from {record.name} could not be logged: {cause}"
+            line = self._notice(message)
         self.spool.put(line)
 
     def flush(self) -> None:
         self.spool.drain(EXIT_FLUSH_SECONDS)
 
     def retire(self) -> None:
-        # Not in close(): logging.config closes every handler, even those that it leaves installed.
+        """Not in `close`, which `logging.config` calls on handlers that it keeps."""
         self.flush()
         self.spool.retire()
+
+    def _dropped_notice(self, count: int) -> bytes:
+        return self._notice("The log's output fell behind or failed", dropped=count)
 
     def _notice(self, message: str, **fields: int) -> bytes:
         record = logging.LogRecord(
@@ -82,36 +78,19 @@ def configure(
     max_bytes: int = 10 * 1024 * 1024,
     backups: int = 5,
 ) -> None:
-    """Send the process's log records and warnings, redacted, to stderr or to `mcp.log` in `log_dir`.
+    """Send the process's log records and warnings, redacted, to stderr or a file.
 
-    What is left out comes from `MCP_LOG_DIR`, `MCP_LOG_LEVEL` and `MCP_LOG_FORMAT`, and otherwise is
-    stderr, `info` and `text`. A second call replaces the first. A bad setting raises `ValueError` and
-    changes nothing.
+    The file is `mcp.log` in `log_dir`. What is left out comes from `MCP_LOG_DIR`,
+    `MCP_LOG_LEVEL` and `MCP_LOG_FORMAT`, and otherwise is stderr, `info` and `text`.
+    A second call replaces the first. A bad setting raises `ValueError` and changes
+    nothing.
     """
     global _sink
-    threshold = (
-        level if isinstance(level, int) else _choose("level", level, _LEVELS, "info")
-    )
-    render = _choose("format", format, _FORMATS, "text")
+    threshold = _threshold(level)
+    render = _renderer(format)
     if max_bytes < 1 or backups < 0:
         raise ValueError("max_bytes must be positive, and backups zero or more.")
-    source, directory = _setting("dir", os.fspath(log_dir or ""))
-    destination = (output or ("file" if directory else "stderr")).strip().lower()
-    if destination == "stderr":
-        write = write_stderr
-    elif destination != "file":
-        raise ValueError(f"The log output must be stderr or file, not {output!r}.")
-    elif not directory:
-        raise ValueError("Logging to a file needs log_dir or MCP_LOG_DIR.")
-    else:
-        try:
-            write = RotatingFile(
-                os.path.expanduser(directory), max_bytes, backups
-            ).write
-        except OSError as error:
-            raise ValueError(
-                f"{source} must be a writable directory: {error}"
-            ) from None
+    write = _writer(output, os.fspath(log_dir or ""), max_bytes, backups)
 
     previous, _sink = _sink, Sink(render, write)
     logging.root.addHandler(_sink)
@@ -128,7 +107,7 @@ def configure_default(
     format: str | None = None,
     log_dir: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Set logging up for a server that owns its process, unless somebody already has."""
+    """Set logging up for a server that owns its process, unless somebody has."""
     if _sink or logging.root.handlers:
         return
     try:
@@ -151,13 +130,51 @@ def _setting(name: str, given: str | None) -> tuple[str, str]:
     return variable, os.environ.get(variable, "").strip()
 
 
-def _choose(name: str, given: str | None, choices: Mapping[str, T], default: str) -> T:
-    source, value = _setting(name, given)
-    if (choice := value.lower() or default) not in choices:
-        raise ValueError(
-            f"{source} must be one of {', '.join(choices)}, not {value!r}."
-        )
-    return choices[choice]
+def parse_level(name: str) -> int:
+    """The standard level for a name or a number. `ValueError` says what it must be."""
+    name = name.strip().lower()
+    if name.isdecimal():
+        return int(name)
+    for level, names in _LEVEL_NAMES.items():
+        if name in names.split():
+            return level
+    usual = (names.split()[0] for names in _LEVEL_NAMES.values())
+    raise ValueError(f"one of {', '.join(usual)}")
+
+
+def _threshold(given: str | int | None) -> int:
+    if isinstance(given, int):
+        return given
+    source, value = _setting("level", given)
+    try:
+        return parse_level(value or "info")
+    except ValueError as error:
+        raise ValueError(f"{source} must be {error}, not {value!r}.") from None
+
+
+def _renderer(given: str | None) -> Callable[[logging.LogRecord], str]:
+    source, value = _setting("format", given)
+    render = _FORMATS.get(value.lower() or "text")
+    if render is None:
+        raise ValueError(f"{source} must be one of text, json, not {value!r}.")
+    return render
+
+
+def _writer(
+    output: str | None, log_dir: str, max_bytes: int, backups: int
+) -> Callable[[list[bytes]], None]:
+    source, directory = _setting("dir", log_dir)
+    destination = (output or "").strip().lower()
+    if destination not in ("", "stderr", "file"):
+        raise ValueError(f"The log output must be stderr or file, not {output!r}.")
+    if destination == "file" and not directory:
+        raise ValueError("Logging to a file needs log_dir or MCP_LOG_DIR.")
+    if destination == "stderr" or not directory:
+        return write_stderr
+    try:
+        return RotatingFile(os.path.expanduser(directory), max_bytes, backups).write
+    except OSError as error:
+        raise ValueError(f"{source} must be a writable directory: {error}") from None
 
 
 def _restart_after_fork() -> None:

@@ -1,4 +1,4 @@
-"""Output that is written from a thread of its own, so that a reader who has stopped holds nobody up."""
+"""Output written from its own thread, so that a stopped reader holds nobody up."""
 
 import threading
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class Spool:
         self.start()
 
     def start(self) -> None:
-        """Also for a forked child, which inherits neither the thread nor a usable lock."""
+        """Also for a forked child, which inherits no thread and no usable lock."""
         self._changed = threading.Condition()
         self._queue: list[bytes] = []
         self._unwritten = 0  # bytes, counting the batch that is being written
@@ -27,6 +27,7 @@ class Spool:
         threading.Thread(target=self._pump, name="arbormcp-log", daemon=True).start()
 
     def put(self, data: bytes) -> None:
+        """Queue `data`, or drop it if the queue is full. Never waits for output."""
         with self._changed:
             if self._unwritten and self._unwritten + len(data) > MAX_QUEUED_BYTES:
                 self._dropped += 1
@@ -37,11 +38,11 @@ class Spool:
         """An output that has already outlasted one wait gets no second."""
         with self._changed:
             if not self.stuck:
-                self.stuck = not self._changed.wait_for(
-                    lambda: not self._unwritten, timeout
-                )
+                is_empty = self._changed.wait_for(lambda: not self._unwritten, timeout)
+                self.stuck = not is_empty
 
     def retire(self) -> None:
+        """End the thread, once it has written what is queued."""
         with self._changed:
             self._retired = True
             self._changed.notify_all()
@@ -52,7 +53,7 @@ class Spool:
         self._changed.notify_all()
 
     def _pump(self) -> None:
-        while batch := self._take():
+        for batch in iter(self._take, []):
             try:
                 self._write(batch)
                 lost = 0
@@ -68,6 +69,7 @@ class Spool:
                 self._changed.notify_all()
 
     def _take(self) -> list[bytes]:
+        """Wait for a batch. An empty one means that the spool is retired."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._retired)
             batch, self._queue = self._queue, []

@@ -44,24 +44,31 @@ def normalize(
     default_per_page: int = 20,
     max_per_page: int = 100,
 ) -> PageParams:
-    """Usable parameters: a missing, zero or negative value takes its default, and `per_page` is capped."""
+    """Usable parameters, with `per_page` capped at `max_per_page`.
+
+    A missing, zero or negative value takes its default. A default or cap under 1
+    raises `ValueError`.
+    """
     if min(default_page, default_per_page, max_per_page) < 1:
         raise ValueError(
             "default_page, default_per_page and max_per_page must be 1 or more."
         )
-    return PageParams(
-        page if page and page > 0 else default_page,
-        min(per_page if per_page and per_page > 0 else default_per_page, max_per_page),
-    )
+    if not page or page < 0:
+        page = default_page
+    if not per_page or per_page < 0:
+        per_page = default_per_page
+    return PageParams(page, min(per_page, max_per_page))
 
 
 def page_info(total_count: int, params: PageParams) -> PageInfo:
-    """Describe page `params` of a list of `total_count` items. An empty list has no pages."""
+    """Describe page `params` of a list of `total_count` items.
+
+    An empty list has no pages. A negative count raises `ValueError`.
+    """
     if total_count < 0:
         raise ValueError(f"total_count must be 0 or more, not {total_count}.")
-    return PageInfo(
-        total_count, params.page, params.per_page, -(-total_count // params.per_page)
-    )
+    total_pages = (total_count + params.per_page - 1) // params.per_page
+    return PageInfo(total_count, params.page, params.per_page, total_pages)
 
 
 def paginate(
@@ -76,7 +83,5 @@ def paginate(
     params = normalize(
         page, per_page, default_per_page=default_per_page, max_per_page=max_per_page
     )
-    return Page(
-        list(items[params.offset : params.offset + params.per_page]),
-        page_info(len(items), params),
-    )
+    chosen = items[params.offset : params.offset + params.per_page]
+    return Page(list(chosen), page_info(len(items), params))

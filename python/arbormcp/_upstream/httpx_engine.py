@@ -35,7 +35,7 @@ class HttpxEngine:
 
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._slots = anyio.Semaphore(route.max_connections)
+        self._slots = anyio.Semaphore(route.max_connections, fast_acquire=True)
         self._idle: deque[_Line] = deque()
 
     async def send(self, request: Request, seconds: float) -> Reply:
