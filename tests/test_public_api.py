@@ -110,7 +110,7 @@ USER_CODE = """
 from dataclasses import dataclass
 from typing import Any, assert_type
 
-from arbormcp import Context, Plugin, PluginContext, Server, service, tool
+from arbormcp import Context, Plugin, PluginContext, Server, http, service, tool
 from arbormcp.pagination import Page, paginate
 
 server = Server("typed")

@@ -1,4 +1,4 @@
-"""The REST example as a real stdio server, with its credentials wherever they could leak from."""
+"""The REST example as a real stdio server, with credentials wherever they can leak."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The sink owns a process's root logger and stderr, so it is tested in child processes."""
+"""The sink owns the root logger and stderr, so it is tested in child processes."""
 
 import json
 import logging
@@ -100,7 +100,8 @@ def test_a_record_cannot_forge_another(format):
     code = """
         configure()
         forged = "a\\nFORGED\\rFORGED\\u2028FORGED\\x85FORGED\\x1b[2J"
-        get_logger(forged).error(forged, exc_info=ValueError(forged), **{forged: forged})
+        log = get_logger(forged)
+        log.error(forged, exc_info=ValueError(forged), **{forged: forged})
         logging.getLogger("other").error(forged, exc_info=ValueError(forged))
     """
     err = run(code, MCP_LOG_FORMAT=format)
@@ -197,7 +198,8 @@ def test_a_bad_variable_is_named(variable):
 
 def test_workers_share_one_rotated_file(tmp_path):
     code = """
-        configure("file", log_dir=sys.argv[1], format="json", max_bytes=20_000, backups=99)
+        rotation = {"max_bytes": 20_000, "backups": 99}
+        configure("file", log_dir=sys.argv[1], format="json", **rotation)
         print(flush=True), input()
         for n in range(500):
             log.info("x" * 100, worker=os.getpid(), n=n)

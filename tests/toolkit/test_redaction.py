@@ -311,8 +311,8 @@ def test_repetition_is_no_harder_than_other_text(unit):
 
 
 FRAGMENTS = [
-    *"""token password Cookie authorization pageToken key pin auth --pwd Bearer basic tokens
-    b n user 12 é Abc123 abcdef eyJa .b sk- 0123456789abcdef https ://
+    *"""token password Cookie authorization pageToken key pin auth --pwd Bearer basic
+    tokens b n user 12 é Abc123 abcdef eyJa .b sk- 0123456789abcdef https ://
     a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
     \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----
     api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
