@@ -52,6 +52,8 @@ def command(family):
                 check=True,
             )
             return [python, "-m", "benches.peers.sdk", family]
+        case "openapi_fastmcp":
+            return [command("fastmcp")[0], "-m", "benches.peers.openapi", "fastmcp"]
         case "typescript":
             return [
                 "node",
