@@ -86,7 +86,7 @@ def public_api():
     usage = subprocess.run(
         [sys.executable, "-m", "arbormcp", "--help"], capture_output=True, text=True
     ).stdout
-    for command in ("run", "call", "list", "check", "config"):
+    for command in ("run", "call", "list", "check", "config", "read", "prompt", "new"):
         assert command in usage
         text = subprocess.run(
             [sys.executable, "-m", "arbormcp", command, "--help"],

@@ -64,3 +64,13 @@ async def nasty(ctx: Context) -> str:
 @server.tool
 def die() -> None:
     os._exit(7)
+
+
+@server.resource("desk://notes/{name}")
+def note(name: str) -> str:
+    return f"{name}{NASTY}"
+
+
+@server.resource("desk://logo", mime_type="image/png")
+def logo() -> bytes:
+    return b"\x89PNG\r\n\0"

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from arbormcp._cli.values import interpret
-from tests.cli.commands import DESK, RUN, arbormcp, complaint, output
+from tests.cli.commands import DESK, RUN, arbormcp, complaint, output, write
 from tests.support import KEY, SAMPLE, Child, free_port, serving_http
 
 WITH_KEY = {"MCP_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
@@ -168,3 +168,27 @@ def test_a_server_of_the_official_sdk(old, version):
                 == "Hello, Ada\n"
             )
             web.child.logged("<session ended>")
+
+
+def test_read(url, tmp_path):
+    said = output("read", url, "desk://notes/milk", env=WITH_KEY)
+    assert said.startswith("milk\\u001b") and said.endswith("hello\n")
+    assert "image/png" in output("read", url, "desk://logo", env=WITH_KEY)
+    output("read", DESK, "desk://logo", "--output", tmp_path / "logo.png")
+    assert (tmp_path / "logo.png").read_bytes() == b"\x89PNG\r\n\0"
+    assert "not found" in complaint("read", url, "desk://no", status=3, env=WITH_KEY)
+
+
+def test_prompt(tmp_path):
+    source = """
+        import arbormcp
+        server = arbormcp.Server("x")
+
+        @server.prompt
+        def pitch(item: str, words: int = 5) -> str:
+            return f"Sell {item!r} in {words + 1} words."
+    """
+    file = write(tmp_path / "x.py", source)
+    said = output("prompt", file, "pitch", "item=123", "words=9")
+    assert said == "user: Sell '123' in 10 words.\n"
+    assert "item" in complaint("prompt", file, "pitch", status=3)

@@ -84,13 +84,18 @@ def test_prints_at_import_stay_out_of_the_protocol(tmp_path, backend):
 
 
 def test_run_imports_only_what_stdio_needs(tmp_path):
-    source = "import arbormcp, atexit, sys\nx = arbormcp.Server('x')\natexit.register(lambda: print(*sys.modules))"
+    source = """
+        import arbormcp, atexit, sys
+        x = arbormcp.Server("x")
+        atexit.register(lambda: print(*sys.modules))
+    """
     loaded = set(arbormcp("run", write(tmp_path / "x.py", source)).stderr.split())
     assert "arbormcp._cli.run" in loaded
     assert not loaded & {
         "httpx",
         "hypercorn",
         "trio",
+        "watchfiles",
         "tomllib",
         "importlib.metadata",
         "arbormcp._client.base",
@@ -217,3 +222,9 @@ def test_a_closed_pipe_is_no_error_worth_a_traceback():
     ) as process:
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_debug_is_a_setting(tmp_path):
+    source = "import arbormcp, os\nx = arbormcp.Server(os.environ['MCP_DEBUG'])"
+    said = output("run", write(tmp_path / "x.py", source), "--debug", "--announce")
+    assert said.split('"')[3] == "true"

@@ -1,4 +1,4 @@
-"""The `arbormcp` command. Each subcommand is a module, imported only when it is chosen."""
+"""The `arbormcp` command. Each subcommand is a module, imported only when chosen."""
 
 import os
 import sys
@@ -8,26 +8,28 @@ from io import TextIOWrapper
 from arbormcp._wire.errors import Error
 
 from .options import UsageError, parse_command_line
+from .terminal import complain
 
 
 def main() -> int:
+    """Run the command in `sys.argv`, and return its exit status."""
     options = parse_command_line()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = import_module(f"{__name__}.{options.command}").main(options)
+        command = import_module(f"{__name__}.{options.command}")
+        status: int = command.main(options)
         sys.stdout.flush()
         return status
     except Error as error:
-        from .terminal import complain
-
         if str(error):  # empty when a child process has said it already
             complain(str(error))
-        return 2 if isinstance(error, UsageError) else int(options.failure_status)
+        if isinstance(error, UsageError):
+            return 2
+        return int(options.failure_status)
     except KeyboardInterrupt:
         return 130
-    except (
-        BrokenPipeError
-    ):  # as after `| head`; Python would fail again flushing at exit
+    except BrokenPipeError:
+        # As after `| head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,118 +1,169 @@
-"""`arbormcp check`."""
+"""`arbormcp check`: find mistakes, costs and breaking changes before clients do."""
 
-import re
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
 from contextlib import redirect_stdout
-from typing import Any
+from pathlib import Path
 
-from arbormcp._declare.builders import PORTABLE_NAME
-from arbormcp._declare.definitions import Tool
+from arbormcp._client.base import Json
 from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.server import Server, _plan
 from arbormcp._support.settings import setting
 
-from . import flags
+from . import flags, host_limits
+from .asking import ask
+from .contract.changes import changes
+from .contract.file import (
+    contract_of,
+    read_contract,
+    require_replaceable,
+    write_contract,
+)
+from .contract.inside import as_listed, declared_listing, started_listing
+from .launching import is_foreign
+from .listing import SECTIONS, fetch_listing
+from .session import Session
 from .targets import load
-from .terminal import note, one_line
+from .terminal import counted, harmless, note, one_line
 
-MAX_TOOLS = 128
-
-_PORTABLE_PARAMETER = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_VERDICTS = ("breaks", "warning", "ok")
 
 
 def main(options: Namespace) -> int:
+    """Report on the target. Only a check that passes saves a contract."""
     flags.export(options)
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Some hosts refuse"
-        )  # said below, with the rest
-        server = load(options.target)
-    flags.impose(options, server)
-    plugins = [
-        part for part in in_starting_order(server._node) if isinstance(part, Use)
-    ]
-    for plugin in plugins:
-        plugin.checked_config()
-    _check_settings(server)
+    saved = None
+    if options.against is not None:
+        saved = read_contract(Path(options.against).expanduser())
+    if options.save is not None:
+        require_replaceable(Path(options.save).expanduser())
 
-    registry = server._node.registry
-    doubts = [
-        f"tool {name!r}: {doubt}"
-        for name, tool in registry.tools.items()
-        for doubt in _doubts(tool)
-    ]
-    if len(registry.tools) > MAX_TOOLS:
-        doubts.append(f"Some hosts take at most {MAX_TOOLS} tools. Split the server.")
-    if not (registry.all() or server._node.parts):
+    current, caveat = _examine(options)
+    tools = [as_listed(tool) for tool in current["tools"] if not tool.get("hidden")]
+    doubts = _doubts(current, tools, options.name)
+    if not caveat and _is_empty(current):
         doubts.append("The server declares nothing.")
     for doubt in doubts:
         note("warning: " + one_line(doubt))
-    counts = {
-        "tool": len(registry.tools),
-        "resource": len(registry.resources) + len(registry.templates),
-        "prompt": len(registry.prompts),
-        "warning": len(doubts),
-    }
-    summary = ", ".join(
-        f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()
-    )
-    print(one_line(f"{server.name} {server.version}: {summary}."))
-    if plugins:
-        print("Plugins were not started; `arbormcp list` shows what they add.")
-    return int(options.strict and bool(doubts))
+    print(_summary(current, len(doubts)))
+    if caveat:
+        print(caveat)
+
+    passed = not (options.strict and doubts)
+    # Scripts use --strict, and read the summary alone.
+    if options.max_tokens or not options.strict:
+        passed &= _report_costs(tools, options.max_tokens)
+    if saved is not None:
+        passed &= _report_changes(saved, current, options)
+    if options.save is not None and passed:
+        write_contract(Path(options.save).expanduser(), current)
+        print(one_line(f"Saved the contract to {options.save}."))
+    elif options.save is not None:
+        print(one_line(f"{options.save} was not written, since the check failed."))
+    return int(not passed)
+
+
+def _examine(options: Namespace) -> tuple[Json, str | None]:
+    """The target's listing, and a sentence on what that may lack."""
+    if is_foreign(options):
+        return ask(options, _from_outside), None
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        # Said later, with the rest.
+        warnings.filterwarnings("ignore", "Some hosts refuse")
+        server = load(options.target, options)
+        flags.impose(options, server)
+        plugins = [
+            part for part in in_starting_order(server._node) if isinstance(part, Use)
+        ]
+        for plugin in plugins:
+            plugin.checked_config()
+        _check_settings(server)
+        if options.save is None and options.against is None:
+            listing = declared_listing(server)
+            return listing, _caveat(server, listing, bool(plugins))
+        listing = started_listing(server, options.timeout)
+    return contract_of(listing, seen_from_inside=True), None
+
+
+def _caveat(server: Server, listing: Json, has_plugins: bool) -> str | None:
+    if has_plugins:
+        return "Plugins were not started; `arbormcp list` shows what they add."
+    if _is_empty(listing) and (server._node.parts or server._node.registry.all()):
+        return "Nothing was started; `arbormcp list` shows what starting adds."
+    return None
+
+
+def _is_empty(listing: Json) -> bool:
+    return not any(listing[section.member] for section in SECTIONS)
+
+
+async def _from_outside(session: Session) -> Json:
+    contract = contract_of(await fetch_listing(session), seen_from_inside=False)
+    # Tried here, where a malformed schema is reported as the server's fault.
+    _doubts(contract, contract["tools"], None)
+    return contract
 
 
 def _check_settings(server: Server) -> None:
+    """Do all that `run` does before it starts anything."""
     chosen = {
         variable: setting(variable, *rest) for variable, *rest in flags.GROUPS["server"]
     }
     http = _plan(None, None, None, None, False).http
-    server._launcher.build_engine(http.workers if http else 1)
-    if http is not None:
-        from arbormcp._transport.hosts.hosts import check_host
-        from arbormcp._transport.hosts.listener import _check_tls
-
-        check_host(http, asyncio=chosen["MCP_BACKEND"] == "asyncio")
-        _check_tls(http)
-        server.http_app(http)
-
-
-def _doubts(tool: Tool) -> Iterator[str]:
-    schema = tool.arguments.schema
-    if not PORTABLE_NAME.fullmatch(tool.name):
-        yield "Some hosts refuse this name. Use 1 to 64 letters, digits, '_' and '-'."
-    if not (tool.description or tool.arguments.summary):
-        yield "It has no description, which models choose by and some hosts require. Write a docstring."
-    if "properties" not in schema:
-        yield 'Some hosts refuse an input schema without "properties". Add it, even if empty.'
-    for keyword in sorted(schema.keys() & {"anyOf", "oneOf", "allOf"}):
-        yield f'Some hosts refuse "{keyword}" at the root of an input schema. Move it into a property.'
-    for name, parameter in schema.get("properties", {}).items():
-        if not _PORTABLE_PARAMETER.fullmatch(name):
-            yield f"Some hosts refuse the parameter name {name!r}. Use A-Z, a-z, 0-9, '_', '.' and '-'."
-        for feature in dict.fromkeys(_unportable(parameter)):
-            yield f"Some hosts refuse {feature}, as in the parameter {name!r}."
-
-
-def _unportable(schema: Any) -> Iterator[str]:
-    if not isinstance(schema, dict):
-        yield "true or false in place of a schema"
+    if http is None:
+        server._launcher.build_engine(1)
         return
-    if "$ref" in schema:
-        yield 'a "$ref" (which a recursive type needs)'
-    if schema.get("type") == "array" and "items" not in schema:
-        yield 'an array without "items"'
-    inner = [
-        *schema.get("properties", {}).values(),
-        *schema.get("anyOf", ()),
-        *schema.get("oneOf", ()),
+    from arbormcp._transport.hosts.hosts import check_host
+    from arbormcp._transport.hosts.listener import _check_tls
+
+    server._launcher.build_engine(http.workers)
+    check_host(http, asyncio=chosen["MCP_BACKEND"] == "asyncio")
+    _check_tls(http)
+    server.http_app(http)
+
+
+def _doubts(contract: Json, tools: list[Json], name: str | None) -> list[str]:
+    name = name or contract["server"].get("name") or "server"
+    return list(host_limits.doubts(name, contract.get("instructions") or "", tools))
+
+
+def _summary(contract: Json, doubts: int) -> str:
+    server = contract["server"]
+    resources = len(contract["resources"]) + len(contract["resourceTemplates"])
+    counts = [
+        counted(len(contract["tools"]), "tool"),
+        counted(resources, "resource"),
+        counted(len(contract["prompts"]), "prompt"),
+        counted(doubts, "warning"),
     ]
-    inner += [
-        *schema.get("allOf", ()),
-        *([schema["items"]] if schema.get("items") else ()),
-    ]
-    for member in inner:
-        yield from _unportable(member)
+    title = f"{server.get('name', '')} {server.get('version', '')}"
+    return one_line(f"{title}: {', '.join(counts)}.")
+
+
+def _report_costs(tools: list[Json], max_tokens: str | None) -> bool:
+    """Print each tool's tokens, dearest first. False if they are too many."""
+    costs = [(host_limits.tokens(tool), tool["name"]) for tool in tools]
+    total = sum(cost for cost, _ in costs)
+    if costs:
+        print("\nTokens, estimated as the UTF-8 bytes of compact JSON / 4")
+        for cost, name in sorted(costs, key=lambda one: (-one[0], one[1])):
+            print(f"{cost:9,}  {one_line(name)}")
+        print(f"{total:9,}  in all")
+    if max_tokens is not None and total > int(max_tokens):
+        print(f"That is over --max-tokens {int(max_tokens)}.")
+        return False
+    return True
+
+
+def _report_changes(saved: Json, current: Json, options: Namespace) -> bool:
+    """Print each change, the worst first. False if they fail the check."""
+    found = changes(saved, current, declared_only=options.declared_only)
+    print()
+    for verdict, text in sorted(found, key=lambda one: _VERDICTS.index(one.verdict)):
+        print(harmless(f"{verdict}: {text}".replace("\n", "\\n")))
+    verdicts = [change.verdict for change in found]
+    breaks, cautions = verdicts.count("breaks"), verdicts.count("warning")
+    counts = f"{counted(breaks, 'breaking change')}, {counted(cautions, 'warning')}"
+    print(one_line(f"Against {options.against}: {counts}."))
+    return not (breaks or (options.strict and cautions))

@@ -1,55 +1,99 @@
-"""`arbormcp config`."""
+"""`arbormcp config`: print the entry that makes a host start the target."""
 
 import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
-from .importing import is_file, split_reference
+from .host_limits import CODEX_NAME, plain_name
+from .importing import module_roots
+from .launching import RUN, loading_flags
 from .options import UsageError
-from .stdio_link import RUN
-from .targets import is_config, load
+from .project import fallback_roots
+from .references import file_of, split_reference
+from .targets import load
 from .terminal import print_json
 
 
 def main(options: Namespace) -> int:
+    """Load the target, to learn its name and that it loads, and print its entry."""
+    if options.codex and options.name and not CODEX_NAME.fullmatch(options.name):
+        raise UsageError("For Codex, --name takes letters, digits, '_' and '-'.")
+    env = _variables(options.env)
+    # Hosts start servers in a directory of their choosing, with few variables.
+    target = _absolute(options.target)
+    given_paths = _python_path(env)
+    search_path = [*_paths_from_here(options.target), *given_paths]
+
+    os.environ.update(env)
+    sys.path[:0] = given_paths
+    with redirect_stdout(sys.stderr):
+        server = load(options.target, options)
+
+    if search_path:
+        env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(search_path))
+    command, *args = RUN
+    args += [target, *loading_flags(options)]
+    entry: dict[str, Any] = {"command": command, "args": args}
+    if env:
+        entry["env"] = env
+    name = options.name or server.name
+    if options.codex:
+        _print_toml({"mcp_servers": {options.name or plain_name(name): entry}})
+    elif options.vscode:
+        print_json({"servers": {name: {"type": "stdio", **entry}}})
+    else:
+        print_json({"mcpServers": {name: entry}})
+    return 0
+
+
+def _variables(pairs: list[str]) -> dict[str, str]:
     env = {}
-    for pair in options.env:
+    for pair in pairs:
         name, equals, value = pair.partition("=")
         if not (equals and name.strip()):
             raise UsageError("Write --env as NAME=VALUE.")
         env[name.strip()] = value
-    os.environ.update(env)
+    return env
 
-    # Hosts start servers in a directory of their own choosing, and without the user's PATH.
-    here = Path.cwd()
-    source, name = (
-        (options.target, "")
-        if is_config(options.target)
-        else split_reference(options.target)
-    )
-    if is_config(source) or is_file(source):
-        source = os.path.abspath(os.path.expanduser(source))
-    elif (top := here / source.partition(".")[0]).is_dir() or top.with_suffix(
-        ".py"
-    ).is_file():
-        env.setdefault("PYTHONPATH", str(here))
-    with redirect_stdout(sys.stderr):
-        server = load(options.target)
 
-    command, *args = RUN
-    entry: dict[str, object] = {"type": "stdio"} if options.vscode else {}
-    entry |= {
-        "command": command,
-        "args": [*args, f"{source}:{name}" if name else source],
-    }
-    entry |= {"env": env} if env else {}
-    print_json(
-        {
-            "servers" if options.vscode else "mcpServers": {
-                options.name or server.name: entry
-            }
-        }
-    )
-    return 0
+def _absolute(target: str) -> str:
+    file = file_of(target)
+    if file is None:
+        return target
+    _, name = split_reference(target)
+    if name:
+        return f"{file}:{name}"
+    return str(file)
+
+
+def _python_path(env: dict[str, str]) -> list[str]:
+    """The folders in PYTHONPATH, from `--env` and from this process, made absolute."""
+    folders: list[str] = []
+    for variables in (env, os.environ):
+        if variables.get("PYTHONPATH"):
+            folders += variables["PYTHONPATH"].split(os.pathsep)
+    return [os.path.abspath(os.path.expanduser(folder)) for folder in folders]
+
+
+def _paths_from_here(target: str) -> list[str]:
+    """The folders that the target imports from only because we are in this one."""
+    file = file_of(target)
+    if file is not None:
+        return [str(root) for root in fallback_roots(file.resolve().parent)]
+    source, _ = split_reference(target)
+    top, _, _ = source.partition(".")
+    roots = module_roots(Path.cwd())
+    if any((root / top).is_dir() or (root / f"{top}.py").is_file() for root in roots):
+        return [str(root) for root in roots]
+    return []
+
+
+def _print_toml(document: dict[str, Any]) -> None:
+    """As UTF-8 whatever the terminal's encoding, since TOML allows no other."""
+    import tomli_w
+
+    sys.stdout.flush()
+    tomli_w.dump(document, sys.stdout.buffer)

@@ -14,10 +14,9 @@ import msgspec
 
 from arbormcp._log.redaction import add_secret, redact
 from arbormcp._schema.faults import UnknownKey
-from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import StartupError
 
-MAX_BYTES = 16 * MIB
+from .documents import MAX_BYTES, escape_hint, not_utf8, read_bytes, without_repeats
 
 _VARIABLE = re.compile(r"(?<!\$)(\$++)\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _KINDS: dict[type, str] = {
@@ -28,17 +27,23 @@ _KINDS: dict[type, str] = {
 
 
 class PluginEntry(NamedTuple):
+    """An item of `plugins`."""
+
     use: str
     config: dict[str, Any] | None = None
 
 
 class ListEntry(NamedTuple):
+    """An item of `lists`."""
+
     id: str
     items: list[Any]
     title: str | None = None
 
 
 class Config(NamedTuple):
+    """The whole file, with its variables filled in."""
+
     name: str
     version: str
     plugins: list[PluginEntry]
@@ -47,27 +52,20 @@ class Config(NamedTuple):
 
 def read_config(path: Path) -> Config:
     """Raises `StartupError`, naming the file, the key and the fix."""
+    data = read_bytes(path, MAX_BYTES)
+    language = path.suffix[1:].upper()
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"A config file may have at most {MAX_BYTES // MIB} MiB.")
-        if path.suffix.lower() == ".json":
-            return _config(json.loads(data, object_pairs_hook=_without_repeats))
+        if language == "JSON":
+            return _config(json.loads(data, object_pairs_hook=without_repeats))
+        if language != "TOML":
+            raise ValueError("A config file is TOML or JSON. Name it .toml or .json.")
         # Dates become text, as they would be in JSON.
         return _config(msgspec.to_builtins(tomllib.loads(data.decode("utf-8-sig"))))
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
-        raise StartupError(
-            f"{path}: This is not UTF-8 text. Save it as UTF-8."
-        ) from None
+        raise not_utf8(path) from None
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        hint = " A backslash in double quotes is written twice." * bool(
-            re.search("scape|hex", str(error))
-        )
         raise StartupError(
-            f"{path}: This is not valid {path.suffix[1:].upper()}. {error}.{hint}"
+            f"{path}: This is not valid {language}. {error}.{escape_hint(str(error))}"
         ) from None
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from None
@@ -76,67 +74,57 @@ def read_config(path: Path) -> Config:
 
 
 def _config(document: Any) -> Config:
+    document = _expanded(document, "")
     top = _table(
-        _expanded(document, ""),
-        "",
-        ["name"],
-        name=str,
-        version=str,
-        plugins=list,
-        lists=list,
+        document, "", ["name"], name=str, version=str, plugins=list, lists=list
     )
-    plugins = [
-        PluginEntry(**_table(entry, f"plugins[{index}]", ["use"], use=str, config=dict))
-        for index, entry in enumerate(top.get("plugins", ()))
-    ]
+    plugins = []
+    for index, entry in enumerate(top.get("plugins", ())):
+        fields = _table(entry, f"plugins[{index}]", ["use"], use=str, config=dict)
+        plugins.append(PluginEntry(**fields))
     lists: dict[str, ListEntry] = {}
     for index, entry in enumerate(top.get("lists", ())):
-        found = ListEntry(
-            **_table(
-                entry, f"lists[{index}]", ["id", "items"], id=str, title=str, items=list
-            )
-        )
-        if lists.setdefault(found.id, found) is not found:
+        where = f"lists[{index}]"
+        fields = _table(entry, where, ["id", "items"], id=str, title=str, items=list)
+        found = ListEntry(**fields)
+        if found.id in lists:
             raise ValueError(
-                f"lists[{index}].id: An earlier list has the id {found.id!r}. Rename one."
+                f"{where}.id: An earlier list has the id {found.id!r}. Rename one."
             )
-    return Config(
-        top["name"], top.get("version", "0.0.0"), plugins, list(lists.values())
-    )
+        lists[found.id] = found
+    version = top.get("version", "0.0.0")
+    return Config(top["name"], version, plugins, list(lists.values()))
 
 
 def _table(
     value: Any, where: str, required: list[str], **kinds: type
 ) -> dict[str, Any]:
+    """The value, checked to be a table with keys of these kinds, its texts trimmed."""
     if not isinstance(value, dict):
-        raise ValueError(
-            f"{where or 'The whole file'}: Make it a table with the keys {', '.join(kinds)}."
-        )
+        place = where or "The whole file"
+        raise ValueError(f"{place}: Make it a table with the keys {', '.join(kinds)}.")
+    table = {}
     for key, item in value.items():
         if key not in kinds:
             raise ValueError(f"{_below(where, key)}: {UnknownKey(key, kinds)}")
-        if not isinstance(item, kinds[key]) or (
-            isinstance(item, str) and not item.strip()
-        ):
-            hint = f" In TOML, begin each entry with [[{key}]]." * (
-                key in ("plugins", "lists")
-            )
-            raise ValueError(
-                f"{_below(where, key)}: Make it {_KINDS[kinds[key]]}.{hint}"
-            )
+        if isinstance(item, str):
+            item = item.strip()
+        if item == "" or not isinstance(item, kinds[key]):
+            message = f"{_below(where, key)}: Make it {_KINDS[kinds[key]]}."
+            if key in ("plugins", "lists"):
+                message += f" In TOML, begin each entry with [[{key}]]."
+            raise ValueError(message)
+        table[key] = item
     for key in required:
-        if key not in value:
+        if key not in table:
             raise ValueError(
                 f"{_below(where, key)}: It is missing. Add it, as {_KINDS[kinds[key]]}."
             )
-    return {
-        key: item.strip() if isinstance(item, str) else item
-        for key, item in value.items()
-    }
+    return table
 
 
 def _expanded(value: Any, where: str) -> Any:
-    """After parsing and in one pass, so that a variable's value is never read as syntax."""
+    """After parsing and in one pass, so that no variable's value is read as syntax."""
     if isinstance(value, dict):
         return {key: _expanded(item, _below(where, key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -157,9 +145,11 @@ def _substitute(found: re.Match[str], where: str) -> str:
         raise ValueError(
             f"{where}: Write a variable as ${{NAME}}, and a literal ${{ as $${{."
         )
-    if not (value := os.environ.get(name)):
+    value = os.environ.get(name)
+    if not value:
         raise ValueError(
-            f"{where} reads the environment variable {name}, which is unset or empty. Set it."
+            f"{where} reads the environment variable {name}, "
+            "which is unset or empty. Set it."
         )
     probe = {name: "x", where.rpartition(".")[2]: "x"}
     if redact(probe) != probe:  # the variable or the key is named like a secret
@@ -168,13 +158,6 @@ def _substitute(found: re.Match[str], where: str) -> str:
 
 
 def _below(where: str, key: str) -> str:
-    return f"{where}.{key}" if where else key
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"The key {key!r} is given twice in one object. Keep one.")
-        table[key] = value
-    return table
+    if where:
+        return f"{where}.{key}"
+    return key

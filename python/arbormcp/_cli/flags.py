@@ -1,12 +1,13 @@
 """A flag for each setting that is not a secret."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any
 
+from arbormcp._auth.variables import PLAIN
+from arbormcp._log.sink import parse_level
 from arbormcp._server.server import Server
 from arbormcp._support.settings import Limits, Parser, boolean, choice, transports
 from arbormcp._transport.config import HTTPConfig
@@ -18,65 +19,65 @@ Setting = tuple[str, Parser[Any], Any]  # the variable, its parser and its defau
 
 
 def _declared(settings: Any) -> Iterator[Setting]:
-    return (
-        spec.metadata["setting"]
-        for spec in fields(settings)
-        if spec.metadata and spec.repr
-    )
+    """The settings of a dataclass. Secrets are those kept out of its repr."""
+    for spec in fields(settings):
+        if spec.metadata and spec.repr:
+            yield spec.metadata["setting"]
 
 
 GROUPS: dict[str, list[Setting]] = {
     "server": [
         ("MCP_TRANSPORT", transports, "stdio"),
         ("MCP_BACKEND", choice("asyncio", "trio"), "asyncio"),
+        ("MCP_DEBUG", boolean, False),
         ("MCP_TELEMETRY", boolean, False),
-        (
-            "MCP_LOG_LEVEL",
-            choice("debug", "info", "warning", "warn", "error", "critical"),
-            "info",
-        ),
+        ("MCP_LOG_LEVEL", parse_level, "info"),
         ("MCP_LOG_FORMAT", choice("text", "json"), "text"),
         ("MCP_LOG_DIR", str, None),
     ],
-    "HTTP": [
-        *_declared(HTTPConfig),
-        *(
-            (f"MCP_OAUTH_{name}", str, None)
-            for name in ("ISSUER", "AUDIENCE", "SCOPES")
-        ),
-    ],
+    "HTTP": [*_declared(HTTPConfig)],
+    "sign-in": [(variable, str, None) for variable in PLAIN],
     "limit": [*_declared(Limits)],
 }
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Each flag stores its text under the name of its variable."""
     for title, settings in GROUPS.items():
         group = parser.add_argument_group(f"{title} settings")
-        for variable, parse, default in settings:
-            flag = _NAMES.get(variable) or "--" + variable.removeprefix(
-                "MCP_"
-            ).lower().replace("_", "-")
-            if parse is boolean:
-                group.add_argument(
-                    flag,
-                    dest=variable,
-                    action="store_const",
-                    const="true",
-                    help=variable,
-                )
-                opposite = f"--no-{flag[2:]}"
-                group.add_argument(
-                    opposite, dest=variable, action="store_const", const="false"
-                )
-            else:
-                help = f"{variable} (default: {default})" if default else variable
-                group.add_argument(
-                    flag,
-                    dest=variable,
-                    type=partial(_checked, parse),
-                    metavar="X",
-                    help=help,
-                )
+        for one in settings:
+            _add_flag(group, *one)
+
+
+def _add_flag(
+    group: _ArgumentGroup, variable: str, parse: Parser[Any], default: Any
+) -> None:
+    name = variable.removeprefix("MCP_").lower().replace("_", "-")
+    flag = _NAMES.get(variable, f"--{name}")
+    if parse is boolean:
+        switch: dict[str, Any] = {"dest": variable, "action": "store_const"}
+        group.add_argument(flag, const="true", help=variable, **switch)
+        group.add_argument(f"--no-{name}", const="false", **switch)
+        return
+    help = variable
+    if default:
+        help += f" (default: {default})"
+    group.add_argument(
+        flag, dest=variable, type=checked_by(parse), metavar="X", help=help
+    )
+
+
+def checked_by(parse: Parser[Any]) -> Callable[[str], str]:
+    """An argparse type that keeps the text, once `parse` has accepted it."""
+
+    def checked(value: str) -> str:
+        try:
+            parse(value)
+        except ValueError as error:
+            raise ArgumentTypeError(f"must be {error}") from None
+        return value
+
+    return checked
 
 
 def given(options: Namespace) -> dict[str, str]:
@@ -89,13 +90,14 @@ def given(options: Namespace) -> dict[str, str]:
 
 
 def export(options: Namespace) -> None:
-    """Before the target is imported, so that it and its child processes read the same settings."""
+    """Put the flags in the environment, for the target and its child processes."""
     os.environ.update(given(options))
 
 
 def impose(options: Namespace, server: Server) -> None:
-    """Flags also beat the arguments that the target gave its server."""
-    flags, launcher = given(options), server._launcher
+    """Make flags beat the arguments that the target gave its server."""
+    flags = given(options)
+    launcher = server._launcher
     if "MCP_TELEMETRY" in flags:
         launcher._telemetry = None
     if launcher.limits is not None:
@@ -105,11 +107,3 @@ def impose(options: Namespace, server: Server) -> None:
             if spec.metadata["setting"][0] in flags
         }
         launcher.limits = replace(launcher.limits, **unset)
-
-
-def _checked(parse: Parser[Any], value: str) -> str:
-    try:
-        parse(value)
-    except ValueError as error:
-        raise ArgumentTypeError(f"must be {error}") from None
-    return value

@@ -7,40 +7,41 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from arbormcp._wire.errors import Error, StartupError
 
-
-def split_reference(reference: str) -> tuple[str, str]:
-    """The file or module, and the name in it, if any. A Windows drive's colon is no separator."""
-    source, colon, name = reference.rpartition(":")
-    if colon and not is_file(name):
-        return source.strip(), name.strip()
-    return reference, ""
-
-
-def is_file(source: str) -> bool:
-    return source.lower().endswith(".py") or "/" in source or "\\" in source
+from .project import fallback_roots, import_roots
+from .references import is_file
 
 
 def import_source(source: str, directory: Path) -> ModuleType:
-    """A file or a module, looked for from `directory`."""
+    """A file or a module, looked for from `directory`. Raises `StartupError`."""
     if is_file(source):
         return _import_file(directory / os.path.expanduser(source))
     if not all(part.isidentifier() for part in source.split(".")):
         raise StartupError(
-            f"{source!r} is neither a .py, .toml or .json file nor the name of a module."
+            f"{source!r} is neither a .py, .toml or .json file "
+            "nor the name of a module."
         )
-    _search_first(directory.resolve())
+    directory = directory.resolve()
+    _search_first(directory)
+    _search_last(module_roots(directory))
     with blamed(source):
         return import_module(source)
 
 
+def module_roots(directory: Path) -> list[Path]:
+    """Where a module that is named from `directory` may lie."""
+    candidates = [directory, directory / "src", *import_roots(directory)]
+    return [root for root in dict.fromkeys(candidates) if root.is_dir()]
+
+
 def attribute(module: ModuleType, source: str, name: str) -> Any:
+    """What a dotted name refers to in the module. Raises `StartupError`."""
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -51,63 +52,111 @@ def attribute(module: ModuleType, source: str, name: str) -> Any:
 
 @contextmanager
 def blamed(subject: str) -> Iterator[None]:
-    """Turn an exception into a `StartupError` with the file and line of the user's code."""
+    """Turn an exception into a `StartupError` with the user's file and line."""
     try:
         yield
     except Exception as error:
-        what = (
-            str(error)
-            if isinstance(error, Error)
-            else f"{type(error).__name__}: {error}"
-        )
-        if isinstance(error, SyntaxError) and error.filename:
-            subject, what = (
-                f"{error.filename}:{error.lineno}",
-                f"{type(error).__name__}: {error.msg}",
-            )
-        else:
-            import sysconfig
+        raise StartupError(f"{_place(error) or subject}: {_wording(error)}") from None
 
-            libraries = (
-                sysconfig.get_path("stdlib"),
-                sysconfig.get_path("purelib"),
-                "<",
-            )
-            for frame, line in traceback.walk_tb(error.__traceback__):
-                ours = (
-                    frame.f_globals.get("__name__", "").partition(".")[0] == "arbormcp"
-                )
-                if not (ours or frame.f_code.co_filename.startswith(libraries)):
-                    subject = f"{frame.f_code.co_filename}:{line}"
-        raise StartupError(f"{subject}: {what}") from None
+
+def _place(error: Exception) -> str | None:
+    """The last line of the user's own code that the error passed through."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}"
+    import sysconfig
+
+    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<"
+    place = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package, _, _ = frame.f_globals.get("__name__", "").partition(".")
+        file = frame.f_code.co_filename
+        if package != "arbormcp" and not file.startswith(libraries):
+            place = f"{file}:{line}"
+    return place
+
+
+def _wording(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{type(error).__name__}: {error.msg}"
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, ModuleNotFoundError):
+        text += ". Install it, or add the folder that holds it to PYTHONPATH."
+    return text
 
 
 def _import_file(given: Path) -> ModuleType:
-    if not given.is_file():
+    if not os.path.isfile(given):
         raise StartupError(f"There is no file {given}.")
     path = given.resolve()
-    parts, root = [path.stem], path.parent
-    while (
-        root / "__init__.py"
-    ).is_file() and root.name.isidentifier():  # so that relative imports work
-        parts, root = [root.name, *parts], root.parent
-    _search_first(root)
-    name = ".".join(parts)
+    # A file in a package is imported as a part of it, so that relative imports work.
+    top = path.parent
+    while (top / "__init__.py").is_file() and top.name.isidentifier():
+        top = top.parent
+    roots = [*import_roots(path.parent), *fallback_roots(path.parent)]
+    _search_first(top)
+    _search_last([path.parent, *roots])
     with blamed(str(given)):
-        if len(parts) > 1:
-            if str(path.parent) not in sys.path:
-                sys.path.append(str(path.parent))
-            return import_module(name.removesuffix(".__init__"))
-        while name in sys.modules:  # as for a file named time.py
-            if getattr(sys.modules[name], "__file__", None) == str(path):
-                return sys.modules[name]
-            name += "_"
-        loader = SourceFileLoader(name, str(path))
-        module = sys.modules[name] = module_from_spec(spec_from_loader(name, loader))  # type: ignore[arg-type]
-        loader.exec_module(module)
-        return module
+        if top == path.parent:
+            return _import_script(path, _namespace_of(path.parent, roots))
+        name = ".".join([*path.parent.relative_to(top).parts, path.stem])
+        return import_module(name.removesuffix(".__init__"))
+
+
+def _import_script(path: Path, package: ModuleType | None) -> ModuleType:
+    """Import a file under its own name, and as a member of `package`.
+
+    It runs once, whichever of the two names its neighbours import it by.
+    """
+    name = path.stem
+    while name in sys.modules:  # as for a file named time.py
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    full_name = name
+    if package is not None:
+        full_name = f"{package.__name__}.{path.stem}"
+        if full_name in sys.modules:
+            return sys.modules[full_name]
+
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec is not None
+    module = module_from_spec(spec)
+    sys.modules[name] = sys.modules[full_name] = module
+    if package is not None:
+        spec.name = full_name
+        module.__package__ = package.__name__
+        setattr(package, path.stem, module)
+    loader.exec_module(module)
+    return module
+
+
+def _namespace_of(directory: Path, roots: list[Path]) -> ModuleType | None:
+    """The package that a folder without `__init__.py` is, seen from a root."""
+    root = next((root for root in roots if directory.is_relative_to(root)), directory)
+    package = None
+    names: list[str] = []
+    for name in directory.relative_to(root).parts:
+        names.append(name)
+        if not name.isidentifier():
+            return None
+        spec = find_spec(".".join(names))
+        # With an origin it is another module, or has code that nobody asked to run.
+        if spec is None or spec.origin is not None:
+            return None
+        package = import_module(spec.name)
+    return package
 
 
 def _search_first(directory: Path) -> None:
     if str(directory) not in sys.path[:1]:
         sys.path.insert(0, str(directory))
+
+
+def _search_last(directories: list[Path]) -> None:
+    """Last, so that a folder such as `redis/` hides no installed package."""
+    for directory in directories:
+        if str(directory) not in sys.path:
+            sys.path.append(str(directory))

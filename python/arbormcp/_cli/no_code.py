@@ -10,12 +10,14 @@ from arbormcp._server.server import Server
 from arbormcp._wire.errors import Error, StartupError
 
 from .config_file import ListEntry, read_config
-from .importing import attribute, blamed, import_source, is_file, split_reference
+from .importing import attribute, blamed, import_source
+from .references import is_file, split_reference
 
 ENTRY_POINTS = "arbormcp.plugins"
 
 
 def server_from(path: Path) -> Server:
+    """Raises `StartupError`, naming the file and the key that is wrong."""
     config = read_config(path)
     server = Server(config.name, config.version)
     try:
@@ -35,6 +37,8 @@ def server_from(path: Path) -> Server:
 
 
 class _Lists(Plugin):
+    """Adds the file's lists, after those of its plugins."""
+
     def __init__(self, name: str, lists: list[ListEntry]) -> None:
         self.name = name
         self._lists = lists
@@ -47,9 +51,8 @@ class _Lists(Plugin):
 def _plugin(use: str, directory: Path) -> Plugin:
     source, name = split_reference(use)
     if name:
-        found = attribute(
-            import_source(source.replace("\\", "/"), directory), source, name
-        )
+        module = import_source(source.replace("\\", "/"), directory)
+        found = attribute(module, source, name)
     elif is_file(source):
         raise StartupError(f"Name the class too, as in {source}:MyPlugin.")
     else:
@@ -63,18 +66,20 @@ def _plugin(use: str, directory: Path) -> Plugin:
 
 
 def _installed(name: str) -> Any:
+    """The object that an installed package offers under this name."""
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINTS)
     matches = {point.value: point for point in installed.select(name=name)}
     if len(matches) > 1:
-        raise StartupError(
-            f"Several packages offer {name!r}. Write one of: {', '.join(sorted(matches))}."
-        )
+        choices = ", ".join(sorted(matches))
+        raise StartupError(f"Several packages offer {name!r}. Write one of: {choices}.")
     if not matches:
+        others = ", ".join(sorted(installed.names)) or "none"
         raise StartupError(
-            f"No plugin {name!r} is installed (installed: {', '.join(sorted(installed.names)) or 'none'}). "
+            f"No plugin {name!r} is installed (installed: {others}). "
             "Install it, or write module:Class or file.py:Class."
         )
+    [point] = matches.values()
     with blamed(name):
-        return matches.popitem()[1].load()
+        return point.load()

@@ -1,44 +1,85 @@
 """The command line and its help."""
 
+import re
+import shlex
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from arbormcp._native import VERSION
-from arbormcp._support.settings import seconds
+from arbormcp._support.settings import integer, seconds
 from arbormcp._wire.errors import Error
 
-from .flags import add_flags
+from .flags import add_flags, checked_by
+from .terminal import complain
 
-_LOCAL = "file.py, file.py:name, module:name, or a .toml or .json config file"
 
-# What each command does, then examples.
+class _Command(NamedTuple):
+    summary: str
+    operands: list[str]
+    examples: list[str]
+
+
 _COMMANDS = {
-    "run": (
+    "run": _Command(
         "Serve a target",
-        "server.py",
-        "shop.main:server --transport http --auth-disabled --reload",
-        "server.toml --announce",
+        ["target"],
+        [
+            "server.py",
+            "shop.main:server --transport http --auth-disabled --reload",
+            "server.py -- --db shop.db",
+            "server.toml --announce",
+            "mcp.json",
+        ],
     ),
-    "call": (
+    "call": _Command(
         "Call a tool",
-        "server.py add_note title=Milk 'tags=[\"shop\"]'",
-        "https://mcp.example.com/mcp search query=oat --json",
+        ["target", "tool"],
+        [
+            "server.py add_note title=Milk 'tags=[\"shop\"]'",
+            "https://mcp.example.com/mcp search query=oat --json",
+        ],
     ),
-    "list": (
+    "read": _Command(
+        "Read a resource",
+        ["target", "uri"],
+        ["server.py note://1", "server.py shop://logo --output logo.png"],
+    ),
+    "prompt": _Command(
+        "Fill in a prompt", ["target", "prompt"], ["server.py summarize topic=milk"]
+    ),
+    "list": _Command(
         "Show the tools, resources and prompts",
-        "server.py",
-        "https://mcp.example.com/mcp --json",
+        ["target"],
+        ["server.py", "https://mcp.example.com/mcp --json", "'uvx mcp-server-git'"],
     ),
-    "check": (
-        "Check definitions and settings without serving",
-        "server.toml --transport http",
+    "check": _Command(
+        "Check definitions, settings and a saved contract",
+        ["target"],
+        [
+            "server.toml --transport http",
+            "server.py --save contract.json",
+            "https://mcp.example.com/mcp --against contract.json",
+        ],
     ),
-    "config": (
-        "Print the JSON entry for a desktop or editor host",
-        "server.py --env NOTES_DB=/data/notes.db",
+    "config": _Command(
+        "Print the entry for a desktop or editor host",
+        ["target"],
+        ["server.py --env NOTES_DB=/data/notes.db", "server.py --codex"],
     ),
+    "new": _Command("Write a small project to start from", ["name"], ["shop"]),
 }
+
+_OPERANDS = {
+    "target": "file.py, file.py:name, module:name, or a config file",
+    "tool": "the tool's name",
+    "uri": "the resource's URI",
+    "prompt": "the prompt's name",
+    "name": "the folder to make, whose name the server takes",
+}
+_CLIENTS = ("call", "read", "prompt", "list")
+_WITH_ARGUMENTS = ("call", "prompt")
+_NAMED_VALUE = re.compile(r"[^-=][^=]*=")
 
 
 class UsageError(Error):
@@ -46,115 +87,211 @@ class UsageError(Error):
 
 
 class _Parser(ArgumentParser):
+    """Reports a mistake in one line."""
+
     def __init__(
-        self, prog: str, description: str, epilog: str, usage: str | None = None
+        self, prog: str, usage: str, description: str, examples: list[str]
     ) -> None:
-        # No abbreviations: a later flag would break the scripts that use one.
         super().__init__(
             prog,
-            usage,
+            f"%(prog)s {usage}",
             description,
-            epilog,
+            "\n  ".join(["examples:", *examples]),
             formatter_class=RawDescriptionHelpFormatter,
+            # A later flag would break the scripts that use an abbreviation.
             allow_abbrev=False,
         )
 
     def error(self, message: str) -> NoReturn:
-        from .terminal import complain
-
         complain(f"{message}. See `{self.prog} --help`.")
         self.exit(2)
 
 
 def parse_command_line() -> Namespace:
-    command, *rest = sys.argv[1:] or ["--help"]
-    if command in _COMMANDS:
-        parser = _command_parser(command)
-        options, unknown = parser.parse_known_intermixed_args(rest)
-        if unknown:
-            hint = ". A tool's arguments are written name=value" * (command == "call")
-            parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-        return options
-    commands = "".join(
-        f"\n  {name:8}{summary}" for name, (summary, *_) in _COMMANDS.items()
-    )
-    examples = "".join(
-        f"\n  arbormcp {name} {example}" for name, (_, example, *_) in _COMMANDS.items()
-    )
-    parser = _Parser(
-        "arbormcp",
-        f"Run, try and check MCP servers.\n\ncommands:{commands}",
-        f"examples:{examples}",
-        "%(prog)s COMMAND TARGET [options]",
-    )
+    """The options in `sys.argv`. Exits after `--help`, `--version` or a mistake."""
+    command, *words = sys.argv[1:] or ["--help"]
+    if command not in _COMMANDS:
+        _explain(command)
+    trailing: list[str] = []
+    if "--" in words:
+        cut = words.index("--")
+        words, trailing = words[:cut], words[cut + 1 :]
+
+    parser = _command_parser(command)
+    options, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        message = f"unrecognized arguments: {' '.join(unknown)}"
+        if command in _WITH_ARGUMENTS:
+            message += ". Arguments are written name=value"
+        elif command != "new":
+            message += ". The target's own arguments go after --"
+        parser.error(message)
+    _place_trailing(trailing, options, parser)
+    return options
+
+
+def _place_trailing(words: list[str], options: Namespace, parser: _Parser) -> None:
+    """What follows `--` gives any missing operands, then the target's arguments."""
+    command = options.command
+    if command in ("list", "check") and options.target is None and len(words) > 1:
+        options.target, words = shlex.join(words), []
+    for operand in _COMMANDS[command].operands:
+        if getattr(options, operand) is not None:
+            continue
+        if not words:
+            parser.error(f"the following arguments are required: {operand.upper()}")
+        setattr(options, operand, words.pop(0))
+    if command in _WITH_ARGUMENTS and all(map(_NAMED_VALUE.match, words)):
+        options.arguments, words = [*options.arguments, *words], []
+    if command == "new" and words:
+        parser.error(f"unrecognized arguments: {' '.join(words)}")
+    options.target_arguments = words
+
+
+def _explain(word: str) -> NoReturn:
+    """Answer a first word that is no command."""
+    description = "Run, try and check MCP servers.\n\ncommands:"
+    examples = []
+    for name, command in _COMMANDS.items():
+        description += f"\n  {name:8}{command.summary}"
+        examples.append(f"arbormcp {name} {command.examples[0]}")
+    parser = _Parser("arbormcp", "COMMAND TARGET [options]", description, examples)
     parser.add_argument("--version", action="version", version=f"arbormcp {VERSION}")
-    parser.parse_known_args([command])
-    parser.error(
-        f"There is no command {command!r}. Choose from: {', '.join(_COMMANDS)}"
-    )
+    parser.parse_known_args([word])
+    parser.error(f"There is no command {word!r}. Choose from: {', '.join(_COMMANDS)}")
 
 
-def _command_parser(command: str) -> ArgumentParser:
-    summary, *examples = _COMMANDS[command]
+def _command_parser(name: str) -> _Parser:
+    command = _COMMANDS[name]
+    usage = [operand.upper() for operand in command.operands]
+    if name in _WITH_ARGUMENTS:
+        usage.append("[name=value ...]")
+    usage.append("[options]")
+    if name != "new":
+        usage.append("[-- the target's arguments]")
+    examples = [f"arbormcp {name} {example}" for example in command.examples]
     parser = _Parser(
-        f"arbormcp {command}",
-        summary + ".",
-        "examples:"
-        + "".join(f"\n  arbormcp {command} {example}" for example in examples),
-        f"%(prog)s TARGET {'TOOL [name=value ...] ' * (command == 'call')}[options]",
+        f"arbormcp {name}", " ".join(usage), f"{command.summary}.", examples
     )
-    is_client = command in ("call", "list")
-    # For `call`, 1 means that the tool ran and reported an error.
-    parser.set_defaults(command=command, failure_status=3 if is_client else 1)
-    add = parser.add_argument
-    add(
-        "target",
-        metavar="TARGET",
-        help=_LOCAL + "; or a URL, with its key in MCP_API_KEY" * is_client,
-    )
-    if command == "call":
-        add("tool", metavar="TOOL", help="the tool's name")
-        add(
+    parser.set_defaults(command=name, failure_status=1)
+    _add_operands(parser, name)
+
+    if name in _CLIENTS:
+        _add_client_flags(parser)
+    if name == "read":
+        parser.add_argument("--output", metavar="FILE", help="write the exact bytes")
+    elif name == "run":
+        _add_run_flags(parser)
+    elif name == "check":
+        _add_check_flags(parser)
+    elif name == "config":
+        _add_config_flags(parser)
+    if name == "new":
+        parser.add_argument(
+            "--source",
+            metavar="PATH_OR_URL",
+            help="where the project gets arbormcp (default: where this one came from)",
+        )
+    else:
+        _add_loading_flags(parser)
+    return parser
+
+
+def _add_operands(parser: ArgumentParser, name: str) -> None:
+    for operand in _COMMANDS[name].operands:
+        help = _OPERANDS[operand]
+        if operand == "target" and name in (*_CLIENTS, "check"):
+            help += "; a URL, with its key in MCP_API_KEY; or a command in quotes"
+        # Optional here, since it may follow `--`.
+        parser.add_argument(operand, metavar=operand.upper(), nargs="?", help=help)
+    if name in _WITH_ARGUMENTS:
+        parser.add_argument(
             "arguments",
             metavar="name=value",
             nargs="*",
             default=[],
-            help="text, or JSON if the schema says",
+            help="text, or JSON if a tool's schema says",
         )
-    if is_client:
-        add("--json", action="store_true", help="print the server's answer as JSON")
-        add(
-            "--timeout",
-            type=seconds,
-            default=600,
-            metavar="SECONDS",
-            help="longest wait for the server (600)",
-        )
-    if command == "run":
-        add(
-            "--announce",
-            action="store_true",
-            help="on stdio, first write a line that describes the server",
-        )
-        add(
-            "--reload",
-            action="store_true",
-            help="on HTTP, restart when a source file changes",
-        )
-    if command == "check":
-        add("--strict", action="store_true", help="fail on warnings too")
-    if command in ("run", "check"):
-        add_flags(parser)
-    if command == "config":
-        add("--name", help="the entry's name (default: the server's)")
-        add(
-            "--env",
-            action="append",
-            default=[],
-            metavar="NAME=VALUE",
-            help="a variable for the server",
-        )
-        add(
-            "--vscode", action="store_true", help="use the layout of VS Code's mcp.json"
-        )
-    return parser
+
+
+def _add_loading_flags(parser: ArgumentParser) -> None:
+    """Flags that say how a target is loaded. `launching` passes them on."""
+    parser.set_defaults(command_line=None)
+
+
+def _add_connection_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--command",
+        dest="is_command",
+        action="store_true",
+        help="TARGET is a command, though it is one word",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=600,
+        metavar="SECONDS",
+        help="longest wait for the server (600)",
+    )
+
+
+def _add_client_flags(parser: ArgumentParser) -> None:
+    # For `call`, 1 means that the tool ran and reported an error.
+    parser.set_defaults(failure_status=3)
+    parser.add_argument(
+        "--json", action="store_true", help="print the server's answer as JSON"
+    )
+    _add_connection_flags(parser)
+
+
+def _add_run_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--announce",
+        action="store_true",
+        help="on stdio, first write a line that describes the server",
+    )
+    parser.add_argument(
+        "--reload",
+        action="store_true",
+        help="on HTTP, restart when a source file changes",
+    )
+    add_flags(parser)
+
+
+def _add_check_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--strict", action="store_true", help="fail on warnings too")
+    add("--name", help="the server's name in the host (default: its own)")
+    add("--save", metavar="FILE", help="write the server's contract")
+    add("--against", metavar="FILE", help="fail on a change that breaks this contract")
+    add(
+        "--declared-only",
+        action="store_true",
+        help="assume that callers send no key that the contract does not declare",
+    )
+    add(
+        "--max-tokens",
+        type=checked_by(integer(1)),
+        metavar="N",
+        help="fail if the tools cost more tokens than this",
+    )
+    _add_connection_flags(parser)
+    add_flags(parser)
+
+
+def _add_config_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--name", help="the entry's name (default: the server's)")
+    parser.add_argument(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable for the server",
+    )
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument(
+        "--vscode", action="store_true", help="use the layout of VS Code's mcp.json"
+    )
+    layout.add_argument(
+        "--codex", action="store_true", help="print TOML for Codex's config.toml"
+    )

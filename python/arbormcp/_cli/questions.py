@@ -14,30 +14,15 @@ from .values import interpret
 MAX_TRIES = 3
 MAX_LINE = 1024 * 1024
 
+_HOW_TO_ANSWER = {"boolean": "y/n", "array": "any, with commas"}
+
 
 def answer(params: Json) -> Json:
-    """Ctrl-C and the end of input dismiss the question."""
-    form = params.get("requestedSchema", {})
-    previous = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # the loop's cannot end a read
+    """Put an elicitation to the user. Ctrl-C and the end of input dismiss it."""
+    # The event loop's handler cannot end a read.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        note("The server asks: " + params["message"])
-        if "url" in params:
-            note("Open this page if you trust it: " + one_line(params["url"]))
-        if not form.get("properties"):
-            if _read("Go on? [y/N] ").strip().lower() not in ("y", "yes"):
-                return {"action": "decline"}
-            return (
-                {"action": "accept"}
-                if "url" in params
-                else {"action": "accept", "content": {}}
-            )
-        values = {name: _field(name, form) for name in form["properties"]}
-        return {
-            "action": "accept",
-            "content": {name: one for name, one in values.items() if one is not None},
-        }
+        return _ask(params)
     except (EOFError, KeyboardInterrupt):
         note("")
         return {"action": "cancel"}
@@ -45,46 +30,71 @@ def answer(params: Json) -> Json:
         signal.signal(signal.SIGINT, previous)
 
 
+def _ask(params: Json) -> Json:
+    note("The server asks: " + params["message"])
+    if "url" in params:
+        note("Open this page if you trust it: " + one_line(params["url"]))
+    form = params.get("requestedSchema", {})
+    content = {}
+    if form.get("properties"):
+        for name in form["properties"]:
+            value = _field(name, form)
+            if value is not None:
+                content[name] = value
+    elif _read("Go on? [y/N] ").strip().lower() not in ("y", "yes"):
+        return {"action": "decline"}
+    elif "url" in params:
+        return {"action": "accept"}
+    return {"action": "accept", "content": content}
+
+
 def _field(name: str, form: Json) -> Any:
-    field, required = form["properties"][name], name in form.get("required", ())
-    options = field.get("items", field)
-    choices = options.get("enum") or [
-        one["const"] for one in options.get("oneOf", options.get("anyOf", ()))
-    ]
-    kind = {"boolean": "y/n", "array": "any, with commas"}.get(
-        field["type"], field["type"]
-    )
-    hints = [field.get("description"), kind, " | ".join(map(str, choices))]
-    hints.append(
-        f"default {field['default']}"
-        if "default" in field
-        else not required and "optional"
-    )
-    prompt = (
-        one_line(f"{field.get('title', name)} ({'; '.join(filter(None, hints))}):")
-        + " "
-    )
-    check = form_for(
-        {"type": "object", "properties": {name: field}, "required": [name] * required}
-    )
+    """Ask until the answer fits. None leaves the field out."""
+    field = form["properties"][name]
+    is_required = name in form.get("required", ())
+    alone = {"type": "object", "properties": {name: field}, "required": []}
+    if is_required:
+        alone["required"] = [name]
+    check = form_for(alone)
     for _ in range(MAX_TRIES):
-        text = _read(prompt)
+        text = _read(_prompt(name, field, is_required))
         if not text.strip():
             value = field.get("default")
         elif field["type"] == "array":
             value = [part.strip() for part in text.split(",")]
         else:
             value = interpret(text, field, form)
+        content = {}
+        if value is not None:
+            content[name] = value
         try:
-            return check.parse({} if value is None else {name: value}).get(name)
+            return check.parse(content).get(name)
         except ArgumentError as error:
             note(str(error))
     raise EOFError
 
 
+def _prompt(name: str, field: Json, is_required: bool) -> str:
+    options = field.get("items", field)
+    titled = options.get("oneOf", options.get("anyOf", ()))
+    choices = options.get("enum") or [one["const"] for one in titled]
+    hints = [
+        field.get("description"),
+        _HOW_TO_ANSWER.get(field["type"], field["type"]),
+        " | ".join(map(str, choices)),
+    ]
+    if "default" in field:
+        hints.append(f"default {field['default']}")
+    elif not is_required:
+        hints.append("optional")
+    title = field.get("title", name)
+    return one_line(f"{title} ({'; '.join(filter(None, hints))}):") + " "
+
+
 def _read(prompt: str) -> str:
     note(prompt, end="")
-    if not (line := sys.stdin.readline(MAX_LINE)):
+    line = sys.stdin.readline(MAX_LINE)
+    if not line:
         raise EOFError
     if len(line) == MAX_LINE:
         note(f"An answer must be shorter than {MAX_LINE:,} characters.")

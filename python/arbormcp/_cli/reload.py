@@ -1,57 +1,109 @@
-"""`arbormcp run --reload`: the same command in a child process, again whenever a source file changes."""
+"""`arbormcp run --reload`: a child process, restarted when a source file changes."""
 
 import os
 import signal
 import subprocess
 import sys
-import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import watchfiles
+
 from arbormcp._wire.errors import StartupError
 
-from .importing import is_file, split_reference
-from .stdio_link import RUN
-from .targets import is_config
+from .launching import RUN
+from .project import fallback_roots, import_roots
+from .references import file_of, split_reference
 from .terminal import note
 
-POLL_SECONDS = 0.3
 STOP_SECONDS = 30
-MAX_ENTRIES = 100_000
+IDLE_MILLISECONDS = 200
 
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
+_SIGNS_OF_GENERATED = ("pyvenv.cfg", "CACHEDIR.TAG")
 
 
 def reloading(target: str) -> int:
-    source = target if is_config(target) else split_reference(target)[0]
-    file = (
-        Path(source).expanduser().absolute()
-        if is_config(source) or is_file(source)
-        else None
-    )
-    if file is not None and not file.is_file():
-        raise StartupError(f"There is no file {source}.")
-    root = file.parent if file else Path.cwd()
-    command = [*RUN, *(argument for argument in sys.argv[2:] if argument != "--reload")]
-    # Cached bytecode is dated to the second, and would hide a quick second edit.
-    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    """Run this same command without `--reload`, until a signal stops it."""
+    file = file_of(target)
+    directory = Path.cwd()
+    if file is not None:
+        if not file.is_file():
+            raise StartupError(f"There is no file {split_reference(target)[0]}.")
+        file = file.resolve()
+        directory = file.parent
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
+
+    edits = _edits(directory, file)
     with suppress(KeyboardInterrupt):
+        next(edits)  # the watch is in place before the child reads any file
         while True:
-            before = _versions(root, file)
-            note(f"Watching {root} for changes")
-            # Out of reach of Ctrl-C: with ours, that would be a second signal, which skips cleanup.
-            child = subprocess.Popen(
-                command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
-            )
+            child = _start()
             try:
-                while _versions(root, file) == before:
-                    time.sleep(POLL_SECONDS)
+                while not next(edits):
+                    pass
             finally:
                 _stop(child)
     return 0
+
+
+def _edits(directory: Path, target: Path | None) -> Iterator[bool]:
+    """Whether a source has changed: at each change, and now and then without one."""
+    folders = [directory, *import_roots(directory), *fallback_roots(directory)]
+    root = min(folders, key=lambda folder: len(folder.parts))
+
+    def matters(change: watchfiles.Change, name: str) -> bool:
+        path = Path(name)
+        return path == target or any(_is_source(path, folder) for folder in folders)
+
+    note(f"Watching {root} for changes")
+    try:
+        for changes in watchfiles.watch(
+            root,
+            watch_filter=matters,
+            rust_timeout=IDLE_MILLISECONDS,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,
+        ):
+            yield bool(changes)
+    except (OSError, RuntimeError) as error:
+        raise StartupError(
+            f"--reload cannot watch {root}: {error}. "
+            "Try again with WATCHFILES_FORCE_POLLING=true."
+        ) from None
+
+
+def _is_source(path: Path, root: Path) -> bool:
+    """Only Python files count. Others may be data that the server itself writes."""
+    if path.suffix != ".py" or not path.is_relative_to(root):
+        return False
+    folder = root
+    for name in path.relative_to(root).parts:
+        folder /= name
+        if name.startswith(".") or name in _SKIPPED:
+            return False
+        if any(os.path.exists(folder / sign) for sign in _SIGNS_OF_GENERATED):
+            return False
+    return True
+
+
+def _start() -> subprocess.Popen[bytes]:
+    ours = sys.argv[2:]
+    theirs: list[str] = []
+    if "--" in ours:
+        cut = ours.index("--")
+        ours, theirs = ours[:cut], ours[cut:]
+    return subprocess.Popen(
+        [*RUN, *(word for word in ours if word != "--reload"), *theirs],
+        # Cached bytecode is dated to the second, and would hide a quick second edit.
+        env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
+        stdin=subprocess.DEVNULL,
+        # Ctrl-C and our signal together would count as two, which skips cleanup.
+        start_new_session=True,
+    )
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
@@ -62,32 +114,3 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
     finally:
         child.kill()
         child.wait()
-
-
-def _versions(root: Path, target: Path | None) -> dict[str, tuple[int, int]]:
-    """Of the target and all Python files. Other files may be data that the server itself writes."""
-    paths, seen = [str(target)] if target else [], 0
-    for directory, children, files in os.walk(root):
-        if (seen := seen + len(children) + len(files)) > MAX_ENTRIES:
-            raise StartupError(
-                f"--reload cannot watch {root}, which holds over {MAX_ENTRIES:,} files."
-            )
-        if directory != str(root) and (
-            "pyvenv.cfg" in files or "CACHEDIR.TAG" in files
-        ):
-            children.clear()
-            continue
-        children[:] = [
-            name
-            for name in children
-            if not name.startswith(".") and name not in _SKIPPED
-        ]
-        paths += [
-            os.path.join(directory, name) for name in files if name.endswith(".py")
-        ]
-    versions = {}
-    for path in paths:
-        with suppress(OSError):  # editors save by replacing
-            status = os.stat(path)
-            versions[path] = status.st_mtime_ns, status.st_size
-    return versions

@@ -1,4 +1,4 @@
-"""`arbormcp run`."""
+"""`arbormcp run`: serve a target."""
 
 from argparse import Namespace
 
@@ -11,6 +11,7 @@ from .targets import load
 
 
 def main(options: Namespace) -> int:
+    """Serve the target until it is stopped."""
     flags.export(options)
     chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]))
     if "http" not in chosen and flags.given(options).keys() & {"PORT", "MCP_HTTP_HOST"}:
@@ -18,14 +19,15 @@ def main(options: Namespace) -> int:
     if "stdio" in chosen:
         if options.reload:
             raise StartupError(
-                "--reload needs --transport http: a restart would cut off a stdio client."
+                "--reload needs --transport http: "
+                "a restart would cut off a stdio client."
             )
         pipes.claim()  # before the target can print
     elif options.reload:
         from .reload import reloading
 
         return reloading(options.target)
-    server = load(options.target)
+    server = load(options.target, options)
     flags.impose(options, server)
     server.run(announce=options.announce)
     return 0

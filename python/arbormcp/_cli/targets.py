@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
 
@@ -10,81 +11,93 @@ from arbormcp._declare.services import _IDENTITY
 from arbormcp._server.server import Server
 from arbormcp._wire.errors import StartupError
 
-from .importing import attribute, blamed, import_source, split_reference
+from .importing import attribute, blamed, import_source
+from .references import is_document, is_url, split_reference
+
+_USUAL_NAMES = ("server", "mcp", "app")
+_HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")
 
 
-def is_url(target: str) -> bool:
-    return "://" in target
-
-
-def is_config(target: str) -> bool:
-    return target.lower().endswith((".toml", ".json"))
-
-
-def load(target: str) -> Server:
-    sys.argv = [target]  # the target may read its own command line as it is imported
+def load(target: str, options: Namespace) -> Server:
+    """The server that a file or module gives, not started. Raises `StartupError`."""
+    if is_url(target):
+        raise StartupError(
+            f"`{options.command}` takes no URL. Give a file or a module."
+        )
+    if _HOST_AND_PORT.match(target):
+        raise StartupError(f"A URL needs its scheme, as in http://{target}.")
+    # The target may read its own command line as it is imported.
+    sys.argv = [target, *options.target_arguments]
     run, Server.run = Server.run, _refuse_to_run  # type: ignore[method-assign]
     try:
-        return _load(target)
+        if is_document(target):
+            return _load_document(Path(target).expanduser(), options)
+        return _load_python(target)
     finally:
         Server.run = run  # type: ignore[method-assign]
 
 
 def _refuse_to_run(*args: object, **kwargs: object) -> None:
-    """Or `check` would serve, and `run` would serve a second time after being stopped."""
+    """Or `check` would serve, and `run` would serve again after being stopped."""
     raise StartupError(
-        'This serves on import. Put the call to run() under `if __name__ == "__main__":`.'
+        "This serves on import. "
+        'Put the call to run() under `if __name__ == "__main__":`.'
     )
 
 
-def _load(target: str) -> Server:
-    if is_url(target):
-        raise StartupError(
-            "Only `call` and `list` take a URL. Give a file or a module."
-        )
-    if re.match(r"[\w.-]+:\d+(/|$)", target):
-        raise StartupError(f"A URL needs its scheme, as in http://{target}.")
-    if is_config(target):
-        from .no_code import server_from
+def _load_document(path: Path, options: Namespace) -> Server:
+    """Each kind of document is known by its keys. What is left is our own config."""
+    from . import host_file, no_code
 
-        return server_from(Path(target).expanduser())
+    if host_file.recognises(path):
+        return host_file.server_from(path)
+    return no_code.server_from(path)
+
+
+def _load_python(target: str) -> Server:
     source, name = split_reference(target)
     module = import_source(source, Path())
     found = attribute(module, source, name or _only_server(module, source))
     with blamed(target):
+        if inspect.iscoroutinefunction(found):
+            raise StartupError(
+                "A factory is a plain `def`. Do async set-up in lifespan=."
+            )
         if callable(found) and not _is_server(found) and not inspect.isclass(found):
-            if inspect.iscoroutinefunction(found):
-                raise StartupError(
-                    "A factory is a plain `def`. Do async set-up in lifespan=."
-                )
             found = found()
         if inspect.isclass(found):
             found = Server.from_class(found)
     if not isinstance(found, Server):
         raise StartupError(
-            f"{target} gives {type(found).__name__!r}. Name a Server, a @service class or a factory of one."
+            f"{target} gives {type(found).__name__!r}. "
+            "Name a Server, a @service class or a factory of one."
         )
     return found
 
 
 def _is_server(value: object) -> bool:
-    return isinstance(value, Server) or (
-        inspect.isclass(value) and hasattr(value, _IDENTITY)
-    )
+    if inspect.isclass(value):
+        return hasattr(value, _IDENTITY)
+    return isinstance(value, Server)
 
 
 def _only_server(module: ModuleType, source: str) -> str:
-    found = {name: value for name, value in vars(module).items() if _is_server(value)}
-    servers = {
-        name: value for name, value in found.items() if isinstance(value, Server)
-    } or found
-    names = [name for name in ("server", "mcp", "app") if name in servers]
-    if names or len(set(servers.values())) == 1:
-        return (names or list(servers))[0]
-    if servers:
+    """The name of the server that a module is taken to mean."""
+    members = vars(module).items()
+    servers = {name: value for name, value in members if isinstance(value, Server)}
+    if not servers:
+        servers = {name: value for name, value in members if _is_server(value)}
+    if not servers:
         raise StartupError(
-            f"{source} has several servers: {', '.join(servers)}. Choose with {source}:NAME."
+            f"{source} has no Server or @service class. "
+            f"For a factory, write {source}:NAME."
         )
-    raise StartupError(
-        f"{source} has no Server or @service class. For a factory, write {source}:NAME."
-    )
+    for name in _USUAL_NAMES:
+        if name in servers:
+            return name
+    if len(set(servers.values())) > 1:
+        raise StartupError(
+            f"{source} has several servers: {', '.join(servers)}. "
+            f"Choose with {source}:NAME."
+        )
+    return next(iter(servers))

@@ -13,26 +13,31 @@ _WORDS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n"
 
 
 def interpret(text: str, schema: Any, root: Json) -> Any:
-    """Text where the schema allows it, else JSON. What is neither stays text, for the server to judge."""
+    """Text where the schema allows it, else JSON.
+
+    What is neither stays text, for the server to judge.
+    """
     members = list(_members(schema, root, set()))
     kinds = {kind for member in members for kind in _kinds(member)}
-    if "boolean" in kinds and "string" not in kinds and text.strip().lower() in _WORDS:
-        return _WORDS[text.strip().lower()]
+    word = text.strip().lower()
+    if "boolean" in kinds and "string" not in kinds and word in _WORDS:
+        return _WORDS[word]
     with suppress(msgspec.DecodeError, RecursionError):
         value = msgspec.json.decode(text)
-        is_wanted_structure = _STRUCTURES.get(type(value)) in kinds
-        if is_wanted_structure or not any(
-            _takes_text(member, text) for member in members
-        ):
+        if _STRUCTURES.get(type(value)) in kinds:
+            return value
+        if not any(_takes_text(member, text) for member in members):
             return value
     return text
 
 
 def _members(schema: Any, root: Json, seen: set[str]) -> Iterator[Json]:
+    """The schema, and all that it refers to or combines."""
     if not isinstance(schema, dict):
         return
     yield schema
-    if (reference := schema.get("$ref", "")).startswith("#") and reference not in seen:
+    reference = schema.get("$ref", "")
+    if reference.startswith("#") and reference not in seen:
         seen.add(reference)
         target = root
         for step in reference.split("/")[1:]:
@@ -45,7 +50,9 @@ def _members(schema: Any, root: Json, seen: set[str]) -> Iterator[Json]:
 
 def _kinds(schema: Json) -> list[str]:
     kinds = schema.get("type", [])
-    return [kinds] if isinstance(kinds, str) else list(kinds)
+    if isinstance(kinds, str):
+        return [kinds]
+    return list(kinds)
 
 
 def _takes_text(schema: Json, text: str) -> bool:

@@ -1,0 +1,136 @@
+"""The changes between two contracts, each with its verdict."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from arbormcp._cli.listing import PROMPTS, RESOURCES, SECTIONS, TEMPLATES, Section
+from arbormcp._client.base import Json
+from arbormcp._declare.uri_template import UriTemplate
+from arbormcp._wire.errors import Error
+
+from .schema_changes import Change, difference, schema_changes
+
+_TEXTS = ("description", "title", "mimeType")
+_PATH_VARIABLE = re.compile(r"(\{[+#./]?)[\w.-]+(\*?\})")
+
+
+def changes(old: Json, new: Json, *, declared_only: bool = False) -> list[Change]:
+    """What callers who rely on `old` will find different in `new`."""
+    found = list(_reworded(old, new, ("instructions",)))
+    for section in SECTIONS:
+        before, after = _by_key(old, section), _by_key(new, section)
+        for key in before | after:
+            if key not in before:
+                inner = [Change("ok", "it was added")]
+            elif key not in after:
+                inner = [_removal(section, before[key], new)]
+            else:
+                inner = [*_edits(section, before[key], after[key], declared_only)]
+            name = (before.get(key) or after[key])[section.key]
+            for verdict, text in inner:
+                found.append(Change(verdict, f"{section.noun} {name!r}: {text}"))
+    return found
+
+
+def _by_key(contract: Json, section: Section) -> dict[str, Json]:
+    entries: dict[str, Json] = {}
+    for entry in contract[section.member]:
+        key = entry[section.key]
+        if section is TEMPLATES:
+            # `note://{id}` and `note://{key}` serve the same URIs.
+            key = _PATH_VARIABLE.sub(r"\1\2", key)
+        entries.setdefault(key, entry)
+    return entries
+
+
+def _removal(section: Section, entry: Json, new: Json) -> Change:
+    if entry.get("hidden") and not new["seenFromInside"]:
+        return Change("warning", "it is hidden, and cannot be checked from outside")
+    if section is RESOURCES:
+        for template in new[TEMPLATES.member]:
+            if _matches(template[TEMPLATES.key], entry["uri"]):
+                text = f"it is no longer listed, but matches {template[TEMPLATES.key]}"
+                return Change("warning", text)
+    return Change("breaks", "it was removed")
+
+
+def _matches(template: str, uri: str) -> bool:
+    with suppress(Error):  # another framework's template may be one that we refuse
+        return UriTemplate(template).match(uri) is not None
+    return False
+
+
+def _edits(
+    section: Section, old: Json, new: Json, declared_only: bool
+) -> Iterator[Change]:
+    yield from _access_changes(old, new)
+    if section is PROMPTS:
+        yield from _prompt_changes(old, new)
+    elif "inputSchema" in old:
+        yield from _tool_changes(old, new, declared_only)
+    yield from _reworded(old, new, (*_TEXTS, section.key))
+
+
+def _access_changes(old: Json, new: Json) -> Iterator[Change]:
+    if new.get("hidden") and not old.get("hidden"):
+        yield Change("breaks", "it is no longer listed")
+    # Only a contract made from the code knows the scopes.
+    if "scopes" in old and "scopes" in new:
+        for scope in new["scopes"]:
+            if scope not in old["scopes"]:
+                yield Change("breaks", f"it now needs the scope {scope!r}")
+        for scope in old["scopes"]:
+            if scope not in new["scopes"]:
+                yield Change("warning", f"it no longer needs the scope {scope!r}")
+
+
+def _tool_changes(old: Json, new: Json, declared_only: bool) -> Iterator[Change]:
+    yield from schema_changes(
+        "argument", old["inputSchema"], new["inputSchema"], declared_only
+    )
+    if old.get("outputSchema") is not None:
+        if new.get("outputSchema") is None:
+            yield Change("breaks", "it no longer has an output schema")
+        else:
+            yield from schema_changes(
+                "result", old["outputSchema"], new["outputSchema"]
+            )
+    if _needs_task(new) and not _needs_task(old):
+        yield Change("breaks", "it must now be called as a task")
+
+    before, after = old.get("annotations") or {}, new.get("annotations") or {}
+    for hint in before | after:
+        if hint == "readOnlyHint" and before.get(hint) and not after.get(hint):
+            yield Change("breaks", "it was read-only, and may now write")
+        else:
+            yield from _reworded(before, after, (hint,))
+
+
+def _needs_task(tool: Json) -> bool:
+    execution = tool.get("execution") or {}
+    return execution.get("taskSupport") == "required"
+
+
+def _prompt_changes(old: Json, new: Json) -> Iterator[Change]:
+    before = {one["name"]: one for one in old.get("arguments") or ()}
+    after = {one["name"]: one for one in new.get("arguments") or ()}
+    for name in before | after:
+        place = f"the argument {name!r}"
+        if name not in after:
+            yield Change("breaks", f"{place} was removed")
+        elif after[name].get("required") and not before.get(name, {}).get("required"):
+            yield Change("breaks", f"{place} is now required")
+        elif name not in before:
+            yield Change("ok", f"{place} was added")
+        if name in before and name in after:
+            yield from _reworded(before[name], after[name], _TEXTS, f" of {place}")
+
+
+def _reworded(
+    old: Json, new: Json, members: tuple[str, ...], whose: str = ""
+) -> Iterator[Change]:
+    for member in members:
+        if old.get(member) != new.get(member):
+            text = difference(f"the {member}{whose}", old.get(member), new.get(member))
+            yield Change("warning", text)

@@ -1,0 +1,102 @@
+"""The listing of a server in this process, with what clients are not told."""
+
+import anyio
+import msgspec
+
+from arbormcp._cli.listing import (
+    PROMPTS,
+    RESOURCES,
+    SECTIONS,
+    TEMPLATES,
+    TOOLS,
+    Section,
+)
+from arbormcp._client.base import Json
+from arbormcp._declare.definitions import Definition, Kind, Tool
+from arbormcp._server.server import Server
+from arbormcp._support.settings import choice, setting
+from arbormcp._wire.errors import Error
+from arbormcp._wire.revisions import NEWEST
+from arbormcp.testing import Client
+
+MAX_PAGES = 10_000
+
+_KINDS: dict[str, Kind] = {
+    TOOLS.member: "tool",
+    RESOURCES.member: "resource",
+    TEMPLATES.member: "template",
+    PROMPTS.member: "prompt",
+}
+
+
+def declared_listing(server: Server) -> Json:
+    """What is declared so far. Nothing is started, so plugins have added nothing."""
+    listing: Json = {
+        "server": {"name": server.name, "version": server.version},
+        "protocolVersion": NEWEST.version,
+    }
+    instructions = server._launcher.options.instructions
+    if instructions:
+        listing["instructions"] = instructions
+    for member, kind in _KINDS.items():
+        definitions = server._node.registry.tables[kind].values()
+        listing[member] = [_entry(definition) for definition in definitions]
+    return listing
+
+
+def started_listing(server: Server, timeout: float) -> Json:
+    """Start the server, list it and stop it. Raises `Error`."""
+    backend = setting("MCP_BACKEND", choice("asyncio", "trio"), "asyncio")
+    return anyio.run(_start_and_list, server, timeout, backend=backend)
+
+
+def as_listed(entry: Json) -> Json:
+    """An entry without the members that only a contract has."""
+    return {key: entry[key] for key in entry if key not in ("scopes", "hidden")}
+
+
+async def _start_and_list(server: Server, timeout: float) -> Json:
+    with anyio.move_on_after(timeout):
+        async with Client(server) as client:
+            listing = declared_listing(server)
+            for section in SECTIONS:
+                listed = await _listed(client, section)
+                listing[section.member] = _merged(server, section, listed)
+            return listing
+    raise Error(f"The server had not finished after {timeout:g} s (--timeout).")
+
+
+async def _listed(client: Client, section: Section) -> list[Json]:
+    entries: list[Json] = []
+    params: Json = {}
+    for _ in range(MAX_PAGES):
+        page = await client.request(section.method, params)
+        entries += page[section.member]
+        if page.get("nextCursor") is None:
+            return entries
+        params = {"cursor": page["nextCursor"]}
+    raise Error(f"{section.method} had not ended after {MAX_PAGES:,} pages.")
+
+
+def _merged(server: Server, section: Section, listed: list[Json]) -> list[Json]:
+    """The listed entries and the declared ones, each with what it demands."""
+    registry = server._node.registry
+    declared = registry.tables[_KINDS[section.member]]
+    entries = {entry[section.key]: entry for entry in listed}
+    if section is RESOURCES:
+        # Those that a template lists are data, which comes and goes.
+        for uri in entries.keys() - declared.keys():
+            if registry.locate(uri) is not None:
+                del entries[uri]
+    for key, definition in declared.items():
+        if key not in entries:
+            entries[key] = {**_entry(definition), "hidden": True}
+        entries[key]["scopes"] = sorted(definition.scopes)
+        if isinstance(definition, Tool) and definition.task == "required":
+            entries[key]["execution"] = {"taskSupport": "required"}
+    return list(entries.values())
+
+
+def _entry(definition: Definition) -> Json:
+    entry: Json = msgspec.json.decode(msgspec.json.encode(definition.info(NEWEST)))
+    return entry

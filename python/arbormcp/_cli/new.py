@@ -1,0 +1,184 @@
+"""`arbormcp new`: write a small project that runs and passes its own test."""
+
+import json
+import os
+import re
+import shlex
+from argparse import Namespace
+from importlib import metadata
+from pathlib import Path
+from string import Template
+from urllib.parse import urlsplit
+
+import tomli_w
+
+import arbormcp
+from arbormcp._wire.errors import Error
+
+from .host_limits import plain_name
+from .options import UsageError
+from .terminal import harmless
+
+MAX_NAME_LENGTH = 40  # hosts limit a server's name and its tools' names together
+
+# The module has a fixed name, since the project's may be `json`, `class` or `2fa`.
+_FILES = {
+    "server.py": '''\
+"""The $name MCP server."""
+
+from arbormcp import Server, ToolError
+
+server = Server("$name", "0.1.0")
+
+
+@server.tool(annotations={"readOnlyHint": True})
+def greet(name: str) -> str:
+    """Greet someone.
+
+    Args:
+        name: Who to greet.
+    """
+    if not name.strip():
+        raise ToolError("The name is empty. Ask the user for theirs.")
+    return f"Hello, {name}!"
+
+
+if __name__ == "__main__":
+    server.run()
+''',
+    "test_server.py": """\
+import pytest
+from arbormcp.testing import Client
+
+from server import server
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_greet():
+    async with Client(server) as client:
+        result = await client.call_tool("greet", {"name": "Ada"})
+    assert result.text == "Hello, Ada!"
+
+
+async def test_an_empty_name_is_an_error():
+    async with Client(server) as client:
+        result = await client.call_tool("greet", {"name": " "})
+    assert result.is_error
+""",
+    "README.md": """\
+# $name
+
+An MCP server, built with arbormcp.
+
+```sh
+python3 -m venv .venv && . .venv/bin/activate
+pip install -e '.[test]'
+
+pytest
+arbormcp call server.py greet name=Ada
+arbormcp config server.py  # the entry for a desktop or editor host
+```
+""",
+    ".gitignore": ".venv/\n__pycache__/\n*.egg-info/\nbuild/\n",
+}
+
+
+def main(options: Namespace) -> int:
+    """Write the project into a new or empty folder. Nothing is ever overwritten."""
+    typed = options.name.strip()
+    if not typed or not typed.isprintable():
+        raise UsageError("Give the project a name, as in `arbormcp new shop`.")
+    folder = Path(os.path.expanduser(typed))
+    name = _project_name(Path(os.path.abspath(folder)).name)
+    files = {
+        file: Template(text).substitute(name=name) for file, text in _FILES.items()
+    }
+    files["pyproject.toml"] = _pyproject(name, _source(options.source))
+    try:
+        _write(folder, files)
+    except OSError as error:
+        raise Error(f"Cannot write {error.filename}: {error.strerror}.") from None
+    print(harmless(f"Wrote the project {name} to {folder}. Try it:\n"))
+    print(harmless(f"  cd {shlex.quote(str(folder))}"))
+    print("  arbormcp call server.py greet name=Ada")
+    return 0
+
+
+def _project_name(folder_name: str) -> str:
+    """A name that both hosts and pip take: `My Shop` gives `my-shop`."""
+    words = re.findall(r"[a-z0-9]+", plain_name(folder_name).lower())
+    return "-".join(words)[:MAX_NAME_LENGTH].rstrip("-") or "server"
+
+
+def _pyproject(name: str, source: str) -> str:
+    # pip cannot install a project beside a dependency of the same name.
+    if any(metadata.distributions(name=name)) or name in ("arbormcp", "pytest"):
+        name += "-server"
+    project = {
+        "name": name,
+        "version": "0.1.0",
+        "requires-python": ">=3.11",
+        "dependencies": [f"arbormcp @ {source}"],
+        "optional-dependencies": {"test": ["pytest"]},
+    }
+    build = {"requires": ["setuptools>=68"], "build-backend": "setuptools.build_meta"}
+    tool = {"setuptools": {"py-modules": ["server"]}}
+    return tomli_w.dumps({"project": project, "build-system": build, "tool": tool})
+
+
+def _source(given: str | None) -> str:
+    """The URL that pip installs arbormcp from. It is in no package index."""
+    if given is None:
+        return _installed_from()
+    given = given.strip()
+    if "://" not in given:
+        path = Path(given).expanduser()
+        if not (given and os.path.exists(path)):
+            raise UsageError("--source takes an existing path, or a git URL.")
+        return path.resolve().as_uri()
+    is_archive = urlsplit(given).path.endswith((".whl", ".tar.gz", ".zip"))
+    if given.startswith(("git+", "file:")) or is_archive:
+        return _without_credentials(given)
+    return _without_credentials(f"git+{given}")
+
+
+def _installed_from() -> str:
+    """Installers record a path or URL in `direct_url.json` (PEP 610)."""
+    for distribution in metadata.distributions(name="arbormcp"):
+        record = distribution.read_text("direct_url.json")
+        if record is None:
+            continue
+        origin = json.loads(record)
+        url = _without_credentials(origin["url"])
+        if "vcs_info" in origin:
+            url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
+        if origin.get("subdirectory"):
+            url += f"#subdirectory={origin['subdirectory']}"
+        return url
+    checkout = Path(arbormcp.__file__).resolve().parents[2]
+    if (checkout / "Cargo.toml").is_file():
+        return checkout.as_uri()
+    raise Error(
+        "There is no record of where arbormcp was installed from. "
+        "Give its path or git URL with --source."
+    )
+
+
+def _without_credentials(url: str) -> str:
+    """Over HTTP a user name is often a token, and the file will be committed."""
+    return re.sub(r"^((?:\w+\+)?https?://)[^/]*@", r"\1", url)
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    """A folder may already hold hidden things, such as `.git` and `.venv`."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise Error(f"{folder} already exists. Choose another name.")
+    folder.mkdir(parents=True, exist_ok=True)
+    present = os.listdir(folder)
+    if any(not name.startswith(".") for name in present):
+        raise Error(f"{folder} already exists and is not empty. Choose another name.")
+    for name, text in files.items():
+        if name not in present:
+            with (folder / name).open("x", encoding="utf-8") as file:
+                file.write(text)
