@@ -17,7 +17,7 @@ OPERATIONS = 1234
 # Each peer's program, and its name for the operation that is called.
 PEERS = {
     "ours": ("openapi", "repos_get-all-topics"),
-    "fastmcp": ("openapi_fastmcp", "repos_get_all_topics"),
+    "fastmcp": ("openapi_fastmcp", "reposget_all_topics"),
 }
 
 

@@ -1,8 +1,10 @@
 """Builds a tool for each operation of a document."""
 
+import gc
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -71,11 +73,24 @@ def import_tools(source: object, options: Options) -> Imported:
     """Warns of each operation that it skips. Raises `DefinitionError`."""
     if not (find_spec("jsonschema") and find_spec("yaml")):
         raise DefinitionError(missing_extra("An OpenAPI document", "openapi"))
-    importer = _Importer(source, options)
-    imported = importer.run()
+    with _collector_paused():
+        importer = _Importer(source, options)
+        imported = importer.run()
     for message in importer.warnings:
         warnings.warn(message, OpenAPIWarning, stacklevel=3)
     return imported
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk the growing document again and again, and find no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Importer:

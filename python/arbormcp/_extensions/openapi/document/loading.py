@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
 import msgspec
 
 from .parts import Unusable
@@ -38,6 +37,8 @@ def read_file(path: Path) -> Any:
 
 def read_url(url: str, headers: Mapping[str, str], *, redirects: bool) -> Any:
     """The value at a URL. It blocks while it fetches, and raises `Unusable`."""
+    import httpx  # Slow, and a file has no need of it.
+
     deadline = time.monotonic() + FETCH_SECONDS
     data = bytearray()
     try:

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
-from urllib.request import url2pathname
 
 from .loading import is_url, read_file, read_url
 from .parts import Json, Unusable
@@ -25,8 +24,6 @@ class References:
         self._address = address
         self._folders: list[Path] = []
         self._prefixes: list[str] = []
-        if address.startswith("file:"):
-            self._folders.append(_path_of(address).parent)
         for place in allowed:
             if is_url(place):
                 self._prefixes.append(str(place).strip().rstrip("/") + "/")
@@ -105,9 +102,12 @@ class References:
         if not self._address and self._folders:
             # A dict has no folder of its own, so it borrows the first allowed one.
             address = urljoin(self._folders[0].as_uri() + "/", address)
+        folders = list(self._folders)
+        if self._address.startswith("file:"):
+            folders.append(_path_of(self._address).parent)
         if address.startswith("file:///"):
             path = _path_of(address)
-            if any(path.is_relative_to(folder) for folder in self._folders):
+            if any(path.is_relative_to(folder) for folder in folders):
                 return read_file(path)
         raise Unusable(
             "it is outside the document's folder. Allow it with allow_references"
@@ -116,6 +116,8 @@ class References:
 
 def _path_of(address: str) -> Path:
     """With links resolved, since one may lead out of the folder."""
+    from urllib.request import url2pathname  # Slow, and most documents are one file.
+
     return Path(os.path.realpath(url2pathname(urlsplit(address).path)))
 
 

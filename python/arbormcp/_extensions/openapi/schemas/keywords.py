@@ -70,6 +70,9 @@ def is_nullable(parts: list[Json]) -> bool:
 
 def types_of(schema: Json) -> list[str]:
     """The types that a schema names, in JSON Schema's spelling."""
+    written = schema.get("type")
+    if isinstance(written, str) and written in _TYPES:
+        return [_TYPES[written]]
     names = (str(name).strip().lower() for name in list_at(schema, "type"))
     return list(dict.fromkeys(_TYPES[name] for name in names if name in _TYPES))
 
@@ -143,7 +146,7 @@ def _choices(parts: list[Json], types: list[str]) -> list[Any]:
         own = [part["const"]] if "const" in part else list_at(part, "enum")
         if own:
             values = [value for value in values if value in own] or values or own
-    if not all(type(value) in _TYPES_OF_VALUE for value in values):
+    if not values or not all(type(value) in _TYPES_OF_VALUE for value in values):
         return []
     if set(types) - {"null"} == {"string"}:
         values = [_as_text(value) for value in values]
