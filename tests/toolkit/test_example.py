@@ -32,12 +32,21 @@ def garbled(handler):
     handler.wfile.write(f"{TOKEN}\r\n\r\n".encode())
 
 
-@pytest.mark.parametrize(("backend", "format"), [("asyncio", "text"), ("trio", "json")])
-def test_the_example_works_and_leaks_nothing(upstream, backend, format, tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "format", "engine", "complaint"),
+    [
+        ("asyncio", "text", "aiohttp", "Bad status line"),
+        ("trio", "json", "httpx", "illegal status line"),
+    ],
+)
+def test_the_example_works_and_leaks_nothing(
+    upstream, backend, format, engine, complaint, tmp_path
+):
     env = os.environ | {
         "API_URL": f"{upstream.url}/repo?key={URL_KEY}",
         "API_TOKEN": TOKEN,
         "MCP_BACKEND": backend,
+        "MCP_HTTP_CLIENT": engine,
         "MCP_LOG_LEVEL": "debug",
         "MCP_LOG_FORMAT": format,
     }
@@ -114,6 +123,4 @@ def test_the_example_works_and_leaks_nothing(upstream, backend, format, tmp_path
     assert "sesame" not in log + "".join(replies)
     assert upstream.url not in "".join(replies)
     assert f"RuntimeError: {upstream.url}/repo?key=[REDACTED] refused [REDACTED]" in log
-    assert all(
-        mark in log for mark in ("Request", "illegal status line", "list_issues")
-    )
+    assert all(mark in log for mark in ("Request", complaint, "list_issues"))

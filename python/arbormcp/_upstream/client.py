@@ -33,6 +33,8 @@ else:
     TypeForm = type
     _T = TypeVar("_T")
 
+# With `| None` in the annotation, mypy would refuse `type=Item | None`.
+_UNTYPED: Any = None
 _IDEMPOTENT = {*SAFE_METHODS, "PUT", "DELETE"}
 _HEADERS = {
     "accept": "application/json",
@@ -125,7 +127,7 @@ class Client:
         method: str,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         **options: Unpack[_Options],
     ) -> _T:
         """Send a request, and decode its JSON answer, to `type` if given.
@@ -152,7 +154,7 @@ class Client:
         self,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         **options: Unpack[_Options],
     ) -> _T:
         """A GET. See `request`."""
@@ -162,7 +164,7 @@ class Client:
         self,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         **options: Unpack[_Options],
     ) -> _T:
         """A POST, which is not retried unless it is `idempotent`. See `request`."""
@@ -172,7 +174,7 @@ class Client:
         self,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         **options: Unpack[_Options],
     ) -> _T:
         """A PUT. See `request`."""
@@ -182,7 +184,7 @@ class Client:
         self,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         **options: Unpack[_Options],
     ) -> _T:
         """A PATCH, which is not retried unless it is `idempotent`. See `request`."""
@@ -192,7 +194,7 @@ class Client:
         self,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         **options: Unpack[_Options],
     ) -> _T:
         """A DELETE. See `request`."""
@@ -204,7 +206,7 @@ class Client:
         *segments: str | int,
         page: int | None = None,
         per_page: int | None = None,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         items: str = "items",
         **options: Unpack[_Options],
     ) -> Paginated[_T]:
@@ -230,7 +232,7 @@ class Client:
         self,
         path: str,
         *segments: str | int,
-        type: "TypeForm[_T] | None" = None,
+        type: "TypeForm[_T]" = _UNTYPED,
         items: str = "items",
         cursor: str | None = None,
         cursor_param: str = "cursor",

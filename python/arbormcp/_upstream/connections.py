@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import anyio
 
+from arbormcp._log.logger import get_logger
 from arbormcp._support.settings import choice, setting
 from arbormcp._wire.errors import StartupError
 
@@ -17,6 +18,8 @@ from .httpx_engine import HttpxEngine
 from .reply import Reply, Stream
 
 SAFE_METHODS = {"GET", "HEAD", "OPTIONS"}
+
+_log = get_logger("http")
 
 
 class Connections:
@@ -42,9 +45,8 @@ class Connections:
         started = time.monotonic()
         try:
             return await self._engine.send(request, seconds)
-        except Unreadable:
-            # An upstream that bends HTTP must not stop working with the extra.
-            self._engine = self._httpx
+        except Unreadable as failure:
+            self._leave_aiohttp(failure)
             if request.method not in SAFE_METHODS:
                 raise
             spent = time.monotonic() - started
@@ -60,8 +62,8 @@ class Connections:
         try:
             async with self._engine.stream(request) as stream:
                 yield stream
-        except Unreadable:
-            self._engine = self._httpx
+        except Unreadable as failure:
+            self._leave_aiohttp(failure)
             raise
         finally:
             self._exchanges -= 1
@@ -77,6 +79,15 @@ class Connections:
             await self._httpx.aclose()
             if self._aiohttp:
                 await self._aiohttp.aclose()
+
+    def _leave_aiohttp(self, failure: Unreadable) -> None:
+        """An upstream that bends HTTP must not stop working with the extra."""
+        if self._engine is not self._httpx:
+            self._engine = self._httpx
+            _log.warning(
+                "aiohttp could not read an answer, so this client now uses httpx",
+                cause=str(failure.__cause__),
+            )
 
 
 def _aiohttp_engine(route: Route) -> Engine | None:
