@@ -17,7 +17,7 @@ PINNED = ROOT / "tests" / "public_api.txt"
 
 # Users hold these, though they never import them.
 RETURNED = {
-    "arbormcp._client.base": ["CallResult", "Contents", "PromptResult"],
+    "arbormcp._client.results": ["CallResult", "Contents", "PromptResult"],
     "arbormcp._declare.builders": ["PromptOptions", "ResourceOptions", "ToolOptions"],
     "arbormcp._declare.services": ["Description"],
     "arbormcp._core.call.context": ["Root", "Sample"],
@@ -29,7 +29,7 @@ RETURNED = {
     ],
     "arbormcp._transport.asgi.app": ["App"],
 }
-BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext"}
+BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext", "Task"}
 
 
 def signature(function):

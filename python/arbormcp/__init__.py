@@ -1,5 +1,7 @@
 """A fast, safe-by-default framework for MCP servers."""
 
+import typing as _typing
+
 from arbormcp._core.call.context import Context
 from arbormcp._declare.decorators import prompt, resource, tool
 from arbormcp._declare.services import describe, service
@@ -19,9 +21,23 @@ from arbormcp._wire.errors import (
 )
 from arbormcp._wire.listings import ToolAnnotations
 
+if _typing.TYPE_CHECKING:
+    from arbormcp.client import Client, Remote
+else:
+
+    def __getattr__(name):
+        """A server that calls no other server loads no client code."""
+        if name not in ("Client", "Remote"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from arbormcp import client
+
+        return getattr(client, name)
+
+
 __version__: str = _VERSION
 
 __all__ = [
+    "Client",
     "Context",
     "Declined",
     "DefinitionError",
@@ -32,6 +48,7 @@ __all__ = [
     "Plugin",
     "PluginContext",
     "RPCError",
+    "Remote",
     "Server",
     "StartupError",
     "ToolAnnotations",

@@ -5,15 +5,16 @@ from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, field
 
 from arbormcp._declare.results import block_from_wire
 from arbormcp._native import VERSION
-from arbormcp._wire.content import Message, Text
+from arbormcp._wire.content import Message
 from arbormcp._wire.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, Error, RPCError
 from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import LEGACY, REVISIONS
+
+from .results import CallResult, Contents, PromptResult
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -22,32 +23,6 @@ MAX_ROUNDS = 200
 MAX_PAGES = 10_000
 
 _IDENTITY = {"name": "arbormcp", "version": VERSION}
-
-
-class CallResult(Struct, frozen=True):
-    content: list[Any]
-    structured_content: Any = None
-    is_error: bool = False
-    meta: Json = field(default_factory=dict)
-
-    @property
-    def text(self) -> str:
-        """The text blocks, one a line."""
-        return "\n".join(
-            block.text for block in self.content if isinstance(block, Text)
-        )
-
-
-class Contents(Struct, frozen=True, rename="camel"):
-    uri: str
-    mime_type: str | None = None
-    text: str | None = None
-    blob: bytes | None = None
-
-
-class PromptResult(Struct, frozen=True):
-    messages: list[Message]
-    description: str | None = None
 
 
 class BaseClient(ABC):

@@ -1,0 +1,113 @@
+"""The changes that a server announces, as something to iterate over."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+
+import anyio
+
+from arbormcp._wire.errors import Error
+
+from .connection import Connection
+from .errors import ConnectionFailed, TimedOut
+from .exchange import Json
+from .listening import UPDATED
+from .results import Change
+
+MAX_UNREAD = 100_000
+
+_LISTS = {
+    "notifications/tools/list_changed": Change("tools"),
+    "notifications/prompts/list_changed": Change("prompts"),
+    "notifications/resources/list_changed": Change("resources"),
+}
+
+
+class Changes:
+    """Yields each `Change`. One that repeats before it is read is yielded once.
+
+    It ends when the server ends the subscription, and raises `ConnectionFailed` once
+    changes may have been missed. Cancelling a wait for the next one loses nothing.
+    """
+
+    def __init__(self) -> None:
+        self._unread: dict[Change, None] = {}
+        self._woken = anyio.Event()
+        self._began = anyio.Event()
+        self._scope = anyio.CancelScope()
+        self._granted: Json | None = None
+        self._ended = False
+        self._failure: Exception | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Change:
+        await anyio.lowlevel.checkpoint()
+        while not self._unread:
+            if self._failure is not None:
+                raise self._failure
+            if self._ended:
+                raise StopAsyncIteration
+            if self._woken.is_set():
+                self._woken = anyio.Event()
+            await self._woken.wait()
+        change = next(iter(self._unread))
+        del self._unread[change]
+        return change
+
+    async def _hear(self, method: str, params: Json) -> None:
+        change = _LISTS.get(method)
+        if method == UPDATED:
+            change = Change("resource", str(params.get("uri")))
+        if change is None:
+            return
+        if len(self._unread) >= MAX_UNREAD:
+            self._failure = ConnectionFailed(f"Over {MAX_UNREAD:,} changes are unread.")
+            self._scope.cancel()
+            return
+        self._unread[change] = None
+        self._woken.set()
+
+    async def _run(self, connection: Connection, interests: Json) -> None:
+        try:
+            with self._scope:
+                await connection.listen(interests, self._hear, task_status=_Start(self))
+        except Exception as error:
+            self._failure = error
+        finally:
+            self._ended = True
+            self._began.set()
+            self._woken.set()
+
+
+class _Start:
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    def started(self, value: Json | None = None) -> None:
+        self._changes._granted = value or {}
+        self._changes._began.set()
+
+
+@asynccontextmanager
+async def listening(
+    connection: Connection, interests: Json, timeout: float
+) -> AsyncIterator[Changes]:
+    """Entered once the server is sure to announce what changes from then on."""
+    if connection.failure is not None:
+        raise ConnectionFailed(str(connection.failure))
+    changes = Changes()
+    connection.group.start_soon(changes._run, connection, interests)
+    try:
+        with anyio.move_on_after(timeout):
+            await changes._began.wait()
+        if changes._granted is None:
+            late = TimedOut(f"The subscription had not begun after {timeout:g} s.")
+            raise changes._failure or late
+        wanted = interests.get("resourceSubscriptions")
+        if wanted and not changes._granted.get("resourceSubscriptions"):
+            raise Error("The server does not announce changes to these resources.")
+        yield changes
+    finally:
+        changes._scope.cancel()

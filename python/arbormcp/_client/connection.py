@@ -1,0 +1,373 @@
+"""The raw layer: requests to one server, with params and results left untouched."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+import anyio
+import msgspec
+from anyio.abc import TaskStatus
+from msgspec import Raw, Struct
+
+from arbormcp._native import ERROR, RESULT
+from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
+from arbormcp._wire.messages import notification, request
+from arbormcp._wire.params import PREFIX, TASKS_EXTENSION
+from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
+
+from .errors import ConnectionFailed, SessionExpired, TimedOut, not_mcp
+from .exchange import NO_HANDLERS, Exchange, Handlers, Json, convert, decode
+from .groups import background
+from .inbox import Frame, Inbox
+from .listening import Listening
+from .mirrors import Mirrors
+from .negotiation import Agreement, Negotiation, ProbeWasFatal, stateless_meta
+from .remote import Remote
+from .transport import Transport, transport_for
+
+MAX_PAGES = 10_000
+MAX_OPEN = 10_000
+
+_CALLS = frozenset(["tools/call", "resources/read", "prompts/get"])
+_TOKEN = "progressToken"
+_CAPABILITIES = PREFIX + "clientCapabilities"
+_LOG_LEVEL = PREFIX + "logLevel"
+
+
+class _Failure(Struct):
+    code: int
+    message: str = ""
+    data: Any = None
+
+
+@asynccontextmanager
+async def connect(
+    remote: Remote,
+    *,
+    capabilities: Json | None = None,
+    handlers: Handlers = NO_HANDLERS,
+    timeout: float = math.inf,
+    transport: Transport | None = None,
+) -> AsyncIterator["Connection"]:
+    """Start or reach `remote`. See `connect_through`."""
+    async with connect_through(
+        transport or transport_for(remote),
+        revision=remote.revision,
+        capabilities=capabilities or {},
+        handlers=handlers,
+        timeout=timeout,
+        concurrency=remote.concurrency,
+    ) as connection:
+        yield connection
+
+
+@asynccontextmanager
+async def connect_through(
+    transport: Transport,
+    *,
+    revision: str | None,
+    capabilities: Json,
+    handlers: Handlers,
+    timeout: float = math.inf,
+    concurrency: int | None = None,
+) -> AsyncIterator["Connection"]:
+    """A connection whose revision is settled. Raises `ConnectionFailed` or `RPCError`.
+
+    `handlers` hear what belongs to no single request. `timeout` is for each step
+    of the handshake. Leaving fails the open requests and stops a child, even when cancelled.
+    """
+
+    @asynccontextmanager
+    async def attempt(revision: str | None) -> AsyncIterator[Connection]:
+        async with background() as group:
+            inbox = Inbox(handlers, group, transport.send)
+            connection = Connection(
+                transport, inbox, capabilities, handlers, concurrency
+            )
+            async with transport.connected(inbox):
+                try:
+                    await connection.open(revision, timeout)
+                    yield connection
+                finally:
+                    inbox.end(f"The connection to {transport.label} was closed.")
+
+    async with AsyncExitStack() as stack:
+        try:
+            connection = await stack.enter_async_context(attempt(revision))
+        except ProbeWasFatal:
+            connection = await stack.enter_async_context(attempt(NEWEST_LEGACY.version))
+        yield connection
+
+
+class Connection:
+    """Requests to one server, any number at once. It answers no question by itself.
+
+    `agreement` holds what the server said of itself. Tasks that are started in
+    `group` end with the connection.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        inbox: Inbox,
+        capabilities: Json,
+        handlers: Handlers,
+        concurrency: int | None,
+    ) -> None:
+        self.transport = transport
+        self.group = inbox.group
+        self.agreement = Agreement(NEWEST)
+        self._inbox = inbox
+        self._offered = capabilities
+        self._handlers = handlers
+        self._ids = count(1)
+        self._mirrors = Mirrors()
+        self._listening = Listening(self.request, inbox, transport)
+        self._session_number = 0
+        self._logs_wanted = True  # Without a session, each request says so itself.
+        self._renewing = anyio.Lock()
+        self._turns = None
+        if concurrency is not None:
+            self._turns = anyio.Semaphore(concurrency, fast_acquire=True)
+        self._plain_meta = Raw(msgspec.json.encode(stateless_meta(self._offered)))
+
+    @property
+    def revision(self) -> Revision:
+        return self._inbox.revision
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether the server may answer a call with a task, if that is declared."""
+        extensions = self.agreement.capabilities.get("extensions")
+        if not isinstance(extensions, dict):
+            return False
+        return self.revision.stateless and TASKS_EXTENSION in extensions
+
+    @property
+    def failure(self) -> ConnectionFailed | None:
+        """Why no more requests can be made. Over HTTP, each request fails alone."""
+        return self._inbox.failure
+
+    async def wait_ended(self) -> ConnectionFailed:
+        """Wait until the child has died, or the connection was closed."""
+        await self._inbox.ended.wait()
+        assert self._inbox.failure is not None
+        return self._inbox.failure
+
+    async def request(
+        self,
+        method: str,
+        params: Json | None = None,
+        handlers: Handlers = NO_HANDLERS,
+        *,
+        capabilities: Json | None = None,
+        timeout: float = math.inf,
+    ) -> bytes:
+        """The JSON of the result, which may be `input_required` or a task.
+
+        Values in `params` may be `msgspec.Raw`. Its `_meta` is kept, except for the
+        progress token. `capabilities` replace the connection's, where each request
+        declares its own. An exception in a handler cancels the request and is raised.
+
+        Raises `RPCError` as the server gave it, `ConnectionFailed` or `TimedOut`. If
+        cancelled, it tells the server. It resends only what the server has not run.
+        """
+        params = params or {}
+        session_number = self._session_number
+        if handlers.on_log is not None and not self._logs_wanted:
+            await self._want_logs(handlers.log_level, timeout)
+        try:
+            return await self._once(method, params, handlers, capabilities, timeout)
+        except SessionExpired:
+            preparation = self._renew_session(session_number)
+        except RPCError as error:
+            # The server refused, since it wants headers that only its listing names.
+            if error.code != HEADER_MISMATCH or method != "tools/call":
+                raise
+            if not self.transport.has_headers:
+                raise
+            preparation = self._learn_mirrors()
+        with anyio.move_on_after(timeout) as patience:
+            await preparation
+        if patience.cancelled_caught:
+            raise self._timed_out(method, timeout)
+        return await self._once(method, params, handlers, capabilities, timeout)
+
+    async def notify(self, method: str, params: Json | None = None) -> None:
+        """Send a notification. Raises `ConnectionFailed`."""
+        await self.transport.send(notification(method, params))
+
+    async def list_all(
+        self, method: str, member: str, *, timeout: float = math.inf
+    ) -> list[Json]:
+        """The entries of every page. `timeout` is for each page."""
+        entries: list[Json] = []
+        params: Json = {}
+        seen = set()
+        for _ in range(MAX_PAGES):
+            page = decode(await self.request(method, params, timeout=timeout), dict)
+            entries += convert(page.get(member), list[Json])
+            cursor = page.get("nextCursor")
+            if cursor is None:
+                return self.usable(method, entries)
+            if convert(cursor, str) in seen:
+                raise not_mcp(f"the pages of {method} go round in a circle")
+            seen.add(cursor)
+            params = {"cursor": cursor}
+        raise not_mcp(f"{method} had not ended after {MAX_PAGES:,} pages")
+
+    def usable(self, method: str, entries: list[Json]) -> list[Json]:
+        """A whole listing, less the tools that a client on HTTP must drop."""
+        if method != "tools/list":
+            return entries
+        if not (self.transport.has_headers and self.revision.stateless):
+            return entries
+        return self._mirrors.learn(entries)
+
+    async def listen(
+        self,
+        interests: Json,
+        on_notice: Callable[[str, Json], Awaitable[None]],
+        *,
+        task_status: TaskStatus[Json] = anyio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Hear of changes until cancelled, or until the server ends the subscription.
+
+        `interests` are the `notifications` of `subscriptions/listen`, in either era.
+        Starts with those that were granted. Raises `ConnectionFailed` once changes
+        may have been missed.
+        """
+        offered = self.agreement.capabilities
+        await self._listening.run(interests, on_notice, offered, task_status)
+
+    async def open(self, revision: str | None, timeout: float = math.inf) -> None:
+        """Settle the revision. With none given, it is the newest in common."""
+        negotiation = Negotiation(partial(self._once, timeout=timeout), self._offered)
+        if revision is not None:
+            self.agreement = await negotiation.insist_on(revision)
+        elif self.transport.may_stay_silent:
+            self.agreement = await negotiation.over_a_pipe()
+        else:
+            self.agreement = await negotiation.over_requests()
+        self._inbox.revision = self.agreement.revision
+        if not self.revision.stateless:
+            await self._settle_in(timeout)
+        self._session_number += 1
+
+    async def _settle_in(self, timeout: float) -> None:
+        """Finish a session's handshake, and ask for what the handlers want to hear."""
+        await self.notify("notifications/initialized")
+        handlers = self._handlers
+        self._logs_wanted = False
+        if handlers.on_log is not None:
+            await self._want_logs(handlers.log_level, timeout)
+        if handlers != NO_HANDLERS:
+            with suppress(ConnectionFailed):  # Calls work without it.
+                await self.transport.open_stream()
+
+    async def _want_logs(self, level: str, timeout: float) -> None:
+        """A session has one level for all its requests: the first that is wanted."""
+        if "logging" in self.agreement.capabilities:
+            with suppress(RPCError, SessionExpired):
+                await self._once("logging/setLevel", {"level": level}, timeout=timeout)
+        self._logs_wanted = True
+
+    async def _renew_session(self, expired_number: int) -> None:
+        async with self._renewing:
+            if self._session_number != expired_number:
+                return
+            self._inbox.stream_lost(ConnectionFailed("The server ended the session."))
+            try:
+                await self.open(self.revision.version)
+            except ConnectionFailed as error:
+                error.may_have_run = False  # The caller's request has not.
+                raise
+
+    async def _learn_mirrors(self) -> None:
+        await self.list_all("tools/list", "tools")
+
+    async def _once(
+        self,
+        method: str,
+        params: Json,
+        handlers: Handlers = NO_HANDLERS,
+        capabilities: Json | None = None,
+        timeout: float = math.inf,
+    ) -> bytes:
+        inbox = self._inbox
+        if inbox.failure is not None:
+            raise ConnectionFailed(str(inbox.failure))
+        if len(inbox.open) >= MAX_OPEN:
+            raise ConnectionFailed(f"{MAX_OPEN:,} requests are open already.")
+        id = next(self._ids)
+        if method != "initialize":
+            params = self._with_meta(id, params, handlers, capabilities)
+        exchange = Exchange(id, method, params, request(id, method, params), handlers)
+        if self._mirrors.known and method == "tools/call":
+            exchange.mirrored = self._mirrors.values(params)
+        if timeout != math.inf:
+            exchange.scope.deadline = anyio.current_time() + timeout
+        inbox.open[id] = exchange
+        try:
+            with exchange.scope:
+                if self._turns is None or method not in _CALLS:
+                    reply = await self.transport.exchange(exchange)
+                else:
+                    reply = await self._in_turn(exchange, self._turns)
+                if exchange.failure is None:
+                    return _outcome(reply)
+        finally:
+            inbox.finish(exchange)
+        raise exchange.failure or self._timed_out(method, timeout)
+
+    async def _in_turn(self, exchange: Exchange, turns: anyio.Semaphore) -> Frame:
+        exchange.queued = True
+        async with turns:
+            exchange.queued = False
+            return await self.transport.exchange(exchange)
+
+    def _with_meta(
+        self, id: int, params: Json, handlers: Handlers, capabilities: Json | None
+    ) -> Json:
+        stateless = self._inbox.revision.stateless
+        given = params.get("_meta")
+        wants_nothing = handlers.on_progress is None and handlers.on_log is None
+        if wants_nothing and given is None and capabilities is None:
+            if stateless:
+                return {**params, "_meta": self._plain_meta}
+            return params
+        meta: Json = {}
+        if stateless:
+            meta = stateless_meta(self._offered)
+            if capabilities is not None:
+                meta[_CAPABILITIES] = capabilities
+            if handlers.on_log is not None:
+                meta[_LOG_LEVEL] = handlers.log_level
+        if isinstance(given, Raw):
+            given = msgspec.json.decode(given)
+        meta.update(given or ())
+        # Someone else's token could be the id of another request on this connection.
+        meta.pop(_TOKEN, None)
+        if handlers.on_progress is not None:
+            meta[_TOKEN] = id
+        return {**params, "_meta": meta}
+
+    def _timed_out(self, method: str, timeout: float) -> TimedOut:
+        label = self.transport.label
+        return TimedOut(f"{label} had not answered {method} after {timeout:.3g} s.")
+
+
+def _outcome(reply: Frame) -> bytes:
+    kind, _, reason, body = reply
+    if kind == ERROR:
+        error = decode(body, _Failure)
+        raise RPCError(error.code, error.message, error.data)
+    if kind != RESULT:
+        raise not_mcp(reason)
+    if not body.startswith(b"{"):
+        raise not_mcp("its result is not an object")
+    result: bytes = body
+    return result

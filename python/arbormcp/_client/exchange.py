@@ -1,0 +1,102 @@
+"""One request on its way to a server, and who hears what the server says meanwhile."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from arbormcp._support.settings import MIB
+
+from .errors import ConnectionFailed, not_mcp
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+MAX_MESSAGE_BYTES = 256 * MIB
+TOO_LARGE = f"it is larger than {MAX_MESSAGE_BYTES // MIB} MiB"
+
+
+class Handlers(Struct, frozen=True):
+    """Hears what a server sends besides replies. Each gets the params untouched.
+
+    `on_question(method, params)` returns the result, or raises `RPCError`. It gets the
+    requests of a server that has sessions; a stateless one puts its questions in its
+    results. `on_notice(method, params)` gets every other notification.
+    """
+
+    on_progress: Callable[[Json], Awaitable[None]] | None = None
+    on_log: Callable[[Json], Awaitable[None]] | None = None
+    on_question: Callable[[str, Json], Awaitable[Json]] | None = None
+    on_notice: Callable[[str, Json], Awaitable[None]] | None = None
+    log_level: str = "debug"
+
+
+NO_HANDLERS = Handlers()
+
+
+class Exchange:
+    """A request, from when it is made until its caller has the outcome."""
+
+    queued = False  # waits for its turn, so the server knows nothing of it
+    mirrored: Sequence[tuple[str, str]] = ()  # arguments that are sent as headers too
+    sent = False  # some of it may have reached the server
+    answered = False
+    failure: BaseException | None = None
+    context: Context | None = None
+    _questions_open = 0
+    _time_left = math.inf
+
+    def __init__(
+        self, id: int, method: str, params: Json, message: bytes, handlers: Handlers
+    ) -> None:
+        self.id = id
+        self.method = method
+        self.params = params
+        self.message = message
+        self.handlers = handlers
+        self.scope = anyio.CancelScope()
+        if handlers.on_question is not None:
+            # Questions are answered in tasks of their own, on the caller's behalf.
+            self.context = copy_context()
+
+    def fail(self, error: BaseException) -> None:
+        """Stop waiting for the reply, and raise `error` in the caller."""
+        if self.failure is None and not self.answered:
+            self.failure = error
+            self.scope.cancel()
+
+    def lost(self, reason: str) -> ConnectionFailed:
+        """The error for this request when its connection has ended."""
+        return ConnectionFailed(reason, may_have_run=self.sent)
+
+    def pause_clock(self) -> None:
+        """The time that a person takes to answer is not the server's."""
+        if not self._questions_open:
+            self._time_left = self.scope.deadline - anyio.current_time()
+            self.scope.deadline = math.inf
+        self._questions_open += 1
+
+    def resume_clock(self) -> None:
+        self._questions_open -= 1
+        if not self._questions_open:
+            self.scope.deadline = anyio.current_time() + self._time_left
+
+
+def decode(body: bytes, shape: type[T]) -> T:
+    """What a server sent, as `shape`. Raises `ConnectionFailed` if it is not that."""
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.DecodeError as error:
+        raise not_mcp(error) from None
+
+
+def convert(value: Any, shape: type[T]) -> T:
+    """`decode`, for what is decoded already."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise not_mcp(error) from None

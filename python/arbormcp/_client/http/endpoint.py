@@ -1,0 +1,142 @@
+"""Sends requests to a server's URL with its credentials, and to nowhere else."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from typing import TypeVar
+
+import httpx
+
+from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.exchange import MAX_MESSAGE_BYTES, Exchange
+from arbormcp._client.remote import Remote
+from arbormcp._upstream.reply import Stream
+
+from .origin import MAX_DOCUMENT_BYTES, Origin, fetch, headers_of, read_body
+
+T = TypeVar("T")
+Reader = Callable[[Stream], Awaitable[T]]
+
+MAX_REDIRECTS = 3
+MAX_AUTH_STEPS = 20
+
+# Only these keep the method and the body.
+_REDIRECTS = (307, 308)
+
+
+class _Moved(Exception):
+    """The endpoint is at another path of the same origin."""
+
+
+class Endpoint:
+    """`origin` must be entered before the first request."""
+
+    def __init__(self, remote: Remote, max_connections: int) -> None:
+        assert remote.url is not None
+        url = httpx.URL(remote.url)
+        self.origin = Origin(url, max_connections)
+        self._url = url.copy_with(userinfo=b"", fragment=None)
+        self._given_url = self._url  # Tokens are for this one, even after a redirect.
+        self._target = url.raw_path.decode()
+        self._headers = remote.headers
+        self._auth = remote.auth
+
+    async def send(
+        self,
+        method: str,
+        headers: dict[str, str],
+        body: bytes,
+        read: Reader[T],
+        exchange: Exchange | None = None,
+    ) -> T:
+        """What `read` makes of the response. Raises `ConnectionFailed`."""
+        headers = self._headers | headers
+        for _ in range(1 + MAX_REDIRECTS):
+            target = self._target
+            try:
+                if self._auth is not None:
+                    request = httpx.Request(
+                        method, self._url, headers=headers, content=body
+                    )
+                    return await self._authorized(self._auth, request, read, exchange)
+                async with self.origin.open(method, target, headers, body) as stream:
+                    self._check_moved(stream)
+                    return await read(stream)
+            except _Moved:
+                continue
+        raise ConnectionFailed(f"{self.origin.label} redirects in a circle.")
+
+    async def _authorized(
+        self,
+        auth: httpx.Auth,
+        request: httpx.Request,
+        read: Reader[T],
+        exchange: Exchange | None,
+    ) -> T:
+        """Follows the protocol of `httpx.Auth`, which may ask for other requests."""
+        request.extensions["mcp_resource"] = self._given_url
+        request.extensions["mcp_exchange"] = exchange
+        url = request.url
+        async with aclosing(auth.async_auth_flow(request)) as flow:
+            request = await anext(flow)
+            for _ in range(MAX_AUTH_STEPS):
+                if _place(request.url) != _place(url):
+                    response = await fetch(request)
+                    try:
+                        request = await flow.asend(response)
+                    except StopAsyncIteration:
+                        break
+                    continue
+                target = request.url.raw_path.decode()
+                async with self.origin.open(
+                    request.method, target, headers_of(request), await request.aread()
+                ) as opened:
+                    self._check_moved(opened)
+                    stream, response = await _as_response(opened, request, auth)
+                    try:
+                        request = await flow.asend(response)
+                    except StopAsyncIteration:
+                        return await read(stream)
+        raise ConnectionFailed("The auth= of this server did not finish signing in.")
+
+    def _check_moved(self, stream: Stream) -> None:
+        """Many frameworks send `/mcp` on to `/mcp/`."""
+        if stream.status not in _REDIRECTS or "location" not in stream.headers:
+            return
+        try:
+            url = self._url.join(stream.headers["location"])
+        except httpx.InvalidURL:
+            return
+        if (url.scheme, url.netloc) == (self._url.scheme, self._url.netloc):
+            self._url = url
+            self._target = url.raw_path.decode()
+            raise _Moved
+
+
+def media_type(stream: Stream) -> str:
+    return stream.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def _place(url: httpx.URL) -> tuple[str, bytes, str]:
+    return url.scheme, url.netloc, url.path
+
+
+async def _as_response(
+    stream: Stream, request: httpx.Request, auth: httpx.Auth
+) -> tuple[Stream, httpx.Response]:
+    """The response for an `httpx.Auth` to judge, and one whose body is still unread."""
+    content = b""
+    wants_body = auth.requires_response_body or stream.status >= 400
+    if wants_body and media_type(stream) != "text/event-stream":
+        limit = MAX_DOCUMENT_BYTES
+        if stream.status < 400:
+            limit = MAX_MESSAGE_BYTES
+        content = await read_body(stream, limit) or b""
+        stream = Stream(stream.status, stream.headers, _once(content))
+    response = httpx.Response(
+        stream.status, headers=stream.headers, content=content, request=request
+    )
+    return stream, response
+
+
+async def _once(content: bytes) -> AsyncIterator[bytes]:
+    yield content

@@ -1,0 +1,70 @@
+"""Reads a stream of server-sent events, in bounded memory."""
+
+from codecs import BOM_UTF8
+
+from arbormcp._client.errors import not_mcp
+from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE
+
+DEFAULT_RETRY_SECONDS = 1.0
+MAX_RETRY_SECONDS = 60.0
+
+
+class Events:
+    """`last_id` and `retry` say how to resume, and outlast each response."""
+
+    def __init__(self) -> None:
+        self.last_id = ""
+        self.retry = DEFAULT_RETRY_SECONDS
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the event that the previous response left unfinished."""
+        self._line = bytearray()
+        self._data = bytearray()
+        self._id = self.last_id
+        self._is_message = True
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The messages that `chunk` completes. Raises `ConnectionFailed` if too large."""
+        if self._after_return:  # CRLF may be split between chunks.
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        messages: list[bytes] = []
+        # Unlike text, bytes split at CR and LF only, and not at U+2028.
+        for piece in chunk.splitlines(keepends=True):
+            self._line += piece
+            if len(self._line) + len(self._data) > MAX_MESSAGE_BYTES:
+                raise not_mcp(TOO_LARGE)
+            if not piece.endswith((b"\r", b"\n")):
+                break
+            line = bytes(self._line).rstrip(b"\r\n").removeprefix(BOM_UTF8)
+            self._line.clear()
+            if line:
+                self._take_field(line)
+            else:
+                self._end_event(messages)
+        return messages
+
+    def _take_field(self, line: bytes) -> None:
+        name, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if name == b"data":
+            self._data += value
+            self._data += b"\n"
+        elif name == b"event":
+            self._is_message = value in (b"", b"message")
+        elif name == b"id":
+            text = value.decode(errors="replace")
+            if text.isascii() and text.isprintable():  # It goes back in a header.
+                self._id = text
+        elif name == b"retry" and value.isdigit():
+            self.retry = min(float(value) / 1000, MAX_RETRY_SECONDS)
+
+    def _end_event(self, messages: list[bytes]) -> None:
+        self.last_id = self._id
+        message = bytes(self._data).strip()
+        if message and self._is_message:
+            messages.append(message)
+        self._data.clear()
+        self._is_message = True

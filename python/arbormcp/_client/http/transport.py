@@ -1,0 +1,309 @@
+"""Carries a connection's messages over Streamable HTTP, in both eras."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import anyio
+
+from arbormcp._client.errors import ConnectionFailed, not_mcp
+from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE, Exchange
+from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.remote import Remote
+from arbormcp._log.redaction import touch_secrets
+from arbormcp._native import BATCH, ERROR, FAULT, RESULT, parse
+from arbormcp._upstream.headers import secrets_in
+from arbormcp._upstream.reply import Stream
+from arbormcp._wire.headers import wrap
+from arbormcp._wire.messages import notification
+
+from .endpoint import Endpoint, media_type
+from .events import Events
+from .origin import MAX_DOCUMENT_BYTES, read_body
+from .refusals import read_refusal
+
+MAX_REQUESTS = 500
+# Answers and cancellations must get through while every request holds a connection.
+SPARE_CONNECTIONS = 32
+SEND_SECONDS = 30.0
+GOODBYE_SECONDS = 2.0
+# How long a stream may stay open after its reply, before its connection is given up.
+LINGER_SECONDS = 0.02
+# Some servers send the headers of a stream only with its first event.
+STREAM_OPEN_SECONDS = 1.0
+MAX_FRUITLESS_RESUMPTIONS = 3
+
+_POST = {
+    "accept": "application/json, text/event-stream",
+    "content-type": "application/json",
+}
+# The member of the params that goes in `Mcp-Name`.
+_SUBJECTS = {
+    "tools/call": "name",
+    "prompts/get": "name",
+    "resources/read": "uri",
+    "tasks/get": "taskId",
+    "tasks/update": "taskId",
+    "tasks/cancel": "taskId",
+}
+
+
+class HTTPTransport:
+    """Each request is read in its caller's task, so a slow caller slows only itself."""
+
+    has_headers = True
+    may_stay_silent = False
+
+    _inbox: Inbox
+
+    def __init__(self, remote: Remote) -> None:
+        self.label = remote._label
+        self._endpoint = Endpoint(remote, MAX_REQUESTS + SPARE_CONNECTIONS)
+        self._slots = anyio.Semaphore(MAX_REQUESTS, fast_acquire=True)
+        self._session_id: str | None = None
+        self._stream: _StandingStream | None = None
+        self._cancellations = 0
+        touch_secrets(secrets_in(remote.headers.items()))
+
+    @asynccontextmanager
+    async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
+        self._inbox = inbox
+        async with self._endpoint.origin:
+            try:
+                yield
+            finally:
+                self._drop_stream()
+                with anyio.move_on_after(GOODBYE_SECONDS, shield=True):
+                    await self._say_goodbye()
+
+    async def exchange(self, exchange: Exchange) -> Frame:
+        headers = self._headers_for(exchange)
+        in_session = "mcp-session-id" in headers
+        events = Events()
+        read = partial(self._read, exchange, events, in_session)
+        try:
+            async with self._slots:
+                exchange.sent = True
+                reply = await self._endpoint.send(
+                    "POST", headers, exchange.message, read, exchange
+                )
+                if reply is None:
+                    reply = await self._resume(exchange, events)
+                return reply
+        except ConnectionFailed:
+            raise
+        except BaseException:
+            # Without a session, the closed connection is the cancellation.
+            if in_session and exchange.sent and not exchange.answered:
+                self._cancellations += 1
+                self._inbox.group.start_soon(self._cancel, exchange.id)
+            raise
+
+    async def send(self, message: bytes) -> None:
+        headers = _POST | self._session_headers()
+        if self._inbox.revision.stateless:
+            headers["mcp-method"] = parse(message, MAX_MESSAGE_BYTES)[2]
+        with anyio.move_on_after(SEND_SECONDS):
+            return await self._endpoint.send("POST", headers, message, _acknowledged)
+        raise ConnectionFailed(f"{self.label} did not take a message in time.")
+
+    async def open_stream(self) -> None:
+        if self._stream is None:
+            self._stream = _StandingStream()
+            self._inbox.group.start_soon(self._keep_stream, self._stream)
+        stream = self._stream
+        with anyio.move_on_after(STREAM_OPEN_SECONDS):
+            await stream.settled.wait()
+        if stream.failure is not None:
+            raise ConnectionFailed(str(stream.failure), status=stream.failure.status)
+
+    def _session_headers(self) -> dict[str, str]:
+        headers = {"mcp-protocol-version": self._inbox.revision.version}
+        if self._session_id is not None:
+            headers["mcp-session-id"] = self._session_id
+        return headers
+
+    def _headers_for(self, exchange: Exchange) -> dict[str, str]:
+        if exchange.method == "initialize":
+            return _POST
+        headers = _POST | self._session_headers()
+        if not self._inbox.revision.stateless:
+            return headers
+        headers["mcp-method"] = wrap(exchange.method)
+        subject = exchange.params.get(_SUBJECTS.get(exchange.method, ""))
+        if isinstance(subject, str):
+            headers["mcp-name"] = wrap(subject)
+        for name, text in exchange.mirrored:
+            headers[f"mcp-param-{name.lower()}"] = wrap(text)
+        return headers
+
+    async def _read(
+        self, exchange: Exchange, events: Events, in_session: bool, stream: Stream
+    ) -> Frame | None:
+        """The reply; or `None` if its stream ended first."""
+        if stream.status >= 300:
+            return await read_refusal(stream, in_session=in_session)
+        if exchange.method == "initialize":
+            self._drop_stream()
+            self._session_id = _session_id_of(stream)
+        kind = media_type(stream)
+        if kind == "text/event-stream":
+            return await self._read_events(exchange, events, stream)
+        if kind != "application/json":
+            raise ConnectionFailed(
+                f"The server answered with {kind or 'no content'}, not MCP. "
+                "MCP is usually at the path /mcp.",
+                may_have_run=True,
+                status=stream.status,
+            )
+        body = await read_body(stream, MAX_MESSAGE_BYTES)
+        if body is None:
+            raise not_mcp(TOO_LARGE)
+        frame = parse(body, MAX_MESSAGE_BYTES)
+        reply = await self._take(frame, exchange)
+        if reply is None and frame[0] == FAULT:
+            raise not_mcp(frame[2])
+        if reply is None:
+            raise not_mcp("it is no reply to the request")
+        return reply
+
+    async def _read_events(
+        self, exchange: Exchange | None, events: Events, stream: Stream
+    ) -> Frame | None:
+        events.restart()
+        async for chunk in stream.chunks:
+            for message in events.feed(chunk):
+                reply = await self._take(parse(message, MAX_MESSAGE_BYTES), exchange)
+                if reply is not None:
+                    await _finish(stream)
+                    return reply
+            await anyio.lowlevel.checkpoint()  # A flood must let other tasks run.
+        return None
+
+    async def _take(self, frame: Frame, exchange: Exchange | None) -> Frame | None:
+        """The frame, if it is the reply to `exchange`. Others go to the inbox."""
+        kind, id, _, body = frame
+        if kind == BATCH:
+            replies = [await self._take(member, exchange) for member in body]
+            return next(filter(None, replies), None)
+        if kind not in (RESULT, ERROR, FAULT):
+            await self._inbox.receive(frame, exchange)
+            return None
+        if exchange is None:
+            return None
+        # A request that the server cannot read is refused without its id.
+        if id == exchange.id or (id is None and kind == ERROR):
+            exchange.answered = True
+            return frame
+        return None
+
+    async def _resume(self, exchange: Exchange, events: Events) -> Frame:
+        """A server with sessions may close a stream early, for the client to poll."""
+
+        async def read(stream: Stream) -> Frame | None:
+            if stream.status != 200:
+                return None
+            return await self._read_events(exchange, events, stream)
+
+        can_resume = events.last_id and not self._inbox.revision.stateless
+        fruitless = 0
+        while can_resume and fruitless < MAX_FRUITLESS_RESUMPTIONS:
+            await anyio.sleep(events.retry)
+            resumed_at = events.last_id
+            with suppress(ConnectionFailed):
+                headers = self._stream_headers(events)
+                reply = await self._endpoint.send("GET", headers, b"", read, exchange)
+                if reply is not None:
+                    return reply
+            fruitless += 1
+            if events.last_id != resumed_at:
+                fruitless = 0
+        raise exchange.lost(f"{self.label} ended the stream before it answered.")
+
+    def _stream_headers(self, events: Events) -> dict[str, str]:
+        headers = {"accept": "text/event-stream", **self._session_headers()}
+        if events.last_id:
+            headers["last-event-id"] = events.last_id
+        return headers
+
+    async def _keep_stream(self, standing: "_StandingStream") -> None:
+        events = Events()
+
+        async def read(stream: Stream) -> bool:
+            """Whether the server offers the stream."""
+            if stream.status == 405:
+                return False
+            if stream.status != 200 or media_type(stream) != "text/event-stream":
+                raise ConnectionFailed(
+                    f"{self.label} answered {stream.status} to a request for changes.",
+                    status=stream.status,
+                )
+            standing.settled.set()
+            await self._read_events(None, events, stream)
+            return True
+
+        with standing.scope:
+            try:
+                send = partial(self._endpoint.send, "GET")
+                while await send(self._stream_headers(events), b"", read):
+                    await anyio.sleep(max(events.retry, 0.1))
+            except Exception as error:  # A user's auth= can raise anything.
+                status = getattr(error, "status", None)
+                standing.failure = ConnectionFailed(str(error), status=status)
+                self._stream = None
+                self._inbox.stream_lost(standing.failure)
+        standing.settled.set()
+
+    def _drop_stream(self) -> None:
+        if self._stream is not None:
+            self._stream.scope.cancel()
+            self._stream = None
+
+    async def _cancel(self, id: int) -> None:
+        try:
+            with suppress(Exception):
+                await self.send(
+                    notification("notifications/cancelled", {"requestId": id})
+                )
+        finally:
+            self._cancellations -= 1
+
+    async def _say_goodbye(self) -> None:
+        while self._inbox.open or self._cancellations:
+            await anyio.sleep(0.001)
+        if self._session_id is not None:
+            with suppress(Exception):
+                headers = self._session_headers()
+                await self._endpoint.send("DELETE", headers, b"", _acknowledged)
+
+
+class _StandingStream:
+    """The GET request on which a session's server speaks between requests."""
+
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.settled = anyio.Event()
+        self.failure: ConnectionFailed | None = None
+
+
+def _session_id_of(stream: Stream) -> str | None:
+    id = stream.headers.get("mcp-session-id")
+    if id is not None and not (id.isascii() and id.isprintable()):
+        raise not_mcp("its session id is not printable ASCII")
+    return id or None
+
+
+async def _finish(stream: Stream) -> None:
+    """A response that is read to its end leaves its connection fit for another."""
+    with anyio.move_on_after(LINGER_SECONDS), suppress(Exception):
+        await read_body(stream, MAX_DOCUMENT_BYTES)
+
+
+async def _acknowledged(stream: Stream) -> None:
+    if stream.status >= 300:
+        await read_refusal(stream, in_session=False)
+        raise ConnectionFailed(
+            f"The server answered {stream.status} to a notification.",
+            status=stream.status,
+        )
+    await _finish(stream)

@@ -1,0 +1,235 @@
+"""Finds whom each of a server's notifications and questions is for."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from arbormcp._log.logger import get_logger
+from arbormcp._native import NOTIFICATION, REQUEST
+from arbormcp._wire.errors import (
+    INTERNAL_ERROR,
+    METHOD_NOT_FOUND,
+    RATE_LIMITED,
+    RPCError,
+)
+from arbormcp._wire.messages import failure, success
+from arbormcp._wire.params import PREFIX
+from arbormcp._wire.revisions import NEWEST
+
+from .errors import ConnectionFailed
+from .exchange import Exchange, Handlers, Json
+
+log = get_logger("client")
+
+MAX_QUESTIONS = 1024
+QUESTIONS = frozenset(["elicitation/create", "sampling/createMessage", "roots/list"])
+
+Frame = tuple[int, Any, str, Any]
+
+
+class Delivery(NamedTuple):
+    """A notification for a handler. `owner` is its request, if it has one."""
+
+    owner: Exchange | None
+    run: Callable[[], Awaitable[None]]
+
+
+class _Question(NamedTuple):
+    method: str
+    owner: Exchange | None
+    scope: anyio.CancelScope
+
+
+class Inbox:
+    """The incoming side of one connection, shared by it and its transport.
+
+    A question is answered in a task of its own, so that the transport goes on reading
+    and sees it withdrawn. A notification is handed back as a `Delivery`, since the
+    transport knows in which task it may wait.
+    """
+
+    def __init__(
+        self,
+        handlers: Handlers,
+        group: TaskGroup,
+        send: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        self.group = group
+        self.revision = NEWEST
+        self.open: dict[int, Exchange] = {}
+        self.watchers: list[Callable[[str, Json], Awaitable[None]]] = []
+        self.stream_lost: Callable[[ConnectionFailed], None] = lambda error: None
+        self.failure: ConnectionFailed | None = None
+        self.ended = anyio.Event()
+        self._handlers = handlers
+        self._send = send
+        self._questions: dict[int | str, _Question] = {}
+        self._answering = 0
+
+    def end(self, reason: str, note: str = "") -> None:
+        """The connection is over: every open request fails, and so will later ones."""
+        if self.failure is not None:
+            return
+        self.failure = ConnectionFailed(reason)
+        for exchange in self.open.values():
+            error = exchange.lost(reason)
+            if note:
+                error.add_note(note)
+            exchange.fail(error)
+        self.stream_lost(ConnectionFailed(reason))
+        self.ended.set()
+
+    def finish(self, exchange: Exchange) -> None:
+        """A request has its outcome, so its questions need no answer."""
+        del self.open[exchange.id]
+        if exchange.context is None:
+            return
+        for question in self._questions.values():
+            # Servers ask for roots at any time, so the call may be a bystander.
+            if question.owner is exchange and question.method != "roots/list":
+                question.scope.cancel()
+
+    async def receive(self, frame: Frame, source: Exchange | None) -> None:
+        """Route a frame, and wait until it has been heard."""
+        delivery = self.route(frame, source)
+        if delivery is not None:
+            await delivery.run()
+
+    def route(self, frame: Frame, source: Exchange | None = None) -> Delivery | None:
+        """`source` is the request on whose own stream the frame came, if any."""
+        kind, id, method, body = frame
+        if kind not in (REQUEST, NOTIFICATION):
+            return None
+        try:
+            params = msgspec.json.decode(body, type=dict)
+        except msgspec.DecodeError:
+            return None
+        if kind == REQUEST:
+            self._ask(id, method, params, source or self._only_call())
+        elif method == "notifications/cancelled":
+            self._withdraw(params.get("requestId"))
+        elif method == "notifications/progress":
+            return self._progress(params, source)
+        elif method == "notifications/message":
+            return self._log(params, source or self._only_call())
+        else:
+            return self._notice(method, params, source)
+        return None
+
+    def _only_call(self) -> Exchange | None:
+        """The call that a message which names none must belong to."""
+        found = None
+        for exchange in self.open.values():
+            if exchange.queued or exchange.answered:
+                continue
+            if exchange.method.endswith(("/list", "/listen")):
+                continue
+            if found is not None:
+                return None
+            found = exchange
+        return found
+
+    def _named(self, id: object) -> Exchange | None:
+        if not isinstance(id, int):
+            return None
+        return self.open.get(id)
+
+    def _progress(self, params: Json, source: Exchange | None) -> Delivery | None:
+        owner = source or self._named(params.get("progressToken"))
+        if owner is None or owner.handlers.on_progress is None:
+            return None
+        return Delivery(owner, partial(owner.handlers.on_progress, params))
+
+    def _log(self, params: Json, owner: Exchange | None) -> Delivery | None:
+        if owner is not None and owner.handlers.on_log is not None:
+            return Delivery(owner, partial(owner.handlers.on_log, params))
+        if self._handlers.on_log is None:
+            return None
+        return Delivery(None, partial(_guarded, self._handlers.on_log, params))
+
+    def _notice(self, method: str, params: Json, source: Exchange | None) -> Delivery:
+        meta = params.get("_meta")
+        if source is None and isinstance(meta, dict):
+            source = self._named(meta.get(PREFIX + "subscriptionId"))
+        if source is not None and source.handlers.on_notice is not None:
+            return Delivery(source, partial(source.handlers.on_notice, method, params))
+        return Delivery(None, partial(self._announce, method, params))
+
+    async def _announce(self, method: str, params: Json) -> None:
+        for hear in (self._handlers.on_notice, *self.watchers):
+            if hear is not None:
+                await _guarded(hear, method, params)
+
+    def _withdraw(self, id: object) -> None:
+        if isinstance(id, int | str) and id in self._questions:
+            self._questions[id].scope.cancel()
+
+    def _ask(
+        self, id: int | str, method: str, params: Json, owner: Exchange | None
+    ) -> None:
+        # Past twice the limit, the server is not even reading the refusals.
+        if self._answering >= 2 * MAX_QUESTIONS or id in self._questions:
+            return
+        if self.failure is not None:
+            return
+        if owner is not None and (owner.context is None or method not in QUESTIONS):
+            owner = None
+        self._answering += 1
+        question = _Question(method, owner, anyio.CancelScope())
+        self._questions[id] = question
+        start = partial(self.group.start_soon, self._reply, id, question, params)
+        if owner is not None and owner.context is not None:
+            owner.context.copy().run(start)
+        else:
+            start()
+
+    async def _reply(self, id: int | str, question: _Question, params: Json) -> None:
+        reply = None
+        try:
+            with question.scope:
+                result = await self._answer(question, params)
+                reply = success(id, msgspec.json.encode(result))
+        except RPCError as error:
+            reply = failure(id, error)
+        except Exception as error:
+            if question.owner is None:
+                log.exception("Answering %s failed", question.method)
+            else:
+                question.owner.fail(error)
+            reply = failure(id, RPCError(INTERNAL_ERROR, "The client has no answer."))
+        finally:
+            del self._questions[id]
+        if reply is not None:
+            with suppress(ConnectionFailed, RPCError):
+                await self._send(reply)
+        self._answering -= 1
+
+    async def _answer(self, question: _Question, params: Json) -> Json:
+        method, owner, _ = question
+        if self._answering > MAX_QUESTIONS:
+            raise RPCError(RATE_LIMITED, f"Over {MAX_QUESTIONS} questions are open.")
+        if method == "ping":
+            return {}
+        handlers = self._handlers if owner is None else owner.handlers
+        if method not in QUESTIONS or handlers.on_question is None:
+            raise RPCError(METHOD_NOT_FOUND, "Method not found.")
+        if owner is None:
+            return await handlers.on_question(method, params)
+        owner.pause_clock()
+        try:
+            return await handlers.on_question(method, params)
+        finally:
+            owner.resume_clock()
+
+
+async def _guarded(hear: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+    """No caller waits for this handler, and its failure must not end the connection."""
+    try:
+        await hear(*arguments)
+    except Exception:
+        log.exception("A handler of the server's notifications failed")

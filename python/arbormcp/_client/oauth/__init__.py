@@ -1,0 +1,1 @@
+"""Getting and keeping the tokens that a protected server asks for."""

@@ -1,0 +1,49 @@
+"""Holds notifications for the task that hears them, so that the reader never waits."""
+
+from collections import deque
+
+import anyio
+
+from arbormcp._client.inbox import Delivery, Frame
+from arbormcp._support.settings import MIB
+
+MAX_COUNT = 10_000
+MAX_BYTES = 16 * MIB
+
+
+class Mailbox:
+    """One request's notifications in order, then its reply."""
+
+    _reply: Frame | None = None
+    _waiting: deque[tuple[Delivery, int]] | None = None  # most requests need none
+    _size = 0
+
+    def __init__(self) -> None:
+        self._filled = anyio.Event()
+
+    def put(self, delivery: Delivery, size: int) -> bool:
+        """False if it was dropped, because the handler is too far behind."""
+        if self._waiting is None:
+            self._waiting = deque()
+        if len(self._waiting) >= MAX_COUNT or self._size >= MAX_BYTES:
+            return False
+        self._waiting.append((delivery, size))
+        self._size += size
+        self._filled.set()
+        return True
+
+    def put_reply(self, reply: Frame) -> None:
+        self._reply = reply
+        self._filled.set()
+
+    async def deliver(self) -> Frame:
+        """Run the handlers until the reply has come."""
+        while True:
+            await self._filled.wait()
+            while self._waiting:
+                delivery, size = self._waiting.popleft()
+                self._size -= size
+                await delivery.run()
+            if self._reply is not None:
+                return self._reply
+            self._filled = anyio.Event()

@@ -1,0 +1,276 @@
+"""Carries a connection's messages over a child's stdin and stdout."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from anyio.abc import ByteReceiveStream
+
+from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE, Exchange
+from arbormcp._client.groups import background
+from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.remote import Remote
+from arbormcp._native import BATCH, ERROR, FAULT, RESULT, Framer, lines
+from arbormcp._wire.messages import notification
+
+from .chatter import Chatter
+from .child import Child, start
+from .mailbox import Mailbox
+
+GRACE_SECONDS = 2.0
+LAST_WORDS_SECONDS = 1.0
+READ_SIZE = 64 * 1024
+# A child that sends this many lines at once, beyond the replies that it owes, is read
+# with pauses, so that it gets a tenth of the event loop's time.
+FLOOD_LINES = 100
+FLOOD_PAUSE = 9
+
+_CLOSED = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+# Nothing may cancel a handshake.
+_HANDSHAKES = ("initialize", "server/discover")
+
+
+class StdioTransport:
+    """Starts the child at each `connected`.
+
+    Args:
+        grace: How long the child may take to exit, once its input has ended.
+        on_stderr: Takes the child's stderr, which is otherwise logged.
+    """
+
+    has_headers = False
+    may_stay_silent = True
+
+    _link: "_Link"
+
+    def __init__(
+        self,
+        remote: Remote,
+        *,
+        grace: float = GRACE_SECONDS,
+        on_stderr: Callable[[bytes], None] | None = None,
+    ) -> None:
+        self.label = remote._label
+        self._remote = remote
+        self._grace = grace
+        self._on_stderr = on_stderr
+
+    @property
+    def pid(self) -> int:
+        return self._link.child.pid
+
+    @asynccontextmanager
+    async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
+        chatter = Chatter(self._remote)
+        async with background() as group:
+            child = await start(self._remote, self._grace)
+            self._link = _Link(self.label, child, inbox, chatter)
+            group.start_soon(self._link.pump, self._on_stderr or chatter.stderr)
+            try:
+                yield
+            finally:
+                await self._link.close()
+
+    async def exchange(self, exchange: Exchange) -> Frame:
+        link = self._link
+        mailbox = link.post(exchange)
+        try:
+            return await mailbox.deliver()
+        finally:
+            if not exchange.answered:
+                link.withdraw(exchange)
+
+    async def send(self, message: bytes) -> None:
+        await self._link.send(message)
+
+    async def open_stream(self) -> None:
+        """The pipe carries everything."""
+
+
+class _Link:
+    """The pipes of one child.
+
+    One task writes, so that a cancelled caller leaves no half of a line, and requests
+    made in the same round of the event loop share a write.
+    """
+
+    def __init__(
+        self, label: str, child: Child, inbox: Inbox, chatter: Chatter
+    ) -> None:
+        self.child = child
+        self._label = label
+        self._inbox = inbox
+        self._chatter = chatter
+        self._awaited: dict[int, tuple[Exchange, Mailbox]] = {}
+        self._unowned = Mailbox()
+        self._requests: dict[int, Exchange] = {}  # not yet written
+        self._others: list[bytes] = []
+        self._filled = anyio.Event()
+        self._written: anyio.Event | None = None
+        self._writable = True
+        self._stderr_ended = anyio.Event()
+        # The child must be heard while it stops, or it could block on a full pipe.
+        self._pumping = anyio.CancelScope(shield=True)
+
+    def post(self, exchange: Exchange) -> Mailbox:
+        mailbox = Mailbox()
+        self._awaited[exchange.id] = (exchange, mailbox)
+        self._requests[exchange.id] = exchange
+        self._filled.set()
+        return mailbox
+
+    def withdraw(self, exchange: Exchange) -> None:
+        """The caller has stopped waiting."""
+        del self._awaited[exchange.id]
+        self._requests.pop(exchange.id, None)
+        if exchange.sent and exchange.method not in _HANDSHAKES:
+            params = {"requestId": exchange.id}
+            self._others.append(notification("notifications/cancelled", params))
+            self._filled.set()
+
+    async def send(self, message: bytes) -> None:
+        """Waits until the message is written, which bounds how many there are."""
+        if not self._writable:
+            failure = self._inbox.failure or f"{self._label} has closed its input."
+            raise ConnectionFailed(str(failure))
+        self._others.append(message)
+        await self._flush()
+
+    async def pump(self, on_stderr: Callable[[bytes], None]) -> None:
+        self._inbox.group.start_soon(self._unowned.deliver)
+        with self._pumping:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._write)
+                group.start_soon(self._relay_stderr, on_stderr)
+                group.start_soon(self.child.wait)
+                await self._read()
+                await self._report_end()
+
+    async def close(self) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                with anyio.move_on_after(LAST_WORDS_SECONDS):
+                    # The callers that were just failed have cancellations to send.
+                    while self._awaited and self._writable:
+                        await anyio.sleep(0.001)
+                    if self._writable:
+                        await self._flush()
+                await self.child.stop()
+                with anyio.move_on_after(LAST_WORDS_SECONDS):
+                    await self._stderr_ended.wait()
+                await self.child.process.aclose()
+        finally:
+            self._pumping.cancel()
+
+    async def _flush(self) -> None:
+        if self._written is None:
+            self._written = anyio.Event()
+        self._filled.set()
+        await self._written.wait()
+
+    async def _write(self) -> None:
+        stdin = self.child.process.stdin
+        assert stdin is not None
+        while True:
+            await self._filled.wait()
+            self._filled = anyio.Event()
+            written, self._written = self._written, None
+            messages, self._others = self._others, []
+            if self._writable:
+                for exchange in self._requests.values():
+                    exchange.sent = True
+                    messages.append(exchange.message)
+                self._requests.clear()
+            try:
+                if messages and self._writable:
+                    await stdin.send(lines(messages))
+            except _CLOSED:
+                self._writable = False
+                if self._inbox.failure is None:
+                    self._inbox.group.start_soon(self._give_up_on_input)
+            if written is not None:
+                written.set()
+
+    async def _give_up_on_input(self) -> None:
+        """A child that closes its input has usually exited, which says more."""
+        await anyio.sleep(GRACE_SECONDS + 2 * LAST_WORDS_SECONDS)
+        self._inbox.end(f"{self._label} has closed its input.")
+
+    async def _read(self) -> None:
+        framer = Framer(MAX_MESSAGE_BYTES)
+        while chunk := await _receive(self.child.process.stdout):
+            began = time.monotonic()
+            owed = len(self._awaited)
+            self._chatter.stdout(chunk)
+            frames = framer.feed(chunk)
+            for frame in frames:
+                self._dispatch(frame)
+            if len(frames) > owed + FLOOD_LINES:
+                await anyio.sleep((time.monotonic() - began) * FLOOD_PAUSE)
+        for frame in framer.finish():
+            if frame[0] != FAULT:  # Half a reply is a death, not a bad reply.
+                self._dispatch(frame)
+
+    def _dispatch(self, frame: Frame) -> None:
+        kind, id, text, body = frame
+        if kind in (RESULT, ERROR, FAULT):
+            if kind == FAULT and "larger than" in text:
+                frame = (FAULT, id, TOO_LARGE, body)
+            self._take_reply(frame)
+        elif kind == BATCH:
+            for member in body:
+                self._dispatch(member)
+        else:
+            self._take_notification(frame)
+
+    def _take_reply(self, frame: Frame) -> None:
+        kind, id, text, body = frame
+        awaited = self._awaited.pop(id, None)
+        if awaited is not None:
+            exchange, mailbox = awaited
+            exchange.answered = True
+            mailbox.put_reply(frame)
+        elif kind == FAULT:
+            self._chatter.complain(text)
+        elif id is None:
+            self._chatter.complain(body[:1000].decode(errors="replace"))
+
+    def _take_notification(self, frame: Frame) -> None:
+        delivery = self._inbox.route(frame)
+        if delivery is None:
+            return
+        mailbox = self._unowned
+        if delivery.owner is not None:
+            if delivery.owner.id not in self._awaited:
+                return
+            _, mailbox = self._awaited[delivery.owner.id]
+        if not mailbox.put(delivery, len(frame[3])):
+            self._chatter.complain("more notifications than can be heard")
+
+    async def _relay_stderr(self, on_stderr: Callable[[bytes], None]) -> None:
+        while chunk := await _receive(self.child.process.stderr):
+            began = time.monotonic()
+            on_stderr(chunk)
+            if chunk.count(b"\n") > FLOOD_LINES:
+                await anyio.sleep((time.monotonic() - began) * FLOOD_PAUSE)
+        on_stderr(b"")
+        self._stderr_ended.set()
+
+    async def _report_end(self) -> None:
+        self._writable = False
+        reason = f"{self._label} has closed its output."
+        with anyio.move_on_after(LAST_WORDS_SECONDS):
+            status = await self.child.wait()
+            reason = f"{self._label} exited with status {status}."
+            await self._stderr_ended.wait()
+        self._inbox.end(reason, self._chatter.last_words())
+
+
+async def _receive(stream: ByteReceiveStream | None) -> bytes:
+    """Empty at the end."""
+    assert stream is not None
+    with suppress(anyio.EndOfStream, *_CLOSED):
+        return await stream.receive(READ_SIZE)
+    return b""

@@ -1,0 +1,40 @@
+"""What carries a connection's messages: stdio, HTTP, or a server in this process."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from .exchange import Exchange
+from .inbox import Frame, Inbox
+from .remote import Remote
+
+
+class Transport(Protocol):
+    label: str  # names the server in errors and logs
+    has_headers: bool  # it is HTTP, where arguments may be mirrored in headers
+    may_stay_silent: bool  # a request for an unknown method may get no reply
+
+    def connected(self, inbox: Inbox) -> AbstractAsyncContextManager[None]:
+        """Holds the link open. Leaving closes it, even when cancelled."""
+
+    async def exchange(self, exchange: Exchange) -> Frame:
+        """Send a request, and return its reply. Anything else goes to the inbox.
+
+        Raises `ConnectionFailed`. If cancelled, it tells the server.
+        """
+
+    async def send(self, message: bytes) -> None:
+        """Send a notification, or the answer to a question."""
+
+    async def open_stream(self) -> None:
+        """Make sure that what a session's server says between requests is heard."""
+
+
+def transport_for(remote: Remote) -> Transport:
+    """Only the kind that is needed is imported."""
+    if remote.url is None:
+        from .stdio.transport import StdioTransport
+
+        return StdioTransport(remote)
+    from .http.transport import HTTPTransport
+
+    return HTTPTransport(remote)

@@ -1,0 +1,169 @@
+"""Call MCP servers: over stdio, over HTTP, or in this process."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from arbormcp._client import answers as answering
+from arbormcp._client.calls import BaseClient, OnLog, Task, check_timeout
+from arbormcp._client.connection import Connection, connect_through
+from arbormcp._client.errors import ConnectionFailed, SignInFailed
+from arbormcp._client.exchange import Handlers, Json
+from arbormcp._client.groups import Held
+from arbormcp._client.remote import Remote, Word, check_revision
+from arbormcp._client.results import CallResult, Change, LogMessage, Progress
+from arbormcp._client.transport import transport_for
+from arbormcp._wire.errors import Error
+from arbormcp._wire.params import SEVERITY
+
+if TYPE_CHECKING:
+    import httpx
+
+    from arbormcp._client.oauth.browser import BrowserLogin
+    from arbormcp._client.oauth.credentials import ClientCredentials
+
+__all__ = [
+    "BrowserLogin",
+    "CallResult",
+    "Change",
+    "Client",
+    "ClientCredentials",
+    "ConnectionFailed",
+    "LogMessage",
+    "Progress",
+    "Remote",
+    "SignInFailed",
+    "Task",
+]
+
+
+class Client(BaseClient):
+    """`async with Client(target) as client:` connects, and settles the revision.
+
+    Any number of tasks may call at once, and any task may leave the block. Leaving
+    fails the calls that are open and stops a child process, even when cancelled.
+
+    Entering and each method raise `RPCError` for the server's refusal,
+    `ConnectionFailed` if no answer came, and `TimeoutError`. Cancelling a call tells
+    the server to stop it. A call that may have run is never sent again.
+
+    Args:
+        target: A `Remote`, a URL, a command as a list, or a `Server`.
+        auth: For a URL: a bearer key, or an `httpx.Auth` such as `BrowserLogin`.
+        revision: The protocol revision to speak. With none, the newest in common.
+        answers: Replies to the server's questions, in order; or a function, plain or
+            async, from a question's params to its reply. With none, the client
+            declares that it cannot be asked.
+        timeout: Seconds for each call, not counting the time taken to answer.
+        connect_timeout: Seconds for the handshake, unless `timeout` is shorter.
+        on_log: Takes each `LogMessage` that the server sends.
+        log_level: The lowest level that `on_log` is sent.
+    """
+
+    _offers_tasks = True
+
+    def __init__(
+        self,
+        target: "Remote | str | Sequence[Word]",
+        *,
+        auth: "str | httpx.Auth | None" = None,
+        revision: str | None = None,
+        answers: answering.Script | None = None,
+        timeout: float = 300.0,
+        connect_timeout: float = 60.0,
+        on_log: OnLog | None = None,
+        log_level: str = "debug",
+    ) -> None:
+        check_revision(revision)
+        check_timeout(timeout)
+        check_timeout(connect_timeout)
+        if log_level not in SEVERITY:
+            levels = ", ".join(SEVERITY)
+            raise ValueError(f"Unknown level {log_level!r}. Choose from: {levels}.")
+        if not isinstance(target, Remote):
+            target = Remote(target, auth=auth)
+        elif auth is not None:
+            raise ValueError("Give auth= to the Remote.")
+        self._target = target
+        self._revision = revision or target.revision
+        self._capabilities = {}
+        if answers is not None:
+            self._answer = answering.Answers(answers).result_for
+            self._capabilities = answering.CAPABILITIES
+        self._timeout = timeout
+        self._connect_timeout = min(timeout, connect_timeout)
+        self._on_log = on_log
+        self._log_level = log_level
+        self._held: Held[Connection] | None = None
+        self._connection: Connection | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._held is not None:
+            raise Error(
+                "This client is open already. Make another for a second connection."
+            )
+        shared = self._handlers()
+        connecting = connect_through(
+            transport_for(self._target),
+            revision=self._revision,
+            capabilities=self._capabilities,
+            handlers=Handlers(
+                on_log=shared.on_log,
+                on_question=shared.on_question,
+                log_level=self._log_level,
+            ),
+            timeout=self._connect_timeout,
+            concurrency=self._target.concurrency,
+        )
+        self._held = Held(connecting)
+        try:
+            self._connection = await self._held.opened()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        held, self._held = self._held, None
+        self._connection = None
+        if held is not None:
+            await held.close()
+
+    @property
+    def revision(self) -> str:
+        """The protocol revision in use."""
+        return self._connected().revision.version
+
+    @property
+    def server_info(self) -> Json:
+        """What the server calls itself: `name`, `version`, and perhaps more."""
+        return self._connected().agreement.server_info
+
+    @property
+    def capabilities(self) -> Json:
+        """The capabilities that the server declared."""
+        return self._connected().agreement.capabilities
+
+    @property
+    def instructions(self) -> str | None:
+        """The server's advice to a model."""
+        return self._connected().agreement.instructions
+
+    def _connected(self) -> Connection:
+        if self._connection is None:
+            raise Error("Use the client inside `async with Client(...) as client:`.")
+        return self._connection
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Signing in needs httpx, which a client of a child process does not load."""
+        if name == "BrowserLogin":
+            from arbormcp._client.oauth.browser import BrowserLogin
+
+            return BrowserLogin
+        if name == "ClientCredentials":
+            from arbormcp._client.oauth.credentials import ClientCredentials
+
+            return ClientCredentials
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
