@@ -56,7 +56,7 @@ async def test_files_as_people_save_them(api, tmp_path, encoding):
     path = tmp_path / "api.txt"
     path.write_bytes(YAML.replace("\n", "\r\n").encode(encoding))
     server = Server.from_openapi(path, base_url=api.url)
-    assert (server.name, server.version) == ("Café", "2024-01-31")
+    assert (server.name, server.version) == ("Cafe", "2024-01-31")
     schema = await api.schema(str(path))
     values = ["no", "12:30", "007", "2024-01-31", 1000, True]
     assert (schema["properties"], schema["required"]) == (

@@ -46,11 +46,12 @@ def main(options: Namespace) -> int:
         doubts.append("The server declares nothing.")
     for doubt in doubts:
         note("warning: " + one_line(doubt))
-    print(_summary(current, len(doubts)))
+    count = len(doubts) + options.loading_warnings
+    print(_summary(current, count))
     if caveat:
         print(caveat)
 
-    passed = not (options.strict and doubts)
+    passed = not (options.strict and count)
     # Scripts use --strict, and read the summary alone.
     if options.max_tokens or not options.strict:
         passed &= _report_costs(tools, options.max_tokens)

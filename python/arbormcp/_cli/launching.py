@@ -1,10 +1,12 @@
 """The command line that starts a target in another process."""
 
+import os
 import sys
 from argparse import Namespace
 
-from .options import UsageError
-from .references import is_command, is_url, split_command
+from .openapi_target import refuse_flags
+from .options import OPENAPI_FLAGS, UsageError
+from .references import is_command, is_document_url, is_url, split_command
 
 # -P: a file in the current directory must not stand in for one of our imports.
 RUN = [sys.executable, "-P", "-m", "arbormcp", "run"]
@@ -13,6 +15,11 @@ RUN = [sys.executable, "-P", "-m", "arbormcp", "run"]
 def loading_flags(options: Namespace) -> list[str]:
     """What `run` needs after the target, to load it as this command would."""
     words: list[str] = []
+    for name in OPENAPI_FLAGS:
+        for value in getattr(options, name):
+            if name == "allow_references" and not is_url(value):
+                value = os.path.abspath(os.path.expanduser(value))
+            words.append(f"--{name.replace('_', '-')}={value}")
     if options.target_arguments:
         words += ["--", *options.target_arguments]
     return words
@@ -20,6 +27,8 @@ def loading_flags(options: Namespace) -> list[str]:
 
 def is_foreign(options: Namespace) -> bool:
     """Whether the target is a URL or a command, which can only be asked."""
+    if is_document_url(options.target):
+        return False
     return options.is_command or is_url(options.target) or is_command(options.target)
 
 
@@ -27,6 +36,7 @@ def command_line(options: Namespace) -> list[str] | None:
     """The command that serves the target on stdio. None for a URL."""
     if not is_foreign(options):
         return [*RUN, "--transport", "stdio", options.target, *loading_flags(options)]
+    refuse_flags(options)
     if is_url(options.target):
         if options.target_arguments:
             raise UsageError("A URL takes no arguments after --.")

@@ -71,11 +71,19 @@ _COMMANDS = {
 }
 
 _OPERANDS = {
-    "target": "file.py, file.py:name, module:name, or a config file",
+    "target": "file.py, file.py:name, module:name, a config file or an OpenAPI document",
     "tool": "the tool's name",
     "uri": "the resource's URI",
     "prompt": "the prompt's name",
     "name": "the folder to make, whose name the server takes",
+}
+OPENAPI_FLAGS = {
+    "base_url": ("URL", "where requests go (default: the document's server)"),
+    "include": ("PATTERN", "only these, as in tag:pets, 'GET /pets/*' or 'list*'"),
+    "exclude": ("PATTERN", "not these"),
+    "upstream_header": ("'NAME: VALUE'", "a header for every request"),
+    "slashes": ("NAME", "a path parameter whose value may hold '/'"),
+    "allow_references": ("PLACE", "a further folder or URL that $ref may reach"),
 }
 _CLIENTS = ("call", "read", "prompt", "list")
 _WITH_ARGUMENTS = ("call", "prompt")
@@ -216,7 +224,13 @@ def _add_operands(parser: ArgumentParser, name: str) -> None:
 
 def _add_loading_flags(parser: ArgumentParser) -> None:
     """Flags that say how a target is loaded. `launching` passes them on."""
-    parser.set_defaults(command_line=None)
+    parser.set_defaults(command_line=None, loading_warnings=0)
+    group = parser.add_argument_group("for an OpenAPI document or a FastAPI app")
+    for name, (metavar, help) in OPENAPI_FLAGS.items():
+        flag = "--" + name.replace("_", "-")
+        group.add_argument(
+            flag, action="append", default=[], metavar=metavar, help=help
+        )
 
 
 def _add_connection_flags(parser: ArgumentParser) -> None:

@@ -18,6 +18,14 @@ def is_document(target: str) -> bool:
     return target.lower().endswith(_DOCUMENTS)
 
 
+def is_document_url(target: str) -> bool:
+    """Whether the target is the URL of an OpenAPI document, and not of a server."""
+    path = target.partition("?")[0].strip().lower()
+    if not is_url(target) or path.endswith("/mcp.json"):
+        return False
+    return path.endswith((".json", ".yaml", ".yml", "/api-docs"))
+
+
 def is_file(source: str) -> bool:
     """Whether the source is written as a path, as opposed to a module's name."""
     return source.lower().endswith(".py") or "/" in source or "\\" in source
@@ -33,7 +41,9 @@ def split_reference(reference: str) -> tuple[str, str]:
 
 
 def file_of(target: str) -> Path | None:
-    """The absolute path of the target's file. None for a module."""
+    """The absolute path of the target's file. None for a module or a URL."""
+    if is_url(target):
+        return None
     source, _ = split_reference(target)
     if is_document(source) or is_file(source):
         return Path(os.path.abspath(os.path.expanduser(source)))

@@ -11,8 +11,9 @@ from arbormcp._declare.services import _IDENTITY
 from arbormcp._server.server import Server
 from arbormcp._wire.errors import StartupError
 
+from . import openapi_target
 from .importing import attribute, blamed, import_source
-from .references import is_document, is_url, split_reference
+from .references import is_document, is_document_url, is_url, split_reference
 
 _USUAL_NAMES = ("server", "mcp", "app")
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")
@@ -20,6 +21,8 @@ _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")
 
 def load(target: str, options: Namespace) -> Server:
     """The server that a file or module gives, not started. Raises `StartupError`."""
+    if is_document_url(target):
+        return openapi_target.server_from(target, options)
     if is_url(target):
         raise StartupError(
             f"`{options.command}` takes no URL. Give a file or a module."
@@ -32,7 +35,7 @@ def load(target: str, options: Namespace) -> Server:
     try:
         if is_document(target):
             return _load_document(Path(target).expanduser(), options)
-        return _load_python(target)
+        return _load_python(target, options)
     finally:
         Server.run = run  # type: ignore[method-assign]
 
@@ -49,16 +52,23 @@ def _load_document(path: Path, options: Namespace) -> Server:
     """Each kind of document is known by its keys. What is left is our own config."""
     from . import host_file, no_code
 
+    source = openapi_target.source_in(path)
+    if source is not None:
+        return openapi_target.server_from(source, options)
+    openapi_target.refuse_flags(options)
     if host_file.recognises(path):
         return host_file.server_from(path)
     return no_code.server_from(path)
 
 
-def _load_python(target: str) -> Server:
+def _load_python(target: str, options: Namespace) -> Server:
     source, name = split_reference(target)
     module = import_source(source, Path())
     found = attribute(module, source, name or _only_server(module, source))
     with blamed(target):
+        if not inspect.isclass(found) and callable(getattr(found, "openapi", None)):
+            return openapi_target.server_from(found, options)
+        openapi_target.refuse_flags(options)
         if inspect.iscoroutinefunction(found):
             raise StartupError(
                 "A factory is a plain `def`. Do async set-up in lifespan=."

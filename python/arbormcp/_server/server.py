@@ -157,7 +157,7 @@ class Server(Decorators):
 
         Args:
             source: A path, a URL, a dict, or a FastAPI app to call in this process.
-            name: The server's name, in place of the document's title.
+            name: The server's name, in place of one from the document's title.
             base_url: Where requests go, in place of the document's servers.
             include: Patterns such as "tag:issues", "GET /repos/*" or "*list*".
             exclude: Patterns for operations to leave out.
@@ -184,6 +184,7 @@ class Server(Decorators):
             http_options=http_options or {},
         )
         imported = importer.import_tools(source, chosen)
+        options.setdefault("title", imported.title)
         server = cls(name or imported.name, imported.version, **options)
         server._node.registry.add(*imported.tools)
         server._node.parts.append(imported.connections)

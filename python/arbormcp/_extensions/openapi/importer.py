@@ -21,7 +21,7 @@ from .document.operations import Details, Operation, details_of, operations_in
 from .document.parts import Unusable, object_at, text_at
 from .document.references import References
 from .media_types import is_json
-from .naming import tool_names
+from .naming import server_name, tool_names
 from .replies import UNDOCUMENTED, DocumentedOutput
 from .request.credentials import Credentials, Secret
 from .request.layout import layout_of
@@ -64,6 +64,7 @@ class Imported(Struct, frozen=True):
     """What a server needs to serve a document."""
 
     name: str
+    title: str
     version: str
     tools: list[Tool]
     connections: Part
@@ -138,10 +139,11 @@ class _Importer:
         self._check_slashes()
 
         info = object_at(source.document, "info")
-        name = text_at(info, "title") or "api"
+        title = text_at(info, "title") or "API"
         upstreams = self._upstreams
-        connections = Part(f"The API {name!r}", lambda threads: upstreams.open())
-        return Imported(name, text_at(info, "version") or "0.0.0", tools, connections)
+        connections = Part(f"The API {title!r}", lambda threads: upstreams.open())
+        version = text_at(info, "version") or "0.0.0"
+        return Imported(server_name(title), title, version, tools, connections)
 
     def _tools(self, names: dict[Operation, str]) -> list[Tool]:
         tools = []

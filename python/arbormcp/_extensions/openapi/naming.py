@@ -16,6 +16,11 @@ _NOT_IN_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]+")
 _NOT_IN_ARGUMENT = re.compile(r"[^A-Za-z0-9_.-]+")
 
 
+def server_name(title: str) -> str:
+    """Some hosts take no other characters in it than in a tool's name."""
+    return _cleaned(title, _NOT_IN_TOOL_NAME) or "api"
+
+
 def tool_names(
     operations: list[Operation], chosen: Mapping[str, str]
 ) -> dict[Operation, str]:

@@ -1,0 +1,63 @@
+"""Real documents: they load whole, hosts take them, and their requests are valid."""
+
+import json
+import os
+import re
+
+import pytest
+
+from tests.cli.commands import arbormcp
+from tests.openapi import corpus
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("ARBORMCP_NODE_TESTS"), reason="set ARBORMCP_NODE_TESTS=1"
+)
+
+OPERATIONS = {
+    "adyen.json": 25,
+    "box.json": 260,
+    "circular.json": 3,
+    "digitalocean.json": 290,
+    "discourse.json": 84,
+    "github.json": 1234,
+    "jira.json": 499,
+    "kubernetes.json": 845,
+    "microsoft-graph.json": 11422,
+    "parameter-styles.json": 25,
+    "petstore-swagger2.json": 20,
+    "readme.json": 54,
+    "slack.json": 174,
+    "stripe.json": 452,
+    "train-travel.yaml": 7,
+}
+# These are about the size of the API and of its own texts, not about a schema.
+ADVICE = re.compile(r"Windsurf takes at most|Cursor needs the names|Claude Code cuts")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def documents():
+    corpus.fetch()
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.mark.parametrize("name", corpus.NAMES)
+def test_every_operation_is_a_tool_that_hosts_take(api, name):
+    done = arbormcp("check", corpus.FOLDER / name, "--base-url", api.url)
+    assert done.returncode == 0, done.stderr
+    assert f": {OPERATIONS[name]} tools" in done.stdout.replace(",", "")
+    assert [line for line in done.stderr.splitlines() if not ADVICE.search(line)] == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("name", ["github.json", "stripe.json"])
+async def test_the_listing_is_under_two_megabytes(api, name):
+    async with api.client(corpus.FOLDER / name) as client:
+        pages = [await client.request("tools/list")]
+        while "nextCursor" in pages[-1]:
+            cursor = {"cursor": pages[-1]["nextCursor"]}
+            pages.append(await client.request("tools/list", cursor))
+    assert len(json.dumps(pages, separators=",:", ensure_ascii=False)) < 2_000_000
