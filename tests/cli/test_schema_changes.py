@@ -162,12 +162,12 @@ def check_seeds(side, seeds):
 
 
 def test_arguments_that_were_valid_stay_valid_when_the_check_passes():
-    passed, tried = check_seeds("argument", range(1200))
-    assert passed > 400 and tried > 10_000
+    passed, tried = check_seeds("argument", range(4000))
+    assert passed > 1_500 and tried > 40_000
 
 
 def test_results_fit_the_saved_schema_when_the_check_passes():
-    passed, tried = check_seeds("result", range(2000, 2600))
+    passed, tried = check_seeds("result", range(5000, 6000))
     assert passed > 150 and tried > 4_000
 
 
@@ -239,6 +239,14 @@ def test_a_lost_field_breaks_even_if_it_was_optional(side, closed):
     new = record(rows={"items": record(closed=closed, a=INT)})
     [text] = breaks(side, old, new)
     assert text.endswith("'rows[].b' was removed")
+
+
+def test_a_record_that_becomes_a_mapping_must_take_its_old_fields():
+    old = record(x=record(a=INT))
+    assert breaks("argument", old, record(x={"additionalProperties": INT})) == []
+    assert breaks("argument", old, record(x={"additionalProperties": TEXT})) == [
+        "the argument 'x.a' can no longer be an integer"
+    ]
 
 
 def test_a_new_argument_of_an_open_schema():
