@@ -98,7 +98,7 @@ def test_run_imports_only_what_stdio_needs(tmp_path):
         "watchfiles",
         "tomllib",
         "importlib.metadata",
-        "arbormcp._client.base",
+        "arbormcp._client",
     }
 
 

@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 
-from arbormcp._client.base import Json
+from arbormcp._client.exchange import Json
 
 from .asking import ask, named_texts, readable
 from .session import Session
@@ -20,7 +20,6 @@ def main(options: Namespace) -> int:
         for tool in await session.entries("tools/list", "tools"):
             if tool["name"] == options.tool:
                 schema = tool["inputSchema"]
-        session.input_schema = schema
         params = {"name": options.tool, "arguments": _arguments(texts, schema)}
         result = await session.request("tools/call", params)
         return result, [readable(block) for block in result["content"]]

@@ -1,122 +1,157 @@
-"""A client for a person at a terminal, whatever carries its messages."""
+"""A client for a person at a terminal."""
 
+import codecs
+import math
+import os
 import time
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import anyio
 
-from arbormcp._client.base import BaseClient, Json
-from arbormcp._support.settings import MIB
-from arbormcp._wire.errors import Error, RPCError
-from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
+from arbormcp._client.calls import BaseClient
+from arbormcp._client.connection import Connection, connect
+from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.exchange import Handlers, Json
+from arbormcp._client.remote import Remote
+from arbormcp._client.results import LogMessage, Progress
+from arbormcp._client.stdio.transport import StdioTransport
+from arbormcp._support.settings import setting
+from arbormcp._wire.errors import METHOD_NOT_FOUND, Error, RPCError
+from arbormcp._wire.revisions import Revision
 
+from .options import UsageError
 from .questions import answer
-from .targets import is_url
 from .terminal import note, one_line
 
 T = TypeVar("T")
 
-MAX_MESSAGE_BYTES = 256 * MIB
-TOO_LARGE = f"The server sent a message of over {MAX_MESSAGE_BYTES // MIB} MiB."
+# Time for a local server's own cleanup.
+EXIT_SECONDS = 60
 
-
-class Link(Protocol):
-    async def exchange(self, message: Json, session: "Session") -> Json | None: ...
+# What a command raises when it reads a result of the wrong shape.
+_WRONG_SHAPE = (KeyError, TypeError, AttributeError, ValueError, RecursionError)
 
 
 class Session(BaseClient):
-    def __init__(self, link: Link, patience: anyio.CancelScope) -> None:
-        super().__init__(NEWEST.version, {"elicitation": {"form": {}, "url": {}}})
-        self.introduction: Json = {}
-        self.input_schema: Json = {}  # of the tool that is being called
-        self._link = link
+    """Shows progress and logs on stderr, and asks the server's questions there."""
+
+    _connection: Connection
+
+    def __init__(self, patience: anyio.CancelScope) -> None:
+        self._capabilities = {"elicitation": {"form": {}, "url": {}}}
+        self._answer = self._ask_the_user
+        self._on_progress = _show_progress
+        self._on_log = _show_log
+        self._log_level = "info"
         self._patience = patience
 
     @property
     def revision(self) -> Revision:
-        return self._revision
+        return self._connection.revision
 
-    async def open(self) -> None:
-        try:
-            self.introduction = await self.request("server/discover")
-            if NEWEST.version in self.introduction.get("supportedVersions", ()):
-                return
-        except RPCError:
-            pass  # older servers refuse it in many ways
-        self._revision = NEWEST_LEGACY
-        self.introduction = await self._initialize()
+    @property
+    def introduction(self) -> Json:
+        """The server's whole reply to the handshake."""
+        return self._connection.agreement.introduction
 
     async def entries(self, method: str, member: str) -> list[Json]:
-        return await self._list(method, member, dict)
+        """The entries of every page, as the server sent them."""
+        return await self._connection.list_all(method, member)
 
-    async def is_reply(self, received: Json, sent: Json) -> bool:
-        """Anything else is dealt with here."""
-        if "method" in received:
-            await self._incoming(received)
-            return False
-        return received.get("id") in (
-            sent["id"],
-            None,
-        )  # an unreadable request is refused without its id
+    def _connected(self) -> Connection:
+        return self._connection
 
-    async def _exchange(self, message: Json) -> Json | None:
-        return await self._link.exchange(message, self)
-
-    async def _answer(self, method: str, params: Json) -> Json:
+    async def _ask_the_user(self, method: str, params: Json) -> Json:
         if method != "elicitation/create":
-            return await super()._answer(method, params)
+            message = f"The server sent {method}, which this command cannot answer."
+            raise RPCError(METHOD_NOT_FOUND, message)
         asked_at = time.monotonic()
         try:
             return answer(params)
         finally:
             self._patience.deadline += time.monotonic() - asked_at
 
-    def _notified(self, method: str, params: Json) -> None:
-        if method == "notifications/progress":
-            total = f"/{params['total']}" if params.get("total") is not None else ""
-            note(
-                one_line(f"[{params['progress']}{total}] {params.get('message') or ''}")
-            )
-        elif method == "notifications/message" and params["level"] != "debug":
-            note(f"{params['level']}: {params.get('data')}")
+
+class _Stderr:
+    """Passes on a child's stderr as it comes."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._end = ""
+
+    def relay(self, chunk: bytes) -> None:
+        text = self._decoder.decode(chunk)
+        self._end = (self._end + text)[-65536:]
+        note(text, end="")
+
+    @property
+    def ends_in_a_complaint(self) -> bool:
+        """Whether the child was `arbormcp run`, and has said what is wrong."""
+        last_line = self._end.rstrip().rpartition("\n")[2]
+        return last_line.startswith("arbormcp: ")
 
 
 def with_session(options: Namespace, work: Callable[[Session], Awaitable[T]]) -> T:
-    connection: AbstractAsyncContextManager[Link]
-    if is_url(options.target):
-        from .http_link import connect
-
-        connection = connect(options.target)
-    else:
-        from .stdio_link import start
-
-        connection = start(options.target)
-
-    async def converse() -> T:
-        async with connection as link:
-            with anyio.move_on_after(options.timeout) as patience:
-                session = Session(link, patience)
-                try:
-                    await session.open()
-                    return await work(session)
-                except (
-                    KeyError,
-                    TypeError,
-                    AttributeError,
-                    ValueError,
-                    RecursionError,
-                ) as error:
-                    raise Error(
-                        f"The server's answer is not MCP ({type(error).__name__}: {error})."
-                    ) from None
-            raise Error(
-                f"The server had not finished after {options.timeout:g} s (--timeout)."
-            )
-
+    """Runs `work` against `options.command_line`, or else the URL `options.target`."""
+    stderr = _Stderr()
     try:
-        return anyio.run(converse)
-    except BaseExceptionGroup as group:
-        raise group.exceptions[0] from None
+        return anyio.run(_converse, options, work, stderr)
+    except ConnectionFailed as error:
+        if stderr.ends_in_a_complaint:
+            raise Error from None
+        if error.status == 401:
+            hint = "This command sends the value of MCP_API_KEY as the bearer token."
+            raise Error(f"{error} {hint}") from None
+        raise
+
+
+async def _converse(
+    options: Namespace, work: Callable[[Session], Awaitable[T]], stderr: _Stderr
+) -> T:
+    transport = None
+    if options.command_line is None:
+        remote = _remote_at(options.target)
+    else:
+        remote = Remote(options.command_line, env=os.environ)
+        transport = StdioTransport(remote, grace=EXIT_SECONDS, on_stderr=stderr.relay)
+    with anyio.move_on_after(options.timeout) as patience:
+        session = Session(patience)
+        handlers = Handlers(on_question=session._answer)
+        async with connect(
+            remote,
+            capabilities=session._capabilities,
+            handlers=handlers,
+            transport=transport,
+        ) as session._connection:
+            try:
+                result = await work(session)
+            except _WRONG_SHAPE as error:
+                problem = f"{type(error).__name__}: {error}"
+                raise Error(f"The server's answer is not MCP ({problem}).") from None
+            patience.deadline = math.inf  # A slow cleanup must not cost the result.
+        return result
+    raise Error(f"The server had not finished after {options.timeout:g} s (--timeout).")
+
+
+def _remote_at(url: str) -> Remote:
+    key = setting("MCP_API_KEY", str, "")
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("MCP_API_KEY must be printable ASCII.")
+    try:
+        return Remote(url, auth=key or None)
+    except ValueError:
+        raise UsageError("Write the URL like https://mcp.example.com/mcp.") from None
+
+
+def _show_progress(report: Progress) -> None:
+    amount = str(report.progress)
+    if report.total is not None:
+        amount += f"/{report.total}"
+    note(one_line(f"[{amount}] {report.message or ''}"))
+
+
+def _show_log(message: LogMessage) -> None:
+    if message.level != "debug":
+        note(f"{message.level}: {message.data}")

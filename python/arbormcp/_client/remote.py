@@ -144,7 +144,7 @@ def _checked_command(words: Sequence[Word]) -> tuple[str, ...]:
 def _checked_env(env: Mapping[str, str]) -> dict[str, str]:
     checked = {}
     for name, value in env.items():
-        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+        if not isinstance(name, str) or not name or "=" in name[1:] or "\0" in name:
             raise ValueError("A name in env= must be a string, without '=' or NUL.")
         if not isinstance(value, str | os.PathLike):
             raise TypeError(f"The value of {name} in env= must be a string.")

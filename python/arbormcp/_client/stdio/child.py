@@ -54,6 +54,15 @@ class Child:
                 os.killpg(self.pid, signal.SIGKILL)
         return status
 
+    def left_input_unread(self) -> bool:
+        """Ask this once it has exited, when the warden has looked in the pipe."""
+        if self._control is None:
+            return False
+        try:
+            return bool(self._control.recv(1, socket.MSG_DONTWAIT))
+        except OSError:
+            return False
+
     async def stop(self) -> None:
         """End its input; after the grace SIGTERM, then SIGKILL. Call this shielded."""
         patience = self._grace
@@ -122,7 +131,9 @@ async def _order(control: socket.socket, orders: bytes) -> object:
     with suppress(OSError, EOFError), anyio.move_on_after(60):
         control.sendall(orders)
         await anyio.wait_readable(control)
-        return marshal.loads(control.recv(4096))
+        # Unbuffered, since another report may follow.
+        with control.makefile("rb", buffering=0) as reports:
+            return marshal.load(reports)
     return f"{sys.executable} could not run its supervisor"
 
 

@@ -110,6 +110,8 @@ class _Link:
         self._filled = anyio.Event()
         self._written: anyio.Event | None = None
         self._writable = True
+        self._messages_written = 0
+        self._write_failed = False
         self._stderr_ended = anyio.Event()
         # The child must be heard while it stops, or it could block on a full pipe.
         self._pumping = anyio.CancelScope(shield=True)
@@ -133,8 +135,7 @@ class _Link:
     async def send(self, message: bytes) -> None:
         """Waits until the message is written, which bounds how many there are."""
         if not self._writable:
-            failure = self._inbox.failure or f"{self._label} has closed its input."
-            raise ConnectionFailed(str(failure))
+            raise ConnectionFailed(f"{self._label} has exited.")
         self._others.append(message)
         await self._flush()
 
@@ -185,18 +186,13 @@ class _Link:
                 self._requests.clear()
             try:
                 if messages and self._writable:
+                    self._messages_written += len(messages)
                     await stdin.send(lines(messages))
             except _CLOSED:
                 self._writable = False
-                if self._inbox.failure is None:
-                    self._inbox.group.start_soon(self._give_up_on_input)
+                self._write_failed = True
             if written is not None:
                 written.set()
-
-    async def _give_up_on_input(self) -> None:
-        """A child that closes its input has usually exited, which says more."""
-        await anyio.sleep(GRACE_SECONDS + 2 * LAST_WORDS_SECONDS)
-        self._inbox.end(f"{self._label} has closed its input.")
 
     async def _read(self) -> None:
         framer = Framer(MAX_MESSAGE_BYTES)
@@ -265,6 +261,11 @@ class _Link:
             status = await self.child.wait()
             reason = f"{self._label} exited with status {status}."
             await self._stderr_ended.wait()
+        unread = self._write_failed or self.child.left_input_unread()
+        if unread and self._messages_written == 1:
+            # It failed to start, so the probe did it no harm.
+            for exchange, _ in self._awaited.values():
+                exchange.sent = False
         self._inbox.end(reason, self._chatter.last_words())
 
 

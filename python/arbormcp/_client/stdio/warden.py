@@ -130,15 +130,19 @@ def main(control: int) -> int:
         return 1
     family = Family(server.pid)
     try:
-        # The client must see the pipes close when the server is gone.
-        null = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):
+        # The client must see the output end when the server is gone.
+        null = os.open(os.devnull, os.O_WRONLY)
+        for descriptor in (1, 2):
             os.dup2(null, descriptor)
         os.write(control, marshal.dumps(server.pid))
         _wait(family, control, signals, grace)
     finally:
         family.end(signal.SIGTERM, TERM_SECONDS)
         family.end(signal.SIGKILL, KILL_SECONDS)
+    with suppress(OSError):
+        os.set_blocking(0, False)
+        if os.read(0, 1):
+            os.write(control, b"The input was left unread.")
     if family.status is None:
         return 1
     if family.status < 0:
