@@ -71,7 +71,7 @@ _COMMANDS = {
 }
 
 _OPERANDS = {
-    "target": "file.py, file.py:name, module:name, a config file or an OpenAPI document",
+    "target": "file.py, file.py:name, module:name, a config or OpenAPI file",
     "tool": "the tool's name",
     "uri": "the resource's URI",
     "prompt": "the prompt's name",
