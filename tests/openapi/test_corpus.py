@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.cli.commands import arbormcp
-from tests.openapi import corpus
+from tests.openapi import corpus, validation
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("ARBORMCP_NODE_TESTS"), reason="set ARBORMCP_NODE_TESTS=1"
@@ -61,3 +61,30 @@ async def test_the_listing_is_under_two_megabytes(api, name):
             cursor = {"cursor": pages[-1]["nextCursor"]}
             pages.append(await client.request("tools/list", cursor))
     assert len(json.dumps(pages, separators=",:", ensure_ascii=False)) < 2_000_000
+
+
+# Where openapi-core rejects a request that follows the document's plain meaning.
+DISPUTED = {
+    "adyen.json": None,
+    "circular.json": None,
+    "kubernetes.json": None,
+    "slack.json": None,
+    "train-travel.yaml": None,
+    # It wants null listed in a nullable enum, and no readOnly type for a path's id.
+    "github.json": r"None is not|Tried to write read-only",
+    # It ignores `nullable` in a 3.1 document.
+    "readme.json": r"None is not",
+    # It has no reader for the label style, nor for styles in a multipart body.
+    "parameter-styles.json": r"path/label|form-data",
+}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("name", DISPUTED)
+async def test_an_independent_validator_accepts_the_requests(api, name):
+    counts, invalid = await validation.survey(api, validation.read(name), sample=250)
+    assert counts["valid"] > 0.7 * counts.total()
+    for faults, target, _ in invalid.values():
+        for fault in faults:
+            assert DISPUTED[name], fault
+            assert re.search(DISPUTED[name], f"{fault} {target}"), fault

@@ -89,6 +89,7 @@ async def test_content_reserved_characters_and_renamed_parameters(api):
         parameter("$top", "query", INTEGER),
         parameter("page[size]", "query", INTEGER),
         parameter("self", "query", allowReserved=True),
+        parameter("", "header"),
         as_json,
     )
     arguments = {"id": "007", "id_query": 1.0, "top": 2, "page_size": 3}
@@ -188,10 +189,12 @@ async def test_a_body_is_one_argument_on_a_clash_or_when_it_is_no_plain_object(a
 
 async def test_an_optional_body_is_whole_or_absent(api):
     source = posting(record("a", a=TEXT, b=TEXT), required=False)
-    assert "required" not in await api.schema(source)
+    schema = await api.schema(source)
+    assert "required" not in schema
+    assert schema["dependentRequired"] == {"a": [], "b": ["a"]}
     assert (await api.sent(source)).body == b""
     assert (await api.sent(source, {"b": None})).body == b""
-    assert "a: is required" in await api.refusal(source, {"b": "x"})
+    assert "'a' is a dependency" in await api.refusal(source, {"b": "x"})
     assert (await api.sent(posting(record(b=TEXT)))).body == b"{}"
 
 

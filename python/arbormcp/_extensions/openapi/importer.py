@@ -170,13 +170,6 @@ class _Importer:
             configured=self._configured,
             takes_slashes=lambda parameter: self._takes_slashes(operation, parameter),
         )
-        arguments = OperationArguments(
-            layout.schemas(),
-            layout.required(),
-            body=frozenset(layout.fields),
-            body_needs=layout.body_needs(),
-            budget=budget,
-        )
         writer = RequestWriter(
             layout,
             self._credentials.choose(details.security),
@@ -194,7 +187,7 @@ class _Importer:
             annotations=annotations_of(operation.method),
             function=Handler(operation.route, writer, client, advice),
             is_async=True,
-            arguments=arguments,
+            arguments=OperationArguments(layout.schema(), budget),
             output=self._output(details, budget),
         )
 

@@ -108,6 +108,8 @@ def _parameters(owners: list[Json], references: References) -> list[Json]:
             raise Unusable("its parameters are not a list")
         for entry in list_at(owner, "parameters"):
             parameter = references.follow(entry, "a parameter")
+            if parameter.get("name") == "":  # An empty row, exported from Postman.
+                continue
             name = parameter["name"] = text_at(parameter, "name")
             place = parameter["in"] = text_at(parameter, "in").lower()
             if not name and place != "body":

@@ -29,6 +29,8 @@ _NOT_PLAIN = frozenset(
     ]
 )
 
+_NEEDED = "Required, unless the whole request body is left out."
+
 
 class Layout(Struct, frozen=True):
     """The body is either the argument `whole`, or an object made of `fields`."""
@@ -39,33 +41,44 @@ class Layout(Struct, frozen=True):
     whole: str | None
     fields: dict[str, str]  # From an argument's name to the field's.
 
-    def schemas(self) -> dict[str, Node]:
-        """The schema of each argument."""
-        schemas = {one.argument: one.schema for one in self.parameters}
+    def schema(self) -> Node:
+        """The schema of all the arguments together."""
+        root = Node(
+            type="object",
+            properties={one.argument: one.schema for one in self.parameters},
+            required=[one.argument for one in self.parameters if one.required],
+            additionalProperties=False,
+        )
         if self.body is None:
-            return schemas
-        if self.whole is not None:
-            schemas[self.whole] = self.body.schema
-        properties = self.body.schema.get("properties", {})
+            return root
+        if self.whole is None:
+            self._add_fields(root, self.body)
+            return root
+        root["properties"][self.whole] = self.body.schema
+        if self.body.required:
+            root["required"].append(self.whole)
+        return root
+
+    def _add_fields(self, root: Node, body: Body) -> None:
+        schemas = body.schema.get("properties", {})
+        required = set(body.schema.get("required", ()))
+        needed = []
         for argument, name in self.fields.items():
-            schemas[argument] = properties.get(name, Node())
-        return schemas
-
-    def required(self) -> list[str]:
-        """The arguments of every call."""
-        names = [one.argument for one in self.parameters if one.required]
-        if self.body is not None and self.body.required:
-            names += self.body_needs()
-        return names
-
-    def body_needs(self) -> list[str]:
-        """The arguments of a call that sends a body."""
-        if self.whole is not None:
-            return [self.whole]
-        if self.body is None:
-            return []
-        required = set(self.body.schema.get("required", ()))
-        return [argument for argument, name in self.fields.items() if name in required]
+            root["properties"][argument] = schemas.get(name, Node())
+            if name in required:
+                needed.append(argument)
+        if body.required:
+            root["required"] += needed
+        elif needed:
+            # The body may be left out, but not sent in part. The chain is short:
+            # every field needs the first of these, which needs the others.
+            first, *others = needed
+            root["dependentRequired"] = {name: [first] for name in self.fields}
+            root["dependentRequired"][first] = others
+            for argument in needed:
+                schema = root["properties"][argument]
+                description = f"{_NEEDED} {schema.get('description', '')}".strip()
+                root["properties"][argument] = Node(schema, description=description)
 
 
 def layout_of(

@@ -40,34 +40,15 @@ def validator_of(schema: Json) -> Any:
 
 
 class OperationArguments:
-    """An `ArgumentReader` for the parameters and the body of an operation.
-
-    An optional body may have required fields: once any argument of `body` is given,
-    those of `body_needs` must be too.
-    """
+    """An `ArgumentReader` for `root`, the schema of all the arguments together."""
 
     summary = None
     context_name = None
     headers = ()
     providers: Mapping[str, Any] = MappingProxyType({})
 
-    def __init__(
-        self,
-        properties: dict[str, Node],
-        required: list[str],
-        *,
-        body: frozenset[str],
-        body_needs: list[str],
-        budget: int,
-    ) -> None:
-        self._root = Node(
-            type="object",
-            properties=properties,
-            required=required,
-            additionalProperties=False,
-        )
-        self._body = body
-        self._body_needs = body_needs
+    def __init__(self, root: Node, budget: int) -> None:
+        self._root = root
         self._budget = budget
 
     @property
@@ -81,7 +62,7 @@ class OperationArguments:
     def decode(self, raw: bytes | msgspec.Raw, /) -> Json:
         try:
             values: Json = _decode(raw)
-            if self._validator.is_valid(values) and not self._missing(values):
+            if self._validator.is_valid(values):
                 return values
         except (UnicodeDecodeError, RecursionError):
             pass
@@ -101,17 +82,6 @@ class OperationArguments:
         checked: Json = load_checked(self._load, values, Reading(repair), _INVALID)
         return checked
 
-    def _missing(self, values: Json) -> list[str]:
-        if self._body.isdisjoint(values):
-            return []
-        return [name for name in self._body_needs if name not in values]
-
     def _load(self, values: Json, reading: Reading) -> Any:
         schema = pruned(self._root, [values], reading)
-        values = HandWritten(schema, _INVALID).load(values, reading)
-        # Only now, since repair drops the nulls that stand for nothing.
-        missing = self._missing(values)
-        if missing:
-            schema["required"] = missing
-            HandWritten(schema, _INVALID).load(values, reading)
-        return values
+        return HandWritten(schema, _INVALID).load(values, reading)

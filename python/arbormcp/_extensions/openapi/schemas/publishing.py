@@ -75,6 +75,8 @@ class _Tree:
         if too_deep or identity in ancestors:
             if "items" in schema:
                 written["items"] = {}
+                if schema["items"].get("type") == "object":
+                    written["items"] = {"type": "object"}
             return written
 
         if "properties" in schema:
@@ -93,8 +95,9 @@ class _Tree:
     def _add_object_rules(
         self, written: Json, schema: Json, ancestors: _Ancestors
     ) -> None:
-        if schema.get("required"):
-            written["required"] = schema["required"]
+        for keyword in ("required", "dependentRequired"):
+            if schema.get(keyword):
+                written[keyword] = schema[keyword]
         others = schema.get("additionalProperties")
         if "patternProperties" in schema:
             written["patternProperties"] = {
