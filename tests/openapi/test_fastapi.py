@@ -2,11 +2,17 @@
 
 import os
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
+from fastapi import FastAPI, Request
+from fastapi.testclient import TestClient
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
+
+from arbormcp import HTTPConfig, Server
+from tests.support import KEY, call, headers_for
 
 pytestmark = pytest.mark.anyio
 
@@ -56,3 +62,33 @@ async def use_the_shop(client):
         "label": "007",
         "files": [["é.txt", "text/plain", "6869"], ["c", "image/png", "00ff"]],
     }
+
+
+def test_an_app_that_serves_its_own_tools_starts_once(backend):
+    events = []
+
+    @asynccontextmanager
+    async def lifespan(app):
+        events.append("start")
+        async with mcp_app.lifespan():
+            yield {"greeting": "hello"}
+        events.append("stop")
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.get("/greeting")
+    def greet(request: Request):
+        return {"text": request.state.greeting}
+
+    mcp_app = Server.from_openapi(app).http_app(HTTPConfig(api_key=KEY))
+    app.mount("/ai", mcp_app)
+    message = call("greet")
+    headers = headers_for(message) | {
+        "Authorization": f"Bearer {KEY}",
+        "Accept": "application/json, text/event-stream",
+    }
+    with TestClient(app, backend=backend) as web:
+        assert web.get("/greeting").json() == {"text": "hello"}
+        reply = web.post("/ai/mcp", json=message, headers=headers).json()
+    assert reply["result"]["structuredContent"] == {"text": "hello"}
+    assert events == ["start", "stop"]

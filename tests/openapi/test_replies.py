@@ -137,6 +137,8 @@ async def test_a_password_and_a_token_without_a_scheme(api, monkeypatch):
     assert sent.headers["authorization"] == f"Basic {encoded}"
     monkeypatch.setenv("MCP_UPSTREAM_TOKEN", SECRET)
     assert (await api.sent(PLAIN)).headers["authorization"] == f"Bearer {SECRET}"
+    sent = await api.sent(PLAIN, headers={"Authorization": "Key of-this-api"})
+    assert sent.headers.get_all("authorization") == ["Key of-this-api"]
     with pytest.warns(UserWarning, match="MCP_UPSTREAM_OAUTH"):
         assert "authorization" not in (await api.sent(secured({"oauth": []}))).headers
 

@@ -304,3 +304,17 @@ async def test_swagger(api):
         ("ids", None, None, b"1,2"),
         ("file", "a.png", "image/png", b"\0\xff"),
     ]
+
+
+async def test_renaming_takes_no_other_name_and_keeps_the_meaning(api):
+    source = one(
+        "POST /",
+        parameter("$top", "query"),
+        parameter("top", "query"),
+        requestBody=body(record(名前=TEXT, 住所=TEXT)),
+    )
+    properties = (await api.schema(source))["properties"]
+    assert list(properties) == ["top_query", "top", "field", "field_2"]
+    assert properties["field_2"]["description"] == "住所."
+    sent = await api.sent(source, {"top": "1", "field_2": "x"})
+    assert (sent.target, sent.json) == ("/?top=1", {"住所": "x"})

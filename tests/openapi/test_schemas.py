@@ -151,3 +151,21 @@ async def test_conditions_are_enforced(api):
     await api.sent(source, {"body": {"a": "x"}})
     for value in ({}, {"a": "x", "b": "y"}, {"a": "no"}):
         await api.refusal(source, {"body": value})
+
+
+async def test_a_deep_recursive_union_is_checked_without_trying_every_path(api):
+    """Three members at each of forty levels would otherwise never end."""
+    members = [record(of=ref("Rule"), op={"const": op}) for op in ("a", "b", "c")]
+    schemas = {"Rule": {"oneOf": [*members, INTEGER]}}
+    source = posting(record(rule=ref("Rule")), schemas=schemas)
+    good, bad = 1, []
+    for _ in range(40):
+        good, bad = {"of": good, "op": "c"}, {"of": bad, "op": "c"}
+    assert (await api.sent(source, {"rule": good})).json == {"rule": good}
+    await api.refusal(source, {"rule": bad})
+
+
+async def test_a_pattern_is_enforced_without_quoting_the_value(api):
+    source = posting(record(code=TEXT | {"pattern": "^[a-z]+$"}))
+    refusal = await api.refusal(source, {"code": "SECRET"})
+    assert refusal.endswith('code: does not satisfy {"pattern":"^[a-z]+$"}')

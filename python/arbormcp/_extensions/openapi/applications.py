@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,8 +12,8 @@ from .document.operations import METHODS, Operation
 
 
 def is_application(source: object) -> bool:
-    """Whether `source` is an ASGI application that describes itself."""
-    return callable(source) and callable(getattr(source, "openapi", None))
+    """Whether `source` is a FastAPI application, or is built like one."""
+    return hasattr(source, "router") and callable(getattr(source, "openapi", None))
 
 
 def named_after_function(operation: Operation) -> Operation:
@@ -37,12 +37,36 @@ def slashed_parameters(app: Any) -> set[tuple[str, str]]:
     return found
 
 
-@asynccontextmanager
-async def lifespan_of(app: Any, state: dict[str, Any]) -> AsyncIterator[None]:
-    """Starts and stops the application. What its lifespan yields goes into `state`."""
-    async with app.router.lifespan_context(app) as yielded:
-        state.update(yielded or {})
+class SharedLifespan:
+    """Takes the place of an application's lifespan, so that it runs only once.
+
+    A web server or another MCP server may start the same application, and the
+    application's lifespan may be what starts this server. Whoever is first stops it.
+    """
+
+    def __init__(self, lifespan: Callable[[Any], AbstractAsyncContextManager[Any]]):
+        self._lifespan = lifespan
+        self._is_running = False
+        self.state: dict[str, Any] = {}
+        """What the lifespan yielded."""
+
+    @classmethod
+    def of(cls, app: Any) -> "SharedLifespan":
+        current = app.router.lifespan_context
+        if not isinstance(current, cls):
+            current = app.router.lifespan_context = cls(current)
+        return current
+
+    @asynccontextmanager
+    async def __call__(self, app: Any) -> AsyncIterator[dict[str, Any] | None]:
+        if self._is_running:
+            yield self.state or None
+            return
+        self._is_running = True
         try:
-            yield
+            async with self._lifespan(app) as yielded:
+                self.state.update(yielded or {})
+                yield yielded
         finally:
-            state.clear()
+            self._is_running = False
+            self.state.clear()

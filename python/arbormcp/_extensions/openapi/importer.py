@@ -110,8 +110,13 @@ class _Importer:
         )
         self._inputs = SchemaGraph(self._references)
         self._outputs = SchemaGraph(self._references, replies=True)
+        places = _places(options, self._headers)
         self._credentials = Credentials(
-            source.document, self._references, options.credentials, self.warnings.append
+            source.document,
+            self._references,
+            options.credentials,
+            places,
+            self.warnings.append,
         )
         self._upstreams = Upstreams(
             source.address,
@@ -119,7 +124,7 @@ class _Importer:
             options.base_url,
             {**options.http_options, "headers": self._headers},
         )
-        self._configured = self._credentials.places | _places(options, self._headers)
+        self._configured = self._credentials.places | places
         self._slashed = slashed_parameters(source.app)
         self._path_names: set[str] = set()
 

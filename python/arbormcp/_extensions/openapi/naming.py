@@ -51,18 +51,31 @@ def with_hash(name: str, route: str) -> str:
     return name.removesuffix(ending)[: MAX_NAME_LENGTH - len(ending)] + ending
 
 
-def argument_name(name: str, place: str, taken: set[str]) -> str:
-    """A name that is not in `taken`, to which it is added: `top` for `$top`."""
-    if _NOT_IN_ARGUMENT.search(name) or not name:
-        name = _cleaned(name, _NOT_IN_ARGUMENT) or place
-    name = name[:MAX_NAME_LENGTH]
-    stem = f"{name[: MAX_NAME_LENGTH - 16]}_{place}"
-    number = 1
-    while name in taken:
-        name = stem if number == 1 else f"{stem}_{number}"
-        number += 1
-    taken.add(name)
-    return name
+def _is_plain(name: str) -> bool:
+    """Whether hosts take it as it is."""
+    return 0 < len(name) <= MAX_NAME_LENGTH and not _NOT_IN_ARGUMENT.search(name)
+
+
+def argument_names(wanted: list[tuple[str, str]]) -> list[str]:
+    """A different name for each name and place: `top` for `$top`, or `top_query`."""
+    names = [""] * len(wanted)
+    taken: set[str] = set()
+    numbers: Counter[str] = Counter()
+    # A name that needs no change has the first claim to itself.
+    order = sorted(range(len(wanted)), key=lambda at: not _is_plain(wanted[at][0]))
+    for at in order:
+        name, place = wanted[at]
+        if not _is_plain(name):
+            name = _cleaned(name, _NOT_IN_ARGUMENT)[:MAX_NAME_LENGTH] or place
+        stem = place
+        if name != place:
+            stem = f"{name[: MAX_NAME_LENGTH - 16]}_{place}"
+        while name in taken:
+            numbers[stem] += 1
+            name = stem if numbers[stem] == 1 else f"{stem}_{numbers[stem]}"
+        taken.add(name)
+        names[at] = name
+    return names
 
 
 def _cleaned(text: str, forbidden: re.Pattern[str]) -> str:

@@ -20,7 +20,7 @@ from arbormcp._wire.revisions import Revision
 from .document.parts import Json
 from .media_types import essence, is_json, is_text
 from .request.styles import to_json
-from .schemas.arguments import validator_of
+from .schemas.checking import Checker
 from .schemas.graph import Node
 from .schemas.publishing import publish
 
@@ -149,8 +149,8 @@ class DocumentedOutput:
         return publish(self._root, self._budget)
 
     @cached_property
-    def _validator(self) -> Any:
-        return validator_of(publish(self._root, self._budget))
+    def _checker(self) -> Checker:
+        return Checker(publish(self._root, self._budget))
 
     def render(self, value: Any, revision: Revision) -> bytes | Json:
         if isinstance(value, str | Image | Audio | EmbeddedResource):
@@ -169,6 +169,6 @@ class DocumentedOutput:
         if data is None:
             return {}
         candidate = {"result": data} if self._is_wrapped else data
-        if self._validator.is_valid(candidate):
+        if self._checker.accepts(candidate):
             return candidate
         return {"undocumented_reply": data}

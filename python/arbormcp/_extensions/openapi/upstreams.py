@@ -9,7 +9,7 @@ from urllib.parse import urljoin
 from arbormcp._upstream.client import Client
 from arbormcp._wire.errors import DefinitionError
 
-from .applications import lifespan_of
+from .applications import SharedLifespan
 from .document.loading import is_url
 from .document.parts import Json, Unusable, list_at, object_at, text_at
 
@@ -30,7 +30,9 @@ class Upstreams:
         self._address = address
         self._app = app
         self._options = options
-        self._state: dict[str, Any] = {}
+        self._lifespan = None
+        if app is not None:
+            self._lifespan = SharedLifespan.of(app)
         self._clients: dict[str, Client] = {}
         self._only: Client | None = None
         try:
@@ -62,17 +64,17 @@ class Upstreams:
     async def open(self) -> AsyncIterator[None]:
         """Holds the clients open, and the application started."""
         async with AsyncExitStack() as stack:
-            if self._app is not None:
-                await stack.enter_async_context(lifespan_of(self._app, self._state))
+            if self._lifespan is not None:
+                await stack.enter_async_context(self._lifespan(self._app))
             for client in self._clients.values():
                 await stack.enter_async_context(client)
             yield
 
     def _client(self, url: str) -> Client:
-        if self._app is None:
+        if self._lifespan is None:
             return Client(url, **self._options)
         return Client._for_app(
-            self._app, state=self._state, base_url=url, **self._options
+            self._app, state=self._lifespan.state, base_url=url, **self._options
         )
 
     def _url(self, server: Json) -> str | None:

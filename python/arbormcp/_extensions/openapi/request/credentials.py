@@ -3,7 +3,7 @@
 import os
 import re
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from msgspec import Struct
@@ -32,13 +32,17 @@ class Credential(Struct, frozen=True):
 
 
 class Credentials:
-    """The secrets for one document. Raises `DefinitionError` for one it cannot use."""
+    """The secrets for one document. Raises `DefinitionError` for one it cannot use.
+
+    `configured` holds the places that other options fill, which beat the environment.
+    """
 
     def __init__(
         self,
         document: Json,
         references: References,
         given: Mapping[str, Secret],
+        configured: Set[tuple[str, str]],
         warn: Callable[[str], None],
     ) -> None:
         schemes = _schemes(document, references, warn)
@@ -51,11 +55,13 @@ class Credentials:
                     f"the document. Choose from: {', '.join(schemes)}."
                 )
         self._names = list(schemes)
-        self._known: dict[str, Credential] = {}
+        self._known: dict[str, list[Credential]] = {}
         for name, scheme in schemes.items():
             secret = given.get(name) or _from_environment(name)
-            if secret:
-                self._known[name] = _credential(name, scheme, secret)
+            if _place(scheme) in configured and not given.get(name):
+                self._known[name] = []
+            elif secret:
+                self._known[name] = [_credential(name, scheme, secret)]
         if not self._known and _from_environment(_FALLBACK):
             warn(
                 f"{_variable(_FALLBACK)} is not used, since the document names its "
@@ -66,10 +72,7 @@ class Credentials:
 
     def choose(self, security: list[Any] | None) -> list[Credential]:
         """Those of the first alternative for which all are known."""
-        for names in self._alternatives(security):
-            if names and all(name in self._known for name in names):
-                return [self._known[name] for name in names]
-        return []
+        return [one for name in self._satisfied(security) for one in self._known[name]]
 
     def advice(self, security: list[Any] | None) -> str:
         """What to tell a caller who was turned away for want of credentials."""
@@ -78,9 +81,15 @@ class Credentials:
             for names in self._alternatives(security)
             if names
         ]
-        if not options or self.choose(security):
+        if not options or self._satisfied(security):
             return ""
         return f"The server has no credentials for it: set {', or '.join(options)}."
+
+    def _satisfied(self, security: list[Any] | None) -> list[str]:
+        for names in self._alternatives(security):
+            if names and all(name in self._known for name in names):
+                return names
+        return []
 
     def _alternatives(self, security: list[Any] | None) -> list[list[str]]:
         if security is None or not self._declared:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ..document.operations import Details, Operation
 from ..document.parts import Json
-from ..naming import argument_name
+from ..naming import argument_names
 from ..schemas.graph import Node, SchemaGraph, without_null
 from ..schemas.keywords import types_of
 from .bodies import Body, body_of
@@ -64,7 +64,8 @@ class Layout(Struct, frozen=True):
         required = set(body.schema.get("required", ()))
         needed = []
         for argument, name in self.fields.items():
-            root["properties"][argument] = schemas.get(name, Node())
+            schema = schemas.get(name, Node())
+            root["properties"][argument] = _with_original_name(schema, name)
             if name in required:
                 needed.append(argument)
         if body.required:
@@ -95,15 +96,14 @@ def layout_of(
     declared = _in_path(path, details.parameters)
     declared += [one for one in details.parameters if _is_open(one, configured)]
 
-    parameters = []
-    taken: set[str] = set()
-    for entry in declared:
-        parameter = parameter_of(entry, graph)
-        parameter.argument = argument_name(parameter.name, parameter.place, taken)
+    parameters = [parameter_of(entry, graph) for entry in declared]
+    taken = argument_names([(one.name, one.place) for one in parameters])
+    for parameter, argument in zip(parameters, taken, strict=True):
+        parameter.argument = argument
+        parameter.schema = _with_original_name(parameter.schema, parameter.name)
         if parameter.place == "path":
             is_greedy = parameter.name in path.greedy
             parameter.takes_slashes |= takes_slashes(parameter.name) or is_greedy
-        parameters.append(parameter)
 
     body = body_of(details.body, graph)
     if body is None:
@@ -112,12 +112,21 @@ def layout_of(
     if names == [] and operation.method in ("GET", "HEAD"):
         return Layout(path, parameters, None, None, {})
     if names is not None:
-        own: set[str] = set()
-        fields = {argument_name(name, "field", own): name for name in names}
-        if own.isdisjoint(taken):
+        arguments = argument_names([(name, "field") for name in names])
+        fields = dict(zip(arguments, names, strict=True))
+        if fields.keys().isdisjoint(taken):
             return Layout(path, parameters, body, None, fields)
-    whole = "request_body" if "body" in taken else "body"
-    return Layout(path, parameters, body, argument_name(whole, "body", taken), {})
+    whole = "body"
+    while whole in taken:
+        whole = f"request_{whole}"
+    return Layout(path, parameters, body, whole, {})
+
+
+def _with_original_name(schema: Node, name: str) -> Node:
+    """Little or nothing is left of a name in another script."""
+    if name.isascii():
+        return schema
+    return Node(schema, description=f"{name}. {schema.get('description', '')}".strip())
 
 
 def _in_path(path: PathTemplate, parameters: list[Json]) -> list[Json]:

@@ -1,19 +1,20 @@
 """Publishes, checks and repairs the arguments of one operation, each on first need."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 import msgspec
 
 from arbormcp._schema.encoding import parse
-from arbormcp._schema.handwritten import HandWritten
+from arbormcp._schema.faults import Faults
+from arbormcp._schema.outlines import outline
 from arbormcp._schema.shapes import Reading
 from arbormcp._schema.typed import load_checked
 from arbormcp._wire.errors import ArgumentError
 
 from ..document.parts import Json
+from .checking import Checker
 from .graph import Node
 from .pruning import pruned
 from .publishing import publish
@@ -32,13 +33,6 @@ def _read_number(text: str) -> Any:
 _decode = msgspec.json.Decoder(float_hook=_read_number).decode
 
 
-def validator_of(schema: Json) -> Any:
-    """A validator, which reads only as much of the schema as each value needs."""
-    from jsonschema import Draft202012Validator  # Slow, and no listing needs it.
-
-    return Draft202012Validator(schema)
-
-
 class OperationArguments:
     """An `ArgumentReader` for `root`, the schema of all the arguments together."""
 
@@ -49,20 +43,17 @@ class OperationArguments:
 
     def __init__(self, root: Node, budget: int) -> None:
         self._root = root
+        self._checker = Checker(root)
         self._budget = budget
 
     @property
     def schema(self) -> Json:
         return publish(self._root, self._budget)
 
-    @cached_property
-    def _validator(self) -> Any:
-        return validator_of(self._root)
-
     def decode(self, raw: bytes | msgspec.Raw, /) -> Json:
         try:
             values: Json = _decode(raw)
-            if self._validator.is_valid(values):
+            if self._checker.accepts(values):
                 return values
         except (UnicodeDecodeError, RecursionError):
             pass
@@ -83,5 +74,8 @@ class OperationArguments:
         return checked
 
     def _load(self, values: Json, reading: Reading) -> Any:
-        schema = pruned(self._root, [values], reading)
-        return HandWritten(schema, _INVALID).load(values, reading)
+        values = outline(pruned(self._root, values, reading)).load(values, reading)
+        faults = self._checker.faults(values)
+        if faults:
+            raise Faults(faults)
+        return values

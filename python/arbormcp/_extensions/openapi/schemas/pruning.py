@@ -1,7 +1,7 @@
-"""Cuts a schema of the graph down to the part that applies to one value.
+"""Cuts a schema of the graph down to the part that guides the repair of one value.
 
 Repair needs a tree, and the whole tree may be endless. This one is no deeper than the
-value, and passes and refuses that value just as the whole would.
+value. It may allow more than the whole would, so the result is checked afterwards.
 """
 
 from typing import Any
@@ -10,60 +10,64 @@ from arbormcp._schema.shapes import Reading
 
 from ..document.parts import Json
 
-_SAME_VALUE = ("not", "if", "then", "else")
-_MEMBERS = ("anyOf", "oneOf", "allOf")
+MAX_NODES = 20_000
+
+# Repair has no use for these.
+_DROPPED = frozenset(
+    [
+        *("description", "allOf", "not", "if", "then", "else"),
+        *("contains", "propertyNames", "dependentRequired"),
+    ]
+)
 
 
-def pruned(schema: Json, values: list[Any], reading: Reading) -> Json:
-    """The tree that applies to any of `values`, as sent or as repair would read them."""
-    if not values:
-        return {key: schema[key] for key in ("type", "enum") if key in schema}
-    tree = {key: value for key, value in schema.items() if key != "description"}
-    for keyword in _SAME_VALUE:
-        if keyword in schema:
-            tree[keyword] = pruned(schema[keyword], values, reading)
-    for keyword in _MEMBERS:
-        if keyword in schema:
-            tree[keyword] = [pruned(one, values, reading) for one in schema[keyword]]
-
-    items: list[Any] = []
-    fields: dict[str, list[Any]] = {}
-    for value in map(reading.unquote, values):
-        if isinstance(value, list):
-            items += value
-        elif isinstance(value, dict):
-            for name, inner in value.items():
-                fields.setdefault(name, []).append(inner)
-    _prune_items(tree, items, reading)
-    _prune_fields(tree, fields, reading)
-    return tree
+def pruned(schema: Json, value: Any, reading: Reading) -> Json:
+    """The tree for `value`, as it was sent or as repair would read it."""
+    return _Pruner(reading).tree(schema, [value])
 
 
-def _prune_items(tree: Json, items: list[Any], reading: Reading) -> None:
-    for keyword in ("items", "contains"):
-        if keyword in tree:
-            tree[keyword] = pruned(tree[keyword], items, reading)
-    if "prefixItems" in tree:
-        leading = tree["prefixItems"]
-        tree["prefixItems"] = [pruned(one, items, reading) for one in leading]
+class _Pruner:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._nodes = 0
 
+    def tree(self, schema: Json, values: list[Any]) -> Json:
+        self._nodes += 1
+        if not values or self._nodes > MAX_NODES:
+            return {key: schema[key] for key in ("type", "enum") if key in schema}
+        tree = {key: value for key, value in schema.items() if key not in _DROPPED}
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                tree[keyword] = [self.tree(one, values) for one in schema[keyword]]
 
-def _prune_fields(tree: Json, fields: dict[str, list[Any]], reading: Reading) -> None:
-    named = tree.get("properties", {})
-    if named:
-        tree["properties"] = {
-            name: pruned(inner, fields.get(name, []), reading)
-            for name, inner in named.items()
-        }
-    if "propertyNames" in tree:
-        tree["propertyNames"] = pruned(tree["propertyNames"], list(fields), reading)
-    if isinstance(tree.get("additionalProperties"), dict):
-        others = [value for name in fields.keys() - named for value in fields[name]]
-        rest = tree["additionalProperties"]
-        tree["additionalProperties"] = pruned(rest, others, reading)
-    if "patternProperties" in tree:
-        every = [value for values in fields.values() for value in values]
-        tree["patternProperties"] = {
-            pattern: pruned(inner, every, reading)
-            for pattern, inner in tree["patternProperties"].items()
-        }
+        items: list[Any] = []
+        fields: dict[str, list[Any]] = {}
+        for value in map(self._reading.unquote, values):
+            if isinstance(value, list):
+                items += value
+            elif isinstance(value, dict):
+                for name, inner in value.items():
+                    fields.setdefault(name, []).append(inner)
+        self._cut_items(tree, items)
+        self._cut_fields(tree, fields)
+        return tree
+
+    def _cut_items(self, tree: Json, items: list[Any]) -> None:
+        if "items" in tree:
+            tree["items"] = self.tree(tree["items"], items)
+        if "prefixItems" in tree:
+            tree["prefixItems"] = [self.tree(one, items) for one in tree["prefixItems"]]
+
+    def _cut_fields(self, tree: Json, fields: dict[str, list[Any]]) -> None:
+        named = tree.get("properties", {})
+        if named:
+            tree["properties"] = {
+                name: self.tree(inner, fields.get(name, []))
+                for name, inner in named.items()
+            }
+        rest = tree.get("additionalProperties")
+        if tree.pop("patternProperties", None):
+            tree.pop("additionalProperties", None)
+        elif isinstance(rest, dict):
+            others = [value for name in fields.keys() - named for value in fields[name]]
+            tree["additionalProperties"] = self.tree(rest, others)
