@@ -11,13 +11,15 @@ from arbormcp._wire.errors import UNSUPPORTED_VERSION, RPCError
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import LEGACY, NEWEST, NEWEST_LEGACY, REVISIONS, Revision
 
-from .errors import ConnectionFailed, SignInFailed
+from .errors import ConnectionFailed
 from .exchange import Json, convert, decode
 from .groups import background
 
 # Some old servers ignore a method that they do not know.
 SILENCE_SECONDS = 2.0
 
+# HTTP statuses, which some servers also use as error codes.
+_NOT_ABOUT_THE_ERA = frozenset([*range(300, 400), 401, 403, 429, 502, 503, 504])
 _IDENTITY = {"name": "arbormcp", "version": VERSION}
 
 
@@ -125,14 +127,14 @@ class Negotiation:
             try:
                 return await self._discover()
             except RPCError as error:
+                if error.code in _NOT_ABOUT_THE_ERA:
+                    raise
                 if error.code != UNSUPPORTED_VERSION:
                     return None
                 if not self._take_offer(error):
                     return None
-            except SignInFailed:
-                raise
             except ConnectionFailed as error:
-                if error.status in (None, 401, 403):
+                if error.status is None or error.status in _NOT_ABOUT_THE_ERA:
                     raise
                 return None
         return None

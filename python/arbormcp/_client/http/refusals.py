@@ -31,7 +31,8 @@ async def read_refusal(stream: Stream, *, in_session: bool) -> Frame:
     text = text.rstrip() + "."
     if status == 404 and in_session:
         raise SessionExpired(f"{text} It has ended the session.", status=status)
-    if frame[0] == ERROR and status != 401:
+    is_wrong_address = status in (404, 405) and frame[1] is None
+    if frame[0] == ERROR and status != 401 and not is_wrong_address:
         return frame
     if frame[0] == ERROR:
         text += _quoted(frame[3])

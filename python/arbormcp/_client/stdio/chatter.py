@@ -1,7 +1,6 @@
 """Logs what a child writes besides the protocol: redacted, and at a bounded rate."""
 
 import os
-import re
 import time
 from collections import deque
 
@@ -17,8 +16,6 @@ MAX_LINE = 8192
 LINES_PER_SECOND = 200
 LINES_KEPT = 10
 
-_STRAY = re.compile(rb"\n([^{\r\n][^\n]*)")
-
 
 class Chatter:
     """One child's stderr, and the lines of its stdout that are no messages."""
@@ -27,7 +24,6 @@ class Chatter:
         self._label = remote._label
         self._secrets = sorted(_secrets(remote.env), key=len, reverse=True)
         self._unfinished = b""
-        self._stdout_at_line_start = True
         self._last_lines: deque[bytes] = deque(maxlen=LINES_KEPT)
         self._second = 0
         self._logged = 0
@@ -44,12 +40,8 @@ class Chatter:
         if not chunk:
             self._report_dropped()
 
-    def stdout(self, chunk: bytes) -> None:
-        """The framer skips these lines, but does not keep their text."""
-        if self._stdout_at_line_start and not chunk.startswith(b"{"):
-            chunk = b"\n" + chunk
-        self._stdout_at_line_start = chunk.endswith(b"\n")
-        for line in self._admitted(_STRAY.findall(chunk)):
+    def stray(self, line: bytes) -> None:
+        if self._admitted([line]):
             log.warning("%s wrote to stdout: %s", self._label, self._text(line))
 
     def complain(self, problem: str) -> None:

@@ -8,16 +8,17 @@ import anyio
 from anyio.abc import ByteReceiveStream
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE, Exchange
+from arbormcp._client.exchange import Exchange
 from arbormcp._client.groups import background
 from arbormcp._client.inbox import Frame, Inbox
 from arbormcp._client.remote import Remote
-from arbormcp._native import BATCH, ERROR, FAULT, RESULT, Framer, lines
+from arbormcp._native import BATCH, ERROR, FAULT, RESULT, lines
 from arbormcp._wire.messages import notification
 
 from .chatter import Chatter
 from .child import Child, start
 from .mailbox import Mailbox
+from .output import Output
 
 GRACE_SECONDS = 2.0
 LAST_WORDS_SECONDS = 1.0
@@ -195,25 +196,21 @@ class _Link:
                 written.set()
 
     async def _read(self) -> None:
-        framer = Framer(MAX_MESSAGE_BYTES)
+        output = Output(self._chatter)
         while chunk := await _receive(self.child.process.stdout):
             began = time.monotonic()
             owed = len(self._awaited)
-            self._chatter.stdout(chunk)
-            frames = framer.feed(chunk)
-            for frame in frames:
+            for frame in output.feed(chunk):
                 self._dispatch(frame)
-            if len(frames) > owed + FLOOD_LINES:
+            if chunk.count(b"\n") > owed + FLOOD_LINES:
                 await anyio.sleep((time.monotonic() - began) * FLOOD_PAUSE)
-        for frame in framer.finish():
+        for frame in output.feed(b"\n"):
             if frame[0] != FAULT:  # Half a reply is a death, not a bad reply.
                 self._dispatch(frame)
 
     def _dispatch(self, frame: Frame) -> None:
-        kind, id, text, body = frame
+        kind, _, _, body = frame
         if kind in (RESULT, ERROR, FAULT):
-            if kind == FAULT and "larger than" in text:
-                frame = (FAULT, id, TOO_LARGE, body)
             self._take_reply(frame)
         elif kind == BATCH:
             for member in body:
@@ -231,7 +228,7 @@ class _Link:
         elif kind == FAULT:
             self._chatter.complain(text)
         elif id is None:
-            self._chatter.complain(body[:1000].decode(errors="replace"))
+            self._chatter.stray(body)
 
     def _take_notification(self, frame: Frame) -> None:
         delivery = self._inbox.route(frame)

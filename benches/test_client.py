@@ -1,0 +1,104 @@
+"""Our client beside the official one, against one arbormcp server."""
+
+import asyncio
+import os
+import sys
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import httpx2
+import mcp
+import pytest
+from mcp.client.streamable_http import streamable_http_client
+
+from arbormcp import Client, Remote
+from benches import servers
+from benches.report import Target
+
+# The server has the last core, and the clients the first.
+SERVE = (
+    "import os, sys; os.sched_setaffinity(0, [int(sys.argv[1])]);"
+    "from benches.peers.ours import server; server.run()"
+)
+SETTINGS = {"BENCH_TOOLS": "0"}
+
+
+def stdio_clients():
+    words = ["-c", SERVE, str(servers.CORES[-1])]
+    place = {"env": SETTINGS, "cwd": servers.ROOT}
+    theirs = mcp.StdioServerParameters(command=sys.executable, args=words, **place)
+    return Client(Remote([sys.executable, *words], **place)), official_on_stdio(theirs)
+
+
+def official_on_stdio(parameters):
+    return mcp.Client(mcp.stdio_client(parameters, errlog=sys.__stderr__))
+
+
+@asynccontextmanager
+async def official_on_http(url):
+    headers = {"Authorization": f"Bearer {servers.API_KEY}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, trust_env=False) as http,
+        mcp.Client(streamable_http_client(url, http_client=http)) as client,
+    ):
+        yield client
+
+
+async def calls_per_second(client, callers, seconds):
+    began = time.perf_counter()
+    count = 0
+
+    async def keep_calling():
+        nonlocal count
+        while time.perf_counter() - began < seconds:
+            result = await client.call_tool("add", {"a": count, "b": 0})
+            assert result.content[0].text.isdigit()
+            count += 1
+
+    await asyncio.gather(*(keep_calling() for _ in range(callers)))
+    return count / (time.perf_counter() - began)
+
+
+async def hold(clients, opened, done):
+    """The official client must be left by the task that entered it."""
+    async with AsyncExitStack() as stack:
+        opened.set_result([await stack.enter_async_context(one) for one in clients])
+        await done.wait()
+
+
+@pytest.mark.parametrize("transport", ["stdio", "HTTP"])
+def test_calls(compare, stack, monkeypatch, transport):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    if transport == "stdio":
+        os.sched_setaffinity(0, servers.CORES[:1])
+        clients = stdio_clients()
+    else:
+        _, port = stack.enter_context(servers.listen("ours-uvicorn"))
+        url = f"http://127.0.0.1:{port}/mcp"
+        clients = Client(url, auth=servers.API_KEY), official_on_http(url)
+
+    loop = stack.enter_context(asyncio.Runner()).get_loop()
+    opened, done = loop.create_future(), asyncio.Event()
+    holding = loop.create_task(hold(clients, opened, done))
+    loop.run_until_complete(
+        asyncio.wait([opened, holding], return_when="FIRST_COMPLETED")
+    )
+    stack.callback(loop.run_until_complete, holding)
+    stack.callback(done.set)
+    ours, official = opened.result()
+
+    def measure(client, callers, seconds):
+        return loop.run_until_complete(calls_per_second(client, callers, seconds))
+
+    for callers in (1, 32):
+        compare(
+            f"Client over {transport}, {callers} at a time",
+            "calls/s",
+            {
+                "ours": partial(measure, ours, callers),
+                "official": partial(measure, official, callers),
+            },
+            [Target("ours", "official", at_least=10)],
+            warm_up=0.3,
+        )

@@ -1,0 +1,62 @@
+"""A web server on loopback, whose every answer a test writes."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+from tests.support import MODERN
+
+
+class Visit(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.place, query = urlsplit(self.path)[2:4]
+        self.fields = dict(parse_qsl(query or self.body.decode()))
+        self.message = json.loads(self.body) if self.body.startswith(b"{") else {}
+        self.method = self.message.get("method")
+        self.server.visits.append((self.command, self.path, self.method, self.headers))
+        self.server.respond(self)
+
+    do_GET = do_POST = do_DELETE = serve
+
+    def answer(self, status, body=b"", kind="application/json", **headers):
+        if not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+        self.send_response(status)
+        headers |= {"Content-Type": kind, "Content-Length": len(body)}
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def result(self, result, **headers):
+        reply = {"jsonrpc": "2.0", "id": self.message["id"], "result": result}
+        self.answer(200, reply, **headers)
+
+    def as_modern_server(self):
+        if self.method == "server/discover":
+            self.result({"supportedVersions": [MODERN], "capabilities": {}})
+        else:
+            self.result({"content": [{"type": "text", "text": "done"}]})
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def serving(respond):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Visit) as site:
+        site.respond = respond
+        site.visits = []
+        site.origin = f"http://127.0.0.1:{site.server_port}"
+        site.url = f"{site.origin}/mcp"
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield site
+        finally:
+            site.shutdown()
