@@ -15,6 +15,8 @@ RUN = [sys.executable, "-P", "-m", "arbormcp", "run"]
 def loading_flags(options: Namespace) -> list[str]:
     """What `run` needs after the target, to load it as this command would."""
     words: list[str] = []
+    if options.compat:
+        words.append("--compat")
     for name in OPENAPI_FLAGS:
         for value in getattr(options, name):
             if name == "allow_references" and not is_url(value):

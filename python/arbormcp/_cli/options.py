@@ -225,6 +225,11 @@ def _add_operands(parser: ArgumentParser, name: str) -> None:
 def _add_loading_flags(parser: ArgumentParser) -> None:
     """Flags that say how a target is loaded. `launching` passes them on."""
     parser.set_defaults(command_line=None, loading_warnings=0)
+    parser.add_argument(
+        "--compat",
+        action="store_true",
+        help="TARGET is written for the official SDK or FastMCP",
+    )
     group = parser.add_argument_group("for an OpenAPI document or a FastAPI app")
     for name, (metavar, help) in OPENAPI_FLAGS.items():
         flag = "--" + name.replace("_", "-")

@@ -27,6 +27,11 @@ def main(options: Namespace) -> int:
         from .reload import reloading
 
         return reloading(options.target)
+    if options.compat:
+        from . import ported
+
+        ported.run(options)
+        return 0
     server = load(options.target, options)
     flags.impose(options, server)
     server.run(announce=options.announce)

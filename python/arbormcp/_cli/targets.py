@@ -29,6 +29,10 @@ def load(target: str, options: Namespace) -> Server:
         )
     if _HOST_AND_PORT.match(target):
         raise StartupError(f"A URL needs its scheme, as in http://{target}.")
+    if options.compat:
+        from . import ported
+
+        return ported.load(target, options)
     # The target may read its own command line as it is imported.
     sys.argv = [target, *options.target_arguments]
     run, Server.run = Server.run, _refuse_to_run  # type: ignore[method-assign]

@@ -1,0 +1,188 @@
+"""What servers import from `mcp.server` and `fastmcp`, on top of `arbormcp.Server`.
+
+A name that cannot be honoured, such as an auth provider, still imports. Using it stops
+the start with the reason. This package uses only arbormcp's public names.
+"""
+
+import re
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+if find_spec("pydantic") is None:
+    raise ImportError(
+        "arbormcp.compat needs the 'compat' extra. "
+        "Install by path or git URL: pip install 'PATH[compat]'"
+    )
+
+from . import _refusals
+from ._content import (
+    AssistantMessage,
+    Audio,
+    File,
+    Image,
+    Message,
+    PromptResult,
+    ResourceContent,
+    ResourceResult,
+    ToolResult,
+    UserMessage,
+)
+from ._context import (
+    AccessToken,
+    Context,
+    RequestContext,
+    get_access_token,
+    get_context,
+    get_http_headers,
+    get_http_request,
+    get_server,
+)
+from ._context import Session as ServerSession
+from ._errors import (
+    AuthorizationError,
+    DisabledError,
+    FastMCPError,
+    InvalidSignature,
+    NotFoundError,
+    PromptError,
+    ResourceError,
+    ResourceNotFoundError,
+    ToolError,
+    ValidationError,
+)
+from ._helpers import (
+    CacheHint,
+    TaskConfig,
+    TransportSecuritySettings,
+    lifespan,
+    parse_scopes,
+)
+from ._middleware import CallNext, Middleware, MiddlewareContext
+from ._prompts import FunctionPrompt, Prompt
+from ._questions import (
+    AcceptedElicitation,
+    CancelledElicitation,
+    DeclinedElicitation,
+    Elicit,
+    ElicitationResult,
+    ListRoots,
+    Sample,
+)
+from ._records import Icon, ToolAnnotations
+from ._resources import (
+    BinaryResource,
+    FileResource,
+    FunctionResource,
+    Resource,
+    ResourceTemplate,
+    TextResource,
+)
+from ._servers import FastMCP, MCPServer
+from ._settings import configure_logging, get_logger, settings
+from ._supplied import (
+    CurrentAccessToken,
+    CurrentContext,
+    CurrentFastMCP,
+    CurrentHeaders,
+    CurrentRequest,
+    Depends,
+    Resolve,
+    TokenClaim,
+)
+from ._tools import FunctionTool, Tool
+
+MCPServerError = FastMCPError
+base = SimpleNamespace(
+    Message=Message,
+    UserMessage=UserMessage,
+    AssistantMessage=AssistantMessage,
+    Prompt=Prompt,
+)
+"""The SDK's `prompts.base` module."""
+
+__all__ = [
+    "AcceptedElicitation",
+    "AccessToken",
+    "AssistantMessage",
+    "Audio",
+    "AuthorizationError",
+    "BinaryResource",
+    "CacheHint",
+    "CallNext",
+    "CancelledElicitation",
+    "Context",
+    "CurrentAccessToken",
+    "CurrentContext",
+    "CurrentFastMCP",
+    "CurrentHeaders",
+    "CurrentRequest",
+    "DeclinedElicitation",
+    "Depends",
+    "DisabledError",
+    "Elicit",
+    "ElicitationResult",
+    "FastMCP",
+    "FastMCPError",
+    "File",
+    "FileResource",
+    "FunctionPrompt",
+    "FunctionResource",
+    "FunctionTool",
+    "Icon",
+    "Image",
+    "InvalidSignature",
+    "ListRoots",
+    "MCPServer",
+    "MCPServerError",
+    "Message",
+    "Middleware",
+    "MiddlewareContext",
+    "NotFoundError",
+    "Prompt",
+    "PromptError",
+    "PromptResult",
+    "RequestContext",
+    "Resolve",
+    "Resource",
+    "ResourceContent",
+    "ResourceError",
+    "ResourceNotFoundError",
+    "ResourceResult",
+    "ResourceTemplate",
+    "Sample",
+    "ServerSession",
+    "TaskConfig",
+    "TextResource",
+    "TokenClaim",
+    "Tool",
+    "ToolAnnotations",
+    "ToolError",
+    "ToolResult",
+    "TransportSecuritySettings",
+    "UserMessage",
+    "ValidationError",
+    "base",
+    "configure_logging",
+    "get_access_token",
+    "get_context",
+    "get_http_headers",
+    "get_http_request",
+    "get_logger",
+    "get_server",
+    "lifespan",
+    "parse_scopes",
+    "settings",
+]
+
+# The frameworks' other names: those that the arbormcp way is known for, and these.
+_OTHER_NAMES = re.compile(
+    r"Starlette\w+|Server\w+|Handler\w+|\w+Resource|\w+Security|Version\w+|Unexpected\w+"
+)
+
+
+def __getattr__(name: str) -> Any:
+    is_known = _refusals.advice_for(name) or _OTHER_NAMES.fullmatch(name)
+    if name.startswith("_") or not is_known:
+        raise AttributeError(f"module 'arbormcp.compat' has no attribute {name!r}")
+    return _refusals.stand_in(name)

@@ -1,0 +1,157 @@
+"""What a ported tool, resource and prompt have in common."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, Self
+
+from pydantic.alias_generators import to_camel
+
+from arbormcp import DefinitionError
+
+from . import _dialect as dialects
+from ._dialect import Dialect
+from ._errors import Wording
+from ._function import Ported
+from ._records import to_wire
+from ._refusals import AUTH, refuse, unsupported
+from ._signatures import Function, name_of
+
+# arbormcp's own options, which every ported decorator takes as well.
+NATIVE_OPTIONS = frozenset(
+    ["scopes", "timeout", "visible", "max_tokens", "confirm", "pinned", "visibility", "complete", "list", "cache_ttl", "cache_scope"]
+)
+_LISTED = ("name", "title", "description", "icons", "annotations")
+
+
+class Host(Protocol):
+    """What a component needs of its server."""
+
+    dialect: Dialect
+    _wording: Wording
+    _strict: bool
+    _inlines: bool
+
+    def _republish(self, component: "Component") -> None: ...
+
+
+class Component:
+    """A declaration as the frameworks hold it. A server publishes it on arbormcp."""
+
+    kind: ClassVar[str]
+    _also_listed: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        *,
+        fn: Function | None = None,
+        name: str | None = None,
+        title: str | None = None,
+        description: str | None = None,
+        icons: Collection[Any] | None = None,
+        tags: Collection[str] | None = None,
+        meta: Mapping[str, Any] | None = None,
+        version: str | int | None = None,
+        enabled: bool | None = None,
+        auth: Any = None,
+        **options: Any,
+    ) -> None:
+        self.fn: Any = fn
+        self.name = name or name_of(fn)
+        self.title = title
+        self.description = description
+        self.icons = icons
+        self.tags = set(tags or ())
+        self.meta = meta
+        self.version = None if version is None else str(version)
+        self.enabled = enabled is not False
+        self.host: Host | None = None
+        options.pop("context_kwarg", None)  # the annotation says which it is
+        self._native_options = {
+            option: value for option, value in options.items() if value is not None
+        }
+        if auth is not None:
+            refuse(unsupported(f"{self.name}: auth=", AUTH))
+        for option in self._native_options.keys() - NATIVE_OPTIONS:
+            advice = f"The {self.kind} must do without it"
+            refuse(unsupported(f"{self.name}: {option}=", advice))
+            del self._native_options[option]
+
+    @classmethod
+    def from_function(
+        cls, fn: Function, name: str | None = None, **options: Any
+    ) -> Self:
+        """Declare `fn`, with the options of the server's decorator."""
+        if not callable(fn):
+            raise DefinitionError(f"A {cls.kind} is made from a function, not {fn!r}.")
+        return cls(fn=fn, name=name, **options)
+
+    @property
+    def key(self) -> str:
+        """What tells it from the others of its kind."""
+        return self.name
+
+    @property
+    def dialect(self) -> Dialect:
+        if self.host is not None:
+            return self.host.dialect
+        if dialects.installed("fastmcp") is None:
+            return Dialect("mcp", dialects.installed("mcp") or (2, 4))
+        return dialects.of_fastmcp()
+
+    def enable(self) -> None:
+        """Serve it again."""
+        self._switch(True)
+
+    def disable(self) -> None:
+        """Neither list nor serve it."""
+        self._switch(False)
+
+    def handler(self, host: Host) -> Function:
+        """The function that arbormcp calls."""
+        raise NotImplementedError
+
+    def options(self) -> dict[str, Any]:
+        """The options with which arbormcp declares the handler."""
+        options = {
+            "name": self.name,
+            "title": self.title,
+            "description": self.description,
+            "icons": to_wire(list(self.icons or ())) or None,
+            "tags": self.tags,
+            "meta": self._meta(),
+            "validate": False,
+        }
+        return options | self._native_options
+
+    def listed(self, key: str) -> dict[str, Any]:
+        """The protocol's JSON for it, under the name or URI `key`."""
+        options = self.options()
+        wire = {
+            to_camel(option): options.get(option)
+            for option in (*_LISTED, *self._also_listed)
+        }
+        wire.update({"_meta": options["meta"], self._key_field: key})
+        return {field: value for field, value in wire.items() if value is not None}
+
+    @property
+    def _key_field(self) -> str:
+        return "name"
+
+    @cached_property
+    def _ported(self) -> Ported:
+        return Ported(self.fn, self.dialect)
+
+    def _meta(self) -> dict[str, Any] | None:
+        meta = dict(self.meta or {})
+        if self.dialect.is_sdk:
+            return meta or None
+        own: dict[str, Any] = {"tags": sorted(self.tags)}
+        if self.version is not None:
+            own.update(version=self.version, versions=[self.version])
+        key = "_fastmcp" if self.dialect.fastmcp_before(3, 0) else "fastmcp"
+        return meta | {key: meta.get(key, {}) | own}
+
+    def _switch(self, enabled: bool) -> None:
+        self.enabled = enabled
+        if self.host is not None:
+            self.host._republish(self)

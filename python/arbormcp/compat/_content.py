@@ -1,0 +1,352 @@
+"""What ported handlers return, and the arbormcp content that each becomes."""
+
+import base64
+import mimetypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pydantic_core
+
+from arbormcp import content
+
+from ._records import Record, from_wire, hints_to_wire, is_sdk_type, to_wire
+
+_SDK_BLOCKS = (
+    "TextContent",
+    "ImageContent",
+    "AudioContent",
+    "ResourceLink",
+    "EmbeddedResource",
+)
+_NATIVE_BLOCKS = (
+    content.Text,
+    content.Image,
+    content.Audio,
+    content.ResourceLink,
+    content.EmbeddedResource,
+)
+_BLOCK_TYPES = {
+    "text": "TextContent",
+    "image": "ImageContent",
+    "audio": "AudioContent",
+    "resource_link": "ResourceLink",
+    "resource": "EmbeddedResource",
+}
+_BINARY = "application/octet-stream"
+
+
+class _Media:
+    """Bytes, or a file that is read when the result is sent."""
+
+    _kind: ClassVar[str]
+    _usual_type: ClassVar[str]
+    # The system's table differs between machines, so these come first.
+    _types: ClassVar[dict[str, str]] = {}
+
+    def __init__(
+        self,
+        path: str | PathLike[str] | None = None,
+        data: bytes | None = None,
+        format: str | None = None,
+        annotations: Any = None,
+    ) -> None:
+        if (path is None) == (data is None):
+            raise ValueError("Give either path or data, and not both.")
+        self.path = None if path is None else Path(path).expanduser()
+        self.data = data
+        self.annotations = annotations
+        self._mime_type = self._type_of(format)
+
+    def to_data_uri(self, mime_type: str | None = None) -> str:
+        """The contents as a `data:` URI, such as an icon takes."""
+        return f"data:{mime_type or self._mime_type};base64,{_base64(self._bytes())}"
+
+    def _type_of(self, format: str | None) -> str:
+        if format:
+            return f"{self._kind}/{format.lower()}"
+        if self.path is None:
+            return self._usual_type
+        known = self._types.get(self.path.suffix.lower())
+        return known or mimetypes.guess_type(self.path)[0] or _BINARY
+
+    def _bytes(self) -> bytes:
+        if self.path is not None:
+            return self.path.read_bytes()
+        return self.data or b""
+
+    def _wire(self) -> dict[str, Any]:
+        return {
+            "type": self._kind,
+            "data": _base64(self._bytes()),
+            "mimeType": self._mime_type,
+            "annotations": hints_to_wire(self.annotations),
+        }
+
+
+class Image(_Media):
+    """An image, from `path` or from `data` in a `format` such as "png"."""
+
+    _kind = "image"
+    _usual_type = "image/png"
+    _types: ClassVar[dict[str, str]] = {".webp": "image/webp"}
+
+    def to_image_content(self) -> Any:
+        """The image as an `ImageContent` block."""
+        return from_wire("ImageContent", self._wire())
+
+
+class Audio(_Media):
+    """A sound, from `path` or from `data` in a `format` such as "wav"."""
+
+    _kind = "audio"
+    _usual_type = "audio/wav"
+    _types: ClassVar[dict[str, str]] = {
+        ".wav": "audio/wav",
+        ".ogg": "audio/ogg",
+        ".flac": "audio/flac",
+        ".aac": "audio/aac",
+        ".m4a": "audio/mp4",
+    }
+
+    def to_audio_content(self) -> Any:
+        """The sound as an `AudioContent` block."""
+        return from_wire("AudioContent", self._wire())
+
+
+class File(_Media):
+    """A file, sent as an embedded resource."""
+
+    _kind = "application"
+    _usual_type = _BINARY
+
+    def __init__(
+        self,
+        path: str | PathLike[str] | None = None,
+        data: bytes | None = None,
+        format: str | None = None,
+        name: str | None = None,
+        annotations: Any = None,
+    ) -> None:
+        super().__init__(path, data, format, annotations)
+        self._name = name
+        if format and format.lower() in ("plain", "txt", "text"):
+            self._mime_type = "text/plain"
+
+    def to_resource_content(self) -> Any:
+        """The file as an `EmbeddedResource` block."""
+        return from_wire("EmbeddedResource", self._wire())
+
+    def _uri(self) -> str:
+        if self.path is not None:
+            return self.path.resolve().as_uri()
+        name = self._name or "resource"
+        if Path(name).suffix:
+            return f"file:///{name}"
+        return f"file:///{name}.{self._mime_type.partition('/')[2]}"
+
+    def _wire(self) -> dict[str, Any]:
+        resource = {"uri": self._uri(), "mimeType": self._mime_type}
+        if self._mime_type.startswith("text/"):
+            resource["text"] = self._bytes().decode(errors="replace")
+        else:
+            resource["blob"] = _base64(self._bytes())
+        hints = hints_to_wire(self.annotations)
+        return {"type": "resource", "resource": resource, "annotations": hints}
+
+
+class ToolResult:
+    """FastMCP's whole result of a tool. Raises ValueError if it would be empty."""
+
+    def __init__(
+        self,
+        content: Any = None,
+        structured_content: Any = None,
+        meta: dict[str, Any] | None = None,
+        is_error: bool = False,
+    ) -> None:
+        if content is None and structured_content is None:
+            raise ValueError("Either content or structured_content must be provided")
+        if content is None:
+            content = structured_content
+        self.content = [as_sdk_block(block) for block in joined_blocks(content)]
+        self.structured_content = structure_of(structured_content)
+        self.meta = meta
+        self.is_error = is_error
+
+
+class Message:
+    """One turn of a prompt: `Message(content, role="user")`."""
+
+    _role = "user"
+
+    def __init__(self, content: Any, role: str | None = None) -> None:
+        self.role = role or self._role
+        self.content = as_sdk_block(to_block(content))
+
+
+class UserMessage(Message):
+    """A turn of the user's."""
+
+
+class AssistantMessage(Message):
+    """A turn of the model's."""
+
+    _role = "assistant"
+
+
+@dataclass
+class PromptResult:
+    """FastMCP's whole result of a prompt."""
+
+    messages: str | Sequence[Any]
+    description: str | None = None
+    meta: dict[str, Any] | None = None
+
+
+@dataclass
+class ResourceContent:
+    """One item of a resource. What is neither text nor bytes is sent as JSON."""
+
+    content: Any
+    mime_type: str | None = None
+    meta: dict[str, Any] | None = None
+
+
+@dataclass
+class ResourceResult:
+    """FastMCP's whole result of a resource."""
+
+    contents: str | bytes | Sequence[ResourceContent]
+    meta: dict[str, Any] | None = None
+
+
+def is_media(cls: Any) -> bool:
+    """Whether `cls` is `Image`, `Audio` or `File`."""
+    return isinstance(cls, type) and issubclass(cls, _Media)
+
+
+@lru_cache(maxsize=1024)
+def is_block(cls: type) -> bool:
+    """Whether instances are content, rather than data to write as JSON."""
+    ours = issubclass(cls, (_Media, Record, *_NATIVE_BLOCKS))
+    return ours or is_sdk_type(cls, *_SDK_BLOCKS)
+
+
+def holds_blocks(value: Any) -> bool:
+    """Whether `value` is a block, or a list with one in it."""
+    if isinstance(value, list | tuple):
+        return any(map(is_block, set(map(type, value))))
+    return is_block(type(value))
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    """JSON as the frameworks write it, with `str()` for what it cannot hold."""
+    return pydantic_core.to_json(value, indent=indent, fallback=str).decode()
+
+
+def structure_of(value: Any) -> dict[str, Any] | None:
+    """`value` as structured content. Raises ValueError unless it is an object."""
+    data = pydantic_core.to_jsonable_python(value)
+    if data is None or isinstance(data, dict):
+        return data
+    raise ValueError(
+        f"structured_content must be a dict or None. Got {type(data).__name__}: "
+        f"{data!r}. Tools should wrap non-dict values based on their output_schema."
+    )
+
+
+def joined_blocks(value: Any) -> list[Any]:
+    """FastMCP's content for a value: a list of plain data is one block."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple) and (not value or holds_blocks(value)):
+        return [to_block(item) for item in value]
+    if isinstance(value, bytes):
+        return [content.Text(_bytes_as_text(value))]
+    return [to_block(value)]
+
+
+def separate_blocks(value: Any, indent: int | None) -> list[Any]:
+    """The SDK's content for a value: each item of a list is a block."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return [block for item in value for block in separate_blocks(item, indent)]
+    return [to_block(value, indent)]
+
+
+def to_block(value: Any, indent: int | None = None) -> Any:
+    """One block that arbormcp can send."""
+    if isinstance(value, str):
+        return content.Text(value)
+    if isinstance(value, _Media):
+        return block_from_wire(value._wire())
+    if isinstance(value, Record):
+        return block_from_wire(to_wire(value))
+    if is_block(type(value)):
+        return value
+    return content.Text(json_text(value, indent))
+
+
+def block_from_wire(wire: dict[str, Any]) -> Any:
+    """The arbormcp block for the protocol's JSON."""
+    extras = {"annotations": wire.get("annotations"), "meta": wire.get("_meta")}
+    match wire["type"]:
+        case "text":
+            return content.Text(wire["text"], **extras)
+        case "image":
+            data = base64.b64decode(wire["data"])
+            return content.Image(data, wire["mimeType"], **extras)
+        case "audio":
+            data = base64.b64decode(wire["data"])
+            return content.Audio(data, wire["mimeType"], **extras)
+        case "resource_link":
+            keys = "uri", "name", "title", "description", "mimeType", "size"
+            fields: list[Any] = [wire.get(key) for key in keys]
+            return content.ResourceLink(*fields, **extras)
+    resource = wire["resource"]
+    blob = resource.get("blob")
+    return content.EmbeddedResource(
+        resource["uri"],
+        resource.get("text"),
+        None if blob is None else base64.b64decode(blob),
+        resource.get("mimeType"),
+        **extras,
+    )
+
+
+def block_to_wire(block: Any) -> dict[str, Any]:
+    """The protocol's JSON for text or a block of any kind."""
+    block = to_block(block)
+    if not isinstance(block, _NATIVE_BLOCKS):
+        return dict(to_wire(block))
+    wire = hints_to_wire(block) or {}
+    if isinstance(block, content.EmbeddedResource):
+        extras = {key: wire.pop(key, None) for key in ("annotations", "_meta")}
+        return dict(to_wire({"type": "resource", "resource": wire, **extras}))
+    if isinstance(block, content.ResourceLink):
+        return {"type": "resource_link", **wire}
+    return {"type": type(block).__name__.lower(), **wire}
+
+
+def as_sdk_block(block: Any) -> Any:
+    """A block as ported code reads it, with `.type` and `.text`."""
+    if is_sdk_type(type(block), *_SDK_BLOCKS):
+        return block
+    wire = block_to_wire(block)
+    return from_wire(_BLOCK_TYPES[wire["type"]], wire)
+
+
+def _bytes_as_text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return _base64(data)
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

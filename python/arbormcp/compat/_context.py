@@ -1,0 +1,482 @@
+"""The `Context` that ported handlers take, and the functions that find it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NoReturn, Protocol
+
+import arbormcp
+
+from . import _questions as questions
+from . import _requests as requests
+from ._dialect import Dialect
+from ._records import Record, as_record, from_wire, to_wire
+from ._refusals import GENERAL, QUESTIONS, unsupported
+from ._state import SessionStates
+
+PER_CALLER = "Decide what each caller sees with visible= on the tool"
+
+# What a handler's code is searched for when it is declared, with the advice for each.
+REFUSED_ATTRIBUTES = {
+    "enable_components": PER_CALLER,
+    "disable_components": PER_CALLER,
+    "reset_visibility": PER_CALLER,
+    "input_responses": QUESTIONS,
+    "sample_step": "Call ctx.native.sample() with tools=, in a loop",
+}
+
+_HOP_HEADERS = frozenset(
+    ["host", "content-length", "content-type", "connection", "transfer-encoding", "upgrade", "te", "keep-alive", "expect", "accept", "authorization", "cookie", "proxy-authenticate", "proxy-authorization", "proxy-connection", "mcp-session-id"]
+)
+
+current: ContextVar["Context | None"] = ContextVar("arbormcp.compat", default=None)
+
+
+class Owner(Protocol):
+    """What a context needs of its server."""
+
+    dialect: Dialect
+    _states: SessionStates
+
+    async def read_resource(self, uri: Any) -> Any: ...
+    async def render_prompt(self, name: str, arguments: Any = None) -> Any: ...
+    async def list_prompts(self) -> list[Any]: ...
+    async def list_resources(self) -> list[Any]: ...
+
+
+@dataclass
+class AccessToken:
+    """The authenticated caller. arbormcp withholds the token itself from handlers."""
+
+    token: str = field(repr=False)
+    client_id: str
+    scopes: list[str]
+    expires_at: int | None = None
+    resource: str | None = None
+    subject: str | None = None
+    claims: dict[str, Any] = field(default_factory=dict)
+
+
+class Context:
+    """The SDK's and FastMCP's context in one. `native` is arbormcp's own."""
+
+    def __init__(self, native: Any = None, server: Any = None) -> None:
+        self._native: arbormcp.Context | None = native
+        self._server: Owner = server
+        self._outer = current.get()
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        return cls
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in REFUSED_ATTRIBUTES:
+            raise unsupported(f"ctx.{name}", REFUSED_ATTRIBUTES[name])
+        raise AttributeError(f"arbormcp.compat's Context has no {name!r}. {GENERAL}.")
+
+    @property
+    def native(self) -> arbormcp.Context:
+        """Raises ValueError outside a request."""
+        if self._native is None:
+            raise ValueError("Context is not available outside of a request")
+        return self._native
+
+    @property
+    def fastmcp(self) -> Any:
+        """The server."""
+        return self._server
+
+    mcp_server = fastmcp
+
+    @cached_property
+    def request_context(self) -> "RequestContext":
+        """The lifespan's value, the request's `_meta`, and the HTTP request if any."""
+        return RequestContext(self.native, self.session)
+
+    @cached_property
+    def session(self) -> "Session":
+        """The client's end of the connection."""
+        return Session(self.native)
+
+    @property
+    def lifespan_context(self) -> Any:
+        """What the lifespan yielded."""
+        return self.native.state
+
+    @property
+    def request_id(self) -> str:
+        return str(self.native.request_id)
+
+    @property
+    def client_id(self) -> str | None:
+        return self.native.meta.get("client_id")
+
+    @cached_property
+    def session_id(self) -> str:
+        """The same for every request of one session."""
+        return self._server._states.session_id(self.native)
+
+    @property
+    def headers(self) -> Mapping[str, str] | None:
+        """None unless the request came over HTTP."""
+        return self.native.headers or None
+
+    @property
+    def transport(self) -> str:
+        return "streamable-http" if self.native.headers else "stdio"
+
+    @property
+    def protocol_version(self) -> str:
+        return self.session.protocol_version
+
+    @property
+    def client_capabilities(self) -> Any:
+        return self.session.client_capabilities
+
+    async def report_progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> None:
+        await self.native.report_progress(progress, total, message)
+
+    async def log(self, *args: Any, **kwargs: Any) -> None:
+        """`log(level, message)` in the SDK, and `log(message, level)` in FastMCP."""
+        order = ["message", "level", "logger_name", "extra"]
+        if self._server.dialect.is_sdk:
+            order[:2] = "level", "message"
+        given = dict(zip(order, args, strict=False)) | kwargs
+        data = given.get("data", given.get("message"))
+        if not self._server.dialect.is_sdk:
+            data = {"msg": data, "extra": given.get("extra")}
+        level = given.get("level") or "info"
+        await self.native.log(level, data, logger=given.get("logger_name"))
+
+    async def debug(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        await self._log_at("debug", message, *args, **kwargs)
+
+    async def info(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        await self._log_at("info", message, *args, **kwargs)
+
+    async def warning(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        await self._log_at("warning", message, *args, **kwargs)
+
+    async def error(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        await self._log_at("error", message, *args, **kwargs)
+
+    async def elicit(
+        self,
+        message: str,
+        schema: Any = None,
+        *,
+        response_type: Any = None,
+        response_title: str | None = None,
+        response_description: str | None = None,
+    ) -> Any:
+        """Ask the user. For a client without a session, the handler runs again."""
+        return await questions.elicit(
+            self.native,
+            self._server.dialect,
+            message,
+            schema or response_type,
+            title=response_title,
+            description=response_description,
+        )
+
+    async def elicit_url(
+        self, message: str, url: str, elicitation_id: str | None = None
+    ) -> Any:
+        return await questions.elicit_url(self.native, message, url)
+
+    async def sample(
+        self, messages: str | Sequence[Any], *args: Any, **options: Any
+    ) -> questions.SamplingResult:
+        """Ask the client's model for text."""
+        order = "system_prompt", "temperature", "max_tokens"
+        options = dict(zip(order, args, strict=False)) | options
+        for option in ("tools", "result_type"):
+            if options.pop(option, None) not in (None, str):
+                advice = REFUSED_ATTRIBUTES["sample_step"]
+                raise unsupported(f"ctx.sample({option}=)", advice)
+        options["max_tokens"] = options.get("max_tokens") or 512
+        reply = await questions.create_message(self.native, messages, **options)
+        text = getattr(reply.content, "text", None) or ""
+        return questions.SamplingResult(text, text)
+
+    async def list_roots(self) -> list[Any]:
+        return list((await questions.list_roots(self.native)).roots)
+
+    async def read_resource(self, uri: Any) -> Any:
+        return await self._server.read_resource(uri)
+
+    async def get_prompt(self, name: str, arguments: Any = None) -> Any:
+        return await self._server.render_prompt(name, arguments)
+
+    async def list_resources(self) -> list[Any]:
+        return await self._server.list_resources()
+
+    async def list_prompts(self) -> list[Any]:
+        return await self._server.list_prompts()
+
+    async def notify_resource_updated(self, uri: Any) -> None:
+        await self.native.notify_resource_updated(str(uri))
+
+    async def send_notification(self, notification: Any) -> None:
+        await self.session.send_notification(notification)
+
+    async def notify_tools_changed(self) -> None:
+        """Does nothing: arbormcp tells clients of each change as it is made."""
+
+    notify_prompts_changed = notify_resources_changed = notify_tools_changed
+    send_tool_list_changed = send_prompt_list_changed = notify_tools_changed
+    send_resource_list_changed = notify_tools_changed
+
+    async def close_sse_stream(self) -> None:
+        """Does nothing, as in a server without an event store."""
+
+    close_standalone_sse_stream = close_sse_stream
+
+    def get_state(self, key: str) -> Any:
+        """The value that was set for this request or else this session. Awaitable."""
+        value = self._request_state.get(key)
+        if not self._server.dialect.has_session_state:
+            return value
+        if key not in self._request_state:
+            value = self._server._states.get(self.session_id, key)
+        return _ready(value)
+
+    def set_state(self, key: str, value: Any, *, serializable: bool = True) -> Any:
+        """Keep a value for the session or, if not `serializable`, the request. Awaitable."""
+        if serializable and self._server.dialect.has_session_state:
+            self._server._states.set(self.session_id, key, value)
+            self._request_state.pop(key, None)
+        else:
+            self._request_state[key] = value
+        return _ready(None) if self._server.dialect.has_session_state else None
+
+    async def delete_state(self, key: str) -> None:
+        self._request_state.pop(key, None)
+        self._server._states.delete(self.session_id, key)
+
+    # FastMCP has no public way to read only the request's state, so servers that must
+    # tell it from the session's use these two names.
+    @cached_property
+    def _request_state(self) -> dict[str, Any]:
+        return {} if self._outer is None else self._outer._request_state
+
+    def _make_state_key(self, key: str) -> str:
+        return key
+
+    async def _log_at(
+        self, level: str, message: Any, logger_name: str | None = None, **kwargs: Any
+    ) -> None:
+        await self.log(level=level, message=message, logger_name=logger_name, **kwargs)
+
+
+class RequestContext:
+    """`ctx.request_context`."""
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        return cls
+
+    def __init__(self, native: arbormcp.Context, session: "Session") -> None:
+        self._native = native
+        self.session = session
+        self.request_id = native.request_id
+        self.method = native.method
+        self.lifespan_context = native.state
+
+    @property
+    def meta(self) -> Any:
+        """The request's `_meta`, whose keys are also attributes."""
+        sent = self._native.meta
+        return _Meta(sent) if sent else None
+
+    @property
+    def request(self) -> Any:
+        """Starlette's request, or None on stdio."""
+        return requests.request_of(self._native)
+
+    @property
+    def protocol_version(self) -> str:
+        return self.session.protocol_version
+
+
+class _Meta(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name in ("progressToken", "progress_token"):
+            return self.get("progressToken")
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Session:
+    """`ctx.session`: what the SDK's `ServerSession` does for one request."""
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        return cls
+
+    def __init__(self, native: arbormcp.Context) -> None:
+        self._native = native
+
+    @property
+    def protocol_version(self) -> str:
+        return self._native.protocol_version
+
+    @property
+    def client_capabilities(self) -> Any:
+        return from_wire("ClientCapabilities", self._capabilities())
+
+    @property
+    def client_params(self) -> Record:
+        client = self._native.client
+        info = client and as_record({"name": client.name, "version": client.version})
+        return Record(
+            client_info=info,
+            capabilities=self.client_capabilities,
+            protocol_version=self.protocol_version,
+        )
+
+    def check_client_capability(self, capability: Any) -> bool:
+        """Whether the client can be asked in every way that `capability` names."""
+        return _covers(self._capabilities(), to_wire(capability))
+
+    async def create_message(self, messages: Sequence[Any], **options: Any) -> Any:
+        return await questions.create_message(self._native, messages, **options)
+
+    async def list_roots(self) -> Any:
+        return await questions.list_roots(self._native)
+
+    async def elicit_form(
+        self,
+        message: str,
+        requested_schema: Any = None,
+        related_request_id: Any = None,
+        requestedSchema: Any = None,
+    ) -> Any:
+        schema = requested_schema or requestedSchema
+        return await questions.elicit_form(self._native, message, schema)
+
+    elicit = elicit_form
+
+    async def elicit_url(
+        self, message: str, url: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        return await questions.elicit_url(self._native, message, url)
+
+    async def send_log_message(
+        self, level: Any, data: Any, logger: str | None = None, **routing: Any
+    ) -> None:
+        await self._native.log(level, data, logger=logger)
+
+    async def report_progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> None:
+        await self._native.report_progress(progress, total, message)
+
+    async def send_progress_notification(
+        self,
+        progress_token: Any,
+        progress: float,
+        total: float | None = None,
+        message: str | None = None,
+        **routing: Any,
+    ) -> None:
+        await self._native.report_progress(progress, total, message)
+
+    async def send_resource_updated(self, uri: Any) -> None:
+        await self._native.notify_resource_updated(str(uri))
+
+    async def send_tool_list_changed(self) -> None:
+        """Does nothing: arbormcp tells clients of each change as it is made."""
+
+    send_prompt_list_changed = send_resource_list_changed = send_tool_list_changed
+
+    async def send_notification(self, notification: Any, **routing: Any) -> None:
+        """Only the protocol's own notifications of change can be sent."""
+        wire = to_wire(notification)
+        if wire["method"] == "notifications/resources/updated":
+            await self.send_resource_updated(wire["params"]["uri"])
+        elif not wire["method"].endswith("/list_changed"):
+            advice = "Use ctx.log() or ctx.report_progress()"
+            raise unsupported(f"Sending {wire['method']}", advice)
+
+    def _capabilities(self) -> dict[str, Any]:
+        """What arbormcp can ask of this client, in the protocol's shape."""
+        supports = self._native.supports
+        capabilities: dict[str, Any] = {}
+        if supports("roots"):
+            capabilities["roots"] = {}
+        if supports("sampling"):
+            capabilities["sampling"] = {}
+        if supports("sampling.tools"):
+            capabilities["sampling"] = {"tools": {}}
+        if supports("elicitation"):
+            capabilities["elicitation"] = {"form": {}}
+        if supports("elicitation.url"):
+            capabilities.setdefault("elicitation", {})["url"] = {}
+        return capabilities
+
+
+def get_context() -> Context:
+    """The context of the request being served. Raises RuntimeError if there is none."""
+    context = current.get()
+    if context is None:
+        raise RuntimeError("No active context found.")
+    return context
+
+
+def get_server() -> Any:
+    """The server whose handler is running. Raises RuntimeError if there is none."""
+    return get_context().fastmcp
+
+
+def get_http_request() -> Any:
+    """Starlette's request. Raises RuntimeError unless one is being served."""
+    context = current.get()
+    request = context and requests.request_of(context.native)
+    if request is None:
+        raise RuntimeError("No active HTTP request found.")
+    return request
+
+
+def get_http_headers(
+    include_all: bool = False, include: Collection[str] | None = None
+) -> dict[str, str]:
+    """The request's headers, without those that must not be passed on. Empty on stdio."""
+    context = current.get()
+    if context is None:
+        return {}
+    withheld = _HOP_HEADERS - {name.lower() for name in include or ()}
+    headers = requests.headers_of(context.native)
+    if include_all:
+        return headers
+    return {name: value for name, value in headers.items() if name not in withheld}
+
+
+def get_access_token() -> AccessToken | None:
+    """The caller that arbormcp authenticated, if any. Its `token` is empty."""
+    context = current.get()
+    principal = context and context.native.principal
+    if principal is None:
+        return None
+    claims = dict(principal.claims)
+    return AccessToken(
+        token="",
+        client_id=claims.get("client_id") or principal.id,
+        scopes=sorted(principal.scopes),
+        expires_at=None if principal.expires is None else int(principal.expires),
+        subject=claims.get("sub"),
+        claims=claims,
+    )
+
+
+async def _ready(value: Any) -> Any:
+    return value
+
+
+def _covers(offered: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(
+        name in offered and _covers(offered[name], inner)
+        for name, inner in wanted.items()
+        if isinstance(inner, Mapping)
+    )

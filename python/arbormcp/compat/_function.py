@@ -1,0 +1,140 @@
+"""A ported function, made ready to be called with what a client sent."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from types import CodeType
+from typing import Any
+
+import arbormcp
+
+from ._context import REFUSED_ATTRIBUTES, Context
+from ._dialect import Dialect
+from ._errors import InvalidSignature
+from ._records import is_sdk_type
+from ._refusals import QUESTIONS, refuse, unsupported
+from ._signatures import (
+    Function,
+    as_async,
+    code_of,
+    members,
+    name_of,
+    peeled,
+    signature_of,
+)
+from ._supplied import Run, Supplier, Suppliers, takes_context
+
+CONTEXT = "_arbormcp_context"
+"""The name under which arbormcp's own handler takes the context."""
+
+Call = Callable[[Context, dict[str, Any]], Awaitable[Any]]
+
+
+class Ported:
+    """Sorts a function's parameters into the caller's and the server's.
+
+    Raises DefinitionError for a function that cannot be served.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        dialect: Dialect,
+        *,
+        threaded: bool = True,
+        excluded: Collection[str] = (),
+    ) -> None:
+        self.name = name_of(function)
+        signature = signature_of(function)
+        self.returns = signature.return_annotation
+        self.parameters: list[inspect.Parameter] = []
+        """Those that the caller sends."""
+        self.native_parameters: list[inspect.Parameter] = []
+        """Those with an `arbormcp.Depends`, which the core supplies."""
+        self.takes_rest = False
+        self._suppliers: dict[str, Supplier] = {}
+        self._context_name: str | None = None
+        self._function = as_async(function, threaded=threaded and dialect.uses_threads)
+
+        suppliers = Suppliers(dialect, signature.parameters)
+        bound = getattr(function, "keywords", ())  # by a partial
+        for parameter in signature.parameters.values():
+            if parameter.name not in bound and parameter.name not in excluded:
+                self._sort(parameter, suppliers)
+        if self._context_name is not None or self._suppliers:
+            self._refuse_uses(function)
+        if any(
+            is_sdk_type(arm, "InputRequiredResult") for arm in members(self.returns)
+        ):
+            refuse(
+                unsupported(f"{self.name}: returning InputRequiredResult", QUESTIONS)
+            )
+
+    def call(self, context: Context, arguments: dict[str, Any]) -> Awaitable[Any]:
+        """Run the function with checked arguments, to which it adds the rest."""
+        if self._context_name is not None:
+            arguments[self._context_name] = context
+        if self._suppliers:
+            return self._call_supplied(Run(context, arguments))
+        return self._function(**arguments)  # type: ignore[no-any-return]
+
+    def declare(self, handler: Function) -> Function:
+        """Give arbormcp's handler the signature that gets it what the function needs."""
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters = [
+            inspect.Parameter(CONTEXT, keyword, annotation=arbormcp.Context),
+            *(parameter.replace(kind=keyword) for parameter in self.native_parameters),
+            inspect.Parameter("_arbormcp_sent", inspect.Parameter.VAR_KEYWORD),
+        ]
+        vars(handler)["__signature__"] = inspect.Signature(parameters)
+        handler.__name__ = handler.__qualname__ = self.name
+        return handler
+
+    def take_native(self, sent: dict[str, Any]) -> dict[str, Any]:
+        """Remove from `sent` what the core supplied, and give that."""
+        return {one.name: sent.pop(one.name) for one in self.native_parameters}
+
+    async def _call_supplied(self, run: Run) -> Any:
+        async with run.cleanup:
+            values = {name: await one(run) for name, one in self._suppliers.items()}
+            return await self._function(**run.arguments, **values)
+
+    def _sort(self, parameter: inspect.Parameter, suppliers: Suppliers) -> None:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            self.takes_rest = True
+            return
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+            raise InvalidSignature(
+                f"{self.name}: {parameter.name!r} cannot be passed by name."
+            )
+        markers = parameter.default, *peeled(parameter.annotation)[1]
+        if any(map(_is_native_dependency, markers)):
+            self.native_parameters.append(parameter)
+        elif takes_context(parameter) and self._context_name is None:
+            self._context_name = parameter.name
+        elif supplier := suppliers.supplier(parameter):
+            self._suppliers[parameter.name] = supplier
+        else:
+            self.parameters.append(parameter)
+
+    def _refuse_uses(self, function: Function) -> None:
+        """Better at the start than in the middle of some later call."""
+        code = getattr(code_of(function), "__code__", None)
+        for name in _names_in(code):
+            if name in REFUSED_ATTRIBUTES:
+                refuse(
+                    unsupported(f"{self.name}: ctx.{name}", REFUSED_ATTRIBUTES[name])
+                )
+
+
+def _is_native_dependency(marker: Any) -> bool:
+    """arbormcp's `Depends`, or FastAPI's, which the core also supplies."""
+    cls = type(marker)
+    package = cls.__module__.partition(".")[0]
+    return cls.__name__ == "Depends" and package in ("arbormcp", "fastapi")
+
+
+def _names_in(code: Any) -> Iterator[str]:
+    if isinstance(code, CodeType):
+        yield from code.co_names
+        for constant in code.co_consts:
+            yield from _names_in(constant)

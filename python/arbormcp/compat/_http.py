@@ -1,0 +1,120 @@
+"""A ported server over HTTP: its settings in arbormcp's terms, and its Starlette app."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import Any
+
+from arbormcp import HTTPConfig, StartupError
+
+from ._requests import Scope, remembered
+from ._settings import Settings
+
+PATH = "/mcp"
+# How long open streams may delay the end of a server that uvicorn hosts.
+GRACE_SECONDS = 3
+
+Lifespan = Callable[[Any], AbstractAsyncContextManager[Any]]
+
+
+def config_of(settings: Settings, given: HTTPConfig | None) -> HTTPConfig:
+    """Where the server says nothing, `PORT` and `MCP_HTTP_HOST` beat its old defaults."""
+    if given is not None:
+        return given
+    options: dict[str, Any] = {"sessions": not settings.stateless_http}
+    if settings.host != Settings.host or "MCP_HTTP_HOST" not in os.environ:
+        options["host"] = settings.host
+    if settings.port != Settings.port or "PORT" not in os.environ:
+        options["port"] = settings.port
+    config = HTTPConfig(**options)
+
+    security = settings.transport_security
+    if security is None or not vars(security).get(
+        "enable_dns_rebinding_protection", True
+    ):
+        return config
+    hosts = _any_port(vars(security).get("allowed_hosts"))
+    origins = _any_port(vars(security).get("allowed_origins"))
+    return replace(
+        config,
+        allowed_hosts=[*config.allowed_hosts, *hosts],
+        allowed_origins=[*config.allowed_origins, *origins],
+    )
+
+
+def starlette_app(
+    native: Any,
+    *,
+    path: str,
+    routes: Sequence[Any],
+    middleware: Sequence[Any],
+    lifespan: Lifespan,
+) -> Any:
+    """The custom routes, and arbormcp's own application for everything else."""
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+
+    path = "/" + path.strip("/")
+    endpoint = _Endpoint(native)
+    own = [Route(path, endpoint)]
+    if path != "/":
+        own.append(Route(path + "/", endpoint))
+    own += [
+        Route(other, native)
+        for other in ("/healthz", "/readyz", "/.well-known/{document:path}")
+    ]
+    app: Any = Starlette(
+        routes=[*routes, *own], middleware=middleware, lifespan=lifespan
+    )
+    app.state.path = path
+    app.lifespan = lifespan
+    return app
+
+
+def custom_route(path: str, function: Any, **options: Any) -> Any:
+    """Starlette's route, which takes and gives its own requests and responses."""
+    from starlette.routing import Route
+
+    return Route(path, function, **options)
+
+
+async def host(app: Any, config: HTTPConfig, options: dict[str, Any]) -> None:
+    """Serve `app` with uvicorn, as the frameworks do, until a signal stops it."""
+    import uvicorn
+
+    if config.workers > 1:
+        raise StartupError(
+            "MCP_WORKERS cannot be used with custom_route, ASGI middleware or a path "
+            "of your own. Use @mcp.route, or give http_app() to a host with workers."
+        )
+    options = {
+        "host": config.host or "127.0.0.1",
+        "port": config.port,
+        "lifespan": "on",
+        "log_config": None,
+        "access_log": False,
+        "timeout_graceful_shutdown": GRACE_SECONDS,
+        "ssl_certfile": config.certfile,
+        "ssl_keyfile": config.keyfile,
+    } | options
+    server = uvicorn.Server(uvicorn.Config(app, **options))
+    await server.serve()
+    if not server.started:
+        raise StartupError("The HTTP server did not start. The log says why.")
+
+
+class _Endpoint:
+    """arbormcp's endpoint, at whatever path it is routed to."""
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+
+    async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
+        with remembered(scope) as inner:
+            inner.update(path=PATH, raw_path=PATH.encode(), root_path="")
+            await self._native(inner, receive, send)
+
+
+def _any_port(entries: Sequence[str] | None) -> list[str]:
+    return [entry.removesuffix(":*") for entry in entries or ()]

@@ -1,0 +1,207 @@
+"""FastMCP's middleware, run as one of arbormcp's."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import arbormcp
+from arbormcp import content
+
+from ._content import (
+    Message,
+    PromptResult,
+    ResourceContent,
+    ResourceResult,
+)
+from ._context import Context, current
+from ._errors import ToolError
+from ._prompts import messages_of
+from ._records import Record
+from ._resources import embedded
+from ._results import ported_result, whole_result
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_HOOKS = {
+    "tools/call": "on_call_tool",
+    "resources/read": "on_read_resource",
+    "prompts/get": "on_get_prompt",
+    "tools/list": "on_list_tools",
+    "resources/list": "on_list_resources",
+    "resources/templates/list": "on_list_resource_templates",
+    "prompts/list": "on_list_prompts",
+}
+# arbormcp answers these itself, before any middleware.
+UNREACHED_HOOKS = (
+    "on_initialize",
+    "on_discover",
+    "on_notification",
+    "check_resource_access",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiddlewareContext(Generic[T]):
+    """One request, as middleware sees it. `message` holds its parameters."""
+
+    message: T
+    fastmcp_context: Context | None = None
+    source: str = "client"
+    type: str = "request"
+    method: str | None = None
+    timestamp: datetime = field(default_factory=partial(datetime.now, UTC))
+
+    def copy(self, **changes: Any) -> "MiddlewareContext[T]":
+        return replace(self, **changes)
+
+
+class CallNext(Generic[T, R]):
+    """For annotations: the function that passes a request on."""
+
+    def __call__(self, context: MiddlewareContext[T]) -> Awaitable[R]:
+        raise NotImplementedError
+
+
+class Middleware:
+    """Subclass it and define `on_call_tool`, `on_list_tools`, `on_request` and the like."""
+
+    async def __call__(self, context: MiddlewareContext[Any], call_next: Any) -> Any:
+        for hook in (_HOOKS.get(context.method or ""), "on_request", "on_message"):
+            if hook is not None:
+                call_next = partial(getattr(self, hook), call_next=call_next)
+        return await call_next(context)
+
+    async def on_message(self, context: MiddlewareContext[Any], call_next: Any) -> Any:
+        return await call_next(context)
+
+    on_request = on_call_tool = on_read_resource = on_get_prompt = on_message
+    on_list_tools = on_list_prompts = on_message
+    on_list_resources = on_list_resource_templates = on_message
+
+
+class Chain(list[Any]):
+    """`mcp.middleware`: FastMCP's list and, when called, arbormcp's decorator."""
+
+    def __init__(self, decorator: Callable[[Any], Any]) -> None:
+        self._decorator = decorator
+
+    def __call__(self, hook: T) -> T:
+        self._decorator(hook)
+        return hook
+
+
+async def run_chain(
+    server: Any, chain: Sequence[Any], native: arbormcp.Context, call_next: Any
+) -> Any:
+    """Serve one request through FastMCP's middleware, the first of which is outermost."""
+    if native.method not in _HOOKS:
+        return await call_next()
+    exchange = _exchange(server, native, call_next)
+    proceed: Any = exchange.finish
+    for middleware in reversed(chain):
+        proceed = partial(middleware, call_next=proceed)
+    context = Context(native, server)
+    request = MiddlewareContext(
+        message=exchange.message, fastmcp_context=context, method=native.method
+    )
+    token = current.set(context)
+    try:
+        return exchange.reply(await proceed(request))
+    except Exception as error:
+        raise server._wording.of_middleware(native.method, error) from None
+    finally:
+        current.reset(token)
+
+
+class _Exchange:
+    """Puts one method's parameters and result into FastMCP's terms, and back."""
+
+    def __init__(self, server: Any, native: arbormcp.Context, call_next: Any) -> None:
+        self._server = server
+        self._native = native
+        self._call_next = call_next
+        self._sent = dict(native.arguments)
+        self.message = Record(meta=native.meta or None)
+        if native.method == "resources/read":
+            self.message.uri = native.uri
+        elif not native.method.endswith("/list"):
+            self.message.name = native.name
+            self.message.arguments = self._sent
+        self._target = self.message.name, self.message.uri
+
+    async def finish(self, context: MiddlewareContext[Any]) -> Any:
+        message = context.message
+        target = getattr(message, "name", None), getattr(message, "uri", None)
+        if target != self._target:
+            raise ToolError("Middleware cannot redirect a request on arbormcp.")
+        if self._target[0] is not None:
+            arguments = dict(message.arguments or {})
+            self._native.arguments.clear()
+            self._native.arguments.update(arguments)
+        try:
+            return await self._ported(await self._call_next())
+        except arbormcp.ToolError as error:
+            raise ToolError(str(error)) from error.__context__
+
+    def reply(self, value: Any) -> Any:
+        """arbormcp's result for what the outermost middleware returned."""
+        return value
+
+    async def _ported(self, value: Any) -> Any:
+        return value
+
+
+class _ToolExchange(_Exchange):
+    def reply(self, value: Any) -> Any:
+        return whole_result(value) or value
+
+    async def _ported(self, value: Any) -> Any:
+        whole = whole_result(value)
+        if whole is None:  # from a tool that was declared the arbormcp way
+            return value
+        return ported_result(whole)
+
+
+class _PromptExchange(_Exchange):
+    def reply(self, value: Any) -> Any:
+        return messages_of(value)
+
+    async def _ported(self, value: Any) -> Any:
+        turns = messages_of(value)
+        return PromptResult([Message(turn.content, turn.role) for turn in turns])
+
+
+class _ResourceExchange(_Exchange):
+    def reply(self, value: Any) -> Any:
+        if isinstance(value, ResourceResult):
+            value = value.contents
+        if isinstance(value, list) and value and isinstance(value[0], ResourceContent):
+            return [embedded(item, self._native.uri or "") for item in value]
+        return value
+
+    async def _ported(self, value: Any) -> Any:
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, content.EmbeddedResource) for item in items):
+            return value
+        return ResourceResult(
+            [
+                ResourceContent(item.blob or item.text or "", item.mime_type, item.meta)
+                for item in items
+            ]
+        )
+
+
+class _ListExchange(_Exchange):
+    pass
+
+
+def _exchange(server: Any, native: arbormcp.Context, call_next: Any) -> _Exchange:
+    classes = {
+        "tools/call": _ToolExchange,
+        "prompts/get": _PromptExchange,
+        "resources/read": _ResourceExchange,
+    }
+    return classes.get(native.method, _ListExchange)(server, native, call_next)

@@ -1,0 +1,243 @@
+"""Ported resources and resource templates."""
+
+import inspect
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+
+import arbormcp
+from arbormcp import content
+
+from ._arguments import CallArguments
+from ._component import Component, Host
+from ._content import ResourceContent, ResourceResult, json_text
+from ._context import Context, current
+from ._function import Ported
+from ._records import hints_to_wire
+from ._refusals import APPS, refuse, unsupported
+from ._signatures import Function, underlying
+
+FIXED_RULES = (
+    "arbormcp's templates never match a path that climbs or is absolute. "
+    "Take such a value as a tool's argument"
+)
+
+_VARIABLE = re.compile(r"\{[^{}]*\}")
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")
+
+
+class Resource(Component):
+    """A resource, for `add_resource`. With variables in its URI, it is a template."""
+
+    kind = "resource"
+    _also_listed = ("mime_type",)
+
+    def __init__(
+        self,
+        *,
+        uri: Any,
+        mime_type: str | None = None,
+        annotations: Any = None,
+        security: Any = None,
+        app: Any = None,
+        **options: Any,
+    ) -> None:
+        self.uri = str(uri)
+        if options.get("fn") is None:  # a subclass, which has `read`
+            options.update(fn=self.read, name=options.get("name") or self.uri)
+            options["description"] = options.get("description") or ""
+        super().__init__(**options)
+        self.mime_type = mime_type or "text/plain"
+        self.annotations = annotations
+        if security is not None:
+            refuse(unsupported(f"{self.name}: security=", FIXED_RULES))
+        if app:
+            refuse(unsupported(f"{self.name}: app=", APPS))
+
+    @classmethod
+    def from_function(  # type: ignore[override]
+        cls, fn: Function, uri: Any = None, name: str | None = None, **options: Any
+    ) -> Self:
+        """Declare `fn` at `uri`, with the options of the server's decorator."""
+        uri = options.pop("uri_template", uri)
+        return super().from_function(fn, name, uri=uri, **options)
+
+    @property
+    def key(self) -> str:
+        return self.uri
+
+    @property
+    def is_template(self) -> bool:
+        return "{" in self.uri
+
+    @property
+    def variables(self) -> list[str]:
+        """The names in the URI's braces."""
+        return re.findall(r"\w[\w.-]*", " ".join(_VARIABLE.findall(self.uri)))
+
+    @property
+    def uri_template(self) -> str:
+        return self.uri
+
+    async def read(self) -> Any:
+        """The contents of a resource that has no variables."""
+        return await self._ported.call(current.get() or Context(), {})
+
+    def options(self) -> dict[str, Any]:
+        if self.description is None:
+            self.description = self._docstring()
+        return super().options() | {
+            "mime_type": self.mime_type,
+            "annotations": hints_to_wire(self.annotations),
+        }
+
+    def handler(self, host: Host) -> Function:
+        ported = self._ported
+
+        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
+            context = Context(_arbormcp_context, host)
+            uri = _arbormcp_context.uri or self.uri
+            token = current.set(context)
+            try:
+                supplied = ported.take_native(sent)
+                arguments = self._read_variables(sent, uri) | supplied
+                return self._contents(await ported.call(context, arguments), uri)
+            except Exception as error:
+                template = self.is_template
+                raise host._wording.of_resource(uri, error, template=template) from None
+            finally:
+                current.reset(token)
+
+        return ported.declare(handler)
+
+    @property
+    def _key_field(self) -> str:
+        return "uriTemplate" if self.is_template else "uri"
+
+    @cached_property
+    def _ported(self) -> Ported:
+        if self.fn == self.read and type(self).read is Resource.read:
+            raise arbormcp.DefinitionError(
+                f"{self.uri}: give it fn=, or define read()."
+            )
+        return Ported(self.fn, self.dialect)
+
+    @cached_property
+    def _arguments(self) -> CallArguments:
+        ported = self._ported
+        return CallArguments(ported.name, ported.parameters, self.dialect, {})
+
+    def _docstring(self) -> str | None:
+        function = underlying(self.fn)
+        return function.__doc__ if self.dialect.is_sdk else inspect.getdoc(function)
+
+    def _read_variables(self, sent: dict[str, Any], uri: str) -> dict[str, Any]:
+        dialect = self.dialect
+        if dialect.refuses_absolute_paths:
+            texts = [value for value in sent.values() if isinstance(value, str)]
+            if any(map(_ABSOLUTE.match, texts)):
+                raise arbormcp.NotFound
+        if not dialect.decodes_uri_variables:
+            sent = sent | self._as_written(uri)
+        if not dialect.is_sdk:
+            # FastMCP's {path*} is text with slashes in it, where RFC 6570's is a list.
+            sent = {name: _joined(value) for name, value in sent.items()}
+        sent = {name.replace("-", "_"): value for name, value in sent.items()}
+        if not self._ported.takes_rest:
+            return dict(self._arguments.read(sent))
+        named = {one.name for one in self._ported.parameters} & sent.keys()
+        return sent | dict(self._arguments.read({name: sent[name] for name in named}))
+
+    def _as_written(self, uri: str) -> dict[str, str]:
+        """mcp 1 leaves percent signs to the function, which must not decode twice."""
+        pattern = "([^/]+)".join(map(re.escape, _VARIABLE.split(self.uri)))
+        found = re.fullmatch(pattern, uri)
+        if found is None:
+            return {}
+        return dict(zip(self.variables, found.groups(), strict=False))
+
+    def _contents(self, value: Any, uri: str) -> Any:
+        if isinstance(value, ResourceResult):
+            value = value.contents
+        if isinstance(value, content.EmbeddedResource):
+            return value
+        if isinstance(value, list) and value and isinstance(value[0], ResourceContent):
+            return [embedded(item, uri) for item in value]
+        mime_type = self.mime_type
+        if not isinstance(value, str | bytes):
+            if self.dialect.is_sdk or self.dialect.fastmcp_before(3, 0):
+                value = json_text(value, self.dialect.indent)
+            else:
+                value = json.dumps(value)
+            if self.is_template and self.dialect.version[0] == 3:
+                mime_type = "application/json"
+        return embedded(ResourceContent(value, mime_type), uri)
+
+
+FunctionResource = ResourceTemplate = Resource
+
+
+class TextResource(Resource):
+    """A resource whose contents are `text`."""
+
+    def __init__(self, *, text: str, **options: Any) -> None:
+        super().__init__(**options)
+        self.text = text
+
+    async def read(self) -> str:
+        return self.text
+
+
+class BinaryResource(Resource):
+    """A resource whose contents are `data`."""
+
+    def __init__(self, *, data: bytes, **options: Any) -> None:
+        super().__init__(**options)
+        self.data = data
+
+    async def read(self) -> bytes:
+        return self.data
+
+
+class FileResource(Resource):
+    """A resource whose contents are read from `path` each time."""
+
+    def __init__(
+        self,
+        *,
+        path: str | Path,
+        is_binary: bool = False,
+        encoding: str | None = "utf-8",
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.path = Path(path)
+        self.encoding = encoding
+        is_text = re.match(r"text/|.*[/+](json|xml)\b", self.mime_type)
+        self.is_binary = is_binary or encoding is None or not is_text
+
+    async def read(self) -> str | bytes:
+        if self.is_binary:
+            return await anyio.Path(self.path).read_bytes()
+        return await anyio.Path(self.path).read_text(self.encoding)
+
+
+def _joined(value: Any) -> Any:
+    return "/".join(value) if isinstance(value, list) else value
+
+
+def embedded(item: ResourceContent, uri: str) -> content.EmbeddedResource:
+    """arbormcp's form of one item of a resource."""
+    text, blob, usual_type = None, None, "application/json"
+    if isinstance(item.content, bytes):
+        blob, usual_type = item.content, "application/octet-stream"
+    elif isinstance(item.content, str):
+        text, usual_type = item.content, "text/plain"
+    else:
+        text = json_text(item.content)
+    mime_type = item.mime_type or usual_type
+    return content.EmbeddedResource(uri, text, blob, mime_type, meta=item.meta)

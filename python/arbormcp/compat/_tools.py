@@ -1,0 +1,197 @@
+"""A ported tool."""
+
+import re
+from collections.abc import Awaitable, Callable, Collection
+from functools import cached_property
+from typing import Any
+
+import anyio
+import pydantic
+
+import arbormcp
+
+from ._arguments import CallArguments, SDKArguments
+from ._component import Component, Host
+from ._context import Context, current
+from ._docstrings import Described, describe
+from ._errors import InvalidSignature, ToolError
+from ._function import Ported
+from ._records import hints_to_wire
+from ._refusals import APPS, GENERAL, refuse, unsupported
+from ._results import FastMCPResults, SDKResults
+from ._schemas import Schema
+from ._signatures import Function, underlying
+
+_HINTS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
+
+Around = Callable[[Context, dict[str, Any]], Awaitable[Any]]
+
+
+class Tool(Component):
+    """A tool, for `add_tool`. Make one with `Tool.from_function`."""
+
+    kind = "tool"
+    _also_listed = ("input_schema", "output_schema")
+
+    def __init__(
+        self,
+        *,
+        annotations: Any = None,
+        structured_output: bool | None = None,
+        output_schema: Any = ...,
+        exclude_args: Collection[str] | None = None,
+        run_in_thread: bool | None = None,
+        timeout: float | None = None,
+        task: Any = None,
+        app: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.annotations = annotations
+        self.timeout = timeout
+        self._structured = structured_output
+        self._given_schema = None if output_schema is False else output_schema
+        self._excluded = exclude_args or ()
+        self._threaded = run_in_thread is not False
+        self._native_options.update(task=_task_mode(task), app=self._page(app))
+
+    @cached_property
+    def parameters(self) -> Schema:
+        """The input schema."""
+        return self._arguments.schema
+
+    @cached_property
+    def output_schema(self) -> Schema | None:
+        """The output schema."""
+        return self._results.schema
+
+    def options(self) -> dict[str, Any]:
+        if self.description is None:
+            self.description = self._described.summary
+        hints = hints_to_wire(self.annotations)
+        if hints is not None:
+            hints = {name: hints[name] for name in _HINTS if name in hints}
+        return super().options() | {
+            "title": self._title(hints or {}),
+            "annotations": hints,
+            "input_schema": self.parameters,
+            "output_schema": self.output_schema,
+        }
+
+    def handler(self, host: Host, around: Around | None = None) -> Function:
+        """With `around`, which stands for an overridden `call_tool`, that is called."""
+        if around is not None or self.timeout or self._ported.native_parameters:
+            return self._general_handler(host, around or self.run)
+        read, call = self._arguments.read, self._ported.call
+        write = self._results.write
+
+        # `run`, written out for the common case, which is worth the frames it saves.
+        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
+            context = Context(_arbormcp_context, host)
+            token = current.set(context)
+            arguments = None
+            try:
+                arguments = read(sent)
+                return write(await call(context, arguments))
+            except Exception as error:
+                raise self._failure(error, started=arguments is not None) from None
+            finally:
+                current.reset(token)
+
+        return self._ported.declare(handler)
+
+    async def run(self, context: Context, sent: dict[str, Any]) -> Any:
+        """arbormcp's result for these arguments, or its exception."""
+        arguments = None
+        try:
+            sent = dict(sent)
+            supplied = self._ported.take_native(sent)
+            arguments = self._arguments.read(sent) | supplied
+            with anyio.move_on_after(self.timeout):
+                return self._results.write(await self._ported.call(context, arguments))
+            raise TimeoutError(
+                f"Tool {self.name!r} execution timed out after {self.timeout}s"
+            )
+        except Exception as error:
+            raise self._failure(error, started=arguments is not None) from None
+
+    def _general_handler(self, host: Host, run: Around) -> Function:
+        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
+            context = Context(_arbormcp_context, host)
+            token = current.set(context)
+            try:
+                return await run(context, sent)
+            finally:
+                current.reset(token)
+
+        return self._ported.declare(handler)
+
+    def _failure(self, error: Exception, *, started: bool) -> Exception:
+        assert self.host is not None
+        if isinstance(error, pydantic.ValidationError):
+            # FastMCP also shows one that the function itself raises.
+            if not started or not self.dialect.is_sdk:
+                error = ToolError(str(error))
+        return self.host._wording.of_tool(self.name, error)
+
+    @cached_property
+    def _ported(self) -> Ported:
+        ported = Ported(
+            self.fn, self.dialect, threaded=self._threaded, excluded=self._excluded
+        )
+        if ported.takes_rest:
+            raise InvalidSignature(f"{self.name}: a tool cannot take **kwargs.")
+        return ported
+
+    @cached_property
+    def _described(self) -> Described:
+        return describe(underlying(self.fn), self.dialect)
+
+    @cached_property
+    def _arguments(self) -> SDKArguments | CallArguments:
+        ported, host = self._ported, self.host
+        if self.dialect.is_sdk:
+            return SDKArguments(ported.name, ported.parameters, self.dialect)
+        return CallArguments(
+            ported.name,
+            ported.parameters,
+            self.dialect,
+            self._described.parameters,
+            strict=host is not None and host._strict,
+            inline=host is None or host._inlines,
+        )
+
+    @cached_property
+    def _results(self) -> SDKResults | FastMCPResults:
+        ported, dialect = self._ported, self.dialect
+        if dialect.is_sdk or self._structured is not None:
+            return SDKResults(ported.name, ported.returns, dialect, self._structured)
+        inline = self.host is None or self.host._inlines
+        return FastMCPResults(ported.returns, dialect, self._given_schema, inline)
+
+    def _title(self, hints: dict[str, Any]) -> str | None:
+        if self.title is not None or self.dialect.is_sdk:
+            return self.title
+        if "title" in hints or not self.dialect.titles_every_tool:
+            return hints.get("title")
+        return re.sub("[_-]", " ", self.name).title()
+
+    def _page(self, app: Any) -> str | None:
+        if app and not isinstance(app, str):
+            refuse(unsupported(f"{self.name}: app= with anything but a URI", APPS))
+            return None
+        return app or None
+
+
+FunctionTool = Tool
+
+
+def _task_mode(task: Any) -> Any:
+    """arbormcp's `task=` for FastMCP's, which may be a `TaskConfig`."""
+    if task is None or isinstance(task, bool | str):
+        return task
+    modes = {"forbidden": None, "optional": True, "required": "required"}
+    mode = vars(task).get("mode", "optional")
+    if mode not in modes:
+        refuse(unsupported(f"The task mode {mode!r}", GENERAL))
+    return modes.get(mode)
