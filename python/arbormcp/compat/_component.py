@@ -18,7 +18,19 @@ from ._signatures import Function, name_of
 
 # arbormcp's own options, which every ported decorator takes as well.
 NATIVE_OPTIONS = frozenset(
-    ["scopes", "timeout", "visible", "max_tokens", "confirm", "pinned", "visibility", "complete", "list", "cache_ttl", "cache_scope"]
+    [
+        "scopes",
+        "timeout",
+        "visible",
+        "max_tokens",
+        "confirm",
+        "pinned",
+        "visibility",
+        "complete",
+        "list",
+        "cache_ttl",
+        "cache_scope",
+    ]
 )
 _LISTED = ("name", "title", "description", "icons", "annotations")
 

@@ -27,7 +27,24 @@ REFUSED_ATTRIBUTES = {
 }
 
 _HOP_HEADERS = frozenset(
-    ["host", "content-length", "content-type", "connection", "transfer-encoding", "upgrade", "te", "keep-alive", "expect", "accept", "authorization", "cookie", "proxy-authenticate", "proxy-authorization", "proxy-connection", "mcp-session-id"]
+    [
+        "host",
+        "content-length",
+        "content-type",
+        "connection",
+        "transfer-encoding",
+        "upgrade",
+        "te",
+        "keep-alive",
+        "expect",
+        "accept",
+        "authorization",
+        "cookie",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "mcp-session-id",
+    ]
 )
 
 current: ContextVar["Context | None"] = ContextVar("arbormcp.compat", default=None)

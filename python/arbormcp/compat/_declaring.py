@@ -30,7 +30,15 @@ C = TypeVar("C", bound=Component)
 VERSIONS = "Give each version a name of its own"
 
 # The SDK's options that may be given by position, after the function.
-_TOOL_ORDER = ["name", "title", "description", "annotations", "icons", "meta", "structured_output"]
+_TOOL_ORDER = [
+    "name",
+    "title",
+    "description",
+    "annotations",
+    "icons",
+    "meta",
+    "structured_output",
+]
 _PROMPT_ORDER = ["name", "title", "description", "icons", "meta"]
 
 

@@ -40,7 +40,16 @@ _NATIVE = frozenset(inspect.signature(Server).parameters) - {
 }
 # Options that are about packaging, or tune what arbormcp does in its own way.
 _WITHOUT_EFFECT = frozenset(
-    ["description", "website_url", "retry_interval", "session_idle_timeout", "max_sessions", "list_page_size", "client_log_level", "include_fastmcp_meta"]
+    [
+        "description",
+        "website_url",
+        "retry_interval",
+        "session_idle_timeout",
+        "max_sessions",
+        "list_page_size",
+        "client_log_level",
+        "include_fastmcp_meta",
+    ]
 )
 _REFUSED = {
     "auth": AUTH,
@@ -77,10 +86,40 @@ _PRIVATE_SUBJECTS = (
     "component",
 )
 _PRIVATE_ATTRIBUTES = frozenset(
-    ["_mcp_server", "_lowlevel_server", "_tool_manager", "_resource_manager", "_prompt_manager", "_local_provider", "_session_manager", "_token_verifier", "_auth_server_provider", "_lifespan", "_custom_starlette_routes", "_additional_http_routes", "_mounted_servers", "_docket"]
+    [
+        "_mcp_server",
+        "_lowlevel_server",
+        "_tool_manager",
+        "_resource_manager",
+        "_prompt_manager",
+        "_local_provider",
+        "_session_manager",
+        "_token_verifier",
+        "_auth_server_provider",
+        "_lifespan",
+        "_custom_starlette_routes",
+        "_additional_http_routes",
+        "_mounted_servers",
+        "_docket",
+    ]
 )
 # Public methods that the frameworks call for each request, and arbormcp does not.
-_UNCALLED = ["list_tools", "list_prompts", "list_resources", "list_resource_templates", "read_resource", "get_prompt", "render_prompt", "get_tool", "get_resource", "get_resource_template", "get_tools", "get_prompts", "get_resources", "get_resource_templates"]
+_UNCALLED = [
+    "list_tools",
+    "list_prompts",
+    "list_resources",
+    "list_resource_templates",
+    "read_resource",
+    "get_prompt",
+    "render_prompt",
+    "get_tool",
+    "get_resource",
+    "get_resource_template",
+    "get_tools",
+    "get_prompts",
+    "get_resources",
+    "get_resource_templates",
+]
 
 
 class PortedServer(Serving):

@@ -21,7 +21,14 @@ from ._settings import Settings, configure_logging, settings
 _RENAMED = {"path": "streamable_http_path", "stateless": "stateless_http"}
 # Options about the frameworks' own output, sessions and streams.
 _WITHOUT_EFFECT = frozenset(
-    ["show_banner", "retry_interval", "session_idle_timeout", "max_sessions", "json_cancel_on_disconnect", "host_origin_protection"]
+    [
+        "show_banner",
+        "retry_interval",
+        "session_idle_timeout",
+        "max_sessions",
+        "json_cancel_on_disconnect",
+        "host_origin_protection",
+    ]
 )
 _HTTP_BUILDERS = ("http_app", "streamable_http_app")
 

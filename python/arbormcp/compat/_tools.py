@@ -128,10 +128,10 @@ class Tool(Component):
 
     def _failure(self, error: Exception, *, started: bool) -> Exception:
         assert self.host is not None
-        if isinstance(error, pydantic.ValidationError):
-            # FastMCP also shows one that the function itself raises.
-            if not started or not self.dialect.is_sdk:
-                error = ToolError(str(error))
+        # FastMCP also shows a failed check that the function itself made.
+        is_shown = not started or not self.dialect.is_sdk
+        if is_shown and isinstance(error, pydantic.ValidationError):
+            error = ToolError(str(error))
         return self.host._wording.of_tool(self.name, error)
 
     @cached_property

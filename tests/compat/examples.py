@@ -1,0 +1,93 @@
+"""Compares the frameworks' own example servers, on their framework and on arbormcp.
+
+    python -m tests.compat.examples FRAMEWORK FOLDER...
+
+FRAMEWORK is a requirement such as mcp==2.4.1, and each FOLDER is part of a checkout of
+its repository, such as `examples`. Every tool, resource and prompt is tried, confined
+as in `compare`. It fails if any server differs, or stops without saying why.
+"""
+
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tests.compat.compare import (
+    confined,
+    differences,
+    environment,
+    observe,
+    on_arbormcp,
+    refusal_in,
+)
+from tests.compat.wire import Ended
+
+PATIENCE = 30
+BUILDS_A_SERVER = re.compile(r"\b(MCPServer|FastMCP)(\[.*\])?\(")
+# Its tools could reach out of the test, so it is only listed.
+REACHES_OUT = re.compile(
+    r"subprocess|pyautogui|webbrowser|httpx|urllib|aiohttp|asyncpg|phue|atproto|socket"
+)
+# Loads a file without its `__main__` block, which is often a client or binds a port.
+LAUNCHER = """
+import importlib, os, pathlib, sys
+
+def server():
+    path = pathlib.Path(os.environ["EXAMPLE"])
+    top = path.parent
+    while (top / "__init__.py").exists():
+        top = top.parent
+    sys.path[:0] = [str(top), str(path.parent)]
+    name = ".".join(path.with_suffix("").relative_to(top).parts)
+    members = vars(importlib.import_module(name))
+    for name in ("mcp", "server", "app", *members):
+        if type(members.get(name)).__name__ in ("FastMCP", "MCPServer"):
+            return members[name]
+    return members["build_server"]()
+
+server().run("stdio")
+"""
+
+
+def verdict(programs, example):
+    """One word for how the example fares, and the details."""
+    calls = [] if REACHES_OUT.search(example.read_text()) else None
+    with confined() as env:
+        launcher = Path(env["HOME"], "launcher.py")
+        launcher.write_text(LAUNCHER)
+        env["EXAMPLE"] = str(example.resolve())
+        own = [programs / "python", launcher]
+        try:
+            theirs = observe(own, env, calls, PATIENCE)
+        except Ended:
+            return "unloadable", ""
+        try:
+            ours = observe(*on_arbormcp(programs, launcher, [], env), calls, PATIENCE)
+        except Ended as ended:
+            refusal = refusal_in(ended)
+            return ("refused", refusal) if refusal else ("stopped", str(ended))
+        if theirs != ours:
+            # What changes from one run to the next cannot be compared.
+            again = observe(own, env, calls, PATIENCE)
+            for key in [key for key in theirs if theirs[key] != again.get(key)]:
+                del theirs[key]
+                ours.pop(key, None)
+    found = differences(theirs, ours)
+    return ("differs", "\n  ".join(["", *found])) if found else ("agrees", "")
+
+
+def main(framework, *places):
+    programs = environment(framework.replace("==", "-"), framework)
+    counts = Counter()
+    for place in map(Path, places):
+        for example in [place] if place.is_file() else sorted(place.rglob("*.py")):
+            if BUILDS_A_SERVER.search(example.read_text()):
+                word, details = verdict(programs, example)
+                counts[word] += 1
+                print(word, example, details, flush=True)
+    print(dict(counts))
+    return int(bool(counts["differs"] or counts["stopped"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
