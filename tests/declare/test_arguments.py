@@ -202,7 +202,7 @@ REFUSED = [
     (float, 10**400, "x: is too large"),
     (bool, 1, "x: expected boolean"),
     (bool, "yes", "x: expected boolean"),
-    (str, 5, "x: expected string, got integer"),
+    (str, 5.0, "x: expected string, got number"),
     (Literal[1], True, "x: expected 1"),
     (Level, True, "x: expected one of 1, 2"),
     (Colour | None, "blue", 'one of "red", "green"'),
@@ -330,7 +330,7 @@ def test_one_text_has_every_fault():
     def function(a: int, b: list[int], c: Query, d: str): ...
 
     text = refusal(
-        function, {"a": [], "b": ["x"] * 100_000, "c": {"text": 1, "tgs": []}, "e": 0}
+        function, {"a": [], "b": ["x"] * 100_000, "c": {"text": 1.5, "tgs": []}, "e": 0}
     )
     for path in (
         "a:",

@@ -13,15 +13,12 @@ import pytest
 from jsonschema import Draft202012Validator
 from msgspec import Meta
 
-from arbormcp._declare.results import (
-    Output,
-    block_from_wire,
-    block_to_wire,
-    default_mime_type,
-    encode,
-    prompt_result,
-    resource_result,
-)
+from arbormcp._declare.blocks import block_from_wire, block_to_wire
+from arbormcp._declare.prompt_results import prompt_result
+from arbormcp._declare.resource_results import resource_result
+from arbormcp._declare.results import Output
+from arbormcp._declare.returns import Returned
+from arbormcp._schema.encoding import encode
 from arbormcp._wire.errors import DefinitionError, NotFound, ResultError
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, REVISIONS
 from arbormcp.content import (
@@ -81,6 +78,10 @@ class Reading(pydantic.BaseModel):
     @pydantic.computed_field
     def unit(self) -> str:
         return "m"
+
+
+def default_mime_type(function):
+    return Returned(function).mime_type()
 
 
 def render(annotation, value, revision=NEWEST, **options):
@@ -161,8 +162,8 @@ def test_text_and_content_have_no_schema(annotation):
     assert render(annotation, None) == {"content": []}
 
 
-def test_nothing_is_dropped_from_a_subclass_or_a_model():
-    assert render(Query, RankedQuery("a"))["structuredContent"]["rank"] == 1
+def test_nothing_is_dropped_from_an_undeclared_subclass_or_a_model():
+    assert render(Any, RankedQuery("a"))["structuredContent"]["rank"] == 1
     assert render(Reading, Reading())["structuredContent"] == {
         "avg": None,
         "extra": None,
@@ -208,7 +209,7 @@ CIRCULAR.append(CIRCULAR)
         (list[Stats], [Stats(None), Stats(-math.inf)], r"\[1\].avg: NaN and infinity"),
         (Any, {"big": 10**30, "a": (1, {"b": math.inf})}, r"a\[1\].b: NaN"),
         (Any, deque([Cat(math.nan)]), r"\[0\].livesLeft: NaN"),
-        (Any, {True: 1}, "key"),
+        (Any, {True: 1, "true": 2}, "key"),
         (
             Code,
             {"code": "b"},

@@ -289,7 +289,7 @@ def test_a_stray_line_costs_no_description():
 
     assert [p.description for p in Arguments(function).parameters] == [
         "First.",
-        "Mine.",
+        "Mine.\nSecond.",
     ]
     assert Arguments(noted).parameters[0].description.startswith("First.")
 

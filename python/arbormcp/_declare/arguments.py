@@ -12,7 +12,8 @@ from arbormcp._schema.encoding import encode, parse
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.hints import Hints
-from arbormcp._schema.shapes import ANY, Field, Reading, Record, Schema
+from arbormcp._schema.records import Field, Record
+from arbormcp._schema.shapes import ANY, Reading, Schema
 from arbormcp._schema.signatures import (
     bound_names,
     declaring,
@@ -71,6 +72,8 @@ class Arguments:
         self._takes_rest = False
         self._any_names = any_names
         self._written: HandWritten | None = None
+        # Whether a listing shows what the docstring says of each parameter.
+        self._describes = schema is None and not variables
 
         hints = Hints(underlying(function))
         self._record = self._read(function, method, hints, variables)
@@ -106,6 +109,7 @@ class Arguments:
                 if self._any_names:
                     rest = hints.shape(_hint(parameter))
 
+        self._reserved.update(field.name for field in fields if field.hidden)
         if len({field.key for field in fields}) < len(fields):
             raise DefinitionError(
                 f"{self._where}: two parameters share an alias. Give each its own."
@@ -163,7 +167,9 @@ class Arguments:
     @cached_property
     def summary(self) -> str | None:
         """The docstring, less what the schema says of the parameters."""
-        return docstrings.summary(self._doc)
+        if self._describes:
+            return self._record.prose(self._reserved)
+        return docstrings.summary(self._doc, self._reserved)
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:

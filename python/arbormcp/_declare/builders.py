@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from arbormcp._schema.encoding import encode
 from arbormcp._schema.signatures import signature_of
+from arbormcp._schema.writer import encode_untyped
 from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError, ResultError
 
@@ -19,6 +19,7 @@ from .definitions import (
     Binding,
     Completer,
     Definition,
+    Method,
     Prompt,
     Resource,
     StaticList,
@@ -45,7 +46,8 @@ from .options import (
 )
 from .options import cache_hint as cache_hint
 from .options import icons_of as icons_of
-from .results import Output, default_mime_type
+from .results import Output
+from .returns import Returned, writer_of
 from .tool_pages import with_page
 from .unchecked import UncheckedArguments, UncheckedOutput
 from .uri_template import UriTemplate
@@ -138,8 +140,9 @@ def build_resource(
     mime_type = text_option(owner, options, "mime_type")
     common.update(
         uri=uri,
+        writer=writer_of(function),
         mime_type=mime_type,
-        listed_mime_type=mime_type or default_mime_type(function),
+        listed_mime_type=mime_type or Returned(function).mime_type(),
         annotations=resource_annotations(owner, options.get("annotations")),
         cache_ttl=ttl,
         cache_scope=scope,
@@ -156,12 +159,14 @@ def build_resource(
     return Template(**common, template=template)
 
 
-def build_method(name: str, function: Function, scopes: Collection[str]) -> Definition:
+def build_method(name: str, function: Function, scopes: Collection[str]) -> Method:
     """The definition of a custom JSON-RPC method."""
     fix = f"{name!r} is reserved for core methods; rename it"
     require(not _CORE_METHOD.match(name), label(function), fix)
     options = {"name": name, "scopes": scopes}
-    return Definition(**_common(function, options, Options, None))
+    return Method(
+        **_common(function, options, Options, None), writer=writer_of(function)
+    )
 
 
 def build_list(
@@ -172,7 +177,7 @@ def build_list(
     fits = isinstance(id, str) and id and isinstance(items, list | tuple)
     require(fits, owner, "give it a non-empty id and a list of items")
     try:
-        frozen = tuple(msgspec.json.decode(encode(items)))
+        frozen = tuple(msgspec.json.decode(encode_untyped(items)))
     except ResultError as error:
         raise DefinitionError(f"{owner}: {error}") from None
 
@@ -212,6 +217,21 @@ def _common(
     is_named = isinstance(name, str) and name and not name.startswith("<")
     require(is_named, owner, "give it a name=")
 
+    fields = {
+        "name": name,
+        "function": function,
+        "is_async": is_async(function),
+        "title": text_option(owner, options, "title"),
+        "description": text_option(owner, options, "description"),
+        "icons": icons_of(function, options.get("icons")),
+        "meta": json_copy(owner, "meta", options.get("meta"), dict[str, Any]),
+        "scopes": scopes_of(owner, options.get("scopes")),
+        "timeout": timeout_of(owner, options.get("timeout")),
+        "tags": tags_of(owner, options.get("tags")),
+        "visible": visible_of(owner, options.get("visible")),
+        "binding": binding,
+    }
+
     validate = options.get("validate", True)
     require(isinstance(validate, bool), owner, "validate= takes True or False")
     schema = options.get("input_schema")
@@ -226,22 +246,7 @@ def _common(
         fix = f"complete= names {argument!r}, which is not a parameter"
         require(argument in names, owner, fix)
         completers[argument] = _completer(name, completer, binding)
-    return {
-        "name": name,
-        "function": function,
-        "is_async": is_async(function),
-        "arguments": arguments,
-        "title": text_option(owner, options, "title"),
-        "description": text_option(owner, options, "description"),
-        "icons": icons_of(function, options.get("icons")),
-        "meta": json_copy(owner, "meta", options.get("meta"), dict[str, Any]),
-        "scopes": scopes_of(owner, options.get("scopes")),
-        "timeout": timeout_of(owner, options.get("timeout")),
-        "tags": tags_of(owner, options.get("tags")),
-        "visible": visible_of(owner, options.get("visible")),
-        "completers": completers,
-        "binding": binding,
-    }
+    return fields | {"arguments": arguments, "completers": completers}
 
 
 def _check_variables(owner: str, template: UriTemplate, arguments: Arguments) -> None:
@@ -280,8 +285,8 @@ def _completer(name: str, function: Function, binding: Binding | None) -> Comple
 def _lister(name: str, function: Function, binding: Binding | None) -> Definition:
     fields = _helper(name, function, binding, may_yield=True)
     require(
-        not fields["arguments"].parameters,
+        all(one.name == "after" for one in fields["arguments"].parameters),
         label(function),
-        "a list= function takes only the Context and dependencies",
+        "a list= function takes only the Context, dependencies and `after`",
     )
     return Definition(**fields)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Raw, Struct, field
 
+from arbormcp._schema.writer import UNTYPED, Writer
 from arbormcp._support.callables import is_async
 from arbormcp._wire.listings import (
     Info,
@@ -18,7 +19,8 @@ from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
 from .injection import Provider
-from .results import resource_result
+from .resource_results import resource_result
+from .returns import method_result
 from .uri_template import UriTemplate
 
 Kind = Literal["tool", "resource", "template", "prompt", "method"]
@@ -88,6 +90,8 @@ class Binding:
 
 class Definition(Struct, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "method"
+    # Builds, from the engine, the extension that serves this kind of definition.
+    extension: ClassVar[Callable[[Any], Any] | None] = None
 
     name: str
     function: Callable[..., Any]
@@ -124,6 +128,16 @@ class Definition(Struct, frozen=True, kw_only=True, eq=False):
         }
 
 
+class Method(Definition, frozen=True, kw_only=True, eq=False):
+    """A custom JSON-RPC method."""
+
+    writer: Writer = UNTYPED
+
+    def render(self, value: Any) -> dict[str, Any]:
+        """Its result. Raises ResultError."""
+        return method_result(value, self.writer)
+
+
 class Completer(Definition, frozen=True, kw_only=True, eq=False):
     """Suggests values for one argument of a prompt or a template."""
 
@@ -155,6 +169,7 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
 
     arguments: Arguments
     uri: str
+    writer: Writer = UNTYPED
     mime_type: str | None = None
     listed_mime_type: str | None = None
     annotations: dict[str, Any] | None = None
@@ -170,7 +185,7 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
 
     def render(self, value: Any, uri: str, revision: Revision) -> dict[str, Any]:
         """The `resources/read` result. Raises NotFound for None, or ResultError."""
-        return resource_result(value, uri, self.mime_type, revision)
+        return resource_result(value, uri, self.mime_type, revision, writer=self.writer)
 
     def _common(self, revision: Revision) -> dict[str, Any]:
         annotations = dict(self.annotations or {})

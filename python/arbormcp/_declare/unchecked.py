@@ -28,6 +28,7 @@ class UncheckedArguments(Arguments):
         if schema is None:
             schema = {"type": "object", "properties": {name: {} for name in variables}}
         self.schema = schema
+        self._describes = False
 
     @cached_property
     def decode(self) -> Callable[[bytes | msgspec.Raw], dict[str, Any]]:

@@ -1,41 +1,42 @@
-"""Bounds, lengths and patterns: checked, published, and handed to msgspec where it has them."""
+"""Bounds, lengths and patterns: checked, published, and if possible left to msgspec."""
 
 import math
 import operator
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from .containers import Array, Map
 from .encoding import exact
 from .faults import Fault, Faults
-from .shapes import (
-    NULL,
-    Array,
-    Choice,
-    Either,
-    Map,
-    Native,
-    Reading,
-    Schema,
-    Shape,
-    Wrapper,
-)
+from .scalars import NULL, Choice
+from .shapes import Native, Reading, Schema, Shape, Wrapper
+from .unions import Either
 
 BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
-_PATTERN_PART = re.compile(
-    r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$", re.DOTALL
-)  # an escape, a class or a `$`
+LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
+
+_ORDERED = (int, float, Decimal, datetime, date, time, timedelta)
+# An escape, a character class or a `$`.
+_PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$", re.DOTALL)
+
+
+class Rule(NamedTuple):
+    """One kind of limit."""
+
+    keyword: str  # in JSON Schema, if it has one
+    test: Callable[[Any, Any], Any]
+    words: str  # for a failure
 
 
 @lru_cache(maxsize=1024)
 def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
-    """In JSON Schema `$` is the very end. Python's would let "abc\\n" pass for `^[a-z]+$`."""
+    """In JSON Schema `$` is the very end. Python's also matches before a newline."""
     written = re.compile(pattern)
     if written.flags & re.MULTILINE:
         return written
@@ -45,79 +46,70 @@ def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     return re.compile(strict, written.flags)
 
 
+def _matches(value: Any, pattern: Any) -> Any:
+    return _compiled(pattern).search(value)
+
+
 def _is_multiple(value: Any, factor: Any) -> bool:
-    (a, b), (c, d) = exact(value).as_integer_ratio(), exact(factor).as_integer_ratio()
+    a, b = exact(value).as_integer_ratio()
+    c, d = exact(factor).as_integer_ratio()
     # In decimal 0.3 is a multiple of 0.1; a client that divides floats finds others.
-    return a * d % (b * c) == 0 or (
-        type(value) is float and (value / float(factor)).is_integer()
-    )
+    if a * d % (b * c) == 0:
+        return True
+    return type(value) is float and (value / float(factor)).is_integer()
 
 
-# By msgspec's name for the limit: its JSON Schema keyword, its test, and the words for a failure.
-CONSTRAINTS: dict[str, tuple[str, Callable[[Any, Any], Any], str]] = {
-    "gt": ("exclusiveMinimum", operator.gt, "must be greater than {}"),
-    "ge": ("minimum", operator.ge, "must be at least {}"),
-    "lt": ("exclusiveMaximum", operator.lt, "must be less than {}"),
-    "le": ("maximum", operator.le, "must be at most {}"),
-    "multiple_of": ("multipleOf", _is_multiple, "must be a multiple of {}"),
-    "min_length": (
-        "min",
-        lambda value, n: len(value) >= n,
-        "must have a length of at least {}",
-    ),
-    "max_length": (
-        "max",
-        lambda value, n: len(value) <= n,
-        "must have a length of at most {}",
-    ),
-    "pattern": (
-        "pattern",
-        lambda value, regex: _compiled(regex).search(value),
-        "must match the pattern {}",
-    ),
-    "tz": (
-        "",
-        lambda value, tz: (value.tzinfo is not None) == tz,
-        "must have a time zone: {}",
-    ),
-    "predicate": (
-        "",
-        lambda value, test: test(value),
-        "does not pass the server's check",
-    ),
+def _is_long_enough(value: Any, length: int) -> bool:
+    return len(value) >= length
+
+
+def _is_short_enough(value: Any, length: int) -> bool:
+    return len(value) <= length
+
+
+def _has_zone(value: Any, wanted: bool) -> bool:
+    return (value.tzinfo is not None) == wanted
+
+
+def _passes(value: Any, test: Callable[[Any], Any]) -> Any:
+    return test(value)
+
+
+# By msgspec's name for the limit.
+CONSTRAINTS = {
+    "gt": Rule("exclusiveMinimum", operator.gt, "must be greater than {}"),
+    "ge": Rule("minimum", operator.ge, "must be at least {}"),
+    "lt": Rule("exclusiveMaximum", operator.lt, "must be less than {}"),
+    "le": Rule("maximum", operator.le, "must be at most {}"),
+    "multiple_of": Rule("multipleOf", _is_multiple, "must be a multiple of {}"),
+    "min_length": Rule("min", _is_long_enough, "must have a length of at least {}"),
+    "max_length": Rule("max", _is_short_enough, "must have a length of at most {}"),
+    "pattern": Rule("pattern", _matches, "must match the pattern {}"),
+    "tz": Rule("", _has_zone, "must have a time zone: {}"),
+    "predicate": Rule("", _passes, "does not pass the server's check"),
 }
-LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 class Constrained(Wrapper):
+    """A shape whose values must also keep within `limits`."""
+
     def __init__(self, inner: Shape, limits: dict[str, Any]) -> None:
-        super().__init__(inner, {})
+        super().__init__(inner)
         self.limits = limits
 
     def load(self, value: Any, reading: Reading) -> Any:
-        if (
-            isinstance(self.inner, Array) and self.inner.leading
-        ):  # a row is built only from the right count
-            return self.inner.load(
-                self._check(self.inner.mend(value, reading)), reading
-            )
+        if isinstance(self.inner, Array) and self.inner.leading:
+            # A row can be built only from the right number of items.
+            items = self._check(self.inner.mend(value, reading))
+            return self.inner.load(items, reading)
         return self._check(self.inner.load(value, reading))
 
     def _check(self, value: Any) -> Any:
         found: list[Fault] = []
         for name, limit in self.limits.items():
-            _, test, words = CONSTRAINTS[name]
-            with suppress(
-                TypeError
-            ):  # a naive time against an aware bound, say: that fails too
-                if test(
-                    value,
-                    exact(limit)
-                    if type(value) is Decimal and type(limit) is float
-                    else limit,
-                ):
-                    continue
-            found.append(((), words.format(limit)))
+            rule = CONSTRAINTS[name]
+            if not _holds(rule, value, limit):
+                found.append(((), rule.words.format(limit)))
         if found:
             raise Faults(found)
         return value
@@ -128,7 +120,7 @@ class Constrained(Wrapper):
             schema = {"type": "number"}  # a Decimal: no keyword bounds its string form
         kind = schema.get("type", "")
         for name, limit in self.limits.items():
-            keyword = CONSTRAINTS[name][0]
+            keyword = CONSTRAINTS[name].keyword
             if name.endswith("length"):
                 if kind in LENGTH_UNITS and "contentEncoding" not in schema:
                     schema[keyword + LENGTH_UNITS[kind]] = limit
@@ -139,50 +131,47 @@ class Constrained(Wrapper):
         return schema
 
     def _native(self) -> Native | None:
-        native, finish = self.inner.native
         if getattr(self.inner, "make", list) not in (list, dict):
             return None
+        native, finish = self.inner.native
         limits = dict(self.limits)
         if isinstance(limits.get("pattern"), str):
             limits["pattern"] = _compiled(limits["pattern"]).pattern
         try:
             limited = Annotated[native, msgspec.Meta(**limits)]  # type: ignore[valid-type]
             msgspec.json.Decoder(limited)
-        except (
-            TypeError,
-            ValueError,
-            OverflowError,
-        ):  # msgspec has no such limit on this type
-            return None
+        except (TypeError, ValueError, OverflowError):
+            return None  # msgspec has no such limit on this type.
         return limited, finish
 
 
+def _holds(rule: Rule, value: Any, limit: Any) -> bool:
+    if type(value) is Decimal and type(limit) is float:
+        limit = exact(limit)
+    try:
+        return bool(rule.test(value, limit))
+    except TypeError:  # a naive time against an aware bound, say
+        return False
+
+
 def constrain(shape: Shape, limits: dict[str, Any], *, lenient: bool = False) -> Shape:
-    """Each member of a union takes the limits that suit it."""
+    """Each member of a union takes the limits that suit it. Raises TypeError."""
     if isinstance(shape, Either):
-        several = len([member for member in shape.members if member is not NULL]) > 1
+        several = len(shape.not_null) > 1
         return Either(
-            m if m is NULL else constrain(m, limits, lenient=several)
-            for m in shape.members
+            member if member is NULL else constrain(member, limits, lenient=several)
+            for member in shape.members
         )
     if type(shape) is Wrapper:
         return Wrapper(constrain(shape.inner, limits, lenient=lenient), shape.notes)
     if isinstance(shape, Constrained):
         return constrain(shape.inner, shape.limits | limits, lenient=lenient)
-    cls = getattr(shape, "cls", None) or getattr(shape, "kind", None)
-    suitable = {"predicate"}
-    if cls in (int, float, Decimal, datetime, date, time, timedelta) or isinstance(
-        shape, Choice
-    ):
-        suitable |= {*BOUNDS} | ({"tz"} if cls in (datetime, time) else set())
-    if cls in (str, bytes, bytearray) or isinstance(shape, Array | Map):
-        suitable |= {"min_length", "max_length"} | (
-            {"pattern"} if cls is str else set()
-        )
-    if (unsuitable := limits.keys() - suitable) and not lenient:
-        raise TypeError(
-            f"{', '.join(sorted(unsuitable))} cannot constrain {shape.expected}."
-        )
+
+    suitable = _suitable(shape)
+    unsuitable = limits.keys() - suitable
+    if unsuitable and not lenient:
+        names = ", ".join(sorted(unsuitable))
+        raise TypeError(f"{names} cannot constrain {shape.expected}.")
     try:
         re.compile(limits.get("pattern", ""))
     except re.error as error:
@@ -190,4 +179,19 @@ def constrain(shape: Shape, limits: dict[str, Any], *, lenient: bool = False) ->
             f"the pattern is not a valid regular expression: {error}."
         ) from None
     kept = {name: limit for name, limit in limits.items() if name in suitable}
-    return Constrained(shape, kept) if kept else shape
+    if not kept:
+        return shape
+    return Constrained(shape, kept)
+
+
+def _suitable(shape: Shape) -> set[str]:
+    suitable = {"predicate"}
+    if shape.cls in _ORDERED or isinstance(shape, Choice):
+        suitable.update(BOUNDS)
+    if shape.cls in (datetime, time):
+        suitable.add("tz")
+    if shape.cls in (str, bytes, bytearray) or isinstance(shape, Array | Map):
+        suitable.update(("min_length", "max_length"))
+    if shape.cls is str:
+        suitable.add("pattern")
+    return suitable

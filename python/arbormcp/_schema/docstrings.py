@@ -1,47 +1,104 @@
-"""Splits a docstring into its prose and what it says of each parameter."""
+"""Splits a docstring into its prose and what it says of each parameter.
+
+What is not understood as the entry of a known parameter stays in the prose.
+"""
 
 import inspect
 import re
 import textwrap
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-_TITLES = "(?:Args|Arguments|Attributes|Keyword Args|Keyword Arguments|Other Parameters|Parameters|Params)"
+_TITLE = (
+    "(?:Args|Arguments|Attributes|Keyword Args|Keyword Arguments|Other Parameters"
+    "|Parameters|Params)"
+)
 _INDENTED = r"(?:\n*[ \t]+\S.*\n)"
+_BULLET = r"(?:[-*+•][ \t]+)?"
+_UNDERLINE = r"[ \t]*\n---+[ \t]*\n"
+_ROLE = "(?:param|parameter|arg|argument|key|keyword|type)"
 _SECTION = re.compile(
-    rf"^{_TITLES}:[ \t]*\n(?P<GOOGLE>{_INDENTED}+|(?:\w+(?: \(.*\))?: .*\n{_INDENTED}*)+)"
-    rf"|^{_TITLES}[ \t]*\n---+[ \t]*\n(?P<NUMPYDOC>(?:(?!.+\n---+[ \t]*\n).*\n)*)"
-    rf"|^(?P<REST>:(?:param|parameter|arg|argument|key|keyword|type) .*\n{_INDENTED}*)",
+    rf"^{_TITLE}:[ \t]*\n"
+    rf"(?P<google>{_INDENTED}+|(?:{_BULLET}\w+(?: \(.*\))?: .*\n{_INDENTED}*)+)"
+    rf"|^{_TITLE}{_UNDERLINE}(?P<numpy>(?:(?!.+{_UNDERLINE}).*\n)*)"
+    rf"|^(?P<sphinx>:{_ROLE} .*\n{_INDENTED}*)",
     re.MULTILINE | re.IGNORECASE,
 )
-_HEADINGS = {"GOOGLE": "Args:\n", "NUMPYDOC": "Parameters\n----------\n", "REST": ""}
+_NAMES = r"(?P<names>[`*]*\w+[`*]*(?:, *[`*]*\w+[`*]*)*)"
+_TEXT = r"(?P<text>(?s:.*))"
+_ENTRY = {
+    "google": rf"\s*{_BULLET}{_NAMES} *(?:\((?P<type>.*?)\))?(?: *:| [-\u2013\u2014]+ ){_TEXT}",
+    "numpy": rf"\s*{_BULLET}{_NAMES} *(?::(?P<type>.*))?(?=\n|\Z){_TEXT}",
+    "sphinx": rf"(?i::{_ROLE}) +(?:(?P<type>[^:\n]+) )?{_NAMES}:{_TEXT}",
+}
 
 
-def summary(docstring: str | None) -> str | None:
-    """Everything but the parameter sections, as written."""
-    prose = _SECTION.sub("", inspect.cleandoc(docstring or "") + "\n")
+class _Entry(NamedTuple):
+    written: str
+    names: list[str]  # none, if it is not an entry after all
+    text: str
+
+
+def summary(docstring: str | None, known: Collection[str]) -> str | None:
+    """The docstring as written, less the entries of the `known` parameters."""
+
+    def leftover(section: re.Match[str]) -> str:
+        entries = list(_entries(section))
+        kept = [one for one in entries if not any(name in known for name in one.names)]
+        if len(kept) == len(entries):
+            return section[0]
+        text = "".join(entry.written for entry in kept)
+        if not any(entry.names for entry in kept):
+            return text
+        style = str(section.lastgroup)
+        heading = section.string[section.start() : section.start(style)]
+        if style == "google":
+            text = textwrap.indent(text, "    ")
+        return heading + text
+
+    prose = _SECTION.sub(leftover, _cleaned(docstring))
     return re.sub(r"\n{3,}", "\n\n", prose).strip() or None
 
 
 def descriptions(docstring: str | None) -> dict[str, str]:
+    """What the entries say, by name."""
     found: dict[str, str] = {}
-    for section in _SECTION.finditer(inspect.cleandoc(docstring or "") + "\n"):
-        from docstring_parser import DocstringStyle, ParseError, parse
+    for section in _SECTION.finditer(_cleaned(docstring)):
+        for entry in _entries(section):
+            for name in entry.names:
+                found[name] = joined(found.get(name), entry.text)
+    return found
 
-        style = str(section.lastgroup)
-        entries = [section[style]]
-        if (
-            style == "GOOGLE"
-        ):  # one at a time, because the parser gives up on a section with a stray line
-            entries = [
-                textwrap.indent(e, "  ")
-                for e in re.split(r"\n(?=\S)", textwrap.dedent(entries[0]))
-            ]
-        for entry in entries:
-            with suppress(ParseError):
-                for item in parse(
-                    f".\n\n{_HEADINGS[style]}{entry}", DocstringStyle[style]
-                ).params:
-                    found |= dict.fromkeys(
-                        re.split(", *", item.arg_name), item.description or ""
-                    )
-    return {name: text for name, text in found.items() if text}
+
+def joined(first: str | None, second: str) -> str:
+    """Two descriptions of one thing, without saying anything twice."""
+    if not first or first in second:
+        return second
+    if second in first:
+        return first
+    return f"{first}\n{second}"
+
+
+def _cleaned(docstring: str | None) -> str:
+    return inspect.cleandoc(docstring or "") + "\n"
+
+
+def _entries(section: re.Match[str]) -> Iterator[_Entry]:
+    style = str(section.lastgroup)
+    for written in re.split(r"(?<=\n)(?=\S)", textwrap.dedent(section[style])):
+        entry = re.match(_ENTRY[style], written)
+        if entry is None:
+            yield _Entry(written, [], "")
+            continue
+        kind = (entry["type"] or "").strip()
+        text = inspect.cleandoc(entry["text"]).strip()
+        if written.lower().startswith(":type "):
+            kind, text = text, ""
+        if _is_prose(kind):
+            text = f"({kind}) {text}" if text else kind
+        yield _Entry(written, re.findall(r"\w+", entry["names"]), text)
+
+
+def _is_prose(kind: str) -> bool:
+    """Whether words stand where the type belongs, which the schema would not repeat."""
+    return re.search(r"\w \w", re.sub(" (or|of) ", "|", kind)) is not None

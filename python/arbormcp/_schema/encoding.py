@@ -4,25 +4,46 @@ import math
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence, Set, ValuesView
+from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from dataclasses import fields, is_dataclass
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import lru_cache
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
 from arbormcp._wire.errors import ResultError
 
 from .faults import Faults, fault
+from .pydantic_dump import dumper_of
 
 BAD_RESULT = "The server produced an invalid result"
+TOO_DEEP = f"{BAD_RESULT}: it contains itself, or is nested too deeply."
+
+# What msgspec writes by itself, and holds nothing else.
+LEAVES = frozenset(
+    {str, int, float, bool, type(None), bytes, bytearray, memoryview, msgspec.Raw}
+    | {datetime, date, time, timedelta, Decimal, UUID}
+)
+
+_KEY_WORDS = {None: "null", True: "true", False: "false"}
+# A MessagePack float with every bit of its exponent set.
+_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
 class Rounded(float):
-    """A JSON number with more digits than a float holds. `int` and `Decimal` want them all."""
+    """A JSON number with more digits than a float holds, for `int` and `Decimal`."""
 
     exact: Decimal
+
+
+class Unwritable:
+    """Takes the place of a part that cannot be written. `encode` reports it there."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
 
 def _read_float(text: str) -> float:
@@ -36,36 +57,69 @@ def _read_float(text: str) -> float:
 
 
 def exact(number: Any) -> Decimal:
-    return number.exact if type(number) is Rounded else Decimal(str(number))
+    """The number with the digits that were sent."""
+    if type(number) is Rounded:
+        return number.exact
+    return Decimal(str(number))
 
 
-def _simplify(value: Any) -> Any:
-    """One step from what msgspec cannot encode towards what it can."""
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """A mapping as it is, a database row by its columns, and None for the rest."""
+    if isinstance(value, dict | Mapping):
+        return value
     cls = type(value)
-    if cls in (
-        bool,
-        list,
-        tuple,
-        frozenset,
-    ):  # msgspec asks about these only as the keys of a dict
-        raise TypeError
-    if serializer := getattr(cls, "__pydantic_serializer__", None):
-        dumped = serializer.to_python(value, mode="json", by_alias=True, warnings=False)
-        if _has_untyped_fields(cls):  # type: ignore[arg-type]
-            return _restore_floats(
-                dumped, serializer.to_python(value, by_alias=True, warnings=False)
-            )
-        return dumped
+    if hasattr(cls, "_mapping") and hasattr(cls, "_fields"):  # SQLAlchemy
+        names = value._fields
+    elif cls.__name__.endswith(("Row", "Record")) and hasattr(cls, "keys"):
+        names = list(value.keys())  # sqlite3, asyncpg
+    else:
+        return None
+    if len(set(names)) < len(names):
+        return None  # As an array, a row with two columns of one name loses neither.
+    return dict(zip(names, value, strict=True))
+
+
+def with_text_keys(items: dict[Any, Any], expected: int | None = None) -> Any:
+    """Keys as `json.dumps` writes them. Unwritable if fewer than `expected` remain."""
+    if expected is None:
+        expected = len(items)
+    if set(map(type, items)) - {str}:
+        items = {_text_key(key): item for key, item in items.items()}
+    if len(items) < expected:
+        return Unwritable("has two keys that are written alike")
+    return items
+
+
+def _text_key(key: Any) -> Any:
+    if isinstance(key, Enum):
+        key = key.value
+    if key is None or type(key) is bool:
+        return _KEY_WORDS[key]
+    if type(key) is int:
+        return str(key)
+    return key
+
+
+def simplify(value: Any) -> Any:
+    """One step from what msgspec cannot encode towards what it can, or TypeError."""
+    cls = type(value)
+    if cls in (bool, list, tuple, frozenset):
+        raise TypeError  # msgspec asks about these only as the keys of a dict.
+    if hasattr(cls, "__pydantic_serializer__"):
+        return dumper_of(cls).dump(value)
+    if isinstance(value, Enum):
+        return value.value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, str):
-        return str.__str__(value)
     if cls.__module__ == "ipaddress":
         return str(value)
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    if isinstance(value, Mapping | Sequence | Set | ValuesView):
-        return dict(value) if isinstance(value, Mapping) else list(value)
+    if isinstance(value, str | int | float | bytes | Decimal | date | time | timedelta):
+        return _as_base(value)
+    mapping = as_mapping(value)
+    if mapping is not None:
+        return dict(mapping)
+    if isinstance(value, Sequence | Set | ValuesView):
+        return list(value)
     if hasattr(cls, "tolist"):  # numpy's arrays and numbers
         return value.tolist()
     if cls.__module__.startswith("pydantic"):
@@ -73,67 +127,46 @@ def _simplify(value: Any) -> Any:
     raise TypeError
 
 
-@lru_cache(maxsize=1024)
-def _has_untyped_fields(model: Any) -> bool:
-    return (
-        re.search(
-            "'(any|function-plain|allow)'",
-            repr(getattr(model, "__pydantic_core_schema__", "")),
-        )
-        is not None
-    )
-
-
-def _restore_floats(dumped: Any, original: Any) -> Any:
-    """In a field of type Any, pydantic turns NaN into None, which would hide it from `encode`."""
-    if type(dumped) is dict and type(original) is dict and len(original) == len(dumped):
-        return dict(
-            zip(
-                dumped,
-                map(_restore_floats, dumped.values(), original.values()),
-                strict=True,
-            )
-        )
-    if (
-        type(dumped) is list
-        and isinstance(original, list | tuple | set)
-        and len(original) == len(dumped)
-    ):
-        return list(map(_restore_floats, dumped, original))
-    return (
-        original
-        if dumped is None
-        and isinstance(original, float)
-        and not math.isfinite(original)
-        else dumped
-    )
+def _as_base(value: Any) -> Any:
+    """An instance of a subclass, such as pandas's Timestamp, as its builtin base."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, datetime):
+        day = date(value.year, value.month, value.day)
+        return datetime.combine(day, datetime.timetz(value))
+    if isinstance(value, date):
+        return date(value.year, value.month, value.day)
+    if isinstance(value, time):
+        return datetime.combine(date.min, value).timetz()
+    if isinstance(value, timedelta):
+        return timedelta.__add__(timedelta(), value)
+    base = next(one for one in (int, float, bytes, Decimal) if isinstance(value, one))
+    return base(value)
 
 
 parse = msgspec.json.Decoder(float_hook=_read_float).decode
-_to_json = msgspec.json.Encoder(enc_hook=_simplify).encode
-_to_msgpack = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
-_NON_FINITE = re.compile(
-    rb"\xcb[\x7f\xff][\xf0-\xff]"
-)  # a MessagePack float with every exponent bit set
+_to_json = msgspec.json.Encoder(enc_hook=simplify).encode
+_to_msgpack = msgspec.msgpack.Encoder(enc_hook=simplify).encode
 
 
 def encode(value: Any) -> bytes:
-    """Raises ResultError, naming the path, for what JSON cannot carry."""
+    """Raises ResultError, naming the path, for what JSON cannot carry.
+
+    It writes every field of a dataclass. For a handler's value, use a `Writer`.
+    """
     try:
         try:
             data = _to_json(value)
         except (TypeError, ValueError, msgspec.EncodeError):
             _inspect(value)
             raise fault("cannot be written as JSON") from None
-        # msgspec writes NaN and infinity as null. MessagePack keeps them, and is far quicker than a walk.
+        # msgspec writes NaN and infinity as null.
         if b"null" in data and _may_hold_non_finite(value):
             _inspect(value)
     except Faults as faults:
         raise ResultError(faults.text(BAD_RESULT)) from None
     except RecursionError:
-        raise ResultError(
-            f"{BAD_RESULT}: it contains itself, or is nested too deeply."
-        ) from None
+        raise ResultError(TOO_DEEP) from None
     return data
 
 
@@ -143,6 +176,7 @@ def plain(value: Any) -> Any:
 
 
 def _may_hold_non_finite(value: Any) -> bool:
+    """MessagePack keeps such floats, and is far quicker than a walk."""
     try:
         return _NON_FINITE.search(_to_msgpack(value)) is not None
     except OverflowError:  # an integer past 64 bits
@@ -151,39 +185,13 @@ def _may_hold_non_finite(value: Any) -> bool:
 
 def _inspect(value: Any) -> None:
     """Raises Faults at the first part that JSON cannot carry."""
-    parts: Any
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise fault("NaN and infinity cannot be written as JSON")
+    parts = _parts(value)
+    if parts is None:
+        _inspect_single(value)
         return
-    if isinstance(value, dict):
-        parts = ((str(key), item) for key, item in value.items())
-    elif isinstance(value, list | tuple | set | frozenset):
-        parts = enumerate(value)
-    elif isinstance(value, msgspec.Struct):
-        parts = zip(
-            value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True
-        )
-    elif is_dataclass(value) and not isinstance(value, type):
-        parts = (
-            (field.name, getattr(value, field.name, None)) for field in fields(value)
-        )
-    else:
-        try:
-            simpler = msgspec.to_builtins(value, enc_hook=_simplify)
-            if isinstance(simpler, str):
-                simpler.encode()
-        except UnicodeEncodeError:
-            raise fault(
-                "the text holds a lone surrogate, which UTF-8 cannot carry"
-            ) from None
-        except (TypeError, ValueError):
-            raise fault(f"a {type(value).__name__} cannot be written as JSON") from None
-        return None if simpler is value else _inspect(simpler)
     for step, part in parts:
         try:
-            if part is not msgspec.UNSET:
-                _inspect(part)
+            _inspect(part)
         except Faults as faults:
             raise Faults(faults.under(step)) from None
     if isinstance(value, dict):
@@ -191,3 +199,39 @@ def _inspect(value: Any) -> None:
             _to_json(dict.fromkeys(value))
         except (TypeError, ValueError):
             raise fault("has a key that cannot be written as JSON") from None
+
+
+def _parts(value: Any) -> Iterable[tuple[str | int, Any]] | None:
+    if isinstance(value, dict):
+        return ((str(key), item) for key, item in value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        return enumerate(value)
+    if isinstance(value, msgspec.Struct):
+        items = msgspec.structs.astuple(value)
+        return zip(value.__struct_encode_fields__, items, strict=True)
+    if is_dataclass(value) and not isinstance(value, type):
+        return ((one.name, getattr(value, one.name, None)) for one in fields(value))
+    return None
+
+
+def _inspect_single(value: Any) -> None:
+    if value is msgspec.UNSET or type(value) is msgspec.Raw:
+        return
+    if isinstance(value, Unwritable):
+        raise fault(value.reason)
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise fault("NaN and infinity cannot be written as JSON")
+        return
+    try:
+        simpler = msgspec.to_builtins(value, enc_hook=simplify)
+        if isinstance(simpler, str):
+            simpler.encode()
+    except UnicodeEncodeError:
+        raise fault(
+            "the text holds a lone surrogate, which UTF-8 cannot carry"
+        ) from None
+    except (TypeError, ValueError):
+        raise fault(f"a {type(value).__name__} cannot be written as JSON") from None
+    if simpler is not value:
+        _inspect(simpler)

@@ -1,4 +1,4 @@
-"""Elicitation forms: the flat schema that a client shows, and the typed answer that comes back."""
+"""Elicitation forms: the flat schema that a client shows, and the typed answer."""
 
 from functools import lru_cache
 from typing import Any
@@ -12,15 +12,14 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.revisions import Revision
 
 from .encoding import encode
-from .faults import Faults
 from .outlines import outline
 from .shapes import Reading, Schema, without_null
-from .typed import Typed
+from .typed import Typed, load_checked
 
 MAX_CACHED = 256
 
 _KEYWORDS = {
-    "string": ("minLength", "maxLength", "format", "enum", "enumNames"),
+    "string": ("minLength", "maxLength", "format", "enum", "enumNames", "oneOf"),
     "integer": ("minimum", "maximum"),
     "number": ("minimum", "maximum"),
     "boolean": (),
@@ -33,17 +32,16 @@ class Form:
     """This one has no fields: it only asks the user to accept."""
 
     def __init__(self, schema: Schema | None = None) -> None:
-        self._schema: Schema = (
-            {"type": "object", "properties": {}} if schema is None else schema
-        )
+        self._schema: Schema = schema or {"type": "object", "properties": {}}
 
     def schema(self, revision: Revision) -> Schema:
-        """The `requestedSchema`. Raises RPCError if the revision cannot show one of the fields."""
+        """The `requestedSchema`. Raises RPCError if the revision lacks a field type."""
         for name, field in self._schema["properties"].items():
             if field.get("type") == "array" and not revision.multi_select:
                 raise RPCError(
                     CAPABILITY_REQUIRED,
-                    f"The form's field '{name}' is a multiple choice, which {revision.version} lacks.",
+                    f"The form's field '{name}' is a multiple choice, "
+                    f"which {revision.version} lacks.",
                     {"requiredCapabilities": {"elicitation": {"form": {}}}},
                 )
         return self._schema
@@ -54,6 +52,8 @@ class Form:
 
 
 class _RawForm(Form):
+    """From a hand-written schema, which is sent as it is."""
+
     def __init__(self, schema: Schema) -> None:
         fields = schema.get("properties")
         if schema.get("type") != "object" or not isinstance(fields, dict):
@@ -66,15 +66,14 @@ class _RawForm(Form):
         super().__init__(schema)
 
     def parse(self, content: dict[str, Any] | None) -> Any:
-        try:
-            return outline(self._schema).load(
-                content or {}, Reading(repair=True, typed=True)
-            )
-        except Faults as faults:
-            raise ArgumentError(faults.text("Invalid answer")) from None
+        load = outline(self._schema).load
+        reading = Reading(repair=True, typed=True)
+        return load_checked(load, content or {}, reading, "Invalid answer")
 
 
 class _TypedForm(Form):
+    """From a type. One that is no record is asked for as the field `value`."""
+
     def __init__(self, shape: Any) -> None:
         where = f"The form {getattr(shape, '__name__', shape)}"
         self._typed = Typed(shape, where)
@@ -82,33 +81,28 @@ class _TypedForm(Form):
         self._bare = "properties" not in schema
         if self._bare:
             self._optional = without_null(schema) != schema
-            schema = {
-                "properties": {"value": schema},
-                "required": [] if self._optional else ["value"],
-            }
+            schema = {"properties": {"value": schema}}
+            if not self._optional:
+                schema["required"] = ["value"]
         fields = {
             name: _flat(field, name, where)
             for name, field in schema["properties"].items()
         }
-        required = {"required": schema["required"]} if schema.get("required") else {}
-        super().__init__({"type": "object", "properties": fields, **required})
+        super().__init__({"type": "object", "properties": fields})
+        if schema.get("required"):
+            self._schema["required"] = schema["required"]
 
     def schema(self, revision: Revision) -> Schema:
         schema = super().schema(revision)
         if revision.multi_select:
             return schema
-        fields = {
-            name: {
-                key: value
-                for key, value in field.items()
-                if key != "default" or field["type"] == "boolean"
-            }
-            for name, field in schema["properties"].items()
-        }
-        return schema | {"properties": fields}
+        fields = schema["properties"]
+        older = {name: _for_first_forms(field) for name, field in fields.items()}
+        return schema | {"properties": older}
 
     def parse(self, content: dict[str, Any] | None) -> Any:
-        if not isinstance(content := content or {}, dict):
+        content = content or {}
+        if not isinstance(content, dict):
             raise ArgumentError("Invalid answer: expected an object.")
         if self._bare and "value" not in content and not self._optional:
             raise ArgumentError("Invalid answer:\n- value: is required")
@@ -118,66 +112,113 @@ class _TypedForm(Form):
             for key, value in content.items()
             if key in self._schema["properties"]
         }
-        return self._typed.convert(known.get("value") if self._bare else known)
+        if self._bare:
+            return self._typed.convert(known.get("value"))
+        return self._typed.convert(known)
 
 
 def _not_flat(name: str, where: str) -> DefinitionError:
     return DefinitionError(
-        f"{where}: a form cannot ask for '{name}'. Make it a string, a number, a boolean, a choice "
-        "or a list of choices."
+        f"{where}: a form cannot ask for '{name}'. Make it a string, a number, a "
+        "boolean, a choice or a list of choices."
     )
 
 
 def _flat(schema: Schema, name: str, where: str) -> Schema:
-    """The field within the few keywords that forms have. The answer is still held to the whole type."""
+    """The field in the few keywords that forms have. The answer meets the whole type."""
     schema = without_null(schema)
-    members = schema.get("anyOf", [schema])
-    kinds = {member.get("type") for member in members}
-    if all("enum" in member for member in members) and kinds != {
-        "boolean"
-    }:  # choices are always text
-        schema |= {
-            "type": "string",
-            "enum": [_spelt(value) for member in members for value in member["enum"]],
-        }
-        schema |= {"default": _spelt(schema["default"])} if "default" in schema else {}
-    elif len(members) > 1 and kinds <= {
-        "string",
-        "number",
-        "integer",
-    }:  # a Decimal, or `int | float`
-        schema |= {"type": "string" if "string" in kinds else "number"}
-        schema |= (
-            {"default": _spelt(schema["default"])}
-            if "default" in schema and "string" in kinds
-            else {}
-        )
+    kinds = {member.get("type") for member in schema.get("anyOf", [schema])}
+    labels = _labels(schema)
+    if labels and kinds != {"boolean"}:
+        schema = _with_text_default(schema) | _choices(labels, "oneOf")
+        schema["type"] = "string"  # Choices are always text.
+    elif len(kinds) > 1 and kinds <= {"number", "integer"}:
+        schema = schema | {"type": "number"}
+    elif "anyOf" in schema and kinds <= {"string", "number", "integer"}:  # a Decimal
+        schema = _with_text_default(schema) | {"type": "string"}
     elif schema.get("type") == "array":
-        if "enum" not in (item := _flat(schema["items"], name, where)):
-            raise _not_flat(name, where)
-        schema |= {"items": {"type": "string", "enum": item["enum"]}}
-        schema |= (
-            {"default": [_spelt(value) for value in schema["default"]]}
-            if "default" in schema
-            else {}
-        )
+        schema = _multiple_choice(schema, name, where)
     if schema.get("type") not in _KEYWORDS:
         raise _not_flat(name, where)
-    kept = ("type", "title", "description", "default", *_KEYWORDS[schema["type"]])
-    return {
-        key: schema[key]
-        for key in kept
-        if key in schema and (key != "format" or schema[key] in _FORMATS)
-    }
+
+    kept = ["type", "title", "description", "default", *_KEYWORDS[schema["type"]]]
+    field = {key: schema[key] for key in kept if key in schema}
+    if field.get("format") not in _FORMATS:
+        field.pop("format", None)
+    if not labels:
+        field.pop("oneOf", None)
+    elif any(labels.values()):
+        field.pop("enum", None)
+        field.pop("enumNames", None)
+    return field
+
+
+def _multiple_choice(schema: Schema, name: str, where: str) -> Schema:
+    labels = _labels(without_null(schema["items"]))
+    if not labels:
+        raise _not_flat(name, where)
+    items = _choices(labels, "anyOf")
+    if "enum" in items:
+        items = {"type": "string"} | items
+    schema = schema | {"items": items}
+    if "default" in schema:
+        schema["default"] = [_spelt(value) for value in schema["default"]]
+    return schema
+
+
+def _labels(schema: Schema) -> dict[str, str | None]:
+    """Each value of a choice, as text, with its label. Empty for what is no choice."""
+    labels: dict[str, str | None] = {}
+    for member in schema.get("oneOf") or schema.get("anyOf") or ():
+        values = _values(member)
+        if not values:
+            return {}
+        label = member.get("title") if len(values) == 1 else None
+        labels |= dict.fromkeys(values, label)
+    allowed = _values(schema) or labels
+    return {value: labels.get(value) for value in allowed}
+
+
+def _values(schema: Schema) -> list[str]:
+    if "const" in schema:
+        return [_spelt(schema["const"])]
+    return [_spelt(value) for value in schema.get("enum", ())]
+
+
+def _choices(labels: dict[str, str | None], keyword: str) -> Schema:
+    if not any(labels.values()):
+        return {"enum": list(labels)}
+    titled = [{"const": key, "title": label or key} for key, label in labels.items()]
+    return {keyword: titled}
+
+
+def _with_text_default(schema: Schema) -> Schema:
+    if "default" in schema:
+        return schema | {"default": _spelt(schema["default"])}
+    return schema
+
+
+def _for_first_forms(field: Schema) -> Schema:
+    """At first, only booleans had defaults, and labels stood in `enumNames`."""
+    field = dict(field)
+    if field["type"] != "boolean":
+        field.pop("default", None)
+    titled = field.pop("oneOf", None)
+    if titled:
+        field["enum"] = [choice["const"] for choice in titled]
+        field["enumNames"] = [choice["title"] for choice in titled]
+    return field
 
 
 def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) else encode(value).decode()
+    if isinstance(value, str):
+        return value
+    return encode(value).decode()
 
 
 @lru_cache(maxsize=MAX_CACHED)
 def _typed_form(shape: Any, spelling: str) -> Form:
-    """`spelling` keeps apart Literals that are equal but list their values in another order."""
+    """`spelling` keeps apart equal Literals that list their values in another order."""
     return _TypedForm(shape)
 
 

@@ -1,228 +1,302 @@
-"""Reads a JSON Schema into a shape over plain JSON values, so that it too can guide repair.
+"""Reads a JSON Schema into a shape over plain JSON, so that it too can guide repair.
 
 Keywords that no shape has are kept as notes; whoever wrote the schema enforces those.
 """
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from arbormcp._wire.errors import ResultError
 
 from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
+from .containers import Array, Map
 from .encoding import Rounded, plain
-from .faults import Faults
+from .faults import Faults, fault
+from .records import Field, Record
+from .scalars import NULL, PRIMITIVES, Choice
 from .shapes import (
     ANY,
     JSON_TYPES,
-    PRIMITIVES,
-    Array,
-    Choice,
-    Either,
-    Field,
-    Map,
+    Builder,
+    Finish,
+    Native,
     Reading,
-    Record,
-    Recursion,
     Schema,
     Shape,
     Wrapper,
 )
+from .unions import Either
 
-# Python also writes these without a time zone, or with a fraction or a sign, which the formats forbid.
+# Python writes these without a time zone too, or with a sign that the format forbids.
 LOOSE_FORMATS = ("date-time", "time", "duration")
-LENIENT = "x-arbormcp-lenient"  # marks a part that its owner's code converts before checking it
-EXACT = "x-arbormcp-exact"  # marks a number that becomes a Decimal
-READ = {
-    EXACT,
-    LENIENT,
-    "$defs",
-    "$ref",
-    "type",
-    "enum",
-    "const",
-    "anyOf",
-    "oneOf",
-    "discriminator",
-    "items",
-    "prefixItems",
-}
-READ |= {
-    "properties",
-    "required",
-    "additionalProperties",
-    "propertyNames",
-    "patternProperties",
-}
 
+# Keywords by which a codec tells its outline more than JSON Schema can.
+LENIENT = "x-arbormcp-lenient"  # the author's code converts this part before the check
+EXACT = "x-arbormcp-exact"  # a number that becomes a Decimal
+STRICT = "x-arbormcp-strict"  # a string that no number may stand for
+OTHER_KEYS = "x-arbormcp-other-keys"  # the further names of each property
+WHOLE = "x-arbormcp-whole"  # the author's code chooses the keys that are written
+BUILT_BY = "x-arbormcp-built-by"  # which of the builders makes this part's object
 
-class Builder:
-    """Builds each named type once, and ties the knot where one contains itself."""
+READ = {LENIENT, EXACT, STRICT, OTHER_KEYS, WHOLE, BUILT_BY}
+READ |= {"$defs", "$ref", "type", "enum", "const", "anyOf", "oneOf", "discriminator"}
+READ |= {"items", "prefixItems", "properties", "required", "additionalProperties"}
+READ |= {"propertyNames", "patternProperties"}
 
-    def __init__(self, output: bool) -> None:
-        self.output = output
-        self._named: dict[Hashable, Shape] = {}
-
-    def named(self, key: Hashable, name: str, build: Callable[[], Shape]) -> Shape:
-        if key not in self._named:
-            self._named[key] = recursion = Recursion(name)
-            recursion.inner = build()
-            if not recursion.used:
-                self._named[key] = recursion.inner
-            return recursion.inner
-        if isinstance(known := self._named[key], Recursion):
-            known.used = True
-        return known
+_NEVER_EMPTY = (*LOOSE_FORMATS, "date", "uuid", "uri", "email", "ipv4", "ipv6")
+_PRIMITIVES = {shape.expected: shape for shape in PRIMITIVES.values()}
 
 
 class _Lenient(Wrapper):
+    """Passes on what it cannot read, for the author's validator to judge."""
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        return ()
+
+    @property
+    def words(self) -> None:
+        return None
+
+    def refuses_tag(self, value: dict[str, Any]) -> bool:
+        return False
+
     def load(self, value: Any, reading: Reading) -> Any:
         try:
-            return self.inner.load(value, reading)
+            if not reading.builds:
+                return self.inner.load(value, reading)
+            return self.inner.load(value, reading.for_validator)
         except Faults:
+            # The validator has refused it as sent: now a blank may mean "left out".
+            if reading.repair and not reading.as_sent and value in (None, ""):
+                raise
             return value
 
 
 class _Exact(Wrapper):
     def load(self, value: Any, reading: Reading) -> Any:
-        return (
-            value.exact if type(value) is Rounded else self.inner.load(value, reading)
-        )
+        if type(value) is Rounded:
+            return value.exact
+        return self.inner.load(value, reading)
+
+    def _native(self) -> None:
+        return None
+
+
+class _Built(Wrapper):
+    def __init__(self, inner: Shape, build: Finish) -> None:
+        super().__init__(inner)
+        self._build = build
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        value = self.inner.load(value, reading)
+        if reading.builds and type(value) is dict:
+            return self._build(value)
+        return value
 
     def _native(self) -> None:
         return None
 
 
 class _Scalar(Wrapper):
-    """Leaves a number as it was sent, and a Python object in a config to the schema's owner."""
+    """Leaves a number as it was sent, and a Python object to the schema's owner."""
 
     def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) not in JSON_TYPES or (
-            type(value) is int and self.inner is PRIMITIVES[float]
-        ):
+        if type(value) not in JSON_TYPES:
+            return value
+        if type(value) is int and self.inner is PRIMITIVES[float]:
             return value
         return self.inner.load(value, reading)
 
-    def _native(self) -> Any:
-        return (
-            (int | float, None)
-            if self.inner is PRIMITIVES[float]
-            else self.inner.native
-        )
+    def _native(self) -> Native:
+        if self.inner is PRIMITIVES[float]:
+            return int | float, None
+        return self.inner.native
+
+
+class _NoText(_Scalar):
+    """A string for which digits would be a guess, such as a date."""
+
+    def __init__(self, may_be_empty: bool) -> None:
+        super().__init__(PRIMITIVES[str])
+        self._may_be_empty = may_be_empty
+
+    @property
+    def is_text(self) -> bool:
+        return False
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        if value == "" and reading.repair and not self._may_be_empty:
+            raise fault("is empty")  # An optional field then counts as left out.
+        return super().load(value, reading.strict)
 
 
 class _Outliner(Builder):
-    def __init__(self, root: Schema, output: bool) -> None:
+    def __init__(
+        self, root: Schema, output: bool, builders: Sequence[Finish], closed: bool
+    ) -> None:
         super().__init__(output)
-        self.root = root
+        self._root = root
+        self._builders = builders
+        self._closed = closed  # whether an object has only the keys that it lists
+
+    @cached_property
+    def _open(self) -> "_Outliner":
+        return _Outliner(self._root, self.output, self._builders, closed=False)
 
     def shape(self, schema: Any) -> Shape:
         if not isinstance(schema, dict):
             return ANY
+        if WHOLE in schema and self._closed:
+            return self._open.shape(schema)
         shape = self._bare(schema)
         if EXACT in schema:
-            shape = _Exact(shape, {})
+            shape = _Exact(shape)
+        if BUILT_BY in schema and self._builders:
+            shape = _Built(shape, self._builders[schema[BUILT_BY]])
         if LENIENT in schema:
-            shape = _Lenient(shape, {})
+            shape = _Lenient(shape)
+        notes = self._notes(schema)
+        if notes:
+            return Wrapper(shape, notes)
+        return shape
+
+    def _notes(self, schema: Schema) -> Schema:
+        kept = [key for key in schema if key not in READ]
+        if "enum" in schema:
+            kept += schema.keys() & {"oneOf"}  # the labels of its values
         notes = {}
-        for key, value in schema.items():
-            if key not in READ and "'$ref'" not in repr(
-                value
-            ):  # the reference would dangle
-                with suppress(ResultError):  # a default of infinity, say
-                    notes[key] = plain(value)
-        if self.output and notes.get("format") in LOOSE_FORMATS:
-            del notes["format"]
-        return Wrapper(shape, notes) if notes else shape
+        for key in kept:
+            if "'$ref'" in repr(schema[key]):
+                continue  # The reference would dangle.
+            with suppress(ResultError):  # a default of infinity, say
+                notes[key] = plain(schema[key])
+        if self.output:
+            notes.pop("uniqueItems", None)  # Two items may differ in what is not sent.
+            if notes.get("format") in LOOSE_FORMATS:
+                del notes["format"]
+            if schema.get("additionalProperties") is False:
+                notes["additionalProperties"] = False
+        return notes
 
     def _bare(self, schema: Schema) -> Shape:
-        kind = schema.get("type", "object" if "properties" in schema else None)
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(reference := schema.get("$ref"), str):
-            target: Any = (
-                self.root if reference == "#" or reference.startswith("#/") else None
-            )
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            return self.named(
-                reference, reference.rpartition("/")[2], lambda: self.shape(target)
-            )
+        if isinstance(schema.get("$ref"), str):
+            return self._referenced(schema["$ref"])
+        values = schema.get("enum")
+        if "const" in schema:
+            values = [schema["const"]]
         if values and all(type(value) in PRIMITIVES for value in values):
-            return _Scalar(Choice((value, value) for value in values), {})
-        if "properties" not in schema and (
-            members := schema.get("anyOf") or schema.get("oneOf")
-        ):
+            return _Scalar(Choice((value, value) for value in values))
+        kind = schema.get("type")
+        members = schema.get("anyOf") or schema.get("oneOf")
+        if "properties" in schema:
+            kind = kind or "object"
+        elif members:
             return Either(map(self.shape, members))
         if isinstance(kind, list):
             return Either(self._bare(schema | {"type": one}) for one in kind)
+        if kind == "null":
+            return NULL
+
         if kind == "array":
-            leading = [self.shape(item) for item in schema.get("prefixItems", ())]
-            item = Either(leading) if leading and "maxItems" in schema else ANY
-            shape: Shape = Array(
-                self.shape(schema["items"]) if "items" in schema else item,
-                list,
-                leading,
-            )
+            shape = self._array(schema)
         elif kind == "object":
             shape = self._object(schema)
+        elif kind == "string":
+            shape = _string(schema)
+        elif kind in _PRIMITIVES:
+            shape = _Scalar(_PRIMITIVES[kind])
         else:
-            primitive = next(
-                (shape for shape in PRIMITIVES.values() if shape.expected == kind), None
-            )
-            if primitive is None or primitive.expected == "null":
-                return primitive or ANY
-            shape = _Scalar(primitive, {})
-        limits = _limits(schema, str(kind))
-        if (
-            self.output and kind == "string" and "pattern" in schema
-        ):  # on the way in, its owner checks it
+            return ANY
+        limits = _limits(schema, kind)
+        # On the way in, the schema's owner checks a pattern.
+        if self.output and kind == "string" and "pattern" in schema:
             with suppress(re.error):
                 limits["pattern"] = re.compile(schema["pattern"]).pattern
-        return Constrained(shape, limits) if limits else shape
+        if limits:
+            return Constrained(shape, limits)
+        return shape
+
+    def _referenced(self, reference: str) -> Shape:
+        target: Any = None
+        if reference == "#" or reference.startswith("#/"):
+            target = self._root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        name = reference.rpartition("/")[2]
+        return self.named(reference, name, lambda: self.shape(target))
+
+    def _array(self, schema: Schema) -> Shape:
+        leading = [self.shape(item) for item in schema.get("prefixItems", ())]
+        item = ANY
+        if "items" in schema:
+            item = self.shape(schema["items"])
+        elif leading and "maxItems" in schema:
+            item = Either(leading)
+        return Array(item, list, leading)
 
     def _object(self, schema: Schema) -> Shape:
-        patterned = list(schema.get("patternProperties", {}).items())
-        rest = schema.get("additionalProperties", True)
-        if (
-            "properties" not in schema
-            and "required" not in schema
-            and rest is not False
-        ):
-            if len(patterned) == 1 and rest is True:
-                key = self.shape({"type": "string", "pattern": patterned[0][0]})
-                return Map(key, self.shape(patterned[0][1]))
-            names = self.shape(schema.get("propertyNames"))
-            return Map(
-                names if names.kinds == (str,) else ANY,
-                ANY if patterned else self.shape(rest),
-            )
-        required = (
-            schema["required"] if isinstance(schema.get("required"), list) else ()
-        )
+        others = schema.get("additionalProperties")
+        if not (schema.keys() & {"properties", "required"}) and others is not False:
+            return self._map(schema)
+        required = schema.get("required")
+        if not isinstance(required, list):
+            required = []
         properties = schema.get("properties", {})
-        keys = dict.fromkeys([*properties, *required])
-        fields = [
-            Field(key, key, self.shape(properties.get(key)), key in required)
-            for key in keys
-        ]
-        others = ANY if patterned else None if rest is False else self.shape(rest)
-        return Record(fields, rest=others, output=self.output)
+        fields = []
+        for key in dict.fromkeys([*properties, *required]):
+            field = Field(key, key, self.shape(properties.get(key)), key in required)
+            field.other_keys = tuple(schema.get(OTHER_KEYS, {}).get(key, ()))
+            fields.append(field)
+
+        rest: Shape | None = self.shape(others)
+        if schema.get("patternProperties"):
+            rest = ANY
+        elif others is False or (others is None and self._closed):
+            rest = None
+        return Record(fields, rest=rest, output=self.output)
+
+    def _map(self, schema: Schema) -> Shape:
+        patterned = schema.get("patternProperties", {})
+        others = schema.get("additionalProperties", True)
+        if len(patterned) == 1 and others is True:
+            ((pattern, item),) = patterned.items()
+            key = self.shape({"type": "string", "pattern": pattern})
+            return Map(key, self.shape(item))
+        key = self.shape(schema.get("propertyNames"))
+        if key.kinds != (str,):
+            key = ANY
+        return Map(key, ANY if patterned else self.shape(others))
+
+
+def _string(schema: Schema) -> Shape:
+    if schema.get("format") in _NEVER_EMPTY:
+        return _NoText(may_be_empty=False)
+    if STRICT in schema or "contentEncoding" in schema:
+        return _NoText(may_be_empty=True)
+    return _Scalar(PRIMITIVES[str])
 
 
 def _limits(schema: Schema, kind: str) -> dict[str, Any]:
+    if kind == "boolean" or (kind == "object" and "properties" in schema):
+        return {}
     if kind in LENGTH_UNITS:
         keywords = {f"{end}_length": end + LENGTH_UNITS[kind] for end in ("min", "max")}
     else:
-        keywords = {name: CONSTRAINTS[name][0] for name in BOUNDS if kind != "boolean"}
-    limits = {
-        name: schema[key]
-        for name, key in keywords.items()
-        if type(schema.get(key)) in (int, float)
+        keywords = {name: CONSTRAINTS[name].keyword for name in BOUNDS}
+    return {
+        name: schema[keyword]
+        for name, keyword in keywords.items()
+        if type(schema.get(keyword)) in (int, float)
     }
-    return {} if kind == "object" and "properties" in schema else limits
 
 
-def outline(schema: Schema, *, output: bool = False) -> Shape:
-    builder = _Outliner(schema, output)
+def outline(
+    schema: Schema, *, output: bool = False, builders: Sequence[Finish] = ()
+) -> Shape:
+    """The shape of a schema. For `output`, an object has only the keys it lists."""
+    builder = _Outliner(schema, output, builders, closed=output)
     return builder.named("#", "Root", lambda: builder.shape(schema))

@@ -1,141 +1,228 @@
-"""pydantic types. Imported only once an annotation has brought pydantic in."""
+"""The shape of a type that pydantic reads and writes. Imported only if one is used."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import (
+    ConfigDict,
     Field,
+    PydanticInvalidForJsonSchema,
     PydanticUndefinedAnnotation,
     PydanticUserError,
     TypeAdapter,
     ValidationError,
 )
-from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaError
+from pydantic_core import PydanticOmit, SchemaError
 
+from .annotations import is_union
+from .encoding import Unwritable, as_mapping
 from .faults import MAX_LINES, Faults, without_values
-from .outlines import EXACT, LENIENT, outline
-from .shapes import DECIMAL_PATTERN, INTEGER_PATTERN, Native, Reading, Schema, Wrapper
-
-
-class _Generator(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def function_before_schema(self, schema: Any) -> Schema:
-        return super().function_before_schema(schema) | (
-            {LENIENT: True} if self.mode == "validation" else {}
-        )
-
-    def ser_schema(self, schema: Any) -> Schema | None:
-        # A serializer with no return annotation may give anything; pydantic would promise the field's type.
-        untyped = schema["type"] == "function-plain" and "return_schema" not in schema
-        own = untyped and not getattr(schema["function"], "__module__", "").startswith(
-            "pydantic"
-        )
-        return {} if own else super().ser_schema(schema)
-
-    def decimal_schema(self, schema: Any) -> Schema:
-        published = super().decimal_schema(schema)
-        for member in published.get("anyOf", ()):
-            if member == {"type": "string"}:
-                member["pattern"] = DECIMAL_PATTERN
-            elif member.get("type") == "number":
-                member[EXACT] = True
-        return published
-
-    def dict_schema(self, schema: Any) -> Schema:
-        published = super().dict_schema(schema)
-        if schema.get("keys_schema", {}).get("type") == "int":
-            published["propertyNames"] = {
-                "type": "string",
-                "pattern": f"^{INTEGER_PATTERN}$",
-            }
-        return published
-
-    def model_schema(self, schema: Any) -> Schema:
-        return self._close(super().model_schema(schema), schema["cls"].model_config)
-
-    def dataclass_schema(self, schema: Any) -> Schema:
-        return self._close(
-            super().dataclass_schema(schema),
-            getattr(schema["cls"], "__pydantic_config__", {}),
-        )
-
-    def typed_dict_schema(self, schema: Any) -> Schema:
-        return self._close(super().typed_dict_schema(schema), {})
-
-    def _close(self, schema: Schema, config: Any) -> Schema:
-        """A misspelt key is refused like anywhere else, unless the model has its own `extra` setting."""
-        if (
-            self.mode == "validation"
-            and "properties" in schema
-            and LENIENT not in schema
-            and not config.get("extra")
-        ):
-            schema.setdefault("additionalProperties", False)
-        return schema
+from .metadata import Metadata
+from .outlines import LENIENT, outline
+from .pydantic_dump import Dumper, dumper_of
+from .pydantic_schema import Generator
+from .pydantic_unions import Unions
+from .shapes import Native, Reading, Schema, Wrapper, Writing
+from .signatures import scope_of
 
 
 class Model(Wrapper):
-    """The outline of pydantic's schema checks and repairs the JSON; pydantic then builds the value."""
+    """The outline of pydantic's schema checks and repairs JSON. pydantic does the rest.
 
-    def __init__(self, annotation: Any, output: bool) -> None:
+    Raises TypeError if pydantic refuses the type or, when `published`, its schema.
+    """
+
+    def __init__(self, annotation: Any, output: bool, published: bool) -> None:
+        self._annotation = annotation
+        self._output = output
+        self._origin = _origin(annotation)
+        # With no marks around it, the class can make its instances from other values.
+        self._is_class = get_origin(annotation) is not Annotated
         try:
-            self.adapter = TypeAdapter(annotation)
-            schema = self.adapter.json_schema(
-                mode="serialization" if output else "validation",
-                schema_generator=_Generator,
+            self.adapter = _adapter(annotation, output)
+            core = self._core_schema()
+            self._dumper = Dumper(self.adapter.serializer, core)
+            unions = Unions(core, self._validate_with)
+            generator = Generator(
+                by_alias=self._dumper.by_alias, builder_of=unions.builder_of
             )
+            schema = self._schema(generator, core, published)
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message) from None
         except SchemaError as error:
             raise TypeError(str(error)) from None
-        super().__init__(outline(schema, output=output), {})
-        self.annotation, self.output = annotation, output
+        except PydanticOmit:
+            raise TypeError("SkipJsonSchema needs a field or a union.") from None
+        super().__init__(outline(schema, output=output, builders=unions.builders))
         self.has_headers = "x-mcp-header" in repr(schema)
+        self._converts = LENIENT in repr(schema)
+        # Strict mode would refuse a date as text.
+        self._options: dict[str, Any] = {"strict": False}
+        if generator.has_alias_paths:
+            self._options["by_name"] = True  # The schema can show only the name.
+
+    def _core_schema(self) -> Any:
+        # One whose building was put off is built, or refused, once it is read.
+        dict(self.adapter.core_schema)
+        return self.adapter.core_schema
+
+    def _schema(self, generator: Generator, core: Any, published: bool) -> Schema:
+        try:
+            if self._output:
+                return generator.generate(core, mode="serialization")
+            return generator.generate(core, mode="validation")
+        except PydanticInvalidForJsonSchema:
+            if published:
+                raise
+            return {}
+
+    @property
+    def cls(self) -> type | None:
+        if self._origin in (list, dict, set, tuple):
+            return None
+        return self._origin
 
     def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) is self.annotation:
+        if type(value) is self._annotation:
             return value
-        value = self.inner.load(value, reading)
-        return value if self.output else self._validate(value)
+        if self._output:
+            return self.inner.load(value, reading)
+        if self._converts and reading.repair:
+            # A validator sees the value as it was sent. It may well not expect one
+            # that needs repair, and gets the repaired one next.
+            as_sent = Reading(repair=True, typed=reading.typed, as_sent=True)
+            with suppress(Faults, TypeError, AttributeError):
+                return self._validate(self.inner.load(value, as_sent))
+        return self._validate(self.inner.load(value, reading))
 
     def _validate(self, value: Any) -> Any:
+        return self._validate_with(self.adapter, value)
+
+    def _validate_with(self, validator: Any, value: Any) -> Any:
         try:
-            return self.adapter.validate_python(
-                value, strict=False
-            )  # strict would refuse a date as text
+            return validator.validate_python(value, **self._options)
         except ValidationError as error:
-            errors = error.errors(include_url=False, include_context=False)[
-                : MAX_LINES + 1
+            errors = error.errors(include_url=False, include_context=False)
+        raise Faults(
+            [
+                (one["loc"], without_values(one["msg"], one["input"]))
+                for one in errors[: MAX_LINES + 1]
             ]
-            raise Faults(
-                [
-                    (one["loc"], without_values(one["msg"], one["input"]))
-                    for one in errors
-                ]
-            ) from None
+        )
 
     def _native(self) -> Native:
         native, finish = self.inner.native
-        if self.output:
+        if self._output:
             return native, finish
-        return native, (
-            lambda value: self._validate(finish(value))
-        ) if finish else self._validate
+        if finish is None:
+            return native, self._validate
+        return native, lambda value: self._validate(finish(value))
+
+    def dump(self, value: Any, writing: Writing) -> Any:
+        try:
+            if type(value) is self._origin or self._origin is None:
+                return self._dumper.dump(value)
+            if isinstance(value, self._origin):
+                return self._dump_subclass(value, writing)
+            if value is None:
+                return None
+            return self._dump_stranger(value, writing)
+        except ValueError:
+            return Unwritable(f"a {type(value).__name__} cannot be written as JSON")
+
+    def _dump_subclass(self, value: Any, writing: Writing) -> Any:
+        """The declared fields, less what the subclass excludes or masks of them."""
+        dumped = self._dumper.dump(value)
+        fields = getattr(type(value), "__pydantic_fields__", None)
+        if fields is None or not isinstance(dumped, dict):
+            return dumped
+        writing.lost += 1
+        for name, info in fields.items():
+            if info.exclude:
+                dumped.pop(name, None)
+                dumped.pop(info.serialization_alias, None)
+        own = dumper_of(type(value))
+        if own.has_serializers and not self._dumper.has_serializers:
+            masked = own.dump(value)
+            if isinstance(masked, dict):
+                return {key: masked.get(key, item) for key, item in dumped.items()}
+        return dumped
+
+    def _dump_stranger(self, value: Any, writing: Writing) -> Any:
+        """A value of another class, such as a dict in place of a model."""
+        writing.lost += 1
+        if not self._is_class and not hasattr(self._origin, "__pydantic_fields__"):
+            return self._dumper.dump(value)
+        data = as_mapping(value)
+        if data is None:
+            data = writing.untyped(value)
+        else:
+            data = dict(data)
+        try:
+            instance = self.adapter.validate_python(data, strict=False, by_name=True)
+        except ValidationError:
+            if self._dumper.has_serializers:
+                name = getattr(self._origin, "__name__", "model")
+                return Unwritable(f"is not a valid {name}")
+            # It may lack only what would not be sent. The check has the last word.
+            return self.inner.dump(data, writing)
+        dumped = self._dumper.dump(instance)
+        if isinstance(data, Mapping) and isinstance(dumped, dict):
+            writing.lost += len(data.keys() - dumped.keys())
+        return dumped
 
 
-def annotated(hint: Any, metadata: Sequence[Any], limits: dict[str, Any]) -> Any:
-    """The limits that came from msgspec.Meta are restated for pydantic; it has the others already."""
-    stated = {name for item in metadata for name in limits if hasattr(item, name)} | {
-        "tz",
-        "predicate",
+def _origin(annotation: Any) -> type | None:
+    """The class of which every value of the type is an instance, if there is one."""
+    if get_origin(annotation) is Annotated:
+        annotation = get_args(annotation)[0]
+    cls = get_origin(annotation) or annotation
+    if is_union(annotation) or cls is Any or not isinstance(cls, type):
+        return None
+    if hasattr(cls, "__total__"):  # a TypedDict
+        return None
+    generic = getattr(cls, "__pydantic_generic_metadata__", {})
+    origin: type = generic.get("origin") or cls
+    return origin
+
+
+def _adapter(annotation: Any, output: bool) -> TypeAdapter[Any]:
+    try:
+        return TypeAdapter(annotation)
+    except PydanticUserError as error:
+        is_marked = get_origin(annotation) is Annotated
+        if not (output and is_marked and error.code == "schema-for-unknown-type"):
+            raise
+    # A serializer can write a class that pydantic knows nothing of.
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+
+
+_model_of_class = lru_cache(maxsize=1024)(Model)
+
+
+def model_for(
+    hint: Any, metadata: Metadata | None, *, output: bool, published: bool
+) -> Model:
+    """The shape of `hint` under `metadata`. Raises TypeError."""
+    is_complete = getattr(hint, "__pydantic_complete__", True)
+    if not is_complete and hasattr(hint, "model_rebuild"):
+        hint.model_rebuild(raise_errors=False, _types_namespace=scope_of(hint)[1])
+    if metadata is not None:
+        return Model(_annotated(hint, metadata), output, published)
+    if isinstance(hint, type):
+        return _model_of_class(hint, output, published)
+    return Model(hint, output, published)
+
+
+def _annotated(hint: Any, metadata: Metadata) -> Any:
+    """The limits from msgspec's Meta are restated for pydantic. It has the others."""
+    items = metadata.for_pydantic
+    restated = {
+        name: limit
+        for name, limit in metadata.limits.items()
+        if name not in ("tz", "predicate")
+        and not any(hasattr(item, name) for item in items)
     }
-    return Annotated[
-        hint, Field(**{k: v for k, v in limits.items() if k not in stated}), *metadata
-    ]
-
-
-model_of_class = lru_cache(maxsize=1024)(Model)
+    return Annotated[hint, Field(**restated), *items]

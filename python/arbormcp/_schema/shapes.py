@@ -1,25 +1,20 @@
-"""Shapes: one tree per declared type, which gives its schema, its fast decoder and its careful reader.
+"""Shapes: one tree per declared type, which gives its schema, readers and writer.
 
-`load` is the authority: it takes parsed JSON, repairs it if allowed and finds every fault. `native` is a
-shortcut for valid input: a type that msgspec decodes in C, accepting nothing that `load` refuses, and a
-function that finishes what msgspec cannot build.
+`load` is the authority: it takes parsed JSON, repairs it if allowed and finds every
+fault. `native` is a shortcut for valid input: a type that msgspec decodes in C,
+accepting nothing that `load` refuses, and a function that finishes what msgspec cannot
+build. `dump` goes the other way, and keeps of a value what its declared type has.
 """
 
-import math
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal, Union
+from typing import Any
 
 import msgspec
-from msgspec import NODEFAULT, UNSET
 
-from arbormcp._wire.errors import ResultError
-
-from . import docstrings
-from .encoding import Rounded, encode, exact, parse, plain
-from .faults import MAX_PER_COLLECTION, Fault, Faults, UnknownKey, fault, without_values
+from .encoding import LEAVES, Rounded, parse, simplify, with_text_keys
+from .faults import MAX_PER_COLLECTION, Fault, Faults, fault, without_values
 
 Schema = dict[str, Any]
 Finish = Callable[[Any], Any]
@@ -27,11 +22,17 @@ Native = tuple[Any, Finish | None]
 
 NoneType = type(None)
 JSON_TYPES: dict[type, str] = {
-    bool: "boolean", int: "integer", float: "number", Rounded: "number", str: "string",
-    list: "array", dict: "object", NoneType: "null",
-}  # fmt: skip
-INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
-DECIMAL_PATTERN = r"^[+-]?[0-9]+(\.[0-9]+)?$"
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    Rounded: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+    NoneType: "null",
+}
+UNCHECKED: Fault = ((), "has further entries that were not checked")
+
 _WORDS = {"true": True, "false": False, "null": None}
 _TYPED_WORDS = _WORDS | {
     "yes": True,
@@ -41,52 +42,144 @@ _TYPED_WORDS = _WORDS | {
     "none": None,
 }
 _INTEGER = re.compile(r"[+-]?[0-9]+")
-_WITHOUT_SECONDS = re.compile(r"^(?:.{10}[T ])?\d\d:\d\d(?=$|[Z+-])")
-_UNCHECKED: Fault = ((), "has further entries that were not checked")
 
 
 class Reading:
-    """One pass over one value. `typed` means that a person wrote it, in a prompt, a URI or a config file."""
+    """One pass over one value.
 
-    def __init__(self, repair: bool = False, typed: bool = False) -> None:
+    `typed` means that a person wrote it, in a prompt, a URI or a config file. With
+    `as_sent`, what an author's validator will convert is not repaired. Without
+    `builds`, the value stays plain JSON.
+    """
+
+    def __init__(
+        self,
+        repair: bool = False,
+        typed: bool = False,
+        *,
+        as_sent: bool = False,
+        builds: bool = True,
+    ) -> None:
         self.repair = repair
         self.typed = typed
-        self.strict: Reading = Reading() if repair else self
+        self.as_sent = as_sent
+        self.builds = builds
         self.tried: dict[tuple[int, int], tuple[Any, Any]] = {}
 
+    @cached_property
+    def strict(self) -> "Reading":
+        """The same pass without repair."""
+        return Reading(builds=self.builds)
+
+    @cached_property
+    def for_validator(self) -> "Reading":
+        """The pass over a part that an author's validator is still to see."""
+        if self.as_sent:
+            return Reading(builds=False)
+        return Reading(self.repair, self.typed, builds=False)
+
     def unquote(self, value: Any) -> Any:
-        """What a string spells, when repair is on and it spells some other JSON value; else the value."""
-        if self.repair and type(value) is str:
-            text = value.strip()
-            try:
-                spelt = int(text) if _INTEGER.fullmatch(text) else parse(text)
-            except (ValueError, msgspec.DecodeError):
-                return (_TYPED_WORDS if self.typed else _WORDS).get(text.lower(), value)
-            return value if type(spelt) is str else spelt
-        return value
+        """With repair, the other JSON value that a string spells. Else the value."""
+        if not self.repair or type(value) is not str:
+            return value
+        text = value.strip()
+        try:
+            spelt = int(text) if _INTEGER.fullmatch(text) else parse(text)
+        except (ValueError, msgspec.DecodeError):
+            words = _TYPED_WORDS if self.typed else _WORDS
+            return words.get(text.lower(), value)
+        if type(spelt) is str:
+            return value
+        return spelt
+
+
+class Writing:
+    """One pass over one result. A union compares its members by the two counts."""
+
+    def __init__(self, own_shape: Callable[[type], "Shape | None"]) -> None:
+        self._own_shape = own_shape
+        self.exposed = 0  # records that were written by their own class
+        self.lost = 0  # keys and fields that were left out
+        self.tried: dict[tuple[int, int], Any] = {}
+
+    def untyped(self, value: Any) -> Any:
+        """A value of which nothing is declared. A record's own class speaks for it."""
+        if type(value) in LEAVES:
+            return value
+        if isinstance(value, dict):
+            return with_text_keys({k: self.untyped(item) for k, item in value.items()})
+        shape = self._own_shape(type(value))
+        if shape is not None:
+            self.exposed += 1
+            return shape.dump(value, self)
+        if isinstance(value, list | tuple | set | frozenset):
+            return [self.untyped(item) for item in value]
+        try:
+            simpler = simplify(value)
+        except (TypeError, ValueError):
+            return value  # `encode` takes it as it is, or says where it lies.
+        self.exposed += hasattr(value, "__pydantic_serializer__")
+        return self.untyped(simpler)
 
 
 class Shape:
     """The base accepts any value."""
 
-    kinds: tuple[
-        type, ...
-    ] = ()  # the JSON values that it takes, its own kind first; empty for all
-    expected = "any value"
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        """The JSON values that it takes, its own kind first. Empty for all."""
+        return ()
+
+    @property
+    def expected(self) -> str:
+        """What it takes, in words."""
+        return "any value"
+
+    @property
+    def cls(self) -> type | None:
+        """The class of the handler's values, unless they are collections."""
+        return None
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it takes free text, and not just strings of some format."""
+        return False
+
+    @property
+    def words(self) -> frozenset[str] | None:
+        """The only strings that it takes, if it is a choice."""
+        return None
+
+    def refuses_tag(self, value: dict[str, Any]) -> bool:
+        """Whether a glance shows that the object is meant for another record."""
+        return False
 
     def load(self, value: Any, reading: Reading) -> Any:
+        """What the handler gets for parsed JSON. Raises Faults."""
         return value
 
+    def dump(self, value: Any, writing: Writing) -> Any:
+        """What to encode for a handler's value. It is checked afterwards."""
+        return writing.untyped(value)
+
     def schema(self, definitions: Schema) -> Schema:
+        """Its JSON Schema. A type that contains itself is put in `definitions`."""
         return {}
+
+    def document(self) -> Schema:
+        """The complete schema."""
+        definitions: Schema = {}
+        schema = self.schema(definitions)
+        if definitions:
+            return schema | {"$defs": dict(definitions.values())}
+        return schema
 
     @cached_property
     def native(self) -> Native:
-        return (
-            (Any, None)
-            if type(self) is Shape
-            else self._native() or (msgspec.Raw, self._load_raw)
-        )
+        """The type for msgspec to decode, and what finishes the value."""
+        if type(self) is Shape:
+            return Any, None
+        return self._native() or (msgspec.Raw, self._load_raw)
 
     def _native(self) -> Native | None:
         return None
@@ -95,183 +188,139 @@ class Shape:
         return self.load(parse(raw), Reading())
 
     def mend(self, value: Any, reading: Reading) -> Any:
-        """The value as one of `kinds`."""
-        if (
-            type(value) in self.kinds
-            or type(value := reading.unquote(sent := value)) in self.kinds
-        ):
+        """The value as one of `kinds`. Raises Faults."""
+        if type(value) in self.kinds:
             return value
-        raise self.mismatch(sent)
+        spelt = self.respell(value, reading)
+        if type(spelt) in self.kinds:
+            return spelt
+        raise self.mismatch(value)
+
+    def respell(self, value: Any, reading: Reading) -> Any:
+        """With repair, the value of another kind that was meant. Else the value."""
+        spelt = reading.unquote(value)
+        if spelt is not value and type(spelt) in self.kinds:
+            return spelt
+        # A person's 007 would have lost its zeros; JSON cannot have any.
+        is_digits = type(value) is int and reading.repair and not reading.typed
+        if is_digits and (self.is_text or str(value) in (self.words or ())):
+            return str(value)
+        if type(value) is str and reading.typed and list in self.kinds:
+            text = value.strip()
+            if text and not text.startswith(("[", "{")):
+                return [item.strip() for item in text.split(",")]
+        return value
 
     def mismatch(self, value: Any) -> Faults:
-        return fault(
-            f"expected {self.expected}, got {JSON_TYPES.get(type(value), type(value).__name__)}"
-        )
-
-    def document(self) -> Schema:
-        """The complete schema."""
-        definitions: Schema = {}
-        schema = self.schema(definitions)
-        return schema | {"$defs": dict(definitions.values())} if definitions else schema
-
-
-class Primitive(Shape):
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-        self.expected = JSON_TYPES[kind]
-        self.kinds = (
-            tuple(dict.fromkeys((kind, int, float, Rounded)))
-            if kind in (int, float)
-            else (kind,)
-        )
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) is self.kind:
-            return value
-        if self.kind is bool and reading.typed and value in ("0", "1"):
-            return value == "1"
-        value = self.mend(value, reading)
-        if self.kind is int and type(value) is not int:
-            if type(value) is float and value.is_integer() and abs(value) < 2**53:
-                return int(value)
-            if (
-                not math.isfinite(value)
-                or (number := exact(value)) != number.to_integral_value()
-            ):
-                raise fault("expected integer, got a number with a fraction")
-            return int(number)
-        try:
-            return float(value) if self.kind is float else value
-        except OverflowError:
-            raise fault("is too large") from None
-
-    def schema(self, definitions: Schema) -> Schema:
-        return {"type": self.expected}
-
-    def _native(self) -> Native:
-        return self.kind, None
+        """The fault of a value of the wrong kind."""
+        got = JSON_TYPES.get(type(value), type(value).__name__)
+        return fault(f"expected {self.expected}, got {got}")
 
 
 ANY = Shape()
-PRIMITIVES = {kind: Primitive(kind) for kind in (str, int, float, bool, NoneType)}
-NULL = PRIMITIVES[NoneType]
 
 
-class Formatted(Shape):
-    """A string in some format. Without a `convert`, msgspec knows the class."""
+class Wrapper(Shape):
+    """Behaves as `inner`, and adds `notes` to its schema."""
 
-    kinds: tuple[type, ...] = (str,)
+    def __init__(self, inner: Shape, notes: Schema | None = None) -> None:
+        self.inner = inner
+        self.notes = notes or {}
 
-    def __init__(
-        self, cls: type, expected: str, keywords: Schema, convert: Finish | None = None
-    ) -> None:
-        self.cls, self.expected, self.keywords, self.convert = (
-            cls,
-            expected,
-            keywords,
-            convert,
-        )
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        return self.inner.kinds
 
-    def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) is self.cls or (self.convert and isinstance(value, self.cls)):
-            return value
-        if type(value) not in self.kinds:
-            raise self.mismatch(value)
-        try:
-            if self.convert:
-                return self.convert(value)
-            if reading.repair:
-                value = _WITHOUT_SECONDS.sub(r"\g<0>:00", value.strip())
-            return msgspec.convert(value, self.cls)
-        except (ValueError, ArithmeticError, msgspec.ValidationError):
-            raise fault(f"expected {self.expected}") from None
+    @property
+    def expected(self) -> str:
+        return self.inner.expected
 
-    def schema(self, definitions: Schema) -> Schema:
-        return {"type": "string"} | self.keywords
+    @property
+    def cls(self) -> type | None:
+        return self.inner.cls
 
-    def _native(self) -> Native | None:
-        return None if self.convert else (self.cls, None)
+    @property
+    def is_text(self) -> bool:
+        return self.inner.is_text
 
+    @property
+    def words(self) -> frozenset[str] | None:
+        return self.inner.words
 
-class _WrongTag(str):
-    """The fault of a field with one possible value, which tells the members of a union apart."""
-
-
-class Choice(Shape):
-    """A Literal or an enum: pairs of a wire value and what the handler gets for it."""
-
-    def __init__(self, options: Iterable[tuple[Any, Any]]) -> None:
-        # True == 1 in Python, but not in JSON.
-        self.options = {(wire, type(wire) is bool): member for wire, member in options}
-        self.values = [wire for wire, _ in self.options]
-        self.kinds = tuple(
-            dict.fromkeys(
-                kind for v in self.values for kind in PRIMITIVES[type(v)].kinds
-            )
-        )
-
-    @cached_property
-    def expected(self) -> str:  # type: ignore[override]
-        return ("one of " if len(self.values) > 1 else "") + ", ".join(
-            encode(v).decode() for v in self.values
-        )
+    def refuses_tag(self, value: dict[str, Any]) -> bool:
+        return self.inner.refuses_tag(value)
 
     def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) not in JSON_TYPES and value in self.options.values():
-            return value
-        for spelt in (value, reading.unquote(value)):
-            if (
-                type(spelt) in self.kinds
-                and (key := (spelt, type(spelt) is bool)) in self.options
-            ):
-                return self.options[key]
-        if reading.typed and type(value) is str:
-            folded = value.strip().casefold()
-            if (
-                len(
-                    alike := [
-                        v
-                        for v in self.values
-                        if type(v) is str and v.casefold() == folded
-                    ]
-                )
-                == 1
-            ):
-                return self.options[alike[0], False]
-        raise fault(
-            (_WrongTag if len(self.values) == 1 else str)(f"expected {self.expected}")
-        )
+        return self.inner.load(value, reading)
+
+    def dump(self, value: Any, writing: Writing) -> Any:
+        return self.inner.dump(value, writing)
 
     def schema(self, definitions: Schema) -> Schema:
-        groups: dict[str, list[Any]] = {}
-        for value in self.values:
-            groups.setdefault(JSON_TYPES[type(value)], []).append(value)
-        if "number" in groups and "integer" in groups:
-            groups["number"] = sorted(groups["number"] + groups.pop("integer"))
-        return _any_of(
-            [{"type": name, "enum": values} for name, values in groups.items()]
-        )
+        return self.inner.schema(definitions) | self.notes
 
     def _native(self) -> Native | None:
-        if any(type(value) not in (str, int) for value in self.values):
-            return None
-        members = dict(zip(self.values, self.options.values(), strict=True))
-        finish = (
-            None
-            if all(wire is member for wire, member in members.items())
-            else members.__getitem__
-        )
-        return Literal[tuple(self.values)], finish
+        return self.inner.native
 
 
-def _load_each(
-    entries: Iterable[tuple[Any, Shape, Any]], reading: Reading
-) -> list[Any]:
+class Unpublished(Wrapper):
+    """What its author keeps out of the schema."""
+
+    def schema(self, definitions: Schema) -> Schema:
+        return {}
+
+
+class Recursion(Wrapper):
+    """Stands for a type inside itself; `inner` is set once that type is complete."""
+
+    used = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__(ANY)
+        self.name = re.sub(r"[^A-Za-z0-9_]", "", name) or "Type"
+
+    def schema(self, definitions: Schema) -> Schema:
+        key = str(id(self))
+        if key not in definitions:
+            name = self.name
+            if any(name == taken for taken, _ in definitions.values()):
+                name += str(len(definitions))
+            definitions[key] = name, None  # The inner schema will ask for the name.
+            definitions[key] = name, self.inner.schema(definitions)
+        return {"$ref": f"#/$defs/{definitions[key][0]}"}
+
+    def _native(self) -> None:
+        return None
+
+
+class Builder:
+    """Builds each named type once, and ties the knot where one contains itself."""
+
+    def __init__(self, output: bool) -> None:
+        self.output = output
+        self._named: dict[Any, Shape] = {}
+
+    def named(self, key: Any, name: str, build: Callable[[], Shape]) -> Shape:
+        """The shape for `key`, from `build` the first time."""
+        known = self._named.get(key)
+        if known is not None:
+            if isinstance(known, Recursion):
+                known.used = True
+            return known
+        recursion = self._named[key] = Recursion(name)
+        recursion.inner = build()
+        if not recursion.used:
+            self._named[key] = recursion.inner
+        return recursion.inner
+
+
+def load_each(entries: Iterable[tuple[Any, Shape, Any]], reading: Reading) -> list[Any]:
+    """Loads each value by its shape. Raises Faults, each under its entry's step."""
     loaded: list[Any] = []
     found: list[Fault] = []
     for step, shape, value in entries:
         if len(found) >= MAX_PER_COLLECTION:
-            raise Faults([*found, _UNCHECKED])
+            raise Faults([*found, UNCHECKED])
         try:
             loaded.append(shape.load(value, reading))
         except Faults as faults:
@@ -281,437 +330,33 @@ def _load_each(
     return loaded
 
 
-def _construct(make: Finish, loaded: Any) -> Any:
-    """As in msgspec, a ValueError or TypeError from `__post_init__` is a fault in the input."""
+def construct(make: Finish, loaded: Any) -> Any:
+    """As in msgspec, a constructor's ValueError or TypeError is the input's fault."""
     try:
         return make(loaded)
     except (ValueError, TypeError) as error:
         raise fault(without_values(str(error), loaded)) from None
 
 
-class Array(Shape):
-    """Items that all have the shape `item`, after any that have one shape each."""
-
-    kinds = (list, tuple, set, frozenset)
-    expected = "array"
-
-    def __init__(
-        self, item: Shape, make: Finish = list, leading: Iterable[Shape] = ()
-    ) -> None:
-        self.item, self.make, self.leading = item, make, dict(enumerate(leading))
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        items = enumerate(self.mend(value, reading))
-        entries = (
-            (index, self.leading.get(index, self.item), item) for index, item in items
-        )
-        return _construct(self.make, _load_each(entries, reading))
-
-    def schema(self, definitions: Schema) -> Schema:
-        schema: Schema = {"type": "array", "items": self.item.schema(definitions)}
-        if self.leading:
-            schema["prefixItems"] = [
-                shape.schema(definitions) for shape in self.leading.values()
-            ]
-        return (
-            schema | {"uniqueItems": True} if self.make in (set, frozenset) else schema
-        )
-
-    def _native(self) -> Native | None:
-        if self.leading:
-            return None
-        item, finish = self.item.native
-        if finish:
-            return list[item], lambda items: _construct(  # type: ignore[valid-type]
-                self.make, [finish(item) for item in items]
-            )
-        return list[item], None if self.make is list else lambda items: _construct(  # type: ignore[valid-type]
-            self.make, items
-        )
-
-
-class Map(Shape):
-    kinds = (dict,)
-    expected = "object"
-
-    def __init__(self, key: Shape, item: Shape, make: Finish = dict) -> None:
-        self.key, self.item, self.make = key, item, make
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        value = self.mend(value, reading)
-        # JSON has only string keys, so reading a number from one is no repair.
-        keys = _load_each(
-            ((str(key), self.key, key) for key in value), Reading(repair=True)
-        )
-        items = _load_each(
-            ((str(key), self.item, item) for key, item in value.items()), reading
-        )
-        if len(loaded := dict(zip(keys, items, strict=True))) < len(value):
-            raise fault("has two spellings of one key")
-        return self.make(loaded)
-
-    def schema(self, definitions: Schema) -> Schema:
-        schema: Schema = {"type": "object"}
-        key = self.key.schema(definitions)
-        if "enum" in key:
-            key = {
-                "enum": [
-                    name if type(name) is str else encode(name).decode()
-                    for name in key["enum"]
-                ]
-            }
-        elif key.get("type") in ("integer", "number"):
-            fraction = r"(\.[0-9]*[1-9])?" if key["type"] == "number" else ""
-            key = {"pattern": f"^{INTEGER_PATTERN}{fraction}$"}
-        if key not in ({}, {"type": "string"}):
-            schema["propertyNames"] = key
-        return (
-            schema | {"additionalProperties": item}
-            if (item := self.item.schema(definitions))
-            else schema
-        )
-
-    def _native(self) -> Native | None:
-        item, finish = self.item.native
-        if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
-            return None
-        return dict[str, item], finish and (  # type: ignore[valid-type]
-            lambda items: {k: finish(item) for k, item in items.items()}
-        )
-
-
-class Field(msgspec.Struct):
-    """With neither a default nor a factory, an optional field that is absent stays absent."""
-
-    name: str
-    key: str  # its name on the wire
-    shape: Shape
-    required: bool = True
-    default: Any = UNSET
-    factory: Callable[[], Any] | None = None
-
-    def fill(self, values: dict[str, Any]) -> None:
-        if self.factory or self.default is not UNSET:
-            values[self.name] = self.factory() if self.factory else self.default
-
-
-class Record(Shape):
-    """Named fields. Other keys are refused, unless `rest` gives their shape."""
-
-    kinds = (dict,)
-    expected = "object"
-
-    def __init__(
-        self,
-        fields: Iterable[Field],
-        *,
-        make: Finish | None = None,
-        rest: Shape | None = None,
-        cls: type | None = None,
-        doc: str | None = None,
-        output: bool = False,
-    ) -> None:
-        self.fields = {field.key: field for field in fields}
-        self.make, self.rest, self.cls, self.doc, self.output = (
-            make,
-            rest,
-            cls,
-            doc,
-            output,
-        )
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) is self.cls:
-            return value
-        value = self.mend(value, reading)
-        loaded: dict[str, Any] = {}
-        found: list[Fault] = []
-        for key, field in self.fields.items():
-            if key in value:
-                try:
-                    loaded[field.name] = field.shape.load(value[key], reading)
-                    continue
-                except Faults as faults:
-                    blank = reading.unquote(value[key]) is None or (
-                        reading.typed and value[key] == ""
-                    )
-                    if field.required or not (reading.repair and blank):
-                        found += faults.under(key)
-            elif field.required:
-                found.append(((key,), f"is required ({field.shape.expected})"))
-            field.fill(loaded)
-        if others := [key for key in value if key not in self.fields]:
-            if self.rest is None:
-                listed = map(str, others[:MAX_PER_COLLECTION])
-                found += [((key,), UnknownKey(key, self.fields)) for key in listed]
-                found += [_UNCHECKED] * (len(others) > MAX_PER_COLLECTION)
-            else:
-                try:
-                    items = _load_each(
-                        ((key, self.rest, value[key]) for key in others), reading
-                    )
-                    loaded = dict(zip(others, items, strict=True)) | loaded
-                except Faults as faults:
-                    found += faults.found
-        if found:
-            raise Faults(found)
-        return _construct(self.make, loaded) if self.make else loaded
-
-    def schema(self, definitions: Schema) -> Schema:
-        described = docstrings.descriptions(self.doc)
-        properties = {}
-        for key, field in self.fields.items():
-            properties[key] = schema = field.shape.schema(definitions)
-            if field.name in described:
-                schema.setdefault("description", described[field.name])
-            if field.default is not UNSET:
-                with suppress(ResultError):
-                    schema["default"] = plain(field.default)
-            if schema.get("default") is None:
-                schema.pop("default", None)
-                if (
-                    not field.required and not self.output
-                ):  # leaving it out says the same as null
-                    properties[key] = without_null(schema)
-        schema = {"type": "object", "properties": properties}
-        if self.cls and (summary := docstrings.summary(self.doc)):
-            schema["description"] = summary
-        if required := [key for key, field in self.fields.items() if field.required]:
-            schema["required"] = required
-        if self.rest is not ANY:
-            schema["additionalProperties"] = (
-                self.rest.schema(definitions) if self.rest else False
-            )
-        return schema
-
-    def _native(self) -> Native | None:
-        if self.rest and not (self.output and self.rest is ANY):
-            return None
-        specs: list[Any] = []
-        late: list[tuple[Field, Finish | None]] = []
-        for field in self.fields.values():
-            native, finish = field.shape.native
-            at_once = (
-                not finish
-                and not field.factory
-                and (field.required or field.default is not UNSET)
-            )
-            if finish or not (at_once or self.output):
-                late.append((field, finish))
-            default = (
-                NODEFAULT if field.required else field.default if at_once else UNSET
-            )
-            specs.append(
-                (field.name, native, msgspec.field(name=field.key, default=default))
-            )
-        try:
-            mirror = msgspec.defstruct(
-                "Fields", specs, kw_only=True, forbid_unknown_fields=not self.rest
-            )
-        except (TypeError, ValueError):  # a name or a default that a Struct cannot have
-            return None
-
-        def finish_record(struct: msgspec.Struct) -> Any:
-            values = msgspec.structs.asdict(struct)
-            for field, finish in late:
-                if values[field.name] is UNSET:
-                    del values[field.name]
-                    field.fill(values)
-                elif finish:
-                    values[field.name] = finish(values[field.name])
-            return _construct(self.make, values) if self.make else values
-
-        return (
-            mirror,
-            finish_record
-            if late or self.make
-            else None
-            if self.output
-            else msgspec.structs.asdict,
-        )
-
-
-class Either(Shape):
-    """A union. The first member that takes the value as it is wins; repair comes only after all refuse."""
-
-    def __init__(self, members: Iterable[Shape]) -> None:
-        self.members = list(dict.fromkeys(members))
-
-    @cached_property
-    def kinds(self) -> tuple[type, ...]:  # type: ignore[override]
-        every = [member.kinds for member in self.members]
-        return (
-            tuple(dict.fromkeys(kind for kinds in every for kind in kinds))
-            if all(every)
-            else ()
-        )
-
-    @cached_property
-    def expected(self) -> str:  # type: ignore[override]
-        return " or ".join(dict.fromkeys(member.expected for member in self.members))
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        if type(value) not in (dict, list):
-            return self._choose(value, reading)
-        # Every member of a recursive union reads the same children: remembering them keeps that linear.
-        key = id(self), id(value)
-        if key not in reading.tried:
-            try:
-                reading.tried[key] = value, self._choose(value, reading)
-            except Faults as faults:
-                reading.tried[key] = value, faults
-        if type(outcome := reading.tried[key][1]) is Faults:
-            raise Faults(outcome.found)
-        return outcome
-
-    def _choose(self, value: Any, reading: Reading) -> Any:
-        kind = float if type(value) is Rounded else type(value)
-        members = [
-            m
-            for m in self.members
-            if kind in m.kinds or not m.kinds or kind not in JSON_TYPES
-        ]
-        if kind in (int, float):
-            members.sort(key=lambda member: member.kinds[:1] != (kind,))
-        refusals: list[list[Fault]] = []
-        for attempt in (reading.strict, reading) if reading.repair else (reading,):
-            refusals.clear()
-            for member in members:
-                try:
-                    return member.load(value, attempt)
-                except Faults as faults:
-                    refusals.append(faults.found)
-        if (
-            reading.typed
-            and value in ("0", "1")
-            and bool in self.kinds
-            and int not in self.kinds
-        ):
-            return self.load(value == "1", reading)
-        if (spelt := reading.unquote(value)) is not value and type(spelt) in self.kinds:
-            return self.load(spelt, reading)
-        if refusals and kind not in (dict, list):
-            others = [
-                f"expected {m.expected}"
-                for m in self.members
-                if m not in members and m is not NULL
-            ]
-            raise fault(
-                "; or ".join(
-                    dict.fromkeys([str(found[0][1]) for found in refusals] + others)
-                )
-            )
-        raise Faults(_nearest(refusals)) if refusals else self.mismatch(value)
-
-    def schema(self, definitions: Schema) -> Schema:
-        return _any_of([member.schema(definitions) for member in self.members])
-
-    def _native(self) -> Native | None:
-        natives = [member.native for member in self.members]
-        finish = next((finish for _, finish in natives if finish), None)
-        if finish and (len(natives) != 2 or NULL not in self.members):
-            return None
-        if any(native in (msgspec.Raw, Any) for native, _ in natives):
-            return None
-        try:
-            union: Any = Union[tuple(native for native, _ in natives)]  # noqa: UP007
-            msgspec.json.Decoder(union)
-        except TypeError:  # msgspec cannot tell these members apart
-            return None
-        return union, finish and (
-            lambda value: None if value is None else finish(value)
-        )
-
-
-def _nearest(refusals: list[list[Fault]]) -> list[Fault]:
-    """The faults of the member that the sender most likely meant: by its tag, or else the fewest."""
-    tags = [
-        [one for one in found if len(one[0]) == 1 and type(one[1]) is _WrongTag]
-        for found in refusals
-    ]
-    if meant := [
-        found for found, wrong in zip(refusals, tags, strict=True) if not wrong
-    ]:
-        return min(meant, key=len)
-    path = tags[0][0][0]
-    names = [
-        str(text).removeprefix("expected ")
-        for wrong in tags
-        for at, text in wrong
-        if at == path
-    ]
-    return [(path, _WrongTag(f"expected {' or '.join(dict.fromkeys(names))}"))]
-
-
-def _any_of(schemas: list[Schema]) -> Schema:
-    flat = [
-        one
-        for schema in schemas
-        for one in (schema["anyOf"] if [*schema] == ["anyOf"] else [schema])
-    ]
-    distinct = [
-        schema for index, schema in enumerate(flat) if schema not in flat[:index]
-    ]
-    return (
-        {}
-        if {} in distinct
-        else distinct[0]
-        if len(distinct) == 1
-        else {"anyOf": distinct}
-    )
+def any_of(schemas: Iterable[Schema]) -> Schema:
+    """The simplest schema that takes what any of them does."""
+    distinct: list[Schema] = []
+    for schema in schemas:
+        members = schema["anyOf"] if list(schema) == ["anyOf"] else [schema]
+        for member in members:
+            if member not in distinct:
+                distinct.append(member)
+    if not distinct or {} in distinct:
+        return {}
+    if len(distinct) == 1:
+        return distinct[0]
+    return {"anyOf": distinct}
 
 
 def without_null(schema: Schema) -> Schema:
-    members = [
-        member for member in schema.get("anyOf", ()) if member.get("type") != "null"
-    ]
-    return (
-        _any_of(members) | {k: v for k, v in schema.items() if k != "anyOf"}
-        if members
-        else schema
-    )
-
-
-class Wrapper(Shape):
-    """Behaves as `inner`, and adds `notes` to its schema."""
-
-    def __init__(self, inner: Shape, notes: Schema) -> None:
-        self.inner, self.notes = inner, notes
-
-    @property
-    def kinds(self) -> tuple[type, ...]:  # type: ignore[override]
-        return self.inner.kinds
-
-    @property
-    def expected(self) -> str:  # type: ignore[override]
-        return self.inner.expected
-
-    def load(self, value: Any, reading: Reading) -> Any:
-        return self.inner.load(value, reading)
-
-    def schema(self, definitions: Schema) -> Schema:
-        return self.inner.schema(definitions) | self.notes
-
-    def _native(self) -> Native | None:
-        return self.inner.native
-
-
-class Recursion(Wrapper):
-    """Stands for a type inside itself; `inner` is set once that type is complete."""
-
-    used = False
-
-    def __init__(self, name: str) -> None:
-        super().__init__(ANY, {})
-        self.name = re.sub(r"[^A-Za-z0-9_]", "", name) or "Type"
-
-    def schema(self, definitions: Schema) -> Schema:
-        if (key := str(id(self))) not in definitions:
-            taken = any(name == self.name for name, _ in definitions.values())
-            name = f"{self.name}{len(definitions)}" if taken else self.name
-            definitions[key] = name, None
-            definitions[key] = name, self.inner.schema(definitions)
-        return {"$ref": f"#/$defs/{definitions[key][0]}"}
-
-    def _native(self) -> None:
-        return None
+    """The schema of a union, less its null member."""
+    members = [one for one in schema.get("anyOf", ()) if one.get("type") != "null"]
+    if not members:
+        return schema
+    notes = {key: value for key, value in schema.items() if key != "anyOf"}
+    return any_of(members) | notes

@@ -13,7 +13,7 @@ from .signatures import declaring
 
 
 class Typed:
-    """A type for values that are already decoded: a plugin's config, or the answer to a form."""
+    """The type of a plugin's config, or of a form's answer. Raises DefinitionError."""
 
     def __init__(self, annotation: Any, where: str) -> None:
         with declaring(where):
@@ -21,10 +21,11 @@ class Typed:
 
     @cached_property
     def schema(self) -> Schema:
+        """Its JSON Schema."""
         return self._shape.document()
 
     def convert(self, value: Any) -> Any:
-        """Repairs what it can, and raises ArgumentError with every fault that remains."""
+        """Repairs what it can, and raises ArgumentError with every fault left."""
         return load_checked(
             self._shape.load, value, Reading(repair=True, typed=True), "Invalid values"
         )
@@ -33,6 +34,7 @@ class Typed:
 def load_checked(
     load: Callable[[Any, Reading], Any], value: Any, reading: Reading, heading: str
 ) -> Any:
+    """What `load` gives. Its faults become an ArgumentError under `heading`."""
     try:
         return load(value, reading)
     except Faults as faults:

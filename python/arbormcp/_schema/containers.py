@@ -1,0 +1,172 @@
+"""The shapes of arrays, and of objects whose keys are data."""
+
+from collections.abc import Iterable, Sequence, Set, ValuesView
+from typing import Any
+
+from .encoding import as_mapping, encode, with_text_keys
+from .faults import fault
+from .scalars import INTEGER_PATTERN, PRIMITIVES
+from .shapes import (
+    ANY,
+    Finish,
+    Native,
+    Reading,
+    Schema,
+    Shape,
+    Writing,
+    any_of,
+    construct,
+    load_each,
+)
+
+
+class Array(Shape):
+    """Items that all have the shape `item`, after any that have one shape each."""
+
+    def __init__(
+        self, item: Shape, make: Finish = list, leading: Iterable[Shape] = ()
+    ) -> None:
+        self.item = item
+        self.make = make
+        self.leading = dict(enumerate(leading))
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        return (list, tuple, set, frozenset)
+
+    @property
+    def expected(self) -> str:
+        return "array"
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        entries = (
+            (index, self.leading.get(index, self.item), item)
+            for index, item in enumerate(self.mend(value, reading))
+        )
+        return construct(self.make, load_each(entries, reading))
+
+    def dump(self, value: Any, writing: Writing) -> Any:
+        is_text = isinstance(value, str | bytes | bytearray | memoryview)
+        if is_text or not isinstance(value, Sequence | Set | ValuesView):
+            return writing.untyped(value)
+        if not self.leading:
+            dump = self.item.dump
+            return [dump(item, writing) for item in value]
+        return [
+            self.leading.get(index, self.item).dump(item, writing)
+            for index, item in enumerate(value)
+        ]
+
+    def schema(self, definitions: Schema) -> Schema:
+        schema: Schema = {"type": "array", "items": self.item.schema(definitions)}
+        if self.leading:
+            shapes = self.leading.values()
+            schema["prefixItems"] = [shape.schema(definitions) for shape in shapes]
+        if self.make in (set, frozenset):
+            schema["uniqueItems"] = True
+        return schema
+
+    def _native(self) -> Native | None:
+        if self.leading:
+            return None
+        item, finish = self.item.native
+        native = list[item]  # type: ignore[valid-type]
+        if finish:
+            return native, lambda items: construct(self.make, list(map(finish, items)))
+        if self.make is list:
+            return native, None
+        return native, lambda items: construct(self.make, items)
+
+
+class Map(Shape):
+    """Keys of one shape, and values of another."""
+
+    def __init__(
+        self, key: Shape, item: Shape, make: Finish = dict, *, output: bool = False
+    ) -> None:
+        self.key = key
+        self.item = item
+        self.make = make
+        self._output = output
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        return (dict,)
+
+    @property
+    def expected(self) -> str:
+        return "object"
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        value = self.mend(value, reading)
+        # JSON has only string keys, so reading a number from one is no repair.
+        keys = load_each(
+            ((str(key), self.key, key) for key in value), Reading(repair=True)
+        )
+        items = load_each(
+            ((str(key), self.item, item) for key, item in value.items()), reading
+        )
+        loaded = dict(zip(keys, items, strict=True))
+        if len(loaded) < len(value):
+            raise fault("has two spellings of one key")
+        return self.make(loaded)
+
+    def dump(self, value: Any, writing: Writing) -> Any:
+        mapping = as_mapping(value)
+        if mapping is None:
+            return writing.untyped(value)
+        dumped = {
+            self._dump_key(key, writing): self.item.dump(item, writing)
+            for key, item in mapping.items()
+        }
+        return with_text_keys(dumped, expected=len(mapping))
+
+    def _dump_key(self, key: Any, writing: Writing) -> Any:
+        dumped = self.key.dump(key, writing)
+        if type(dumped) in PRIMITIVES:
+            return dumped
+        return key
+
+    def schema(self, definitions: Schema) -> Schema:
+        schema: Schema = {"type": "object"}
+        key = self._key_schema(self.key.schema(definitions))
+        if key not in ({}, {"type": "string"}):
+            schema["propertyNames"] = key
+        item = self.item.schema(definitions)
+        if item:
+            schema["additionalProperties"] = item
+        return schema
+
+    def _key_schema(self, schema: Schema) -> Schema:
+        """The schema of the strings that spell the values of `schema`."""
+        kind = schema.get("type")
+        if "anyOf" in schema:
+            return any_of(map(self._key_schema, schema["anyOf"]))
+        if "enum" in schema:
+            return {"enum": [_key_text(value) for value in schema["enum"]]}
+        if kind == "null":
+            return {"enum": ["null"]}
+        if kind == "boolean":
+            return {"enum": ["true", "false"]}
+        if kind == "integer":
+            return {"pattern": f"^{INTEGER_PATTERN}$"}
+        if kind == "number" and self._output:
+            return {}  # A float has more spellings than a caller need be told of.
+        if kind == "number":
+            return {"pattern": rf"^{INTEGER_PATTERN}(\.[0-9]*[1-9])?$"}
+        return schema
+
+    def _native(self) -> Native | None:
+        if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
+            return None
+        item, finish = self.item.native
+        native = dict[str, item]  # type: ignore[valid-type]
+        if finish is None:
+            return native, None
+        return native, lambda items: {key: finish(one) for key, one in items.items()}
+
+
+def _key_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return encode(value).decode()

@@ -1,0 +1,199 @@
+"""Has pydantic write a type's JSON Schema, marked with what its outline must know."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from .foreign import refuse_markers
+from .outlines import BUILT_BY, EXACT, LENIENT, OTHER_KEYS, STRICT, WHOLE
+from .pydantic_dump import Node, is_authors
+from .scalars import DECIMAL_PATTERN, INTEGER_PATTERN
+from .shapes import Schema
+
+
+class Generator(GenerateJsonSchema):
+    """`by_alias` is the dumper's. `builder_of` numbers the unions to build early."""
+
+    def __init__(
+        self, *, by_alias: bool | None, builder_of: Callable[[Node], int | None]
+    ) -> None:
+        super().__init__(by_alias=True)
+        self.has_alias_paths = False
+        self._writes_aliases = by_alias
+        self._builder_of = builder_of
+        self._configs: list[Node] = [{}]  # of the classes that enclose the current part
+
+    @property
+    def _reads(self) -> bool:
+        return self.mode == "validation"
+
+    def _marked(self, published: Schema, keyword: str) -> Schema:
+        if self._reads:
+            return published | {keyword: True}
+        return published
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate_inner(self, schema: Any) -> Schema:
+        published = super().generate_inner(schema)
+        if self._reads or not _chooses_its_keys(schema.get("serialization", {})):
+            return published
+        if "ref" in schema:  # Other uses of the class reach only its definition.
+            self.resolve_ref_schema(published)[WHOLE] = True
+            return published
+        return published | {WHOLE: True}
+
+    def ser_schema(self, schema: Any) -> Schema | None:
+        # pydantic would promise the field's type, which the function need not return.
+        if schema["type"] == "function-plain" and _is_untyped(schema):
+            return {}
+        return super().ser_schema(schema)
+
+    def function_before_schema(self, schema: Any) -> Schema:
+        return self._marked(super().function_before_schema(schema), LENIENT)
+
+    def function_wrap_schema(self, schema: Any) -> Schema:
+        return self._converted(super().function_wrap_schema(schema), schema)
+
+    def function_plain_schema(self, schema: Any) -> Schema:
+        return self._converted(super().function_plain_schema(schema), schema)
+
+    def _converted(self, published: Schema, schema: Node) -> Schema:
+        if is_authors(schema["function"]["function"]):
+            return self._marked(published, LENIENT)
+        return published
+
+    def enum_schema(self, schema: Any) -> Schema:
+        published = super().enum_schema(schema)
+        if schema["cls"]._missing_.__module__ != "enum":
+            return self._marked(published, LENIENT)
+        return published
+
+    def str_schema(self, schema: Any) -> Schema:
+        published = super().str_schema(schema)
+        if schema.get("strict", self._configs[-1].get("strict")):
+            return self._marked(published, STRICT)
+        return published
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        published = super().decimal_schema(schema)
+        for member in published.get("anyOf", ()):
+            if member == {"type": "string"}:
+                member["pattern"] = DECIMAL_PATTERN
+            elif member.get("type") == "number":
+                member[EXACT] = True
+        return published
+
+    def dict_schema(self, schema: Any) -> Schema:
+        published = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            pattern = f"^{INTEGER_PATTERN}$"
+            published["propertyNames"] = {"type": "string", "pattern": pattern}
+        return published
+
+    def union_schema(self, schema: Any) -> Schema:
+        published = super().union_schema(schema)
+        if self._reads and (builder := self._builder_of(schema)) is not None:
+            return published | {BUILT_BY: builder}
+        return published
+
+    def model_schema(self, schema: Any) -> Schema:
+        return self._class(super().model_schema, schema)
+
+    def dataclass_schema(self, schema: Any) -> Schema:
+        return self._class(super().dataclass_schema, schema)
+
+    def typed_dict_schema(self, schema: Any) -> Schema:
+        generate = super().typed_dict_schema
+        return self._class(lambda schema: self._fields(generate, schema), schema)
+
+    def model_fields_schema(self, schema: Any) -> Schema:
+        return self._fields(super().model_fields_schema, schema)
+
+    def dataclass_args_schema(self, schema: Any) -> Schema:
+        return self._fields(super().dataclass_args_schema, schema)
+
+    def _class(self, generate: Callable[[Any], Schema], schema: Node) -> Schema:
+        config = schema.get("config", {})
+        self._configs.append(config)
+        try:
+            published = generate(schema)
+        finally:
+            self._configs.pop()
+        if not self._reads:
+            return published
+        for info in getattr(schema.get("cls"), "__pydantic_fields__", {}).values():
+            refuse_markers([info, info.default, *info.metadata], in_record=True)
+        # A misspelt key is refused as anywhere else, unless the class sets `extra`.
+        is_settled = LENIENT in published or config.get("extra_fields_behavior")
+        if "properties" in published and not is_settled:
+            published.setdefault("additionalProperties", False)
+        return published
+
+    def _fields(self, generate: Callable[[Any], Schema], schema: Node) -> Schema:
+        """The properties under the names that this class's own settings give them."""
+        config = self._configs[-1]
+        if not self._reads:
+            if not (self._writes_aliases or config.get("serialize_by_alias")):
+                schema = _without(schema, "serialization_alias", "alias")
+            return generate(schema)
+        if config.get("validate_by_alias") is False:
+            return generate(_without(schema, "validation_alias"))
+
+        published = generate(schema)
+        by_name = config.get("validate_by_name") or config.get("populate_by_name")
+        for name, field in named_fields(schema).items():
+            paths = _alias_paths(field.get("validation_alias", name))
+            keys = [path[0] for path in paths if len(path) == 1]
+            if len(keys) < len(paths):
+                # No outline can follow a path, so pydantic alone reads this object.
+                self.has_alias_paths = True
+                published[LENIENT] = True
+            if by_name and keys and name not in keys:
+                keys.append(name)
+            if len(keys) > 1:
+                published.setdefault(OTHER_KEYS, {})[keys[0]] = keys[1:]
+        return published
+
+
+def named_fields(schema: Node) -> dict[str, Node]:
+    """The fields of a model, a dataclass or a TypedDict."""
+    fields = schema["fields"]
+    if isinstance(fields, dict):
+        return fields
+    return {field["name"]: field for field in fields}
+
+
+def _alias_paths(alias: Any) -> list[list[Any]]:
+    if isinstance(alias, str):
+        return [[alias]]
+    if isinstance(alias[0], list):
+        return list(alias)
+    return [alias]
+
+
+def _without(schema: Node, *keys: str) -> Node:
+    """A copy whose fields lack those keys."""
+
+    def stripped(field: Node) -> Node:
+        return {key: value for key, value in field.items() if key not in keys}
+
+    fields = {name: stripped(field) for name, field in named_fields(schema).items()}
+    computed = [stripped(field) for field in schema.get("computed_fields", ())]
+    copy = schema | {"fields": fields, "computed_fields": computed}
+    if isinstance(schema["fields"], list):
+        copy["fields"] = list(fields.values())
+    return copy
+
+
+def _is_untyped(serializer: Node) -> bool:
+    return "return_schema" not in serializer and is_authors(serializer["function"])
+
+
+def _chooses_its_keys(serializer: Node) -> bool:
+    """`SerializeAsAny`, or a serializer that adds to what pydantic wrote."""
+    if serializer.get("type") == "function-wrap":
+        return _is_untyped(serializer)
+    return serializer.get("type") == "any"

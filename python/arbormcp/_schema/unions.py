@@ -1,0 +1,209 @@
+"""The shape of a union: which member reads a value, and which one writes it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple, Union
+
+import msgspec
+
+from arbormcp._wire.errors import ResultError
+
+from .encoding import Rounded, encode, parse
+from .faults import Fault, Faults, fault
+from .scalars import NULL, WrongTag
+from .shapes import (
+    JSON_TYPES,
+    Native,
+    Reading,
+    Schema,
+    Shape,
+    Unpublished,
+    Writing,
+    any_of,
+)
+
+
+class _Trial(NamedTuple):
+    """How one member would write a value. The least of these is the best."""
+
+    exposed: int
+    is_invalid: bool
+    lost: int
+    dumped: Any
+
+
+class Either(Shape):
+    """The first member that takes the value as it is wins. Repair comes after that."""
+
+    def __init__(self, members: Iterable[Shape]) -> None:
+        self.members = list(dict.fromkeys(members))
+        self.not_null = [member for member in self.members if member is not NULL]
+
+    @cached_property
+    def kinds(self) -> tuple[type, ...]:
+        every = [member.kinds for member in self.members]
+        if not all(every):
+            return ()
+        return tuple(dict.fromkeys(kind for kinds in every for kind in kinds))
+
+    @cached_property
+    def expected(self) -> str:
+        return " or ".join(dict.fromkeys(member.expected for member in self.members))
+
+    @property
+    def is_text(self) -> bool:
+        return any(member.is_text for member in self.members)
+
+    @cached_property
+    def words(self) -> frozenset[str] | None:
+        every = [member.words for member in self.not_null]
+        if None in every:
+            return None
+        return frozenset(word for words in every for word in words or ())
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        if value is None and NULL in self.members:
+            return None
+        if type(value) not in (dict, list):
+            return self._choose(value, reading)
+        # Every member of a recursive union reads the same children: remembering them
+        # keeps that linear. Holding the value keeps its id from being used again.
+        key = id(self), id(value)
+        if key not in reading.tried:
+            try:
+                reading.tried[key] = value, self._choose(value, reading)
+            except Faults as faults:
+                reading.tried[key] = value, faults
+        _, outcome = reading.tried[key]
+        if type(outcome) is Faults:
+            raise Faults(outcome.found)
+        return outcome
+
+    def _choose(self, value: Any, reading: Reading) -> Any:
+        members = self._candidates(value, reading)
+        attempts = [reading]
+        if reading.repair:
+            attempts.insert(0, reading.strict)
+        refusals: list[list[Fault]] = []
+        for attempt in attempts:
+            refusals.clear()
+            for member in members:
+                try:
+                    return member.load(value, attempt)
+                except Faults as faults:
+                    refusals.append(faults.found)
+
+        is_switch = bool in self.kinds and int not in self.kinds
+        if is_switch and reading.typed and value in ("0", "1"):
+            return self.load(value == "1", reading)
+        # A number that a member has refused is not tried again as text.
+        if type(value) is str or not members:
+            spelt = self.respell(value, reading)
+            if spelt is not value:
+                return self.load(spelt, reading)
+        if not refusals:
+            raise self.mismatch(value)
+        if type(value) in (dict, list):
+            raise Faults(_nearest(refusals))
+        reasons = [str(found[0][1]) for found in refusals]
+        reasons += [f"expected {m.expected}" for m in self.not_null if m not in members]
+        raise fault("; or ".join(dict.fromkeys(reasons)))
+
+    def _candidates(self, value: Any, reading: Reading) -> list[Shape]:
+        """The members that could take the value, the likeliest first."""
+        kind = float if type(value) is Rounded else type(value)
+        if kind not in JSON_TYPES:
+            return self.members
+        members = [one for one in self.members if kind in one.kinds or not one.kinds]
+        if kind in (int, float):
+            members.sort(key=lambda member: member.kinds[:1] != (kind,))
+        if kind is dict and len(members) > 1 and not reading.typed:
+            return [one for one in members if not one.refuses_tag(value)] or members
+        return members
+
+    def dump(self, value: Any, writing: Writing) -> Any:
+        if value is None and NULL in self.members:
+            return None
+        members = self._claimants(type(value)) or self.not_null or self.members
+        if len(members) == 1:
+            return members[0].dump(value, writing)
+        key = id(self), id(value)  # remembered as in `load`
+        if key not in writing.tried:
+            trials = [_try_writing(member, value, writing) for member in members]
+            writing.tried[key] = value, min(trials, key=lambda trial: trial[:-1])
+        _, best = writing.tried[key]
+        writing.exposed += best.exposed
+        writing.lost += best.lost
+        return best.dumped
+
+    def _claimants(self, cls: type) -> list[Shape]:
+        """The members that declare the class, or else the nearest of its bases."""
+        for base in cls.__mro__:
+            if base in self._by_class:
+                return self._by_class[base]
+        return []
+
+    @cached_property
+    def _by_class(self) -> dict[type, list[Shape]]:
+        by_class: dict[type, list[Shape]] = {}
+        for member in self.members:
+            if member.cls is None:
+                continue
+            by_class.setdefault(member.cls, []).append(member)
+        return by_class
+
+    def schema(self, definitions: Schema) -> Schema:
+        return any_of(
+            member.schema(definitions)
+            for member in self.members
+            if not isinstance(member, Unpublished)
+        )
+
+    def _native(self) -> Native | None:
+        natives = [member.native[0] for member in self.members]
+        finishes = [one.native[1] for one in self.members if one.native[1]]
+        is_optional = len(self.members) == 2 and NULL in self.members
+        if finishes and not is_optional:
+            return None
+        if any(native in (msgspec.Raw, Any) for native in natives):
+            return None
+        try:
+            union: Any = Union[tuple(natives)]  # noqa: UP007
+            msgspec.json.Decoder(union)
+        except TypeError:  # msgspec cannot tell these members apart
+            return None
+        if not finishes:
+            return union, None
+        (finish,) = finishes
+        return union, lambda value: None if value is None else finish(value)
+
+
+def _try_writing(member: Shape, value: Any, writing: Writing) -> _Trial:
+    exposed, lost = writing.exposed, writing.lost
+    dumped = member.dump(value, writing)
+    is_invalid = False
+    try:
+        member.load(parse(encode(dumped)), Reading())
+    except (Faults, ResultError, msgspec.DecodeError):
+        is_invalid = True
+    trial = _Trial(writing.exposed - exposed, is_invalid, writing.lost - lost, dumped)
+    writing.exposed, writing.lost = exposed, lost
+    return trial
+
+
+def _nearest(refusals: list[list[Fault]]) -> list[Fault]:
+    """The faults of the member that was most likely meant: by its tag, or the fewest."""
+    meant = []
+    wrong_tags: list[Fault] = []
+    for found in refusals:
+        wrong = [one for one in found if len(one[0]) == 1 and type(one[1]) is WrongTag]
+        wrong_tags += wrong
+        if not wrong:
+            meant.append(found)
+    if meant:
+        return min(meant, key=len)
+    path = wrong_tags[0][0]
+    names = [
+        str(text).removeprefix("expected ") for at, text in wrong_tags if at == path
+    ]
+    return [(path, WrongTag(f"expected {' or '.join(dict.fromkeys(names))}"))]

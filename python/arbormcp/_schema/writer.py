@@ -1,0 +1,275 @@
+"""Writes a handler's value as JSON that holds what its declared type has, and no more.
+
+Most values are just what was declared. msgspec encodes those and a strict decoder
+proves it, both in C. Only the others are taken apart by `Shape.dump`.
+"""
+
+import dataclasses
+import marshal
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from functools import cached_property, lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import NODEFAULT
+
+from arbormcp._wire.errors import ResultError
+
+from .annotations import class_hints
+from .classes import is_record
+from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode, parse
+from .faults import Faults
+from .handwritten import HandWritten
+from .hints import Hints
+from .outlines import outline
+from .records import Field
+from .scalars import NULL
+from .shapes import ANY, Reading, Shape, Writing
+
+_UNFIT = "The tool's result does not fit its output schema"
+
+
+class UnpublishedHints(Hints):
+    """For a return type that gets no schema: what cannot be read takes any value.
+
+    A class for which `is_handled` is true never reaches the writer.
+    """
+
+    published = False
+
+    def __init__(
+        self, owner: Any, is_handled: Callable[[Any], bool] = lambda hint: False
+    ) -> None:
+        super().__init__(owner, output=True)
+        self._is_handled = is_handled
+
+    def field(
+        self, name: str, hint: Any, default: Any = NODEFAULT, factory: Any = None
+    ) -> Field:
+        try:
+            return super().field(name, hint, default, factory)
+        except NameError:
+            return super().field(name, Any, default, factory)
+
+    def _annotated(self, hint: Any, *more: Any) -> Shape:
+        try:
+            return super()._annotated(hint, *more)
+        except (TypeError, NameError):
+            return self._any()
+
+    def _bare(self, hint: Any) -> Shape:
+        if self._is_handled(hint):
+            return NULL
+        return super()._bare(hint)
+
+    def _class_hints(self, cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
+        names = dict(self._scope[1])
+        while True:
+            try:
+                return class_hints(cls, args, names)
+            except NameError as error:  # imported only for the type checker
+                if error.name is None or error.name in names:
+                    raise
+                names[error.name] = Any
+            except AttributeError as error:  # and used as a module
+                raise TypeError(error) from None
+
+
+class Writer:
+    """Writes the values of one type, which `hints` read into `shape`.
+
+    If it is `enforced`, a value that does not fit is a ResultError. With `written`,
+    that hand-written schema is what it has to fit.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        hints: Hints,
+        *,
+        enforced: bool,
+        written: HandWritten | None = None,
+    ) -> None:
+        self._declared = shape
+        self.shape = written or shape
+        self._enforced = enforced
+        self._is_open = hints.is_open
+        self.must_dump = _must_dump(hints) or bool(written and hints.records)
+
+    def write(self, value: Any) -> bytes:
+        """Raises ResultError, naming the path, for what cannot be sent faithfully."""
+        try:
+            if not self.must_dump:
+                data = self._as_it_is(value)
+                if data is not None:
+                    return data
+            return self._fitted(encode(self.dump(value)))
+        except RecursionError:
+            raise ResultError(TOO_DEEP) from None
+
+    def dump(self, value: Any) -> Any:
+        """What the type has of the value, unchecked."""
+        writing = Writing(_own_shape)
+        value = self._declared.dump(value, writing)
+        if self.shape is not self._declared:
+            return self.shape.dump(value, writing)
+        return value
+
+    def _as_it_is(self, value: Any) -> bytes | None:
+        try:
+            data = encode(value)
+        except ResultError:
+            return None
+        if self._is_open and _holds_own_rules(value):
+            return None
+        if self._passes(data):
+            return data
+        return None
+
+    @cached_property
+    def _passes(self) -> Callable[[bytes], bool]:
+        """The quick check, which may refuse what `load` would take."""
+        if self.shape is ANY:
+            return bool
+        native, finish = self.shape.native
+        read = msgspec.json.Decoder(native).decode
+
+        def passes(data: bytes) -> bool:
+            try:
+                decoded = read(data)
+                if finish:
+                    finish(decoded)
+            except (msgspec.DecodeError, Faults):
+                return False
+            return True
+
+        return passes
+
+    def _fitted(self, data: bytes) -> bytes:
+        """The JSON is checked, and not the object: it is what the client will see."""
+        if self._passes(data):
+            return data
+        try:
+            if self.shape is self._declared:
+                # pydantic writes a value of the wrong class whole, and skipped fields.
+                data = encode(self._published.dump(parse(data), Writing(_own_shape)))
+            if self._enforced:
+                self.shape.load(parse(data), Reading())
+        except Faults as faults:
+            raise ResultError(faults.text(_UNFIT)) from None
+        except msgspec.DecodeError as error:
+            raise ResultError(f"{BAD_RESULT}: {error}.") from None
+        return data
+
+    @cached_property
+    def _published(self) -> Shape:
+        return outline(self.shape.document(), output=True)
+
+
+def _must_dump(hints: Hints) -> bool:
+    """Whether JSON that passes the check could still hold too much."""
+    if hints.has_own_rules:
+        return True
+    # The extra fields of a subclass could pass for those of another member.
+    return bool(hints.records) and any(
+        sum(map(_may_nest, union.members)) > 1 for union in hints.unions
+    )
+
+
+def _may_nest(shape: Shape) -> bool:
+    return not shape.kinds or dict in shape.kinds or list in shape.kinds
+
+
+class _Own(NamedTuple):
+    """What a record's own class declares."""
+
+    shape: Shape
+    has_own_rules: bool
+    records: tuple[type, ...]
+
+
+@lru_cache(maxsize=1024)
+def _own(cls: type) -> _Own | None:
+    if hasattr(cls, "__pydantic_serializer__") or not is_record(cls):
+        return None  # `simplify` hands the first kind to pydantic.
+    hints = UnpublishedHints(cls)
+    shape = hints.shape(cls)
+    if shape is ANY:
+        return None
+    # An instance of a TypedDict is a plain dict, and says nothing of its type.
+    classes = tuple(record for record in hints.records if not issubclass(record, dict))
+    has_own_rules = hints.has_own_rules or len(classes) < len(hints.records)
+    return _Own(shape, has_own_rules, classes)
+
+
+def _own_shape(cls: type) -> Shape | None:
+    own = _own(cls)
+    return own.shape if own else None
+
+
+def _holds_own_rules(value: Any) -> bool:
+    """Whether some record within it must not be written field by field."""
+    try:
+        marshal.dumps(value, 2)
+    except ValueError:
+        pass
+    else:
+        return False  # It takes only builtins, and is far quicker than a walk.
+    met = _classes_within(value)
+    declared: set[type] = set()
+    for cls in met:
+        if hasattr(cls, "__pydantic_serializer__") and dataclasses.is_dataclass(cls):
+            return True
+        own = _own(cls)
+        if own is None:
+            continue
+        if own.has_own_rules:
+            return True
+        declared.update(record for record in own.records if record is not cls)
+    return any(declared.intersection(cls.__mro__[1:]) for cls in met)
+
+
+def _classes_within(value: Any) -> set[type]:
+    """Goes level by level, so that C does the work. The value must not hold itself."""
+    met: set[type] = set()
+    level = [value]
+    while level:
+        classes = set(map(type, level))
+        below: list[Any] = []
+        for cls in classes - LEAVES:
+            met.add(cls)
+            parts = _parts_of(cls)
+            if parts is not None:
+                instances = [one for one in level if type(one) is cls]
+                below += chain.from_iterable(map(parts, instances))
+        level = below
+    return met
+
+
+@lru_cache(maxsize=1024)
+def _parts_of(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
+    """What gives the values inside an instance, if msgspec would write them."""
+    if issubclass(cls, Mapping):
+        return cls.values  # type: ignore[no-any-return]
+    if issubclass(cls, Sequence | Set | ValuesView):
+        return None if issubclass(cls, str | bytes) else iter
+    if issubclass(cls, msgspec.Struct):
+        return msgspec.structs.astuple
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    else:
+        names = [field.name for field in getattr(cls, "__attrs_attrs__", ())]
+    if not names:
+        return None
+    return lambda instance: [getattr(instance, name, None) for name in names]
+
+
+def _untyped() -> Writer:
+    hints = Hints(output=True)
+    return Writer(hints.shape(Any), hints, enforced=False)
+
+
+# For values of which nothing is declared.
+UNTYPED = _untyped()
+encode_untyped = UNTYPED.write

@@ -1,0 +1,280 @@
+"""A result holds what its declared type says, and a caller fills only arguments."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+import attrs
+import fastapi
+import msgspec
+import pydantic
+import pytest
+from pydantic import BaseModel, Field, PlainSerializer, field_serializer
+from pydantic.dataclasses import dataclass as pydantic_dataclass
+from typing_extensions import TypeAliasType, TypedDict
+
+from arbormcp import DefinitionError, Server
+from arbormcp.content import Text, ToolResult
+from tests.declare.samples import taking
+from tests.declare.serving import as_prompt, as_tool, giving, received, sent_for
+
+T = TypeVar("T")
+SECRET = "hunter2-4242"
+ADA = {"name": "ada"}
+
+Hidden = Annotated[str, Field(exclude=True)]
+Masked = Annotated[str, PlainSerializer(lambda text: text[-4:], return_type=str)]
+Renamed = Annotated[str, Field(serialization_alias="fullName")]
+
+
+def record(kind, fields, base=None):
+    """A class of that kind, with fields given as a dict of annotations."""
+    if kind == "model":
+        specs = {name: (hint, ...) for name, hint in fields.items()}
+        return pydantic.create_model("Record", __base__=base, **specs)
+    if kind == "struct":
+        return msgspec.defstruct("Record", fields.items(), bases=base and (base,))
+    if kind == "typed dict":
+        return TypedDict("Record", getattr(base, "__annotations__", {}) | fields)
+    if kind == "named tuple":
+        return NamedTuple("Record", fields.items())
+    cls = type("Record", (base,) if base else (), {"__annotations__": fields})
+    makers = {"dataclass": dataclass, "attrs": attrs.define}
+    return makers.get(kind, pydantic_dataclass)(cls)
+
+
+KINDS = ["model", "pydantic dataclass", "dataclass", "struct", "attrs", "typed dict"]
+
+
+@dataclass
+class Box(Generic[T]):
+    item: T
+
+
+def places(hint, value, sent):
+    """The type, the value and what is sent for it, wherever a value can lie."""
+    yield hint, value, sent
+    yield list[hint | None], [value, None], [sent, None]
+    yield dict[str, tuple[int, hint]], {"a": (1, value)}, {"a": [1, sent]}
+    yield Box[hint] | dict[str, Any], Box(value), {"item": sent}
+    yield list[int] | list[hint], [value], [sent]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_extra_fields_of_a_subclass_are_not_sent(kind):
+    user = record(kind, {"name": str})
+    stored = record(kind, {"password_hash": str}, user)
+    value = stored(name="ada", password_hash=SECRET)
+    for hint, held, sent in places(user, value, ADA):
+        assert sent_for(hint, held) == sent
+    assert sent_for(user | stored, value)["password_hash"] == SECRET
+    assert sent_for(user, ADA | {"password_hash": SECRET}) == ADA
+    assert sent_for(user, value, output_schema={"type": "object"}) == ADA
+    for hint, held in [
+        (user | ToolResult, ToolResult(structured_content=value)),
+        (list[Text | user], [Text("a"), value]),
+    ]:
+        text = json.dumps(as_tool(giving(hint, held))[1])
+        assert "ada" in text and SECRET not in text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_exclusions_serializers_and_aliases_count_in_every_record(kind):
+    cls = record(kind, {"name": Renamed, "hash": Hidden, "card": Masked | None})
+    value = cls(name="ada", hash=SECRET, card=SECRET)
+    expected = {"fullName": "ada", "card": "4242"}
+    for hint, held, sent in places(cls, value, expected):
+        assert sent_for(hint, held) == sent
+    schema = as_tool(giving(cls, value))[0]["outputSchema"]
+    assert list(schema["properties"]) == list(expected)
+    assert sent_for(cls, {"name": "ada", "hash": SECRET, "card": SECRET}) == expected
+    if kind != "typed dict":  # whose values are plain dicts
+        assert sent_for(Any, {"a": [Box(value)]}) == {"a": [{"item": expected}]}
+        assert sent_for(dict[str, str], value) == expected
+
+
+def test_a_row_loses_its_excluded_item():
+    row = record("named tuple", {"hash": Hidden, "card": Masked})
+    assert sent_for(row, row(SECRET, SECRET)) == ["4242"]
+    assert sent_for(row, (SECRET, SECRET)) == ["4242"]
+
+
+@pytest.mark.parametrize("decorate", [dataclass, pydantic_dataclass])
+def test_pydantic_decorators_and_defaults_count_in_a_dataclass(decorate):
+    @decorate
+    class Card:
+        number: str
+        pin: str = Field(exclude=True)
+
+        @field_serializer("number")
+        def last_four(self, number) -> str:
+            return number[-4:]
+
+    for hint in (Card, Any):
+        assert sent_for(hint, Card(SECRET, SECRET)) == {"number": "4242"}
+
+
+class User(BaseModel):
+    name: str
+
+
+class StoredUser(User):
+    password_hash: str = SECRET
+
+
+@dataclass
+class Member:
+    name: str
+
+
+@dataclass
+class Staff(Member):
+    role: str
+
+
+@dataclass
+class Admin:
+    name: str
+    role: str
+
+
+@dataclass
+class Team:
+    lead: Member
+
+
+def test_a_subclass_is_not_taken_for_another_member_of_a_union():
+    assert sent_for(Admin | Member, Staff("ada", SECRET)) == ADA
+    assert sent_for(list[Admin] | list[Member], [Staff("ada", SECRET)]) == [ADA]
+    assert sent_for(dict[str, Any] | User, StoredUser(name="ada")) == ADA
+
+
+def test_an_undeclared_record_is_held_to_its_own_field_types():
+    assert sent_for(Any, [Team(Staff("ada", SECRET))]) == [{"lead": ADA}]
+
+
+def test_what_pydantic_would_write_whole_is_cut_to_the_schema():
+    class Page(BaseModel, Generic[T]):
+        items: list[T]
+
+    page = Page[User].model_construct(items=[ADA | {"password_hash": SECRET}])
+    assert sent_for(Page[User], page) == {"items": [ADA]}
+    assert sent_for(Page[User], Page(items=[StoredUser(**ADA)])) == {"items": [ADA]}
+    assert sent_for(Member, StoredUser(**ADA)) == ADA
+
+
+def test_a_subclass_may_hide_more_than_its_base():
+    class Contact(BaseModel):
+        card: str
+        email: str = ""
+
+    class Public(Contact):
+        card: Masked
+        email: Hidden
+
+    assert sent_for(Contact, Public(card=SECRET, email=SECRET)) == {"card": "4242"}
+
+
+def test_a_serializer_of_the_result_itself_runs():
+    assert received(giving(Masked, SECRET), {}) == "4242"
+    assert SECRET not in received(giving(pydantic.SecretStr, SECRET), {})
+    alias = TypeAliasType("alias", Hidden)
+    assert sent_for(record("dataclass", {"a": alias}), {"a": SECRET}) == {}
+
+
+def test_an_author_can_ask_for_the_whole_object():
+    class Tagged(User):
+        @pydantic.model_serializer(mode="wrap")
+        def tag(self, write):
+            return write(self) | {"tag": 1}
+
+    whole = ADA | {"password_hash": SECRET}
+    assert sent_for(pydantic.SerializeAsAny[User], StoredUser(**ADA)) == whole
+    assert sent_for(Any, StoredUser(**ADA)) == whole
+    assert sent_for(list[Tagged], [Tagged(**ADA)]) == [ADA | {"tag": 1}]
+
+
+def search(db: str, api_key: str, text: str = "", **more: str) -> str:
+    """Search.
+
+    Args:
+        api_key: Not for the model.
+    """
+    return f"{db} {api_key} {text}"
+
+
+def plain_search(db: str, api_key: str, text: str = "") -> str:
+    return search(db, api_key, text)
+
+
+plain_search.__doc__ = search.__doc__
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def wrappings(function):
+    bound = functools.partial(function, "db", api_key=SECRET)
+    named = functools.partial(function, "db", api_key=SECRET)
+    inner = logged(functools.partial(function, "db"))
+
+    return [
+        bound,
+        logged(logged(bound)),
+        functools.update_wrapper(named, function),
+        logged(named),
+        functools.lru_cache(bound),
+        logged(functools.partial(inner, api_key=SECRET)),
+    ]
+
+
+@pytest.mark.parametrize("function", wrappings(plain_search))
+def test_what_a_partial_binds_is_neither_published_nor_open(function):
+    tool, result = as_tool(function, {"text": "a"})
+    assert list(tool["inputSchema"]["properties"]) == ["text"]
+    assert tool["description"] == "Search."
+    assert result["content"][0]["text"] == f"db {SECRET} a"
+    assert "unknown key" in received(function, {"api_key": "mine"})
+
+
+@pytest.mark.parametrize("function", wrappings(search))
+def test_kwargs_are_no_way_to_a_bound_argument(function):
+    sent = {"api_key": "mine", "db": "mine"}
+    expected = f"db {SECRET} "
+    assert received(function, sent, input_schema={"type": "object"}) == expected
+    assert as_prompt(function, sent)[1]["messages"][0]["content"]["text"] == expected
+
+
+def current_user():
+    return "ada"
+
+
+@dataclass
+class Request:
+    user: Annotated[str, fastapi.Depends(current_user)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        taking(str, fastapi.Header()),
+        taking(str, fastapi.Query("a")),
+        taking(str, fastapi.Security(current_user)),
+        taking(Annotated[str, fastapi.Cookie()]),
+        taking(Annotated[str, fastapi.Body()] | None, None),
+        taking(TypeAliasType("Token", Annotated[str, fastapi.Header()])),
+        taking(Annotated[str, fastapi.Depends(current_user)] | None, None),
+        taking(list[Request]),
+        taking(pydantic.create_model("M", user=(str, fastapi.Depends(current_user)))),
+        taking(fastapi.UploadFile),
+    ],
+)
+def test_what_fastapi_would_supply_is_refused(function):
+    with pytest.raises(DefinitionError, match="parameter 'x'.*(fastapi's|Depends)"):
+        Server("s").tool(function)
