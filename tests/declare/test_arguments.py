@@ -429,7 +429,10 @@ def test_defaults_are_not_shared_between_calls():
     marker = object()
 
     def function(
-        a: list[list[int]] = [[]], b: Query = Query("a"), c=marker, d: list = Field([])
+        a: list[list[int]] = [[]],  # noqa: B006
+        b: Query = Query("a"),  # noqa: B008
+        c=marker,
+        d: list = Field([]),  # noqa: B008
     ): ...
 
     arguments = Arguments(function)

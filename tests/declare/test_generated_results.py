@@ -86,6 +86,7 @@ def test_a_result_is_what_its_type_and_its_schema_say(seed):
     rng = random.Random(seed)
     for _ in range(40):
         hint, value, expected = generated(rng, 3, KINDS)
+        hint, value, expected = list[hint], [value], [expected]
         output = Output(returning(hint))
         for revision in (NEWEST, NEWEST_LEGACY):
             result = json.loads(output.render(value, revision))

@@ -276,5 +276,5 @@ class Request:
     ],
 )
 def test_what_fastapi_would_supply_is_refused(function):
-    with pytest.raises(DefinitionError, match="parameter 'x'.*(fastapi's|Depends)"):
+    with pytest.raises(DefinitionError, match=r"parameter 'x'.*(fastapi's|Depends)"):
         Server("s").tool(function)

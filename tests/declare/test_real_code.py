@@ -54,7 +54,11 @@ def read(hint, sent):
         ("Args:\n    `x` (str) - Its name.", "Its name.", ""),
         ("Args:\n    x (in whole metres): Far.", "(in whole metres) Far.", ""),
         ("Args:\n    x: A.\n    Ask the user first.", "A.", "Ask the user first."),
-        ("Args:\n    x: A.\n    Note: It is slow.", "A.", "Args:\n    Note: It is slow."),
+        (
+            "Args:\n    x: A.\n    Note: It is slow.",
+            "A.",
+            "Args:\n    Note: It is slow.",
+        ),
         ("Args:\n    x = its name", None, "Args:\n    x = its name"),
         ("Parameters\n---\nx : str\n    A.\n\nNever call it.", "A.", "Never call it."),
         ("Parameters\n---\nx : Its English name.", "Its English name.", ""),
@@ -87,7 +91,7 @@ def test_entries_stay_in_the_description_where_no_schema_shows_them():
 
 def test_what_is_skipped_stays_out_of_the_schema():
     def run(
-        debug: SkipJsonSchema[bool] = Field(False),
+        debug: SkipJsonSchema[bool] = Field(False),  # noqa: B008
         limit: int | SkipJsonSchema[None] = 5,
     ):
         return f"{debug} {limit}"
@@ -306,7 +310,8 @@ def test_a_decimal_that_fits_a_number_is_sent_as_one():
     assert sent_for(list[int | float], [Decimal("3.0"), price]) == [3, 19.99]
     assert sent_for(float | Decimal, price) == "19.99"
     assert sent_for(Any, price, output_schema={"type": "number"}) == 19.99
-    assert sent_for(model(float), model(float).model_construct(v=price)) == {"v": 19.99}
+    priced = model(float)
+    assert sent_for(priced, priced.model_construct(v=price)) == {"v": 19.99}
     assert "fraction" in received(giving(int, price), {})
 
 

@@ -1,4 +1,8 @@
-"""`tool`, `resource` and `prompt`: on a server they register at once, on their own they leave a mark."""
+"""`tool`, `resource` and `prompt`.
+
+On a server they register at once. On their own they leave a mark, for a class or a
+plugin to collect.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,9 +28,8 @@ class Decorators:
 
     def _declare(self, function: Function, mark: Mark) -> None:
         target = getattr(function, "__func__", function)
-        if target is not function and not isinstance(
-            function, staticmethod | classmethod
-        ):
+        is_descriptor = isinstance(function, staticmethod | classmethod)
+        if target is not function and not is_descriptor:
             raise DefinitionError(
                 f"{label(function)}: decorate the method where its class defines it."
             )
@@ -39,7 +42,11 @@ class Decorators:
         self, function: str | None = None, /, **options: Unpack[ToolOptions]
     ) -> Callable[[F], F]: ...
     def tool(self, function: Any = None, /, **options: Any) -> Any:
-        """Declare a tool. Its signature gives the schemas, and its docstring the descriptions."""
+        """Declare a tool.
+
+        Its signature gives the schemas, and its docstring the descriptions. A mistake
+        in either, or in an option, raises `DefinitionError`.
+        """
         return self._decorate(build_tool, function, options)
 
     @overload
@@ -49,37 +56,53 @@ class Decorators:
         self, function: str | None = None, /, **options: Unpack[PromptOptions]
     ) -> Callable[[F], F]: ...
     def prompt(self, function: Any = None, /, **options: Any) -> Any:
-        """Declare a prompt, which returns text, a `Message`, or a list of them."""
+        """Declare a prompt, which returns text, a `Message`, or a list of them.
+
+        Raises `DefinitionError` for a mistake in the declaration.
+        """
         return self._decorate(build_prompt, function, options)
 
     def resource(
         self, uri: str, **options: Unpack[ResourceOptions]
     ) -> Callable[[F], F]:
-        """Declare a resource. Variables in the URI, as in `note://{id}`, become arguments."""
+        """Declare a resource. A URI's variables, as in `note://{id}`, are arguments.
+
+        Raises `DefinitionError` for a mistake in the declaration.
+        """
         if not isinstance(uri, str):
             raise DefinitionError(
                 f'{label(uri)}: a resource needs a URI, as in resource("notes://all").'
             )
-        return self._decorate(partial(build_resource, uri), None, {**options})  # type: ignore[no-any-return]
+        build = partial(build_resource, uri)
+        decorate: Callable[[F], F] = self._decorate(build, None, {**options})
+        return decorate
 
     def _decorate(
         self, build: Callable[..., Definition], function: Any, options: dict[str, Any]
     ) -> Any:
         if isinstance(function, str):
-            function, options = None, {"name": function, **options}
+            options = {"name": function, **options}
+            function = None
+
+        def mark(function: Function, binding: Binding | None) -> Definition:
+            return build(function, options, binding)
 
         def decorate(function: F) -> F:
-            self._declare(
-                function, lambda function, binding: build(function, options, binding)
-            )
+            self._declare(function, mark)
             return function
 
-        return decorate if function is None else decorate(function)
+        if function is None:
+            return decorate
+        return decorate(function)
 
 
 def marks(member: object) -> tuple[Mark, ...]:
-    found = getattr(getattr(member, "__func__", member), _MARKS, ())
-    return found if isinstance(found, tuple) else ()
+    """What the standalone decorators have left on a function or a method."""
+    function = getattr(member, "__func__", member)
+    found = getattr(function, _MARKS, ())
+    if isinstance(found, tuple):
+        return found
+    return ()  # A mock has every attribute.
 
 
 _standalone = Decorators()

@@ -107,25 +107,27 @@ class Definition(Struct, frozen=True, kw_only=True, eq=False):
     visible: Callable[[Any], bool] | None = None  # a plain function of the Context
     completers: Mapping[str, "Completer"] = field(default_factory=dict)
     binding: Binding | None = None
-    mounts: tuple[
-        Any, ...
-    ] = ()  # the `ServerNode` of each mounted server that it came through, outermost first
+    # The `ServerNode` of each mounted server that it came through, outermost first.
+    mounts: tuple[Any, ...] = ()
 
     @property
     def key(self) -> str:
+        """What requests name it by."""
         return self.name
 
     def info(self, revision: Revision) -> Info:
+        """Its entry in a listing."""
         return Info(**self._common(revision))
 
     def _common(self, revision: Revision) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "title": self.title if revision.titles else None,
-            "description": self.description or self.arguments.summary,
-            "icons": self.icons if revision.icons else None,
-            "meta": self.meta if revision.titles else None,
-        }
+        """What every kind of listing shows, as far as the revision has it."""
+        description = self.description or self.arguments.summary
+        shown: dict[str, Any] = {"name": self.name, "description": description}
+        if revision.titles:
+            shown.update(title=self.title, meta=self.meta)
+        if revision.icons:
+            shown.update(icons=self.icons)
+        return shown
 
 
 class Method(Definition, frozen=True, kw_only=True, eq=False):
@@ -145,6 +147,8 @@ class Completer(Definition, frozen=True, kw_only=True, eq=False):
 
 
 class Tool(Definition, frozen=True, kw_only=True, eq=False):
+    """A tool, whether a function declared it or it was built from data."""
+
     kind: ClassVar[Kind] = "tool"
 
     output: ResultWriter
@@ -156,6 +160,7 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
     app: str | None = None  # the URI of the page that shows its results
 
     def info(self, revision: Revision) -> ToolInfo:
+        """Its entry in a listing."""
         return ToolInfo(
             **self._common(revision),
             input_schema=self.arguments.schema,
@@ -165,13 +170,15 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
 
 
 class Resource(Definition, frozen=True, kw_only=True, eq=False):
+    """A resource at one URI."""
+
     kind: ClassVar[Kind] = "resource"
 
     arguments: Arguments
     uri: str
     writer: Writer = UNTYPED
-    mime_type: str | None = None
-    listed_mime_type: str | None = None
+    mime_type: str | None = None  # as declared
+    listed_mime_type: str | None = None  # or else as its return type implies
     annotations: dict[str, Any] | None = None
     cache_ttl: float = 0
     cache_scope: CacheScope = "private"
@@ -181,6 +188,7 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
         return self.uri
 
     def info(self, revision: Revision) -> ResourceInfo:
+        """Its entry in a listing."""
         return ResourceInfo(**self._common(revision), uri=self.uri)
 
     def render(self, value: Any, uri: str, revision: Revision) -> dict[str, Any]:
@@ -198,12 +206,15 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
 
 
 class Template(Resource, frozen=True, kw_only=True, eq=False):
+    """The resources at every URI that a template matches."""
+
     kind: ClassVar[Kind] = "template"
 
     template: UriTemplate
     lister: Definition | None = None  # its function may be a generator of either kind
 
     def info(self, revision: Revision) -> ResourceInfo:
+        """Its entry in a listing."""
         return ResourceInfo(**self._common(revision), uri_template=self.uri)
 
 
@@ -214,11 +225,14 @@ class StaticList(Resource, frozen=True, kw_only=True, eq=False):
 
 
 class Prompt(Definition, frozen=True, kw_only=True, eq=False):
+    """A prompt."""
+
     kind: ClassVar[Kind] = "prompt"
 
     arguments: Arguments
 
     def info(self, revision: Revision) -> PromptInfo:
+        """Its entry in a listing."""
         arguments = tuple(
             PromptArgument(p.name, p.description, p.required)
             for p in self.arguments.parameters

@@ -16,7 +16,7 @@ from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ResultError
 from arbormcp._wire.revisions import Revision
 
-from .blocks import as_list, is_content
+from .blocks import Wire, as_list, is_content, untyped_data
 from .blocks import block_from_wire as block_from_wire
 from .blocks import block_to_wire as block_to_wire
 from .prompt_results import prompt_result as prompt_result
@@ -79,7 +79,7 @@ class Output:
             return self._document
         return _wrapped(self._document)
 
-    def render(self, value: Any, revision: Revision) -> bytes:
+    def render(self, value: Any, revision: Revision) -> bytes | Wire:
         """The tool's result. Raises ResultError rather than contradict the schema."""
         if self._is_integer and type(value) is int and value.bit_length() < 64:
             data = b"%d" % value
@@ -136,7 +136,7 @@ class Output:
             )
         return None
 
-    def _render_whole(self, result: ToolResult, revision: Revision) -> bytes:
+    def _render_whole(self, result: ToolResult, revision: Revision) -> bytes | Wire:
         data = None
         if result.structured_content is not None:
             data = self._encoded(result.structured_content)
@@ -144,22 +144,26 @@ class Output:
             self._missing_structure()
 
         content = result.content
-        if content is None:
-            content = [] if data is None else data.decode()
-        if isinstance(content, str):
-            members = [b'"content":[{"type":"text","text":%b}]' % _json_string(content)]
-        else:
-            blocks = [block_to_wire(block, revision) for block in as_list(content)]
-            members = [b'"content":' + _to_json(blocks)]
-        if data is not None and revision.structured:
-            if not self._goes_bare(data, revision):
-                data = b'{"result":%b}' % data
-            members.append(b'"structuredContent":' + data)
+        if content is None and data is not None:
+            content = data.decode()
+        if not revision.structured:
+            data = None
+        if data is not None and not self._goes_bare(data, revision):
+            data = b'{"result":%b}' % data
+        if isinstance(content, str) and not (result.is_error or result.meta):
+            if data is None:
+                return _TEXT % _json_string(content)
+            return _STRUCTURED % (_json_string(content), data)
+
+        blocks = [] if content is None else as_list(content)
+        wire: Wire = {"content": [block_to_wire(block, revision) for block in blocks]}
+        if data is not None:
+            wire["structuredContent"] = msgspec.Raw(data)
         if result.is_error:
-            members.append(b'"isError":true')
+            wire["isError"] = True
         if result.meta:
-            members.append(b'"_meta":' + encode_untyped(result.meta))
-        return b"{%b}" % b",".join(members)
+            wire["_meta"] = untyped_data(result.meta)
+        return wire
 
     def _missing_structure(self) -> None:
         raise ResultError(

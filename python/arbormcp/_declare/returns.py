@@ -54,7 +54,7 @@ class Returned:
         return any(member in (NoneType, *_UNKNOWN) for member in self.members)
 
     def _may_be_content(self, hint: Any) -> bool:
-        """Blocks have no schema, and a list of unknown items may turn out to hold some."""
+        """Blocks have no schema, and a list of unknown items may hold some."""
         if (get_origin(hint) or hint) in ARRAYS:
             with suppress(NameError):  # an alias from another module that names itself
                 args = get_args(hint) or [Any]

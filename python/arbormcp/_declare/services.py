@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from arbormcp._schema.signatures import signature_of
 from arbormcp._support.callables import label
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
@@ -22,6 +23,8 @@ _IDENTITY = "__arbormcp_service__"
 
 
 class Description(Struct, frozen=True):
+    """What a service declares, as the newest revision lists it."""
+
     name: str
     version: str
     instructions: str | None = None
@@ -33,10 +36,14 @@ class Description(Struct, frozen=True):
 def service(
     name: str, version: str = "0.0.0", *, instructions: str | None = None
 ) -> Callable[[C], C]:
-    """Name a class whose methods carry `@tool`, `@resource` and `@prompt`."""
+    """Name a class whose methods carry `@tool`, `@resource` and `@prompt`.
+
+    Raises `DefinitionError` if it is used without a name.
+    """
     if not (isinstance(name, str) and name and isinstance(version, str)):
         raise DefinitionError(
-            f'{label(name)}: give a name and a version, as in @service("shop", "1.0.0").'
+            f"{label(name)}: give a name and a version, "
+            'as in @service("shop", "1.0.0").'
         )
 
     def decorate(cls: C) -> C:
@@ -47,6 +54,7 @@ def service(
 
 
 def identity(cls: type) -> Description:
+    """What `@service` was given. Raises DefinitionError for any other class."""
     found = getattr(cls, _IDENTITY, None)
     if not isinstance(found, Description):
         raise DefinitionError(
@@ -56,7 +64,10 @@ def identity(cls: type) -> Description:
 
 
 def describe(cls: type) -> Description:
-    """Validate a `@service` class without building it, and return a frozen copy of what it declares."""
+    """A frozen copy of what a `@service` class declares, without building the class.
+
+    Raises `DefinitionError` for a mistake in it.
+    """
     named = identity(cls)
     registry = Registry()
     registry.add(*methods(cls, Binding(cls)))
@@ -77,23 +88,24 @@ def describe(cls: type) -> Description:
 
 
 def methods(cls: type, binding: Binding) -> list[Definition]:
-    """An override without a decorator keeps the declaration that it inherits; `name = None` drops it."""
+    """The definitions of a class's decorated methods.
+
+    An override without a decorator keeps what it inherits; `name = None` drops that.
+    """
     declared: dict[str, tuple[Mark, ...]] = {}
     for base in reversed(cls.__mro__):
-        declared.update(
-            (name, marks(member))
-            for name, member in vars(base).items()
-            if marks(member)
-        )
+        for name, member in vars(base).items():
+            if marks(member):
+                declared[name] = marks(member)
     definitions = []
     for name, found in declared.items():
-        takes_self = not isinstance(
-            inspect.getattr_static(cls, name), staticmethod | classmethod
-        )
-        if (function := getattr(cls, name)) is not None:
-            definitions += [
-                mark(function, binding if takes_self else None) for mark in found
-            ]
+        function = getattr(cls, name)
+        if function is None:
+            continue
+        if isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod):
+            definitions += [mark(function, None) for mark in found]
+        else:
+            definitions += [mark(function, binding) for mark in found]
     return definitions
 
 
@@ -103,7 +115,8 @@ def definitions_of(source: object) -> list[Definition]:
         return [mark(source, None) for mark in marks(source)]  # type: ignore[arg-type]
     binding = Binding(lambda: source)
     binding.instance = source
-    if found := methods(type(source), binding):
+    found = methods(type(source), binding)
+    if found:
         return found
     raise DefinitionError(
         f"{label(source)}: nothing here has @tool, @resource or @prompt."
@@ -111,10 +124,12 @@ def definitions_of(source: object) -> list[Definition]:
 
 
 def check_buildable(cls: type) -> None:
+    """Raises DefinitionError if the class needs arguments."""
     try:
-        inspect.signature(cls).bind()
+        signature_of(cls).bind()
     except TypeError as error:
         raise DefinitionError(
             f"{label(cls)} cannot be built without arguments ({error}). "
-            f"Pass resolver=, a function from the class to an instance: resolver=lambda cls: cls(...)."
+            "Pass resolver=, a function from the class to an instance: "
+            "resolver=lambda cls: cls(...)."
         ) from None

@@ -150,7 +150,7 @@ def is_required(hint: Any, otherwise: bool) -> bool:
         origin = get_origin(hint)
         qualifier = getattr(origin, "_name", None)
         if qualifier in ("Required", "NotRequired"):
-            return qualifier == "Required"
+            return bool(qualifier == "Required")
         if origin is not Annotated and qualifier != "ReadOnly":
             return otherwise
         hint = get_args(hint)[0]

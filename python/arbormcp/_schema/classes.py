@@ -1,4 +1,4 @@
-"""Finds the fields of dataclasses, Structs, attrs classes, NamedTuples and TypedDicts."""
+"""The fields of dataclasses, Structs, attrs classes, NamedTuples and TypedDicts."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

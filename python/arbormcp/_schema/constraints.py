@@ -138,7 +138,8 @@ class Constrained(Wrapper):
         if isinstance(limits.get("pattern"), str):
             limits["pattern"] = _compiled(limits["pattern"]).pattern
         try:
-            limited = Annotated[native, msgspec.Meta(**limits)]  # type: ignore[valid-type]
+            meta = msgspec.Meta(**limits)
+            limited = Annotated[native, meta]  # type: ignore[valid-type]
             msgspec.json.Decoder(limited)
         except (TypeError, ValueError, OverflowError):
             return None  # msgspec has no such limit on this type.

@@ -48,7 +48,9 @@ class Array(Shape):
     def dump(self, value: Any, writing: Writing) -> Any:
         is_text = isinstance(value, str | bytes | bytearray | memoryview)
         if is_text or not isinstance(value, Sequence | Set | ValuesView):
-            return writing.untyped(value)
+            value = writing.untyped(value)
+            if not isinstance(value, list):
+                return value
         if not self.leading:
             dump = self.item.dump
             return [dump(item, writing) for item in value]
@@ -114,7 +116,9 @@ class Map(Shape):
     def dump(self, value: Any, writing: Writing) -> Any:
         mapping = as_mapping(value)
         if mapping is None:
-            return writing.untyped(value)
+            mapping = writing.untyped(value)
+            if not isinstance(mapping, dict):
+                return mapping
         dumped = {
             self._dump_key(key, writing): self.item.dump(item, writing)
             for key, item in mapping.items()

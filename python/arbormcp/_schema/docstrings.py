@@ -25,9 +25,10 @@ _SECTION = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _NAMES = r"(?P<names>[`*]*\w+[`*]*(?:, *[`*]*\w+[`*]*)*)"
+_COLON = r"(?: *:| [-\u2013\u2014]+ )"  # or a dash
 _TEXT = r"(?P<text>(?s:.*))"
 _ENTRY = {
-    "google": rf"\s*{_BULLET}{_NAMES} *(?:\((?P<type>.*?)\))?(?: *:| [-\u2013\u2014]+ ){_TEXT}",
+    "google": rf"\s*{_BULLET}{_NAMES} *(?:\((?P<type>.*?)\))?{_COLON}{_TEXT}",
     "numpy": rf"\s*{_BULLET}{_NAMES} *(?::(?P<type>.*))?(?=\n|\Z){_TEXT}",
     "sphinx": rf"(?i::{_ROLE}) +(?:(?P<type>[^:\n]+) )?{_NAMES}:{_TEXT}",
 }

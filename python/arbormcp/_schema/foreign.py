@@ -1,4 +1,4 @@
-"""Refuses what another framework would supply, which must never be a caller's to fill."""
+"""Refuses what another framework would supply: no caller may ever fill that."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -125,7 +125,7 @@ def _not_flat(name: str, where: str) -> DefinitionError:
 
 
 def _flat(schema: Schema, name: str, where: str) -> Schema:
-    """The field in the few keywords that forms have. The answer meets the whole type."""
+    """The field in the few keywords of forms. The answer must fit the whole type."""
     schema = without_null(schema)
     kinds = {member.get("type") for member in schema.get("anyOf", [schema])}
     labels = _labels(schema)

@@ -39,9 +39,10 @@ EXACT = "x-arbormcp-exact"  # a number that becomes a Decimal
 STRICT = "x-arbormcp-strict"  # a string that no number may stand for
 OTHER_KEYS = "x-arbormcp-other-keys"  # the further names of each property
 WHOLE = "x-arbormcp-whole"  # the author's code chooses the keys that are written
-BUILT_BY = "x-arbormcp-built-by"  # which of the builders makes this part's object
+BUILT_BY = "x-arbormcp-built-by"  # which of the hooks makes this part's object
+LOOKUP = "x-arbormcp-lookup"  # which of them knows further spellings of a choice
 
-READ = {LENIENT, EXACT, STRICT, OTHER_KEYS, WHOLE, BUILT_BY}
+READ = {LENIENT, EXACT, STRICT, OTHER_KEYS, WHOLE, BUILT_BY, LOOKUP}
 READ |= {"$defs", "$ref", "type", "enum", "const", "anyOf", "oneOf", "discriminator"}
 READ |= {"items", "prefixItems", "properties", "required", "additionalProperties"}
 READ |= {"propertyNames", "patternProperties"}
@@ -129,23 +130,23 @@ class _NoText(_Scalar):
         return False
 
     def load(self, value: Any, reading: Reading) -> Any:
-        if value == "" and reading.repair and not self._may_be_empty:
+        if value == "" and not self._may_be_empty:
             raise fault("is empty")  # An optional field then counts as left out.
         return super().load(value, reading.strict)
 
 
 class _Outliner(Builder):
     def __init__(
-        self, root: Schema, output: bool, builders: Sequence[Finish], closed: bool
+        self, root: Schema, output: bool, hooks: Sequence[Finish], closed: bool
     ) -> None:
         super().__init__(output)
         self._root = root
-        self._builders = builders
+        self._hooks = hooks
         self._closed = closed  # whether an object has only the keys that it lists
 
     @cached_property
     def _open(self) -> "_Outliner":
-        return _Outliner(self._root, self.output, self._builders, closed=False)
+        return _Outliner(self._root, self.output, self._hooks, closed=False)
 
     def shape(self, schema: Any) -> Shape:
         if not isinstance(schema, dict):
@@ -155,14 +156,20 @@ class _Outliner(Builder):
         shape = self._bare(schema)
         if EXACT in schema:
             shape = _Exact(shape)
-        if BUILT_BY in schema and self._builders:
-            shape = _Built(shape, self._builders[schema[BUILT_BY]])
+        build = self._hook(schema, BUILT_BY)
+        if build is not None:
+            shape = _Built(shape, build)
         if LENIENT in schema:
             shape = _Lenient(shape)
         notes = self._notes(schema)
         if notes:
             return Wrapper(shape, notes)
         return shape
+
+    def _hook(self, schema: Schema, keyword: str) -> Finish | None:
+        if self._hooks and keyword in schema:
+            return self._hooks[int(schema[keyword])]
+        return None
 
     def _notes(self, schema: Schema) -> Schema:
         kept = [key for key in schema if key not in READ]
@@ -189,7 +196,8 @@ class _Outliner(Builder):
         if "const" in schema:
             values = [schema["const"]]
         if values and all(type(value) in PRIMITIVES for value in values):
-            return _Scalar(Choice((value, value) for value in values))
+            pairs = zip(values, values, strict=True)
+            return _Scalar(Choice(pairs, self._hook(schema, LOOKUP)))
         kind = schema.get("type")
         members = schema.get("anyOf") or schema.get("oneOf")
         if "properties" in schema:
@@ -206,7 +214,7 @@ class _Outliner(Builder):
         elif kind == "object":
             shape = self._object(schema)
         elif kind == "string":
-            shape = _string(schema)
+            shape = _string(schema, self.output)
         elif kind in _PRIMITIVES:
             shape = _Scalar(_PRIMITIVES[kind])
         else:
@@ -272,9 +280,9 @@ class _Outliner(Builder):
         return Map(key, ANY if patterned else self.shape(others))
 
 
-def _string(schema: Schema) -> Shape:
+def _string(schema: Schema, output: bool) -> Shape:
     if schema.get("format") in _NEVER_EMPTY:
-        return _NoText(may_be_empty=False)
+        return _NoText(may_be_empty=output)
     if STRICT in schema or "contentEncoding" in schema:
         return _NoText(may_be_empty=True)
     return _Scalar(PRIMITIVES[str])
@@ -295,8 +303,8 @@ def _limits(schema: Schema, kind: str) -> dict[str, Any]:
 
 
 def outline(
-    schema: Schema, *, output: bool = False, builders: Sequence[Finish] = ()
+    schema: Schema, *, output: bool = False, hooks: Sequence[Finish] = ()
 ) -> Shape:
     """The shape of a schema. For `output`, an object has only the keys it lists."""
-    builder = _Outliner(schema, output, builders, closed=output)
+    builder = _Outliner(schema, output, hooks, closed=output)
     return builder.named("#", "Root", lambda: builder.shape(schema))

@@ -1,5 +1,6 @@
 """The shape of a type that pydantic reads and writes. Imported only if one is used."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -26,6 +27,11 @@ from .pydantic_schema import Generator
 from .pydantic_unions import Unions
 from .shapes import Native, Reading, Schema, Wrapper, Writing
 from .signatures import scope_of
+
+# pydantic has had this option since 2.11.
+_BY_NAME: dict[str, Any] = {}
+if "by_name" in inspect.signature(TypeAdapter.validate_python).parameters:
+    _BY_NAME["by_name"] = True
 
 
 class Model(Wrapper):
@@ -55,13 +61,13 @@ class Model(Wrapper):
             raise TypeError(str(error)) from None
         except PydanticOmit:
             raise TypeError("SkipJsonSchema needs a field or a union.") from None
-        super().__init__(outline(schema, output=output, builders=unions.builders))
+        super().__init__(outline(schema, output=output, hooks=generator.hooks))
         self.has_headers = "x-mcp-header" in repr(schema)
         self._converts = LENIENT in repr(schema)
         # Strict mode would refuse a date as text.
         self._options: dict[str, Any] = {"strict": False}
         if generator.has_alias_paths:
-            self._options["by_name"] = True  # The schema can show only the name.
+            self._options |= _BY_NAME  # The schema can show only the name.
 
     def _core_schema(self) -> Any:
         # One whose building was put off is built, or refused, once it is read.
@@ -123,18 +129,23 @@ class Model(Wrapper):
     def dump(self, value: Any, writing: Writing) -> Any:
         try:
             if type(value) is self._origin or self._origin is None:
-                return self._dumper.dump(value)
-            if isinstance(value, self._origin):
-                return self._dump_subclass(value, writing)
-            if value is None:
+                dumped = self._dumper.dump(value, writing.thorough)
+            elif isinstance(value, self._origin):
+                dumped = self._dump_subclass(value, writing)
+            elif value is None:
                 return None
-            return self._dump_stranger(value, writing)
+            else:
+                dumped = self._dump_stranger(value, writing)
         except ValueError:
             return Unwritable(f"a {type(value).__name__} cannot be written as JSON")
+        if writing.thorough:
+            # pydantic writes skipped fields, and all of a value of the wrong class.
+            return self.inner.dump(dumped, writing)
+        return dumped
 
     def _dump_subclass(self, value: Any, writing: Writing) -> Any:
         """The declared fields, less what the subclass excludes or masks of them."""
-        dumped = self._dumper.dump(value)
+        dumped = self._dumper.dump(value, writing.thorough)
         fields = getattr(type(value), "__pydantic_fields__", None)
         if fields is None or not isinstance(dumped, dict):
             return dumped
@@ -161,7 +172,7 @@ class Model(Wrapper):
         else:
             data = dict(data)
         try:
-            instance = self.adapter.validate_python(data, strict=False, by_name=True)
+            instance = self.adapter.validate_python(data, strict=False, **_BY_NAME)
         except ValidationError:
             if self._dumper.has_serializers:
                 name = getattr(self._origin, "__name__", "model")

@@ -1,7 +1,8 @@
-"""Has pydantic write its values, without importing it: a value brings its serializer."""
+"""Has pydantic write its values, without importing it: each brings a serializer."""
 
 import math
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -52,14 +53,14 @@ class Dumper:
             if "function" in node.get("serialization", ())
         )
 
-    def dump(self, value: Any) -> Any:
-        """Raises ValueError if pydantic cannot write it."""
+    def dump(self, value: Any, thorough: bool = False) -> Any:
+        """Raises ValueError if pydantic cannot. `thorough` keeps each Decimal."""
         by_alias = self.by_alias
         dumped = self._to_python(value, mode="json", by_alias=by_alias, warnings=False)
-        if not self._has_untyped_parts:
+        if not (thorough or self._has_untyped_parts):
             return dumped
         original = self._to_python(value, by_alias=by_alias, warnings=False)
-        return _restore_floats(dumped, original)
+        return _restore_numbers(dumped, original)
 
 
 def _dumper_of(cls: Any) -> Dumper:
@@ -73,15 +74,17 @@ def _dumper_of(cls: Any) -> Dumper:
 dumper_of: Callable[[Any], Dumper] = lru_cache(maxsize=1024)(_dumper_of)
 
 
-def _restore_floats(dumped: Any, original: Any) -> Any:
-    """In a field of type Any pydantic turns NaN into None, and `encode` must see it."""
+def _restore_numbers(dumped: Any, original: Any) -> Any:
+    """Puts back a NaN that became None, and a Decimal that may belong as a number."""
+    if type(original) is Decimal and dumped == str(original):
+        return original
     if dumped is None:
         is_lost = isinstance(original, float) and not math.isfinite(original)
         return original if is_lost else None
     if type(dumped) is dict and type(original) is dict and len(original) == len(dumped):
-        items = map(_restore_floats, dumped.values(), original.values())
+        items = map(_restore_numbers, dumped.values(), original.values())
         return dict(zip(dumped, items, strict=True))
     is_array = type(dumped) is list and isinstance(original, list | tuple | set)
     if is_array and len(original) == len(dumped):
-        return list(map(_restore_floats, dumped, original))
+        return list(map(_restore_numbers, dumped, original))
     return dumped

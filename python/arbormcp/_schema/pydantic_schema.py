@@ -6,19 +6,20 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from .foreign import refuse_markers
-from .outlines import BUILT_BY, EXACT, LENIENT, OTHER_KEYS, STRICT, WHOLE
+from .outlines import BUILT_BY, EXACT, LENIENT, LOOKUP, OTHER_KEYS, STRICT, WHOLE
 from .pydantic_dump import Node, is_authors
 from .scalars import DECIMAL_PATTERN, INTEGER_PATTERN
-from .shapes import Schema
+from .shapes import Finish, Schema
 
 
 class Generator(GenerateJsonSchema):
-    """`by_alias` is the dumper's. `builder_of` numbers the unions to build early."""
+    """`by_alias` is the dumper's. `builder_of` gives what builds a union early."""
 
     def __init__(
-        self, *, by_alias: bool | None, builder_of: Callable[[Node], int | None]
+        self, *, by_alias: bool | None, builder_of: Callable[[Node], Finish | None]
     ) -> None:
         super().__init__(by_alias=True)
+        self.hooks: list[Finish] = []  # what the marks refer to, by number
         self.has_alias_paths = False
         self._writes_aliases = by_alias
         self._builder_of = builder_of
@@ -32,6 +33,10 @@ class Generator(GenerateJsonSchema):
         if self._reads:
             return published | {keyword: True}
         return published
+
+    def _hooked(self, published: Schema, keyword: str, hook: Finish) -> Schema:
+        self.hooks.append(hook)
+        return published | {keyword: len(self.hooks) - 1}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -67,8 +72,9 @@ class Generator(GenerateJsonSchema):
 
     def enum_schema(self, schema: Any) -> Schema:
         published = super().enum_schema(schema)
-        if schema["cls"]._missing_.__module__ != "enum":
-            return self._marked(published, LENIENT)
+        cls = schema["cls"]
+        if self._reads and cls._missing_.__module__ != "enum":
+            return self._hooked(published, LOOKUP, lambda value: cls(value).value)
         return published
 
     def str_schema(self, schema: Any) -> Schema:
@@ -95,9 +101,12 @@ class Generator(GenerateJsonSchema):
 
     def union_schema(self, schema: Any) -> Schema:
         published = super().union_schema(schema)
-        if self._reads and (builder := self._builder_of(schema)) is not None:
-            return published | {BUILT_BY: builder}
-        return published
+        if not self._reads:
+            return published
+        build = self._builder_of(schema)
+        if build is None:
+            return published
+        return self._hooked(published, BUILT_BY, build)
 
     def model_schema(self, schema: Any) -> Schema:
         return self._class(super().model_schema, schema)
@@ -116,6 +125,9 @@ class Generator(GenerateJsonSchema):
         return self._fields(super().dataclass_args_schema, schema)
 
     def _class(self, generate: Callable[[Any], Schema], schema: Node) -> Schema:
+        if self._reads:
+            for info in getattr(schema.get("cls"), "__pydantic_fields__", {}).values():
+                refuse_markers([info, info.default, *info.metadata], in_record=True)
         config = schema.get("config", {})
         self._configs.append(config)
         try:
@@ -124,8 +136,6 @@ class Generator(GenerateJsonSchema):
             self._configs.pop()
         if not self._reads:
             return published
-        for info in getattr(schema.get("cls"), "__pydantic_fields__", {}).values():
-            refuse_markers([info, info.default, *info.metadata], in_record=True)
         # A misspelt key is refused as anywhere else, unless the class sets `extra`.
         is_settled = LENIENT in published or config.get("extra_fields_behavior")
         if "properties" in published and not is_settled:

@@ -26,7 +26,6 @@ class Unions:
     """The recursive unions of one core schema."""
 
     def __init__(self, schema: Node, validate: Validate) -> None:
-        self.builders: list[Callable[[Any], Any]] = []
         self._validate = validate
         self._definitions = {one["ref"]: one for one in schema.get("definitions", ())}
         # On an instance these would run again, once for each member of its parent.
@@ -35,8 +34,8 @@ class Unions:
             for node in nodes(schema)
         )
 
-    def builder_of(self, union: Node) -> int | None:
-        """The number of the union's builder, or None if it needs or can have none."""
+    def builder_of(self, union: Node) -> Callable[[Any], Any] | None:
+        """What builds the union's objects, or None if it needs or can have none."""
         choices = [one[0] if type(one) is tuple else one for one in union["choices"]]
         if not any(choice.get("schema_ref") in self._recursive for choice in choices):
             return None
@@ -58,8 +57,7 @@ class Unions:
                 return value
             return self._validate(validator, value)
 
-        self.builders.append(build)
-        return len(self.builders) - 1
+        return build
 
     @cached_property
     def _recursive(self) -> set[str]:

@@ -94,10 +94,16 @@ class Reading:
 
 
 class Writing:
-    """One pass over one result. A union compares its members by the two counts."""
+    """One pass over one result. A union compares its members by the two counts.
 
-    def __init__(self, own_shape: Callable[[type], "Shape | None"]) -> None:
+    A `thorough` pass does not trust a codec to have written what its schema says.
+    """
+
+    def __init__(
+        self, own_shape: Callable[[type], "Shape | None"], thorough: bool = False
+    ) -> None:
         self._own_shape = own_shape
+        self.thorough = thorough
         self.exposed = 0  # records that were written by their own class
         self.lost = 0  # keys and fields that were left out
         self.tried: dict[tuple[int, int], Any] = {}

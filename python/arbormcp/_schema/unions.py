@@ -192,7 +192,7 @@ def _try_writing(member: Shape, value: Any, writing: Writing) -> _Trial:
 
 
 def _nearest(refusals: list[list[Fault]]) -> list[Fault]:
-    """The faults of the member that was most likely meant: by its tag, or the fewest."""
+    """The faults of the member most likely meant: by its tag, or else the fewest."""
     meant = []
     wrong_tags: list[Fault] = []
     for found in refusals:

@@ -22,7 +22,6 @@ from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode, parse
 from .faults import Faults
 from .handwritten import HandWritten
 from .hints import Hints
-from .outlines import outline
 from .records import Field
 from .scalars import NULL
 from .shapes import ANY, Reading, Shape, Writing
@@ -100,32 +99,36 @@ class Writer:
     def write(self, value: Any) -> bytes:
         """Raises ResultError, naming the path, for what cannot be sent faithfully."""
         try:
-            if not self.must_dump:
+            if self.must_dump:
+                data = encode(self.dump(value, thorough=False))
+            else:
                 data = self._as_it_is(value)
-                if data is not None:
-                    return data
-            return self._fitted(encode(self.dump(value)))
+            if data and self._passes(data):
+                return data
+            data = encode(self.dump(value))
+            if self._enforced:
+                self._check(data)
+            return data
         except RecursionError:
             raise ResultError(TOO_DEEP) from None
 
-    def dump(self, value: Any) -> Any:
+    def dump(self, value: Any, thorough: bool = True) -> Any:
         """What the type has of the value, unchecked."""
-        writing = Writing(_own_shape)
+        writing = Writing(_own_shape, thorough)
         value = self._declared.dump(value, writing)
         if self.shape is not self._declared:
             return self.shape.dump(value, writing)
         return value
 
-    def _as_it_is(self, value: Any) -> bytes | None:
+    def _as_it_is(self, value: Any) -> bytes:
+        """What msgspec makes of it, or nothing if that cannot be right."""
         try:
             data = encode(value)
         except ResultError:
-            return None
+            return b""
         if self._is_open and _holds_own_rules(value):
-            return None
-        if self._passes(data):
-            return data
-        return None
+            return b""
+        return data
 
     @cached_property
     def _passes(self) -> Callable[[bytes], bool]:
@@ -146,25 +149,14 @@ class Writer:
 
         return passes
 
-    def _fitted(self, data: bytes) -> bytes:
+    def _check(self, data: bytes) -> None:
         """The JSON is checked, and not the object: it is what the client will see."""
-        if self._passes(data):
-            return data
         try:
-            if self.shape is self._declared:
-                # pydantic writes a value of the wrong class whole, and skipped fields.
-                data = encode(self._published.dump(parse(data), Writing(_own_shape)))
-            if self._enforced:
-                self.shape.load(parse(data), Reading())
+            self.shape.load(parse(data), Reading())
         except Faults as faults:
             raise ResultError(faults.text(_UNFIT)) from None
         except msgspec.DecodeError as error:
             raise ResultError(f"{BAD_RESULT}: {error}.") from None
-        return data
-
-    @cached_property
-    def _published(self) -> Shape:
-        return outline(self.shape.document(), output=True)
 
 
 def _must_dump(hints: Hints) -> bool:
