@@ -30,6 +30,8 @@ from .mirrored import mirrored_arguments
 
 _INVALID = "Invalid arguments"
 
+_headers = mirrored_arguments
+
 
 class Parameter(msgspec.Struct, frozen=True):
     """One argument, as prompts list it and completion offers values for it."""

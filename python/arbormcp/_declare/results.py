@@ -1,12 +1,12 @@
 """From what a tool returns to the result that the client's revision can take."""
 
+import logging
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from arbormcp._log.logger import Logger
 from arbormcp._schema.encoding import BAD_RESULT
 from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.shapes import Schema
@@ -26,7 +26,7 @@ from .their_classes import attribute, role_of
 
 encode = encode_untyped
 
-_log = Logger("arbormcp")
+_log = logging.getLogger("arbormcp")
 _to_json = msgspec.json.Encoder().encode
 _TEXT = b'{"content":[{"type":"text","text":%b}]}'
 _STRUCTURED = b'{"content":[{"type":"text","text":%b}],"structuredContent":%b}'
