@@ -67,8 +67,9 @@ async def hold(clients, opened, done):
         await done.wait()
 
 
+@pytest.mark.parametrize("callers", [1, 64])
 @pytest.mark.parametrize("transport", ["stdio", "HTTP"])
-def test_calls(compare, stack, monkeypatch, transport):
+def test_calls(compare, stack, monkeypatch, transport, callers):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     if transport == "stdio":
         os.sched_setaffinity(0, servers.CORES[:1])
@@ -88,17 +89,13 @@ def test_calls(compare, stack, monkeypatch, transport):
     stack.callback(done.set)
     ours, official = opened.result()
 
-    def measure(client, callers, seconds):
+    def measure(client, seconds):
         return loop.run_until_complete(calls_per_second(client, callers, seconds))
 
-    for callers in (1, 32):
-        compare(
-            f"Client over {transport}, {callers} at a time",
-            "calls/s",
-            {
-                "ours": partial(measure, ours, callers),
-                "official": partial(measure, official, callers),
-            },
-            [Target("ours", "official", at_least=10)],
-            warm_up=0.3,
-        )
+    compare(
+        f"Client over {transport}, {callers} at a time",
+        "calls/s",
+        {"ours": partial(measure, ours), "official": partial(measure, official)},
+        [Target("ours", "official", at_least=10)],
+        warm_up=0.3,
+    )

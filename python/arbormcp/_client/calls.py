@@ -35,6 +35,8 @@ T = TypeVar("T")
 OnProgress = Callable[[Progress], object]
 OnLog = Callable[[LogMessage], object]
 
+_TASKS: Json = {"extensions": {TASKS_EXTENSION: {}}}
+
 
 class _Completion(Struct):
     values: list[str]
@@ -188,23 +190,23 @@ class BaseClient(ABC):
         connection = self._connected()
         capabilities = None
         if tasks and connection.has_tasks:
-            capabilities = {**self._capabilities, "extensions": {TASKS_EXTENSION: {}}}
+            capabilities = self._capabilities | _TASKS
         if timeout is None:
             timeout = self._timeout
-        check_timeout(timeout)
+        else:
+            check_timeout(timeout)
         return Conversation(connection, self._answer, timeout, capabilities)
 
     def _handlers(
         self, on_progress: OnProgress | None = None, on_log: OnLog | None = None
     ) -> Handlers:
         """A call's own callbacks are heard as well as the client's."""
-        progress = [hear for hear in (self._on_progress, on_progress) if hear]
-        logs = [hear for hear in (self._on_log, on_log) if hear]
-        if not (progress or logs or self._answer):
+        hears_nothing = not (on_progress or on_log or self._on_progress or self._on_log)
+        if hears_nothing and self._answer is None:
             return NO_HANDLERS
         return Handlers(
-            on_progress=_hearing(_progress, progress),
-            on_log=_hearing(_log_message, logs),
+            on_progress=_hearing(_progress, self._on_progress, on_progress),
+            on_log=_hearing(_log_message, self._on_log, on_log),
             on_question=self._answer,
             log_level=self._log_level,
         )
@@ -269,8 +271,9 @@ def _log_message(params: Json) -> LogMessage:
 
 
 def _hearing(
-    read: Callable[[Json], T], callbacks: list[Callable[[T], object]]
+    read: Callable[[Json], T], *given: Callable[[T], object] | None
 ) -> Callable[[Json], Awaitable[None]] | None:
+    callbacks = [callback for callback in given if callback is not None]
     if not callbacks:
         return None
     return partial(_hear, read, callbacks)

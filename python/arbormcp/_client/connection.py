@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from itertools import count
 from typing import Any
@@ -15,10 +16,11 @@ from msgspec import Raw, Struct
 from arbormcp._native import ERROR, RESULT
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
 from arbormcp._wire.messages import notification, request
-from arbormcp._wire.params import PREFIX, TASKS_EXTENSION
+from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
-from .errors import ConnectionFailed, SessionExpired, TimedOut, not_mcp
+from .deadlines import Deadlines
+from .errors import ConnectionFailed, SessionExpired, not_mcp
 from .exchange import NO_HANDLERS, Exchange, Handlers, Json, convert, decode
 from .groups import background
 from .inbox import Frame, Inbox
@@ -120,6 +122,7 @@ class Connection:
         self.transport = transport
         self.group = inbox.group
         self.agreement = Agreement(NEWEST)
+        self.has_tasks = False
         self._inbox = inbox
         self._offered = capabilities
         self._handlers = handlers
@@ -132,19 +135,13 @@ class Connection:
         self._turns = None
         if concurrency is not None:
             self._turns = anyio.Semaphore(concurrency, fast_acquire=True)
-        self._plain_meta = Raw(msgspec.json.encode(stateless_meta(self._offered)))
+        self._encode_plain_meta(capabilities)
+        self.deadlines = Deadlines(transport.label, inbox.open)
+        self.group.start_soon(self.deadlines.run)
 
     @property
     def revision(self) -> Revision:
         return self._inbox.revision
-
-    @property
-    def has_tasks(self) -> bool:
-        """Whether the server may answer a call with a task, if that is declared."""
-        extensions = self.agreement.capabilities.get("extensions")
-        if not isinstance(extensions, dict):
-            return False
-        return self.revision.stateless and TASKS_EXTENSION in extensions
 
     @property
     def failure(self) -> ConnectionFailed | None:
@@ -193,7 +190,7 @@ class Connection:
         with anyio.move_on_after(timeout) as patience:
             await preparation
         if patience.cancelled_caught:
-            raise self._timed_out(method, timeout)
+            raise self.deadlines.timed_out(method, timeout)
         return await self._once(method, params, handlers, capabilities, timeout)
 
     async def notify(self, method: str, params: Json | None = None) -> None:
@@ -253,6 +250,7 @@ class Connection:
         else:
             self.agreement = await negotiation.over_requests()
         self._inbox.revision = self.agreement.revision
+        self.has_tasks = self.agreement.has_tasks
         if not self.revision.stateless:
             await self._settle_in(timeout)
         self._session_number += 1
@@ -309,25 +307,27 @@ class Connection:
         if self._mirrors.known and method == "tools/call":
             exchange.mirrored = self._mirrors.values(params)
         if timeout != math.inf:
-            exchange.scope.deadline = anyio.current_time() + timeout
+            exchange.start_clock(self.deadlines, timeout)
         inbox.open[id] = exchange
         try:
-            with exchange.scope:
-                if self._turns is None or method not in _CALLS:
-                    reply = await self.transport.exchange(exchange)
-                else:
-                    reply = await self._in_turn(exchange, self._turns)
-                if exchange.failure is None:
-                    return _outcome(reply)
+            if self._turns is None or method not in _CALLS:
+                return _outcome(await self.transport.exchange(exchange))
+            return _outcome(await self._in_turn(exchange, self._turns))
         finally:
             inbox.finish(exchange)
-        raise exchange.failure or self._timed_out(method, timeout)
 
     async def _in_turn(self, exchange: Exchange, turns: anyio.Semaphore) -> Frame:
-        exchange.queued = True
-        async with turns:
+        async def take_turn() -> None:
+            await turns.acquire()
             exchange.queued = False
+
+        exchange.queued = True
+        try:
+            await exchange.interruptibly(take_turn)
             return await self.transport.exchange(exchange)
+        finally:
+            if not exchange.queued:
+                turns.release()
 
     def _with_meta(
         self, id: int, params: Json, handlers: Handlers, capabilities: Json | None
@@ -335,10 +335,15 @@ class Connection:
         stateless = self._inbox.revision.stateless
         given = params.get("_meta")
         wants_nothing = handlers.on_progress is None and handlers.on_log is None
-        if wants_nothing and given is None and capabilities is None:
-            if stateless:
-                return {**params, "_meta": self._plain_meta}
-            return params
+        if wants_nothing and given is None:
+            if not stateless:
+                return params
+            if capabilities is None:
+                capabilities = self._offered
+            # Callers declare the same again and again, so it is encoded once.
+            if capabilities != self._plain_capabilities:
+                self._encode_plain_meta(capabilities)
+            return {**params, "_meta": self._plain_meta}
         meta: Json = {}
         if stateless:
             meta = stateless_meta(self._offered)
@@ -355,9 +360,9 @@ class Connection:
             meta[_TOKEN] = id
         return {**params, "_meta": meta}
 
-    def _timed_out(self, method: str, timeout: float) -> TimedOut:
-        label = self.transport.label
-        return TimedOut(f"{label} had not answered {method} after {timeout:.3g} s.")
+    def _encode_plain_meta(self, capabilities: Json) -> None:
+        self._plain_capabilities = deepcopy(capabilities)
+        self._plain_meta = Raw(msgspec.json.encode(stateless_meta(capabilities)))
 
 
 def _outcome(reply: Frame) -> bytes:

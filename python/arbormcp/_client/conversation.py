@@ -118,7 +118,7 @@ class Conversation:
     async def _send(
         self, method: str, params: Json, handlers: Handlers = NO_HANDLERS
     ) -> Json:
-        began = anyio.current_time()
+        began = self._connection.deadlines.now()
         try:
             body = await self._connection.request(
                 method,
@@ -129,7 +129,7 @@ class Conversation:
             )
         except TimedOut:
             raise self._timed_out() from None
-        self._time_left -= anyio.current_time() - began
+        self._time_left -= self._connection.deadlines.now() - began
         return decode(body, dict)
 
     async def _pause(self, seconds: float) -> None:

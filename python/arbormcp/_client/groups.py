@@ -81,9 +81,18 @@ class Held(Generic[T]):
             self._finished.set()
 
 
-def _spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+def running_asyncio() -> bool:
+    """Without importing asyncio into a program that runs on trio."""
     asyncio = sys.modules.get("asyncio")
-    if asyncio and anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+    if asyncio is None:
+        return False
+    return anyio.get_cancelled_exc_class() is asyncio.CancelledError
+
+
+def _spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    if running_asyncio():
+        import asyncio
+
         task = asyncio.create_task(function())
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from arbormcp._native import VERSION
 from arbormcp._wire.errors import UNSUPPORTED_VERSION, RPCError
-from arbormcp._wire.params import PREFIX
+from arbormcp._wire.params import PREFIX, TASKS_EXTENSION
 from arbormcp._wire.revisions import LEGACY, NEWEST, NEWEST_LEGACY, REVISIONS, Revision
 
 from .errors import ConnectionFailed
@@ -39,6 +39,14 @@ class Agreement(Struct, frozen=True):
     capabilities: Json = {}
     server_info: Json = {}
     instructions: str | None = None
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether the server may answer a call with a task, if that is declared."""
+        extensions = self.capabilities.get("extensions")
+        if not isinstance(extensions, dict):
+            return False
+        return self.revision.stateless and TASKS_EXTENSION in extensions
 
 
 class _Introduction(Struct, rename="camel"):

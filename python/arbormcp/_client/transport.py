@@ -19,7 +19,8 @@ class Transport(Protocol):
     async def exchange(self, exchange: Exchange) -> Frame:
         """Send a request, and return its reply. Anything else goes to the inbox.
 
-        Raises `ConnectionFailed`. If cancelled, it tells the server.
+        Raises `ConnectionFailed`, or the exchange's failure. If it stops waiting for
+        any reason, it tells the server.
         """
 
     async def send(self, message: bytes) -> None:

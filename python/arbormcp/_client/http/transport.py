@@ -77,6 +77,9 @@ class HTTPTransport:
                     await self._say_goodbye()
 
     async def exchange(self, exchange: Exchange) -> Frame:
+        return await exchange.interruptibly(partial(self._post, exchange))
+
+    async def _post(self, exchange: Exchange) -> Frame:
         headers = self._headers_for(exchange)
         in_session = "mcp-session-id" in headers
         events = Events()

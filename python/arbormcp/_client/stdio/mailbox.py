@@ -4,6 +4,7 @@ from collections import deque
 
 import anyio
 
+from arbormcp._client.exchange import Exchange
 from arbormcp._client.inbox import Delivery, Frame
 from arbormcp._support.settings import MIB
 
@@ -18,8 +19,11 @@ class Mailbox:
     _waiting: deque[tuple[Delivery, int]] | None = None  # most requests need none
     _size = 0
 
-    def __init__(self) -> None:
-        self._filled = anyio.Event()
+    def __init__(self, filled: anyio.Event) -> None:
+        self._filled = filled
+
+    def wake(self) -> None:
+        self._filled.set()
 
     def put(self, delivery: Delivery, size: int) -> bool:
         """False if it was dropped, because the handler is too far behind."""
@@ -36,14 +40,27 @@ class Mailbox:
         self._reply = reply
         self._filled.set()
 
-    async def deliver(self) -> Frame:
-        """Run the handlers until the reply has come."""
+    async def reply_to(self, exchange: Exchange) -> Frame:
+        """Run the request's handlers until its reply has come, or it has failed."""
         while True:
             await self._filled.wait()
-            while self._waiting:
-                delivery, size = self._waiting.popleft()
-                self._size -= size
-                await delivery.run()
+            if self._waiting:
+                await exchange.interruptibly(self._deliver)
+            if exchange.failure is not None:
+                raise exchange.failure
             if self._reply is not None:
                 return self._reply
             self._filled = anyio.Event()
+
+    async def keep_delivering(self) -> None:
+        """For the notifications that belong to no request."""
+        while True:
+            await self._filled.wait()
+            await self._deliver()
+            self._filled = anyio.Event()
+
+    async def _deliver(self) -> None:
+        while self._waiting:
+            delivery, size = self._waiting.popleft()
+            self._size -= size
+            await delivery.run()

@@ -23,6 +23,7 @@ from .output import Output
 GRACE_SECONDS = 2.0
 LAST_WORDS_SECONDS = 1.0
 READ_SIZE = 64 * 1024
+REPLIES_PER_TURN = 16
 # A child that sends this many lines at once, beyond the replies that it owes, is read
 # with pauses, so that it gets a tenth of the event loop's time.
 FLOOD_LINES = 100
@@ -78,7 +79,7 @@ class StdioTransport:
         link = self._link
         mailbox = link.post(exchange)
         try:
-            return await mailbox.deliver()
+            return await mailbox.reply_to(exchange)
         finally:
             if not exchange.answered:
                 link.withdraw(exchange)
@@ -105,7 +106,9 @@ class _Link:
         self._inbox = inbox
         self._chatter = chatter
         self._awaited: dict[int, tuple[Exchange, Mailbox]] = {}
-        self._unowned = Mailbox()
+        self._unowned = Mailbox(anyio.Event())
+        # The backend's own class, which saves looking for the backend at each request.
+        self._new_event = type(anyio.Event())
         self._requests: dict[int, Exchange] = {}  # not yet written
         self._others: list[bytes] = []
         self._filled = anyio.Event()
@@ -118,10 +121,12 @@ class _Link:
         self._pumping = anyio.CancelScope(shield=True)
 
     def post(self, exchange: Exchange) -> Mailbox:
-        mailbox = Mailbox()
+        mailbox = Mailbox(self._new_event())
+        exchange.wake = mailbox.wake
         self._awaited[exchange.id] = (exchange, mailbox)
+        if not self._requests:
+            self._filled.set()
         self._requests[exchange.id] = exchange
-        self._filled.set()
         return mailbox
 
     def withdraw(self, exchange: Exchange) -> None:
@@ -141,7 +146,7 @@ class _Link:
         await self._flush()
 
     async def pump(self, on_stderr: Callable[[bytes], None]) -> None:
-        self._inbox.group.start_soon(self._unowned.deliver)
+        self._inbox.group.start_soon(self._unowned.keep_delivering)
         with self._pumping:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._write)
@@ -200,8 +205,12 @@ class _Link:
         while chunk := await _receive(self.child.process.stdout):
             began = time.monotonic()
             owed = len(self._awaited)
-            for frame in output.feed(chunk):
+            for number, frame in enumerate(output.feed(chunk), 1):
                 self._dispatch(frame)
+                # The first callers' next requests keep the server busy meanwhile.
+                if number % REPLIES_PER_TURN == 0 and number < owed:
+                    await anyio.lowlevel.checkpoint()
+                    began = time.monotonic()
             if chunk.count(b"\n") > owed + FLOOD_LINES:
                 await anyio.sleep((time.monotonic() - began) * FLOOD_PAUSE)
         for frame in output.feed(b"\n"):
