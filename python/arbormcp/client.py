@@ -68,7 +68,7 @@ class Client(BaseClient):
         auth: "str | httpx.Auth | None" = None,
         revision: str | None = None,
         answers: answering.Script | None = None,
-        timeout: float = 300.0,
+        timeout: float = 600.0,
         connect_timeout: float = 60.0,
         on_log: OnLog | None = None,
         log_level: str = "debug",

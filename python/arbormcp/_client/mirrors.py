@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from arbormcp._declare.arguments import _headers as mirrored_arguments
+from arbormcp._declare.mirrored import mirrored_arguments
 from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import DefinitionError
 

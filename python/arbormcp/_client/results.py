@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from arbormcp._declare.results import block_from_wire
+from arbormcp._declare.blocks import block_from_wire
 from arbormcp._wire.content import Message, Text
 
 from .errors import not_mcp
