@@ -20,7 +20,8 @@ RETURNED = {
     "arbormcp._client.results": ["CallResult", "Contents", "PromptResult"],
     "arbormcp._declare.builders": ["PromptOptions", "ResourceOptions", "ToolOptions"],
     "arbormcp._declare.services": ["Description"],
-    "arbormcp._core.call.context": ["Root", "Sample"],
+    "arbormcp._core.call.answers": ["Root", "Sample"],
+    "arbormcp._core.call.peer": ["ClientInfo"],
     "arbormcp._wire.listings": [
         "PromptArgument",
         "PromptInfo",
@@ -42,7 +43,7 @@ def signature(function):
 
 
 def entries(name, value):
-    if inspect.isroutine(value):
+    if inspect.isroutine(value) and callable(value):
         yield f"{name}{signature(value)}{' async' if inspect.iscoroutinefunction(value) else ''}"
         return
     if not inspect.isclass(value):

@@ -4,6 +4,8 @@ import typing as _typing
 
 from arbormcp._core.call.context import Context
 from arbormcp._declare.decorators import prompt, resource, tool
+from arbormcp._declare.injection import Depends
+from arbormcp._declare.node import CallNext
 from arbormcp._declare.services import describe, service
 from arbormcp._lifecycle.plugin import Plugin, PluginContext
 from arbormcp._native import VERSION as _VERSION
@@ -37,10 +39,12 @@ else:
 __version__: str = _VERSION
 
 __all__ = [
+    "CallNext",
     "Client",
     "Context",
     "Declined",
     "DefinitionError",
+    "Depends",
     "Error",
     "HTTPConfig",
     "Limits",

@@ -14,7 +14,8 @@ import msgspec
 from anyio.lowlevel import current_token
 
 from arbormcp._client.base import BaseClient, Json
-from arbormcp._core.call.call import Call, Peer
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.results import block_to_wire, encode
 from arbormcp._native import parse
@@ -131,7 +132,9 @@ class _Client(BaseClient):
         engine = self._running_engine()
         reply = await engine.respond(
             Call(
-                engine, self._peer, parse(encode(message), engine.limits.max_body_bytes)
+                engine.services,
+                self._peer,
+                parse(encode(message), engine.limits.max_body_bytes),
             )
         )
         return None if reply is None else msgspec.json.decode(reply)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from arbormcp._client.base import BaseClient, Json
-from arbormcp._core.call.call import Call, Peer
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.results import encode
 from arbormcp._native import parse
@@ -109,7 +110,7 @@ class Client(BaseClient):
 
     def _disconnect(self) -> None:
         assert self._engine is not None
-        self._engine.broadcasts.handlers["ended"](self._peer.key)
+        self._engine.end_session(self._peer.key)
         self._engine = None
 
     async def _exchange(self, message: Json) -> Json | None:
@@ -117,7 +118,9 @@ class Client(BaseClient):
         if engine is None:
             raise Error("Use the client inside `async with Client(server) as client:`.")
         call = Call(
-            engine, self._peer, parse(encode(message), engine.limits.max_body_bytes)
+            engine.services,
+            self._peer,
+            parse(encode(message), engine.limits.max_body_bytes),
         )
         reply = await engine.respond(call)
         if call.id in self._peer.failures and "method" in message:
@@ -172,6 +175,7 @@ class Client(BaseClient):
 
 
 class _Link(Peer):
+    key: str
     streams = True
 
     def __init__(self, client: Client) -> None:

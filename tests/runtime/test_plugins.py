@@ -384,7 +384,7 @@ async def test_a_lifespan_that_is_cancelled_from_within_is_a_crash():
     server = Server("s", lifespan=lifespan)
     with pytest.raises(Error, match="The lifespan crashed"):
         async with server.running():
-            server._node.state.cancel()
+            server._node.runs[0].states[server._node].cancel()
             await anyio.sleep_forever()
 
 

@@ -81,7 +81,7 @@ def test_paths_are_never_redirected(web):
     assert [
         web.ask(ADD, path=path).status_code
         for path in ("/mcp", "/mcp/", "/mcp?x=1", "/", "/sse")
-    ] == [200] * 3 + [404] * 2
+    ] == [200] * 3 + [404, 410]
 
 
 @pytest.mark.parametrize(

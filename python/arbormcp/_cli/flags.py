@@ -9,7 +9,14 @@ from typing import Any
 from arbormcp._auth.variables import PLAIN
 from arbormcp._log.sink import parse_level
 from arbormcp._server.server import Server
-from arbormcp._support.settings import Limits, Parser, boolean, choice, transports
+from arbormcp._support.settings import (
+    Limits,
+    Parser,
+    boolean,
+    choice,
+    integer,
+    transports,
+)
 from arbormcp._transport.config import HTTPConfig
 
 # Flags are named after their variables, but for these.
@@ -29,6 +36,11 @@ GROUPS: dict[str, list[Setting]] = {
     "server": [
         ("MCP_TRANSPORT", transports, "stdio"),
         ("MCP_BACKEND", choice("asyncio", "trio"), "asyncio"),
+        ("MCP_UVLOOP", boolean, True),
+        ("MCP_TOOLS", str, None),
+        ("MCP_READ_ONLY", boolean, False),
+        ("MCP_CONFIRM", choice("destructive", "none"), "none"),
+        ("MCP_MAX_RESULT_TOKENS", integer(1), None),
         ("MCP_DEBUG", boolean, False),
         ("MCP_TELEMETRY", boolean, False),
         ("MCP_LOG_LEVEL", parse_level, "info"),
@@ -97,13 +109,15 @@ def export(options: Namespace) -> None:
 def impose(options: Namespace, server: Server) -> None:
     """Make flags beat the arguments that the target gave its server."""
     flags = given(options)
-    launcher = server._launcher
+    blueprint = server._launcher.blueprint
     if "MCP_TELEMETRY" in flags:
-        launcher._telemetry = None
-    if launcher.limits is not None:
+        blueprint.telemetry = None
+    if "MCP_MAX_RESULT_TOKENS" in flags:
+        blueprint.node.max_tokens = None
+    if blueprint.limits is not None:
         unset: dict[str, Any] = {
             spec.name: None
             for spec in fields(Limits)
             if spec.metadata["setting"][0] in flags
         }
-        launcher.limits = replace(launcher.limits, **unset)
+        blueprint.limits = replace(blueprint.limits, **unset)

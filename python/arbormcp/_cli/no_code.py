@@ -2,9 +2,10 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from arbormcp._declare.builders import build_list
+from arbormcp._lifecycle.parts import Use
 from arbormcp._lifecycle.plugin import Plugin, PluginContext
 from arbormcp._server.server import Server
 from arbormcp._wire.errors import Error, StartupError
@@ -25,7 +26,7 @@ def server_from(path: Path) -> Server:
             key = f"plugins[{index}].use"
             server.use(_plugin(entry.use.strip(), path.parent), entry.config)
             key = f"plugins[{index}].config"
-            server._node.parts[-1].checked_config()
+            cast(Use, server._node.parts[-1]).checked_config()
         for index, listed in enumerate(config.lists):
             key = f"lists[{index}].items"
             build_list(listed.id, listed.items, listed.title, ())

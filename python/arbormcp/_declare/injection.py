@@ -1,22 +1,40 @@
-"""Decides which of a handler's parameters the server supplies, and not the caller."""
+"""Decides which of a handler's parameters the server supplies, and not the caller.
+
+An injector looks at a parameter once, when its function is declared, and may name a
+`Provider` for it. `_core/call/supplies.py` turns providers into values.
+"""
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Protocol, Union, get_args, get_origin
 
 from arbormcp._schema.hints import Hints
+from arbormcp._schema.signatures import (
+    bound_names,
+    declaring,
+    name_of,
+    signature_of,
+    underlying,
+)
+from arbormcp._support.callables import is_async
 
-_FOREIGN = (
-    "mcp.server.",
-    "fastmcp.",
-    "uncalled_for.",
-)  # the last has FastMCP's Depends
+from .foreign import refuse_foreign
+
+_CONTEXT_NAME = re.compile(
+    r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b"""
+)
+
+# The providers that are being read, outermost first.
+_reading: ContextVar[tuple[object, ...]] = ContextVar("reading", default=())
 
 
 class Injected:
-    """A parameter annotated with a subclass is supplied by the server, and is not in the schema."""
+    """A parameter annotated with a subclass is supplied, and is not in the schema."""
 
     __slots__ = ()
 
@@ -28,23 +46,60 @@ class Provider:
 CONTEXT = Provider()
 
 
+@dataclass(frozen=True, eq=False)
+class Dependency(Provider):
+    """A user's function that gives a value, and what that function needs in turn."""
+
+    function: Callable[..., Any]
+    needs: Mapping[str, Provider]
+    is_async: bool
+    yields: bool  # It has a second half, which runs when the call ends.
+    shared: bool  # One value serves every parameter of a call that asks for it.
+
+    @cached_property
+    def key(self) -> Hashable:
+        return provider_key(self.function)
+
+
+class Injector(Protocol):
+    """Knows one way in which a parameter asks to be supplied."""
+
+    def __call__(self, parameter: inspect.Parameter, hints: Hints) -> Provider | None:
+        """None if it does not ask so. Raises TypeError if it asks for too much."""
+
+
+@dataclass(frozen=True)
+class _Depends:
+    dependency: Callable[..., Any]
+    use_cache: bool = True
+
+
+def Depends(provider: Callable[..., Any]) -> Any:
+    """Have `provider` supply a parameter: `db: Annotated[Db, Depends(get_db)]`.
+
+    It may also stand as the parameter's default. A provider is a plain or async
+    function or generator. It may take the `Context` and other dependencies, and runs
+    once for each call.
+
+    What follows a generator's `yield` runs when the result has been checked, and is
+    not cancelled before `MCP_CLEANUP_TIMEOUT`. If the call fails, times out, is
+    cancelled or stops to ask a question, the `yield` raises an `Exception`. What a
+    provider raises fails the call.
+    """
+    return _Depends(provider)
+
+
 def provider_for(
     parameter: inspect.Parameter, hints: Hints, earlier: Mapping[str, Provider]
 ) -> Provider | None:
-    """None for an argument that the caller sends. Raises TypeError for one that nobody can."""
-    hint = parameter.annotation
-    if hint is parameter.empty:
-        if parameter.name == "ctx":
-            raise TypeError(
-                "it would be the model's to fill. Annotate it: `ctx: Context`."
-            )
-        hint = Any
-    if not _is_injected(hint, hints):
-        _refuse_foreign(hint, parameter.default, hints)
-        return None
-    if taken := context_name(earlier):
-        raise TypeError(f"'{taken}' already takes the context. Remove one of them.")
-    return CONTEXT
+    """None for an argument that the caller sends. TypeError for one that nobody can."""
+    for injector in _INJECTORS:
+        provider = injector(parameter, hints)
+        if provider is CONTEXT and (taken := context_name(earlier)):
+            raise TypeError(f"'{taken}' already takes the context. Remove one of them.")
+        if provider is not None:
+            return provider
+    return None
 
 
 def context_name(providers: Mapping[str, Provider]) -> str | None:
@@ -52,14 +107,122 @@ def context_name(providers: Mapping[str, Provider]) -> str | None:
     return next((name for name, one in providers.items() if one is CONTEXT), None)
 
 
+def provider_key(function: Callable[..., Any]) -> Hashable:
+    """Equal bound methods are one provider, and not every callable can be hashed."""
+    if isinstance(function, Hashable):
+        return function
+    return id(function)
+
+
+def dependency_of(function: Callable[..., Any], *, shared: bool = True) -> Dependency:
+    """Read a provider. Raises DefinitionError if it needs what no call has."""
+    if not callable(function):
+        raise TypeError("Depends takes a function, not yet called.")
+    if function in _reading.get():
+        raise TypeError(f"{name_of(function)} depends on itself.")
+    token = _reading.set((*_reading.get(), function))
+    try:
+        needs = _needs(function)
+    finally:
+        _reading.reset(token)
+    if inspect.isclass(function):
+        return Dependency(function, needs, False, False, shared)
+    # Under any decorator, `contextmanager` included.
+    inner = underlying(function)
+    yields_async = inspect.isasyncgenfunction(inner)
+    yields = yields_async or inspect.isgeneratorfunction(inner)
+    awaited = yields_async or is_async(function) or is_async(inner)
+    return Dependency(function, needs, awaited, yields, shared)
+
+
+def _needs(function: Callable[..., Any]) -> dict[str, Provider]:
+    where = f"The provider {name_of(function)}"
+    owner = underlying(function)
+    if inspect.isclass(owner):
+        owner = owner.__init__
+    hints, bound = Hints(owner), bound_names(function)
+    try:
+        parameters = signature_of(function).parameters
+    except ValueError:  # A built-in, such as `dict`.
+        return {}
+    needs: dict[str, Provider] = {}
+    for name, parameter in parameters.items():
+        is_rest = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if name in bound or is_rest:
+            continue
+        with declaring(f"{where}, parameter '{name}'"):
+            provider = provider_for(parameter, hints, needs)
+            if provider is None:
+                _check_unneeded(parameter, hints)
+            else:
+                needs[name] = provider
+    return needs
+
+
+def _check_unneeded(parameter: inspect.Parameter, hints: Hints) -> None:
+    """A provider's other parameters keep their defaults: callers never reach them."""
+    refuse_foreign(parameter.annotation, parameter.default, hints)
+    if parameter.default is parameter.empty:
+        raise TypeError(
+            "nothing supplies it. A provider takes the Context and other dependencies; "
+            "what FastAPI would give is in ctx.headers, ctx.principal or ctx.arguments."
+        )
+
+
+def _dependency(parameter: inspect.Parameter, hints: Hints) -> Provider | None:
+    """Ours, and FastAPI's, which has the same fields."""
+    hint, marker = parameter.annotation, parameter.default
+    if not _is_marker(marker):
+        try:
+            hint, metadata = _peel_optional(hint, hints)
+        except NameError:  # Whoever reads the type next says so.
+            return None
+        marker = next(filter(_is_marker, reversed(metadata)), None)
+    if marker is None:
+        return None
+    if getattr(marker, "scopes", None):
+        raise TypeError("FastAPI's Security scopes are not checked here. Use scopes=.")
+    function = marker.dependency
+    if function is None:  # FastAPI's way to say "build the annotated class".
+        function, _ = hints.peel(hint)
+    if type(function).__module__.startswith("fastapi.security"):
+        raise TypeError(
+            f"{type(function).__name__} reads FastAPI's request, which a call lacks. "
+            "Authenticate with HTTPConfig(auth=), and read ctx.principal."
+        )
+    return dependency_of(function, shared=marker.use_cache)
+
+
+def _peel_optional(hint: Any, hints: Hints) -> tuple[Any, list[Any]]:
+    """Also finds the metadata of `Annotated[...] | None`."""
+    hint, metadata = hints.peel(hint)
+    if get_origin(hint) in (Union, UnionType):
+        for member in get_args(hint):
+            metadata = [*hints.peel(member)[1], *metadata]
+    return hint, metadata
+
+
+def _is_marker(value: object) -> bool:
+    return isinstance(value, _Depends) or any(
+        cls.__name__ == "Depends" and cls.__module__.startswith("fastapi.")
+        for cls in type(value).__mro__
+    )
+
+
+def _context(parameter: inspect.Parameter, hints: Hints) -> Provider | None:
+    if parameter.annotation is not parameter.empty:
+        return CONTEXT if _is_injected(parameter.annotation, hints) else None
+    if parameter.name == "ctx":
+        raise TypeError("it would be the model's to fill. Annotate it: `ctx: Context`.")
+    return None
+
+
 def _is_injected(hint: Any, hints: Hints) -> bool:
     try:
-        hint = hints.peel(hint)[0]
-    except NameError:  # Context, or its state, is imported only for the type checker
-        text = str(getattr(hint, "__forward_arg__", hint))
-        if re.match(
-            r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b""", text
-        ):
+        hint, _ = hints.peel(hint)
+    except NameError:
+        # Context, or its state, may be imported only for the type checker.
+        if _CONTEXT_NAME.match(str(getattr(hint, "__forward_arg__", hint))):
             return True
         raise
     cls = get_origin(hint) or hint
@@ -68,16 +231,4 @@ def _is_injected(hint: Any, hints: Hints) -> bool:
     return isinstance(cls, type) and issubclass(cls, Injected)
 
 
-def _refuse_foreign(hint: Any, default: Any, hints: Hints) -> None:
-    """What another framework would inject must not become an argument that the model supplies."""
-    hint, metadata = hints.peel(hint)
-    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-    for cls in (
-        *(get_origin(one) or one for one in members),
-        *map(type, (default, *metadata)),
-    ):
-        if isinstance(cls, type) and (cls.__module__ + ".").startswith(_FOREIGN):
-            raise TypeError(
-                f"{cls.__name__} is {cls.__module__.partition('.')[0]}'s, and is not supplied here. "
-                "Take arbormcp's Context, and use ctx.state or ctx.elicit."
-            )
+_INJECTORS: tuple[Injector, ...] = (_dependency, _context)

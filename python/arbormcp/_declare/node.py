@@ -1,5 +1,6 @@
-"""Everything that one `Server` holds, as the engine and the runtime both see it."""
+"""What is declared on one `Server`, and what one run adds to that."""
 
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -9,34 +10,46 @@ from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError
 
 from .builders import PORTABLE_NAME, list_uri
-from .definitions import Definition, Resource, StaticList
+from .definitions import Binding, Definition, Resource, StaticList, Template, Tool
 from .registry import Registry
 
-Middleware = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+CallNext = Callable[[], Awaitable[Any]]
+"""What middleware awaits to go on. It gives the handler's value, or raises."""
+
+Middleware = Callable[[Any, CallNext], Awaitable[Any]]
 
 
 class ServerNode:
-    def __init__(self) -> None:
-        self.registry = Registry()
-        self.middleware: list[Middleware] = []
-        self.state: Any = None
-        self.parts: list[
-            Any
-        ] = []  # what has a lifecycle, in starting order: members, and mounted nodes
-        self.on_resource_updated: Callable[[str], Awaitable[None]] | None = (
-            None  # set while running
-        )
+    """A server's definitions, middleware and parts, as every floor above sees them."""
 
-    def add_middleware(self, hook: Middleware) -> None:
+    def __init__(self, max_tokens: int | None = None) -> None:
+        self.registry = Registry()
+        self.max_tokens = max_tokens
+        self.middleware: list[Middleware] = []
+        self.listing_hooks: list[Middleware] = []  # Those that see listings too.
+        # What has a lifecycle, in starting order. Mounted nodes are among them.
+        self.parts: list[object] = []
+        # One entry for each run that serves this node, for as long as it does.
+        self.runs: list[RunState] = []
+        self.resource_watchers: list[Callable[[str], Awaitable[None]]] = []
+
+    def add_middleware(self, hook: Middleware, *, listings: bool = False) -> None:
         if not is_async(hook):
             raise DefinitionError(
                 f"{label(hook)}: write middleware as `async def hook(ctx, call_next)`."
             )
         self.middleware.append(hook)
+        if listings:
+            self.listing_hooks.append(hook)
+
+    def remove_middleware(self, hook: Middleware) -> None:
+        self.middleware.remove(hook)
+        if hook in self.listing_hooks:
+            self.listing_hooks.remove(hook)
 
     async def resource_updated(self, uri: str) -> None:
-        if self.on_resource_updated is not None:
-            await self.on_resource_updated(uri)
+        for watcher in tuple(self.resource_watchers):
+            await watcher(uri)
 
     def family(self) -> Iterator["ServerNode"]:
         """This node and every one mounted below it."""
@@ -49,24 +62,36 @@ class ServerNode:
         """Mirror the child's definitions here, now and as they change."""
         if namespace is not None and not PORTABLE_NAME.fullmatch(namespace):
             raise DefinitionError(
-                f"The namespace {namespace!r} may hold only letters, digits, '_' and '-'."
+                f"The namespace {namespace!r} may hold only letters, digits, "
+                "'_' and '-'."
             )
         if self in child.family():
             raise DefinitionError("A server cannot be mounted inside itself.")
+        registry = self.registry
         mirrored = {
             found: _mirror(found, child, namespace) for found in child.registry.all()
         }
-        self.registry.add(*mirrored.values())
+        registry.add(*mirrored.values())
 
         def follow(definition: Definition, added: bool) -> None:
             if added:
                 mirrored[definition] = _mirror(definition, child, namespace)
-                self.registry.add(mirrored[definition])
+                registry.add(mirrored[definition])
             elif definition in mirrored:
-                self.registry.discard(mirrored.pop(definition))
+                registry.discard(mirrored.pop(definition))
 
         child.registry.watchers.append(follow)
+        # A parent that is gone must not go on holding, or refusing, the child's tools.
+        weakref.finalize(self, child.registry.watchers.remove, follow).atexit = False
         self.parts.append(child)
+
+
+class RunState:
+    """What the parts of one run have made. Two runs of one child share none of it."""
+
+    def __init__(self) -> None:
+        self.states: dict[ServerNode, Any] = {}  # What each lifespan yielded.
+        self.instances: dict[Binding, Any] = {}
 
 
 def _mirror(
@@ -75,9 +100,13 @@ def _mirror(
     """A resource keeps its URI, so that links in the child's results stay true."""
     changes: dict[str, Any] = {"mounts": (child, *definition.mounts)}
     changes["completers"] = {
-        name: _mirror(one, child, namespace)
-        for name, one in definition.completers.items()
+        name: _mirror(completer, child, namespace)
+        for name, completer in definition.completers.items()
     }
+    if isinstance(definition, Template) and definition.lister is not None:
+        changes["lister"] = _mirror(definition.lister, child, None)
+    if isinstance(definition, Tool):
+        changes["max_tokens"] = definition.max_tokens or child.max_tokens
     if namespace is not None and isinstance(definition, StaticList):
         name = f"{namespace}_{definition.name}"
         changes.update(name=name, uri=list_uri(name))

@@ -6,7 +6,7 @@ from typing import Any
 from arbormcp._support.callables import label
 from arbormcp._wire.errors import DefinitionError
 
-from .definitions import Definition, Kind, Prompt, Resource, Template, Tool
+from .definitions import Definition, Kind, Method, Prompt, Resource, Template, Tool
 from .locator import Located, Locator
 
 
@@ -18,7 +18,7 @@ class Registry:
         self.resources: dict[str, Resource] = {}
         self.templates: dict[str, Template] = {}
         self.prompts: dict[str, Prompt] = {}
-        self.methods: dict[str, Definition] = {}
+        self.methods: dict[str, Method] = {}
         self.tables: dict[Kind, dict[str, Any]] = {
             "tool": self.tools,
             "resource": self.resources,

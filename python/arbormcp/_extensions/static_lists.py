@@ -1,34 +1,79 @@
-"""`lists.list` and `lists.get`."""
+"""`lists.list` and `lists.get`, and the greeting that names the lists."""
 
 from typing import Any
 
-from arbormcp._core.call.call import Call, Peer
+import msgspec
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.peer import Peer
+from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.catalog import Catalog
+from arbormcp._core.methods.handshake import capabilities
+from arbormcp._core.methods.routes import route
+from arbormcp._core.methods.seams import Extension
 from arbormcp._declare.builders import list_uri
 from arbormcp._declare.definitions import StaticList
-from arbormcp._declare.registry import Registry
-from arbormcp._wire.errors import INVALID_PARAMS, RPCError
-from arbormcp._wire.messages import present, quoted
-from arbormcp._wire.params import ListId, Params
+from arbormcp._native import NOTIFICATION
+from arbormcp._schema.encoding import encode
+from arbormcp._wire.errors import INVALID_PARAMS, ResultError, RPCError
+from arbormcp._wire.messages import Result, present, quoted
+from arbormcp._wire.params import Params
+from arbormcp._wire.revisions import NEWEST_LEGACY
 
 
-def visible_lists(registry: Registry, peer: Peer) -> list[dict[str, Any]]:
+class _ListId(Params, kw_only=True):
+    id: str
+
+
+class StaticLists(Extension):
+    """A second way to read the resources that `add_list` declares."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._catalog = engine.catalog
+        self.routes = {
+            "lists.list": route(self._list, early=True),
+            "lists.get": route(self._get, _ListId, early=True),
+        }
+
+    async def _list(self, call: Call, params: Params) -> Result:
+        return {"lists": _offered(self._catalog, call)}
+
+    async def _get(self, call: Call, params: _ListId) -> Result:
+        found = await self._catalog.locate(call, list_uri(params.id))
+        if found is None or not isinstance(found[0], StaticList):
+            message = f"Unknown list {quoted(params.id)}. lists.list names them all."
+            raise RPCError(INVALID_PARAMS, message)
+        return await invoke(call, found[0], params, Steps(lambda *_: {}, _render))
+
+
+def greeting(engine: Engine, peer: Peer) -> bytes:
+    """For clients that take the first line as the server's introduction."""
+    call = Call(engine.services, peer, (NOTIFICATION, None, "lists.list", b"{}"))
+    return msgspec.json.encode(
+        {
+            "name": engine.options.name,
+            "version": engine.options.version,
+            "capabilities": capabilities(engine.catalog, NEWEST_LEGACY),
+            "lists": _offered(engine.catalog, call),
+        }
+    )
+
+
+def _offered(catalog: Catalog, call: Call) -> list[dict[str, Any]]:
     return [
         present(id=found.name, title=found.title, count=len(found.items))
-        for found in tuple(registry.resources.values())
-        if isinstance(found, StaticList) and peer.permits(found)
+        for found in tuple(catalog.registry.resources.values())
+        if isinstance(found, StaticList) and catalog.offers(call, found)
     ]
 
 
-async def list_lists(call: Call, params: Params) -> dict[str, Any]:
-    return {"lists": visible_lists(call.engine.registry, call.peer)}
-
-
-async def get_list(call: Call, params: ListId) -> dict[str, Any]:
-    found = call.engine.registry.resources.get(list_uri(params.id))
-    if not isinstance(found, StaticList):
-        raise RPCError(
-            INVALID_PARAMS,
-            f"Unknown list {quoted(params.id)}. lists.list names them all.",
-        )
-    call.peer.authorize(found)
-    return present(id=found.name, title=found.title, items=found.items)
+def _render(call: Call, found: StaticList, value: Any) -> Result:
+    """Middleware sees the JSON text that `resources/read` would send."""
+    if not isinstance(value, str):
+        value = encode(value)
+    try:
+        items = msgspec.json.decode(value, type=list)
+    except msgspec.DecodeError:
+        raise ResultError("Middleware must leave a list a JSON array.") from None
+    return present(id=found.name, title=found.title, items=items)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from arbormcp._declare.decorators import marks
 from arbormcp._declare.definitions import Binding
-from arbormcp._declare.node import ServerNode
+from arbormcp._declare.node import RunState, ServerNode
+from arbormcp._schema.signatures import signature_of
 from arbormcp._schema.typed import Typed
 from arbormcp._support.callables import label
 from arbormcp._threads.managers import entered
@@ -17,6 +18,7 @@ from arbormcp._wire.errors import ArgumentError, DefinitionError, StartupError
 
 from .plugin import Plugin
 
+_HOOK_ARGUMENTS = {"setup": 2, "on_init": 1, "on_ready": 1, "on_shutdown": 0}
 _MISTAKEN_HOOKS = {
     "on_start": "on_ready",
     "on_startup": "on_ready",
@@ -25,11 +27,18 @@ _MISTAKEN_HOOKS = {
 }
 
 
+class Run(NamedTuple):
+    """What a part is started with."""
+
+    threads: Threads
+    state: RunState
+
+
 class Part(NamedTuple):
-    """Something that is started by entering a context manager, and stopped by leaving it."""
+    """Something that starts by entering a context manager, and stops by leaving it."""
 
     name: str
-    life: Callable[[Threads], AbstractAsyncContextManager[object]]
+    life: Callable[[Run], AbstractAsyncContextManager[object]]
     cleanup_timeout: float | None = None
 
 
@@ -42,7 +51,10 @@ class Use(NamedTuple):
     node: ServerNode
 
     def checked_config(self) -> Any:
-        schema, config = self.plugin.schema, {} if self.config is None else self.config
+        """The config as the plugin's `schema`. Raises StartupError."""
+        schema, config = self.plugin.schema, self.config
+        if config is None:
+            config = {}
         if schema is None or type(config) is schema:
             return config
         try:
@@ -54,6 +66,7 @@ class Use(NamedTuple):
 
 
 def use(node: ServerNode, plugin: Plugin, config: Any) -> Use:
+    """Check a plugin that is being added to `node`. Raises DefinitionError."""
     if not isinstance(plugin, Plugin):
         raise DefinitionError(
             f"{label(plugin)}: use() takes an instance of a Plugin subclass."
@@ -63,14 +76,9 @@ def use(node: ServerNode, plugin: Plugin, config: Any) -> Use:
         raise DefinitionError(
             f"Two plugins are named {name!r}. Give one another `name`."
         )
-    for hook, count in {
-        "setup": 2,
-        "on_init": 1,
-        "on_ready": 1,
-        "on_shutdown": 0,
-    }.items():
+    for hook, count in _HOOK_ARGUMENTS.items():
         try:
-            inspect.signature(getattr(plugin, hook)).bind(*range(count))
+            signature_of(getattr(plugin, hook)).bind(*range(count))
         except TypeError:
             parameters = ", ".join(("self", "ctx", "config")[: count + 1])
             raise DefinitionError(
@@ -102,52 +110,57 @@ def _warn_of_unused(name: str, cls: type[Plugin]) -> None:
 def lifespan_part(
     node: ServerNode, lifespan: Callable[..., Any], server: object
 ) -> Part:
+    """A user's lifespan, whose value becomes `ctx.state`."""
     if not callable(lifespan):
         raise DefinitionError(
             "lifespan= takes a function that returns a context manager, not yet called."
         )
-    arguments = (server,) if inspect.signature(lifespan).parameters else ()
+    arguments = (server,) if signature_of(lifespan).parameters else ()
     if inspect.isasyncgenfunction(lifespan):
         lifespan = asynccontextmanager(lifespan)
     elif inspect.isgeneratorfunction(lifespan):
         lifespan = contextmanager(lifespan)
 
     @asynccontextmanager
-    async def life(threads: Threads) -> AsyncIterator[None]:
+    async def life(run: Run) -> AsyncIterator[None]:
         # Calling a decorated generator runs none of it, so that needs no thread.
-        decorated = inspect.isasyncgenfunction(inspect.unwrap(lifespan))
-        manager = (
-            lifespan(*arguments)
-            if decorated
-            else await threads.call(lifespan, *arguments)
-        )
+        if inspect.isasyncgenfunction(inspect.unwrap(lifespan)):
+            manager = lifespan(*arguments)
+        else:
+            manager = await run.threads.call(lifespan, *arguments)
         try:
-            async with entered(threads, manager) as node.state:
+            async with entered(run.threads, manager) as run.state.states[node]:
                 yield
         finally:
-            node.state = None
+            run.state.states.pop(node, None)
 
     return Part("The lifespan", life)
 
 
 def instance_part(cls: type, binding: Binding) -> Part:
+    """The one instance of a class that serves a whole run."""
+
     @asynccontextmanager
-    async def life(threads: Threads) -> AsyncIterator[None]:
-        instance = await threads.call(binding.resolve)
+    async def life(run: Run) -> AsyncIterator[None]:
+        instance = await run.threads.call(binding.resolve)
         if instance is None:
             raise DefinitionError("Its resolver returned None. Return an instance.")
-        async with entered(threads, instance):
-            binding.instance = instance
+        async with entered(run.threads, instance):
+            run.state.instances[binding] = instance
             yield
 
     return Part(f"The service {cls.__qualname__}", life)
 
 
 def in_starting_order(node: ServerNode) -> list[Part | Use]:
-    """A mounted server's parts stand where it was mounted, once however often that is."""
+    """A mounted server's parts stand where it was first mounted."""
+    return list({id(part): part for part in _walk(node)}.values())
 
-    def walk(node: ServerNode) -> Iterator[Part | Use]:
-        for part in node.parts:
-            yield from walk(part) if isinstance(part, ServerNode) else (part,)
 
-    return list({id(part): part for part in walk(node)}.values())
+def _walk(node: ServerNode) -> Iterator[Part | Use]:
+    for part in node.parts:
+        if isinstance(part, ServerNode):
+            yield from _walk(part)
+        else:
+            assert isinstance(part, Part | Use)
+            yield part

@@ -11,65 +11,85 @@ from anyio.abc import TaskGroup
 from arbormcp._declare.builders import Function, build_list, build_method
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Definition
-from arbormcp._declare.node import Middleware, ServerNode
+from arbormcp._declare.node import Middleware, RunState, ServerNode
 from arbormcp._declare.services import definitions_of
 from arbormcp._log.logger import Logger, get_logger
+from arbormcp._loops.current import current_loop, name_loop
 from arbormcp._support.callables import is_async, label
 from arbormcp._support.retry import Backoff
-from arbormcp._threads.job import loop_caller
 from arbormcp._wire.errors import DefinitionError, Error
 
 from .background import Job
 
 
 class Plugin:
-    """Subclass this. Every hook is optional, and may be `def` (run on a worker thread) or `async def`."""
+    """Subclass this, and give an instance to `Server.use`.
+
+    Every hook is optional, and may be `async def` or a plain `def`, which runs on a
+    worker thread. A hook that raises or times out at start-up stops the start.
+    """
 
     name: str = ""
     """Defaults to the class's name."""
     schema: ClassVar[Any] = None
-    """The type of the plugin's config: a dataclass, TypedDict, msgspec Struct or pydantic model."""
+    """The config's type: a dataclass, TypedDict, msgspec Struct or pydantic model."""
 
     def setup(self, ctx: "PluginContext", config: Any) -> Awaitable[None] | None:
-        """Acquire what the plugin needs. Once this returns, `on_shutdown` will run, in the same task."""
+        """Acquire what the plugin needs.
+
+        Once this returns, `on_shutdown` will run, in the same task.
+        """
 
     def on_init(self, ctx: "PluginContext") -> Awaitable[None] | None:
         """Register tools, resources, prompts, methods, lists and middleware."""
 
     def on_ready(self, ctx: "PluginContext") -> Awaitable[None] | None:
-        """Every plugin has registered, and nothing is served yet. A failure aborts start-up."""
+        """Every plugin has registered, and nothing is served yet."""
 
     def on_shutdown(self) -> Awaitable[None] | None:
-        """Release what `setup` acquired. Calls have drained, and the plugin's tasks have been cancelled."""
+        """Release what `setup` acquired.
+
+        Calls have drained, and the plugin's tasks have been cancelled. It is cancelled
+        itself after `MCP_CLEANUP_TIMEOUT`.
+        """
 
 
 class PluginContext(Decorators):
-    """One plugin's view of its server, for one run. What it registers is removed when the run ends."""
+    """One plugin's view of its server, for one run.
+
+    What it registers is removed when the run ends. Registering outside `on_init`
+    raises `DefinitionError`.
+    """
 
     def __init__(
-        self, name: str, node: ServerNode, run: Callable[[Job], Awaitable[None]]
+        self,
+        name: str,
+        node: ServerNode,
+        state: RunState,
+        run: Callable[[Job], Awaitable[None]],
     ) -> None:
         self.log: Logger = get_logger(name)
         self._name = name
         self._node = node
+        self._state = state
         self._run = run
         self._phase = "setup"
         self._group: TaskGroup | None = None
         self._thread = threading.current_thread()
-        self._call_soon = loop_caller()
-        self._context = (
-            copy_context()
-        )  # a task spawned during a call must not keep that call's variables
+        self._loop = current_loop()
+        # A task that is spawned during a call must not keep that call's variables.
+        self._context = copy_context()
+        self._context.run(name_loop, self._loop.name)
         self._definitions: list[Definition] = []
         self._middleware: list[Middleware] = []
 
     @property
     def state(self) -> Any:
         """The value that the server's lifespan yielded."""
-        return self._node.state
+        return self._state.states.get(self._node)
 
     def add(self, source: object) -> None:
-        """Register a decorated function, or the decorated methods of an object such as the plugin itself."""
+        """Register a decorated function, or an object's decorated methods."""
         self._check_phase()
         self._register(*definitions_of(source))
 
@@ -87,13 +107,13 @@ class PluginContext(Decorators):
         title: str | None = None,
         scopes: Collection[str] = (),
     ) -> None:
-        """Register a static list, served by `lists.list`, `lists.get` and as the resource `list://<id>`."""
+        """Register a list for `lists.list`, `lists.get` and the URI `list://<id>`."""
         self._register(build_list(id, items, title, scopes))
 
-    def add_middleware(self, hook: Middleware) -> None:
-        """Wrap every call of the server: `async def hook(ctx, call_next)`."""
+    def add_middleware(self, hook: Middleware, *, listings: bool = False) -> None:
+        """Wrap every call of the server, as `Server.middleware` does."""
         self._check_phase()
-        self._node.add_middleware(hook)
+        self._node.add_middleware(hook, listings=listings)
         self._middleware.append(hook)
 
     def spawn(
@@ -102,21 +122,24 @@ class PluginContext(Decorators):
         *args: Any,
         restart: Backoff | None = None,
     ) -> None:
-        """Run a task until shutdown. A crash stops the server, unless `restart` has retries left."""
+        """Run a task until shutdown, which cancels it.
+
+        A crash stops the server, unless `restart` has retries left. Raises `Error` once
+        the plugin has stopped.
+        """
         if not is_async(function):
             raise DefinitionError(
-                f"{label(function)}: spawn takes an `async def` function, not yet called."
+                f"{label(function)}: spawn takes an `async def` function, "
+                "not yet called."
             )
         if self._group is None:
             raise Error(f"Plugin {self._name!r} has stopped, and cannot spawn tasks.")
-        start = partial(
-            self._start,
-            Job(f"{self._name}: {label(function)}", partial(function, *args), restart),
-        )
+        job = Job(f"{self._name}: {label(function)}", partial(function, *args), restart)
+        start = partial(self._start, job)
         if threading.current_thread() is self._thread:
             start()
         else:
-            self._call_soon(start)
+            self._loop.call_from_thread(start)
 
     async def notify_resource_updated(self, uri: str) -> None:
         """Tell the clients that subscribe to `uri`."""
@@ -124,9 +147,8 @@ class PluginContext(Decorators):
 
     def _start(self, job: Job) -> None:
         if self._group is not None:
-            self._context.copy().run(
-                self._group.start_soon, self._run, job, name=job.name
-            )  # type: ignore[arg-type]
+            start: Any = self._group.start_soon
+            self._context.copy().run(start, self._run, job, name=job.name)
 
     def _declare(self, function: Function, mark: Mark) -> None:
         self._register(mark(function, None))
@@ -139,10 +161,11 @@ class PluginContext(Decorators):
     def _check_phase(self) -> None:
         if self._phase != "on_init":
             raise DefinitionError(
-                f"Plugin {self._name!r} registers in {self._phase}. Register in on_init instead."
+                f"Plugin {self._name!r} registers in {self._phase}. "
+                "Register in on_init instead."
             )
 
     def _withdraw(self) -> None:
         self._node.registry.discard(*self._definitions)
         for hook in self._middleware:
-            self._node.middleware.remove(hook)
+            self._node.remove_middleware(hook)

@@ -1,4 +1,4 @@
-"""Starts a server's parts in order, and stops them in reverse. Rollback and shutdown are one routine."""
+"""Starts a server's parts in order, and stops them in reverse, even half started."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -11,11 +11,10 @@ from anyio.abc import TaskGroup
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._support.settings import Limits
-from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import Error, StartupError
 
 from .background import keep_running
-from .parts import Part, Use
+from .parts import Part, Run, Use
 from .plugin import Plugin, PluginContext
 
 # How long a cancelled cleanup gets to unwind before the next one begins.
@@ -25,7 +24,10 @@ log = get_logger("arbormcp")
 
 
 class Holder:
-    """Keeps a context manager open in a task of its own, so that it may hold task groups and be timed out."""
+    """Keeps a context manager open in a task of its own.
+
+    So it may hold task groups, and its cleanup can still be timed out.
+    """
 
     def __init__(
         self,
@@ -39,11 +41,9 @@ class Holder:
         self._cleanup_timeout = cleanup_timeout
         self._error: BaseException | None = None
         self._entering, self._living = anyio.CancelScope(), anyio.CancelScope()
-        self._settled, self._released, self._done = (
-            anyio.Event(),
-            anyio.Event(),
-            anyio.Event(),
-        )
+        self._settled = anyio.Event()
+        self._released = anyio.Event()
+        self._done = anyio.Event()
 
     async def open(
         self, group: TaskGroup, on_crash: Callable[[str, BaseException], None]
@@ -94,12 +94,13 @@ class Supervisor:
         self,
         parts: Sequence[Part | Use],
         serving: Part,
-        threads: Threads,
+        run: Run,
         limits: Limits,
     ) -> None:
         self._parts = parts
         self._serving = serving
-        self._threads = threads
+        self._threads = run.threads
+        self._this_run = run
         self._limits = limits
         self._holders: list[Holder] = []
         self._contexts: list[tuple[Plugin, PluginContext]] = []
@@ -107,9 +108,8 @@ class Supervisor:
         self._starting = anyio.CancelScope()
         self._settled, self._stopping = anyio.Event(), anyio.Event()
         self.started = False
-        self.on_stopped: Callable[[Error | None], None] | None = (
-            None  # all cleanup has run, or timed out
-        )
+        # Called once all cleanup has run, or timed out.
+        self.on_stopped: Callable[[Error | None], None] | None = None
 
     def stop(self) -> None:
         """Begin the shutdown, or the rollback if start-up is still under way."""
@@ -121,7 +121,7 @@ class Supervisor:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """A crash cancels the block. Errors come out bare, never in an exception group."""
+        """A crash cancels the block. Errors come out bare, never in a group."""
         raised: BaseException | None = None
         # The group waits for `_run`, which is shielded, however the block ends.
         async with anyio.create_task_group() as self._tree:
@@ -136,8 +136,10 @@ class Supervisor:
                 raised = error
             finally:
                 self.stop()
-        if raised := raised or self._failure:
+        if raised is not None:
             raise raised
+        if self._failure is not None:
+            raise self._failure
 
     async def _run(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -160,13 +162,11 @@ class Supervisor:
             self._threads.close()
 
     async def _start(self) -> None:
-        configs = [
-            part.checked_config() if isinstance(part, Use) else None
-            for part in self._parts
-        ]
-        for part, config in zip(self._parts, configs, strict=True):
+        plugins = [part for part in self._parts if isinstance(part, Use)]
+        configs = {id(plugin): plugin.checked_config() for plugin in plugins}
+        for part in self._parts:
             if isinstance(part, Use):
-                await self._start_plugin(part, config)
+                await self._start_plugin(part, configs[id(part)])
             else:
                 await self._start_part(part)
         for plugin, context in self._contexts:
@@ -175,17 +175,16 @@ class Supervisor:
 
     async def _start_part(self, part: Part) -> None:
         with self._step(part.name):
-            await self._open(part.name, part.life(self._threads), part.cleanup_timeout)
+            await self._open(part.name, part.life(self._this_run), part.cleanup_timeout)
 
     async def _start_plugin(self, use: Use, config: Any) -> None:
         name = f"Plugin {use.name!r}"
-        context = PluginContext(
-            use.name, use.node, partial(keep_running, on_crash=self._crash)
-        )
+        run_job = partial(keep_running, on_crash=self._crash)
+        context = PluginContext(use.name, use.node, self._this_run.state, run_job)
         self._contexts.append((use.plugin, context))
         with self._step(f"{name} (setup)"):
             await self._open(f"A task of plugin {use.name!r}", _nursery(context))
-            # Beneath its nursery on the stack: its tasks end before its `on_shutdown` runs.
+            # Beneath its nursery on the stack, so its tasks end before `on_shutdown`.
             await self._open(
                 name, self._plugin_life(use.plugin, context, config), beneath=1
             )
@@ -230,9 +229,8 @@ class Supervisor:
             try:
                 yield
             except BaseException as error:
-                if isinstance(error, anyio.get_cancelled_exc_class()) and (
-                    scope.cancel_called or self._starting.cancel_called
-                ):
+                cancelled = scope.cancel_called or self._starting.cancel_called
+                if cancelled and isinstance(error, anyio.get_cancelled_exc_class()):
                     raise
                 raise StartupError(
                     f"{name} failed to start: {_summary(error)}"
@@ -245,9 +243,8 @@ class Supervisor:
     def _crash(self, name: str, error: BaseException) -> None:
         log.error("%s crashed", name, exc_info=error)
         if not self._stopping.is_set():
-            self._failure = (Error if self.started else StartupError)(
-                f"{name} crashed: {_summary(error)}"
-            )
+            kind = Error if self.started else StartupError
+            self._failure = kind(f"{name} crashed: {_summary(error)}")
             self._failure.__cause__ = error
             self.stop()
             self._tree.cancel_scope.cancel()
@@ -267,10 +264,7 @@ async def _nursery(context: PluginContext) -> AsyncIterator[None]:
 def _summary(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(
-        redact(
-            str(error)
-            if isinstance(error, Error)
-            else f"{type(error).__name__}: {error}"
-        )
-    )
+    text = str(error)
+    if not isinstance(error, Error):
+        text = f"{type(error).__name__}: {text}"
+    return str(redact(text))

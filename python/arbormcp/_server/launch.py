@@ -2,39 +2,34 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    ExitStack,
-    asynccontextmanager,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import anyio
 from msgspec import Struct
 
-from arbormcp._core.call.options import Options
 from arbormcp._core.engine.engine import Engine, Transport
-from arbormcp._declare.node import ServerNode
-from arbormcp._lifecycle.parts import Part, in_starting_order
+from arbormcp._extensions.static_lists import greeting
+from arbormcp._lifecycle.parts import Part, Run, Use, in_starting_order
 from arbormcp._lifecycle.signals import LastResort, stop_on_signals
 from arbormcp._lifecycle.supervisor import Supervisor
 from arbormcp._log.logger import get_logger
-from arbormcp._log.redaction import add_secret
+from arbormcp._log.redaction import holding_secrets
 from arbormcp._log.sink import flush
-from arbormcp._store.store import LocalStore, MissingStore, Store
-from arbormcp._support.settings import Limits, boolean, setting, state_keys, store_url
+from arbormcp._loops.current import current_loop
+from arbormcp._loops.process import run_process
+from arbormcp._support.settings import boolean, setting
 from arbormcp._support.signing import random_id
-from arbormcp._threads.job import loop_caller
-from arbormcp._threads.pool import Threads
+from arbormcp._support.tracebacks import from_users_code
 from arbormcp._transport.config import HTTPConfig
+from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
 from arbormcp._transport.stdio.prints import spooled_prints
 from arbormcp._transport.stdio.stdio import serve_stdio
 from arbormcp._wire.errors import Error, StartupError
+
+from .advice import warn_of_foreign_workers, warn_of_gaps
+from .assembly import Blueprint, check_definitions
 
 if TYPE_CHECKING:
     from arbormcp._transport.asgi.app import App
@@ -45,7 +40,7 @@ WIND_UP = 1.0
 
 log = get_logger("arbormcp")
 
-# Workers repeat the command line, whose paths are relative to where the script was before any `chdir`.
+# Workers repeat the command line, whose paths are relative to this, before any `chdir`.
 _directory = None
 with suppress(OSError):
     _directory = os.getcwd()
@@ -60,54 +55,22 @@ class Plan(Struct, frozen=True):
 
 
 class Launcher:
-    def __init__(
-        self,
-        options: Options,
-        node: ServerNode,
-        *,
-        limits: Limits | None,
-        threads: int,
-        state_key: str | Sequence[str] | None,
-        store_url: str | None,
-        telemetry: bool | None,
-    ) -> None:
-        self.options = options
-        self.node = node
-        self.limits = limits
-        self.engine: Engine | None = None  # while started
-        self._threads = threads
-        self._state_key = state_key
-        self._store_url = store_url
-        self._telemetry = telemetry
-        self._unstarted: Engine | None = None
-        self._parent: Parent | None = None  # in a worker
+    """Runs one server, in each of the ways that there are, once at a time."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.engine: Engine | None = None  # While started.
+        self.embedder: Connection | None = None  # The caller of `Server.handle`.
         self.busy = False
+        self._node = blueprint.node
+        self._unstarted: Engine | None = None
+        self._parent: Parent | None = None  # In a worker.
 
     def build_engine(self, workers: int = 1) -> Engine:
         """Reads the settings, and starts nothing."""
-        limits = self.limits or Limits()
-        keys = self._given_keys() or (
-            (self._parent and self._parent.state_key) or random_id(32),
-        )
-        for key in keys:
-            add_secret(key)
-        store: Store = LocalStore() if workers == 1 else MissingStore()
-        if url := setting("MCP_STORE_URL", store_url, None, self._store_url):
-            from arbormcp._store.redis import RedisStore
-
-            store = RedisStore(url, self.options.name)
-        elif workers > 1 and limits.calls_per_minute is not None:
-            raise StartupError(
-                "With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL."
-            )
-        engine = Engine(
-            self.options, self.node, limits, Threads(self._threads), store, keys
-        )
-        if setting("MCP_TELEMETRY", boolean, False, self._telemetry):
-            from arbormcp._core.engine.telemetry import traced
-
-            engine.dispatch = traced(engine.dispatch)
-        return engine
+        if self._parent is None:
+            return self.blueprint.build(workers)
+        return self.blueprint.build(workers, self._parent.state_key)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Engine]:
@@ -120,64 +83,70 @@ class Launcher:
         engine = self.build_engine(plan.http.workers if plan.http else 1)
         transports: list[Transport] = []
         supervisor = self._supervisor(engine, transports)
-        call_soon = loop_caller()
+        loop = current_loop()
 
         def stop_from_outside() -> None:
-            call_soon(supervisor.stop)
-            if last_resort is not None:  # a handler may be blocking the loop
+            loop.call_from_thread(supervisor.stop)
+            if last_resort is not None:  # A handler may be blocking the loop.
                 last_resort.arm(self._longest_shutdown(engine), 1)
 
+        def stopped(failure: Error | None) -> None:
+            if last_resort is not None:
+                last_resort.arm(WIND_UP, 1 if failure else 0)
+
+        supervisor.on_stopped = stopped
         with _cause_withheld(), ExitStack() as stack:
             if plan.http is not None:
                 transports.append(self._http_transport(plan.http, stack))
             if plan.stdio:
                 if not pipes.is_claimed():
                     stack.callback(pipes.release)
-                transports.append(
-                    partial(serve_stdio, pipes.claim(), plan.announce, supervisor.stop)
-                )
-            if last_resort is not None:
-                supervisor.on_stopped = lambda failure: last_resort.arm(
-                    WIND_UP, 1 if failure else 0
-                )
+                greet = greeting if plan.announce else None
+                stdio = partial(serve_stdio, pipes.claim(), greet, supervisor.stop)
+                transports.append(stdio)
+            own_process = last_resort is not None
             stack.enter_context(
-                stop_on_signals(stop_from_outside, own_process=last_resort is not None)
+                stop_on_signals(stop_from_outside, own_process=own_process)
             )
             if self._parent is not None:
                 self._parent.obey(stop_from_outside)
             elif plan.http is not None:
-                self._warn_of_gaps(engine)
+                warn_of_gaps(engine, has_keys=self._has_keys())
             async with self._supervised(engine, supervisor):
                 if self._parent is not None and supervisor.started:
                     self._parent.report_started()
                 await supervisor.stop_requested()
 
     def run(self, plan: Plan, backend: str) -> None:
-        options = {}
+        uvloop = setting("MCP_UVLOOP", boolean, True)
         if plan.http is not None:
-            from arbormcp._transport.hosts.hosts import check_host, fast_loop
+            from arbormcp._transport.hosts.hosts import check_host
 
             check_host(plan.http, asyncio=backend == "asyncio")
-            options = fast_loop(plan.http)
-            if plan.http.workers > 1:
-                from arbormcp._transport.hosts.workers import find_parent
+            # hypercorn's connections are tended through asyncio's own transports.
+            uvloop = uvloop and plan.http.server != "hypercorn"
+        if plan.http is not None and plan.http.workers > 1:
+            from arbormcp._transport.hosts.workers import find_parent
 
-                self._parent = find_parent()
-                if self._parent is None:
-                    return self._run_workers(plan.http)
+            self._parent = find_parent()
+            if self._parent is None:
+                return self._run_workers(plan.http)
         last_resort = LastResort()
-        try:
-            with spooled_prints() if plan.stdio else nullcontext():
-                anyio.run(
-                    self.serve,
-                    plan,
-                    last_resort,
-                    backend=backend,
-                    backend_options=options,
-                )
-        finally:
-            last_resort.disarm()
-            flush(WIND_UP)
+        with ExitStack() as stack:
+            stack.callback(flush, WIND_UP)
+            stack.callback(last_resort.disarm)
+            if plan.stdio:
+                stack.enter_context(spooled_prints())
+            run_process(partial(self.serve, plan, last_resort), backend, uvloop=uvloop)
+
+    def hosted_app(self, config: HTTPConfig) -> "App":
+        """The application for someone else's host."""
+        engine = self.build_engine()  # A bad setting fails here, not at a request.
+        if not in_starting_order(self._node) and engine.catalog.selection is not None:
+            check_definitions(engine)
+        warn_of_foreign_workers(engine, has_keys=self._has_keys())
+        # It cannot know its bind, so without auth it assumes the only safe one.
+        return self.http_app(config, loopback=config.auth_disabled)
 
     def http_app(self, config: HTTPConfig, *, loopback: bool) -> "App":
         from arbormcp._transport.asgi.app import App
@@ -192,7 +161,11 @@ class Launcher:
             config, loopback=loopback, engine=self._engine_for_http, running=running
         )
 
+    def _has_keys(self) -> bool:
+        return self.blueprint.given_keys() is not None
+
     def _run_workers(self, config: HTTPConfig) -> None:
+        from arbormcp._transport.hosts.hosts import faster_host
         from arbormcp._transport.hosts.listener import listen, url
         from arbormcp._transport.hosts.workers import check_workers, keep_workers
 
@@ -202,30 +175,16 @@ class Launcher:
         self.http_app(config, loopback=True)
         try:
             with listen(config) as listener:
-                log.info(
-                    "Starting %d workers at %s", config.workers, url(config, listener)
-                )
-                self._warn_of_gaps(engine)
+                address, hint = url(config, listener), faster_host(config)
+                log.info("Starting %d workers at %s%s", config.workers, address, hint)
+                warn_of_gaps(engine, has_keys=self._has_keys())
                 keep_workers(config.workers, listener, random_id(32), _directory)
         finally:
             flush(WIND_UP)
 
-    def _given_keys(self) -> tuple[str, ...] | None:
-        return setting("MCP_STATE_KEY", state_keys, None, self._state_key)
-
-    def _warn_of_gaps(self, engine: Engine) -> None:
-        if isinstance(engine.broadcasts.store, MissingStore):
-            log.warning(
-                "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions in sessions"
-            )
-        elif engine.broadcasts.store.shared and not self._given_keys():
-            log.warning(
-                "Without MCP_STATE_KEY, other replicas refuse this one's sessions and questions"
-            )
-
     def _longest_shutdown(self, engine: Engine) -> float:
-        """A plugin stops in two steps, its tasks and its hook, and the store is a part too."""
-        steps = 2 * len(in_starting_order(self.node)) + 1
+        """A plugin stops in two steps, its tasks and its hook. The store takes one."""
+        steps = 2 * len(in_starting_order(self._node)) + 1
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
@@ -239,14 +198,13 @@ class Launcher:
         return partial(serve_http, app, config, stack.enter_context(listener))
 
     def _engine_for_http(self) -> Engine | None:
-        """Mounted in a host that runs no lifespan, a server with nothing to start works all the same."""
+        """Under a host that runs no lifespan, a server with no parts still works."""
         if self.busy:
             return self.engine
-        if self._unstarted is None and not in_starting_order(self.node):
+        if self._unstarted is None and not in_starting_order(self._node):
             engine = self.build_engine()
-            if not engine.broadcasts.store.shared and not any(
-                tool.task for tool in self.node.registry.tools.values()
-            ):
+            has_tasks = any(tool.task for tool in engine.registry.tools.values())
+            if not engine.broadcasts.store.shared and not has_tasks:
                 engine.attach()
                 self._unstarted = engine
         return self._unstarted
@@ -255,47 +213,74 @@ class Launcher:
         self, engine: Engine, transports: Sequence[Transport]
     ) -> Supervisor:
         @asynccontextmanager
-        async def serving(threads: Threads) -> AsyncIterator[None]:
-            async with engine.serving(transports):
-                self.engine = engine
-                yield
+        async def serving(run: Run) -> AsyncIterator[None]:
+            check_definitions(engine)
+            with ExitStack() as stack:
+                if debugging:
+                    from arbormcp._core.engine.blocking import watching_the_loop
 
-        def connected(threads: Threads) -> AbstractAsyncContextManager[Any]:
-            return engine.broadcasts.connected()
+                    stack.enter_context(watching_the_loop())
+                async with engine.serving(transports):
+                    self.engine = engine
+                    yield
 
-        parts = [
-            *([Part("The store", connected)] if engine.broadcasts.store.shared else []),
-            *in_starting_order(self.node),
-        ]
+        debugging = setting("MCP_DEBUG", boolean, False)
+        parts = in_starting_order(self._node)
+        if engine.broadcasts.store.shared:
+            store = Part("The store", lambda run: engine.broadcasts.connected())
+            parts.insert(0, store)
         last = Part("The server", serving, engine.longest_stop)
-        return Supervisor(parts, last, engine.threads, engine.limits)
+        run = Run(engine.threads, engine.services.state)
+        return Supervisor(parts, last, run, engine.limits)
 
     @asynccontextmanager
     async def _supervised(
         self, engine: Engine, supervisor: Supervisor
     ) -> AsyncIterator[None]:
-        if self.busy:
-            raise StartupError(f"The server {self.options.name!r} is already running.")
+        self._check_free()
         if self._unstarted is not None:
             self._unstarted.detach()
             self._unstarted.threads.close()
             self._unstarted = None
+        family = set(self._node.family())
         self.busy = True
+        for node in family:
+            node.runs.append(engine.services.state)
         engine.attach()
         try:
-            async with supervisor.running():
-                yield
+            with holding_secrets(engine.keys):
+                async with supervisor.running():
+                    yield
         finally:
             engine.detach()
-            self.busy, self.engine = False, None
+            for node in family:
+                node.runs.remove(engine.services.state)
+            self.busy, self.engine, self.embedder = False, None, None
+
+    def _check_free(self) -> None:
+        """Two runs can share a mounted server, but not a plugin, which holds state."""
+        name = self.blueprint.options.name
+        if self.busy:
+            raise StartupError(f"The server {name!r} is already running.")
+        for part in in_starting_order(self._node):
+            if isinstance(part, Use) and part.node.runs:
+                raise StartupError(
+                    f"The server {name!r} cannot start: its plugin {part.name!r} is "
+                    "running in another server. Give each a child of its own."
+                )
 
 
 @contextmanager
 def _cause_withheld() -> Iterator[None]:
-    """Python and ASGI hosts would print an error's cause without redacting it, so it goes to the log."""
+    """Python and ASGI hosts would print a cause unredacted, so it goes to the log.
+
+    The frames between here and the cause are all ours, and would only bury it.
+    """
     try:
         yield
     except Error as error:
-        if isinstance(error, StartupError) and error.__cause__ is not None:
-            log.error("Start-up failed", exc_info=error.__cause__)
-        raise error from None
+        cause = error.__cause__
+        is_ours = isinstance(cause, StartupError)
+        if isinstance(error, StartupError) and cause is not None and not is_ours:
+            log.error("Start-up failed", exc_info=from_users_code(cause))
+        raise error.with_traceback(None) from None

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
-from arbormcp._core.call.call import Call, Peer
 from arbormcp._core.call.options import Options
 from arbormcp._declare.builders import Function, cache_hint, icons_of
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
 from arbormcp._declare.node import Middleware, ServerNode
+from arbormcp._declare.options import max_tokens_of
 from arbormcp._declare.services import (
     check_buildable,
     definitions_of,
@@ -24,13 +24,17 @@ from arbormcp._lifecycle.parts import instance_part, lifespan_part, use
 from arbormcp._lifecycle.plugin import Plugin
 from arbormcp._log.logger import get_logger
 from arbormcp._log.sink import configure_default
-from arbormcp._native import parse
+from arbormcp._schema.signatures import signature_of
 from arbormcp._support.callables import label
 from arbormcp._support.settings import Limits, choice, setting, transports
 from arbormcp._transport.config import HTTPConfig
+from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
 from arbormcp._wire.errors import DefinitionError, Error, NotFound, StartupError
+from arbormcp._wire.messages import present
 
+from .advice import warn_of_double_import
+from .assembly import Blueprint
 from .launch import Launcher, Plan
 
 if TYPE_CHECKING:
@@ -43,6 +47,8 @@ log = get_logger("arbormcp")
 
 
 class ServerOptions(TypedDict, total=False):
+    """The keyword arguments of `Server`."""
+
     title: str
     instructions: str | None
     icons: Sequence[str | Mapping[str, Any]]
@@ -56,10 +62,33 @@ class ServerOptions(TypedDict, total=False):
     state_key: str | Sequence[str] | None
     store_url: str | None
     telemetry: bool | None
+    max_tokens: int | None
 
 
 class Server(Decorators):
-    """An MCP server. Declare tools, resources and prompts on it, then `run()` it."""
+    """An MCP server. Declare tools, resources and prompts on it, then `run()` it.
+
+    A wrong argument or declaration raises `DefinitionError`, which names the fix.
+
+    Args:
+        name: What clients know the server by.
+        version: The server's own version.
+        title: A name for people.
+        instructions: Tells the model how to use the server.
+        icons: URLs, or dicts in the protocol's shape.
+        lifespan: Gives a context manager that is held for each run. What it yields is
+            `ctx.state`.
+        limits: In place of those from the environment.
+        threads: How many plain functions run at once. With 0 they run on the loop.
+        repair_arguments: Mend what models often get wrong, such as "5" for 5.
+        ignored_arguments: Keys that some host adds to every call.
+        cache_ttl: For how many seconds clients may keep listings.
+        cache_scope: "public" lets shared caches keep them too.
+        state_key: Signs session ids and request state (`MCP_STATE_KEY`).
+        store_url: The Redis that workers share (`MCP_STORE_URL`).
+        telemetry: Emit OpenTelemetry spans and metrics (`MCP_TELEMETRY`).
+        max_tokens: The budget of a tool that has none (`MCP_MAX_RESULT_TOKENS`).
+    """
 
     def __init__(
         self,
@@ -79,14 +108,18 @@ class Server(Decorators):
         state_key: str | Sequence[str] | None = None,
         store_url: str | None = None,
         telemetry: bool | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         if not (isinstance(name, str) and name and isinstance(version, str)):
             raise DefinitionError(
-                'A server needs a name and a version as text, as in Server("shop", "1.0.0").'
+                "A server needs a name and a version as text, "
+                'as in Server("shop", "1.0.0").'
             )
         if not (isinstance(threads, int) and threads >= 0):
             raise DefinitionError("Server: threads= takes a whole number from 0.")
         cache_ttl, cache_scope = cache_hint("Server", cache_ttl, cache_scope)
+        if isinstance(ignored_arguments, str):
+            ignored_arguments = [ignored_arguments]
         options = Options(
             name=name,
             version=version,
@@ -94,25 +127,21 @@ class Server(Decorators):
             instructions=instructions,
             icons=icons_of(Server, icons),
             repair=repair_arguments,
-            ignored_arguments=frozenset(
-                [ignored_arguments]
-                if isinstance(ignored_arguments, str)
-                else ignored_arguments
-            ),
+            ignored_arguments=frozenset(ignored_arguments),
             cache_ttl=cache_ttl,
             cache_scope=cache_scope,
         )
-        self._node = ServerNode()
-        self._launcher = Launcher(
-            options,
-            self._node,
+        self._node = ServerNode(max_tokens_of("Server", max_tokens))
+        blueprint = Blueprint(
+            options=options,
+            node=self._node,
             limits=limits,
             threads=threads,
             state_key=state_key,
             store_url=store_url,
             telemetry=telemetry,
         )
-        self._embedder = _Embedder()
+        self._launcher = Launcher(blueprint)
         if lifespan is not None:
             self._node.parts.append(lifespan_part(self._node, lifespan, self))
 
@@ -192,11 +221,13 @@ class Server(Decorators):
 
     @property
     def name(self) -> str:
-        return self._launcher.options.name
+        """What clients know the server by."""
+        return self._launcher.blueprint.options.name
 
     @property
     def version(self) -> str:
-        return self._launcher.options.version
+        """The server's own version."""
+        return self._launcher.blueprint.options.version
 
     def __repr__(self) -> str:
         return f"Server({self.name!r}, {self.version!r})"
@@ -210,10 +241,12 @@ class Server(Decorators):
     ) -> None:
         """Add the decorated methods of a class or an object, or a decorated function.
 
-        `resolver` turns the class into an instance, at start-up or, with `per_request`, for each request.
-        An instance that is a context manager is entered and exited; an object given ready-made is not.
+        `resolver` turns the class into an instance, at start-up or, with `per_request`,
+        for each request. An instance that is a context manager is entered and exited;
+        an object that is given ready-made is not. Raises `DefinitionError`.
         """
-        if issubclass(source if inspect.isclass(source) else type(source), Plugin):
+        cls = source if inspect.isclass(source) else type(source)
+        if issubclass(cls, Plugin):
             raise DefinitionError(
                 "add() would run none of a plugin's hooks. Give an instance to use()."
             )
@@ -225,9 +258,8 @@ class Server(Decorators):
             return self._node.registry.add(*definitions_of(source))
         if not per_request:
             self._require_stopped("Add classes")
-        binding = Binding(
-            partial(resolver, source) if resolver else source, per_request=per_request
-        )
+        build = source if resolver is None else partial(resolver, source)
+        binding = Binding(build, per_request=per_request)
         found = methods(source, binding)
         if not found:
             raise DefinitionError(
@@ -240,30 +272,53 @@ class Server(Decorators):
             self._node.parts.append(instance_part(source, binding))
 
     def use(self, plugin: Plugin, config: Any = None) -> None:
-        """Add a plugin. Its config is checked against its `schema` before any plugin starts."""
+        """Add a plugin. Raises `DefinitionError`, also once the server runs.
+
+        Its config is checked against its `schema` before any plugin starts.
+        """
         self._require_stopped("Add plugins")
         self._node.parts.append(use(self._node, plugin, config))
 
     def mount(self, child: "Server", namespace: str | None = None) -> None:
-        """Serve another server, lifecycle included. Its tool `pay` becomes `<namespace>_pay`."""
+        """Serve another server too, with its lifespan, plugins and middleware.
+
+        Its tool `pay` becomes `<namespace>_pay`. Raises `DefinitionError` for a name
+        that is taken, and once this server runs.
+        """
         self._require_stopped("Mount servers")
         self._node.mount(child._node, namespace)
 
-    def middleware(self, hook: M) -> M:
-        """Wrap every call in `async def hook(ctx, call_next)`. The first one added is outermost."""
-        self._node.add_middleware(hook)
-        return hook
+    @overload
+    def middleware(self, hook: M, *, listings: bool = False) -> M: ...
+    @overload
+    def middleware(self, *, listings: bool = False) -> Callable[[M], M]: ...
+    def middleware(self, hook: Any = None, *, listings: bool = False) -> Any:
+        """Wrap every call in `async def hook(ctx, call_next)`, the first outermost.
+
+        With `listings`, the hook also wraps the four listings, where `call_next` gives
+        a list of entries that it may filter. Raises `DefinitionError` for a plain def.
+        """
+
+        def add(hook: M) -> M:
+            self._node.add_middleware(hook, listings=listings)
+            return hook
+
+        if hook is None:
+            return add
+        return add(hook)
 
     def remove_tool(self, name: str) -> None:
+        """Stop serving a tool, and tell the clients. Raises `NotFound`."""
         self._remove(name, "tool")
 
     def remove_prompt(self, name: str) -> None:
+        """Stop serving a prompt, and tell the clients. Raises `NotFound`."""
         self._remove(name, "prompt")
 
     def remove_resource(self, uri: str) -> None:
-        self._remove(
-            uri, "template" if uri in self._node.registry.templates else "resource"
-        )
+        """Stop serving a resource or template. Raises `NotFound`."""
+        is_template = uri in self._node.registry.templates
+        self._remove(uri, "template" if is_template else "resource")
 
     async def notify_resource_updated(self, uri: str) -> None:
         """Tell the clients that subscribe to `uri`."""
@@ -279,27 +334,32 @@ class Server(Decorators):
         backend: str | None = None,
         announce: bool = False,
     ) -> None:
-        """Serve until end of input, SIGTERM or SIGINT. Raises `StartupError`, or `Error` after a crash."""
+        """Serve until the end of input, SIGTERM or SIGINT, and shut down in order.
+
+        Raises `StartupError`, or `Error` after a crash.
+        """
         plan = _plan(transport, host, port, http, announce)
         backend = setting("MCP_BACKEND", choice("asyncio", "trio"), "asyncio", backend)
         if plan.stdio:
-            pipes.claim()  # for good, so that nothing printed at exit reaches the client
+            pipes.claim()  # For good, so that no print at exit reaches the client.
         configure_default()
         if plan.stdio and os.isatty(pipes.claim().source):
             log.info(
-                "Serving %s on stdio; Ctrl-C stops it. To try it, see `arbormcp call --help`",
+                "Serving %s on stdio; Ctrl-C stops it. "
+                "To try it, see `arbormcp call --help`",
                 self.name,
             )
-        if (
-            plan.http is None
-            and (host or port)
-            and transport is None
-            and "MCP_TRANSPORT" not in os.environ
-        ):
+        chose_transport = transport is not None or "MCP_TRANSPORT" in os.environ
+        if (host or port) and not chose_transport:
             log.warning(
                 'host= and port= are unused on stdio. For HTTP, call run("http", ...)'
             )
-        self._launcher.run(plan, backend)
+        warn_of_double_import(self)
+        try:
+            self._launcher.run(plan, backend)
+        except Error as error:
+            # Its message and the log have the cause. Our frames would only bury it.
+            raise error.with_traceback(None) from None
 
     async def serve(
         self,
@@ -310,7 +370,10 @@ class Server(Decorators):
         http: HTTPConfig | None = None,
         announce: bool = False,
     ) -> None:
-        """`run`, inside the caller's task tree. Cancelling it shuts the server down in order."""
+        """`run`, inside the caller's task tree. Raises as `run` does.
+
+        Cancelling it shuts the server down in order.
+        """
         plan = _plan(transport, host, port, http, announce)
         if plan.http is not None and plan.http.workers > 1:
             raise StartupError(
@@ -319,39 +382,44 @@ class Server(Decorators):
         await self._launcher.serve(plan)
 
     def http_app(self, http: HTTPConfig | None = None) -> "App":
-        """A plain ASGI application. Raises `StartupError` if no authentication is set up or opted out of."""
-        config = http or HTTPConfig()
-        self._launcher.build_engine()  # a bad setting should fail here, not at the first request
-        # It cannot know its bind, so without auth it assumes the only safe one.
-        return self._launcher.http_app(config, loopback=config.auth_disabled)
+        """A plain ASGI application, for any host.
+
+        Raises `StartupError` if authentication is neither set up nor opted out of.
+        """
+        return self._launcher.hosted_app(http or HTTPConfig())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        """Start the server with no transport, for `handle`. Leaving the block shuts it down in order."""
+        """Start the server with no transport, for `handle`. Raises `StartupError`.
+
+        Leaving the block, or cancelling it, shuts the server down in order.
+        """
         async with self._launcher.running():
-            self._embedder = _Embedder()
             yield self
 
     async def handle(self, message: bytes) -> bytes | None:
-        """The reply to one JSON-RPC message; None for a notification, or a request that was cancelled."""
+        """The reply to one JSON-RPC message. Raises `Error` unless the server runs.
+
+        None for a notification, and for a request that the client cancelled. Cancelling
+        this cancels the call.
+        """
         engine = self._launcher.engine
         if engine is None:
             raise Error(
-                "The server is not running. Call handle inside `async with server.running():`."
+                "The server is not running. "
+                "Call handle inside `async with server.running():`."
             )
-        return await engine.respond(
-            Call(engine, self._embedder, parse(message, engine.limits.max_body_bytes))
-        )
+        if self._launcher.embedder is None:
+            self._launcher.embedder = Connection(engine)
+        return await self._launcher.embedder.exchange(message)
 
     def _declare(self, function: Function, mark: Mark) -> None:
         *_, owner, _ = ["<locals>", *label(function).split(".")]
-        if (
-            inspect.isfunction(function)
-            and owner != "<locals>"
-            and "self" in inspect.signature(function).parameters
-        ):
+        in_class = inspect.isfunction(function) and owner != "<locals>"
+        if in_class and "self" in signature_of(function).parameters:
             raise DefinitionError(
-                f"{label(function)}: on a method, use the plain decorator and server.add({owner})."
+                f"{label(function)}: on a method, use the plain decorator and "
+                f"server.add({owner})."
             )
         self._node.registry.add(mark(function, None))
 
@@ -362,12 +430,8 @@ class Server(Decorators):
         self._node.registry.discard(table[key])
 
     def _require_stopped(self, action: str) -> None:
-        if self._launcher.busy:
+        if self._node.runs:  # Its own, or that of a server in which it is mounted.
             raise DefinitionError(f"{action} before the server starts.")
-
-
-class _Embedder(Peer):
-    key = "embedded"
 
 
 def _plan(
@@ -380,14 +444,10 @@ def _plan(
     chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]), transport)
     if "http" not in chosen:
         return Plan(True, None, announce)
-    address: dict[str, Any] = {
-        name: value
-        for name, value in (("host", host), ("port", port))
-        if value is not None
-    }
-    config = (
-        replace(http, **address) if http and address else http or HTTPConfig(**address)
-    )
+    address = present(host=host, port=port)
+    config = http or HTTPConfig(**address)
+    if http is not None and address:
+        config = replace(http, **address)
     if config.workers > 1 and "stdio" in chosen:
         raise StartupError(
             "Several workers (MCP_WORKERS) cannot share stdio. Set MCP_TRANSPORT=http."

@@ -1,4 +1,4 @@
 """Runs users' plain functions off the event loop.
 
-anyio's threads cannot be pinned to one, and outlive the server that used them; these can, and do not.
+anyio's threads cannot be pinned to one, and outlive the server that used them.
 """

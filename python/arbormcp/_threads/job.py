@@ -1,19 +1,22 @@
-"""One function on its way to a worker thread, and its line back to the task that waits for it."""
+"""One function on its way to a worker thread, and its line back to the waiting task."""
 
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
-from anyio.lowlevel import current_token
 
+from arbormcp._loops.current import name_loop
+from arbormcp._loops.loop import Loop
 from arbormcp._wire.errors import Error
 
 T = TypeVar("T")
+
+# A value, or the exception that came in its place.
+Outcome = tuple[Any, BaseException | None]
 
 _running = threading.local()
 
@@ -22,92 +25,88 @@ class Abandoned(BaseException):
     """Raised in a thread that turns to a call which has timed out or been cancelled."""
 
 
-def loop_caller() -> Callable[[Callable[[], object]], None]:
-    """A function with which any thread or signal handler schedules a callback on the current loop."""
-    loop: Any = current_token().native_token
-    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-
-    def call_soon(callback: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
-            schedule(callback)
-
-    return call_soon
-
-
 def on_worker_thread() -> bool:
+    """Whether this is a user's plain function, with a task waiting for it."""
     return getattr(_running, "job", None) is not None
 
 
-def stop_if_abandoned() -> None:
-    if _running.job.abandoned:
-        raise Abandoned
-
-
 def block_on(awaitable: Awaitable[T]) -> T:
-    """From a worker thread: have the task that is waiting for this thread await something."""
+    """From a worker thread: have the task that waits for it await something."""
     job: Job | None = getattr(_running, "job", None)
     if job is None:
         raise Error(
-            "block_on is for plain `def` handlers on a worker thread. In `async def`, use await."
+            "block_on is for plain `def` handlers on a worker thread. "
+            "In `async def`, use await."
         )
     return job.delegate(awaitable)  # type: ignore[no-any-return]
 
 
 class Job:
-    __slots__ = (
-        "abandoned",
-        "call_soon",
-        "context",
-        "errand",
-        "function",
-        "outcome",
-        "replies",
-        "woken",
-    )
+    """A function, its context and, in the end, its outcome."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.function = function
+    outcome: Outcome | None = None
+    abandoned = False
+    _errand: Awaitable[Any] | None = None
+    _replies: SimpleQueue[Outcome] | None = None  # Few jobs run errands.
+
+    def __init__(self, function: Callable[[], Any], loop: Loop) -> None:
         self.context = copy_context()
-        self.call_soon = loop_caller()
-        self.woken = anyio.Event()
-        self.replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self.errand: Awaitable[Any] | None = None
-        self.outcome: tuple[Any, BaseException | None] | None = None
-        self.abandoned = False
+        self._function = function
+        self._loop = loop
+        self._waiter = loop.new_waiter()
 
     def run(self) -> None:
+        """On the worker thread."""
         _running.job = self
+        self.context.run(name_loop, None)
         try:
-            self.outcome = self.context.run(self.function), None
+            self.outcome = self.context.run(self._function), None
         except BaseException as error:
             self.outcome = None, error
         _running.job = None
 
+    def report(self) -> None:
+        """On the worker thread: wake the task, for the outcome or an errand."""
+        self._loop.call_from_thread(self._wake)
+
     def delegate(self, awaitable: Awaitable[Any]) -> Any:
+        """On the worker thread: wait until the task has awaited this."""
+        # Made before the check, so that `abandon` sees the queue or is seen here.
+        replies = self._replies = SimpleQueue()
         try:
             if self.abandoned:
                 raise Abandoned
-            self.errand = awaitable
-            self.call_soon(self.woken.set)
-            return _unpack(*self.replies.get())
+            self._errand = awaitable
+            self.report()
+            return _unpack(*replies.get())
         except Abandoned:
             if inspect.iscoroutine(awaitable):
                 awaitable.close()
             raise
 
     async def result(self) -> Any:
+        """Run the function's errands until it has an outcome."""
         while True:
-            await self.woken.wait()
+            await self._waiter
             if self.outcome is not None:
                 return _unpack(*self.outcome)
-            assert self.errand is not None
-            self.woken = anyio.Event()
+            assert self._errand is not None and self._replies is not None
+            self._waiter = self._loop.new_waiter()
             try:
-                self.replies.put((await self.errand, None))
+                self._replies.put((await self._errand, None))
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:
-                self.replies.put((None, error))
+                self._replies.put((None, error))
+
+    def abandon(self) -> None:
+        """Nobody waits any more, so errands fail."""
+        self.abandoned = True
+        if self._replies is not None:
+            self._replies.put((None, Abandoned()))
+
+    def _wake(self) -> None:
+        self._loop.wake(self._waiter)
 
 
 def _unpack(value: Any, error: BaseException | None) -> Any:

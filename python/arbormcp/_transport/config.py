@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from arbormcp._support.settings import (
     boolean,
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 
 def _text(value: Any) -> str:
-    if not (text := str(value).strip()):
+    text = str(value).strip()
+    if not text:
         raise ValueError("non-empty")
     return text
 
@@ -36,20 +37,23 @@ def _hosts(value: str | Sequence[str]) -> tuple[str, ...]:
 
 def _origins(value: str | Sequence[str]) -> tuple[str, ...]:
     origins = tuple(origin.rstrip("/") for origin in items(value))
-    if any(
-        origin != "*"
-        and (origin.count("/") != 2 or "://" not in origin or " " in origin)
-        for origin in origins
-    ):
-        raise ValueError(
-            "comma-separated origins with a scheme and no path, such as https://app.example.com"
-        )
+    for origin in origins:
+        is_origin = "://" in origin and origin.count("/") == 2 and " " not in origin
+        if origin != "*" and not is_origin:
+            raise ValueError(
+                "comma-separated origins with a scheme and no path, "
+                "such as https://app.example.com"
+            )
     return origins
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class HTTPConfig:
-    """How to serve HTTP. What is left out comes from the environment, or takes its default."""
+    """How to serve HTTP.
+
+    What is left out comes from the environment, or takes its default. Raises
+    `StartupError`, naming the variable, for a value that cannot be used.
+    """
 
     host: str | None = from_env("MCP_HTTP_HOST", _text, None)
     port: int = from_env("PORT", integer(0, 65535), 8080)
@@ -66,11 +70,13 @@ class HTTPConfig:
     certfile: str | os.PathLike[str] | None = from_env("MCP_TLS_CERTFILE", _text, None)
     keyfile: str | os.PathLike[str] | None = from_env("MCP_TLS_KEYFILE", _text, None)
 
+    _server_chosen: ClassVar[bool]
+
     def __post_init__(self) -> None:
-        opted_out, opted_in = (
-            self.auth_disabled,
-            self.api_key is not None or bool(self.auth),
-        )
+        opted_out = self.auth_disabled
+        opted_in = self.api_key is not None or bool(self.auth)
+        chosen = setting("MCP_HTTP_SERVER", str, None, self.server)
+        object.__setattr__(self, "_server_chosen", chosen is not None)
         resolve(self)
         if opted_out and not opted_in:
             object.__setattr__(self, "api_key", None)
@@ -80,11 +86,11 @@ class HTTPConfig:
             self.api_key or self.auth or setting("MCP_OAUTH_ISSUER", str, None)
         ):
             raise StartupError(
-                "MCP_AUTH_DISABLED is set, and so is MCP_API_KEY or another authenticator. Unset one."
+                "MCP_AUTH_DISABLED is set, and so is MCP_API_KEY or another "
+                "authenticator. Unset one."
             )
 
     @property
     def _bind_host(self) -> str:
-        return (self.host or "").strip("[]") or (
-            "127.0.0.1" if self.auth_disabled else "0.0.0.0"
-        )
+        default = "127.0.0.1" if self.auth_disabled else "0.0.0.0"
+        return (self.host or "").strip("[]") or default

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 class ToolAnnotations(
     Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"
 ):
-    """Hints that hosts use to decide when to ask the user first. They enforce nothing."""
+    """Hints by which hosts decide when to ask the user first. They enforce nothing."""
 
     title: str | None = None
     read_only_hint: bool | None = None
@@ -45,6 +45,11 @@ class Info(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"
     icons: tuple[dict[str, Any], ...] | None = None
     meta: dict[str, Any] | None = field(default=None, name="_meta")
 
+    @property
+    def _key(self) -> str:
+        """What a request names it by."""
+        return self.name
+
 
 class ToolInfo(Info, frozen=True, kw_only=True):
     input_schema: dict[str, Any]
@@ -57,6 +62,12 @@ class ResourceInfo(Info, frozen=True, kw_only=True):
     uri_template: str | None = None
     mime_type: str | None = None
     annotations: dict[str, Any] | None = None
+    size: int | None = None
+
+    @property
+    def _key(self) -> str:
+        """What a request names it by."""
+        return self.uri or self.uri_template or self.name
 
 
 class PromptArgument(Struct, frozen=True, omit_defaults=True):

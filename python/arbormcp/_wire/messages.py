@@ -6,10 +6,15 @@ from msgspec.json import encode
 
 from .errors import RPCError
 
+# What a method gives: a JSON object, which may have been encoded already.
+Result = bytes | dict[str, Any]
+
 
 def notification(method: str, params: dict[str, Any] | None = None) -> bytes:
     message = {"jsonrpc": "2.0", "method": method}
-    return encode(message if params is None else {**message, "params": params})
+    if params is None:
+        return encode(message)
+    return encode({**message, "params": params})
 
 
 def request(id: int | str, method: str, params: dict[str, Any]) -> bytes:
@@ -42,9 +47,12 @@ def encodable(text: str) -> str:
 
 
 def present(**fields: Any) -> dict[str, Any]:
+    """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def quoted(text: str) -> str:
     """A client's text, short enough to repeat in an error."""
-    return repr(text if len(text) <= 200 else text[:200] + "…")
+    if len(text) > 200:
+        text = text[:200] + "…"
+    return repr(text)

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal, get_args
 
-from msgspec import Raw, Struct, field
+from msgspec import DecodeError, Raw, Struct, field, json
+
+from .errors import INVALID_PARAMS, RPCError
 
 PREFIX = "io.modelcontextprotocol/"
 TASKS_EXTENSION = PREFIX + "tasks"
@@ -64,6 +66,11 @@ NO_META = Meta()
 class Params(Struct, kw_only=True, rename="camel", gc=False):
     meta: Meta | None = field(default=None, name="_meta")
 
+    @property
+    def resumes(self) -> bool:
+        """Whether the request brings answers to questions."""
+        return False
+
     def subject(self) -> str | None:
         """What the `Mcp-Name` header must say."""
         return None
@@ -72,6 +79,7 @@ class Params(Struct, kw_only=True, rename="camel", gc=False):
 class Initialize(Params, kw_only=True):
     protocol_version: str
     capabilities: Capabilities = field(default_factory=Capabilities)
+    client_info: Any = None
 
 
 class Listing(Params, kw_only=True):
@@ -81,6 +89,10 @@ class Listing(Params, kw_only=True):
 class Resumable(Params, kw_only=True):
     input_responses: dict[str, Any] | None = None
     request_state: str | None = None
+
+    @property
+    def resumes(self) -> bool:
+        return self.request_state is not None or bool(self.input_responses)
 
 
 class Named(Resumable, kw_only=True):
@@ -142,9 +154,32 @@ class Task(Params, kw_only=True):
         return self.task_id
 
 
-class ListId(Params, kw_only=True):
-    id: str
-
-
 class Cancelled(Struct, rename="camel"):
     request_id: int | str
+
+
+def decoded_arguments(
+    raw: bytes | Raw, decoder: json.Decoder[Any] | None = None
+) -> Any:
+    """A request's arguments as plain data, or the error for the client."""
+    try:
+        return (decoder or _PLAIN).decode(raw)
+    except DecodeError as error:
+        raise RPCError(INVALID_PARAMS, f"Invalid arguments: {error}") from None
+
+
+def canonical_arguments(raw: bytes | Raw) -> Any:
+    """The same for a request that a client has decoded and encoded again."""
+    return decoded_arguments(raw, _CANONICAL)
+
+
+def _whole_if_possible(text: str) -> float:
+    """JavaScript sends 5.0 back as 5."""
+    number = float(text)
+    if number.is_integer():
+        return int(number)
+    return number
+
+
+_PLAIN = json.Decoder()
+_CANONICAL = json.Decoder(float_hook=_whole_if_possible)

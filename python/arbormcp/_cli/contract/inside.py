@@ -35,7 +35,7 @@ def declared_listing(server: Server) -> Json:
         "server": {"name": server.name, "version": server.version},
         "protocolVersion": NEWEST.version,
     }
-    instructions = server._launcher.options.instructions
+    instructions = server._launcher.blueprint.options.instructions
     if instructions:
         listing["instructions"] = instructions
     for member, kind in _KINDS.items():

@@ -1,111 +1,118 @@
-"""One message on its way through the engine, and the client that sent it."""
+"""One message on its way through the engine, and what the run lends to it."""
 
 import math
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
-import anyio
-from msgspec import Struct
+from arbormcp._declare.definitions import Definition, Tool
+from arbormcp._declare.node import RunState, ServerNode
+from arbormcp._loops.loop import Shield
+from arbormcp._store.store import Store
+from arbormcp._support.settings import Limits
+from arbormcp._threads.pool import Threads
+from arbormcp._wire.errors import CAPABILITY_REQUIRED, INVALID_REQUEST, RPCError
+from arbormcp._wire.messages import Result
+from arbormcp._wire.params import DECLARATIONS, NO_META, Feature, Params, Resumable
+from arbormcp._wire.revisions import NEWEST
 
-from arbormcp._declare.definitions import Definition
-from arbormcp._wire.errors import FORBIDDEN, INVALID_REQUEST, Refusal, RPCError
-from arbormcp._wire.headers import Headers
-from arbormcp._wire.params import NO_META, Feature
-from arbormcp._wire.principal import Principal
-from arbormcp._wire.revisions import NEWEST, Revision
+from .alarm import Alarm
+from .options import Options
+from .peer import Peer, Session
+from .questions import Questions
+from .sessions import Sessions
 
 if TYPE_CHECKING:
-    from arbormcp._core.engine.engine import Engine
-    from arbormcp._extensions.tasks import Task
     from arbormcp._native import Frame
 
-    from .questions import Questions
+
+class Asker(Protocol):
+    """One way to get the answers to a call's open questions."""
+
+    async def ask(self, call: "Call", params: Resumable) -> None:
+        """Record the answers, or raise Interim."""
 
 
-class Session(Struct, frozen=True):
-    """What `initialize` settled."""
+class Resumer(Asker, Protocol):
+    """An `Asker` whose answers come with a later request."""
 
-    key: str
-    revision: Revision
-    features: frozenset[Feature]
-    expires: float = math.inf
+    def resume(self, call: "Call", params: Resumable) -> None:
+        """Record the answers that `params` brings."""
 
 
-class Peer:
-    """A client as its transport presents it. As it stands: a trusted local one that only takes replies."""
+class Detacher(Protocol):
+    """Lets a call go on after its request has been answered."""
 
-    key: str | None = (
-        None  # the space in which its request ids are unique, if it can refer to them later
-    )
-    session: Session | None = None
-    principal: Principal | None = None
-    remote = (
-        False  # over HTTP: untrusted, and its next message may reach another worker
-    )
-    streams = False  # takes messages before the reply
-    departed = False  # will send nothing more
-    raw_headers: Headers | None = None
-    claims_stateless = False
-    presumed: Revision | None = None  # for a request with neither `_meta` nor a session
+    def can_start(self, call: "Call") -> bool: ...
 
-    @property
-    def revision(self) -> Revision | None:
-        """What a message without `_meta` speaks."""
-        return self.presumed if self.session is None else self.session.revision
+    def wants(self, call: "Call", tool: Tool) -> bool:
+        """Whether to detach at once. Raises if the tool can run in no other way."""
 
-    @property
-    def owner(self) -> str:
-        return "" if self.principal is None else self.principal.id
+    async def start(self, call: "Call") -> dict[str, Any]:
+        """Detach, and give the result with which the request is answered."""
 
-    @property
-    def headers(self) -> Mapping[str, str]:
-        return MappingProxyType({})
 
-    async def send(self, message: bytes) -> None:
-        """Deliver a notification or request. Waits while the client is behind."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class Services:
+    """What every call of one run shares."""
 
-    def on_masked_error(self, error: BaseException) -> None:
-        """Sees each exception that is masked. Only the test client looks."""
+    options: Options
+    limits: Limits
+    node: ServerNode
+    state: RunState
+    threads: Threads
+    store: Store
+    sessions: Sessions
+    stateless_asker: Resumer
+    session_asker: Asker
+    admit: Callable[["Call"], None]  # Counts a call as in flight, or refuses it.
+    detacher: Detacher | None = None
 
-    def permits(self, definition: Definition) -> bool:
-        if not definition.scopes:
-            return True
-        if self.principal is None:
-            return not self.remote
-        return self.principal.unrestricted or definition.scopes.issubset(
-            self.principal.scopes
-        )
 
-    def authorize(self, definition: Definition) -> None:
-        if not self.permits(definition):
-            scopes = sorted(definition.scopes)
-            raise Refusal(
-                FORBIDDEN,
-                f"This needs the scopes: {' '.join(scopes)}.",
-                {"requiredScopes": scopes},
-            )
+Deliver = Callable[["Call", bytes | None], None]
 
 
 class Call:
-    # Defaults live on the class, so that a plain call pays only for what it sets.
+    """Defaults live on the class, so that a plain call pays only for what it sets."""
+
+    # What the request turns out to be.
     name = ""
     revision = NEWEST
     meta = NO_META
-    accepted = False  # its era and version have been checked
-    result: bytes | dict[str, Any] | None = None
-    error: RPCError | None = None
-    timeout = math.inf
-    scope: anyio.CancelScope | None = None  # set once the call first waits
-    muted = False  # the client cancelled, or has its reply: nothing more may be sent
-    interruption: RPCError | None = None
-    inputs: "Questions | None" = None
-    task: "Task | None" = None
-    progress = -math.inf
-    progress_sent_at = -math.inf
+    params: Params
+    definition: Definition | None = None
+    accepted = False  # Its era and version have been checked.
 
-    def __init__(self, engine: "Engine", peer: Peer, frame: "Frame") -> None:
-        self.engine = engine
+    # How it ends.
+    result: Result | None = None
+    error: RPCError | None = None
+    muted = False  # The client cancelled, or has its reply: nothing more may be sent.
+    stopped = False  # Its task has been told to end.
+    timed_out = False
+    interruption: RPCError | None = None  # The reply to a call that was stopped.
+
+    # Kept by `InFlight`.
+    alarm: Alarm
+    task: Any = None
+    deliver: Deliver | None = None
+    holds = 0
+    admitted = False
+    timeout = math.inf
+    deadline = math.inf
+    answer_by = math.inf
+    cleanup: Shield | None = None  # Set while its providers are being closed.
+
+    # Kept for `Context`.
+    questions: Questions | None = None
+    asker: Asker | None = None  # In place of the one that its revision has.
+    detached = False
+    progress = -math.inf
+    next_progress_at = -math.inf
+    next_log_at = -math.inf
+    dropped_logs = False
+
+    def __init__(self, services: Services, peer: Peer, frame: "Frame") -> None:
+        self.services = services
         self.peer = peer
         self.kind: int
         self.id: int | str
@@ -114,37 +121,50 @@ class Call:
 
     @property
     def session(self) -> Session | None:
-        return None if self.revision.stateless else self.peer.session
+        if self.revision.stateless:
+            return None
+        return self.peer.session
 
     def require_session(self) -> Session:
         if self.session is None:
-            raise RPCError(
-                INVALID_REQUEST,
-                f"{self.method} needs a session. Send the Mcp-Session-Id header.",
-            )
+            message = f"{self.method} needs a session. Send the Mcp-Session-Id header."
+            raise RPCError(INVALID_REQUEST, message)
         return self.session
 
     def supports(self, feature: Feature) -> bool:
         if self.meta.capabilities is not None:
             return feature in self.meta.capabilities.features()
-        return (
-            self.session is not None
-            and self.peer.streams
-            and feature in self.session.features
-        )
+        if self.session is None or not self.peer.streams:
+            return False
+        return feature in self.session.features
+
+    def require(self, feature: Feature) -> None:
+        """Raise the error that asks for a capability, unless the client has it."""
+        if self.supports(feature):
+            return
+        message = f"This needs a client that supports {feature}."
+        can_be_asked = self.session is not None and self.peer.streams
+        if not self.revision.stateless and not can_be_asked:
+            message += (
+                " Before 2026-07-28 that takes a session, "
+                "and a client that accepts an event stream."
+            )
+        needed = {"requiredCapabilities": DECLARATIONS[feature]}
+        raise RPCError(CAPABILITY_REQUIRED, message, needed)
+
+    def open_questions(self) -> Questions:
+        """The call's questions. Most calls have none, and no record of them."""
+        if self.questions is None:
+            self.questions = Questions()
+        return self.questions
 
     def allow(self, seconds: float) -> None:
-        """Restart the clock. No timer exists until the call first waits."""
+        """Restart the clock."""
+        alarm = self.alarm
         self.timeout = seconds
-        if self.scope is not None:
-            self.scope.deadline = anyio.current_time() + seconds
-
-    def cancel(self, reply: RPCError | None = None) -> None:
-        """Stop a waiting call. The client gets `reply`, or nothing."""
-        self.interruption = reply
-        self.muted = self.muted or reply is None
-        if self.scope is not None:
-            self.scope.cancel()
+        self.deadline = alarm.loop.now() + seconds
+        if self.deadline < alarm.time:  # Rare, since most calls have one time-out.
+            alarm.ring_by(self.deadline)
 
     async def send(self, message: bytes) -> None:
         if not self.muted and self.peer.streams:

@@ -1,27 +1,28 @@
 """What a handler can know about its request, and do on its behalf."""
 
-import math
-import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
 
+from arbormcp._declare.blocks import block_to_wire
+from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Injected
 from arbormcp._declare.node import ServerNode
-from arbormcp._declare.results import block_from_wire, block_to_wire, encode
-from arbormcp._log.redaction import redact
+from arbormcp._schema.encoding import encode
 from arbormcp._schema.forms import form_for
 from arbormcp._threads.job import block_on, on_worker_thread
-from arbormcp._wire.content import Message, Text
-from arbormcp._wire.errors import Declined
-from arbormcp._wire.messages import encodable, notification, present
-from arbormcp._wire.params import DECLARATIONS, SEVERITY, Feature, LogLevel
+from arbormcp._wire.content import Message
+from arbormcp._wire.messages import encodable, present
+from arbormcp._wire.params import DECLARATIONS, PREFIX, SEVERITY, Feature, LogLevel
 from arbormcp._wire.principal import Principal
 
+from .answers import Pending, Root, Sample, read_accepted, read_roots, read_sample
 from .call import Call
-from .questions import Unwind, inputs_of, require
+from .notices import send_log, send_progress
+from .peer import ClientInfo, read_client
+from .questions import Unwind
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -33,108 +34,85 @@ else:
     State = TypeVar("State")
 
 T = TypeVar("T")
-Ask = TypeVar("Ask", bound=Callable[..., Awaitable[Any]])
-
-# Progress is limited to this rate, after a burst.
-PROGRESS_INTERVAL = 0.02
-PROGRESS_BURST = 100
-
-
-class Root(msgspec.Struct, frozen=True):
-    uri: str
-    name: str | None = None
-
-
-class Sample(msgspec.Struct, frozen=True):
-    """The model's reply. `content` holds blocks; a tool use stays the dict that the client sent."""
-
-    content: tuple[Any, ...]
-    model: str
-    stop_reason: str | None
-
-    @property
-    def text(self) -> str:
-        return "".join(block.text for block in self.content if isinstance(block, Text))
-
-
-class _Elicited(msgspec.Struct):
-    action: Literal["accept", "decline", "cancel"]
-    content: dict[str, Any] | None = None
-
-
-class _Sampled(msgspec.Struct, rename="camel"):
-    content: dict[str, Any] | list[dict[str, Any]]
-    model: str = ""
-    stop_reason: str | None = None
-
-
-class _Roots(msgspec.Struct):
-    roots: list[Root]
-
-
-def _never_skipped(ask: Ask) -> Ask:
-    """A plain handler that forgets `block_on` would act unconfirmed, so on its thread the call asks."""
-
-    async def known(answer: Any) -> Any:
-        return answer
-
-    @wraps(ask)
-    def asking(*args: Any, **kwargs: Any) -> Awaitable[Any]:
-        return (
-            known(block_on(ask(*args, **kwargs)))
-            if on_worker_thread()
-            else ask(*args, **kwargs)
-        )
-
-    return asking  # type: ignore[return-value]
 
 
 class Context(Injected, Generic[State]):
-    """Given to any parameter annotated with it, and to middleware. `Context[T]` types `state`.
+    """Given to any parameter annotated with it, and to middleware.
 
-    `elicit`, `elicit_url`, `sample`, `list_roots` and `detach` end the handler and run it again from
-    the top, so the code before them can run more than once.
+    `Context[T]` types `state`. `elicit`, `elicit_url`, `sample`, `list_roots` and
+    `detach` end the handler and run it again from the top, so the code before them can
+    run more than once.
     """
 
-    __slots__ = ("_arguments", "_call", "_node", "_round")
+    __slots__ = ("_arguments", "_call", "_definition", "_node", "_round")
 
-    def __init__(self, call: Call, node: ServerNode, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        call: Call,
+        node: ServerNode,
+        arguments: dict[str, Any],
+        definition: Definition | None = None,
+    ) -> None:
         self._call = call
         self._node = node
         self._arguments = arguments
-        self._round = call.inputs.rounds if call.inputs else 0
+        self._definition = definition or call.definition
+        self._round = 0
+        if call.questions is not None:
+            self._round = call.questions.rounds
 
     @property
     def request_id(self) -> int | str:
+        """The id of the JSON-RPC request."""
         return self._call.id
 
     @property
     def method(self) -> str:
+        """The JSON-RPC method, such as `tools/call`."""
         return self._call.method
 
     @property
     def name(self) -> str:
         """The name of the tool, prompt, resource or custom method."""
-        return self._call.name
+        if self._definition is None:
+            return ""
+        return self._definition.name
+
+    @property
+    def tags(self) -> frozenset[str]:
+        """The `tags=` of the tool, prompt or resource."""
+        if self._definition is None:
+            return frozenset()
+        return self._definition.tags
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The validated arguments. What middleware changes here, the handler receives."""
+        """The validated arguments. What middleware changes here, the handler gets."""
         return self._arguments
 
     @property
     def state(self) -> State:
         """The value that the server's lifespan yielded."""
-        return self._node.state  # type: ignore[no-any-return]
+        return self._call.services.state.states.get(self._node)  # type: ignore[return-value]
 
     @property
     def principal(self) -> Principal | None:
-        """The authenticated caller; None on stdio, and with auth disabled."""
+        """The authenticated caller. None on stdio, and with auth disabled."""
         return self._call.peer.principal
 
     @property
+    def client(self) -> ClientInfo | None:
+        """The `name` and `version` that the client gives for itself, if it does."""
+        if self._call.session is not None:
+            return self._call.session.client
+        return read_client(self.meta.get(PREFIX + "clientInfo"))
+
+    @property
     def headers(self) -> Mapping[str, str]:
-        """The HTTP headers, in any letter case. `Authorization` is withheld, unless auth is disabled."""
+        """The HTTP headers, in any letter case.
+
+        `Authorization` is withheld, unless auth is disabled.
+        """
         return self._call.peer.headers
 
     @property
@@ -143,78 +121,54 @@ class Context(Injected, Generic[State]):
         return msgspec.json.decode(self._call.body).get("_meta") or {}
 
     def supports(self, feature: Feature) -> bool:
-        """Whether this client can be asked in that way."""
+        """Whether this client can be asked in that way. ValueError if it is unknown."""
         if feature not in DECLARATIONS:
-            raise ValueError(
-                f"Unknown feature {feature!r}. Choose from: {', '.join(DECLARATIONS)}."
-            )
+            choices = ", ".join(DECLARATIONS)
+            raise ValueError(f"Unknown feature {feature!r}. Choose from: {choices}.")
         return self._call.supports(feature)
 
     def block_on(self, awaitable: Awaitable[T]) -> T:
-        """`await`, for a plain `def` handler: `ctx.block_on(ctx.report_progress(1, 2))`."""
+        """`await`, for a plain `def`: `ctx.block_on(ctx.report_progress(1, 2))`.
+
+        Once the call has been cancelled, it raises an exception that ends the function.
+        """
         return block_on(awaitable)
 
     async def report_progress(
         self, progress: float, total: float | None = None, message: str | None = None
     ) -> None:
-        """Dropped if the client did not ask for progress, if it does not rise, or if it comes too fast."""
-        call = self._call
-        if call.meta.progress_token is None or not call.progress < progress < math.inf:
-            return
-        call.progress = progress
-        now = time.monotonic()
-        if call.progress_sent_at > now and progress != total:
-            return
-        call.progress_sent_at = (
-            max(call.progress_sent_at, now - PROGRESS_BURST * PROGRESS_INTERVAL)
-            + PROGRESS_INTERVAL
-        )
-        params = present(
-            progressToken=call.meta.progress_token,
-            progress=_number(progress),
-            total=_number(total)
-            if total is not None and math.isfinite(total)
-            else None,
-            message=encodable(message)
-            if message and call.revision.progress_message
-            else None,
-        )
-        await call.send(notification("notifications/progress", params))
+        """Tell the client how far the call has come.
+
+        Dropped if the client did not ask, if it does not rise, or if it comes too fast.
+        """
+        await send_progress(self._call, progress, total, message)
 
     async def log(
         self, level: LogLevel, data: Any, *, logger: str | None = None
     ) -> None:
-        """Send a redacted message to the client, if it asked for that level."""
+        """Send a redacted message to the client, if it asked for that level.
+
+        Dropped if it comes too fast. Raises ValueError for an unknown level.
+        """
         if level not in SEVERITY:
-            raise ValueError(
-                f"Unknown level {level!r}. Choose from: {', '.join(SEVERITY)}."
-            )
-        call = self._call
-        threshold: str | None = call.meta.log_level
-        if not call.revision.stateless:
-            threshold = (
-                call.session and call.engine.sessions.get("level", call.session)
-            ) or "info"
-        if threshold is not None and SEVERITY[level] >= SEVERITY[threshold]:
-            params = {**present(level=level, logger=logger), "data": redact(data)}
-            try:
-                message = notification("notifications/message", params)
-            except TypeError:  # a key that JSON cannot hold
-                message = notification(
-                    "notifications/message", {**params, "data": repr(params["data"])}
-                )
-            await call.send(message)
+            choices = ", ".join(SEVERITY)
+            raise ValueError(f"Unknown level {level!r}. Choose from: {choices}.")
+        await send_log(self._call, level, data, logger)
 
     async def debug(self, data: Any) -> None:
+        """`log`, at the level `debug`."""
         await self.log("debug", data)
 
     async def info(self, data: Any) -> None:
+        """`log`, at the level `info`."""
         await self.log("info", data)
 
     async def warning(self, data: Any) -> None:
+        """`log`, at the level `warning`."""
         await self.log("warning", data)
 
     async def error(self, data: Any) -> None:
+        """`log`, at the level `error`."""
         await self.log("error", data)
 
     async def notify_resource_updated(self, uri: str) -> None:
@@ -222,47 +176,60 @@ class Context(Injected, Generic[State]):
         await self._node.resource_updated(uri)
 
     @overload
-    async def elicit(
+    def elicit(
         self, message: str, schema: None = None, *, key: str | None = None
-    ) -> None: ...
+    ) -> Coroutine[Any, Any, None]: ...
     @overload
-    async def elicit(
+    def elicit(
         self, message: str, schema: type[T], *, key: str | None = None
-    ) -> T: ...
+    ) -> Coroutine[Any, Any, T]: ...
     @overload
-    async def elicit(
+    def elicit(
         self, message: str, schema: dict[str, Any], *, key: str | None = None
-    ) -> dict[str, Any]: ...
+    ) -> Coroutine[Any, Any, dict[str, Any]]: ...
     @overload
-    async def elicit(
+    def elicit(
         self, message: str, schema: object, *, key: str | None = None
-    ) -> Any: ...
-    @_never_skipped
-    async def elicit(
+    ) -> Coroutine[Any, Any, Any]: ...
+    def elicit(
         self, message: str, schema: Any = None, *, key: str | None = None
-    ) -> Any:
-        """Ask the user to fill in a form or, with no schema, to confirm. Raises `Declined`.
+    ) -> Coroutine[Any, Any, Any]:
+        """Ask the user to fill in a form or, with no schema, to confirm. Await it.
 
-        The answer is the client's claim, never authorization.
+        Raises `Declined` for a no, and `RPCError` if the client cannot be asked. The
+        answer is the client's claim, never authorization.
         """
-        require(self._call, "elicitation")
-        form = form_for(schema)
-        params = {
-            "message": encodable(message),
-            "requestedSchema": form.schema(self._call.revision),
-        }
-        return self._ask(
-            "elicitation/create", params, key, lambda raw: form.parse(_accepted(raw))
-        )
 
-    @_never_skipped
-    async def elicit_url(
+        def ask() -> Any:
+            self._call.require("elicitation")
+            form = form_for(schema)
+            params = {
+                "message": encodable(message),
+                "requestedSchema": form.schema(self._call.revision),
+            }
+            return self._ask(
+                "elicitation/create",
+                params,
+                key,
+                lambda raw: form.parse(read_accepted(raw)),
+            )
+
+        return self._never_skipped(ask, confirms=schema is None)
+
+    def elicit_url(
         self, message: str, url: str, *, key: str | None = None
-    ) -> None:
-        """Ask the user to open a page, as secrets require. Returns on consent, which is not completion."""
-        require(self._call, "elicitation.url")
-        params = {"mode": "url", "message": encodable(message), "url": url}
-        self._ask("elicitation/create", params, key, _accepted)
+    ) -> Coroutine[Any, Any, None]:
+        """Ask the user to open a page, as secrets require. Await it.
+
+        Returns on consent, which is not completion. Raises as `elicit` does.
+        """
+
+        def ask() -> None:
+            self._call.require("elicitation.url")
+            params = {"mode": "url", "message": encodable(message), "url": url}
+            self._ask("elicitation/create", params, key, read_accepted)
+
+        return self._never_skipped(ask, confirms=True)
 
     async def sample(
         self,
@@ -277,25 +244,15 @@ class Context(Injected, Generic[State]):
         tool_choice: Literal["auto", "none", "required"] | None = None,
         key: str | None = None,
     ) -> Sample:
-        """Ask the client's model. Dicts are passed on as they are, in the protocol's own shape."""
-        call = self._call
-        require(call, "sampling.tools" if tools or tool_choice else "sampling")
+        """Ask the client's model. Raises `RPCError` if the client has none.
 
-        def wire(message: str | Message | dict[str, Any]) -> dict[str, Any]:
-            if isinstance(message, dict):
-                return message
-            role, content = (
-                ("user", message)
-                if isinstance(message, str)
-                else (message.role, message.content)
-            )
-            return {"role": role, "content": block_to_wire(content, call.revision)}
-
+        Dicts are passed on as they are, in the protocol's own shape.
+        """
+        self._call.require("sampling.tools" if tools or tool_choice else "sampling")
+        if isinstance(messages, str):
+            messages = [messages]
         params = present(
-            messages=[
-                wire(message)
-                for message in ([messages] if isinstance(messages, str) else messages)
-            ],
+            messages=[self._turn(turn) for turn in messages],
             maxTokens=max_tokens,
             systemPrompt=system_prompt,
             temperature=temperature,
@@ -304,21 +261,40 @@ class Context(Injected, Generic[State]):
             tools=tools or None,
             toolChoice=tool_choice and {"mode": tool_choice},
         )
-        return self._ask(
-            "sampling/createMessage", msgspec.json.decode(encode(params)), key, _sample
-        )
+        plain = msgspec.json.decode(encode(params))
+        return self._ask("sampling/createMessage", plain, key, read_sample)
 
     async def list_roots(self, *, key: str | None = None) -> list[Root]:
-        """The folders that the client offers, each with `uri` and `name`."""
-        require(self._call, "roots")
-        return self._ask(
-            "roots/list", {}, key, lambda raw: msgspec.convert(raw, _Roots).roots
-        )
+        """The folders that the client offers. Raises `RPCError` if it offers none."""
+        self._call.require("roots")
+        return self._ask("roots/list", {}, key, read_roots)
 
     async def detach(self) -> None:
-        """Go on as a task that the client polls. Does nothing for a client without the tasks extension."""
-        if self._call.engine.tasks.can_start(self._call):
+        """Go on as a task that the client polls, if the client can do that."""
+        detacher = self._call.services.detacher
+        if detacher is not None and detacher.can_start(self._call):
             raise Unwind
+
+    def _never_skipped(self, ask: Callable[[], T], *, confirms: bool) -> Pending[T]:
+        """A handler that forgets `await` must not act as if the user had agreed.
+
+        A confirmation has no value that could be missed, so it is asked at once. A form
+        waits for `await`, so that `gather` can ask several in one round.
+        """
+        if on_worker_thread():
+            answer = block_on(Pending(ask))
+            return Pending(lambda: answer)
+        if confirms:
+            answer = ask()
+            return Pending(lambda: answer)
+        self._call.open_questions().unawaited += 1
+        return Pending(partial(self._awaited, ask))
+
+    def _awaited(self, ask: Callable[[], T]) -> T:
+        questions = self._call.open_questions()
+        if questions.rounds == self._round:
+            questions.unawaited -= 1
+        return ask()
 
     def _ask(
         self,
@@ -327,29 +303,16 @@ class Context(Injected, Generic[State]):
         key: str | None,
         read: Callable[[Any], T],
     ) -> T:
-        inputs = inputs_of(self._call)
-        if inputs.rounds != self._round:
-            raise Unwind  # a straggler from an earlier run: `asyncio.gather` cancels nothing when one fails
-        return inputs.ask(method, params, key, read)
+        questions = self._call.open_questions()
+        if questions.rounds != self._round:
+            # A straggler from an earlier run: `asyncio.gather` cancels nothing.
+            raise Unwind
+        return questions.ask(method, params, key, read)
 
-
-def _number(value: float) -> float:
-    return value if type(value) is int else float(value)
-
-
-def _accepted(raw: Any) -> dict[str, Any] | None:
-    answer = msgspec.convert(raw, _Elicited)
-    if answer.action != "accept":
-        raise Declined(answer.action)
-    return answer.content
-
-
-def _sample(raw: Any) -> Sample:
-    answer = msgspec.convert(raw, _Sampled)
-    blocks = answer.content if isinstance(answer.content, list) else [answer.content]
-    media = ("text", "image", "audio")
-    content = tuple(
-        block_from_wire(block) if block.get("type") in media else block
-        for block in blocks
-    )
-    return Sample(content, answer.model, answer.stop_reason)
+    def _turn(self, turn: str | Message | dict[str, Any]) -> dict[str, Any]:
+        if isinstance(turn, dict):
+            return turn
+        if isinstance(turn, str):
+            turn = Message("user", turn)
+        content = block_to_wire(turn.content, self._call.revision)
+        return {"role": turn.role, "content": content}

@@ -1,118 +1,251 @@
-"""Runs calls apart from each other without paying for a task each, and knows which are still running."""
+"""Gives each call a task of its own, a deadline, and exactly one answer.
+
+The answer does not wait for the task: a call that is stopped is answered on time,
+however long its handler takes to unwind.
+"""
 
 import math
-import operator
-from collections.abc import Callable, Coroutine, Generator
-from contextvars import copy_context
-from types import coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 import anyio
 
-from arbormcp._support.settings import MIB
+from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import current_loop
+from arbormcp._loops.loop import Loop
+from arbormcp._native import REQUEST
+from arbormcp._support.settings import MIB, Limits
+from arbormcp._wire.errors import UNAVAILABLE, Refusal, RPCError
 
-from .call import Call
+from .alarm import Alarm
+from .call import Call, Deliver
+from .masking import incident
+from .replies import failure_reply, refuse, unfinished
 
 MAX_HELD_BYTES = 512 * MIB
+# A stopped call's answer waits this long for the handler, so that quick cleanup is done
+# by the time that the client hears.
+MOMENT = 0.1
 
-T = TypeVar("T")
-Work = Coroutine[Any, Any, bytes | None]
+_DERAILED = "cancelled its own task, or returned with a cancel scope still open"
+
+Serve = Callable[[Call], Awaitable[bytes | None]]
+
+log = get_logger("arbormcp")
 
 
 class InFlight:
-    def __init__(self) -> None:
-        self.waiting: set[Call] = set()
-        self.held = 0  # the bytes of their requests
+    """The calls that have begun and not yet ended."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.calls: set[Call] = set()
+        self.draining = False
+        self._limits = limits
+        self._admitted = 0
+        self._held = 0  # The bytes of the admitted requests.
         self._by_id: dict[tuple[str | None, int | str], Call] = {}
+        self._alarm: Alarm | None = None
         self._emptied: anyio.Event | None = None
 
-    @coroutine
-    def run(
-        self,
-        call: Call,
-        work: Work,
-        scope: anyio.CancelScope,
-        on_wait: Callable[[], object] | None = None,
-    ) -> Generator[Any, Any, bytes | None]:
-        """Await `work` in this task, with context variables of its own.
+    def open(self, loop: Loop) -> None:
+        """From now on every call runs on `loop`, and they share one timer."""
+        self._alarm = Alarm(loop, partial(self._check_deadlines, self.calls))
 
-        Most calls finish without waiting. Nothing can cancel those, so they need no timer or entry
-        here, and `scope` stays fit for the next. A call that does wait takes the scope and the task
-        for itself; `on_wait` tells the transport so.
-        """
-        step = copy_context().run
-        try:
-            signal = step(work.send, None)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+    def close(self) -> None:
+        if self._alarm is not None:
+            self._alarm.clear()
+        self._alarm = None
 
-        key = call.peer.key, call.id
-        call.scope = scope
-        if call.timeout != math.inf:
-            call.allow(call.timeout)
-        self.enlist(call)
-        if call.peer.key is not None:
-            self._by_id[key] = call
+    def begin(self, call: Call, deliver: Deliver) -> None:
+        """Enlist a call, which `run` must then run. `deliver` gets its answer."""
+        call.deliver = deliver
+        call.alarm = self._alarm or self._own_alarm(call)
+        call.holds += 1
+        self.calls.add(call)
+        if call.peer.key is not None and call.kind == REQUEST:
+            self._by_id[call.peer.key, call.id] = call
+
+    async def run(self, call: Call, serve: Serve) -> None:
+        """Be the call's task. It must be a new one, with no other business."""
+        reply = None
         try:
-            if on_wait is not None:
-                on_wait()
-            return (yield from _resume(work, signal, step))
+            if not call.stopped:
+                loop = call.alarm.loop
+                call.task = loop.current_task()
+                reply = await serve(call)
+                if loop.is_derailed(call.task) and not call.stopped:
+                    incident(call, RuntimeError(f"{call.name} {_DERAILED}"))
+        except BaseException as error:
+            if not call.stopped:  # The handler cancelled its own task, or another did.
+                reply = failure_reply(call, incident(call, error))
+            if isinstance(error, GeneratorExit | anyio.get_cancelled_exc_class()):
+                raise
         finally:
-            if self._by_id.get(key) is call:
-                del self._by_id[key]
-            if call.task is None:  # a task is in flight until its outcome is saved
-                self.land(call)
+            call.task = None
+            self.release(call)
+            if call.alarm is not self._alarm:
+                call.alarm.clear()
+            self._conclude(call, reply)
 
-    def enlist(self, call: Call) -> None:
-        if call not in self.waiting:
-            self.waiting.add(call)
-            self.held += len(call.body)
+    async def respond(self, call: Call, serve: Serve) -> bytes | None:
+        """Run a call in a new task, and wait for its answer.
 
-    def land(self, call: Call) -> None:
-        self.waiting.remove(call)
-        self.held -= len(call.body)
-        if self._emptied is not None and not self.waiting:
+        Cancelling this stops the call, and waits for it within the cleanup time-out.
+        """
+        answers: list[bytes | None] = []
+        waiter = None
+
+        def deliver(call: Call, reply: bytes | None) -> None:
+            answers.append(reply)
+            if waiter is not None:
+                loop.wake(waiter)
+
+        self.begin(call, deliver)
+        loop = call.alarm.loop
+        loop.start_task(self.run, call, serve)
+        try:
+            if not answers:
+                waiter = loop.new_waiter()
+                await waiter
+        except anyio.get_cancelled_exc_class():
+            if not answers:
+                waiter = loop.new_waiter()
+                self.stop(call)
+                with anyio.CancelScope(shield=True):
+                    await waiter
+            raise
+        return answers[0]
+
+    def admit(self, call: Call) -> None:
+        """Count a call that is about to run a handler, or refuse it."""
+        if self.draining:
+            raise _busy("The server is shutting down. The call did not run.")
+        if self._admitted >= self._limits.max_in_flight:
+            raise _busy(
+                f"{self._limits.max_in_flight:,} calls are in flight "
+                "(MCP_MAX_IN_FLIGHT). Retry shortly."
+            )
+        if self._held > MAX_HELD_BYTES:
+            raise _busy(
+                f"The calls in flight hold over {MAX_HELD_BYTES // MIB} MiB of "
+                "requests. Retry shortly."
+            )
+        call.admitted = True
+        self._admitted += 1
+        self._held += len(call.body)
+
+    def hold(self, call: Call) -> None:
+        """Keep a call admitted and in flight until `release`, even outside its task."""
+        call.holds += 1
+        call.admitted = True
+        self.calls.add(call)
+        self._admitted += 1
+        self._held += len(call.body)
+
+    def release(self, call: Call) -> None:
+        call.holds -= 1
+        if call.holds:
+            return
+        self.calls.remove(call)
+        if call.admitted:
+            self._admitted -= 1
+            self._held -= len(call.body)
+        key = call.peer.key, call.id
+        if self._by_id.get(key) is call:
+            del self._by_id[key]
+        if self._emptied is not None and not self.calls:
             self._emptied.set()
 
     def cancel(self, peer_key: str, id: int | str) -> bool:
+        """Stop the call that a client names. False if it is not in this process."""
         call = self._by_id.get((peer_key, id))
         if call is not None:
-            call.cancel()
+            self.stop(call)
         return call is not None
 
+    def stop(self, call: Call, farewell: RPCError | None = None) -> None:
+        """Cancel a call. The client gets `farewell`, or nothing."""
+        if farewell is None:
+            call.muted = True
+            self._interrupt(call, self._limits.cleanup_timeout)
+            return
+        call.interruption = farewell
+        self._interrupt(call, MOMENT)
+        # Told before anything unwinds, unless a question has to be withdrawn first.
+        if call.questions is None:
+            self._conclude(call, None)
+
     async def emptied(self) -> None:
-        while self.waiting:
+        while self.calls:
             self._emptied = anyio.Event()
             await self._emptied.wait()
 
+    def _own_alarm(self, call: Call) -> Alarm:
+        """A server that nothing has started may be called from any loop."""
+        return Alarm(current_loop(), partial(self._check_deadlines, [call]))
 
-@coroutine
-def timed(
-    work: Coroutine[Any, Any, T], scope: anyio.CancelScope, seconds: float
-) -> Generator[Any, Any, T]:
-    """Await `work` under a deadline on `scope`. The timer is set only if `work` has to wait."""
-    try:
-        signal = work.send(None)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
-    scope.deadline = anyio.current_time() + seconds
-    try:
-        return (yield from _resume(work, signal, operator.call))
-    finally:
-        scope.deadline = math.inf
+    def _check_deadlines(self, calls: Iterable[Call], now: float) -> float:
+        next_time = math.inf
+        for call in tuple(calls):
+            if call.deadline <= now:
+                self._time_out(call)
+            if call.answer_by <= now:
+                call.answer_by = math.inf
+                self._conclude(call, None)
+            next_time = min(next_time, call.deadline, call.answer_by)
+        return next_time
+
+    def _time_out(self, call: Call) -> None:
+        call.deadline = math.inf
+        if call.cleanup is not None:
+            log.error(
+                "A dependency of %s did not close in time (MCP_CLEANUP_TIMEOUT)",
+                call.name,
+            )
+            call.cleanup.shield = False
+            if call.stopped:
+                self._cancel_task(call)
+        if not call.stopped:
+            call.timed_out = True
+            log.warning("%s timed out after %g s", call.name, call.timeout)
+            self._interrupt(call, MOMENT)
+
+    def _interrupt(self, call: Call, answer_within: float) -> None:
+        # Once only: a second cancellation would cut the handler's cleanup short.
+        if not call.stopped:
+            call.stopped = True
+            self._cancel_task(call)
+        if call.deliver is not None:
+            time = call.alarm.loop.now() + answer_within
+            call.answer_by = min(call.answer_by, time)
+            call.alarm.ring_by(call.answer_by)
+
+    def _cancel_task(self, call: Call) -> None:
+        def held() -> bool:
+            return call.cleanup is not None and call.cleanup.shield
+
+        if call.task is not None:
+            call.alarm.loop.cancel(call.task, self._limits.cleanup_timeout, held)
+
+    def _conclude(self, call: Call, reply: bytes | None) -> None:
+        """The last word on a call. Only the first one counts."""
+        deliver = call.deliver
+        if deliver is None:
+            return
+        if call.muted:  # The client cancelled, and expects no reply.
+            reply = None
+        elif reply is None and call.kind == REQUEST and call.stopped:
+            reply = _stopped_reply(call)
+        call.deliver = None
+        call.muted = True  # Nothing may follow the reply.
+        deliver(call, reply)
 
 
-def _resume(
-    work: Coroutine[Any, Any, T], signal: Any, step: Callable[..., Any]
-) -> Generator[Any, Any, T]:
-    """Carry on with a coroutine that has yielded `signal`, as `await` would have."""
-    try:
-        while True:
-            try:
-                wakeup = yield signal
-            except BaseException as error:
-                signal = step(work.throw, error)
-            else:
-                signal = step(work.send, wakeup)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
+def _busy(message: str) -> Refusal:
+    return Refusal(UNAVAILABLE, message, {"retryAfter": 1})
+
+
+def _stopped_reply(call: Call) -> bytes:
+    if call.interruption is not None:
+        return refuse(call, call.interruption)
+    return failure_reply(call, unfinished(call))

@@ -1,210 +1,258 @@
-"""The only place that calls a handler."""
+"""The gate: the only place that runs a handler.
+
+In order: scopes, limits, arguments, middleware, confirmation, providers, the handler,
+and the check of its result.
+"""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import tee
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 
 from arbormcp._declare.definitions import Definition
-from arbormcp._log.logger import get_logger
-from arbormcp._support.cancellation import being_cancelled
-from arbormcp._support.signing import random_id
-from arbormcp._threads.managers import can_run_within, entered, run_within
-from arbormcp._wire.errors import (
-    RATE_LIMITED,
-    Declined,
-    NotFound,
-    Refusal,
-    RPCError,
-    ToolError,
-)
+from arbormcp._declare.node import CallNext, ServerNode
+from arbormcp._loops.loop import Shield
+from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, ToolError
+from arbormcp._wire.messages import Result
 from arbormcp._wire.params import Params, Resumable
 
 from .call import Call
 from .context import Context
-from .questions import Interim, Unwind, inputs_of
+from .masking import raise_masked
+from .questions import Interim, Unwind
+from .replies import check_size, unfinished
+from .supplies import Supplies
 
-log = get_logger("arbormcp")
+D = TypeVar("D", bound=Definition)
 
-_DELIBERATE = ToolError, RPCError, NotFound, Declined
+# Middleware cannot change these in place, so one check of them is enough.
+_IMMUTABLE = str, bytes, int, float, type(None)
 
 
-async def invoke(
-    call: Call,
-    definition: Definition,
-    params: Params,
-    bind: Callable[[Call, Any, Any], dict[str, Any]],
-) -> Any:
+class Steps(NamedTuple, Generic[D]):
+    """What one method does around a handler."""
+
+    bind: Callable[[Call, D, Any], dict[str, Any]]
+    """Makes the arguments from the params, afresh for each round."""
+    render: Callable[[Call, D, Any], Result]
+    """Checks the handler's value, and makes the result of it."""
+    guard: Callable[[Call, D], None] | None = None
+    """May refuse or ask, after middleware and before any provider."""
+
+
+async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> Result:
     """Run a handler to its end, through as many rounds of questions as it needs.
 
-    `bind` makes its arguments, afresh for each round. Only arbormcp's own exceptions come out.
+    Only arbormcp's own exceptions and cancellation come out.
     """
-    engine = call.engine
-    call.name = definition.name
+    services = call.services
+    call.name, call.definition, call.params = definition.name, definition, params
     if definition.scopes:
-        call.peer.authorize(definition)
-    if call.task is None:
-        engine.check_room()
-        if engine.limits.calls_per_minute is not None:
-            await _count_call(call, engine.limits.calls_per_minute)
-        if isinstance(params, Resumable) and (
-            params.request_state is not None or params.input_responses
-        ):
-            engine.rounds.resume(call, params)
+        call.peer.authorize(definition.scopes)
+    if not call.admitted:
+        services.admit(call)
+        if services.limits.calls_per_minute is not None:
+            await _count_call(call, services.limits.calls_per_minute)
+        if params.resumes:
+            assert isinstance(params, Resumable)
+            services.stateless_asker.resume(call, params)
+    timeout = definition.timeout
+    if timeout is None:
+        timeout = math.inf if call.detached else services.limits.call_timeout
     while True:
-        seconds = definition.timeout or (
-            math.inf if call.task else engine.limits.call_timeout
-        )
-        if call.scope is None:
-            call.timeout = seconds
-        else:
-            call.allow(seconds)
+        call.allow(timeout)
         try:
-            arguments = bind(call, definition, params)
-            if (
-                engine.node.middleware
-                or definition.mounts
-                or definition.binding
-                or not definition.is_async
-            ):
-                value = await _through_middleware(call, definition, arguments)
-            elif (parameter := definition.arguments.context_name) is None:
-                value = await definition.function(**arguments)
-            else:
-                value = await definition.function(
-                    **arguments, **{parameter: Context(call, engine.node, arguments)}
-                )
-            # A handler that caught the unwinding has built its result on an answer that it never got.
-            if call.inputs is None or not call.inputs.questions:
-                return value
+            arguments = steps.bind(call, definition, params)
+            if services.node.middleware or definition.mounts:
+                return await _Chain(call, definition, arguments, steps).run()
+            _, result = await _handle(call, definition, arguments, steps)
+            return result
         except BaseException as error:
             raise_masked(call, error)
         await _fetch_answers(call, params)
 
 
+async def _handle(
+    call: Call,
+    definition: D,
+    arguments: dict[str, Any],
+    steps: Steps[D],
+    context: Context | None = None,
+) -> tuple[Any, Result]:
+    """The handler's value, and the result that it makes. Middleware has `context`."""
+    if steps.guard is not None:
+        steps.guard(call, definition)
+    function, binding = definition.function, definition.binding
+    providers = definition.arguments.providers
+    if providers or binding is not None:
+        parameter = definition.arguments.context_name
+        has_dependencies = len(providers) > (parameter is not None)
+        if has_dependencies or (binding is not None and binding.per_request):
+            return await _handle_supplied(call, definition, arguments, steps, context)
+        if parameter is not None:
+            context = context or Context(call, call.services.node, arguments)
+            arguments = {**arguments, parameter: context}
+        if binding is not None:
+            instance = call.services.state.instances.get(binding, binding.instance)
+            function = partial(function, instance)
+    if definition.is_async:
+        value = await function(**arguments)
+    else:
+        value = await call.services.threads.run(partial(function, **arguments))
+    if context is None:  # Nothing that could ask or look has been given to user code.
+        return value, steps.render(call, definition, value)
+    return _checked(call, definition, steps, value)
+
+
+async def _handle_supplied(
+    call: Call,
+    definition: D,
+    arguments: dict[str, Any],
+    steps: Steps[D],
+    context: Context | None,
+) -> tuple[Any, Result]:
+    """The same, between the two halves of its providers."""
+    services, function, binding = call.services, definition.function, definition.binding
+    # Entered now and raised later, since a scope entered for the cleanup would cross
+    # those that providers hold. Only an anyio scope holds against middleware's own.
+    shield: Shield
+    if context is None:
+        context = Context(call, services.node, arguments)
+        shield = call.alarm.loop.new_shield()
+    else:
+        shield = anyio.CancelScope()
+    supplies = Supplies(call, context)
+    failure = None
+    with shield:
+        try:
+            if binding is not None and binding.per_request:
+                function = partial(function, await supplies.instance(binding))
+            elif binding is not None:
+                instance = services.state.instances.get(binding, binding.instance)
+                function = partial(function, instance)
+            supplied = await supplies.provide(definition.arguments.providers)
+            handler = partial(function, **arguments, **supplied)
+            value = await supplies.run(handler, definition.is_async)
+            if call.stopped:  # It outran its cancellation, and must not commit.
+                raise ToolError(unfinished(call))
+            return _checked(call, definition, steps, value)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            try:
+                if supplies.needs_closing:
+                    await _close(call, supplies, shield, failure)
+            finally:
+                supplies.release()
+                del failure  # Its traceback holds this frame.
+    raise AssertionError("The shield is never cancelled, so it catches nothing.")
+
+
+async def _close(
+    call: Call, supplies: Supplies, shield: Shield, failure: BaseException | None
+) -> None:
+    """The outcome is settled, so only the cleanup time-out may cut this short."""
+    timeout, deadline = call.timeout, call.deadline
+    shield.shield = True
+    call.cleanup = shield
+    call.allow(call.services.limits.cleanup_timeout)
+    if call.timed_out:
+        call.timeout = timeout  # The reply names the limit that was passed.
+    try:
+        await supplies.close(failure)
+    finally:
+        call.cleanup = None
+        if not call.timed_out:
+            call.timeout = timeout
+        call.deadline = deadline
+        call.alarm.ring_by(deadline)
+
+
+def _checked(
+    call: Call, definition: D, steps: Steps[D], value: Any
+) -> tuple[Any, Result]:
+    """Raise now whatever would fail the call later, while it can still roll back."""
+    questions = call.questions
+    if questions is not None and questions.open:
+        raise Unwind  # It caught the unwinding, and built on an answer it never got.
+    if questions is not None and questions.unawaited:
+        raise Error(f"{call.name} did not await a question. Write `await ctx.elicit`.")
+    rendered = value
+    if hasattr(value, "__next__") and isinstance(value, Iterator):
+        value, rendered = tee(value)  # Middleware gets it unread.
+    result = steps.render(call, definition, rendered)
+    check_size(call, result)
+    return value, result
+
+
+class _Chain(Generic[D]):
+    """One run of a handler inside the middleware of its server and its mounts."""
+
+    def __init__(
+        self, call: Call, definition: D, arguments: dict[str, Any], steps: Steps[D]
+    ) -> None:
+        self._call = call
+        self._definition = definition
+        self._arguments = arguments
+        self._steps = steps
+        self._value: Any = self  # What `_result` was made of. Nothing yet.
+        self._result: Result = b""
+
+    async def run(self) -> Result:
+        call = self._call
+        nodes: tuple[ServerNode, ...] = (call.services.node, *self._definition.mounts)
+        contexts = [Context(call, node, self._arguments) for node in nodes]
+        proceed: CallNext = partial(self._innermost, contexts[-1])
+        for node, context in zip(reversed(nodes), reversed(contexts), strict=True):
+            for hook in reversed(node.middleware):
+                proceed = partial(self._through, partial(hook, context, proceed))
+        await proceed()
+        return self._result
+
+    async def _innermost(self, context: Context) -> Any:
+        self._value, self._result = await _handle(
+            self._call, self._definition, self._arguments, self._steps, context
+        )
+        return self._value
+
+    async def _through(self, hook: Callable[[], Awaitable[Any]]) -> Any:
+        """What a hook returns is checked inside the next one out."""
+        value = await hook()
+        unchanged = value is self._value and isinstance(value, _IMMUTABLE)
+        if not unchanged or self._call.questions is not None:
+            self._value, self._result = _checked(
+                self._call, self._definition, self._steps, value
+            )
+        return self._value
+
+
 async def _count_call(call: Call, allowed: int) -> None:
-    count, remaining = await call.engine.broadcasts.store.count(
-        f"calls:{call.peer.owner}", 60
-    )
+    count, remaining = await call.services.store.count(f"calls:{call.peer.owner}", 60)
     if count > allowed:
         wait = max(1, math.ceil(remaining))
-        raise Refusal(
-            RATE_LIMITED,
-            f"The limit is {allowed} calls a minute. Retry in {wait} s.",
-            {"retryAfter": wait},
-        )
-
-
-def _through_middleware(
-    call: Call, definition: Definition, arguments: dict[str, Any]
-) -> Awaitable[Any]:
-    nodes = call.engine.node, *definition.mounts
-    proceed: Callable[[], Awaitable[Any]] = partial(
-        _handle, call, definition, Context(call, nodes[-1], arguments)
-    )
-    for node in reversed(nodes):
-        for hook in reversed(node.middleware):
-            proceed = partial(hook, Context(call, node, arguments), proceed)
-    return proceed()
-
-
-async def _handle(call: Call, definition: Definition, context: Context) -> Any:
-    threads, binding, arguments = (
-        call.engine.threads,
-        definition.binding,
-        context.arguments,
-    )
-    if definition.arguments.context_name is not None:
-        arguments = {**arguments, definition.arguments.context_name: context}
-    if binding is None:
-        handler = partial(definition.function, **arguments)
-    elif not binding.per_request:
-        handler = partial(definition.function, binding.instance, **arguments)
-    else:
-        instance = await (
-            binding.resolve() if binding.is_async else threads.run(binding.resolve)
-        )
-        handler = partial(definition.function, instance, **arguments)
-        if not definition.is_async and can_run_within(threads, instance):
-            return await run_within(threads, instance, handler)
-        async with _entered_for(call, instance):
-            return await (handler() if definition.is_async else threads.run(handler))
-    return await (handler() if definition.is_async else threads.run(handler))
-
-
-@asynccontextmanager
-async def _entered_for(call: Call, instance: Any) -> AsyncIterator[None]:
-    with anyio.CancelScope() as cleanup:
-        async with entered(call.engine.threads, instance, urgent=False):
-            try:
-                yield
-            finally:
-                # Raising the shield of an outer scope, since a new one could cross the instance's own scopes.
-                cleanup.shield = True
-                cleanup.deadline = (
-                    anyio.current_time() + call.engine.limits.cleanup_timeout
-                )
-    if cleanup.cancelled_caught:
-        raise TimeoutError(
-            f"{type(instance).__qualname__} did not close in time (MCP_CLEANUP_TIMEOUT)"
-        )
-
-
-def raise_masked(call: Call, error: BaseException) -> None:
-    """Return if the handler only unwound; else raise what the client may see."""
-    leaves = list(_leaves(error))
-    cancelled = anyio.get_cancelled_exc_class()
-    if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in leaves):
-        raise error
-    if being_cancelled() and (
-        cancellations := [leaf for leaf in leaves if isinstance(leaf, cancelled)]
-    ):
-        if not all(
-            isinstance(leaf, (cancelled, Unwind, *_DELIBERATE)) for leaf in leaves
-        ):
-            log.error("A handler failed while it was being cancelled", exc_info=error)
-        raise cancellations[0]
-    failures = [leaf for leaf in leaves if not isinstance(leaf, Unwind)]
-    if not failures:
-        return
-    if all(isinstance(leaf, _DELIBERATE) for leaf in failures):
-        raise failures[0]
-    raise ToolError(incident(call, error))
-
-
-def incident(call: Call, error: BaseException) -> str:
-    """Log an unexpected failure, and give the text that stands in for it."""
-    id = random_id(6)
-    log.error("Incident %s", id, exc_info=error)
-    call.peer.on_masked_error(error)
-    return (
-        f"An internal error occurred (incident {id}). The server's log has the details."
-    )
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error
+        message = f"The limit is {allowed} calls a minute. Retry in {wait} s."
+        raise Refusal(RATE_LIMITED, message, {"retryAfter": wait})
 
 
 async def _fetch_answers(call: Call, params: Params) -> None:
-    engine, inputs = call.engine, inputs_of(call)
+    """The handler has unwound, to ask or to detach."""
+    services = call.services
     if not isinstance(params, Resumable):
         raise ToolError(
-            f"{call.method} cannot ask the client; only tools, resources and prompts can."
+            f"{call.method} cannot ask the client; "
+            "only tools, resources and prompts can."
         )
     call.allow(math.inf)
-    if call.task is not None:
-        await engine.tasks.ask(call.task, inputs)
-    elif not call.revision.stateless:
-        await engine.server_requests.ask(call)
-    elif inputs.questions:
-        raise engine.rounds.suspend(call, params)
+    detacher = services.detacher
+    if not call.open_questions().open and detacher and detacher.can_start(call):
+        raise Interim(await detacher.start(call))
+    if call.asker is not None:
+        await call.asker.ask(call, params)
+    elif call.revision.stateless:
+        await services.stateless_asker.ask(call, params)
     else:
-        raise Interim(await engine.tasks.start(call))
+        await services.session_asker.ask(call, params)

@@ -1,10 +1,10 @@
 """A call's outcome, as the message that its revision expects."""
 
+from typing import Any
+
 from msgspec.json import encode
 
-from arbormcp._core.methods.features import Result
 from arbormcp._native import FAULT, REQUEST
-from arbormcp._support.cancellation import scope_cancelled
 from arbormcp._wire.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -14,33 +14,25 @@ from arbormcp._wire.errors import (
     RPCError,
     ToolError,
 )
-from arbormcp._wire.messages import failure, success, tool_failure
+from arbormcp._wire.messages import Result, failure, success, tool_failure
 
 from .call import Call
-from .invoke import incident
+from .masking import incident
 
 # A handler may pass on an upstream's error, but 2026-07-28 forbids these codes.
 _WITHDRAWN_CODES = {-32002: INVALID_PARAMS, -32042: INTERNAL_ERROR}
 
 
-def reply(call: Call, result: Result) -> bytes:
-    engine = call.engine
+def reply(call: Call, result: Result, any_size: bool = False) -> bytes:
+    """The message that carries `result`, or says that it is too large."""
     call.result = result
     end = b"}"
-    if isinstance(result, bytes):
-        end = engine.stamp if call.revision.stateless else end
+    if not isinstance(result, bytes):
+        result = _encoded(call, result)
     elif call.revision.stateless:
-        result = encode(
-            {
-                "resultType": "complete",
-                **result,
-                "_meta": {**engine.meta, **result.get("_meta", {})},
-            }
-        )
-    else:
-        result = encode(result)
-    if len(result) > engine.limits.max_result_bytes and call.method != "tasks/get":
-        return too_large(call, len(result))
+        end = call.services.options.stamp
+    if len(result) > call.services.limits.max_result_bytes and not any_size:
+        return failure_reply(call, too_large(call, len(result)))
     # In one step, since each copy of a large result costs as much as encoding it.
     return b'{"jsonrpc":"2.0","id":%b,"result":%.*b%b}' % (
         encode(call.id),
@@ -50,12 +42,30 @@ def reply(call: Call, result: Result) -> bytes:
     )
 
 
-def too_large(call: Call, size: int) -> bytes:
-    limit = call.engine.limits.max_result_bytes
-    return failure_reply(
-        call,
-        f"The result is {size:,} bytes, past the limit of {limit:,} (MCP_MAX_RESULT_BYTES). "
-        "Ask for less, or have the server return it in pages (arbormcp.pagination).",
+def check_size(call: Call, result: Result) -> None:
+    """Raise ToolError if `result` is too large to send."""
+    if not isinstance(result, bytes):
+        result = _encoded(call, result)
+    if len(result) > call.services.limits.max_result_bytes:
+        raise ToolError(too_large(call, len(result)))
+
+
+def too_large(call: Call, size: int) -> str:
+    limit = call.services.limits.max_result_bytes
+    return (
+        f"The result is {size:,} bytes, past the limit of {limit:,} "
+        "(MCP_MAX_RESULT_BYTES). Ask for less, or have the server return it in pages "
+        "(arbormcp.pagination)."
+    )
+
+
+def unfinished(call: Call) -> str:
+    """What became of a call that was stopped."""
+    if not call.timed_out:
+        return "The call was cancelled."
+    return (
+        f"{call.name} timed out after {call.timeout:g} s. "
+        "It may have done part of its work."
     )
 
 
@@ -64,39 +74,40 @@ def failure_reply(call: Call, text: str) -> bytes:
     if call.method != "tools/call":
         return refuse(call, RPCError(INTERNAL_ERROR, text))
     result = call.result = tool_failure(text)
-    return success(
-        call.id, result[:-1] + call.engine.stamp if call.revision.stateless else result
-    )
+    if call.revision.stateless:
+        result = result[:-1] + call.services.options.stamp
+    return success(call.id, result)
 
 
 def refuse(call: Call, error: Exception) -> bytes:
-    if isinstance(error, NotFound):
-        error = RPCError(
-            call.revision.missing_resource, str(error) or "Resource not found."
-        )
-    elif isinstance(error, ToolError | Declined):
-        error = RPCError(
-            INVALID_PARAMS if isinstance(error, ArgumentError) else INTERNAL_ERROR,
-            str(error),
-        )
-    elif not isinstance(error, RPCError):
+    """The JSON-RPC error for an exception. One that is not deliberate is masked."""
+    if not isinstance(error, RPCError | NotFound | ToolError | Declined):
         return failure_reply(call, incident(call, error))
-    elif call.revision.stateless and error.code in _WITHDRAWN_CODES:
-        error = RPCError(_WITHDRAWN_CODES[error.code], error.message, error.data)
-    call.error = error
+    call.error = _as_rpc_error(call, error)
     revision = call.peer.revision
+    null_id = revision is not None and revision.null_id
     id = call.id if call.kind in (REQUEST, FAULT) else None
     try:
-        return failure(id, error, null_id=revision is not None and revision.null_id)
+        return failure(id, call.error, null_id=null_id)
     except (TypeError, ValueError, RecursionError) as unencodable:
         return failure_reply(call, incident(call, unencodable))
 
 
-def derailed(call: Call, error: BaseException, answer: bytes | None) -> bytes | None:
-    """For a task of the server's own, whose handler cancelled it or left a cancel scope open."""
-    if not isinstance(error, RuntimeError) and scope_cancelled():
-        raise error
-    text = incident(call, error)
-    return (
-        failure_reply(call, text) if answer is None and call.kind == REQUEST else answer
-    )
+def _as_rpc_error(call: Call, error: Exception) -> RPCError:
+    if isinstance(error, NotFound):
+        message = str(error) or "Resource not found."
+        return RPCError(call.revision.missing_resource, message)
+    if isinstance(error, ArgumentError):
+        return RPCError(INVALID_PARAMS, str(error))
+    if not isinstance(error, RPCError):
+        return RPCError(INTERNAL_ERROR, str(error))
+    if call.revision.stateless and error.code in _WITHDRAWN_CODES:
+        return RPCError(_WITHDRAWN_CODES[error.code], error.message, error.data)
+    return error
+
+
+def _encoded(call: Call, result: dict[str, Any]) -> bytes:
+    if not call.revision.stateless:
+        return encode(result)
+    meta = {**call.services.options.meta, **result.get("_meta", {})}
+    return encode({"resultType": "complete", **result, "_meta": meta})

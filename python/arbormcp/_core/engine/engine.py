@@ -1,51 +1,62 @@
-"""The state of one running server, and the scope that holds its requests."""
+"""The state of one run of a server, and the scope that holds its calls."""
 
 import gc
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec.json import encode
 
-from arbormcp._core.call.call import Call
-from arbormcp._core.call.in_flight import MAX_HELD_BYTES, InFlight, Work
+from arbormcp._core.call.askers import SessionAsker, StatelessAsker
+from arbormcp._core.call.call import Call, Services
+from arbormcp._core.call.in_flight import MOMENT, InFlight, Serve
 from arbormcp._core.call.options import Options
-from arbormcp._core.call.questions import SessionAsker, StatelessAsker
-from arbormcp._core.call.replies import failure_reply, refuse
 from arbormcp._core.call.sessions import Sessions
+from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.listings import Listings
-from arbormcp._core.methods.routes import core_routes
+from arbormcp._core.methods.seams import Extension, HTTPRoute
+from arbormcp._core.methods.selection import Selection
 from arbormcp._core.methods.subscriptions import Subscriptions
-from arbormcp._declare.definitions import Definition
-from arbormcp._declare.node import ServerNode
-from arbormcp._extensions.tasks import Tasks
+from arbormcp._declare.definitions import Definition, Template
+from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import current_loop, name_loop
+from arbormcp._loops.loop import Loop
 from arbormcp._native import REQUEST
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.store import Store
-from arbormcp._support.settings import MIB, Limits
+from arbormcp._support.settings import Limits
 from arbormcp._support.signing import Signer
-from arbormcp._threads.job import loop_caller
 from arbormcp._threads.pool import Threads
-from arbormcp._wire.errors import INTERNAL_ERROR, UNAVAILABLE, Refusal, RPCError
-from arbormcp._wire.params import PREFIX
+from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 
-from .dispatch import dispatch
+from .dispatch import Dispatcher
+from .table import core_routes
 
-# After the grace period: the time that cancelled calls get to unwind, and their replies to leave.
+# After the grace period: how long a client that takes nothing is waited for.
 LAST_WORDS = 0.5
+THREAD_POLL = 0.02
 
 Transport = Callable[["Engine"], Awaitable[None]]
+Feature = Callable[["Engine"], Extension]
+
+_LISTS = {
+    "tool": "tools",
+    "prompt": "prompts",
+    "resource": "resources",
+    "template": "resources",
+}
 
 log = get_logger("arbormcp")
 
 
 class Engine:
+    """What transports and extensions know of a run. Building one starts nothing."""
+
     def __init__(
         self,
         options: Options,
@@ -54,104 +65,119 @@ class Engine:
         threads: Threads,
         store: Store,
         keys: Sequence[str],
+        selection: Selection | None,
     ) -> None:
         self.options = options
         self.node = node
         self.registry = node.registry
         self.limits = limits
         self.threads = threads
-        self.meta = {
-            PREFIX + "serverInfo": {"name": options.name, "version": options.version}
-        }
-        self.stamp = b',"resultType":"complete","_meta":%b}' % encode(self.meta)
+        self.keys = keys
 
-        self.group: TaskGroup | None = None  # absent under a host that runs no lifespan
-        self.draining = False
-        self.deadline = math.inf  # the end of the grace period
-        self.longest_stop = limits.grace_period + 4 * LAST_WORDS  # of the serving scope
-        self.in_flight = InFlight()
+        self.in_flight = InFlight(limits)
         self.broadcasts = Broadcasts(store)
         self.broadcasts.handlers["cancel"] = self.in_flight.cancel
-        self.sessions = Sessions(
-            self.broadcasts, Signer(keys, options.name, "session"), limits.session_ttl
-        )
-        self.rounds = StatelessAsker(
-            Signer(keys, options.name, "request state"), limits.answer_timeout
-        )
-        self.server_requests = SessionAsker(self.broadcasts, limits.answer_timeout)
-        self.subscriptions = Subscriptions(
-            self.broadcasts, self.sessions, self.registry
-        )
         self.broadcasts.handlers["ended"] = self.end_session
-        self.listings = Listings()
-        self.tasks = Tasks(self)
-        self.routes = core_routes(self)
-        self.dispatch: Callable[[Call], Work] = dispatch
+        signer = partial(Signer, keys, options.name)
+        self.sessions = Sessions(self.broadcasts, signer("session"), limits.session_ttl)
+        self.session_asker = SessionAsker(self.broadcasts, limits.answer_timeout)
+        self.services = Services(
+            options=options,
+            limits=limits,
+            node=node,
+            state=RunState(),
+            threads=threads,
+            store=store,
+            sessions=self.sessions,
+            stateless_asker=StatelessAsker(
+                signer("request state"), limits.answer_timeout
+            ),
+            session_asker=self.session_asker,
+            admit=self.in_flight.admit,
+        )
+
+        self.catalog = Catalog(node.registry, selection)
+        self.listings = Listings(self.catalog)
+        self.subscriptions = Subscriptions(self.broadcasts, self.sessions, self.catalog)
+        self.routes = core_routes(self.catalog, self.listings, self.subscriptions)
+        self.dispatch: Serve = Dispatcher(
+            self.routes, self.broadcasts, self.respond, self._initialized
+        ).dispatch
+        self._installed: set[Feature] = set()
         self._unannounced: set[str] = set()
-        self._call_soon: Callable[[Callable[[], object]], None] | None = None
+
+        # Both are absent under a host that runs no lifespan.
+        self.loop: Loop | None = None
+        self._group: TaskGroup | None = None
+        self.deadline = math.inf  # The end of the grace period.
+        self._patience_for_threads = math.inf
+        self.longest_stop = (
+            limits.grace_period + limits.cleanup_timeout + 4 * LAST_WORDS
+        )
+
+    @property
+    def draining(self) -> bool:
+        return self.in_flight.draining
+
+    def install(self, feature: Feature) -> None:
+        """Add an extension, unless it is there already."""
+        if feature in self._installed:
+            return
+        self._installed.add(feature)
+        extension = feature(self)
+        self.routes.update(extension.routes)
+        self.catalog.sources += extension.sources
+        self.catalog.extensions.append(extension)
+        self.services.detacher = extension.detacher or self.services.detacher
+        self.listings.forget()
 
     def attach(self) -> None:
-        """Follow changes to the definitions and resources of the server and of those mounted in it."""
+        """Follow changes to the definitions and resources of the server's family."""
         self.registry.watchers.append(self._definition_changed)
-        for node in self.node.family():
-            node.on_resource_updated = partial(self.subscriptions.announce, "updated")
+        for definition in self.registry.all():
+            self._install_for(definition)
+        for node in set(self.node.family()):
+            node.resource_watchers.append(self._resource_updated)
 
     def detach(self) -> None:
         self.registry.watchers.remove(self._definition_changed)
-        for node in self.node.family():
-            node.on_resource_updated = None
+        for node in set(self.node.family()):
+            if self._resource_updated in node.resource_watchers:
+                node.resource_watchers.remove(self._resource_updated)
 
-    async def respond(self, call: Call) -> bytes | None:
-        """Serve one frame in the caller's task."""
-        reply = None
-        with anyio.CancelScope() as scope:
-            reply = await self.in_flight.run(call, self.dispatch(call), scope)
-        return self.conclude(call, reply)
+    def respond(self, call: Call) -> Awaitable[bytes | None]:
+        """Serve one frame in a task of its own, and give its reply."""
+        return self.in_flight.respond(call, self.dispatch)
 
-    def conclude(self, call: Call, reply: bytes | None) -> bytes | None:
-        """The last word on a call, which may have been cancelled or have timed out."""
-        cancelled, call.muted = call.muted, True
-        if cancelled or reply is not None or call.kind != REQUEST:
-            return None if cancelled else reply
-        if call.interruption is not None:
-            return refuse(call, call.interruption)
-        log.warning("%s timed out after %g s", call.name, call.timeout)
-        return failure_reply(
-            call,
-            f"{call.name} timed out after {call.timeout:g} s. It may have done part of its work.",
-        )
+    def http_route(self, method: str, path: str) -> HTTPRoute | None:
+        for extension in self.catalog.extensions:
+            if found := extension.http_route(method, path):
+                return found
+        return None
 
     def end_session(self, key: str) -> None:
         self.subscriptions.end(key)
-        self.server_requests.abandon(key)
+        self.session_asker.abandon(key)
 
-    def check_room(self) -> None:
-        if self.draining:
-            raise Refusal(
-                UNAVAILABLE,
-                "The server is shutting down. The call did not run.",
-                {"retryAfter": 1},
-            )
-        listeners = self.subscriptions.requests
-        if len(self.in_flight.waiting) - listeners >= self.limits.max_in_flight:
-            message = f"{self.limits.max_in_flight:,} calls are in flight (MCP_MAX_IN_FLIGHT). Retry shortly."
-            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
-        if self.in_flight.held > MAX_HELD_BYTES:
-            message = f"The calls in flight hold over {MAX_HELD_BYTES // MIB} MiB of requests. Retry shortly."
-            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
+    def hurry(self) -> None:
+        """Nobody is left to answer, so threads get only the cleanup time-out."""
+        self._patience_for_threads = self.limits.cleanup_timeout
 
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
-        """Start a task in the serving scope, free of the current call's context variables."""
-        assert self.group is not None
-        self._context.run(self.group.start_soon, function, *args)  # type: ignore[arg-type]
+        """Start a task in the serving scope, free of any call's context variables."""
+        assert self._group is not None
+        start: Any = self._group.start_soon
+        self._context.copy().run(start, function, *args)
 
     @asynccontextmanager
     async def serving(self, transports: Sequence[Transport]) -> AsyncIterator[None]:
-        """The serving scope. Leaving it stops intake, ends streams, drains, and cancels the rest."""
-        self._context: Context = copy_context()
-        self._call_soon = loop_caller()
+        """The serving scope. Leaving it stops intake, drains, and cancels the rest."""
+        loop = self.loop = self.threads.loop = current_loop()
+        self._context = copy_context()
+        self._context.run(name_loop, loop.name)
         self.stopping, self.drained = anyio.Event(), anyio.Event()
-        async with anyio.create_task_group() as self.group:
+        self.in_flight.open(loop)
+        async with loop.task_tree(), anyio.create_task_group() as self._group:
             try:
                 async with anyio.create_task_group() as carriers:
                     for transport in transports:
@@ -162,49 +188,95 @@ class Engine:
                         with anyio.CancelScope(shield=True):
                             await self._drain()
             finally:
-                self._call_soon = None
-                self.group.cancel_scope.cancel()
+                with anyio.CancelScope(shield=True):
+                    await self._wind_up(self._group)
 
     async def _drain(self) -> None:
-        self.draining = True
+        self.in_flight.draining = True
         self.deadline = anyio.current_time() + self.limits.grace_period
         self.stopping.set()
         self.subscriptions.close()
         with anyio.CancelScope(deadline=self.deadline):
             await self.in_flight.emptied()
-        if self.in_flight.waiting:
+        late = [call for call in self.in_flight.calls if call.kind == REQUEST]
+        if late:
             log.warning(
-                "Cancelling %d calls that outlasted the grace period",
-                len(self.in_flight.waiting),
+                "Cancelling %d calls that outlasted the grace period", len(late)
             )
-            farewell = RPCError(
-                INTERNAL_ERROR, "The server shut down. The call may be partly done."
-            )
-            with _collector_paused(), anyio.move_on_after(LAST_WORDS):
-                for call in tuple(self.in_flight.waiting):
-                    if call.kind == REQUEST:
-                        call.cancel(farewell)
+            message = "The server shut down. The call may be partly done."
+            with _collector_paused(), anyio.move_on_after(2 * MOMENT):
+                for call in late:
+                    self.in_flight.stop(call, RPCError(INTERNAL_ERROR, message))
                 await self.in_flight.emptied()
         self.drained.set()
 
-    def _definition_changed(self, definition: Definition, added: bool) -> None:
-        self.listings.forget()
-        name = {"tool": "tools", "prompt": "prompts", "method": ""}.get(
-            definition.kind, "resources"
-        )
-        if name and self._call_soon is not None and name not in self._unannounced:
-            self._unannounced.add(name)
-            self._call_soon(partial(self._announce_soon, name))
+    async def _wind_up(self, background: TaskGroup) -> None:
+        """Everyone has been answered. What still runs may yet need the lifespan."""
+        with anyio.move_on_after(self.limits.cleanup_timeout):
+            await self.in_flight.emptied()
+        deadline = min(self.deadline, anyio.current_time() + self._patience_for_threads)
+        while self.threads.busy and anyio.current_time() < deadline:
+            await anyio.sleep(THREAD_POLL)
+        if self.threads.busy:
+            log.warning(
+                "%d plain functions outlast the grace period, and are left running",
+                self.threads.busy,
+            )
+        self.loop = None
+        background.cancel_scope.cancel()
+        for call in tuple(self.in_flight.calls):
+            self.in_flight.stop(call)
+        await self.in_flight.emptied()
+        self.in_flight.close()
 
-    def _announce_soon(self, name: str) -> None:
+    def _initialized(self, call: Call) -> None:
+        """A local session has no request for its stream, so it gets one unasked."""
+        peer = call.peer
+        if peer.session and peer.streams and not peer.remote and self.loop is not None:
+            self.spawn(self.subscriptions.follow(call, peer.session))
+
+    async def _resource_updated(self, uri: str) -> None:
+        await self.subscriptions.announce("updated", uri)
+
+    def _install_for(self, definition: Definition) -> None:
+        feature = type(definition).extension
+        if feature is not None:
+            self.install(feature)
+        if isinstance(definition, Template) and definition.lister is not None:
+            self.install(_listers)
+
+    def _definition_changed(self, definition: Definition, added: bool) -> None:
+        """In whichever thread made the change."""
+        if added:
+            self._install_for(definition)
+        self.catalog.forget()
+        self.listings.forget()
+        name, loop = _LISTS.get(definition.kind), self.loop
+        if name is None or name in self._unannounced:
+            return
+        if loop is None:
+            self.subscriptions.announce_here(name)
+        else:
+            self._unannounced.add(name)
+            loop.call_from_thread(partial(self._announce, name))
+
+    def _announce(self, name: str) -> None:
         self._unannounced.discard(name)
         if not self.draining:
             self.spawn(self.subscriptions.announce, "changed", name)
 
 
+def _listers(engine: Engine) -> Extension:
+    from arbormcp._core.methods.listers import Listers
+
+    extension = Extension()
+    extension.sources = [Listers(engine.catalog)]
+    return extension
+
+
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Unwinding thousands of calls sets off full collections, which take longer than the unwinding."""
+    """Unwinding thousands of calls sets off collections that take longer than it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

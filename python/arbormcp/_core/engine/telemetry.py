@@ -1,17 +1,16 @@
 """Spans and a duration metric, by OpenTelemetry's semantic conventions for MCP."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any
 
-import anyio
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.in_flight import Work
+from arbormcp._core.call.in_flight import Serve
 from arbormcp._native import NOTIFICATION, REQUEST, VERSION
 from arbormcp._wire.errors import StartupError, missing_extra
-from arbormcp._wire.messages import present
+from arbormcp._wire.messages import Result
 
 try:
     from opentelemetry import context, metrics, propagate, trace
@@ -45,7 +44,8 @@ class _Params(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Params).decode
 
 
-def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
+def traced(dispatch: Serve, methods: Container[str]) -> Serve:
+    """`dispatch`, with a span and a measurement for each request and notification."""
     # Both are proxies until a provider is installed, which a lifespan may yet do.
     tracer = trace.get_tracer("arbormcp", VERSION)
     duration = metrics.get_meter("arbormcp", VERSION).create_histogram(
@@ -56,17 +56,15 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
     )
 
     async def traced_dispatch(call: Call) -> bytes | None:
-        if call.kind not in (
-            REQUEST,
-            NOTIFICATION,
-        ):  # a batch's members come here one by one
+        # A batch's members come here one by one.
+        if call.kind not in (REQUEST, NOTIFICATION):
             return await dispatch(call)
         started = time.perf_counter()
         try:
             params = _decode(call.body)
         except (ValueError, msgspec.DecodeError):  # dispatch says what is wrong
             params = _Params()
-        name, labels = _operation(call, params)
+        name, labels = _operation(call, params, methods)
         parent, links = _parent(params.meta)
         span = tracer.start_span(
             name, parent, trace.SpanKind.SERVER, labels | _details(call, params), links
@@ -81,12 +79,11 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
             outcome = _outcome(call, finished)
             span.set_attributes(outcome)
             if "error.type" in outcome:
-                span.set_status(
-                    trace.StatusCode.ERROR
-                )  # without the message, which can quote arguments
+                # Without the message, which can quote arguments.
+                span.set_status(trace.StatusCode.ERROR)
             if call.accepted and call.session is not None:
                 span.set_attribute("mcp.session.id", call.session.key)
-            if call.task is None:  # the request that started a task has been counted
+            if not call.detached:  # The request that detached it has been counted.
                 duration.record(time.perf_counter() - started, labels | outcome)
             span.end()
             context.detach(token)
@@ -94,21 +91,18 @@ def traced(dispatch: Callable[[Call], Work]) -> Callable[[Call], Work]:
     return traced_dispatch
 
 
-def _operation(call: Call, params: _Params) -> tuple[str, dict[str, str]]:
-    """The span's name and the metric's labels. They hold only names that the server itself declares."""
-    method, registry = call.method, call.engine.registry
-    if not (
-        method in call.engine.routes
-        or method in registry.methods
-        or method in _NOTIFICATIONS
+def _operation(
+    call: Call, params: _Params, methods: Container[str]
+) -> tuple[str, dict[str, str]]:
+    """The span's name and the metric's labels, from names that the server declares."""
+    method, registry = call.method, call.services.node.registry
+    if not any(
+        method in known for known in (methods, registry.methods, _NOTIFICATIONS)
     ):
         method = "_OTHER"
-    labels = {
-        "mcp.method.name": method,
-        "network.transport": "tcp" if call.peer.remote else "pipe",
-    }
+    labels = {"mcp.method.name": method, "network.transport": "pipe"}
     if call.peer.remote:
-        labels["network.protocol.name"] = "http"
+        labels |= {"network.transport": "tcp", "network.protocol.name": "http"}
     target = params.name if isinstance(params.name, str) else ""
     if method == "tools/call":
         labels["gen_ai.operation.name"] = "execute_tool"
@@ -120,58 +114,58 @@ def _operation(call: Call, params: _Params) -> tuple[str, dict[str, str]]:
 
 
 def _details(call: Call, params: _Params) -> dict[str, Any]:
-    """For the span alone. A template stands in for its URI, whose variables are arguments."""
-    about_resource = call.method.startswith("resources/") and isinstance(
-        params.uri, str
-    )
-    found = call.engine.registry.locate(params.uri) if about_resource else None
-    return present(
-        **{
-            "jsonrpc.request.id": str(call.id)[:MAX_ID_LENGTH]
-            if call.kind == REQUEST
-            else None,
-            "mcp.resource.uri": found[0].key if found else None,
-            "arbormcp.task": True if call.task else None,
-        }
-    )
+    """For the span alone."""
+    details: dict[str, Any] = {}
+    if call.kind == REQUEST:
+        details["jsonrpc.request.id"] = str(call.id)[:MAX_ID_LENGTH]
+    if call.method.startswith("resources/") and isinstance(params.uri, str):
+        found = call.services.node.registry.locate(params.uri)
+        if found is not None:
+            # A template stands in for its URI, whose variables are arguments.
+            details["mcp.resource.uri"] = found[0].key
+    if call.detached:
+        details["arbormcp.task"] = True
+    return details
 
 
 def _parent(meta: _Carrier | None) -> tuple[context.Context, list[trace.Link]]:
-    """The trace in `_meta` wins. One that is already current, such as the HTTP request's, becomes a link."""
+    """The trace in `_meta` wins. One that is already current becomes a link."""
     current = context.get_current()
-    sent = msgspec.structs.asdict(meta) if meta else {}
     carrier = {
         name: text
-        for name, text in sent.items()
+        for name, text in msgspec.structs.asdict(meta or _Carrier()).items()
         if type(text) is str and len(text) <= MAX_PROPAGATED_LENGTH
     }
     if not carrier:
         return current, []
     parent = propagate.extract(carrier, current)
     outer = trace.get_current_span(current)
-    displaced = (
-        outer.get_span_context().is_valid
-        and trace.get_current_span(parent) is not outer
-    )
-    return parent, [trace.Link(outer.get_span_context())] if displaced else []
+    displaced = trace.get_current_span(parent) is not outer
+    if displaced and outer.get_span_context().is_valid:
+        return parent, [trace.Link(outer.get_span_context())]
+    return parent, []
 
 
 def _outcome(call: Call, finished: bool) -> dict[str, str]:
-    outcome = {"mcp.protocol.version": call.revision.version} if call.accepted else {}
-    result = call.result
-    if error := call.error if finished else call.interruption:
+    outcome = {}
+    if call.accepted:
+        outcome["mcp.protocol.version"] = call.revision.version
+    error = call.error if finished else call.interruption
+    if error is not None:
         outcome["rpc.status_code"] = str(error.code)
         if error.code not in _CALLERS_FAULT:
             outcome["error.type"] = str(error.code)
     elif finished:
-        if call.method == "tools/call" and (
-            result.endswith(b'],"isError":true}')
-            if isinstance(result, bytes)
-            else (result or {}).get("isError")
-        ):
+        if call.method == "tools/call" and _is_tool_error(call.result):
             outcome["error.type"] = "tool_error"
-    elif call.scope is not None and call.scope.deadline <= anyio.current_time():
+    elif call.timed_out:
         outcome["error.type"] = "timeout"
-    elif call.method != "subscriptions/listen":  # which has no other way to end
+    elif call.method != "subscriptions/listen":  # It has no other way to end.
         outcome["error.type"] = "cancelled"
     return outcome
+
+
+def _is_tool_error(result: Result | None) -> bool:
+    if isinstance(result, bytes):
+        return result.endswith(b'],"isError":true}')
+    return bool(result and result.get("isError"))

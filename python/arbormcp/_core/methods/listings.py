@@ -1,6 +1,7 @@
-"""The four cursor-paged lists. Each entry is encoded once."""
+"""The four cursor-paged lists. Each entry of the registry is encoded once."""
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -10,73 +11,152 @@ from arbormcp._wire.errors import INVALID_PARAMS, RPCError
 from arbormcp._wire.params import Listing
 from arbormcp._wire.revisions import Revision
 
+from .catalog import Catalog
+from .listing_hooks import has_listing_hooks, through_listing_hooks
+from .seams import Page, Source
+
+T = TypeVar("T")
+
 # Large, because some hosts never ask for a second page.
 PAGE_ENTRIES = 1_000
 PAGE_BYTES = 4 * 1024 * 1024
 
-LISTS: dict[str, tuple[Kind, bytes]] = {
-    "tools/list": ("tool", b"tools"),
-    "prompts/list": ("prompt", b"prompts"),
-    "resources/list": ("resource", b"resources"),
-    "resources/templates/list": ("template", b"resourceTemplates"),
+_MEMBERS: dict[Kind, bytes] = {
+    "tool": b"tools",
+    "prompt": b"prompts",
+    "resource": b"resources",
+    "template": b"resourceTemplates",
 }
+
+# A cursor is a position and a text. From 0, the position is an offset into the
+# registry's entries and the text is the key of the next. Below 0, it counts the sources
+# and the text is that source's own cursor.
+Position = tuple[int, str]
+
+
+class _Entry(NamedTuple):
+    key: str
+    encoded: bytes
+
+
+class _Listed(NamedTuple):
+    definitions: list[Definition]
+    entries: list[_Entry]
+    per_caller: bool
 
 
 class Listings:
-    def __init__(self) -> None:
-        self._encoded: dict[tuple[Kind, Revision], list[tuple[Definition, bytes]]] = {}
+    """Serves `tools/list` and its three siblings."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._listed: dict[tuple[Kind, Revision], _Listed] = {}
 
     def forget(self) -> None:
-        self._encoded = {}
+        """The definitions have changed."""
+        self._listed = {}
 
-    async def page(self, call: Call, params: Listing) -> bytes:
-        kind, member = LISTS[call.method]
-        cache = (
-            self._encoded
-        )  # held, so that a change from another thread cannot be overwritten
-        entries = cache.get((kind, call.revision))
-        if entries is None:
-            definitions = tuple(call.engine.registry.tables[kind].values())
+    async def page(self, kind: Kind, call: Call, params: Listing) -> bytes:
+        await self._catalog.refresh(call, kind)
+        position = (0, "")
+        if params.cursor:
+            position = read_cursor(params.cursor, tuple[int, str])
+        sources = [one for one in self._catalog.sources if one.has_pages(kind)]
+        listed = self._everything(kind, call.revision)
+        page = Page([], None)
+        if position[0] >= 0:
+            page = _slice(await self._for_caller(call, kind, listed), position, call)
+            position = (-1, "")
+        if page.next_cursor is None:
+            more = await _from_sources(call, kind, sources, position)
+            page = Page(page.entries + more.entries, more.next_cursor)
+
+        extras = b""
+        if page.next_cursor is not None:
+            extras += b',"nextCursor":"%b"' % page.next_cursor.encode()
+        if call.revision.stateless:
+            options = call.services.options
+            ttl, scope = options.cache_ttl, options.cache_scope
+            if listed.per_caller or sources or has_listing_hooks(call):
+                scope = "private"
+            extras += b',"ttlMs":%d,"cacheScope":"%b"' % (ttl * 1000, scope.encode())
+        return b'{"%b":[%b]%b}' % (_MEMBERS[kind], b",".join(page.entries), extras)
+
+    def _everything(self, kind: Kind, revision: Revision) -> _Listed:
+        # Held, so that a change from another thread cannot be overwritten.
+        cache, catalog = self._listed, self._catalog
+        if (kind, revision) not in cache:
+            definitions = [
+                found
+                for found in tuple(catalog.registry.tables[kind].values())
+                if catalog.selects(found)
+                and all(extension.lists(found) for extension in catalog.extensions)
+            ]
             entries = [
-                (found, msgspec.json.encode(found.info(call.revision)))
+                _Entry(found.key, msgspec.json.encode(found.info(revision)))
                 for found in definitions
             ]
-            cache[kind, call.revision] = entries
-        filtered = any(found.scopes for found, _ in entries)
-        if filtered:
-            entries = [entry for entry in entries if call.peer.permits(entry[0])]
+            per_caller = any(found.scopes or found.visible for found in definitions)
+            cache[kind, revision] = _Listed(definitions, entries, per_caller)
+        return cache[kind, revision]
 
-        start = _position(params.cursor, entries) if params.cursor else 0
-        page = [encoded for _, encoded in entries[start : start + PAGE_ENTRIES]]
-        budget = min(PAGE_BYTES, call.engine.limits.max_result_bytes // 2)
-        while len(page) > 1 and sum(map(len, page)) > budget:
-            del page[len(page) // 2 :]
-        extras = b""
-        if (end := start + len(page)) < len(entries):
-            extras += b',"nextCursor":"%b"' % urlsafe_b64encode(
-                msgspec.json.encode([end, entries[end][0].key])
-            )
-        if call.revision.stateless:
-            options = call.engine.options
-            scope = "private" if filtered else options.cache_scope
-            extras += b',"ttlMs":%d,"cacheScope":"%b"' % (
-                options.cache_ttl * 1000,
-                scope.encode(),
-            )
-        return b'{"%b":[%b]%b}' % (member, b",".join(page), extras)
+    async def _for_caller(
+        self, call: Call, kind: Kind, listed: _Listed
+    ) -> list[_Entry]:
+        offers = self._catalog.offers
+        if has_listing_hooks(call):
+            offered = [found for found in listed.definitions if offers(call, found)]
+            seen = await through_listing_hooks(call, kind, offered)
+            return [_Entry(info._key, msgspec.json.encode(info)) for info in seen]
+        if not listed.per_caller:
+            return listed.entries
+        pairs = zip(listed.definitions, listed.entries, strict=True)
+        return [entry for found, entry in pairs if offers(call, found)]
 
 
-def _position(cursor: str, entries: list[tuple[Definition, bytes]]) -> int:
-    """A cursor names the next entry, so it survives changes before it; the offset covers its removal."""
+def page_budget(call: Call) -> int:
+    """The most bytes that one source may put on a page."""
+    return min(PAGE_BYTES, call.services.limits.max_result_bytes // 2 - 512)
+
+
+def write_cursor(position: object) -> str:
+    return urlsafe_b64encode(msgspec.json.encode(position)).decode()
+
+
+def read_cursor(cursor: str, shape: type[T]) -> T:
+    """Cursors hold no secret and no authority, so they need no signature."""
     try:
-        offset, key = msgspec.json.decode(
-            urlsafe_b64decode(cursor), type=tuple[int, str]
-        )
+        return msgspec.json.decode(urlsafe_b64decode(cursor), type=shape)
     except (ValueError, msgspec.DecodeError):
-        raise RPCError(
-            INVALID_PARAMS, "Invalid cursor. List again without one."
-        ) from None
-    return next(
-        (index for index, (found, _) in enumerate(entries) if found.key == key),
-        max(offset, 0),
-    )
+        message = "Invalid cursor. List again without one."
+        raise RPCError(INVALID_PARAMS, message) from None
+
+
+def _slice(entries: list[_Entry], position: Position, call: Call) -> Page:
+    """The key survives changes before its entry, and the offset covers its removal."""
+    start, key = position
+    if key:
+        matches = (index for index, entry in enumerate(entries) if entry.key == key)
+        start = next(matches, start)
+    page = [entry.encoded for entry in entries[start : start + PAGE_ENTRIES]]
+    budget = page_budget(call)
+    while len(page) > 1 and sum(map(len, page)) > budget:
+        del page[len(page) // 2 :]
+    end = start + len(page)
+    if end >= len(entries):
+        return Page(page, None)
+    return Page(page, write_cursor([end, entries[end].key]))
+
+
+async def _from_sources(
+    call: Call, kind: Kind, sources: list[Source], position: Position
+) -> Page:
+    number, cursor = -position[0], position[1]
+    if number > len(sources):
+        return Page([], None)
+    entries, following = await sources[number - 1].page(call, kind, cursor or None)
+    if following is not None:
+        return Page(entries, write_cursor([-number, following]))
+    if number < len(sources):
+        return Page(entries, write_cursor([-number - 1, ""]))
+    return Page(entries, None)

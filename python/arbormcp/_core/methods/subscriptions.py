@@ -1,15 +1,20 @@
-"""Change notifications, for `subscriptions/listen` and for the standing stream of a session."""
+"""Change notifications, for `subscriptions/listen` and for a session's own stream."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any
 
 import anyio
 
-from arbormcp._core.call.call import Call, Peer, Session
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.peer import Peer, Session
 from arbormcp._core.call.sessions import Sessions
-from arbormcp._declare.registry import Registry
+from arbormcp._core.call.shares import Shares, share_of
+from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import current_loop
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._wire.errors import (
     INVALID_PARAMS,
@@ -21,154 +26,157 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.messages import notification
 from arbormcp._wire.params import PREFIX, Interests, Listen, Located
 
+from .catalog import Catalog
+
 MAX_LISTENERS = 10_000
-MAX_URIS = 1_000  # in one listen request
-MAX_WATCHED = 100_000  # URIs in all listen requests together
+MAX_URIS = 1_000  # In one listen request.
+MAX_WATCHED = 100_000  # URIs in all listen requests together.
 MAX_URI_LENGTH = 2_048
 
 LISTS = ("tools", "prompts", "resources")
+_UPDATED = "notifications/resources/updated"
+
+Notice = tuple[str, str | None]  # A method, and the URI that it is about.
 
 log = get_logger("arbormcp.subscriptions")
 
 
 class Listener:
+    """One open stream, and what it has yet to be told."""
+
     def __init__(
-        self,
-        lists: frozenset[str],
-        uris: frozenset[str],
-        session: Session | None = None,
+        self, lists: Iterable[str], uris: Iterable[str], session: Session | None = None
     ) -> None:
-        self.lists = lists
-        self.uris = uris
+        self.lists = frozenset(lists)
+        # A client is told of a URI in the spelling in which it subscribed.
+        self.uris = {normalize(uri): uri for uri in uris}
         self.session = session
         self.closed = False
-        # Repeats merge, so a client that falls behind costs no more than its subscriptions.
-        self._pending: dict[tuple[str, str | None], None] = {}
-        self._woken = anyio.Event()
+        self.loop = current_loop()
+        # Repeats merge, so a client that falls behind costs no more than it follows.
+        self._pending: dict[Notice, None] = {}
+        self._waiter = self.loop.new_waiter()
 
     def tell(self, method: str, uri: str | None = None) -> None:
         self._pending[method, uri] = None
-        self._woken.set()
+        self.loop.wake(self._waiter)
 
     def close(self) -> None:
         self.closed = True
-        self._woken.set()
+        self.loop.wake(self._waiter)
 
-    async def take(self) -> Iterable[tuple[str, str | None]]:
-        await self._woken.wait()
-        pending, self._pending, self._woken = self._pending, {}, anyio.Event()
+    async def take(self) -> Iterable[Notice]:
+        await self._waiter
+        pending, self._pending = self._pending, {}
+        self._waiter = self.loop.new_waiter()
         return pending
 
 
 class Subscriptions:
+    """The listeners of this worker. Changes reach every worker's by broadcast."""
+
     def __init__(
-        self, broadcasts: Broadcasts, sessions: Sessions, registry: Registry
+        self, broadcasts: Broadcasts, sessions: Sessions, catalog: Catalog
     ) -> None:
-        self._registry = registry
+        self._catalog = catalog
         self._broadcasts = broadcasts
         self._sessions = sessions
         self._listeners: dict[object, Listener] = {}
         self._closed = False
         self._watched = 0
-        self.requests = 0  # open listen requests, which do not count as calls in flight
+        self._listeners_of = Shares()
+        self._watched_by = Shares()
         broadcasts.handlers.update(changed=self._changed, updated=self._updated)
         broadcasts.resyncs.append(self._resync)
 
     async def announce(self, topic: str, subject: str) -> None:
-        """A lost notification must not fail the write that caused it; `_resync` makes up for it."""
+        """Losing this must not fail the write that caused it. `_resync` makes up."""
         try:
             await self._broadcasts.emit(topic, subject)
         except Refusal as error:
             log.warning("Other workers were not told of a change: %s", error)
 
+    def announce_here(self, name: str) -> None:
+        """From any thread, for a server that has no loop of its own."""
+        method = f"notifications/{name}/list_changed"
+        for listener in tuple(self._listeners.values()):
+            if name in listener.lists:
+                listener.loop.call_from_thread(partial(listener.tell, method))
+
     async def listen(self, call: Call, params: Listen) -> dict[str, Any]:
         if not call.peer.streams:
-            raise RPCError(
-                INVALID_REQUEST,
-                "Listening needs a client that accepts text/event-stream.",
-            )
+            message = "Listening needs a client that accepts text/event-stream."
+            raise RPCError(INVALID_REQUEST, message)
         self.check(call.peer)
         asked = params.notifications
-        named = dict.fromkeys(asked.resource_subscriptions or ())
-        if len(named) > MAX_URIS:
-            raise RPCError(
-                INVALID_PARAMS,
-                f"One request can subscribe to at most {MAX_URIS:,} resources.",
-            )
-        uris = [uri for uri in named if self._may_watch(call.peer, uri)]
-        if self._watched + len(uris) > MAX_WATCHED:
-            raise Refusal(
-                UNAVAILABLE,
-                f"The server is at its limit of {MAX_WATCHED:,} subscribed URIs.",
-            )
+        uris = self._granted_uris(call, asked.resource_subscriptions or [])
         wanted = (
             asked.tools_list_changed,
             asked.prompts_list_changed,
             asked.resources_list_changed,
         )
-        lists = frozenset(
-            name for name, flag in zip(LISTS, wanted, strict=True) if flag
-        )
+        lists = [name for name, flag in zip(LISTS, wanted, strict=True) if flag]
         tag = {"_meta": {PREFIX + "subscriptionId": call.id}}
         granted = {**tag, "notifications": Interests(*wanted, uris or None)}
 
-        listener = self._listeners[call] = Listener(lists, frozenset(uris))
-        self.requests += 1
-        self._watched += len(uris)
+        listener = self._listeners[call] = Listener(lists, uris)
+        self._count(call.peer, 1, len(uris))
         try:
-            await call.send(
-                notification("notifications/subscriptions/acknowledged", granted)
-            )
-            await self._relay(listener, call.peer, call.send, tag)
+            method = "notifications/subscriptions/acknowledged"
+            await call.send(notification(method, granted))
+            await self._relay(listener, call, call.send, tag)
         finally:
             del self._listeners[call]
-            self.requests -= 1
-            self._watched -= len(uris)
-        # No `notifications/cancelled` follows: the official Python client would report the stream as lost.
+            self._count(call.peer, -1, -len(uris))
+        # No `notifications/cancelled` follows: the official Python client would report
+        # the stream as lost.
         return tag
 
-    def follow(self, peer: Peer, session: Session) -> Callable[[], Awaitable[None]]:
-        """Collect a session's changes from now on. The result relays them until the stream is ended."""
+    def follow(self, call: Call, session: Session) -> Callable[[], Awaitable[None]]:
+        """Collect a session's changes from now on. The result relays them."""
         self.end(session.key)
-        listener = self._listeners[session.key] = Listener(
-            frozenset(LISTS), frozenset(), session
-        )
+        call.revision = session.revision
+        listener = self._listeners[session.key] = Listener(LISTS, (), session)
         listener.closed = self._closed
 
         async def relay() -> None:
+            self._count(call.peer, 1, 0)
             try:
-                with anyio.move_on_after(session.expires - time.time()):
-                    await self._relay(listener, peer, peer.send, {})
+                await self._relay(listener, call, call.peer.send, {})
             finally:
+                self._count(call.peer, -1, 0)
                 if self._listeners.get(session.key) is listener:
                     del self._listeners[session.key]
 
         return relay
 
     async def subscribe(self, call: Call, params: Located) -> dict[str, Any]:
-        subscribing = call.method == "resources/subscribe"
-        if subscribing and not self._may_watch(call.peer, params.uri):
-            raise RPCError(
-                call.revision.missing_resource,
-                "Resource not found.",
-                {"uri": params.uri},
-            )
-        await self._sessions.set(
-            "subscribed", call.require_session(), "1" if subscribing else "", params.uri
-        )
+        if not self._may_watch(call, params.uri):
+            code = call.revision.missing_resource
+            raise RPCError(code, "Resource not found.", {"uri": params.uri})
+        session, uri = call.require_session(), params.uri
+        await self._sessions.subscribe(session, call.peer.owner, normalize(uri), uri)
+        return {}
+
+    async def unsubscribe(self, call: Call, params: Located) -> dict[str, Any]:
+        uri = normalize(params.uri[:MAX_URI_LENGTH])
+        await self._sessions.set("subscribed", call.require_session(), "", uri)
         return {}
 
     def check(self, peer: Peer) -> None:
+        """Raise a refusal unless `peer` can have another stream."""
         if peer.remote:
             self._broadcasts.store.check()
         if self._closed:
             raise Refusal(UNAVAILABLE, "The server is shutting down.")
         if len(self._listeners) >= MAX_LISTENERS:
-            raise Refusal(
-                UNAVAILABLE, f"The server already has {MAX_LISTENERS:,} listeners."
-            )
+            message = f"The server already has {MAX_LISTENERS:,} listeners."
+            raise Refusal(UNAVAILABLE, message)
+        if peer.owner:
+            self._listeners_of.check(peer.owner, share_of(MAX_LISTENERS), 1, "caller")
 
     def close(self) -> None:
+        """End every stream, and open no more."""
         self._closed = True
         for listener in self._listeners.values():
             listener.close()
@@ -177,28 +185,42 @@ class Subscriptions:
         if session_key in self._listeners:
             self._listeners[session_key].close()
 
+    def _granted_uris(self, call: Call, asked: list[str]) -> list[str]:
+        named = dict.fromkeys(asked)
+        if len(named) > MAX_URIS:
+            message = f"One request can subscribe to at most {MAX_URIS:,} resources."
+            raise RPCError(INVALID_PARAMS, message)
+        uris = [uri for uri in named if self._may_watch(call, uri)]
+        if self._watched + len(uris) > MAX_WATCHED:
+            message = f"The server is at its limit of {MAX_WATCHED:,} subscribed URIs."
+            raise Refusal(UNAVAILABLE, message)
+        if owner := call.peer.owner:
+            self._watched_by.check(owner, share_of(MAX_WATCHED), len(uris), "caller")
+        return uris
+
+    def _count(self, peer: Peer, listeners: int, uris: int) -> None:
+        self._watched += uris
+        self._listeners_of.add(peer.owner, listeners)
+        self._watched_by.add(peer.owner, uris)
+
     async def _relay(
         self,
         listener: Listener,
-        peer: Peer,
+        call: Call,
         send: Callable[[bytes], Awaitable[None]],
         tag: dict[str, Any],
     ) -> None:
-        while not listener.closed:
-            for method, uri in await listener.take():
-                if uri is None:
-                    await send(notification(method, tag or None))
-                elif self._may_watch(
-                    peer, uri
-                ):  # again, since it may have been declared meanwhile
-                    await send(notification(method, {**tag, "uri": uri}))
+        with anyio.move_on_after(_expiry(call.peer, listener.session) - time.time()):
+            while not listener.closed:
+                for method, uri in await listener.take():
+                    if uri is None:
+                        await send(notification(method, tag or None))
+                    elif self._may_watch(call, uri):  # It may have changed meanwhile.
+                        await send(notification(method, {**tag, "uri": uri}))
 
-    def _may_watch(self, peer: Peer, uri: str) -> bool:
-        """A resource that does not exist yet may be watched; one that the caller cannot read may not."""
-        if len(uri) > MAX_URI_LENGTH:
-            return False
-        found = self._registry.locate(uri)
-        return found is None or peer.permits(found[0])
+    def _may_watch(self, call: Call, uri: str) -> bool:
+        """A resource that does not exist yet may be watched; a withheld one not."""
+        return len(uri) <= MAX_URI_LENGTH and not self._catalog.withholds(call, uri)
 
     def _changed(self, name: str) -> None:
         for listener in self._listeners.values():
@@ -206,20 +228,32 @@ class Subscriptions:
                 listener.tell(f"notifications/{name}/list_changed")
 
     def _updated(self, uri: str) -> None:
+        normal = normalize(uri)
         for listener in self._listeners.values():
-            session = listener.session
-            if uri in listener.uris or (
-                session and self._sessions.get("subscribed", session, uri)
-            ):
-                listener.tell("notifications/resources/updated", uri)
+            if listener.session is None:
+                spelling = listener.uris.get(normal)
+            else:
+                spelling = self._sessions.subscription(listener.session, normal, uri)
+            if spelling is not None:
+                listener.tell(_UPDATED, spelling)
 
     async def _resync(self) -> None:
         """Changes may have been missed, so everything may have changed."""
         for name in LISTS:
             self._changed(name)
-        for key, about in self._sessions.subjects("subscribed"):
+        for key, uri in self._sessions.subscriptions():
             if key in self._listeners:
-                self._listeners[key].tell("notifications/resources/updated", about)
+                self._listeners[key].tell(_UPDATED, uri)
         for listener in self._listeners.values():
-            for uri in listener.uris:
-                listener.tell("notifications/resources/updated", uri)
+            for uri in listener.uris.values():
+                listener.tell(_UPDATED, uri)
+
+
+def _expiry(peer: Peer, session: Session | None) -> float:
+    """A stream ends with its session, and with its caller's credentials."""
+    expiry = math.inf
+    if session is not None:
+        expiry = session.expires
+    if peer.principal is not None and peer.principal.expires is not None:
+        expiry = min(expiry, peer.principal.expires)
+    return expiry

@@ -146,7 +146,7 @@ class _Importer:
         info = object_at(source.document, "info")
         title = text_at(info, "title") or "API"
         upstreams = self._upstreams
-        connections = Part(f"The API {title!r}", lambda threads: upstreams.open())
+        connections = Part(f"The API {title!r}", lambda run: upstreams.open())
         version = text_at(info, "version") or "0.0.0"
         return Imported(server_name(title), title, version, tools, connections)
 

@@ -1,4 +1,4 @@
-"""The ASGI application: routes, guards and authentication in front of the MCP endpoint."""
+"""The ASGI application: paths, guards and authentication, in front of the endpoint."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -24,7 +24,7 @@ Lifecycle = Callable[[], AbstractAsyncContextManager[object]]
 
 
 class App:
-    """A plain ASGI application. Under a host that runs ASGI lifespan, it starts and stops its server."""
+    """A plain ASGI application. ASGI lifespan events start and stop its server."""
 
     def __init__(
         self,
@@ -44,7 +44,10 @@ class App:
 
     @asynccontextmanager
     async def lifespan(self, host: object = None) -> AsyncIterator[None]:
-        """For a host application that mounts this one: `Starlette(..., lifespan=app.lifespan)`."""
+        """Runs the server for a host: `Starlette(..., lifespan=app.lifespan)`.
+
+        Raises `StartupError`. Leaving it, or cancelling it, shuts the server down.
+        """
         self._failed = False
         try:
             async with self._running():
@@ -71,53 +74,56 @@ class App:
     async def _route(self, scope: Scope, exchange: Exchange) -> None:
         method, path, headers = scope["method"], scope["path"], exchange.raw_headers
         if path != PATH:
-            # Mounted at /mcp the endpoint is the mount itself; mounted elsewhere it is below it.
-            root = scope.get("root_path", "").rstrip("/")
-            path = path.removeprefix(root).rstrip("/") or (PATH if root else "/")
-        if path in (
-            "/healthz",
-            "/readyz",
-        ):  # before the guards: probes come by IP address
-            if path == "/readyz" and self._current_endpoint().engine.draining:
-                raise Rejection(503, "The server is shutting down.")
-            return await exchange.answer(200, b'{"status":"ok"}')
+            path = _own_path(scope)
+            # Before the guards, since probes come by IP address.
+            if path in ("/healthz", "/readyz"):
+                return await self._answer_probe(path, exchange)
         exchange.fields += self._guards.check(headers)
-        if (
-            method == "OPTIONS"
-            and b"origin" in headers
-            and b"access-control-request-method" in headers
-        ):
+        is_preflight = (
+            method == "OPTIONS" and b"access-control-request-method" in headers
+        )
+        if is_preflight and b"origin" in headers:
             exchange.fields += self._guards.preflight(headers)
             return await exchange.answer(204, b"")
         if path != PATH:
-            if self._gate.oauth is None or not (path + "/").startswith(
-                METADATA_PATH + "/"
-            ):
-                raise Rejection(404, f"Nothing is here. The MCP endpoint is {PATH}.")
-            return await exchange.answer(
-                200, msgspec.json.encode(self._gate.oauth._metadata())
-            )
+            return await self._serve_other(method, path, exchange)
 
         endpoint = self._current_endpoint()
         if not self._gate.open:
-            exchange.principal = self._gate.by_key(
-                exchange
-            ) or await self._authenticate(exchange, endpoint.engine)
-            headers.pop(
-                b"authorization", None
-            )  # so that no handler can pass the caller's token on
-        if method == "POST" and endpoint.engine.group is not None:
-            await endpoint.post(exchange, None)
-        elif method == "POST":
-            await _post_unstarted(endpoint, exchange)
+            await self._identify(exchange, endpoint.engine)
+        if method == "POST":
+            await endpoint.post(exchange)
         elif method == "GET":
             await endpoint.get(exchange)
         elif method == "DELETE":
             await endpoint.delete(exchange)
         else:
-            raise Rejection(
-                405, "Send MCP messages by POST.", (b"allow", b"GET, POST, DELETE")
-            )
+            allowed = b"allow", b"GET, POST, DELETE"
+            raise Rejection(405, "Send MCP messages by POST.", allowed)
+
+    async def _answer_probe(self, path: str, exchange: Exchange) -> None:
+        if path == "/readyz" and self._current_endpoint().engine.draining:
+            raise Rejection(503, "The server is shutting down.")
+        await exchange.answer(200, b'{"status":"ok"}')
+
+    async def _serve_other(self, method: str, path: str, exchange: Exchange) -> None:
+        if self._gate.oauth is not None and f"{path}/".startswith(f"{METADATA_PATH}/"):
+            metadata = self._gate.metadata(exchange.scope.get("root_path", ""))
+            return await exchange.answer(200, msgspec.json.encode(metadata))
+        engine = self._engine()
+        route = None if engine is None else engine.http_route(method, path)
+        if route is None:
+            raise _not_found(path, exchange.scope)
+        endpoint = self._current_endpoint()
+        if not route.public and not self._gate.open:
+            await self._identify(exchange, endpoint.engine)
+        await exchange.hand_to(route, await endpoint.bodies.read(exchange))
+
+    async def _identify(self, exchange: Exchange, engine: Engine) -> None:
+        principal = self._gate.by_key(exchange)
+        exchange.principal = principal or await self._authenticate(exchange, engine)
+        # So that no handler can pass the caller's token on.
+        exchange.raw_headers.pop(b"authorization", None)
 
     async def _authenticate(self, exchange: Exchange, engine: Engine) -> Principal:
         with anyio.move_on_after(AUTH_TIMEOUT):
@@ -138,8 +144,8 @@ class App:
         if engine is None:
             raise Rejection(
                 503,
-                "The server has parts that need starting, and nothing has started it. Give the host "
-                "application its lifespan: mcp_app = server.http_app(); "
+                "The server has parts that need starting, and nothing has started it. "
+                "Give the host application its lifespan: mcp_app = server.http_app(); "
                 "Starlette(..., lifespan=mcp_app.lifespan).",
             )
         if self._endpoint is None or self._endpoint.engine is not engine:
@@ -160,13 +166,21 @@ class App:
             await send({"type": "lifespan.shutdown.complete"})
 
 
-async def _post_unstarted(endpoint: Endpoint, exchange: Exchange) -> None:
-    """With no serving scope to borrow, the request brings its own."""
-    refused = None
-    async with anyio.create_task_group() as group:
-        try:
-            await endpoint.post(exchange, group.start_soon)
-        except (Rejection, Disconnected) as error:
-            refused = error
-    if refused is not None:
-        raise refused
+def _own_path(scope: Scope) -> str:
+    """Mounted at /mcp the endpoint is the mount itself. Elsewhere it is below it."""
+    root = scope.get("root_path", "").rstrip("/")
+    path: str = scope["path"].removeprefix(root).rstrip("/")
+    if path:
+        return path
+    return PATH if root else "/"
+
+
+def _not_found(path: str, scope: Scope) -> Rejection:
+    if path != "/sse":
+        return Rejection(404, f"Nothing is here. The MCP endpoint is {PATH}.")
+    endpoint = scope.get("root_path", "").rstrip("/") + PATH
+    return Rejection(
+        410,
+        "The HTTP+SSE transport is not served. "
+        f"Connect to {endpoint} with the Streamable HTTP transport.",
+    )

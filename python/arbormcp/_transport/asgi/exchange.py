@@ -1,24 +1,32 @@
 """One HTTP request and its response."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import lru_cache
 from typing import Any
 
 import anyio
 
-from arbormcp._core.call.call import Peer
+from arbormcp._core.call.peer import Peer
+from arbormcp._core.methods.seams import HTTPRoute, Receive, Scope, Send
 from arbormcp._native import event, lines
 from arbormcp._wire.errors import INVALID_REQUEST, RPCError
 from arbormcp._wire.headers import Headers
 from arbormcp._wire.messages import failure
 
-Scope = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
-Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+__all__ = [
+    "Disconnected",
+    "Exchange",
+    "Fields",
+    "Receive",
+    "Rejection",
+    "Scope",
+    "Send",
+]
+
 Fields = list[tuple[bytes, bytes]]
 
 KEEP_ALIVE_SECONDS = 15.0
-# How long the rest of a refused body is read and dropped, so that the client gets to see the refusal.
+# How long the rest of a refused body is read, so that the client sees the refusal.
 LINGER_SECONDS = 2.0
 
 _JSON = (b"content-type", b"application/json")
@@ -39,10 +47,12 @@ class Rejection(Exception):
 
 
 class Disconnected(Exception):
-    pass
+    """The client left before its request was whole."""
 
 
 class HeaderView(Mapping[str, str]):
+    """Headers in any letter case. Its repr shows no value."""
+
     def __init__(self, headers: Headers) -> None:
         self._headers = {
             name.decode("latin-1"): value.decode("latin-1")
@@ -64,22 +74,21 @@ class HeaderView(Mapping[str, str]):
 
 @lru_cache(maxsize=64)
 def _accepted_types(accept: bytes) -> tuple[bool, bool]:
-    """Whether the client takes JSON, and an event stream. One that names neither gets JSON."""
-    ranges = [
-        item.split(b";") for item in accept.lower().replace(b" ", b"").split(b",")
-    ]
-    types = {
-        media
-        for media, *options in ranges
-        if not any(o.rstrip(b".0") == b"q=" for o in options)
-    }
+    """Whether the client takes JSON, and an event stream. By default it gets JSON."""
+    types = set()
+    for item in accept.lower().replace(b" ", b"").split(b","):
+        media, *options = item.split(b";")
+        is_refused = any(option.rstrip(b".0") == b"q=" for option in options)
+        if not is_refused:
+            types.add(media)
     stream = not types.isdisjoint((b"text/event-stream", b"text/*", b"*/*"))
-    return not (
-        stream and types.isdisjoint((b"application/json", b"application/*", b"*/*"))
-    ), stream
+    json = not types.isdisjoint((b"application/json", b"application/*", b"*/*"))
+    return json or not stream, stream
 
 
 class Exchange(Peer):
+    """A request, and the JSON body or event stream that answers it."""
+
     remote = True
     raw_headers: Headers
     _body_ended = False
@@ -89,12 +98,13 @@ class Exchange(Peer):
     _watching: anyio.CancelScope | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
         self._receive = receive
         self._send = send
         self.fields: Fields = []  # for the response, whatever it turns out to be
         headers = self.raw_headers = dict(scope["headers"])
         if len(headers) != len(scope["headers"]):
-            # Joined, so that a repeated header matches nothing: a gateway might have read the other one.
+            # Joined, so that a repeat matches nothing: a gateway may read either.
             repeats: dict[bytes, list[bytes]] = {}
             for name, value in scope["headers"]:
                 repeats.setdefault(name, []).append(value)
@@ -124,9 +134,32 @@ class Exchange(Peer):
         """The status line is held back until now, unless something was streamed."""
         if self._watching is not None:
             self._watching.cancel()
-        if self._streaming or (status == 200 and not (reply and self._takes_json)):
-            return await self._stream(event(reply) if reply else b"", last=True)
-        await self.answer(status, lines([reply]) if reply else b"")
+        fits_json = reply and self._takes_json
+        if self._streaming or (status == 200 and not fits_json):
+            await self._stream(event(reply) if reply else b"", last=True)
+        elif reply:
+            await self.answer(status, lines([reply]))
+        else:
+            await self.answer(status, b"")
+
+    async def hand_to(self, route: HTTPRoute, body: bytes) -> None:
+        """Let another application answer. It sees the body that has been read."""
+        unread = [{"type": "http.request", "body": body, "more_body": False}]
+
+        async def receive() -> MutableMapping[str, Any]:
+            if unread:
+                return unread.pop()
+            return await self._receive()
+
+        async def send(message: MutableMapping[str, Any]) -> None:
+            if message["type"] == "http.response.start":
+                headers = [*message.get("headers", ()), *self.fields]
+                message = {**message, "headers": headers}
+            await self._send(message)
+
+        self.streams = False  # The response is not ours to write notifications into.
+        scope = {**self.scope, "headers": list(self.raw_headers.items())}
+        await route.serve(self, scope, receive, send)
 
     async def answer(self, status: int, body: bytes) -> None:
         self._finished = True
@@ -149,11 +182,9 @@ class Exchange(Peer):
 
     async def reject(self, rejection: Rejection) -> None:
         self.fields += rejection.fields
-        code = (
-            rejection.status
-            if rejection.status in (401, 403, 429, 503)
-            else INVALID_REQUEST
-        )
+        code = INVALID_REQUEST
+        if rejection.status in (401, 403, 429, 503):
+            code = rejection.status
         # With `"id": null`, or the official Python client drops the message.
         await self.finish(
             rejection.status,
@@ -161,7 +192,7 @@ class Exchange(Peer):
         )
 
     async def watch(self, on_disconnect: Callable[[], object]) -> None:
-        """Notice the client leaving, and keep proxies from closing a quiet connection."""
+        """Notice the client leaving, and keep proxies from closing a quiet stream."""
         with anyio.CancelScope() as self._watching:
             while not self._finished:
                 with anyio.move_on_after(KEEP_ALIVE_SECONDS):

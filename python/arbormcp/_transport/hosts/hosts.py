@@ -13,10 +13,10 @@ from typing import Any
 from wsgiref.handlers import format_date_time
 
 import anyio
-from anyio.lowlevel import current_token
 
 from arbormcp._core.engine.engine import LAST_WORDS, Engine
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import current_loop
 from arbormcp._transport.asgi.app import App
 from arbormcp._transport.asgi.exchange import Fields, Receive, Scope, Send
 from arbormcp._transport.config import HTTPConfig
@@ -25,7 +25,7 @@ from arbormcp._wire.errors import StartupError, missing_extra
 from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
 from .reaper import keep_reaping, reap_on_asyncio, reap_on_trio
 
-# Longer than the 60 s of common load balancers, which otherwise reuse a connection as it closes.
+# Past the 60 s of common load balancers, which else reuse a connection as it closes.
 IDLE_SECONDS = 75
 
 log = get_logger("arbormcp")
@@ -34,7 +34,7 @@ Trigger = Callable[[], Awaitable[None]]
 
 
 def on_asyncio() -> bool:
-    return hasattr(current_token().native_token, "call_soon")
+    return current_loop().name == "asyncio"
 
 
 def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
@@ -46,12 +46,20 @@ def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
         raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
 
 
+def faster_host(config: HTTPConfig) -> str:
+    """A hint for the start-up line, if a faster host is there and none was chosen."""
+    if config._server_chosen or not (find_spec("uvicorn") and find_spec("httptools")):
+        return ""
+    return " (for several times the rate, set MCP_HTTP_SERVER=uvicorn)"
+
+
 async def serve_http(
     app: App, config: HTTPConfig, listener: socket.socket, engine: Engine
 ) -> None:
-    """The listener stays open while calls drain, so that /readyz can say so and answers can still arrive.
+    """Serve until the engine has drained.
 
-    A worker closes it at once instead, which leaves new connections to the other workers.
+    The listener stays open meanwhile, so that /readyz can say so and answers can still
+    arrive. A worker closes it at once, which leaves new connections to the others.
     """
     address = listener.getsockname()[:2]
     closing = engine.stopping if config.workers > 1 else engine.drained
@@ -61,7 +69,8 @@ async def serve_http(
         await anyio.sleep_until(max(engine.deadline, anyio.current_time() + LAST_WORDS))
         sever(address)
 
-    log.info("Serving %s at %s", engine.options.name, url(config, listener))
+    hint = faster_host(config) if on_asyncio() else ""
+    log.info("Serving %s at %s%s", engine.options.name, url(config, listener), hint)
     # Shielded: both servers misbehave when cancelled, and the trigger always comes.
     with anyio.CancelScope(shield=True):
         async with anyio.create_task_group() as group:
@@ -82,38 +91,31 @@ async def _hypercorn(
 
     class Settings(Config):
         def create_sockets(self) -> Sockets:
-            return (
-                Sockets([listener], [], [])
-                if self.ssl_enabled
-                else Sockets([], [listener], [])
-            )
+            if self.ssl_enabled:
+                return Sockets([listener], [], [])
+            return Sockets([], [listener], [])
 
         def create_ssl_context(self) -> ssl.SSLContext | None:
             context = super().create_ssl_context()
             return context and closing_promptly(context)
 
         def response_headers(self, protocol: str) -> Fields:
-            closing = (
-                [(b"connection", b"close")]
-                if engine.draining and protocol == "h11"
-                else []
-            )
-            return [(b"date", _date(int(time.time()))), *closing]
+            fields = [(b"date", _date(int(time.time())))]
+            if engine.draining and protocol == "h11":
+                fields.append((b"connection", b"close"))
+            return fields
 
     settings = Settings()
     settings.backlog = BACKLOG
     settings.errorlog = logging.getLogger("hypercorn.error")
     settings.errorlog.setLevel(logging.WARNING)
     settings.graceful_timeout = engine.limits.grace_period + 3 * LAST_WORDS
-    settings.keep_alive_max_requests = (
-        sys.maxsize
-    )  # on HTTP/2 the request past it would fail
+    # On HTTP/2 the request past this limit would fail.
+    settings.keep_alive_max_requests = sys.maxsize
     settings.keep_alive_timeout = IDLE_SECONDS
     if config.certfile is not None:
-        settings.certfile, settings.keyfile = (
-            str(config.certfile),
-            str(config.keyfile or config.certfile),
-        )
+        settings.certfile = str(config.certfile)
+        settings.keyfile = str(config.keyfile or config.certfile)
 
     requests = 0
 
@@ -130,7 +132,7 @@ async def _hypercorn(
             requests -= 1
 
     async def stop_when_quiet(scope: anyio.CancelScope) -> None:
-        """On trio, a connection whose next request arrives just as it is being closed waits for ever."""
+        """On trio, a connection that gets a request as it closes waits for ever."""
         await engine.drained.wait()
         while not scope.cancel_called:
             await anyio.sleep(LAST_WORDS)
@@ -173,7 +175,8 @@ async def _uvicorn(
         async def main_loop(self) -> None:
             async with anyio.create_task_group() as group:
                 group.start_soon(super().main_loop)
-                await trigger()  # `should_exit` is only polled, and a worker would accept in the meantime
+                # `should_exit` is only polled, and a worker would accept meanwhile.
+                await trigger()
                 group.cancel_scope.cancel()
 
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
@@ -201,12 +204,3 @@ async def _uvicorn(
 @lru_cache(maxsize=1)
 def _date(second: int) -> bytes:
     return format_date_time(second).encode()
-
-
-def fast_loop(config: HTTPConfig) -> dict[str, Any]:
-    """Options for `anyio.run`: uvicorn brings uvloop along, where that is installed."""
-    return (
-        {"use_uvloop": True}
-        if config.server == "uvicorn" and find_spec("uvloop")
-        else {}
-    )

@@ -1,74 +1,148 @@
-"""Messages on their way to stdout: written together, and never piled up without limit."""
+"""Messages on their way to stdout: written together, and piled up within limits."""
 
+from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 import anyio
 
+from arbormcp._loops.loop import Loop
 from arbormcp._native import lines
+from arbormcp._support.settings import MIB
 
 from .pipes import Pipes
 
 # Past this much unread output, no more requests are read and notifications wait.
-HIGH_WATER = 1024 * 1024
-SMALL = 4096
+HIGH_WATER = MIB
+# Calls that are running go on finishing. Their results are dropped past this much, if
+# the client has taken nothing for a while, and past the ceiling in any case.
+MAX_BACKLOG = 128 * MIB
+STALLED_AFTER = 1.0
+CEILING = 1024 * MIB
+# Small messages share a write, until there are this many bytes of them.
+BATCH_BYTES = 8 * 1024
 
 
 class Outbox:
-    def __init__(self, pipes: Pipes, on_broken: Callable[[], None]) -> None:
-        self.messages: list[bytes] = []
-        self.backlog = bytearray()
-        self.written = (
-            0  # from the backlog, to tell a slow reader from one that has stopped
-        )
-        self.broken = False
+    """Writes at once while the pipe has room. `pump` writes the rest."""
+
+    def __init__(self, pipes: Pipes, loop: Loop, on_broken: Callable[[], None]) -> None:
+        self.backlog = 0  # The bytes that the pipe has not taken yet.
+        self.is_full = False
+        self.progressed_at = monotonic()
         self._pipes = pipes
+        self._loop = loop
         self._on_broken = on_broken
+        self._batch: list[bytes] = []
+        self._batch_bytes = 0
+        self._flush_is_due = False
+        self._unwritten: deque[memoryview] = deque()
+        self._closed = False
         self._filled = anyio.Event()
         self._shrunk = anyio.Event()
 
-    def put(self, message: bytes, *, more_coming: bool) -> None:
-        """Small messages of the same round of the event loop share one write."""
-        self.messages.append(message)
-        if more_coming and len(message) < SMALL and not self.backlog:
-            self._filled.set()
-        else:
+    def put(self, message: bytes, more_coming: bool) -> None:
+        """With `more_coming`, a small message waits for the end of the loop's turn."""
+        self._batch.append(message)
+        self._batch_bytes += len(message)
+        if not more_coming or self._batch_bytes > BATCH_BYTES:
             self.flush()
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush_at_end_of_turn)
 
     def flush(self) -> None:
-        if not self.messages:
+        if not self._batch:
             return
-        data = lines(self.messages)
-        self.messages.clear()
-        try:
-            sent = 0 if self.backlog or self.broken else self._pipes.write_now(data)
-        except OSError:
-            return self.abandon()
-        if sent < len(data) and not self.broken:
-            self.backlog += memoryview(data)[sent:]
-            self._filled.set()
+        data = lines(self._batch)
+        self._batch.clear()
+        self._batch_bytes = 0
+        if self._closed:
+            return
+        sent = 0
+        if not self.backlog:
+            try:
+                sent = self._pipes.write_now(data)
+            except OSError:
+                return self.abandon()
+        if sent < len(data):
+            self._keep(memoryview(data)[sent:])
 
-    async def below(self, size: int = HIGH_WATER) -> None:
-        while len(self.backlog) > size:
+    def write_backlog(self) -> None:
+        """Write as much of the backlog as the pipe takes now."""
+        try:
+            while self._unwritten:
+                sent = self._pipes.write_now(self._unwritten[0])
+                if not sent:
+                    return
+                self._written(sent)
+        except OSError:
+            self.abandon()
+
+    def is_hopeless(self) -> bool:
+        """Whether a large message would only add to what nobody reads."""
+        if self.backlog <= MAX_BACKLOG:
+            return False
+        self.write_backlog()  # Finishing calls may have left `pump` no turn.
+        stalled = monotonic() - self.progressed_at > STALLED_AFTER
+        return stalled or self.backlog > CEILING
+
+    async def has_room(self) -> None:
+        while self.is_full:
+            await self._shrunk.wait()
+
+    async def emptied(self) -> None:
+        while self.backlog:
             await self._shrunk.wait()
 
     async def pump(self) -> None:
         while True:
             await self._filled.wait()
             self._filled = anyio.Event()
-            self.flush()
-            while self.backlog:
-                try:
-                    sent = await self._pipes.write(self.backlog)
-                except OSError:
-                    return self.abandon()
-                del self.backlog[:sent]
-                self.written += sent
-                if len(self.backlog) <= HIGH_WATER:
-                    self._shrunk.set()
-                    self._shrunk = anyio.Event()
+            while self._unwritten:
+                await self._write_some()
+
+    def close(self) -> None:
+        """Write nothing more."""
+        self._closed = True
+        self._unwritten.clear()
+        self.backlog, self.is_full = 0, False
+        self._shrunk.set()
 
     def abandon(self) -> None:
-        self.broken = True
-        self.backlog.clear()
-        self._shrunk.set()
+        self.close()
         self._on_broken()
+
+    async def _write_some(self) -> None:
+        if self._pipes.polled_sink:
+            await anyio.wait_writable(self._pipes.sink)
+            return self.write_backlog()
+        try:
+            sent = await self._pipes.write(self._unwritten[0])
+        except OSError:
+            return self.abandon()
+        if not self._closed:
+            self._written(sent)
+
+    def _flush_at_end_of_turn(self) -> None:
+        self._flush_is_due = False
+        self.flush()
+
+    def _keep(self, data: memoryview) -> None:
+        if not self.backlog:
+            self.progressed_at = monotonic()
+        self._unwritten.append(data)
+        self.backlog += len(data)
+        self.is_full = self.backlog > HIGH_WATER
+        self._filled.set()
+
+    def _written(self, size: int) -> None:
+        rest = self._unwritten.popleft()[size:]
+        if rest:
+            self._unwritten.appendleft(rest)
+        self.backlog -= size
+        self.is_full = self.backlog > HIGH_WATER
+        self.progressed_at = monotonic()
+        if not self.is_full:
+            self._shrunk.set()
+            self._shrunk = anyio.Event()

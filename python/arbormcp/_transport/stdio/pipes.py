@@ -11,13 +11,15 @@ import anyio
 
 from arbormcp._threads.pool import Threads
 
-READ_SIZE = 256 * 1024
+READ_SIZE = 64 * 1024
+WIDE_PIPE = 1024 * 1024
+RETRY_AFTER = 0.005
 
 _claimed: "Pipes | None" = None
 
 
 def claim() -> "Pipes":
-    """From now on stdout leads to stderr and stdin to the null device, for child processes too."""
+    """Lead stdout to stderr and stdin to the null device, for child processes too."""
     global _claimed
     if _claimed is None:
         _claimed = Pipes(os.dup(0), os.dup(1))
@@ -34,6 +36,7 @@ def is_claimed() -> bool:
 
 
 def release() -> None:
+    """Give the standard streams back."""
     global _claimed
     if _claimed is not None:
         sys.stdout.flush()
@@ -44,56 +47,68 @@ def release() -> None:
 
 
 class Pipes:
-    """Pipes and sockets are polled. Files, terminals' output and Windows go through threads."""
+    """Pipes and sockets are polled. Files, screens and Windows use threads."""
 
     def __init__(self, source: int, sink: int) -> None:
         self.source = source
         self.sink = sink
-        self._polled_source = _is_pipe(source) or (
-            os.name == "posix" and os.isatty(source)
-        )
-        self._polled_sink = _is_pipe(sink)
+        is_terminal = os.name == "posix" and os.isatty(source)
+        self.polled_source = is_terminal or _is_pipe(source)
+        self.polled_sink = _is_pipe(sink)
+        self._widened = False
 
     def __enter__(self) -> None:
         self._threads = Threads(2)
-        if self._polled_sink:
+        if self.polled_sink:
             self._was_blocking = os.get_blocking(self.sink)
             os.set_blocking(self.sink, False)
 
     def __exit__(self, *exception: object) -> None:
         self._threads.close()
-        if self._polled_sink:
+        if self.polled_sink:
             os.set_blocking(self.sink, self._was_blocking)
 
-    async def read(self) -> bytes:
-        """Empty at the end of input."""
-        while True:
-            try:
-                if not self._polled_source:
-                    return await self._threads.run(
-                        partial(os.read, self.source, READ_SIZE)
-                    )  # type: ignore[no-any-return]
-                await anyio.wait_readable(self.source)
-                return os.read(self.source, READ_SIZE)
-            except BlockingIOError:
-                await anyio.sleep(0.005)
-            except OSError:
-                return b""
-
-    def write_now(self, data: bytes | bytearray) -> int:
-        """Write as much as can be written without waiting."""
+    def read_now(self) -> bytes | None:
+        """Once the source is readable. Empty at the end, None for a false alarm."""
         try:
-            return os.write(self.sink, data) if self._polled_sink else 0
+            return os.read(self.source, READ_SIZE)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return b""
+
+    async def read(self) -> bytes:
+        """For a source that is not polled."""
+        chunk: bytes | None = await self._threads.run(self.read_now)
+        while chunk is None:
+            await anyio.sleep(RETRY_AFTER)
+            chunk = await self._threads.run(self.read_now)
+        return chunk
+
+    def write_now(self, data: bytes | memoryview) -> int:
+        """Write as much as can be written without waiting."""
+        if not self.polled_sink:
+            return 0
+        if len(data) > READ_SIZE and not self._widened:
+            self._widen()
+        try:
+            return os.write(self.sink, data)
         except BlockingIOError:
             return 0
 
-    async def write(self, data: bytearray) -> int:
-        if not self._polled_sink:
-            return await self._threads.run(
-                partial(os.write, self.sink, data[:READ_SIZE])
-            )  # type: ignore[no-any-return]
-        await anyio.wait_writable(self.sink)
-        return self.write_now(data)
+    async def write(self, data: memoryview) -> int:
+        """For a sink that is not polled."""
+        written: int = await self._threads.run(partial(os.write, self.sink, data))
+        return written
+
+    def _widen(self) -> None:
+        """A pipe holds 64 KiB, so a large result would wake both sides many times."""
+        self._widened = True
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # It is a socket, or the user's quota is spent.
+                fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, WIDE_PIPE)
 
 
 def hung_up(descriptor: int) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps `print` and other people's log handlers from freezing a server whose stderr nobody reads."""
+"""Keeps `print` and others' log handlers from freezing a server on unread stderr."""
 
 import io
 import os
@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from arbormcp._log.outputs import write_stderr
 from arbormcp._log.spool import Spool
 
-# A writer waits this long for its text to leave, so that with a live reader nothing is late or reordered.
+# A writer waits this long for its text to leave, so a live reader sees it in order.
 PATIENCE = 0.25
 
 
 @contextmanager
 def spooled_prints() -> Iterator[None]:
-    """The files are changed in place, since a handler made at import already holds `sys.stderr`."""
+    """The files are changed in place, since handlers already hold `sys.stderr`."""
     spool = Spool(
         write_stderr,
         lambda count: b"\n[%d writes were dropped: stderr fell behind]\n" % count,
@@ -29,16 +29,7 @@ def spooled_prints() -> Iterator[None]:
         spool.drain(PATIENCE)
         return len(data)
 
-    buffers = [
-        stream.buffer
-        for stream in (sys.__stdout__, sys.__stderr__)
-        if stream and not stream.closed
-    ]
-    files = [
-        file
-        for one in buffers
-        if isinstance(file := getattr(one, "raw", one), io.FileIO)
-    ]
+    files = list(_standard_files())
     for file in files:
         vars(file)["write"] = write
     try:
@@ -48,3 +39,11 @@ def spooled_prints() -> Iterator[None]:
             for file in files:
                 vars(file).pop("write", None)
             spool.retire()
+
+
+def _standard_files() -> Iterator[io.FileIO]:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and not stream.closed:
+            file = getattr(stream.buffer, "raw", stream.buffer)
+            if isinstance(file, io.FileIO):
+                yield file

@@ -1,7 +1,7 @@
-"""The stdio transport.
+"""The stdio transport: reads frames, and starts a task for each.
 
-One task at a time leads: it reads, and runs each call itself. When a call has to wait, the leader
-stays with it and a new task takes the lead. So a quick call costs no task, and a slow one blocks nothing.
+A task takes its frame only when it first runs. So frames begin in the order in which
+they came, on any scheduler, and none begins while the client is behind on replies.
 """
 
 from collections import deque
@@ -10,186 +10,175 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 import anyio
-from anyio.lowlevel import checkpoint
 
-from arbormcp._core.call.call import Call, Peer
-from arbormcp._core.call.replies import derailed, failure_reply
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.peer import Peer
+from arbormcp._core.call.replies import failure_reply
 from arbormcp._core.engine.engine import LAST_WORDS, Engine
-from arbormcp._core.methods.handshake import greeting
 from arbormcp._native import REQUEST, Framer
 from arbormcp._support.settings import MIB
 
-from .outbox import HIGH_WATER, Outbox
+from .outbox import MAX_BACKLOG, Outbox
 from .pipes import Pipes, hung_up
 
 if TYPE_CHECKING:
     from arbormcp._native import Frame
 
-# The leader writes, and lets other tasks run, at least this often.
-TURN_SECONDS = 0.002
-TURN_BYTES = 256 * 1024
-# Calls already running go on finishing while the client is not reading. Past this, they get a short error.
-MAX_BACKLOG = 128 * MIB
-MAX_SUCCESSORS = 64
+# Timers and other transports get a turn after this many calls have been started.
+CALLS_PER_TURN = 256
+# A result this small is kept even for a client that has stopped reading.
+ALWAYS_KEPT = 1024
 WATCH_INTERVAL = 0.1
+
+Greeting = Callable[[Engine, Peer], bytes]
 
 
 async def serve_stdio(
-    pipes: Pipes, announce: bool, stop: Callable[[], None], engine: Engine
+    pipes: Pipes, greeting: Greeting | None, stop: Callable[[], None], engine: Engine
 ) -> None:
+    """Serve until the engine has drained. `stop` is called when the client leaves."""
     with pipes:
-        await Stdio(engine, pipes, stop).serve(announce)
+        await Stdio(engine, pipes, stop).serve(greeting)
 
 
 class Stdio(Peer):
+    """The one client at the other end of the pipes."""
+
     key = "stdio"
     streams = True
 
     def __init__(self, engine: Engine, pipes: Pipes, stop: Callable[[], None]) -> None:
+        assert engine.loop is not None
         self._engine = engine
+        self._loop = engine.loop
         self._pipes = pipes
         self._stop = stop
         self._framer = Framer(engine.limits.max_body_bytes)
         self._frames: deque[Frame] = deque()
-        self._outbox = Outbox(pipes, self._client_gone)
+        self._outbox = Outbox(pipes, self._loop, self._client_gone)
+        self._starting = 0  # Tasks that have yet to take a frame.
         self._input_ended = False
-        self._led = False
-        self._successors = 0  # started, and yet to run
-        self._streak = 0  # successors in a row that were needed
-        self._ended = anyio.Event()
+        self._stalled = anyio.Event()
+        self._ended = False
 
-    async def serve(self, announce: bool) -> None:
-        async with anyio.create_task_group() as self._group:
+    async def serve(self, greeting: Greeting | None) -> None:
+        engine = self._engine
+        async with anyio.create_task_group() as group:
             try:
-                self._group.start_soon(self._outbox.pump)
-                if announce:
-                    await self.send(greeting(self._engine, self))
-                self._hand_over()
-                await self._engine.stopping.wait()
-                self._group.start_soon(self._watch_output)
-                await self._engine.drained.wait()
-                with anyio.CancelScope(deadline=self._engine.deadline + LAST_WORDS):
-                    self._outbox.flush()
-                    await self._outbox.below(0)
+                group.start_soon(self._outbox.pump)
+                if greeting is not None:
+                    await self.send(greeting(engine, self))
+                group.start_soon(self._take_input)
+                await engine.stopping.wait()
+                group.start_soon(self._watch_output)
+                await engine.drained.wait()
+                await self._last_words()
             finally:
-                self._ended.set()
-                self._group.cancel_scope.cancel()
+                self._ended = True
+                self._frames.clear()
+                self._outbox.close()
+                group.cancel_scope.cancel()
 
     async def send(self, message: bytes) -> None:
-        await self._outbox.below()
+        await self._outbox.has_room()
         self._outbox.put(message, more_coming=False)
 
-    def _hand_over(self) -> None:
-        """While call after call waits, more successors start together, so that their wake-ups are shared."""
-        self._outbox.flush()
-        self._led = False
-        if not self._successors:
-            self._successors = max(
-                1, min(self._streak, len(self._frames), MAX_SUCCESSORS)
-            )
-            for _ in range(self._successors):
-                self._group.start_soon(self._lead)
-
-    async def _lead(self) -> None:
-        self._successors -= 1
-        if self._led:
-            self._streak = 0
-            return
-        self._led = True
-        self._streak += 1
-        engine, frames, outbox, hand_over = (
-            self._engine,
-            self._frames,
-            self._outbox,
-            self._hand_over,
-        )
-        run, dispatch, messages = engine.in_flight.run, engine.dispatch, outbox.messages
-        size, turn_ends = 0, monotonic() + TURN_SECONDS
-        call = reply = None
-        try:
-            with anyio.CancelScope() as scope:
-                while True:
-                    if (
-                        not frames
-                        or size > TURN_BYTES
-                        or len(outbox.backlog) > HIGH_WATER
-                        or monotonic() > turn_ends
-                    ):
-                        if not await self._next_turn():
-                            return
-                        size, turn_ends = 0, monotonic() + TURN_SECONDS
-                    reply, call = None, Call(engine, self, frames.popleft())
-                    reply = await run(call, dispatch(call), scope, hand_over)
-                    if call.scope is not None:
-                        break
-                    call.muted = True
-                    if reply is not None:
-                        messages.append(reply)
-                        size += len(reply)
-        except (RuntimeError, anyio.get_cancelled_exc_class()) as error:
-            if call is None:
-                raise
-            await self._retire(
-                call,
-                derailed(call, error, reply),
-                leaked=isinstance(error, RuntimeError),
-            )
-        else:
-            assert call is not None
-            self._deliver(call, engine.conclude(call, reply))
-
-    async def _retire(self, call: Call, reply: bytes | None, *, leaked: bool) -> None:
-        """A task with a scope left open cannot end without failing its group, so it waits for the end."""
-        if call.scope is None:  # it has been answered, and this task still has the lead
-            self._hand_over()
-        else:
-            self._deliver(call, self._engine.conclude(call, reply))
-        if leaked:
-            with anyio.CancelScope(shield=True):
-                await self._ended.wait()
-
-    async def _next_turn(self) -> bool:
-        """Write, then wait for something to do. False when nothing more will come."""
-        self._outbox.flush()
-        if len(self._outbox.backlog) > HIGH_WATER:
+    async def _take_input(self) -> None:
+        """Input flows by callback. This task steps in when the client is behind."""
+        while not self._input_ended or self._frames:
+            self._stalled = anyio.Event()
+            self._start_calls()
+            if self._pipes.polled_source and not self._input_ended:
+                unwatch = self._loop.watch(self._pipes.source, self._on_readable)
+                try:
+                    await self._stalled.wait()
+                finally:
+                    unwatch()
+            elif self._frames:
+                await self._stalled.wait()
+            else:
+                self._received(await self._pipes.read())
             await self._wait_for_reader()
-        if self._frames:
-            await checkpoint()
-        while not self._frames and not self._input_ended:
-            chunk = await self._pipes.read()
-            self._input_ended = not chunk
-            self._frames.extend(
-                self._framer.feed(chunk) if chunk else self._framer.finish()
-            )
-        if self._frames and not self._outbox.broken:
-            return True
         self._depart()
-        return False
+
+    def _on_readable(self) -> None:
+        if not self._frames and not self._input_ended:
+            chunk = self._pipes.read_now()
+            if chunk is not None:
+                self._received(chunk)
+
+    def _received(self, chunk: bytes) -> None:
+        if chunk:
+            self._frames.extend(self._framer.feed(chunk))
+        else:
+            self._frames.extend(self._framer.finish())
+            self._input_ended = True
+            self._stalled.set()
+        self._start_calls()
+
+    def _start_calls(self) -> None:
+        waiting = len(self._frames) - self._starting
+        if self._outbox.is_full:
+            self._stalled.set()
+        elif waiting > 0:
+            count = min(waiting, CALLS_PER_TURN)
+            self._starting += count
+            start_task, serve_next = self._loop.start_task, self._serve_next
+            for _ in range(count):
+                start_task(serve_next)
+            if waiting > count:
+                self._loop.call_soon(self._start_calls)
+
+    async def _serve_next(self) -> None:
+        self._starting -= 1
+        frames, engine = self._frames, self._engine
+        if self._outbox.is_full or not frames:
+            self._stalled.set()
+            return
+        call = Call(engine.services, self, frames.popleft())
+        if not frames and (self._input_ended or not self._pipes.polled_source):
+            self._stalled.set()
+        engine.in_flight.begin(call, self._deliver)
+        await engine.in_flight.run(call, engine.dispatch)
 
     def _deliver(self, call: Call, reply: bytes | None) -> None:
-        if reply is None:
+        outbox = self._outbox
+        if reply is None or self._ended:
             return
-        if (
-            len(self._outbox.backlog) > MAX_BACKLOG
-            and len(reply) > 1024
-            and call.kind == REQUEST
-        ):
+        if outbox.is_full and outbox.is_hopeless() and _can_be_dropped(call, reply):
             reply = failure_reply(
                 call,
-                f"The result was dropped: the client has over {MAX_BACKLOG // MIB} MiB unread.",
+                "The result was dropped: the client has over "
+                f"{MAX_BACKLOG // MIB} MiB unread.",
             )
-        self._outbox.put(reply, more_coming=bool(self._engine.in_flight.waiting))
+        outbox.put(reply, bool(self._frames or self._engine.in_flight.calls))
 
     async def _wait_for_reader(self) -> None:
-        """Not reading hides the end of input, so look for it: a client that closed and stalls has left."""
-        written, since = self._outbox.written, monotonic()
-        while len(self._outbox.backlog) > HIGH_WATER:
+        """Not reading hides the end of input, so look: a client may have left."""
+        outbox, since = self._outbox, monotonic()
+        while outbox.is_full:
             with anyio.move_on_after(WATCH_INTERVAL):
-                await self._outbox.below()
-            if written != self._outbox.written or not hung_up(self._pipes.source):
-                written, since = self._outbox.written, monotonic()
-            elif monotonic() - since > self._engine.limits.grace_period:
-                self._outbox.abandon()
+                await outbox.has_room()
+            if not hung_up(self._pipes.source):
+                since = monotonic()
+            idle = monotonic() - max(since, outbox.progressed_at)
+            if idle > self._engine.limits.grace_period:
+                outbox.abandon()
+
+    async def _last_words(self) -> None:
+        """Past the grace period, writing goes on only while the client takes it."""
+        engine, outbox = self._engine, self._outbox
+        outbox.flush()
+        deadline = max(engine.deadline, anyio.current_time()) + LAST_WORDS
+        with anyio.CancelScope(deadline=deadline + engine.limits.cleanup_timeout):
+            while outbox.backlog:
+                progressed_at = outbox.progressed_at
+                with anyio.CancelScope(deadline=deadline):
+                    await outbox.emptied()
+                outbox.write_backlog()  # Unwinding calls may have taken every turn.
+                if outbox.progressed_at == progressed_at:
+                    return
+                deadline = anyio.current_time() + LAST_WORDS
 
     async def _watch_output(self) -> None:
         while not hung_up(self._pipes.sink):
@@ -198,12 +187,19 @@ class Stdio(Peer):
 
     def _depart(self) -> None:
         self.departed = True
-        self._engine.server_requests.abandon(self.key)
+        self._engine.session_asker.abandon(self.key)
         self._stop()
 
     def _client_gone(self) -> None:
         """No reply can be delivered, so none is worth waiting for."""
+        self._input_ended = True
+        self._frames.clear()
         self._depart()
-        for call in tuple(self._engine.in_flight.waiting):
+        self._engine.hurry()
+        for call in tuple(self._engine.in_flight.calls):
             if call.peer is self:
-                call.cancel()
+                self._engine.in_flight.stop(call)
+
+
+def _can_be_dropped(call: Call, reply: bytes) -> bool:
+    return call.kind == REQUEST and len(reply) > ALWAYS_KEPT

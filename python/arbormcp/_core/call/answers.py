@@ -1,0 +1,106 @@
+"""What a handler gets back for a question, and how the client's answers are read."""
+
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Literal, NoReturn, TypeVar
+
+import msgspec
+
+from arbormcp._declare.blocks import block_from_wire
+from arbormcp._wire.content import Text
+from arbormcp._wire.errors import Declined
+
+T = TypeVar("T")
+
+_MEDIA = "text", "image", "audio"
+
+
+class Root(msgspec.Struct, frozen=True):
+    """A folder that the client offers."""
+
+    uri: str
+    name: str | None = None
+
+
+class Sample(msgspec.Struct, frozen=True):
+    """The model's reply. A tool use in `content` stays the client's own dict."""
+
+    content: tuple[Any, ...]
+    model: str
+    stop_reason: str | None
+
+    @property
+    def text(self) -> str:
+        """The text blocks, joined."""
+        return "".join(block.text for block in self.content if isinstance(block, Text))
+
+
+class Pending(Coroutine[Any, Any, T]):
+    """An answer that has yet to be awaited. Unlike a coroutine, it is never true."""
+
+    def __init__(self, answer: Callable[[], T]) -> None:
+        self._answer = answer
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._answer()
+        yield
+
+    def send(self, value: Any) -> Any:
+        raise StopIteration(self._answer())
+
+    def throw(self, error: Any, *rest: Any) -> Any:
+        raise error
+
+    def close(self) -> None:
+        pass
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "This is a question, not its answer. Write `await ctx.elicit(...)` or, "
+            "in a plain def, `ctx.block_on(ctx.elicit(...))`."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self.__bool__()
+
+    __hash__ = object.__hash__
+
+
+class _Elicited(msgspec.Struct):
+    action: Literal["accept", "decline", "cancel"]
+    content: dict[str, Any] | None = None
+
+
+class _Sampled(msgspec.Struct, rename="camel"):
+    content: dict[str, Any] | list[dict[str, Any]]
+    model: str = ""
+    stop_reason: str | None = None
+
+
+class _Roots(msgspec.Struct):
+    roots: list[Root]
+
+
+def read_accepted(raw: Any) -> dict[str, Any] | None:
+    """The fields of a form. Raises Declined for anything but a yes."""
+    answer = msgspec.convert(raw, _Elicited)
+    if answer.action != "accept":
+        raise Declined(answer.action)
+    return answer.content
+
+
+def read_sample(raw: Any) -> Sample:
+    answer = msgspec.convert(raw, _Sampled)
+    blocks = answer.content
+    if not isinstance(blocks, list):
+        blocks = [blocks]
+    return Sample(tuple(map(_block, blocks)), answer.model, answer.stop_reason)
+
+
+def read_roots(raw: Any) -> list[Root]:
+    return msgspec.convert(raw, _Roots).roots
+
+
+def _block(wire: dict[str, Any]) -> Any:
+    if wire.get("type") in _MEDIA:
+        return block_from_wire(wire)
+    return wire

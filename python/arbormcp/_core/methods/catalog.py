@@ -1,0 +1,154 @@
+"""Decides what a caller can see, whatever a definition's source.
+
+What is hidden is unknown: to calls, listings, completions, suggestions and
+subscriptions alike. What only lacks a scope is known, and refused by the gate.
+"""
+
+import inspect
+from typing import Any, NoReturn
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.context import Context
+from arbormcp._declare.definitions import Definition, Kind
+from arbormcp._declare.locator import Located
+from arbormcp._declare.registry import Registry
+from arbormcp._log.logger import get_logger
+from arbormcp._wire.errors import INVALID_PARAMS, RPCError
+from arbormcp._wire.messages import quoted
+
+from .listing_hooks import has_listing_hooks, through_listing_hooks
+from .seams import Extension, Source
+from .selection import Selection
+from .suggestions import Spellings
+
+log = get_logger("arbormcp")
+
+
+class Catalog:
+    """The registry, the sources behind it, and the rules of visibility."""
+
+    def __init__(self, registry: Registry, selection: Selection | None) -> None:
+        self.registry = registry
+        self.selection = selection
+        self.sources: list[Source] = []
+        self.extensions: list[Extension] = []
+        self._selected: dict[Definition, bool] = {}
+        self._spellings: dict[Kind, Spellings] = {}
+
+    def forget(self) -> None:
+        """The definitions have changed."""
+        self._selected, self._spellings = {}, {}
+
+    def selects(self, definition: Definition) -> bool:
+        """Whether the operator has left it switched on."""
+        if self.selection is None:
+            return True
+        kept = self._selected.get(definition)
+        if kept is None:
+            kept = self.selection.keeps(definition)
+            # What a source makes for one call must not pile up here.
+            if self.registry.tables[definition.kind].get(definition.key) is definition:
+                self._selected[definition] = kept
+        return kept
+
+    def shows(self, call: Call, definition: Definition) -> bool:
+        """Whether it exists, as far as this caller can tell."""
+        if self.selection is not None and not self.selects(definition):
+            return False
+        return definition.visible is None or _is_visible(call, definition)
+
+    def offers(self, call: Call, definition: Definition) -> bool:
+        """Whether this caller can use it."""
+        return call.peer.permits(definition) and self.shows(call, definition)
+
+    def get(self, call: Call, kind: Kind, key: str) -> Any:
+        """A definition of the registry, or None. This is all that most calls need."""
+        definition = self.registry.tables[kind].get(key)
+        if definition is not None and self.shows(call, definition):
+            return definition
+        return None
+
+    async def find(self, call: Call, kind: Kind, key: str) -> Any:
+        """A definition from any source, or None."""
+        if key in self.registry.tables[kind]:
+            return self.get(call, kind, key)
+        return await self._from_sources(call, kind, key)
+
+    async def require(self, call: Call, kind: Kind, key: str) -> Any:
+        """A definition from any source, or the error with a suggestion."""
+        definition = await self.find(call, kind, key)
+        if definition is None:
+            self.refuse_unknown(call, kind, key)
+        return definition
+
+    async def locate(self, call: Call, uri: str) -> Located | None:
+        """The resource that serves `uri`, with the values of its variables."""
+        found = self.registry.locate(uri)
+        if found is None:
+            resource = await self._from_sources(call, "resource", uri)
+            if resource is not None:
+                return resource, {}
+            found = self.registry.locate(uri)  # A source may have added it meanwhile.
+        if found is not None and self.shows(call, found[0]):
+            return found
+        return None
+
+    def withholds(self, call: Call, uri: str) -> bool:
+        """Whether `uri` is served by something that this caller cannot use."""
+        found = self.registry.locate(uri)
+        return found is not None and not self.offers(call, found[0])
+
+    async def refresh(self, call: Call, kind: Kind) -> None:
+        for source in self.sources:
+            await source.refresh(call, kind)
+
+    async def all(self, call: Call, kind: Kind) -> list[Any]:
+        """What this caller can use and middleware lets it see, listed or not."""
+        await self.refresh(call, kind)
+        definitions = tuple(self.registry.tables[kind].values())
+        offered = [found for found in definitions if self.offers(call, found)]
+        if not has_listing_hooks(call):
+            return offered
+        seen = await through_listing_hooks(call, kind, offered)
+        keys = {entry._key for entry in seen}
+        return [found for found in offered if found.key in keys]
+
+    def refuse_unknown(self, call: Call, kind: Kind, key: str) -> NoReturn:
+        message = f"Unknown {kind} {quoted(key)}."
+        # A suggestion could name what a hook keeps out of this caller's listing.
+        if not has_listing_hooks(call) and (close := self._suggest(call, kind, key)):
+            message += f" Did you mean {close!r}?"
+        raise RPCError(INVALID_PARAMS, message)
+
+    def _suggest(self, call: Call, kind: Kind, key: str) -> str | None:
+        table, cache = self.registry.tables[kind], self._spellings
+        if kind not in cache:
+            cache[kind] = Spellings(tuple(table))
+
+        def allowed(name: str) -> bool:
+            definition = table.get(name)
+            return definition is not None and self.offers(call, definition)
+
+        return cache[kind].closest(key, allowed)
+
+    async def _from_sources(self, call: Call, kind: Kind, key: str) -> Any:
+        for source in self.sources:
+            definition = await source.find(call, kind, key)
+            if definition is not None:
+                return definition if self.shows(call, definition) else None
+        return None
+
+
+def _is_visible(call: Call, definition: Definition) -> bool:
+    """A `visible=` function that fails shows nothing."""
+    assert definition.visible is not None
+    node = definition.mounts[-1] if definition.mounts else call.services.node
+    try:
+        verdict = definition.visible(Context(call, node, {}, definition))
+        if inspect.iscoroutine(verdict):
+            verdict.close()
+            raise TypeError("visible= must give a bool, not a coroutine")
+        return bool(verdict)
+    except Exception:
+        log.exception("The visible= of %s failed, so it is hidden", definition.name)
+        return False

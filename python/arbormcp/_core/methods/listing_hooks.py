@@ -1,0 +1,85 @@
+"""Shows listings to the middleware that has asked to see them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.context import Context
+from arbormcp._core.call.masking import raise_masked
+from arbormcp._declare.definitions import Definition, Kind
+from arbormcp._declare.node import CallNext, ServerNode
+from arbormcp._wire.errors import ResultError, ToolError
+from arbormcp._wire.listings import Info
+
+METHODS: dict[Kind, str] = {
+    "tool": "tools/list",
+    "prompt": "prompts/list",
+    "resource": "resources/list",
+    "template": "resources/templates/list",
+}
+
+
+class _ListingContext(Context[Any]):
+    """A search lists on behalf of a tool, and hooks must take that for a listing."""
+
+    def __init__(self, call: Call, node: ServerNode, kind: Kind) -> None:
+        super().__init__(call, node, {})
+        self._definition = None
+        self._kind = kind
+
+    @property
+    def method(self) -> str:
+        return METHODS[self._kind]
+
+
+def has_listing_hooks(call: Call) -> bool:
+    return any(node.listing_hooks for node in call.services.node.family())
+
+
+async def through_listing_hooks(
+    call: Call, kind: Kind, definitions: Sequence[Definition]
+) -> list[Info]:
+    """The entries that the hooks leave. Their failures are masked as a handler's."""
+    if not call.admitted:
+        call.name = call.method
+        call.allow(call.services.limits.call_timeout)
+    try:
+        return await _seen_by(call, kind, call.services.node, definitions, 0)
+    except BaseException as error:
+        raise_masked(call, error)
+    raise ToolError("A listing cannot ask the client.")
+
+
+async def _seen_by(
+    call: Call,
+    kind: Kind,
+    node: ServerNode,
+    definitions: Sequence[Definition],
+    depth: int,
+) -> list[Info]:
+    """A mounted server's hooks see its own entries only."""
+
+    async def innermost() -> list[Info]:
+        entries: list[Info] = []
+        mounted: dict[ServerNode, list[Definition]] = {}
+        for definition in definitions:
+            if len(definition.mounts) > depth:
+                mounted.setdefault(definition.mounts[depth], []).append(definition)
+            else:
+                entries.append(definition.info(call.revision))
+        for child, theirs in mounted.items():
+            entries += await _seen_by(call, kind, child, theirs, depth + 1)
+        return entries
+
+    context = _ListingContext(call, node, kind)
+    proceed: CallNext = innermost
+    for hook in reversed(node.listing_hooks):
+        proceed = partial(hook, context, proceed)
+    entries = await proceed()
+    is_list = isinstance(entries, list | tuple)
+    if not is_list or not all(isinstance(entry, Info) for entry in entries):
+        raise ResultError(
+            "For a listing, middleware must return a list of its entries."
+        )
+    return list(entries)

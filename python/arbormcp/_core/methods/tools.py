@@ -1,0 +1,87 @@
+"""`tools/call`."""
+
+from typing import Any
+
+import msgspec
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.questions import Unwind
+from arbormcp._declare.definitions import Tool
+from arbormcp._wire import headers
+from arbormcp._wire.errors import (
+    INVALID_PARAMS,
+    ArgumentError,
+    Declined,
+    RPCError,
+    ToolError,
+)
+from arbormcp._wire.messages import Result, tool_failure
+from arbormcp._wire.params import Named, decoded_arguments
+
+from .catalog import Catalog
+from .confirmation import confirm, needs_confirmation
+
+
+async def call_tool(catalog: Catalog, call: Call, params: Named) -> Result:
+    tool: Tool | None = catalog.get(call, "tool", params.name)
+    if tool is None:
+        tool = await catalog.require(call, "tool", params.name)
+    sent_headers = call.peer.raw_headers
+    if sent_headers is not None and call.revision.stateless and tool.arguments.headers:
+        call.peer.authorize(tool.scopes)
+        arguments = decoded_arguments(params.arguments)
+        headers.check_parameters(sent_headers, tool.arguments.headers, arguments)
+    return await run_tool(call, tool, params)
+
+
+async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
+    """Call a tool that the caller can see. Its failures are results for the model."""
+    steps = _USUAL
+    if tool.confirm or call.services.options.confirm_destructive:
+        steps = _CONFIRMED if needs_confirmation(tool) else _USUAL
+    try:
+        return await invoke(call, tool, params, steps)
+    except (ToolError, Declined) as error:
+        return tool_failure(str(error))
+
+
+def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
+    detacher = call.services.detacher
+    detaches = tool.task and detacher is not None and detacher.wants(call, tool)
+    try:
+        arguments = tool.arguments.decode(params.arguments)
+    except (msgspec.DecodeError, ArgumentError):
+        arguments = None
+    # Outside the `except`, so that a validator's failure is not chained to the first.
+    if arguments is None:
+        arguments = _repaired(call, tool, bytes(params.arguments))
+    if detaches:  # Only now, so that bad arguments are answered at once.
+        raise Unwind
+    return arguments
+
+
+def _repaired(call: Call, tool: Tool, raw: bytes) -> dict[str, Any]:
+    options = call.services.options
+    if raw.startswith(b'"') and options.repair:
+        raw = decoded_arguments(raw).strip().encode() or b"{}"
+    if raw == b"null":
+        raw = b"{}"
+    if not raw.startswith(b"{"):
+        raise RPCError(INVALID_PARAMS, "arguments must be an object.")
+    ignore = options.ignored_arguments
+    return tool.arguments.recover(raw, repair=options.repair, ignore=ignore)
+
+
+def _render(call: Call, tool: Tool, value: Any) -> Result:
+    result = tool.output.render(value, call.revision)
+    max_tokens = tool.max_tokens or call.services.options.max_tokens
+    if max_tokens is None:
+        return result
+    from arbormcp._declare.budget import fit
+
+    return fit(result, tool.output.schema(call.revision), max_tokens)
+
+
+_USUAL = Steps(_bind, _render)
+_CONFIRMED = Steps(_bind, _render, confirm)

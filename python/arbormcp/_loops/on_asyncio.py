@@ -1,0 +1,101 @@
+"""`Loop` for asyncio and uvloop."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager, nullcontext
+from contextvars import Context
+from functools import partial
+from types import coroutine
+from typing import Any, TypeVar
+
+from .asyncio_cancel import Cancellation, is_derailed
+from .loop import Callback, Loop, Shield, Work
+
+T = TypeVar("T")
+
+
+class AsyncioLoop(Loop):
+    """Plain asyncio tasks, with no anyio scope around them."""
+
+    name = "asyncio"
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop.call_soon_threadsafe)
+        self._loop = loop
+        self.now = time.monotonic
+        self.current_task = partial(asyncio.current_task, loop)
+
+    def task_tree(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    def start_task(self, work: Work, *args: Any) -> None:
+        # A task factory, such as an error tracker's, must see every task.
+        if self._loop.get_task_factory() is not None:
+            self._loop.create_task(work(*args))
+        elif sys.version_info >= (3, 12):
+            asyncio.Task(work(*args), loop=self._loop, eager_start=True)
+        else:
+            asyncio.Task(work(*args), loop=self._loop)
+
+    def cancel(self, task: Any, patience: float, held: Callable[[], bool]) -> None:
+        Cancellation(task, patience, held).deliver()
+
+    is_derailed = staticmethod(is_derailed)
+
+    def new_shield(self) -> Shield:
+        return _Flag()
+
+    def call_soon(self, callback: Callback) -> None:
+        self._loop.call_soon(callback)
+
+    def call_later(self, seconds: float, callback: Callback) -> Callback:
+        return self._loop.call_later(seconds, callback, context=Context()).cancel
+
+    def watch(self, descriptor: int, callback: Callback) -> Callback:
+        self._loop.add_reader(descriptor, callback)
+        return partial(self._loop.remove_reader, descriptor)
+
+    def new_waiter(self) -> Awaitable[object]:
+        return asyncio.Future(loop=self._loop)
+
+    def wake(self, waiter: Any) -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    async def within(self, seconds: float, work: Coroutine[Any, Any, T]) -> T:
+        # Most work never waits, and then needs no timer.
+        try:
+            signal = work.send(None)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        async with asyncio.timeout(seconds):
+            return await _resume(work, signal)
+
+
+class _Flag:
+    """`Cancellation` asks before it cancels, so a shield has nothing else to do."""
+
+    shield = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+
+@coroutine
+def _resume(work: Coroutine[Any, Any, T], signal: Any) -> Generator[Any, Any, T]:
+    """Carry on with a coroutine that has yielded `signal`, as `await` would have."""
+    try:
+        while True:
+            try:
+                wakeup = yield signal
+            except BaseException as error:
+                signal = work.throw(error)
+            else:
+                signal = work.send(wakeup)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]

@@ -1,0 +1,48 @@
+"""Runs the event loop of a process that is the server's own."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from traceback import walk_tb
+from typing import Any
+
+import anyio
+
+from arbormcp._log.logger import get_logger
+
+Main = Callable[[], Coroutine[Any, Any, None]]
+
+log = get_logger("arbormcp")
+
+
+def run_process(main: Main, backend: str, *, uvloop: bool) -> None:
+    """Run `main` to its end. With `uvloop`, asyncio runs on that if it is installed."""
+    if backend != "asyncio":
+        return anyio.run(main, backend=backend)
+    import asyncio
+
+    with asyncio.Runner(loop_factory=_uvloop() if uvloop else None) as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(main(), name="arbormcp")
+        while not task.done():
+            try:
+                loop.run_until_complete(task)
+            except SystemExit as error:
+                # asyncio stops the whole loop for it. The task has ended all the
+                # same, and whoever awaits that gets the exception.
+                if task.done() or not _ended_a_task(error):
+                    raise
+                log.warning("A task called sys.exit. The server carries on")
+        task.result()
+
+
+def _uvloop() -> Any:
+    try:
+        import uvloop
+    except ImportError:
+        return None
+    return uvloop.new_event_loop
+
+
+def _ended_a_task(error: SystemExit) -> bool:
+    frames = walk_tb(error.__traceback__)
+    return any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame, _ in frames)

@@ -1,0 +1,58 @@
+"""Warnings at start, for set-ups that work but will surprise their author."""
+
+import os
+import sys
+
+from arbormcp._core.engine.engine import Engine
+from arbormcp._log.logger import get_logger
+from arbormcp._store.store import MissingStore
+
+log = get_logger("arbormcp")
+
+
+def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:
+    """For our own HTTP hosts: what several processes cannot do together."""
+    if isinstance(engine.broadcasts.store, MissingStore):
+        log.warning(
+            "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions "
+            "in sessions"
+        )
+    elif engine.broadcasts.store.shared and not has_keys:
+        log.warning(
+            "Without MCP_STATE_KEY, other replicas refuse this one's sessions and "
+            "questions"
+        )
+
+
+def warn_of_foreign_workers(engine: Engine, *, has_keys: bool) -> None:
+    """uvicorn and gunicorn take their number of workers from this variable."""
+    concurrency = os.environ.get("WEB_CONCURRENCY", "").strip()
+    several = concurrency.isdecimal() and int(concurrency) > 1
+    if not has_keys and (several or engine.broadcasts.store.shared):
+        log.warning(
+            "Without MCP_STATE_KEY, each worker refuses the sessions and questions of "
+            "the others"
+        )
+
+
+def warn_of_double_import(server: object) -> None:
+    """`from main import server`, in a module that `python main.py` imports.
+
+    That runs the script a second time, and declares on a server that nobody serves.
+    """
+    main = sys.modules.get("__main__")
+    path = getattr(main, "__file__", None)
+    if path is None or not any(value is server for value in vars(main).values()):
+        return
+    for name, module in tuple(sys.modules.items()):
+        variables = getattr(module, "__dict__", {})
+        # multiprocessing has `__main__` under a second name.
+        if module is not main and variables.get("__file__") == path:
+            log.warning(
+                "%s was imported twice, as __main__ and as %s, so what other modules "
+                "declare on %s's server is not served. Create the server in a module "
+                "of its own, or start it with `arbormcp run`",
+                os.path.basename(path),
+                name,
+                name,
+            )

@@ -1,0 +1,120 @@
+"""Builds a run's engine from the server's arguments and the environment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from arbormcp._core.call.options import Options
+from arbormcp._core.engine.engine import Engine, Feature
+from arbormcp._core.methods.selection import Selection
+from arbormcp._declare.node import ServerNode
+from arbormcp._extensions.static_lists import StaticLists
+from arbormcp._extensions.tasks.tasks import Tasks
+from arbormcp._log.logger import get_logger
+from arbormcp._store.store import LocalStore, MissingStore, Store
+from arbormcp._support.settings import (
+    Limits,
+    boolean,
+    choice,
+    integer,
+    items,
+    setting,
+    state_keys,
+    store_url,
+)
+from arbormcp._support.signing import random_id
+from arbormcp._threads.pool import Threads
+from arbormcp._wire.errors import DefinitionError, StartupError
+
+# Every server has these. Others come with the first definition that needs them.
+_ALWAYS: tuple[Feature, ...] = (Tasks, StaticLists)
+
+log = get_logger("arbormcp")
+
+
+@dataclass(kw_only=True, eq=False)
+class Blueprint:
+    """What a `Server` was given. None leaves a setting to the environment."""
+
+    options: Options
+    node: ServerNode
+    limits: Limits | None
+    threads: int
+    state_key: str | Sequence[str] | None = field(repr=False)
+    store_url: str | None = field(repr=False)
+    telemetry: bool | None
+
+    def given_keys(self) -> tuple[str, ...] | None:
+        """The operator's state keys, which all replicas can share."""
+        return setting("MCP_STATE_KEY", state_keys, None, self.state_key)
+
+    def build(self, workers: int = 1, fallback_key: str | None = None) -> Engine:
+        """Reads the settings, and starts nothing. Raises StartupError."""
+        limits = self.limits or Limits()
+        engine = Engine(
+            self._options(),
+            self.node,
+            limits,
+            Threads(self.threads),
+            self._store(workers, limits),
+            self.given_keys() or (fallback_key or random_id(32),),
+            _selection(),
+        )
+        for feature in _ALWAYS:
+            engine.install(feature)
+        if setting("MCP_TELEMETRY", boolean, False, self.telemetry):
+            from arbormcp._core.engine.telemetry import traced
+
+            engine.dispatch = traced(engine.dispatch, engine.routes)
+        return engine
+
+    def _options(self) -> Options:
+        confirm = setting("MCP_CONFIRM", choice("destructive", "none"), "none")
+        max_tokens = setting(
+            "MCP_MAX_RESULT_TOKENS", integer(1), None, self.node.max_tokens
+        )
+        return replace(
+            self.options,
+            confirm_destructive=confirm == "destructive",
+            max_tokens=max_tokens,
+        )
+
+    def _store(self, workers: int, limits: Limits) -> Store:
+        url = setting("MCP_STORE_URL", store_url, None, self.store_url)
+        if url is not None:
+            from arbormcp._store.redis import RedisStore
+
+            return RedisStore(url, self.options.name)
+        if workers == 1:
+            return LocalStore()
+        if limits.calls_per_minute is not None:
+            raise StartupError(
+                "With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL."
+            )
+        return MissingStore()
+
+
+def check_definitions(engine: Engine) -> None:
+    """What can be known only when every plugin has registered. Raises StartupError."""
+    registry, catalog = engine.registry, engine.catalog
+    if any(tool.app for tool in registry.tools.values()):
+        from arbormcp._declare.tool_pages import check_pages
+
+        try:
+            check_pages(registry)
+        except DefinitionError as error:
+            raise StartupError(str(error)) from None
+    mistake = catalog.selection and catalog.selection.mistake(registry.all())
+    if mistake and all(source.is_complete() for source in catalog.sources):
+        raise StartupError(mistake)
+    if mistake:
+        log.warning("%s It may name a tool that has yet to arrive", mistake)
+
+
+def _selection() -> Selection | None:
+    patterns = items(setting("MCP_TOOLS", str, ""))
+    read_only = setting("MCP_READ_ONLY", boolean, False)
+    if patterns or read_only:
+        return Selection(patterns, read_only=read_only)
+    return None
