@@ -17,6 +17,7 @@ OPERATIONS = 1234
 # Each peer's program, and its name for the operation that is called.
 PEERS = {
     "ours": ("openapi", "repos_get-all-topics"),
+    "ours-httpx": ("openapi", "repos_get-all-topics"),
     "fastmcp": ("openapi_fastmcp", "reposget_all_topics"),
 }
 
@@ -49,6 +50,8 @@ def test_github(stack, upstream, available, compare, note):
     for peer in available(list(PEERS)):
         program, tool = PEERS[peer]
         servers.command(program)  # Any installation happens outside the timing.
+        # Without the `fast` extra, requests go through httpx.
+        settings["MCP_HTTP_CLIENT"] = "httpx" if peer == "ours-httpx" else "auto"
         start = perf_counter()
         process = stack.enter_context(servers.launch(program, **settings))
         count, size = list_tools(process)

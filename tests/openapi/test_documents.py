@@ -8,7 +8,8 @@ import warnings
 import pytest
 from jsonschema import Draft202012Validator
 
-from arbormcp import DefinitionError, Server, ToolAnnotations
+from arbormcp import DefinitionError, RPCError, Server, ToolAnnotations
+from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.openapi.support import (
     INTEGER,
@@ -274,3 +275,28 @@ async def test_selection(api, options, names):
 def test_a_bad_option_is_refused(api, options, reason):
     with pytest.raises(DefinitionError, match=reason):
         Server.from_openapi(PETS, **{"base_url": api.url, **options})
+
+
+async def test_read_only_mode_and_tool_selection_apply(api, monkeypatch):
+    monkeypatch.setenv("MCP_READ_ONLY", "true")
+    assert list(await api.tools(PETS)) == ["pets_list", "listOrders"]
+    monkeypatch.setenv("MCP_TOOLS", "tag:Pets")
+    async with api.client(PETS) as client:
+        assert [tool.name for tool in await client.list_tools()] == ["pets_list"]
+        with pytest.raises(RPCError):
+            await client.call_tool("deletePet", {"id": "1"})
+    assert api.requests == []
+
+
+async def test_scopes(api):
+    scopes = {"tag:pets": ["pets"], "DELETE *": ["admin"]}
+    server = Server.from_openapi(PETS, base_url=api.url, scopes=scopes)
+    async with Client(server, principal=Principal("ann", scopes=["pets"])) as client:
+        names = [tool.name for tool in await client.list_tools()]
+        assert names == ["pets_list", "post_pets", "listOrders"]
+        with pytest.raises(RPCError, match="admin"):
+            await client.call_tool("deletePet", {"id": "1"})
+    server = Server.from_openapi(PETS, base_url=api.url, scopes=["api"])
+    async with Client(server, principal=Principal("bob")) as client:
+        assert await client.list_tools() == []
+    assert api.requests == []

@@ -170,6 +170,7 @@ class Server(Decorators):
         base_url: str | None = None,
         include: Collection[str] = (),
         exclude: Collection[str] = (),
+        scopes: Collection[str] | Mapping[str, Collection[str]] = (),
         headers: Mapping[str, str] | None = None,
         credentials: Mapping[str, str | tuple[str, str]] | None = None,
         names: Mapping[str, str] | None = None,
@@ -190,6 +191,7 @@ class Server(Decorators):
             base_url: Where requests go, in place of the document's servers.
             include: Patterns such as "tag:issues", "GET /repos/*" or "*list*".
             exclude: Patterns for operations to leave out.
+            scopes: What callers need for every tool, or for those of each pattern.
             headers: Sent with every request, and never arguments.
             credentials: A secret by security scheme, before `MCP_UPSTREAM_<SCHEME>`.
             names: A tool's name by operationId, or by method and path.
@@ -204,6 +206,7 @@ class Server(Decorators):
             base_url=base_url,
             include=include,
             exclude=exclude,
+            scopes=scopes,
             headers=headers or {},
             credentials=credentials or {},
             names=names or {},

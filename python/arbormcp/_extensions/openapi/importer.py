@@ -28,7 +28,7 @@ from .request.layout import layout_of
 from .request.writing import RequestWriter
 from .schemas.arguments import OperationArguments
 from .schemas.graph import SchemaGraph
-from .selection import selected
+from .selection import Scopes, required_scopes, selected
 from .sources import open_source
 from .tools import Handler, OperationTool, annotations_of
 from .upstreams import Upstreams
@@ -48,6 +48,7 @@ class Options(Struct, frozen=True, kw_only=True):
     base_url: str | None
     include: Collection[str]
     exclude: Collection[str]
+    scopes: Scopes
     headers: Mapping[str, str]
     credentials: Mapping[str, Secret]
     names: Mapping[str, str]
@@ -126,6 +127,7 @@ class _Importer:
         )
         self._configured = self._credentials.places | places
         self._slashed = slashed_parameters(source.app)
+        self._scopes: dict[Operation, frozenset[str]] = {}
         self._path_names: set[str] = set()
 
     def run(self) -> Imported:
@@ -137,6 +139,7 @@ class _Importer:
             operations = list(map(named_after_function, operations))
         names = tool_names(operations, options.names)
         wanted = selected(names, _several(options.include), _several(options.exclude))
+        self._scopes = required_scopes(names, options.scopes)
         tools = self._tools({operation: names[operation] for operation in wanted})
         if not tools:
             reason = self.warnings[-1] if self.warnings else "It has no paths."
@@ -189,6 +192,7 @@ class _Importer:
             route=operation.route,
             description=details.description,
             tags=operation.tags,
+            scopes=self._scopes[operation],
             annotations=annotations_of(operation.method),
             function=Handler(operation.route, writer, client, advice),
             is_async=True,

@@ -1,11 +1,14 @@
-"""Chooses operations by `include` and `exclude`."""
+"""Chooses operations by pattern: those to serve, and those that need scopes."""
 
 import re
 from collections.abc import Collection, Mapping
 
+from arbormcp._declare.options import scopes_of
 from arbormcp._wire.errors import DefinitionError
 
 from .document.operations import Operation
+
+Scopes = Collection[str] | Mapping[str, Collection[str]]
 
 
 def selected(
@@ -21,6 +24,20 @@ def selected(
     return [operation for operation in names if operation in wanted]
 
 
+def required_scopes(
+    names: Mapping[Operation, str], scopes: Scopes
+) -> dict[Operation, frozenset[str]]:
+    """For each operation, the scopes of every pattern that matches it."""
+    if not isinstance(scopes, Mapping):
+        return dict.fromkeys(names, scopes_of("from_openapi", scopes))
+    required: dict[Operation, frozenset[str]] = dict.fromkeys(names, frozenset())
+    for pattern, own in scopes.items():
+        checked = scopes_of("from_openapi", own)
+        for operation in _matching(names, [pattern], "scopes"):
+            required[operation] |= checked
+    return required
+
+
 def _matching(
     names: Mapping[Operation, str], patterns: Collection[str], option: str
 ) -> set[Operation]:
@@ -29,7 +46,7 @@ def _matching(
         text = " ".join(pattern.split())
         by_tag = text.lower().startswith("tag:")
         if by_tag:
-            text = text.partition(":")[2].strip()
+            text = " ".join(text.partition(":")[2].replace(",", " ").split())
         expression = ".*".join(map(re.escape, text.split("*")))
         fits = re.compile(expression, re.IGNORECASE).fullmatch
         matches = [

@@ -61,7 +61,9 @@ def _operation(
         found = references.follow(declared, "the operation")
     except Unusable:  # `details_of` reports it, if the operation is wanted.
         found = {}
-    tags = frozenset(tag for tag in list_at(found, "tags") if isinstance(tag, str))
+    # Without commas, which separate the patterns that select tools.
+    words = [str(tag).replace(",", " ").split() for tag in list_at(found, "tags")]
+    tags = frozenset(" ".join(tag) for tag in words if tag)
     id = text_at(found, "operationId")
     return Operation(method, path.strip(), id, tags, declared, shared)
 
