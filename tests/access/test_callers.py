@@ -1,8 +1,10 @@
 """Keys, custom authenticators, and what belongs to one caller."""
 
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import httpx
 import pytest
 
@@ -10,7 +12,17 @@ from arbormcp import HTTPConfig, Server, StartupError
 from arbormcp.auth import APIKey, Principal
 from tests.access.issuer import bearer
 from tests.access.support import ADMIN, READER, whoami
-from tests.support import KEY, PREFIX, call, legacy, request, text_of
+from tests.access.test_issuers import Caller
+from tests.support import (
+    KEY,
+    PATIENCE,
+    PREFIX,
+    call,
+    legacy,
+    request,
+    text_of,
+    wait_until,
+)
 
 NO_KEY = {"authorization": ""}
 
@@ -172,3 +184,51 @@ def test_reprs_hold_no_secrets():
         Principal("ada", claims={"secret": KEY}),
     )
     assert KEY not in repr(shown)
+
+
+def test_a_short_key_gets_a_warning(caplog):
+    keys = [APIKey("weak", "hunter2"), APIKey("sound", KEY)]
+    Server("s").http_app(HTTPConfig(auth=keys, api_key="changeme"))
+    warned = re.findall(r"key '(.*?)' is short", caplog.text)
+    assert warned == ["weak", "api-key"]
+    assert "hunter2" not in caplog.text and "changeme" not in caplog.text
+
+
+@pytest.mark.anyio
+async def test_thread_pool_spares_authentication():
+    server, release, blocked = Server("busy", threads=2), threading.Event(), []
+
+    @server.tool
+    def block() -> str:
+        blocked.append(True)
+        release.wait(PATIENCE)
+        return "done"
+
+    app = server.http_app(HTTPConfig(auth=lambda headers: Principal("ada")))
+    async with app.lifespan(), Caller(app) as web, anyio.create_task_group() as group:
+        for _ in range(4):
+            group.start_soon(web.ask, "token", "block")
+        await anyio.to_thread.run_sync(wait_until, lambda: len(blocked) == 2)
+        assert (await web.post("/mcp", json=legacy("ping"))).status_code == 200
+        assert len(blocked) == 2
+        release.set()
+
+
+@pytest.mark.anyio
+async def test_strangers_cannot_start_threads_without_end():
+    release, asked = threading.Event(), []
+
+    def slow(headers):
+        asked.append(True)
+        release.wait(PATIENCE)
+
+    app = Server("busy", threads=2).http_app(HTTPConfig(auth=slow))
+    async with app.lifespan(), Caller(app) as web:
+        async with anyio.create_task_group() as group:
+            for _ in range(10):
+                group.start_soon(web.ask, "token")
+            await anyio.to_thread.run_sync(wait_until, lambda: len(asked) >= 2)
+            await anyio.sleep(0.1)
+            assert len(asked) == 2
+            release.set()
+        assert len(asked) == 10

@@ -18,7 +18,7 @@ from tests.access.issuer import (
     running_issuer,
 )
 from tests.access.support import READER, guarded, whoami
-from tests.support import call
+from tests.support import call, events, initialize, request
 
 METADATA = "/.well-known/oauth-protected-resource"
 WHERE = f'resource_metadata="https://mcp.example.com{METADATA}/mcp"'
@@ -34,6 +34,7 @@ def issuer():
 def web(request, issuer):
     settings = {
         "MCP_OAUTH_SCOPES": " mcp, offline_access ",
+        "MCP_OAUTH_ADVERTISE": "None",
         "FETCH_PAUSE": 0,
         "MCP_LOG_LEVEL": "debug",
     }
@@ -171,3 +172,21 @@ def test_too_little_scope_is_told_all_that_it_needs(web, issuer, granted, tool, 
 def test_other_authenticators_do_not_need_the_oauth_scopes(web):
     assert whoami(web, READER)["id"] == "reader"
     assert whoami(web, {"authorization": "", "x-async": "bob"})["id"] == "bob"
+
+
+def test_streams_end_when_their_token_expires(web, issuer):
+    expiry = int(time.time()) + 2
+    headers = bearer(issuer.token(scope="mcp", exp=expiry))
+    session = web.ask(initialize(), headers).headers["mcp-session-id"]
+    in_session = headers | {"mcp-session-id": session}
+    wanted = {"notifications": {"toolsListChanged": True}}
+    with (
+        web.stream("GET", "/mcp", headers=in_session) as old,
+        web.streamed(request("subscriptions/listen", wanted), headers) as new,
+    ):
+        for stream in new, old:
+            assert stream.status_code == 200
+            list(events(stream))
+            assert time.time() > expiry - 0.1
+    # Within the allowed skew, a plain call is still answered.
+    assert whoami(web, headers)["scopes"] == ["mcp"]

@@ -27,6 +27,7 @@ OPENID_SCOPES = frozenset({"openid", "profile", "email", OFFLINE_ACCESS})
 
 Json = dict[str, Any]
 CallHook = Callable[[Callable[..., Any], Any], Awaitable[Any]]
+Endpoint = Callable[[Any, Any, Any], Awaitable[None]]  # a plain ASGI application
 
 
 class Hosting(Struct, frozen=True):
@@ -34,7 +35,7 @@ class Hosting(Struct, frozen=True):
 
     hooks: Hooks
     broadcasts: Broadcasts
-    state_keys: Sequence[str] | None  # None if the operator gave none
+    state_keys: Sequence[str]
     declared_scopes: Callable[[], Collection[str]]
     server_name: str
 
@@ -138,6 +139,22 @@ class ProtectedResource(ABC):
         if scope in OPENID_SCOPES or scope.startswith(self._scope_prefix):
             return scope
         return self._scope_prefix + scope
+
+
+class AuthorizationServer(ProtectedResource):
+    """One that grants its own tokens, and so has endpoints and keeps records."""
+
+    @abstractmethod
+    def _check_start(self, *, has_state_key: bool, lacks_store: bool) -> None:
+        """Raise `StartupError` if the server is short of something that this needs."""
+
+    @abstractmethod
+    def _start(self, hosting: Hosting) -> Mapping[str, Endpoint]:
+        """Begin a run. Gives the endpoints to serve to anyone, by path."""
+
+    @abstractmethod
+    def _is_own_form(self, path: str, origin: bytes) -> bool:
+        """Whether it is a browser that sends a form from one of our own pages."""
 
 
 def bearer_token(headers: Mapping[str, str]) -> str | None:

@@ -5,8 +5,9 @@ from typing import Any
 from arbormcp._support.settings import items, setting
 from arbormcp._wire.errors import StartupError
 
+from .bearer import AuthorizationServer
 from .oauth import OAuth
-from .variables import OAUTH
+from .variables import LOGIN, OAUTH
 
 
 def oauth_from_environment() -> OAuth | None:
@@ -32,6 +33,29 @@ def oauth_from_environment() -> OAuth | None:
         client_ids=_list("MCP_OAUTH_CLIENT_IDS"),
         jwks_uri=_text("MCP_OAUTH_JWKS_URI") or None,
         introspect=setting("MCP_OAUTH_INTROSPECT", _credentials, None),
+    )
+
+
+def login_from_environment() -> AuthorizationServer | None:
+    """None if no `MCP_LOGIN_*` variable is set. Raises `StartupError` for a bad one."""
+    if not any(map(_text, LOGIN)):
+        return None
+    from .login.login import DESKTOP_SCHEMES, Login
+    from .login.rules import Rules
+
+    return Login(
+        _text("MCP_LOGIN_PROVIDER"),
+        _text("MCP_LOGIN_CLIENT_ID"),
+        _text("MCP_LOGIN_CLIENT_SECRET"),
+        resource=_text("MCP_LOGIN_RESOURCE"),
+        allow=setting("MCP_LOGIN_ALLOW", Rules, None),
+        upstream_scopes=_list("MCP_LOGIN_UPSTREAM_SCOPES"),
+        advertise=setting("MCP_LOGIN_ADVERTISE", _words_or_none, None),
+        tenants=_list("MCP_LOGIN_TENANTS"),
+        redirect_schemes=setting(
+            "MCP_LOGIN_REDIRECT_SCHEMES", _words_or_none, [*DESKTOP_SCHEMES]
+        ),
+        github_url=_text("MCP_LOGIN_GITHUB_URL") or None,
     )
 
 

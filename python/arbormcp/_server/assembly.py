@@ -49,6 +49,10 @@ class Blueprint:
         """The operator's state keys, which all replicas can share."""
         return setting("MCP_STATE_KEY", state_keys, None, self.state_key)
 
+    def given_store(self) -> str | None:
+        """The URL of the store that all workers share."""
+        return setting("MCP_STORE_URL", store_url, None, self.store_url)
+
     def build(self, workers: int = 1, fallback_key: str | None = None) -> Engine:
         """Reads the settings, and starts nothing. Raises StartupError."""
         limits = self.limits or Limits()
@@ -81,7 +85,7 @@ class Blueprint:
         )
 
     def _store(self, workers: int, limits: Limits) -> Store:
-        url = setting("MCP_STORE_URL", store_url, None, self.store_url)
+        url = self.given_store()
         if url is not None:
             from arbormcp._store.redis import RedisStore
 

@@ -157,9 +157,15 @@ class Launcher:
                 async with self.running():
                     yield
 
-        return App(
+        app = App(
             config, loopback=loopback, engine=self._engine_for_http, running=running
         )
+        has_store = self.blueprint.given_store() is not None
+        app._gate.check_start(
+            has_state_key=self._has_keys(),
+            lacks_store=config.workers > 1 and not has_store,
+        )
+        return app
 
     def _has_keys(self) -> bool:
         return self.blueprint.given_keys() is not None

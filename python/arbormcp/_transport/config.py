@@ -47,6 +47,11 @@ def _origins(value: str | Sequence[str]) -> tuple[str, ...]:
     return origins
 
 
+def _names_an_issuer() -> bool:
+    variables = "MCP_OAUTH_ISSUER", "MCP_LOGIN_PROVIDER"
+    return any(setting(variable, str, None) for variable in variables)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class HTTPConfig:
     """How to serve HTTP.
@@ -82,9 +87,7 @@ class HTTPConfig:
             object.__setattr__(self, "api_key", None)
         elif opted_in and not opted_out:
             object.__setattr__(self, "auth_disabled", False)
-        elif self.auth_disabled and (
-            self.api_key or self.auth or setting("MCP_OAUTH_ISSUER", str, None)
-        ):
+        elif self.auth_disabled and (self.api_key or self.auth or _names_an_issuer()):
             raise StartupError(
                 "MCP_AUTH_DISABLED is set, and so is MCP_API_KEY or another "
                 "authenticator. Unset one."

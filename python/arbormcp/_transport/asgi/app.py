@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import anyio
 import msgspec
 
+from arbormcp._auth.bearer import METADATA_PATH
 from arbormcp._core.engine.engine import Engine
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal
@@ -17,7 +18,6 @@ from .gate import Gate
 from .guards import Guards
 
 PATH = "/mcp"
-METADATA_PATH = "/.well-known/oauth-protected-resource"
 AUTH_TIMEOUT = 30.0
 
 Lifecycle = Callable[[], AbstractAsyncContextManager[object]]
@@ -73,12 +73,14 @@ class App:
 
     async def _route(self, scope: Scope, exchange: Exchange) -> None:
         method, path, headers = scope["method"], scope["path"], exchange.raw_headers
+        own_form = False
         if path != PATH:
             path = _own_path(scope)
+            own_form = self._gate.is_own_form(path, exchange)
             # Before the guards, since probes come by IP address.
             if path in ("/healthz", "/readyz"):
                 return await self._answer_probe(path, exchange)
-        exchange.fields += self._guards.check(headers)
+        exchange.fields += self._guards.check(headers, own_origin=own_form)
         is_preflight = (
             method == "OPTIONS" and b"access-control-request-method" in headers
         )
@@ -90,7 +92,7 @@ class App:
 
         endpoint = self._current_endpoint()
         if not self._gate.open:
-            await self._identify(exchange, endpoint.engine)
+            await self._identify(exchange)
         if method == "POST":
             await endpoint.post(exchange)
         elif method == "GET":
@@ -108,26 +110,29 @@ class App:
 
     async def _serve_other(self, method: str, path: str, exchange: Exchange) -> None:
         if self._gate.oauth is not None and f"{path}/".startswith(f"{METADATA_PATH}/"):
-            metadata = self._gate.metadata(exchange.scope.get("root_path", ""))
+            self._current_endpoint()  # The metadata names the scopes of this run.
+            metadata = self._gate.metadata(exchange)
             return await exchange.answer(200, msgspec.json.encode(metadata))
-        engine = self._engine()
-        route = None if engine is None else engine.http_route(method, path)
+        route = None
+        if self._engine() is not None:
+            engine = self._current_endpoint().engine
+            route = self._gate.route(path) or engine.http_route(method, path)
         if route is None:
             raise _not_found(path, exchange.scope)
         endpoint = self._current_endpoint()
         if not route.public and not self._gate.open:
-            await self._identify(exchange, endpoint.engine)
+            await self._identify(exchange)
         await exchange.hand_to(route, await endpoint.bodies.read(exchange))
 
-    async def _identify(self, exchange: Exchange, engine: Engine) -> None:
+    async def _identify(self, exchange: Exchange) -> None:
         principal = self._gate.by_key(exchange)
-        exchange.principal = principal or await self._authenticate(exchange, engine)
+        exchange.principal = principal or await self._authenticate(exchange)
         # So that no handler can pass the caller's token on.
         exchange.raw_headers.pop(b"authorization", None)
 
-    async def _authenticate(self, exchange: Exchange, engine: Engine) -> Principal:
+    async def _authenticate(self, exchange: Exchange) -> Principal:
         with anyio.move_on_after(AUTH_TIMEOUT):
-            return await self._gate.by_authenticator(exchange, engine.threads)
+            return await self._gate.by_authenticator(exchange)
         raise Rejection(
             503,
             f"Authentication took longer than {AUTH_TIMEOUT:g} s.",
@@ -149,6 +154,7 @@ class App:
                 "Starlette(..., lifespan=mcp_app.lifespan).",
             )
         if self._endpoint is None or self._endpoint.engine is not engine:
+            self._gate.start(engine)
             self._endpoint = Endpoint(engine, self._gate, sessions=self._sessions)
         return self._endpoint
 

@@ -121,7 +121,7 @@ class Endpoint:
         self, exchange: Exchange, call: Call, error: errors.RPCError
     ) -> int:
         if isinstance(error, Refusal):
-            exchange.fields += self._gate.advice(error)
+            exchange.fields += self._gate.advice(error, exchange)
             return error.code
         if not call.accepted:
             return 400

@@ -4,11 +4,20 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from arbormcp._auth.bearer import Hosting, Json, ProtectedResource, fingerprint
-from arbormcp._auth.environment import oauth_from_environment
+from arbormcp._auth.bearer import (
+    AuthorizationServer,
+    Endpoint,
+    Hosting,
+    Json,
+    ProtectedResource,
+    fingerprint,
+)
+from arbormcp._auth.environment import login_from_environment, oauth_from_environment
 from arbormcp._auth.hooks import Hooks
 from arbormcp._auth.keys import APIKey, Verifier
 from arbormcp._auth.oauth import OAuth
+from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.seams import HTTPRoute
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._support.signing import random_id
@@ -20,6 +29,8 @@ from arbormcp._wire.principal import Principal
 from .exchange import Exchange, Fields, Rejection
 
 SHORTEST_SOUND_KEY = 16
+# Proxies refuse a response whose headers are large.
+MAX_CHALLENGE_SCOPE = 2048
 
 # What may stand between a header's quotation marks.
 _QUOTABLE = " !#$%&'()*+,/:;<=>?@[]^`{|}"
@@ -30,7 +41,9 @@ log = get_logger("arbormcp.auth")
 class Gate:
     """Raises `StartupError` if it has nothing to decide by, unless it is open."""
 
-    _hosting: Hosting
+    # Of the present run.
+    _engine: Engine
+    _hooks: Hooks
 
     def __init__(self, config: HTTPConfig) -> None:
         self.open = config.auth_disabled
@@ -45,6 +58,8 @@ class Gate:
         self._others = [one for one in given if not isinstance(one, APIKey)]
         resources = [one for one in given if isinstance(one, ProtectedResource)]
         self.oauth = next(iter(resources), None)  # the one that clients are sent to
+        self._login = _only_login(given)
+        self._endpoints: Mapping[str, Endpoint] = {}
         # A token may skip the queue only if no function of the user's comes before
         # its authenticator, since that function could answer otherwise.
         self._remembering: list[ProtectedResource] = []
@@ -53,9 +68,39 @@ class Gate:
                 break
             self._remembering.append(one)
 
-    def start(self, hosting: Hosting) -> None:
-        """Serve one run of a server, from now on."""
-        self._hosting = hosting
+    def check_start(self, *, has_state_key: bool, lacks_store: bool) -> None:
+        """Raise `StartupError` if an authenticator needs what the server lacks."""
+        if self._login is not None:
+            self._login._check_start(
+                has_state_key=has_state_key, lacks_store=lacks_store
+            )
+
+    def start(self, engine: Engine) -> None:
+        """Serve this run of the server from now on."""
+        self._engine = engine
+        self._hooks = Hooks(engine.threads)
+        if self._login is not None:
+            hosting = Hosting(
+                hooks=self._hooks,
+                broadcasts=engine.broadcasts,
+                state_keys=engine.keys,
+                declared_scopes=self._declared,
+                server_name=engine.options.name,
+            )
+            self._endpoints = self._login._start(hosting)
+
+    def route(self, path: str) -> HTTPRoute | None:
+        """The sign-in endpoint at this path, if there is one."""
+        endpoint = self._endpoints.get(path)
+        if endpoint is None:
+            return None
+        return HTTPRoute(lambda peer, *asgi: endpoint(*asgi), public=True)
+
+    def is_own_form(self, path: str, exchange: Exchange) -> bool:
+        """Whether the request comes from the consent page, by its Origin."""
+        if self._login is None:
+            return False
+        return self._login._is_own_form(path, exchange.raw_headers.get(b"origin", b""))
 
     def by_key(self, exchange: Exchange) -> Principal | None:
         """Without waiting: the holder of an API key, or of a token seen before."""
@@ -72,16 +117,14 @@ class Gate:
                 return principal
         return None
 
-    async def by_authenticator(self, exchange: Exchange, threads: Any) -> Principal:
+    async def by_authenticator(self, exchange: Exchange) -> Principal:
         """Ask each authenticator in turn. Raises `Rejection` if all pass."""
-        if getattr(self, "_threads", None) is not threads:
-            self._threads, self._hooks = threads, Hooks(threads)
         headers = exchange.headers
         for authenticator in self._others:
             try:
                 principal = await self._ask(authenticator, headers)
             except Refusal as refusal:
-                advice = self.advice(refusal)
+                advice = self.advice(refusal, exchange)
                 raise Rejection(refusal.code, refusal.message, *advice) from None
             except Exception:
                 raise _incident(headers) from None
@@ -89,24 +132,34 @@ class Gate:
                 return principal
         raise self._refusal(exchange)
 
-    def metadata(self, root_path: str) -> Json | None:
+    def metadata(self, exchange: Exchange) -> Json | None:
         """The protected-resource metadata, if there is an issuer to name."""
         if self.oauth is None:
             return None
-        return self.oauth._metadata(root_path, self._declared())
+        return self.oauth._metadata(_root_path(exchange), self._declared())
 
-    def advice(self, refusal: Refusal, root_path: str = "") -> Fields:
+    def advice(self, refusal: Refusal, exchange: Exchange) -> Fields:
         """The headers that tell a refused client what to do next."""
         details = refusal.data or {}
         if "requiredScopes" in details:
-            needed = details["requiredScopes"]
-            return [self._challenge(root_path, "insufficient_scope", needed)]
+            needed = set(details["requiredScopes"])
+            # Some clients ask for just what they are told, and would lose the rest.
+            if isinstance(self.oauth, AuthorizationServer) and exchange.principal:
+                needed.update(exchange.principal.scopes)
+            return [self._challenge(exchange, "insufficient_scope", needed)]
         if "retryAfter" in details:
             return [(b"retry-after", b"%d" % details["retryAfter"])]
         return []
 
-    def _declared(self) -> Collection[str]:
-        return ()
+    def _declared(self) -> set[str]:
+        """The scopes of all that this server has been told to serve."""
+        is_served = self._engine.catalog.selects
+        return {
+            scope
+            for definition in self._engine.registry.all()
+            if definition.scopes and is_served(definition)
+            for scope in definition.scopes
+        }
 
     async def _ask(
         self, authenticator: Verifier, headers: Mapping[str, str]
@@ -121,12 +174,11 @@ class Gate:
         return principal
 
     def _refusal(self, exchange: Exchange) -> Rejection:
-        root_path = ""
         scopes: Collection[str] = ()
         hint = "Send the credentials that this server's operator gave you."
         if self.oauth is not None:
             scopes = self.oauth._advertised(self._declared())
-            issuer = self.oauth._authorization_server(root_path)
+            issuer = self.oauth._authorization_server(_root_path(exchange))
             hint = f"Send an access token from {issuer} in the Authorization header."
         elif self._keys:
             hint = (
@@ -141,17 +193,22 @@ class Gate:
             problem = "The Authorization header is malformed."
         else:
             status, error, problem = 401, "invalid_token", "The token is not valid."
-        challenge = self._challenge(root_path, error, scopes)
+        challenge = self._challenge(exchange, error, scopes)
         return Rejection(status, f"{problem} {hint}", challenge)
 
     def _challenge(
-        self, root_path: str, error: str, scopes: Collection[str]
+        self, exchange: Exchange, error: str, scopes: Collection[str]
     ) -> tuple[bytes, bytes]:
         """A `WWW-Authenticate` header, by RFC 6750 and RFC 9728."""
         details = {"realm": "mcp", "error": error, "scope": " ".join(sorted(scopes))}
         if self.oauth is not None:
             details["scope"] = " ".join(self.oauth._scopes_to_request(scopes))
-            details["resource_metadata"] = self.oauth._metadata_url(root_path)
+            details["resource_metadata"] = self.oauth._metadata_url(
+                _root_path(exchange)
+            )
+        too_long = len(details["scope"]) > MAX_CHALLENGE_SCOPE
+        if too_long and error != "insufficient_scope":
+            del details["scope"]  # the client then reads them in the metadata
         text = ", ".join(
             f'{name}="{quote(value, _QUOTABLE)}"'
             for name, value in details.items()
@@ -174,9 +231,23 @@ def _authenticators(config: HTTPConfig) -> list[Any]:
         given.append(APIKey("api-key", config.api_key))
     if config.auth_disabled:
         return given
+    if not any(isinstance(one, AuthorizationServer) for one in given):
+        given.append(login_from_environment())
     if not any(isinstance(one, OAuth) for one in given):
         given.append(oauth_from_environment())
     return [one for one in given if one is not None]
+
+
+def _only_login(given: Sequence[Any]) -> AuthorizationServer | None:
+    logins = [one for one in given if isinstance(one, AuthorizationServer)]
+    if len(logins) > 1:
+        raise StartupError("A server can have only one Login.")
+    return next(iter(logins), None)
+
+
+def _root_path(exchange: Exchange) -> str:
+    """Where the application is mounted."""
+    return str(exchange.scope.get("root_path", "")).rstrip("/")
 
 
 def _key_table(keys: Sequence[APIKey]) -> dict[bytes, Principal]:

@@ -40,14 +40,17 @@ class Guards:
         self._hosts = _either(hosts or [default_host])
         self._origins = _either(origins or [default_origin])
 
-    def check(self, headers: Headers) -> Fields:
-        """Gives the CORS headers for the response, or raises a 403 `Rejection`."""
+    def check(self, headers: Headers, *, own_origin: bool = False) -> Fields:
+        """Gives the CORS headers for the response, or raises a 403 `Rejection`.
+
+        `own_origin` says that the request comes from one of the server's own pages.
+        """
         if not self._hosts.fullmatch(headers.get(b"host", b"")):
             raise Rejection(
                 403, "This Host is not allowed. Add it to MCP_ALLOWED_HOSTS."
             )
         origin = headers.get(b"origin")
-        if origin is None:
+        if origin is None or own_origin:
             return []
         if not self._origins.fullmatch(origin):
             raise Rejection(

@@ -1,0 +1,1 @@
+"""A small authorization server that sends people on to their identity provider."""

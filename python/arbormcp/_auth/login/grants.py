@@ -1,0 +1,242 @@
+"""The life of a grant: its code, its tokens, their renewal, and its end."""
+
+import secrets
+import time
+from base64 import urlsafe_b64encode
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+from hashlib import sha256
+from hmac import compare_digest
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from arbormcp._auth.bearer import Json
+from arbormcp._auth.claims import Invalid
+from arbormcp._auth.outbound import unavailable
+from arbormcp._log.logger import get_logger
+from arbormcp._store.store import FORMAT
+from arbormcp._wire.errors import Refusal
+
+from .providers import Provider, is_due
+from .records import Asked, Grant, Identity
+from .tokens import Tokens
+from .vault import Vault, hashed
+from .web import OAuthError
+
+CODE_LIFETIME = 60.0
+GRANT_LIFETIME = 30 * 86_400.0
+# For a client that lost our answer, or that refreshed from two windows at once.
+RETRY_WINDOW = 10.0
+
+LOCK_LIFETIME = 30.0  # in case its holder dies
+LOCKED_WORK = 20.0
+LOCK_WAIT = 25.0
+LOCK_POLL = 0.05
+
+Admit = Callable[[Identity], Awaitable[Collection[str] | None]]
+
+log = get_logger("arbormcp.auth")
+
+
+class Grants:
+    """Its methods raise `OAuthError`, or a `Refusal` if store or provider is down.
+
+    `admit` gives the scopes that a person may have, or None. `announce_end` tells
+    the workers to forget a grant's tokens.
+    """
+
+    def __init__(
+        self,
+        vault: Vault,
+        tokens: Tokens,
+        provider: Provider,
+        admit: Admit,
+        announce_end: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._vault = vault
+        self._tokens = tokens
+        self._provider = provider
+        self._admit = admit
+        self._announce_end = announce_end
+
+    async def begin(self, asked: Asked, identity: Identity) -> str:
+        """A code for the client. The grant ends with it, unless it is redeemed."""
+        allowed = await self._admit(identity)
+        if allowed is None:
+            raise OAuthError("access_denied", "This account may not use this server.")
+        scopes = _narrowed(allowed, asked.scopes)
+        grant = Grant(identity, asked.scopes, scopes, time.time() + GRANT_LIFETIME)
+        code = secrets.token_urlsafe(32)
+        # Named after its code, so that a spent code still leads to what it gave.
+        grant_id = hashed(code)
+        await self._vault.put(_grant(grant_id), grant, CODE_LIFETIME)
+        await self._vault.put(_code(grant_id), (asked, scopes), CODE_LIFETIME)
+        return code
+
+    async def redeem(
+        self, code: str, client_id: str, redirect_uri: str, verifier: str
+    ) -> Json:
+        """The first tokens of a grant."""
+        grant_id = hashed(code)
+        found = await self._vault.take(_code(grant_id), tuple[Asked, list[str]])
+        if found is None:
+            await self.end(grant_id, "its code was used twice")
+            raise _invalid_grant("The code is unknown, used or too old.")
+        asked, scopes = found
+        if client_id != asked.client_id:
+            raise _invalid_grant("The code is another client's.")
+        # OAuth 2.1 lets a client leave it out, since the verifier does its work.
+        if redirect_uri not in ("", asked.redirect_uri):
+            raise _invalid_grant("The code was sent to another redirect_uri.")
+        if not compare_digest(challenge_of(verifier), asked.challenge):
+            raise _invalid_grant("The code_verifier does not match the challenge.")
+        # If a second use of the code has ended the grant already, so it stays.
+        grant = await self.find(grant_id)
+        if grant is not None:
+            await self._save(grant_id, grant)
+        expires = time.time() + GRANT_LIFETIME
+        return self._tokens.issue(grant_id, client_id, scopes, 0, expires)
+
+    async def refresh(self, token: str, client_id: str, wanted: list[str]) -> Json:
+        """New tokens, if the provider and `admit` still agree."""
+        opened = self._tokens.open_refresh(token, client_id)
+        if opened is None:
+            raise _invalid_grant("The refresh token is not valid for this client.")
+        grant_id, generation = opened
+        async with self._locked(grant_id):
+            grant = await self._existing(grant_id)
+            if not {*grant.asked_scopes, *grant.scopes}.issuperset(wanted):
+                raise OAuthError("invalid_scope", "More scopes need a new sign-in.")
+            if generation == grant.generation:
+                grant = await self._rotated(grant_id, grant)
+            elif not _is_retry(grant, generation):
+                raise await self._ended(grant_id, "an old refresh token was used")
+        scopes = _narrowed(grant.scopes, wanted)
+        return self._tokens.issue(
+            grant_id, client_id, scopes, grant.generation, grant.expires
+        )
+
+    async def upstream_token(self, grant_id: str) -> str:
+        """The provider's access token, renewed if it is due."""
+        grant = await self._existing(grant_id)
+        if is_due(grant.identity):
+            async with self._locked(grant_id):
+                grant = await self._existing(grant_id)
+                if is_due(grant.identity):  # or else another caller got there first
+                    grant = await self._renewed(grant_id, grant)
+        return grant.identity.access_token
+
+    async def find(self, grant_id: str) -> Grant | None:
+        return await self._vault.get(_grant(grant_id), Grant)
+
+    async def end(self, grant_id: str, reason: str) -> None:
+        """Revoke it, if there is such a grant."""
+        if await self._vault.store.take(_grant(grant_id)) is not None:
+            log.info("Ended a sign-in", reason=reason)
+            await self._announce_end(grant_id)
+
+    async def _existing(self, grant_id: str) -> Grant:
+        grant = await self.find(grant_id)
+        if grant is None:
+            raise _sign_in_again()
+        return grant
+
+    async def _rotated(self, grant_id: str, grant: Grant) -> Grant:
+        grant = await self._renewed(grant_id, grant)
+        try:
+            identity = await self._provider.confirm(grant.identity)
+        except Invalid as error:
+            raise await self._ended(grant_id, str(error)) from None
+        allowed = await self._admit(identity)
+        if allowed is None:
+            raise await self._ended(grant_id, "allow= now refuses the person")
+        grant = replace(
+            grant,
+            identity=identity,
+            scopes=sorted(set(allowed).intersection(grant.scopes)),
+            generation=grant.generation + 1,
+            rotated_at=time.time(),
+        )
+        if not await self._save(grant_id, grant):
+            raise _sign_in_again()
+        return grant
+
+    async def _renewed(self, grant_id: str, grant: Grant) -> Grant:
+        """Saved at once, whatever follows: the provider's old token may be spent."""
+        try:
+            identity = await self._provider.renew(grant.identity)
+        except Invalid as error:
+            raise await self._ended(grant_id, str(error)) from None
+        if identity is not grant.identity:
+            grant = replace(grant, identity=identity)
+            await self._save(grant_id, grant)
+        return grant
+
+    async def _save(self, grant_id: str, grant: Grant) -> bool:
+        """Never brings back a grant that was ended meanwhile."""
+        ttl = max(grant.expires - time.time(), 0.001)
+        return await self._vault.replace(_grant(grant_id), grant, ttl)
+
+    async def _ended(self, grant_id: str, reason: str) -> OAuthError:
+        await self.end(grant_id, reason)
+        return _sign_in_again()
+
+    @asynccontextmanager
+    async def _locked(self, grant_id: str) -> AsyncIterator[None]:
+        """One worker at a time, since a provider takes a second refresh for theft.
+
+        The holder cannot be cancelled, or the provider's new token would be lost.
+        """
+        store, name = self._vault.store, f"login:lock:{grant_id}"
+        record = msgspec.json.encode({"format": FORMAT})
+        give_up_at = anyio.current_time() + LOCK_WAIT
+        while True:
+            with anyio.CancelScope(shield=True):
+                if await store.add(name, record, LOCK_LIFETIME):
+                    break
+            if anyio.current_time() >= give_up_at:
+                raise unavailable("The sign-in is being renewed.")
+            await anyio.sleep(LOCK_POLL)
+        try:
+            with anyio.move_on_after(LOCKED_WORK, shield=True) as work:
+                yield
+        finally:
+            with anyio.CancelScope(shield=True), suppress(Refusal):
+                await store.take(name)
+        if work.cancelled_caught:
+            raise unavailable("Renewing the sign-in took too long.")
+
+
+def challenge_of(verifier: str) -> str:
+    """PKCE's S256 (RFC 7636)."""
+    return urlsafe_b64encode(sha256(verifier.encode()).digest()).rstrip(b"=").decode()
+
+
+def _narrowed(scopes: Collection[str], asked: Collection[str]) -> list[str]:
+    """To ask for no scope is to ask for all."""
+    if not asked:
+        return sorted(scopes)
+    return sorted(set(scopes).intersection(asked))
+
+
+def _is_retry(grant: Grant, generation: int) -> bool:
+    just_rotated = time.time() - grant.rotated_at <= RETRY_WINDOW
+    return just_rotated and generation == grant.generation - 1
+
+
+def _grant(grant_id: str) -> str:
+    return f"login:grant:{grant_id}"
+
+
+def _code(grant_id: str) -> str:
+    return f"login:code:{grant_id}"
+
+
+def _invalid_grant(description: str) -> OAuthError:
+    return OAuthError("invalid_grant", description)
+
+
+def _sign_in_again() -> OAuthError:
+    return _invalid_grant("The sign-in has ended. Sign in again.")

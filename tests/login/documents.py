@@ -1,0 +1,59 @@
+"""A site on loopback that publishes clients' metadata documents, over TLS."""
+
+import json
+import ssl
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Site(ThreadingHTTPServer):
+    def __init__(self, certificate):
+        super().__init__(("127.0.0.1", 0), Handler)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*certificate)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.host = f"localhost:{self.server_port}"
+        self.pages, self.requests = {}, []
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def publish(self, redirect, path="/client.json", status=200, headers=(), **changes):
+        """Gives the document's URL, which is the client's id."""
+        url = f"https://{self.host}{path}"
+        document = {
+            "client_id": url,
+            "client_name": "Desk",
+            "redirect_uris": [redirect],
+        }
+        self.pages[path] = status, dict(headers), json.dumps(document | changes)
+        return url
+
+    def handle_error(self, request, client_address):
+        """A client that gave up is no error."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.headers["host"], self.path))
+        self.server.answering.wait()
+        status, headers, body = self.server.pages.get(self.path, (404, {}, ""))
+        self.send_response(status)
+        for name, value in {**headers, "content-length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def running_site(certificate):
+    with Site(certificate) as site:
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield site
+        finally:
+            site.answering.set()
+            site.shutdown()
