@@ -109,6 +109,11 @@ def test_what_is_skipped_stays_out_of_the_schema():
         Server("s").tool(taking(SkipJsonSchema[int]))
 
 
+def test_a_default_is_validated_on_request():
+    default = Field("2030-01-02", validate_default=True)
+    assert call(taking(date, default), {}) == {"x": date(2030, 1, 2)}
+
+
 def test_an_ellipsis_is_no_default():
     assert "x: is required" in received(taking(str, ...), {})
 
@@ -133,6 +138,9 @@ def test_an_alias_path_works_in_a_model_and_is_refused_elsewhere():
         Arguments(taking(nested))
 
 
+AS_INTEGER = pydantic.WithJsonSchema({"type": "integer"})
+
+
 def everything(value, validate):
     return 1000 if value == "all" else validate(value)
 
@@ -153,6 +161,9 @@ class Colour(enum.Enum):
         (Annotated[int, pydantic.PlainValidator(len)], "all", 3),
         (Annotated[int, pydantic.BeforeValidator(lambda v: int(v, 16))], "10", 16),
         (Annotated[list[int], pydantic.BeforeValidator(json.loads)], "[1]", [1]),
+        (Annotated[int, pydantic.PlainValidator(len), AS_INTEGER], "all", 3),
+        (pydantic.SkipValidation[int], "all", "all"),
+        (Annotated[str, Field(coerce_numbers_to_str=True)], 1.5, "1.5"),
         (Colour, "Red", Colour.RED),
         (list[Colour | None], ["Red", None], [Colour.RED, None]),
         (dict[Colour, int], {"Red": 1}, {Colour.RED: 1}),
@@ -354,17 +365,20 @@ def test_the_sdks_messages_are_taken_as_messages():
     assert (result["description"], result["messages"]) == ("Why.", expected)
 
 
-@pytest.mark.parametrize(("hint", "is_logged"), [(str, True), (str | None, False)])
-def test_a_none_that_was_not_declared_is_logged(hint, is_logged):
+@pytest.mark.parametrize(
+    ("hint", "value", "is_logged"),
+    [(str, None, True), (str, {}, True), (str | None, None, False), (Any, {}, False)],
+)
+def test_a_value_that_was_not_declared_is_logged(hint, value, is_logged):
     records = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = records.append
     logging.getLogger("arbormcp").addHandler(handler)
     try:
-        assert as_tool(giving(hint, None))[1]["content"] == []
+        assert not as_tool(giving(hint, value))[1].get("isError")
     finally:
         logging.getLogger("arbormcp").removeHandler(handler)
-    assert any("returned None" in one.getMessage() for one in records) == is_logged
+    assert any("function() returned" in one.getMessage() for one in records) == is_logged
 
 
 @pytest.mark.parametrize("tagged", [True, False])

@@ -43,7 +43,7 @@ class Output:
         self._has_schema = True
         self._is_integer = False
         self._rewrites_text = False
-        self._promised_by: str | None = None  # the name of one that never returns None
+        self._returned: Returned | None = None  # if no schema holds values to it
         if schema is not None:
             self._writer = writer_of(function, HandWritten(schema, name_of(function)))
             self._is_object = schema.get("type") == "object"
@@ -56,8 +56,7 @@ class Output:
         self._has_schema = False
         self._writer = returned.unpublished_writer()
         self._rewrites_text = self._writer.must_dump
-        if not returned.may_be_none:
-            self._promised_by = returned.name
+        self._returned = returned
 
     @cached_property
     def _document(self) -> Schema:
@@ -89,6 +88,12 @@ class Output:
                 value = self._writer.dump(value)
             return _TEXT % _json_string(value)
         else:
+            if self._returned and self._returned.excludes(value):
+                _log.warning(
+                    "%s returned %s, which its return type does not allow.",
+                    self._returned.name,
+                    "None" if value is None else f"a {type(value).__name__}",
+                )
             whole = self._as_whole(value)
             if whole is not None:
                 return self._render_whole(whole, revision)
@@ -117,11 +122,6 @@ class Output:
         if isinstance(value, ToolResult):
             return value
         if value is None and not self._has_schema:
-            if self._promised_by:
-                _log.warning(
-                    "%s returned None, which its return type does not allow.",
-                    self._promised_by,
-                )
             return ToolResult()
         if is_content(value):
             if isinstance(value, list | tuple):

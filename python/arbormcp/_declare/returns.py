@@ -37,6 +37,10 @@ class Returned:
         self._hints = Hints(self._owner, output=True)
         with declaring(self.where):
             self.hint = return_annotation(function)
+            if self.hint is str or self.hint is int:  # the usual case, in less time
+                self.members = [self.hint]
+                self.may_be_content = False
+                return
             bare = self._hints.peel(self.hint)[0]
             if get_origin(bare) in (abc.Awaitable, abc.Coroutine):
                 self.hint = get_args(bare)[-1]
@@ -48,10 +52,11 @@ class Returned:
         """Whether it is `str`, `None` or either."""
         return all(member in (str, NoneType) for member in self.members)
 
-    @property
-    def may_be_none(self) -> bool:
-        """Whether None is among its values."""
-        return any(member in (NoneType, *_UNKNOWN) for member in self.members)
+    def excludes(self, value: Any) -> bool:
+        """Whether a value that is no text is plainly not of this type."""
+        if value is None:
+            return not any(one in (NoneType, *_UNKNOWN) for one in self.members)
+        return self.is_text and not isinstance(value, ToolResult)
 
     def _may_be_content(self, hint: Any) -> bool:
         """Blocks have no schema, and a list of unknown items may hold some."""

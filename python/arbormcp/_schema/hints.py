@@ -21,7 +21,7 @@ from .constraints import constrain
 from .containers import Array, Map
 from .encoding import plain
 from .foreign import refuse_class, refuse_markers
-from .metadata import Metadata, described_field, is_field_info
+from .metadata import Metadata, described_field, is_field_info, validate_default
 from .outlines import LOOSE_FORMATS
 from .records import Field
 from .scalars import PRIMITIVES, Choice, DecimalNumber, Formatted
@@ -101,8 +101,6 @@ class Hints(Builder):
 
     def shape(self, hint: Any) -> Shape:
         """The shape of a type."""
-        if type(hint) is type and hint in PRIMITIVES:
-            return PRIMITIVES[hint]
         if isinstance(hint, str | ForwardRef):  # how an alias refers to itself
             text = getattr(hint, "__forward_arg__", hint)
             return self.named(text, str(text), lambda: self._annotated(hint))
@@ -122,10 +120,14 @@ class Hints(Builder):
         field = described_field(name, items + infos, default, factory, self.output)
         if not field.hidden:  # What is hidden need have no JSON form.
             field.shape = self._annotated(hint, *infos)
+        if not self.output:
+            validate_default(field, items + infos)
         self.has_own_rules |= field.hidden or field.key != name or bool(field.omit_if)
         return field
 
     def _annotated(self, hint: Any, *more: Any) -> Shape:
+        if type(hint) is type and hint in PRIMITIVES and not more:
+            return PRIMITIVES[hint]
         # An alias stays, since its name is what a recursive type is known by.
         hint, items = self._peel(hint, through_aliases=False)
         items += more

@@ -10,7 +10,7 @@ from msgspec import NODEFAULT, UNSET
 
 from .constraints import CONSTRAINTS
 from .records import Field
-from .shapes import ANY, Schema
+from .shapes import ANY, Reading, Schema
 
 # As a default: the field may be left out, and is then not filled in.
 ABSENT = object()
@@ -131,6 +131,15 @@ def described_field(
     if field.hidden and field.required and not output:
         raise TypeError(f"'{name}' is kept out of the schema, so give it a default.")
     return field
+
+
+def validate_default(field: Field, items: list[Any]) -> None:
+    """If a `Field` asks for it, has the default read as if it had been sent."""
+    infos = filter(is_field_info, items)
+    if field.required or not any(info.validate_default for info in infos):
+        return
+    make = field.factory or (lambda: field.default)
+    field.factory = lambda: field.shape.load(make(), Reading(repair=True))
 
 
 def _apply_to_output(field: Field, info: Any) -> None:

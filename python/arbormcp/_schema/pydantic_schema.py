@@ -43,6 +43,9 @@ class Generator(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> Schema:
         published = super().generate_inner(schema)
+        if self._reads and published and _takes_anything(schema):
+            # `WithJsonSchema` and `SkipValidation` go round the methods below.
+            return published | {LENIENT: True}
         if self._reads or not _chooses_its_keys(schema.get("serialization", {})):
             return published
         if "ref" in schema:  # Other uses of the class reach only its definition.
@@ -79,8 +82,11 @@ class Generator(GenerateJsonSchema):
 
     def str_schema(self, schema: Any) -> Schema:
         published = super().str_schema(schema)
-        if schema.get("strict", self._configs[-1].get("strict")):
+        settings = self._configs[-1] | schema
+        if settings.get("strict"):
             return self._marked(published, STRICT)
+        if settings.get("coerce_numbers_to_str"):
+            return self._marked(published, LENIENT)
         return published
 
     def decimal_schema(self, schema: Any) -> Schema:
@@ -196,6 +202,14 @@ def _without(schema: Node, *keys: str) -> Node:
     if isinstance(schema["fields"], list):
         copy["fields"] = list(fields.values())
     return copy
+
+
+def _takes_anything(schema: Node) -> bool:
+    if "ref" in schema:
+        return False  # Its mark belongs on its definition.
+    if schema["type"] in ("function-before", "function-wrap", "function-plain"):
+        return is_authors(schema["function"]["function"])
+    return bool(schema["type"] == "any")
 
 
 def _is_untyped(serializer: Node) -> bool:

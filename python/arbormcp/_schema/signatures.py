@@ -25,6 +25,8 @@ _PARTIAL_DOCS = (partial.__doc__, partialmethod.__doc__)
 def _layers(function: Any) -> list[Any]:
     """The callable, then each one that it hands its call to."""
     layers = [function]
+    if type(function) is FunctionType and not function.__dict__:
+        return layers
     while len(layers) < MAX_LAYERS:
         inner = _beneath(layers[-1])
         if inner is None:
@@ -34,8 +36,6 @@ def _layers(function: Any) -> list[Any]:
 
 
 def _beneath(layer: Any) -> Any:
-    if type(layer) is FunctionType and not layer.__dict__:
-        return None
     if isinstance(layer, partial | partialmethod):
         return layer.func
     if inspect.ismethod(layer):
@@ -85,6 +85,8 @@ def name_of(function: Any) -> str:
 def docstring_of(function: Any) -> str | None:
     """The outermost function's docstring, or else that of a callable object's class."""
     layers = _layers(function)
+    if len(layers) == 1:
+        return function.__doc__  # type: ignore[no-any-return]
     functions = [
         layer
         for layer in layers

@@ -5,10 +5,12 @@ proves it, both in C. Only the others are taken apart by `Shape.dump`.
 """
 
 import dataclasses
-import marshal
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from datetime import date, datetime
 from functools import cached_property, lru_cache
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,6 +29,8 @@ from .scalars import NULL
 from .shapes import ANY, Reading, Shape, Writing
 
 _UNFIT = "The tool's result does not fit its output schema"
+# The collector sees nothing in these but their items.
+_BUILTIN = {dict, list, tuple, str, int, float, bool, type(None), date, datetime}
 
 
 class UnpublishedHints(Hints):
@@ -203,12 +207,11 @@ def _own_shape(cls: type) -> Shape | None:
 def _holds_own_rules(value: Any) -> bool:
     """Whether some record within it must not be written field by field."""
     try:
-        marshal.dumps(value, 2)
-    except ValueError:
-        pass
-    else:
-        return False  # It takes only builtins, and is far quicker than a walk.
-    met = _classes_within(value)
+        met = _classes_within(value)
+    except AttributeError:  # a field that was never set
+        return True
+    if not met:
+        return False
     declared: set[type] = set()
     for cls in met:
         if hasattr(cls, "__pydantic_serializer__") and dataclasses.is_dataclass(cls):
@@ -223,11 +226,17 @@ def _holds_own_rules(value: Any) -> bool:
 
 
 def _classes_within(value: Any) -> set[type]:
-    """Goes level by level, so that C does the work. The value must not hold itself."""
+    """Those that are not builtin. The value must not hold itself.
+
+    It goes level by level, so that C does the work on each item.
+    """
     met: set[type] = set()
     level = [value]
     while level:
         classes = set(map(type, level))
+        if classes <= _BUILTIN:
+            level = gc.get_referents(*level)  # the items of all containers at once
+            continue
         below: list[Any] = []
         for cls in classes - LEAVES:
             met.add(cls)
@@ -252,9 +261,10 @@ def _parts_of(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
         names = [field.name for field in dataclasses.fields(cls)]
     else:
         names = [field.name for field in getattr(cls, "__attrs_attrs__", ())]
-    if not names:
-        return None
-    return lambda instance: [getattr(instance, name, None) for name in names]
+        names = [name for name in names if not name.startswith("_")]  # never written
+    if len(names) > 1:
+        return attrgetter(*names)
+    return lambda instance: [getattr(instance, name) for name in names]
 
 
 def _untyped() -> Writer:

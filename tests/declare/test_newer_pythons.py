@@ -1,0 +1,122 @@
+"""Syntax and semantics that only newer interpreters have. Each program asserts."""
+
+import subprocess
+import sys
+
+import pytest
+
+PRELUDE = """
+import anyio
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+from arbormcp import *
+from arbormcp.testing import Client
+
+if TYPE_CHECKING:
+    from absent import Db, State
+
+def ask(server, method, **params):
+    async def main():
+        async with Client(server) as client:
+            return await client.request(method, params)
+    return anyio.run(main)
+
+def call(server, name, **arguments):
+    return ask(server, "tools/call", name=name, arguments=arguments)["content"][0]["text"]
+
+server = Server("s")
+"""
+
+ALIASES = """
+from pydantic import Field
+
+type Ctx = Context[None]
+type Of[T] = Context[T]
+type Secret = Annotated[str, Field(exclude=True)]
+type Tree = int | list[Tree]
+type Users = list[User]
+
+@dataclass
+class User:
+    name: str
+    password_hash: Secret
+
+@server.tool
+def users(ctx: Ctx, tree: Tree) -> Users:
+    assert isinstance(ctx, Context)
+    return [User(str(tree), "hunter2")]
+
+@server.tool
+def generic(ctx: Of[int] | None = None) -> str:
+    return type(ctx).__name__
+
+assert call(server, "users", tree=[1, ["2"]]) == '[{"name":"[1, [2]]"}]'
+assert call(server, "generic") == "Context"
+"""
+
+DEFAULTS = """
+@dataclass
+class Box[T = int]:
+    item: T
+
+@server.tool
+def unpack(box: Box) -> str: ...
+
+assert "expected integer" in call(server, "unpack", box={"item": "pen"})
+"""
+
+DEFERRED = """
+@dataclass
+class Node:
+    children: list[Node]
+
+@dataclass
+class Row:
+    id: int
+    db: Db = None
+
+def cities(text: str, ctx: Context[State]) -> list[Db]:
+    return ["Oslo"]
+
+@service("shop", "1.0.0")
+class Shop:
+    def __init__(self, db: Db | None = None): ...
+
+    @tool
+    def count(self, ctx: Context[State], node: Node) -> int:
+        return len(node.children)
+
+    @prompt(complete={"city": cities})
+    def trip(self, city: str) -> Db: ...
+
+    @resource("row://1")
+    def row(self) -> Row:
+        return Row(1)
+
+server.add(Shop)
+assert call(server, "count", node={"children": [{"children": []}]}) == "1"
+read = ask(server, "resources/read", uri="row://1")
+assert read["contents"][0]["text"] == '{"id":1,"db":null}'
+ref = {"type": "ref/prompt", "name": "trip"}
+found = ask(server, "completion/complete", ref=ref, argument={"name": "city", "value": ""})
+assert found["completion"]["values"] == ["Oslo"]
+
+def needs(db: Db): ...
+try:
+    server.tool(needs)
+except DefinitionError as error:
+    assert "TYPE_CHECKING" in str(error)
+else:
+    raise AssertionError("an argument of an unknown type was accepted")
+"""
+
+
+@pytest.mark.parametrize(
+    ("since", "program"),
+    [((3, 12), ALIASES), ((3, 13), DEFAULTS), ((3, 14), DEFERRED)],
+    ids=["type aliases", "defaults of type parameters", "deferred annotations"],
+)
+def test_declarations(since, program):
+    if sys.version_info < since:
+        pytest.skip(f"needs Python {since[0]}.{since[1]}")
+    subprocess.run([sys.executable, "-c", PRELUDE + program], check=True, timeout=60)
