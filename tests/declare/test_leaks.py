@@ -265,16 +265,32 @@ class Request:
     [
         taking(str, fastapi.Header()),
         taking(str, fastapi.Query("a")),
-        taking(str, fastapi.Security(current_user)),
+        taking(str, fastapi.Security(current_user, scopes=["hr"])),
         taking(Annotated[str, fastapi.Cookie()]),
         taking(Annotated[str, fastapi.Body()] | None, None),
         taking(TypeAliasType("Token", Annotated[str, fastapi.Header()])),
-        taking(Annotated[str, fastapi.Depends(current_user)] | None, None),
+        taking(list[Annotated[str, fastapi.Depends(current_user)]]),
         taking(list[Request]),
         taking(pydantic.create_model("M", user=(str, fastapi.Depends(current_user)))),
         taking(fastapi.UploadFile),
     ],
 )
 def test_what_fastapi_would_supply_is_refused(function):
-    with pytest.raises(DefinitionError, match=r"parameter 'x'.*(fastapi's|Depends)"):
+    with pytest.raises(DefinitionError, match=r"parameter 'x'.*((?i:fastapi)'s|Depends)"):
         Server("s").tool(function)
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        Annotated[str, fastapi.Security(current_user)],
+        Annotated[str, fastapi.Depends(current_user)] | None,
+        TypeAliasType("User", Annotated[str, fastapi.Depends(current_user)]),
+    ],
+)
+def test_a_dependency_is_never_the_callers_to_fill(hint):
+    def whoami(user: hint) -> str:
+        return user
+
+    assert received(whoami, {}) == "ada"
+    assert "unknown key" in received(whoami, {"user": "admin"})

@@ -174,7 +174,6 @@ class Colour(enum.Enum):
         (int | str, 1, 1),
         (int | None, "", None),
     ],
-    ids=str,
 )
 def test_arguments_are_read_as_their_types_would_have_it(hint, sent, expected):
     assert read(hint, sent) == expected
@@ -191,7 +190,6 @@ def test_arguments_are_read_as_their_types_would_have_it(hint, sent, expected):
         (Annotated[int, Field(ge=10)] | list[str], 5),
         (Annotated[str, Field(min_length=1)] | None, ""),
     ],
-    ids=str,
 )
 def test_what_would_be_a_guess_is_still_refused(hint, sent):
     assert "- x" in refusal(taking(hint), {"x": sent})
@@ -378,7 +376,9 @@ def test_a_value_that_was_not_declared_is_logged(hint, value, is_logged):
         assert not as_tool(giving(hint, value))[1].get("isError")
     finally:
         logging.getLogger("arbormcp").removeHandler(handler)
-    assert any("function() returned" in one.getMessage() for one in records) == is_logged
+    assert (
+        any("function() returned" in one.getMessage() for one in records) == is_logged
+    )
 
 
 @pytest.mark.parametrize("tagged", [True, False])
