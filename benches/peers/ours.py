@@ -1,6 +1,9 @@
 """arbormcp, with every check and default left on. The environment picks the transport."""
 
-from arbormcp import Context, Server
+import os
+from typing import Annotated
+
+from arbormcp import Context, Depends, Server
 from benches.peers.tools import UPSTREAM, register
 
 
@@ -16,6 +19,29 @@ def upstream(_server):
 
 server = Server("bench", "1.0.0", lifespan=upstream if UPSTREAM else None)
 register(server, fetch)
+
+
+async def offset() -> int:
+    return 0
+
+
+async def transaction():
+    yield 0
+
+
+async def add_with_function(a: int, b: int, c: Annotated[int, Depends(offset)]) -> int:
+    return a + b + c
+
+
+async def add_with_generator(
+    a: int, b: int, c: Annotated[int, Depends(transaction)]
+) -> int:
+    return a + b + c
+
+
+if os.environ.get("BENCH_DEPENDENCIES"):
+    server.tool(add_with_function)
+    server.tool(add_with_generator)
 
 if __name__ == "__main__":
     server.run()

@@ -1,5 +1,6 @@
 """Two replicas and a real Redis behind a round-robin proxy. One runs on asyncio and the other on trio."""
 
+import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from types import SimpleNamespace
 from typing import Literal
@@ -335,3 +336,19 @@ async def test_workers_without_a_store_serve_ordinary_clients():
                 with anyio.move_on_after(0.1):
                     await client.call_tool("work", {"seconds": 0.5})
                 assert await said(client, "work") == "work"
+
+
+@posix_only
+def test_shutdown_saves_a_task_that_finishes_during_an_outage(backend, redis, tmp_path):
+    env = {"MCP_BACKEND": backend, "MCP_STORE_URL": redis.url}
+    with serving_http(SERVER, env=env) as web:
+        id = start_task(web, label="saved", until=str(tmp_path / "go"))
+        redis.stop()
+        web.child.process.terminate()
+        wait_until(lambda: web.get("/readyz").status_code == 503)
+        (tmp_path / "go").touch()
+        time.sleep(0.3)  # Long enough for the first save to fail.
+        redis.start()
+        assert web.child.wait() == 0
+    with serving_http(SERVER, env=env) as web:
+        assert text_of(task_when(web, id, "completed")) == "saved"

@@ -44,3 +44,11 @@ starlette = Starlette(
 fastapi = FastAPI(lifespan=app.lifespan)
 fastapi.get("/hello", response_class=PlainTextResponse)(lambda: "hello")
 fastapi.mount("/", app)
+
+learner = Server("learner")
+learning = learner.http_app()
+
+
+@learner.tool
+def learn() -> None:
+    learner.tool(add)

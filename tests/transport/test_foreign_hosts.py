@@ -13,9 +13,11 @@ from tests.support import (
     ROOT,
     Child,
     call,
+    events,
     free_port,
     headers_for,
     initialize,
+    request,
     serving_http,
     text_of,
 )
@@ -155,3 +157,23 @@ async def test_sessions_can_be_turned_off(sessions):
         assert (
             "mcp-session-id" in (await client.post("/mcp", json=initialize())).headers
         ) == sessions
+
+
+@pytest.mark.parametrize("lifespan", ["on", "off"])
+def test_a_listener_hears_of_a_new_tool_under_uvicorn(lifespan):
+    port = free_port()
+    uvicorn = "-m", "uvicorn", "tests.servers.hosted:learning", "--lifespan", lifespan
+    listen = request(
+        "subscriptions/listen", {"notifications": {"toolsListChanged": True}}
+    )
+    with (
+        serving_http(
+            *uvicorn, "--port", port, port=port, env={"PYTHONPATH": ROOT}
+        ) as web,
+        web.streamed(listen) as response,
+    ):
+        messages = events(response)
+        next(messages)
+        web.ask(call("learn"))
+        assert next(messages)["method"] == "notifications/tools/list_changed"
+        assert "Traceback" not in web.child.stderr
