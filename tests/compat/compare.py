@@ -27,6 +27,7 @@ from tests.compat.wire import LISTINGS, Ended, connected, sample_of
 ROOT = Path(__file__).parents[2]
 ENVIRONMENTS = ROOT / ".tools/porting"
 REFUSAL = "is not supported by arbormcp.compat"
+ARBITRARY = re.compile(r" at 0x[0-9a-f]+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass
@@ -271,11 +272,11 @@ def question_of(params):
 
 
 def plain(value):
-    """Without what means nothing: empty members, and the addresses of objects."""
+    """Without what means nothing: empty members, addresses and random ids."""
     empty = ("isError", False), ("description", ""), ("arguments", [])
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if (key, item) not in empty}
-    return json.loads(re.sub(r" at 0x[0-9a-f]+", "", json.dumps(value)))
+    return json.loads(ARBITRARY.sub("", json.dumps(value)))
 
 
 def differences(theirs, ours):

@@ -1,9 +1,9 @@
 """The methods with which ported code lists and calls what its own server offers."""
 
 import base64
-import copy
 import itertools
 import json
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
@@ -203,6 +203,14 @@ class Calling(Declaring):
             raise failure(reply["error"]["message"])
         return dict(reply["result"])
 
+    def _offered_in(self, method: str) -> Mapping[str, Component]:
+        """The ported components that a listing method shows."""
+        if method == "tools/list":
+            return self._offered(Tool)
+        if method == "prompts/list":
+            return self._offered(Prompt)
+        return self._resources(templates="templates" in method)
+
     def _resources(self, *, templates: bool) -> dict[str, Resource]:
         offered = self._offered(Resource)
         return {
@@ -215,16 +223,7 @@ class Calling(Declaring):
             return [
                 from_wire(type_name, one.listed(key)) for key, one in offered.items()
             ]
-        return [_under(key, one) for key, one in offered.items()]
-
-
-def _under(key: str, component: C) -> C:
-    """The component, or a copy with the name or URI that mounting has given it."""
-    if key == component.key:
-        return component
-    renamed = copy.copy(component)
-    setattr(renamed, "uri" if isinstance(component, Resource) else "name", key)
-    return renamed
+        return [one.under(key) for key, one in offered.items()]
 
 
 def _payload(item: dict[str, Any]) -> str | bytes:

@@ -1,5 +1,6 @@
 """What a ported tool, resource and prompt have in common."""
 
+import copy
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
@@ -109,6 +110,20 @@ class Component:
         if dialects.installed("fastmcp") is None:
             return Dialect("mcp", dialects.installed("mcp") or (2, 4))
         return dialects.of_fastmcp()
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None) -> Self:
+        """A copy with some fields replaced."""
+        copied = copy.copy(self)
+        vars(copied).update(update or {})
+        return copied
+
+    def under(self, key: str) -> Self:
+        """Itself, or a copy with the name or URI that mounting has given it."""
+        if key == self.key:
+            return self
+        return self.model_copy(
+            update={"uri" if self.kind == "resource" else "name": key}
+        )
 
     def enable(self) -> None:
         """Serve it again."""

@@ -44,7 +44,7 @@ def config_of(settings: Settings, given: HTTPConfig | None) -> HTTPConfig:
 
 
 def starlette_app(
-    native: Any,
+    native: Callable[[], Any],
     *,
     path: str,
     routes: Sequence[Any],
@@ -60,13 +60,10 @@ def starlette_app(
     own = [Route(path, endpoint)]
     if path != "/":
         own.append(Route(path + "/", endpoint))
-    own += [
-        Route(other, native)
-        for other in ("/healthz", "/readyz", "/.well-known/{document:path}")
-    ]
     app: Any = Starlette(
         routes=[*routes, *own], middleware=middleware, lifespan=lifespan
     )
+    app.router.default = _Unchanged(native)  # probes, sign-in and @mcp.route
     app.state.path = path
     app.lifespan = lifespan
     return app
@@ -104,16 +101,29 @@ async def host(app: Any, config: HTTPConfig, options: dict[str, Any]) -> None:
         raise StartupError("The HTTP server did not start. The log says why.")
 
 
-class _Endpoint:
-    """arbormcp's endpoint, at whatever path it is routed to."""
+class _Unchanged:
+    """arbormcp's application, for the paths that Starlette has no route for."""
 
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: Callable[[], Any]) -> None:
         self._native = native
+
+    async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
+        if (
+            scope["path"].rstrip("/").endswith(PATH)
+            and ".well-known" not in scope["path"]
+        ):
+            # The endpoint has moved, perhaps behind middleware that guards its path.
+            scope = {**scope, "path": "/moved", "raw_path": b"/moved", "root_path": ""}
+        await self._native()(scope, receive, send)
+
+
+class _Endpoint(_Unchanged):
+    """arbormcp's endpoint, at whatever path it is routed to."""
 
     async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
         with remembered(scope) as inner:
             inner.update(path=PATH, raw_path=PATH.encode(), root_path="")
-            await self._native(inner, receive, send)
+            await self._native()(inner, receive, send)
 
 
 def _any_port(entries: Sequence[str] | None) -> list[str]:

@@ -17,6 +17,7 @@ from ._content import (
 )
 from ._context import Context, current
 from ._errors import ToolError
+from ._listings import amended, as_components, refuse_undeclared
 from ._prompts import messages_of
 from ._records import Record
 from ._resources import embedded
@@ -85,12 +86,11 @@ class Middleware:
 class Chain(list[Any]):
     """`mcp.middleware`: FastMCP's list and, when called, arbormcp's decorator."""
 
-    def __init__(self, decorator: Callable[[Any], Any]) -> None:
+    def __init__(self, decorator: Callable[..., Any]) -> None:
         self._decorator = decorator
 
-    def __call__(self, hook: T) -> T:
-        self._decorator(hook)
-        return hook
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._decorator(*args, **options)
 
 
 async def run_chain(
@@ -195,7 +195,15 @@ class _ResourceExchange(_Exchange):
 
 
 class _ListExchange(_Exchange):
-    pass
+    _entries: Sequence[Any] = ()
+
+    def reply(self, value: Any) -> Any:
+        refuse_undeclared(value, {entry.key for entry in self._entries})
+        return amended(self._entries, value)
+
+    async def _ported(self, value: Any) -> Any:
+        self._entries = value
+        return as_components(value, self._server._offered_in(self._native.method))
 
 
 def _exchange(server: Any, native: arbormcp.Context, call_next: Any) -> _Exchange:

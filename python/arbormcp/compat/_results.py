@@ -132,7 +132,7 @@ class FastMCPResults:
 
     def __init__(self, hint: Any, dialect: Dialect, given: Any, inline: bool) -> None:
         self._dialect = dialect
-        self._serializer: Any = None
+        self._serializer = _ANY.serializer
         self.schema: Schema | None = given
         if given is ...:
             self.schema = self._describe(hint)
@@ -156,26 +156,29 @@ class FastMCPResults:
             return content.ToolResult(_text_if_alone(joined_blocks(value)))
 
         try:
-            data = self._data(value)
+            data = self._encoded(value)
         except pydantic_core.PydanticSerializationError:
             if self.schema is not None:
                 raise
             return content.ToolResult(json_text(value))
-        shown = data if self._dialect.serializes_by_type and not has_blocks else value
-        blocks = _text_if_alone(joined_blocks(shown))
-        if self._wraps:
-            return content.ToolResult(blocks, {"result": data}, False, self._meta)
-        if isinstance(data, dict) and self._dialect.has_output_schemas:
-            return content.ToolResult(blocks, data)
-        if self.schema is not None:
-            return content.ToolResult(blocks, structure_of(data))
-        return content.ToolResult(blocks)
+        if has_blocks or not self._dialect.serializes_by_type:
+            shown = _text_if_alone(joined_blocks(value))
+        else:
+            shown = _text_of(data)
 
-    def _data(self, value: Any) -> Any:
+        if self._wraps:
+            wrapped = msgspec.Raw(b'{"result":%b}' % data)
+            return content.ToolResult(shown, wrapped, False, self._meta)
+        if data.startswith(b"{") and self._dialect.has_output_schemas:
+            return content.ToolResult(shown, msgspec.Raw(data))
+        if self.schema is not None:
+            return content.ToolResult(shown, structure_of(value))
+        return content.ToolResult(shown)
+
+    def _encoded(self, value: Any) -> bytes:
         if not self._dialect.serializes_by_type:
-            return pydantic_core.to_jsonable_python(value)
-        serializer = self._serializer or _ANY.serializer
-        return serializer.to_python(value, mode="json", warnings=False)
+            return pydantic_core.to_json(value, inf_nan_mode="null")
+        return self._serializer.to_json(value, warnings=False)
 
     def _describe(self, hint: Any) -> Schema | None:
         dialect, bare = self._dialect, peeled(hint)[0]
@@ -263,6 +266,15 @@ def ported_result(result: content.ToolResult) -> ToolResult:
     ported = ToolResult(blocks_of(result), None, result.meta, result.is_error)
     ported.structured_content = structure_in(result)
     return ported
+
+
+def _text_of(data: bytes) -> Any:
+    """The content that FastMCP shows for some JSON."""
+    if data in (b"null", b"[]"):
+        return []
+    if data.startswith(b'"'):
+        return msgspec.json.decode(data)
+    return data.decode()
 
 
 def _text_if_alone(blocks: list[Any]) -> Any:

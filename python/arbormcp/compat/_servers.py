@@ -11,7 +11,9 @@ from arbormcp import Limits, Server
 
 from . import _dialect as dialects
 from ._calling import Calling
+from ._context import Context, current
 from ._dialect import Dialect
+from ._listings import LISTERS, amended, refuse_undeclared
 from ._middleware import UNREACHED_HOOKS, Chain, run_chain
 from ._records import to_wire
 from ._refusals import (
@@ -105,10 +107,6 @@ _PRIVATE_ATTRIBUTES = frozenset(
 )
 # Public methods that the frameworks call for each request, and arbormcp does not.
 _UNCALLED = [
-    "list_tools",
-    "list_prompts",
-    "list_resources",
-    "list_resource_templates",
     "read_resource",
     "get_prompt",
     "render_prompt",
@@ -125,6 +123,7 @@ _UNCALLED = [
 class PortedServer(Serving):
     """An `arbormcp.Server` that takes the frameworks' options and methods as well."""
 
+    _has_listers = False
     _default_dialect: ClassVar[Callable[[], Dialect]]
 
     def __init__(
@@ -287,6 +286,11 @@ class PortedServer(Serving):
         if self._overrides("call_tool", Calling) and (self._chain or self._mounted):
             self._refuse("Overriding call_tool() beside middleware or mounts", HOOKS)
 
+        lists_itself = any(self._overrides(name, Calling) for name in LISTERS.values())
+        if lists_itself and not self._has_listers:
+            self._has_listers = True
+            Server.middleware(self, self._through_listers, listings=True)
+
     def _check_middleware(self) -> None:
         for middleware in self._chain:
             name = type(middleware).__name__
@@ -304,10 +308,26 @@ class PortedServer(Serving):
                         )
         if self._chain and not self._has_hooks:
             self._has_hooks = True
-            Server.middleware(self, self._through_chain)
+            Server.middleware(self, self._through_chain, listings=True)
 
     async def _through_chain(self, native: Any, call_next: Any) -> Any:
         return await run_chain(self, self._chain, native, call_next)
+
+    async def _through_listers(self, native: Any, call_next: Any) -> Any:
+        """A server that overrides `list_tools` or its kin has the last word on them."""
+        entries = await call_next()
+        lister = LISTERS.get(native.method)
+        if lister is None or not self._overrides(lister, Calling):
+            return entries
+        ported = self._offered_in(native.method)
+        token = current.set(Context(native, self))
+        try:
+            wanted = await getattr(self, lister)()
+        finally:
+            current.reset(token)
+        refuse_undeclared(wanted, ported)
+        others = [entry.key for entry in entries if entry.key not in ported]
+        return amended(entries, wanted, also=others)
 
     @asynccontextmanager
     async def _life(self) -> AsyncIterator[Any]:

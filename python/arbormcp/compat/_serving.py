@@ -55,6 +55,7 @@ class Serving(Calling):
     _uvicorn_options: dict[str, Any] | None = None
     _custom_routes: Sequence[Any] = ()
     _announced = False
+    _built_app: Any = None
 
     def custom_route(
         self,
@@ -137,7 +138,7 @@ class Serving(Calling):
         host_origin_protection: Any = None,
         **options: Any,
     ) -> Any:
-        """A Starlette application. Raises StartupError if it has no authentication."""
+        """A Starlette application. Without authentication, it fails to start."""
         if transport == "sse":
             self.sse_app()
         if isinstance(path, HTTPConfig):
@@ -253,12 +254,13 @@ class Serving(Calling):
         else:
             path = self.settings.streamable_http_path
             app = self.http_app(path=path, middleware=list(self._asgi_middleware))
+        self._native_app()  # so that a bad setting is our error, and not uvicorn's
         await web.host(app, config, self._uvicorn_options or {})
 
     def _app(self, middleware: Sequence[Any]) -> Any:
         self._check()
         return web.starlette_app(
-            Server.http_app(self, self._config()),
+            self._native_app,
             path=self.settings.streamable_http_path,
             routes=[
                 web.custom_route(path, function, **options)
@@ -271,5 +273,11 @@ class Serving(Calling):
     @asynccontextmanager
     async def _hosted(self, app: Any = None) -> AsyncIterator[None]:
         self._start(http=True)
-        async with self.running():
+        async with self._native_app().lifespan():
             yield
+
+    def _native_app(self) -> Any:
+        """Built late, since servers build their application even to run on stdio."""
+        if self._built_app is None:
+            self._built_app = Server.http_app(self, self._config())
+        return self._built_app

@@ -1,0 +1,161 @@
+"""What a ported server says. Expected values were observed on the frameworks."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compat.compare import differences, observe, on_arbormcp
+from tests.compat.wire import connected
+
+HERE = Path(__file__).parent
+BACKENDS = {"mcp 1.30": "asyncio", "mcp 2.4": "trio", "fastmcp 4.2": "asyncio"}
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def server(request):
+    env = os.environ | {"MCP_BACKEND": BACKENDS[request.param]}
+    with connected([sys.executable, HERE / "ported.py", request.param], env) as server:
+        server.dialect = request.param
+        server.tools = {tool["name"]: tool for tool in server.listing("tools/list")}
+        yield server
+
+
+def texts(result):
+    return [block["text"] for block in result["content"]]
+
+
+def by_dialect(server, *values):
+    return dict(zip(BACKENDS, values, strict=True))[server.dialect]
+
+
+def test_the_start_says_what_differs(server):
+    [line] = [one for one in server.stderr().splitlines() if server.dialect in one]
+    assert "MCP_AUTH_DISABLED" in line and "redacted" in line
+    assert server.greeting["instructions"] == "Buy."
+
+
+def test_descriptions_and_schemas(server):
+    echo = server.tools["echo"]
+    whole = "Repeat.\n\n    Args:\n        text: What to say\n    "
+    if sys.version_info >= (3, 13):
+        whole = whole.replace("\n    ", "\n")
+    assert echo["description"] == by_dialect(server, whole, whole, "Repeat.")
+    assert echo["inputSchema"]["properties"]["text"] == {"type": "string"} | by_dialect(
+        server, {"title": "Text"}, {}, {"description": "What to say"}
+    )
+    assert echo["inputSchema"]["properties"]["times"]["description"] == "How often"
+    assert echo["inputSchema"]["required"] == ["text"]
+    assert echo["outputSchema"]["required"] == ["result"]
+    assert server.tools["items"]["annotations"] == {"readOnlyHint": True}
+    for supplied in ("about", "order"):
+        assert server.tools[supplied]["inputSchema"]["properties"] == {}
+    assert list(server.tools["query"]["inputSchema"]["properties"]) == ["sql"]
+
+
+def test_text_is_wrapped(server):
+    result = server.call("echo", text="é", times="2")
+    assert (texts(result), result["structuredContent"]) == (["éé"], {"result": "éé"})
+
+
+def test_lists_and_nested_models(server):
+    result = server.call("items", like={"name": "a", "unknown": 1})
+    items = [{"name": "a", "price": 1.5}, {"name": "None", "price": 1.5}]
+    assert result["structuredContent"] == {"result": items}
+    assert len(result["content"]) == by_dialect(server, 2, 2, 1)
+
+
+def test_json_in_a_string(server):
+    result = server.call("items", like='{"name": "a"}', tags='["x"]')
+    assert result.get("isError", False) == by_dialect(server, False, False, True)
+
+
+def test_an_untyped_object(server):
+    result = server.call("untyped")
+    compact = '{"a":"é"}'
+    assert texts(result) == [by_dialect(server, '{\n  "a": "é"\n}', compact, compact)]
+    assert result.get("structuredContent") == by_dialect(server, None, None, {"a": "é"})
+
+
+def test_an_image(server):
+    block = {"type": "image", "data": "eA==", "mimeType": "image/png"}
+    assert server.call("picture")["content"] == [block]
+    assert "outputSchema" not in server.tools["picture"]
+
+
+def test_error_texts(server):
+    lead = "Error executing tool fail"
+    assert texts(server.call("fail", on_purpose=True)) == [
+        by_dialect(server, f"{lead}: sold out", f"{lead}: sold out", "sold out")
+    ]
+    assert texts(server.call("fail", on_purpose=False)) == [
+        by_dialect(server, f"{lead}: broken", lead, "Error calling tool 'fail': broken")
+    ]
+    title = by_dialect(server, "failArguments", "failArguments", "call[fail]")
+    assert f"1 validation error for {title}" in texts(server.call("fail"))[0]
+
+
+def test_a_plain_function_runs_where_it_did(server):
+    assert texts(server.call("where")) == [
+        by_dialect(server, "loop", "thread", "thread")
+    ]
+
+
+def test_the_context(server):
+    assert texts(server.call("about")) == ["shop cheap comparer"]
+
+
+@pytest.mark.parametrize(
+    ("action", "outcome"), [("accept", "Yes(sure=True)"), ("decline", "decline")]
+)
+def test_code_before_a_question_runs_once(server, action, outcome):
+    server.action, server.asked = action, []
+    assert texts(server.call("ask")) == [f"{outcome} after acted, 0 left"]
+    assert len(server.asked) == 2
+
+
+def test_a_resolver_guards_its_tool(server):
+    server.action = "decline"
+    result = server.call(
+        "order", **by_dialect(server, *[{"yes": {"sure": True}}] * 2, {})
+    )
+    assert result["isError"] and "elicitation was decline" in texts(result)[0]
+    server.action = "accept"
+    assert texts(server.call("order")) == ["ordered True"]
+
+
+def test_dependencies_of_both_kinds(server):
+    assert server.call("query", sql="bad")["isError"]
+    assert texts(server.call("query", sql="ok", area="us")) == ["db eu rolled back"]
+
+
+def test_a_template_without_a_scheme(server):
+    [item] = server.request("resources/read", uri="/stock/a%20b/2")["contents"]
+    assert item["text"] == by_dialect(
+        server, '[\n  "a%20b",\n  2\n]', '["a b",2]', '["a b", 2]'
+    )
+    assert (item["uri"], item["mimeType"]) == ("/stock/a%20b/2", "text/plain")
+
+
+def test_prompts_and_completion(server):
+    result = server.request("prompts/get", name="greet", arguments={"who": "Ada"})
+    turns = [(one["role"], one["content"]["text"]) for one in result["messages"]]
+    assert turns == [("user", "Hello, Ada"), ("assistant", "Hi")]
+    error = server.request("prompts/get", name="greet")["error"]
+    assert error["message"] == "Missing required arguments: {'who'}"
+    completed = server.request(
+        "completion/complete",
+        ref={"type": "ref/prompt", "name": "greet"},
+        argument={"name": "who", "value": "A"},
+    )
+    assert completed["completion"]["values"] == ["greet who A"]
+
+
+def test_an_unedited_server_agrees_with_the_installed_sdk(tmp_path):
+    env = os.environ | {"HOME": str(tmp_path)}
+    script = HERE / "unedited.py"
+    theirs = observe([sys.executable, script], env)
+    ours = observe(*on_arbormcp(Path(sys.executable).parent, script, [], env))
+    assert len(theirs) > 20
+    assert differences(theirs, ours) == []

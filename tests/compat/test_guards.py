@@ -1,0 +1,245 @@
+"""Whatever guarded a tool either still does, or stops the start."""
+
+import anyio
+import pytest
+
+import arbormcp
+from arbormcp import DefinitionError, RPCError, StartupError, compat
+from arbormcp.compat import Context, FastMCP, MCPServer, Middleware, ToolError
+from arbormcp.testing import Client
+
+pytestmark = pytest.mark.anyio
+
+
+def fastmcp(cls=FastMCP, dialect="fastmcp 4.2", **options):
+    server = cls("guarded", dialect=dialect, **options)
+
+    @server.tool(tags={"open"})
+    async def read(path: str = "") -> str:
+        return f"read {path}"
+
+    @server.tool(tags={"admin"})
+    async def wipe() -> str:
+        return "wiped"
+
+    return server
+
+
+async def names(client):
+    return [tool.name for tool in await client.list_tools()]
+
+
+class AdminsOnly(Middleware):
+    async def on_list_tools(self, context, call_next):
+        tools = await call_next(context)
+        return [
+            tool.model_copy(update={"description": "Checked."})
+            for tool in tools
+            if "admin" not in tool.tags
+        ]
+
+    async def on_call_tool(self, context, call_next):
+        tool = await context.fastmcp_context.fastmcp.get_tool(context.message.name)
+        if "admin" in tool.tags:
+            raise ToolError("Admins only.")
+        context.message.arguments["path"] = "safe"
+        result = await call_next(context)
+        result.content[0].text += "!"
+        return result
+
+    async def on_read_resource(self, context, call_next):
+        if "secret" in str(context.message.uri):
+            raise compat.ResourceError("Not for you.")
+        return await call_next(context)
+
+
+async def test_middleware_guards_a_mounted_server():
+    parent, child = FastMCP("parent", dialect="fastmcp 4.2"), fastmcp()
+    child.resource("file://{name}")(lambda name: name)
+    parent.add_middleware(AdminsOnly())
+    parent.mount(child, namespace="kid")
+    async with Client(parent) as client:
+        [tool] = await client.list_tools()
+        assert (tool.name, tool.description) == ("kid_read", "Checked.")
+        assert (await client.call_tool("kid_read", {"path": "/"})).text == "read safe!"
+        refused = await client.call_tool("kid_wipe")
+        assert (refused.is_error, refused.text) == (True, "Admins only.")
+        assert (await client.read_resource("file://kid/open"))[0].text == "open"
+        with pytest.raises(RPCError, match="Not for you"):
+            await client.read_resource("file://kid/secret")
+        with pytest.raises(ToolError, match="Admins only"):
+            await child.call_tool("wipe") and await parent.call_tool("kid_wipe")
+
+
+async def test_middleware_hands_state_to_the_tool():
+    class Tenant(Middleware):
+        async def on_request(self, context, call_next):
+            await context.fastmcp_context.set_state("tenant", "a", serializable=False)
+            return await call_next(context)
+
+    server = FastMCP("state", dialect="fastmcp 3", middleware=[Tenant()])
+
+    @server.tool
+    async def count(ctx: Context) -> str:
+        await ctx.set_state("calls", (await ctx.get_state("calls") or 0) + 1)
+        return f"{await ctx.get_state('tenant')} {await ctx.get_state('calls')}"
+
+    async with Client(server) as client:
+        assert [(await client.call_tool("count")).text for _ in "12"] == ["a 1", "a 2"]
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda server: server.disable(tags={"admin"}),
+        lambda server: server.disable(keys={"tool:wipe@"}),
+        lambda server: server.enable(names={"read"}, only=True),
+        lambda server: server.remove_tool("wipe"),
+    ],
+)
+async def test_a_disabled_tool_is_neither_listed_nor_called(hide):
+    server = fastmcp()
+    hide(server)
+    async with Client(server) as client:
+        assert await names(client) == ["read"]
+        with pytest.raises(RPCError, match="Unknown tool"):
+            await client.call_tool("wipe")
+
+
+async def test_a_parents_rules_reach_what_is_mounted_later():
+    parent = FastMCP("parent", dialect="fastmcp 2", exclude_tags={"admin"})
+    parent.mount(fastmcp(), prefix="kid")
+    async with Client(parent) as client:
+        assert await names(client) == ["kid_read"]
+
+
+@pytest.mark.parametrize("dialect", ["mcp 1", "mcp 2", "fastmcp 4"])
+async def test_overridden_public_methods_are_called(dialect):
+    class ReadOnly(FastMCP):
+        async def list_tools(self):
+            return [tool for tool in await super().list_tools() if tool.name != "wipe"]
+
+        async def call_tool(self, name, arguments, *rest):
+            if name == "wipe":
+                raise ToolError("Read-only.")
+            return await super().call_tool(name, arguments, *rest)
+
+    async with Client(fastmcp(ReadOnly, dialect)) as client:
+        assert await names(client) == ["read"]
+        assert (await client.call_tool("wipe")).text == "Read-only."
+        result = await client.call_tool("read", {"path": "a"})
+        assert (result.text, result.structured_content) == (
+            "read a",
+            {"result": "read a"},
+        )
+
+
+async def test_masking_and_time_outs_hold():
+    server = FastMCP("masked", dialect="fastmcp 4", mask_error_details=True)
+
+    @server.tool(timeout=0.01)
+    async def slow():
+        await anyio.sleep_forever()
+
+    async with Client(server) as client:
+        assert (await client.call_tool("slow")).text == "Error calling tool 'slow'"
+
+
+async def test_arbormcp_is_within_reach():
+    server, seen = MCPServer("mixed", threads=2), []
+
+    @server.middleware
+    async def note(ctx, call_next):
+        seen.append(ctx.name)
+        return await call_next()
+
+    @server.tool(visible=lambda ctx: False)
+    async def hidden():
+        pass
+
+    @arbormcp.tool
+    async def native() -> int:
+        return 1
+
+    server.add(native)
+    server.add_tool(lambda: "ported", name="ported")
+    async with Client(server) as client:
+        assert sorted(await names(client)) == ["native", "ported"]
+        assert (await client.call_tool("ported")).text == "ported"
+    assert seen == ["ported"]
+
+
+class PrivateHook(FastMCP):
+    async def _list_tools_mcp(self):
+        return []
+
+
+class OwnReader(FastMCP):
+    async def read_resource(self, uri):
+        return []
+
+
+class AtHandshake(Middleware):
+    async def on_initialize(self, context, call_next):
+        raise ToolError
+
+
+async def per_session(ctx: Context):
+    await ctx.disable_components(tags={"admin"})
+
+
+def foreign_context():
+    from mcp.server.mcpserver import Context
+
+    def tool(ctx: Context):
+        pass
+
+    return tool
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda: PrivateHook("x"), "_list_tools_mcp.*@mcp.middleware"),
+        (lambda: OwnReader("x"), r"read_resource\(\)"),
+        (lambda: fastmcp(auth=compat.StaticTokenVerifier(tokens={})), "auth=.*MCP_API"),
+        (lambda: MCPServer("x", token_verifier=object()), "token_verifier="),
+        (lambda: MCPServer("x", middleware=[lambda *_: None]), "SDK's middleware"),
+        (lambda: fastmcp(unheard_of=1), "unheard_of="),
+        (lambda: setattr(fastmcp(), "auth", object()), "auth provider"),
+        (lambda: getattr(fastmcp(), "_tool_manager", None), "_tool_manager"),
+        (lambda: fastmcp().run("sse"), "SSE.*streamable-http"),
+        (lambda: fastmcp().sse_app(), "SSE"),
+        (lambda: fastmcp().tool(per_session), "disable_components.*visible="),
+        (lambda: fastmcp().tool(lambda: 1, name="a", auth=bool), "auth=.*scopes="),
+        (lambda: fastmcp().tool(lambda: 1, name="read", version=2), "versions"),
+        (lambda: fastmcp().tool(foreign_context()), "from arbormcp.compat"),
+        (lambda: fastmcp().add_middleware(AtHandshake()), "on_initialize"),
+        (lambda: fastmcp(middleware=[compat.RateLimitingMiddleware()]), "PER_MINUTE"),
+        (lambda: fastmcp().add_transform(compat.VersionFilter()), "VersionFilter"),
+        (lambda: compat.create_sse_app(), "streamable-http"),
+        (lambda: FastMCP("x", dialect="flask 3"), '"mcp 1"'),
+    ],
+)
+def test_refusals_give_the_arbormcp_way(declare, message):
+    with pytest.raises(DefinitionError, match=message):
+        declare()
+
+
+def test_an_unset_auth_passes():
+    assert fastmcp(auth=None).auth is None
+
+
+@pytest.mark.parametrize("spoil", ["caught", "patched", "listed"])
+async def test_a_refusal_cannot_be_slipped_past(spoil):
+    server = fastmcp()
+    if spoil == "caught":
+        with pytest.raises(DefinitionError):
+            server.auth = object()
+    elif spoil == "patched":
+        server._call_tool_mcp = None
+    else:
+        server.middleware.append(AtHandshake())
+    with pytest.raises(StartupError, match="not supported"):
+        async with server.running():
+            pass
