@@ -140,6 +140,7 @@ def build_resource(
     mime_type = text_option(owner, options, "mime_type")
     common.update(
         uri=uri,
+        shares_meta=options.get("validate", True),
         writer=writer_of(function),
         mime_type=mime_type,
         listed_mime_type=mime_type or Returned(function).mime_type(),

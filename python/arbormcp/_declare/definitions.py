@@ -179,6 +179,7 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
     writer: Writer = UNTYPED
     mime_type: str | None = None  # as declared
     listed_mime_type: str | None = None  # or else as its return type implies
+    shares_meta: bool = True  # with its contents, unless the function shapes those
     annotations: dict[str, Any] | None = None
     cache_ttl: float = 0
     cache_scope: CacheScope = "private"

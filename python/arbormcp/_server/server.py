@@ -50,6 +50,8 @@ class ServerOptions(TypedDict, total=False):
     """The keyword arguments of `Server`."""
 
     title: str
+    description: str | None
+    website_url: str | None
     instructions: str | None
     icons: Sequence[str | Mapping[str, Any]]
     lifespan: Callable[..., Any] | None
@@ -74,6 +76,8 @@ class Server(Decorators):
         name: What clients know the server by.
         version: The server's own version.
         title: A name for people.
+        description: What the server is, for people.
+        website_url: Where people can read more.
         instructions: Tells the model how to use the server.
         icons: URLs, or dicts in the protocol's shape.
         lifespan: Gives a context manager that is held for each run. What it yields is
@@ -96,6 +100,8 @@ class Server(Decorators):
         version: str = "0.0.0",
         *,
         title: str | None = None,
+        description: str | None = None,
+        website_url: str | None = None,
         instructions: str | None = None,
         icons: Sequence[str | Mapping[str, Any]] = (),
         lifespan: Callable[..., Any] | None = None,
@@ -124,6 +130,8 @@ class Server(Decorators):
             name=name,
             version=version,
             title=title,
+            description=description,
+            website_url=website_url,
             instructions=instructions,
             icons=icons_of(Server, icons),
             repair=repair_arguments,

@@ -1,7 +1,8 @@
 """One message on its way through the engine, and what the run lends to it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -106,6 +107,7 @@ class Call:
     questions: Questions | None = None
     asker: Asker | None = None  # In place of the one that its revision has.
     detached = False
+    pauses = 0
     progress = -math.inf
     next_progress_at = -math.inf
     next_log_at = -math.inf
@@ -165,6 +167,18 @@ class Call:
         self.deadline = alarm.loop.now() + seconds
         if self.deadline < alarm.time:  # Rare, since most calls have one time-out.
             alarm.ring_by(self.deadline)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the clock while the client is asked, and restart it afterwards."""
+        self.pauses += 1
+        self.deadline = math.inf
+        try:
+            yield
+        finally:
+            self.pauses -= 1
+            if not self.pauses:
+                self.allow(self.timeout)
 
     async def send(self, message: bytes) -> None:
         if not self.muted and self.peer.streams:

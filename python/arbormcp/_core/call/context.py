@@ -1,6 +1,8 @@
 """What a handler can know about its request, and do on its behalf."""
 
+import copy
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
@@ -15,7 +17,15 @@ from arbormcp._schema.forms import form_for
 from arbormcp._threads.job import block_on, on_worker_thread
 from arbormcp._wire.content import Message
 from arbormcp._wire.messages import encodable, present
-from arbormcp._wire.params import DECLARATIONS, PREFIX, SEVERITY, Feature, LogLevel
+from arbormcp._wire.params import (
+    DECLARATIONS,
+    PREFIX,
+    SEVERITY,
+    Feature,
+    Located,
+    LogLevel,
+    Resumable,
+)
 from arbormcp._wire.principal import Principal
 
 from .answers import Pending, Root, Sample, read_accepted, read_roots, read_sample
@@ -77,6 +87,19 @@ class Context(Injected, Generic[State]):
         if self._definition is None:
             return ""
         return self._definition.name
+
+    @property
+    def uri(self) -> str | None:
+        """The URI that is being read. None for any other request."""
+        params = self._call.params
+        if isinstance(params, Located):
+            return params.uri
+        return None
+
+    @property
+    def protocol_version(self) -> str:
+        """The revision of the protocol that the client speaks, such as `2025-11-25`."""
+        return self._call.revision.version
 
     @property
     def tags(self) -> frozenset[str]:
@@ -268,6 +291,23 @@ class Context(Injected, Generic[State]):
         """The folders that the client offers. Raises `RPCError` if it offers none."""
         self._call.require("roots")
         return self._ask("roots/list", {}, key, read_roots)
+
+    async def in_place(self, step: "Callable[[Context[State]], Awaitable[T]]") -> T:
+        """Await `step(ctx)`, whose questions run only `step` again, not the handler.
+
+        That needs a client with a session. For any other, the request has to end before
+        an answer can come, so the whole handler runs again as usual.
+        """
+        call = self._call
+        if call.revision.stateless or not isinstance(call.params, Resumable):
+            return await step(self)
+        aside = copy.copy(call)
+        aside.questions = None
+        while True:
+            with suppress(Unwind):
+                return await step(Context(aside, self._node, self._arguments))
+            with call.paused():
+                await call.services.session_asker.ask(aside, call.params)
 
     async def detach(self) -> None:
         """Go on as a task that the client polls, if the client can do that."""

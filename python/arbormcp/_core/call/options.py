@@ -20,6 +20,8 @@ class Options(Struct, frozen=True, kw_only=True, dict=True):
     ignored_arguments: frozenset[str]
     cache_ttl: float
     cache_scope: CacheScope
+    description: str | None = None
+    website_url: str | None = None
     max_tokens: int | None = None
     confirm_destructive: bool = False
 

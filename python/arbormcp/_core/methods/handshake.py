@@ -73,4 +73,6 @@ def _identity(options: Options, revision: Revision) -> dict[str, Any]:
         identity["title"] = options.title
     if revision.icons:
         identity["icons"] = options.icons
+        identity["description"] = options.description
+        identity["websiteUrl"] = options.website_url
     return present(**identity)

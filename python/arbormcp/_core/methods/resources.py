@@ -32,7 +32,7 @@ async def read_resource(catalog: Catalog, call: Call, params: Located) -> Result
 def _render(call: Call, resource: Resource, value: Any) -> Result:
     assert isinstance(call.params, Located)
     result = resource.render(value, call.params.uri, call.revision)
-    if resource.meta and call.revision.titles:
+    if resource.meta and resource.shares_meta and call.revision.titles:
         for contents in result["contents"]:
             contents.setdefault("_meta", resource.meta)
     if call.revision.stateless:
