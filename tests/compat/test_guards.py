@@ -55,7 +55,7 @@ class AdminsOnly(Middleware):
 
 async def test_middleware_guards_a_mounted_server():
     parent, child = FastMCP("parent", dialect="fastmcp 4.2"), fastmcp()
-    child.resource("file://{name}")(lambda name: name)
+    child.resource("file://{name}", name="file")(lambda name: name)
     parent.add_middleware(AdminsOnly())
     parent.mount(child, namespace="kid")
     async with Client(parent) as client:

@@ -93,7 +93,8 @@ class CallArguments:
             for parameter in parameters
             if parameter.annotation is not EMPTY
         }
-        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(collect)
+        signature: Any = collect
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(signature)
         self._validator = adapter.validator
         self.read = self._read_strictly if strict else self._validator.validate_python
 

@@ -2,7 +2,7 @@
 
 import base64
 import mimetypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
@@ -36,6 +36,8 @@ _BLOCK_TYPES = {
     "resource_link": "ResourceLink",
     "resource": "EmbeddedResource",
 }
+_Test = Callable[[type], bool]
+_remembered: Callable[[_Test], _Test] = lru_cache(maxsize=1024)
 _BINARY = "application/octet-stream"
 
 
@@ -229,7 +231,7 @@ def is_media(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, _Media)
 
 
-@lru_cache(maxsize=1024)
+@_remembered
 def is_block(cls: type) -> bool:
     """Whether instances are content, rather than data to write as JSON."""
     ours = issubclass(cls, (_Media, Record, *_NATIVE_BLOCKS))
@@ -294,7 +296,10 @@ def to_block(value: Any, indent: int | None = None) -> Any:
 
 def block_from_wire(wire: dict[str, Any]) -> Any:
     """The arbormcp block for the protocol's JSON."""
-    extras = {"annotations": wire.get("annotations"), "meta": wire.get("_meta")}
+    extras: dict[str, Any] = {
+        "annotations": wire.get("annotations"),
+        "meta": wire.get("_meta"),
+    }
     match wire["type"]:
         case "text":
             return content.Text(wire["text"], **extras)

@@ -164,7 +164,7 @@ class Context:
         data = given.get("data", given.get("message"))
         if not self._server.dialect.is_sdk:
             data = {"msg": data, "extra": given.get("extra")}
-        level = given.get("level") or "info"
+        level: Any = given.get("level") or "info"
         await self.native.log(level, data, logger=given.get("logger_name"))
 
     async def debug(self, message: Any = None, *args: Any, **kwargs: Any) -> None:

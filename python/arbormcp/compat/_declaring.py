@@ -72,15 +72,15 @@ class Declaring(Server):
         self._mounted: list[Declaring] = []
         self._refused: list[Unsupported] = []
 
-    def tool(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def tool(self, *args: Any, **options: Any) -> Any:
         """Declare a tool, with the framework's options or arbormcp's."""
         return self._decorator(Tool, _TOOL_ORDER, args, options)
 
-    def prompt(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def prompt(self, *args: Any, **options: Any) -> Any:
         """Declare a prompt."""
         return self._decorator(Prompt, _PROMPT_ORDER, args, options)
 
-    def resource(self, uri: str, **options: Any) -> Any:  # type: ignore[override]
+    def resource(self, uri: str, **options: Any) -> Any:
         """Declare a resource, or a template if `uri` has variables."""
         if callable(uri):
             raise DefinitionError(

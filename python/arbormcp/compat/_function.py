@@ -1,7 +1,7 @@
 """A ported function, made ready to be called with what a client sent."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -26,7 +26,7 @@ from ._supplied import Run, Supplier, Suppliers, takes_context
 CONTEXT = "_arbormcp_context"
 """The name under which arbormcp's own handler takes the context."""
 
-Call = Callable[[Context, dict[str, Any]], Awaitable[Any]]
+_NATIVE_MARKER = type(arbormcp.Depends(dict))
 
 
 class Ported:
@@ -127,10 +127,10 @@ class Ported:
 
 
 def _is_native_dependency(marker: Any) -> bool:
-    """arbormcp's `Depends`, or FastAPI's, which the core also supplies."""
-    cls = type(marker)
-    package = cls.__module__.partition(".")[0]
-    return cls.__name__ == "Depends" and package in ("arbormcp", "fastapi")
+    """arbormcp's `Depends`, or FastAPI's, which the core supplies or refuses."""
+    if isinstance(marker, _NATIVE_MARKER):
+        return True
+    return type(marker).__module__.startswith("fastapi.")
 
 
 def _names_in(code: Any) -> Iterator[str]:

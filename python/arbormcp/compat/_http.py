@@ -85,7 +85,7 @@ async def host(app: Any, config: HTTPConfig, options: dict[str, Any]) -> None:
             "MCP_WORKERS cannot be used with custom_route, ASGI middleware or a path "
             "of your own. Use @mcp.route, or give http_app() to a host with workers."
         )
-    options = {
+    usual: dict[str, Any] = {
         "host": config.host or "127.0.0.1",
         "port": config.port,
         "lifespan": "on",
@@ -94,8 +94,8 @@ async def host(app: Any, config: HTTPConfig, options: dict[str, Any]) -> None:
         "timeout_graceful_shutdown": GRACE_SECONDS,
         "ssl_certfile": config.certfile,
         "ssl_keyfile": config.keyfile,
-    } | options
-    server = uvicorn.Server(uvicorn.Config(app, **options))
+    }
+    server = uvicorn.Server(uvicorn.Config(app, **usual | options))
     await server.serve()
     if not server.started:
         raise StartupError("The HTTP server did not start. The log says why.")
@@ -108,12 +108,11 @@ class _Unchanged:
         self._native = native
 
     async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
-        if (
-            scope["path"].rstrip("/").endswith(PATH)
-            and ".well-known" not in scope["path"]
-        ):
+        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        if path.rstrip("/") == PATH:
             # The endpoint has moved, perhaps behind middleware that guards its path.
-            scope = {**scope, "path": "/moved", "raw_path": b"/moved", "root_path": ""}
+            path = "/moved"
+        scope = {**scope, "path": path, "root_path": ""}
         await self._native()(scope, receive, send)
 
 

@@ -27,16 +27,24 @@ _AMENDABLE = {
 }
 
 
+def key_of(entry: Any) -> str:
+    """The URI or else the name of an entry, whether arbormcp's or a framework's."""
+    for field in ("uri", "uri_template", "uriTemplate"):
+        if getattr(entry, field, None):
+            return str(getattr(entry, field))
+    return str(entry.name)
+
+
 def as_components(entries: Iterable[Any], ported: Mapping[str, Component]) -> list[Any]:
     """What was declared the arbormcp way has no component, and is shown as a record."""
     shown = []
     for entry in entries:
-        component: Any = ported.get(entry.key)
+        component: Any = ported.get(key_of(entry))
         if component is None:
             component = as_record(to_wire(entry))
             component.tags = set()
         else:
-            component = component.under(entry.key)
+            component = component.under(key_of(entry))
         shown.append(component)
     return shown
 
@@ -45,11 +53,11 @@ def amended(
     entries: Iterable[Any], wanted: Iterable[Any], also: Collection[str] = ()
 ) -> list[Any]:
     """The entries that ported code has kept, with its changes, and those in `also`."""
-    by_key = {entry.key: entry for entry in entries}
+    by_key = {key_of(entry): entry for entry in entries}
     kept = []
     for item in wanted:
         wire = item.listed(item.key) if isinstance(item, Component) else to_wire(item)
-        key = wire.get("uri") or wire.get("uriTemplate") or wire["name"]
+        key = key_of(item)
         if key in by_key:
             kept.append(_changed(by_key[key], wire))
     return kept + [by_key[key] for key in also]
@@ -58,8 +66,7 @@ def amended(
 def refuse_undeclared(wanted: Iterable[Any], declared: Collection[str]) -> None:
     """Raises ToolError for an entry that no call could reach."""
     for item in wanted:
-        key = getattr(item, "uri", None) or getattr(item, "uri_template", None)
-        key = str(key or getattr(item, "uriTemplate", None) or item.name)
+        key = key_of(item)
         if key not in declared:
             raise arbormcp.ToolError(
                 f"On arbormcp a listing cannot add {key!r}. Declare it on the server."

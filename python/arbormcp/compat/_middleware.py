@@ -17,7 +17,7 @@ from ._content import (
 )
 from ._context import Context, current
 from ._errors import ToolError
-from ._listings import amended, as_components, refuse_undeclared
+from ._listings import amended, as_components, key_of, refuse_undeclared
 from ._prompts import messages_of
 from ._records import Record
 from ._resources import embedded
@@ -198,7 +198,7 @@ class _ListExchange(_Exchange):
     _entries: Sequence[Any] = ()
 
     def reply(self, value: Any) -> Any:
-        refuse_undeclared(value, {entry.key for entry in self._entries})
+        refuse_undeclared(value, {key_of(entry) for entry in self._entries})
         return amended(self._entries, value)
 
     async def _ported(self, value: Any) -> Any:

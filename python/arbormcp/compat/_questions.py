@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import pydantic
@@ -83,7 +84,7 @@ async def elicit(
     """Ask for a value of `shape`. `labels` describe the field of a bare value."""
     schema, read = _form(shape, dialect, labels)
     try:
-        answer = await native.elicit(message, schema, rerun=False)
+        answer = await native.in_place(lambda ctx: ctx.elicit(message, schema))
     except arbormcp.Declined as declined:
         return _unanswered(declined)
     return AcceptedElicitation(read(answer))
@@ -94,7 +95,7 @@ async def elicit_url(
 ) -> ElicitationResult[None]:
     """Ask the user to open a page."""
     try:
-        await native.elicit_url(message, url, rerun=False)
+        await native.in_place(lambda ctx: ctx.elicit_url(message, url))
     except arbormcp.Declined as declined:
         return _unanswered(declined)
     return AcceptedElicitation(None)
@@ -103,7 +104,7 @@ async def elicit_url(
 async def elicit_form(native: arbormcp.Context, message: str, schema: Schema) -> Any:
     """Ask with a schema, and give the protocol's own result."""
     try:
-        answer = await native.elicit(message, _flat(schema), rerun=False)
+        answer = await native.in_place(lambda ctx: ctx.elicit(message, _flat(schema)))
     except arbormcp.Declined as declined:
         return from_wire("ElicitResult", {"action": declined.action})
     return from_wire("ElicitResult", {"action": "accept", "content": answer})
@@ -126,8 +127,9 @@ async def create_message(
     related_request_id: Any = None,
 ) -> Any:
     """Ask the client's model, and give the protocol's own result."""
-    sample = await native.sample(
-        to_wire(messages),
+    ask = partial(
+        arbormcp.Context.sample,
+        messages=to_wire(messages),
         max_tokens=max_tokens,
         system_prompt=system_prompt,
         temperature=temperature,
@@ -135,8 +137,8 @@ async def create_message(
         model_preferences=_preferences(model_preferences),
         tools=to_wire(tools),
         tool_choice=tool_choice and to_wire(tool_choice).get("mode"),
-        rerun=False,
     )
+    sample = await native.in_place(ask)
     blocks = [
         block if isinstance(block, dict) else block_to_wire(block)
         for block in sample.content
@@ -154,7 +156,7 @@ async def create_message(
 
 async def list_roots(native: arbormcp.Context) -> Any:
     """The client's roots, as the protocol's own result."""
-    roots = await native.list_roots(rerun=False)
+    roots = await native.in_place(arbormcp.Context.list_roots)
     return from_wire("ListRootsResult", {"roots": to_wire(roots)})
 
 

@@ -175,7 +175,7 @@ class Resource(Component):
                 value = json.dumps(value)
             if self.is_template and self.dialect.version[0] == 3:
                 mime_type = "application/json"
-        return embedded(ResourceContent(value, mime_type), uri)
+        return embedded(ResourceContent(value, mime_type, dict(self.meta or {})), uri)
 
 
 FunctionResource = ResourceTemplate = Resource

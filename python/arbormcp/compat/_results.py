@@ -101,7 +101,7 @@ class SDKResults:
 
         made_up = True
         if self._is_object_dict(bare):
-            model = type("DictModel", (pydantic.RootModel[hint],), {})  # type: ignore[valid-type]
+            model = type("DictModel", (pydantic.RootModel[hint],), {})
             title = f"{name}DictOutput"
         elif bare in _SCALARS or get_origin(bare) or not isinstance(bare, type):
             title = f"{name}Output"

@@ -13,7 +13,7 @@ from . import _dialect as dialects
 from ._calling import Calling
 from ._context import Context, current
 from ._dialect import Dialect
-from ._listings import LISTERS, amended, refuse_undeclared
+from ._listings import LISTERS, amended, key_of, refuse_undeclared
 from ._middleware import UNREACHED_HOOKS, Chain, run_chain
 from ._records import to_wire
 from ._refusals import (
@@ -43,8 +43,6 @@ _NATIVE = frozenset(inspect.signature(Server).parameters) - {
 # Options that are about packaging, or tune what arbormcp does in its own way.
 _WITHOUT_EFFECT = frozenset(
     [
-        "description",
-        "website_url",
         "retry_interval",
         "session_idle_timeout",
         "max_sessions",
@@ -182,7 +180,7 @@ class PortedServer(Serving):
             self._refuse("An auth provider", AUTH)
 
     @property
-    def middleware(self) -> Chain:  # type: ignore[override]
+    def middleware(self) -> Chain:
         """FastMCP's list of middleware and, as a decorator, arbormcp's own."""
         return self._chain
 
@@ -326,7 +324,7 @@ class PortedServer(Serving):
         finally:
             current.reset(token)
         refuse_undeclared(wanted, ported)
-        others = [entry.key for entry in entries if entry.key not in ported]
+        others = [key_of(entry) for entry in entries if key_of(entry) not in ported]
         return amended(entries, wanted, also=others)
 
     @asynccontextmanager

@@ -77,9 +77,7 @@ class Serving(Calling):
 
         return decorate
 
-    def run(  # type: ignore[override]
-        self, transport: str | None = None, *unused: Any, **options: Any
-    ) -> None:
+    def run(self, transport: str | None = None, *unused: Any, **options: Any) -> None:
         """Serve until stopped. Takes the framework's options, and `Server.run`'s."""
         native = {
             key: options.pop(key) for key in ("backend", "announce") if key in options
