@@ -43,19 +43,39 @@ def list_tools(process):
         params["cursor"] = page["nextCursor"]
 
 
-def test_github(stack, upstream, available, compare, note):
-    """FastMCP takes many seconds to start, so each peer is started once."""
+def time_to_list(program, document, upstream, operations):
+    """A measure of the milliseconds from a cold start to the last page of tools."""
+    servers.command(program)  # Any installation happens outside the timing.
+    settings = {"BENCH_DOCUMENT": document, "BENCH_UPSTREAM": upstream}
+
+    def measure(seconds):
+        start = perf_counter()
+        with servers.launch(program, **settings) as process:
+            assert list_tools(process)[0] == operations
+            return (perf_counter() - start) * 1000
+
+    return measure
+
+
+def test_start(upstream, available, compare):
+    measures = {
+        peer: time_to_list(PEERS[peer][0], GITHUB, upstream, OPERATIONS)
+        for peer in available(["ours", "fastmcp"])
+    }
+    title = "OpenAPI, GitHub: start to a whole listing"
+    targets = [Target("fastmcp", "ours", 10)]
+    compare(title, "ms", measures, targets, rounds=3, warm_up=0)
+
+
+def test_size_memory_and_calls(stack, upstream, available, compare, note):
     settings = {"BENCH_DOCUMENT": GITHUB, "BENCH_UPSTREAM": upstream}
-    times, sizes, peaks, loads = {}, {}, {}, {}
+    sizes, peaks, loads = {}, {}, {}
     for peer in available(list(PEERS)):
         program, tool = PEERS[peer]
-        servers.command(program)  # Any installation happens outside the timing.
         # Without the `fast` extra, requests go through httpx.
         settings["MCP_HTTP_CLIENT"] = "httpx" if peer == "ours-httpx" else "auto"
-        start = perf_counter()
         process = stack.enter_context(servers.launch(program, **settings))
         count, size = list_tools(process)
-        times[peer] = (perf_counter() - start) * 1000
         assert count == OPERATIONS
         sizes[peer] = size / 1000
         peaks[peer] = servers.megabytes(process, "VmHWM")
@@ -64,7 +84,6 @@ def test_github(stack, upstream, available, compare, note):
             for n in range(67)
         ]
         loads[peer] = StdioLoad(process, calls, in_flight=16)
-    note("OpenAPI, GitHub: start to a whole listing", "ms", times)
     note("OpenAPI, GitHub: the listing", "kB", sizes)
     note("OpenAPI, GitHub: peak memory", "MB", peaks)
     title = "OpenAPI, GitHub: calls to a local mock, 16 in flight"
@@ -79,15 +98,7 @@ def test_ten_times_the_operations(upstream, available, compare, tmp_path):
     def measure(copies):
         path = tmp_path / f"{copies}.json"
         path.write_bytes(msgspec.json.encode(repeated(text, copies)))
-        settings = {"BENCH_DOCUMENT": path, "BENCH_UPSTREAM": upstream}
-
-        def once(seconds):
-            start = perf_counter()
-            with servers.launch("openapi", **settings) as process:
-                assert list_tools(process)[0] == OPERATIONS * copies
-                return (perf_counter() - start) * 1000
-
-        return once
+        return time_to_list("openapi", path, upstream, OPERATIONS * copies)
 
     compare(
         "OpenAPI: start to a whole listing, by size",

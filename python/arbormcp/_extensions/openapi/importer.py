@@ -69,6 +69,7 @@ class Imported(Struct, frozen=True):
     version: str
     tools: list[Tool]
     connections: Part
+    warnings: list[str]
 
 
 def import_tools(source: object, options: Options) -> Imported:
@@ -76,9 +77,8 @@ def import_tools(source: object, options: Options) -> Imported:
     if not (find_spec("jsonschema") and find_spec("yaml")):
         raise DefinitionError(missing_extra("An OpenAPI document", "openapi"))
     with _collector_paused():
-        importer = _Importer(source, options)
-        imported = importer.run()
-    for message in importer.warnings:
+        imported = _Importer(source, options).run()
+    for message in imported.warnings:
         warnings.warn(message, OpenAPIWarning, stacklevel=3)
     return imported
 
@@ -99,7 +99,7 @@ class _Importer:
     """Lives only while the tools are built, so that the document can be freed."""
 
     def __init__(self, given: object, options: Options) -> None:
-        self.warnings: list[str] = []
+        self._warnings: list[str] = []
         self._options = options
         try:
             self._headers = checked(options.headers)
@@ -117,7 +117,7 @@ class _Importer:
             self._references,
             options.credentials,
             places,
-            self.warnings.append,
+            self._warnings.append,
         )
         self._upstreams = Upstreams(
             source.address,
@@ -133,7 +133,7 @@ class _Importer:
     def run(self) -> Imported:
         source, options = self._source, self._options
         operations = list(
-            operations_in(source.document, self._references, self.warnings.append)
+            operations_in(source.document, self._references, self._warnings.append)
         )
         if source.app is not None:
             operations = list(map(named_after_function, operations))
@@ -142,7 +142,7 @@ class _Importer:
         self._scopes = required_scopes(names, options.scopes)
         tools = self._tools({operation: names[operation] for operation in wanted})
         if not tools:
-            reason = self.warnings[-1] if self.warnings else "It has no paths."
+            reason = self._warnings[-1] if self._warnings else "It has no paths."
             raise DefinitionError(f"{source.label} gives no tool. {reason}")
         self._check_slashes()
 
@@ -151,7 +151,8 @@ class _Importer:
         upstreams = self._upstreams
         connections = Part(f"The API {title!r}", lambda run: upstreams.open())
         version = text_at(info, "version") or "0.0.0"
-        return Imported(server_name(title), title, version, tools, connections)
+        name = server_name(title)
+        return Imported(name, title, version, tools, connections, self._warnings)
 
     def _tools(self, names: dict[Operation, str]) -> list[Tool]:
         tools = []
@@ -161,11 +162,11 @@ class _Importer:
             try:
                 tools.append(self._tool(operation, name, budget))
             except Unusable as error:
-                self.warnings.append(f"Skipped {subject}: {error}.")
+                self._warnings.append(f"Skipped {subject}: {error}.")
             except RecursionError:
-                self.warnings.append(f"Skipped {subject}: it is nested too deeply.")
+                self._warnings.append(f"Skipped {subject}: it is nested too deeply.")
             for doubt in dict.fromkeys(self._inputs.doubts):
-                self.warnings.append(f"Part of {subject} takes any value: {doubt}.")
+                self._warnings.append(f"Part of {subject} takes any value: {doubt}.")
             self._inputs.doubts.clear()
         return tools
 
@@ -227,7 +228,7 @@ class _Importer:
                 try:
                     return DocumentedOutput(self._outputs.convert(written), budget)
                 except Unusable as error:
-                    self.warnings.append(f"An output schema was left out: {error}.")
+                    self._warnings.append(f"An output schema was left out: {error}.")
         return UNDOCUMENTED
 
     def _takes_slashes(self, operation: Operation, parameter: str) -> bool:

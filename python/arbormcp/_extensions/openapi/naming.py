@@ -58,7 +58,9 @@ def _is_plain(name: str) -> bool:
 
 def argument_names(wanted: list[tuple[str, str]]) -> list[str]:
     """A different name for each name and place: `top` for `$top`, or `top_query`."""
-    names = [""] * len(wanted)
+    names = [name for name, _ in wanted]
+    if len(set(names)) == len(names) and all(map(_is_plain, names)):
+        return names
     taken: set[str] = set()
     numbers: Counter[str] = Counter()
     # A name that needs no change has the first claim to itself.

@@ -14,6 +14,7 @@ MAX_SCHEMAS = 2_000_000
 
 _LINKS = frozenset(["$ref", "allOf"])
 _CONDITIONS = ("not", "if", "then", "else")
+_RULES = frozenset(["anyOf", "oneOf", *_CONDITIONS])
 _SINGLE = ("items", "propertyNames", "contains")
 _NESTING = frozenset(
     [*_CONDITIONS, *_SINGLE, "properties", "patternProperties", "required"]
@@ -47,6 +48,8 @@ class SchemaGraph:
         """The schema, complete to any depth. Raises `Unusable` if its top is."""
         if not isinstance(schema, dict | bool | None):
             raise Unusable("a schema is not an object")
+        if (id(schema),) in self._nodes:  # Most parameters are shared.
+            return self._nodes[(id(schema),)][0]
         node = self._node(self._parts([schema]))
         # A queue, since a chain of references can be longer than Python's stack.
         while self._unfilled:
@@ -156,6 +159,8 @@ class SchemaGraph:
         """Unions and conditions, which apply other schemas to the same value."""
         rules = []
         for part in parts:
+            if _RULES.isdisjoint(part):
+                continue
             rules += [self._union(part, word, parts) for word in ("anyOf", "oneOf")]
             conditions = {
                 keyword: self._inner([part[keyword]])
@@ -219,6 +224,8 @@ def _values(parts: list[Json], keyword: str) -> list[Any]:
 
 def without_null(schema: Node) -> Node:
     """For a parameter or a form's field, where leaving it out says the same."""
+    if isinstance(schema.get("type"), str) and "anyOf" not in schema:
+        return schema
     types = types_of(schema)
     if "null" in types and len(types) > 1:
         types.remove("null")

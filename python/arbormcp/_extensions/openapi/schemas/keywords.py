@@ -143,6 +143,8 @@ def is_pattern(text: str) -> bool:
 def _choices(parts: list[Json], types: list[str]) -> list[Any]:
     values: list[Any] = []
     for part in parts:
+        if "const" not in part and "enum" not in part:
+            continue
         own = [part["const"]] if "const" in part else list_at(part, "enum")
         if own:
             values = [value for value in values if value in own] or values or own
