@@ -1,9 +1,10 @@
 """Call MCP servers: over stdio, over HTTP, or in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from arbormcp._client import answers as answering
+from arbormcp._client.answers import CAPABILITIES, Answers, Script
 from arbormcp._client.calls import BaseClient, OnLog, Task, check_timeout
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
@@ -11,9 +12,15 @@ from arbormcp._client.exchange import Handlers, Json
 from arbormcp._client.groups import Held
 from arbormcp._client.remote import Remote, Word, check_revision
 from arbormcp._client.results import CallResult, Change, LogMessage, Progress
-from arbormcp._client.transport import transport_for
+from arbormcp._client.transport import Transport, transport_for
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.questions import Unwind
+from arbormcp._in_process import InProcessTransport, joined
+from arbormcp._server.server import Server
+from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import Error
 from arbormcp._wire.params import SEVERITY
+from arbormcp._wire.revisions import NEWEST
 
 if TYPE_CHECKING:
     import httpx
@@ -47,7 +54,8 @@ class Client(BaseClient):
     the server to stop it. A call that may have run is never sent again.
 
     Args:
-        target: A `Remote`, a URL, a command as a list, or a `Server`.
+        target: A `Remote`, a URL, a command as a list, or a `Server`. That is
+            started if need be, and trusts its caller as on stdio.
         auth: For a URL: a bearer key, or an `httpx.Auth` such as `BrowserLogin`.
         revision: The protocol revision to speak. With none, the newest in common.
         answers: Replies to the server's questions, in order; or a function, plain or
@@ -60,14 +68,15 @@ class Client(BaseClient):
     """
 
     _offers_tasks = True
+    _on_notice: Callable[[str, Json], Awaitable[None]] | None = None
 
     def __init__(
         self,
-        target: "Remote | str | Sequence[Word]",
+        target: Remote | Server | str | Sequence[Word],
         *,
         auth: "str | httpx.Auth | None" = None,
         revision: str | None = None,
-        answers: answering.Script | None = None,
+        answers: Script | None = None,
         timeout: float = 600.0,
         connect_timeout: float = 60.0,
         on_log: OnLog | None = None,
@@ -79,16 +88,22 @@ class Client(BaseClient):
         if log_level not in SEVERITY:
             levels = ", ".join(SEVERITY)
             raise ValueError(f"Unknown level {log_level!r}. Choose from: {levels}.")
-        if not isinstance(target, Remote):
+        if isinstance(target, Remote | Server):
+            if auth is not None:
+                raise ValueError("auth= goes with a URL. A Remote takes its own.")
+        else:
             target = Remote(target, auth=auth)
-        elif auth is not None:
-            raise ValueError("Give auth= to the Remote.")
         self._target = target
-        self._revision = revision or target.revision
+        self._revision = revision
+        self._concurrency = None
+        if isinstance(target, Remote):
+            self._revision = revision or target.revision
+            self._concurrency = target.concurrency
         self._capabilities = {}
         if answers is not None:
-            self._answer = answering.Answers(answers).result_for
-            self._capabilities = answering.CAPABILITIES
+            self._answers = Answers(answers)
+            self._answer = self._answer_question
+            self._capabilities = CAPABILITIES
         self._timeout = timeout
         self._connect_timeout = min(timeout, connect_timeout)
         self._on_log = on_log
@@ -101,18 +116,25 @@ class Client(BaseClient):
             raise Error(
                 "This client is open already. Make another for a second connection."
             )
+        transport = self._transport()
+        known = None
+        is_stateless = self._revision in (None, NEWEST.version)
+        if is_stateless and isinstance(transport, InProcessTransport):
+            known = transport.agreement
         shared = self._handlers()
         connecting = connect_through(
-            transport_for(self._target),
+            transport,
             revision=self._revision,
+            known=known,
             capabilities=self._capabilities,
             handlers=Handlers(
                 on_log=shared.on_log,
                 on_question=shared.on_question,
+                on_notice=self._on_notice,
                 log_level=self._log_level,
             ),
             timeout=self._connect_timeout,
-            concurrency=self._target.concurrency,
+            concurrency=self._concurrency,
         )
         self._held = Held(connecting)
         try:
@@ -152,6 +174,24 @@ class Client(BaseClient):
         if self._connection is None:
             raise Error("Use the client inside `async with Client(...) as client:`.")
         return self._connection
+
+    def _transport(self) -> Transport:
+        target = self._target
+        if isinstance(target, Remote):
+            return transport_for(target)
+        return InProcessTransport(target.name, partial(joined, target))
+
+    async def _answer_question(self, method: str, params: Json) -> Json:
+        try:
+            return await self._answers.result_for(method, params)
+        except Unwind:
+            call = current_call.get()
+            if isinstance(call, Call) and call.questions is not None:
+                call.questions.open.clear()  # Or a handler that catches this reruns.
+            raise Error(
+                "answers= cannot ask through ctx: the handler would run again, and "
+                "repeat this call. Ask before the call, or mount the Remote."
+            ) from None
 
 
 if not TYPE_CHECKING:

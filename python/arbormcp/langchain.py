@@ -1,11 +1,16 @@
-"""A server's tools as LangChain tools, called in process through the same engine as any client's."""
+"""A server's tools as LangChain tools, called through the same client as any other."""
 
 import inspect
 import threading
 import weakref
 from base64 import b64encode
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    nullcontext,
+)
 from functools import partial
 from typing import Any
 
@@ -13,12 +18,14 @@ import anyio
 import msgspec
 from anyio.lowlevel import current_token
 
-from arbormcp._client.base import BaseClient, Json
-from arbormcp._core.call.call import Call
-from arbormcp._core.call.peer import Peer
+from arbormcp._client.calls import BaseClient
+from arbormcp._client.connection import Connection, connect_through
+from arbormcp._client.errors import ConnectionFailed, TimedOut
+from arbormcp._client.exchange import Json
 from arbormcp._core.engine.engine import Engine
-from arbormcp._declare.results import block_to_wire, encode
-from arbormcp._native import parse
+from arbormcp._declare.blocks import block_to_wire
+from arbormcp._in_process import InProcessTransport
+from arbormcp._schema.encoding import encode
 from arbormcp._server.server import Server
 from arbormcp._wire.content import Audio, Image, Text
 from arbormcp._wire.errors import (
@@ -30,6 +37,7 @@ from arbormcp._wire.errors import (
 )
 from arbormcp._wire.listings import ToolInfo
 from arbormcp._wire.revisions import NEWEST
+from arbormcp.client import Client
 
 try:
     from langchain_core.tools import StructuredTool, ToolException
@@ -38,33 +46,44 @@ except ImportError as error:
 
 __all__ = ["to_tools"]
 
+# What the model reads, and the message's artifact.
+Output = tuple[Any, Any]
+Open = Callable[[], AbstractAsyncContextManager[BaseClient]]
+
+_FAILURES = (RPCError, ResultError, ConnectionFailed, TimedOut)
+
 
 async def to_tools(
-    source: Server | type, *, resolver: Callable[[Any], Any] | None = None
+    source: Server | Client | type, *, resolver: Callable[[Any], Any] | None = None
 ) -> list[StructuredTool]:
-    """The tools of a running server, or of a `@service` class, which `resolver` turns into an instance.
+    """The tools of a running server, an open `Client`, or a `@service` class.
 
-    A failure reaches the model as a tool message with the status "error". Structured content is the
-    message's artifact. The caller is trusted as on stdio, and cannot be asked questions.
+    `resolver` turns the class into an instance. A failure reaches the model as a tool
+    message with the status "error". Structured content is the message's artifact. In
+    process, the caller is trusted as on stdio, and cannot be asked questions.
     """
     if inspect.isclass(source):
-        client = await _client_of_class(source, resolver)
-    elif not isinstance(source, Server) or resolver is not None:
-        raise DefinitionError(
-            "to_tools takes a running Server, or a @service class and its resolver=."
-        )
+        runner = await _runner_of_class(source, resolver)
+    elif resolver is None and isinstance(source, Server):
+        runner = _Runner(partial(_client_of_server, source), tied_to_loop=True)
+    elif resolver is None and isinstance(source, Client):
+        runner = _Runner(partial(_open_client, source), tied_to_loop=True)
     else:
-        client = _Client(lambda: source._launcher.engine, tied_to_loop=True)
-    return [_tool(client, info) for info in await client.list_tools()]
+        raise DefinitionError(
+            "to_tools takes a running Server, an open Client, "
+            "or a @service class and its resolver=."
+        )
+    async with runner.open() as client:
+        return [_tool(runner, info) for info in await client.list_tools()]
 
 
-def _tool(client: "_Client", info: ToolInfo) -> StructuredTool:
+def _tool(runner: "_Runner", info: ToolInfo) -> StructuredTool:
     # Functions and not partials, since ToolNode reads their type hints.
     async def run(**arguments: Any) -> Any:
-        return await client.run_tool(info.name, arguments)
+        return await runner.run(info.name, arguments)
 
     def run_blocking(**arguments: Any) -> Any:
-        return client.run_tool_blocking(info.name, arguments)
+        return runner.run_blocking(info.name, arguments)
 
     return _Tool(
         name=info.name,
@@ -79,7 +98,7 @@ def _tool(client: "_Client", info: ToolInfo) -> StructuredTool:
 
 
 class _Tool(StructuredTool):
-    """Passes on every argument. Its base takes `config`, `run_manager` and `self` for its own."""
+    """Passes on every argument. Its base keeps `config`, `run_manager` and `self`."""
 
     def _run(self, /, **arguments: Any) -> Any:  # type: ignore[override]
         assert self.func is not None
@@ -90,66 +109,82 @@ class _Tool(StructuredTool):
         return await self.coroutine(**arguments)
 
 
-class _Client(BaseClient):
-    def __init__(
-        self, engine: Callable[[], Engine | None], *, tied_to_loop: bool
-    ) -> None:
-        super().__init__(NEWEST.version, {})
-        self._engine = engine
-        self._peer = Peer()
-        # A running server's calls belong on its loop, whichever thread or loop the agent has.
-        self._token = current_token() if tied_to_loop else None
+class _Runner:
+    """Makes calls on the server's event loop, whichever thread or loop the agent has.
+
+    `open` raises `Error` if there is nothing to call any more.
+    """
+
+    def __init__(self, open: Open, *, tied_to_loop: bool) -> None:
+        self.open = open
+        self._token = None
+        if tied_to_loop:
+            self._token = current_token()
         self._thread = threading.current_thread()
 
-    async def run_tool(self, name: str, arguments: Json) -> tuple[Any, Any]:
+    async def run(self, name: str, arguments: Json) -> Output:
         if self._token is not None and threading.current_thread() is not self._thread:
-            return await anyio.to_thread.run_sync(
-                self.run_tool_blocking, name, arguments
-            )
+            return await anyio.to_thread.run_sync(self.run_blocking, name, arguments)
         try:
-            result = await self.call_tool(name, arguments)
-        except (RPCError, ResultError) as error:
+            async with self.open() as client:
+                result = await client.call_tool(name, arguments)
+        except _FAILURES as error:
             raise ToolException(str(error)) from None
         if result.is_error:
             raise ToolException(result.text)
         if all(isinstance(block, Text) for block in result.content):
             return result.text, result.structured_content
-        return [
-            _langchain_block(block) for block in result.content
-        ], result.structured_content
+        blocks = [_langchain_block(block) for block in result.content]
+        return blocks, result.structured_content
 
-    def run_tool_blocking(self, name: str, arguments: Json) -> tuple[Any, Any]:
+    def run_blocking(self, name: str, arguments: Json) -> Output:
         if self._token is None:
-            return anyio.run(self.run_tool, name, arguments)
-        self._running_engine()
+            return anyio.run(self.run, name, arguments)
+        self.open()  # If the server has stopped, its loop may be gone too.
         if threading.current_thread() is self._thread:
             raise Error(
-                "invoke would block the server's event loop. Use ainvoke, or another thread."
+                "invoke would block the server's event loop. "
+                "Use ainvoke, or another thread."
             )
-        return anyio.from_thread.run(self.run_tool, name, arguments, token=self._token)
+        return anyio.from_thread.run(self.run, name, arguments, token=self._token)
 
-    async def _exchange(self, message: Json) -> Json | None:
-        engine = self._running_engine()
-        reply = await engine.respond(
-            Call(
-                engine.services,
-                self._peer,
-                parse(encode(message), engine.limits.max_body_bytes),
-            )
+
+class _Brief(BaseClient):
+    """A client for one call, since nothing ever closes LangChain's tools."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._capabilities = {}
+        self._connection = connection
+
+    def _connected(self) -> Connection:
+        return self._connection
+
+
+@asynccontextmanager
+async def _client_of(name: str, engine: Engine) -> AsyncIterator[BaseClient]:
+    transport = InProcessTransport(name, lambda inbox: nullcontext(engine))
+    async with connect_through(transport, known=transport.agreement) as connection:
+        yield _Brief(connection)
+
+
+def _client_of_server(server: Server) -> AbstractAsyncContextManager[BaseClient]:
+    engine = server._launcher.engine
+    if engine is None:
+        raise Error(
+            "The server is not running. "
+            "Make and use its tools in `async with server.running():`."
         )
-        return None if reply is None else msgspec.json.decode(reply)
-
-    def _running_engine(self) -> Engine:
-        if (engine := self._engine()) is None:
-            raise Error(
-                "The server is not running. Make and use its tools in `async with server.running():`."
-            )
-        return engine
+    return _client_of(server.name, engine)
 
 
-async def _client_of_class(
+def _open_client(client: Client) -> AbstractAsyncContextManager[BaseClient]:
+    client._connected()
+    return nullcontext(client)
+
+
+async def _runner_of_class(
     service: type, resolver: Callable[[Any], Any] | None
-) -> _Client:
+) -> _Runner:
     server = Server.from_class(service, resolver=resolver)
     _refuse_if_it_needs_closing(service)
     engine = server._launcher.build_engine()
@@ -157,14 +192,14 @@ async def _client_of_class(
         raise DefinitionError(
             "MCP_STORE_URL needs a connection. Pass to_tools a running server instead."
         )
-    client = _Client(lambda: engine, tied_to_loop=False)
-    # Nothing closes these tools, so their threads end with them. The collector may run in one of those.
-    weakref.finalize(
-        client, lambda: threading.Thread(target=engine.threads.close).start()
-    ).atexit = False
-    instance = await engine.threads.call(
-        partial(resolver, service) if resolver else service
-    )
+    runner = _Runner(partial(_client_of, server.name, engine), tied_to_loop=False)
+    # Nothing closes these tools, so their threads end with them.
+    finalizer = weakref.finalize(runner, _close_threads, engine)
+    finalizer.atexit = False
+    build: Callable[[], Any] = service
+    if resolver is not None:
+        build = partial(resolver, service)
+    instance = await engine.threads.call(build)
     if instance is None:
         raise DefinitionError(
             f"The resolver of {service.__qualname__} returned None. Return an instance."
@@ -173,34 +208,37 @@ async def _client_of_class(
     for tool in engine.registry.tools.values():
         if tool.binding is not None:
             tool.binding.instance = instance
-    return client
+    return runner
+
+
+def _close_threads(engine: Engine) -> None:
+    """From a new thread, since the collector may be running in one of those."""
+    threading.Thread(target=engine.threads.close).start()
 
 
 def _refuse_if_it_needs_closing(cls: type) -> None:
     if issubclass(cls, AbstractContextManager | AbstractAsyncContextManager):
         raise DefinitionError(
-            f"{cls.__qualname__} is a context manager, and nothing here would close it. Make a server with "
-            "Server.from_class, and call to_tools(server) inside `async with server.running():`."
+            f"{cls.__qualname__} is a context manager, and nothing here would close "
+            "it. Make a server with Server.from_class, and call to_tools(server) "
+            "inside `async with server.running():`."
         )
 
 
 def _langchain_block(block: Any) -> Json:
-    if isinstance(block, Image | Audio):
-        kind = "image" if isinstance(block, Image) else "audio"
-        return {
-            "type": kind,
-            "base64": b64encode(block.data).decode(),
-            "mime_type": block.mime_type,
-        }
+    if isinstance(block, Image):
+        return _binary("image", block.data, block.mime_type)
+    if isinstance(block, Audio):
+        return _binary("audio", block.data, block.mime_type)
     if getattr(block, "blob", None) is not None:
-        mime_type = block.mime_type or "application/octet-stream"
-        return {
-            "type": "file",
-            "base64": b64encode(block.blob).decode(),
-            "mime_type": mime_type,
-        }
+        return _binary(
+            "file", block.blob, block.mime_type or "application/octet-stream"
+        )
     text = getattr(block, "text", None)
-    return {
-        "type": "text",
-        "text": encode(block_to_wire(block, NEWEST)).decode() if text is None else text,
-    }
+    if text is None:
+        text = encode(block_to_wire(block, NEWEST)).decode()
+    return {"type": "text", "text": text}
+
+
+def _binary(kind: str, data: bytes, mime_type: str) -> Json:
+    return {"type": kind, "base64": b64encode(data).decode(), "mime_type": mime_type}

@@ -1,5 +1,6 @@
 """2026-07-28 rounds: what the signed state vouches for, and what it refuses."""
 
+import json
 import time
 
 import pytest
@@ -155,7 +156,8 @@ async def test_state_fits_only_its_own_principal(server):
         Client(server, principal=Principal("ada"), answers=[]) as ada,
         Client(server, principal=Principal("eve"), answers=[]) as eve,
     ):
-        retry = again(DELETE, await ada._exchange(DELETE), reason=BECAUSE)
+        asked = await ada._connected().request("tools/call", DELETE["params"])
+        retry = again(DELETE, {"result": json.loads(asked)}, reason=BECAUSE)
         with pytest.raises(RPCError, match="requestState"):
             await eve.request("tools/call", retry["params"])
         assert refused(await send(server, retry))

@@ -58,7 +58,7 @@ async def connect(
     async with connect_through(
         transport or transport_for(remote),
         revision=remote.revision,
-        capabilities=capabilities or {},
+        capabilities=capabilities,
         handlers=handlers,
         timeout=timeout,
         concurrency=remote.concurrency,
@@ -70,16 +70,18 @@ async def connect(
 async def connect_through(
     transport: Transport,
     *,
-    revision: str | None,
-    capabilities: Json,
-    handlers: Handlers,
+    revision: str | None = None,
+    known: Callable[[], Agreement] | None = None,
+    capabilities: Json | None = None,
+    handlers: Handlers = NO_HANDLERS,
     timeout: float = math.inf,
     concurrency: int | None = None,
 ) -> AsyncIterator["Connection"]:
     """A connection whose revision is settled. Raises `ConnectionFailed` or `RPCError`.
 
     `handlers` hear what belongs to no single request. `timeout` is for each step
-    of the handshake. Leaving fails the open requests and stops a child, even when cancelled.
+    of the handshake, which is left out if a stateless server is `known` already.
+    Leaving fails the open requests and stops a child, even when cancelled.
     """
 
     @asynccontextmanager
@@ -87,11 +89,14 @@ async def connect_through(
         async with background() as group:
             inbox = Inbox(handlers, group, transport.send)
             connection = Connection(
-                transport, inbox, capabilities, handlers, concurrency
+                transport, inbox, capabilities or {}, handlers, concurrency
             )
             async with transport.connected(inbox):
                 try:
-                    await connection.open(revision, timeout)
+                    if known is None:
+                        await connection.open(revision, timeout)
+                    else:
+                        connection.adopt(known())
                     yield connection
                 finally:
                     inbox.end(f"The connection to {transport.label} was closed.")
@@ -244,16 +249,19 @@ class Connection:
         """Settle the revision. With none given, it is the newest in common."""
         negotiation = Negotiation(partial(self._once, timeout=timeout), self._offered)
         if revision is not None:
-            self.agreement = await negotiation.insist_on(revision)
+            self.adopt(await negotiation.insist_on(revision))
         elif self.transport.may_stay_silent:
-            self.agreement = await negotiation.over_a_pipe()
+            self.adopt(await negotiation.over_a_pipe())
         else:
-            self.agreement = await negotiation.over_requests()
-        self._inbox.revision = self.agreement.revision
-        self.has_tasks = self.agreement.has_tasks
+            self.adopt(await negotiation.over_requests())
         if not self.revision.stateless:
             await self._settle_in(timeout)
         self._session_number += 1
+
+    def adopt(self, agreement: Agreement) -> None:
+        self.agreement = agreement
+        self.has_tasks = agreement.has_tasks
+        self._inbox.revision = agreement.revision
 
     async def _settle_in(self, timeout: float) -> None:
         """Finish a session's handshake, and ask for what the handlers want to hear."""

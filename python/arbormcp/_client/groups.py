@@ -45,7 +45,7 @@ class Held(Generic[T]):
         self._starting = anyio.CancelScope()
         self._started = anyio.Event()
         self._released = anyio.Event()
-        self._finished = anyio.Event()
+        self.finished = anyio.Event()
         self._failure: BaseException | None = None
         _spawn(self._hold)
 
@@ -62,7 +62,7 @@ class Held(Generic[T]):
             self._starting.cancel()
         self._released.set()
         with anyio.CancelScope(shield=True):
-            await self._finished.wait()
+            await self.finished.wait()
         if self._failure is not None and hasattr(self, "_value"):
             raise self._failure
 
@@ -78,7 +78,7 @@ class Held(Generic[T]):
             self._failure = error
         finally:
             self._started.set()
-            self._finished.set()
+            self.finished.set()
 
 
 def running_asyncio() -> bool:

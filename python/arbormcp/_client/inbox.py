@@ -154,8 +154,8 @@ class Inbox:
 
     def _notice(self, method: str, params: Json, source: Exchange | None) -> Delivery:
         meta = params.get("_meta")
-        if source is None and isinstance(meta, dict):
-            source = self._named(meta.get(PREFIX + "subscriptionId"))
+        if isinstance(meta, dict):
+            source = self._named(meta.get(PREFIX + "subscriptionId")) or source
         if source is not None and source.handlers.on_notice is not None:
             return Delivery(source, partial(source.handlers.on_notice, method, params))
         return Delivery(None, partial(self._announce, method, params))

@@ -36,7 +36,7 @@ async def discover(catalog: Catalog, call: Call, params: Params) -> dict[str, An
         instructions=options.instructions,
         ttlMs=int(options.cache_ttl * 1000),
         cacheScope=options.cache_scope,
-        _meta={PREFIX + "serverInfo": _identity(options, call.revision)},
+        _meta={PREFIX + "serverInfo": identity(options, call.revision)},
     )
 
 
@@ -51,7 +51,7 @@ async def initialize(
     return present(
         protocolVersion=revision.version,
         capabilities=capabilities(catalog, revision),
-        serverInfo=_identity(options, revision),
+        serverInfo=identity(options, revision),
         instructions=options.instructions,
     )
 
@@ -67,7 +67,7 @@ async def set_level(call: Call, params: SetLevel) -> dict[str, Any]:
     return {}
 
 
-def _identity(options: Options, revision: Revision) -> dict[str, Any]:
+def identity(options: Options, revision: Revision) -> dict[str, Any]:
     identity: dict[str, Any] = {"name": options.name, "version": options.version}
     if revision.titles:
         identity["title"] = options.title

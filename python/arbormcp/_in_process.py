@@ -1,0 +1,187 @@
+"""Carries a client's messages to a server in the same process and event loop."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.exchange import Exchange
+from arbormcp._client.groups import Held, background
+from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.negotiation import Agreement
+from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.handshake import capabilities, identity
+from arbormcp._native import parse
+from arbormcp._server.server import Server
+from arbormcp._transport.memory import Connection
+from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
+from arbormcp._wire.principal import Principal
+from arbormcp._wire.revisions import NEWEST
+
+Function = Callable[..., Any]
+Attach = Callable[[Inbox], AbstractAsyncContextManager[Engine]]
+
+# The server has applied its own limit to what it sends.
+_ANY_SIZE = 2**40
+
+_sending: ContextVar[Exchange | None] = ContextVar("arbormcp.exchange", default=None)
+
+
+class InProcessTransport:
+    """A call runs from its caller's task, so cancelling that cancels the handler.
+
+    Args:
+        attach: Holds an engine for as long as the connection lasts.
+        raise_errors: Raise a handler's masked exception in its caller.
+    """
+
+    has_headers = False
+    may_stay_silent = False
+
+    _inbox: Inbox
+    _peer: Connection
+
+    def __init__(
+        self,
+        label: str,
+        attach: Attach,
+        *,
+        principal: Principal | None = None,
+        overrides: Mapping[Function, Function] | None = None,
+        raise_errors: bool = False,
+    ) -> None:
+        self.label = label
+        self._attach = attach
+        self._principal = principal
+        self._overrides = overrides
+        self._raise_errors = raise_errors
+        self._unmasked: dict[Exchange, BaseException] = {}
+
+    @asynccontextmanager
+    async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
+        self._inbox = inbox
+        async with self._attach(inbox) as engine:
+            self._peer = Connection(
+                engine,
+                self._deliver,
+                principal=self._principal,
+                overrides=self._overrides,
+                on_masked_error=self._keep_unmasked,
+            )
+            try:
+                yield
+            finally:
+                self._peer.close()
+
+    async def exchange(self, exchange: Exchange) -> Frame:
+        exchange.sent = True
+        token = _sending.set(exchange)
+        try:
+            reply = await exchange.interruptibly(
+                partial(self._peer.exchange, exchange.message)
+            )
+        finally:
+            _sending.reset(token)
+            unmasked = self._unmasked.pop(exchange, None)
+        if unmasked is not None:
+            raise unmasked
+        if reply is None:
+            raise RPCError(INTERNAL_ERROR, "The request ended without a reply.")
+        return parse(reply, _ANY_SIZE)
+
+    async def send(self, message: bytes) -> None:
+        if self._inbox.failure is not None:
+            raise ConnectionFailed(str(self._inbox.failure))
+        await self._peer.exchange(message)
+
+    async def open_stream(self) -> None:
+        """The server delivers everything."""
+
+    def agreement(self) -> Agreement:
+        """What `server/discover` would tell, so that traces show only the calls made."""
+        engine = self._peer.engine
+        options = engine.services.options
+        return Agreement(
+            NEWEST,
+            capabilities=capabilities(engine.catalog, NEWEST),
+            server_info=identity(options, NEWEST),
+            instructions=options.instructions,
+        )
+
+    def _source(self) -> Exchange | None:
+        """The request on whose behalf the server is running, if it is one of ours."""
+        exchange = _sending.get()
+        if exchange is not None and self._inbox.open.get(exchange.id) is exchange:
+            return exchange
+        return None
+
+    async def _deliver(self, message: bytes) -> None:
+        delivery = self._inbox.route(parse(message, _ANY_SIZE), self._source())
+        if delivery is None:
+            return
+        try:
+            await delivery.run()
+        except Exception as error:  # The caller's own, which the server would mask.
+            assert delivery.owner is not None
+            delivery.owner.fail(error)
+
+    def _keep_unmasked(self, error: BaseException) -> None:
+        exchange = self._source()
+        if self._raise_errors and exchange is not None:
+            self._unmasked[exchange] = error
+
+
+class _Run:
+    """A run of a server that clients began. It lasts until the last of them leaves."""
+
+    def __init__(self, server: Server) -> None:
+        self.held = Held(server.running())
+        self.clients = 0
+
+
+_runs: dict[Server, _Run] = {}
+
+
+@asynccontextmanager
+async def joined(server: Server, inbox: Inbox) -> AsyncIterator[Engine]:
+    """The server's engine, which is started if need be. Raises `StartupError`."""
+    run = _runs.get(server)
+    while run is not None and not run.clients:  # Its last client is just leaving.
+        await run.held.finished.wait()
+        if _runs.get(server) is run:
+            del _runs[server]
+        run = _runs.get(server)
+    if run is None and server._launcher.engine is not None:
+        yield server._launcher.engine
+        return
+    if run is None:
+        run = _runs[server] = _Run(server)
+    run.clients += 1
+    try:
+        await run.held.opened()
+        engine = server._launcher.engine
+        if engine is None:
+            raise ConnectionFailed(f"{server.name} has stopped.")
+        async with background() as group:
+            group.start_soon(_report_stop, server, run, inbox)
+            yield engine
+    finally:
+        run.clients -= 1
+        if not run.clients:
+            await _end(server, run)
+
+
+async def _report_stop(server: Server, run: _Run, inbox: Inbox) -> None:
+    await run.held.finished.wait()
+    inbox.end(f"{server.name} has stopped.")
+
+
+async def _end(server: Server, run: _Run) -> None:
+    """Raises what made the server crash, if it did."""
+    try:
+        await run.held.close()
+    finally:
+        if _runs.get(server) is run:
+            del _runs[server]
