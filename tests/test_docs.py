@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def code_of(page):
@@ -21,7 +21,9 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if code_of(page)],
+    ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_the_code_runs(page, tmp_path):
     """As an imported module, and then under pytest if it defines tests."""
