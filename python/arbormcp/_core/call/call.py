@@ -82,6 +82,8 @@ class Call:
     meta = NO_META
     params: Params
     definition: Definition | None = None
+    is_mcp = True  # A plain HTTP request has no `_meta`, and passes no middleware.
+    deliberate: tuple[type[Exception], ...] = ()  # Not masked, beside arbormcp's own.
     accepted = False  # Its era and version have been checked.
 
     # How it ends.

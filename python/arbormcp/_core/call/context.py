@@ -141,6 +141,8 @@ class Context(Injected, Generic[State]):
     @property
     def meta(self) -> dict[str, Any]:
         """The request's `_meta`."""
+        if not self._call.is_mcp:
+            return {}
         return msgspec.json.decode(self._call.body).get("_meta") or {}
 
     def supports(self, feature: Feature) -> bool:

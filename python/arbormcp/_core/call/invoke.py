@@ -208,6 +208,8 @@ class _Chain(Generic[D]):
         contexts = [Context(call, node, self._arguments) for node in nodes]
         proceed: CallNext = partial(self._innermost, contexts[-1])
         for node, context in zip(reversed(nodes), reversed(contexts), strict=True):
+            if not call.is_mcp:
+                break
             for hook in reversed(node.middleware):
                 proceed = partial(self._through, partial(hook, context, proceed))
         await proceed()

@@ -17,6 +17,10 @@ log = get_logger("arbormcp")
 _DELIBERATE = ToolError, RPCError, NotFound, Declined, Interim
 
 
+class Masked(ToolError):
+    """Stands in for an unexpected failure, which is in the log."""
+
+
 def raise_masked(call: Call, error: BaseException) -> None:
     """Return if the handler only unwound. Else raise what the client may see."""
     found = list(leaves(error))
@@ -32,8 +36,8 @@ def raise_masked(call: Call, error: BaseException) -> None:
     failures = [leaf for leaf in found if not isinstance(leaf, Unwind)]
     if not failures:
         return
-    if not all(isinstance(leaf, _DELIBERATE) for leaf in failures):
-        raise ToolError(incident(call, error))
+    if not all(isinstance(leaf, _DELIBERATE + call.deliberate) for leaf in failures):
+        raise Masked(incident(call, error))
     if isinstance(failures[0], ResultError):  # The author's mistake, not the caller's.
         log.warning("%s gave an invalid result. %s", call.name, failures[0])
     raise failures[0]

@@ -21,7 +21,7 @@ from arbormcp._core.methods.listings import Listings
 from arbormcp._core.methods.seams import Extension, HTTPRoute
 from arbormcp._core.methods.selection import Selection
 from arbormcp._core.methods.subscriptions import Subscriptions
-from arbormcp._declare.definitions import Definition, Template
+from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop, name_loop
@@ -103,6 +103,8 @@ class Engine:
         self.dispatch: Serve = Dispatcher(
             self.routes, self.broadcasts, self.respond, self._initialized
         ).dispatch
+        # For kinds of definition that cannot name their extension themselves.
+        self.features_by_kind: dict[Kind, Feature] = {}
         self._installed: set[Feature] = set()
         self._unannounced: set[str] = set()
 
@@ -130,6 +132,12 @@ class Engine:
         self.catalog.extensions.append(extension)
         self.services.detacher = extension.detacher or self.services.detacher
         self.listings.forget()
+
+    def accept(self, definition: Definition) -> None:
+        """Install what it needs. Raises DefinitionError if an extension objects."""
+        self._install_for(definition)
+        for extension in self.catalog.extensions:
+            extension.check(definition)
 
     def attach(self) -> None:
         """Follow changes to the definitions and resources of the server's family."""
@@ -240,6 +248,8 @@ class Engine:
 
     def _install_for(self, definition: Definition) -> None:
         feature = type(definition).extension
+        if feature is None:
+            feature = self.features_by_kind.get(definition.kind)
         if feature is not None:
             self.install(feature)
         if isinstance(definition, Template) and definition.lister is not None:
@@ -248,7 +258,7 @@ class Engine:
     def _definition_changed(self, definition: Definition, added: bool) -> None:
         """In whichever thread made the change."""
         if added:
-            self._install_for(definition)
+            self.accept(definition)
         self.catalog.forget()
         self.listings.forget()
         name, loop = _LISTS.get(definition.kind), self.loop

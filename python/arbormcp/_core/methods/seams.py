@@ -53,6 +53,7 @@ class HTTPRoute(NamedTuple):
 
     serve: Callable[[Peer, Scope, Receive, Send], Awaitable[None]]
     public: bool
+    guarded: bool = True  # By the Host and Origin checks.
 
 
 class Extension:
@@ -65,6 +66,9 @@ class Extension:
     def capabilities(self, revision: Revision) -> Mapping[str, Any]:
         """Its entries in the server's `capabilities.extensions`."""
         return {}
+
+    def check(self, definition: Definition) -> None:
+        """Raise DefinitionError if it clashes. Asked at start, and of new ones."""
 
     def lists(self, definition: Definition) -> bool:
         """False keeps a definition out of listings. It can still be called."""
