@@ -3,7 +3,7 @@
 import typing as _typing
 
 from arbormcp._core.call.context import Context
-from arbormcp._declare.decorators import prompt, resource, tool
+from arbormcp._declare.decorators import prompt, resource, route, tool
 from arbormcp._declare.injection import Depends
 from arbormcp._declare.node import CallNext
 from arbormcp._declare.services import describe, service
@@ -60,6 +60,7 @@ __all__ = [
     "describe",
     "prompt",
     "resource",
+    "route",
     "service",
     "tool",
 ]

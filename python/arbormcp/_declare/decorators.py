@@ -1,10 +1,10 @@
-"""`tool`, `resource` and `prompt`.
+"""`tool`, `resource`, `prompt` and `route`.
 
 On a server they register at once. On their own they leave a mark, for a class or a
 plugin to collect.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
@@ -77,6 +77,36 @@ class Decorators:
         decorate: Callable[[F], F] = self._decorate(build, None, {**options})
         return decorate
 
+    def route(
+        self,
+        path: str,
+        methods: Collection[str] = ("GET",),
+        *,
+        public: bool = False,
+        scopes: Collection[str] = (),
+        timeout: float | None = None,
+    ) -> Callable[[F], F]:
+        """Declare a plain HTTP handler, with Starlette's request and response.
+
+        It is behind the server's authentication and guards, unless it is `public`.
+        Raises `DefinitionError` for a mistake, and without the `routes` extra.
+        """
+        from .http_routes import build_route
+
+        if not isinstance(path, str):
+            raise DefinitionError(
+                f'{label(path)}: a route needs a path, as in route("/webhook").'
+            )
+        options = {
+            "methods": methods,
+            "public": public,
+            "scopes": scopes,
+            "timeout": timeout,
+        }
+        build = partial(build_route, path)
+        decorate: Callable[[F], F] = self._decorate(build, None, options)
+        return decorate
+
     def _decorate(
         self, build: Callable[..., Definition], function: Any, options: dict[str, Any]
     ) -> Any:
@@ -109,3 +139,4 @@ _standalone = Decorators()
 tool = _standalone.tool
 resource = _standalone.resource
 prompt = _standalone.prompt
+route = _standalone.route

@@ -23,7 +23,7 @@ from .resource_results import resource_result
 from .returns import method_result
 from .uri_template import UriTemplate
 
-Kind = Literal["tool", "resource", "template", "prompt", "method"]
+Kind = Literal["tool", "resource", "template", "prompt", "method", "route"]
 CacheScope = Literal["private", "public"]
 
 

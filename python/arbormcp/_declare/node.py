@@ -10,7 +10,7 @@ from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError
 
 from .builders import PORTABLE_NAME, list_uri
-from .definitions import Binding, Definition, Resource, StaticList, Template, Tool
+from .definitions import Binding, Definition, StaticList, Template, Tool
 from .registry import Registry
 
 CallNext = Callable[[], Awaitable[Any]]
@@ -110,6 +110,6 @@ def _mirror(
     if namespace is not None and isinstance(definition, StaticList):
         name = f"{namespace}_{definition.name}"
         changes.update(name=name, uri=list_uri(name))
-    elif namespace is not None and not isinstance(definition, Resource):
+    elif namespace is not None and definition.kind in ("tool", "prompt", "method"):
         changes["name"] = f"{namespace}_{definition.name}"
     return replace(definition, **changes)

@@ -25,6 +25,7 @@ class Registry:
             "template": self.templates,
             "prompt": self.prompts,
             "method": self.methods,
+            "route": {},
         }
         # Told of each definition that comes (True) or goes (False), in the thread
         # that made the change.

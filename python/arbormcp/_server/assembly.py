@@ -9,6 +9,7 @@ from arbormcp._core.call.options import Options
 from arbormcp._core.engine.engine import Engine, Feature
 from arbormcp._core.methods.selection import Selection
 from arbormcp._declare.node import ServerNode
+from arbormcp._declare.tool_pages import check_pages
 from arbormcp._extensions.static_lists import StaticLists
 from arbormcp._extensions.tasks.tasks import Tasks
 from arbormcp._log.logger import get_logger
@@ -26,6 +27,8 @@ from arbormcp._support.settings import (
 from arbormcp._support.signing import random_id
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import DefinitionError, StartupError
+
+from . import extensions
 
 # Every server has these. Others come with the first definition that needs them.
 _ALWAYS: tuple[Feature, ...] = (Tasks, StaticLists)
@@ -67,6 +70,7 @@ class Blueprint:
         )
         for feature in _ALWAYS:
             engine.install(feature)
+        engine.features_by_kind["route"] = extensions.routes
         if setting("MCP_TELEMETRY", boolean, False, self.telemetry):
             from arbormcp._core.engine.telemetry import traced
 
@@ -102,13 +106,12 @@ class Blueprint:
 def check_definitions(engine: Engine) -> None:
     """What can be known only when every plugin has registered. Raises StartupError."""
     registry, catalog = engine.registry, engine.catalog
-    if any(tool.app for tool in registry.tools.values()):
-        from arbormcp._declare.tool_pages import check_pages
-
-        try:
-            check_pages(registry)
-        except DefinitionError as error:
-            raise StartupError(str(error)) from None
+    try:
+        check_pages(registry)
+        for definition in registry.all():
+            engine.accept(definition)
+    except DefinitionError as error:
+        raise StartupError(str(error)) from None
     mistake = catalog.selection and catalog.selection.mistake(registry.all())
     if mistake and all(source.is_complete() for source in catalog.sources):
         raise StartupError(mistake)

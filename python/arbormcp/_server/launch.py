@@ -142,7 +142,7 @@ class Launcher:
     def hosted_app(self, config: HTTPConfig) -> "App":
         """The application for someone else's host."""
         engine = self.build_engine()  # A bad setting fails here, not at a request.
-        if not in_starting_order(self._node) and engine.catalog.selection is not None:
+        if not in_starting_order(self._node):
             check_definitions(engine)
         warn_of_foreign_workers(engine, has_keys=self._has_keys())
         # It cannot know its bind, so without auth it assumes the only safe one.

@@ -8,6 +8,7 @@ import msgspec
 
 from arbormcp._auth.bearer import METADATA_PATH
 from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.seams import HTTPRoute
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal
 from arbormcp._wire.principal import Principal
@@ -80,7 +81,13 @@ class App:
             # Before the guards, since probes come by IP address.
             if path in ("/healthz", "/readyz"):
                 return await self._answer_probe(path, exchange)
-        exchange.fields += self._guards.check(headers, own_origin=own_form)
+        try:
+            exchange.fields += self._guards.check(headers, own_origin=own_form)
+        except Rejection:
+            route = self._custom_route(method, path)
+            if route is None or route.guarded:
+                raise
+            return await self._serve_route(route, exchange)
         is_preflight = (
             method == "OPTIONS" and b"access-control-request-method" in headers
         )
@@ -113,16 +120,27 @@ class App:
             self._current_endpoint()  # The metadata names the scopes of this run.
             metadata = self._gate.metadata(exchange)
             return await exchange.answer(200, msgspec.json.encode(metadata))
-        route = None
-        if self._engine() is not None:
-            engine = self._current_endpoint().engine
-            route = self._gate.route(path) or engine.http_route(method, path)
+        route = self._custom_route(method, path)
         if route is None:
             raise _not_found(path, exchange.scope)
+        await self._serve_route(route, exchange)
+
+    async def _serve_route(self, route: HTTPRoute, exchange: Exchange) -> None:
         endpoint = self._current_endpoint()
         if not route.public and not self._gate.open:
             await self._identify(exchange)
-        await exchange.hand_to(route, await endpoint.bodies.read(exchange))
+        try:
+            await exchange.hand_to(route, await endpoint.bodies.read(exchange))
+        except Refusal as refusal:
+            advice = self._gate.advice(refusal, exchange)
+            raise Rejection(refusal.code, refusal.message, *advice) from None
+
+    def _custom_route(self, method: str, path: str) -> HTTPRoute | None:
+        """Never for the endpoint, whatever paths a route's variables can match."""
+        if path == PATH or self._engine() is None:
+            return None
+        engine = self._current_endpoint().engine
+        return self._gate.route(path) or engine.http_route(method, path)
 
     async def _identify(self, exchange: Exchange) -> None:
         principal = self._gate.by_key(exchange)

@@ -77,7 +77,7 @@ class Guards:
         if asked and _HEADER_NAMES.fullmatch(asked):
             allowed += b", " + asked
         return [
-            (b"access-control-allow-methods", b"GET, POST, DELETE"),
+            (b"access-control-allow-methods", b"GET, POST, DELETE, PUT, PATCH"),
             (b"access-control-allow-headers", allowed),
             (b"access-control-max-age", b"600"),
         ]
