@@ -1,8 +1,9 @@
 """What is declared on one `Server`, and what one run adds to that."""
 
+import os
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -19,11 +20,29 @@ CallNext = Callable[[], Awaitable[Any]]
 Middleware = Callable[[Any, CallNext], Awaitable[Any]]
 
 
+class Builders(Protocol):
+    """How a server or a plugin reaches the extensions, which lie on a higher floor."""
+
+    def page(
+        self, uri: str, page: str | os.PathLike[str], options: Mapping[str, Any]
+    ) -> Definition:
+        """The resource that holds an app's page."""
+
+    def skills(
+        self, directory: str | os.PathLike[str], scopes: Collection[str]
+    ) -> Sequence[Definition]:
+        """A resource for each file of each skill."""
+
+
 class ServerNode:
     """A server's definitions, middleware and parts, as every floor above sees them."""
 
-    def __init__(self, max_tokens: int | None = None) -> None:
+    def __init__(
+        self, builders: Builders, max_tokens: int | None, tool_search: bool
+    ) -> None:
         self.registry = Registry()
+        self.builders = builders
+        self.tool_search = tool_search
         self.max_tokens = max_tokens
         self.middleware: list[Middleware] = []
         self.listing_hooks: list[Middleware] = []  # Those that see listings too.
@@ -97,7 +116,7 @@ class RunState:
 def _mirror(
     definition: Definition, child: ServerNode, namespace: str | None
 ) -> Definition:
-    """A resource keeps its URI, so that links in the child's results stay true."""
+    """URIs and paths are kept, so that links in the child's results stay true."""
     changes: dict[str, Any] = {"mounts": (child, *definition.mounts)}
     changes["completers"] = {
         name: _mirror(completer, child, namespace)

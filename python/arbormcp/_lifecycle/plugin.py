@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 from arbormcp._declare.builders import Function, build_list, build_method
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Definition
+from arbormcp._declare.files import FileDeclarations
 from arbormcp._declare.node import Middleware, RunState, ServerNode
 from arbormcp._declare.services import definitions_of
 from arbormcp._log.logger import Logger, get_logger
@@ -54,7 +55,7 @@ class Plugin:
         """
 
 
-class PluginContext(Decorators):
+class PluginContext(Decorators, FileDeclarations):
     """One plugin's view of its server, for one run.
 
     What it registers is removed when the run ends. Registering outside `on_init`

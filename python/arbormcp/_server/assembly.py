@@ -71,6 +71,8 @@ class Blueprint:
         for feature in _ALWAYS:
             engine.install(feature)
         engine.features_by_kind["route"] = extensions.routes
+        if any(node.tool_search for node in self.node.family()):
+            engine.install(extensions.tool_search)
         if setting("MCP_TELEMETRY", boolean, False, self.telemetry):
             from arbormcp._core.engine.telemetry import traced
 

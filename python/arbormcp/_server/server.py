@@ -12,6 +12,7 @@ from arbormcp._core.call.options import Options
 from arbormcp._declare.builders import Function, cache_hint, icons_of
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
+from arbormcp._declare.files import FileDeclarations
 from arbormcp._declare.node import Middleware, ServerNode
 from arbormcp._declare.options import max_tokens_of
 from arbormcp._declare.services import (
@@ -33,6 +34,7 @@ from arbormcp._transport.stdio import pipes
 from arbormcp._wire.errors import DefinitionError, Error, NotFound, StartupError
 from arbormcp._wire.messages import present
 
+from . import extensions
 from .advice import warn_of_double_import
 from .assembly import Blueprint
 from .launch import Launcher, Plan
@@ -65,9 +67,10 @@ class ServerOptions(TypedDict, total=False):
     store_url: str | None
     telemetry: bool | None
     max_tokens: int | None
+    tool_search: bool
 
 
-class Server(Decorators):
+class Server(Decorators, FileDeclarations):
     """An MCP server. Declare tools, resources and prompts on it, then `run()` it.
 
     A wrong argument or declaration raises `DefinitionError`, which names the fix.
@@ -92,6 +95,7 @@ class Server(Decorators):
         store_url: The Redis that workers share (`MCP_STORE_URL`).
         telemetry: Emit OpenTelemetry spans and metrics (`MCP_TELEMETRY`).
         max_tokens: The budget of a tool that has none (`MCP_MAX_RESULT_TOKENS`).
+        tool_search: List a search for tools, in place of the tools themselves.
     """
 
     def __init__(
@@ -115,6 +119,7 @@ class Server(Decorators):
         store_url: str | None = None,
         telemetry: bool | None = None,
         max_tokens: int | None = None,
+        tool_search: bool = False,
     ) -> None:
         if not (isinstance(name, str) and name and isinstance(version, str)):
             raise DefinitionError(
@@ -123,6 +128,8 @@ class Server(Decorators):
             )
         if not (isinstance(threads, int) and threads >= 0):
             raise DefinitionError("Server: threads= takes a whole number from 0.")
+        if not isinstance(tool_search, bool):
+            raise DefinitionError("Server: tool_search= takes True or False.")
         cache_ttl, cache_scope = cache_hint("Server", cache_ttl, cache_scope)
         if isinstance(ignored_arguments, str):
             ignored_arguments = [ignored_arguments]
@@ -139,7 +146,8 @@ class Server(Decorators):
             cache_ttl=cache_ttl,
             cache_scope=cache_scope,
         )
-        self._node = ServerNode(max_tokens_of("Server", max_tokens))
+        max_tokens = max_tokens_of("Server", max_tokens)
+        self._node = ServerNode(extensions, max_tokens, tool_search)
         blueprint = Blueprint(
             options=options,
             node=self._node,

@@ -1,22 +1,44 @@
-"""Builds the resource that holds an app's page."""
+"""Builds the resource that holds an app's page, which brings the extension with it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from msgspec.structs import asdict
+
+from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.seams import Extension
 from arbormcp._declare.builders import build_resource
 from arbormcp._declare.definitions import Resource
 from arbormcp._declare.options import json_copy, refuse_unknown, require
 from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, AppOptions, with_ui_keys
 from arbormcp._wire.errors import DefinitionError
+from arbormcp._wire.params import PREFIX
+from arbormcp._wire.revisions import Revision
 
 from .policy import POLICY_OPTIONS, policy_keys
 
 
+class Apps(Extension):
+    """Declares the extension. All the rest travels in `_meta`."""
+
+    def __init__(self, engine: Engine) -> None:
+        pass
+
+    def capabilities(self, revision: Revision) -> Mapping[str, Any]:
+        return {PREFIX + "ui": {}}
+
+
+class AppPage(Resource, frozen=True, kw_only=True, eq=False):
+    """The resource that holds a page."""
+
+    extension: ClassVar[Callable[[Any], Any] | None] = Apps
+
+
 def build_page(
     uri: str, page: str | os.PathLike[str], options: Mapping[str, Any]
-) -> Resource:
+) -> AppPage:
     """The definition of a page. A file is read now. Raises `DefinitionError`."""
     owner = f"App {uri!r}"
     is_page_uri = isinstance(uri, str) and PAGE_URI.fullmatch(uri)
@@ -33,7 +55,7 @@ def build_page(
     passed_on = {key: options[key] for key in options if key not in POLICY_OPTIONS}
     passed_on.setdefault("name", uri.removeprefix("ui://"))
     passed_on.update(mime_type=PAGE_TYPE, meta=meta or None)
-    return build_resource(uri, read, passed_on, None)
+    return AppPage(**asdict(build_resource(uri, read, passed_on, None)))
 
 
 def _html(owner: str, page: object) -> str:

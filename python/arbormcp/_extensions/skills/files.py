@@ -11,8 +11,8 @@ from urllib.parse import quote
 from msgspec.structs import asdict
 
 from arbormcp._declare.builders import build_resource
-from arbormcp._declare.definitions import Resource
 
+from .extension import SkillFile
 from .folder import MANIFEST, Location, Skill, read_skills
 
 # What Python's table lacks in some of the versions that we support.
@@ -23,12 +23,6 @@ _MIME_TYPES = {
     ".toml": "application/toml",
     ".webp": "image/webp",
 }
-
-
-class SkillFile(Resource, frozen=True, kw_only=True, eq=False):
-    """A file of a skill. A SKILL.md has `entry`: its skill, as `skills/list` gives it."""
-
-    entry: dict[str, Any] | None = None
 
 
 def build_skills(

@@ -7,7 +7,8 @@ from typing import Any
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
 try:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
     from ruamel.yaml.nodes import ScalarNode
     from ruamel.yaml.resolver import VersionedResolver
 except ImportError:

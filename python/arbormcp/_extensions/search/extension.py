@@ -1,0 +1,160 @@
+"""Keeps tools out of the listing, finds them, and hands calls on to them."""
+
+from typing import Any
+
+import anyio
+import msgspec
+from msgspec.json import encode
+from msgspec.structs import replace
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.context import Context
+from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.routes import route
+from arbormcp._core.methods.seams import Extension, Page, Source
+from arbormcp._core.methods.tools import call_tool, run_tool
+from arbormcp._declare.definitions import Definition, Kind, Tool
+from arbormcp._wire.content import ToolResult
+from arbormcp._wire.errors import DefinitionError, RPCError, ToolError
+from arbormcp._wire.listings import ToolAnnotations
+from arbormcp._wire.messages import Result, tool_failure
+from arbormcp._wire.params import Named
+
+from .index import Index
+from .tools import (
+    CALL,
+    CALLER_ARGUMENTS,
+    READ,
+    SEARCH,
+    Limit,
+    Query,
+    caller_info,
+    search_tool,
+)
+
+
+class ToolSearch(Extension, Source):
+    """Its own three tools are in no registry, so no selection can switch them off."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._catalog = engine.catalog
+        self._node = engine.node
+        self._index = Index()
+        self._one_at_a_time = anyio.CapacityLimiter(1)
+        self._search_tool = search_tool(self._search)
+        self.routes = {"tools/call": route(self._call, Named)}
+        self.sources = [self]
+
+    def check(self, definition: Definition) -> None:
+        if isinstance(definition, Tool) and definition.name in (SEARCH, READ, CALL):
+            raise DefinitionError(
+                f"tool_search=True brings a tool named {definition.name!r}. "
+                "Rename the other, or mount its server with a namespace."
+            )
+
+    def lists(self, definition: Definition) -> bool:
+        if not isinstance(definition, Tool):
+            return True
+        # A host acts on these keys, and reads them from the listing only.
+        if definition.pinned or _ui_keys(definition):
+            return True
+        return not any(node.tool_search for node in (self._node, *definition.mounts))
+
+    def has_pages(self, kind: Kind) -> bool:
+        return kind == "tool"
+
+    async def page(self, call: Call, kind: Kind, cursor: str | None) -> Page:
+        tools = tuple(self._catalog.registry.tools.values())
+        destroys = any(
+            _is_destructive(tool) and self._catalog.offers(call, tool) for tool in tools
+        )
+        reading = ToolAnnotations(read_only_hint=True)
+        writing = ToolAnnotations(read_only_hint=False, destructive_hint=destroys)
+        entries = (
+            self._search_tool.info(call.revision),
+            caller_info(READ, reading, call.revision),
+            caller_info(CALL, writing, call.revision),
+        )
+        return Page([encode(entry) for entry in entries], None)
+
+    async def _search(self, ctx: Context, query: Query, limit: Limit = 5) -> ToolResult:
+        """Find tools.
+
+        Args:
+            query: A few words for the action and its object, such as "close an
+                issue", or a tool's name.
+            limit: The most tools to give.
+        """
+        call = ctx._call
+        tools = list(filter(_is_for_model, await self._catalog.all(call, "tool")))
+        # In a thread, since the first search of many tools takes a while.
+        found = await anyio.to_thread.run_sync(
+            self._index.search, tools, query, limit, limiter=self._one_at_a_time
+        )
+        definitions = [tool.info(call.revision) for tool in found]
+        return ToolResult(
+            structured_content={"tools": msgspec.to_builtins(definitions)}
+        )
+
+    async def _call(self, call: Call, params: Named) -> Result:
+        if params.name == SEARCH:
+            return await run_tool(call, self._search_tool, params)
+        if params.name not in (READ, CALL):
+            return await call_tool(self._catalog, call, params)
+        try:
+            inner = _unwrapped(call, params)
+            tool = await self._target(call, params.name, inner.name)
+        except ToolError as error:
+            return tool_failure(str(error))
+        return await run_tool(call, tool, inner)
+
+    async def _target(self, call: Call, caller: str, name: str) -> Tool:
+        """The tool that `caller` may run by that name. Raises ToolError."""
+        if name in (SEARCH, READ, CALL):
+            raise ToolError(f"Call {name} directly.")
+        tool: Tool | None = await self._catalog.find(call, "tool", name)
+        if tool is None:
+            try:
+                self._catalog.refuse_unknown(call, "tool", name)
+            except RPCError as error:
+                # The model chose the name, so the model must read this.
+                raise ToolError(f"{error} {SEARCH} finds tools.") from None
+        call.peer.authorize(tool.scopes)
+        if not _is_for_model(tool):
+            raise ToolError(f"{name} is only for the page of an app.")
+        if caller == READ and not _is_read_only(tool):
+            raise ToolError(f"{name} is not marked read-only. Run it with {CALL}.")
+        return tool
+
+
+def _unwrapped(call: Call, params: Named) -> Named:
+    """The params that a direct call would have had. Raises ToolError."""
+    options = call.services.options
+    given = CALLER_ARGUMENTS.recover(
+        params.arguments, repair=options.repair, ignore=options.ignored_arguments
+    )
+    arguments = msgspec.Raw(encode(given.get("arguments") or {}))
+    return replace(params, name=given["name"], arguments=arguments)
+
+
+def _ui_keys(tool: Tool) -> dict[str, Any]:
+    if tool.meta is None or not isinstance(tool.meta.get("ui"), dict):
+        return {}
+    keys: dict[str, Any] = tool.meta["ui"]
+    return keys
+
+
+def _is_for_model(tool: Tool) -> bool:
+    audiences = _ui_keys(tool).get("visibility")
+    return not isinstance(audiences, list) or "model" in audiences
+
+
+def _is_read_only(tool: Tool) -> bool:
+    return tool.annotations is not None and tool.annotations.read_only_hint is True
+
+
+def _is_destructive(tool: Tool) -> bool:
+    """By the protocol's defaults, a tool is unless its annotations say otherwise."""
+    if tool.annotations is None:
+        return True
+    return not _is_read_only(tool) and tool.annotations.destructive_hint is not False
