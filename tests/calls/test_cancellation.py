@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import nullcontext
 
 import anyio
 import pytest
@@ -23,6 +24,17 @@ async def time_out(handler, **limits):
             assert "timed out" in (await client.call_tool("late")).text
 
 
+async def cancel_after(began, handler):
+    """Returns once the handler has unwound."""
+    server = Server("s")
+    server.tool(handler, name="work")
+    with anyio.fail_after(PATIENCE):
+        async with Client(server) as client, anyio.create_task_group() as group:
+            group.start_soon(client.call_tool, "work")
+            await anyio.to_thread.run_sync(began.wait, PATIENCE)
+            group.cancel_scope.cancel()
+
+
 async def test_the_reply_comes_while_a_thread_hangs():
     server, release = Server("s"), threading.Event()
 
@@ -33,6 +45,54 @@ async def test_the_reply_comes_while_a_thread_hangs():
     async with Client(server) as client:
         assert "timed out" in (await client.call_tool("hang")).text
         release.set()
+
+
+@pytest.mark.parametrize("how", ["plain", "in a scope", "abandoned", "shielded"])
+async def test_anyios_threads_can_see_the_cancellation(how):
+    journal, began, ended = [], threading.Event(), threading.Event()
+
+    def work():
+        began.set()
+        try:
+            for _ in range(30 if how == "shielded" else 1000):
+                anyio.from_thread.check_cancelled()
+                ended.wait(0.01)
+            journal.append("finished")
+        finally:
+            ended.set()
+
+    async def handler() -> None:
+        scope = nullcontext()
+        if how in ("in a scope", "shielded"):
+            scope = anyio.fail_after(PATIENCE, shield=how == "shielded")
+        with scope:
+            await anyio.to_thread.run_sync(work, abandon_on_cancel=how == "abandoned")
+        journal.append("carried on")
+
+    await cancel_after(began, handler)
+    assert await anyio.to_thread.run_sync(ended.wait, PATIENCE)
+    assert journal == (["finished", "carried on"] if how == "shielded" else [])
+
+
+@on_asyncio
+async def test_cleanup_may_wait_after_a_thread_saw_the_cancellation():
+    journal, began = [], threading.Event()
+
+    def work():
+        began.set()
+        for _ in range(1000):
+            anyio.from_thread.check_cancelled()
+            threading.Event().wait(0.01)
+
+    async def handler() -> None:
+        try:
+            await anyio.to_thread.run_sync(work)
+        finally:
+            await asyncio.sleep(0.05)
+            journal.append("rollback")
+
+    await cancel_after(began, handler)
+    assert journal == ["rollback"]
 
 
 @on_asyncio

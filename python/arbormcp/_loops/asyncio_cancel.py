@@ -6,10 +6,11 @@ to ask where a task stands, so this reads private names of both.
 """
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from anyio._backends._asyncio import _task_states
+from anyio._backends._asyncio import AsyncIOBackend, _task_states
 
 # Once its time for cleanup is over, a task is cancelled again at this interval.
 INSIST_EVERY = 0.1
@@ -24,19 +25,25 @@ class Cancellation:
         self._task = task
         self._patience = patience
         self._held = held
+        self._alerted = False
         self._timer: asyncio.TimerHandle | None = None
         task.add_done_callback(self._ended)
 
-    def deliver(self, _: object = None) -> None:
+    def deliver(self) -> None:
         task = self._task
         if task.done():
             return
-        loop = task.get_loop()
-        if task is asyncio.current_task(loop) or self._held() or _is_shielded(task):
-            self._retry_after_next_step()
-            return
+        if task is asyncio.current_task(task.get_loop()) or self._held():
+            return self._retry_after_next_step()
+        self._alerted = _alert_worker_thread(task)
+        state = _task_states.get(task)
+        if state is not None and _is_shielded(state.cancel_scope):
+            return self._retry_after_next_step()
         task.cancel()
-        self._timer = loop.call_later(self._patience, self.deliver)
+        self._wait_for_cleanup()
+
+    def _wait_for_cleanup(self) -> None:
+        self._timer = self._task.get_loop().call_later(self._patience, self.deliver)
         self._patience = INSIST_EVERY
 
     def _retry_after_next_step(self) -> None:
@@ -46,7 +53,17 @@ class Cancellation:
             self._task.get_loop().call_soon(self.deliver)
         else:
             # Callbacks run in order, and the task's own was added first.
-            waiter.add_done_callback(self.deliver)
+            waiter.add_done_callback(self._stepped)
+
+    def _stepped(self, waiter: asyncio.Future[Any]) -> None:
+        failure = None
+        if self._alerted and not waiter.cancelled():
+            failure = waiter.exception()
+        # The thread may have raised the cancellation on our behalf.
+        if isinstance(failure, asyncio.CancelledError) and not self._task.done():
+            self._wait_for_cleanup()
+        else:
+            self.deliver()
 
     def _ended(self, _: object) -> None:
         if self._timer is not None:
@@ -59,11 +76,26 @@ def is_derailed(task: Any) -> bool:
     return bool(task._must_cancel or (state and state.cancel_scope))
 
 
-def _is_shielded(task: asyncio.Task[Any]) -> bool:
-    state = _task_states.get(task)
-    if state is None:
+def _alert_worker_thread(task: asyncio.Task[Any]) -> bool:
+    """If the task awaits `to_thread.run_sync`, let `check_cancelled` raise there."""
+    innermost: Any = task.get_coro()
+    while inspect.iscoroutine(getattr(innermost, "cr_await", None)):
+        innermost = innermost.cr_await
+    code = AsyncIOBackend.run_sync_in_worker_thread.__code__
+    if getattr(innermost, "cr_code", None) is not code:
         return False
-    scope = state.cancel_scope
+    names = innermost.cr_frame.f_locals
+    watched = names.get("worker_scope")
+    if watched is None or _is_shielded(names["scope"]._parent_scope):
+        return False
+    # Not `cancel()`, which would end the wait for the thread.
+    watched._cancel_called = True
+    # The scope then takes the cancellation for another's, and lets it pass.
+    watched._cancelling_at_enter = -1
+    return True
+
+
+def _is_shielded(scope: Any) -> bool:
     while scope is not None:
         if scope.shield:
             return True
