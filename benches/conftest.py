@@ -1,4 +1,4 @@
-"""`pytest benches` measures and prints a table. It needs Linux, two idle cores, and wrk for HTTP."""
+"""`pytest benches` measures and prints a table. It needs Linux, two cores and wrk."""
 
 import os
 from contextlib import ExitStack
@@ -6,6 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from benches import report, servers
+
+# Until its compiler has done, Node shows a third of its rate.
+NODE_WARM_UP = 5.0
 
 ROWS, CHARTED, SKIPPED = [], [], {}
 
@@ -62,10 +65,10 @@ def available(request):
         if wanted and not wanted & {peer, family}:
             return False
         try:
-            servers.command(family)
+            servers.command_line(peer)
         except servers.Unavailable as reason:
-            SKIPPED[family] = reason
-        return family not in SKIPPED
+            SKIPPED[peer] = reason
+        return peer not in SKIPPED
 
     return lambda peers: (
         [*filter(is_ready, peers)]
@@ -75,7 +78,7 @@ def available(request):
 
 @pytest.fixture
 def compare(benchmark, quick):
-    """Runs each `measure(seconds)` in turn, round after round, and adds a row to the table."""
+    """Runs each `measure(seconds)` in turn, round after round, and adds a row."""
 
     def compare(
         title,
@@ -97,11 +100,10 @@ def compare(benchmark, quick):
                 row.samples[name].append(measure(seconds))
 
         if warm_up:
-            for measure in measures.values():
-                measure(warm_up)
-        benchmark.group = (
-            "length of one round of all peers; the figures are in the table of medians"
-        )
+            for name, measure in measures.items():
+                is_node = name == "typescript" and not quick
+                measure(NODE_WARM_UP if is_node else warm_up)
+        benchmark.group = "length of a round; the figures are in the table of medians"
         benchmark.extra_info.update(unit=unit, samples=row.samples)
         benchmark.pedantic(one_round, rounds=rounds)
         ROWS.append(row)
@@ -124,7 +126,7 @@ def pytest_terminal_summary(terminalreporter, config):
     if ROWS:
         terminalreporter.section("medians, with the lowest and highest round")
         terminalreporter.line("\n".join(report.table(ROWS)))
-    for family, reason in SKIPPED.items():
-        terminalreporter.line(f"SKIPPED {family}: {reason}", yellow=True)
+    for peer, reason in SKIPPED.items():
+        terminalreporter.line(f"SKIPPED {peer}: {reason}", yellow=True)
     if CHARTED and config.getoption("chart"):
         (servers.ROOT / "docs/performance.svg").write_text(report.chart(CHARTED))

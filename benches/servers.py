@@ -1,4 +1,4 @@
-"""Installs the peers into .tools/, and runs each server as a child process on a core of its own."""
+"""Installs the peers into .tools/, and runs each server on a core of its own."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,12 +16,14 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".tools"
 FASTMCP = "fastmcp==4.2.10"
+NEWEST = "3.14"  # The Python of `ours-3.14`, which has eager tasks.
 API_KEY = "a-key-for-benchmarks-on-loopback"
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 VARIANTS = {
     "": {},
     "trio": {"MCP_BACKEND": "trio"},
     "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
+    NEWEST: {"PYTHONPATH": ROOT / "python"},
 }
 
 
@@ -34,6 +37,29 @@ def build(name, *command):
     shutil.copytree(ROOT / "benches/peers" / name, TOOLS / name, dirs_exist_ok=True)
     subprocess.run(command, cwd=TOOLS / name, check=True)
     return TOOLS / name
+
+
+@cache
+def newest_python():
+    """With the `fast` extra. The compiled module suits every Python as it is."""
+    prefix = TOOLS / f"bench-python-{NEWEST}"
+    python = prefix / "bin/python"
+    if not python.exists():
+        if not shutil.which("micromamba"):
+            raise Unavailable("micromamba is not installed")
+        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge"]
+        subprocess.run([*create, "-p", prefix, f"python={NEWEST}", "pip"], check=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = project["dependencies"] + project["optional-dependencies"]["fast"]
+    subprocess.run([python, "-m", "pip", "install", "-q", *needs], check=True)
+    return python
+
+
+def command_line(peer):
+    family, _, variant = peer.partition("-")
+    if variant == NEWEST:
+        return [newest_python(), *command(family)[1:]]
+    return command(family)
 
 
 @cache
@@ -71,7 +97,7 @@ def command(family):
 @contextmanager
 def launch(peer, core=-1, **settings):
     """`peer` is a family with an optional variant, such as `ours-trio`."""
-    family, _, variant = peer.partition("-")
+    _, _, variant = peer.partition("-")
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -83,7 +109,7 @@ def launch(peer, core=-1, **settings):
         | VARIANTS[variant]
         | settings
     )
-    arguments, pipe = command(family), subprocess.PIPE
+    arguments, pipe = command_line(peer), subprocess.PIPE
     with tempfile.TemporaryFile() as log:
         os.sched_setaffinity(0, [CORES[core]])  # the child inherits it
         env = {name: str(value) for name, value in env.items()}
@@ -97,9 +123,8 @@ def launch(peer, core=-1, **settings):
             finally:
                 process.kill()
                 log.seek(max(0, log.tell() - 2000))
-                print(
-                    peer, log.read().decode(errors="replace")
-                )  # pytest shows it after a failure
+                # pytest shows it after a failure.
+                print(peer, log.read().decode(errors="replace"))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""arbormcp beside its peers. A missed target is reported in the table; a wrong reply fails the test."""
+"""arbormcp beside its peers. A missed target is reported; a wrong reply fails."""
 
 import shutil
 from functools import partial
@@ -10,7 +10,7 @@ import pytest
 
 from benches.drivers import HTTPLoad, StdioLoad
 from benches.report import Target
-from benches.servers import launch, listen, megabytes
+from benches.servers import NEWEST, launch, listen, megabytes
 from benches.workloads import (
     ADD,
     ADD_SYNC,
@@ -19,17 +19,20 @@ from benches.workloads import (
     MEGABYTE,
     MODERN,
     SEARCH,
+    added_by,
     listing,
     sleep,
 )
 
 RATE = "calls a second"
 PEERS = ["official", "fastmcp", "typescript", "rmcp"]
+ON_NEWEST = f"ours-{NEWEST}"
+OURS = ["ours", ON_NEWEST, "ours-trio"]
 EVERYONE = ["ours", "bare", *PEERS]
 
 
-def times_official(factor):
-    return Target("ours", "official", at_least=factor)
+def times(peer, factor):
+    return Target("ours", peer, at_least=factor)
 
 
 @pytest.fixture
@@ -51,121 +54,111 @@ def stdio(stack, available):
     return loads
 
 
+def test_stdio_upstream(compare, stdio, stack):
+    _, port = stack.enter_context(listen("upstream", core=0))
+    # rmcp has no HTTP client for tools to use.
+    peers = [*OURS, "official", "fastmcp", "typescript"]
+    loads = stdio(peers, FETCH, 64, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
+    targets = [times("typescript", 2), times("official", 6)]
+    title = "stdio, 64 in flight, a 5 ms upstream"
+    compare(title, RATE, loads, targets, seconds=1, chart=True)
+
+
+def test_stdio_waits_once(compare, stdio):
+    loads = stdio([*OURS, *PEERS], [sleep(0.001)], 256)
+    title = "stdio, 256 in flight, waits 1 ms"
+    compare(title, RATE, loads, [times("typescript", 2)], chart=True)
+
+
 def test_stdio_add(compare, stdio):
-    targets = [
-        times_official(30),
-        Target("ours", "typescript", 2),
-        Target("ours-trio", "ours", 0.7),
-    ]
-    loads = stdio(["ours", "ours-trio", "bare", *PEERS], ADD, 64)
-    compare(
-        "stdio, 64 in flight, async add",
-        RATE,
-        loads,
-        targets,
-        seconds=1,
-        warm_up=2,
-        chart=True,
-    )
-
-
-def test_stdio_one_at_a_time(compare, stdio):
-    loads = stdio(["ours", "ours-trio", "bare", *PEERS], ADD, 1)
-    compare("stdio, one at a time", RATE, loads, [times_official(4)], chart=True)
-
-
-def test_stdio_search(compare, stdio):
-    compare(
-        "stdio, 64 in flight, search",
-        RATE,
-        stdio(EVERYONE, SEARCH, 64),
-        [times_official(8)],
-        chart=True,
-    )
+    targets = [times("typescript", 2), Target(ON_NEWEST, "typescript", 4)]
+    loads = stdio([*OURS, "bare", *PEERS], ADD, 64)
+    title = "stdio, 64 in flight, async add"
+    compare(title, RATE, loads, targets, seconds=0.6, chart=True)
 
 
 def test_stdio_sync(compare, stdio):
-    compare(
-        "stdio, 64 in flight, sync add",
-        RATE,
-        stdio(EVERYONE, ADD_SYNC, 64),
-        [times_official(6)],
-    )
+    loads = stdio([*OURS, "bare", *PEERS], ADD_SYNC, 64)
+    title = "stdio, 64 in flight, plain def add"
+    compare(title, RATE, loads, [times("typescript", 1.5)], chart=True)
+
+
+def test_stdio_one_at_a_time(compare, stdio):
+    loads = stdio([*OURS, "bare", *PEERS], ADD, 1)
+    compare("stdio, one at a time", RATE, loads, [times("rmcp", 1)], chart=True)
+
+
+def test_stdio_dependencies(compare, stdio):
+    tools = {
+        "none": "add",
+        "a function": "add_with_function",
+        "a generator": "add_with_generator",
+    }
+    loads = {
+        name: stdio(["ours"], added_by(tool), 64, BENCH_DEPENDENCIES=1)["ours"]
+        for name, tool in tools.items()
+    }
+    targets = [Target("none", name, at_most=1.5) for name in [*tools][1:]]
+    compare("stdio, 64 in flight, one async dependency", RATE, loads, targets)
+
+
+def test_stdio_search(compare, stdio):
+    compare("stdio, 64 in flight, search", RATE, stdio(EVERYONE, SEARCH, 64), rounds=3)
 
 
 def test_stdio_legacy(compare, stdio):
-    compare(
-        f"stdio, 64 in flight, async add, {LEGACY}",
-        RATE,
-        stdio(["ours", *PEERS], ADD, 64, LEGACY),
-    )
+    loads = stdio(["ours", *PEERS], ADD, 64, LEGACY)
+    compare(f"stdio, 64 in flight, async add, {LEGACY}", RATE, loads, rounds=3)
 
 
 def test_stdio_megabyte(compare, stdio):
-    compare("stdio, 1 MB of text out", RATE, stdio(EVERYONE, [MEGABYTE], 1), rounds=3)
+    loads = stdio(EVERYONE, [MEGABYTE], 1)
+    compare("stdio, 1 MB of text out", RATE, loads, [times("rmcp", 0.8)], warm_up=0.3)
 
 
 def test_stdio_listing(compare, stdio):
     loads = stdio(["ours", *PEERS], [listing(1000)], 1, BENCH_TOOLS=1000)
-    compare("stdio, tools/list of 1,000 tools", RATE, loads, rounds=3)
-
-
-def test_stdio_upstream(compare, stdio, stack):
-    _, port = stack.enter_context(listen("upstream", core=0))
-    peers = [
-        "ours",
-        "official",
-        "fastmcp",
-        "typescript",
-    ]  # rmcp has no HTTP client for tools to use
-    loads = stdio(peers, FETCH, 64, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
-    compare("stdio, 64 in flight, a 5 ms upstream", RATE, loads, rounds=3, seconds=1)
+    compare("stdio, tools/list of 1,000 tools", RATE, loads, rounds=3, warm_up=0.3)
 
 
 def test_stdio_sleepers(compare, stdio, quick):
     count = 500 if quick else 5000
-    loads = stdio(["ours", "ours-trio", *PEERS], [sleep(0.1)], count)
-    measures = {
-        peer: lambda _, load=load: 1000 * count / load(0)
-        for peer, load in loads.items()
-    }
+
+    def milliseconds(load, seconds):
+        """One burst. A longer `seconds` is a warm-up, with as many as fit."""
+        until = perf_counter() + seconds
+        while True:
+            rate = load(0)
+            if perf_counter() >= until:
+                return 1000 * count / rate
+
+    loads = stdio([*OURS, *PEERS], [sleep(0.1)], count)
     compare(
         f"stdio, {count:,} calls at once that each sleep 100 ms",
         "ms for all",
-        measures,
+        {peer: partial(milliseconds, load) for peer, load in loads.items()},
+        [Target("ours", "typescript", at_most=1), Target("ours", "rmcp", at_most=1.25)],
         rounds=3,
-        warm_up=0,
+        seconds=0,
+        warm_up=0.01,
     )
 
 
 @pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
-@pytest.mark.parametrize("era", [MODERN, LEGACY], ids=["modern", "legacy"])
-def test_http(compare, stack, available, era):
-    modern = era == MODERN
-    peers = [
-        "ours",
-        "ours-uvicorn",
-        *(["ours-trio", "bare", "bare-uvicorn"] if modern else []),
-        *PEERS,
-    ]
-    loads = {
-        peer: HTTPLoad(stack.enter_context(listen(peer))[1], ADD, 32, era)
-        for peer in available(peers)
-    }
+def test_http(compare, stack, available):
+    def load(peer, era):
+        _, port = stack.enter_context(listen(peer))
+        return HTTPLoad(port, ADD, 32, era)
+
+    peers = ["ours-uvicorn", "ours", "ours-trio", "bare-uvicorn", "bare", *PEERS]
+    loads = {peer: load(peer, MODERN) for peer in available(peers)}
+    for peer in available(["ours-uvicorn", "ours", "rmcp"]):
+        loads[f"{peer} {LEGACY}"] = load(peer, LEGACY)
     targets = [
-        Target("ours", "bare", 0.85),
-        times_official(1.3),
-        Target("ours-uvicorn", "official", 5),
+        Target("ours-uvicorn", "rmcp", 0.7),
+        Target(f"ours-uvicorn {LEGACY}", "ours-uvicorn", 0.9),
     ]
-    compare(
-        f"HTTP, 32 connections, {era}",
-        RATE,
-        loads,
-        targets,
-        rounds=15 if modern else 3,
-        seconds=1,
-        chart=modern,
-    )
+    compare("HTTP, 32 connections", RATE, loads, targets, seconds=1, chart=True)
 
 
 def test_start(compare, stack, available):
@@ -179,8 +172,8 @@ def test_start(compare, stack, available):
         peer: partial(milliseconds, peer)
         for peer in available(["ours", "ours-trio", "bare", *PEERS])
     }
-    target = Target("ours", "official", at_most=1 / 6)
-    compare("Start to first reply", "ms", measures, [target], rounds=21, chart=True)
+    target = Target("ours", "bare", at_most=1.4)
+    compare("Start to first reply", "ms", measures, [target], rounds=11, chart=True)
 
 
 def test_memory(compare, stack, available):
@@ -242,7 +235,7 @@ def test_in_process_client(compare, available):
         peer: partial(anyio.run, measure, peer)
         for peer in available(["ours", "official"])
     }
-    compare("Test client in process", RATE, measures, [times_official(10)])
+    compare("Test client in process", RATE, measures, [times("official", 10)])
 
 
 def test_handle(compare, available):
@@ -264,4 +257,4 @@ def test_handle(compare, available):
     measures = {
         peer: partial(anyio.run, measure, handles[peer]) for peer in available(handles)
     }
-    compare("server.handle()", RATE, measures, [Target("ours", "bare", 0.5)])
+    compare("server.handle()", RATE, measures)

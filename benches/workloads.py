@@ -77,13 +77,17 @@ def sleep(seconds):
     return Call("sleep", {"seconds": seconds}, "awake")
 
 
+def added_by(tool):
+    return [Call(tool, {"a": n, "b": 2}, n + 2) for n in range(67)]
+
+
 def listing(tools):
     return Call(None, None, tools)
 
 
-# A request's id picks its call from the list, so a reply sent to the wrong request is noticed.
-ADD = [Call("add", {"a": n, "b": 2}, n + 2) for n in range(67)]
-ADD_SYNC = [Call("add_sync", call.arguments, call.expected) for call in ADD]
+# A request's id picks its call from the list, so a misdelivered reply is noticed.
+ADD = added_by("add")
+ADD_SYNC = added_by("add_sync")
 SEARCH = [search(f"walnut desk {n}", 50) for n in range(7)]
 FETCH = [Call("fetch", {"item": n}, n) for n in range(67)]
 MEGABYTE = Call("text", {"size": 1_000_000}, "x" * 1_000_000)
