@@ -25,7 +25,7 @@ decode_replies = msgspec.json.Decoder(Reply).decode_lines
 
 
 class Pipe:
-    """A child's stdio. It reads while it writes, so that neither side waits on a full pipe."""
+    """A child's stdio. It reads while it writes, so no side waits on a full pipe."""
 
     def __init__(self, process):
         self.input, self.output = process.stdin.fileno(), process.stdout.fileno()
@@ -66,7 +66,7 @@ class StdioLoad:
             self.pipe.unsent += INITIALIZED + b"\n"
 
     def __call__(self, seconds):
-        """Calls a second, keeping the window full for `seconds` and then letting it drain."""
+        """Calls a second, with the window kept full for `seconds` and then drained."""
         templates, verified, kinds = self.templates, self.verified, len(self.calls)
         pending, room, first, start = (
             set(),
@@ -118,7 +118,7 @@ def raw_post(call, id):
 
 
 class HTTPLoad:
-    """Checks one reply to each call in full. wrk then requires the same bytes, but for the id."""
+    """Checks one reply to each call in full. wrk then requires the same bytes."""
 
     SAMPLE_ID = 1_000_000_000  # check.lua knows an id by its ten digits
 

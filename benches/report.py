@@ -61,7 +61,8 @@ def table(rows):
             yield f"  {name:<24}{figure(middle):>12}   {figure(low)} to {figure(high)}"
         for target, ratio in row.ratios():
             verdict = "met   " if target.holds(ratio) else "MISSED"
-            yield f"  {verdict} {target.over} / {target.under} = {ratio:.2f}, target {target}"
+            pair = f"{target.over} / {target.under}"
+            yield f"  {verdict} {pair} = {ratio:.2f}, target {target}"
 
 
 def chart(rows):
@@ -83,8 +84,10 @@ def chart(rows):
                 label = name.replace("ours", "arbormcp")
                 shapes += [
                     f'<text x="{x - 6}" y="{y + 11}" text-anchor="end">{label}</text>',
-                    f'<rect x="{x}" y="{y}" width="{width:.1f}" height="14" fill="{colour}"/>',
-                    f'<text x="{x + width + 5:.1f}" y="{y + 11}">{figure(value)}</text>',
+                    f'<rect x="{x}" y="{y}" width="{width:.1f}" height="14" '
+                    f'fill="{colour}"/>',
+                    f'<text x="{x + width + 5:.1f}" y="{y + 11}">'
+                    f"{figure(value)}</text>",
                 ]
         top += 40 + 18 * max(len(row.samples) for row in pair)
     frame = f'viewBox="-20 0 900 {top}" font-family="sans-serif" font-size="12"'

@@ -1,4 +1,4 @@
-"""A peer that floods or never reads can neither grow memory past the limits nor hold up shutdown."""
+"""A peer that floods or never reads cannot exhaust memory or hold up shutdown."""
 
 import select
 import socket

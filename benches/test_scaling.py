@@ -1,4 +1,4 @@
-"""Ten times the input costs about ten times the time at most. The bounds leave room for noise."""
+"""Ten times the input costs about ten times the time. The bounds allow for noise."""
 
 from functools import partial
 

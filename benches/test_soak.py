@@ -1,4 +1,4 @@
-"""Long mixed runs, under `--soak`: no reply is lost, doubled or misdelivered, and memory stays flat."""
+"""Long mixed runs: no reply is lost, doubled or misdelivered, and memory stays flat."""
 
 import os
 import socket

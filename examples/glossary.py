@@ -1,4 +1,4 @@
-"""A plugin: a glossary that counts its look-ups, and saves the counts in the background.
+"""A plugin: a glossary that counts its look-ups, and saves them in the background.
 
     arbormcp call examples/glossary.toml define term=nursery
 
@@ -53,7 +53,8 @@ class Glossary(Plugin):
         term = term.strip().casefold()
         if term not in self.terms:
             raise ToolError(
-                f"That is not in the glossary, which has: {', '.join(sorted(self.terms))}."
+                "That is not in the glossary, which has: "
+                f"{', '.join(sorted(self.terms))}."
             )
         self.counts[term] += 1
         return self.terms[term]

@@ -1,6 +1,7 @@
 """Wraps a paginated, rate-limited REST API: the issues of one GitHub repository.
 
-API_URL=https://api.github.com/repos/OWNER/NAME API_TOKEN=... python examples/rest_api.py
+export API_URL=https://api.github.com/repos/OWNER/NAME API_TOKEN=...
+python examples/rest_api.py
 """
 
 import os
@@ -18,7 +19,7 @@ class Issue(Struct):
 
 
 def connect(server: Server) -> Client:
-    """One client for the server's whole life. It waits out 429s, and keeps the token out of the log."""
+    """One client for the server's life. It waits out 429s, and masks the token."""
     return Client(
         os.environ["API_URL"],
         headers={"Authorization": f"Bearer {os.environ['API_TOKEN']}"},

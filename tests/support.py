@@ -58,7 +58,7 @@ def initialize(version="2025-11-25", capabilities=None):
 
 
 def headers_for(message):
-    """The `Mcp-*` headers that go with a 2026-07-28 request; none for any other message."""
+    """The `Mcp-*` headers of a 2026-07-28 request; none for any other message."""
     params = message.get("params", {})
     if PREFIX + "protocolVersion" not in params.get("_meta", {}):
         return {}
@@ -97,7 +97,7 @@ def wait_until(condition, what="the condition"):
 
 
 class Child:
-    """`python ARGS`, with stdout and stderr collected in the background unless told otherwise."""
+    """`python ARGS`. By default, stdout and stderr are collected in the background."""
 
     def __init__(self, *args, env=None, read_stdout=True, read_stderr=True):
         pipe = subprocess.PIPE
@@ -167,7 +167,7 @@ class Child:
         return status
 
     def rest(self):
-        """Close the input, wait for the exit, and give the messages not yet received."""
+        """Close the input, wait for the exit, and give the messages still unread."""
         self.process.stdin.close()
         self.wait()
         return [self.receive() for _ in range(self.lines.qsize())]
@@ -212,7 +212,7 @@ class Web(httpx.Client):
 
 @contextmanager
 def serving_http(*args, env=None, port=None):
-    """Run `python ARGS` as an HTTP server on loopback, and give a client once it answers."""
+    """Run `python ARGS` as an HTTP server on loopback, and give a client of it."""
     port = port or free_port()
     settings = {
         "MCP_TRANSPORT": "http",

@@ -1,4 +1,4 @@
-"""Released names and signatures never change, and users' type checkers see through them."""
+"""Released names and signatures never change, and type checkers see through them."""
 
 import importlib
 import inspect
@@ -44,7 +44,8 @@ def signature(function):
 
 def entries(name, value):
     if inspect.isroutine(value) and callable(value):
-        yield f"{name}{signature(value)}{' async' if inspect.iscoroutinefunction(value) else ''}"
+        suffix = " async" if inspect.iscoroutinefunction(value) else ""
+        yield f"{name}{signature(value)}{suffix}"
         return
     if not inspect.isclass(value):
         yield name

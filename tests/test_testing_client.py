@@ -64,7 +64,8 @@ def server(events):
             await ctx.elicit("How many?", int),
         )
         await ctx.elicit_url("Sign in.", "https://example.com")
-        return f"{point} {count} {(await ctx.sample('Hi')).text} {(await ctx.list_roots())[0].uri}"
+        answer, roots = await ctx.sample("Hi"), await ctx.list_roots()
+        return f"{point} {count} {answer.text} {roots[0].uri}"
 
     @server.tool(scopes=["admin"])
     async def whoami(ctx: Context) -> str:

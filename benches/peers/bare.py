@@ -1,4 +1,4 @@
-"""The ceiling: decode the request, call the tool, encode the reply that arbormcp gives. No checks."""
+"""The ceiling: decode the request, call the tool, encode the reply. No checks."""
 
 import asyncio
 import os

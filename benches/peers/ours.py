@@ -1,4 +1,4 @@
-"""arbormcp, with every check and default left on. The environment picks the transport."""
+"""arbormcp, with every check and default on. The environment picks the transport."""
 
 import os
 from typing import Annotated

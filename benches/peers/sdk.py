@@ -1,4 +1,7 @@
-"""The official Python SDK or FastMCP: quiet logs; over HTTP, stateless JSON replies on uvicorn and uvloop."""
+"""The official Python SDK or FastMCP.
+
+Logs are quiet. Over HTTP they give stateless JSON replies, on uvicorn and uvloop.
+"""
 
 import os
 import sys

@@ -59,7 +59,10 @@ UVICORN = {
 
 
 def register(server, fetch, **plain_text):
-    """Add the tools, and copies of `add` up to BENCH_TOOLS. `plain_text` turns structured output off."""
+    """Add the tools, and copies of `add` up to BENCH_TOOLS.
+
+    `plain_text` turns structured output off.
+    """
     for function in [*TOOLS, fetch]:
         server.tool(
             **(plain_text if function.__annotations__["return"] is str else {})

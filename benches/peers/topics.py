@@ -1,4 +1,4 @@
-"""A mock of GitHub's list of topics, which answers at once with the repository's name."""
+"""A mock of GitHub's list of topics. It answers at once with the repository's name."""
 
 import os
 

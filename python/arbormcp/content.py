@@ -1,6 +1,7 @@
-"""What tools, resources and prompts return when plain text or a typed value is not enough.
+"""What handlers return when plain text or a typed value is not enough.
 
-`annotations` holds the protocol's hints under their wire names: `audience`, `priority` and `lastModified`.
+`annotations` holds the protocol's hints under their wire names: `audience`, `priority`
+and `lastModified`.
 """
 
 from arbormcp._wire.content import (

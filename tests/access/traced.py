@@ -1,4 +1,4 @@
-"""A server that installs its OpenTelemetry providers late, and reports what they gathered."""
+"""A server that installs its OpenTelemetry providers late, and reports their data."""
 
 import json
 
@@ -67,7 +67,7 @@ async def endless(ctx: Context):
 
 @server.tool
 async def relay(message: dict) -> None:
-    """Hands the server a message while a span is current, as an instrumented host would."""
+    """Hands the server a message inside a span, as an instrumented host would."""
     await server.handle(json.dumps(message).encode())
 
 

@@ -1,4 +1,4 @@
-"""The `test_node_*` files run only with ARBORMCP_NODE_TESTS=1, and then need Node 22 and:
+"""The `test_node_*` files run only with ARBORMCP_NODE_TESTS=1. They need Node 22 and:
 
 npm install --no-package-lock --prefix tests/conformance
 """

@@ -1,4 +1,4 @@
-"""What the official conformance suite expects of a server, written with the public API alone."""
+"""What the official conformance suite expects of a server, on the public API alone."""
 
 import json
 from base64 import b64decode
@@ -211,7 +211,8 @@ async def test_elicitation(message: str, ctx: Context) -> str:
 @server.tool
 async def test_elicitation_sep1034_defaults(ctx: Context) -> str:
     """Ask with a default in every field."""
-    return f"Elicitation completed: action=accept, content={await ctx.elicit('Your profile?', Profile)}"
+    profile = await ctx.elicit("Your profile?", Profile)
+    return f"Elicitation completed: action=accept, content={profile}"
 
 
 @server.tool
@@ -276,7 +277,8 @@ async def test_input_required_result_multiple_inputs(ctx: Context) -> str:
             ctx.sample("Generate a greeting", max_tokens=50, key="greeting")
         )
         roots = group.create_task(ctx.list_roots(key="client_roots"))
-    return f"{greeting.return_value.text} {name.return_value}, with {len(roots.return_value)} roots"
+    count = len(roots.return_value)
+    return f"{greeting.return_value.text} {name.return_value}, with {count} roots"
 
 
 @server.tool

@@ -276,7 +276,9 @@ class Request:
     ],
 )
 def test_what_fastapi_would_supply_is_refused(function):
-    with pytest.raises(DefinitionError, match=r"parameter 'x'.*((?i:fastapi)'s|Depends)"):
+    with pytest.raises(
+        DefinitionError, match=r"parameter 'x'.*((?i:fastapi)'s|Depends)"
+    ):
         Server("s").tool(function)
 
 

@@ -70,7 +70,7 @@ class Redis:
 
 @contextmanager
 def round_robin(*ports):
-    """Gives the proxy's port. Each request goes to the next server that accepts a connection."""
+    """Gives the proxy's port. Each request goes to the next server that accepts."""
     turns = itertools.count()
 
     class Relay(socketserver.BaseRequestHandler):

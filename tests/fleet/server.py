@@ -111,7 +111,8 @@ def inheritance() -> str:
         "import os, stat\n"
         "opened = [n for n in range(3, 99) if os.path.exists(f'/dev/fd/{n}')]\n"
         "sockets = [n for n in opened if stat.S_ISSOCK(os.fstat(n).st_mode)]\n"
-        "print(sockets, [name for name in os.environ if 'ARBORMCP_WORKER' in name or 'STATE_KEY' in name])"
+        "print(sockets, [name for name in os.environ "
+        "if 'ARBORMCP_WORKER' in name or 'STATE_KEY' in name])"
     )
     return subprocess.check_output(
         [sys.executable, "-c", script], close_fds=False, text=True

@@ -1,4 +1,4 @@
-"""What each HTTP server must guarantee: TLS, and a shutdown that loses nothing and cannot be held up."""
+"""What each HTTP server must give: TLS, and a prompt shutdown that loses nothing."""
 
 import json
 import os
@@ -28,7 +28,7 @@ from tests.support import (
 
 pytestmark = [posix_only, pytest.mark.parametrize("host", HOSTS)]
 
-# Longer than any wait in these tests, so that an exit in time shows that nothing waited for it.
+# Longer than any wait here, so that an exit in time shows that nothing waited for it.
 LONG_GRACE = {"MCP_GRACE_PERIOD": 100}
 
 
@@ -122,7 +122,7 @@ def test_tls(host, certificate):
 
 @contextmanager
 def under_load(child, port, children):
-    """Eight callers. On leaving, checks that exactly the calls that ran were answered."""
+    """Eight callers. On leaving, checks that just the calls that ran were answered."""
     answered, over = [], threading.Event()
 
     def keep_calling(caller):

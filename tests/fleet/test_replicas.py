@@ -1,4 +1,4 @@
-"""Two replicas and a real Redis behind a round-robin proxy. One runs on asyncio and the other on trio."""
+"""Two replicas, on asyncio and on trio, and a real Redis behind a round-robin proxy."""
 
 import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager

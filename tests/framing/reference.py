@@ -1,6 +1,7 @@
-"""The framer in plain Python, over whole input: an oracle for tests and a baseline for benchmarks.
+"""The framer in plain Python: an oracle for tests and a baseline for benchmarks.
 
-Bodies are decoded values, where the real framer gives JSON text, and faults have no message.
+It takes whole input. Bodies are decoded values, where the real framer gives JSON text,
+and faults have no message.
 """
 
 import json

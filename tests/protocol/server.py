@@ -1,4 +1,4 @@
-"""A server that uses every part of the protocol. `build` makes a fresh one for tests in memory."""
+"""A server that uses every part of the protocol. `build` makes a fresh one."""
 
 import os
 import signal
@@ -71,7 +71,9 @@ def build(name="protocol", **options):
 
     @server.tool
     async def interview(ctx: Context) -> str:
-        return f"{await ctx.elicit('Name?', str, key='name')}, {await ctx.elicit('Age?', int, key='age')}"
+        name = await ctx.elicit("Name?", str, key="name")
+        age = await ctx.elicit("Age?", int, key="age")
+        return f"{name}, {age}"
 
     @server.tool
     async def sign_in(ctx: Context) -> str:

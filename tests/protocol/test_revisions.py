@@ -1,4 +1,4 @@
-"""Which era serves a request, the errors of each, and results shaped for each revision."""
+"""Which era serves a request, the errors of each, and results for each revision."""
 
 import pytest
 

@@ -43,7 +43,7 @@ def tagged(method, id, **params):
 
 
 def caused_by(child, message):
-    """The one notification that a request sets off. It may come before or after the reply."""
+    """The one notification that a request sets off, before or after the reply."""
     [caused] = [one for one in (child.ask(message), child.receive()) if "method" in one]
     return caused
 

@@ -145,7 +145,8 @@ async def test_a_fault_at_any_hook_leaves_nothing_running(name, hook, kind, capl
     elif hook == "on_shutdown":
         assert raised is None
         assert (
-            f"Plugin '{name}' {'failed while stopping' if kind == 'failure' else 'did not stop'}"
+            f"Plugin '{name}' "
+            + ("failed while stopping" if kind == "failure" else "did not stop")
             in caplog.text
         )
     else:

@@ -1,4 +1,4 @@
-"""The server behind the process and HTTP tests. It reports what happens to it on stderr."""
+"""The server behind the process and HTTP tests. It reports its events on stderr."""
 
 import asyncio
 import atexit

@@ -381,7 +381,8 @@ def test_a_stdio_server_imports_only_what_it_uses(backend, tmp_path):
     script = tmp_path / "lean.py"
     script.write_text(
         "import sys\nfrom arbormcp import Server\nserver = Server('lean')\n"
-        "@server.tool\nasync def modules() -> list[str]: return list(sys.modules)\nserver.run()\n"
+        "@server.tool\nasync def modules() -> list[str]: return list(sys.modules)\n"
+        "server.run()\n"
     )
     with Child(script, env={"MCP_BACKEND": backend}) as child:
         loaded = set(child.ask(call("modules"))["result"]["structuredContent"])

@@ -15,28 +15,16 @@ log = get_logger("arbormcp")
 
 @contextmanager
 def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[None]:
-    """The first signal stops in order; the second exits at once. `stop` runs inside the signal handler.
+    """The first signal calls `stop`, inside the handler. The second exits at once."""
+    numbers = _signals_to_take(own_process)
+    process = os.getpid()
+    signalled = False
 
-    In someone else's process, only SIGTERM is taken, and only where it would otherwise kill.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    elif own_process:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-    else:
-        numbers = (
-            [signal.SIGTERM]
-            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-            else []
-        )
-    process, signalled = os.getpid(), False
-
-    # A plain handler and not the loop's, so that the second signal works when the loop is blocked.
+    # Not the loop's handler, so that the second signal works while the loop is blocked.
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal signalled
-        if (
-            os.getpid() != process
-        ):  # a forked child, such as one of a multiprocessing pool
+        is_forked_child = os.getpid() != process  # As in a multiprocessing pool.
+        if is_forked_child:
             signal.signal(number, previous[signal.Signals(number)])
             return signal.raise_signal(number)
         if signalled:
@@ -52,6 +40,17 @@ def stop_on_signals(stop: Callable[[], None], *, own_process: bool) -> Iterator[
             signal.signal(number, handler)
 
 
+def _signals_to_take(own_process: bool) -> list[signal.Signals]:
+    """In someone else's process only SIGTERM, and only where it would kill."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    if own_process:
+        return [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        return [signal.SIGTERM]
+    return []
+
+
 class LastResort:
     """Ends the process if code that ignores cancellation holds it past a deadline."""
 
@@ -59,9 +58,8 @@ class LastResort:
         self._timers: list[threading.Timer] = []
 
     def arm(self, seconds: float, status: int) -> None:
-        timer = threading.Timer(
-            min(seconds, threading.TIMEOUT_MAX), self._exit, [status]
-        )
+        seconds = min(seconds, threading.TIMEOUT_MAX)
+        timer = threading.Timer(seconds, self._exit, [status])
         timer.daemon = True
         self._timers.append(timer)
         timer.start()

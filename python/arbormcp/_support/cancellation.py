@@ -11,7 +11,7 @@ def scope_cancelled() -> bool:
 
 
 def being_cancelled() -> bool:
-    """On asyncio, awaiting someone else's cancelled task raises the same exception as being cancelled."""
+    """On asyncio, awaiting another's cancelled task raises the same exception."""
     asyncio = sys.modules.get("asyncio")
     if asyncio is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
         return True

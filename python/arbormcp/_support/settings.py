@@ -44,12 +44,11 @@ def boolean(value: Any) -> bool:
 
 def integer(low: int, high: float = math.inf) -> Parser[int]:
     def parse(value: Any) -> int:
-        if not (str(value).strip().isdecimal() and low <= int(value) <= high):
-            raise ValueError(
-                f"a whole number from {low}"
-                + (f" to {high}" if high < math.inf else " up")
-            )
-        return int(value)
+        if str(value).strip().isdecimal() and low <= int(value) <= high:
+            return int(value)
+        if high == math.inf:
+            raise ValueError(f"a whole number from {low} up")
+        raise ValueError(f"a whole number from {low} to {high}")
 
     return parse
 
@@ -57,9 +56,7 @@ def integer(low: int, high: float = math.inf) -> Parser[int]:
 def seconds(value: Any) -> float:
     try:
         if float(value) > 0:
-            return min(
-                float(value), 1e9
-            )  # `inf` would overflow timers and whole numbers
+            return min(float(value), 1e9)  # `inf` would overflow timers.
     except (TypeError, ValueError):
         pass
     raise ValueError("a positive number of seconds")
@@ -86,19 +83,17 @@ def state_keys(value: str | Sequence[str]) -> tuple[str, ...]:
 
 def store_url(value: str) -> str:
     scheme, _, rest = value.strip().partition("://")
-    if (
-        scheme.lower() not in ("redis", "rediss", "valkey", "valkeys", "unix")
-        or not rest
-    ):
+    scheme = scheme.lower().replace("valkey", "redis")
+    if scheme not in ("redis", "rediss", "unix") or not rest:
         raise ValueError("a redis://, rediss://, valkey://, valkeys:// or unix:// URL")
-    return f"{scheme.lower().replace('valkey', 'redis')}://{rest}"
+    return f"{scheme}://{rest}"
 
 
 def from_env(variable: str, parse: Parser[T], default: T, *, secret: bool = False) -> T:
     """A dataclass field that falls back on `variable`. `resolve` fills it in."""
-    return field(
-        default=None, repr=not secret, metadata={"setting": (variable, parse, default)}
-    )  # type: ignore[return-value]
+    metadata = {"setting": (variable, parse, default)}
+    unset: Any = field(default=None, repr=not secret, metadata=metadata)
+    return unset  # type: ignore[no-any-return]
 
 
 def resolve(settings: Any) -> None:
@@ -111,7 +106,11 @@ def resolve(settings: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Limits:
-    """The limits that can be changed. Those left out come from the environment, or take their default."""
+    """The limits that can be changed. Times are in seconds.
+
+    One that is left out comes from the `MCP_` variable of the same name, or takes its
+    default. Raises `StartupError` for a value that is out of range.
+    """
 
     max_body_bytes: int = from_env("MCP_MAX_BODY_BYTES", integer(1), 4 * MIB)
     max_result_bytes: int = from_env("MCP_MAX_RESULT_BYTES", integer(1), 16 * MIB)

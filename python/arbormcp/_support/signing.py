@@ -12,7 +12,10 @@ FORMAT = 1
 
 
 class Signer:
-    """The first key signs and all verify. `bound` values are signed, but travel outside the token."""
+    """The first key signs, and all verify.
+
+    `bound` values are signed, but travel outside the token.
+    """
 
     def __init__(self, keys: Sequence[str], server_name: str, purpose: str) -> None:
         self._keys = keys
@@ -24,16 +27,17 @@ class Signer:
         return (body + b"." + self._signatures(body, bound)[0]).decode()
 
     def open(self, token: str, *bound: Any) -> tuple[Any, float] | None:
-        """The payload and its expiry; None if the token is altered, expired or bound to something else."""
+        """The payload and its expiry. None if altered, expired or bound otherwise."""
         from hmac import compare_digest
 
         body, _, signature = token.encode(errors="replace").partition(b".")
-        if not any(
-            compare_digest(signature, valid) for valid in self._signatures(body, bound)
-        ):
+        valid = self._signatures(body, bound)
+        if not any(compare_digest(signature, one) for one in valid):
             return None
         expires, payload = msgspec.json.decode(urlsafe_b64decode(body + b"=="))
-        return (payload, expires) if time.time() < expires else None
+        if time.time() >= expires:
+            return None
+        return payload, expires
 
     def _signatures(self, body: bytes, bound: tuple[Any, ...]) -> list[bytes]:
         import hmac  # here, because most stdio servers never sign anything

@@ -1,4 +1,4 @@
-"""The request being served, for code below the engine that labels its output with it."""
+"""The request being served, for code below the engine that labels its output."""
 
 from contextvars import ContextVar
 from typing import Protocol

@@ -1,6 +1,7 @@
-"""What tools, resources and prompts return when plain text or a typed value is not enough.
+"""What handlers return when plain text or a typed value is not enough.
 
-`annotations` holds the protocol's hints under their wire names: `audience`, `priority` and `lastModified`.
+`annotations` holds the protocol's hints under their wire names: `audience`, `priority`
+and `lastModified`.
 """
 
 from collections.abc import Sequence
@@ -15,25 +16,33 @@ class _Block(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
 
 
 class Text(_Block, frozen=True):
+    """Text that carries annotations or metadata. A plain `str` does otherwise."""
+
     text: str
 
 
 class Image(_Block, frozen=True):
-    """`data` is the file's bytes, not base64."""
+    """An image. `data` is the file's bytes, not base64."""
 
     data: bytes
     mime_type: str
 
 
 class Audio(_Block, frozen=True):
-    """`data` is the file's bytes, not base64. A client too old for audio gets a line of text instead."""
+    """A sound. `data` is the file's bytes, not base64.
+
+    A client too old for audio gets a line of text instead.
+    """
 
     data: bytes
     mime_type: str
 
 
 class ResourceLink(_Block, frozen=True):
-    """Points to a resource that the client may read. A client too old for links gets it as text."""
+    """Points to a resource that the client may read.
+
+    A client too old for links gets it as text.
+    """
 
     uri: str
     name: str
@@ -67,7 +76,10 @@ class Message(Struct, frozen=True):
 
 
 class ToolResult(Struct, frozen=True):
-    """A tool's whole result. Without `content`, the structured content is repeated as JSON text."""
+    """A tool's whole result.
+
+    Without `content`, the structured content is repeated as JSON text.
+    """
 
     content: _Content | Sequence[_Content] | None = None
     structured_content: Any = None

@@ -11,7 +11,7 @@ HEADER_MISMATCH = -32020
 CAPABILITY_REQUIRED = -32021
 UNSUPPORTED_VERSION = -32022
 
-# MCP reserves -32768..-32000, so the server's own refusals take the matching HTTP status as their code.
+# MCP reserves -32768..-32000, so the server's own refusals take an HTTP status as code.
 FORBIDDEN = 403
 RATE_LIMITED = 429
 UNAVAILABLE = 503
@@ -34,7 +34,7 @@ class ToolError(Error):
 
 
 class NotFound(Error):
-    """The resource does not exist. The client gets its revision's missing-resource error."""
+    """The resource does not exist. The client gets its revision's error for that."""
 
 
 class Declined(Error):
@@ -45,11 +45,9 @@ class Declined(Error):
         self.action = action
 
     def __str__(self) -> str:
-        return (
-            "The user declined."
-            if self.action == "decline"
-            else "The user dismissed the question."
-        )
+        if self.action == "decline":
+            return "The user declined."
+        return "The user dismissed the question."
 
 
 class RPCError(Error):
@@ -66,7 +64,7 @@ class RPCError(Error):
 
 
 class Refusal(RPCError):
-    """The server turned a request away before running it. Over HTTP the code is also the status."""
+    """A request is turned away before it runs. Over HTTP the code is the status too."""
 
 
 class ArgumentError(ToolError):
@@ -74,9 +72,12 @@ class ArgumentError(ToolError):
 
 
 class ResultError(ToolError):
-    """A handler returned what its declaration does not allow, or what JSON cannot carry."""
+    """A handler returned what its declaration does not allow, or JSON cannot carry."""
 
 
 def missing_extra(feature: str, extra: str) -> str:
     """The message for a feature whose optional dependency is absent."""
-    return f"{feature} needs the '{extra}' extra. Install by path or git URL: pip install 'PATH[{extra}]'"
+    return (
+        f"{feature} needs the '{extra}' extra. "
+        f"Install by path or git URL: pip install 'PATH[{extra}]'"
+    )

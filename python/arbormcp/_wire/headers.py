@@ -1,4 +1,4 @@
-"""The `Mcp-*` headers must agree with the body, because gateways route and authorize on them."""
+"""The `Mcp-*` headers must agree with the body, since gateways authorize on them."""
 
 import binascii
 from collections.abc import Iterable
@@ -28,27 +28,25 @@ def check_parameters(
     for name, path in mirrored:
         value = arguments
         for key in path:
-            if isinstance(
-                value, str
-            ):  # repair would unpack it into an argument that no header vouches for
+            # Repair would unpack it into an argument that no header vouches for.
+            if isinstance(value, str):
                 raise _mismatch(
                     f"Mcp-Param-{name}",
                     "the arguments, which must be an object, not JSON text",
                 )
             value = value.get(key) if isinstance(value, dict) else None
         header = headers.get(b"mcp-param-" + name.lower().encode())
-        if not (header is None if value is None else _same(_unwrap(header), value)):
+        if not _agrees(header, value):
             raise _mismatch(f"Mcp-Param-{name}", f"the argument {'.'.join(path)}")
 
 
 def wrap(text: str) -> str:
     """A header value that `_unwrap` reads back as `text`."""
     raw = text.encode()
-    return (
-        text
-        if _unwrap(raw) == text
-        else f"=?base64?{binascii.b2a_base64(raw, newline=False).decode()}?="
-    )
+    if _unwrap(raw) == text:
+        return text
+    encoded = binascii.b2a_base64(raw, newline=False).decode()
+    return f"=?base64?{encoded}?="
 
 
 def _unwrap(header: bytes | None) -> str | None:
@@ -57,18 +55,22 @@ def _unwrap(header: bytes | None) -> str | None:
     header = header.strip(b" \t")
     try:
         if header.startswith(_OPEN) and header[len(_OPEN) :].endswith(_CLOSE):
-            return binascii.a2b_base64(
-                header[len(_OPEN) : -len(_CLOSE)], strict_mode=True
-            ).decode()
+            encoded = header[len(_OPEN) : -len(_CLOSE)]
+            return binascii.a2b_base64(encoded, strict_mode=True).decode()
         text = header.decode("ascii")
     except ValueError:
         return None
-    return text if text.replace("\t", " ").isprintable() else None
+    if text.replace("\t", " ").isprintable():
+        return text
+    return None
 
 
-def _same(text: str | None, value: Any) -> bool:
+def _agrees(header: bytes | None, value: Any) -> bool:
+    if value is None:
+        return header is None
+    text = _unwrap(header)
     if isinstance(value, bool):
-        return text == ("true" if value else "false")
+        return text == str(value).lower()
     if text is not None and isinstance(value, int | float):
         try:
             return float(text) == value and "_" not in text

@@ -1,15 +1,13 @@
-"""The one table of what each protocol revision has. Nothing else compares version strings."""
+"""The one table of what each revision has. Nothing else compares version strings."""
 
 from msgspec import Struct
 
 
 class Revision(Struct, frozen=True, eq=False):
     version: str
-    stateless: (
-        bool  # `_meta` on every request, `resultType`, cache fields and input rounds
-    )
+    stateless: bool  # `_meta` on every request, `resultType`, cache fields, rounds
     batches: bool
-    null_id: bool  # an error whose id is unreadable says `"id": null` instead of leaving it out
+    null_id: bool  # an error whose id is unreadable says `"id": null`
     audio: bool
     tool_annotations: bool
     progress_message: bool
@@ -70,6 +68,5 @@ LEGACY = {
 
 NEWEST = REVISIONS["2026-07-28"]
 NEWEST_LEGACY = REVISIONS["2025-11-25"]
-UNSTATED_HTTP = REVISIONS[
-    "2025-03-26"
-]  # what an HTTP request means when it names no version
+# What an HTTP request means when it names no version.
+UNSTATED_HTTP = REVISIONS["2025-03-26"]

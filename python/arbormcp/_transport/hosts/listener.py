@@ -38,7 +38,10 @@ def listen(config: HTTPConfig) -> socket.socket:
 
 
 def reading_modestly(listener: socket.socket) -> socket.socket:
-    """Takes over the listener. asyncio allocates 256 KiB for every read, which fragments glibc's heap."""
+    """Takes over the listener.
+
+    asyncio allocates 256 KiB for every read, which fragments glibc's heap.
+    """
     return _ModestSocket(fileno=listener.detach())
 
 
@@ -53,32 +56,41 @@ class _ModestSocket(socket.socket):
 
 def url(config: HTTPConfig, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"{'https' if config.certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/mcp"
+    scheme = "https" if config.certfile else "http"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}/mcp"
 
 
 def sever(address: tuple[str, int]) -> None:
     """Break the connections that were accepted at `address`.
 
-    Neither HTTP server gives them up, and a write to a client that has stopped reading cannot be cancelled.
+    Neither HTTP server gives them up, and a write to a client that has stopped reading
+    cannot be cancelled.
     """
-    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+    if not os.path.isdir("/dev/fd"):
+        return
+    for name in os.listdir("/dev/fd"):
         with suppress(OSError):
             connection = socket.socket(fileno=int(name))
             try:
-                local = connection.getsockname()
-                if (
-                    isinstance(local, tuple)
-                    and local[1] == address[1]
-                    and address[0] in (local[0], "0.0.0.0", "::")
-                ):
-                    connection.getpeername()  # fails for the listener, which other workers may share
+                if _is_at(connection.getsockname(), address):
+                    # This fails for the listener, which other workers may share.
+                    connection.getpeername()
                     connection.shutdown(socket.SHUT_RDWR)
             finally:
                 connection.detach()
 
 
+def _is_at(local: object, address: tuple[str, int]) -> bool:
+    host, port = address
+    if not isinstance(local, tuple):
+        return False
+    return local[1] == port and host in (local[0], "0.0.0.0", "::")
+
+
 def closing_promptly(context: ssl.SSLContext) -> ssl.SSLContext:
-    """asyncio waits 30 s for the client's half of a TLS goodbye, which an idle client never sends."""
+    """asyncio waits 30 s for a TLS goodbye, which an idle client never sends."""
     wrap_bio = context.wrap_bio
 
     def wrap(

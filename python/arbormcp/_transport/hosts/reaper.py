@@ -1,7 +1,8 @@
-"""hypercorn keeps a connection that its client has closed until the idle time-out ends.
+"""Ends hypercorn's idle wait on connections that their clients have closed.
 
-That would hold a descriptor for over a minute for each passing client. It offers no hook, so its idle
-waits are found among the tasks and cancelled. If a later hypercorn names them otherwise, none is found.
+It would hold a descriptor for over a minute for each passing client. It offers no hook,
+so its idle waits are found among the tasks and cancelled. If a later hypercorn names
+them otherwise, none is found.
 """
 
 import gc
@@ -31,9 +32,8 @@ def reap_on_asyncio(config: object) -> None:
         waiting: Any = task.get_coro()
         if getattr(waiting, "__qualname__", "") == _IDLE_WAIT:
             connection = waiting.cr_frame.f_locals["self"]
-            if connection.config is config and (
-                connection.reader.at_eof() or connection.writer.is_closing()
-            ):
+            is_closed = connection.reader.at_eof() or connection.writer.is_closing()
+            if connection.config is config and is_closed:
                 task.cancel()
 
 
@@ -48,8 +48,8 @@ def reap_on_trio(task: Any) -> None:
 
 
 def _has_stopped_reading(task: Any) -> bool:
-    """All that is left of `TCPServer.run` is to leave its task group. A plain wrapper hides the coroutine."""
-    awaited = [
-        getattr(run, "cr_await", None) for run in gc.get_referents(task.coro.cr_await)
-    ]
+    """All that is left of `TCPServer.run` is to leave its task group."""
+    # A plain wrapper hides the coroutine.
+    wrapped = gc.get_referents(task.coro.cr_await)
+    awaited = [getattr(run, "cr_await", None) for run in wrapped]
     return any(getattr(step, "__name__", "") == "__aexit__" for step in awaited)

@@ -1,8 +1,9 @@
 """Several processes behind one listening socket.
 
-Each worker is the same command line run afresh, so nothing is forked. Its link to the parent, a socket pair,
-brings it the state key and takes back word that it has started. The end of the link tells it to stop:
-unlike a signal, that also happens when the parent is killed, and never counts as a second Ctrl-C.
+Each worker is the same command line run afresh, so nothing is forked. Its link to the
+parent, a socket pair, brings it the state key and takes back word that it has started.
+The end of the link tells it to stop: unlike a signal, that also happens when the parent
+is killed, and never counts as a second Ctrl-C.
 """
 
 import os
@@ -21,7 +22,7 @@ from arbormcp._wire.errors import Error, StartupError
 
 VARIABLE = "ARBORMCP_WORKER"
 TICK = 0.1
-# The pause before a replacement doubles, up to the longest, while workers keep dying young.
+# The pause before a replacement doubles while workers keep dying young.
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0
 HEALTHY_AFTER = 30.0
 
@@ -32,10 +33,8 @@ class Parent:
     """As a worker sees it."""
 
     def __init__(self, listener: int, link: int) -> None:
-        self.listener, self._link = (
-            socket.socket(fileno=listener),
-            socket.socket(fileno=link),
-        )
+        self.listener = socket.socket(fileno=listener)
+        self._link = socket.socket(fileno=link)
         self.listener.set_inheritable(False)
         self._link.set_inheritable(False)
         self._link.settimeout(None)
@@ -46,9 +45,9 @@ class Parent:
             self._link.send(b".")
 
     def obey(self, stop: Callable[[], None]) -> None:
-        def watch() -> (
-            None
-        ):  # a thread, so that a worker whose loop is blocked still ends
+        """In a thread, so that a worker whose loop is blocked still ends."""
+
+        def watch() -> None:
             with suppress(OSError):
                 self._link.recv(1)
             stop()
@@ -58,12 +57,12 @@ class Parent:
 
 def find_parent() -> Parent | None:
     """None unless this process is a worker."""
-    if not (inherited := os.environ.pop(VARIABLE, "")):
+    inherited = os.environ.pop(VARIABLE, "")
+    if not inherited:
         return None
     listener, link, inode = map(int, inherited.split())
-    with suppress(
-        OSError
-    ):  # a process that the worker started while importing has the variable too
+    # A process that the worker started while importing has the variable too.
+    with suppress(OSError):
         if os.fstat(link).st_ino == inode:
             return Parent(listener, link)
     return None
@@ -75,11 +74,9 @@ class Worker:
     def __init__(
         self, listener: socket.socket, state_key: str, directory: str | None
     ) -> None:
-        self._listener, self._state_key, self._directory = (
-            listener,
-            state_key,
-            directory,
-        )
+        self._listener = listener
+        self._state_key = state_key
+        self._directory = directory
         self._pause = FIRST_PAUSE
         self._due: float | None = None
         self._is_replacement = False
@@ -87,25 +84,11 @@ class Worker:
 
     def tend(self) -> None:
         now = time.monotonic()
-        if self._due is None and (status := self.process.poll()) is not None:
-            started = self._had_started()
-            if not (started or self._is_replacement):
-                raise StartupError(
-                    f"A worker failed to start (status {status}). Its own error is above."
-                )
-            if started and (status == 0 or now > self._born + HEALTHY_AFTER):
-                self._pause = FIRST_PAUSE
-            log.warning(
-                "Worker %d ended (status %d); replacing it in %g s",
-                self.process.pid,
-                status,
-                self._pause,
-            )
-            self._due, self._pause = (
-                now + self._pause,
-                min(2 * self._pause, LONGEST_PAUSE),
-            )
-        elif self._due is not None and now >= self._due:
+        if self._due is None:
+            status = self.process.poll()
+            if status is not None:
+                self._plan_replacement(status, now)
+        elif now >= self._due:
             self._is_replacement = True
             try:
                 self._start()
@@ -120,6 +103,23 @@ class Worker:
     def ended_well(self) -> bool:
         status = self.process.wait()
         return not self._had_started() or status == 0
+
+    def _plan_replacement(self, status: int, now: float) -> None:
+        started = self._had_started()
+        if not (started or self._is_replacement):
+            raise StartupError(
+                f"A worker failed to start (status {status}). Its own error is above."
+            )
+        if started and (status == 0 or now > self._born + HEALTHY_AFTER):
+            self._pause = FIRST_PAUSE
+        log.warning(
+            "Worker %d ended (status %d); replacing it in %g s",
+            self.process.pid,
+            status,
+            self._pause,
+        )
+        self._due = now + self._pause
+        self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
     def _start(self) -> None:
         self._link, theirs = socket.socketpair()
@@ -148,14 +148,14 @@ class Worker:
 def check_workers() -> None:
     if os.name != "posix":
         raise StartupError(
-            "Several workers (MCP_WORKERS) need Linux or macOS. Run replicas behind a proxy."
+            "Several workers (MCP_WORKERS) need Linux or macOS. "
+            "Run replicas behind a proxy."
         )
-    if (
-        sys.argv[0] in ("", "-")
-        or threading.current_thread() is not threading.main_thread()
-    ):
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if sys.argv[0] in ("", "-") or not in_main_thread:
         raise StartupError(
-            "Several workers (MCP_WORKERS) need run() in the main thread of a script or module."
+            "Several workers (MCP_WORKERS) need run() in the main thread of a script "
+            "or module."
         )
 
 
@@ -185,7 +185,7 @@ def keep_workers(
                 worker.tend()
             time.sleep(TICK)
     finally:
-        listener.close()  # or connections would queue for workers that will never take them
+        listener.close()  # Or connections would queue, and nobody would take them.
         for worker in workers:
             worker.dismiss()
         outcomes = [worker.ended_well() for worker in workers]
