@@ -1,5 +1,6 @@
 """Keys, custom authenticators, and what belongs to one caller."""
 
+import gc
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 
 from arbormcp import HTTPConfig, Server, StartupError
 from arbormcp.auth import APIKey, Principal
+from arbormcp.logging import redact
 from tests.access.issuer import bearer
 from tests.access.support import ADMIN, READER, whoami
 from tests.access.test_issuers import Caller
@@ -232,3 +234,15 @@ async def test_strangers_cannot_start_threads_without_end():
             assert len(asked) == 2
             release.set()
         assert len(asked) == 10
+
+
+def test_keys_are_masked_however_many_come_and_go():
+    app = Server("s").http_app(HTTPConfig(api_key="the-key-that-stays-0123"))
+    for number in range(1100):
+        APIKey("passing", f"a-passing-key-{number}")
+    gc.collect()
+    last = APIKey("last", "the-last-key-0123456789")
+    assert redact("the-key-that-stays-0123 the-last-key-0123456789") == (
+        "[REDACTED] [REDACTED]"
+    ), (app, last)
+    assert redact("a-passing-key-7") == "a-passing-key-7"

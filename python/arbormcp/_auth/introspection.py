@@ -6,12 +6,12 @@ from typing import Any
 import anyio
 
 from arbormcp._log.logger import get_logger
-from arbormcp._log.redaction import add_secret
 from arbormcp._wire.errors import Error, Refusal, StartupError
 
 from .bearer import Json
 from .claims import CLOCK_SKEW, Invalid
 from .issuer import Issuer
+from .masking import mask_while_alive
 from .outbound import basic_authorization, fetch, unavailable
 
 REMEMBER_FOR = 60.0
@@ -35,7 +35,7 @@ class Introspection:
     def __init__(self, issuer: Issuer, credentials: Any) -> None:
         match credentials:
             case (str(client_id), str(secret)) if client_id.strip() and secret.strip():
-                add_secret(secret)
+                mask_while_alive(self, secret)
             case _:
                 raise StartupError(
                     "introspect= takes (client_id, secret), and MCP_OAUTH_INTROSPECT "

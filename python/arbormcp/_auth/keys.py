@@ -3,9 +3,10 @@
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TypeAlias
 
-from arbormcp._log.redaction import add_secret
 from arbormcp._wire.errors import StartupError
 from arbormcp._wire.principal import Principal
+
+from .masking import mask_while_alive
 
 
 class APIKey:
@@ -25,7 +26,7 @@ class APIKey:
             )
         if not isinstance(key, str) or not key.strip():
             raise StartupError(f"The API key {name!r} is empty.")
-        add_secret(key.strip())
+        mask_while_alive(self, key.strip())
         self._key = key.strip().encode()
         self._principal = Principal(name, scopes or (), unrestricted=scopes is None)
 

@@ -14,8 +14,9 @@ from arbormcp._auth.bearer import (
 )
 from arbormcp._auth.hooks import call_unhosted
 from arbormcp._auth.issuer import Issuer
+from arbormcp._auth.masking import mask_while_alive
 from arbormcp._auth.urls import application_url, is_secure
-from arbormcp._log.redaction import add_secret, touch_secrets
+from arbormcp._log.redaction import touch_secrets
 from arbormcp._wire.errors import StartupError, ToolError
 from arbormcp._wire.principal import Principal, scope_set
 
@@ -105,7 +106,7 @@ class Login(AuthorizationServer):
             _required(client_secret, "the client secret (MCP_LOGIN_CLIENT_SECRET)"),
             scope_set(upstream_scopes),
         )
-        add_secret(self._app.client_secret)
+        mask_while_alive(self, self._app.client_secret)
         self._allow = allow
         self._name = _required(provider, "a provider (MCP_LOGIN_PROVIDER)")
         self._tenants = tenants

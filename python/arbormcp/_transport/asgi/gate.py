@@ -54,7 +54,9 @@ class Gate:
                 "send as a bearer token, or MCP_OAUTH_ISSUER and MCP_OAUTH_AUDIENCE, "
                 "or MCP_LOGIN_PROVIDER, or, behind a gateway, MCP_AUTH_DISABLED=true."
             )
-        self._keys = _key_table([one for one in given if isinstance(one, APIKey)])
+        # Kept, since a key is masked in the log only while it exists.
+        self._api_keys = [one for one in given if isinstance(one, APIKey)]
+        self._keys = _key_table(self._api_keys)
         self._others = [one for one in given if not isinstance(one, APIKey)]
         resources = [one for one in given if isinstance(one, ProtectedResource)]
         self.oauth = next(iter(resources), None)  # the one that clients are sent to
