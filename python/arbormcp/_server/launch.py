@@ -194,7 +194,7 @@ class Launcher:
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
-        from arbormcp._transport.asgi.guards import is_loopback
+        from arbormcp._auth.urls import is_loopback
         from arbormcp._transport.hosts.hosts import check_host, on_asyncio, serve_http
         from arbormcp._transport.hosts.listener import listen
 

@@ -107,7 +107,7 @@ class Grants:
         grant_id, generation = opened
         async with self._locked(grant_id):
             grant = await self._existing(grant_id)
-            if not {*grant.asked_scopes, *grant.scopes}.issuperset(wanted):
+            if grant.asked_scopes and not set(wanted).issubset(grant.asked_scopes):
                 raise OAuthError("invalid_scope", "More scopes need a new sign-in.")
             if generation == grant.generation:
                 grant = await self._rotated(grant_id, grant)

@@ -28,7 +28,11 @@ KEEP_METADATA_FOR = 3_600.0
 
 # How providers say that a code or a refresh token is no good. Any other error is
 # theirs or the operator's, and must not end everyone's sign-in.
-_REFUSALS = ("invalid_grant", "bad_verification_code", "bad_refresh_token")
+_REFUSALS = (
+    *("invalid_grant", "access_denied"),
+    *("interaction_required", "login_required", "consent_required"),
+    *("bad_verification_code", "bad_refresh_token"),  # GitHub's
+)
 _ABOUT_THE_TOKEN = ("nonce", "at_hash", "c_hash")
 
 log = get_logger("arbormcp.auth")

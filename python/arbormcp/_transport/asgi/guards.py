@@ -6,13 +6,10 @@ They keep web pages from reaching a server through their visitor's browser.
 import re
 from collections.abc import Sequence
 
-from arbormcp._auth.urls import is_loopback
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.headers import Headers
 
 from .exchange import Fields, Rejection
-
-__all__ = ["Guards", "is_loopback"]
 
 _LOOPBACK = r"(?:(?:[a-z0-9-]+\.)*localhost|127(?:\.\d{1,3}){3}|\[::1\])"
 _ANY_PORT = r"(?::\d+)?"
