@@ -9,7 +9,7 @@ from typing import Annotated
 import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, StreamingResponse
+from starlette.responses import FileResponse, PlainTextResponse, StreamingResponse
 
 from arbormcp import (
     Context,
@@ -115,6 +115,16 @@ async def stream():
             journal.append("stream closed")
 
     return StreamingResponse(lines())
+
+
+@server.route("/form", methods=["POST"])
+async def form(request: Request):
+    return {"form": dict(await request.form()), "cookies": request.cookies}
+
+
+@server.route("/lost")
+def lost():
+    return FileResponse(__file__ + ".missing")
 
 
 @server.route("/slow")

@@ -6,12 +6,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anyio
 import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from arbormcp import DefinitionError, Error, HTTPConfig, Server
+from arbormcp.auth import Login
 from tests.support import KEY, request, serving_http, wait_until
 
 SERVER = Path(__file__).with_name("routed.py")
@@ -137,6 +139,28 @@ def test_a_stream_ends_when_its_client_leaves(web):
     assert wait_until(lambda: web.get("/journal").json()) == ["stream closed"]
 
 
+def test_head_does_not_run_a_stream(web):
+    assert web.head("/stream").status_code == 200
+    assert web.get("/journal").json() == []  # On the same connection.
+
+
+def test_forms_and_cookies(web):
+    cookies = [("Cookie", "a=1"), ("Cookie", "b=2")]
+    assert web.post("/form", data={"x": "é"}, headers=cookies).json() == {
+        "form": {"x": "é"},
+        "cookies": {"a": "1", "b": "2"},
+    }
+    for kind in ("multipart/form-data", "multipart/form-data; boundary=b"):
+        reply = web.post("/form", content=b"no form", headers={"Content-Type": kind})
+        assert reply.status_code == 400
+
+
+def test_a_response_that_fails_before_it_begins_is_an_incident(web):
+    reply = web.get("/lost")
+    assert reply.status_code == 500
+    assert "incident" in reply.text and ".missing" not in reply.text
+
+
 def test_classes_plugins_and_mounted_servers_have_routes(web):
     assert [web.get("/count/2").json() for _ in range(2)] == [2, 4]
     assert web.get("/child").json() == "the child's state"
@@ -170,6 +194,35 @@ async def test_routes_follow_the_server_into_a_host_application():
             "/shop/where", headers={"Authorization": f"Bearer {KEY}"}
         )
     assert reply.json() == "/shop/where"
+
+
+@pytest.mark.anyio
+async def test_the_rate_limit_holds(monkeypatch):
+    monkeypatch.setenv("MCP_CALLS_PER_MINUTE", "1")
+    server = Server("s")
+    server.route("/a", public=True)(lambda: 1)
+    transport = httpx.ASGITransport(server.http_app(HTTPConfig(api_key=KEY)))
+    async with httpx.AsyncClient(transport=transport) as client:
+        first, second = [await client.get("http://127.0.0.1/a") for _ in range(2)]
+    assert (first.status_code, second.status_code) == (200, 429)
+    assert int(second.headers["retry-after"]) > 0
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "path", ["/oauth/callback/", "/.well-known/oauth-protected-resource"]
+)
+async def test_a_route_on_a_path_for_signing_in_stops_the_start(path):
+    server = Server("s", state_key=KEY * 3)
+    server.route(path)(lambda: 1)
+    here = "http://127.0.0.1:9"  # Nothing is sent to it.
+    login = Login(here, "id", "secret", resource=f"{here}/mcp", allow=bool)
+    config = HTTPConfig(auth=login, host="127.0.0.1", port=0)
+    with pytest.raises(Error, match="signing in"):
+        async with server.http_app(config).lifespan():
+            pass
+    with pytest.raises(Error, match="signing in"), anyio.fail_after(30):
+        await server.serve("http", http=config)
 
 
 def takes_text(body: str): ...

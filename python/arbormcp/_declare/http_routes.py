@@ -32,6 +32,7 @@ class RouteHandler(Definition, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "route"
 
     arguments: Arguments
+    path: str
     methods: frozenset[str]
     public: bool
     pattern: re.Pattern[str]
@@ -87,6 +88,7 @@ def build_route(
         scopes=scopes,
         timeout=timeout_of(owner, options["timeout"]),
         binding=binding,
+        path=path.rstrip("/"),
         methods=methods,
         public=public,
         pattern=pattern,

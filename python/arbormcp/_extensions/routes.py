@@ -1,13 +1,14 @@
 """Serves the plain HTTP routes in the registry, through the gate that tools pass."""
 
 import json
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import AsyncIterator, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.formparsers import MultiPartException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
@@ -114,7 +115,7 @@ class _RouteCall(Call):
     """One request to a route."""
 
     is_mcp = False
-    deliberate = HTTPException, _InvalidJSON
+    deliberate = HTTPException, MultiPartException, _InvalidJSON
 
     handler: RouteHandler
     variables: Mapping[str, str]
@@ -135,11 +136,25 @@ class _RouteCall(Call):
             self.response = _failure(self, error)
         if self.stopped:  # It outran its cancellation, and has been answered.
             return
-        await self.response(self.request.scope, self.request.receive, self._send)
+        response, request = self.response, self.request
+        if request.method == "HEAD" and isinstance(response, StreamingResponse):
+            response.body_iterator = _no_body()  # Its own may never end.
+        try:
+            await response(request.scope, request.receive, self._send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            apology = _problem(500, incident(self, error))
+            if not self.responding:
+                await apology(request.scope, request.receive, self._send)
 
     async def _send(self, message: MutableMapping[str, Any]) -> None:
         self.responding = True
         await self.send_response(message)
+
+
+async def _no_body() -> AsyncIterator[bytes]:
+    yield b""
 
 
 def _bind(call: Any, handler: RouteHandler, params: Params) -> dict[str, Any]:
@@ -179,6 +194,8 @@ def _failure(call: Call, error: Exception) -> Response:
         return _problem(error.status_code, error.detail, error.headers)
     if isinstance(error, _InvalidJSON):
         return _problem(400, f"{error.msg}.")
+    if isinstance(error, MultiPartException):
+        return _problem(400, error.message)
     if isinstance(error, NotFound):
         return _problem(404, str(error) or "Not found.")
     if isinstance(error, Masked):

@@ -201,7 +201,13 @@ class Launcher:
         check_host(config, asyncio=on_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
         listener = listen(config) if self._parent is None else self._parent.listener
-        return partial(serve_http, app, config, stack.enter_context(listener))
+        bound = stack.enter_context(listener)
+
+        async def serve(engine: Engine) -> None:
+            app.check_routes(engine)
+            await serve_http(app, config, bound, engine)
+
+        return serve
 
     def _engine_for_http(self) -> Engine | None:
         """Under a host that runs no lifespan, a server with no parts still works."""

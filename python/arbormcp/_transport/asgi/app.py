@@ -10,7 +10,7 @@ from arbormcp._auth.bearer import METADATA_PATH
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.seams import HTTPRoute
 from arbormcp._transport.config import HTTPConfig
-from arbormcp._wire.errors import Error, Refusal
+from arbormcp._wire.errors import Error, Refusal, StartupError
 from arbormcp._wire.principal import Principal
 
 from .endpoint import Endpoint
@@ -52,10 +52,23 @@ class App:
         self._failed = False
         try:
             async with self._running():
+                self.check_routes(self._engine())
                 yield
         except Error:
             self._failed = True
             raise
+
+    def check_routes(self, engine: Engine | None) -> None:
+        """Raise `StartupError` for a route on a path that signing in takes."""
+        if engine is None or self._gate.oauth is None:
+            return
+        for route in engine.registry.tables["route"].values():
+            self._endpoint_of(engine)  # The gate learns its paths when it starts.
+            if self._is_metadata(route.path) or self._gate.route(route.path):
+                raise StartupError(
+                    f"The route {route.name!r} is on a path that the server needs "
+                    "for signing in. Choose another path."
+                )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -116,7 +129,7 @@ class App:
         await exchange.answer(200, b'{"status":"ok"}')
 
     async def _serve_other(self, method: str, path: str, exchange: Exchange) -> None:
-        if self._gate.oauth is not None and f"{path}/".startswith(f"{METADATA_PATH}/"):
+        if self._is_metadata(path):
             self._current_endpoint()  # The metadata names the scopes of this run.
             metadata = self._gate.metadata(exchange)
             return await exchange.answer(200, msgspec.json.encode(metadata))
@@ -124,6 +137,10 @@ class App:
         if route is None:
             raise _not_found(path, exchange.scope)
         await self._serve_route(route, exchange)
+
+    def _is_metadata(self, path: str) -> bool:
+        is_below = f"{path}/".startswith(f"{METADATA_PATH}/")
+        return is_below and self._gate.oauth is not None
 
     async def _serve_route(self, route: HTTPRoute, exchange: Exchange) -> None:
         endpoint = self._current_endpoint()
@@ -171,6 +188,9 @@ class App:
                 "Give the host application its lifespan: mcp_app = server.http_app(); "
                 "Starlette(..., lifespan=mcp_app.lifespan).",
             )
+        return self._endpoint_of(engine)
+
+    def _endpoint_of(self, engine: Engine) -> Endpoint:
         if self._endpoint is None or self._endpoint.engine is not engine:
             self._gate.start(engine)
             self._endpoint = Endpoint(engine, self._gate, sessions=self._sessions)

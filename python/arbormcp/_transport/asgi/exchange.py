@@ -108,9 +108,10 @@ class Exchange(Peer):
             repeats: dict[bytes, list[bytes]] = {}
             for name, value in scope["headers"]:
                 repeats.setdefault(name, []).append(value)
-            headers.update(
-                (name, b", ".join(values)) for name, values in repeats.items()
-            )
+            for name, values in repeats.items():
+                # HTTP/2 sends each cookie in a field of its own.
+                separator = b"; " if name == b"cookie" else b", "
+                headers[name] = separator.join(values)
         self._takes_json, self.streams = _accepted_types(headers.get(b"accept", b"*/*"))
 
     @property
