@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from arbormcp import DefinitionError, RPCError, Server
+from arbormcp import DefinitionError, Error, RPCError, Server
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 
@@ -231,6 +231,17 @@ def test_the_limits_of_a_skill_are_exact(tmp_path):
         serving(write(tmp_path, {"a/1": "x"}))
     with pytest.raises(DefinitionError, match="a: a skill may have 512 files"):
         serving(write(tmp_path, {"a/1": "", "a/511": ""}))
+
+
+async def test_a_file_too_large_to_send_stops_the_start(folder, monkeypatch):
+    monkeypatch.setenv("MCP_MAX_RESULT_BYTES", "8192")
+    write(folder, {"refunds/scan.png": bytes(5900)})
+    async with Client(serving(folder)) as client:
+        await client.request("resources/read", {"uri": "skill://refunds/scan.png"})
+    write(folder, {"refunds/scan.png": bytes(6100)})
+    with pytest.raises(Error, match=r"scan.png .* MCP_MAX_RESULT_BYTES"):
+        async with serving(folder).running():
+            pass
 
 
 async def test_scopes_hold_through_a_mount(folder, tmp_path):

@@ -40,6 +40,7 @@ class Skills(Extension):
 
     def __init__(self, engine: Engine) -> None:
         self._catalog = engine.catalog
+        self._max_result = engine.limits.max_result_bytes
         self.routes = {
             "skills/list": route(self._list, Listing, legacy=False),
             "skills/get": route(self._get, _AtUri, legacy=False),
@@ -55,6 +56,12 @@ class Skills(Extension):
         if definition.kind == "method" and definition.name in self.routes:
             raise DefinitionError(
                 f"skills() serves the method {definition.name!r}. Rename the other."
+            )
+        if isinstance(definition, SkillFile) and definition.sent > self._max_result:
+            raise DefinitionError(
+                f"Skills: {definition.uri} takes up to {definition.sent:,} bytes to "
+                f"send, past the limit of {self._max_result:,}. "
+                "Raise MCP_MAX_RESULT_BYTES, or make the file smaller."
             )
 
     async def _list(self, call: Call, params: Listing) -> Json:
@@ -107,7 +114,8 @@ class SkillFile(Resource, frozen=True, kw_only=True, eq=False):
 
     extension: ClassVar[Callable[[Any], Any] | None] = Skills
 
-    entry: Json | None = None
+    entry: Json | None
+    sent: int  # The most bytes that the result of reading it can have.
 
 
 def _page(

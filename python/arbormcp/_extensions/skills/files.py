@@ -8,12 +8,16 @@ from functools import cache
 from typing import Any
 from urllib.parse import quote
 
+from msgspec.json import encode
 from msgspec.structs import asdict
 
 from arbormcp._declare.builders import build_resource
 
 from .extension import SkillFile
 from .folder import MANIFEST, Location, Skill, read_skills
+
+# The keys, MIME type and cache hints around a file's URI and content.
+_ENVELOPE = 256
 
 # What Python's table lacks in some of the versions that we support.
 _MIME_TYPES = {
@@ -82,7 +86,8 @@ def _file(
         options["name"] = entry["frontmatter"]["name"]
         options["description"] = entry["frontmatter"]["description"]
     resource = build_resource(_uri(location), read, options, None)
-    return SkillFile(**asdict(resource), entry=entry)
+    sent = len(encode([resource.uri, content])) + _ENVELOPE
+    return SkillFile(**asdict(resource), entry=entry, sent=sent)
 
 
 def _text_or_bytes(data: bytes) -> str | bytes:
