@@ -99,12 +99,23 @@ def _tool_changes(old: Json, new: Json, declared_only: bool) -> Iterator[Change]
     if _needs_task(new) and not _needs_task(old):
         yield Change("breaks", "it must now be called as a task")
 
+    for audience in sorted(_audiences(old) - _audiences(new)):
+        yield Change("breaks", f"hosts no longer let the {audience} call it")
+
     before, after = old.get("annotations") or {}, new.get("annotations") or {}
     for hint in before | after:
         if hint == "readOnlyHint" and before.get(hint) and not after.get(hint):
             yield Change("breaks", "it was read-only, and may now write")
         else:
             yield from _reworded(before, after, (hint,))
+
+
+def _audiences(tool: Json) -> set[str]:
+    """Whom a host of apps lets call it."""
+    match tool:
+        case {"_meta": {"ui": {"visibility": list(named)}}}:
+            return {audience for audience in ("model", "app") if audience in named}
+    return {"model", "app"}
 
 
 def _needs_task(tool: Json) -> bool:
