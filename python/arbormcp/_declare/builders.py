@@ -48,7 +48,6 @@ from .options import cache_hint as cache_hint
 from .options import icons_of as icons_of
 from .results import Output
 from .returns import Returned, writer_of
-from .tool_pages import with_page
 from .unchecked import UncheckedArguments, UncheckedOutput
 from .uri_template import UriTemplate
 from .uris import SCHEME
@@ -75,6 +74,8 @@ def build_tool(
             stacklevel=5,
         )
     if "app" in options or "visibility" in options:
+        from .tool_pages import with_page
+
         common["meta"] = with_page(owner, common["meta"], options)
 
     task = options.get("task", False)

@@ -4,9 +4,23 @@ import os
 from collections.abc import Collection
 from typing import Unpack
 
-from .definitions import Definition
+from .definitions import CacheScope, Definition
 from .node import ServerNode
-from .tool_pages import AppOptions
+from .options import Options
+
+
+class AppOptions(Options, total=False):
+    """What `Server.app` takes."""
+
+    connect: Collection[str]
+    assets: Collection[str]
+    frames: Collection[str]
+    base_uris: Collection[str]
+    permissions: Collection[str]
+    domain: str
+    border: bool
+    cache_ttl: float
+    cache_scope: CacheScope
 
 
 class FileDeclarations:

@@ -1,33 +1,17 @@
 """Ties tools to pages: `app=` and `visibility=` become the `_meta` that hosts read."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from arbormcp._wire.errors import DefinitionError
 
-from .definitions import CacheScope
-from .options import Options
 from .registry import Registry
 
 PAGE_TYPE = "text/html;profile=mcp-app"
 PAGE_URI = re.compile(r"ui://[^\s{}]+")
 
 _AUDIENCES = ("model", "app")
-
-
-class AppOptions(Options, total=False):
-    """What `Server.app` takes."""
-
-    connect: Collection[str]
-    assets: Collection[str]
-    frames: Collection[str]
-    base_uris: Collection[str]
-    permissions: Collection[str]
-    domain: str
-    border: bool
-    cache_ttl: float
-    cache_scope: CacheScope
 
 
 def check_pages(registry: Registry) -> None:

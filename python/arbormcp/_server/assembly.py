@@ -9,7 +9,6 @@ from arbormcp._core.call.options import Options
 from arbormcp._core.engine.engine import Engine, Feature
 from arbormcp._core.methods.selection import Selection
 from arbormcp._declare.node import ServerNode
-from arbormcp._declare.tool_pages import check_pages
 from arbormcp._extensions.static_lists import StaticLists
 from arbormcp._extensions.tasks.tasks import Tasks
 from arbormcp._log.logger import get_logger
@@ -109,7 +108,10 @@ def check_definitions(engine: Engine) -> None:
     """What can be known only when every plugin has registered. Raises StartupError."""
     registry, catalog = engine.registry, engine.catalog
     try:
-        check_pages(registry)
+        if any(tool.app for tool in registry.tools.values()):
+            from arbormcp._declare.tool_pages import check_pages
+
+            check_pages(registry)
         for definition in registry.all():
             engine.accept(definition)
     except DefinitionError as error:

@@ -11,8 +11,9 @@ from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.seams import Extension
 from arbormcp._declare.builders import build_resource
 from arbormcp._declare.definitions import Resource
+from arbormcp._declare.files import AppOptions
 from arbormcp._declare.options import json_copy, refuse_unknown, require
-from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, AppOptions, with_ui_keys
+from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, with_ui_keys
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import Revision
