@@ -221,6 +221,8 @@ async def test_tool_selection_holds(server, deleted, monkeypatch, setting):
         assert not result.is_error
         result = await through(client, "call_tool", "deleteInvoice", number=1)
         assert result.is_error and deleted == []
+        can_write = "call_tool" in await listed(client)
+        assert can_write == (setting[0] != "MCP_READ_ONLY")
 
 
 @pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
@@ -337,4 +339,5 @@ def test_nothing_of_these_extensions_loads_unless_it_is_used():
     unused = {
         f"arbormcp._extensions.{x}" for x in ("apps", "skills", "search", "routes")
     }
+    unused |= {f"arbormcp._declare.{x}" for x in ("tool_pages", "http_routes")}
     assert not loaded & {*unused, "sqlite3", "starlette", "ruamel.yaml"}

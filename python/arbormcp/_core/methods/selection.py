@@ -40,10 +40,10 @@ class Selection:
 
     def __init__(self, patterns: Sequence[str], *, read_only: bool) -> None:
         self._patterns = [Pattern.parse(text) for text in patterns]
-        self._read_only = read_only
+        self.read_only = read_only
 
     def keeps(self, definition: Definition) -> bool:
-        if self._read_only and isinstance(definition, Tool):
+        if self.read_only and isinstance(definition, Tool):
             hints = definition.annotations
             if hints is None or not hints.read_only_hint:
                 return False

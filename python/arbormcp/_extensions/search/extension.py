@@ -64,25 +64,33 @@ class ToolSearch(Extension, Source):
         return kind == "tool"
 
     async def page(self, call: Call, kind: Kind, cursor: str | None) -> Page:
-        tools = tuple(self._catalog.registry.tools.values())
-        destroys = any(
-            _is_destructive(tool) and self._catalog.offers(call, tool) for tool in tools
-        )
         reading = ToolAnnotations(read_only_hint=True)
-        writing = ToolAnnotations(read_only_hint=False, destructive_hint=destroys)
-        entries = (
+        entries = [
             self._search_tool.info(call.revision),
             caller_info(READ, reading, call.revision),
-            caller_info(CALL, writing, call.revision),
-        )
+        ]
+        selection = self._catalog.selection
+        if selection is None or not selection.read_only:
+            destroys = self._may_destroy(call)
+            writing = ToolAnnotations(read_only_hint=False, destructive_hint=destroys)
+            entries.append(caller_info(CALL, writing, call.revision))
         return Page([encode(entry) for entry in entries], None)
+
+    def _may_destroy(self, call: Call) -> bool:
+        catalog = self._catalog
+        # A host may keep this listing after the missing tools have arrived.
+        if not all(source.is_complete() for source in catalog.sources):
+            return True
+        return any(
+            _is_destructive(tool) and catalog.offers(call, tool)
+            for tool in tuple(catalog.registry.tools.values())
+        )
 
     async def _search(self, ctx: Context, query: Query, limit: Limit = 5) -> ToolResult:
         """Find tools.
 
         Args:
-            query: A few words for the action and its object, such as "close an
-                issue", or a tool's name.
+            query: An action and its object, like "close an issue", or a tool's name.
             limit: The most tools to give.
         """
         call = ctx._call

@@ -24,7 +24,7 @@ _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s")
 
 
 class Index:
-    """The words of every tool that some caller has searched. For one thread at a time."""
+    """The words of every tool that a caller has searched. For one thread at a time."""
 
     def __init__(self) -> None:
         self._rows: dict[Tool, int] = {}
@@ -107,10 +107,14 @@ def _texts(tool: Tool) -> dict[str, str]:
 
 
 def _parameters(schema: dict[str, Any]) -> str:
+    """Another server's schema may be malformed, and must not fail every search."""
+    properties = schema.get("properties")
+    if not isinstance(properties, dict):
+        return ""
     texts = []
-    for name, parameter in schema.get("properties", {}).items():
+    for name, parameter in properties.items():
         texts.append(name)
         if isinstance(parameter, dict):  # A schema can also be `true`.
-            texts.append(str(parameter.get("description", "")))
-            texts.extend(map(str, parameter.get("enum", ())))
+            texts.append(str(parameter.get("description") or ""))
+            texts.append(str(parameter.get("enum") or ""))
     return " ".join(texts)

@@ -79,7 +79,7 @@ def words_of(text: str) -> list[str]:
 
 
 def meanings_of(text: str) -> list[str]:
-    """Like `words_of`, but synonyms become one word, so that a rare one counts no more."""
+    """Like `words_of`, but synonyms become one word, so a rare one counts no more."""
     meanings: list[str] = []
     for word in words_of(text):
         meanings += _MEANINGS.get(word.removesuffix("s"), [word])
