@@ -79,11 +79,7 @@ class ServerNode:
 
     def mount(self, child: "ServerNode", namespace: str | None) -> None:
         """Mirror the child's definitions here, now and as they change."""
-        if namespace is not None and not PORTABLE_NAME.fullmatch(namespace):
-            raise DefinitionError(
-                f"The namespace {namespace!r} may hold only letters, digits, "
-                "'_' and '-'."
-            )
+        check_namespace(namespace)
         if self in child.family():
             raise DefinitionError("A server cannot be mounted inside itself.")
         registry = self.registry
@@ -111,6 +107,13 @@ class RunState:
     def __init__(self) -> None:
         self.states: dict[ServerNode, Any] = {}  # What each lifespan yielded.
         self.instances: dict[Binding, Any] = {}
+
+
+def check_namespace(namespace: str | None) -> None:
+    if namespace is not None and not PORTABLE_NAME.fullmatch(namespace):
+        raise DefinitionError(
+            f"The namespace {namespace!r} may hold only letters, digits, '_' and '-'."
+        )
 
 
 def _mirror(

@@ -32,6 +32,7 @@ class Run(NamedTuple):
 
     threads: Threads
     state: RunState
+    engine: Any  # For a part that installs an extension.
 
 
 class Part(NamedTuple):

@@ -97,7 +97,7 @@ class _TypedForm(Form):
         if revision.multi_select:
             return schema
         fields = schema["properties"]
-        older = {name: _for_first_forms(field) for name, field in fields.items()}
+        older = {name: for_first_forms(field) for name, field in fields.items()}
         return schema | {"properties": older}
 
     def parse(self, content: dict[str, Any] | None) -> Any:
@@ -198,7 +198,7 @@ def _with_text_default(schema: Schema) -> Schema:
     return schema
 
 
-def _for_first_forms(field: Schema) -> Schema:
+def for_first_forms(field: Schema) -> Schema:
     """At first, only booleans had defaults, and labels stood in `enumNames`."""
     field = dict(field)
     if field["type"] != "boolean":

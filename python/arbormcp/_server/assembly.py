@@ -73,9 +73,10 @@ class Blueprint:
         if any(node.tool_search for node in self.node.family()):
             engine.install(extensions.tool_search)
         if setting("MCP_TELEMETRY", boolean, False, self.telemetry):
-            from arbormcp._core.engine.telemetry import traced
+            from arbormcp._core.engine.telemetry import inject_trace, traced
 
             engine.dispatch = traced(engine.dispatch, engine.routes)
+            engine.services.inject_trace = inject_trace
         return engine
 
     def _options(self) -> Options:

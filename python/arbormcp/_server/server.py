@@ -40,6 +40,7 @@ from .assembly import Blueprint
 from .launch import Launcher, Plan
 
 if TYPE_CHECKING:
+    from arbormcp._client.remote import Remote
     from arbormcp._transport.asgi.app import App
 
 M = TypeVar("M", bound=Middleware)
@@ -298,14 +299,45 @@ class Server(Decorators, FileDeclarations):
         self._require_stopped("Add plugins")
         self._node.parts.append(use(self._node, plugin, config))
 
-    def mount(self, child: "Server", namespace: str | None = None) -> None:
-        """Serve another server too, with its lifespan, plugins and middleware.
+    def mount(
+        self,
+        child: "Server | Remote",
+        namespace: str | None = None,
+        *,
+        include: Collection[str] | None = None,
+        exclude: Collection[str] = (),
+        scopes: Collection[str] = (),
+    ) -> None:
+        """Serve another server too. Its tool `pay` becomes `<namespace>_pay`.
 
-        Its tool `pay` becomes `<namespace>_pay`. Raises `DefinitionError` for a name
-        that is taken, and once this server runs.
+        A `Server` brings its lifespan, plugins and middleware. A `Remote` is started
+        or reached when this server starts, and again whenever it fails. Raises
+        `DefinitionError` for a name that is taken, and once this server runs.
+
+        Args:
+            child: A `Server` in this process, or a `Remote`.
+            namespace: Goes before the names of its tools and prompts.
+            include: Of a `Remote`, serve only the tools that match, as "search*" does.
+            exclude: Of a `Remote`, leave out the tools that match.
+            scopes: What callers need for anything of a `Remote`.
         """
         self._require_stopped("Mount servers")
-        self._node.mount(child._node, namespace)
+        if isinstance(child, Server):
+            if include is not None or exclude or scopes:
+                raise DefinitionError(
+                    "include=, exclude= and scopes= go with a Remote. "
+                    "For a Server, give its tools scopes=, or set MCP_TOOLS."
+                )
+            return self._node.mount(child._node, namespace)
+        from arbormcp._client.remote import Remote
+        from arbormcp._extensions.gateway.gateway import mount
+        from arbormcp._extensions.gateway.mounts import Mount
+
+        if not isinstance(child, Remote):
+            raise DefinitionError(
+                "mount() takes a Server, or a Remote for a URL or a command."
+            )
+        mount(self._node, Mount(child, namespace, include, exclude, scopes))
 
     @overload
     def middleware(self, hook: M, *, listings: bool = False) -> M: ...

@@ -10,6 +10,10 @@ from .errors import RPCError
 Result = bytes | dict[str, Any]
 
 
+class WireResult(dict[str, Any]):
+    """A handler's value that is the whole result already, in the protocol's shape."""
+
+
 def notification(method: str, params: dict[str, Any] | None = None) -> bytes:
     message = {"jsonrpc": "2.0", "method": method}
     if params is None:

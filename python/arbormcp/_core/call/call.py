@@ -68,6 +68,8 @@ class Services:
     session_asker: Asker
     admit: Callable[["Call"], None]  # Counts a call as in flight, or refuses it.
     detacher: Detacher | None = None
+    # With telemetry: writes the current span into the `_meta` of an outgoing request.
+    inject_trace: Callable[[dict[str, Any]], None] | None = None
 
 
 Deliver = Callable[["Call", bytes | None], None]

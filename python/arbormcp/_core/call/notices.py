@@ -38,7 +38,7 @@ async def send_progress(
 
 
 async def send_log(call: Call, level: str, data: Any, logger: str | None) -> None:
-    threshold = _threshold(call)
+    threshold = log_threshold(call)
     if threshold is None or SEVERITY[level] < SEVERITY[threshold]:
         return
     now = time.monotonic()
@@ -53,7 +53,8 @@ async def send_log(call: Call, level: str, data: Any, logger: str | None) -> Non
     await call.send(_log_message(level, redact(data), logger))
 
 
-def _threshold(call: Call) -> str | None:
+def log_threshold(call: Call) -> str | None:
+    """The lowest level that the client wants, or None if it wants no logs."""
     if call.revision.stateless:
         return call.meta.log_level
     if call.session is None:

@@ -91,6 +91,10 @@ def traced(dispatch: Serve, methods: Container[str]) -> Serve:
     return traced_dispatch
 
 
+def inject_trace(meta: dict[str, Any]) -> None:
+    propagate.inject(meta)
+
+
 def _operation(
     call: Call, params: _Params, methods: Container[str]
 ) -> tuple[str, dict[str, str]]:

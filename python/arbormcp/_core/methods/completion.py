@@ -9,7 +9,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._declare.definitions import Completer, Prompt, Resource
 from arbormcp._wire.errors import INVALID_PARAMS, ResultError, RPCError
-from arbormcp._wire.messages import Result, quoted
+from arbormcp._wire.messages import Result, WireResult, quoted
 from arbormcp._wire.params import Complete, Reference
 
 from .catalog import Catalog
@@ -60,6 +60,8 @@ def _bind(call: Call, completer: Completer, params: Complete) -> dict[str, Any]:
 
 
 def _render(call: Call, completer: Completer, value: Any) -> Result:
+    if isinstance(value, WireResult):
+        return value
     values = value or ()
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ResultError("A completer must return a list of suggestions.")

@@ -9,7 +9,7 @@ from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._declare.definitions import Prompt
 from arbormcp._declare.prompt_results import prompt_result
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
-from arbormcp._wire.messages import Result
+from arbormcp._wire.messages import Result, WireResult
 from arbormcp._wire.params import Named, decoded_arguments
 
 from .catalog import Catalog
@@ -36,5 +36,7 @@ def _bind(call: Call, prompt: Prompt, params: Named) -> dict[str, Any]:
 
 
 def _render(call: Call, prompt: Prompt, value: Any) -> Result:
+    if isinstance(value, WireResult):
+        return value
     description = prompt.description or prompt.arguments.summary
     return prompt_result(value, description, call.revision)

@@ -6,7 +6,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._declare.definitions import Resource
 from arbormcp._wire.errors import ArgumentError, NotFound, RPCError
-from arbormcp._wire.messages import Result, quoted
+from arbormcp._wire.messages import Result, WireResult, quoted
 from arbormcp._wire.params import Located
 
 from .catalog import Catalog
@@ -31,15 +31,19 @@ async def read_resource(catalog: Catalog, call: Call, params: Located) -> Result
 
 def _render(call: Call, resource: Resource, value: Any) -> Result:
     assert isinstance(call.params, Located)
-    result = resource.render(value, call.params.uri, call.revision)
+    if isinstance(value, WireResult):
+        result = dict(value)
+    else:
+        result = resource.render(value, call.params.uri, call.revision)
     if resource.meta and resource.shares_meta and call.revision.titles:
         for contents in result["contents"]:
             contents.setdefault("_meta", resource.meta)
     if call.revision.stateless:
-        ttl, scope = resource.cache_ttl, resource.cache_scope
+        ttl = result.get("ttlMs", int(resource.cache_ttl * 1000))
+        scope = resource.cache_scope
         if call.questions is not None:  # It may depend on an answer.
             ttl, scope = 0, "private"
         if resource.visible is not None or resource.scopes:
             scope = "private"
-        result.update(ttlMs=int(ttl * 1000), cacheScope=scope)
+        result.update(ttlMs=ttl, cacheScope=scope)
     return result

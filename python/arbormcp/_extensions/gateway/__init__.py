@@ -1,0 +1,1 @@
+"""Serves other MCP servers as a part of this one, and supervises them."""

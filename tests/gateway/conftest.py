@@ -1,0 +1,31 @@
+import pytest
+
+from arbormcp import Remote
+from tests.gateway.rig import LEGACY, MODERN, UPSTREAM
+from tests.support import KEY, serving_http
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture(scope="session")
+def url():
+    with serving_http(UPSTREAM) as web:
+        yield web.url
+
+
+@pytest.fixture(params=[MODERN, LEGACY], ids=["new-server", "old-server"])
+def remote(request, url):
+    return Remote(url, auth=KEY, revision=request.param, required=True)
+
+
+@pytest.fixture
+def modern(url):
+    return Remote(url, auth=KEY, required=True)
+
+
+@pytest.fixture(params=[MODERN, LEGACY], ids=["new-caller", "old-caller"])
+def revision(request):
+    return request.param

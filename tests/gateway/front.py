@@ -1,0 +1,14 @@
+"""A gateway to the servers that REMOTES names: JSON, with `Remote`'s arguments by
+namespace. The empty namespace is none."""
+
+import json
+import os
+
+from arbormcp import Remote, Server
+
+server = Server("gateway")
+for namespace, options in json.loads(os.environ["REMOTES"]).items():
+    server.mount(Remote(**options), namespace or None)
+
+if __name__ == "__main__":
+    server.run()

@@ -1,0 +1,83 @@
+"""A stdio server with sessions that starts at once, and does as it is told.
+
+Its one argument is JSON: a result by method, in place of the usual one. "silence"
+stands for no reply at all.
+"""
+
+import json
+import os
+import sys
+import time
+
+TOOLS = "answer ask calls die environment flood hold raw repeat".split()
+results = {
+    "initialize": {
+        "protocolVersion": "2025-11-25",
+        "capabilities": {"tools": {}, "resources": {}},
+    },
+    "tools/list": {"tools": [{"name": name, "inputSchema": {}} for name in TOOLS]},
+    "resources/list": {"resources": []},
+    **json.loads(sys.argv[1]),
+}
+received = []  # The name of each tool that was called, and each cancellation.
+asking = {}
+listings = 0
+
+
+def write(line):
+    sys.stdout.write(line + "\n")
+    sys.stdout.flush()
+
+
+def send(**message):
+    write(json.dumps({"jsonrpc": "2.0", **message}))
+
+
+def reply(id, value):
+    send(id=id, result={"content": [{"type": "text", "text": json.dumps(value)}]})
+
+
+def call(id, name, arguments, line):
+    if name == "calls":
+        return reply(id, {"pid": os.getpid(), "calls": received, "lists": listings})
+    received.append(name)
+    if name == "answer":
+        send(id=id, **arguments)
+    elif name == "ask":
+        asking[f"q{id}"] = id
+        form = {"type": "object", "properties": arguments.get("fields", {})}
+        params = {"message": "Sure?", "requestedSchema": form}
+        send(id=f"q{id}", method="elicitation/create", params=params)
+    elif name == "die":
+        os._exit(3)
+    elif name == "environment":
+        reply(id, dict(os.environ))
+    elif name == "flood":
+        write("junk\n" * 20_000)
+        for _ in range(5_000):
+            send(method="notifications/tools/list_changed")
+        reply(id, None)
+    elif name == "raw":
+        write(arguments["line"].replace("ID", str(id)))
+    elif name == "repeat":
+        reply(id, line)
+    return None
+
+
+time.sleep(results.get("delay", 0))
+for line in sys.stdin:
+    message = json.loads(line)
+    id, method, params = message.get("id"), message.get("method"), message.get("params")
+    listings += method == "tools/list"
+    if method is None:
+        reply(asking.pop(id), message.get("result") or message["error"])
+    elif method == "notifications/cancelled":
+        received.append("cancelled")
+    elif id is None or results.get(method) == "silence":
+        continue
+    elif method in results:
+        send(id=id, result=results[method])
+    elif method == "tools/call":
+        call(id, params["name"], params["arguments"], line)
+    else:
+        send(id=id, error={"code": -32601, "message": "Method not found"})

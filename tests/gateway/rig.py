@@ -1,0 +1,56 @@
+"""Gateways in this process, and the servers that stand behind them."""
+
+import json
+import sys
+from pathlib import Path
+
+import anyio
+
+from arbormcp import Remote, Server
+from arbormcp.retry import Backoff
+from tests.support import PATIENCE
+
+HERE = Path(__file__).parent
+UPSTREAM = HERE / "upstream.py"
+MODERN, LEGACY = "2026-07-28", "2025-11-25"
+QUICKLY = Backoff(initial_delay=0.02, max_delay=0.1)
+
+
+def odd_command(results=None):
+    return [sys.executable, "-S", str(HERE / "odd.py"), json.dumps(results or {})]
+
+
+def odd(results=None, **options):
+    return Remote(odd_command(results), **{"restart": QUICKLY, **options})
+
+
+def gateway_of(remote, namespace="up", **options):
+    server = Server("gateway", **options)
+    server.mount(remote, namespace)
+    return server
+
+
+async def said(client, tool, arguments=None):
+    """The JSON in the text of a result."""
+    result = await client.call_tool(tool, arguments)
+    assert not result.is_error, result.text
+    return json.loads(result.text)
+
+
+async def tool_names(client):
+    return [tool.name for tool in await client.list_tools()]
+
+
+async def eventually(check):
+    with anyio.fail_after(PATIENCE):
+        while not (value := await check()):
+            await anyio.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    try:
+        status = Path(f"/proc/{pid}/stat").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return status.rpartition(") ")[2][0] != "Z"
