@@ -204,7 +204,7 @@ class Launcher:
         bound = stack.enter_context(listener)
 
         async def serve(engine: Engine) -> None:
-            app.check_routes(engine)
+            app._check_routes(engine)
             await serve_http(app, config, bound, engine)
 
         return serve

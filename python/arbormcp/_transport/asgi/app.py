@@ -52,13 +52,13 @@ class App:
         self._failed = False
         try:
             async with self._running():
-                self.check_routes(self._engine())
+                self._check_routes(self._engine())
                 yield
         except Error:
             self._failed = True
             raise
 
-    def check_routes(self, engine: Engine | None) -> None:
+    def _check_routes(self, engine: Engine | None) -> None:
         """Raise `StartupError` for a route on a path that signing in takes."""
         if engine is None or self._gate.oauth is None:
             return
