@@ -25,7 +25,7 @@ from arbormcp._schema.signatures import (
 from arbormcp._schema.typed import load_checked
 from arbormcp._wire.errors import ArgumentError, DefinitionError
 
-from .injection import Provider, context_name, provider_for
+from .injection import Provider, context_name, needs_self, provider_for
 from .mirrored import mirrored_arguments
 
 _INVALID = "Invalid arguments"
@@ -78,6 +78,11 @@ class Arguments:
         hints = Hints(underlying(function))
         self._record = self._read(function, method, hints, variables)
         self.context_name = context_name(self.providers)
+        if not method and any(map(needs_self, self.providers.values())):
+            raise DefinitionError(
+                f"{self._where} depends on a method, and is not one itself. "
+                "Give Depends the method of an object, as in Depends(store.open)."
+            )
         self._check(schema, variables)
         self.headers: tuple[tuple[str, tuple[str, ...]], ...] = ()
         if schema is not None or hints.has_headers:

@@ -247,7 +247,9 @@ def _common(
         names = [parameter.name for parameter in arguments.parameters]
         fix = f"complete= names {argument!r}, which is not a parameter"
         require(argument in names, owner, fix)
-        completers[argument] = _completer(name, completer, binding)
+        # With the tags, so that middleware which guards by them guards it too.
+        built = _completer(name, completer, binding)
+        completers[argument] = msgspec.structs.replace(built, tags=fields["tags"])
     return fields | {"arguments": arguments, "completers": completers}
 
 
@@ -285,10 +287,11 @@ def _completer(name: str, function: Function, binding: Binding | None) -> Comple
 
 
 def _lister(name: str, function: Function, binding: Binding | None) -> Definition:
+    require(callable(function), name, "list= takes a function that gives the URIs")
     fields = _helper(name, function, binding, may_yield=True)
-    require(
-        all(one.name == "after" for one in fields["arguments"].parameters),
-        label(function),
-        "a list= function takes only the Context, dependencies and `after`",
-    )
+    for parameter, schema in fields["arguments"].schema.get("properties", {}).items():
+        fix = "a list= function takes only the Context, dependencies and `after`"
+        require(parameter == "after", label(function), fix)
+        fix = "`after` is the last URI listed; annotate it `str | None`"
+        require("string" in schema.get("type", "string"), label(function), fix)
     return Definition(**fields)

@@ -213,6 +213,8 @@ class Template(Resource, frozen=True, kw_only=True, eq=False):
 
     template: UriTemplate
     lister: Definition | None = None  # its function may be a generator of either kind
+    # In a copy made for one URI: what its handler may take that URI for.
+    lookalikes: tuple[Resource, ...] = ()
 
     def info(self, revision: Revision) -> ResourceInfo:
         """Its entry in a listing."""

@@ -8,8 +8,8 @@ import inspect
 import re
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from types import UnionType
 from typing import Any, Protocol, Union, get_args, get_origin
 
@@ -44,6 +44,7 @@ class Provider:
 
 
 CONTEXT = Provider()
+SELF = Provider()  # The object whose method the handler is.
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +79,8 @@ def Depends(provider: Callable[..., Any]) -> Any:
     """Have `provider` supply a parameter: `db: Annotated[Db, Depends(get_db)]`.
 
     It may also stand as the parameter's default. A provider is a plain or async
-    function or generator. It may take the `Context` and other dependencies, and runs
-    once for each call.
+    function or generator, or such a method of the handler's own class. It may take the
+    `Context` and other dependencies, and runs once for each call.
 
     What follows a generator's `yield` runs when the result has been checked, and is
     not cancelled before `MCP_CLEANUP_TIMEOUT`. If the call fails, times out, is
@@ -105,6 +106,13 @@ def provider_for(
 def context_name(providers: Mapping[str, Provider]) -> str | None:
     """The parameter that takes the `Context`."""
     return next((name for name, one in providers.items() if one is CONTEXT), None)
+
+
+def needs_self(provider: Provider) -> bool:
+    """Whether it, or anything that it depends on, is a method."""
+    if isinstance(provider, Dependency):
+        return any(map(needs_self, provider.needs.values()))
+    return provider is SELF
 
 
 def provider_key(function: Callable[..., Any]) -> Hashable:
@@ -135,6 +143,28 @@ def dependency_of(function: Callable[..., Any], *, shared: bool = True) -> Depen
     return Dependency(function, needs, awaited, yields, shared)
 
 
+def stand_ins(
+    overrides: Mapping[Callable[..., Any], Callable[..., Any]],
+) -> dict[Hashable, Dependency]:
+    """What a test runs in the place of providers, by their keys."""
+    found = {}
+    for provider, stand_in in overrides.items():
+        key = provider_key(provider)
+        found[key] = _around_original(dependency_of(stand_in), key)
+    return found
+
+
+def _around_original(dependency: Dependency, key: Hashable) -> Dependency:
+    """A stand-in that depends on what it replaces gets the original, by a new key."""
+    needs = dict(dependency.needs)
+    for name, need in needs.items():
+        if isinstance(need, Dependency) and need.key == key:
+            needs[name] = replace(need, function=partial(need.function))
+        elif isinstance(need, Dependency):
+            needs[name] = _around_original(need, key)
+    return replace(dependency, needs=needs)
+
+
 def _needs(function: Callable[..., Any]) -> dict[str, Provider]:
     where = f"The provider {name_of(function)}"
     owner = underlying(function)
@@ -150,10 +180,15 @@ def _needs(function: Callable[..., Any]) -> dict[str, Provider]:
         is_rest = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if name in bound or is_rest:
             continue
+        if name == "self":
+            needs[name] = SELF
+            continue
         with declaring(f"{where}, parameter '{name}'"):
             provider = provider_for(parameter, hints, needs)
             if provider is None:
                 _check_unneeded(parameter, hints)
+            elif parameter.kind is parameter.POSITIONAL_ONLY:
+                raise TypeError("it is positional-only. Remove the '/'.")
             else:
                 needs[name] = provider
     return needs
@@ -162,11 +197,19 @@ def _needs(function: Callable[..., Any]) -> dict[str, Provider]:
 def _check_unneeded(parameter: inspect.Parameter, hints: Hints) -> None:
     """A provider's other parameters keep their defaults: callers never reach them."""
     refuse_foreign(parameter.annotation, parameter.default, hints)
-    if parameter.default is parameter.empty:
+    # FastAPI fills these even where they have a default.
+    is_fastapis = any(map(_is_starlettes, hints.members(parameter.annotation)))
+    if is_fastapis or parameter.default is parameter.empty:
         raise TypeError(
             "nothing supplies it. A provider takes the Context and other dependencies; "
             "what FastAPI would give is in ctx.headers, ctx.principal or ctx.arguments."
         )
+
+
+def _is_starlettes(hint: Any) -> bool:
+    """Whether it is a request, a response, or background tasks."""
+    bases = getattr(hint, "__mro__", ())
+    return any(base.__module__.startswith("starlette.") for base in bases)
 
 
 def _dependency(parameter: inspect.Parameter, hints: Hints) -> Provider | None:

@@ -18,7 +18,7 @@ class Locator:
         self._resources: dict[str, Resource] = {}  # by normalized URI
         self._by_lower_host: dict[str, list[Resource]] = {}
         self._templates: list[Template] = []
-        # Those with `scopes=` or `visible=`; the resources by their `likeness`.
+        # Those with scopes, tags or `visible=`; the resources by their `likeness`.
         self._guarded_resources: dict[str, list[Resource]] = {}
         self._guarded_templates: list[Template] = []
 
@@ -46,7 +46,7 @@ class Locator:
             _drop_if_empty(self._guarded_resources, likeness(uri))
 
     def _groups(self, resource: Resource) -> list[list[Any]]:
-        is_guarded = resource.scopes or resource.visible is not None
+        is_guarded = resource.scopes or resource.tags or resource.visible is not None
         if isinstance(resource, Template):
             if is_guarded:
                 return [self._templates, self._guarded_templates]
@@ -120,6 +120,7 @@ def _guarded_by(template: Template, guard: Resource) -> Template:
         template,
         scopes=template.scopes | guard.scopes,
         visible=visible if tests else None,
+        lookalikes=(*template.lookalikes, guard),
         cache_scope="private",
     )
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypedDict
 import msgspec
 
 from arbormcp._schema.encoding import encode
+from arbormcp._schema.signatures import signature_of
 from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError, ResultError
 from arbormcp._wire.listings import ToolAnnotations
@@ -148,8 +149,18 @@ def visible_of(owner: str, visible: Any) -> Any:
         # A coroutine is true, so an async one would show everything to everyone.
         is_plain = callable(visible) and not is_async(visible)
         fix = "visible= takes a plain function of the Context, such as a lambda"
-        require(is_plain, owner, fix)
+        require(is_plain and _takes_one(visible), owner, fix)
     return visible
+
+
+def _takes_one(function: Function) -> bool:
+    try:
+        signature_of(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in with no signature.
+        pass
+    return True
 
 
 def max_tokens_of(owner: str, max_tokens: Any) -> int | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from arbormcp._core.call.options import Options
 from arbormcp._core.engine.engine import Engine, Feature
-from arbormcp._core.methods.selection import Selection
+from arbormcp._core.methods.selection import Selection, split_patterns
 from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists
 from arbormcp._extensions.tasks.tasks import Tasks
@@ -18,7 +18,6 @@ from arbormcp._support.settings import (
     boolean,
     choice,
     integer,
-    items,
     setting,
     state_keys,
     store_url,
@@ -122,10 +121,15 @@ def check_definitions(engine: Engine) -> None:
         raise StartupError(mistake)
     if mistake:
         log.warning("%s It may name a tool that has yet to arrive", mistake)
+    elif registry.tools and not any(map(catalog.selects, registry.tools.values())):
+        log.warning(
+            "MCP_TOOLS and MCP_READ_ONLY leave no tool. A tool is read-only if it has "
+            "annotations=ToolAnnotations.READ_ONLY"
+        )
 
 
 def _selection() -> Selection | None:
-    patterns = items(setting("MCP_TOOLS", str, ""))
+    patterns = split_patterns(setting("MCP_TOOLS", str, ""))
     read_only = setting("MCP_READ_ONLY", boolean, False)
     if patterns or read_only:
         return Selection(patterns, read_only=read_only)

@@ -1,4 +1,4 @@
-"""Tells real cancellation from its look-alikes, which only asyncio has."""
+"""Tells real cancellation from its look-alikes."""
 
 import math
 import sys
@@ -11,8 +11,8 @@ def scope_cancelled() -> bool:
 
 
 def being_cancelled() -> bool:
-    """On asyncio, awaiting another's cancelled task raises the same exception."""
+    """The same exception may outlive its scope or, on asyncio, be another task's."""
     asyncio = sys.modules.get("asyncio")
     if asyncio is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
-        return True
+        return scope_cancelled()
     return bool(asyncio.current_task().cancelling()) or scope_cancelled()

@@ -6,7 +6,7 @@ from typing import Any
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
-from arbormcp._declare.injection import dependency_of, provider_key
+from arbormcp._declare.injection import stand_ins
 from arbormcp._native import parse
 from arbormcp._support.signing import random_id
 from arbormcp._wire.principal import Principal
@@ -40,10 +40,7 @@ class Connection(Peer):
         self.key = random_id()
         self.principal = principal
         self.streams = deliver is not None
-        self.overrides = {
-            provider_key(provider): dependency_of(stand_in)
-            for provider, stand_in in (overrides or {}).items()
-        }
+        self.overrides = stand_ins(overrides or {})
         self._deliver = deliver
         self._on_masked_error = on_masked_error
 

@@ -82,7 +82,7 @@ class Call:
     name = ""
     revision = NEWEST
     meta = NO_META
-    params: Params
+    params = Params()
     definition: Definition | None = None
     is_mcp = True  # A plain HTTP request has no `_meta`, and passes no middleware.
     deliberate: tuple[type[Exception], ...] = ()  # Not masked, beside arbormcp's own.

@@ -90,7 +90,7 @@ class Context(Injected, Generic[State]):
 
     @property
     def uri(self) -> str | None:
-        """The URI that is being read. None for any other request."""
+        """The URI that is being read or, in `visible=`, asked about. Otherwise None."""
         params = self._call.params
         if isinstance(params, Located):
             return params.uri

@@ -24,12 +24,22 @@ from .context import Context
 from .masking import raise_masked
 from .questions import Interim, Unwind
 from .replies import check_size, unfinished
-from .supplies import Supplies
+from .supplies import ReturnedError, Supplies
 
 D = TypeVar("D", bound=Definition)
 
+
+class _Expired:
+    """Middleware gets this for a value that could be read only before its cleanup."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "<a result that expired when its dependencies closed>"
+
+
 # Middleware cannot change these in place, so one check of them is enough.
-_IMMUTABLE = str, bytes, int, float, type(None)
+_IMMUTABLE = str, bytes, int, float, type(None), _Expired
 
 
 class Steps(NamedTuple, Generic[D]):
@@ -125,20 +135,21 @@ async def _handle_supplied(
     else:
         shield = anyio.CancelScope()
     supplies = Supplies(call, context)
-    failure = None
+    failure: BaseException | None = None
     with shield:
         try:
-            if binding is not None and binding.per_request:
-                function = partial(function, await supplies.instance(binding))
-            elif binding is not None:
-                instance = services.state.instances.get(binding, binding.instance)
-                function = partial(function, instance)
+            if binding is not None:
+                supplies.owner = await supplies.instance(binding)
+                function = partial(function, supplies.owner)
             supplied = await supplies.provide(definition.arguments.providers)
             handler = partial(function, **arguments, **supplied)
             value = await supplies.run(handler, definition.is_async)
             if call.stopped:  # It outran its cancellation, and must not commit.
                 raise ToolError(unfinished(call))
-            return _checked(call, definition, steps, value)
+            value, result = _checked(call, definition, steps, value)
+            if type(result) is dict and definition.kind == "tool":
+                failure = ReturnedError.of(result)
+            return value, result
         except BaseException as error:
             failure = error
             raise
@@ -176,17 +187,22 @@ def _checked(
     call: Call, definition: D, steps: Steps[D], value: Any
 ) -> tuple[Any, Result]:
     """Raise now whatever would fail the call later, while it can still roll back."""
-    questions = call.questions
-    if questions is not None and questions.open:
-        raise Unwind  # It caught the unwinding, and built on an answer it never got.
-    if questions is not None and questions.unawaited:
-        raise Error(f"{call.name} did not await a question. Write `await ctx.elicit`.")
+    if call.questions is not None:
+        _check_questions(call)
     rendered = value
     if hasattr(value, "__next__") and isinstance(value, Iterator):
         value, rendered = tee(value)  # Middleware gets it unread.
     result = steps.render(call, definition, rendered)
     check_size(call, result)
     return value, result
+
+
+def _check_questions(call: Call) -> None:
+    questions = call.questions
+    if questions is not None and questions.open:
+        raise Unwind  # It caught the unwinding, and built on an answer it never got.
+    if questions is not None and questions.unawaited:
+        raise Error(f"{call.name} did not await a question. Write `await ctx.elicit`.")
 
 
 class _Chain(Generic[D]):
@@ -219,13 +235,27 @@ class _Chain(Generic[D]):
         self._value, self._result = await _handle(
             self._call, self._definition, self._arguments, self._steps, context
         )
+        arguments = self._definition.arguments
+        has_dependencies = len(arguments.providers) > bool(arguments.context_name)
+        if has_dependencies and not isinstance(self._value, _IMMUTABLE):
+            self._value = self._if_readable(self._value)
         return self._value
+
+    def _if_readable(self, value: Any) -> Any:
+        """An ORM's rows end with their session, and the call has committed by now."""
+        try:
+            value, _ = _checked(self._call, self._definition, self._steps, value)
+        except Exception:
+            return _Expired()
+        return value
 
     async def _through(self, hook: Callable[[], Awaitable[Any]]) -> Any:
         """What a hook returns is checked inside the next one out."""
         value = await hook()
         unchanged = value is self._value and isinstance(value, _IMMUTABLE)
-        if not unchanged or self._call.questions is not None:
+        if unchanged and isinstance(value, _Expired):
+            _check_questions(self._call)
+        elif not unchanged or self._call.questions is not None:
             self._value, self._result = _checked(
                 self._call, self._definition, self._steps, value
             )

@@ -8,10 +8,10 @@ from types import AsyncGeneratorType
 from typing import Any
 
 from arbormcp._declare.definitions import Binding
-from arbormcp._declare.injection import Dependency, Provider
+from arbormcp._declare.injection import SELF, Dependency, Provider
 from arbormcp._support.callables import label
 from arbormcp._threads.lease import Lease
-from arbormcp._wire.errors import Error
+from arbormcp._wire.errors import Error, ToolError
 
 from .call import Call
 from .context import Context
@@ -25,12 +25,23 @@ Shown = Callable[[BaseException | None], BaseException | None]
 _NOTHING = object()
 
 
+class ReturnedError(ToolError):
+    """What providers are shown of a result that has `is_error`."""
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> "ReturnedError | None":
+        if result.get("isError"):
+            return cls("The tool returned an error result.")
+        return None
+
+
 class Supplies:
     """Runs providers, each once, and closes them in reverse.
 
     Every plain step, the handler's included, runs on one thread.
     """
 
+    owner: Any = None  # The handler's `self`, if it is a method.
     _lease: Lease | None = None
 
     def __init__(self, call: Call, context: Context) -> None:
@@ -44,7 +55,7 @@ class Supplies:
         supplied: dict[str, Any] = {}
         for name, provider in providers.items():
             if not isinstance(provider, Dependency):
-                supplied[name] = self._context
+                supplied[name] = self.owner if provider is SELF else self._context
                 continue
             key = provider.key
             if not provider.shared or key not in self._values:
@@ -56,9 +67,11 @@ class Supplies:
         return supplied
 
     async def instance(self, binding: Binding) -> Any:
-        """A fresh instance of a `per_request` class, entered if it can be."""
+        """A method's `self`. That of a `per_request` class is fresh, and entered."""
+        if not binding.per_request:
+            return self._call.services.state.instances.get(binding, binding.instance)
         instance = await self.run(binding.resolve, binding.is_async)
-        await self._enter(instance, lambda error: error)
+        await self._enter(instance, _as_raised)
         return instance
 
     def run(self, function: Callable[[], Any], is_async: bool) -> Awaitable[Any]:
@@ -84,7 +97,10 @@ class Supplies:
             try:
                 await self._exits.pop()(outcome)
             except BaseException as failure:
-                outcome = failure
+                # `except Exception: raise ToolError` must not swallow a question.
+                is_interrupted = not isinstance(outcome, Exception | None)
+                if not (is_interrupted and isinstance(failure, ToolError)):
+                    outcome = failure
         if outcome is not error and outcome is not None:
             raise outcome
 
@@ -158,6 +174,7 @@ class Supplies:
     async def _finish_async(
         self, generator: AsyncGenerator[Any, None], error: BaseException | None
     ) -> None:
+        self._leave_thread()
         thrown = self._as_exception(error)
         try:
             if thrown is None:
@@ -210,6 +227,13 @@ def _check_yielded(generator: object, value: object) -> None:
 def _is_echo(failure: BaseException, thrown: Exception | None) -> bool:
     """Whether a generator only passed on what it was shown, perhaps in a group."""
     return failure is thrown or list(leaves(failure)) == [thrown]
+
+
+def _as_raised(error: BaseException | None) -> BaseException | None:
+    """An instance's `__exit__` sees what a `with` around the handler would."""
+    if isinstance(error, ReturnedError):
+        return None
+    return error
 
 
 def _exc_info(error: BaseException | None) -> tuple[Any, Any, Any]:

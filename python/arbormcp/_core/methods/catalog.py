@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
-from arbormcp._declare.definitions import Definition, Kind
+from arbormcp._declare.definitions import Definition, Kind, Resource
 from arbormcp._declare.locator import Located
+from arbormcp._declare.node import ServerNode
 from arbormcp._declare.registry import Registry
+from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
 from arbormcp._wire.messages import quoted
@@ -51,15 +53,17 @@ class Catalog:
                 self._selected[definition] = kept
         return kept
 
-    def shows(self, call: Call, definition: Definition) -> bool:
-        """Whether it exists, as far as this caller can tell."""
+    def shows(self, call: Call, definition: Definition, uri: str | None = None) -> bool:
+        """Whether it exists, as far as this caller can tell. A template: at `uri`."""
         if self.selection is not None and not self.selects(definition):
             return False
-        return definition.visible is None or _is_visible(call, definition)
+        return definition.visible is None or _is_visible(call, definition, uri)
 
-    def offers(self, call: Call, definition: Definition) -> bool:
+    def offers(
+        self, call: Call, definition: Definition, uri: str | None = None
+    ) -> bool:
         """Whether this caller can use it."""
-        return call.peer.permits(definition) and self.shows(call, definition)
+        return call.peer.permits(definition) and self.shows(call, definition, uri)
 
     def get(self, call: Call, kind: Kind, key: str) -> Any:
         """A definition of the registry, or None. This is all that most calls need."""
@@ -89,14 +93,14 @@ class Catalog:
             if resource is not None:
                 return resource, {}
             found = self.registry.locate(uri)  # A source may have added it meanwhile.
-        if found is not None and self.shows(call, found[0]):
+        if found is not None and self.shows(call, found[0], uri):
             return found
         return None
 
     def withholds(self, call: Call, uri: str) -> bool:
         """Whether `uri` is served by something that this caller cannot use."""
         found = self.registry.locate(uri)
-        return found is not None and not self.offers(call, found[0])
+        return found is not None and not self.offers(call, found[0], uri)
 
     async def refresh(self, call: Call, kind: Kind) -> None:
         for source in self.sources:
@@ -139,12 +143,31 @@ class Catalog:
         return None
 
 
-def _is_visible(call: Call, definition: Definition) -> bool:
+class _VisibleContext(Context[Any]):
+    """Tells `visible=` of the URI in question, whichever method asks about it."""
+
+    def __init__(
+        self, call: Call, node: ServerNode, definition: Definition, uri: str | None
+    ) -> None:
+        super().__init__(call, node, {}, definition)
+        self._uri = uri
+
+    @property
+    def uri(self) -> str | None:
+        definition = self._definition
+        if isinstance(definition, Resource) and definition.kind == "resource":
+            return definition.uri
+        if self._uri is None:
+            return None
+        return normalize(self._uri)
+
+
+def _is_visible(call: Call, definition: Definition, uri: str | None) -> bool:
     """A `visible=` function that fails shows nothing."""
     assert definition.visible is not None
     node = definition.mounts[-1] if definition.mounts else call.services.node
     try:
-        verdict = definition.visible(Context(call, node, {}, definition))
+        verdict = definition.visible(_VisibleContext(call, node, definition, uri))
         if inspect.iscoroutine(verdict):
             verdict.close()
             raise TypeError("visible= must give a bool, not a coroutine")

@@ -1,9 +1,10 @@
 """Resources that are listed from data, by the `list=` function of their template."""
 
 import inspect
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 from anyio.lowlevel import checkpoint
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._schema.signatures import underlying
 from arbormcp._wire.content import ResourceLink
-from arbormcp._wire.errors import ResultError
+from arbormcp._wire.errors import INVALID_PARAMS, ResultError, RPCError
 from arbormcp._wire.listings import ResourceInfo
 from arbormcp._wire.messages import Result
 from arbormcp._wire.params import Params
@@ -57,8 +59,9 @@ class Listers(Source):
         if cursor is not None:
             place = listings.read_cursor(cursor, _Place)
             keys = [template.key for template in templates]
-            first = keys.index(place.template) if place.template in keys else len(keys)
-            templates = templates[first:]
+            if place.template not in keys:
+                raise RPCError(INVALID_PARAMS, listings.INVALID_CURSOR)
+            templates = templates[keys.index(place.template) :]
         entries: list[bytes] = []
         for template in templates:
             place = place or _Place(template.key)
@@ -119,31 +122,49 @@ class _Walk:
         return self._entries
 
     def _bind(self, call: Call, reader: Definition, params: Params) -> dict[str, Any]:
-        if self._seeks:
-            return {"after": self._place.after}
-        return {}
+        if not self._seeks:
+            return {}
+        [parameter] = cast(Arguments, self._lister.arguments).parameters
+        if self._place.after is None and not parameter.required:
+            return {}
+        return {"after": self._place.after}
 
-    def _read_plain(self, *instance: Any, **supplied: Any) -> list[ResourceInfo]:
-        rows = self._lister.function(*instance, **supplied)
-        return self._read_rows(rows)
-
-    def _read_rows(self, rows: Any) -> list[ResourceInfo]:
-        if isinstance(rows, str) or not isinstance(rows, Iterable):
-            raise ResultError(f"{_WRONG}, in a list or by yielding them.")
-        try:
-            window = islice(rows, self._skip, self._skip + self._size + 1)
-            return self._page_of(list(window))
-        finally:
-            if inspect.isgenerator(rows):
-                rows.close()
+    def _read_plain(self, *instance: Any, **supplied: Any) -> Any:
+        """The page or, for a lambda around an async function, a coroutine for it."""
+        kept: list[Any] = []
+        while True:
+            rows = self._lister.function(*instance, **supplied)
+            if inspect.isawaitable(rows) or isinstance(rows, AsyncIterable):
+                return self._read_on(rows, instance, supplied)
+            before = len(kept)
+            with _iterating(rows) as iterator:
+                end = self._skip + self._size + 1 - before
+                kept += islice(iterator, self._skip, end)
+            if not self._asks_again(kept, before, supplied):
+                return self._page_of(kept)
 
     async def _read_async(self, *instance: Any, **supplied: Any) -> list[ResourceInfo]:
         rows = self._lister.function(*instance, **supplied)
-        if inspect.isawaitable(rows):
-            rows = await rows
-        if not isinstance(rows, AsyncIterable):
-            return self._read_rows(rows)
-        kept, position = [], 0
+        return await self._read_on(rows, instance, supplied)
+
+    async def _read_on(
+        self, rows: Any, instance: tuple[Any, ...], supplied: dict[str, Any]
+    ) -> list[ResourceInfo]:
+        kept: list[Any] = []
+        while True:
+            if inspect.isawaitable(rows):
+                rows = await rows
+            before = len(kept)
+            if isinstance(rows, AsyncIterable):
+                await self._take_async(rows, kept)
+            else:
+                await self._take_in_turns(rows, kept)
+            if not self._asks_again(kept, before, supplied):
+                return self._page_of(kept)
+            rows = self._lister.function(*instance, **supplied)
+
+    async def _take_async(self, rows: AsyncIterable[Any], kept: list[Any]) -> None:
+        position = 0
         try:
             async for row in rows:
                 position += 1
@@ -156,7 +177,28 @@ class _Walk:
         finally:
             if inspect.isasyncgen(rows):
                 await rows.aclose()
-        return self._page_of(kept)
+
+    async def _take_in_turns(self, rows: Any, kept: list[Any]) -> None:
+        with _iterating(rows) as iterator:
+            for position in range(0, self._skip, ROWS_PER_TURN):
+                count = min(ROWS_PER_TURN, self._skip - position)
+                if len(list(islice(iterator, count))) < count:
+                    return
+                await checkpoint()
+            kept += islice(iterator, self._size + 1 - len(kept))
+
+    def _asks_again(
+        self, kept: list[Any], before: int, supplied: dict[str, Any]
+    ) -> bool:
+        """With `after` a lister may have a LIMIT, so only no rows mean the end."""
+        if not self._seeks or len(kept) == before:
+            return False
+        after = supplied.get("after")
+        first, last = self._entry(kept[before]), self._entry(kept[-1])
+        if after in (first.uri, last.uri):
+            raise ResultError("A list= function must give only what follows `after`.")
+        supplied["after"] = last.uri
+        return len(kept) <= self._size
 
     def _page_of(self, rows: list[Any]) -> list[ResourceInfo]:
         """`rows` has one more than a page holds, unless they are the last."""
@@ -177,7 +219,8 @@ class _Walk:
     def _entry(self, row: Any) -> ResourceInfo:
         mime_type = self._template.listed_mime_type
         if isinstance(row, str):
-            return ResourceInfo(name=row, uri=row, mime_type=mime_type)
+            uri = str(row)  # It may be of a subclass, which JSON cannot carry.
+            return ResourceInfo(name=uri, uri=uri, mime_type=mime_type)
         if not isinstance(row, ResourceLink):
             raise ResultError(f"{_WRONG}, not a {type(row).__name__}.")
         has_titles = self._call.revision.titles
@@ -203,3 +246,14 @@ class _Walk:
             if not self._catalog.withholds(call, entry._key)
         ]
         return b"{}"
+
+
+@contextmanager
+def _iterating(rows: Any) -> Iterator[Iterator[Any]]:
+    if isinstance(rows, str) or not isinstance(rows, Iterable):
+        raise ResultError(f"{_WRONG}, in a list or by yielding them.")
+    try:
+        yield iter(rows)
+    finally:
+        if inspect.isgenerator(rows):
+            rows.close()

@@ -21,6 +21,8 @@ T = TypeVar("T")
 PAGE_ENTRIES = 1_000
 PAGE_BYTES = 4 * 1024 * 1024
 
+INVALID_CURSOR = "Invalid cursor. List again without one."
+
 _MEMBERS: dict[Kind, bytes] = {
     "tool": b"tools",
     "prompt": b"prompts",
@@ -128,8 +130,7 @@ def read_cursor(cursor: str, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(urlsafe_b64decode(cursor), type=shape)
     except (ValueError, msgspec.DecodeError):
-        message = "Invalid cursor. List again without one."
-        raise RPCError(INVALID_PARAMS, message) from None
+        raise RPCError(INVALID_PARAMS, INVALID_CURSOR) from None
 
 
 def _slice(entries: list[_Entry], position: Position, call: Call) -> Page:

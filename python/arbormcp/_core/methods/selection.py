@@ -1,10 +1,26 @@
 """The operator's choice of tools: `MCP_TOOLS` and `MCP_READ_ONLY`."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from arbormcp._declare.definitions import Definition, Tool
+from arbormcp._declare.definitions import Definition, Template, Tool
+
+# An env file keeps quotes and a BOM, and people copy a list as JSON or from YAML.
+_BRACKETED = re.compile(r"""\[\s*(["'].*["'])[\s,]*\]""", re.DOTALL)
+_PADDING = " \t\r\"'\ufeff\xa0"
+_TAG = re.compile(r"tag\s*:\s*")
+# What people write for `-`, and what an editor makes of it.
+_MINUS = ("-", "!", "\u2013", "\u2014", "\u2212")
+
+
+def split_patterns(text: str) -> list[str]:
+    """The patterns of a setting, between commas or on lines of their own."""
+    if bracketed := _BRACKETED.fullmatch(text.strip(_PADDING)):
+        text = bracketed[1]
+    parts = (part.strip(_PADDING) for part in re.split("[,\n]", text))
+    return [part for part in parts if part]
 
 
 class Pattern(NamedTuple):
@@ -17,10 +33,18 @@ class Pattern(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Pattern":
-        glob = text.casefold().removeprefix("-").strip()
-        by_tag = glob.startswith("tag:")
-        glob = glob.removeprefix("tag:").strip()
-        return cls(text, glob, by_tag, text.startswith("-"))
+        glob = text.casefold()
+        excludes = glob.startswith(_MINUS)
+        if excludes:
+            glob = glob[1:].strip()
+        prefix = _TAG.match(glob)
+        if prefix:
+            glob = glob[prefix.end() :]
+        return cls(text, glob, bool(prefix), excludes)
+
+    @property
+    def noun(self) -> str:
+        return "tag" if self.by_tag else "tool"
 
     def subjects(self, definition: Definition) -> Iterable[str]:
         """What it is matched against. Names pick among tools alone."""
@@ -47,6 +71,10 @@ class Selection:
             hints = definition.annotations
             if hints is None or not hints.read_only_hint:
                 return False
+        if isinstance(definition, Template):
+            for lookalike in definition.lookalikes:
+                if not self.keeps(lookalike):
+                    return False
         # A pattern picks only among what it can speak of, so `tag:x` leaves untagged
         # resources and prompts alone.
         picks = []
@@ -60,24 +88,30 @@ class Selection:
 
     def mistake(self, definitions: Sequence[Definition]) -> str | None:
         """What to say of the first pattern that matches nothing."""
-        from difflib import get_close_matches
-
         for pattern in self._patterns:
-            if any(map(pattern.matches, definitions)):
-                continue
-            known = {
-                subject.casefold(): subject
-                for definition in definitions
-                for subject in pattern.subjects(definition)
-            }
-            noun, prefix = ("tag", "tag:") if pattern.by_tag else ("tool", "")
-            message = f"MCP_TOOLS: {pattern.text!r} matches no {noun}."
-            if close := get_close_matches(pattern.glob, known, n=1):
-                return f"{message} Did you mean {prefix + known[close[0]]!r}?"
-            if not pattern.by_tag and any(pattern.glob in d.tags for d in definitions):
-                return f"{message} Did you mean {'tag:' + pattern.glob!r}?"
-            if " " in pattern.glob:
-                return f"{message} Separate patterns with commas."
-            names = ", ".join(sorted(known.values())[:20]) or "none"
-            return f"{message} Among the {noun}s are: {names}."
+            if not any(map(pattern.matches, definitions)):
+                fault = f"MCP_TOOLS: {pattern.text!r} matches no {pattern.noun}."
+                return f"{fault} {_advice(pattern, definitions)}"
         return None
+
+
+def _advice(pattern: Pattern, definitions: Sequence[Definition]) -> str:
+    from difflib import get_close_matches
+
+    words = re.split(r"[\s;]+", pattern.text)
+    if len(words) > 1 and any(map(Pattern.parse(words[0]).matches, definitions)):
+        return "Separate patterns with commas."
+    # Taken as it stands, a suggestion must not pick what was to be left out.
+    sign = "-" if pattern.excludes else ""
+    if any(map(pattern._replace(by_tag=True).matches, definitions)):
+        return f"Did you mean {sign + 'tag:' + pattern.glob!r}?"
+    known = {
+        subject.casefold(): subject
+        for definition in definitions
+        for subject in pattern.subjects(definition)
+    }
+    if close := get_close_matches(pattern.glob, known, n=1):
+        prefix = "tag:" if pattern.by_tag else ""
+        return f"Did you mean {sign + prefix + known[close[0]]!r}?"
+    names = ", ".join(sorted(known.values())[:20]) or "none"
+    return f"Among the {pattern.noun}s are: {names}."
