@@ -41,7 +41,7 @@ async def test_arguments_are_repaired_or_refused_before_anything_is_sent(api):
         ({"const": "a", "title": "A", "example": "a", "x-b": 1}, {"enum": ["a"]}),
         ({"type": "array"}, {"type": "array", "items": {}}),
         ({"type": "String", "required": True, "pattern": r"\p{L}"}, TEXT),
-        (INTEGER | {"default": "ten", "maximum": "9"}, INTEGER),
+        (INTEGER | {"default": "ten", "maximum": "many"}, INTEGER),
         (True, {}),
         (
             {"allOf": [INTEGER | {"maximum": 9}, {"maximum": 5}], "description": "D"},

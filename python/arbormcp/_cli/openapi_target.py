@@ -64,9 +64,10 @@ def server_from(source: object, options: Namespace) -> Server:
     return server
 
 
-def refuse_flags(options: Namespace) -> None:
+def refuse_flags(options: Namespace, detail: str = "") -> None:
     """For any other target, on which these flags would have no effect."""
     for name in OPENAPI_FLAGS:
         if getattr(options, name):
             flag = "--" + name.replace("_", "-")
-            raise UsageError(f"{flag} is for an OpenAPI document or a FastAPI app.")
+            problem = f"{flag} is for an OpenAPI document or a FastAPI app."
+            raise UsageError(problem + detail)

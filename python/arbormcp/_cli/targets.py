@@ -59,7 +59,7 @@ def _load_document(path: Path, options: Namespace) -> Server:
     source = openapi_target.source_in(path)
     if source is not None:
         return openapi_target.server_from(source, options)
-    openapi_target.refuse_flags(options)
+    openapi_target.refuse_flags(options, f" {path} names no OpenAPI version.")
     if host_file.recognises(path):
         return host_file.server_from(path)
     return no_code.server_from(path)

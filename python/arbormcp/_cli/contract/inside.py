@@ -19,8 +19,6 @@ from arbormcp._wire.errors import Error
 from arbormcp._wire.revisions import NEWEST
 from arbormcp.testing import Client
 
-MAX_PAGES = 10_000
-
 _KINDS: dict[str, Kind] = {
     TOOLS.member: "tool",
     RESOURCES.member: "resource",
@@ -58,24 +56,13 @@ def as_listed(entry: Json) -> Json:
 async def _start_and_list(server: Server, timeout: float) -> Json:
     with anyio.move_on_after(timeout):
         async with Client(server) as client:
+            connection = client._connected()
             listing = declared_listing(server)
             for section in SECTIONS:
-                listed = await _listed(client, section)
+                listed = await connection.list_all(section.method, section.member)
                 listing[section.member] = _merged(server, section, listed)
             return listing
     raise Error(f"The server had not finished after {timeout:g} s (--timeout).")
-
-
-async def _listed(client: Client, section: Section) -> list[Json]:
-    entries: list[Json] = []
-    params: Json = {}
-    for _ in range(MAX_PAGES):
-        page = await client.request(section.method, params)
-        entries += page[section.member]
-        if page.get("nextCursor") is None:
-            return entries
-        params = {"cursor": page["nextCursor"]}
-    raise Error(f"{section.method} had not ended after {MAX_PAGES:,} pages.")
 
 
 def _merged(server: Server, section: Section, listed: list[Json]) -> list[Json]:

@@ -204,9 +204,11 @@ class _Importer:
     def _details(self, operation: Operation) -> Details:
         document = self._source.document
         details = details_of(operation, document, self._references)
+        declared = self._references.follow(operation.declared, "the operation")
         if self._source.is_swagger:
-            declared = self._references.follow(operation.declared, "the operation")
             swagger.upgrade(details, declared, document)
+        else:
+            swagger.upgrade_leftovers(details, declared, document)
         return details
 
     def _accept(self, details: Details) -> str | None:

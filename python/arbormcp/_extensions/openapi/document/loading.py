@@ -16,7 +16,7 @@ MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
 FETCH_SECONDS = 60
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
-_JSON = re.compile(rb"\s*\{")
+_JSON = re.compile(rb"\s*(\{|//|/\*)")
 _TOO_LARGE = f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB"
 
 
@@ -73,10 +73,19 @@ def _parse(data: bytes) -> Any:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
         reason = f"it is not valid JSON: {error}"
+    with suppress(ValueError, RecursionError):
+        return _parse_with_comments(data)
     # YAML may begin with a brace too.
     with suppress(Unusable):
         return _parse_yaml(data)
     raise Unusable(reason)
+
+
+def _parse_with_comments(data: bytes) -> Any:
+    import rapidjson
+
+    mode = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+    return rapidjson.loads(data, parse_mode=mode)
 
 
 def _parse_yaml(data: bytes) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from .parts import Json, Unusable, list_at, object_at, text_at
+from .parts import Json, Unusable, flag_at, list_at, object_at, text_at
 from .references import References
 
 METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
@@ -97,7 +97,7 @@ def _description(operation: Operation, declared: Json) -> str:
         description = f"{summary}\n\n{description}".strip()
     if not description:
         description = text_at(operation.shared, "summary") or operation.route
-    if declared.get("deprecated") is True:
+    if flag_at(declared, "deprecated"):
         return f"Deprecated. {description}"
     return description
 

@@ -4,6 +4,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+
 
 class Unusable(Exception):
     """A part of the document cannot be used. The text says why, in lower case."""
@@ -43,5 +45,5 @@ def flag_at(parent: Json, key: str, default: bool = False) -> bool:
     if isinstance(value, bool):
         return value
     if isinstance(value, str):
-        return value.strip().lower() in ("true", "yes")
+        return _FLAGS.get(value.strip().lower(), default)
     return default

@@ -11,29 +11,48 @@ _MULTIPART = "multipart/form-data"
 
 def upgrade(details: Details, declared: Json, document: Json) -> None:
     """Changes `details` in place. `declared` is the operation as written."""
-    consumes = _inherited("consumes", declared, document)
-    parameters = []
-    fields = []
-    for parameter in details.parameters:
-        if parameter["in"] == "body":
-            media = {"schema": parameter.get("schema", {})}
-            content = dict.fromkeys(consumes or ["application/json"], media)
-            details.body = parameter | {"content": content}
-        elif parameter["in"] == "formdata":
-            fields.append(parameter)
-        else:
-            schema = {"schema": _schema(parameter)}
-            parameters.append(parameter | schema | _style(parameter))
-    details.parameters = parameters
-    if fields:
-        details.body = _form(fields, consumes)
-
+    _take_body(details, _inherited("consumes", declared, document))
+    details.parameters = list(map(_upgraded, details.parameters))
     produces = _inherited("produces", declared, document)
     if produces:
         media = details.replies.get("application/json", {})
         details.replies = dict.fromkeys(produces, media)
     if not details.servers:
         details.servers = [{"url": _server(declared, document)}]
+
+
+def upgrade_leftovers(details: Details, declared: Json, document: Json) -> None:
+    """For OpenAPI 3, whose authors often keep Swagger's way with parameters."""
+    if not details.body:
+        _take_body(details, _inherited("consumes", declared, document))
+    for at, parameter in enumerate(details.parameters):
+        if "type" in parameter and not parameter.keys() & {"schema", "content"}:
+            details.parameters[at] = parameter | {"schema": _schema(parameter)}
+            if "collectionFormat" in parameter:
+                details.parameters[at] |= _style(parameter)
+
+
+def _take_body(details: Details, consumes: list[str]) -> None:
+    """Makes a request body of the parameters that belong in one."""
+    bodies = [one for one in details.parameters if one["in"] == "body"]
+    fields = [one for one in details.parameters if one["in"] == "formdata"]
+    details.parameters = [
+        one for one in details.parameters if one["in"] not in ("body", "formdata")
+    ]
+    if fields:
+        details.body = _form(fields, consumes)
+    elif bodies:
+        body = bodies[0]
+        if len(bodies) > 1:  # Not allowed, but written for the fields of one object.
+            schema = _object_of(bodies)
+            body = {"required": bool(schema["required"]), "schema": schema}
+        media = {"schema": body.get("schema", {})}
+        content = dict.fromkeys(consumes or ["application/json"], media)
+        details.body = body | {"content": content}
+
+
+def _upgraded(parameter: Json) -> Json:
+    return parameter | {"schema": _schema(parameter)} | _style(parameter)
 
 
 def _inherited(key: str, declared: Json, document: Json) -> list[str]:
@@ -54,20 +73,23 @@ def _style(parameter: Json) -> Json:
     return {"explode": format == "multi"}
 
 
-def _form(fields: list[Json], consumes: list[str]) -> Json:
-    required = [field["name"] for field in fields if flag_at(field, "required")]
-    schema = {
+def _object_of(fields: list[Json]) -> Json:
+    return {
         "type": "object",
         "properties": {field["name"]: _schema(field) for field in fields},
-        "required": required,
+        "required": [field["name"] for field in fields if flag_at(field, "required")],
     }
+
+
+def _form(fields: list[Json], consumes: list[str]) -> Json:
+    schema = _object_of(fields)
     encoding = {field["name"]: _style(field) for field in fields}
     media_type = _FORM
     has_file = any(field.get("type") == "file" for field in fields)
     if has_file or (_MULTIPART in consumes and _FORM not in consumes):
         media_type = _MULTIPART
     content = {media_type: {"schema": schema, "encoding": encoding}}
-    return {"required": bool(required), "content": content}
+    return {"required": bool(schema["required"]), "content": content}
 
 
 def _server(declared: Json, document: Json) -> str:

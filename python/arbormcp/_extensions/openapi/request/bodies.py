@@ -175,6 +175,10 @@ def _settle(media_type: str, schema: Node) -> tuple[Kind, str]:
         return "json", "application/json"
     if schema.get("format") == "binary" and kind != "text" and not is_json(media_type):
         return "bytes", media_type
+    # Java's generators write `byte` for an octet stream too, and mean raw bytes.
+    is_specific = "*" not in media_type and essence(media_type) != _OCTETS
+    if kind == "bytes" and is_specific and schema.get("format") in ("byte", "base64"):
+        return "text", media_type
     if kind == "multipart":
         return kind, essence(media_type).replace("*", "form-data")
     if "*" in media_type and kind == "json":

@@ -12,7 +12,7 @@ from ..schemas.graph import Node, SchemaGraph, without_null
 from ..schemas.keywords import types_of
 from .bodies import Body, body_of
 from .parameters import Parameter, parameter_of
-from .paths import PathTemplate
+from .paths import PathTemplate, with_braces
 
 # Headers that frame or route the request, or that this package writes itself.
 _OWN_HEADERS = frozenset(
@@ -92,7 +92,8 @@ def layout_of(
 ) -> Layout:
     """`configured` holds the places that the server fills. Raises `Unusable`."""
     in_query = {one["name"] for one in details.parameters if one["in"] == "query"}
-    path = PathTemplate(operation.path, in_query)
+    in_path = {one["name"] for one in details.parameters if one["in"] == "path"}
+    path = PathTemplate(with_braces(operation.path, in_path), in_query)
     declared = _in_path(path, details.parameters)
     declared += [one for one in details.parameters if _is_open(one, configured)]
 

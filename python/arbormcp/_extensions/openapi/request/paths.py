@@ -8,7 +8,20 @@ from ..document.parts import Unusable
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _QUERY_EXPANSION = re.compile(r"\{[?&][^{}]*\}")
+_IN_ROUTER_FORM = re.compile(r"(?<=/):(\w+)|<(?:\w+:)?(\w+)>")
 _MARKS = "/%:@!$&'()*+,;=?"
+
+
+def with_braces(written: str, declared: set[str]) -> str:
+    """Hand-written paths keep their router's `:id` or `<int:id>` for a parameter."""
+
+    def placeholder(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if name in declared and f"{{{name}}}" not in written:
+            return f"{{{name}}}"
+        return match[0]
+
+    return _IN_ROUTER_FORM.sub(placeholder, written)
 
 
 class PathTemplate:

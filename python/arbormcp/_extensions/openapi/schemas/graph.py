@@ -6,7 +6,7 @@ Each schema is converted once, however many operations use it.
 
 from typing import Any
 
-from ..document.parts import Json, Unusable, list_at, object_at, text_at
+from ..document.parts import Json, Unusable, flag_at, list_at, object_at, text_at
 from ..document.references import References
 from .keywords import is_nullable, is_pattern, merged_keywords, types_of
 
@@ -118,9 +118,12 @@ class SchemaGraph:
         properties = {}
         for name, schemas in declared.items():
             inner = self._inner_parts(schemas)
-            hidden = any(part.get(self._hidden) is True for part in inner)
+            hidden = any(flag_at(part, self._hidden) for part in inner)
             if not hidden and False not in schemas:
                 properties[name] = self._node(inner)
+            # As it is said of a parameter, and was of a property in older drafts.
+            if any(_says_required(schema) for schema in schemas):
+                required.append(name)
         if declared:
             node["properties"] = properties
         hidden_names = declared.keys() - properties.keys()
@@ -149,6 +152,8 @@ class SchemaGraph:
     def _add_items(self, node: Node, parts: list[Json]) -> None:
         for keyword in _SINGLE:
             schemas = _values(parts, keyword)
+            if keyword == "items":
+                schemas += _choices_of_items(parts)
             if schemas:
                 node[keyword] = self._inner(schemas)
         for leading in _values(parts, "prefixItems") + _values(parts, "items"):
@@ -208,6 +213,19 @@ class SchemaGraph:
             return []
         tag = {"properties": {name: {"enum": values}}, "required": [name]}
         return [self._tags.setdefault((name, *values), tag)]
+
+
+def _says_required(schema: Any) -> bool:
+    return isinstance(schema, dict) and flag_at(schema, "required")
+
+
+def _choices_of_items(parts: list[Json]) -> list[Json]:
+    """Authors often put on an array the `enum` that is meant for its items."""
+    return [
+        {"enum": part["enum"]}
+        for part in parts
+        if "enum" in part and types_of(part) == ["array"]
+    ]
 
 
 def _close(node: Node) -> None:

@@ -1,10 +1,13 @@
-"""Merges the keywords that hold no schema, and mends or drops those that are malformed."""
+"""Merges the keywords that hold no schema, and mends or drops malformed ones."""
 
 import math
 import re
 import warnings
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from ..document.parts import Json, flag_at, list_at
 
@@ -60,12 +63,14 @@ def merged_keywords(parts: list[Json]) -> Json:
         del merged["default"]
     if any(map(_is_file, parts)):
         merged.update(type=merged.get("type", "string"), format="binary")
+    elif any(part.get("contentEncoding") == "base64" for part in parts):
+        merged.setdefault("format", "byte")
     return merged
 
 
 def is_nullable(parts: list[Json]) -> bool:
     """Whether any part allows null in the manner of OpenAPI 3.0 or Swagger."""
-    return any(part.get("nullable") or part.get("x-nullable") for part in parts)
+    return any(flag_at(one, "nullable") or flag_at(one, "x-nullable") for one in parts)
 
 
 def types_of(schema: Json) -> list[str]:
@@ -100,11 +105,13 @@ def _merge(merged: Json, keyword: str, value: Any, part: Json) -> None:
         if isinstance(value, str) and value.strip():
             merged.setdefault(keyword, value.strip())
     elif keyword in _BOUNDS:
+        value = _unquoted(value)
         if _is_number(value):
-            if keyword in _EXCLUSIVE and part.get(_EXCLUSIVE[keyword]) is True:
+            if keyword in _EXCLUSIVE and flag_at(part, _EXCLUSIVE[keyword]):
                 keyword = _EXCLUSIVE[keyword]
             merged[keyword] = _BOUNDS[keyword](value, merged.get(keyword, value))
     elif keyword in _COUNTS:
+        value = _unquoted(value)
         if _is_number(value) and 0 <= value < 2**53:
             count = int(value)
             merged[keyword] = _COUNTS[keyword](count, merged.get(keyword, count))
@@ -116,10 +123,19 @@ def _merge(merged: Json, keyword: str, value: Any, part: Json) -> None:
             merged.setdefault(keyword, value)
     elif keyword == "multipleOf":
         # A validator divides in floating point, and so refuses 0.07 for 0.01.
+        value = _unquoted(value)
         if _is_number(value) and value >= 1 and value == int(value):
             merged.setdefault(keyword, value)
     elif keyword in ("uniqueItems", "deprecated") and flag_at(part, keyword):
         merged[keyword] = True
+
+
+def _unquoted(value: Any) -> Any:
+    """The number that was written in quotes; or else the value as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return msgspec.json.decode(value, type=int | float)
+    return value
 
 
 def _is_number(value: Any) -> bool:
