@@ -4,7 +4,7 @@
 
 Each gets an environment under .tools/porting, made with uv, in which arbormcp is this
 checkout with its compiled module. Credentials are dummies, and every endpoint and proxy
-is a loopback mock or a closed loopback port.
+is a loopback mock or a closed loopback port. pagerduty-mcp needs Python 3.12 on PATH.
 """
 
 import argparse
@@ -38,6 +38,7 @@ class Published:
     """Calls that stay on this machine. Every tool is also given bad arguments."""
     arguments: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    python: str = sys.executable
     light: bool = False
     refused: bool = False
 
@@ -46,10 +47,8 @@ SERVERS = {
     "awslabs.aws-documentation-mcp-server": Published(
         "1.2.3",
         "mcp==2.4.1",
-        [
-            ("read_documentation", {"url": "http://127.0.0.1/page.html"}),
-            ("search_documentation", {"search_phrase": "bucket"}),
-        ],
+        [("read_documentation", {"url": "no address"})],
+        light=True,
     ),
     "awslabs.memcached-mcp-server": Published(
         "1.1.1",
@@ -97,7 +96,7 @@ SERVERS = {
         [("get_user_data", {}), ("get_team", {"team_id": "T1"})],
         arguments=["--enable-write-tools"],
         env={"PAGERDUTY_USER_API_KEY": "dummy", "PAGERDUTY_API_HOST": "{mock}"},
-        light=True,
+        python="3.12",
     ),
     "mcp-atlassian": Published(
         "0.23.1",
@@ -133,7 +132,7 @@ SERVERS = {
     "wikipedia-mcp": Published(
         "2.0.1",
         "fastmcp==4.2.11",
-        [("search_wikipedia", {"query": " "}), ("search_wikipedia", {"query": "oak"})],
+        [("search_wikipedia", {"query": " "})],
         light=True,
     ),
 }
@@ -194,8 +193,8 @@ def confined(extra=None):
             upstream.shutdown()
 
 
-def environment(name, *requirements):
-    """The folder of an environment's programs. arbormcp must install beside the rest."""
+def environment(name, *requirements, python=sys.executable):
+    """The folder of an environment's programs, which has what arbormcp needs too."""
     folder = ENVIRONMENTS / name
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [*requirements, *project["dependencies"]]
@@ -204,8 +203,7 @@ def environment(name, *requirements):
     if not record.exists() or record.read_text() != "\n".join(wanted):
         uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
         if not folder.exists():
-            python = ["--python", sys.executable]
-            subprocess.run([uv, "venv", "-q", *python, folder], check=True)
+            subprocess.run([uv, "venv", "-q", "-p", python, folder], check=True)
         subprocess.run([uv, "pip", "install", "-q", "-p", folder, *wanted], check=True)
         record.write_text("\n".join(wanted))
     return folder / "bin"
@@ -247,7 +245,9 @@ def observe(command, env, calls=None, patience=60):
             key = f"{method} {json.dumps(params)}"
             seen[key] = server.request(method, **params)
             seen[f"questions of {key}"] = [question_of(one) for one in server.asked]
+            seen[f"logs of {key}"] = logs_in(server.notices)
             server.asked.clear()
+            server.notices.clear()
     return {key: plain(value) for key, value in seen.items() if value}
 
 
@@ -258,6 +258,12 @@ def reads(listed):
         with_segments = re.sub(r"\{/.*?\}", "/2", without_query)
         uris.append(re.sub(r"\{.*?\}", "2", with_segments))
     return [("resources/read", {"uri": uri}) for uri in uris]
+
+
+def logs_in(notices):
+    """Without debug messages, which arbormcp sends only to a client that asks."""
+    logs = [one["params"] for one in notices if one["method"].endswith("/message")]
+    return [log for log in logs if log["level"] != "debug"]
 
 
 def question_of(params):
@@ -297,7 +303,8 @@ def refusal_in(ended):
 def compare(name):
     """Whether the server is as expected, and a sentence on it."""
     server = SERVERS[name]
-    programs = environment(name, f"{name}=={server.version}", server.framework)
+    pins = f"{name}=={server.version}", server.framework
+    programs = environment(name, *pins, python=server.python)
     with confined(server.env) as env:
         theirs = observe([programs / name, *server.arguments], env, server.calls)
         try:

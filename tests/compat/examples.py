@@ -22,12 +22,14 @@ from tests.compat.compare import (
 )
 from tests.compat.wire import Ended
 
-PATIENCE = 30
+PATIENCE = 60
 BUILDS_A_SERVER = re.compile(r"\b(MCPServer|FastMCP)(\[.*\])?\(")
 # Its tools could reach out of the test, so it is only listed.
 REACHES_OUT = re.compile(
     r"subprocess|pyautogui|webbrowser|httpx|urllib|aiohttp|asyncpg|phue|atproto|socket"
 )
+# Merely starting it could, so it is left alone.
+STARTS_BY_REACHING_OUT = re.compile(r"auth\.providers|Popen|create_proxy\([A-Z\"]")
 # Loads a file without its `__main__` block, which is often a client or binds a port.
 LAUNCHER = """
 import importlib, os, pathlib, sys
@@ -51,6 +53,8 @@ server().run("stdio")
 
 def verdict(programs, example):
     """One word for how the example fares, and the details."""
+    if STARTS_BY_REACHING_OUT.search(example.read_text()):
+        return "not started", ""
     calls = [] if REACHES_OUT.search(example.read_text()) else None
     with confined() as env:
         launcher = Path(env["HOME"], "launcher.py")

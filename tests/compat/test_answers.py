@@ -1,11 +1,15 @@
 """What a ported server says. Expected values were observed on the frameworks."""
 
+import json
 import os
 import sys
 from pathlib import Path
+from typing import TypedDict
 
 import pytest
 
+from arbormcp.compat import FastMCP, Middleware
+from arbormcp.testing import Client
 from tests.compat.compare import differences, observe, on_arbormcp
 from tests.compat.wire import connected
 
@@ -159,3 +163,55 @@ def test_an_unedited_server_agrees_with_the_installed_sdk(tmp_path):
     ours = observe(*on_arbormcp(Path(sys.executable).parent, script, [], env))
     assert len(theirs) > 20
     assert differences(theirs, ours) == []
+
+
+async def listed(server, what):
+    async with Client(server) as client:
+        return await getattr(client, f"list_{what}")()
+
+
+@pytest.mark.anyio
+async def test_a_made_up_title_follows_the_namespace():
+    parent, child = (FastMCP(name, dialect="fastmcp 4.2") for name in "ab")
+    child.tool(lambda: 1, name="get_news")
+    parent.mount(child, namespace="daily")
+    parent.add_middleware(Middleware())
+    assert (await listed(parent, "tools"))[0].title == "Daily Get News"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("dialect", "uri"), [("mcp 1", "file://docs/"), ("mcp 2", "file://docs")]
+)
+async def test_a_fixed_uri_is_listed_as_before(dialect, uri):
+    server = FastMCP("uris", dialect=dialect)
+    server.resource("file://docs", name="docs")(lambda: "text")
+    assert (await listed(server, "resources"))[0].uri == uri
+    assert (await server.read_resource("file://docs"))[0].content == "text"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("version", "misread"), [("4.1", True), ("4.2", False)])
+async def test_hints_written_as_text(version, misread):
+    def ask(topic: "str") -> "None":
+        pass
+
+    server = FastMCP("quoted", dialect=f"fastmcp {version}")
+    server.tool(ask)
+    [argument] = server.add_prompt(ask).arguments
+    assert ("JSON schema" in (argument.description or "")) == misread
+    assert bool((await listed(server, "tools"))[0].output_schema) == misread
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("dialect", "data"), [("mcp 1", {"x": None}), ("mcp 2", {})])
+async def test_an_optional_key_that_is_missing(dialect, data):
+    class Sparse(TypedDict, total=False):
+        x: int
+
+    def sparse() -> Sparse:
+        return {}
+
+    server = FastMCP("keys", dialect=dialect)
+    result = await server.add_tool(sparse).run(server.get_context(), {})
+    assert json.loads(bytes(result.structured_content)) == data

@@ -1,5 +1,7 @@
 """Whatever guarded a tool either still does, or stops the start."""
 
+from types import SimpleNamespace
+
 import anyio
 import pytest
 
@@ -145,30 +147,6 @@ async def test_masking_and_time_outs_hold():
         assert (await client.call_tool("slow")).text == "Error calling tool 'slow'"
 
 
-async def test_arbormcp_is_within_reach():
-    server, seen = MCPServer("mixed", threads=2), []
-
-    @server.middleware
-    async def note(ctx, call_next):
-        seen.append(ctx.name)
-        return await call_next()
-
-    @server.tool(visible=lambda ctx: False)
-    async def hidden():
-        pass
-
-    @arbormcp.tool
-    async def native() -> int:
-        return 1
-
-    server.add(native)
-    server.add_tool(lambda: "ported", name="ported")
-    async with Client(server) as client:
-        assert sorted(await names(client)) == ["native", "ported"]
-        assert (await client.call_tool("ported")).text == "ported"
-    assert seen == ["ported"]
-
-
 class PrivateHook(FastMCP):
     async def _list_tools_mcp(self):
         return []
@@ -186,6 +164,21 @@ class AtHandshake(Middleware):
 
 async def per_session(ctx: Context):
     await ctx.disable_components(tags={"admin"})
+
+
+def reaches_inside():
+    server = fastmcp()
+
+    @server.tool
+    def forget():
+        server._resource_manager._resources.clear()
+
+
+async def hides_above_a_native_server():
+    server = fastmcp()
+    server.mount(arbormcp.Server("native"))
+    server.disable(tags={"admin"})
+    await server.run_stdio_async()
 
 
 def foreign_context():
@@ -208,6 +201,8 @@ def foreign_context():
         (lambda: fastmcp(unheard_of=1), "unheard_of="),
         (lambda: setattr(fastmcp(), "auth", object()), "auth provider"),
         (lambda: getattr(fastmcp(), "_tool_manager", None), "_tool_manager"),
+        (reaches_inside, "forget: the private _resource_manager"),
+        (lambda: anyio.run(hides_above_a_native_server), "disable.*MCP_TOOLS"),
         (lambda: fastmcp().run("sse"), "SSE.*streamable-http"),
         (lambda: fastmcp().sse_app(), "SSE"),
         (lambda: fastmcp().tool(per_session), "disable_components.*visible="),
@@ -224,6 +219,11 @@ def foreign_context():
 def test_refusals_give_the_arbormcp_way(declare, message):
     with pytest.raises(DefinitionError, match=message):
         declare()
+
+
+def test_a_programs_own_private_names_pass():
+    own = SimpleNamespace(_resource_manager="mine")
+    assert fastmcp().tool(lambda: own._resource_manager, name="own")() == "mine"
 
 
 def test_an_unset_auth_passes():

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from mcp import MCPError
+from mcp import MCPError, types
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context, Elicit, Resolve
 from mcp.server.mcpserver.exceptions import ResourceNotFoundError
@@ -70,6 +70,16 @@ def whole() -> CallToolResult:
 @mcp.tool()
 def protocol():
     raise MCPError(code=-32602, message="Not now.", data={"retry": True})
+
+
+@mcp.tool()
+async def notices(ctx: Context) -> str:
+    await ctx.warning("first")
+    params = types.LoggingMessageNotificationParams(level="info", data={"step": 2})
+    await ctx.session.send_notification(types.LoggingMessageNotification(params=params))
+    answer = await ctx.elicit_url("Pay", "https://example.com/pay", "payment")
+    await ctx.session.send_elicit_complete("payment")
+    return answer.action
 
 
 def ask(name: str):

@@ -81,6 +81,8 @@ class Connection:
         match question["method"]:
             case "elicitation/create" if self.action != "accept":
                 return {"action": self.action}
+            case "elicitation/create" if "url" in question["params"]:
+                return {"action": "accept"}
             case "elicitation/create":
                 form = question["params"].get("requestedSchema", {})
                 return {"action": "accept", "content": sample_of(form, form) or {}}

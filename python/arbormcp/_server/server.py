@@ -174,7 +174,7 @@ class Server(Decorators, FileDeclarations):
         """A server with the name, version and methods of a `@service` class."""
         named = identity(service)
         options.setdefault("instructions", named.instructions)
-        server = cls(named.name, named.version, **options)
+        server = cls(named.name, version=named.version, **options)
         server.add(service, resolver=resolver, per_request=per_request)
         return server
 

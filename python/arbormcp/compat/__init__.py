@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-if find_spec("pydantic") is None:
+if not (find_spec("pydantic") and find_spec("docstring_parser")):
     raise ImportError(
         "arbormcp.compat needs the 'compat' extra. "
         "Install by path or git URL: pip install 'PATH[compat]'"

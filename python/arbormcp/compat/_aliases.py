@@ -1,4 +1,4 @@
-"""Makes `fastmcp` and `mcp.server` mean this package, for a server that is not edited."""
+"""Makes `fastmcp` and `mcp.server` mean this package, for an unedited server."""
 
 import sys
 from collections.abc import Sequence

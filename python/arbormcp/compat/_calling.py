@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import arbormcp
 from arbormcp import content
 
-from ._component import Component
+from ._component import Around, Component
 from ._content import (
     ResourceContent,
     ResourceResult,
@@ -22,10 +22,10 @@ from ._context import Context, current
 from ._declaring import Declaring
 from ._errors import NotFoundError, ResourceError, ToolError
 from ._prompts import Prompt
-from ._records import from_wire
+from ._records import Record, from_wire
 from ._resources import Resource
 from ._results import blocks_of, ported_result, structure_in, whole_result
-from ._tools import Around, Tool
+from ._tools import Tool
 
 C = TypeVar("C", bound=Component)
 
@@ -37,7 +37,7 @@ _request_ids = itertools.count(1)
 
 
 class Calling(Declaring):
-    """Listings hold the ported components; what arbormcp's own decorators add is left out."""
+    """Listings hold the ported components, and none declared the arbormcp way."""
 
     _is_serving = False
     _has_hooks = False
@@ -71,13 +71,19 @@ class Calling(Declaring):
         return self._resources(templates=True)
 
     async def get_tool(self, name: str, version: Any = None) -> Any:
-        """None if there is none. A disabled tool of this server is found too in FastMCP 2."""
+        """None if there is none. FastMCP 2 also finds a disabled tool of its own."""
         if self.dialect.fastmcp_before(3, 0) and ("tool", name) in self._components:
             return self._components["tool", name]
-        return self._offered(Tool).get(name)
+        tool = self._offered(Tool).get(name)
+        native = self.get_context()._native
+        is_called = native and (native.method, native.name) == ("tools/call", name)
+        if tool is None and native and is_called:
+            # It was declared the arbormcp way, and middleware guards it by its tags.
+            return Record(name=name, tags=set(native.tags))
+        return tool
 
     async def get_resource(self, uri: Any, version: Any = None) -> Resource | None:
-        return self._offered(Resource).get(str(uri))
+        return self._offered(Resource).get(self._spelled(str(uri)))
 
     get_resource_template = get_resource
 
@@ -97,7 +103,8 @@ class Calling(Declaring):
 
     async def read_resource(self, uri: Any, *rest: Any, **options: Any) -> Any:
         """Raises ResourceError if it is missing or fails."""
-        result = await self._request("resources/read", {"uri": str(uri)}, ResourceError)
+        params = {"uri": self._spelled(str(uri))}
+        result = await self._request("resources/read", params, ResourceError)
         items = [
             ResourceContent(_payload(item), item.get("mimeType"), item.get("_meta"))
             for item in result["contents"]
@@ -181,7 +188,7 @@ class Calling(Declaring):
     async def _request(
         self, method: str, params: dict[str, Any], failure: type[Exception]
     ) -> dict[str, Any]:
-        """Through the core, so that every guard sees it. A stopped server is started."""
+        """Through the core, so that middleware sees it. Starts a stopped server."""
         server: Declaring = self
         while server._mounted_on is not None:
             server, namespace = server._mounted_on

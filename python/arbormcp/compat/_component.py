@@ -1,15 +1,17 @@
 """What a ported tool, resource and prompt have in common."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
 from pydantic.alias_generators import to_camel
 
+import arbormcp
 from arbormcp import DefinitionError
 
 from . import _dialect as dialects
+from ._context import Context, current
 from ._dialect import Dialect
 from ._errors import Wording
 from ._function import Ported
@@ -35,6 +37,8 @@ NATIVE_OPTIONS = frozenset(
 )
 _LISTED = ("name", "title", "description", "icons", "annotations")
 
+Around = Callable[[Context, dict[str, Any]], Awaitable[Any]]
+
 
 class Host(Protocol):
     """What a component needs of its server."""
@@ -45,6 +49,7 @@ class Host(Protocol):
     _inlines: bool
 
     def _republish(self, component: "Component") -> None: ...
+    def _outer_key(self, component: "Component") -> str: ...
 
 
 class Component:
@@ -52,6 +57,7 @@ class Component:
 
     kind: ClassVar[str]
     _also_listed: ClassVar[tuple[str, ...]] = ()
+    _is_renamed = False
 
     def __init__(
         self,
@@ -121,9 +127,8 @@ class Component:
         """Itself, or a copy with the name or URI that mounting has given it."""
         if key == self.key:
             return self
-        return self.model_copy(
-            update={"uri" if self.kind == "resource" else "name": key}
-        )
+        field = "uri" if self.kind == "resource" else "name"
+        return self.model_copy(update={field: key, "_is_renamed": True})
 
     def enable(self) -> None:
         """Serve it again."""
@@ -133,8 +138,22 @@ class Component:
         """Neither list nor serve it."""
         self._switch(False)
 
-    def handler(self, host: Host) -> Function:
-        """The function that arbormcp calls."""
+    def handler(self, host: Host, around: Around | None = None) -> Function:
+        """The function that arbormcp calls, which calls `around` or else `_answer`."""
+        answer = around or self._answer
+
+        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
+            context = Context(_arbormcp_context, host)
+            token = current.set(context)
+            try:
+                return await answer(context, sent)
+            finally:
+                current.reset(token)
+
+        return self._ported.declare(handler)
+
+    async def _answer(self, context: Context, sent: dict[str, Any]) -> Any:
+        """arbormcp's result for these arguments, or its exception."""
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
@@ -163,6 +182,11 @@ class Component:
     @property
     def _key_field(self) -> str:
         return "name"
+
+    @property
+    def _wording(self) -> Wording:
+        assert self.host is not None
+        return self.host._wording
 
     @cached_property
     def _ported(self) -> Ported:

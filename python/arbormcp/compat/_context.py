@@ -261,7 +261,7 @@ class Context:
         return _ready(value)
 
     def set_state(self, key: str, value: Any, *, serializable: bool = True) -> Any:
-        """Keep a value for the session or, if not `serializable`, the request. Awaitable."""
+        """Keep a value for the session, or the request unless `serializable`."""
         if serializable and self._server.dialect.has_session_state:
             self._server._states.set(self.session_id, key, value)
             self._request_state.pop(key, None)
@@ -403,19 +403,28 @@ class Session:
     async def send_resource_updated(self, uri: Any) -> None:
         await self._native.notify_resource_updated(str(uri))
 
+    async def send_elicit_complete(self, *args: Any, **routing: Any) -> None:
+        """Does nothing: the protocol leaves this notice to the server's choice."""
+
     async def send_tool_list_changed(self) -> None:
         """Does nothing: arbormcp tells clients of each change as it is made."""
 
     send_prompt_list_changed = send_resource_list_changed = send_tool_list_changed
 
     async def send_notification(self, notification: Any, **routing: Any) -> None:
-        """Only the protocol's own notifications of change can be sent."""
+        """Only the protocol's own notifications can be sent."""
         wire = to_wire(notification)
-        if wire["method"] == "notifications/resources/updated":
-            await self.send_resource_updated(wire["params"]["uri"])
-        elif not wire["method"].endswith("/list_changed"):
+        method, params = wire["method"], as_record(wire.get("params", {}))
+        if method == "notifications/resources/updated":
+            await self.send_resource_updated(params.uri)
+        elif method == "notifications/message":
+            data = wire["params"].get("data")
+            await self.send_log_message(params.level, data, params.logger)
+        elif method == "notifications/progress":
+            await self.report_progress(params.progress, params.total, params.message)
+        elif not method.endswith(("/list_changed", "/elicitation/complete")):
             advice = "Use ctx.log() or ctx.report_progress()"
-            raise unsupported(f"Sending {wire['method']}", advice)
+            raise unsupported(f"Sending {method}", advice)
 
     def _capabilities(self) -> dict[str, Any]:
         """What arbormcp can ask of this client, in the protocol's shape."""
@@ -459,7 +468,7 @@ def get_http_request() -> Any:
 def get_http_headers(
     include_all: bool = False, include: Collection[str] | None = None
 ) -> dict[str, str]:
-    """The request's headers, without those that must not be passed on. Empty on stdio."""
+    """The request's headers that are safe to pass on. Empty on stdio."""
     context = current.get()
     if context is None:
         return {}

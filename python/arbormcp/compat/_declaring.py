@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
+
+import pydantic
 
 import arbormcp
 from arbormcp import DefinitionError, Server
 
-from ._component import Component
+from ._component import Around, Component
 from ._dialect import Dialect
 from ._errors import NotFoundError, ToolError, Wording, log
 from ._prompts import Prompt
@@ -22,7 +25,7 @@ from ._refusals import (
 from ._resources import Resource
 from ._signatures import Function
 from ._state import SessionStates
-from ._tools import Around, Tool
+from ._tools import Tool
 from ._visibility import Rule, namespaced
 
 C = TypeVar("C", bound=Component)
@@ -70,6 +73,7 @@ class Declaring(Server):
         self._completer: Function | None = None
         self._mounted_on: tuple[Declaring, str | None] | None = None
         self._mounted: list[Declaring] = []
+        self._mounts_unported = False
         self._refused: list[Unsupported] = []
 
     def tool(self, *args: Any, **options: Any) -> Any:
@@ -116,7 +120,7 @@ class Declaring(Server):
         self._withdraw("prompt", name, super().remove_prompt)
 
     def remove_resource(self, uri: str) -> None:
-        self._withdraw("resource", uri, super().remove_resource)
+        self._withdraw("resource", self._spelled(uri), super().remove_resource)
 
     remove_template = remove_resource
 
@@ -142,33 +146,37 @@ class Declaring(Server):
         return self._add_rule(True, criteria)
 
     def disable(self, **criteria: Any) -> Any:
-        """Neither list nor serve what matches. A later rule overrides an earlier one."""
+        """Neither list nor serve what matches. The last rule to match wins."""
         return self._add_rule(False, criteria)
 
     def mount(  # type: ignore[override]
         self, server: Any = None, namespace: Any = None, **options: Any
     ) -> None:
-        """Serve another server. Its names, and a ported one's URIs, get `namespace`."""
+        """Serve another server. Its names, and a ported one's URIs, get `namespace`.
+
+        An `arbormcp.Server` or `Remote` takes the options of `Server.mount`.
+        """
         server = options.pop("child", server)
         namespace = options.pop("prefix", namespace) or None
         if isinstance(server, str):  # early FastMCP took the prefix first
             server, namespace = namespace, server
-        for option in options:
-            if options[option]:
+        options.pop("as_proxy", None)  # which only made the child's lifespan run
+        for option in options.keys() - inspect.signature(Server.mount).parameters:
+            if options.pop(option):
                 self._refuse(f"mount({option}=)", "Declare the names that you want")
-        if not isinstance(server, Server):
+        if not isinstance(server, Server) and not isinstance(server, arbormcp.Remote):
             self._refuse(f"Mounting {type(server).__name__}", advice_about(server))
             return
-        if isinstance(server, Declaring):
-            if server._mounted_on is not None:
-                self._refuse(
-                    "Mounting one server twice", "Build a server for each place"
-                )
-                return
+        if not isinstance(server, Declaring):
+            self._mounts_unported = True
+        elif server._mounted_on is None:
             server._mounted_on = self, namespace
             server._republish_all()
             self._mounted.append(server)
-        super().mount(server, namespace)
+        else:
+            self._refuse("Mounting one server twice", "Build a server for each place")
+            return
+        super().mount(server, namespace, **options)
 
     async def import_server(self, server: Any, prefix: Any = None) -> None:
         """As `mount`."""
@@ -196,6 +204,11 @@ class Declaring(Server):
             server, namespace = server._mounted_on
             key = namespaced(component, key, namespace)
             yield server, key
+
+    def _outer_key(self, component: Component) -> str:
+        """The name or URI under which the outermost server offers the component."""
+        *_, (_, key) = self._lineage(component)
+        return key
 
     def _offered(self, cls: type[C]) -> dict[str, C]:
         """What clients can reach through this server, by name or URI."""
@@ -247,6 +260,8 @@ class Declaring(Server):
             raise unsupported(
                 "A Tool with a run() of its own", "Declare it as a function"
             )
+        if isinstance(component, Resource):
+            component.uri = self._spelled(component.uri)
         slot = component.kind, component.key
         held = self._components.get(slot)
         if held is not None:
@@ -257,6 +272,13 @@ class Declaring(Server):
         self._republish(component)
         self._components[slot] = component
         return component
+
+    def _spelled(self, uri: str) -> str:
+        """Most frameworks list a fixed URI as pydantic writes it."""
+        if self.dialect.normalizes_uris and "{" not in uri:
+            with suppress(pydantic.ValidationError):
+                return str(pydantic.AnyUrl(uri))
+        return uri
 
     def _replaces(self, held: Component, new: Component) -> bool:
         if held.version != new.version:
@@ -311,7 +333,7 @@ class Declaring(Server):
             Server.tool(self, handler, **options)
         elif isinstance(component, Resource):
             # arbormcp's mount renames only tools and prompts.
-            *_, (_, key) = self._lineage(component)
+            key = self._outer_key(component)
             reference = {"type": "ref/resource", "uri": component.uri}
             options |= self._completers(reference, component.variables)
             Server.resource(self, key, **options)(component.handler(self))

@@ -43,6 +43,9 @@ class Dialect:
         self.reads_docstrings = self.fastmcp_from(3, 2)
         self.cuts_every_docstring = self.fastmcp_from(4, 1)
         self.titles_every_tool = self.fastmcp_from(4, 0)
+        self.misreads_quoted_hints = self.fastmcp_before(4, 2)
+        self.fills_typed_dicts = self.sdk_before(2, 0)
+        self.normalizes_uris = not self.sdk_from(2, 0)
 
         # Calls
         self.uses_threads = self.sdk_from(2, 0) or self.fastmcp_from(3, 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import arbormcp
 
+from . import _private as private
 from ._context import REFUSED_ATTRIBUTES, Context
 from ._dialect import Dialect
 from ._errors import InvalidSignature
@@ -46,6 +47,8 @@ class Ported:
         self.name = name_of(function)
         signature = signature_of(function)
         self.returns = signature.return_annotation
+        self.quoted = _quoted_hints(function) if dialect.misreads_quoted_hints else []
+        """Where the framework takes a hint written as text for an unknown type."""
         self.parameters: list[inspect.Parameter] = []
         """Those that the caller sends."""
         self.native_parameters: list[inspect.Parameter] = []
@@ -60,8 +63,7 @@ class Ported:
         for parameter in signature.parameters.values():
             if parameter.name not in bound and parameter.name not in excluded:
                 self._sort(parameter, suppliers)
-        if self._context_name is not None or self._suppliers:
-            self._refuse_uses(function)
+        self._refuse_uses(code_of(function))
         if any(
             is_sdk_type(arm, "InputRequiredResult") for arm in members(self.returns)
         ):
@@ -78,7 +80,7 @@ class Ported:
         return self._function(**arguments)  # type: ignore[no-any-return]
 
     def declare(self, handler: Function) -> Function:
-        """Give arbormcp's handler the signature that gets it what the function needs."""
+        """Give arbormcp's handler a signature that asks for what is needed."""
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [
             inspect.Parameter(CONTEXT, keyword, annotation=arbormcp.Context),
@@ -118,12 +120,19 @@ class Ported:
 
     def _refuse_uses(self, function: Function) -> None:
         """Better at the start than in the middle of some later call."""
-        code = getattr(code_of(function), "__code__", None)
-        for name in _names_in(code):
-            if name in REFUSED_ATTRIBUTES:
-                refuse(
-                    unsupported(f"{self.name}: ctx.{name}", REFUSED_ATTRIBUTES[name])
-                )
+        has_context = self._context_name is not None or self._suppliers
+        for code in _nested(getattr(function, "__code__", None)):
+            for name in private.used_by(function, code):
+                what = f"{self.name}: the private {name}"
+                refuse(unsupported(what, private.instead_of(name)))
+            for name, advice in REFUSED_ATTRIBUTES.items():
+                if has_context and name in code.co_names:
+                    refuse(unsupported(f"{self.name}: ctx.{name}", advice))
+
+
+def _quoted_hints(function: Function) -> list[str]:
+    written = getattr(code_of(function), "__annotations__", {})
+    return [name for name, hint in written.items() if isinstance(hint, str)]
 
 
 def _is_native_dependency(marker: Any) -> bool:
@@ -133,8 +142,8 @@ def _is_native_dependency(marker: Any) -> bool:
     return type(marker).__module__.startswith("fastapi.")
 
 
-def _names_in(code: Any) -> Iterator[str]:
+def _nested(code: Any) -> Iterator[CodeType]:
     if isinstance(code, CodeType):
-        yield from code.co_names
+        yield code
         for constant in code.co_consts:
-            yield from _names_in(constant)
+            yield from _nested(constant)

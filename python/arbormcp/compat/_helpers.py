@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass
 class CacheHint:
-    """How long a listing may be cached. arbormcp applies that of `tools/list` to all."""
+    """How long a listing may be cached. That of `tools/list` applies to all."""
 
     ttl_ms: int = 0
     scope: str = "private"

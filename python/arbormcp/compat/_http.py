@@ -1,4 +1,4 @@
-"""A ported server over HTTP: its settings in arbormcp's terms, and its Starlette app."""
+"""A ported server's HTTP settings in arbormcp's terms, and its Starlette app."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ Lifespan = Callable[[Any], AbstractAsyncContextManager[Any]]
 
 
 def config_of(settings: Settings, given: HTTPConfig | None) -> HTTPConfig:
-    """Where the server says nothing, `PORT` and `MCP_HTTP_HOST` beat its old defaults."""
+    """`PORT` and `MCP_HTTP_HOST` beat the framework's defaults."""
     if given is not None:
         return given
     options: dict[str, Any] = {"sessions": not settings.stateless_http}
@@ -47,7 +47,7 @@ def starlette_app(
     native: Callable[[], Any],
     *,
     path: str,
-    routes: Sequence[Any],
+    routes: Sequence[tuple[str, Any, dict[str, Any]]],
     middleware: Sequence[Any],
     lifespan: Lifespan,
 ) -> Any:
@@ -60,20 +60,14 @@ def starlette_app(
     own = [Route(path, endpoint)]
     if path != "/":
         own.append(Route(path + "/", endpoint))
+    custom = [Route(at, function, **options) for at, function, options in routes]
     app: Any = Starlette(
-        routes=[*routes, *own], middleware=middleware, lifespan=lifespan
+        routes=[*custom, *own], middleware=middleware, lifespan=lifespan
     )
     app.router.default = _Unchanged(native)  # probes, sign-in and @mcp.route
     app.state.path = path
     app.lifespan = lifespan
     return app
-
-
-def custom_route(path: str, function: Any, **options: Any) -> Any:
-    """Starlette's route, which takes and gives its own requests and responses."""
-    from starlette.routing import Route
-
-    return Route(path, function, **options)
 
 
 async def host(app: Any, config: HTTPConfig, options: dict[str, Any]) -> None:

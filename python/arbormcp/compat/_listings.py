@@ -1,4 +1,4 @@
-"""arbormcp's listings, as ported middleware and overridden `list_*` methods see them."""
+"""arbormcp's listings, as ported middleware and `list_*` overrides see them."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -25,6 +25,7 @@ _AMENDABLE = {
     "input_schema": "inputSchema",
     "output_schema": "outputSchema",
 }
+_PAGE_KEYS = ("ui", "ui/resourceUri")
 
 
 def key_of(entry: Any) -> str:
@@ -80,4 +81,8 @@ def _changed(entry: Any, wire: Mapping[str, Any]) -> Any:
         for field, name in _AMENDABLE.items()
         if getattr(entry, field, None) is not None or field == "description"
     }
+    # The core wrote these for app= and visibility=, so ported code has not seen them.
+    written = getattr(entry, "meta", None) or {}
+    if page := {key: written[key] for key in _PAGE_KEYS if key in written}:
+        changes["meta"] = (changes["meta"] or {}) | page
     return msgspec.structs.replace(entry, **changes)

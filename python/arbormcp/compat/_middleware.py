@@ -67,7 +67,7 @@ class CallNext(Generic[T, R]):
 
 
 class Middleware:
-    """Subclass it and define `on_call_tool`, `on_list_tools`, `on_request` and the like."""
+    """Subclass it, with `on_call_tool`, `on_list_tools`, `on_request` and so on."""
 
     async def __call__(self, context: MiddlewareContext[Any], call_next: Any) -> Any:
         for hook in (_HOOKS.get(context.method or ""), "on_request", "on_message"):
@@ -96,7 +96,7 @@ class Chain(list[Any]):
 async def run_chain(
     server: Any, chain: Sequence[Any], native: arbormcp.Context, call_next: Any
 ) -> Any:
-    """Serve one request through FastMCP's middleware, the first of which is outermost."""
+    """Serve one request through FastMCP's middleware, the first outermost."""
     if native.method not in _HOOKS:
         return await call_next()
     exchange = _exchange(server, native, call_next)

@@ -6,16 +6,15 @@ from typing import Any
 
 import pydantic
 
-import arbormcp
 from arbormcp import content
 
 from ._arguments import CallArguments
-from ._component import Component, Host
+from ._component import Component
 from ._content import Message, PromptResult, block_from_wire, is_block, to_block
-from ._context import Context, current
+from ._context import Context
 from ._docstrings import Described, describe
 from ._records import Record, is_sdk_type, to_wire
-from ._signatures import EMPTY, Function, peeled, underlying
+from ._signatures import EMPTY, peeled, underlying
 
 
 class Prompt(Component):
@@ -50,25 +49,16 @@ class Prompt(Component):
     def listed(self, key: str) -> dict[str, Any]:
         return super().listed(key) | {"arguments": to_wire(self.arguments)}
 
-    def handler(self, host: Host) -> Function:
-        ported = self._ported
+    async def _answer(self, context: Context, sent: dict[str, Any]) -> Any:
         required = {one.name for one in self.arguments if one.required}
-
-        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
-            if missing := required - sent.keys():
-                raise host._wording.of_missing_arguments(self.name, missing)
-            context = Context(_arbormcp_context, host)
-            token = current.set(context)
-            try:
-                supplied = ported.take_native(sent)
-                arguments = self._arguments.read(self._decoded(sent)) | supplied
-                return messages_of(await ported.call(context, arguments))
-            except Exception as error:
-                raise host._wording.of_prompt(self.name, error) from None
-            finally:
-                current.reset(token)
-
-        return ported.declare(handler)
+        if missing := required - sent.keys():
+            raise self._wording.of_missing_arguments(self.name, missing)
+        try:
+            supplied = self._ported.take_native(sent)
+            arguments = self._arguments.read(self._decoded(sent)) | supplied
+            return messages_of(await self._ported.call(context, arguments))
+        except Exception as error:
+            raise self._wording.of_prompt(self.name, error) from None
 
     @cached_property
     def _described(self) -> Described:
@@ -91,9 +81,12 @@ class Prompt(Component):
         }
 
     def _describe(self, name: str, description: str | None) -> str | None:
-        if name not in self._typed:
+        if name in self._typed:
+            schema = json.dumps(self._typed[name].json_schema(), separators=(",", ":"))
+        elif name in self._ported.quoted:
+            schema = '{"type":"string"}'
+        else:
             return description
-        schema = json.dumps(self._typed[name].json_schema(), separators=(",", ":"))
         note = f"Provide as a JSON string matching the following schema: {schema}"
         if self.dialect.fastmcp_from(4, 0):
             note = (

@@ -201,7 +201,7 @@ def _has_fields(shape: Any) -> bool:
 
 
 def _type_of_choices(shape: Any) -> Any:
-    """FastMCP takes choices as a list or a dict; inside a list, several may be picked."""
+    """Choices are a list or a dict. Inside another list, several may be picked."""
     if not isinstance(shape, list | dict):
         return shape
     first = next(iter(shape), None)

@@ -9,42 +9,42 @@ from typing import Any, NoReturn
 from arbormcp import DefinitionError
 
 AUTH = (
-    "Authenticate with MCP_API_KEY, MCP_OAUTH_ISSUER or "
-    "run(http=HTTPConfig(auth=...)), and guard a tool with scopes="
+    "Authenticate with MCP_API_KEY or MCP_OAUTH_ISSUER, or give run(http=...) an "
+    "HTTPConfig with a Login or another auth. Guard a tool with scopes="
 )
 SSE = 'Use transport="streamable-http"'
 HOOKS = "Use @mcp.middleware to wrap calls and listings, or visible= to hide a tool"
 QUESTIONS = "Ask with ctx.elicit(), which serves clients of every revision"
 PLUGINS = "Write an arbormcp.Plugin, and add it with mcp.use()"
-APPS = 'Declare the page as a ui:// resource, and give the tool app="ui://..."'
+APPS = 'Declare the page with mcp.app("ui://...", html), and give the tool that app='
+LOW_LEVEL = "The low-level API has no front here. Declare tools on an arbormcp.Server"
 GENERAL = "See docs/migrating.md for the arbormcp way"
 
-# The first pattern that matches a name, with its module if that is known, has the advice.
+# The first pattern that matches a name, or its module, has the advice.
 _ADVICE = {
     r"[Aa]uth|Token|Verifier|Registration|Revocation|require_scopes|restrict_tag": AUTH,
     r"sse|Sse|SSE": SSE,
     r"EventStore|event_store": "Drop it: a call that must outlive its stream is a task",
-    r"[Pp]roxy": "Put arbormcp's gateway in front of the other server",
-    r"openapi|OpenAPI|RouteMap|MCPType": "Import the API with arbormcp.openapi",
+    r"[Pp]roxy": "Use mcp.mount(arbormcp.Remote(URL or command))",
+    r"openapi|OpenAPI|RouteMap|MCPType": "Mount arbormcp.Server.from_openapi(...)",
     r"Client": "Call servers with arbormcp.client, and test with arbormcp.testing",
-    r"[Ss]earch": "Switch on arbormcp's own tool search",
-    r"[Ss]kill": "Serve the folder with arbormcp's own skills",
+    r"[Ss]earch|CodeMode": "Give the constructor tool_search=True",
+    r"[Ss]kill": "Serve the folder with mcp.skills(path)",
     r"[Aa]pps?\b|AppConfig|Csp|CSP": APPS,
-    r"[Tt]ask|Docket|Progress": "Give the tool task=True, and use ctx.report_progress()",
+    r"[Tt]ask|Docket|Progress": "Give the tool task=True; use ctx.report_progress()",
     r"RateLimit": "Set MCP_CALLS_PER_MINUTE",
     r"Middleware|middleware|[Tt]ransform": HOOKS,
     r"RequestState": "Set MCP_STATE_KEY",
     r"Extension|Binding|Provider": PLUGINS,
-    r"lowlevel|stdio|streamable_http|\bServer$|InitializationOptions|NotificationOptions": (
-        "The low-level API has no front here. Declare the tools on an arbormcp.Server"
-    ),
+    r"lowlevel|stdio|streamable_http|\bServer$": LOW_LEVEL,
+    r"InitializationOptions|NotificationOptions": LOW_LEVEL,
 }
 
 _collected: list[str] | None = None
 
 
 class Unsupported(DefinitionError):
-    """The server uses something that arbormcp cannot honour. The text says what to do."""
+    """The server uses what arbormcp cannot honour. The text says what to do."""
 
 
 def unsupported(what: str, instead: str) -> Unsupported:
@@ -53,7 +53,7 @@ def unsupported(what: str, instead: str) -> Unsupported:
 
 
 def refuse(error: Unsupported) -> None:
-    """Raise `error`, unless refusals are being collected for a server that will not run."""
+    """Raise `error`, unless `check` is collecting the refusals."""
     if _collected is None:
         raise error
     if str(error) not in _collected:

@@ -13,7 +13,7 @@ import arbormcp
 from arbormcp import content
 
 from ._arguments import CallArguments
-from ._component import Component, Host
+from ._component import Component
 from ._content import ResourceContent, ResourceResult, json_text
 from ._context import Context, current
 from ._function import Ported
@@ -95,24 +95,15 @@ class Resource(Component):
             "annotations": hints_to_wire(self.annotations),
         }
 
-    def handler(self, host: Host) -> Function:
-        ported = self._ported
-
-        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
-            context = Context(_arbormcp_context, host)
-            uri = _arbormcp_context.uri or self.uri
-            token = current.set(context)
-            try:
-                supplied = ported.take_native(sent)
-                arguments = self._read_variables(sent, uri) | supplied
-                return self._contents(await ported.call(context, arguments), uri)
-            except Exception as error:
-                template = self.is_template
-                raise host._wording.of_resource(uri, error, template=template) from None
-            finally:
-                current.reset(token)
-
-        return ported.declare(handler)
+    async def _answer(self, context: Context, sent: dict[str, Any]) -> Any:
+        uri = context.native.uri or self.uri
+        try:
+            supplied = self._ported.take_native(sent)
+            arguments = self._read_variables(sent, uri) | supplied
+            return self._contents(await self._ported.call(context, arguments), uri)
+        except Exception as error:
+            template = self.is_template
+            raise self._wording.of_resource(uri, error, template=template) from None
 
     @property
     def _key_field(self) -> str:

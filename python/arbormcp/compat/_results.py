@@ -108,7 +108,7 @@ class SDKResults:
             model = pydantic.create_model(title, result=(hint, ...))
             self._wraps = True
         else:
-            model, made_up = _model_of_class(bare), False
+            model, made_up = _model_of_class(bare, self._dialect), False
             if model is None:
                 return
         self._adapter = pydantic.TypeAdapter(model)
@@ -182,7 +182,7 @@ class FastMCPResults:
 
     def _describe(self, hint: Any) -> Schema | None:
         dialect, bare = self._dialect, peeled(hint)[0]
-        if bare in (EMPTY, Any, bytes, type(None)) or not dialect.has_output_schemas:
+        if bare in (EMPTY, Any, bytes) or not dialect.has_output_schemas:
             return None
         if _mentions(bare, _is_content):
             return None
@@ -307,10 +307,12 @@ def _is_untyped_list(hint: Any) -> bool:
     return is_sequence and set(get_args(hint)) <= {Any, ...}
 
 
-def _model_of_class(cls: type) -> Any:
+def _model_of_class(cls: type, dialect: Dialect) -> Any:
     """What pydantic checks in place of a class; None if it declares no fields."""
     if issubclass(cls, pydantic.BaseModel):
         return cls
+    if typing_extensions.is_typeddict(cls) and dialect.fills_typed_dicts:
+        return _filled_typed_dict(cls)
     if typing_extensions.is_typeddict(cls):
         return _portable_typed_dict(cls)
     fields: dict[str, Any] = {}
@@ -323,6 +325,15 @@ def _model_of_class(cls: type) -> Any:
         return None
     config = pydantic.ConfigDict(from_attributes=True, protected_namespaces=())
     return pydantic.create_model(cls.__name__, __config__=config, **fields)
+
+
+def _filled_typed_dict(cls: Any) -> Any:
+    """A model in which each optional key defaults to None."""
+    fields: dict[str, Any] = {
+        name: (hint, ... if name in cls.__required_keys__ else None)
+        for name, hint in get_type_hints(cls).items()
+    }
+    return pydantic.create_model(cls.__name__, **fields)
 
 
 def _portable_typed_dict(cls: Any) -> Any:

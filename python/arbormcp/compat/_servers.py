@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from arbormcp import Limits, Server
 
 from . import _dialect as dialects
+from . import _private as private
 from ._calling import Calling
 from ._context import Context, current
 from ._dialect import Dialect
@@ -70,39 +71,6 @@ _GUARDING_VARIABLES = {
     "FASTMCP_INCLUDE_TAGS": "Set MCP_TOOLS=tag:NAME",
     "FASTMCP_EXCLUDE_TAGS": "Set MCP_TOOLS=-tag:NAME",
 }
-# The frameworks' private parts, which would never be called or consulted here.
-_PRIVATE_PREFIXES = (
-    "_mcp_", "_lowlevel_", "_handle_", "_on_", "_list_", "_call_", "_read_", "_setup_handlers",
-    "_get_tool", "_get_prompt", "_get_resource", "_run_middleware", "_apply_middleware",
-    "_should_enable", "_dispatch_", "_check_resource", "_lookup_resource", "_tool_input",
-)  # fmt: skip
-_PRIVATE_SUBJECTS = (
-    "tool",
-    "prompt",
-    "resource",
-    "complete",
-    "middleware",
-    "handlers",
-    "component",
-)
-_PRIVATE_ATTRIBUTES = frozenset(
-    [
-        "_mcp_server",
-        "_lowlevel_server",
-        "_tool_manager",
-        "_resource_manager",
-        "_prompt_manager",
-        "_local_provider",
-        "_session_manager",
-        "_token_verifier",
-        "_auth_server_provider",
-        "_lifespan",
-        "_custom_starlette_routes",
-        "_additional_http_routes",
-        "_mounted_servers",
-        "_docket",
-    ]
-)
 # Public methods that the frameworks call for each request, and arbormcp does not.
 _UNCALLED = [
     "read_resource",
@@ -163,8 +131,8 @@ class PortedServer(Serving):
         return cls
 
     def __getattr__(self, name: str) -> Any:
-        if name in _PRIVATE_ATTRIBUTES or _is_private_hook(name):
-            error = unsupported(f"The private attribute {name}", _instead_of(name))
+        if private.is_private(name):
+            error = unsupported(f"The private {name}", private.instead_of(name))
             self._refused.append(error)
             raise error
         raise AttributeError(f"{type(self).__name__} has no {name!r} here. {GENERAL}.")
@@ -268,6 +236,10 @@ class PortedServer(Serving):
             self._refuse("Changing a server's instructions, title or icons", advice)
         self._check_overrides()
         self._check_middleware()
+        disables = not all(rule.enables for rule in self._rules)
+        if disables and any(member._mounts_unported for member in self._family()):
+            what = "disable() or enable(only=True) above an arbormcp Server or Remote"
+            self._refuse(what, "Choose its tools with MCP_TOOLS")
 
     def _check_overrides(self) -> None:
         own = [
@@ -277,11 +249,12 @@ class PortedServer(Serving):
         ]
         names = {name for holder in (self, *own) for name in vars(holder)}
         for name in sorted(names):
-            if _is_private_hook(name) or name in _PRIVATE_ATTRIBUTES:
-                self._refuse(f"Overriding the private {name}", _instead_of(name))
+            if private.is_private(name):
+                self._refuse(f"Overriding the private {name}", private.instead_of(name))
             elif name in _UNCALLED:
                 self._refuse(f"Overriding {name}()", HOOKS)
-        if self._overrides("call_tool", Calling) and (self._chain or self._mounted):
+        is_composed = self._chain or self._mounted or self._mounts_unported
+        if is_composed and self._overrides("call_tool", Calling):
             self._refuse("Overriding call_tool() beside middleware or mounts", HOOKS)
 
         lists_itself = any(self._overrides(name, Calling) for name in LISTERS.values())
@@ -356,7 +329,7 @@ class FastMCP(PortedServer):
 
 
 class MCPServer(PortedServer):
-    """The `MCPServer` of mcp 2, as the installed version behaves, or `dialect="mcp 2.2"`.
+    """The `MCPServer` of the installed mcp 2, or of `dialect="mcp 2.2"`.
 
     Raises DefinitionError for an option that cannot be honoured.
     """
@@ -412,19 +385,3 @@ def _duplicates(options: dict[str, Any]) -> dict[str, str]:
         if not options.pop(f"warn_on_duplicate_{kind}s", True):
             behaviours[kind] = "ignore"
     return behaviours
-
-
-def _is_private_hook(name: str) -> bool:
-    return name.startswith(_PRIVATE_PREFIXES) and any(
-        subject in name for subject in _PRIVATE_SUBJECTS
-    )
-
-
-def _instead_of(private: str) -> str:
-    if "auth" in private or "token" in private:
-        return AUTH
-    if private.endswith(("_manager", "_provider")):
-        return "Use list_tools(), remove_tool() and their kin, or set MCP_TOOLS"
-    if private.endswith("_server"):
-        return "Give version= and the like to the constructor, and wrap calls with @mcp.middleware"
-    return HOOKS

@@ -158,7 +158,7 @@ class Serving(Calling):
 
     @property
     def session_manager(self) -> Any:
-        """For a host application's lifespan: `async with mcp.session_manager.run():`."""
+        """For a host's lifespan: `async with mcp.session_manager.run():`."""
         return SimpleNamespace(run=self._hosted)
 
     def _check(self) -> None:
@@ -260,10 +260,7 @@ class Serving(Calling):
         return web.starlette_app(
             self._native_app,
             path=self.settings.streamable_http_path,
-            routes=[
-                web.custom_route(path, function, **options)
-                for path, function, options in self._routes()
-            ],
+            routes=self._routes(),
             middleware=middleware,
             lifespan=self._hosted,
         )

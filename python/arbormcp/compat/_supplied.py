@@ -54,7 +54,7 @@ def CurrentFastMCP() -> Any:
 
 
 def CurrentRequest() -> Any:
-    """The default of a parameter that gets the HTTP request. On stdio the call fails."""
+    """The default of a parameter that gets the HTTP request, and fails on stdio."""
     return Dependency(contexts.get_http_request)
 
 
@@ -237,7 +237,8 @@ def _refuse_foreign(parameter: inspect.Parameter) -> None:
     arms = [get_origin(arm) or arm for arm in members(parameter.annotation)]
     for cls in (*arms, *map(type, markers)):
         if isinstance(cls, type) and f"{cls.__module__}.".startswith(_FRAMEWORKS):
+            origin = f"{cls.__module__}'s {cls.__name__}"
             raise unsupported(
-                f"The parameter {parameter.name!r}, with {cls.__module__}'s {cls.__name__},",
+                f"The parameter {parameter.name!r}, with {origin},",
                 "Import that name from arbormcp.compat",
             )

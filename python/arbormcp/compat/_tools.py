@@ -1,7 +1,7 @@
 """A ported tool."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import pydantic
 import arbormcp
 
 from ._arguments import CallArguments, SDKArguments
-from ._component import Component, Host
+from ._component import Around, Component, Host
 from ._context import Context, current
 from ._docstrings import Described, describe
 from ._errors import InvalidSignature, ToolError
@@ -23,8 +23,6 @@ from ._schemas import Schema
 from ._signatures import Function, underlying
 
 _HINTS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
-
-Around = Callable[[Context, dict[str, Any]], Awaitable[Any]]
 
 
 class Tool(Component):
@@ -72,6 +70,8 @@ class Tool(Component):
         if hints is not None:
             hints = {name: hints[name] for name in _HINTS if name in hints}
         return super().options() | {
+            # In place of MCP_CALL_TIMEOUT, and later than the framework's own error.
+            "timeout": self.timeout and self.timeout + 1,
             "title": self._title(hints or {}),
             "annotations": hints,
             "input_schema": self.parameters,
@@ -81,7 +81,7 @@ class Tool(Component):
     def handler(self, host: Host, around: Around | None = None) -> Function:
         """With `around`, which stands for an overridden `call_tool`, that is called."""
         if around is not None or self.timeout or self._ported.native_parameters:
-            return self._general_handler(host, around or self.run)
+            return super().handler(host, around)
         read, call = self._arguments.read, self._ported.call
         write = self._results.write
 
@@ -115,24 +115,14 @@ class Tool(Component):
         except Exception as error:
             raise self._failure(error, started=arguments is not None) from None
 
-    def _general_handler(self, host: Host, run: Around) -> Function:
-        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
-            context = Context(_arbormcp_context, host)
-            token = current.set(context)
-            try:
-                return await run(context, sent)
-            finally:
-                current.reset(token)
-
-        return self._ported.declare(handler)
+    _answer = run
 
     def _failure(self, error: Exception, *, started: bool) -> Exception:
-        assert self.host is not None
         # FastMCP also shows a failed check that the function itself made.
         is_shown = not started or not self.dialect.is_sdk
         if is_shown and isinstance(error, pydantic.ValidationError):
             error = ToolError(str(error))
-        return self.host._wording.of_tool(self.name, error)
+        return self._wording.of_tool(self.name, error)
 
     @cached_property
     def _ported(self) -> Ported:
@@ -167,14 +157,20 @@ class Tool(Component):
         if dialect.is_sdk or self._structured is not None:
             return SDKResults(ported.name, ported.returns, dialect, self._structured)
         inline = self.host is None or self.host._inlines
-        return FastMCPResults(ported.returns, dialect, self._given_schema, inline)
+        hint = ported.returns
+        if hint is type(None) and "return" not in ported.quoted:
+            hint = Any
+        return FastMCPResults(hint, dialect, self._given_schema, inline)
 
     def _title(self, hints: dict[str, Any]) -> str | None:
         if self.title is not None or self.dialect.is_sdk:
             return self.title
         if "title" in hints or not self.dialect.titles_every_tool:
             return hints.get("title")
-        return re.sub("[_-]", " ", self.name).title()
+        name = self.name
+        if self.host is not None and not self._is_renamed:
+            name = self.host._outer_key(self)
+        return re.sub("[_-]", " ", name).title()
 
     def _page(self, app: Any) -> str | None:
         if app and not isinstance(app, str):

@@ -38,7 +38,7 @@ class Rule:
 
 
 def namespaced(component: Component, key: str, namespace: str | None) -> str:
-    """The name or URI that a component has in the server on which its own is mounted."""
+    """A component's name or URI in the server on which its own is mounted."""
     if not namespace:
         return key
     if isinstance(component, Resource):
