@@ -1,20 +1,18 @@
 """Keeps an authenticator's secret out of the logs for as long as it exists."""
 
 import weakref
-from collections import deque
-from contextlib import ExitStack, suppress
+from collections import Counter, deque
+from contextlib import suppress
 
-from arbormcp._log.redaction import holding_secrets
+from arbormcp._log.redaction import hold_secrets, release_secrets
 
-# Ended by the next call, since a finalizer could run in the middle of a redaction.
-_unneeded: deque[ExitStack] = deque()
+# Released by the next call, since a finalizer could run in the middle of a redaction.
+_unneeded: deque[Counter[str]] = deque()
 
 
 def mask_while_alive(owner: object, secret: str) -> None:
     """Unlike `add_secret`, it fills no table when keys come and go."""
     with suppress(IndexError):
         while True:
-            _unneeded.popleft().close()
-    holding = ExitStack()
-    holding.enter_context(holding_secrets([secret]))
-    weakref.finalize(owner, _unneeded.append, holding)
+            release_secrets(_unneeded.popleft())
+    weakref.finalize(owner, _unneeded.append, hold_secrets([secret]))

@@ -63,20 +63,31 @@ def holding_secrets(values: Iterable[str | bytes | None]) -> Iterator[None]:
 
     After an exception they count as recently used, since it has yet to be logged.
     """
-    global _held, _redactor
-    texts = Counter(filter(None, map(_secret_text, values)))
-    with _lock:
-        _held += texts
-        _redactor = None
+    texts = hold_secrets(values)
     try:
         yield
     except BaseException:
         touch_secrets(texts)
         raise
     finally:
-        with _lock:
-            _held -= texts
-            _redactor = None
+        release_secrets(texts)
+
+
+def hold_secrets(values: Iterable[str | bytes | None]) -> Counter[str]:
+    """Mask these until what this gives is passed to `release_secrets`."""
+    global _held, _redactor
+    texts = Counter(filter(None, map(_secret_text, values)))
+    with _lock:
+        _held += texts
+        _redactor = None
+    return texts
+
+
+def release_secrets(texts: Counter[str]) -> None:
+    global _held, _redactor
+    with _lock:
+        _held -= texts
+        _redactor = None
 
 
 def touch_secrets(values: Iterable[str]) -> None:
