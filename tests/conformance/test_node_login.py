@@ -24,6 +24,7 @@ from arbormcp import Client, Remote
 from arbormcp.auth import OAuth
 from arbormcp.client import BrowserLogin
 from tests.access.issuer import bearer, private_key, public_key
+from tests.conformance.test_node_suite import SUITE
 from tests.fleet.conftest import certificate
 from tests.fleet.rig import STATE_KEY, Redis, round_robin
 from tests.login.documents import running_site
@@ -35,6 +36,7 @@ __all__ = ["certificate"]
 HERE = Path(__file__).parent
 STEPS = ["whoami", "refund", "whoami", "age", "whoami"]
 MOUNTS = ["", "/api"]
+CALLBACK = "http://127.0.0.1/callback"
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def fleet(node, certificate, tmp_path_factory):
                 enter(serving_http(HERE / "login_server.py", env=env, port=port))
         site = enter(running_site(certificate))
         # The second is the official Python client's.
-        uris = ["http://127.0.0.1/callback", "http://127.0.0.1/cimd/callback"]
+        uris = [CALLBACK, "http://127.0.0.1/cimd/callback"]
         document = site.publish(None, redirect_uris=uris)
         yield SimpleNamespace(bases=bases, provider=provider, document=document)
 
@@ -193,6 +195,28 @@ def test_the_typescript_client_in_a_browser(node, fleet, version, mount, by_docu
     seen = json.loads(node("login_client.mjs", *arguments))
     assert seen["complaints"] == []
     check_flow(seen["consents"], seen["results"], by_document)
+
+
+@pytest.mark.parametrize("mount", MOUNTS, ids=["root", "mounted"])
+def test_the_conformance_suite(fleet, mount):
+    issuer, metadata = fleet.bases[mount], {"redirect_uris": [CALLBACK]}
+    client = httpx.post(issuer + "/oauth/register", json=metadata, trust_env=False)
+    command = [
+        *("node", SUITE / "dist" / "index.js", "authorization", "--url", issuer),
+        *("--client-id", client.json()["client_id"], "--resource", issuer + "/mcp"),
+        *("--port", str(free_port())),
+    ]
+    output = ""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as suite:
+        try:
+            for line in suite.stdout:
+                output += line
+                if line.startswith(issuer + "/oauth/authorize"):
+                    Person().visit(line.strip())
+            assert suite.wait() == 0, output
+        finally:
+            suite.kill()
+    assert "Total: 3 passed, 0 failed" in output
 
 
 @pytest.mark.anyio

@@ -98,6 +98,8 @@ class ProviderHandler(Handler):
         if provider.down:
             return self.reply(503, {})
         answer = provider.tokens(form)
+        if self.headers["accept"] != "application/json":  # GitHub would send a form
+            return self.reply(406, {})
         if "error" not in answer:
             return self.reply(200, answer)
         if self.path == "/login/oauth/access_token":  # GitHub reports errors with a 200

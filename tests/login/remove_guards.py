@@ -1,10 +1,11 @@
 """Shows that the tests of the security rules bite: python -m tests.login.remove_guards
 
 Each guard is taken out of a copy of the package in turn, and its test must then fail.
-Arguments narrow the run to the tests whose names begin with them, such as `5_`.
+Arguments narrow the run to the rules with those numbers.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,11 @@ import arbormcp
 from tests.support import ROOT
 
 PACKAGE = Path(arbormcp.__file__).parent
+LOGIN = Path("_auth", "login")
+
+SKIP_CONSENT = """page.status = 303
+        page.headers["location"] = self._provider.url
+        return _with_cookie(page, browser)"""
 
 # For each file under _auth/login: the test, the guard, and what takes its place.
 GUARDS = {
@@ -28,11 +34,14 @@ GUARDS = {
             "= secrets.token_urlsafe(32)\n        ticket",
             "= 'x' * 43\n        ticket",
         ),
+        ("2_consent_is", "return _with_cookie(page, browser)", SKIP_CONSENT),
         ("3_an_error", "if is_on_this_device(redirect_uri)", "if True"),
         ("4_state_comes", "_vault.take(", "_vault.get("),
         ("4_state_comes", "state = secrets.token_urlsafe(32)", 'state = "x"'),
         ("4_state_comes", '"__Host-', '"'),
         ("4_state_comes", " HttpOnly;", ""),
+        ("4_state_comes", " Secure;", ""),
+        ("4_state_comes", " SameSite=Lax;", ""),
         ("4_state_stays", "hashed(state, browser)", "hashed(state)"),
         ("4_each_step", "pending, STEP_LIFETIME", "pending, 9999"),
         ("4_each_step", "time.time() + STEP_LIFETIME", "time.time() + 9999"),
@@ -78,6 +87,7 @@ GUARDS = {
             ("Tokens(keys, resource)", "[resource, provider"),
             ('Tokens(keys, "")', "[provider"),
         ),
+        ("7_a_grant", "forgettings == self._forgettings", "True"),
         ("7_an_access", "(digest, principal, expires)", "(digest, principal, 2**40)"),
         (
             "8_the_providers",
@@ -141,8 +151,15 @@ GUARDS = {
         ("11_pages", "default-src 'none'; ", ""),
         ("11_pages", "\"frame-ancestors 'none'\"", '""'),
     ],
-    "web.py": [("11_pages", '"cache-control": "no-store",', "")],
-    "login.py": [("12_it_does", "not callable(allow)", "False")],
+    "web.py": [
+        ("4_a_cookie", r'strip(" \t")', "strip()"),
+        ("11_pages", '"cache-control": "no-store",', ""),
+    ],
+    "login.py": [
+        ("2_consent_cannot", " and origin == origin_of(self._resource).encode()", ""),
+        ("12_it_does", "not callable(allow)", "False"),
+    ],
+    "rules.py": [("12_no_rule", "claim.lower() in _CHANGEABLE", "False")],
 }
 
 
@@ -157,32 +174,46 @@ def without(source, guard, replacement):
     return source
 
 
-def exit_status(test, folder):
+def rule_of(test):
+    return int(test.partition("_")[0])
+
+
+def failure(test, folder):
+    """What the test fails with, on the package in `folder`. None if it passes."""
+    file = "tests/login/test_rules.py"
+    if rule_of(test) == 10:
+        file = "tests/login/test_documents.py"
     options = ["-q", "-x", "-p", "no:cacheprovider", "-k", f"test_{test} and not trio"]
-    command = [sys.executable, "-m", "pytest", "tests/login", *options]
+    command = [sys.executable, "-m", "pytest", file, *options]
     env = {**os.environ, "PYTHONPATH": folder}
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True).returncode
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    if done.returncode == 0:
+        return None
+    # A package that cannot start would fail every test, and show nothing.
+    assert re.search(r"^1 failed", done.stdout, re.MULTILINE), done.stdout
+    return re.search(r"^E +(.*)", done.stdout, re.MULTILINE)[1]
 
 
-def main(wanted):
+def main(rules):
     survivors = 0
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(PACKAGE, Path(folder, "arbormcp"))
-        assert exit_status("1_pkce", folder) == 0, "The copy does not work."
+        for rule in rules:
+            assert failure(f"{rule}_", folder) is None, f"Rule {rule} fails as it is."
         for name, guards in GUARDS.items():
-            file = copy / "_auth" / "login" / name
+            file = copy / LOGIN / name
             source = file.read_text(encoding="utf-8")
             for test, guard, replacement in guards:
-                if not test.startswith(wanted):
+                if rule_of(test) not in rules:
                     continue
                 file.write_text(without(source, guard, replacement), encoding="utf-8")
                 shutil.rmtree(file.parent / "__pycache__", ignore_errors=True)
-                failed = exit_status(test, folder) == 1
-                survivors += not failed
-                print("fails " if failed else "PASSES", test, repr(guard), flush=True)
+                reason = failure(test, folder)
+                survivors += reason is None
+                print(f"{test}, {guard!r}: {reason or 'STILL PASSES'}", flush=True)
             file.write_text(source, encoding="utf-8")
     return survivors
 
 
 if __name__ == "__main__":
-    sys.exit(main(tuple(sys.argv[1:]) or ""))
+    sys.exit(main([*map(int, sys.argv[1:])] or range(1, 13)))

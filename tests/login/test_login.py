@@ -1,13 +1,15 @@
 """`Login` as operators set it up and as clients find it."""
 
 import base64
+import json
 import subprocess
 import sys
 
 import anyio
 import pytest
 
-from arbormcp import HTTPConfig, Server, StartupError
+from arbormcp import HTTPConfig, Limits, Server, StartupError
+from arbormcp._transport.asgi import bodies
 from arbormcp.auth import Login
 from arbormcp.testing import Client
 from tests.access.issuer import bearer
@@ -23,7 +25,7 @@ from tests.login.rig import (
     serving,
     shop,
 )
-from tests.support import PATIENCE, Child, free_port, headers_for, request
+from tests.support import PATIENCE, Child, call, free_port, headers_for, request
 
 ISSUER = "https://login.example.com"  # never contacted
 VARIABLES = {
@@ -101,6 +103,54 @@ async def test_a_refresh_can_narrow_one_token(visitor):
     tokens = await visitor.refreshed(tokens, scope="read offline_access")
     assert await visitor.status(tokens, "refund") == 403
     assert await visitor.status(await visitor.refreshed(tokens), "refund") == 200
+
+
+@pytest.mark.anyio
+async def test_a_client_that_asked_for_all_may_name_a_scope_it_has_lost(provider):
+    allowed = ["read", "write"]
+    login = login_at(provider.url, allow=lambda claims: allowed)
+    async with serving(provider, login) as visitor:
+        tokens = await visitor.sign_in(scope=None)
+        allowed[1] = "admin"
+        for _ in range(2):
+            tokens = await visitor.refreshed(tokens, scope="read write admin")
+            assert tokens["scope"] == "read"
+
+
+@pytest.mark.anyio
+async def test_strangers_bodies_leave_room_for_those_who_are_in(provider, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_ARRIVING_BYTES", 0)
+    arrived = anyio.Semaphore(0)
+
+    async def unfinished():
+        yield b"x" * 5000
+        arrived.release()
+        await anyio.sleep_forever()
+
+    async def in_pieces(message):
+        yield json.dumps(message).encode()
+        yield b" "
+
+    async def stall():
+        await visitor.post("/oauth/token", content=unfinished())
+
+    limits = Limits(max_body_bytes=5000)
+    async with (
+        serving(provider, login_at(provider.url), limits=limits) as visitor,
+        anyio.create_task_group() as group,
+    ):
+        tokens, message = await visitor.sign_in(), call("whoami")
+        for _ in range(2):
+            group.start_soon(stall)
+            await arrived.acquire()
+        headers = headers_for(message) | bearer(tokens["access_token"])
+        statuses = []
+        for path in "/oauth/token", "/mcp":
+            body = in_pieces(message)
+            response = await visitor.post(path, content=body, headers=headers)
+            statuses.append(response.status_code)
+        group.cancel_scope.cancel()
+    assert statuses == [503, 200]
 
 
 @pytest.mark.anyio
@@ -210,13 +260,13 @@ def test_the_missing_extra_is_named(monkeypatch):
         Login("github", "id", "secret", resource=RESOURCE, allow=print)
 
 
-def test_it_is_loaded_only_when_used():
+def test_it_is_loaded_only_when_used_and_a_key_leaves_quietly():
     script = """
 import sys, arbormcp, arbormcp.auth
-arbormcp.Server("s").http_app(arbormcp.HTTPConfig(api_key="x" * 20))
+arbormcp.Server("s").http_app(arbormcp.HTTPConfig(api_key="x!" * 20))
 print([name for name in sys.modules if "_auth.login" in name or name == "jwt"])
 """
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True
     )
-    assert done.stdout == "[]\n", done.stderr
+    assert (done.stdout, done.stderr) == ("[]\n", "")

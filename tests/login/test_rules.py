@@ -1,4 +1,4 @@
-"""The security rules of `Login`, under the numbers that docs/sign-in.md gives them.
+"""The security rules of `Login`, under the numbers that docs/sign-in-rules.md gives them.
 
 `python -m tests.login.remove_guards` shows that each fails without its guard.
 """
@@ -16,7 +16,9 @@ import pytest
 from arbormcp import StartupError
 from arbormcp._auth import issuer_keys
 from arbormcp._auth.login import browser
+from arbormcp._auth.login.rules import Rules
 from arbormcp._store.store import LocalStore
+from tests.login import remove_guards
 from tests.login.provider import CLIENT_ID, CLIENT_SECRET, challenge_of, query_of
 from tests.login.rig import (
     ORIGIN,
@@ -59,6 +61,16 @@ def readable(text):
     return " ".join(parts)
 
 
+def test_every_rule_has_guards_to_remove():
+    rules = set()
+    for name, guards in remove_guards.GUARDS.items():
+        source = (remove_guards.PACKAGE / remove_guards.LOGIN / name).read_text("utf-8")
+        for test, guard, replacement in guards:
+            assert remove_guards.without(source, guard, replacement) != source
+            rules.add(remove_guards.rule_of(test))
+    assert rules == set(range(1, 13))
+
+
 async def test_1_pkce_is_required(visitor):
     for changes in (
         {"code_challenge": None, "code_challenge_method": None},
@@ -97,6 +109,10 @@ async def test_2_consent_is_asked_every_time_and_says_what_for(provider):
         page = await visitor.authorize(client_id=client_id, redirect_uri=SITE)
         assert "return to app.example.org" in page.text
         assert "Any program" not in page.text
+        local = "https://localhost:8443/back"
+        client_id = await visitor.new_client(redirect_uris=[local])
+        page = await visitor.authorize(client_id=client_id, redirect_uri=local)
+        assert "Any program" in page.text
 
 
 async def test_2_consent_cannot_be_forged(visitor, provider):
@@ -189,6 +205,17 @@ async def test_4_state_stays_with_its_browser(visitor, provider):
         assert is_dead_end(await victim.get(way_back))
     assert is_dead_end(await visitor.get(way_back + "x"))
     assert "code" in answer_in(await visitor.get(way_back))
+
+
+async def test_4_a_cookie_that_a_subdomain_could_set_is_not_ours(visitor):
+    way_back = await visitor.at_provider()
+    ours = f"{browser.COOKIE}={visitor.cookies[browser.COOKIE]}".encode()
+    visitor.cookies.clear()
+    for planted in b"a=b; \xa0" + ours, b"a=b, " + ours:
+        assert is_dead_end(await visitor.get(way_back, headers={b"cookie": planted}))
+    # As HTTP/2 brings them.
+    apart = [(b"cookie", b"a=b"), (b"cookie", ours), (b"cookie", b"c=d")]
+    assert "code" in answer_in(await visitor.get(way_back, headers=apart))
 
 
 async def test_4_each_step_has_ten_minutes(visitor, skip):
@@ -286,6 +313,20 @@ async def test_7_an_access_token_lasts_ten_minutes(visitor, skip):
     assert await visitor.status(seen) == 200
     skip(11)
     assert [await visitor.status(seen), await visitor.status(unseen)] == [401, 401]
+
+
+async def test_7_a_grant_that_ends_while_it_is_read_stays_ended(visitor, monkeypatch):
+    tokens, get = await visitor.sign_in(), LocalStore.get
+
+    async def get_and_then_revoke(store, name):
+        monkeypatch.setattr(LocalStore, "get", get)
+        record = await get(store, name)
+        form = {"token": tokens["refresh_token"], "client_id": visitor.client_id}
+        await visitor.post("/oauth/revoke", data=form)
+        return record
+
+    monkeypatch.setattr(LocalStore, "get", get_and_then_revoke)
+    assert [await visitor.status(tokens) for _ in range(2)] == [200, 401]
 
 
 async def test_7_tokens_are_for_this_resource_only(visitor, provider):
@@ -438,6 +479,12 @@ async def test_12_a_failing_allow_admits_nobody(provider, caplog):
         answer = await visitor.come_back()
     assert answer.get("error") == "server_error" and "directory" not in str(answer)
     assert re.search(r"incident (\w+)", answer["error_description"])[1] in caplog.text
+
+
+async def test_12_no_rule_goes_by_what_a_person_can_choose():
+    for claim in "email", "Login", "preferred_username", "blog":
+        with pytest.raises(ValueError, match="cannot change hands"):
+            Rules(f"sub=1 read, {claim}=ada read")
 
 
 async def test_12_people_are_known_by_their_lasting_id(provider):

@@ -6,6 +6,8 @@ from functools import partial
 import anyio
 import pytest
 
+from arbormcp._auth import issuer_keys
+from tests.access.issuer import KEYS
 from tests.login.rig import STATE_KEY, error_of, login_at, serving
 from tests.support import PATIENCE
 
@@ -83,6 +85,29 @@ async def test_without_the_store_known_tokens_go_on(provider, redis):
         assert await one.status(tokens) == 200
         assert await other.status(tokens) == 503
         assert (await one.refresh(tokens)).status_code == 503
+
+
+async def test_known_tokens_are_checked_again_once_the_store_is_back(provider, redis):
+    async with workers(provider, redis) as (one, _):
+        tokens = await one.sign_in()
+        assert await one.status(tokens) == 200
+        redis.stop()
+        redis.start()  # with no grant in it
+        with anyio.fail_after(PATIENCE):
+            while await one.status(tokens) != 401:
+                await anyio.sleep(0.01)
+
+
+async def test_a_worker_without_the_providers_keys_spends_no_refresh_token(
+    provider, redis, monkeypatch
+):
+    monkeypatch.setattr(issuer_keys, "FETCH_PAUSE", 0)
+    async with workers(provider, redis) as (one, other):
+        tokens = await one.sign_in()
+        keys = provider.documents.pop(KEYS)
+        assert (await other.refresh(tokens)).status_code == 503
+        provider.documents[KEYS] = keys
+        assert (await other.refresh(tokens)).status_code == 200
 
 
 async def test_a_grant_outlasts_a_restart_and_a_new_key(provider, redis):

@@ -47,9 +47,13 @@ class IssuerKeys:
     def fresh(self) -> bool:
         return self._age() < REFRESH_AFTER
 
+    @property
+    def trusted(self) -> bool:
+        return self._age() < TRUST_FOR
+
     def matching(self, header: Json) -> list[Json]:
         """The keys that might have signed a token with this header."""
-        if self._age() >= TRUST_FOR:
+        if not self.trusted:
             return []
         return [
             key
@@ -66,7 +70,7 @@ class IssuerKeys:
         if self._fetching is None:
             if self._pause_left() <= 0:
                 await self._fetch()
-        elif self._age() >= TRUST_FOR:
+        elif not self.trusted:
             await self._fetching.wait()
 
     async def catch_up(self, fetches_seen: int, *, patient: bool) -> None:

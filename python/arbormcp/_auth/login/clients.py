@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._auth.bearer import Json
-from arbormcp._auth.urls import web_address
+from arbormcp._auth.urls import is_loopback, web_address
 from arbormcp._support.signing import Signer, random_id
 
 from .documents import Documents
@@ -147,7 +147,9 @@ class Clients:
 
 def is_on_this_device(uri: str) -> bool:
     """Whether an allowed redirect URI leads to a local program, not a web site."""
-    return not uri.startswith("https:")
+    if uri.startswith("https:"):
+        return is_loopback(urlsplit(uri).hostname or "")
+    return True
 
 
 def _names_a_document(client_id: str) -> bool:

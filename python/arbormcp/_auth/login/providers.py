@@ -208,7 +208,12 @@ class OpenID(Provider):
     async def renew(self, identity: Identity) -> Identity:
         if identity.refresh_token is None and not is_due(identity):
             return identity
-        tokens = await self._openid_tokens(_refresh_form(identity))
+        form = _refresh_form(identity)
+        # First, or the refresh token would be spent on an answer that we cannot check.
+        await self._jwts.keys.refresh_if_due()
+        if not self._jwts.keys.trusted:
+            raise self._outage("its keys cannot be had")
+        tokens = await self._openid_tokens(form)
         claims = identity.claims
         if tokens.id_token:
             claims = await self._id_claims(tokens.id_token)

@@ -9,6 +9,8 @@ from arbormcp._support.settings import items
 _CHANGEABLE = {
     *("email", "upn", "login", "username", "cognito:username", "preferred_username"),
     *("name", "given_name", "family_name", "nickname", "unique_name", "company"),
+    *("emails", "mail", "notification_email", "phone_number", "twitter_username"),
+    *("bio", "blog", "location", "website"),
 }
 
 

@@ -53,6 +53,7 @@ class Service:
     ) -> None:
         keys = hosting.state_keys
         self.seen = TokenCache()
+        self._forgettings = 0
         self._hosting = hosting
         self._resource = resource
         self._allow = allow
@@ -64,6 +65,7 @@ class Service:
             vault, self._tokens, provider, self._admit, self._announce_end
         )
         hosting.broadcasts.handlers["revoked"] = self._forget
+        hosting.broadcasts.resyncs.append(self._forget_all)
 
         clients = Clients(Signer(keys, resource, "login client"), redirect_schemes)
         front = BrowserFlow(
@@ -106,6 +108,7 @@ class Service:
         if opened is None:
             return None
         access, expires = opened
+        forgettings = self._forgettings
         grant = await self.grants.find(access.grant)
         if grant is None:
             return None
@@ -116,7 +119,8 @@ class Service:
             expires=expires,
             grant=access.grant,
         )
-        self.seen.remember(digest, principal, expires)
+        if forgettings == self._forgettings:  # or else the grant may have just ended
+            self.seen.remember(digest, principal, expires)
         return principal
 
     async def _admit(self, identity: Identity) -> Collection[str] | None:
@@ -133,12 +137,18 @@ class Service:
         return scopes
 
     async def _announce_end(self, grant_id: str) -> None:
-        # Workers that do not hear of it go on until the access token expires.
+        # Workers that are cut off go on until they are back, or the token expires.
         with suppress(Refusal):
             await self._hosting.broadcasts.emit("revoked", grant_id)
 
     def _forget(self, grant_id: str) -> None:
+        self._forgettings += 1
         self.seen.forget(lambda one: getattr(one, "grant", None) == grant_id)
+
+    async def _forget_all(self) -> None:
+        """Any grant may have ended while the store was out of reach."""
+        self._forgettings += 1
+        self.seen = TokenCache()
 
     async def _serve(
         self,

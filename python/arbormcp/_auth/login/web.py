@@ -103,7 +103,8 @@ class Request:
     def cookie(self, name: str) -> str:
         # `http.cookies` drops every cookie if it dislikes any one of them.
         for pair in ";".join(self.headers(b"cookie")).split(";"):
-            key, _, value = pair.strip().partition("=")
+            # Any other blank is part of a name, which a subdomain could have set.
+            key, _, value = pair.strip(" \t").partition("=")
             if key == name:
                 return value
         return ""

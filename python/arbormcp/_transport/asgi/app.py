@@ -144,10 +144,13 @@ class App:
 
     async def _serve_route(self, route: HTTPRoute, exchange: Exchange) -> None:
         endpoint = self._current_endpoint()
-        if not route.public and not self._gate.open:
+        bodies = endpoint.bodies
+        if route.public:
+            bodies = endpoint.public_bodies
+        elif not self._gate.open:
             await self._identify(exchange)
         try:
-            await exchange.hand_to(route, await endpoint.bodies.read(exchange))
+            await exchange.hand_to(route, await bodies.read(exchange))
         except Refusal as refusal:
             advice = self._gate.advice(refusal, exchange)
             raise Rejection(refusal.code, refusal.message, *advice) from None

@@ -35,6 +35,8 @@ class Endpoint:
     def __init__(self, engine: Engine, gate: Gate, *, sessions: bool) -> None:
         self.engine = engine
         self.bodies = Bodies(engine)
+        # Apart, so that strangers cannot use up the room of those who are let in.
+        self.public_bodies = Bodies(engine)
         self._gate = gate
         self._sessions = sessions
         self._unwatched: dict[Exchange, Call] = {}
