@@ -26,21 +26,22 @@ def milliseconds(child, query):
 
 
 def test_search_time(compare, note):
+    """Each round has a new process, so that no server is asked a query twice."""
     corpus.fetch()
-    texts = [query for _, query in queries("held-out")]
-    with Child("-m", "tests.extensions.github_search") as child:
-        child.ask(request("server/discover"))
-        first = milliseconds(child, texts[0])
+    firsts, slow = [], []
 
-        def times():
-            return [milliseconds(child, query) for query in texts]
+    def median_query(_):
+        with Child("-m", "tests.extensions.github_search") as child:
+            child.ask(request("server/discover"))
+            firsts.append(milliseconds(child, "meta_root"))
+            times = [milliseconds(child, query) for _, query in queries("held-out")]
+        slow.append(quantiles(times, n=20)[-1])
+        return median(times)
 
-        measures = {
-            "median query": lambda _: median(times()),
-            "95th percentile": lambda _: quantiles(times(), n=20)[-1],
-        }
-        row = compare("Searching GitHub's 1,234 tools over stdio", "ms", measures)
-    note("The first search, which builds the index", "ms", {"ours": first})
+    title = "Searching GitHub's 1,234 tools over stdio"
+    row = compare(title, "ms", {"median query": median_query}, warm_up=0)
+    others = {"95th percentile": median(slow), "first, with indexing": median(firsts)}
+    note("Slower searches", "ms", others)
     assert row.medians["median query"] < 5
 
 

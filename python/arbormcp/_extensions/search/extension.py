@@ -153,6 +153,8 @@ def _ui_keys(tool: Tool) -> dict[str, Any]:
 
 
 def _is_for_model(tool: Tool) -> bool:
+    if tool.meta is None:  # As for most, and every search asks of each.
+        return True
     audiences = _ui_keys(tool).get("visibility")
     return not isinstance(audiences, list) or "model" in audiences
 

@@ -2,7 +2,10 @@
 
 import re
 import sqlite3
+from array import array
 from collections.abc import Sequence
+from functools import lru_cache, partial
+from heapq import nlargest
 from typing import Any
 
 from arbormcp._declare.definitions import Tool
@@ -11,6 +14,7 @@ from arbormcp._wire.revisions import NEWEST
 from .words import meanings_of, words_of
 
 MAX_QUERY_WORDS = 64
+REMEMBERED_WORDS = 256
 # How much of a tool's description, and of its parameters, is read.
 MAX_TEXT = 4_000
 # Tools that the caller does not have (another's, or removed) before a fresh start.
@@ -34,6 +38,8 @@ class Index:
                 f"CREATE VIRTUAL TABLE {table} USING "
                 "fts5(words, content='', tokenize='porter unicode61')"
             )
+        # The words that cost most to score are those that most queries share.
+        self._matches = lru_cache(REMEMBERED_WORDS)(partial(_matches, self._database))
 
     def __del__(self) -> None:
         self._database.close()
@@ -41,34 +47,32 @@ class Index:
     def search(self, tools: Sequence[Tool], query: str, limit: int) -> list[Tool]:
         """Those of `tools` that fit best, best first. An exact name always leads."""
         self._learn(tools)
-        scores = self._scores(query)
+        scores, rows = self._scores(query), self._rows
         name = query.strip().lower()
         named = []
         matching = []
         for tool in tools:
             if tool.name.lower() == name:
                 named.append(tool)
-            elif self._rows[tool] in scores:
+            elif scores[rows[tool]]:
                 matching.append(tool)
-        matching.sort(key=lambda tool: scores[self._rows[tool]], reverse=True)
-        return (named + matching)[:limit]
+        best = nlargest(limit, matching, key=lambda tool: scores[rows[tool]])
+        return (named + best)[:limit]
 
-    def _scores(self, query: str) -> dict[int, float]:
-        scores: dict[int, float] = {}
+    def _scores(self, query: str) -> list[float]:
+        """For each row. BM25 is a sum over the words of the query."""
+        scores = [0.0] * len(self._rows)
         for table, (weight, read) in _TABLES.items():
-            words = list(dict.fromkeys(read(query)))[:MAX_QUERY_WORDS]
-            if not words:
-                continue
-            any_word = " OR ".join(f'"{word}"' for word in words)
-            select = f"SELECT rowid, -bm25({table}) FROM {table}(?)"
-            for row, score in self._database.execute(select, [any_word]):
-                scores[row] = scores.get(row, 0) + weight * score
+            for word in list(dict.fromkeys(read(query)))[:MAX_QUERY_WORDS]:
+                for row, score in zip(*self._matches(table, word), strict=True):
+                    scores[row] += weight * score
         return scores
 
     def _learn(self, tools: Sequence[Tool]) -> None:
         unknown = [tool for tool in tools if tool not in self._rows]
         if not unknown:
             return
+        self._matches.cache_clear()
         with self._database:
             if len(self._rows) + len(unknown) > len(tools) + MAX_SPARE_TOOLS:
                 self._forget()
@@ -91,6 +95,18 @@ class Index:
                 f"INSERT INTO {table}(rowid, words) VALUES (?, ?)",
                 [row, " ".join(read(texts[table]))],
             )
+
+
+def _matches(
+    database: sqlite3.Connection, table: str, word: str
+) -> tuple[Sequence[int], Sequence[float]]:
+    """The rows that have the word, and the score of each."""
+    rows, scores = array("i"), array("d")
+    select = f"SELECT rowid, -bm25({table}) FROM {table}(?)"
+    for row, score in database.execute(select, [f'"{word}"']):
+        rows.append(row)
+        scores.append(score)
+    return rows, scores
 
 
 def _texts(tool: Tool) -> dict[str, str]:
