@@ -1,9 +1,13 @@
 """Tool search: what is listed, what is found, and what a call through it may do."""
 
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
 import anyio
 import pytest
 
-from arbormcp import Error, RPCError, Server, ToolAnnotations
+from arbormcp import Error, Remote, RPCError, Server, ToolAnnotations
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.support import (
@@ -341,3 +345,94 @@ def test_nothing_of_these_extensions_loads_unless_it_is_used():
     }
     unused |= {f"arbormcp._declare.{x}" for x in ("tool_pages", "http_routes")}
     assert not loaded & {*unused, "sqlite3", "starlette", "ruamel.yaml"}
+
+
+@pytest.fixture
+def pets():
+    asked = []
+
+    class Pets(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.command)
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(b'["Rex"]')
+
+        do_POST = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Pets) as api:
+        Thread(target=api.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{api.server_port}", asked
+        api.shutdown()
+
+
+async def test_an_openapi_document_is_searched(pets):
+    operations = {
+        "get": {"operationId": "listPets", "summary": "List pets", "responses": {}},
+        "post": {"operationId": "addPet", "summary": "Add a pet", "responses": {}},
+    }
+    document = {
+        "openapi": "3.1.0",
+        "info": {"title": "Pets", "version": "1"},
+        "paths": {"/pets": operations},
+    }
+    url, asked = pets
+    server = Server.from_openapi(document, base_url=url, tool_search=True)
+    async with Client(server) as client:
+        assert await found(client, "create a pet") == ["addPet", "listPets"]
+        assert "Rex" in (await through(client, "call_read_only_tool", "listPets")).text
+        assert (await through(client, "call_read_only_tool", "addPet")).is_error
+        assert not (await through(client, "call_tool", "addPet")).is_error
+    assert asked == ["GET", "POST"]
+
+
+UPSTREAM = """
+from arbormcp import Context, Server, ToolAnnotations
+
+server = Server("library")
+books = ["Emma", "Ulysses"]
+
+@server.tool(annotations=ToolAnnotations.READ_ONLY)
+def list_books() -> list[str]:
+    return books
+
+@server.tool
+def delete_book(title: str) -> None:
+    books.remove(title)
+
+@server.tool(annotations=ToolAnnotations.READ_ONLY)
+async def greet(ctx: Context) -> str:
+    return "Hello, " + await ctx.elicit("Your name?", str)
+
+server.tool(lambda: 1, name="switched_off_book")
+server.tool(lambda: 1, name="book_page", visibility=["app"])
+server.tool(lambda: 1, name="call_tool")
+server.run()
+"""
+
+
+@pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
+async def test_a_remote_server_is_searched_under_the_same_rules(monkeypatch, revision):
+    monkeypatch.setenv("MCP_CONFIRM", "destructive")
+    monkeypatch.setenv("MCP_TOOLS", "-switched_off_*")
+    server = Server("gateway", tool_search=True)
+    library = Remote([sys.executable, "-c", UPSTREAM], required=True)
+    server.mount(library, scopes=["library"])
+    answers = [False, True, "Ann"]
+    async with Client(server, revision=revision, answers=answers) as client:
+        assert list(await listed(client)) == ["book_page", *OWN]
+        assert await found(client, "remove a book") == ["delete_book", "list_books"]
+        for name in ("switched_off_book", "book_page"):
+            assert (await through(client, "call_tool", name)).is_error
+        refused = await through(client, OWN[1], "delete_book", title="Emma")
+        assert "not marked read-only" in refused.text
+        for title in ("Emma", "Ulysses"):  # The user says no, and then yes.
+            await through(client, "call_tool", "delete_book", title=title)
+        left = await through(client, "call_read_only_tool", "list_books")
+        assert "Emma" in left.text and "Ulysses" not in left.text
+        assert (await through(client, OWN[1], "greet")).text == "Hello, Ann"
+        async with Client(server, principal=GUEST) as guest:
+            assert await found(guest, "book") == []
+            with pytest.raises(RPCError, match="needs the scopes: library"):
+                await through(guest, "call_tool", "list_books")
