@@ -1,4 +1,4 @@
-// Signs in through Chromium, steps up, outlasts its token, and prints what it saw as JSON.
+// Signs in through Chromium, steps up, outlasts its token, and prints what it saw.
 // Usage: node login_client.mjs v1|v2 URL CHROMIUM [METADATA_URL]
 import { once } from "node:events";
 import { createServer } from "node:http";
@@ -14,16 +14,19 @@ const sdk =
       }
     : await import("@modelcontextprotocol/client");
 
-const listener = createServer((_, response) => response.end("Done")).listen(0, "127.0.0.1");
-await once(listener, "listening");
+const listener = createServer((_, response) => response.end("Done"));
+await once(listener.listen(0, "127.0.0.1"), "listening");
 const redirectUrl = `http://127.0.0.1:${listener.address().port}/callback`;
 
-const onlyLoopback = "--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
-const browser = await chromium.launch({ executablePath, args: [onlyLoopback, "--no-proxy-server"] });
+const onlyLoopback = "MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
+const args = [`--host-resolver-rules=${onlyLoopback}`, "--no-proxy-server"];
+const browser = await chromium.launch({ executablePath, args });
 const page = await browser.newPage({ viewport: { width: 360, height: 740 } });
 const consents = [];
 const complaints = [];
-page.on("console", (message) => /Content Security/.test(message.text()) && complaints.push(message.text()));
+page.on("console", (message) => {
+  if (/Content Security/.test(message.text())) complaints.push(message.text());
+});
 
 let answer;
 async function signIn(address) {
@@ -32,7 +35,8 @@ async function signIn(address) {
   if (await page.evaluate(() => document.documentElement.scrollWidth > innerWidth)) {
     complaints.push("The page is wider than a phone.");
   }
-  if (process.env.SCREENSHOT) await page.screenshot({ path: process.env.SCREENSHOT, fullPage: true });
+  const path = process.env.SCREENSHOT;
+  if (path) await page.screenshot({ path, fullPage: true });
   await page.getByRole("button", { name: "Allow" }).click();
   await page.locator("[name=account]").fill("ada");
   await page.getByRole("button", { name: "Sign in" }).click();
@@ -63,7 +67,8 @@ const authProvider = {
 let client, transport;
 async function connect() {
   transport = new sdk.StreamableHTTPClientTransport(new URL(url), { authProvider });
-  client = new sdk.Client({ name: "desk", version: "1.0.0" }, { versionNegotiation: { mode: "auto" } });
+  const options = { versionNegotiation: { mode: "auto" } };
+  client = new sdk.Client({ name: "desk", version: "1.0.0" }, options);
   await client.connect(transport);
 }
 

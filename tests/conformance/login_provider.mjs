@@ -32,7 +32,8 @@ async function interact(request, response) {
   const { params } = await provider.interactionDetails(request, response);
   if (request.method === "GET") {
     response.setHeader("content-type", "text/html");
-    return response.end('<form method="post"><input name="account"><button>Sign in</button></form>');
+    const fields = '<input name="account"><button>Sign in</button>';
+    return response.end(`<form method="post">${fields}</form>`);
   }
   const accountId = new URLSearchParams(await text(request)).get("account");
   const grant = new provider.Grant({ accountId, clientId: params.client_id });

@@ -12,7 +12,10 @@ class Site(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*certificate)
-        self.socket = context.wrap_socket(self.socket, server_side=True)
+        # Each handshake in its own thread, or one left unfinished stops the site.
+        self.socket = context.wrap_socket(
+            self.socket, server_side=True, do_handshake_on_connect=False
+        )
         self.host = f"localhost:{self.server_port}"
         self.pages, self.requests = {}, []
         self.answering = threading.Event()

@@ -1,4 +1,4 @@
-"""The security rules of `Login`, under the numbers that docs/sign-in-rules.md gives them.
+"""The security rules of `Login`, numbered as in docs/sign-in-rules.md.
 
 `python -m tests.login.remove_guards` shows that each fails without its guard.
 """
