@@ -2,26 +2,29 @@
 
 import typing as _typing
 
-from arbormcp._core.call.context import Context
-from arbormcp._declare.decorators import prompt, resource, route, tool
-from arbormcp._declare.injection import Depends
-from arbormcp._declare.node import CallNext
-from arbormcp._declare.services import describe, service
-from arbormcp._lifecycle.plugin import Plugin, PluginContext
-from arbormcp._native import VERSION as _VERSION
-from arbormcp._server.server import Server
-from arbormcp._support.settings import Limits
-from arbormcp._transport.config import HTTPConfig
-from arbormcp._wire.errors import (
-    Declined,
-    DefinitionError,
-    Error,
-    NotFound,
-    RPCError,
-    StartupError,
-    ToolError,
-)
-from arbormcp._wire.listings import ToolAnnotations
+from arbormcp._support.collector import collector_paused as _collector_paused
+
+with _collector_paused():  # A tenth of the time to start.
+    from arbormcp._core.call.context import Context
+    from arbormcp._declare.decorators import prompt, resource, route, tool
+    from arbormcp._declare.injection import Depends
+    from arbormcp._declare.node import CallNext
+    from arbormcp._declare.services import describe, service
+    from arbormcp._lifecycle.plugin import Plugin, PluginContext
+    from arbormcp._native import VERSION as _VERSION
+    from arbormcp._server.server import Server
+    from arbormcp._support.settings import Limits
+    from arbormcp._transport.config import HTTPConfig
+    from arbormcp._wire.errors import (
+        Declined,
+        DefinitionError,
+        Error,
+        NotFound,
+        RPCError,
+        StartupError,
+        ToolError,
+    )
+    from arbormcp._wire.listings import ToolAnnotations
 
 if _typing.TYPE_CHECKING:
     from arbormcp.client import Client, Remote

@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from arbormcp._schema import docstrings
 from arbormcp._schema.encoding import encode, parse
 from arbormcp._schema.faults import Faults
-from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.records import Field, Record
 from arbormcp._schema.shapes import ANY, Reading, Schema
@@ -27,6 +26,9 @@ from arbormcp._wire.errors import ArgumentError, DefinitionError
 
 from .injection import Provider, context_name, needs_self, provider_for
 from .mirrored import mirrored_arguments
+
+if TYPE_CHECKING:
+    from arbormcp._schema.handwritten import HandWritten
 
 _INVALID = "Invalid arguments"
 
@@ -150,6 +152,8 @@ class Arguments:
                     "Name each parameter, or give a tool a hand-written schema."
                 )
             return
+        from arbormcp._schema.handwritten import HandWritten
+
         self._written = HandWritten(schema, where)
         if self.schema.get("type") != "object":
             raise DefinitionError(

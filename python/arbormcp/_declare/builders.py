@@ -4,7 +4,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import msgspec
@@ -48,12 +48,13 @@ from .options import cache_hint as cache_hint
 from .options import icons_of as icons_of
 from .results import Output
 from .returns import Returned, writer_of
-from .unchecked import UncheckedArguments, UncheckedOutput
-from .uri_template import UriTemplate
 from .uris import SCHEME
 
+if TYPE_CHECKING:
+    from .uri_template import UriTemplate
+
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_CORE_METHOD = re.compile(
+_CORE_METHOD = (
     r"initialize$|ping$|lists\.(list|get)$|rpc\."
     r"|(completion|elicitation|logging|notifications|prompts|resources|roots"
     r"|sampling|server|subscriptions|tasks|tools)/"
@@ -102,6 +103,8 @@ def _output(function: Function, options: Mapping[str, Any]) -> Output:
     schema = options.get("output_schema")
     if options.get("validate", True):
         return Output(function, schema=schema)
+    from .unchecked import UncheckedOutput
+
     return UncheckedOutput(json_copy(label(function), "output_schema", schema, dict))
 
 
@@ -116,6 +119,8 @@ def build_resource(
     uri: str, function: Function, options: dict[str, Any], binding: Binding | None
 ) -> Resource:
     """The definition of a resource, or of a template if `uri` has variables."""
+    from .uri_template import UriTemplate
+
     owner = label(function)
     fix = f"{uri!r} is not a URI; write it like 'notes://{{id}}'"
     require(SCHEME.match(uri) or options.get("validate") is False, owner, fix)
@@ -164,7 +169,7 @@ def build_resource(
 def build_method(name: str, function: Function, scopes: Collection[str]) -> Method:
     """The definition of a custom JSON-RPC method."""
     fix = f"{name!r} is reserved for core methods; rename it"
-    require(not _CORE_METHOD.match(name), label(function), fix)
+    require(not re.match(_CORE_METHOD, name), label(function), fix)
     options = {"name": name, "scopes": scopes}
     return Method(
         **_common(function, options, Options, None), writer=writer_of(function)
@@ -239,6 +244,8 @@ def _common(
     schema = options.get("input_schema")
     reader = Arguments
     if not validate:
+        from .unchecked import UncheckedArguments
+
         reader = UncheckedArguments
         schema = json_copy(owner, "input_schema", schema, dict)
     arguments = reader(function, method=binding is not None, schema=schema, **reading)
@@ -253,7 +260,7 @@ def _common(
     return fields | {"arguments": arguments, "completers": completers}
 
 
-def _check_variables(owner: str, template: UriTemplate, arguments: Arguments) -> None:
+def _check_variables(owner: str, template: "UriTemplate", arguments: Arguments) -> None:
     """Each variable needs a parameter, and each required parameter a value."""
     uri = template.text
     required = {one.name: one.required for one in arguments.parameters}

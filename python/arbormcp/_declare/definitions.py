@@ -1,7 +1,7 @@
 """The frozen records that functions, classes and plugins all produce."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from msgspec import Raw, Struct, field
 
@@ -21,7 +21,9 @@ from .arguments import Arguments
 from .injection import Provider
 from .resource_results import resource_result
 from .returns import method_result
-from .uri_template import UriTemplate
+
+if TYPE_CHECKING:
+    from .uri_template import UriTemplate
 
 Kind = Literal["tool", "resource", "template", "prompt", "method", "route"]
 CacheScope = Literal["private", "public"]
@@ -211,7 +213,7 @@ class Template(Resource, frozen=True, kw_only=True, eq=False):
 
     kind: ClassVar[Kind] = "template"
 
-    template: UriTemplate
+    template: "UriTemplate"
     lister: Definition | None = None  # its function may be a generator of either kind
     # In a copy made for one URI: what its handler may take that URI for.
     lookalikes: tuple[Resource, ...] = ()

@@ -13,6 +13,8 @@ from functools import cached_property, partial
 from types import UnionType
 from typing import Any, Protocol, Union, get_args, get_origin
 
+from msgspec import Struct
+
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.signatures import (
     bound_names,
@@ -25,9 +27,7 @@ from arbormcp._support.callables import is_async
 
 from .foreign import refuse_foreign
 
-_CONTEXT_NAME = re.compile(
-    r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b"""
-)
+_CONTEXT_NAME = r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b"""
 
 # The providers that are being read, outermost first.
 _reading: ContextVar[tuple[object, ...]] = ContextVar("reading", default=())
@@ -69,8 +69,7 @@ class Injector(Protocol):
         """None if it does not ask so. Raises TypeError if it asks for too much."""
 
 
-@dataclass(frozen=True)
-class _Depends:
+class _Depends(Struct, frozen=True):
     dependency: Callable[..., Any]
     use_cache: bool = True
 
@@ -265,7 +264,7 @@ def _is_injected(hint: Any, hints: Hints) -> bool:
         hint, _ = hints.peel(hint)
     except NameError:
         # Context, or its state, may be imported only for the type checker.
-        if _CONTEXT_NAME.match(str(getattr(hint, "__forward_arg__", hint))):
+        if re.match(_CONTEXT_NAME, str(getattr(hint, "__forward_arg__", hint))):
             return True
         raise
     cls = get_origin(hint) or hint

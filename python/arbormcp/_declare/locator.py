@@ -5,8 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from .definitions import Resource, Template
-from .uri_template import Values
-from .uris import MAX_URI_LENGTH, likeness, normalize, query_likeness, with_lower_host
+from .uris import (
+    MAX_URI_LENGTH,
+    Values,
+    likeness,
+    normalize,
+    query_likeness,
+    with_lower_host,
+)
 
 Located = tuple[Resource, Values]
 

@@ -10,7 +10,7 @@ from arbormcp._wire.errors import DefinitionError
 Path = tuple[str, ...]
 
 _KEYWORD = "x-mcp-header"
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 _SCHEMAS_BY_NAME = ("patternProperties", "dependentSchemas", "$defs", "definitions")
 _DATA = ("const", "default", "enum", "examples")
 
@@ -23,7 +23,7 @@ def mirrored_arguments(root: Schema, where: str) -> tuple[tuple[str, Path], ...]
     found: dict[str, tuple[str, Path]] = {}
     for schema, path in _marked(root, ()):
         name = schema[_KEYWORD]
-        is_token = isinstance(name, str) and _TOKEN.fullmatch(name)
+        is_token = isinstance(name, str) and re.fullmatch(_TOKEN, name)
         if not is_token or name.lower() in found:
             raise DefinitionError(
                 f"{where}: {_KEYWORD} {name!r} must be an HTTP token, used once."

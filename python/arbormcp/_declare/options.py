@@ -24,10 +24,10 @@ Function = Callable[..., Any]
 MAX_CACHE_TTL = 1e12
 
 # RFC 6749, which keeps a scope safe inside a header.
-_SCOPE = re.compile(r"[!#-\[\]-~]+")
+_SCOPE = r"[!#-\[\]-~]+"
 # A tag is named in a comma-separated setting.
-_TAG = re.compile(r"[^\s,]([^,]*[^\s,])?")
-_ICON_SOURCE = re.compile(r"https?://[^\s/]\S*|data:image/[^,]+,.+", re.I | re.S)
+_TAG = r"[^\s,]([^,]*[^\s,])?"
+_ICON_SOURCE = r"(?is)https?://[^\s/]\S*|data:image/[^,]+,.+"
 
 
 class Options(TypedDict, total=False):
@@ -125,7 +125,7 @@ def timeout_of(owner: str, timeout: Any) -> float | None:
 def scopes_of(owner: str, scopes: Any) -> frozenset[str]:
     """`scopes=`."""
     found = scope_set(scopes or ())
-    printable = all(map(_SCOPE.fullmatch, found))
+    printable = all(re.fullmatch(_SCOPE, scope) for scope in found)
     require(printable, owner, "a scope is printable ASCII without spaces or quotes")
     return found
 
@@ -139,7 +139,7 @@ def tags_of(owner: str, tags: Any) -> frozenset[str]:
     fix = "tags= takes strings, without commas or spaces at either end"
     require(isinstance(tags, Collection), owner, fix)
     for tag in tags:
-        require(isinstance(tag, str) and _TAG.fullmatch(tag), owner, fix)
+        require(isinstance(tag, str) and re.fullmatch(_TAG, tag), owner, fix)
     return frozenset(tags)
 
 
@@ -212,7 +212,7 @@ def icons_of(function: object, icons: Any) -> tuple[dict[str, Any], ...] | None:
         require("src" in icon, owner, "an icon is a URL, or a dict with 'src'")
         found.append(_conforming(owner, "icons", icon, _Icon))
         require(
-            _ICON_SOURCE.fullmatch(icon["src"]),
+            re.fullmatch(_ICON_SOURCE, icon["src"]),
             owner,
             "an icon's source is an https:// or http:// URL, or a data:image/ URI",
         )

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from arbormcp._schema.encoding import BAD_RESULT
-from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.shapes import Schema
 from arbormcp._schema.signatures import name_of
 from arbormcp._schema.writer import encode_untyped
@@ -45,6 +44,8 @@ class Output:
         self._rewrites_text = False
         self._returned: Returned | None = None  # if no schema holds values to it
         if schema is not None:
+            from arbormcp._schema.handwritten import HandWritten
+
             self._writer = writer_of(function, HandWritten(schema, name_of(function)))
             self._is_object = schema.get("type") == "object"
             return

@@ -3,11 +3,10 @@
 from collections import abc
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Never, NoReturn, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Never, NoReturn, get_args, get_origin
 
 import msgspec
 
-from arbormcp._schema.handwritten import HandWritten
 from arbormcp._schema.hints import ARRAYS, Hints
 from arbormcp._schema.signatures import (
     declaring,
@@ -21,6 +20,9 @@ from arbormcp._wire.errors import DefinitionError
 
 from .blocks import BINARY, is_block
 from .their_classes import role_of
+
+if TYPE_CHECKING:
+    from arbormcp._schema.handwritten import HandWritten
 
 NoneType = type(None)
 
@@ -90,7 +92,7 @@ class Returned:
         with declaring(self.where):
             return Writer(self._hints.shape(self.hint), self._hints, enforced=True)
 
-    def unpublished_writer(self, written: HandWritten | None = None) -> Writer:
+    def unpublished_writer(self, written: "HandWritten | None" = None) -> Writer:
         """A writer that keeps of a value what the type has, and asks no more.
 
         With a `written` schema, the value has to fit that.
@@ -104,7 +106,7 @@ class Returned:
 
 
 def writer_of(
-    function: Callable[..., Any], written: HandWritten | None = None
+    function: Callable[..., Any], written: "HandWritten | None" = None
 ) -> Writer:
     """`Returned.unpublished_writer`, for a type that may name what is not defined."""
     try:

@@ -10,12 +10,11 @@ from urllib.parse import unquote
 
 from arbormcp._wire.errors import DefinitionError
 
-from .uris import MAX_URI_LENGTH, likeness, normalize, normalize_escapes
+from .uris import MAX_URI_LENGTH, Values, likeness, normalize, normalize_escapes
 
 # Each variable that may be left out doubles the forms that are tried.
 MAX_OMISSIBLE = 8
 
-Values = dict[str, str | list[str]]
 
 _EXPRESSION = re.compile(r"([+#./;?&]?)(\w[\w.-]*\*?(?:,\w[\w.-]*\*?)*)", re.ASCII)
 _PARENT = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\])|\0")

@@ -8,6 +8,9 @@ from urllib.parse import parse_qsl, quote, unquote
 
 MAX_URI_LENGTH = 64 * 1024
 
+# Of a template's variables.
+Values = dict[str, str | list[str]]
+
 SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")
 
 _UNRESERVED = frozenset(ascii_letters + digits + "-._~")

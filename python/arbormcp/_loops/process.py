@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
+from importlib import import_module
 from traceback import walk_tb
 from typing import Any
 
 import anyio
 
 from arbormcp._log.logger import get_logger
+from arbormcp._support.collector import collector_paused
 
 Main = Callable[[], Coroutine[Any, Any, None]]
 
@@ -16,11 +18,14 @@ log = get_logger("arbormcp")
 
 def run_process(main: Main, backend: str, *, uvloop: bool) -> None:
     """Run `main` to its end. With `uvloop`, asyncio runs on that if it is installed."""
+    with collector_paused():  # These imports are a third of the time to start.
+        import_module(f"anyio._backends._{backend}")
+        loop_factory = _uvloop() if uvloop and backend == "asyncio" else None
     if backend != "asyncio":
         return anyio.run(main, backend=backend)
     import asyncio
 
-    with asyncio.Runner(loop_factory=_uvloop() if uvloop else None) as runner:
+    with asyncio.Runner(loop_factory=loop_factory) as runner:
         loop = runner.get_loop()
         task = loop.create_task(main(), name="arbormcp")
         while not task.done():

@@ -17,12 +17,11 @@ _INDENTED = r"(?:\n*[ \t]+\S.*\n)"
 _BULLET = r"(?:[-*+•][ \t]+)?"
 _UNDERLINE = r"[ \t]*\n---+[ \t]*\n"
 _ROLE = "(?:param|parameter|arg|argument|key|keyword|type)"
-_SECTION = re.compile(
-    rf"^{_TITLE}:[ \t]*\n"
+_SECTION = (
+    rf"(?im)^{_TITLE}:[ \t]*\n"
     rf"(?P<google>{_INDENTED}+|(?:{_BULLET}\w+(?: \(.*\))?: .*\n{_INDENTED}*)+)"
     rf"|^{_TITLE}{_UNDERLINE}(?P<numpy>(?:(?!.+{_UNDERLINE}).*\n)*)"
-    rf"|^(?P<sphinx>:{_ROLE} .*\n{_INDENTED}*)",
-    re.MULTILINE | re.IGNORECASE,
+    rf"|^(?P<sphinx>:{_ROLE} .*\n{_INDENTED}*)"
 )
 _NAMES = r"(?P<names>[`*]*\w+[`*]*(?:, *[`*]*\w+[`*]*)*)"
 _COLON = r"(?: *:| [-\u2013\u2014]+ )"  # or a dash
@@ -57,14 +56,14 @@ def summary(docstring: str | None, known: Collection[str]) -> str | None:
             text = textwrap.indent(text, "    ")
         return heading + text
 
-    prose = _SECTION.sub(leftover, _cleaned(docstring))
+    prose = re.sub(_SECTION, leftover, _cleaned(docstring))
     return re.sub(r"\n{3,}", "\n\n", prose).strip() or None
 
 
 def descriptions(docstring: str | None) -> dict[str, str]:
     """What the entries say, by name."""
     found: dict[str, str] = {}
-    for section in _SECTION.finditer(_cleaned(docstring)):
+    for section in re.finditer(_SECTION, _cleaned(docstring)):
         for entry in _entries(section):
             for name in entry.names:
                 found[name] = joined(found.get(name), entry.text)

@@ -22,9 +22,8 @@ from .containers import Array, Map
 from .encoding import plain
 from .foreign import refuse_class, refuse_markers
 from .metadata import Metadata, described_field, is_field_info, validate_default
-from .outlines import LOOSE_FORMATS
 from .records import Field
-from .scalars import PRIMITIVES, Choice, DecimalNumber, Formatted
+from .scalars import LOOSE_FORMATS, PRIMITIVES, Choice, DecimalNumber, Formatted
 from .shapes import ANY, Builder, Schema, Shape, Unpublished, Wrapper
 from .signatures import Scope, scope_of
 from .unions import Either

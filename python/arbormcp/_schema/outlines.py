@@ -16,7 +16,7 @@ from .containers import Array, Map
 from .encoding import Rounded, plain
 from .faults import Faults, fault
 from .records import Field, Record
-from .scalars import NULL, PRIMITIVES, Choice
+from .scalars import LOOSE_FORMATS, NULL, PRIMITIVES, Choice
 from .shapes import (
     ANY,
     JSON_TYPES,
@@ -29,9 +29,6 @@ from .shapes import (
     Wrapper,
 )
 from .unions import Either
-
-# Python writes these without a time zone too, or with a sign that the format forbids.
-LOOSE_FORMATS = ("date-time", "time", "duration")
 
 # Keywords by which a codec tells its outline more than JSON Schema can.
 LENIENT = "x-arbormcp-lenient"  # the author's code converts this part before the check

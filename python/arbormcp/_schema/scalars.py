@@ -27,6 +27,8 @@ from .shapes import (
 INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
 DECIMAL_PATTERN = r"^[+-]?[0-9]+(\.[0-9]+)?$"
 MAX_DECIMAL_EXPONENT = 4300  # Python's own limit on the digits of an int
+# Python writes these without a time zone too, or with a sign that the format forbids.
+LOOSE_FORMATS = ("date-time", "time", "duration")
 
 _NUMBER_KINDS: dict[type, tuple[type, ...]] = {
     int: (int, float, Rounded),

@@ -11,7 +11,7 @@ from datetime import date, datetime
 from functools import cached_property, lru_cache
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec import NODEFAULT
@@ -22,11 +22,13 @@ from .annotations import class_hints
 from .classes import is_record
 from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode, parse
 from .faults import Faults
-from .handwritten import HandWritten
 from .hints import Hints
 from .records import Field
 from .scalars import NULL
 from .shapes import ANY, Reading, Shape, Writing
+
+if TYPE_CHECKING:
+    from .handwritten import HandWritten
 
 _UNFIT = "The tool's result does not fit its output schema"
 # The collector sees nothing in these but their items.
@@ -92,7 +94,7 @@ class Writer:
         hints: Hints,
         *,
         enforced: bool,
-        written: HandWritten | None = None,
+        written: "HandWritten | None" = None,
     ) -> None:
         self._declared = shape
         self.shape = written or shape

@@ -13,7 +13,6 @@ from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Injected
 from arbormcp._declare.node import ServerNode
 from arbormcp._schema.encoding import encode
-from arbormcp._schema.forms import form_for
 from arbormcp._threads.job import block_on, on_worker_thread
 from arbormcp._wire.content import Message
 from arbormcp._wire.messages import encodable, present
@@ -224,6 +223,7 @@ class Context(Injected, Generic[State]):
         Raises `Declined` for a no, and `RPCError` if the client cannot be asked. The
         answer is the client's claim, never authorization.
         """
+        from arbormcp._schema.forms import form_for
 
         def ask() -> Any:
             self._call.require("elicitation")

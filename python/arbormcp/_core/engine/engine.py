@@ -1,9 +1,8 @@
 """The state of one run of a server, and the scope that holds its calls."""
 
-import gc
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -29,6 +28,7 @@ from arbormcp._loops.loop import Loop
 from arbormcp._native import REQUEST
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.store import Store
+from arbormcp._support.collector import collector_paused
 from arbormcp._support.settings import Limits
 from arbormcp._support.signing import Signer
 from arbormcp._threads.pool import Threads
@@ -212,7 +212,8 @@ class Engine:
                 "Cancelling %d calls that outlasted the grace period", len(late)
             )
             message = "The server shut down. The call may be partly done."
-            with _collector_paused(), anyio.move_on_after(2 * MOMENT):
+            # Unwinding thousands of calls sets off collections that outlast it.
+            with collector_paused(), anyio.move_on_after(2 * MOMENT):
                 for call in late:
                     self.in_flight.stop(call, RPCError(INTERNAL_ERROR, message))
                 await self.in_flight.emptied()
@@ -282,15 +283,3 @@ def _listers(engine: Engine) -> Extension:
     extension = Extension()
     extension.sources = [Listers(engine.catalog)]
     return extension
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Unwinding thousands of calls sets off collections that take longer than it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

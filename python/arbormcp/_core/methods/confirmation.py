@@ -5,7 +5,6 @@ import msgspec
 from arbormcp._core.call.answers import read_accepted
 from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Tool
-from arbormcp._schema.forms import form_for
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable
@@ -35,6 +34,8 @@ def confirm(call: Call, tool: Tool) -> None:
             f"{tool.name} was not run. It needs the user's confirmation, and this "
             "client cannot be asked: it does not support elicitation."
         )
+    from arbormcp._schema.forms import form_for
+
     assert isinstance(call.params, Named)
     arguments = canonical_arguments(call.params.arguments)
     params = {

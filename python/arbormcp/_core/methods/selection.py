@@ -8,16 +8,16 @@ from typing import NamedTuple
 from arbormcp._declare.definitions import Definition, Template, Tool
 
 # An env file keeps quotes and a BOM, and people copy a list as JSON or from YAML.
-_BRACKETED = re.compile(r"""\[\s*(["'].*["'])[\s,]*\]""", re.DOTALL)
+_BRACKETED = r"""(?s)\[\s*(["'].*["'])[\s,]*\]"""
 _PADDING = " \t\r\"'\ufeff\xa0"
-_TAG = re.compile(r"tag\s*:\s*")
+_TAG = r"tag\s*:\s*"
 # What people write for `-`, and what an editor makes of it.
 _MINUS = ("-", "!", "\u2013", "\u2014", "\u2212")
 
 
 def split_patterns(text: str) -> list[str]:
     """The patterns of a setting, between commas or on lines of their own."""
-    if bracketed := _BRACKETED.fullmatch(text.strip(_PADDING)):
+    if bracketed := re.fullmatch(_BRACKETED, text.strip(_PADDING)):
         text = bracketed[1]
     parts = (part.strip(_PADDING) for part in re.split("[,\n]", text))
     return [part for part in parts if part]
@@ -37,7 +37,7 @@ class Pattern(NamedTuple):
         excludes = glob.startswith(_MINUS)
         if excludes:
             glob = glob[1:].strip()
-        prefix = _TAG.match(glob)
+        prefix = re.match(_TAG, glob)
         if prefix:
             glob = glob[prefix.end() :]
         return cls(text, glob, bool(prefix), excludes)

@@ -1,10 +1,8 @@
 """Builds a tool for each operation of a document."""
 
-import gc
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +10,7 @@ from msgspec import Struct
 
 from arbormcp._declare.definitions import ResultWriter, Tool
 from arbormcp._lifecycle.parts import Part
+from arbormcp._support.collector import collector_paused
 from arbormcp._upstream.headers import checked
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
@@ -76,23 +75,11 @@ def import_tools(source: object, options: Options) -> Imported:
     """Warns of each operation that it skips. Raises `DefinitionError`."""
     if not (find_spec("jsonschema") and find_spec("yaml")):
         raise DefinitionError(missing_extra("An OpenAPI document", "openapi"))
-    with _collector_paused():
+    with collector_paused():
         imported = _Importer(source, options).run()
     for message in imported.warnings:
         warnings.warn(message, OpenAPIWarning, stacklevel=3)
     return imported
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """It would walk the growing document again and again, and find no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Importer:
