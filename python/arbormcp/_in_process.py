@@ -100,7 +100,7 @@ class InProcessTransport:
         """The server delivers everything."""
 
     def agreement(self) -> Agreement:
-        """What `server/discover` would tell, so that traces show only the calls made."""
+        """What `server/discover` would tell, so traces show only the calls made."""
         engine = self._peer.engine
         options = engine.services.options
         return Agreement(

@@ -58,7 +58,8 @@ class Client(client.Client):
             )
         if overrides and not all(map(callable, [*overrides, *overrides.values()])):
             raise TypeError(
-                "overrides= maps a function to a function, as in {get_db: lambda: fake}."
+                "overrides= maps a function to a function, "
+                "as in {get_db: lambda: fake}."
             )
         super().__init__(
             server,

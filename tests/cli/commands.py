@@ -12,13 +12,13 @@ DESK = ROOT / "tests" / "cli" / "desk.py"
 RUN = ("-m", "arbormcp", "run")
 
 
-def arbormcp(*args, env=None, input="", cwd=None):
+def arbormcp(*args, env=None, input="", cwd=None, timeout=PATIENCE):
     return subprocess.run(
         [sys.executable, "-P", "-m", "arbormcp", *map(str, args)],
         input=input,
         capture_output=True,
         encoding="utf-8",
-        timeout=PATIENCE,
+        timeout=timeout,
         cwd=cwd,
         env={
             **os.environ,

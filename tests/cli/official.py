@@ -1,4 +1,4 @@
-"""A server written with the official SDK. With OLD set, it is from before `server/discover`."""
+"""A server on the official SDK. With OLD set, it is from before `server/discover`."""
 
 import os
 

@@ -136,7 +136,15 @@ def test_a_timeout_is_reported():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="uses signals")
-def test_ctrl_c_cancels_the_call_and_lets_the_server_clean_up():
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and its children would too."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_cancels_the_call_and_lets_the_server_clean_up(interruptible):
     with Child("-m", "arbormcp", "call", SAMPLE, "sleep", "seconds=100") as child:
         child.logged("<sleep began>")
         child.process.send_signal(signal.SIGINT)

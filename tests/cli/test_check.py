@@ -22,7 +22,8 @@ def test_check_warns_of_what_hosts_refuse(tmp_path):
     source = """
         from arbormcp import Server
         server = Server("x")
-        schema = {"type": "object", "properties": {"a b": {"type": "array"}, "c": True}, "anyOf": [{}]}
+        properties = {"a b": {"type": "array"}, "c": True}
+        schema = {"type": "object", "properties": properties, "anyOf": [{}]}
 
         @server.tool(name="shop.find", input_schema=schema)
         def find(**arguments) -> str: ...
@@ -76,7 +77,10 @@ def test_check_finds_a_bad_plugin_config_in_code(tmp_path):
 
 @pytest.mark.parametrize("target", ["mine.py", "mine:server"])
 def test_the_host_entry_works_from_anywhere(tmp_path, target):
-    source = "import arbormcp, os\nprint('noise')\nserver = arbormcp.Server(os.environ['TITLE'])"
+    source = (
+        "import arbormcp, os\nprint('noise')\n"
+        "server = arbormcp.Server(os.environ['TITLE'])"
+    )
     home = write(tmp_path / "my project" / "mine.py", source).parent
     entry = json.loads(output("config", target, "--env", "TITLE=a=b", cwd=home))[
         "mcpServers"

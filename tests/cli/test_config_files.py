@@ -135,7 +135,9 @@ async def test_plugins_load_beside_the_file_and_before_the_lists(
     config = f"""
         name = "x"
         lists = [{{id = "fixed", title = "Fixed", items = [2030-01-02]}}]
-        plugins = [{{use = '{use}', config = {{size = "${{SIZE}}", since = 2030-01-02}}}}]
+        plugins = [
+            {{use = '{use}', config = {{size = "${{SIZE}}", since = 2030-01-02}}}},
+        ]
     """
     async with Client(server_from(write(tmp_path / "s.toml", config))) as client:
         assert [
@@ -213,13 +215,16 @@ def test_mistakes_in_json(tmp_path, text, words):
 
 
 def test_a_fault_in_a_plugins_config_is_one_line(tmp_path):
-    config = "name = 'x'\n[[plugins]]\nuse = 'sized.py:Sized'\nconfig = {size = 'hunter2', since = 1}"
+    config = (
+        "name = 'x'\n[[plugins]]\nuse = 'sized.py:Sized'\n"
+        "config = {size = 'hunter2', since = 1}"
+    )
     said = complaint("run", write(tmp_path / "s.toml", config))
     assert "size" in said and "since" in said and "hunter2" not in said
 
 
 def test_a_client_that_wants_a_greeting_and_sends_no_handshake(backend):
-    """As mcp-client-general does: Content-Length frames with no newline after them, then SIGTERM."""
+    """As mcp-client-general: Content-Length frames with no newline, then SIGTERM."""
 
     def ask(method, **more):
         body = json.dumps(

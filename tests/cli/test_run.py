@@ -105,7 +105,8 @@ def test_run_imports_only_what_stdio_needs(tmp_path):
 def test_a_flag_beats_the_environment_and_the_code(tmp_path):
     source = """
         import anyio, arbormcp
-        server = arbormcp.Server("x", limits=arbormcp.Limits(call_timeout=500, max_body_bytes=400))
+        limits = arbormcp.Limits(call_timeout=500, max_body_bytes=400)
+        server = arbormcp.Server("x", limits=limits)
 
         @server.tool
         async def wait(text: str = "") -> None:

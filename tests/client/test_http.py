@@ -1,4 +1,4 @@
-"""Servers over HTTP that are absent, moved, forgetful or broken; and the official SDK."""
+"""HTTP servers that are absent, moved, forgetful or broken; and the official SDK."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Clients of a server in this process: sharing its run, and leaving it from anywhere."""
+"""Clients of a server in this process: sharing its run, and leaving from anywhere."""
 
 import asyncio
 

@@ -49,8 +49,10 @@ class Visit(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(respond):
+def serving(respond, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Visit) as site:
+        if tls:
+            site.socket = tls.wrap_socket(site.socket, server_side=True)
         site.respond = respond
         site.visits = []
         site.origin = f"http://127.0.0.1:{site.server_port}"

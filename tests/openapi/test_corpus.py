@@ -46,7 +46,7 @@ def anyio_backend():
 
 @pytest.mark.parametrize("name", corpus.NAMES)
 def test_every_operation_is_a_tool_that_hosts_take(api, name):
-    done = arbormcp("check", corpus.FOLDER / name, "--base-url", api.url)
+    done = arbormcp("check", corpus.FOLDER / name, "--base-url", api.url, timeout=110)
     assert done.returncode == 0, done.stderr
     assert f": {OPERATIONS[name]} tools" in done.stdout.replace(",", "")
     assert [line for line in done.stderr.splitlines() if not ADVICE.search(line)] == []

@@ -165,9 +165,9 @@ class BaseClient(ABC):
     def listen(
         self, uris: Iterable[str] = (), *, lists: bool = True
     ) -> AbstractAsyncContextManager[Changes]:
-        """`async with client.listen() as changes:`, then `async for change in changes:`.
+        """Hear of changes to the resources at `uris`, and to the server's lists.
 
-        It hears of changes to the resources at `uris`, and to the server's lists.
+        Write `async with client.listen() as changes:`, then iterate over `changes`.
         """
         if isinstance(uris, str):
             uris = [uris]

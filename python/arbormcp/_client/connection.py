@@ -6,12 +6,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from itertools import count
-from typing import Any
 
 import anyio
 import msgspec
 from anyio.abc import TaskStatus
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from arbormcp._native import ERROR, RESULT
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
@@ -21,7 +20,7 @@ from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
 from .deadlines import Deadlines
 from .errors import ConnectionFailed, SessionExpired, not_mcp
-from .exchange import NO_HANDLERS, Exchange, Handlers, Json, convert, decode
+from .exchange import NO_HANDLERS, Exchange, Failure, Handlers, Json, convert, decode
 from .groups import background
 from .inbox import Frame, Inbox
 from .listening import Listening
@@ -37,12 +36,6 @@ _CALLS = frozenset(["tools/call", "resources/read", "prompts/get"])
 _TOKEN = "progressToken"
 _CAPABILITIES = PREFIX + "clientCapabilities"
 _LOG_LEVEL = PREFIX + "logLevel"
-
-
-class _Failure(Struct):
-    code: int
-    message: str = ""
-    data: Any = None
 
 
 @asynccontextmanager
@@ -376,7 +369,7 @@ class Connection:
 def _outcome(reply: Frame) -> bytes:
     kind, _, reason, body = reply
     if kind == ERROR:
-        error = decode(body, _Failure)
+        error = decode(body, Failure)
         raise RPCError(error.code, error.message, error.data)
     if kind != RESULT:
         raise not_mcp(reason)

@@ -1,8 +1,7 @@
-"""Takes one call through its rounds of questions, and through its task if it has one."""
+"""Takes one call through its rounds of questions, and its task if it has one."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import anyio
 from msgspec import Struct
@@ -11,7 +10,7 @@ from arbormcp._wire.errors import Error, RPCError
 
 from .connection import Connection
 from .errors import TimedOut, not_mcp
-from .exchange import NO_HANDLERS, Handlers, Json, convert, decode
+from .exchange import NO_HANDLERS, Failure, Handlers, Json, convert, decode
 from .inbox import QUESTIONS
 
 MAX_ROUNDS = 200
@@ -29,12 +28,6 @@ class _Question(Struct):
     params: Json = {}
 
 
-class _Failure(Struct):
-    code: int
-    message: str = ""
-    data: Any = None
-
-
 class TaskState(Struct, rename="camel"):
     """A reply to `tasks/get`."""
 
@@ -43,7 +36,7 @@ class TaskState(Struct, rename="camel"):
     poll_interval_ms: float | None = None
     input_requests: dict[str, _Question] = {}
     result: Json | None = None
-    error: _Failure | None = None
+    error: Failure | None = None
 
 
 class Conversation:

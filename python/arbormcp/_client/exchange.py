@@ -38,6 +38,14 @@ class Handlers(Struct, frozen=True):
 NO_HANDLERS = Handlers()
 
 
+class Failure(Struct):
+    """A JSON-RPC error."""
+
+    code: int
+    message: str = ""
+    data: Any = None
+
+
 class Clock(Protocol):
     now: Callable[[], float]
 

@@ -148,7 +148,7 @@ class Negotiation:
         return None
 
     def _take_offer(self, refusal: RPCError) -> bool:
-        """Whether the refusal offers the stateless revision. Raises it if none suits."""
+        """Whether the refusal has the stateless revision. Raises it if none suits."""
         offered: Any = None
         if isinstance(refusal.data, dict):
             offered = refusal.data.get("supported")

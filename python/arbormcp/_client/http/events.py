@@ -26,7 +26,7 @@ class Events:
         self._after_return = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The messages that `chunk` completes. Raises `ConnectionFailed` if too large."""
+        """The messages that `chunk` ends. Raises `ConnectionFailed` if too large."""
         if self._after_return:  # CRLF may be split between chunks.
             chunk = chunk.removeprefix(b"\n")
         self._after_return = chunk.endswith(b"\r")

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 
 import anyio
 
@@ -46,6 +46,8 @@ _SUBJECTS = {
     "tasks/update": "taskId",
     "tasks/cancel": "taskId",
 }
+
+_wrap_name = lru_cache(maxsize=256)(wrap)
 
 
 class HTTPTransport:
@@ -132,10 +134,10 @@ class HTTPTransport:
         headers = _POST | self._session_headers()
         if not self._inbox.revision.stateless:
             return headers
-        headers["mcp-method"] = wrap(exchange.method)
+        headers["mcp-method"] = _wrap_name(exchange.method)
         subject = exchange.params.get(_SUBJECTS.get(exchange.method, ""))
         if isinstance(subject, str):
-            headers["mcp-name"] = wrap(subject)
+            headers["mcp-name"] = _wrap_name(subject)
         for name, text in exchange.mirrored:
             headers[f"mcp-param-{name.lower()}"] = wrap(text)
         return headers

@@ -93,7 +93,7 @@ class Bearer(httpx.Auth, ABC):
     def _scopes_for(
         self, challenge: Challenge, previous: Grant | None, published: list[str]
     ) -> tuple[str, ...]:
-        """The user's choice, else the server's. More are added to those that were had."""
+        """The user's choice, else the server's. More are added to the earlier ones."""
         scopes = self._scopes
         if scopes is None:
             scopes = challenge.scopes or tuple(published)

@@ -247,7 +247,7 @@ def _authorization_url(
 
 
 def _code(fields: dict[str, str], issuer: Issuer) -> str:
-    """A code from another issuer must not reach this one's token endpoint (RFC 9207)."""
+    """Another issuer's code must not reach this one's token endpoint (RFC 9207)."""
     if "iss" in fields and fields["iss"] != issuer.issuer:
         raise SignInFailed(
             f"The browser came back from {shown(fields['iss'])}, "

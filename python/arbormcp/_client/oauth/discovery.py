@@ -109,7 +109,7 @@ async def send(request: httpx.Request) -> httpx.Response:
 
 
 def check_url(text: str, server: httpx.URL) -> httpx.URL:
-    """Secrets travel by HTTPS. Only a server on this machine may point to this machine."""
+    """Secrets travel by HTTPS. Only a local server may point to this machine."""
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:

@@ -1,4 +1,4 @@
-"""Keeps grants between runs, in a file that only the user can read. All of it blocks."""
+"""Keeps grants between runs, in a file that only the user can read. It blocks."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ class _Version(Struct):
 
 
 class _Contents(Struct):
-    """Other servers' entries stay raw, so that writing one loses nothing of the rest."""
+    """Other servers' entries stay raw, so writing one loses nothing of the rest."""
 
     format: int
     grants: dict[str, Raw]

@@ -23,7 +23,7 @@ _INVALID = "Invalid arguments"
 
 
 def _read_number(text: str) -> Any:
-    """JSON Schema takes `1.0` for an integer, but in a URL or to most APIs it is none."""
+    """JSON Schema takes `1.0` for an integer, but to most APIs it is none."""
     number = parse(text)
     if type(number) is float and number.is_integer() and abs(number) < 2**53:
         return int(number)

@@ -25,7 +25,7 @@ _Ancestors = tuple[int, ...]
 
 
 def publish(root: Json, budget: int) -> Json:
-    """The tree for an object. Below its own properties, it fills about `budget` bytes."""
+    """An object's tree. Below its own properties, it has about `budget` bytes."""
     return _Tree(budget).grow(root)
 
 
