@@ -135,7 +135,6 @@ def test_a_timeout_is_reported():
     assert "--timeout" in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.skipif(os.name != "posix", reason="uses signals")
 @pytest.fixture
 def interruptible():
     """A shell's background job ignores SIGINT, and its children would too."""
@@ -144,6 +143,7 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="uses signals")
 def test_ctrl_c_cancels_the_call_and_lets_the_server_clean_up(interruptible):
     with Child("-m", "arbormcp", "call", SAMPLE, "sleep", "seconds=100") as child:
         child.logged("<sleep began>")

@@ -18,7 +18,7 @@ def get_db():
     return "real"
 
 
-def get_table(db=Depends(get_db)):  # noqa: B008
+def get_table(db=Depends(get_db)):
     return f"{db} table"
 
 

@@ -124,7 +124,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self, label: str, loop: asyncio.AbstractEventLoop) -> None:
         self._label = label
         self._loop = loop
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
         self._broken: str | None = None  # why it can carry no more
         self._status = 0  # until the head is whole
