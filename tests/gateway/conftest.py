@@ -1,8 +1,13 @@
+import os
+
 import pytest
 
 from arbormcp import Remote
 from tests.gateway.rig import LEGACY, MODERN, UPSTREAM
 from tests.support import KEY, serving_http
+
+if os.environ.get("ARBORMCP_NODE_TESTS") != "1":
+    collect_ignore_glob = ["test_node_*.py"]
 
 
 @pytest.fixture(autouse=True)

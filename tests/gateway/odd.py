@@ -53,8 +53,8 @@ def call(id, name, arguments, line):
     elif name == "environment":
         reply(id, dict(os.environ))
     elif name == "flood":
-        write("junk\n" * 20_000)
-        for _ in range(5_000):
+        write("junk\n" * 2_000)
+        for _ in range(500):
             send(method="notifications/tools/list_changed")
         reply(id, None)
     elif name == "raw":

@@ -11,6 +11,7 @@ from arbormcp.retry import Backoff
 from tests.support import PATIENCE
 
 HERE = Path(__file__).parent
+FRONT = HERE / "front.py"
 UPSTREAM = HERE / "upstream.py"
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 QUICKLY = Backoff(initial_delay=0.02, max_delay=0.1)
@@ -46,6 +47,11 @@ async def eventually(check):
         while not (value := await check()):
             await anyio.sleep(0.02)
     return value
+
+
+async def raw(server, message):
+    """The reply of a running server."""
+    return json.loads(await server.handle(json.dumps(message).encode()))
 
 
 def is_running(pid):

@@ -73,7 +73,7 @@ async def test_progress_and_logs_reach_only_their_caller(remote, revision):
 
 
 async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
-    first, second = uuid4().hex, uuid4().hex
+    first = uuid4().hex
     async with Client(gateway_of(remote), revision=revision, answers=[]) as client:
         async with anyio.create_task_group() as group:
             group.start_soon(client.call_tool, "up_wait", {"label": first})
@@ -83,7 +83,7 @@ async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
         await client.call_tool("up_happened", event, timeout=PATIENCE)
     server = gateway_of(odd(), limits=Limits(call_timeout=0.2))
     async with Client(server, revision=revision) as client:
-        result = await client.call_tool("up_hold", {"label": second})
+        result = await client.call_tool("up_hold")
         assert "timed out" in result.text
         assert (await said(client, "up_calls"))["calls"] == ["hold", "cancelled"]
 

@@ -17,7 +17,7 @@ from .terminal import note, one_line
 
 _URL_KEYS = ("url", "serverUrl", "httpUrl")  # as different hosts spell it
 _COMMAND_KEYS = ("command", "args", "env", "cwd")
-_COMMON_KEYS = ("type", "disabled", "enabled", "description")
+_COMMON_KEYS = ("type", "disabled", "enabled", "description", "required", "concurrency")
 _HTTP_TYPES = ("http", "streamablehttp")
 _LIST_KEY = re.compile(r"""["']?(mcpServers|servers)["']?\s*:""")
 _VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
@@ -115,6 +115,7 @@ class _Reader:
             entry = self._entry(key, fields)
             if entry is None:
                 continue
+            entry.options.update(_supervision(key, fields))
             namespace = plain_name(key)
             if namespace in entries:
                 raise ValueError(
@@ -261,6 +262,20 @@ class _Reader:
         if is_secret_key(name):
             add_secret(value)
         return value
+
+
+def _supervision(key: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """The two keys that are ours, and no host's."""
+    fields = {name: one for name, one in fields.items() if one not in (None, "")}
+    options: dict[str, Any] = {}
+    if _switch(fields, "required", False, key):
+        options["required"] = True
+    if "concurrency" in fields:
+        count = str(fields["concurrency"]).strip()
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", count):
+            raise ValueError(f"{key}.concurrency: Make it a whole number, 1 or more.")
+        options["concurrency"] = int(count)
+    return options
 
 
 def _switch(fields: dict[str, Any], name: str, default: bool, key: str) -> bool:

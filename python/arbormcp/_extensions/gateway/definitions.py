@@ -41,6 +41,8 @@ from .arguments import RemoteArguments
 from .forwarding import Forwarder
 from .results import RemoteOutput
 
+MAX_NAME_LENGTH = 256  # Of a tool: twice what the protocol advises.
+
 
 def _takes_anything(**arguments: Any) -> None: ...
 
@@ -101,7 +103,7 @@ class Builder:
             if kind == "prompt":
                 return self._prompt(entry)
             return self._resource(kind, entry)
-        except (msgspec.ValidationError, RecursionError) as error:
+        except msgspec.ValidationError as error:
             raise DefinitionError(f"{error}.") from None
 
     def unlisted(self, uri: str) -> Resource:
@@ -158,6 +160,10 @@ class Builder:
     def _common(self, info: Info, prefix: str) -> Json:
         if not info.name:
             raise DefinitionError("It has no name.")
+        if isinstance(info, ToolInfo) and len(info.name) > MAX_NAME_LENGTH:
+            raise DefinitionError(
+                f"Its name is over {MAX_NAME_LENGTH} characters long."
+            )
         return {
             "name": prefix + info.name,
             "is_async": True,

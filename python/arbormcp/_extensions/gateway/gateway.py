@@ -29,7 +29,7 @@ from .forwarding import Forwarder
 from .lists import Lists
 from .mounts import Mount, Place, places, record
 from .parking import Parking
-from .publishing import Publisher, Shelf
+from .publishing import Shelf, publish
 from .pulse import Pulse
 from .rejoining import Rejoining
 from .upstream import Upstream
@@ -59,7 +59,6 @@ class Gateway(Extension, Source):
         self._waiting = 0
         self._parking = Parking(engine, group)
         self._rejoining = Rejoining(engine, group, self._parking)
-        self._publisher = Publisher(engine.registry)
         # The latest URIs that results have pointed to, which no list need show.
         self._links: OrderedDict[str, Upstream] = OrderedDict()
         self._members: dict[Upstream, _Member] = {}
@@ -80,7 +79,7 @@ class Gateway(Extension, Source):
         upstream = Upstream(place, self._changed)
         on_links = partial(self._remember_links, upstream)
         forwarder = Forwarder(upstream, self._parking, self._rejoining, on_links)
-        shelf = self._publisher.shelves[forwarder] = Shelf(forwarder)
+        shelf = Shelf(forwarder, self._engine.registry)
         lists = Lists(upstream, partial(self._publish, shelf))
         watching = Watching(upstream, self._engine.sessions)
         self._members[upstream] = _Member(upstream, shelf, lists, watching)
@@ -91,15 +90,13 @@ class Gateway(Extension, Source):
             tend = partial(self._tend, member)
             self._group.start_soon(member.upstream.supervise, tend)
         for upstream, _, lists, _ in self._members.values():
-            if not upstream.mount.remote.required:
-                continue
-            while lists.is_starting("tool"):
-                await self._changed.wait()
-            if not lists.copies["tool"].fetched:
-                raise Error(f"{upstream.name!r} is required. {upstream.trouble}")
+            if upstream.mount.remote.required:
+                await lists.wait_for_first()
 
     def withdraw(self) -> None:
-        self._publisher.withdraw_all()
+        for member in self._members.values():
+            for kind in member.lists.copies:
+                member.shelf.withdraw(kind)
 
     async def _tend(self, member: _Member, connection: Connection) -> None:
         async with background() as group:
@@ -108,7 +105,8 @@ class Gateway(Extension, Source):
 
     def _publish(self, shelf: Shelf, kind: Kind, entries: list[Any]) -> None:
         is_first = kind not in shelf.offers
-        self._publisher.publish(shelf, kind, entries)
+        shelves = [member.shelf for member in self._members.values()]
+        publish(shelves, shelf, kind, entries)
         if not (is_first and entries and kind in ("resource", "template")):
             return
         # Sessions outlast a worker, and so do their subscriptions.

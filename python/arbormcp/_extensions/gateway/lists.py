@@ -79,6 +79,15 @@ class Lists:
             return -math.inf
         return self.copies[kind].due
 
+    async def wait_for_first(self) -> None:
+        """Raises `Error` if the first attempt brings no list of tools."""
+        upstream = self._upstream
+        await upstream.changed.until(lambda: not self.is_starting("tool"))
+        if not self.copies["tool"].fetched:
+            raise Error(f"{upstream.name!r} is required. {upstream.trouble}")
+        with anyio.move_on_after(START_PATIENCE):
+            await upstream.changed.until(lambda: not any(map(self.is_starting, _NAMES)))
+
     async def keep(self, connection: Connection) -> None:
         """Until cancelled. Raises if only a new connection can help."""
         listening = anyio.Event()
@@ -103,6 +112,8 @@ class Lists:
             except Error as error:
                 if connection.failure is not None:
                     return
+                if upstream.needs_a_person(error):
+                    raise
                 if worked and self._needs_handshake(error):
                     raise
                 lifetime = self._give_up(kind, error, failures)
@@ -218,7 +229,10 @@ async def _fetch(connection: Connection, kind: Kind) -> tuple[list[Json], float]
         size += len(body)
         if size > MAX_BYTES:
             raise Error(f"The list is larger than {MAX_BYTES // MIB} MiB.")
-        page = decode(body, dict)
+        try:
+            page = decode(body, dict)
+        except (RecursionError, UnicodeDecodeError) as error:
+            raise not_mcp(error) from None
         listed = convert(page.get(member), list[Any])
         entries += [entry for entry in listed if isinstance(entry, dict)]
         if len(entries) > MAX_ENTRIES:

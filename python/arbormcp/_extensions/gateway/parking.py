@@ -18,7 +18,7 @@ from arbormcp._core.call.shares import share_of
 from arbormcp._core.engine.engine import Engine
 from arbormcp._native import NOTIFICATION
 from arbormcp._support.signing import random_id
-from arbormcp._wire.errors import UNAVAILABLE, Refusal
+from arbormcp._wire.errors import INTERNAL_ERROR, UNAVAILABLE, Refusal, RPCError
 
 from .pulse import Pulse
 from .upstream import Upstream
@@ -61,6 +61,7 @@ class OpenCall:
         self.changed = Pulse()
         self._fit = fit
         self._answers: Json = {}
+        self._has_ended = False
         self._numbers = count(1)
 
     async def run(self, send: Send) -> None:
@@ -70,6 +71,7 @@ class OpenCall:
                 self.outcome = await send(handlers)
             except Exception as error:
                 self.outcome = error
+        self._has_ended = True
         self.changed.fire()
 
     def answer(self, answers: Json) -> None:
@@ -86,9 +88,11 @@ class OpenCall:
         self.questions[key] = self._fit({"method": method, "params": params})
         self.changed.fire()
         try:
-            await self.changed.until(lambda: key in self._answers)
+            await self.changed.until(lambda: key in self._answers or self._has_ended)
         finally:
             self.questions.pop(key, None)  # The server may have withdrawn it.
+        if key not in self._answers:
+            raise RPCError(INTERNAL_ERROR, "The caller has left.")
         answer: Json = self._answers.pop(key)
         return answer
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from arbormcp._client.connection import Connection, connect
-from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._client.exchange import Handlers, Json
 from arbormcp._client.groups import background
 from arbormcp._core.call.masking import leaves
@@ -46,6 +46,7 @@ class Upstream:
         self.open_calls = 0
         self.has_failed = False
         self.trouble = "It is still starting."
+        self._retries = True
 
     def connected(self) -> Connection:
         """Raises `ConnectionFailed` while the server is down."""
@@ -60,10 +61,18 @@ class Upstream:
             outcome = "The call may have run, and was not repeated."
         return ToolError(f"The server {self.name!r} failed. {reason(error)} {outcome}")
 
+    def needs_a_person(self, error: BaseException) -> bool:
+        """Whether every further attempt would open another browser window."""
+        if not isinstance(error, SignInFailed):
+            return False
+        from arbormcp._client.oauth.browser import BrowserLogin
+
+        return isinstance(self.mount.remote.auth, BrowserLogin)
+
     async def supervise(self, tend: Callable[[Connection], Awaitable[None]]) -> None:
         """Connect, run `tend`, and begin again when either ends. Never raises."""
         failures = 0
-        while True:
+        while self._retries:
             try:
                 lasted = await self._connect_once(tend)
             except Exception as error:
@@ -102,7 +111,11 @@ class Upstream:
 
     def _report(self, error: BaseException) -> None:
         error = next(leaves(error))
-        if isinstance(error, Error):
+        if self.needs_a_person(error):
+            self._retries = False
+            self.trouble = f"{reason(error)} Restart the gateway to sign in again."
+            log.error("%s is down. %s", self.name, self.trouble)
+        elif isinstance(error, Error):
             self.trouble = reason(error)
             words = "\n".join([self.trouble, *getattr(error, "__notes__", ())])
             log.warning("%s is down, and will be tried again. %s", self.name, words)
@@ -116,7 +129,7 @@ class Upstream:
         raise RPCError(
             INVALID_REQUEST,
             "The gateway cannot tell whom to ask, since no call or more than one is "
-            "open. Mounting this server with concurrency=1 opens one at a time.",
+            "open. With concurrency set to 1, it opens one at a time.",
         )
 
 

@@ -1,0 +1,192 @@
+"""A remote server's questions and tasks, and that no answer repeats a call."""
+
+import json
+from uuid import uuid4
+
+import anyio
+import pytest
+
+from arbormcp import Client, Limits, RPCError, testing
+from arbormcp.auth import Principal
+from tests.fleet.rig import STATE_KEY, Redis
+from tests.gateway.rig import LEGACY, eventually, gateway_of, odd, raw, said
+from tests.support import PATIENCE, call, text_of
+
+pytestmark = pytest.mark.anyio
+
+YES = {"action": "accept"}
+
+
+def asking(first=None, answer=YES):
+    """A call of `ask`, or the retry that answers its reply `first`."""
+    message = call("up_ask", capabilities={"elicitation": {}})
+    if first is not None:
+        result = first["result"]
+        message["params"]["requestState"] = result["requestState"]
+        answers = dict.fromkeys(result["inputRequests"] if answer else (), answer)
+        message["params"]["inputResponses"] = answers
+    return message
+
+
+async def calls_of(server):
+    return json.loads(text_of(await raw(server, call("up_calls"))))["calls"]
+
+
+async def test_every_kind_of_question_reaches_the_caller(remote, revision):
+    answers = ["Ann", "hello", ["file:///work"]]
+    server = gateway_of(remote)
+    async with testing.Client(server, revision=revision, answers=answers) as client:
+        result = await client.call_tool("up_interview")
+        assert result.text == "Ann hello file:///work"
+        assert client.progress == [(1, None, None)]
+
+
+async def test_a_caller_that_cannot_answer_is_told_what_it_lacks(remote, revision):
+    async with Client(gateway_of(remote), revision=revision) as client:
+        with pytest.raises(RPCError, match="supports elicitation") as caught:
+            await client.call_tool("up_interview")
+        assert caught.value.code == -32021
+
+
+async def test_a_confirmed_call_that_asks_runs_once(revision, monkeypatch):
+    monkeypatch.setenv("MCP_CONFIRM", "destructive")
+    server = gateway_of(odd())
+
+    @server.middleware
+    async def passing(ctx, call_next):
+        return await call_next()
+
+    async with testing.Client(server, revision=revision, answers=[True] * 3) as client:
+        assert await said(client, "up_ask") == YES
+        assert [one["message"] for one in client.questions] == ["Run up_ask?", "Sure?"]
+        assert (await said(client, "up_calls"))["calls"] == ["ask"]
+
+
+async def test_a_question_after_call_next_does_not_repeat_the_call(revision):
+    server = gateway_of(odd())
+
+    @server.middleware
+    async def asks_too_late(ctx, call_next):
+        result = await call_next()
+        if ctx.name == "up_repeat":
+            await ctx.elicit("Show it?")
+        return result
+
+    async with Client(server, revision=revision, answers=[True]) as client:
+        result = await client.call_tool("up_repeat")
+        assert result.is_error and "is not repeated" in result.text
+        assert (await said(client, "up_calls"))["calls"] == ["repeat"]
+
+
+async def test_a_handle_is_good_once_and_an_unanswered_question_comes_again():
+    async with gateway_of(odd()).running() as server:
+        first = await raw(server, asking())
+        second = await raw(server, asking(first, answer=None))
+        assert second["result"]["inputRequests"] == first["result"]["inputRequests"]
+        assert "no longer open" in text_of(await raw(server, asking(first)))
+        assert json.loads(text_of(await raw(server, asking(second)))) == YES
+        assert "no longer open" in text_of(await raw(server, asking(second)))
+        assert await calls_of(server) == ["ask"]
+
+
+async def test_a_call_that_nobody_answers_is_cancelled():
+    limits = Limits(answer_timeout=0.1)
+    async with gateway_of(odd(), limits=limits).running() as server:
+        await raw(server, asking())
+
+        async def is_cancelled():
+            return "cancelled" in await calls_of(server)
+
+        await eventually(is_cancelled)
+
+
+async def test_a_parked_call_is_in_flight_and_does_not_hold_up_the_stop():
+    limits = Limits(max_in_flight=1, grace_period=2 * PATIENCE)
+    with anyio.fail_after(PATIENCE):
+        async with gateway_of(odd(), limits=limits).running() as server:
+            await raw(server, asking())
+            assert (await raw(server, call("up_calls")))["error"]["code"] == 503
+
+
+async def test_a_childs_question_that_could_be_anyones_is_refused():
+    async with Client(gateway_of(odd()), revision=LEGACY, answers=[]) as client:
+        async with anyio.create_task_group() as group:
+            group.start_soon(client.call_tool, "up_hold")
+
+            async def is_held():
+                return (await said(client, "up_calls"))["calls"]
+
+            await eventually(is_held)
+            assert "concurrency" in (await said(client, "up_ask"))["message"]
+            group.cancel_scope.cancel()
+
+
+async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revision):
+    server = gateway_of(odd(concurrency=1))
+
+    async def ask(name):
+        fields = {"fields": {name: {"type": "string"}}}
+        async with Client(server, revision=revision, answers=[name]) as client:
+            assert (await said(client, "up_ask", fields))["content"] == {name: name}
+
+    async with server.running(), anyio.create_task_group() as group:
+        for name in "abcde":
+            group.start_soon(ask, name)
+
+
+async def test_a_form_is_fitted_to_an_older_caller():
+    field = {"type": "string", "oneOf": [{"const": "r", "title": "Red"}]}
+    server = gateway_of(odd())
+    async with testing.Client(server, revision="2025-06-18", answers=["r"]) as client:
+        await said(client, "up_ask", {"fields": {"colour": field}})
+        [question] = client.questions
+        assert question["requestedSchema"]["properties"] == {
+            "colour": {"type": "string", "enum": ["r"], "enumNames": ["Red"]}
+        }
+
+
+async def test_a_retry_that_reaches_another_worker_rejoins_the_call(tmp_path):
+    redis = Redis(tmp_path)
+    redis.start()
+    options = {"store_url": redis.url, "state_key": STATE_KEY}
+    try:
+        async with (
+            gateway_of(odd(), **options).running() as one,
+            gateway_of(odd(), **options).running() as other,
+        ):
+            first = await raw(one, asking())
+            second = await raw(other, asking(first, answer=None))
+            assert json.loads(text_of(await raw(other, asking(second)))) == YES
+            assert (await calls_of(one), await calls_of(other)) == (["ask"], [])
+    finally:
+        redis.stop()
+
+
+async def test_a_remote_task_is_the_callers_own_and_runs_once(modern):
+    server, label, seen = gateway_of(modern), uuid4().hex, []
+
+    @server.middleware
+    async def looking(ctx, call_next):
+        seen.append(await call_next())
+        return seen[-1]
+
+    async with (
+        testing.Client(server, principal=Principal("ann"), answers=["Ann"]) as ann,
+        testing.Client(server, principal=Principal("bob")) as bob,
+    ):
+        task = await ann.start_task("up_job", {"label": label})
+        with pytest.raises(RPCError, match="Unknown task"):
+            await bob.task(task.id).status()
+        question = await ann.start_task("up_job", {"label": "", "asks": True})
+        assert (await task.result()).text == label
+        assert (await question.result()).text == "Ann"
+        assert [result.content[0].text for result in seen] == [label, "Ann"]
+        assert await said(ann, "up_happened", {"event": f"{label} began"}) == 1
+
+
+async def test_cancelling_a_task_reaches_the_server(modern):
+    label = uuid4().hex
+    async with Client(gateway_of(modern), timeout=PATIENCE) as client:
+        task = await client.start_task("up_job", {"label": label, "seconds": 60})
+        await task.cancel()
+        assert await said(client, "up_happened", {"event": f"{label} cancelled"}) == 1
