@@ -80,6 +80,11 @@ def command(family):
             return [python, "-m", "benches.peers.sdk", family]
         case "openapi_fastmcp":
             return [command("fastmcp")[0], "-m", "benches.peers.openapi", "fastmcp"]
+        case "gateway_ours":
+            return [sys.executable, "-m", "benches.peers.gateway", "ours"]
+        case "gateway_fastmcp" | "gateway_fastmcp_shared":
+            manner = family.removeprefix("gateway_")
+            return [command("fastmcp")[0], "-m", "benches.peers.gateway", manner]
         case "typescript":
             return [
                 "node",

@@ -1,0 +1,68 @@
+"""A gateway to one arbormcp server: `ours`, or FastMCP's proxy.
+
+The server is at BENCH_BEHIND or, without that, a child on the core BENCH_CORE.
+`fastmcp` has its defaults. `fastmcp_shared` is given a connected client, which is its
+fastest way, and which it warns against when there are several callers.
+"""
+
+import asyncio
+import os
+import sys
+
+from benches.peers.tools import UVICORN
+
+URL = os.environ.get("BENCH_BEHIND")
+KEY = os.environ.get("BENCH_KEY")
+SERVE = (
+    f"import os; os.sched_setaffinity(0, [{os.environ['BENCH_CORE']}]);"
+    "from benches.peers.ours import server; server.run()"
+)
+COMMAND = [os.environ["BENCH_PYTHON"], "-c", SERVE]
+SETTINGS = {"BENCH_TOOLS": "0"}
+
+
+def ours():
+    from arbormcp import Remote, Server
+
+    server = Server("gateway")
+    if URL:
+        server.mount(Remote(URL, auth=KEY, required=True))
+    else:
+        server.mount(Remote(COMMAND, env=SETTINGS, required=True))
+    server.run()
+
+
+async def fastmcp(shared):
+    from fastmcp import Client
+    from fastmcp.client.transports import StdioTransport, StreamableHttpTransport
+    from fastmcp.server import create_proxy
+
+    if URL:
+        transport = StreamableHttpTransport(URL, auth=KEY)
+    else:
+        transport = StdioTransport(COMMAND[0], COMMAND[1:], env=SETTINGS)
+    if not shared:
+        return await serve(create_proxy(transport))
+    async with Client(transport) as client:
+        await serve(create_proxy(client))
+
+
+async def serve(proxy):
+    if "PORT" not in os.environ:
+        return await proxy.run_async(show_banner=False, log_level="WARNING")
+    import uvicorn
+
+    app = proxy.http_app(stateless_http=True, json_response=True)
+    port = int(os.environ["PORT"])
+    config = uvicorn.Config(app, port=port, http="httptools", **UVICORN)
+    await uvicorn.Server(config).serve()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "ours":
+        ours()
+    else:
+        import uvloop
+
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.run(fastmcp(shared=sys.argv[1] == "fastmcp_shared"))
