@@ -3,6 +3,7 @@
 import re
 import sqlite3
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from heapq import nlargest
@@ -14,7 +15,9 @@ from arbormcp._wire.revisions import NEWEST
 from .words import meanings_of, words_of
 
 MAX_QUERY_WORDS = 64
-REMEMBERED_WORDS = 256
+REMEMBERED_WORDS = 512
+# A word that so many new tools have is scored at once, and no later query waits.
+COMMON = 100
 # How much of a tool's description, and of its parameters, is read.
 MAX_TEXT = 4_000
 # Tools that the caller does not have (another's, or removed) before a fresh start.
@@ -73,12 +76,16 @@ class Index:
         if not unknown:
             return
         self._matches.cache_clear()
+        counts: Counter[tuple[str, str]] = Counter()
         with self._database:
             if len(self._rows) + len(unknown) > len(tools) + MAX_SPARE_TOOLS:
                 self._forget()
                 unknown = list(tools)
             for tool in unknown:
-                self._add(tool)
+                counts.update(self._add(tool))
+        for (table, word), count in counts.most_common(REMEMBERED_WORDS // 2):
+            if count >= COMMON:
+                self._matches(table, word)
 
     def _forget(self) -> None:
         self._rows.clear()
@@ -87,14 +94,17 @@ class Index:
                 f"INSERT INTO {table}({table}) VALUES ('delete-all')"
             )
 
-    def _add(self, tool: Tool) -> None:
+    def _add(self, tool: Tool) -> set[tuple[str, str]]:
+        """Gives each of its words, with the table that has it."""
+        added: set[tuple[str, str]] = set()
         texts = _texts(tool)
         row = self._rows.setdefault(tool, len(self._rows))
         for table, (_, read) in _TABLES.items():
-            self._database.execute(
-                f"INSERT INTO {table}(rowid, words) VALUES (?, ?)",
-                [row, " ".join(read(texts[table]))],
-            )
+            words = read(texts[table])
+            insert = f"INSERT INTO {table}(rowid, words) VALUES (?, ?)"
+            self._database.execute(insert, [row, " ".join(words)])
+            added.update((table, word) for word in words)
+        return added
 
 
 def _matches(
