@@ -12,7 +12,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from arbormcp import DefinitionError, Error, HTTPConfig, Server
+from arbormcp import DefinitionError, Error, HTTPConfig, Server, StartupError
 from arbormcp.auth import Login
 from tests.support import KEY, request, serving_http, wait_until
 
@@ -221,7 +221,7 @@ async def test_a_route_on_a_path_for_signing_in_stops_the_start(path):
     with pytest.raises(Error, match="signing in"):
         async with server.http_app(config).lifespan():
             pass
-    with pytest.raises(Error, match="signing in"), anyio.fail_after(30):
+    with pytest.raises(StartupError, match="signing in"), anyio.fail_after(30):
         await server.serve("http", http=config)
 
 

@@ -1,7 +1,7 @@
 """One run of a server: its engine, its supervisor and its transports, put together."""
 
 import os
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -65,6 +65,7 @@ class Launcher:
         self._node = blueprint.node
         self._unstarted: Engine | None = None
         self._parent: Parent | None = None  # In a worker.
+        self._checks: list[Callable[[Engine], None]] = []  # A transport's, at start.
 
     def build_engine(self, workers: int = 1) -> Engine:
         """Reads the settings, and starts nothing."""
@@ -201,13 +202,9 @@ class Launcher:
         check_host(config, asyncio=on_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
         listener = listen(config) if self._parent is None else self._parent.listener
-        bound = stack.enter_context(listener)
-
-        async def serve(engine: Engine) -> None:
-            app._check_routes(engine)
-            await serve_http(app, config, bound, engine)
-
-        return serve
+        self._checks.append(app._check_routes)
+        stack.callback(self._checks.remove, app._check_routes)
+        return partial(serve_http, app, config, stack.enter_context(listener))
 
     def _engine_for_http(self) -> Engine | None:
         """Under a host that runs no lifespan, a server with no parts still works."""
@@ -227,6 +224,8 @@ class Launcher:
         @asynccontextmanager
         async def serving(run: Run) -> AsyncIterator[None]:
             check_definitions(engine)
+            for check in self._checks:
+                check(engine)
             with ExitStack() as stack:
                 if debugging:
                     from arbormcp._core.engine.blocking import watching_the_loop

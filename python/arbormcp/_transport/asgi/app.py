@@ -62,8 +62,10 @@ class App:
         """Raise `StartupError` for a route on a path that signing in takes."""
         if engine is None or self._gate.oauth is None:
             return
-        for route in engine.registry.tables["route"].values():
-            self._endpoint_of(engine)  # The gate learns its paths when it starts.
+        routes = engine.registry.tables["route"].values()
+        if routes:
+            self._gate.start(engine)  # Only then does it know its paths.
+        for route in routes:
             if self._is_metadata(route.path) or self._gate.route(route.path):
                 raise StartupError(
                     f"The route {route.name!r} is on a path that the server needs "
@@ -191,9 +193,6 @@ class App:
                 "Give the host application its lifespan: mcp_app = server.http_app(); "
                 "Starlette(..., lifespan=mcp_app.lifespan).",
             )
-        return self._endpoint_of(engine)
-
-    def _endpoint_of(self, engine: Engine) -> Endpoint:
         if self._endpoint is None or self._endpoint.engine is not engine:
             self._gate.start(engine)
             self._endpoint = Endpoint(engine, self._gate, sessions=self._sessions)
