@@ -6,4 +6,6 @@ from arbormcp import Server
 
 server = Server("skills", "1.0.0")
 server.skills(Path(__file__).with_name("skills"))
-server.run()
+
+if __name__ == "__main__":
+    server.run()

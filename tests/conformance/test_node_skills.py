@@ -13,8 +13,8 @@ SUITE = HERE / "node_modules/@modelcontextprotocol/conformance/dist/index.js"
 CHECKS = {"enumeration": 32, "manifest": 6, "directory": 7}
 
 
-def test_every_check_runs_and_passes(node, backend, tmp_path):
-    settings = {"MCP_BACKEND": backend, "MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}
+def test_every_check_runs_and_passes(node, tmp_path):
+    settings = {"MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}
     with serving_http(HERE / "skills_server.py", env=settings) as web:
         for name, count in CHECKS.items():
             scenario = "--scenario", f"sep-2640-skills-{name}"
