@@ -117,10 +117,13 @@ async def test_nothing_of_a_run_stays_in_the_server():
 
 
 def test_a_parent_that_is_gone_has_no_hold_on_its_child():
-    child, parent = Server("child"), Server("parent")
-    parent.tool(lambda: 1, name="taken")
-    parent.mount(child)
-    del parent
+    def mount_in_a_parent():
+        parent = Server("parent")
+        parent.tool(lambda: id(parent), name="taken")
+        parent.mount(child)
+
+    child = Server("child")
+    mount_in_a_parent()
     gc.collect()
     child.tool(lambda: 2, name="taken")
     child.remove_tool("taken")

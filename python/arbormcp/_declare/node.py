@@ -82,13 +82,17 @@ class ServerNode:
         check_namespace(namespace)
         if self in child.family():
             raise DefinitionError("A server cannot be mounted inside itself.")
-        registry = self.registry
         mirrored = {
             found: _mirror(found, child, namespace) for found in child.registry.all()
         }
-        registry.add(*mirrored.values())
+        self.registry.add(*mirrored.values())
+        # Weak, since a parent's own handlers may refer to it.
+        parent_registry = weakref.ref(self.registry)
 
         def follow(definition: Definition, added: bool) -> None:
+            registry = parent_registry()
+            if registry is None:
+                return
             if added:
                 mirrored[definition] = _mirror(definition, child, namespace)
                 registry.add(mirrored[definition])
