@@ -142,8 +142,8 @@ async def _handle_supplied(
                 supplies.owner = await supplies.instance(binding)
                 function = partial(function, supplies.owner)
             supplied = await supplies.provide(definition.arguments.providers)
-            handler = partial(function, **arguments, **supplied)
-            value = await supplies.run(handler, definition.is_async)
+            supplied.update(arguments)
+            value = await supplies.run(function, definition.is_async, supplied)
             if call.stopped:  # It outran its cancellation, and must not commit.
                 raise ToolError(unfinished(call))
             value, result = _checked(call, definition, steps, value)

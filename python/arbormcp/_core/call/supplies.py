@@ -23,6 +23,7 @@ Exit = Callable[[BaseException | None], Awaitable[object]]
 Shown = Callable[[BaseException | None], BaseException | None]
 
 _NOTHING = object()
+_NO_ARGUMENTS: Mapping[str, Any] = {}
 
 
 class ReturnedError(ToolError):
@@ -74,14 +75,20 @@ class Supplies:
         await self._enter(instance, _as_raised)
         return instance
 
-    def run(self, function: Callable[[], Any], is_async: bool) -> Awaitable[Any]:
+    def run(
+        self,
+        function: Callable[..., Any],
+        is_async: bool,
+        arguments: Mapping[str, Any] = _NO_ARGUMENTS,
+    ) -> Awaitable[Any]:
         """Run a provider or the handler, on the loop or on this run's thread."""
         if not is_async:
             if self._lease is None:
                 self._lease = Lease(self._call.services.threads)
-            return self._lease.run(function)
-        self._leave_thread()
-        return function()  # type: ignore[no-any-return]
+            return self._lease.run(partial(function, **arguments))
+        if self._lease is not None:
+            self._lease.pause()
+        return function(**arguments)  # type: ignore[no-any-return]
 
     @property
     def needs_closing(self) -> bool:
@@ -112,12 +119,12 @@ class Supplies:
         overrides = self._call.peer.overrides
         if overrides:
             dependency = overrides.get(dependency.key, dependency)
-        function = dependency.function
+        needed = _NO_ARGUMENTS
         if dependency.needs:
-            function = partial(function, **await self.provide(dependency.needs))
+            needed = await self.provide(dependency.needs)
         if not dependency.yields:
-            return await self.run(function, dependency.is_async)
-        source = function()  # This runs none of a generator's code.
+            return await self.run(dependency.function, dependency.is_async, needed)
+        source = dependency.function(**needed)  # This runs none of a generator's code.
         if isinstance(source, AsyncGeneratorType):
             self._leave_thread()
             value = await anext(source, _NOTHING)

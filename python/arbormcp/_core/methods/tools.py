@@ -1,5 +1,6 @@
 """`tools/call`."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
@@ -23,16 +24,28 @@ from .catalog import Catalog
 from .confirmation import confirm, needs_confirmation
 
 
-async def call_tool(catalog: Catalog, call: Call, params: Named) -> Result:
+def call_tool(catalog: Catalog, call: Call, params: Named) -> Awaitable[Result]:
+    """Not a coroutine itself: most calls need none here, and each one costs."""
     tool: Tool | None = catalog.get(call, "tool", params.name)
     if tool is None:
-        tool = await catalog.require(call, "tool", params.name)
-    sent_headers = call.peer.raw_headers
-    if sent_headers is not None and call.revision.stateless and tool.arguments.headers:
+        return _call_from_source(catalog, call, params)
+    if call.peer.raw_headers is not None:
+        _check_headers(call, tool, params)
+    return run_tool(call, tool, params)
+
+
+async def _call_from_source(catalog: Catalog, call: Call, params: Named) -> Result:
+    tool = await catalog.require(call, "tool", params.name)
+    _check_headers(call, tool, params)
+    return await run_tool(call, tool, params)
+
+
+def _check_headers(call: Call, tool: Tool, params: Named) -> None:
+    sent = call.peer.raw_headers
+    if sent is not None and call.revision.stateless and tool.arguments.headers:
         call.peer.authorize(tool.scopes)
         arguments = decoded_arguments(params.arguments)
-        headers.check_parameters(sent_headers, tool.arguments.headers, arguments)
-    return await run_tool(call, tool, params)
+        headers.check_parameters(sent, tool.arguments.headers, arguments)
 
 
 async def run_tool(call: Call, tool: Tool, params: Named) -> Result:

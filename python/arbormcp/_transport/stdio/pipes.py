@@ -13,6 +13,7 @@ from arbormcp._threads.pool import Threads
 
 READ_SIZE = 64 * 1024
 WIDE_PIPE = 1024 * 1024
+KEPT_BLOCK = 4 * 1024 * 1024
 RETRY_AFTER = 0.005
 
 _claimed: "Pipes | None" = None
@@ -102,11 +103,15 @@ class Pipes:
         return written
 
     def _widen(self) -> None:
-        """A pipe holds 64 KiB, so a large result would wake both sides many times."""
+        """Make room for large results, once the first has come."""
         self._widened = True
         if sys.platform == "linux":
             import fcntl
 
+            # Once glibc has freed a block, it keeps twice as much for reuse. Otherwise
+            # it returns each result's pages, and faulting them in is most of the cost.
+            bytes(KEPT_BLOCK)
+            # A pipe holds 64 KiB, so a large result would wake both sides many times.
             with suppress(OSError):  # It is a socket, or the user's quota is spent.
                 fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, WIDE_PIPE)
 
