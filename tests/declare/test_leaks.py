@@ -15,9 +15,17 @@ from pydantic.dataclasses import dataclass as pydantic_dataclass
 from typing_extensions import TypeAliasType, TypedDict
 
 from arbormcp import DefinitionError, Server
+from arbormcp._declare.builders import build_method
 from arbormcp.content import Text, ToolResult
 from tests.declare.samples import taking
-from tests.declare.serving import as_prompt, as_tool, giving, received, sent_for
+from tests.declare.serving import (
+    as_prompt,
+    as_resource,
+    as_tool,
+    giving,
+    received,
+    sent_for,
+)
 
 T = TypeVar("T")
 SECRET = "hunter2-4242"
@@ -152,6 +160,21 @@ def test_a_subclass_is_not_taken_for_another_member_of_a_union():
 
 def test_an_undeclared_record_is_held_to_its_own_field_types():
     assert sent_for(Any, [Team(Staff("ada", SECRET))]) == [{"lead": ADA}]
+
+
+def test_a_resource_is_cut_though_its_type_names_what_is_not_defined():
+    @dataclass
+    class Report:
+        lead: Member
+        frame: "pandas.Frame[int] | None" = None  # noqa: F821
+
+    result = as_resource(giving(Report, Report(Staff("ada", SECRET))))
+    assert json.loads(result["contents"][0]["text"]) == {"lead": ADA, "frame": None}
+
+
+def test_a_custom_method_is_held_to_its_type():
+    method = build_method("users.get", giving(list[Member], None), ())
+    assert method.render([Staff("ada", SECRET)]) == {"result": [ADA]}
 
 
 def test_what_pydantic_would_write_whole_is_cut_to_the_schema():

@@ -1,5 +1,7 @@
 """Which definition answers a URI, with what values, and under whose scopes."""
 
+import re
+
 import pytest
 
 from arbormcp import DefinitionError, RPCError, Server
@@ -25,8 +27,9 @@ def serving(*declared):
     return server
 
 
-def saying(text):
-    return lambda **values: text
+def saying(uri):
+    names = re.findall(r"\w+", " ".join(re.findall(r"\{.*?\}", uri)))
+    return eval(f"lambda {', '.join(name + '=None' for name in names)}: {uri!r}")
 
 
 async def read(server, uri, scopes=()):
@@ -108,6 +111,16 @@ async def test_no_spelling_gets_past_a_scope(guarded, open_to_all, sent):
 )
 async def test_a_scope_does_not_spread_to_other_uris(guarded, open_to_all, sent):
     assert await read(serving("!" + guarded, open_to_all), sent) == open_to_all
+
+
+@pytest.mark.parametrize("sent", ["docs://hr%2Fpay", "docs://HR/pay"])
+async def test_no_spelling_reaches_what_the_caller_cannot_see(sent):
+    server = serving("docs://{+path}")
+    server.resource(
+        "docs://hr/pay", name="pay", visible=lambda ctx: "hr" in ctx.principal.scopes
+    )(saying("pay"))
+    assert "not found" in await read(server, sent)
+    assert await read(server, sent, ["hr"]) == "docs://{+path}"
 
 
 @pytest.mark.parametrize(

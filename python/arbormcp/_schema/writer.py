@@ -31,8 +31,23 @@ if TYPE_CHECKING:
     from .handwritten import HandWritten
 
 _UNFIT = "The tool's result does not fit its output schema"
+_UNREADABLE = (TypeError, NameError, ValueError, AttributeError, SyntaxError)
 # The collector sees nothing in these but their items.
 _BUILTIN = {dict, list, tuple, str, int, float, bool, type(None), date, datetime}
+
+
+class _Absorbing(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, args: Any) -> Any:
+        return cls
+
+
+class _Undefined(metaclass=_Absorbing):
+    """Stands for an undefined name, also as in `name.Inner[int]`."""
 
 
 class UnpublishedHints(Hints):
@@ -54,13 +69,13 @@ class UnpublishedHints(Hints):
     ) -> Field:
         try:
             return super().field(name, hint, default, factory)
-        except NameError:
+        except _UNREADABLE:
             return super().field(name, Any, default, factory)
 
     def _annotated(self, hint: Any, *more: Any) -> Shape:
         try:
             return super()._annotated(hint, *more)
-        except (TypeError, NameError):
+        except _UNREADABLE:
             return self._any()
 
     def _bare(self, hint: Any) -> Shape:
@@ -76,9 +91,7 @@ class UnpublishedHints(Hints):
             except NameError as error:  # imported only for the type checker
                 if error.name is None or error.name in names:
                     raise
-                names[error.name] = Any
-            except AttributeError as error:  # and used as a module
-                raise TypeError(error) from None
+                names[error.name] = _Undefined
 
 
 class Writer:
