@@ -35,7 +35,7 @@ def garbled(handler):
 @pytest.mark.parametrize(
     ("backend", "format", "engine", "complaint"),
     [
-        ("asyncio", "text", "aiohttp", "Bad status line"),
+        ("asyncio", "text", "aiohttp", "could not read an answer"),
         ("trio", "json", "httpx", "illegal status line"),
     ],
 )
