@@ -286,6 +286,7 @@ async def test_time_outs_work_for_plain_functions_too(limits, options):
         await anyio.sleep_forever()
 
     for function in (wait, lambda: release.wait(60)):
+        release.clear()
         async with serving(
             function, Server("s", limits=Limits(**limits)), **options
         ) as client:
@@ -294,7 +295,7 @@ async def test_time_outs_work_for_plain_functions_too(limits, options):
                 True,
                 True,
             )
-    release.set()
+            release.set()  # Else the server would wait for the thread as it stops.
 
 
 async def test_a_plain_function_that_timed_out_stops_at_its_next_use_of_the_context():
@@ -310,7 +311,7 @@ async def test_a_plain_function_that_timed_out_stops_at_its_next_use_of_the_cont
 
     async with serving(slow, timeout=0.2) as client:
         assert (await client.call_tool("it")).is_error
-    release.set()
+        release.set()
     assert (ended.wait(30), steps) == (True, [])
 
 

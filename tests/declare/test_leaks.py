@@ -1,6 +1,8 @@
 """A result holds what its declared type says, and a caller fills only arguments."""
 
+import enum
 import functools
+import inspect
 import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
@@ -187,6 +189,24 @@ def test_what_pydantic_would_write_whole_is_cut_to_the_schema():
     assert sent_for(Member, StoredUser(**ADA)) == ADA
 
 
+def test_a_type_variable_is_cut_to_its_bound():
+    Someone = TypeVar("Someone", bound=User)
+
+    class Page(BaseModel, Generic[Someone]):
+        items: list[Someone]
+
+    page = Page(items=[StoredUser(**ADA)])
+    assert sent_for(Page, page) == {"items": [ADA]}
+    outer = record("model", {"v": Page})
+    assert sent_for(outer, outer(v=page)) == {"v": {"items": [ADA]}}
+    assert sent_for(list[Someone], page.items) == [ADA]
+
+
+def test_a_record_that_is_the_value_of_an_enum_keeps_its_rules():
+    value = record("dataclass", {"name": str, "key": Hidden})("ada", SECRET)
+    assert sent_for(Any, [enum.Enum("Account", {"ADA": value}).ADA]) == [ADA]
+
+
 def test_a_subclass_may_hide_more_than_its_base():
     class Contact(BaseModel):
         card: str
@@ -242,6 +262,15 @@ def logged(function):
     return wrapper
 
 
+def signed(function):
+    def wrapper(*args, **kwargs):
+        """Search."""
+        return function(*args, **kwargs)
+
+    wrapper.__signature__ = inspect.signature(function)
+    return wrapper
+
+
 def wrappings(function):
     bound = functools.partial(function, "db", api_key=SECRET)
     named = functools.partial(function, "db", api_key=SECRET)
@@ -257,7 +286,9 @@ def wrappings(function):
     ]
 
 
-@pytest.mark.parametrize("function", wrappings(plain_search))
+@pytest.mark.parametrize(
+    "function", [*wrappings(plain_search), signed(wrappings(plain_search)[0])]
+)
 def test_what_a_partial_binds_is_neither_published_nor_open(function):
     tool, result = as_tool(function, {"text": "a"})
     assert list(tool["inputSchema"]["properties"]) == ["text"]
@@ -319,3 +350,15 @@ def test_a_dependency_is_never_the_callers_to_fill(hint):
 
     assert received(whoami, {}) == "ada"
     assert "unknown key" in received(whoami, {"user": "admin"})
+
+
+@pytest.mark.parametrize(
+    "module", ["langchain_core.tools.base", "litestar.params", "dishka.entities.key"]
+)
+def test_the_markers_of_other_injectors_are_refused(module):
+    marker = type("Marker", (), {"__module__": module})
+    derived = type("Derived", (marker,), {})
+    hints = Annotated[str, marker], Annotated[str, derived()]
+    for function in (taking(str, marker()), *map(taking, hints)):
+        with pytest.raises(DefinitionError, match="is not supplied here"):
+            Server("s").tool(function)

@@ -110,11 +110,69 @@ else:
     raise AssertionError("an argument of an unknown type was accepted")
 """
 
+DEFERRED_HOOKS = """
+from contextlib import asynccontextmanager
+
+ran = []
+
+@asynccontextmanager
+async def managed(server: Server[State]) -> Db:
+    yield "open"
+
+def plain(server: Server[State]) -> Db:
+    yield "open"
+
+@dataclass
+class Config:
+    size: int = 1
+
+class Audit(Plugin):
+    schema = Config
+
+    async def setup(self, ctx: Db, config: State) -> Db:
+        ran.append(config.size)
+
+    def on_init(self, ctx: Db) -> Db:
+        ran.append("init")
+
+    async def on_ready(self, ctx: Db) -> Db:
+        ran.append("ready")
+
+    def on_shutdown(self) -> Db:
+        ran.append("shutdown")
+
+async def audit(ctx: Context[State], call_next: Db) -> Db:
+    ran.append("middleware")
+    return await call_next()
+
+def visible(ctx: Context[State]) -> Db:
+    return True
+
+def connect(ctx: Context[State]) -> Db:
+    yield ctx.state
+
+def state(db: Annotated[Db, Depends(connect)], same: Db = Depends(connect)) -> str:
+    return db + same
+
+for lifespan in (managed, plain):
+    ran.clear()
+    server = Server("s", lifespan=lifespan)
+    server.use(Audit())
+    server.middleware(audit)
+    server.tool(state, visible=visible)
+    assert call(server, "state") == "openopen"
+    assert ran == [1, "init", "ready", "middleware", "shutdown"], ran
+"""
+
 
 @pytest.mark.parametrize(
     ("since", "program"),
-    [((3, 12), ALIASES), ((3, 13), DEFAULTS), ((3, 14), DEFERRED)],
-    ids=["type aliases", "defaults of type parameters", "deferred annotations"],
+    [
+        pytest.param((3, 12), ALIASES, id="type aliases"),
+        pytest.param((3, 13), DEFAULTS, id="defaults of type parameters"),
+        pytest.param((3, 14), DEFERRED, id="deferred, in services and completers"),
+        pytest.param((3, 14), DEFERRED_HOOKS, id="deferred, in lifespans and hooks"),
+    ],
 )
 def test_declarations(since, program):
     if sys.version_info < since:

@@ -138,6 +138,7 @@ def test_an_alias_path_works_in_a_model_and_is_refused_elsewhere():
         Arguments(taking(nested))
 
 
+STRIPPED = pydantic.AfterValidator(str.strip)
 AS_INTEGER = pydantic.WithJsonSchema({"type": "integer"})
 
 
@@ -164,6 +165,9 @@ class Colour(enum.Enum):
         (Annotated[int, pydantic.PlainValidator(len), AS_INTEGER], "all", 3),
         (pydantic.SkipValidation[int], "all", "all"),
         (Annotated[str, Field(coerce_numbers_to_str=True)], 1.5, "1.5"),
+        (pydantic.constr(strip_whitespace=True, max_length=2), " ab ", "ab"),
+        (Annotated[str, STRIPPED, Field(max_length=2)], " ab ", "ab"),
+        (Annotated[int, pydantic.AfterValidator(abs), Field(ge=0)], "-1", 1),
         (Colour, "Red", Colour.RED),
         (list[Colour | None], ["Red", None], [Colour.RED, None]),
         (dict[Colour, int], {"Red": 1}, {Colour.RED: 1}),
@@ -186,6 +190,11 @@ def test_arguments_are_read_as_their_types_would_have_it(hint, sent, expected):
         (Colour, 1),
         (str, True),
         (pydantic.StrictStr, 1),
+        (pydantic.StrictInt, "1"),
+        (pydantic.StrictBool | None, "true"),
+        (Annotated[float, Field(strict=True)], "1.5"),
+        (pydantic.constr(strip_whitespace=True, max_length=2), "abc"),
+        (Annotated[str, STRIPPED, Field(max_length=2)], "abc"),
         (datetime, 20300102),
         (Annotated[int, Field(ge=10)] | list[str], 5),
         (Annotated[str, Field(min_length=1)] | None, ""),
@@ -202,6 +211,26 @@ def test_a_blank_for_an_optional_argument_means_that_it_was_left_out(hint, blank
     default = None if blank is None else 7
     assert call(taking(hint, default), {"x": blank}) == {"x": default}
     assert call(taking(model(hint, default)), {"x": {"v": blank}})["x"].v == default
+
+
+def test_a_models_settings_come_before_its_limits():
+    short = model(str, Field(max_length=2), str_strip_whitespace=True)
+    assert call(taking(short), {"x": {"v": " ab "}})["x"].v == "ab"
+    assert "x.v" in refusal(taking(model(int, strict=True)), {"x": {"v": "1"}})
+
+
+def test_a_strict_number_is_read_where_only_text_can_be_sent():
+    def double(n: pydantic.StrictInt) -> str:
+        return str(2 * n)
+
+    assert as_prompt(double, {"n": "4"})[1]["messages"][0]["content"]["text"] == "8"
+
+
+def test_faulty_items_are_omitted_in_a_model_and_that_is_refused_elsewhere():
+    hint = list[pydantic.OnErrorOmit[int]]
+    assert call(taking(model(hint)), {"x": {"v": [1, "x"]}})["x"].v == [1]
+    with pytest.raises(DefinitionError, match="Take a model"):
+        Arguments(taking(hint))
 
 
 def test_the_default_of_a_type_variable_stands_for_it():

@@ -1,6 +1,7 @@
 """A run owns its state, and mistakes in how a server is run are named."""
 
 import gc
+import json
 import weakref
 from contextlib import asynccontextmanager
 from itertools import count
@@ -17,7 +18,7 @@ from arbormcp import (
     tool,
 )
 from arbormcp.testing import Client
-from tests.support import KEY, Child
+from tests.support import KEY, Child, initialize
 
 
 class Stock:
@@ -114,6 +115,19 @@ async def test_nothing_of_a_run_stays_in_the_server():
     del client
     gc.collect()
     assert [reference() for reference in made] == [None, None]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("fresh", [False, True], ids=["one server", "new servers"])
+async def test_a_process_can_have_more_runs_than_secrets(fresh):
+    server = Server("s")
+    for _ in range(1_040):
+        if fresh:
+            server = Server("s")
+        async with server.running():
+            reply = await server.handle(json.dumps(initialize()).encode())
+        assert "result" in json.loads(reply)
 
 
 def test_a_parent_that_is_gone_has_no_hold_on_its_child():

@@ -15,15 +15,9 @@ from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ResultError
 from arbormcp._wire.revisions import Revision
 
-from .blocks import Wire, as_list, is_content, untyped_data
-from .blocks import block_from_wire as block_from_wire
-from .blocks import block_to_wire as block_to_wire
-from .prompt_results import prompt_result as prompt_result
-from .resource_results import resource_result as resource_result
+from .blocks import Wire, as_list, block_to_wire, is_content, untyped_data
 from .returns import Returned, dump_between_blocks, writer_of
 from .their_classes import attribute, role_of
-
-encode = encode_untyped
 
 _log = logging.getLogger("arbormcp")
 _to_json = msgspec.json.Encoder().encode

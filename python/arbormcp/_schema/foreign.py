@@ -12,6 +12,11 @@ _SUPPLIED_BY = (
     "fast_depends.",
     "dependency_injector.",
     "dishka.",
+    "litestar.params.",
+    "litestar.di.",
+    "taskiq_dependencies.",
+    "wireup.",
+    "langchain_core.tools.",  # InjectedToolArg, and LangGraph's InjectedState
 )
 # A record that a FastAPI app shares may describe its fields with these.
 _DESCRIPTIVE = ("Query", "Body", "Form", "Path")
@@ -20,7 +25,7 @@ _DESCRIPTIVE = ("Query", "Body", "Form", "Path")
 def refuse_markers(items: Iterable[Any], *, in_record: bool) -> None:
     """Raises TypeError if a default or an item of `Annotated` asks for injection."""
     for item in items:
-        cls = type(item)
+        cls = item if isinstance(item, type) else type(item)
         if cls.__name__ == "Depends":
             raise TypeError(
                 "Depends works only on a parameter, as its default or around its whole "

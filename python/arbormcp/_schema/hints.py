@@ -135,6 +135,8 @@ class Hints(Builder):
         if not self.output:
             refuse_markers(items, in_record=self._in_record)
         metadata = Metadata(items)
+        if metadata.omits_faults and not self.output:
+            raise TypeError("OnErrorOmit works only in a pydantic model. Take a model.")
         shape = self._limited(hint, metadata)
         self.has_headers |= "x-mcp-header" in metadata.notes
         if metadata.notes:

@@ -29,6 +29,7 @@ class Metadata:
         self.changes_reading = False  # in a way that only pydantic can follow
         self.changes_writing = False
         self.is_skipped = False
+        self.omits_faults = False
         for item in _flattened(items):
             self._add(item)
 
@@ -45,6 +46,8 @@ class Metadata:
             self.notes["description"] = item.documentation
         elif _is_skip(item):
             self.is_skipped = True
+        elif getattr(item, "__name__", None) == "_OnErrorOmit":
+            self.omits_faults = True
         elif package_of(item) == "annotated_types":
             self.for_pydantic.append(item)
             self.limits |= _set_attributes(item, CONSTRAINTS)

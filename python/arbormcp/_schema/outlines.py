@@ -33,7 +33,7 @@ from .unions import Either
 # Keywords by which a codec tells its outline more than JSON Schema can.
 LENIENT = "x-arbormcp-lenient"  # the author's code converts this part before the check
 EXACT = "x-arbormcp-exact"  # a number that becomes a Decimal
-STRICT = "x-arbormcp-strict"  # a string that no number may stand for
+STRICT = "x-arbormcp-strict"  # a scalar that no other kind of value may stand for
 OTHER_KEYS = "x-arbormcp-other-keys"  # the further names of each property
 WHOLE = "x-arbormcp-whole"  # the author's code chooses the keys that are written
 BUILT_BY = "x-arbormcp-built-by"  # which of the hooks makes this part's object
@@ -113,6 +113,15 @@ class _Scalar(Wrapper):
         if self.inner is PRIMITIVES[float]:
             return int | float, None
         return self.inner.native
+
+
+class _Strict(_Scalar):
+    """A number or a boolean that is not repaired, unless all that was sent is text."""
+
+    def load(self, value: Any, reading: Reading) -> Any:
+        if reading.typed:
+            return super().load(value, reading)
+        return super().load(value, reading.strict)
 
 
 class _NoText(_Scalar):
@@ -212,6 +221,8 @@ class _Outliner(Builder):
             shape = self._object(schema)
         elif kind == "string":
             shape = _string(schema, self.output)
+        elif kind in _PRIMITIVES and STRICT in schema:
+            shape = _Strict(_PRIMITIVES[kind])
         elif kind in _PRIMITIVES:
             shape = _Scalar(_PRIMITIVES[kind])
         else:

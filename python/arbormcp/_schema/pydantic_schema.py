@@ -11,6 +11,8 @@ from .pydantic_dump import Node, is_authors
 from .scalars import DECIMAL_PATTERN, INTEGER_PATTERN
 from .shapes import Finish, Schema
 
+_SCALARS = ("str", "int", "float", "bool")
+
 
 class Generator(GenerateJsonSchema):
     """`by_alias` is the dumper's. `builder_of` gives what builds a union early."""
@@ -24,6 +26,7 @@ class Generator(GenerateJsonSchema):
         self._writes_aliases = by_alias
         self._builder_of = builder_of
         self._configs: list[Node] = [{}]  # of the classes that enclose the current part
+        self._in_bare_generic = False
 
     @property
     def _reads(self) -> bool:
@@ -46,8 +49,13 @@ class Generator(GenerateJsonSchema):
         if self._reads and published and _takes_anything(schema):
             # `WithJsonSchema` and `SkipValidation` go round the methods below.
             return published | {LENIENT: True}
-        if self._reads or not _chooses_its_keys(schema.get("serialization", {})):
+        if schema["type"] in _SCALARS and (self._configs[-1] | schema).get("strict"):
+            published = self._marked(published, STRICT)
+        serializer = schema.get("serialization", {})
+        if self._reads or not _chooses_its_keys(serializer):
             return published
+        if self._in_bare_generic and serializer["type"] == "any":
+            return published  # pydantic would write more than a type variable's bound.
         if "ref" in schema:  # Other uses of the class reach only its definition.
             self.resolve_ref_schema(published)[WHOLE] = True
             return published
@@ -62,6 +70,14 @@ class Generator(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> Schema:
         return self._marked(super().function_before_schema(schema), LENIENT)
 
+    def function_after_schema(self, schema: Any) -> Schema:
+        published = super().function_after_schema(schema)
+        inner = schema["schema"]
+        if inner["type"] == "function-after" and not is_authors(_function(schema)):
+            # A limit that follows the author's validator holds for what that returns.
+            return self._converted(published, inner)
+        return published
+
     def function_wrap_schema(self, schema: Any) -> Schema:
         return self._converted(super().function_wrap_schema(schema), schema)
 
@@ -69,7 +85,7 @@ class Generator(GenerateJsonSchema):
         return self._converted(super().function_plain_schema(schema), schema)
 
     def _converted(self, published: Schema, schema: Node) -> Schema:
-        if is_authors(schema["function"]["function"]):
+        if is_authors(_function(schema)):
             return self._marked(published, LENIENT)
         return published
 
@@ -83,9 +99,15 @@ class Generator(GenerateJsonSchema):
     def str_schema(self, schema: Any) -> Schema:
         published = super().str_schema(schema)
         settings = self._configs[-1] | schema
-        if settings.get("strict"):
-            return self._marked(published, STRICT)
-        if settings.get("coerce_numbers_to_str"):
+        strips = settings.get("strip_whitespace", settings.get("str_strip_whitespace"))
+        may_shrink = strips and "maxLength" in published  # The stripped text counts.
+        if may_shrink or settings.get("coerce_numbers_to_str"):
+            return self._marked(published, LENIENT)
+        return published
+
+    def default_schema(self, schema: Any) -> Schema:
+        published = super().default_schema(schema)
+        if schema.get("on_error", "raise") != "raise":  # as with `OnErrorOmit`
             return self._marked(published, LENIENT)
         return published
 
@@ -136,10 +158,13 @@ class Generator(GenerateJsonSchema):
                 refuse_markers([info, info.default, *info.metadata], in_record=True)
         config = schema.get("config", {})
         self._configs.append(config)
+        was_in_bare_generic = self._in_bare_generic
+        self._in_bare_generic = _has_bound_variable(schema.get("cls"))
         try:
             published = generate(schema)
         finally:
             self._configs.pop()
+            self._in_bare_generic = was_in_bare_generic
         if not self._reads:
             return published
         # A misspelt key is refused as anywhere else, unless the class sets `extra`.
@@ -208,8 +233,19 @@ def _takes_anything(schema: Node) -> bool:
     if "ref" in schema:
         return False  # Its mark belongs on its definition.
     if schema["type"] in ("function-before", "function-wrap", "function-plain"):
-        return is_authors(schema["function"]["function"])
+        return is_authors(_function(schema))
     return bool(schema["type"] == "any")
+
+
+def _function(validator: Node) -> Any:
+    """The function of a validator, under the partial that gives it a limit."""
+    function = validator["function"]["function"]
+    return getattr(function, "func", function)
+
+
+def _has_bound_variable(cls: Any) -> bool:
+    variables = getattr(cls, "__parameters__", ())
+    return any(getattr(variable, "__bound__", None) for variable in variables)
 
 
 def _is_untyped(serializer: Node) -> bool:

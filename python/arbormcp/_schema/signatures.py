@@ -61,6 +61,8 @@ def bound_names(function: Any) -> set[str]:
     """
     names: set[str] = set()
     for layer in reversed(_layers(function)):
+        for hidden in _enclosed_partials(layer):
+            names.update(hidden.keywords)
         if not isinstance(layer, partial | partialmethod):
             continue
         if layer.args:
@@ -75,6 +77,17 @@ def bound_names(function: Any) -> set[str]:
             names.update(free[: len(layer.args)])
         names.update(layer.keywords)
     return names
+
+
+def _enclosed_partials(layer: Any) -> list[partial[Any]]:
+    """A wrapper may copy only a signature, which shows bound values as defaults."""
+    if type(layer) is not FunctionType or "__signature__" not in layer.__dict__:
+        return []
+    enclosed = []
+    for cell in layer.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            enclosed.append(cell.cell_contents)
+    return [value for value in enclosed if isinstance(value, partial)]
 
 
 def name_of(function: Any) -> str:

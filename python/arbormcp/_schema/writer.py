@@ -8,6 +8,7 @@ import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
 from datetime import date, datetime
+from enum import Enum
 from functools import cached_property, lru_cache
 from itertools import chain
 from operator import attrgetter
@@ -266,6 +267,8 @@ def _classes_within(value: Any) -> set[type]:
 @lru_cache(maxsize=1024)
 def _parts_of(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
     """What gives the values inside an instance, if msgspec would write them."""
+    if issubclass(cls, Enum):
+        return lambda member: [member.value]
     if issubclass(cls, Mapping):
         return cls.values  # type: ignore[no-any-return]
     if issubclass(cls, Sequence | Set | ValuesView):
