@@ -144,7 +144,7 @@ def returning(annotation):
 
 
 def call(function, sent, *, repair=True, ignore=frozenset(), **options):
-    """The keyword arguments for `sent`. The fast and the careful reader must agree on them."""
+    """The keyword arguments for `sent`. The fast and careful readers must agree."""
     arguments = (
         function if isinstance(function, Arguments) else Arguments(function, **options)
     )

@@ -1,4 +1,4 @@
-"""Results over `max_tokens`: what is kept, what is said of the rest, what is refused."""
+"""Results over `max_tokens`: what is kept, what the note says, what is refused."""
 
 import copy
 import json

@@ -362,3 +362,18 @@ def test_the_markers_of_other_injectors_are_refused(module):
     for function in (taking(str, marker()), *map(taking, hints)):
         with pytest.raises(DefinitionError, match="is not supplied here"):
             Server("s").tool(function)
+
+
+def test_the_type_of_a_dependency_need_not_be_defined():
+    hint = "Annotated[db.User[int], fastapi.Depends(current_user)]"
+
+    def whoami(user: hint) -> str:
+        return user
+
+    def careless(user: "Annotated[str, fastapi.Depends(absent)]"): ...  # noqa: F821
+
+    assert received(whoami, {}) == "ada"
+    assert "unknown key" in received(whoami, {"user": "admin"})
+    for function in (careless, taking("Annotated[str, absent(1)]")):
+        with pytest.raises(DefinitionError, match="'absent' is not defined"):
+            Server("s").tool(function)

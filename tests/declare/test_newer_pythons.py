@@ -22,7 +22,8 @@ def ask(server, method, **params):
     return anyio.run(main)
 
 def call(server, name, **arguments):
-    return ask(server, "tools/call", name=name, arguments=arguments)["content"][0]["text"]
+    result = ask(server, "tools/call", name=name, arguments=arguments)
+    return result["content"][0]["text"]
 
 server = Server("s")
 """
@@ -98,7 +99,8 @@ assert call(server, "count", node={"children": [{"children": []}]}) == "1"
 read = ask(server, "resources/read", uri="row://1")
 assert read["contents"][0]["text"] == '{"id":1,"db":null}'
 ref = {"type": "ref/prompt", "name": "trip"}
-found = ask(server, "completion/complete", ref=ref, argument={"name": "city", "value": ""})
+typed = {"name": "city", "value": ""}
+found = ask(server, "completion/complete", ref=ref, argument=typed)
 assert found["completion"]["values"] == ["Oslo"]
 
 def needs(db: Db): ...

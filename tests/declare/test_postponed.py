@@ -59,7 +59,8 @@ def test_names_resolve_where_they_were_written():
         "movie": {"title": "a"},
     }
     assert call(function, sent) == {
-        "outer": Outer(Inner(1), []), "model": Model(inner=Inner(2)), "movie": {"title": "a"}, "query": None,
+        "outer": Outer(Inner(1), []), "model": Model(inner=Inner(2)),
+        "movie": {"title": "a"}, "query": None,
     }  # fmt: skip
     assert Output(function).schema(NEWEST)["required"] == ["inner", "more"]
     assert call(Service().run, {"options": {"n": 1}}) == {

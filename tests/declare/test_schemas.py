@@ -71,8 +71,9 @@ def test_schemas_are_what_strict_hosts_take(annotation):
 
 
 SAMPLES = {
-    "date-time": "2030-01-02T03:04:05Z", "date": "2030-01-02", "time": "03:04:05Z", "duration": "P1D",
-    "uuid": "12345678-1234-5678-1234-567812345678", "uri": "https://example.com/", "base64": "aGk=",
+    "date-time": "2030-01-02T03:04:05Z", "date": "2030-01-02", "time": "03:04:05Z",
+    "duration": "P1D", "uuid": "12345678-1234-5678-1234-567812345678",
+    "uri": "https://example.com/", "base64": "aGk=",
 }  # fmt: skip
 SCALARS = [
     None,
@@ -252,9 +253,11 @@ def test_two_recursive_types_may_share_a_name():
     "docstring",
     [
         "Find it.\n\nArgs:\n    x (int): How\n        many.\n\nReturns:\n    Rows.",
-        "Find it.\n\n    Args:\n        x: How\n            many.\n\n    Returns:\n        Rows.\n    ",
+        "Find it.\n\n    Args:\n        x: How\n            many.\n\n"
+        "    Returns:\n        Rows.\n    ",
         "Find it.\n\nArgs:\nx: How\n  many.\n\nReturns:\n    Rows.",
-        "Find it.\n\nParameters\n----------\nx : int\n    How\n    many.\n\nReturns\n-------\nRows.",
+        "Find it.\n\nParameters\n----------\nx : int\n    How\n    many.\n\n"
+        "Returns\n-------\nRows.",
         "Find it.\n\n:param x: How\n    many.\n:type x: int\n:returns: Rows.",
     ],
 )

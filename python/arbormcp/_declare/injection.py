@@ -15,6 +15,7 @@ from typing import Any, Protocol, Union, get_args, get_origin
 
 from msgspec import Struct
 
+from arbormcp._schema.annotations import Undefined
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.signatures import (
     bound_names,
@@ -227,6 +228,8 @@ def _dependency(parameter: inspect.Parameter, hints: Hints) -> Provider | None:
     function = marker.dependency
     if function is None:  # FastAPI's way to say "build the annotated class".
         function, _ = hints.peel(hint)
+    if function is Undefined:
+        return None  # Whoever reads the type next names what is missing.
     if type(function).__module__.startswith("fastapi.security"):
         raise TypeError(
             f"{type(function).__name__} reads FastAPI's request, which a call lacks. "
@@ -237,10 +240,10 @@ def _dependency(parameter: inspect.Parameter, hints: Hints) -> Provider | None:
 
 def _peel_optional(hint: Any, hints: Hints) -> tuple[Any, list[Any]]:
     """Also finds the metadata of `Annotated[...] | None`."""
-    hint, metadata = hints.peel(hint)
+    hint, metadata = hints.peel_partly(hint)
     if get_origin(hint) in (Union, UnionType):
         for member in get_args(hint):
-            metadata = [*hints.peel(member)[1], *metadata]
+            metadata = [*hints.peel_partly(member)[1], *metadata]
     return hint, metadata
 
 

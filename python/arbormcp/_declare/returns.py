@@ -40,7 +40,7 @@ class Returned:
         with declaring(self.where):
             self.hint = return_annotation(function)
             if self.hint is str or self.hint is int:  # the usual case, in less time
-                self.members = [self.hint]
+                self.members: list[Any] = [self.hint]
                 self.may_be_content = False
                 return
             bare = self._hints.peel(self.hint)[0]

@@ -15,6 +15,20 @@ MAX_WRAPPINGS = 100
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
+class _Absorbing(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, args: Any) -> Any:
+        return cls
+
+
+class Undefined(metaclass=_Absorbing):
+    """Stands for an undefined name, also as in `name.Inner[int]`."""
+
+
 def is_alias(hint: Any) -> bool:
     """Whether a `type` statement made it."""
     return type(get_origin(hint) or hint).__name__ == "TypeAliasType"

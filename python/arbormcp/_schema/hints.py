@@ -15,7 +15,7 @@ from uuid import UUID
 import msgspec
 from msgspec import NODEFAULT
 
-from .annotations import alias_value, class_hints, is_alias, is_union, peel
+from .annotations import Undefined, alias_value, class_hints, is_alias, is_union, peel
 from .classes import is_pydantics, is_record, record_shape, row_shape
 from .constraints import constrain
 from .containers import Array, Map
@@ -85,6 +85,19 @@ class Hints(Builder):
     def peel(self, hint: Any) -> tuple[Any, list[Any]]:
         """The type under any quotes, aliases and Annotated, and the metadata met."""
         return self._peel(hint, through_aliases=True)
+
+    def peel_partly(self, hint: Any) -> tuple[Any, list[Any]]:
+        """`peel`, with `Undefined` for each name that only a type checker has."""
+        outer, names = self._scope
+        while True:
+            try:
+                return peel(hint, (outer, names), through_aliases=True)
+            except NameError as error:
+                if error.name is None or error.name in names:
+                    raise
+                names = names | {error.name: Undefined}
+            except TypeError:  # The name was no type, so let it be reported.
+                return self.peel(hint)
 
     def _peel(self, hint: Any, *, through_aliases: bool) -> tuple[Any, list[Any]]:
         if type(hint) is type:

@@ -118,6 +118,10 @@ class _Scalar(Wrapper):
 class _Strict(_Scalar):
     """A number or a boolean that is not repaired, unless all that was sent is text."""
 
+    @property
+    def is_strict(self) -> bool:
+        return True
+
     def load(self, value: Any, reading: Reading) -> Any:
         if reading.typed:
             return super().load(value, reading)

@@ -54,7 +54,7 @@ class Generator(GenerateJsonSchema):
         serializer = schema.get("serialization", {})
         if self._reads or not _chooses_its_keys(serializer):
             return published
-        if self._in_bare_generic and serializer["type"] == "any":
+        if self._in_bare_generic and _writes_any(serializer):
             return published  # pydantic would write more than a type variable's bound.
         if "ref" in schema:  # Other uses of the class reach only its definition.
             self.resolve_ref_schema(published)[WHOLE] = True
@@ -254,6 +254,14 @@ def _is_untyped(serializer: Node) -> bool:
 
 def _chooses_its_keys(serializer: Node) -> bool:
     """`SerializeAsAny`, or a serializer that adds to what pydantic wrote."""
+    if _writes_any(serializer):
+        return True
+    return serializer.get("type") == "function-wrap" and _is_untyped(serializer)
+
+
+def _writes_any(serializer: Node) -> bool:
+    """Before 2.12, pydantic says so through a function of its own."""
     if serializer.get("type") == "function-wrap":
-        return _is_untyped(serializer)
+        is_pydantics = not is_authors(serializer["function"])
+        return is_pydantics and serializer.get("schema") == {"type": "any"}
     return serializer.get("type") == "any"

@@ -152,6 +152,11 @@ class Shape:
         return False
 
     @property
+    def is_strict(self) -> bool:
+        """Whether its author forbids repair."""
+        return False
+
+    @property
     def words(self) -> frozenset[str] | None:
         """The only strings that it takes, if it is a choice."""
         return None
@@ -248,6 +253,10 @@ class Wrapper(Shape):
     @property
     def is_text(self) -> bool:
         return self.inner.is_text
+
+    @property
+    def is_strict(self) -> bool:
+        return self.inner.is_strict
 
     @property
     def words(self) -> frozenset[str] | None:

@@ -99,7 +99,7 @@ class Either(Shape):
         # A number that a member has refused is not tried again as text.
         if type(value) is str or not members:
             spelt = self.respell(value, reading)
-            if spelt is not value:
+            if spelt is not value and not self._forbids_repair(spelt, reading):
                 return self.load(spelt, reading)
         if not refusals:
             raise self.mismatch(value)
@@ -108,6 +108,10 @@ class Either(Shape):
         reasons = [str(found[0][1]) for found in refusals]
         reasons += [f"expected {m.expected}" for m in self.not_null if m not in members]
         raise fault("; or ".join(dict.fromkeys(reasons)))
+
+    def _forbids_repair(self, spelt: Any, reading: Reading) -> bool:
+        takers = self._candidates(spelt, reading)
+        return not reading.typed and all(member.is_strict for member in takers)
 
     def _candidates(self, value: Any, reading: Reading) -> list[Shape]:
         """The members that could take the value, the likeliest first."""

@@ -19,7 +19,7 @@ from msgspec import NODEFAULT
 
 from arbormcp._wire.errors import ResultError
 
-from .annotations import class_hints
+from .annotations import Undefined, class_hints
 from .classes import is_record
 from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode, parse
 from .faults import Faults
@@ -35,20 +35,6 @@ _UNFIT = "The tool's result does not fit its output schema"
 _UNREADABLE = (TypeError, NameError, ValueError, AttributeError, SyntaxError)
 # The collector sees nothing in these but their items.
 _BUILTIN = {dict, list, tuple, str, int, float, bool, type(None), date, datetime}
-
-
-class _Absorbing(type):
-    def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return cls
-
-    def __getitem__(cls, args: Any) -> Any:
-        return cls
-
-
-class _Undefined(metaclass=_Absorbing):
-    """Stands for an undefined name, also as in `name.Inner[int]`."""
 
 
 class UnpublishedHints(Hints):
@@ -92,7 +78,7 @@ class UnpublishedHints(Hints):
             except NameError as error:  # imported only for the type checker
                 if error.name is None or error.name in names:
                     raise
-                names[error.name] = _Undefined
+                names[error.name] = Undefined
 
 
 class Writer:
