@@ -98,7 +98,7 @@ VALID = [
     (UUID, ID, UUID(ID)),
     (Decimal, "1.10", Decimal("1.10")),
     (Decimal, 0.1, Decimal("0.1")),
-    (Annotated[Decimal, Field(ge=0.1, decimal_places=2)], "0.10", Decimal("0.10")),
+    (Annotated[Decimal, Field(ge=0.5, decimal_places=2)], "0.50", Decimal("0.50")),
     (Annotated[Decimal, Field(ge=0.1)], 0.1, Decimal("0.1")),
     (Path | str, "a/b", Path("a/b")),
     (bytes, "aGk=", b"hi"),

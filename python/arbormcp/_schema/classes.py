@@ -45,6 +45,7 @@ def is_pydantics(cls: type) -> bool:
     marks = (
         "__pydantic_validator__",
         "__pydantic_config__",
+        "__pydantic_decorators__",  # where 2.11 moves those of a class that it has met
         "__get_pydantic_core_schema__",
     )
     if any(hasattr(cls, mark) for mark in marks):
