@@ -141,11 +141,14 @@ async def test_hooks_of_one_server_share_a_context_with_its_handler():
 MISTAKES = {
     "tested": lambda ctx: bool(ctx.elicit("Delete everything?", bool)),
     "compared": lambda ctx: ctx.elicit("Delete everything?", str) != "no",
+    "printed": lambda ctx: f"{ctx.elicit('Delete everything?', str)}" != "no",
+    "in place": lambda ctx: bool(ctx.in_place(lambda ctx: ctx.elicit("Delete?", bool))),
     "dropped": lambda ctx: ctx.elicit("Delete everything?") or True,
     "dropped link": lambda ctx: ctx.elicit_url("Agree", "https://a.example") or True,
 }
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("mistake", MISTAKES)
 @pytest.mark.parametrize("kind", ["async", "plain", "inline", "middleware"])
 async def test_a_question_that_is_not_awaited_never_passes_for_a_yes(mistake, kind):

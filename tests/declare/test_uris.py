@@ -1,6 +1,7 @@
 """Which definition answers a URI, with what values, and under whose scopes."""
 
 import re
+from uuid import UUID
 
 import pytest
 
@@ -89,6 +90,7 @@ async def test_a_removed_resource_is_gone_in_every_spelling():
         ("docs://hr/{+rest}", "docs://{+path}", "docs://./hr/a/b"),
         ("user://10", "user://{id}", "user://010"),
         ("user://10", "user://{id}", "user://%20+1e1"),
+        (f"user://{UUID(int=10)}", "user://{id}", f"user://{UUID(int=10).hex}"),
         ("r://q?a=1&b=2", "r://q{?a,b}", "r://q?b=2&a=1"),
     ],
 )

@@ -19,6 +19,7 @@ _DELIMITERS = ":/?#[]@!$&'()*+,;=\\"
 _PERCENT = re.compile(r"%([0-9A-Fa-f]{2})?")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]{1,3})?")
+_UUID = re.compile(r"(?:urn:uuid:)?\{?((?:[0-9a-f]{4}-?){8})\}?")
 
 
 def normalize(uri: str) -> str:
@@ -79,6 +80,8 @@ def query_likeness(uri: str) -> frozenset[tuple[str, str]]:
 
 def _plainest(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).casefold().strip()
+    if uuid := _UUID.fullmatch(text):
+        text = uuid[1].replace("-", "")
     if not _NUMBER.fullmatch(text):
         return text
     whole, _, fraction = f"{Decimal(text):f}".partition(".")

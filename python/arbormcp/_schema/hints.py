@@ -100,7 +100,7 @@ class Hints(Builder):
                 return self.peel(hint)
 
     def _peel(self, hint: Any, *, through_aliases: bool) -> tuple[Any, list[Any]]:
-        if type(hint) is type:
+        if isinstance(hint, type):
             return hint, []  # Finding the scope would take longer than all the rest.
         return peel(hint, self._scope, through_aliases=through_aliases)
 

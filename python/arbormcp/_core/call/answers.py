@@ -63,6 +63,26 @@ class Pending(Coroutine[Any, Any, T]):
         return other is self or self.__bool__()
 
     __hash__ = object.__hash__
+    __str__ = __bool__
+
+
+class PendingSteps(Pending[T]):
+    """The same for a coroutine that asks, and may have to wait for the answer."""
+
+    def __init__(self, steps: Coroutine[Any, Any, T]) -> None:
+        self._steps = steps
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._steps.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, error: Any, *rest: Any) -> Any:
+        return self._steps.throw(error)
+
+    def close(self) -> None:
+        self._steps.close()
 
 
 class _Elicited(msgspec.Struct):

@@ -27,7 +27,15 @@ from arbormcp._wire.params import (
 )
 from arbormcp._wire.principal import Principal
 
-from .answers import Pending, Root, Sample, read_accepted, read_roots, read_sample
+from .answers import (
+    Pending,
+    PendingSteps,
+    Root,
+    Sample,
+    read_accepted,
+    read_roots,
+    read_sample,
+)
 from .call import Call
 from .notices import send_log, send_progress
 from .peer import ClientInfo, read_client
@@ -294,12 +302,17 @@ class Context(Injected, Generic[State]):
         self._call.require("roots")
         return self._ask("roots/list", {}, key, read_roots)
 
-    async def in_place(self, step: "Callable[[Context[State]], Awaitable[T]]") -> T:
+    def in_place(
+        self, step: "Callable[[Context[State]], Awaitable[T]]"
+    ) -> Coroutine[Any, Any, T]:
         """Await `step(ctx)`, whose questions run only `step` again, not the handler.
 
         That needs a client with a session. For any other, the request has to end before
         an answer can come, so the whole handler runs again as usual.
         """
+        return PendingSteps(self._in_place(step))
+
+    async def _in_place(self, step: "Callable[[Context[State]], Awaitable[T]]") -> T:
         call = self._call
         if call.revision.stateless or not isinstance(call.params, Resumable):
             return await step(self)
