@@ -14,6 +14,7 @@ from .definitions import Binding, Definition, Kind
 from .options import Function, require, scopes_of, timeout_of
 
 try:
+    import python_multipart  # noqa: F401
     from starlette.requests import Request
     from starlette.routing import compile_path
 except ImportError:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
+from python_multipart.exceptions import FormParserError
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException
 from starlette.requests import ClientDisconnect, Request
@@ -115,7 +116,7 @@ class _RouteCall(Call):
     """One request to a route."""
 
     is_mcp = False
-    deliberate = HTTPException, MultiPartException, _InvalidJSON
+    deliberate = HTTPException, MultiPartException, FormParserError, _InvalidJSON
 
     handler: RouteHandler
     variables: Mapping[str, str]
@@ -196,6 +197,8 @@ def _failure(call: Call, error: Exception) -> Response:
         return _problem(400, f"{error.msg}.")
     if isinstance(error, MultiPartException):
         return _problem(400, error.message)
+    if isinstance(error, FormParserError):  # Older Starlettes let it through.
+        return _problem(400, "The form is malformed.")
     if isinstance(error, NotFound):
         return _problem(404, str(error) or "Not found.")
     if isinstance(error, Masked):

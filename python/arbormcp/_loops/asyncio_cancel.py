@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from anyio._backends._asyncio import AsyncIOBackend, _task_states
+from anyio._backends._asyncio import AsyncIOBackend, CancelScope, _task_states
 
 # Once its time for cleanup is over, a task is cancelled again at this interval.
 INSIST_EVERY = 0.1
@@ -88,11 +88,19 @@ def _alert_worker_thread(task: asyncio.Task[Any]) -> bool:
     watched = names.get("worker_scope")
     if watched is None or _is_shielded(names["scope"]._parent_scope):
         return False
-    # Not `cancel()`, which would end the wait for the thread.
-    watched._cancel_called = True
-    # The scope then takes the cancellation for another's, and lets it pass.
-    watched._cancelling_at_enter = -1
+    # `cancel()` would end the wait for the thread, and swallow what that raises.
+    watched.__class__ = _CancelledForThreads
     return True
+
+
+class _CancelledForThreads(CancelScope):
+    """A scope that is as it was on the event loop, and cancelled anywhere else."""
+
+    __slots__ = ()
+
+    @property
+    def cancel_called(self) -> bool:
+        return self._cancel_called or asyncio._get_running_loop() is None
 
 
 def _is_shielded(scope: Any) -> bool:
