@@ -81,7 +81,7 @@ def verdict(programs, example):
 
 
 def main(framework, *places):
-    programs = environment(framework.replace("==", "-"), framework)
+    programs = environment(re.sub(r"[^\w.]+", "-", framework), framework)
     counts = Counter()
     for place in map(Path, places):
         for example in [place] if place.is_file() else sorted(place.rglob("*.py")):

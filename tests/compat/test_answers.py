@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import pytest
 
@@ -215,3 +215,24 @@ async def test_an_optional_key_that_is_missing(dialect, data):
     server = FastMCP("keys", dialect=dialect)
     result = await server.add_tool(sparse).run(server.get_context(), {})
     assert json.loads(bytes(result.structured_content)) == data
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("items", "shown"),
+    [
+        ([{"a": '","'}, {"b": "é"}], ['{"a":"\\",\\""}', '{"b":"é"}']),
+        ([{"a": float("nan")}], ['{"a":NaN}']),
+        ([{"a": 1}, None, "b", [2]], ['{"a":1}', "b", "2"]),
+    ],
+)
+async def test_the_sdk_shows_each_item_as_a_block(items, shown):
+    def rows() -> list[Any]:
+        return items
+
+    server = FastMCP("rows", dialect="mcp 2.4")
+    server.tool(rows)
+    async with Client(server) as client:
+        result = await client.call_tool("rows")
+    assert [block.text for block in result.content] == shown
+    assert len(result.structured_content["result"]) == len(items)

@@ -7,12 +7,16 @@ from typing import Any
 import msgspec
 
 from arbormcp._schema.shapes import Schema
+from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ArgumentError, DefinitionError
+from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
-from .results import Output
+from .blocks import Wire
+from .results import _STRUCTURED, Output, _json_string
 
 _read_object = msgspec.json.Decoder(dict[str, Any]).decode
+_NEXT_TEXT = b'},{"type":"text","text":'
 
 
 class UncheckedArguments(Arguments):
@@ -70,10 +74,24 @@ class UncheckedOutput(Output):
 
     def __init__(self, schema: Schema | None) -> None:
         super().__init__(_returns_anything)
+        self._takes_objects = schema is not None and schema.get("type") == "object"
         if schema is not None:
             self._document = schema
             self._is_object = schema.get("type") == "object"
             self._has_schema = True
+
+    def render(self, value: Any, revision: Revision) -> bytes | Wire:
+        """Text beside an object that is encoded already takes a short way."""
+        if type(value) is ToolResult and self._takes_objects and revision.structured:
+            content, data = value.content, value.structured_content
+            if type(data) is msgspec.Raw and not value.is_error:
+                if type(content) is str and not value.meta:
+                    return _STRUCTURED % (_json_string(content), data)
+                if type(content) is str:
+                    return _with_texts([content], data, value.meta)
+                if type(content) is list and set(map(type, content)) == {str}:
+                    return _with_texts(content, data, value.meta)
+        return super().render(value, revision)
 
     def _missing_structure(self) -> None:
         """Whether that is a fault is for the function to say."""
@@ -82,6 +100,13 @@ class UncheckedOutput(Output):
         if type(value) is msgspec.Raw:
             return bytes(value)
         return super()._encoded(value)
+
+
+def _with_texts(texts: list[str], data: msgspec.Raw, meta: Any) -> bytes | Wire:
+    if meta:
+        blocks = [{"type": "text", "text": text} for text in texts]
+        return {"content": blocks, "structuredContent": data, "_meta": meta}
+    return _STRUCTURED % (_NEXT_TEXT.join(map(_json_string, texts)), data)
 
 
 def _returns_anything() -> Any:

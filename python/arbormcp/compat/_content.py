@@ -3,12 +3,14 @@
 import base64
 import mimetypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
 
+import msgspec
 import pydantic_core
 
 from arbormcp import content
@@ -38,6 +40,7 @@ _BLOCK_TYPES = {
 }
 _Test = Callable[[type], bool]
 _remembered: Callable[[_Test], _Test] = lru_cache(maxsize=1024)
+_split: Callable[[bytes], list[Any]] = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _BINARY = "application/octet-stream"
 
 
@@ -248,6 +251,15 @@ def holds_blocks(value: Any) -> bool:
 def json_text(value: Any, indent: int | None = None) -> str:
     """JSON as the frameworks write it, with `str()` for what it cannot hold."""
     return pydantic_core.to_json(value, indent=indent, fallback=str).decode()
+
+
+def json_texts(items: list[Any], indent: int | None) -> list[str]:
+    """`json_text` of each item. Encoding them together is quicker."""
+    if indent is None:
+        with suppress(msgspec.DecodeError):  # NaN, which is no JSON
+            parts = _split(pydantic_core.to_json(items, fallback=str))
+            return [str(part, "utf-8") for part in parts]
+    return [json_text(item, indent) for item in items]
 
 
 def structure_of(value: Any) -> dict[str, Any] | None:

@@ -63,6 +63,10 @@ class Ported:
         for parameter in signature.parameters.values():
             if parameter.name not in bound and parameter.name not in excluded:
                 self._sort(parameter, suppliers)
+        self.alone: Function | None = None
+        """The async function, if it needs nothing but the caller's arguments."""
+        if self._context_name is None and not self._suppliers:
+            self.alone = self._function
         self._refuse_uses(code_of(function))
         if any(
             is_sdk_type(arm, "InputRequiredResult") for arm in members(self.returns)

@@ -22,6 +22,7 @@ from ._content import (
     is_media,
     joined_blocks,
     json_text,
+    json_texts,
     separate_blocks,
     structure_of,
     to_block,
@@ -65,7 +66,7 @@ class SDKResults:
     def write(self, value: Any) -> Any:
         """The arbormcp result. Raises if the value contradicts the return type."""
         if type(value) is self._plain_type:
-            return content.ToolResult(str(value), {"result": value})
+            return content.ToolResult(str(value), _wrapped(value))
         if type(value) is str:
             return content.ToolResult(value, self._structure(value))
         whole = whole_result(value)
@@ -73,6 +74,9 @@ class SDKResults:
             if self._adapter is not None and not whole.is_error:
                 self._adapter.validate_python(whole.structured_content)
             return whole
+        if type(value) is list and _are_records(value):
+            texts = json_texts(value, self._dialect.indent)
+            return content.ToolResult(texts, self._structure(value))
         blocks = separate_blocks(value, self._dialect.indent)
         if not blocks and value is not None and self._dialect.shows_empty_list:
             blocks = [content.Text("[]")]
@@ -147,7 +151,7 @@ class FastMCPResults:
     def write(self, value: Any) -> Any:
         """The arbormcp result. Raises if the value cannot be structured content."""
         if type(value) is self._plain_type:
-            return content.ToolResult(str(value), {"result": value}, False, self._meta)
+            return content.ToolResult(str(value), _wrapped(value), False, self._meta)
         whole = whole_result(value)
         if whole is not None:
             return whole
@@ -266,6 +270,23 @@ def ported_result(result: content.ToolResult) -> ToolResult:
     ported = ToolResult(blocks_of(result), None, result.meta, result.is_error)
     ported.structured_content = structure_in(result)
     return ported
+
+
+def _wrapped(value: Any) -> Any:
+    if type(value) is int:
+        return msgspec.Raw(b'{"result":%d}' % value)
+    try:
+        return msgspec.Raw(b'{"result":%b}' % msgspec.json.encode(value))
+    except UnicodeEncodeError:
+        return {"result": value}  # for the core to put into words
+
+
+def _are_records(items: list[Any]) -> bool:
+    """Whether there are items, and each is shown as its JSON."""
+    classes = set(map(type, items))
+    return bool(classes) and not any(
+        issubclass(cls, str | list | tuple | None) or is_block(cls) for cls in classes
+    )
 
 
 def _text_of(data: bytes) -> Any:

@@ -80,10 +80,11 @@ class Tool(Component):
 
     def handler(self, host: Host, around: Around | None = None) -> Function:
         """With `around`, which stands for an overridden `call_tool`, that is called."""
-        if around is not None or self.timeout or self._ported.native_parameters:
+        ported = self._ported
+        if around is not None or self.timeout or ported.native_parameters:
             return super().handler(host, around)
-        read, call = self._arguments.read, self._ported.call
-        write = self._results.write
+        read, write = self._arguments.read, self._results.write
+        call, alone = ported.call, ported.alone
 
         # `run`, written out for the common case, which is worth the frames it saves.
         async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
@@ -92,13 +93,15 @@ class Tool(Component):
             arguments = None
             try:
                 arguments = read(sent)
+                if alone is not None:
+                    return write(await alone(**arguments))
                 return write(await call(context, arguments))
             except Exception as error:
                 raise self._failure(error, started=arguments is not None) from None
             finally:
                 current.reset(token)
 
-        return self._ported.declare(handler)
+        return ported.declare(handler)
 
     async def run(self, context: Context, sent: dict[str, Any]) -> Any:
         """arbormcp's result for these arguments, or its exception."""

@@ -103,8 +103,8 @@ async def _handle(
         if has_dependencies or (binding is not None and binding.per_request):
             return await _handle_supplied(call, definition, arguments, steps, context)
         if parameter is not None:
-            context = context or Context(call, call.services.node, arguments)
-            arguments = {**arguments, parameter: context}
+            own = context or Context(call, call.services.node, arguments)
+            arguments = {**arguments, parameter: own}
         if binding is not None:
             instance = call.services.state.instances.get(binding, binding.instance)
             function = partial(function, instance)
@@ -112,7 +112,8 @@ async def _handle(
         value = await function(**arguments)
     else:
         value = await call.services.threads.run(partial(function, **arguments))
-    if context is None:  # Nothing that could ask or look has been given to user code.
+    if context is None and call.questions is None:
+        # No middleware looks at the outcome, so the reply can check its size.
         return value, steps.render(call, definition, value)
     return _checked(call, definition, steps, value)
 
