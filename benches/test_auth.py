@@ -73,4 +73,4 @@ def test_a_token_already_seen(compare, stack, peer):
     }
     targets = [Target("OAuth", "API key", 0.85), Target("Login", "API key", 0.85)]
     title = f"HTTP, 32 connections, with a token already seen, {peer}"
-    compare(title, "calls a second", loads, targets, rounds=5, seconds=1)
+    compare(title, "calls a second", loads, targets, rounds=7, seconds=1)

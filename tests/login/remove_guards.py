@@ -180,18 +180,21 @@ def rule_of(test):
 
 def failure(test, folder):
     """What the test fails with, on the package in `folder`. None if it passes."""
-    file = "tests/login/test_rules.py"
-    if rule_of(test) == 10:
-        file = "tests/login/test_documents.py"
+    files = [
+        file
+        for file in Path(__file__).parent.glob("test_*.py")
+        if f"def test_{test}" in file.read_text(encoding="utf-8")
+    ]
+    assert files, f"There is no test_{test}."
     options = ["-q", "-x", "-p", "no:cacheprovider", "-k", f"test_{test} and not trio"]
-    command = [sys.executable, "-m", "pytest", file, *options]
+    command = [sys.executable, "-m", "pytest", *files, *options]
     env = {**os.environ, "PYTHONPATH": folder}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     if done.returncode == 0:
         return None
     # A package that cannot start would fail every test, and show nothing.
     assert re.search(r"^1 failed", done.stdout, re.MULTILINE), done.stdout
-    return re.search(r"^E +(.*)", done.stdout, re.MULTILINE)[1]
+    return re.search(r"^E +(.*)", done.stdout, re.MULTILINE)[1][:100]
 
 
 def main(rules):
