@@ -1,6 +1,6 @@
 """A help desk that several companies share, on SQLAlchemy.
 
-    pip install "arbormcp[routes]" "sqlalchemy[asyncio]" aiosqlite
+    pip install ".[routes]" "sqlalchemy[asyncio]" aiosqlite
     arbormcp call examples/helpdesk.py open_ticket subject="Printer on fire"
     HELPDESK_KEYS="admin@acme=KEY,bob@bolt=KEY" python examples/helpdesk.py
 

@@ -22,3 +22,8 @@ async def who(ctx: Context) -> str:
     if ctx.client is None:
         return "unknown"
     return f"{ctx.client.name} {ctx.client.version}"
+
+
+@server.tool
+def spare() -> None:
+    pass

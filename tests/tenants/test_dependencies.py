@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import count
 from typing import Annotated
 
 import anyio
 import fastapi
 import fastapi.security
+import pydantic
 import pytest
 import sqlalchemy
 from sqlalchemy import orm
@@ -439,6 +441,57 @@ async def test_middleware_passes_on_rows_that_expire_with_their_session(
     assert changed.is_error == expires and "hunter2" not in changed.text
 
 
+async def test_middleware_sends_what_was_checked_before_the_cleanup(server):
+    ticks = count()
+
+    class Stamped(pydantic.BaseModel):
+        @pydantic.computed_field
+        def tick(self) -> int:
+            return next(ticks)
+
+    def get_row():
+        yield (row := {"id": 1})
+        row.clear()
+
+    @server.middleware
+    async def reads(ctx, call_next):
+        value = await call_next()
+        assert ctx.name == "emptied" or isinstance(value, Stamped)
+        return value
+
+    @server.tool
+    def emptied(row=Depends(get_row)) -> dict[str, int]:
+        return row
+
+    @server.tool
+    def stamped(row=Depends(get_row)) -> Stamped:
+        return Stamped()
+
+    async with Client(server, raise_errors=True) as client:
+        assert (await client.call_tool("emptied")).structured_content == {"id": 1}
+        assert "tick" in (await client.call_tool("stamped")).structured_content
+
+
+async def test_a_provider_may_ask_and_serve_a_custom_method(server, connect):
+    async def region(ctx: Context):
+        yield await ctx.elicit("Which region?", str)
+
+    class Methods(Plugin):
+        def on_init(self, ctx):
+            ctx.add_method("desk/who", lambda who=Depends(lambda: "ada"): {"who": who})
+
+    @server.tool
+    def where(region=Depends(region)) -> str:
+        return region
+
+    server.use(Methods())
+    async with connect(server, answers=["north"]) as client:
+        assert (await client.call_tool("where")).text == "north"
+        assert (await client.request("desk/who"))["who"] == "ada"
+        with pytest.raises(RPCError):
+            await client.request("desk/who", {"who": "root"})
+
+
 async def test_a_small_blocking_pool_does_not_starve_the_threads():
     server = Server("desk", threads=3)
     pool = threading.Semaphore(2)
@@ -467,8 +520,11 @@ async def test_a_small_blocking_pool_does_not_starve_the_threads():
     assert pool.acquire(False) and pool.acquire(False)
 
 
-@pytest.mark.parametrize("kind", ["plain", "async"])
-async def test_nothing_closes_under_a_plain_handler_that_runs_on(server, kind):
+@pytest.mark.parametrize(
+    ("kind", "cleanup_timeout"), [("plain", 30), ("async", 30), ("plain", 0.01)]
+)
+async def test_nothing_closes_under_a_plain_handler_that_runs_on(kind, cleanup_timeout):
+    server = Server("desk", limits=Limits(cleanup_timeout=cleanup_timeout))
     events, go = [], threading.Event()
 
     @server.tool
@@ -480,7 +536,7 @@ async def test_nothing_closes_under_a_plain_handler_that_runs_on(server, kind):
     async with Client(server) as client, anyio.create_task_group() as outer:
 
         async def release():
-            await anyio.sleep(0.05)
+            await anyio.sleep(0.15)
             go.set()
 
         async with anyio.create_task_group() as group:

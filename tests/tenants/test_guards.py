@@ -110,6 +110,16 @@ async def test_the_user_is_asked_once_whatever_the_handler_asks(server, connect)
     assert len(client.questions) == 2
 
 
+async def test_tool_search_is_no_way_around_the_question(connect):
+    server, ran = Server("desk", tool_search=True), []
+    server.tool(lambda: ran.append("wipe"), name="wipe", confirm=True)
+    async with connect(server, answers=[False, True]) as client:
+        assert (await client.call_tool("call_tool", {"name": "wipe"})).is_error
+        assert not ran
+        await client.call_tool("call_tool", {"name": "wipe"})
+    assert ran == ["wipe"]
+
+
 async def test_mcp_confirm_holds_for_every_source(server, monkeypatch, connect):
     monkeypatch.setenv("MCP_CONFIRM", " Destructive ")
 
@@ -201,11 +211,12 @@ async def test_what_cannot_be_cut_is_an_error_and_commits_nothing(server):
 
 
 def test_debug_names_the_handler_and_ctx_client_the_client(backend):
-    command = ["-m", "arbormcp", "run", "--debug", BLOCKER]
+    command = ["-m", "arbormcp", "run", "--debug", "--tools", "-spare", BLOCKER]
     with Child(*command, env={"MCP_BACKEND": backend}) as child:
         client = {PREFIX + "clientInfo": {"name": "editor", "version": "2.1"}}
         assert text_of(child.ask(call("who", meta=client))) == "editor 2.1"
         assert text_of(child.ask(call("who"))) == "unknown"
+        assert "Unknown tool" in child.ask(call("spare"))["error"]["message"]
         child.ask(call("polite"))
         child.ask(call("rude"))
         child.logged("rude is blocking the event loop")

@@ -304,3 +304,6 @@ async def test_on_postgresql_with_two_workers_through_the_official_client(web, d
         for check in [check_every_feature, check_200_concurrent_calls]:
             await db.execute("TRUNCATE tickets, comments")
             await check(web, db, mode)
+    # Whichever worker a session began on, each knows its client.
+    assert "client={'name': 'mcp'" in web.child.stderr
+    assert "client=None" not in web.child.stderr

@@ -125,6 +125,12 @@ def parse_command_line() -> Namespace:
         cut = words.index("--")
         words, trailing = words[:cut], words[cut + 1 :]
 
+    if "--tools" in words[:-1]:
+        # argparse would take a value such as `-tag:admin` for another flag.
+        at = words.index("--tools")
+        if not words[at + 1].startswith("--"):
+            words[at : at + 2] = [f"--tools={words[at + 1]}"]
+
     parser = _command_parser(command)
     options, unknown = parser.parse_known_intermixed_args(words)
     if unknown:

@@ -218,6 +218,7 @@ class _Chain(Generic[D]):
         self._steps = steps
         self._value: Any = self  # What `_result` was made of. Nothing yet.
         self._result: Result = b""
+        self._has_hooks = False
 
     async def run(self) -> Result:
         call = self._call
@@ -229,6 +230,7 @@ class _Chain(Generic[D]):
                 break
             for hook in reversed(node.middleware):
                 proceed = partial(self._through, partial(hook, context, proceed))
+                self._has_hooks = True
         await proceed()
         return self._result
 
@@ -238,14 +240,20 @@ class _Chain(Generic[D]):
         )
         arguments = self._definition.arguments
         has_dependencies = len(arguments.providers) > bool(arguments.context_name)
-        if has_dependencies and not isinstance(self._value, _IMMUTABLE):
+        can_expire = has_dependencies and not isinstance(self._value, _IMMUTABLE)
+        if can_expire and self._has_hooks:
             self._value = self._if_readable(self._value)
         return self._value
 
     def _if_readable(self, value: Any) -> Any:
         """An ORM's rows end with their session, and the call has committed by now."""
+        check = partial(_checked, self._call, self._definition, self._steps)
         try:
-            value, _ = _checked(self._call, self._definition, self._steps, value)
+            value, result = check(value)
+            if result != self._result:
+                value, again = check(value)
+                if again == result:  # Else it differs each time, as a timestamp does.
+                    return _Expired()
         except Exception:
             return _Expired()
         return value
