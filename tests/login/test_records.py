@@ -37,5 +37,5 @@ async def test_a_grant_of_the_first_format_opens():
 
 
 async def test_another_format_is_named():
-    with pytest.raises(RPCError, match="has format 2.* reads format 1"):
+    with pytest.raises(RPCError, match=r"has format 2.* reads format 1"):
         await opened(FORMAT_1 | {"format": 2})
