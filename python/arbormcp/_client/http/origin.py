@@ -1,24 +1,16 @@
 """HTTP exchanges with one origin, whose failures say whether anything was sent."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import lru_cache
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Self
+from contextlib import asynccontextmanager
+from typing import Self
 
 import httpx
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.groups import running_asyncio
-from arbormcp._log.redaction import redact, touch_secrets
-from arbormcp._support.settings import MIB, choice, setting
+from arbormcp._log.redaction import redact
+from arbormcp._support.settings import MIB
 from arbormcp._upstream.client import Client
-from arbormcp._upstream.engine import proxy_for
-from arbormcp._upstream.headers import checked, secrets_in
 from arbormcp._upstream.reply import Stream, Unreachable, UpstreamError
-
-if TYPE_CHECKING:
-    from .sockets import Pool
 
 MAX_DOCUMENT_BYTES = MIB
 
@@ -30,43 +22,19 @@ class Origin:
         self.label = url.netloc.decode()
         root = url.copy_with(raw_path=b"/", fragment=None)
         self._client = Client(str(root), max_connections=max_connections)
-        self._url = url
-        self._max_connections = max_connections
-        self._pool: Pool | None = None
-        # Calls of one tool have the same headers.
-        self._checked = lru_cache(maxsize=64)(_with_secrets)
 
     async def __aenter__(self) -> Self:
-        if _can_use_sockets(self._url):
-            from .sockets import Pool
-
-            self._pool = Pool(self._url, self._max_connections)
-        else:
-            await self._client.__aenter__()
+        await self._client.__aenter__()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._pool is not None:
-            self._pool.close()
         await self._client.__aexit__(*exception)
 
-    def open(
-        self, method: str, target: str, headers: Mapping[str, str], body: bytes
-    ) -> AbstractAsyncContextManager[Stream]:
-        """Raises `ConnectionFailed`, also while the body is read."""
-        if self._pool is None:
-            return self._open_with_library(method, target, headers, body)
-        request = self._client._prepare(method, target, {})
-        own, secrets = self._checked(tuple(headers.items()))
-        touch_secrets(secrets)
-        request.headers |= own
-        request.body = body
-        return self._pool.open(request)
-
     @asynccontextmanager
-    async def _open_with_library(
+    async def open(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes
     ) -> AsyncIterator[Stream]:
+        """Raises `ConnectionFailed`, also while the body is read."""
         opening = self._client._stream(method, target, headers=headers, content=body)
         try:
             async with opening as stream:
@@ -76,25 +44,6 @@ class Origin:
                 f"The connection to {self.label} failed: {_reason(error)}.",
                 may_have_run=not isinstance(error, Unreachable),
             ) from None
-
-
-def _can_use_sockets(url: httpx.URL) -> bool:
-    wanted = setting("MCP_HTTP_CLIENT", choice("auto", "httpx", "aiohttp"), "auto")
-    if wanted != "auto" or not running_asyncio():
-        return False
-    if proxy_for(f"{url.scheme}://{url.netloc.decode()}"):
-        return False
-    return bool(find_spec("httptools") and find_spec("aiohappyeyeballs"))
-
-
-def _with_secrets(
-    given: tuple[tuple[str, str], ...],
-) -> tuple[dict[str, str], list[str]]:
-    """The headers as they are sent, and what in them must be masked in logs."""
-    headers = checked(dict(given)) | {"accept-encoding": "identity"}
-    for name in ("content-length", "transfer-encoding"):
-        headers.pop(name, None)
-    return headers, list(secrets_in(headers.items()))
 
 
 def _reason(error: UpstreamError) -> str:

@@ -9,7 +9,6 @@ import httpx
 import pytest
 
 from arbormcp import Client
-from arbormcp._client.http import sockets
 from arbormcp._client.http.origin import Origin, read_body
 from arbormcp.client import ConnectionFailed
 from tests.client.website import serving
@@ -87,35 +86,25 @@ async def test_headers_are_limited():
         await bodies(writing(OK + b"X-Long: " + b"a" * 400_000))
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-class TestOurOwn:
-    async def test_a_reply_that_nobody_asked_for_reaches_nobody(self):
-        doubled = HELLO + HELLO.replace(b"hello", b"stale")
-        assert await bodies(writing(doubled), 2) == ([b"hello"] * 2, 2)
+async def test_a_slow_reader_holds_the_server_back_and_leaving_ends_it():
+    sent, ended = [], threading.Event()
 
-    async def test_a_connection_that_has_long_been_idle_is_not_used(self, monkeypatch):
-        monkeypatch.setattr(sockets, "IDLE_SECONDS", 0)
-        assert await bodies(writing(HELLO), 2) == ([b"hello"] * 2, 2)
+    def respond(visit):
+        visit.close_connection = True
+        try:
+            visit.wfile.write(OK + b"\r\n")
+            for _ in range(200):
+                visit.wfile.write(bytes(2**20))
+                sent.append(True)
+        except OSError:
+            ended.set()
 
-    async def test_a_slow_reader_holds_the_server_back_and_leaving_ends_it(self):
-        sent, ended = [], threading.Event()
-
-        def respond(visit):
-            visit.close_connection = True
-            try:
-                visit.wfile.write(OK + b"\r\n")
-                for _ in range(200):
-                    visit.wfile.write(bytes(2**20))
-                    sent.append(True)
-            except OSError:
-                ended.set()
-
-        with serving(respond) as site:
-            async with Origin(httpx.URL(site.url), 1) as origin:
-                async with origin.open("GET", "/", {}, b""):
-                    await anyio.sleep(0.5)
-                    assert len(sent) < 50
-                assert await anyio.to_thread.run_sync(ended.wait, PATIENCE)
+    with serving(respond) as site:
+        async with Origin(httpx.URL(site.url), 1) as origin:
+            async with origin.open("GET", "/", {}, b""):
+                await anyio.sleep(0.5)
+                assert len(sent) < 50
+            assert await anyio.to_thread.run_sync(ended.wait, PATIENCE)
 
 
 @pytest.fixture(scope="module")
