@@ -1,5 +1,7 @@
 """Resources that are listed from data."""
 
+import gc
+import tracemalloc
 import weakref
 from itertools import count
 
@@ -175,6 +177,29 @@ async def test_a_million_rows_are_never_held(kind):
     assert page["resources"][0]["uri"] == "note://999000"
     assert len(page["resources"]) == 1_000 and "nextCursor" not in page
     assert most <= 3  # Of one row in a thousand.
+
+
+@pytest.mark.parametrize("with_middleware", [False, True])
+async def test_a_page_is_freed_once_it_is_sent(with_middleware):
+    links = [ResourceLink(uri, "Note", description="x" * 10_000) for uri in URIS[:100]]
+    server = serving(lambda: links)
+    if with_middleware:
+
+        @server.middleware
+        async def passes(ctx, call_next):
+            return await call_next()
+
+    async with Client(server) as client:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(20):
+                await client.request("resources/list")
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert held < 10_000_000  # A page is a megabyte.
 
 
 async def test_large_entries_make_shorter_pages():

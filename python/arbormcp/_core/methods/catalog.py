@@ -102,6 +102,14 @@ class Catalog:
         found = self.registry.locate(uri)
         return found is not None and not self.offers(call, found[0], uri)
 
+    def may_withhold(self, call: Call) -> bool:
+        """False if `withholds` is false for every URI, which saves matching each."""
+        registry = self.registry
+        return any(
+            one.visible is not None or not self.offers(call, one)
+            for one in (*registry.resources.values(), *registry.templates.values())
+        )
+
     async def refresh(self, call: Call, kind: Kind) -> None:
         for source in self.sources:
             await source.refresh(call, kind)

@@ -118,7 +118,11 @@ class _Walk:
             tags=template.tags,
             timeout=template.timeout,
         )
-        await invoke(self._call, reader, Params(), Steps(self._bind, self._render))
+        try:
+            await invoke(self._call, reader, Params(), Steps(self._bind, self._render))
+        finally:
+            # The reader leads back to the call, and a circle would keep every page.
+            self._call.definition = lister
         return self._entries
 
     def _bind(self, call: Call, reader: Definition, params: Params) -> dict[str, Any]:
@@ -240,11 +244,10 @@ class _Walk:
         is_list = isinstance(value, list | tuple)
         if not is_list or not all(isinstance(one, ResourceInfo) for one in value):
             raise ResultError("For a listing, middleware must return its entries.")
-        self._entries = [
-            msgspec.json.encode(entry)
-            for entry in value
-            if not self._catalog.withholds(call, entry._key)
-        ]
+        if self._catalog.may_withhold(call):
+            withholds = self._catalog.withholds
+            value = [entry for entry in value if not withholds(call, entry._key)]
+        self._entries = [msgspec.json.encode(entry) for entry in value]
         return b"{}"
 
 
