@@ -1,0 +1,174 @@
+"""Runs the first release, and saves in `made/` all that it issues and stores.
+
+    python -m tests.release.remake
+
+It needs the git history and redis-server. Today's Rust extension is lent to the
+release: it only frames messages and redacts logs.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from arbormcp import _native
+from tests.fleet.rig import Redis, about_task, accept, start_task, task_when
+from tests.release import rig
+from tests.support import (
+    ROOT,
+    call,
+    events,
+    legacy,
+    notification,
+    request,
+    wait_until,
+)
+
+REVISIONS = "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"
+
+
+def unpack_release(folder):
+    """From here on, child processes import the release."""
+    archive = subprocess.check_output(["git", "archive", rig.COMMIT], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    shutil.copy(_native.__file__, folder / "python" / "arbormcp")
+    os.environ["PYTHONPATH"] = str(folder / "python")
+    where = "import arbormcp; print(arbormcp.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", where], text=True)
+    assert found.startswith(str(folder))
+
+
+@contextmanager
+def overheard(redis, file):
+    """Gives a function that lists the broadcasts so far."""
+    command = ["redis-cli", "-p", str(redis.port), "SUBSCRIBE", rig.CHANNEL]
+    env = {**os.environ, "REDISCLI_AUTH": redis.password}
+    with file.open("w") as output:
+        listener = subprocess.Popen(command, env=env, stdout=output)
+    try:
+        wait_until(lambda: "subscribe" in file.read_text())
+        yield lambda: [
+            line for line in file.read_text().splitlines() if line.startswith("{")
+        ]
+    finally:
+        listener.kill()
+        listener.wait()
+
+
+def make_sessions(web):
+    sessions = {}
+    for revision in REVISIONS:
+        headers = web.session(revision, rig.EVERYTHING)
+        web.ask(legacy("logging/setLevel", {"level": "error"}), headers)
+        web.ask(legacy("resources/subscribe", {"uri": rig.URI}), headers)
+        sessions[revision] = {"headers": headers, "chat": rig.chat(web, headers)}
+    ended = web.session()
+    assert web.delete("/mcp", headers=ended).is_success
+    return {"sessions": sessions, "ended": ended}
+
+
+def make_rounds(web):
+    rounds = [rig.order(web)]
+    for answer in rig.ANSWERS:
+        rounds.append(rig.order(web, rounds[-1], answer))
+    return rounds
+
+
+def make_pages(web):
+    first = web.ask(request("prompts/list")).json()["result"]
+    cursor = first["nextCursor"]
+    second = web.ask(request("prompts/list", {"cursor": cursor})).json()["result"]
+    return {"cursor": cursor, "next": second["prompts"][0]["name"]}
+
+
+def make_tasks(web, other):
+    """Answers and cancellations go through `other`, which has to broadcast them."""
+    answered = start_task(web, "greet")
+    task_when(other, answered, "input_required")
+    about_task(other, "update", answered, inputResponses={"name": accept("Zoë")})
+    cancelled = start_task(web, "wait", label="cancelled")
+    about_task(other, "cancel", cancelled)
+    tasks = [
+        (answered, "completed"),
+        (cancelled, "cancelled"),
+        (start_task(web, "end", how="well"), "completed"),
+        (start_task(web, "end", how="tool error"), "completed"),
+        (start_task(web, "end", how="rpc error"), "failed"),
+        (start_task(web, "greet"), "input_required"),
+        (start_task(web, "wait", label="working"), "working"),
+    ]
+    return [task_when(other, id, status) for id, status in tasks]
+
+
+def make_broadcasts(web, other, session):
+    web.ask(call("touch", {"uri": rig.URI}))
+    web.ask(call("grow"))
+    other.ask(notification("notifications/cancelled", {"requestId": 7}), session)
+    with web.streamed(legacy("tools/call", {"name": "greet"}), session) as response:
+        messages = events(response)
+        id = next(messages)["id"]
+        other.ask({"jsonrpc": "2.0", "id": id, "result": accept("Zoë")}, session)
+        assert "result" in next(messages)
+
+
+def dump(redis):
+    records = {}
+    for key in sorted(redis.command("KEYS", "*").splitlines()):
+        if redis.command("TYPE", key) == "hash":
+            words = redis.command("HGETALL", key).splitlines()
+            records[key] = dict(zip(words[::2], words[1::2], strict=True))
+        else:
+            records[key] = redis.command("GET", key)
+    return records
+
+
+def make_records(redis, folder):
+    with (
+        overheard(redis, folder / "broadcasts") as broadcasts,
+        rig.serving(redis) as web,
+        rig.serving(redis) as other,
+    ):
+        made = make_sessions(web)
+        made["rounds"] = make_rounds(web)
+        made["pages"] = make_pages(web)
+        made["tasks"] = make_tasks(web, other)
+        make_broadcasts(web, other, made["sessions"]["2025-11-25"]["headers"])
+        wait_until(lambda: '"topic":"answer"' in broadcasts()[-1])
+        return {**made, "broadcasts": broadcasts(), "redis": dump(redis)}
+
+
+def make_host_entry(name):
+    """What `arbormcp config` wrote for a config file, and what that served."""
+    command = [sys.executable, "-m", "arbormcp", "config", rig.CONFIG / name]
+    command += ["--env", "SHOP_HOME=/srv/shop", "--env", "SHOP_KEEP=30"]
+    printed = subprocess.check_output(command, text=True)
+    printed = printed.replace(str(rig.CONFIG), "FOLDER")
+    entry = json.loads(printed)["mcpServers"]["shop"]
+    del entry["command"]
+    return {"entry": entry, "served": rig.served_from(entry)}
+
+
+def main(folder):
+    unpack_release(folder)
+    redis = Redis(folder)
+    redis.start()
+    try:
+        made = make_records(redis, folder)
+    finally:
+        redis.stop()
+    made["configs"] = {
+        name: make_host_entry(name) for name in ("shop.toml", "shop.json")
+    }
+    (rig.MADE / "records.json").write_text(json.dumps(made, indent=1) + "\n")
+    shutil.copy(folder / "tests" / "public_api.txt", rig.MADE)
+    source = "".join(file.read_text() for file in folder.glob("python/**/*.py"))
+    (rig.MADE / "variables.txt").write_text("\n".join(rig.variables(source)) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

@@ -1,0 +1,83 @@
+"""What the script that makes the records shares with the tests that open them."""
+
+import json
+import re
+from pathlib import Path
+
+from tests.fleet.rig import STATE_KEY
+from tests.support import Child, call, events, legacy, request, serving_http
+
+COMMIT = "1b1076d"
+HERE = Path(__file__).parent
+MADE = HERE / "made"
+CONFIG = HERE / "config"
+CHANNEL = "arbormcp:old%20shop:events:0"
+CENTURY = 100 * 365 * 24 * 3600  # the life of every token and record
+URI = "stock://Café%20au%20lait"
+EVERYTHING = {
+    "elicitation": {"form": {}, "url": {}},
+    "sampling": {"tools": {}},
+    "roots": {},
+}
+ANSWERS = [
+    {"action": "accept", "content": {}},
+    {"action": "accept", "content": {"value": "Zoë"}},
+    {"action": "accept", "content": {"street": "Mill Lane", "parcels": 2}},
+    {"action": "accept"},
+    {"roots": [{"uri": "file:///orders"}]},
+    {"role": "assistant", "model": "m", "content": {"type": "text", "text": "Hi"}},
+]
+
+
+def serving(redis, **env):
+    settings = {
+        "MCP_STORE_URL": redis.url,
+        "MCP_STATE_KEY": STATE_KEY,
+        "MCP_SESSION_TTL": CENTURY,
+        "MCP_TASK_TTL": CENTURY,
+        "MCP_ANSWER_TIMEOUT": CENTURY,
+        "MCP_CALLS_PER_MINUTE": 10_000,
+    }
+    return serving_http(HERE / "server.py", env={**settings, **env})
+
+
+def order(web, interim=None, answer=None):
+    """One round of the tool that asks every kind of question."""
+    message = call("order", {"price": 5.0, "item": "tea"}, capabilities=EVERYTHING)
+    if interim is not None:
+        [key] = interim["inputRequests"]
+        message["params"]["requestState"] = interim["requestState"]
+        message["params"]["inputResponses"] = {key: answer}
+    reply = web.ask(message).json()
+    assert "result" in reply, reply
+    return reply["result"]
+
+
+def chat(web, session):
+    """The logs that a session gets, and the features that it is known to have."""
+    with web.streamed(legacy("tools/call", {"name": "chat"}), session) as response:
+        assert response.status_code == 200
+        *logs, reply = events(response)
+    return {
+        "logs": [log["params"]["data"] for log in logs],
+        "features": json.loads(reply["result"]["content"][0]["text"]),
+    }
+
+
+def served_from(entry, **env):
+    """What the server of a host's entry serves. The entry names a config file."""
+    arguments = [word.replace("FOLDER", str(CONFIG)) for word in entry["args"]]
+    messages = [
+        request("server/discover"),
+        request("tools/list"),
+        call("settings"),
+        request("lists.list"),
+        request("lists.get", {"id": "regions"}),
+        request("resources/read", {"uri": "list://regions"}),
+    ]
+    with Child(*arguments, env={**entry["env"], **env}) as child:
+        return {one["method"]: child.ask(one)["result"] for one in messages}
+
+
+def variables(source):
+    return sorted(set(re.findall(r"\bMCP_[A-Z_]*[A-Z]\b", source)))
