@@ -9,17 +9,27 @@ import os
 import sys
 import time
 
-TOOLS = "answer ask calls die environment flood hold raw repeat".split()
+TOOLS = [
+    "answer",
+    "ask",
+    "calls",
+    "die",
+    "environment",
+    "flood",
+    "hold",
+    "raw",
+    "repeat",
+]
 results = {
     "initialize": {
         "protocolVersion": "2025-11-25",
-        "capabilities": {"tools": {}, "resources": {}},
+        "capabilities": {"tools": {}, "resources": {"subscribe": True}},
     },
     "tools/list": {"tools": [{"name": name, "inputSchema": {}} for name in TOOLS]},
     "resources/list": {"resources": []},
     **json.loads(sys.argv[1]),
 }
-received = []  # The name of each tool that was called, and each cancellation.
+received = []  # Each tool that was called, cancellation and subscription.
 asking = {}
 listings = 0
 
@@ -47,7 +57,8 @@ def call(id, name, arguments, line):
         asking[f"q{id}"] = id
         form = {"type": "object", "properties": arguments.get("fields", {})}
         params = {"message": "Sure?", "requestedSchema": form}
-        send(id=f"q{id}", method="elicitation/create", params=params)
+        method = arguments.get("method", "elicitation/create")
+        send(id=f"q{id}", method=method, params=params)
     elif name == "die":
         os._exit(3)
     elif name == "environment":
@@ -65,6 +76,8 @@ def call(id, name, arguments, line):
 
 
 time.sleep(results.get("delay", 0))
+while not os.path.exists(results.get("wait for", ".")):
+    time.sleep(0.01)
 for line in sys.stdin:
     message = json.loads(line)
     id, method, params = message.get("id"), message.get("method"), message.get("params")
@@ -73,6 +86,9 @@ for line in sys.stdin:
         reply(asking.pop(id), message.get("result") or message["error"])
     elif method == "notifications/cancelled":
         received.append("cancelled")
+    elif method in ("resources/subscribe", "resources/unsubscribe"):
+        received.append(f"{method} {params['uri']}")
+        send(id=id, result={})
     elif id is None or results.get(method) == "silence":
         continue
     elif method in results:

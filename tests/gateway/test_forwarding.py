@@ -8,7 +8,15 @@ import pytest
 
 from arbormcp import Client, Limits, Remote, RPCError, Server, testing
 from arbormcp.content import Text
-from tests.gateway.rig import LEGACY, MODERN, gateway_of, odd, said, tool_names
+from tests.gateway.rig import (
+    LEGACY,
+    MODERN,
+    eventually,
+    gateway_of,
+    odd,
+    said,
+    tool_names,
+)
 from tests.support import KEY, PATIENCE, PREFIX, call
 
 pytestmark = pytest.mark.anyio
@@ -85,7 +93,11 @@ async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
     async with Client(server, revision=revision) as client:
         result = await client.call_tool("up_hold")
         assert "timed out" in result.text
-        assert (await said(client, "up_calls"))["calls"] == ["hold", "cancelled"]
+
+        async def was_cancelled():
+            return '["hold", "cancelled"]' in (await client.call_tool("up_calls")).text
+
+        await eventually(was_cancelled)
 
 
 async def test_meta_passes_both_ways_but_for_each_hops_own(remote, revision):
@@ -134,6 +146,24 @@ async def test_changes_of_lists_and_resources_are_announced(remote, revision):
             await client.call_tool("up_remove_tool", {"name": name})
             while f"up_{name}" in await tool_names(client):
                 await anext(changes)
+
+
+async def test_callers_share_a_subscription_until_the_last_has_left(revision):
+    server, uri = gateway_of(odd(required=True)), "odd://a"
+
+    async def has_ended():
+        return len((await said(one, "up_calls"))["calls"]) > 1
+
+    async with Client(server, revision=revision) as one, Client(server) as other:
+        async with one.listen([uri]):
+            async with other.listen([uri]):
+                pass
+            assert not await has_ended()
+        await eventually(has_ended)
+        assert (await said(one, "up_calls"))["calls"] == [
+            f"resources/subscribe {uri}",
+            f"resources/unsubscribe {uri}",
+        ]
 
 
 async def test_the_oldest_caller_gets_what_it_can_take(modern):

@@ -171,3 +171,14 @@ async def test_a_remote_runs_in_one_server_at_a_time():
 def test_a_wrong_mount_is_refused(child, options, words):
     with pytest.raises(DefinitionError, match=words):
         Server("gateway").mount(child, **options)
+
+
+async def test_tool_search_finds_and_runs_a_remote_tool(remote, revision):
+    server = gateway_of(remote, tool_search=True)
+    answers = ["Ann", "hello", ["file:///work"]]
+    async with Client(server, revision=revision, answers=answers) as client:
+        assert "up_echo" not in await tool_names(client)
+        found = await said(client, "search_tools", {"query": "repeat words"})
+        assert found["tools"][0]["name"] == "up_echo"
+        result = await client.call_tool("call_tool", {"name": "up_interview"})
+        assert result.text == "Ann hello file:///work"

@@ -1,4 +1,4 @@
-"""The official suite's server scenarios, through a gateway to the conformance server."""
+"""The official suite's server scenarios, with a gateway before our server."""
 
 import json
 import re

@@ -92,6 +92,6 @@ def test_a_server_with_no_remote_loads_no_gateway():
     code = (
         "import sys, arbormcp;"
         "arbormcp.Server('a').mount(arbormcp.Server('b'));"
-        "print([name for name in sys.modules if 'gateway' in name or '._client' in name])"
+        "print([one for one in sys.modules if 'gateway' in one or '._client' in one])"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"[]"

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from arbormcp import Client, Limits, RPCError, testing
+from arbormcp._extensions.gateway import rejoining
 from arbormcp.auth import Principal
 from tests.fleet.rig import STATE_KEY, Redis
 from tests.gateway.rig import LEGACY, eventually, gateway_of, odd, raw, said
@@ -109,16 +110,17 @@ async def test_a_parked_call_is_in_flight_and_does_not_hold_up_the_stop():
 
 
 async def test_a_childs_question_that_could_be_anyones_is_refused():
-    async with Client(gateway_of(odd()), revision=LEGACY, answers=[]) as client:
-        async with anyio.create_task_group() as group:
-            group.start_soon(client.call_tool, "up_hold")
+    async def is_held():
+        return (await said(client, "up_calls"))["calls"]
 
-            async def is_held():
-                return (await said(client, "up_calls"))["calls"]
-
-            await eventually(is_held)
-            assert "concurrency" in (await said(client, "up_ask"))["message"]
-            group.cancel_scope.cancel()
+    async with (
+        Client(gateway_of(odd()), revision=LEGACY, answers=[]) as client,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(client.call_tool, "up_hold")
+        await eventually(is_held)
+        assert "concurrency" in (await said(client, "up_ask"))["message"]
+        group.cancel_scope.cancel()
 
 
 async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revision):
@@ -134,6 +136,13 @@ async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revisio
             group.start_soon(ask, name)
 
 
+async def test_one_users_roots_never_go_into_a_shared_session(revision):
+    options = {"principal": Principal("ann"), "answers": [["file:///ann"]]}
+    async with testing.Client(gateway_of(odd()), revision=revision, **options) as ann:
+        answer = await said(ann, "up_ask", {"method": "roots/list"})
+        assert "has no roots" in answer["message"] and ann.questions == []
+
+
 async def test_a_form_is_fitted_to_an_older_caller():
     field = {"type": "string", "oneOf": [{"const": "r", "title": "Red"}]}
     server = gateway_of(odd())
@@ -145,7 +154,9 @@ async def test_a_form_is_fitted_to_an_older_caller():
         }
 
 
-async def test_a_retry_that_reaches_another_worker_rejoins_the_call(tmp_path):
+async def test_a_retry_that_reaches_another_worker_rejoins_the_call(
+    tmp_path, monkeypatch
+):
     redis = Redis(tmp_path)
     redis.start()
     options = {"store_url": redis.url, "state_key": STATE_KEY}
@@ -157,6 +168,8 @@ async def test_a_retry_that_reaches_another_worker_rejoins_the_call(tmp_path):
             first = await raw(one, asking())
             second = await raw(other, asking(first, answer=None))
             assert json.loads(text_of(await raw(other, asking(second)))) == YES
+            monkeypatch.setattr(rejoining, "SILENCE_SECONDS", 0.1)
+            assert "no longer open" in text_of(await raw(other, asking(second)))
             assert (await calls_of(one), await calls_of(other)) == (["ask"], [])
     finally:
         redis.stop()

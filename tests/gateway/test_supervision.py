@@ -1,6 +1,9 @@
 """A server that is down, slow, flooding or malformed costs only its own tools."""
 
+import json
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
 import anyio
@@ -8,9 +11,11 @@ import pytest
 
 from arbormcp import Client, Remote, RPCError, Server, StartupError
 from arbormcp._extensions.gateway import lists
+from arbormcp.client import BrowserLogin
 from arbormcp.retry import Backoff
 from tests.gateway.rig import (
     LEGACY,
+    MODERN,
     QUICKLY,
     UPSTREAM,
     eventually,
@@ -91,13 +96,15 @@ async def test_servers_that_are_missing_silent_or_down_cost_no_other(monkeypatch
                 await client.call_tool(f"{name}_tool")
 
 
-async def test_a_latecomer_announces_its_tools(monkeypatch, revision):
+async def test_a_latecomer_announces_its_tools(monkeypatch, tmp_path, revision):
+    go = tmp_path / "go"
     monkeypatch.setattr(lists, "START_PATIENCE", 0)
     async with (
-        Client(gateway_of(odd({"delay": 0.3})), revision=revision) as client,
+        Client(gateway_of(odd({"wait for": str(go)})), revision=revision) as client,
         client.listen() as changes,
     ):
         assert await tool_names(client) == []
+        go.touch()
         with anyio.fail_after(PATIENCE):
             assert (await anext(changes)).kind == "tools"
         assert "up_calls" in await tool_names(client)
@@ -123,6 +130,7 @@ async def test_a_bad_entry_is_left_out_and_the_rest_stay():
         {"name": "hints", "annotations": {"readOnlyHint": "false"}},
         {"name": "header", "inputSchema": {"x-mcp-header": "a b"}},
         {"name": "x" * 300},
+        {"name": "task", "execution": {"taskSupport": "required"}},
         {"name": "calls", "description": None, "icons": [{"src": "javascript:1"}]},
     ]
     async with Client(gateway_of(odd({"tools/list": {"tools": tools}}))) as client:
@@ -183,6 +191,62 @@ async def test_the_servers_401_is_not_the_callers(url):
         with pytest.raises(RPCError, match="401 Unauthorized") as caught:
             await client.call_tool("up_echo")
         assert caught.value.code == -32602 and "wrong-key" not in str(caught.value)
+
+
+async def test_a_failed_browser_login_is_not_tried_again(url, tmp_path):
+    attempts = []
+
+    class Counted(BrowserLogin):
+        def async_auth_flow(self, request):
+            attempts.append(request)
+            return super().async_auth_flow(request)
+
+    login = Counted(token_file=tmp_path / "tokens.json")
+    async with Client(gateway_of(Remote(url, auth=login, restart=QUICKLY))) as client:
+        with pytest.raises(RPCError, match="Restart the gateway to sign in again"):
+            await client.call_tool("up_echo")
+        await anyio.sleep(3 * QUICKLY.max_delay)
+    assert len(attempts) == 1
+
+
+class OneEra(BaseHTTPRequestHandler):
+    """Speaks only its server's `era`, and has one tool, named for that."""
+
+    def do_POST(self):
+        message = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        era, about = self.server.era, {"capabilities": {"tools": {}}}
+        results = {
+            "initialize": {"protocolVersion": era, **about},
+            "server/discover": {"supportedVersions": [era], **about},
+            "tools/list": {"tools": [{"name": era}], "ttlMs": 10},
+        }
+        reply = {"error": {"code": -32601, "message": "Method not found"}}
+        if message["method"] in results:
+            reply = {"result": results[message["method"]]}
+        is_ours = self.headers.get("mcp-protocol-version", LEGACY) == era
+        body = json.dumps({"jsonrpc": "2.0", "id": message.get("id"), **reply})
+        self.send_response(200 if is_ours else 400)
+        self.send_header("content-type", "application/json")
+        self.end_headers()
+        self.wfile.write(body.encode() if is_ours else b"")
+
+
+async def test_a_url_that_changes_its_era_is_followed(monkeypatch):
+    monkeypatch.setattr(lists, "PAUSE_SECONDS", 0.01)
+
+    async def is_listed():
+        return await tool_names(client) == [f"up_{web.era}"]
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), OneEra) as web:
+        web.era = LEGACY
+        threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
+        remote = Remote(f"http://127.0.0.1:{web.server_port}/mcp", restart=QUICKLY)
+        try:
+            async with Client(gateway_of(remote)) as client:
+                for web.era in LEGACY, MODERN, LEGACY:
+                    await eventually(is_listed)
+        finally:
+            web.shutdown()
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

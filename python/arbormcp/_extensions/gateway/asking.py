@@ -12,11 +12,12 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import Question, Questions, Unwind
 from arbormcp._schema.forms import Form, for_first_forms
 from arbormcp._wire.messages import present
-from arbormcp._wire.params import Feature, Resumable
+from arbormcp._wire.params import Capabilities, Feature, Resumable
 
 # Stands where our own questions have a digest, so that the two cannot be confused.
 _REMOTE = "remote"
 _BOOKMARK = "remote-bookmark"
+_NOTHING = Capabilities()
 
 
 class _Request(Struct):
@@ -44,6 +45,8 @@ def features_of(call: Call) -> frozenset[Feature]:
 def declared_by(call: Call) -> Json:
     """The caller's capabilities, as a request to a stateless server declares them."""
     given = call.meta.capabilities
+    if given == _NOTHING:  # As most do, and on every call.
+        return {}
     if given is not None:
         return present(**msgspec.structs.asdict(given))
     declared: Json = {}

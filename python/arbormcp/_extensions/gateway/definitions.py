@@ -112,6 +112,8 @@ class Builder:
 
     def _tool(self, entry: Json) -> Tool:
         info = msgspec.convert({"inputSchema": {}, **entry}, ToolInfo)
+        if entry.get("execution") == {"taskSupport": "required"}:
+            raise DefinitionError("It runs only as a task of 2025-11-25.")
         schema = _object_schema(info.input_schema)
         output = info.output_schema
         if output is not None and output.get("type") == "object":

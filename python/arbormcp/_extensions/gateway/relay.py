@@ -8,7 +8,7 @@ from arbormcp._client.errors import not_mcp
 from arbormcp._client.exchange import NO_HANDLERS, Handlers, Json
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import MAX_ROUNDS
-from arbormcp._wire.errors import INTERNAL_ERROR, RPCError, ToolError
+from arbormcp._wire.errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError, ToolError
 from arbormcp._wire.params import Resumable
 
 from . import asking
@@ -131,6 +131,10 @@ class Relay:
         return Ears(handlers.on_progress, handlers.on_log)
 
     def _fitted(self, question: Json) -> Json:
+        # A session's server keeps the roots, and would use them for other callers.
+        if question["method"] == "roots/list" and self._call.peer.principal is not None:
+            message = "This session serves several users, so it has no roots."
+            raise RPCError(INVALID_REQUEST, message)
         try:
             return asking.fitted(self._call, question)
         except RPCError as error:

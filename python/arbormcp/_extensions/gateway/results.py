@@ -1,5 +1,7 @@
 """A remote server's results, changed only as far as the caller's revision needs."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -46,7 +48,15 @@ def member(result: Members, name: str, shape: Any) -> Any:
     """One member as `shape`, or None if it is absent. Raises `ConnectionFailed`."""
     if name not in result:
         return None
-    return decode(bytes(result[name]), shape | None)
+    try:
+        return _reader_of(shape)(result[name])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise not_mcp(f"its {name} is invalid: {error}") from None
+
+
+@cache
+def _reader_of(shape: Any) -> Callable[[Raw], Any]:
+    return msgspec.json.Decoder(shape | None).decode
 
 
 def passed_on(meta: Json | None) -> Json:
@@ -62,7 +72,7 @@ class ToolReply:
     __slots__ = ("blocks", "is_error", "members", "meta")
 
     def __init__(self, members: Members) -> None:
-        self.is_error = bool(member(members, "isError", bool))
+        self.is_error = "isError" in members and bool(member(members, "isError", bool))
         self.meta = passed_on(member(members, "_meta", dict))
         members.pop("_meta", None)
         members.pop("resultType", None)
