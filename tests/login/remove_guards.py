@@ -188,13 +188,13 @@ def failure(test, folder):
     assert files, f"There is no test_{test}."
     options = ["-q", "-x", "-p", "no:cacheprovider", "-k", f"test_{test} and not trio"]
     command = [sys.executable, "-m", "pytest", *files, *options]
-    env = {**os.environ, "PYTHONPATH": folder}
+    env = {**os.environ, "PYTHONPATH": folder, "COLUMNS": "250"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     if done.returncode == 0:
         return None
     # A package that cannot start would fail every test, and show nothing.
     assert re.search(r"^1 failed", done.stdout, re.MULTILINE), done.stdout
-    return re.search(r"^E +(.*)", done.stdout, re.MULTILINE)[1][:100]
+    return re.search(r"^FAILED .*? - (.*)", done.stdout, re.MULTILINE)[1][:100]
 
 
 def main(rules):
