@@ -69,7 +69,7 @@ def test_a_hosts_file_is_served_and_nothing_outlives_it(tmp_path, ending, backen
 def test_nothing_of_the_callers_request_goes_on_but_its_trace(url):
     """The server behind would refuse the caller's key."""
     callers_key, trace_id = "the-callers-own-key-0123456789", "a" * 32
-    remote = {"target": url, "auth": KEY, "headers": {"X-Ours": "1"}}
+    remote = {"target": url, "auth": KEY, "headers": {"X-Ours": "1"}, "required": True}
     env = {
         "REMOTES": json.dumps({"up": remote}),
         "MCP_API_KEY": callers_key,
