@@ -4,76 +4,107 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
-def code_of(page):
-    return re.findall(
-        r"^```python\n(.*?)^```",
-        page.read_text(encoding="utf-8"),
-        re.DOTALL | re.MULTILINE,
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks_of(page):
+    """The language and text of each fenced block."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(*languages):
+    pages = [
+        page
+        for page in PAGES
+        if any(language in languages for language, _ in blocks_of(page))
+    ]
+    return pytest.mark.parametrize(
+        "page", pages, ids=lambda page: str(page.relative_to(ROOT))
     )
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if code_of(page)],
-    ids=lambda page: str(page.relative_to(ROOT)),
-)
-def test_the_code_runs(page, tmp_path):
-    """As an imported module, and then under pytest if it defines tests."""
-    code = "\n\n".join(code_of(page))
-    (tmp_path / "page.py").write_text(code, encoding="utf-8")
-    command = (
-        ["-m", "pytest", "-q", "page.py"]
-        if "def test_" in code
-        else ["-c", "import page"]
-    )
-    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, *command],
-        cwd=tmp_path,
-        env=env,
-        capture_output=True,
+def shell(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(
+        command,
+        shell=True,
+        cwd=folder,
+        env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def replay(session, folder):
+    """Run each `$ command`. It must print what follows, where `...` is any text."""
+    for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
+        command, _, shown = step.partition("\n")
+        printed = shell(command, folder).stdout
+        pattern = ".*".join(map(re.escape, shown.strip().split("...")))
+        assert re.fullmatch(pattern, printed.strip(), re.DOTALL), f"{step}\n{printed}"
+
+
+@pages_with("python", "console")
+def test_the_code_runs(page, tmp_path):
+    """Follows the page as a reader would.
+
+    A Python block that starts with `# NAME.py` goes into that file, and the others
+    into one module. That is imported, or run under pytest if it defines tests.
+    """
+    folder = tmp_path / "todo"  # the tutorial's project takes its name from this
+    folder.mkdir()
+    files = {}
+    for language, text in blocks_of(page):
+        if language == "console":
+            replay(text, folder)
+        elif language == "python":
+            named = re.match(r"# (\w+\.py)\n", text)
+            name = named[1] if named else "page.py"
+            files[name] = files.get(name, "") + text + "\n\n"
+            (folder / name).write_text(files[name], encoding="utf-8")
+    if "page.py" in files:
+        command = "python -c 'import page'"
+        if "def test_" in files["page.py"]:
+            command = "python -m pytest -q page.py"
+        done = shell(command, folder)
+        assert done.returncode == 0, done.stdout
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(
-            r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
-        ):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
+            if DOCS in page.parents:
+                assert DOCS in target.resolve().parents, f"{path} is not on the site"
             if anchor:
-                headings = re.findall(
-                    r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE
-                )
                 slugs = [
                     re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-                    for heading in headings
+                    for heading in re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
                 ]
                 assert anchor in slugs, f"{page.name}: {path}#{anchor}"
 
 
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r": (\S+\.md)$", read(ROOT / "mkdocs.yml"), re.MULTILINE)
+    pages = [page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md")]
+    assert sorted(listed) == sorted(pages)
+
+
 def test_every_setting_is_documented():
-    source = "".join(
-        path.read_text(encoding="utf-8") for path in (ROOT / "python").rglob("*.py")
-    )
+    source = "".join(map(read, (ROOT / "python").rglob("*.py")))
     variables = set(re.findall(r"\bMCP_[A-Z_]*[A-Z]\b", source))
-    assert (
-        variables
-        - set(
-            re.findall(
-                r"MCP_\w+", (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-            )
-        )
-        == set()
-    )
+    assert variables - set(re.findall(r"MCP_\w+", read(DOCS / "settings.md"))) == set()

@@ -17,9 +17,13 @@ class ToolAnnotations(
     open_world_hint: bool | None = None
 
     READ_ONLY: ClassVar["ToolAnnotations"]
+    """It changes nothing."""
     IDEMPOTENT_WRITE: ClassVar["ToolAnnotations"]
+    """It adds or updates, and a second call changes nothing more."""
     MUTABLE_WRITE: ClassVar["ToolAnnotations"]
+    """It adds or updates, and each call has an effect."""
     DESTRUCTIVE: ClassVar["ToolAnnotations"]
+    """It may delete or overwrite."""
 
 
 def _preset(
@@ -52,12 +56,16 @@ class Info(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"
 
 
 class ToolInfo(Info, frozen=True, kw_only=True):
+    """A tool, as a listing gives it."""
+
     input_schema: dict[str, Any]
     output_schema: dict[str, Any] | None = None
     annotations: ToolAnnotations | None = None
 
 
 class ResourceInfo(Info, frozen=True, kw_only=True):
+    """A listed resource, which has `uri`, or a template, which has `uri_template`."""
+
     uri: str | None = None
     uri_template: str | None = None
     mime_type: str | None = None
@@ -71,10 +79,14 @@ class ResourceInfo(Info, frozen=True, kw_only=True):
 
 
 class PromptArgument(Struct, frozen=True, omit_defaults=True):
+    """One argument of a listed prompt."""
+
     name: str
     description: str | None = None
     required: bool | None = None
 
 
 class PromptInfo(Info, frozen=True, kw_only=True):
+    """A prompt, as a listing gives it."""
+
     arguments: tuple[PromptArgument, ...] = ()

@@ -99,6 +99,7 @@ base = SimpleNamespace(
     AssistantMessage=AssistantMessage,
     Prompt=Prompt,
 )
+"""Stands for the official SDK's module `prompts.base`."""
 """The SDK's `prompts.base` module."""
 
 __all__ = [

@@ -68,6 +68,7 @@ class Settings:
 
 
 settings = GlobalSettings()
+"""Stands for `fastmcp.settings`."""
 
 
 def get_logger(name: str) -> logging.Logger:
