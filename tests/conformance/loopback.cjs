@@ -3,6 +3,8 @@ const net = require("node:net");
 
 const listen = net.Server.prototype.listen;
 net.Server.prototype.listen = function (port, ...rest) {
+  // On a busy machine, Node's idle timer can fire before a waiting request is read.
+  if ("keepAliveTimeout" in this) this.keepAliveTimeout = 0;
   if (typeof port !== "number" || typeof rest[0] === "string") {
     return listen.call(this, port, ...rest);
   }

@@ -16,7 +16,7 @@ from msgspec import Struct
 from .reply import Reply, Stream
 
 CONNECT_SECONDS = 10.0  # leaves time to try again; a call's total bounds all the rest
-IDLE_SECONDS = 5.0
+IDLE_SECONDS = 4.0  # uvicorn and Node close at five, which a request must not race
 
 
 class Request(Struct):
