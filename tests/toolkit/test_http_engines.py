@@ -51,7 +51,7 @@ async def test_the_default_engine_and_what_cannot_be_had(upstream, engine, monke
     async with Client(upstream.url) as api:
         assert await api.get("/") == {"ok": True}
     monkeypatch.setenv("MCP_HTTP_CLIENT", "aiohttp")
-    with pytest.raises(StartupError, match=r"needs the (`fast` extra|asyncio backend)"):
+    with pytest.raises(StartupError, match=r"needs the ('fast' extra|asyncio backend)"):
         await Client(upstream.url).__aenter__()
 
 

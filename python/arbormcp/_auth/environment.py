@@ -5,14 +5,20 @@ from typing import Any
 from arbormcp._support.settings import items, setting
 from arbormcp._wire.errors import StartupError
 
-from .bearer import AuthorizationServer
-from .oauth import OAuth
+from .bearer import AuthorizationServer, ProtectedResource
 from .variables import LOGIN, OAUTH
 
 
-def oauth_from_environment() -> OAuth | None:
-    """None if no `MCP_OAUTH_*` variable is set. Raises `StartupError` for a bad one."""
+def oauth_from_environment(given: list[Any]) -> ProtectedResource | None:
+    """None if no `MCP_OAUTH_*` variable is set, or if the code has given an `OAuth`.
+
+    Raises `StartupError` for a bad variable.
+    """
     if not any(map(_text, OAUTH)):
+        return None
+    from .oauth import OAuth
+
+    if any(isinstance(one, OAuth) for one in given):
         return None
     issuer, audience = _text("MCP_OAUTH_ISSUER"), _text("MCP_OAUTH_AUDIENCE")
     if not (issuer and audience):

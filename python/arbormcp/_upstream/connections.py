@@ -111,7 +111,7 @@ def _what_aiohttp_lacks(route: Route) -> str | None:
         return "an http:// proxy, or none"
     # Some other package may have brought an aiohttp that is too old.
     if not find_spec("aiohttp") or _aiohttp_version() < (3, 11):
-        return "the `fast` extra: arbormcp[fast]"
+        return "the 'fast' extra: arbormcp[fast]"
     return None
 
 

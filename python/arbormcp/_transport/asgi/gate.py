@@ -15,7 +15,6 @@ from arbormcp._auth.bearer import (
 from arbormcp._auth.environment import login_from_environment, oauth_from_environment
 from arbormcp._auth.hooks import Hooks
 from arbormcp._auth.keys import APIKey, Verifier
-from arbormcp._auth.oauth import OAuth
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.seams import HTTPRoute
 from arbormcp._log.logger import get_logger
@@ -235,8 +234,7 @@ def _authenticators(config: HTTPConfig) -> list[Any]:
         return given
     if not any(isinstance(one, AuthorizationServer) for one in given):
         given.append(login_from_environment())
-    if not any(isinstance(one, OAuth) for one in given):
-        given.append(oauth_from_environment())
+    given.append(oauth_from_environment(given))
     return [one for one in given if one is not None]
 
 

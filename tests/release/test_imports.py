@@ -1,0 +1,72 @@
+"""A server that uses no optional feature imports none."""
+
+import pytest
+
+from tests.fleet.rig import HOSTS
+from tests.support import ROOT, Child, call, request, serving_http
+
+PLAIN = """
+import sys
+from arbormcp import Server
+
+server = Server("plain")
+
+@server.tool
+def modules() -> list[str]:
+    return list(sys.modules)
+
+if __name__ == "__main__":
+    server.run()
+"""
+OURS = """
+    _auth.introspection _auth.jwts _auth.login _auth.oauth _cli.contract _cli.host_file
+    _cli.ported _client _core.engine.blocking _core.engine.telemetry
+    _core.methods.listers _declare.budget _declare.http_routes _declare.tool_pages
+    _extensions.apps _extensions.gateway _extensions.openapi _extensions.routes
+    _extensions.search _extensions.skills _in_process _store.redis _upstream.client
+    client compat langchain testing
+"""
+THEIRS = """
+    aiohttp coredis cryptography docstring_parser httpx jsonschema jwt langchain_core
+    opentelemetry pydantic python_multipart rapidjson ruamel starlette tomli_w
+    watchfiles yaml
+"""
+OPTIONAL = {f"arbormcp.{name}" for name in OURS.split()} | set(THEIRS.split())
+
+
+def test_the_list_names_real_modules():
+    for name in OURS.split():
+        path = ROOT.joinpath("python", "arbormcp", *name.split("."))
+        assert path.is_dir() or path.with_suffix(".py").is_file(), name
+
+
+def loaded_after_use(ask):
+    assert "result" in ask(request("server/discover"))
+    assert "result" in ask(request("tools/list"))
+    return set(ask(call("modules"))["result"]["structuredContent"])
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "plain.py").write_text(PLAIN)
+    return tmp_path / "plain.py"
+
+
+@pytest.mark.parametrize(
+    "runner", [(), ("-m", "arbormcp", "run")], ids=["script", "command"]
+)
+def test_over_stdio(script, runner):
+    with Child(*runner, script) as child:
+        loaded = loaded_after_use(child.ask)
+    assert "arbormcp._transport.stdio" in loaded
+    assert loaded & OPTIONAL == set()
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_over_http(script, host):
+    with serving_http(script, env=HOSTS[host]) as web:
+        loaded = loaded_after_use(lambda message: web.ask(message).json())
+    assert "arbormcp._transport.asgi" in loaded
+    if host == "uvicorn":  # it imports this for its own reloader
+        loaded.discard("watchfiles")
+    assert loaded & OPTIONAL == set()
