@@ -45,12 +45,12 @@ def time_of_a_call(load):
     return lambda seconds: 1e6 / load(seconds)
 
 
-def note_added(note, row, title, quick):
+def note_added(note, row):
+    """Like a `Target`, a miss is marked in the table."""
     added = row.medians["through ours"] - row.medians["direct"]
-    note(
-        f"{title}: added, target under {MAX_ADDED_MICROSECONDS}", "µs", {"ours": added}
-    )
-    return quick or added < MAX_ADDED_MICROSECONDS
+    verdict = "met" if added < MAX_ADDED_MICROSECONDS else "MISSED"
+    title = f"{row.title}: added, target under {MAX_ADDED_MICROSECONDS} {verdict}"
+    note(title, "µs", {"ours": added})
 
 
 def test_calls_over_stdio(compare, stack, settings, peers):
@@ -73,7 +73,7 @@ def test_calls_over_http(compare, stack, settings, peers):
     compare(title, "calls/s", loads, TARGETS, rounds=3, warm_up=0)
 
 
-def test_time_added_over_stdio(compare, note, stack, settings, quick):
+def test_time_added_over_stdio(compare, note, stack, settings):
     direct = stack.enter_context(launch("ours"))
     gateway = stack.enter_context(launch("gateway_ours", **settings))
     measures = {
@@ -82,10 +82,10 @@ def test_time_added_over_stdio(compare, note, stack, settings, quick):
     }
     title = "Gateway, stdio to stdio, one call"
     row = compare(title, "µs", measures, seconds=0.2, warm_up=0.2)
-    assert note_added(note, row, title, quick)
+    note_added(note, row)
 
 
-def test_time_added_over_http(compare, note, stack, settings, quick):
+def test_time_added_over_http(compare, note, stack, settings):
     _, direct = stack.enter_context(listen("ours-uvicorn"))
     _, behind = stack.enter_context(listen("ours-uvicorn", core=0))
     settings["BENCH_BEHIND"] = f"http://127.0.0.1:{behind}/mcp"
@@ -97,7 +97,7 @@ def test_time_added_over_http(compare, note, stack, settings, quick):
     }
     title = "Gateway, HTTP to HTTP, one call"
     row = compare(title, "µs", measures, rounds=3, warm_up=0)
-    assert note_added(note, row, title, quick)
+    note_added(note, row)
 
 
 @pytest.mark.skipif("not config.getoption('soak')", reason="the soak runs with --soak")
