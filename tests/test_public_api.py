@@ -14,6 +14,7 @@ import arbormcp
 from tests.support import ROOT
 
 PINNED = ROOT / "tests" / "public_api.txt"
+RELEASED = ROOT / "tests" / "release" / "made" / "public_api.txt"
 
 # Users hold these, though they never import them.
 RETURNED = {
@@ -103,9 +104,20 @@ def public_api():
         yield from (f"$ arbormcp {command} {flag}" for flag in sorted(flags))
 
 
+def with_released(lines):
+    """A released signature that has since grown stays, above today's."""
+    released = RELEASED.read_text().splitlines()
+    earlier = {line.partition("(")[0]: line for line in released}
+    for line in lines:
+        before = earlier.get(line.partition("(")[0], line)
+        if before != line:
+            yield before
+        yield line
+
+
 def test_the_public_api_is_the_pinned_one():
     """After adding to it: python -m tests.test_public_api"""
-    assert list(public_api()) == PINNED.read_text().splitlines()
+    assert list(with_released(public_api())) == PINNED.read_text().splitlines()
 
 
 USER_CODE = """
@@ -175,4 +187,4 @@ def test_a_strict_mypy_run_keeps_the_types(tmp_path):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(public_api()) + "\n")
+    PINNED.write_text("\n".join(with_released(public_api())) + "\n")
