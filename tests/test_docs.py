@@ -61,8 +61,8 @@ def replay(session, folder):
 def test_the_code_runs(page, tmp_path):
     """Follows the page as a reader would.
 
-    A Python block that starts with `# NAME.py` goes into that file, and the others
-    into one module. That is imported, or run under pytest if it defines tests.
+    A block that starts with `# FILE` goes into that file. Other Python blocks make
+    one module, which runs under pytest if it defines tests. Otherwise all are imported.
     """
     folder = tmp_path / "todo"  # the tutorial's project takes its name from this
     folder.mkdir()
@@ -70,17 +70,16 @@ def test_the_code_runs(page, tmp_path):
     for language, text in blocks_of(page):
         if language == "console":
             replay(text, folder)
-        elif language == "python":
-            named = re.match(r"# (\w+\.py)\n", text)
+        elif (named := re.match(r"# (\w+\.\w+)\n", text)) or language == "python":
             name = named[1] if named else "page.py"
             files[name] = files.get(name, "") + text + "\n\n"
             (folder / name).write_text(files[name], encoding="utf-8")
-    if "page.py" in files:
-        command = "python -c 'import page'"
-        if "def test_" in files["page.py"]:
-            command = "python -m pytest -q page.py"
-        done = shell(command, folder)
-        assert done.returncode == 0, done.stdout
+    modules = [name.removesuffix(".py") for name in files if name.endswith(".py")]
+    command = f"python -c 'import {', '.join(modules)}'"
+    if "def test_" in files.get("page.py", ""):
+        command = "python -m pytest -q page.py"
+    done = shell(command, folder)
+    assert done.returncode == 0, done.stdout
 
 
 def test_links_lead_somewhere():

@@ -56,13 +56,8 @@ def described_variables():
     return names
 
 
-def mirrors_another_framework(name):
-    """The members of compat's classes are documented by those frameworks."""
-    return name.startswith("arbormcp.compat.") and inspect.isclass(owner_of(name))
-
-
 def test_every_public_name_has_a_docstring():
-    names = [name for name in public_names() if not mirrors_another_framework(name)]
+    names = list(public_names())
     assert len(names) > 300
     assert [name for name in names if not has_docstring(name)] == []
 

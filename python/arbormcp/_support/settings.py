@@ -110,6 +110,20 @@ class Limits:
 
     One that is left out comes from the `MCP_` variable of the same name, or takes its
     default. Raises `StartupError` for a value that is out of range.
+
+    Args:
+        max_body_bytes: The largest message, on either transport.
+        max_result_bytes: The largest result.
+        max_in_flight: How many calls and tasks run at once. Others are refused.
+        calls_per_minute: The rate limit of each principal. There is none by default.
+        call_timeout: For one run of a handler that has no `timeout` of its own.
+        answer_timeout: For the user to answer a question.
+        body_timeout: For an HTTP body to arrive.
+        task_ttl: How long a task and its result are kept.
+        session_ttl: How long a session lasts.
+        startup_timeout: For each step of start-up.
+        grace_period: For running calls to finish at shutdown.
+        cleanup_timeout: For each step of cleanup, after a call or at shutdown.
     """
 
     max_body_bytes: int = from_env("MCP_MAX_BODY_BYTES", integer(1), 4 * MIB)

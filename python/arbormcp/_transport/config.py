@@ -58,6 +58,21 @@ class HTTPConfig:
 
     What is left out comes from the environment, or takes its default. Raises
     `StartupError`, naming the variable, for a value that cannot be used.
+
+    Args:
+        host: Where to listen: by default `0.0.0.0`, or `127.0.0.1` with auth disabled.
+        port: The port, whose endpoint is `/mcp`.
+        api_key: A bearer token that may use everything.
+        auth: Further ways to authenticate, from `arbormcp.auth` or of your own.
+        auth_disabled: Serve callers who bring no credentials.
+        allowed_hosts: The names that a request's `Host` may have.
+        allowed_origins: The origins of web pages that may call. Turns on CORS.
+        sessions: False issues no session ids, so older clients cannot be asked
+            questions or subscribe.
+        server: "hypercorn", or "uvicorn" with the `fast` extra.
+        workers: How many processes share the port.
+        certfile: A PEM certificate, to serve HTTPS.
+        keyfile: Its private key.
     """
 
     host: str | None = from_env("MCP_HTTP_HOST", _text, None)
