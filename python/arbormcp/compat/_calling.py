@@ -47,27 +47,35 @@ class Calling(Declaring):
         return current.get() or Context(None, self)
 
     async def list_tools(self, **options: Any) -> list[Any]:
+        """The ported tools, as the framework lists them."""
         return self._listed(self._offered(Tool), "Tool")
 
     async def list_prompts(self, **options: Any) -> list[Any]:
+        """The ported prompts, as the framework lists them."""
         return self._listed(self._offered(Prompt), "Prompt")
 
     async def list_resources(self, **options: Any) -> list[Any]:
+        """The ported resources, as the framework lists them."""
         return self._listed(self._resources(templates=False), "Resource")
 
     async def list_resource_templates(self, **options: Any) -> list[Any]:
+        """The ported templates, as the framework lists them."""
         return self._listed(self._resources(templates=True), "ResourceTemplate")
 
     async def get_tools(self) -> dict[str, Tool]:
+        """The ported tools, by name."""
         return self._offered(Tool)
 
     async def get_prompts(self) -> dict[str, Prompt]:
+        """The ported prompts, by name."""
         return self._offered(Prompt)
 
     async def get_resources(self) -> dict[str, Resource]:
+        """The ported resources, by URI."""
         return self._resources(templates=False)
 
     async def get_resource_templates(self) -> dict[str, Resource]:
+        """The ported templates, by URI."""
         return self._resources(templates=True)
 
     async def get_tool(self, name: str, version: Any = None) -> Any:
@@ -83,6 +91,7 @@ class Calling(Declaring):
         return tool
 
     async def get_resource(self, uri: Any, version: Any = None) -> Resource | None:
+        """The ported resource or template with this URI, or None."""
         return self._offered(Resource).get(self._spelled(str(uri)))
 
     get_resource_template = get_resource

@@ -56,6 +56,7 @@ class Component:
     """A declaration as the frameworks hold it. A server publishes it on arbormcp."""
 
     kind: ClassVar[str]
+    """What it declares: a tool, a resource or a prompt."""
     _also_listed: ClassVar[tuple[str, ...]] = ()
     _is_renamed = False
 
@@ -111,6 +112,7 @@ class Component:
 
     @property
     def dialect(self) -> Dialect:
+        """The framework and version whose behaviour it follows."""
         if self.host is not None:
             return self.host.dialect
         if dialects.installed("fastmcp") is None:

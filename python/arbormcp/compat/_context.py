@@ -122,10 +122,12 @@ class Context:
 
     @property
     def request_id(self) -> str:
+        """The id of the JSON-RPC request, as text."""
         return str(self.native.request_id)
 
     @property
     def client_id(self) -> str | None:
+        """The `client_id` in the request's `_meta`, if there is one."""
         return self.native.meta.get("client_id")
 
     @cached_property
@@ -140,19 +142,23 @@ class Context:
 
     @property
     def transport(self) -> str:
+        """Either "streamable-http" or "stdio"."""
         return "streamable-http" if self.native.headers else "stdio"
 
     @property
     def protocol_version(self) -> str:
+        """The revision that the client speaks."""
         return self.session.protocol_version
 
     @property
     def client_capabilities(self) -> Any:
+        """What the client says that it can do."""
         return self.session.client_capabilities
 
     async def report_progress(
         self, progress: float, total: float | None = None, message: str | None = None
     ) -> None:
+        """Tell the client how far the call has come."""
         await self.native.report_progress(progress, total, message)
 
     async def log(self, *args: Any, **kwargs: Any) -> None:
@@ -168,15 +174,19 @@ class Context:
         await self.native.log(level, data, logger=given.get("logger_name"))
 
     async def debug(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Send the client a log message at the level `debug`."""
         await self._log_at("debug", message, *args, **kwargs)
 
     async def info(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Send the client a log message at the level `info`."""
         await self._log_at("info", message, *args, **kwargs)
 
     async def warning(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Send the client a log message at the level `warning`."""
         await self._log_at("warning", message, *args, **kwargs)
 
     async def error(self, message: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Send the client a log message at the level `error`."""
         await self._log_at("error", message, *args, **kwargs)
 
     async def elicit(
@@ -201,6 +211,7 @@ class Context:
     async def elicit_url(
         self, message: str, url: str, elicitation_id: str | None = None
     ) -> Any:
+        """Ask the user to open a page."""
         return await questions.elicit_url(self.native, message, url)
 
     async def sample(
@@ -219,24 +230,31 @@ class Context:
         return questions.SamplingResult(text, text)
 
     async def list_roots(self) -> list[Any]:
+        """The folders that the client offers."""
         return list((await questions.list_roots(self.native)).roots)
 
     async def read_resource(self, uri: Any) -> Any:
+        """Read one of this server's resources."""
         return await self._server.read_resource(uri)
 
     async def get_prompt(self, name: str, arguments: Any = None) -> Any:
+        """Render one of this server's prompts."""
         return await self._server.render_prompt(name, arguments)
 
     async def list_resources(self) -> list[Any]:
+        """This server's resources."""
         return await self._server.list_resources()
 
     async def list_prompts(self) -> list[Any]:
+        """This server's prompts."""
         return await self._server.list_prompts()
 
     async def notify_resource_updated(self, uri: Any) -> None:
+        """Tell the clients that subscribe to `uri`."""
         await self.native.notify_resource_updated(str(uri))
 
     async def send_notification(self, notification: Any) -> None:
+        """Pass a notification to the session's `send_notification`."""
         await self.session.send_notification(notification)
 
     async def notify_tools_changed(self) -> None:
@@ -270,6 +288,7 @@ class Context:
         return _ready(None) if self._server.dialect.has_session_state else None
 
     async def delete_state(self, key: str) -> None:
+        """Forget a value that `set_state` kept."""
         self._request_state.pop(key, None)
         self._server._states.delete(self.session_id, key)
 
@@ -314,6 +333,7 @@ class RequestContext:
 
     @property
     def protocol_version(self) -> str:
+        """The revision that the client speaks."""
         return self.session.protocol_version
 
 
@@ -337,14 +357,17 @@ class Session:
 
     @property
     def protocol_version(self) -> str:
+        """The revision that the client speaks."""
         return self._native.protocol_version
 
     @property
     def client_capabilities(self) -> Any:
+        """What the client says that it can do."""
         return from_wire("ClientCapabilities", self._capabilities())
 
     @property
     def client_params(self) -> Record:
+        """The client's name, version, capabilities and revision."""
         client = self._native.client
         info = client and as_record({"name": client.name, "version": client.version})
         return Record(
@@ -358,9 +381,11 @@ class Session:
         return _covers(self._capabilities(), to_wire(capability))
 
     async def create_message(self, messages: Sequence[Any], **options: Any) -> Any:
+        """Ask the client's model."""
         return await questions.create_message(self._native, messages, **options)
 
     async def list_roots(self) -> Any:
+        """A result whose `roots` are the folders that the client offers."""
         return await questions.list_roots(self._native)
 
     async def elicit_form(
@@ -370,6 +395,7 @@ class Session:
         related_request_id: Any = None,
         requestedSchema: Any = None,
     ) -> Any:
+        """Ask the user to fill in a form with this JSON Schema."""
         schema = requested_schema or requestedSchema
         return await questions.elicit_form(self._native, message, schema)
 
@@ -378,16 +404,19 @@ class Session:
     async def elicit_url(
         self, message: str, url: str, *args: Any, **kwargs: Any
     ) -> Any:
+        """Ask the user to open a page."""
         return await questions.elicit_url(self._native, message, url)
 
     async def send_log_message(
         self, level: Any, data: Any, logger: str | None = None, **routing: Any
     ) -> None:
+        """Send the client a redacted log message."""
         await self._native.log(level, data, logger=logger)
 
     async def report_progress(
         self, progress: float, total: float | None = None, message: str | None = None
     ) -> None:
+        """Tell the client how far the call has come."""
         await self._native.report_progress(progress, total, message)
 
     async def send_progress_notification(
@@ -398,9 +427,11 @@ class Session:
         message: str | None = None,
         **routing: Any,
     ) -> None:
+        """Report this call's progress, whichever token is given."""
         await self._native.report_progress(progress, total, message)
 
     async def send_resource_updated(self, uri: Any) -> None:
+        """Tell the clients that subscribe to `uri`."""
         await self._native.notify_resource_updated(str(uri))
 
     async def send_elicit_complete(self, *args: Any, **routing: Any) -> None:

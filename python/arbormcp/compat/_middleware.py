@@ -56,6 +56,7 @@ class MiddlewareContext(Generic[T]):
     timestamp: datetime = field(default_factory=partial(datetime.now, UTC))
 
     def copy(self, **changes: Any) -> "MiddlewareContext[T]":
+        """The same context, with these fields changed."""
         return replace(self, **changes)
 
 
@@ -76,6 +77,7 @@ class Middleware:
         return await call_next(context)
 
     async def on_message(self, context: MiddlewareContext[Any], call_next: Any) -> Any:
+        """A hook to override. By default it passes the request on."""
         return await call_next(context)
 
     on_request = on_call_tool = on_read_resource = on_get_prompt = on_message

@@ -72,6 +72,7 @@ class Resource(Component):
 
     @property
     def is_template(self) -> bool:
+        """Whether its URI has variables."""
         return "{" in self.uri
 
     @property
@@ -81,6 +82,7 @@ class Resource(Component):
 
     @property
     def uri_template(self) -> str:
+        """The URI, with its variables."""
         return self.uri
 
     async def read(self) -> Any:

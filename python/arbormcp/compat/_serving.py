@@ -114,14 +114,17 @@ class Serving(Calling):
             await self.run_http_async(**options)
 
     async def run_stdio_async(self, *unused: Any, **options: Any) -> None:
+        """Serve stdio on the caller's event loop."""
         await self._serve("stdio", options)
 
     async def run_http_async(self, *unused: Any, **options: Any) -> None:
+        """Serve HTTP on the caller's event loop. It needs authentication."""
         await self._serve(options.pop("transport", "http"), options)
 
     run_streamable_http_async = run_http_async
 
     async def run_sse_async(self, *unused: Any, **options: Any) -> None:
+        """Refused: the SSE transport is not offered."""
         await self._serve("sse", options)
 
     def http_app(  # type: ignore[override]
@@ -154,6 +157,7 @@ class Serving(Calling):
         return self._app(middleware or ())
 
     def sse_app(self, *args: Any, **options: Any) -> NoReturn:
+        """Refused: the SSE transport is not offered."""
         raise unsupported("The SSE transport", SSE)
 
     @property
