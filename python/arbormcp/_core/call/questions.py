@@ -65,8 +65,10 @@ class Questions:
         params: dict[str, Any],
         key: str | None,
         read: Callable[[Any], T],
+        *,
+        once: bool = False,
     ) -> T:
-        """The answer, or Unwind.
+        """The answer, or Unwind. With `once`, a repeat gets the first answer again.
 
         It never waits, so questions that are started together are all on record before
         any of their tasks is cancelled.
@@ -77,7 +79,7 @@ class Questions:
         # A loop that asks until it likes the answer must get a new one each time.
         self._repeats[question.digest, key] += 1
         repeat = self._repeats[question.digest, key]
-        if repeat > 1:
+        if repeat > 1 and not once:
             key = f"{key}.{repeat}"
         if key in self.offered:
             self.record(key, question.digest, self.offered.pop(key))

@@ -46,7 +46,8 @@ def confirm(call: Call, tool: Tool) -> None:
     key = f"confirm-{digest([tool.name, arguments])[:16]}"
     questions = call.open_questions()
     questions.offered.pop(key, None)  # A yes counts only after the question.
-    questions.ask("elicitation/create", params, key, read_accepted)
+    # Once, however often middleware retries the call.
+    questions.ask("elicitation/create", params, key, read_accepted, once=True)
 
 
 def _message(tool: Tool, arguments: object) -> str:
