@@ -16,6 +16,7 @@ from arbormcp._schema.handwritten import invalid_paths
 from arbormcp._schema.outlines import outline
 from arbormcp._schema.shapes import Reading, Schema
 from arbormcp._wire.errors import ToolError
+from arbormcp._wire.messages import encodable
 
 from .cutting import Omission, Path, json_size, omissions, shrink, whole_lines
 
@@ -25,6 +26,8 @@ BYTES_PER_TOKEN = 4
 # Each round learns how long the notice is, or what the schema does not let be cut.
 MAX_ROUNDS = 16
 MAX_NAMED_OMISSIONS = 3
+# However small the budget, an error has room to say what to do next.
+MIN_ERROR_BYTES = 4_000
 
 _STRUCTURED = "structuredContent"
 
@@ -68,6 +71,18 @@ def fit(result: bytes | Wire, schema: Schema | None, max_tokens: int) -> bytes |
         f"over the limit of {max_tokens}, and cannot be cut. Ask for less: narrow the "
         "request with a filter, a range, a smaller limit or fewer fields."
     )
+
+
+def fit_error(text: str, max_tokens: int) -> str:
+    """An error's text or, if that is too long, both ends, where causes stand."""
+    limit = max(max_tokens * BYTES_PER_TOKEN, MIN_ERROR_BYTES)
+    data = encodable(text).encode()
+    if len(data) <= limit:
+        return text
+    notice = f"\n[Cut to fit. Omitted: the middle of {len(data):,} bytes.]\n"
+    half = (limit - len(notice)) // 2
+    kept = data[:half] + notice.encode() + data[-half:]
+    return kept.decode(errors="ignore")  # A cut may fall inside a character.
 
 
 def _size(result: Wire) -> int:

@@ -56,7 +56,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     try:
         return await invoke(call, tool, params, steps)
     except (ToolError, Declined) as error:
-        return tool_failure(str(error))
+        return tool_failure(_within_budget(call, tool, str(error)))
 
 
 def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
@@ -94,6 +94,15 @@ def _render(call: Call, tool: Tool, value: Any) -> Result:
     from arbormcp._declare.budget import fit
 
     return fit(result, tool.output.schema(call.revision), max_tokens)
+
+
+def _within_budget(call: Call, tool: Tool, error: str) -> str:
+    max_tokens = tool.max_tokens or call.services.options.max_tokens
+    if max_tokens is None:
+        return error
+    from arbormcp._declare.budget import fit_error
+
+    return fit_error(error, max_tokens)
 
 
 _USUAL = Steps(_bind, _render)
