@@ -8,13 +8,12 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.handshake import capabilities
 from arbormcp._core.methods.routes import route
 from arbormcp._core.methods.seams import Extension
 from arbormcp._declare.builders import list_uri
 from arbormcp._declare.definitions import StaticList
-from arbormcp._native import NOTIFICATION
+from arbormcp._native import REQUEST
 from arbormcp._schema.encoding import encode
 from arbormcp._wire.errors import INVALID_PARAMS, ResultError, RPCError
 from arbormcp._wire.messages import Result, present, quoted
@@ -37,7 +36,16 @@ class StaticLists(Extension):
         }
 
     async def _list(self, call: Call, params: Params) -> Result:
-        return {"lists": _offered(self._catalog, call)}
+        """Those that `resources/list` would show this caller."""
+        resources = tuple(self._catalog.registry.resources.values())
+        if not any(isinstance(found, StaticList) for found in resources):
+            return {"lists": []}  # Without asking other servers for their resources.
+        lists = [
+            present(id=found.name, title=found.title, count=len(found.items))
+            for found in await self._catalog.all(call, "resource")
+            if isinstance(found, StaticList)
+        ]
+        return {"lists": lists}
 
     async def _get(self, call: Call, params: _ListId) -> Result:
         found = await self._catalog.locate(call, list_uri(params.id))
@@ -47,25 +55,21 @@ class StaticLists(Extension):
         return await invoke(call, found[0], params, Steps(lambda *_: {}, _render))
 
 
-def greeting(engine: Engine, peer: Peer) -> bytes:
+async def greeting(engine: Engine, peer: Peer) -> bytes:
     """For clients that take the first line as the server's introduction."""
-    call = Call(engine.services, peer, (NOTIFICATION, None, "lists.list", b"{}"))
+    call = Call(engine.services, peer, (REQUEST, "greeting", "lists.list", b"{}"))
+    await engine.respond(call)
+    lists = []
+    if isinstance(call.result, dict):  # Else middleware has failed, as the log says.
+        lists = call.result["lists"]
     return msgspec.json.encode(
         {
             "name": engine.options.name,
             "version": engine.options.version,
             "capabilities": capabilities(engine.catalog, NEWEST_LEGACY),
-            "lists": _offered(engine.catalog, call),
+            "lists": lists,
         }
     )
-
-
-def _offered(catalog: Catalog, call: Call) -> list[dict[str, Any]]:
-    return [
-        present(id=found.name, title=found.title, count=len(found.items))
-        for found in tuple(catalog.registry.resources.values())
-        if isinstance(found, StaticList) and catalog.offers(call, found)
-    ]
 
 
 def _render(call: Call, found: StaticList, value: Any) -> Result:

@@ -5,7 +5,7 @@ they came, on any scheduler, and none begins while the client is behind on repli
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -30,7 +30,7 @@ CALLS_PER_TURN = 256
 ALWAYS_KEPT = 1024
 WATCH_INTERVAL = 0.1
 
-Greeting = Callable[[Engine, Peer], bytes]
+Greeting = Callable[[Engine, Peer], Awaitable[bytes]]
 
 
 async def serve_stdio(
@@ -67,7 +67,7 @@ class Stdio(Peer):
             try:
                 group.start_soon(self._outbox.pump)
                 if greeting is not None:
-                    await self.send(greeting(engine, self))
+                    await self.send(await greeting(engine, self))
                 group.start_soon(self._take_input)
                 await engine.stopping.wait()
                 group.start_soon(self._watch_output)
