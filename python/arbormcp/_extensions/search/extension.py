@@ -14,6 +14,7 @@ from arbormcp._core.methods.routes import route
 from arbormcp._core.methods.seams import Extension, Page, Source
 from arbormcp._core.methods.tools import call_tool, run_tool
 from arbormcp._declare.definitions import Definition, Kind, Tool
+from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import DefinitionError, RPCError, ToolError
 from arbormcp._wire.listings import ToolAnnotations
@@ -141,8 +142,22 @@ def _unwrapped(call: Call, params: Named) -> Named:
     given = CALLER_ARGUMENTS.recover(
         params.arguments, repair=options.repair, ignore=options.ignored_arguments
     )
-    arguments = msgspec.Raw(encode(given.get("arguments") or {}))
+    arguments = _as_sent(params.arguments)
+    if arguments is None:  # They are absent, or have been repaired.
+        arguments = msgspec.Raw(encode_untyped(given.get("arguments") or {}))
     return replace(params, name=given["name"], arguments=arguments)
+
+
+def _as_sent(wrapper: msgspec.Raw) -> msgspec.Raw | None:
+    """The inner object in its own bytes, since decoding it would round its numbers."""
+    try:
+        members = msgspec.json.decode(wrapper, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:
+        return None
+    arguments = members.get("arguments")
+    if arguments is not None and bytes(arguments).startswith(b"{"):
+        return arguments
+    return None
 
 
 def _ui_keys(tool: Tool) -> dict[str, Any]:
