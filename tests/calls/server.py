@@ -109,6 +109,11 @@ async def ask(ctx: Context) -> None:
     await ctx.elicit("Go on?")
 
 
+@server.tool
+async def ask_in_place(ctx: Context) -> None:
+    await ctx.in_place(lambda ctx: ctx.elicit("Go on?"))
+
+
 def with_database():
     from sqlalchemy import text
     from sqlalchemy.ext import asyncio as sql

@@ -80,10 +80,11 @@ def test_replies_survive_a_burst_of_results(start):
         assert [len(text_of(child.receive())) for _ in range(40)] == [4_000_000] * 40
 
 
-def test_an_open_question_is_withdrawn_at_shutdown(start):
+@pytest.mark.parametrize("name", ["ask", "ask_in_place"])
+def test_an_open_question_is_withdrawn_at_shutdown(start, name):
     with start(MCP_GRACE_PERIOD=0.1) as child:
         child.ask(initialize(capabilities={"elicitation": {}}))
-        question = child.ask(legacy("tools/call", {"name": "ask"}))
+        question = child.ask(legacy("tools/call", {"name": name}))
         child.process.terminate()
         assert child.receive()["params"] == {"requestId": question["id"]}
         assert "shut down" in child.receive()["error"]["message"]

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
@@ -319,8 +318,12 @@ class Context(Injected, Generic[State]):
         aside = copy.copy(call)
         aside.questions = None
         while True:
-            with suppress(Unwind):
+            try:
                 return await step(Context(aside, self._node, self._arguments))
+            except* Unwind:
+                pass
+            if not aside.open_questions().open:  # It asked by the handler's context.
+                raise Unwind
             with call.paused():
                 await call.services.session_asker.ask(aside, call.params)
 

@@ -172,7 +172,7 @@ class InFlight:
         call.interruption = farewell
         self._interrupt(call, MOMENT)
         # Told before anything unwinds, unless a question has to be withdrawn first.
-        if call.questions is None:
+        if call.questions is None and not call.pauses:
             self._conclude(call, None)
 
     async def emptied(self) -> None:
