@@ -242,7 +242,7 @@ async def test_a_change_made_while_cut_off_is_broadcast_later(redis):
     other.handlers["updated"] = lambda uri: heard.set()
     async with other.connected():
         with pytest.raises(RPCError):
-            await cut_off.emit("updated", "a://b")
+            await cut_off.emit("updated", "a://b", resend=True)
         async with cut_off.connected():
             with anyio.fail_after(PATIENCE):
                 await heard.wait()

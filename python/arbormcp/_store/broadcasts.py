@@ -12,8 +12,6 @@ from arbormcp._wire.errors import Refusal
 
 from .store import FORMAT, Store, read_record
 
-# Changes that could not be broadcast go out once the store is back.
-REPEATED = ("changed", "updated", "revoked")
 MAX_UNSENT = 10_000
 
 log = get_logger("arbormcp.store")
@@ -45,11 +43,14 @@ class Broadcasts:
         """While entered, the other workers' events are handled here."""
         return self.store.connected(self._receive, self._resync)
 
-    async def emit(self, topic: str, *arguments: Any, shared: bool = True) -> None:
+    async def emit(
+        self, topic: str, *arguments: Any, shared: bool = True, resend: bool = False
+    ) -> None:
         """Handle the event here and then in the other workers.
 
         A handler that returns True has settled it, and the others are not told. Raises
-        a `Refusal` if the store cannot carry it.
+        a `Refusal` if the store cannot carry it; with `resend`, it then goes out once
+        the store is back.
         """
         settled = self.handlers[topic](*arguments) is True
         if settled or not shared:
@@ -58,8 +59,7 @@ class Broadcasts:
         try:
             await self.store.publish(message)
         except Refusal:
-            worth_repeating = topic in REPEATED and self.store.shared
-            if worth_repeating and len(self._unsent) < MAX_UNSENT:
+            if resend and self.store.shared and len(self._unsent) < MAX_UNSENT:
                 self._unsent.add(message)
             raise
 

@@ -139,7 +139,7 @@ class Service:
     async def _announce_end(self, grant_id: str) -> None:
         # Workers that are cut off go on until they are back, or the token expires.
         with suppress(Refusal):
-            await self._hosting.broadcasts.emit("revoked", grant_id)
+            await self._hosting.broadcasts.emit("revoked", grant_id, resend=True)
 
     def _forget(self, grant_id: str) -> None:
         self._forgettings += 1

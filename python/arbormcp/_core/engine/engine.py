@@ -1,6 +1,7 @@
 """The state of one run of a server, and the scope that holds its calls."""
 
 import math
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import copy_context
@@ -19,7 +20,7 @@ from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.listings import Listings
 from arbormcp._core.methods.seams import Extension, HTTPRoute
 from arbormcp._core.methods.selection import Selection
-from arbormcp._core.methods.subscriptions import Subscriptions
+from arbormcp._core.methods.subscriptions import Change, Subscriptions
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._log.logger import get_logger
@@ -107,6 +108,7 @@ class Engine:
         self.features_by_kind: dict[Kind, Feature] = {}
         self._installed: set[Feature] = set()
         self._unannounced: set[str] = set()
+        self._thread = threading.get_ident()
 
         # Both are absent under a host that runs no lifespan.
         self.loop: Loop | None = None
@@ -245,7 +247,14 @@ class Engine:
             self.spawn(self.subscriptions.follow(call, peer.session))
 
     async def _resource_updated(self, uri: str) -> None:
-        await self.subscriptions.announce("updated", uri)
+        """In whichever thread made the change, which may run a loop of its own."""
+        loop = self.loop
+        if threading.get_ident() == self._thread:
+            await self.subscriptions.announce("updated", uri)
+        elif loop is None:
+            self.subscriptions.announce_here("updated", uri)
+        else:
+            loop.call_from_thread(partial(self._announce, "updated", uri))
 
     def _install_for(self, definition: Definition) -> None:
         feature = type(definition).extension
@@ -266,15 +275,18 @@ class Engine:
         if name is None or name in self._unannounced:
             return
         if loop is None:
-            self.subscriptions.announce_here(name)
+            self.subscriptions.announce_here("changed", name)
         else:
             self._unannounced.add(name)
-            loop.call_from_thread(partial(self._announce, name))
+            loop.call_from_thread(partial(self._announce_list, name))
 
-    def _announce(self, name: str) -> None:
+    def _announce_list(self, name: str) -> None:
         self._unannounced.discard(name)
+        self._announce("changed", name)
+
+    def _announce(self, topic: Change, subject: str) -> None:
         if not self.draining:
-            self.spawn(self.subscriptions.announce, "changed", name)
+            self.spawn(self.subscriptions.announce, topic, subject)
 
 
 def _listers(engine: Engine) -> Extension:

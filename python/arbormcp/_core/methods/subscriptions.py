@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -37,6 +37,7 @@ LISTS = ("tools", "prompts", "resources")
 _UPDATED = "notifications/resources/updated"
 
 Notice = tuple[str, str | None]  # A method, and the URI that it is about.
+Change = Literal["changed", "updated"]  # Of a list by its name, or of a URI.
 
 log = get_logger("arbormcp.subscriptions")
 
@@ -86,22 +87,22 @@ class Subscriptions:
         self._watched = 0
         self._listeners_of = Shares()
         self._watched_by = Shares()
-        broadcasts.handlers.update(changed=self._changed, updated=self._updated)
+        broadcasts.handlers["changed"] = partial(self._tell_all, "changed")
+        broadcasts.handlers["updated"] = partial(self._tell_all, "updated")
         broadcasts.resyncs.append(self._resync)
 
-    async def announce(self, topic: str, subject: str) -> None:
+    async def announce(self, topic: Change, subject: str) -> None:
         """Losing this must not fail the write that caused it. `_resync` makes up."""
         try:
-            await self._broadcasts.emit(topic, subject)
+            await self._broadcasts.emit(topic, subject, resend=True)
         except Refusal as error:
             log.warning("Other workers were not told of a change: %s", error)
 
-    def announce_here(self, name: str) -> None:
+    def announce_here(self, topic: Change, subject: str) -> None:
         """From any thread, for a server that has no loop of its own."""
-        method = f"notifications/{name}/list_changed"
         for listener in tuple(self._listeners.values()):
-            if name in listener.lists:
-                listener.loop.call_from_thread(partial(listener.tell, method))
+            tell = partial(self._tell, [listener], topic, subject)
+            listener.loop.call_from_thread(tell)
 
     async def listen(self, call: Call, params: Listen) -> dict[str, Any]:
         if not call.peer.streams:
@@ -222,14 +223,19 @@ class Subscriptions:
         """A resource that does not exist yet may be watched; a withheld one not."""
         return len(uri) <= MAX_URI_LENGTH and not self._catalog.withholds(call, uri)
 
-    def _changed(self, name: str) -> None:
-        for listener in self._listeners.values():
-            if name in listener.lists:
-                listener.tell(f"notifications/{name}/list_changed")
+    def _tell_all(self, topic: Change, subject: str) -> None:
+        self._tell(self._listeners.values(), topic, subject)
 
-    def _updated(self, uri: str) -> None:
+    def _tell(self, listeners: Iterable[Listener], topic: Change, subject: str) -> None:
+        if topic == "updated":
+            return self._tell_of_update(listeners, subject)
+        for listener in listeners:
+            if subject in listener.lists:
+                listener.tell(f"notifications/{subject}/list_changed")
+
+    def _tell_of_update(self, listeners: Iterable[Listener], uri: str) -> None:
         normal = normalize(uri)
-        for listener in self._listeners.values():
+        for listener in listeners:
             if listener.session is None:
                 spelling = listener.uris.get(normal)
             else:
@@ -240,7 +246,7 @@ class Subscriptions:
     async def _resync(self) -> None:
         """Changes may have been missed, so everything may have changed."""
         for name in LISTS:
-            self._changed(name)
+            self._tell_all("changed", name)
         for key, uri in self._sessions.subscriptions():
             if key in self._listeners:
                 self._listeners[key].tell(_UPDATED, uri)
