@@ -12,7 +12,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from arbormcp import DefinitionError, Error, HTTPConfig, Server, StartupError
+from arbormcp import DefinitionError, Error, HTTPConfig, Plugin, Server, StartupError
 from arbormcp.auth import Login
 from tests.support import KEY, request, serving_http, wait_until
 
@@ -218,8 +218,12 @@ async def test_a_route_on_a_path_for_signing_in_stops_the_start(path):
     here = "http://127.0.0.1:9"  # Nothing is sent to it.
     login = Login(here, "id", "secret", resource=f"{here}/mcp", allow=bool)
     config = HTTPConfig(auth=login, host="127.0.0.1", port=0)
+    with pytest.raises(StartupError, match="signing in"):
+        server.http_app(config)  # Its host may run no lifespan.
+    server.use(Plugin())
+    app = server.http_app(config)
     with pytest.raises(Error, match="signing in"):
-        async with server.http_app(config).lifespan():
+        async with app.lifespan():
             pass
     with pytest.raises(StartupError, match="signing in"), anyio.fail_after(30):
         await server.serve("http", http=config)

@@ -143,11 +143,13 @@ class Launcher:
     def hosted_app(self, config: HTTPConfig) -> "App":
         """The application for someone else's host."""
         engine = self.build_engine()  # A bad setting fails here, not at a request.
-        if not in_starting_order(self._node):
-            check_definitions(engine)
-        warn_of_foreign_workers(engine, has_keys=self._has_keys())
         # It cannot know its bind, so without auth it assumes the only safe one.
-        return self.http_app(config, loopback=config.auth_disabled)
+        app = self.http_app(config, loopback=config.auth_disabled)
+        if not in_starting_order(self._node):  # Its host may then run no lifespan.
+            check_definitions(engine)
+            app._check_routes(engine)
+        warn_of_foreign_workers(engine, has_keys=self._has_keys())
+        return app
 
     def http_app(self, config: HTTPConfig, *, loopback: bool) -> "App":
         from arbormcp._transport.asgi.app import App
