@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from arbormcp._declare.decorators import marks
 from arbormcp._declare.definitions import Binding
 from arbormcp._declare.node import RunState, ServerNode
+from arbormcp._log.redaction import redact
 from arbormcp._schema.signatures import signature_of
 from arbormcp._schema.typed import Typed
 from arbormcp._support.callables import label
@@ -64,6 +65,10 @@ class Use(NamedTuple):
             raise StartupError(
                 f"Plugin {self.name!r} has a bad config. {error}"
             ) from None
+        except Exception as error:  # The schema's own code.
+            raise StartupError(
+                f"Plugin {self.name!r} failed to read its config: {redact(error)}"
+            ) from error
 
 
 def use(node: ServerNode, plugin: Plugin, config: Any) -> Use:
@@ -148,7 +153,10 @@ def instance_part(cls: type, binding: Binding) -> Part:
             raise DefinitionError("Its resolver returned None. Return an instance.")
         async with entered(run.threads, instance):
             run.state.instances[binding] = instance
-            yield
+            try:
+                yield
+            finally:
+                del run.state.instances[binding]
 
     return Part(f"The service {cls.__qualname__}", life)
 
