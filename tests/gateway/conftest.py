@@ -21,7 +21,7 @@ def url():
         yield web.url
 
 
-@pytest.fixture(params=[MODERN, LEGACY], ids=["new-server", "old-server"])
+@pytest.fixture
 def remote(request, url):
     return Remote(url, auth=KEY, revision=request.param, required=True)
 

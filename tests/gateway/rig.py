@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import anyio
+import pytest
 
 from arbormcp import Remote, Server
 from arbormcp.retry import Backoff
@@ -15,6 +16,19 @@ FRONT = HERE / "front.py"
 UPSTREAM = HERE / "upstream.py"
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 QUICKLY = Backoff(initial_delay=0.02, max_delay=0.1)
+
+# Each era, on either side, meets each backend.
+each_pairing = pytest.mark.parametrize(
+    ("revision", "remote", "anyio_backend"),
+    [
+        (MODERN, MODERN, "asyncio"),
+        (MODERN, LEGACY, "trio"),
+        (LEGACY, MODERN, "trio"),
+        (LEGACY, LEGACY, "asyncio"),
+    ],
+    indirect=["remote"],
+    ids=["new-to-new", "new-to-old", "old-to-new", "old-to-old"],
+)
 
 
 def odd_command(results=None):

@@ -11,6 +11,7 @@ from arbormcp.content import Text
 from tests.gateway.rig import (
     LEGACY,
     MODERN,
+    each_pairing,
     eventually,
     gateway_of,
     odd,
@@ -22,6 +23,7 @@ from tests.support import KEY, PATIENCE, PREFIX, call
 pytestmark = pytest.mark.anyio
 
 
+@each_pairing
 async def test_lists_and_results_are_the_servers_own(remote, revision):
     direct = Remote(remote.url, auth=KEY, revision=min(revision, remote.revision))
     async with (
@@ -50,6 +52,7 @@ async def test_lists_and_results_are_the_servers_own(remote, revision):
             assert found == expected
 
 
+@each_pairing
 async def test_errors_keep_their_code_and_data(remote, revision):
     async with Client(gateway_of(remote), revision=revision) as client:
         with pytest.raises(RPCError) as caught:
@@ -63,6 +66,7 @@ async def test_errors_keep_their_code_and_data(remote, revision):
         assert caught.value.code == -32603
 
 
+@each_pairing
 async def test_progress_and_logs_reach_only_their_caller(remote, revision):
     server = gateway_of(remote)
     async with (
@@ -80,6 +84,7 @@ async def test_progress_and_logs_reach_only_their_caller(remote, revision):
             ]
 
 
+@each_pairing
 async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
     first = uuid4().hex
     async with Client(gateway_of(remote), revision=revision, answers=[]) as client:
@@ -100,6 +105,7 @@ async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
         await eventually(was_cancelled)
 
 
+@each_pairing
 async def test_meta_passes_both_ways_but_for_each_hops_own(remote, revision):
     meta = {"example.com/tenant": [1], PREFIX + "related-task": "mine"}
     async with Client(gateway_of(remote), revision=revision) as client:
@@ -113,6 +119,7 @@ async def test_meta_passes_both_ways_but_for_each_hops_own(remote, revision):
         assert all(about["name"] == "gateway" for about in meta.values())
 
 
+@each_pairing
 async def test_completions_keep_their_total(remote, revision):
     async with Client(gateway_of(remote), revision=revision) as client:
         argument = {"name": "name", "value": "x"}
@@ -129,6 +136,7 @@ async def test_completions_keep_their_total(remote, revision):
         assert found["values"] == ["x!"]
 
 
+@each_pairing
 async def test_changes_of_lists_and_resources_are_announced(remote, revision):
     name, uri = f"added{uuid4().hex}", f"note://{uuid4().hex}"
     async with (

@@ -17,7 +17,7 @@ from arbormcp import (
 )
 from arbormcp.auth import Principal
 from arbormcp.content import Text
-from tests.gateway.rig import gateway_of, odd, raw, said, tool_names
+from tests.gateway.rig import each_pairing, gateway_of, odd, raw, said, tool_names
 from tests.support import call
 
 pytestmark = pytest.mark.anyio
@@ -173,6 +173,7 @@ def test_a_wrong_mount_is_refused(child, options, words):
         Server("gateway").mount(child, **options)
 
 
+@each_pairing
 async def test_tool_search_finds_and_runs_a_remote_tool(remote, revision):
     server = gateway_of(remote, tool_search=True)
     answers = ["Ann", "hello", ["file:///work"]]

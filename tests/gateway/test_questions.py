@@ -10,7 +10,15 @@ from arbormcp import Client, Limits, RPCError, testing
 from arbormcp._extensions.gateway import rejoining
 from arbormcp.auth import Principal
 from tests.fleet.rig import STATE_KEY, Redis
-from tests.gateway.rig import LEGACY, eventually, gateway_of, odd, raw, said
+from tests.gateway.rig import (
+    LEGACY,
+    each_pairing,
+    eventually,
+    gateway_of,
+    odd,
+    raw,
+    said,
+)
 from tests.support import PATIENCE, call, text_of
 
 pytestmark = pytest.mark.anyio
@@ -33,6 +41,7 @@ async def calls_of(server):
     return json.loads(text_of(await raw(server, call("up_calls"))))["calls"]
 
 
+@each_pairing
 async def test_every_kind_of_question_reaches_the_caller(remote, revision):
     answers = ["Ann", "hello", ["file:///work"]]
     server = gateway_of(remote)
@@ -42,6 +51,7 @@ async def test_every_kind_of_question_reaches_the_caller(remote, revision):
         assert client.progress == [(1, None, None)]
 
 
+@each_pairing
 async def test_a_caller_that_cannot_answer_is_told_what_it_lacks(remote, revision):
     async with Client(gateway_of(remote), revision=revision) as client:
         with pytest.raises(RPCError, match="supports elicitation") as caught:

@@ -126,6 +126,8 @@ class Upstream:
         self.changed.fire()
 
     async def _refuse_question(self, method: str, params: Json) -> Json:
+        if method == "roots/list":  # Many servers ask as soon as they have started.
+            raise RPCError(INVALID_REQUEST, "A gateway has no roots of its own.")
         raise RPCError(
             INVALID_REQUEST,
             "The gateway cannot tell whom to ask, since no call or more than one is "
