@@ -143,6 +143,8 @@ MISTAKES = {
     "compared": lambda ctx: ctx.elicit("Delete everything?", str) != "no",
     "printed": lambda ctx: f"{ctx.elicit('Delete everything?', str)}" != "no",
     "in place": lambda ctx: bool(ctx.in_place(lambda ctx: ctx.elicit("Delete?", bool))),
+    "sample": lambda ctx: bool(ctx.sample("Is it spam?")),
+    "roots": lambda ctx: bool(ctx.list_roots()),
     "dropped": lambda ctx: ctx.elicit("Delete everything?") or True,
     "dropped link": lambda ctx: ctx.elicit_url("Agree", "https://a.example") or True,
 }

@@ -1,8 +1,7 @@
 """One function on its way to a worker thread, and its line back to the waiting task."""
 
-import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -80,7 +79,7 @@ class Job:
             self.report()
             return _unpack(*replies.get())
         except Abandoned:
-            if inspect.iscoroutine(awaitable):
+            if isinstance(awaitable, Coroutine):
                 awaitable.close()
             raise
 

@@ -39,9 +39,10 @@ class Capabilities(Struct, gc=False):
 
     def features(self) -> frozenset[Feature]:
         modes = self.elicitation
+        # A client that names no mode takes forms.
+        takes_forms = modes is not None and ("form" in modes or "url" not in modes)
         declared: dict[Feature, bool] = {
-            "elicitation": modes is not None
-            and ("form" in modes or "url" not in modes),
+            "elicitation": takes_forms,
             "elicitation.url": "url" in (modes or ()),
             "sampling": self.sampling is not None,
             "sampling.tools": "tools" in (self.sampling or ()),

@@ -1,7 +1,8 @@
 """What a handler gets back for a question, and how the client's answers are read."""
 
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, Literal, NoReturn, TypeVar
+from functools import wraps
+from typing import Any, Literal, NoReturn, TypeVar, cast
 
 import msgspec
 
@@ -10,6 +11,7 @@ from arbormcp._wire.content import Text
 from arbormcp._wire.errors import Declined
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 _MEDIA = "text", "image", "audio"
 
@@ -55,8 +57,9 @@ class Pending(Coroutine[Any, Any, T]):
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
-            "This is a question, not its answer. Write `await ctx.elicit(...)` or, "
-            "in a plain def, `ctx.block_on(ctx.elicit(...))`."
+            "This is a question, not its answer. Await it, as in "
+            "`await ctx.elicit(...)` or, in a plain def, "
+            "`ctx.block_on(ctx.elicit(...))`."
         )
 
     def __eq__(self, other: object) -> bool:
@@ -83,6 +86,29 @@ class PendingSteps(Pending[T]):
 
     def close(self) -> None:
         self._steps.close()
+
+
+def never_true(method: F) -> F:
+    """Has an `async def` method give a `Pending`.
+
+    On its class it stays an `async def`, which is how mocks know to be awaitable.
+    """
+    return cast(F, _NeverTrue(method))
+
+
+class _NeverTrue:
+    def __init__(self, method: Callable[..., Coroutine[Any, Any, Any]]) -> None:
+        @wraps(method)
+        def pending(*args: Any, **options: Any) -> Pending[Any]:
+            return PendingSteps(method(*args, **options))
+
+        self._method = method
+        self._pending = pending
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._method
+        return self._pending.__get__(instance, owner)
 
 
 class _Elicited(msgspec.Struct):

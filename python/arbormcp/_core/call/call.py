@@ -1,5 +1,6 @@
 """One message on its way through the engine, and what the run lends to it."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -137,12 +138,16 @@ class Call:
             raise RPCError(INVALID_REQUEST, message)
         return self.session
 
-    def supports(self, feature: Feature) -> bool:
+    def features(self) -> frozenset[Feature]:
+        """The ways in which this client can be asked."""
         if self.meta.capabilities is not None:
-            return feature in self.meta.capabilities.features()
+            return self.meta.capabilities.features()
         if self.session is None or not self.peer.streams:
-            return False
-        return feature in self.session.features
+            return frozenset()
+        return self.session.features
+
+    def supports(self, feature: Feature) -> bool:
+        return feature in self.features()
 
     def require(self, feature: Feature) -> None:
         """Raise the error that asks for a capability, unless the client has it."""
@@ -163,6 +168,12 @@ class Call:
         if self.questions is None:
             self.questions = Questions()
         return self.questions
+
+    def aside(self) -> "Call":
+        """A stand-in with questions of its own, which do not unwind the handler."""
+        aside = copy.copy(self)
+        aside.questions = None
+        return aside
 
     def allow(self, seconds: float) -> None:
         """Restart the clock."""

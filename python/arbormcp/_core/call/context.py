@@ -1,20 +1,16 @@
 """What a handler can know about its request, and do on its behalf."""
 
-import copy
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
 
-from arbormcp._declare.blocks import block_to_wire
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Injected
 from arbormcp._declare.node import ServerNode
-from arbormcp._schema.encoding import encode
-from arbormcp._threads.job import block_on, on_worker_thread
+from arbormcp._threads.job import block_on
 from arbormcp._wire.content import Message
-from arbormcp._wire.messages import encodable, present
+from arbormcp._wire.messages import present
 from arbormcp._wire.params import (
     DECLARATIONS,
     PREFIX,
@@ -22,19 +18,10 @@ from arbormcp._wire.params import (
     Feature,
     Located,
     LogLevel,
-    Resumable,
 )
 from arbormcp._wire.principal import Principal
 
-from .answers import (
-    Pending,
-    PendingSteps,
-    Root,
-    Sample,
-    read_accepted,
-    read_roots,
-    read_sample,
-)
+from .answers import PendingSteps, Root, Sample, never_true
 from .call import Call
 from .notices import send_log, send_progress
 from .peer import ClientInfo, read_client
@@ -42,6 +29,8 @@ from .questions import Unwind
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
+
+    from .asking import Asking
 
     State = TypeVar("State", default=Any)
 else:
@@ -230,23 +219,7 @@ class Context(Injected, Generic[State]):
         Raises `Declined` for a no, and `RPCError` if the client cannot be asked. The
         answer is the client's claim, never authorization.
         """
-        from arbormcp._schema.forms import form_for
-
-        def ask() -> Any:
-            self._call.require("elicitation")
-            form = form_for(schema)
-            params = {
-                "message": encodable(message),
-                "requestedSchema": form.schema(self._call.revision),
-            }
-            return self._ask(
-                "elicitation/create",
-                params,
-                key,
-                lambda raw: form.parse(read_accepted(raw)),
-            )
-
-        return self._never_skipped(ask, confirms=schema is None)
+        return self._asking().elicit(message, schema, key)
 
     def elicit_url(
         self, message: str, url: str, *, key: str | None = None
@@ -255,14 +228,9 @@ class Context(Injected, Generic[State]):
 
         Returns on consent, which is not completion. Raises as `elicit` does.
         """
+        return self._asking().elicit_url(message, url, key)
 
-        def ask() -> None:
-            self._call.require("elicitation.url")
-            params = {"mode": "url", "message": encodable(message), "url": url}
-            self._ask("elicitation/create", params, key, read_accepted)
-
-        return self._never_skipped(ask, confirms=True)
-
+    @never_true
     async def sample(
         self,
         messages: str | Sequence[str | Message | dict[str, Any]],
@@ -280,11 +248,7 @@ class Context(Injected, Generic[State]):
 
         Dicts are passed on as they are, in the protocol's own shape.
         """
-        self._call.require("sampling.tools" if tools or tool_choice else "sampling")
-        if isinstance(messages, str):
-            messages = [messages]
-        params = present(
-            messages=[self._turn(turn) for turn in messages],
+        options = present(
             maxTokens=max_tokens,
             systemPrompt=system_prompt,
             temperature=temperature,
@@ -293,13 +257,12 @@ class Context(Injected, Generic[State]):
             tools=tools or None,
             toolChoice=tool_choice and {"mode": tool_choice},
         )
-        plain = msgspec.json.decode(encode(params))
-        return self._ask("sampling/createMessage", plain, key, read_sample)
+        return self._asking().sample(messages, options, key)
 
+    @never_true
     async def list_roots(self, *, key: str | None = None) -> list[Root]:
         """The folders that the client offers. Raises `RPCError` if it offers none."""
-        self._call.require("roots")
-        return self._ask("roots/list", {}, key, read_roots)
+        return self._asking().list_roots(key)
 
     def in_place(
         self, step: "Callable[[Context[State]], Awaitable[T]]"
@@ -309,23 +272,13 @@ class Context(Injected, Generic[State]):
         That needs a client with a session. For any other, the request has to end before
         an answer can come, so the whole handler runs again as usual.
         """
-        return PendingSteps(self._in_place(step))
 
-    async def _in_place(self, step: "Callable[[Context[State]], Awaitable[T]]") -> T:
-        call = self._call
-        if call.revision.stateless or not isinstance(call.params, Resumable):
-            return await step(self)
-        aside = copy.copy(call)
-        aside.questions = None
-        while True:
-            try:
-                return await step(Context(aside, self._node, self._arguments))
-            except* Unwind:
-                pass
-            if not aside.open_questions().open:  # It asked by the handler's context.
-                raise Unwind
-            with call.paused():
-                await call.services.session_asker.ask(aside, call.params)
+        def run(call: Call) -> Awaitable[T]:
+            if call is self._call:
+                return step(self)
+            return step(Context(call, self._node, self._arguments))
+
+        return PendingSteps(self._asking().in_place(run))
 
     async def detach(self) -> None:
         """Go on as a task that the client polls, if the client can do that."""
@@ -333,44 +286,7 @@ class Context(Injected, Generic[State]):
         if detacher is not None and detacher.can_start(self._call):
             raise Unwind
 
-    def _never_skipped(self, ask: Callable[[], T], *, confirms: bool) -> Pending[T]:
-        """A handler that forgets `await` must not act as if the user had agreed.
+    def _asking(self) -> "Asking":
+        from .asking import Asking
 
-        A confirmation has no value that could be missed, so it is asked at once. A form
-        waits for `await`, so that `gather` can ask several in one round.
-        """
-        if on_worker_thread():
-            answer = block_on(Pending(ask))
-            return Pending(lambda: answer)
-        if confirms:
-            answer = ask()
-            return Pending(lambda: answer)
-        self._call.open_questions().unawaited += 1
-        return Pending(partial(self._awaited, ask))
-
-    def _awaited(self, ask: Callable[[], T]) -> T:
-        questions = self._call.open_questions()
-        if questions.rounds == self._round:
-            questions.unawaited -= 1
-        return ask()
-
-    def _ask(
-        self,
-        method: str,
-        params: dict[str, Any],
-        key: str | None,
-        read: Callable[[Any], T],
-    ) -> T:
-        questions = self._call.open_questions()
-        if questions.rounds != self._round:
-            # A straggler from an earlier run: `asyncio.gather` cancels nothing.
-            raise Unwind
-        return questions.ask(method, params, key, read)
-
-    def _turn(self, turn: str | Message | dict[str, Any]) -> dict[str, Any]:
-        if isinstance(turn, dict):
-            return turn
-        if isinstance(turn, str):
-            turn = Message("user", turn)
-        content = block_to_wire(turn.content, self._call.revision)
-        return {"role": turn.role, "content": content}
+        return Asking(self._call, self._round)

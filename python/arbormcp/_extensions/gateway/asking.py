@@ -1,6 +1,5 @@
 """Puts a remote server's questions to the caller."""
 
-import copy
 from typing import Any
 
 import msgspec
@@ -34,14 +33,6 @@ def can_ask_in_place(call: Call) -> bool:
     return call.asker is not None or not call.revision.stateless
 
 
-def features_of(call: Call) -> frozenset[Feature]:
-    if call.meta.capabilities is not None:
-        return call.meta.capabilities.features()
-    if call.session is None or not call.peer.streams:
-        return frozenset()
-    return call.session.features
-
-
 def declared_by(call: Call) -> Json:
     """The caller's capabilities, as a request to a stateless server declares them."""
     given = call.meta.capabilities
@@ -50,7 +41,7 @@ def declared_by(call: Call) -> Json:
     if given is not None:
         return present(**msgspec.structs.asdict(given))
     declared: Json = {}
-    for feature in features_of(call):
+    for feature in call.features():
         name, _, mode = feature.partition(".")
         modes = declared.setdefault(name, {})
         if mode or name == "elicitation":
@@ -73,13 +64,12 @@ def fitted(call: Call, question: Any) -> Json:
 async def ask_in_place(call: Call, questions: dict[str, Json]) -> Json:
     """The answers by key. Raises `ToolError` if the caller gives none."""
     assert isinstance(call.params, Resumable)
-    aside = copy.copy(call)
-    aside.questions = Questions()
-    _open(aside.questions, questions)
+    aside = call.aside()
+    _open(aside.open_questions(), questions)
     asker = call.asker or call.services.session_asker
     with call.paused():
         await asker.ask(aside, call.params)
-    return _take_answers(aside.questions)
+    return _take_answers(aside.open_questions())
 
 
 def suspend(call: Call, questions: dict[str, Json], bookmark: Json) -> Unwind:

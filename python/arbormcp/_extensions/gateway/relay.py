@@ -112,7 +112,7 @@ class Relay:
     async def _in_session(self, parking: Parking) -> Members:
         call = self._call
         send = partial(self._send, self._params, None)
-        can_answer = asking.features_of(call) - _CANNOT_ANSWER
+        can_answer = call.features() - _CANNOT_ANSWER
         if not isinstance(call.params, Resumable):
             return members_of(await send(NO_HANDLERS))
         if asking.can_ask_in_place(call) or not can_answer:
