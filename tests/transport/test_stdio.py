@@ -399,6 +399,10 @@ def test_a_stdio_server_imports_only_what_it_uses(backend, tmp_path):
     unused |= {
         "opentelemetry",
         "arbormcp._transport.asgi.app",
+        "arbormcp._core.call.asking",
+        "arbormcp._core.methods.confirmation",
+        "arbormcp._core.methods.listers",
+        "arbormcp._core.methods.selection",
         "trio" if backend == "asyncio" else "anyio._backends._asyncio",
     }
     if backend == "asyncio":  # trio loads this itself

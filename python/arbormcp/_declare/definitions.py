@@ -161,6 +161,17 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
     pinned: bool = False
     app: str | None = None  # the URI of the page that shows its results
 
+    @property
+    def is_read_only(self) -> bool:
+        return self.annotations is not None and bool(self.annotations.read_only_hint)
+
+    @property
+    def is_destructive(self) -> bool:
+        """By the protocol's defaults a tool is, unless its annotations say not."""
+        if self.annotations is None:
+            return True
+        return not self.is_read_only and self.annotations.destructive_hint is not False
+
     def info(self, revision: Revision) -> ToolInfo:
         """Its entry in a listing."""
         return ToolInfo(

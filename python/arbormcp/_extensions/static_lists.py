@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.handler import Steps
+from arbormcp._core.call.invoke import invoke
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.handshake import capabilities

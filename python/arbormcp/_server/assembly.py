@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from arbormcp._core.call.options import Options
 from arbormcp._core.engine.engine import Engine, Feature
-from arbormcp._core.methods.selection import Selection, split_patterns
 from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists
 from arbormcp._extensions.tasks.tasks import Tasks
@@ -27,6 +27,9 @@ from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import DefinitionError, StartupError
 
 from . import extensions
+
+if TYPE_CHECKING:
+    from arbormcp._core.methods.selection import Selection
 
 # Every server has these. Others come with the first definition that needs them.
 _ALWAYS: tuple[Feature, ...] = (Tasks, StaticLists)
@@ -128,9 +131,11 @@ def check_definitions(engine: Engine) -> None:
         )
 
 
-def _selection() -> Selection | None:
-    patterns = split_patterns(setting("MCP_TOOLS", str, ""))
+def _selection() -> "Selection | None":
+    text = setting("MCP_TOOLS", str, "")
     read_only = setting("MCP_READ_ONLY", boolean, False)
-    if patterns or read_only:
-        return Selection(patterns, read_only=read_only)
-    return None
+    if not (text or read_only):
+        return None
+    from arbormcp._core.methods.selection import Selection, split_patterns
+
+    return Selection(split_patterns(text), read_only=read_only)

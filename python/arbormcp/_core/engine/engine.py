@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,7 +19,6 @@ from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.listings import Listings
 from arbormcp._core.methods.seams import Extension, HTTPRoute
-from arbormcp._core.methods.selection import Selection
 from arbormcp._core.methods.subscriptions import Change, Subscriptions
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._declare.node import RunState, ServerNode
@@ -37,6 +36,9 @@ from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 
 from .dispatch import Dispatcher
 from .table import core_routes
+
+if TYPE_CHECKING:
+    from arbormcp._core.methods.selection import Selection
 
 # After the grace period: how long a client that takes nothing is waited for.
 LAST_WORDS = 0.5
@@ -66,7 +68,7 @@ class Engine:
         threads: Threads,
         store: Store,
         keys: Sequence[str],
-        selection: Selection | None,
+        selection: "Selection | None",
     ) -> None:
         self.options = options
         self.node = node

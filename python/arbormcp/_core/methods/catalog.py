@@ -5,7 +5,7 @@ subscriptions alike. What only lacks a scope is known, and refused by the gate.
 """
 
 import inspect
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
@@ -20,8 +20,10 @@ from arbormcp._wire.messages import quoted
 
 from .listing_hooks import has_listing_hooks, through_listing_hooks
 from .seams import Extension, Source
-from .selection import Selection
-from .suggestions import Spellings
+
+if TYPE_CHECKING:
+    from .selection import Selection
+    from .suggestions import Spellings
 
 log = get_logger("arbormcp")
 
@@ -29,7 +31,7 @@ log = get_logger("arbormcp")
 class Catalog:
     """The registry, the sources behind it, and the rules of visibility."""
 
-    def __init__(self, registry: Registry, selection: Selection | None) -> None:
+    def __init__(self, registry: Registry, selection: "Selection | None") -> None:
         self.registry = registry
         self.selection = selection
         self.sources: list[Source] = []
@@ -133,6 +135,8 @@ class Catalog:
         raise RPCError(INVALID_PARAMS, message)
 
     def _suggest(self, call: Call, kind: Kind, key: str) -> str | None:
+        from .suggestions import Spellings
+
         table, cache = self.registry.tables[kind], self._spellings
         if kind not in cache:
             cache[kind] = Spellings(tuple(table))

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.handler import Steps
+from arbormcp._core.call.invoke import invoke
 from arbormcp._declare.definitions import Completer, Prompt, Resource
 from arbormcp._wire.errors import INVALID_PARAMS, ResultError, RPCError
 from arbormcp._wire.messages import Result, WireResult, quoted

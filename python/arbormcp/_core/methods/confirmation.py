@@ -5,6 +5,7 @@ import msgspec
 from arbormcp._core.call.answers import read_accepted
 from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Tool
+from arbormcp._schema.forms import form_for
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable
@@ -14,19 +15,6 @@ from arbormcp._wire.params import Named, canonical_arguments
 MAX_SHOWN = 2_000
 
 
-def needs_confirmation(tool: Tool) -> bool:
-    """With no `confirm=`, as under `MCP_CONFIRM=destructive`.
-
-    By the protocol's defaults a tool is destructive unless its annotations say not.
-    """
-    if tool.confirm is not None:
-        return bool(tool.confirm)
-    hints = tool.annotations
-    if hints is None:
-        return True
-    return not hints.read_only_hint and hints.destructive_hint is not False
-
-
 def confirm(call: Call, tool: Tool) -> None:
     """Return after a yes to these very arguments. Raises Unwind or Declined."""
     if not call.supports("elicitation"):
@@ -34,8 +22,6 @@ def confirm(call: Call, tool: Tool) -> None:
             f"{tool.name} was not run. It needs the user's confirmation, and this "
             "client cannot be asked: it does not support elicitation."
         )
-    from arbormcp._schema.forms import form_for
-
     assert isinstance(call.params, Named)
     arguments = canonical_arguments(call.params.arguments)
     params = {

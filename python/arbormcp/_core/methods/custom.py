@@ -3,7 +3,8 @@
 from typing import Any
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.handler import Steps
+from arbormcp._core.call.invoke import invoke
 from arbormcp._declare.definitions import Method
 from arbormcp._wire.messages import Result
 from arbormcp._wire.params import Params

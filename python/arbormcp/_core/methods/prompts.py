@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.handler import Steps
+from arbormcp._core.call.invoke import invoke
 from arbormcp._declare.definitions import Prompt
 from arbormcp._declare.prompt_results import prompt_result
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError

@@ -67,10 +67,9 @@ class Selection:
         self.read_only = read_only
 
     def keeps(self, definition: Definition) -> bool:
-        if self.read_only and isinstance(definition, Tool):
-            hints = definition.annotations
-            if hints is None or not hints.read_only_hint:
-                return False
+        writes = isinstance(definition, Tool) and not definition.is_read_only
+        if self.read_only and writes:
+            return False
         if isinstance(definition, Template):
             for lookalike in definition.lookalikes:
                 if not self.keeps(lookalike):

@@ -1,5 +1,6 @@
 """Finds the name that a caller may have meant, in bounded time."""
 
+import difflib
 from bisect import bisect
 from collections.abc import Callable, Iterable
 
@@ -19,15 +20,13 @@ class Spellings:
         self._backward = sorted(name[::-1] for name in self._names)
 
     def closest(self, typed: str, allowed: Callable[[str], bool]) -> str | None:
-        from difflib import get_close_matches
-
         typed = typed[:MAX_LENGTH].strip().lower()
         candidates = set(self._forward[:FEW])
         if len(self._names) > FEW:
             candidates = set(_around(self._forward, typed))
             candidates.update(one[::-1] for one in _around(self._backward, typed[::-1]))
         shown = [one for one in candidates if allowed(self._names[one])]
-        for close in get_close_matches(typed, shown, n=1):
+        for close in difflib.get_close_matches(typed, shown, n=1):
             return self._names[close]
         return None
 

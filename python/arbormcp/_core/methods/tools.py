@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.call.handler import Steps
+from arbormcp._core.call.invoke import invoke
 from arbormcp._core.call.questions import Unwind
 from arbormcp._declare.definitions import Tool
 from arbormcp._wire import headers
@@ -21,7 +22,6 @@ from arbormcp._wire.messages import Result, tool_failure
 from arbormcp._wire.params import Named, decoded_arguments
 
 from .catalog import Catalog
-from .confirmation import confirm, needs_confirmation
 
 
 def call_tool(catalog: Catalog, call: Call, params: Named) -> Awaitable[Result]:
@@ -52,7 +52,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     """Call a tool that the caller can see. Its failures are results for the model."""
     steps = _USUAL
     if tool.confirm or call.services.options.confirm_destructive:
-        steps = _CONFIRMED if needs_confirmation(tool) else _USUAL
+        steps = _CONFIRMED
     try:
         return await invoke(call, tool, params, steps)
     except (ToolError, Declined) as error:
@@ -86,6 +86,14 @@ def _repaired(call: Call, tool: Tool, raw: bytes) -> dict[str, Any]:
     return tool.arguments.recover(raw, repair=options.repair, ignore=ignore)
 
 
+def _confirm(call: Call, tool: Tool) -> None:
+    """With no `confirm=`, this is reached under `MCP_CONFIRM=destructive`."""
+    if tool.confirm or (tool.confirm is None and tool.is_destructive):
+        from .confirmation import confirm
+
+        confirm(call, tool)
+
+
 def _render(call: Call, tool: Tool, value: Any) -> Result:
     result = tool.output.render(value, call.revision)
     max_tokens = tool.max_tokens or call.services.options.max_tokens
@@ -106,4 +114,4 @@ def _within_budget(call: Call, tool: Tool, error: str) -> str:
 
 
 _USUAL = Steps(_bind, _render)
-_CONFIRMED = Steps(_bind, _render, confirm)
+_CONFIRMED = Steps(_bind, _render, _confirm)

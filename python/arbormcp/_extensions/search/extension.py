@@ -83,7 +83,7 @@ class ToolSearch(Extension, Source):
         if not all(source.is_complete() for source in catalog.sources):
             return True
         return any(
-            _is_destructive(tool) and catalog.offers(call, tool)
+            tool.is_destructive and catalog.offers(call, tool)
             for tool in tuple(catalog.registry.tools.values())
         )
 
@@ -131,7 +131,7 @@ class ToolSearch(Extension, Source):
         call.peer.authorize(tool.scopes)
         if not _is_for_model(tool):
             raise ToolError(f"{name} is only for the page of an app.")
-        if caller == READ and not _is_read_only(tool):
+        if caller == READ and not tool.is_read_only:
             raise ToolError(f"{name} is not marked read-only. Run it with {CALL}.")
         return tool
 
@@ -172,14 +172,3 @@ def _is_for_model(tool: Tool) -> bool:
         return True
     audiences = _ui_keys(tool).get("visibility")
     return not isinstance(audiences, list) or "model" in audiences
-
-
-def _is_read_only(tool: Tool) -> bool:
-    return tool.annotations is not None and tool.annotations.read_only_hint is True
-
-
-def _is_destructive(tool: Tool) -> bool:
-    """By the protocol's defaults, a tool is unless its annotations say otherwise."""
-    if tool.annotations is None:
-        return True
-    return not _is_read_only(tool) and tool.annotations.destructive_hint is not False
