@@ -5,13 +5,15 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import anyio
 import pytest
-from fastapi import FastAPI, Request
+from fastapi import BackgroundTasks, FastAPI, Request
 from fastapi.testclient import TestClient
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
-from arbormcp import HTTPConfig, Server
+from arbormcp import HTTPConfig, Server, testing
+from arbormcp._upstream import in_process
 from tests.support import KEY, call, headers_for
 
 pytestmark = pytest.mark.anyio
@@ -92,3 +94,60 @@ def test_an_app_that_serves_its_own_tools_starts_once(backend):
         reply = web.post("/ai/mcp", json=message, headers=headers).json()
     assert reply["result"]["structuredContent"] == {"text": "hello"}
     assert events == ["start", "stop"]
+
+
+async def test_a_background_task_outlasts_the_call_and_not_the_server(monkeypatch):
+    monkeypatch.setattr(in_process, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(in_process, "CLOSE_SECONDS", 0.01)
+    app, go_on, sent, ended = FastAPI(), anyio.Event(), anyio.Event(), []
+
+    async def mail():
+        try:
+            await go_on.wait()
+            sent.set()
+            await anyio.sleep_forever()
+        finally:
+            ended.append(True)
+
+    @app.post("/orders")
+    async def order(tasks: BackgroundTasks):
+        tasks.add_task(mail)
+        return "placed"
+
+    with anyio.fail_after(10):
+        async with testing.Client(Server.from_openapi(app)) as client:
+            assert (await client.call_tool("order")).text == "placed"
+            go_on.set()
+            await sent.wait()
+    assert ended == [True]
+
+
+@pytest.mark.parametrize("tool", ["polite", "deaf"])
+async def test_an_endpoint_whose_caller_left_hears_of_it_or_is_timed_out(tool):
+    app, began, ended = FastAPI(), anyio.Event(), anyio.Event()
+
+    @app.get("/polite")
+    async def polite(request: Request):
+        began.set()
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        await anyio.sleep(0)  # Cleanup may wait, as it can behind a web server.
+        ended.set()
+
+    @app.get("/deaf")
+    async def deaf():
+        began.set()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            ended.set()
+
+    timeout = {"polite": 30, "deaf": 0.5}[tool]
+    server = Server.from_openapi(app, http_options={"timeout": timeout})
+    with anyio.fail_after(20):
+        async with testing.Client(server) as client:
+            async with anyio.create_task_group() as group:
+                group.start_soon(client.call_tool, tool)
+                await began.wait()
+                group.cancel_scope.cancel()
+            await ended.wait()

@@ -655,3 +655,14 @@ async def test_pages_from_zero_and_offsets(api, upstream, options, name, step):
 
     upstream.script(page)
     assert await everything(api.iterate("/", **options)) == list(range(7))
+
+
+@pytest.mark.parametrize("status", [500, 502, 504])
+async def test_a_write_that_may_have_run_is_not_said_to_be_worth_repeating(
+    api, upstream, status
+):
+    upstream.script(answer(status=status))
+    said = str(await failure(api.post("/")))
+    assert said.endswith("). The request may still have been carried out.")
+    upstream.script(answer(status=429))
+    assert str(await failure(api.post("/"))).endswith("Try again later.")

@@ -4,7 +4,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
-from arbormcp._upstream.bodies import Part
+from arbormcp._upstream.bodies import Part, multipart
 from arbormcp.http import Client, UpstreamError
 from tests.toolkit.upstream import answer
 
@@ -18,20 +18,20 @@ def anyio_backend(engine):
 
 async def test_an_encoded_request_is_sent_as_it_stands(upstream):
     upstream.script(answer(b"made", 201, location="/7"))
-    async with Client(f"{upstream.url}/v1?key=1", headers={"Cookie": "a=b"}) as api:
-        reply = await api._send(
-            "POST",
-            "/a%2Fb;c=1?ids=1,2&f[x]=%20",
-            parts=[Part("note", b"hi"), Part("file", b"\0", 'a"\n.png', "image/png")],
-            cookies={"c": "d; admin=1"},
-        )
+    async with Client(f"{upstream.url}/v1?key=1") as api:
+        reply = await api._send("POST", "/a%2Fb;c=1?ids=1,2&f[x]=%20")
     assert (reply.status, reply.headers["Location"], reply.body) == (201, "/7", b"made")
     [seen] = upstream.requests
     assert seen.target == "/v1/a%2Fb;c=1?ids=1,2&f[x]=%20&key=1"
-    assert seen.headers["cookie"] == "a=b; c=d%3B%20admin=1"
-    assert seen.headers["content-type"].startswith("multipart/form-data; boundary=")
-    assert b'name="note"\r\n\r\nhi\r\n' in seen.body
-    assert b'filename="a%22%0A.png"\r\nContent-Type: image/png\r\n\r\n\0' in seen.body
+
+
+def test_the_names_in_a_multipart_body_stay_text():
+    body, kind = multipart(
+        [Part("note", b"hi"), Part("file", b"\0", 'a"\n.png', "image/png")]
+    )
+    assert kind.startswith("multipart/form-data; boundary=")
+    assert b'name="note"\r\n\r\nhi\r\n' in body
+    assert b'filename="a%22%0A.png"\r\nContent-Type: image/png\r\n\r\n\0' in body
 
 
 async def test_an_application_is_called_in_process():

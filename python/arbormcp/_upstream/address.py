@@ -21,6 +21,9 @@ _ABSOLUTE = re.compile(r"[a-z][a-z0-9+.-]*://|//", re.IGNORECASE)
 # at a NUL.
 _DOT_SEGMENT = re.compile(r"(?:^|[/\\])\.\.?\s*(?:$|[/\\;\0])")
 _PLAIN_PATH = re.compile(r"/[A-Za-z0-9_-][A-Za-z0-9_/-]*")
+_LOGIN = re.compile(r"//[^/\s]*@")
+_QUERY = re.compile(r"(?<=\S)[?#]\S+")
+_LONG_SEGMENT = re.compile(r"(?<=[^/]/)[^/\s]{12,}")
 _PATH_MARKS = "/%:@!$&'()*+,;="
 _QUERY_MARKS = _PATH_MARKS + "?[]"
 
@@ -123,6 +126,12 @@ def with_parameter(url: str, name: str, value: object) -> str:
     """The URL with one parameter of its query set."""
     start, _, query = url.partition("?")
     return _joined(start, encode_fields(_parse(query) | {name: [_text(value)]}))
+
+
+def without_keys(text: str) -> str:
+    """The text, with each URL or path in it cut down to what can hold no key."""
+    text = _LOGIN.sub("//", _QUERY.sub("", text))
+    return _LONG_SEGMENT.sub("...", text)
 
 
 def form_fields(values: Mapping[str, Any] | None) -> Fields:

@@ -2,7 +2,7 @@
 
 import ssl
 from base64 import b64encode
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
@@ -15,10 +15,10 @@ from arbormcp._support.pagination import normalize
 from arbormcp._support.retry import Backoff
 
 from .address import Address
-from .bodies import Part, encode_body, multipart
+from .bodies import encode_body
 from .connections import SAFE_METHODS, Connections
-from .engine import Engine, Request
-from .headers import TOKEN, checked, cookie_header, secrets_in, trace_headers
+from .engine import Request
+from .headers import TOKEN, checked, secrets_in, trace_headers
 from .in_process import App, InProcessEngine
 from .pages import Page, Walk
 from .reply import Reply, Stream, UpstreamError
@@ -105,13 +105,15 @@ class Client:
         self._max_connections = max_connections
         self._verify = verify
         self._sender = Sender(address, retries, max_response_bytes, get_logger(context))
-        self._app: Engine | None = None
+        self._app: InProcessEngine | None = None
 
     async def __aenter__(self) -> Self:
         if self._sender.engine:
             raise RuntimeError(
                 "This Client is already open. Open it once, and share it."
             )
+        if self._app is not None:
+            await self._app.open()
         self._sender.engine = self._app or Connections(
             self._address.origin, self._verify, self._max_connections, self._max_bytes
         )
@@ -298,23 +300,10 @@ class Client:
         return client
 
     async def _send(
-        self,
-        method: str,
-        target: str,
-        *,
-        parts: Sequence[Part] | None = None,
-        cookies: Mapping[str, str] | None = None,
-        **options: Unpack[_Options],
+        self, method: str, target: str, **options: Unpack[_Options]
     ) -> Reply:
         """Like `request`, for an encoded path and query, and with the whole reply."""
         url = self._address.resolve_encoded(target)
-        if parts is not None or cookies:
-            headers = options["headers"] = checked(options.get("headers"))
-            if parts is not None:
-                options["content"], headers["content-type"] = multipart(parts)
-            if cookies:
-                given = headers.get("cookie") or self._headers.get("cookie")
-                headers["cookie"] = cookie_header(given, cookies)
         try:
             return await self._call(method, url, options)
         except UpstreamError as error:

@@ -13,6 +13,7 @@ from arbormcp._log.logger import get_logger
 from arbormcp._support.settings import choice, setting
 from arbormcp._wire.errors import StartupError
 
+from .address import without_keys
 from .engine import Engine, Request, Route, Unreadable, proxy_for, tls_for
 from .httpx_engine import HttpxEngine
 from .reply import Reply, Stream
@@ -86,7 +87,7 @@ class Connections:
             self._engine = self._httpx
             _log.warning(
                 "aiohttp could not read an answer, so this client now uses httpx",
-                cause=str(failure.__cause__),
+                cause=without_keys(str(failure.__cause__)),
             )
 
 

@@ -63,6 +63,14 @@ class Engine(Protocol):
         """Closes every connection. Called once no exchange is under way."""
 
 
+def cause_of(error: BaseException) -> BaseException | None:
+    """What says why. httpx and trio wrap the reason in errors with no text."""
+    cause = error.__cause__
+    while cause is not None and not str(cause):
+        cause = cause.__cause__ or cause.__context__
+    return cause
+
+
 def proxy_for(origin: str) -> str | None:
     """The proxy that the environment names for this origin."""
     scheme, _, host = origin.partition("://")

@@ -5,14 +5,12 @@ import sys
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from urllib.parse import quote
 
 from arbormcp._log.redaction import is_secret_key
 
 TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # a header's name, or a method
 
-_COOKIE_MARKS = "!#$%&'()*+,/:<=>?@[]^`{|}"
-_VALUE = re.compile(r"[\t -~]*")
+HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
 def checked(headers: Mapping[str, str] | None) -> dict[str, str]:
@@ -28,20 +26,10 @@ def checked(headers: Mapping[str, str] | None) -> dict[str, str]:
             raise ValueError(
                 "A header's name is empty, or has a character that HTTP does not allow."
             )
-        if not _VALUE.fullmatch(value):
+        if not HEADER_VALUE.fullmatch(value):
             raise ValueError(f"The {name} header must be one line of printable ASCII.")
         clean[name] = value
     return clean
-
-
-def cookie_header(given: str | None, cookies: Mapping[str, str]) -> str:
-    """Adds cookies to a header. What could end a name or a value is escaped."""
-    pairs = []
-    if given:
-        pairs.append(given)
-    for name, value in cookies.items():
-        pairs.append(f"{quote(name, safe='')}={quote(value, safe=_COOKIE_MARKS)}")
-    return "; ".join(pairs)
 
 
 def secrets_in(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:

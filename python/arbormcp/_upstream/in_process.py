@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import anyio
 import httpx
+from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
 
@@ -17,11 +18,19 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
+# After its answer, an application may still close a dependency, and the next call
+# should see what that commits. Work that takes longer goes on behind the caller.
+SETTLE_SECONDS = 1.0
+MAX_RUNNING = 1_000  # Past this, callers wait for that work too.
+CLOSE_SECONDS = 3.0
+
 _log = get_logger("http")
 
 
 class InProcessEngine:
     """Stands in for a server. An application's exception is logged, and is a 500."""
+
+    _group: TaskGroup
 
     def __init__(
         self, app: App, state: Mapping[str, Any], origin: str, max_bytes: int
@@ -34,15 +43,30 @@ class InProcessEngine:
         self._scheme = url.scheme
         self._server = (url.host, url.port or _DEFAULT_PORTS[url.scheme])
         self._max_bytes = max_bytes
+        self._running = 0
+
+    async def open(self) -> None:
+        """The same task must call `aclose`."""
+        self._group = await anyio.create_task_group().__aenter__()
 
     async def send(self, request: Request, seconds: float) -> Reply:
         exchange = _Exchange(request.body, self._max_bytes)
-        with anyio.move_on_after(seconds) as timer:
-            try:
-                await self._app(self._scope(request), exchange.receive, exchange.send)
-            except Exception:
-                if not exchange.is_too_large:
-                    _log.exception("The application failed", url=request.url)
+        self._group.start_soon(self._serve, request, exchange)
+        deadline = anyio.current_time() + seconds
+        try:
+            with anyio.CancelScope(deadline=deadline) as timer:
+                await exchange.ended.wait()
+                if self._running <= MAX_RUNNING:
+                    settled = anyio.current_time() + SETTLE_SECONDS
+                    timer.deadline = min(deadline, settled)
+                await exchange.returned.wait()
+        finally:
+            # As behind a web server, it hears that its caller has left, and may finish.
+            exchange.ended.set()
+            if self._running > MAX_RUNNING:
+                exchange.scope.cancel()
+            elif not exchange.is_answered:
+                exchange.scope.deadline = deadline
         if exchange.is_too_large:
             return Reply(request.url, exchange.status, exchange.headers, None)
         # What an application does after its answer cannot take the answer back.
@@ -56,7 +80,28 @@ class InProcessEngine:
         raise RuntimeError("Only a Client with a network address has streams.")
 
     async def aclose(self) -> None:
-        """The application's lifespan belongs to whoever gave it."""
+        """Gives unfinished work a moment. The lifespan belongs to whoever gave it."""
+        self._group.cancel_scope.deadline = anyio.current_time() + CLOSE_SECONDS
+        await self._group.__aexit__(None, None, None)
+
+    async def _serve(self, request: Request, exchange: "_Exchange") -> None:
+        self._running += 1
+        try:
+            with exchange.scope:
+                try:
+                    scope = self._scope(request)
+                    await self._app(scope, exchange.receive, exchange.send)
+                except anyio.get_cancelled_exc_class():
+                    if exchange.is_answered:
+                        _log.warning("A background task was cancelled", url=request.url)
+                    raise
+        except Exception:
+            if not exchange.is_too_large:
+                _log.exception("The application failed", url=request.url)
+        finally:
+            self._running -= 1
+            exchange.ended.set()
+            exchange.returned.set()
 
     def _scope(self, request: Request) -> dict[str, Any]:
         path, _, query = request.url.removeprefix(self._origin).partition("?")
@@ -97,7 +142,9 @@ class _Exchange:
     def __init__(self, body: bytes, max_bytes: int) -> None:
         self._unread: bytes | None = body
         self._max_bytes = max_bytes
-        self._ended: anyio.Event | None = None  # made only if somebody waits
+        self.scope = anyio.CancelScope()
+        self.ended = anyio.Event()  # The answer is whole, or none will come.
+        self.returned = anyio.Event()
         self.status = 500
         self.headers: RawHeaders = []
         self.body = bytearray()
@@ -108,9 +155,7 @@ class _Exchange:
         if self._unread is not None:
             body, self._unread = self._unread, None
             return {"type": "http.request", "body": body, "more_body": False}
-        if not self.is_answered:
-            self._ended = self._ended or anyio.Event()
-            await self._ended.wait()
+        await self.ended.wait()
         return {"type": "http.disconnect"}
 
     async def send(self, message: Mapping[str, Any]) -> None:
@@ -124,5 +169,5 @@ class _Exchange:
                 raise ConnectionError("The answer is over the client's size limit.")
             self.body += piece
             self.is_answered = not message.get("more_body", False)
-            if self.is_answered and self._ended:
-                self._ended.set()
+            if self.is_answered:
+                self.ended.set()

@@ -85,13 +85,16 @@ class Reply:
             **details,
         )
 
-    def status_error(self) -> UpstreamError:
+    def status_error(self, *, repeatable: bool) -> UpstreamError:
         """The error for a status that is no success."""
         wait = parse_retry_after(self.headers.get("retry-after"))
         retryable = is_retryable_status(self.status, wait)
         # The standard phrase, because the upstream's own is its text to choose.
         problem = f"answered {self.status}{_PHRASES.get(self.status, '')}"
-        if retryable and wait:
+        # A model does as it is told, and only a 503 says that nothing was done.
+        if not repeatable and self.status >= 500 and self.status != 503:
+            problem += ". The request may still have been carried out"
+        elif retryable and wait:
             problem += f". Try again in {math.ceil(wait)} s"
         elif retryable:
             problem += ". Try again later"

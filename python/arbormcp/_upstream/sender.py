@@ -12,7 +12,7 @@ from arbormcp._support.retry import Backoff, wait_after
 
 from .address import Address
 from .connections import SAFE_METHODS
-from .engine import Engine, NetworkFailure, Request
+from .engine import Engine, NetworkFailure, Request, cause_of
 from .reply import Reply, Stream, Unreachable, UpstreamError
 
 MAX_REDIRECTS = 5
@@ -87,10 +87,7 @@ class Sender:
 
     def log_failure(self, error: UpstreamError, method: str, url: str) -> None:
         """Gives the log the URL and the cause, which the error keeps from the model."""
-        cause = error.__cause__
-        # httpx and trio wrap the reason in errors with no text.
-        while cause and not str(cause):
-            cause = cause.__cause__ or cause.__context__
+        cause = cause_of(error)
         if cause:
             self._log.warning("%s", error, method=method, url=url, cause=cause)
         else:
@@ -116,7 +113,7 @@ class Sender:
                 message = "The upstream API sent a body that cannot be decompressed."
                 raise UpstreamError(message) from cause
             if reply.status not in _REDIRECTS or "location" not in reply.headers:
-                return self._successful(reply)
+                return self._successful(reply, repeatable)
             request = self._redirected(request, reply)
             seconds = ends_at - time.monotonic()
         raise reply.error(f"redirected more than {MAX_REDIRECTS} times")
@@ -136,9 +133,9 @@ class Sender:
         )
         return reply
 
-    def _successful(self, reply: Reply) -> Reply:
+    def _successful(self, reply: Reply, repeatable: bool) -> Reply:
         if not 200 <= reply.status < 300:
-            raise reply.status_error()
+            raise reply.status_error(repeatable=repeatable)
         if reply.is_too_large:
             raise reply.error(f"sent more than {self._max_bytes} bytes. Ask for less")
         return reply
