@@ -50,7 +50,7 @@ def call(id, name, arguments, token):
     elif name == "raw":
         return write(arguments["line"].replace("ID", str(id)).encode() + b"\n")
     elif name == "ping":
-        send(id="p", method="ping")
+        send(id="p", method="ping", **arguments)
         return reply(id, sys.stdin.readline().strip())
     elif name == "withdraw":
         send(id="q", method="elicitation/create", params={"message": "Sure?"})

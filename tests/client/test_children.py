@@ -247,3 +247,9 @@ def test_a_repr_holds_no_secret():
     remote = Remote("https://ada:pass@127.0.0.1:9/s3cret?key=k", headers={"Key": "k"})
     assert repr(remote) == "<Remote 127.0.0.1:9>"
     assert repr(Remote(["/bin/serve", "--key=k"], env={"A": "k"})) == "<Remote serve>"
+
+
+async def test_a_request_with_unreadable_params_is_refused_and_not_left_waiting():
+    async with Client(rough()) as client:
+        result = await client.call_tool("ping", {"params": [1]}, timeout=10)
+    assert json.loads(result.text)["error"]["code"] == -32602

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arbormcp import Client, Remote, RPCError
+from arbormcp._client import connection
 from arbormcp._client.http.events import Events
 from arbormcp.client import ConnectionFailed
 from tests.client.website import serving
-from tests.support import KEY, MODERN, ROOT, free_port, serving_http
+from tests.support import KEY, MODERN, PATIENCE, ROOT, free_port, serving_http
 
 pytestmark = pytest.mark.anyio
 
@@ -179,3 +180,41 @@ async def test_a_server_of_the_official_sdk(official, revision):
             await client.request("no/such")
         if revision:
             assert (await client.call_tool("greet")).text == "Hello, Ada"
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        lambda visit: visit.wfile.write(b"SSH-2.0\r\n\r\n"),
+        lambda visit: visit.answer(
+            301, Location=f"//ann:hunter2@127.0.0.1{visit.path}"
+        ),
+        lambda visit: visit.answer(302, Location=visit.path + "#hunter2"),
+    ],
+    ids=["not HTTP", "moved", "moved within"],
+)
+async def test_a_key_in_the_url_reaches_no_error_and_no_log(mishap, caplog):
+    with serving(mishap) as site:
+        failure = await failure_of(f"{site.origin}/s/hunter2-0123456789/mcp?k=hunter2")
+    logged = [vars(record) for record in caplog.records]
+    assert "hunter2" not in f"{failure} {logged}"
+
+
+async def test_a_listing_has_a_size_limit(monkeypatch):
+    monkeypatch.setattr(connection, "MAX_MESSAGE_BYTES", 1000)
+
+    def respond(visit):
+        if visit.method == "tools/list":
+            tools = [{"name": "x" * 400, "inputSchema": {}}]
+            visit.result({"tools": tools, "nextCursor": str(len(site.visits))})
+        else:
+            visit.as_modern_server()
+
+    with serving(respond) as site:
+        async with Client(site.url) as client:
+            with (
+                anyio.fail_after(PATIENCE),
+                pytest.raises(ConnectionFailed, match="MiB"),
+            ):
+                await client.list_tools()
+    assert len(site.visits) == 4

@@ -226,7 +226,7 @@ class Task:
         self._result = result
 
     async def status(self) -> str:
-        """ "working", "input_required", "completed", "failed" or "cancelled"."""
+        """One of "working", "input_required", "completed", "failed", "cancelled"."""
         if self.id is None:
             return "completed"
         return (await self._conversation().task_state(self.id)).status

@@ -20,7 +20,17 @@ from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
 from .deadlines import Deadlines
 from .errors import ConnectionFailed, SessionExpired, not_mcp
-from .exchange import NO_HANDLERS, Exchange, Failure, Handlers, Json, convert, decode
+from .exchange import (
+    MAX_MESSAGE_BYTES,
+    NO_HANDLERS,
+    TOO_LARGE,
+    Exchange,
+    Failure,
+    Handlers,
+    Json,
+    convert,
+    decode,
+)
 from .groups import background
 from .inbox import Frame, Inbox
 from .listening import Listening
@@ -198,12 +208,17 @@ class Connection:
     async def list_all(
         self, method: str, member: str, *, timeout: float = math.inf
     ) -> list[Json]:
-        """The entries of every page. `timeout` is for each page."""
+        """The entries of every page. `timeout` is for each, the size limit for all."""
         entries: list[Json] = []
         params: Json = {}
         seen = set()
+        size = 0
         for _ in range(MAX_PAGES):
-            page = decode(await self.request(method, params, timeout=timeout), dict)
+            body = await self.request(method, params, timeout=timeout)
+            size += len(body)
+            if size > MAX_MESSAGE_BYTES:
+                raise not_mcp(TOO_LARGE)
+            page = decode(body, dict)
             entries += convert(page.get(member), list[Json])
             cursor = page.get("nextCursor")
             if cursor is None:

@@ -13,6 +13,7 @@ from arbormcp._log.logger import get_logger
 from arbormcp._native import NOTIFICATION, REQUEST
 from arbormcp._wire.errors import (
     INTERNAL_ERROR,
+    INVALID_PARAMS,
     METHOD_NOT_FOUND,
     RATE_LIMITED,
     RPCError,
@@ -108,6 +109,8 @@ class Inbox:
         try:
             params = msgspec.json.decode(body, type=dict)
         except msgspec.DecodeError:
+            if kind == REQUEST:  # The server waits for an answer even so.
+                self._ask(id, method, None, None)
             return None
         if kind == REQUEST:
             self._ask(id, method, params, source or self._only_call())
@@ -170,7 +173,7 @@ class Inbox:
             self._questions[id].scope.cancel()
 
     def _ask(
-        self, id: int | str, method: str, params: Json, owner: Exchange | None
+        self, id: int | str, method: str, params: Json | None, owner: Exchange | None
     ) -> None:
         # Past twice the limit, the server is not even reading the refusals.
         if self._answering >= 2 * MAX_QUESTIONS or id in self._questions:
@@ -188,7 +191,9 @@ class Inbox:
         else:
             start()
 
-    async def _reply(self, id: int | str, question: _Question, params: Json) -> None:
+    async def _reply(
+        self, id: int | str, question: _Question, params: Json | None
+    ) -> None:
         reply = None
         try:
             with question.scope:
@@ -209,13 +214,17 @@ class Inbox:
                 await self._send(reply)
         self._answering -= 1
 
-    async def _answer(self, question: _Question, params: Json) -> Json:
+    async def _answer(self, question: _Question, params: Json | None) -> Json:
         method, owner, _ = question
         if self._answering > MAX_QUESTIONS:
             raise RPCError(RATE_LIMITED, f"Over {MAX_QUESTIONS} questions are open.")
+        if params is None:
+            raise RPCError(INVALID_PARAMS, "The params are not a JSON object.")
         if method == "ping":
             return {}
-        handlers = self._handlers if owner is None else owner.handlers
+        handlers = self._handlers
+        if owner is not None:
+            handlers = owner.handlers
         if method not in QUESTIONS or handlers.on_question is None:
             raise RPCError(METHOD_NOT_FOUND, "Method not found.")
         if owner is None:

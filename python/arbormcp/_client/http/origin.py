@@ -9,7 +9,9 @@ import httpx
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._log.redaction import redact
 from arbormcp._support.settings import MIB
+from arbormcp._upstream.address import without_keys
 from arbormcp._upstream.client import Client
+from arbormcp._upstream.engine import cause_of
 from arbormcp._upstream.reply import Stream, Unreachable, UpstreamError
 
 MAX_DOCUMENT_BYTES = MIB
@@ -47,11 +49,9 @@ class Origin:
 
 
 def _reason(error: UpstreamError) -> str:
-    cause = error.__cause__
-    # httpx and trio wrap the reason in errors with no text.
-    while cause is not None and not str(cause):
-        cause = cause.__cause__ or cause.__context__
-    return str(redact(str(cause or "it was cut off"))).removesuffix(".")
+    """aiohttp's errors quote the URL, and a gateway's callers read this."""
+    text = without_keys(str(cause_of(error) or "it was cut off"))
+    return " ".join(redact(text).split()).removesuffix(".")
 
 
 async def read_body(stream: Stream, max_bytes: int) -> bytes | None:

@@ -1,13 +1,12 @@
 """What a response other than a success means to the caller."""
 
-from urllib.parse import urlsplit
-
 import httpx
 import msgspec
 
 from arbormcp._client.errors import ConnectionFailed, SessionExpired
 from arbormcp._client.inbox import Frame
 from arbormcp._native import ERROR, parse
+from arbormcp._upstream.address import without_keys
 from arbormcp._upstream.reply import Stream
 
 from .endpoint import media_type
@@ -38,7 +37,7 @@ async def read_refusal(stream: Stream, *, in_session: bool) -> Frame:
         text += _quoted(frame[3])
     elif 300 <= status < 400:
         # Not followed: the credentials are for this origin alone.
-        location = _without_query(stream.headers.get("location", "nowhere"))
+        location = without_keys(stream.headers.get("location", "nowhere"))[:_MAX_QUOTED]
         text += f" It points to {location}; use that URL if you trust it."
     elif status in (404, 405):
         text += " MCP is usually at the path /mcp."
@@ -51,10 +50,3 @@ def _quoted(error: bytes) -> str:
         return " " + str(msgspec.json.decode(error)["message"])[:_MAX_QUOTED]
     except (msgspec.DecodeError, KeyError, TypeError):
         return ""
-
-
-def _without_query(location: str) -> str:
-    try:
-        return urlsplit(location)._replace(query="").geturl()[:_MAX_QUOTED]
-    except ValueError:
-        return "an invalid URL"
