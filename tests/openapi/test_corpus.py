@@ -70,12 +70,15 @@ DISPUTED = {
     "kubernetes.json": None,
     "slack.json": None,
     "train-travel.yaml": None,
-    # It wants null listed in a nullable enum, and no readOnly type for a path's id.
-    "github.json": r"None is not|Tried to write read-only",
-    # It ignores `nullable` in a 3.1 document.
-    "readme.json": r"None is not",
+    # It ignores `nullable` beside `oneOf`, and takes no readOnly type for a path's id.
+    "github.json": r"None is not valid under any|^\$: Tried to write read-only",
+    # The document uses `nullable`, which 3.1 no longer has.
+    "readme.json": r"None is not of type",
     # It has no reader for the label style, nor for styles in a multipart body.
-    "parameter-styles.json": r"path/label|form-data",
+    "parameter-styles.json": (
+        r"^Missing required path parameter.* /anything/path/label/"
+        r"|(error: \('|: b'.*' is not of type).* /anything/form-data/"
+    ),
 }
 
 

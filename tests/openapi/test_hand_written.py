@@ -5,7 +5,16 @@ import json
 import pytest
 
 from arbormcp import DefinitionError, Server
-from tests.openapi.support import FORM, INTEGER, TEXT, one, parameter, posting, record
+from tests.openapi.support import (
+    FORM,
+    INTEGER,
+    TEXT,
+    document,
+    one,
+    parameter,
+    posting,
+    record,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -107,3 +116,63 @@ def test_broken_yaml_names_the_cause(tmp_path, text, cause):
     path.write_text(text, encoding="utf-8")
     with pytest.raises(DefinitionError, match=cause):
         Server.from_openapi(path)
+
+
+@pytest.mark.parametrize("start", ["", "// With a comment.\n", "# As YAML.\n"])
+async def test_no_operation_of_a_repeated_path_is_lost(api, tmp_path, start):
+    def item(method, name, *parameters):
+        shared = {"parameters": parameters} if parameters else {}
+        return '"/pets": ' + json.dumps({method: {"operationId": name}} | shared)
+
+    items = [
+        item("get", "list", parameter("kind", "query")),
+        item("post", "add"),
+        item("post", "add"),
+        item("get", "find", parameter("name", "query")),
+        item("put", "fill", parameter("all", "query")),
+    ]
+    path = tmp_path / "api.json"
+    path.write_text(f'{start}{{"openapi": "3.0.0", "paths": {{{", ".join(items)}}}}}')
+    tools = await api.tools(path)
+    taken = {name: [*tool.input_schema["properties"]] for name, tool in tools.items()}
+    assert taken == {
+        "list": ["kind"],
+        "add": ["kind"],
+        "find": ["name"],
+        "fill": ["all"],
+    }
+    async with api.client(path, exclude="PUT /pets") as client:
+        assert len(await client.list_tools()) == 3
+        await client.call_tool("find", {"name": "Rex"})
+    assert api.requests[-1].target == "/pets?name=Rex"
+
+
+async def test_a_pattern_matches_a_path_without_what_tells_it_apart(api):
+    paths = {
+        "/files": {"get": {"operationId": "list"}, "put": {"operationId": "put"}},
+        "/files#lock": {"put": {"operationId": "lock"}},
+        "/files?acl": {"put": {"operationId": "share"}},
+    }
+    assert [*await api.tools(document(paths), exclude="PUT /files")] == ["list"]
+    assert [*await api.tools(document(paths), include="PUT /files#lock")] == ["lock"]
+
+
+async def test_the_query_of_the_base_url_is_no_argument(api):
+    source = one("GET /pets", parameter("api-version", "query", required=True))
+    options = {"base_url": f"{api.url}?api-version=3"}
+    assert (await api.sent(source, **options)).target == "/pets?api-version=3"
+
+
+def test_a_key_for_an_impossible_header_is_refused_at_start(api):
+    scheme = {"type": "apiKey", "in": "header", "name": "API Key"}
+    source = one("GET /a", top={"components": {"securitySchemes": {"key": scheme}}})
+    with pytest.raises(DefinitionError, match="no header named 'API Key'"):
+        Server.from_openapi(source, base_url=api.url, credentials={"key": "abc"})
+
+
+def test_a_malformed_url_is_named(api):
+    api.reply(one("GET /a", top={"servers": [{"url": "http://[your-host]/v1"}]}))
+    with pytest.raises(DefinitionError, match="Give base_url"):
+        Server.from_openapi(f"{api.url}/api.json")
+    with pytest.raises(DefinitionError, match="URL"):
+        Server.from_openapi("http://[127.0.0.1/api.json")

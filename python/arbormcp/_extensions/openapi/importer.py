@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import parse_qs
 
 from msgspec import Struct
 
@@ -129,7 +130,9 @@ class _Importer:
         self._scopes = required_scopes(names, options.scopes)
         tools = self._tools({operation: names[operation] for operation in wanted})
         if not tools:
-            reason = self._warnings[-1] if self._warnings else "It has no paths."
+            reason = "It has no paths."
+            if self._warnings:
+                reason = self._warnings[-1]
             raise DefinitionError(f"{source.label} gives no tool. {reason}")
         self._check_slashes()
 
@@ -251,6 +254,7 @@ def _places(options: Options, headers: Mapping[str, str]) -> set[tuple[str, str]
     places = {("header", name) for name in headers}
     for cookie in headers.get("cookie", "").split(";"):
         places.add(("cookie", cookie.partition("=")[0].strip().lower()))
-    for name in options.http_options.get("params") or ():
+    query = (options.base_url or "").partition("?")[2]
+    for name in (*parse_qs(query), *(options.http_options.get("params") or ())):
         places.add(("query", name.lower()))
     return places

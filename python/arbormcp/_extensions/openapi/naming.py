@@ -74,7 +74,9 @@ def argument_names(wanted: list[tuple[str, str]]) -> list[str]:
             stem = f"{name[: MAX_NAME_LENGTH - 16]}_{place}"
         while name in taken:
             numbers[stem] += 1
-            name = stem if numbers[stem] == 1 else f"{stem}_{numbers[stem]}"
+            name = stem
+            if numbers[stem] > 1:
+                name += f"_{numbers[stem]}"
         taken.add(name)
         names[at] = name
     return names

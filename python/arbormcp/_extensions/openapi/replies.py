@@ -103,7 +103,9 @@ def _value(content_type: str, body: bytes, uri: str) -> Any:
             value = _decode(body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError):
             return _text_or_bytes(content_type, body, uri)
-        return "null" if value is None else value
+        if value is None:
+            return "null"
+        return value
     if media_type.startswith("image/") and not is_text(media_type):
         return Image(body, media_type)
     if media_type.startswith("audio/"):
@@ -168,7 +170,9 @@ class DocumentedOutput:
             data = result.content
         if data is None:
             return {}
-        candidate = {"result": data} if self._is_wrapped else data
+        candidate = data
+        if self._is_wrapped:
+            candidate = {"result": data}
         if self._checker.accepts(candidate):
             return candidate
         return {"undocumented_reply": data}

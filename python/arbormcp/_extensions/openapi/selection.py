@@ -66,4 +66,7 @@ def _matching(
 def _labels(operation: Operation, name: str, by_tag: bool) -> Collection[str]:
     if by_tag:
         return operation.tags
-    return name, operation.id, operation.route, operation.path
+    # A fragment or a fixed query only tells the operations of one path apart.
+    bare = operation.path.partition("#")[0].partition("?")[0]
+    written = name, operation.id, operation.route, operation.path
+    return *written, f"{operation.method} {bare}", bare

@@ -32,14 +32,20 @@ def open_source(
     given: object, base_url: str | None = None, headers: Mapping[str, str] | None = None
 ) -> Source:
     """Raises `DefinitionError` unless it holds a document of a known version."""
-    source = given if isinstance(given, Source) else read(given, base_url, headers)
+    if isinstance(given, Source):
+        source = given
+    else:
+        source = read(given, base_url, headers)
     if not is_description(source.document):
         raise DefinitionError(
             f"{source.label} is not an OpenAPI document: it has no 'openapi' or "
             "'swagger' key."
         )
-    version = text_at(source.document, "swagger" if source.is_swagger else "openapi")
-    if not version.startswith("2" if source.is_swagger else "3"):
+    key, major = "openapi", "3"
+    if source.is_swagger:
+        key, major = "swagger", "2"
+    version = text_at(source.document, key)
+    if not version.startswith(major):
         raise DefinitionError(
             f"{source.label} has version {version!r}. Give OpenAPI 3 or Swagger 2.0."
         )
@@ -81,7 +87,10 @@ def read(
 
 
 def _origin(url: str) -> tuple[str, str]:
-    parts = urlsplit(url.strip().lower())
+    try:
+        parts = urlsplit(url.strip().lower())
+    except ValueError:  # Its text can quote a password.
+        raise DefinitionError("from_openapi was given an invalid URL.") from None
     return parts.scheme, parts.netloc.rpartition("@")[2]
 
 

@@ -89,7 +89,10 @@ class Upstreams:
 
         url = re.sub(r"\{([^{}]*)\}", default, text_at(server, "url") or "/")
         if is_url(self._address):
-            url = urljoin(self._address, url)
+            try:
+                url = urljoin(self._address, url)
+            except ValueError:  # Such as a placeholder in square brackets.
+                return None
         elif url.startswith("//"):
             url = f"https:{url}"
         if not is_url(url) or "{" in url:

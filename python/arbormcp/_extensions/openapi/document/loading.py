@@ -10,13 +10,16 @@ from typing import Any
 
 import msgspec
 
-from .parts import Unusable
+from .parts import Json, Unusable
+from .repeats import object_of
 
 MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
 FETCH_SECONDS = 60
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
 _JSON = re.compile(rb"\s*(\{|//|/\*)")
+# It begins at the slash, which is rarer than a quote and so quicker to look for.
+_PATH_KEY = re.compile(rb'/(?<="/)[^"]*+"\s*:')
 _TOO_LARGE = f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB"
 
 
@@ -70,22 +73,37 @@ def _parse(data: bytes) -> Any:
     if not _JSON.match(data):
         return _parse_yaml(data)
     try:
+        if _may_repeat_a_path(data):
+            return _parse_by_members(data)
         return msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
         reason = f"it is not valid JSON: {error}"
     with suppress(ValueError, RecursionError):
-        return _parse_with_comments(data)
+        return _parse_by_members(data)
     # YAML may begin with a brace too.
     with suppress(Unusable):
         return _parse_yaml(data)
     raise Unusable(reason)
 
 
-def _parse_with_comments(data: bytes) -> Any:
+def _may_repeat_a_path(data: bytes) -> bool:
+    paths = _PATH_KEY.findall(data)
+    return len(set(paths)) < len(paths)
+
+
+def _parse_by_members(data: bytes) -> Any:
+    """The slower way, which takes comments and sees a key that is repeated."""
     import rapidjson
 
+    class Decoder(rapidjson.Decoder):
+        def start_object(self) -> list[tuple[str, Any]]:
+            return []
+
+        def end_object(self, members: Any) -> Json:
+            return object_of(members)
+
     mode = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
-    return rapidjson.loads(data, parse_mode=mode)
+    return Decoder(parse_mode=mode)(data)
 
 
 def _parse_yaml(data: bytes) -> Any:

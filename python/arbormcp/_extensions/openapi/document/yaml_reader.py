@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import yaml
 
 from .parts import Unusable
+from .repeats import object_of
 
 # PyYAML follows YAML 1.1, in which `no`, `12:30`, `007` and dates are not text.
 _SCALARS = {
@@ -45,22 +46,12 @@ class _Loader(_Composer, _SafeLoader):  # type: ignore[misc]
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
         self.flatten_mapping(node)
-        members: dict[str, Any] = {}
-        for key, value in node.value:
-            name = str(key.value)
-            if name.startswith("/") and name in members:
-                value = _joined(members[name], value)
-            members[name] = value
-        return {
-            name: self.construct_object(value, deep) for name, value in members.items()
-        }
-
-
-def _joined(first: yaml.Node, second: yaml.Node) -> yaml.Node:
-    """People write a path once for each of its methods."""
-    if isinstance(first, yaml.MappingNode) and isinstance(second, yaml.MappingNode):
-        return yaml.MappingNode(first.tag, first.value + second.value)
-    return second
+        names = [str(key.value) for key, _ in node.value]
+        paths = [name for name in names if name.startswith("/")]
+        # Repeats are compared, so they cannot be filled in later.
+        deep = deep or len(set(paths)) < len(paths)
+        values = [self.construct_object(value, deep) for _, value in node.value]
+        return object_of(zip(names, values, strict=True))
 
 
 for _name, (_pattern, _starts) in _SCALARS.items():

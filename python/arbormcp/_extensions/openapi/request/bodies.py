@@ -89,8 +89,10 @@ class Body(Struct, frozen=True):
                 for key, text in field.style.pairs(name, value, str):
                     yield Part(key, text.encode())
                 continue
-            repeats = isinstance(value, list) and not _wants_json(field, value)
-            for item in value if repeats else [value]:
+            items = [value]
+            if isinstance(value, list) and not _wants_json(field, value):
+                items = value
+            for item in items:
                 if item is not None:
                     yield _part(name, item, field)
 

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from arbormcp._log.redaction import add_secret
+from arbormcp._upstream.headers import TOKEN
 from arbormcp._wire.errors import DefinitionError
 
 from ..document.parts import Json, Unusable, object_at, text_at
@@ -102,10 +103,9 @@ def _schemes(
     document: Json, references: References, warn: Callable[[str], None]
 ) -> dict[str, Json]:
     declared = object_at(object_at(document, "components"), "securitySchemes")
+    declared = declared or object_at(document, "securityDefinitions")
     schemes = {}
-    for name, scheme in (
-        declared or object_at(document, "securityDefinitions")
-    ).items():
+    for name, scheme in declared.items():
         try:
             schemes[str(name)] = references.follow(scheme, "it")
         except Unusable as error:
@@ -163,6 +163,10 @@ def _credential(name: str, scheme: Json, secret: Secret) -> Credential:
         if place not in ("header", "query", "cookie") or not key:
             raise DefinitionError(
                 f"The scheme {name!r} does not say where its key goes."
+            )
+        if place == "header" and not TOKEN.fullmatch(key):
+            raise DefinitionError(
+                f"HTTP allows no header named {key!r}, as the scheme {name!r} wants."
             )
         return Credential(place, key, secret)
     if not secret.lower().startswith(f"{method} "):

@@ -1,11 +1,11 @@
 """The parameters of an operation: what each one takes, and how it is written."""
 
-import re
 from typing import Any
 from urllib.parse import quote
 
 from msgspec import Struct
 
+from arbormcp._upstream.headers import HEADER_VALUE, TOKEN
 from arbormcp._wire.errors import ArgumentError
 
 from ..document.parts import Json, Unusable, flag_at, object_at, text_at
@@ -18,8 +18,6 @@ _DEFAULT_STYLES = {
     "header": "simple",
     "cookie": "form",
 }
-_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[\t -~]*")
 # Without `&`, `#` and `+`, which would end the value or change it.
 _RESERVED = ":/?@!$'()*,[]"
 _COOKIE_MARKS = "!#$&'()*+/:<=>?@[]^`{|}"
@@ -60,7 +58,7 @@ class Parameter(Struct):
     def in_header(self, value: Any) -> str:
         """The header's value. Raises `ArgumentError`."""
         text = self.style.text(self.name, self._content(value), str)
-        if not _HEADER_VALUE.fullmatch(text):
+        if not HEADER_VALUE.fullmatch(text):
             raise refusal(self.argument, "must be one line of printable ASCII")
         return text
 
@@ -89,7 +87,7 @@ def parameter_of(declared: Json, graph: SchemaGraph) -> Parameter:
     name, place = declared["name"], declared["in"]
     if place not in _DEFAULT_STYLES:
         raise Unusable(f"the parameter {name!r} is in {place!r}, which is no place")
-    if place == "header" and not _TOKEN.fullmatch(name):
+    if place == "header" and not TOKEN.fullmatch(name):
         raise Unusable(f"HTTP allows no header named {name!r}")
 
     content = object_at(declared, "content")

@@ -42,8 +42,9 @@ class PathTemplate:
             for pair in query.split("&")
             if pair and pair.partition("=")[0] not in in_query
         ]
-        self.has_query = bool(fixed)
+        self.before_query = "?"
         if fixed:
+            self.before_query = "&"
             path += "?" + "&".join(fixed)
 
         pieces = _PLACEHOLDER.split(path)

@@ -68,9 +68,10 @@ class Style(msgspec.Struct, frozen=True):
             ]
         else:
             texts = [escape(text) for text in _flat(value)]
+        if self.name == "label" and self.explode:
+            return "." + ".".join(texts)
         if self.name == "label":
-            separator = "." if self.explode else ","
-            return "." + separator.join(texts)
+            return "." + ",".join(texts)
         if self.name != "matrix":
             return self._delimiter(escape).join(texts)
         if not self.explode:
@@ -95,8 +96,9 @@ def style_of(declared: Json, default: str) -> Style:
 
 
 def _texts(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [value]
-    return [text_of(item) for item in items if item is not None]
+    if not isinstance(value, list):
+        value = [value]
+    return [text_of(item) for item in value if item is not None]
 
 
 def _flat(value: Any) -> list[str]:

@@ -64,8 +64,7 @@ class RequestWriter(Struct, frozen=True):
 
         target = self.layout.path.fill(in_path)
         if pairs["query"]:
-            target += "&" if self.layout.path.has_query else "?"
-            target += "&".join(pairs["query"])
+            target += self.layout.path.before_query + "&".join(pairs["query"])
         if pairs["cookie"]:
             headers["cookie"] = "; ".join(pairs["cookie"])
         body = self._body(arguments)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..document.parts import Json, Unusable, flag_at, list_at, object_at, text_at
 from ..document.references import References
-from .keywords import is_nullable, is_pattern, merged_keywords, types_of
+from .keywords import is_nullable, is_pattern, merged_keywords, type_keyword, types_of
 
 MAX_SCHEMAS = 2_000_000
 
@@ -35,7 +35,9 @@ class SchemaGraph:
     def __init__(self, references: References, *, replies: bool = False) -> None:
         self._references = references
         self._replies = replies
-        self._hidden = "writeOnly" if replies else "readOnly"
+        self._hidden = "readOnly"
+        if replies:
+            self._hidden = "writeOnly"
         # The parts are kept, so that no other object can take their ids.
         self._nodes: dict[tuple[int, ...], tuple[Node, list[Json]]] = {}
         self._unfilled: dict[int, tuple[Node, list[Json]]] = {}
@@ -247,7 +249,7 @@ def without_null(schema: Node) -> Node:
     types = types_of(schema)
     if "null" in types and len(types) > 1:
         types.remove("null")
-        schema = Node(schema, type=types[0] if len(types) == 1 else types)
+        schema = Node(schema, type=type_keyword(types))
         if "enum" in schema:
             schema["enum"] = [value for value in schema["enum"] if value is not None]
     members = [one for one in schema.get("anyOf", ()) if one.get("type") != "null"]

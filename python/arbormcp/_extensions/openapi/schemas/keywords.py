@@ -51,7 +51,7 @@ def merged_keywords(parts: list[Json]) -> Json:
     merged: Json = {}
     types = _types(parts)
     if types:
-        merged["type"] = types[0] if len(types) == 1 else types
+        merged["type"] = type_keyword(types)
     for part in parts:
         for keyword, value in part.items():
             _merge(merged, keyword, value, part)
@@ -80,6 +80,13 @@ def types_of(schema: Json) -> list[str]:
         return [_TYPES[written]]
     names = (str(name).strip().lower() for name in list_at(schema, "type"))
     return list(dict.fromkeys(_TYPES[name] for name in names if name in _TYPES))
+
+
+def type_keyword(types: list[str]) -> str | list[str]:
+    """The value of `type` for these types."""
+    if len(types) == 1:
+        return types[0]
+    return types
 
 
 def _types(parts: list[Json]) -> list[str]:
@@ -161,7 +168,9 @@ def _choices(parts: list[Json], types: list[str]) -> list[Any]:
     for part in parts:
         if "const" not in part and "enum" not in part:
             continue
-        own = [part["const"]] if "const" in part else list_at(part, "enum")
+        own = list_at(part, "enum")
+        if "const" in part:
+            own = [part["const"]]
         if own:
             values = [value for value in values if value in own] or values or own
     if not values or not all(type(value) in _TYPES_OF_VALUE for value in values):
