@@ -8,6 +8,7 @@ import pytest
 
 from arbormcp._cli.values import interpret
 from tests.cli.commands import DESK, RUN, arbormcp, complaint, output, write
+from tests.client.website import serving
 from tests.support import KEY, SAMPLE, Child, free_port, serving_http
 
 WITH_KEY = {"MCP_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
@@ -200,3 +201,16 @@ def test_prompt(tmp_path):
     said = output("prompt", file, "pitch", "item=123", "words=9")
     assert said == "user: Sell '123' in 10 words.\n"
     assert "item" in complaint("prompt", file, "pitch", status=3)
+
+
+def test_a_result_with_only_structured_content():
+    def respond(visit):
+        if visit.method == "server/discover":
+            visit.as_modern_server()
+        elif visit.method == "tools/list":
+            visit.result({"tools": []})
+        else:
+            visit.result({"structuredContent": {"sum": 3}})
+
+    with serving(respond) as site:
+        assert json.loads(output("call", site.url, "add", env=WITH_KEY)) == {"sum": 3}

@@ -105,3 +105,45 @@ def test_the_entry_for_vscode():
         "stdio",
         str(EXAMPLES.resolve() / "glossary.toml"),
     )
+
+
+SEARCHED = """
+    from arbormcp import Server
+    server = Server("x", tool_search=True)
+    server.tool(lambda: 1, name="mute")
+    for number in range(128):
+        server.tool(lambda: 1, name=f"t{number}", description="One.")
+"""
+
+
+def test_behind_tool_search_every_tool_is_checked_and_the_listed_count(tmp_path):
+    file = write(tmp_path / "x.py", SEARCHED)
+    declared = arbormcp("check", file)
+    started = arbormcp("check", file, "--save", tmp_path / "contract.json")
+    for done in (declared, started):
+        [warning] = done.stderr.splitlines()
+        assert "'mute': It has no description" in warning
+        assert "search_tools" in done.stdout and "t127" not in done.stdout
+    assert started.stdout.startswith(declared.stdout)
+
+
+def test_no_contract_is_saved_without_a_mounted_server(tmp_path):
+    servers = {"gone": {"command": str(tmp_path / "none")}}
+    file = write(tmp_path / "mcp.json", json.dumps({"mcpServers": servers}))
+    done = arbormcp("check", file, "--save", tmp_path / "contract.json")
+    assert done.returncode == 1 and "'gone'" in done.stderr.splitlines()[-1]
+    assert not (tmp_path / "contract.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["list", "python server.py", "--compat"], "--compat"),
+        (["check", SAMPLE, "--compat", "--exclude", "x"], "--exclude"),
+        (["run", SAMPLE, "--compat", "--exclude", "x"], "--exclude"),
+        (["check", SAMPLE, "--declared-only"], "--against"),
+        (["list", "--command", "''"], "empty"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(words, said):
+    assert said in complaint(*words, status=2)

@@ -37,7 +37,8 @@ def read(tmp_path, servers, name="mcp.json"):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")]
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")],
 )
 def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding, newline):
     monkeypatch.setenv("DOCS_TOKEN", 'stapled "battery"')
@@ -104,6 +105,9 @@ def test_what_is_passed_over_is_said(tmp_path):
         ('{"a": {"command": "x"}, "a": {"command": "y"}}', "given twice"),
         ('{"a b": {"command": "x"}, "a.b": {"command": "y"}}', "Rename one"),
         ('{"é": {\n"command": "C:\\Users"}}', "Line 2: .* backslash"),
+        ('{\n\xa0 "a": {}}', "Line 2: .* no-break spaces"),
+        ("{\u201ca\u201d: {}}", "curly quotes"),
+        ("```json\n{}\n```", "Markdown fence"),
         pytest.param("[" * 100_000, "too deeply", id="deep"),
     ],
 )

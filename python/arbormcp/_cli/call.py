@@ -22,6 +22,8 @@ def main(options: Namespace) -> int:
                 schema = tool["inputSchema"]
         params = {"name": options.tool, "arguments": _arguments(texts, schema)}
         result = await session.request("tools/call", params)
+        if "structuredContent" in result and "content" not in result:
+            return result, []
         return result, [readable(block) for block in result["content"]]
 
     result, blocks = ask(options, call)

@@ -20,9 +20,15 @@ from .contract.file import (
     require_replaceable,
     write_contract,
 )
-from .contract.inside import as_listed, declared_listing, started_listing
+from .contract.inside import (
+    add_tool_search,
+    as_listed,
+    declared_listing,
+    started_listing,
+)
 from .launching import is_foreign
 from .listing import SECTIONS, fetch_listing
+from .options import UsageError
 from .session import Session
 from .targets import load
 from .terminal import counted, harmless, note, one_line
@@ -32,6 +38,8 @@ _VERDICTS = ("breaks", "warning", "ok")
 
 def main(options: Namespace) -> int:
     """Report on the target. Only a check that passes saves a contract."""
+    if options.declared_only and options.against is None:
+        raise UsageError("--declared-only needs --against.")
     flags.export(options)
     saved = None
     if options.against is not None:
@@ -41,7 +49,7 @@ def main(options: Namespace) -> int:
 
     current, caveat = _examine(options)
     tools = [as_listed(tool) for tool in current["tools"] if not tool.get("hidden")]
-    doubts = _doubts(current, tools, options.name)
+    doubts = _doubts(current, options.name)
     if not caveat and _is_empty(current):
         doubts.append("The server declares nothing.")
     for doubt in doubts:
@@ -82,6 +90,7 @@ def _examine(options: Namespace) -> tuple[Json, str | None]:
         _check_settings(server)
         if options.save is None and options.against is None:
             listing = declared_listing(server)
+            add_tool_search(server, listing)
             return listing, _caveat(server, listing, bool(plugins))
         listing = started_listing(server, options.timeout)
     return contract_of(listing, seen_from_inside=True), None
@@ -102,7 +111,7 @@ def _is_empty(listing: Json) -> bool:
 async def _from_outside(session: Session) -> Json:
     contract = contract_of(await fetch_listing(session), seen_from_inside=False)
     # Tried here, where a malformed schema is reported as the server's fault.
-    _doubts(contract, contract["tools"], None)
+    _doubts(contract, None)
     return contract
 
 
@@ -124,9 +133,10 @@ def _check_settings(server: Server) -> None:
     server.http_app(http)
 
 
-def _doubts(contract: Json, tools: list[Json], name: str | None) -> list[str]:
+def _doubts(contract: Json, name: str | None) -> list[str]:
     name = name or contract["server"].get("name") or "server"
-    return list(host_limits.doubts(name, contract.get("instructions") or "", tools))
+    instructions = contract.get("instructions") or ""
+    return list(host_limits.doubts(name, instructions, contract["tools"]))
 
 
 def _summary(contract: Json, doubts: int) -> str:

@@ -1,5 +1,6 @@
 """Reading the files that people write by hand."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,22 @@ from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import StartupError
 
 MAX_BYTES = 16 * MIB
+# What comes along from a web page or a chat, and is easy to overlook.
+_PASTED = {
+    "```": " Remove the Markdown fence.",
+    "\N{NO-BREAK SPACE}": " Replace its no-break spaces with plain ones.",
+    "\N{LEFT DOUBLE QUOTATION MARK}": " Replace its curly quotes with straight ones.",
+}
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """The text of a UTF-8 file, with or without a BOM. Raises `StartupError`."""
+    """The text of a JSON file, which PowerShell's `>` writes in UTF-16.
+
+    Raises `StartupError`.
+    """
+    data = read_bytes(path, limit)
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise not_utf8(path) from None
 
@@ -53,10 +64,19 @@ def parse_jsonc(text: str) -> Any:
         # Its text is "Parse error at offset 12: Reason."
         place, _, reason = str(error).partition(": ")
         offset = int(place.rpartition(" ")[2])
-        line = text.encode().count(b"\n", 0, offset) + 1
+        data = text.encode()
+        line = data.count(b"\n", 0, offset) + 1
+        hint = escape_hint(reason) or _paste_hint(data[offset:])
         raise ValueError(
-            f"This is not valid JSON. Line {line}: {reason}{escape_hint(reason)}"
+            f"This is not valid JSON. Line {line}: {reason}{hint}"
         ) from None
+
+
+def _paste_hint(rest: bytes) -> str:
+    for start, hint in _PASTED.items():
+        if rest.startswith(start.encode()):
+            return hint
+    return ""
 
 
 def escape_hint(reason: str) -> str:

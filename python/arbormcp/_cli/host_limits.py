@@ -45,10 +45,11 @@ def doubts(name: str, instructions: str, tools: list[dict[str, Any]]) -> Iterato
     for tool in tools:
         for doubt in (*_text_doubts(tool, name), *_schema_doubts(tool["inputSchema"])):
             yield f"tool {tool['name']!r}: {doubt}"
-    if len(tools) > WINDSURF_TOOLS:
+    listed = sum(not tool.get("hidden") for tool in tools)
+    if listed > WINDSURF_TOOLS:
         yield (
             f"Windsurf takes at most {WINDSURF_TOOLS} tools, and some other hosts "
-            f"{MAX_TOOLS} tools; this server lists {len(tools)}. Split the server."
+            f"{MAX_TOOLS} tools; this server lists {listed}. Split the server."
         )
 
 

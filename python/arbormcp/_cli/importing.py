@@ -40,6 +40,14 @@ def module_roots(directory: Path) -> list[Path]:
     return [root for root in dict.fromkeys(candidates) if root.is_dir()]
 
 
+def package_root(file: Path) -> Path:
+    """The folder that holds the file's outermost package, or else the file."""
+    top = file.parent
+    while (top / "__init__.py").is_file() and top.name.isidentifier():
+        top = top.parent
+    return top
+
+
 def attribute(module: ModuleType, source: str, name: str) -> Any:
     """What a dotted name refers to in the module. Raises `StartupError`."""
     found: Any = module
@@ -91,9 +99,7 @@ def _import_file(given: Path) -> ModuleType:
         raise StartupError(f"There is no file {given}.")
     path = given.resolve()
     # A file in a package is imported as a part of it, so that relative imports work.
-    top = path.parent
-    while (top / "__init__.py").is_file() and top.name.isidentifier():
-        top = top.parent
+    top = package_root(path)
     roots = [*import_roots(path.parent), *fallback_roots(path.parent)]
     _search_first(top)
     _search_last([path.parent, *roots])

@@ -39,6 +39,8 @@ def command_line(options: Namespace) -> list[str] | None:
     if not is_foreign(options):
         return [*RUN, "--transport", "stdio", options.target, *loading_flags(options)]
     refuse_flags(options)
+    if options.compat:
+        raise UsageError("--compat is for a file, a module or an installed command.")
     if is_url(options.target):
         if options.target_arguments:
             raise UsageError("A URL takes no arguments after --.")
@@ -47,6 +49,6 @@ def command_line(options: Namespace) -> list[str] | None:
         words = split_command(options.target)
     except ValueError as error:
         raise UsageError(f"The command cannot be read: {error}.") from None
-    if not words:
+    if not words or not words[0].strip():
         raise UsageError("The command is empty.")
     return [*words, *options.target_arguments]

@@ -23,7 +23,8 @@ from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, StartupError
 
 from . import flags
-from .importing import attribute, blamed, import_source
+from .importing import attribute, blamed, import_source, package_root
+from .openapi_target import refuse_flags
 from .references import is_file, split_reference
 from .terminal import counted, note, one_line
 
@@ -47,7 +48,10 @@ def run(options: Namespace) -> None:
 
 
 def load(target: str, options: Namespace) -> Server:
-    """The target's server, not started. Raises `StartupError` after listing all that stops it."""
+    """The target's server, not started.
+
+    Raises `StartupError` after listing all that stops it.
+    """
     started = []
 
     def on_start(server: Server, http: HTTPConfig | None) -> None:
@@ -84,6 +88,7 @@ def load(target: str, options: Namespace) -> Server:
 
 def _steer(options: Namespace, on_start: Any) -> None:
     """Replace the frameworks, and make our flags beat what the program asks for."""
+    refuse_flags(options)
     try:
         from arbormcp.compat import _aliases
         from arbormcp.compat._serving import command_line
@@ -102,7 +107,7 @@ def _steer(options: Namespace, on_start: Any) -> None:
 
 
 def _execute(target: str, options: Namespace) -> Any:
-    """Run the program. Gives what it leaves: its globals, or what its function returned."""
+    """Run the program. Gives its globals, or what its function returned."""
     sys.argv = [target, *options.target_arguments]
     source, name = split_reference(target)
     scripts = metadata.entry_points(group="console_scripts", name=target)
@@ -133,9 +138,7 @@ def _run_file(given: Path) -> dict[str, Any]:
     if not os.path.isfile(given):
         raise StartupError(f"There is no file {given}.")
     path = given.resolve()
-    top = path.parent
-    while (top / "__init__.py").is_file() and top.name.isidentifier():
-        top = top.parent
+    top = package_root(path)
     sys.path.insert(0, str(top))
     if top == path.parent:
         return runpy.run_path(str(path), run_name="__main__")
@@ -147,7 +150,9 @@ def _run_file(given: Path) -> dict[str, Any]:
 
 def _run_module(name: str) -> dict[str, Any]:
     sys.path.insert(0, os.getcwd())
-    spec = find_spec(name) if name.replace(".", "_").isidentifier() else None
+    spec = None
+    if name.replace(".", "_").isidentifier():
+        spec = find_spec(name)
     if spec is None:
         raise StartupError("There is no such file, module or installed command.")
     is_package = spec.submodule_search_locations is not None

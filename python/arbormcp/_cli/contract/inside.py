@@ -13,6 +13,7 @@ from arbormcp._cli.listing import (
 )
 from arbormcp._client.exchange import Json
 from arbormcp._declare.definitions import Definition, Kind, Tool
+from arbormcp._extensions.gateway.mounts import places
 from arbormcp._server.server import Server
 from arbormcp._support.settings import choice, setting
 from arbormcp._wire.errors import Error
@@ -42,8 +43,24 @@ def declared_listing(server: Server) -> Json:
     return listing
 
 
+def add_tool_search(server: Server, listing: Json) -> None:
+    """Give a declared listing the tools of search, and mark those that it hides."""
+    if not any(node.tool_search for node in server._node.family()):
+        return
+    from arbormcp._extensions.search.extension import ToolSearch
+
+    search = ToolSearch(server._launcher.build_engine())
+    for entry in listing[TOOLS.member]:
+        if not search.lists(server._node.registry.tools[entry["name"]]):
+            entry["hidden"] = True
+    listing[TOOLS.member] += map(_plain, search.own_tools(NEWEST, destroys=True))
+
+
 def started_listing(server: Server, timeout: float) -> Json:
     """Start the server, list it and stop it. Raises `Error`."""
+    # Or the tools of a mounted server that is slow or down would just be missing.
+    for place in places(server._node):
+        place.mount.remote.required = True
     backend = setting("MCP_BACKEND", choice("asyncio", "trio"), "asyncio")
     return anyio.run(_start_and_list, server, timeout, backend=backend)
 
@@ -85,5 +102,9 @@ def _merged(server: Server, section: Section, listed: list[Json]) -> list[Json]:
 
 
 def _entry(definition: Definition) -> Json:
-    entry: Json = msgspec.json.decode(msgspec.json.encode(definition.info(NEWEST)))
+    return _plain(definition.info(NEWEST))
+
+
+def _plain(info: object) -> Json:
+    entry: Json = msgspec.json.decode(msgspec.json.encode(info))
     return entry

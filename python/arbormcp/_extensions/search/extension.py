@@ -17,9 +17,10 @@ from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import DefinitionError, RPCError, ToolError
-from arbormcp._wire.listings import ToolAnnotations
+from arbormcp._wire.listings import ToolAnnotations, ToolInfo
 from arbormcp._wire.messages import Result, tool_failure
 from arbormcp._wire.params import Named
+from arbormcp._wire.revisions import Revision
 
 from .index import Index
 from .tools import (
@@ -65,17 +66,18 @@ class ToolSearch(Extension, Source):
         return kind == "tool"
 
     async def page(self, call: Call, kind: Kind, cursor: str | None) -> Page:
+        tools = self.own_tools(call.revision, destroys=self._may_destroy(call))
+        return Page([encode(tool) for tool in tools], None)
+
+    def own_tools(self, revision: Revision, *, destroys: bool) -> list[ToolInfo]:
+        """What is listed in the place of the tools that are searched."""
         reading = ToolAnnotations(read_only_hint=True)
-        entries = [
-            self._search_tool.info(call.revision),
-            caller_info(READ, reading, call.revision),
-        ]
+        tools = [self._search_tool.info(revision), caller_info(READ, reading, revision)]
         selection = self._catalog.selection
         if selection is None or not selection.read_only:
-            destroys = self._may_destroy(call)
             writing = ToolAnnotations(read_only_hint=False, destructive_hint=destroys)
-            entries.append(caller_info(CALL, writing, call.revision))
-        return Page([encode(entry) for entry in entries], None)
+            tools.append(caller_info(CALL, writing, revision))
+        return tools
 
     def _may_destroy(self, call: Call) -> bool:
         catalog = self._catalog
