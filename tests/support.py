@@ -186,6 +186,7 @@ class Web(httpx.Client):
             headers=headers,
             timeout=PATIENCE,
             trust_env=False,
+            verify=False,  # it speaks no TLS, and loading certificates is slow
         )
         self.child = child
         self.port = port

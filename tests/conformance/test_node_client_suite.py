@@ -25,11 +25,13 @@ def scored_scenarios(revision):
     [("2026-07-28", 32, "asyncio"), ("2025-11-25", 18, "trio")],
 )
 def test_every_scored_scenario_passes(node, tmp_path, revision, count, backend):
-    command = shlex.join([sys.executable, str(HERE / "client_driver.py")])
+    # It starts every scenario at once. The clients take turns, or they would starve
+    # one another and the tests that run beside this one.
+    driver = ["flock", tmp_path / "turn", sys.executable, HERE / "client_driver.py"]
+    command = shlex.join(map(str, driver))
     node(
         *("--require", HERE / "loopback.cjs", SUITE / "dist" / "index.js", "client"),
         *("--command", command, "--requirements", revision),
-        # It starts every scenario at once.
         *("--timeout", 200_000, "--output-dir", tmp_path),
         env={"MCP_BACKEND": backend, "NO_PROXY": "localhost,127.0.0.1"},
     )
