@@ -177,3 +177,29 @@ def test_a_foreign_hosts_workers_need_a_state_key(monkeypatch, caplog, key):
     monkeypatch.setenv("MCP_STATE_KEY", key)
     Server("s").http_app(HTTPConfig(api_key=KEY))
     assert ("MCP_STATE_KEY" in caplog.text) == (not key)
+
+
+@pytest.mark.parametrize("threshold", [None, 12_345])
+def test_a_run_leaves_the_collector_as_it_was(threshold, backend):
+    script = f"""
+import contextlib, gc, sys
+from arbormcp import Server
+
+def state():
+    return gc.get_threshold()[0], gc.get_freeze_count() > 1000, gc.isenabled()
+
+@contextlib.contextmanager
+def lifespan(server):
+    print("during", state(), file=sys.stderr)
+    yield
+
+if {threshold}:
+    gc.set_threshold({threshold})
+before = state()
+Server("s", lifespan=lifespan).run()
+assert state() == before
+"""
+    with Child("-c", script, env={"MCP_BACKEND": backend}) as child:
+        child.rest()
+        assert child.wait() == 0, child.stderr
+        assert f"during {threshold or 2000, not threshold, True}" in child.stderr

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from arbormcp._log.logger import get_logger
-from arbormcp._support.collector import collector_paused
+from arbormcp._support.collector import collector_paused, collector_tuned
 
 Main = Callable[[], Coroutine[Any, Any, None]]
 
@@ -21,8 +21,14 @@ def run_process(main: Main, backend: str, *, uvloop: bool) -> None:
     with collector_paused():  # These imports are a third of the time to start.
         import_module(f"anyio._backends._{backend}")
         loop_factory = _uvloop() if uvloop and backend == "asyncio" else None
-    if backend != "asyncio":
-        return anyio.run(main, backend=backend)
+    with collector_tuned():
+        if backend == "asyncio":
+            _run_on_asyncio(main, loop_factory)
+        else:
+            anyio.run(main, backend=backend)
+
+
+def _run_on_asyncio(main: Main, loop_factory: Any) -> None:
     import asyncio
 
     with asyncio.Runner(loop_factory=loop_factory) as runner:
