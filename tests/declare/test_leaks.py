@@ -17,6 +17,7 @@ from pydantic.dataclasses import dataclass as pydantic_dataclass
 from typing_extensions import TypeAliasType, TypedDict
 
 from arbormcp import DefinitionError, Server
+from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.builders import build_method
 from arbormcp.content import Text, ToolResult
 from tests.declare.samples import taking
@@ -69,6 +70,27 @@ def places(hint, value, sent):
     yield dict[str, tuple[int, hint]], {"a": (1, value)}, {"a": [1, sent]}
     yield Box[hint] | dict[str, Any], Box(value), {"item": sent}
     yield list[int] | list[hint], [value], [sent]
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_the_extra_fields_of_a_default_are_not_published(kind):
+    user = record(kind, {"name": str})
+    value = record(kind, {"password_hash": str}, user)(name="ada", password_hash=SECRET)
+    for hint, held, sent in places(user, value, ADA):
+
+        def handler(owner: hint = held) -> None: ...
+
+        assert Arguments(handler).schema["properties"]["owner"]["default"] == sent
+    if kind in ("struct", "attrs"):  # pydantic has no schema for these.
+        return
+    order = pydantic.create_model(
+        "Order", owner=(user, value), readers=(list[user], [value])
+    )
+
+    def place(order: order) -> None: ...
+
+    published = json.dumps(Arguments(place).schema)
+    assert published.count('{"name": "ada"}') == 2
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaSerializer, core_schema
 
+from .encoding import plain
 from .foreign import refuse_markers
 from .outlines import BUILT_BY, EXACT, LENIENT, LOOKUP, OTHER_KEYS, STRICT, WHOLE
-from .pydantic_dump import Node, is_authors
+from .pydantic_dump import Dumper, Node, is_authors
 from .scalars import DECIMAL_PATTERN, INTEGER_PATTERN
 from .shapes import Finish, Schema
 
@@ -27,6 +29,7 @@ class Generator(GenerateJsonSchema):
         self._builder_of = builder_of
         self._configs: list[Node] = [{}]  # of the classes that enclose the current part
         self._in_bare_generic = False
+        self._core_definitions: list[Any] = []
 
     @property
     def _reads(self) -> bool:
@@ -105,11 +108,28 @@ class Generator(GenerateJsonSchema):
             return self._marked(published, LENIENT)
         return published
 
+    def definitions_schema(self, schema: Any) -> Schema:
+        self._core_definitions += schema["definitions"]
+        return super().definitions_schema(schema)
+
     def default_schema(self, schema: Any) -> Schema:
         published = super().default_schema(schema)
+        if _holds_fields(published.get("default")):
+            # pydantic writes it by its own class, with all that a subclass adds.
+            try:
+                published["default"] = self._as_declared(schema)
+            except (TypeError, ValueError):
+                del published["default"]
         if schema.get("on_error", "raise") != "raise":  # as with `OnErrorOmit`
             return self._marked(published, LENIENT)
         return published
+
+    def _as_declared(self, schema: Node) -> Any:
+        declared = core_schema.definitions_schema(
+            schema["schema"], self._core_definitions
+        )
+        dumper = Dumper(SchemaSerializer(declared), schema["schema"])
+        return plain(dumper.dump(schema["default"]))
 
     def decimal_schema(self, schema: Any) -> Schema:
         published = super().decimal_schema(schema)
@@ -227,6 +247,12 @@ def _without(schema: Node, *keys: str) -> Node:
     if isinstance(schema["fields"], list):
         copy["fields"] = list(fields.values())
     return copy
+
+
+def _holds_fields(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_fields, value))
+    return isinstance(value, dict) and bool(value)
 
 
 def _takes_anything(schema: Node) -> bool:

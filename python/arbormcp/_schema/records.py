@@ -11,7 +11,7 @@ from msgspec import NODEFAULT, UNSET
 from arbormcp._wire.errors import ResultError
 
 from . import docstrings
-from .encoding import as_mapping, plain, with_text_keys
+from .encoding import LEAVES, as_mapping, plain, with_text_keys
 from .faults import MAX_PER_COLLECTION, Fault, Faults, UnknownKey
 from .shapes import (
     ANY,
@@ -249,7 +249,7 @@ class Record(Shape):
             schema["description"] = docstrings.joined(schema.get("description"), text)
         if field.default is not UNSET:
             with suppress(ResultError):
-                schema["default"] = plain(field.default)
+                schema["default"] = plain(_declared_default(field))
         if schema.get("default") is None:
             schema.pop("default", None)
             if not field.required and not self.output:
@@ -294,6 +294,13 @@ class Record(Shape):
         if late or self.make or self.hidden:
             return mirror, finish_record
         return mirror, msgspec.structs.asdict
+
+
+def _declared_default(field: Field) -> Any:
+    """An instance of a subclass may hold secrets in the fields that it adds."""
+    if type(field.default) in LEAVES:
+        return field.default
+    return field.shape.dump(field.default, Writing(lambda cls: None))
 
 
 def _load_field(field: Field, sent: dict[str, Any], reading: Reading) -> Any:
