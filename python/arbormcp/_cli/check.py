@@ -8,7 +8,8 @@ from pathlib import Path
 
 from arbormcp._client.exchange import Json
 from arbormcp._lifecycle.parts import Use, in_starting_order
-from arbormcp._server.server import Server, _plan
+from arbormcp._server.runnable import make_plan
+from arbormcp._server.server import Server
 from arbormcp._support.settings import setting
 
 from . import flags, host_limits
@@ -120,7 +121,7 @@ def _check_settings(server: Server) -> None:
     chosen = {
         variable: setting(variable, *rest) for variable, *rest in flags.GROUPS["server"]
     }
-    http = _plan(None, None, None, None, False).http
+    http = make_plan(None, None, None, None, False).http
     if http is None:
         server._launcher.build_engine(1)
         return

@@ -1,20 +1,17 @@
-"""The `Server`: what is declared on it, and the ways to run it."""
+"""The `Server`, and what can be declared on it."""
 
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from arbormcp._core.call.options import Options
-from arbormcp._declare.builders import Function, cache_hint, icons_of
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
 from arbormcp._declare.files import FileDeclarations
 from arbormcp._declare.node import Middleware, ServerNode
-from arbormcp._declare.options import max_tokens_of
+from arbormcp._declare.options import Function, cache_hint, icons_of, max_tokens_of
 from arbormcp._declare.services import (
     check_buildable,
     definitions_of,
@@ -23,30 +20,21 @@ from arbormcp._declare.services import (
 )
 from arbormcp._lifecycle.parts import instance_part, lifespan_part, use
 from arbormcp._lifecycle.plugin import Plugin
-from arbormcp._log.logger import get_logger
-from arbormcp._log.sink import configure_default
 from arbormcp._schema.signatures import signature_of
 from arbormcp._support.callables import label
-from arbormcp._support.settings import Limits, choice, setting, transports
-from arbormcp._transport.config import HTTPConfig
-from arbormcp._transport.memory import Connection
-from arbormcp._transport.stdio import pipes
-from arbormcp._wire.errors import DefinitionError, Error, NotFound, StartupError
-from arbormcp._wire.messages import present
+from arbormcp._support.settings import Limits
+from arbormcp._wire.errors import DefinitionError, NotFound
 
 from . import extensions
-from .advice import warn_of_double_import
 from .assembly import Blueprint
-from .launch import Launcher, Plan
+from .launch import Launcher
+from .runnable import Runnable
 
 if TYPE_CHECKING:
     from arbormcp._client.remote import Remote
-    from arbormcp._transport.asgi.app import App
 
 M = TypeVar("M", bound=Middleware)
 Resolver = Callable[[Any], Any]
-
-log = get_logger("arbormcp")
 
 
 class ServerOptions(TypedDict, total=False):
@@ -71,7 +59,7 @@ class ServerOptions(TypedDict, total=False):
     tool_search: bool
 
 
-class Server(Decorators, FileDeclarations):
+class Server(Decorators, FileDeclarations, Runnable):
     """An MCP server. Declare tools, resources and prompts on it, then `run()` it.
 
     A wrong argument or declaration raises `DefinitionError`, which names the fix.
@@ -239,16 +227,6 @@ class Server(Decorators, FileDeclarations):
         server._node.parts.append(imported.connections)
         return server
 
-    @property
-    def name(self) -> str:
-        """What clients know the server by."""
-        return self._launcher.blueprint.options.name
-
-    @property
-    def version(self) -> str:
-        """The server's own version."""
-        return self._launcher.blueprint.options.version
-
     def __repr__(self) -> str:
         return f"Server({self.name!r}, {self.version!r})"
 
@@ -375,98 +353,10 @@ class Server(Decorators, FileDeclarations):
         """Tell the clients that subscribe to `uri`."""
         await self._node.resource_updated(uri)
 
-    def run(
-        self,
-        transport: str | None = None,
-        *,
-        host: str | None = None,
-        port: int | None = None,
-        http: HTTPConfig | None = None,
-        backend: str | None = None,
-        announce: bool = False,
-    ) -> None:
-        """Serve until the end of input, SIGTERM or SIGINT, and shut down in order.
-
-        Raises `StartupError`, or `Error` after a crash.
-        """
-        plan = _plan(transport, host, port, http, announce)
-        backend = setting("MCP_BACKEND", choice("asyncio", "trio"), "asyncio", backend)
-        if plan.stdio:
-            pipes.claim()  # For good, so that no print at exit reaches the client.
-        configure_default()
-        if plan.stdio and os.isatty(pipes.claim().source):
-            log.info(
-                "Serving %s on stdio; Ctrl-C stops it. "
-                "To try it, see `arbormcp call --help`",
-                self.name,
-            )
-        chose_transport = transport is not None or "MCP_TRANSPORT" in os.environ
-        if (host or port) and not chose_transport:
-            log.warning(
-                'host= and port= are unused on stdio. For HTTP, call run("http", ...)'
-            )
-        warn_of_double_import(self)
-        try:
-            self._launcher.run(plan, backend)
-        except Error as error:
-            # Its message and the log have the cause. Our frames would only bury it.
-            raise error.with_traceback(None) from None
-
-    async def serve(
-        self,
-        transport: str | None = None,
-        *,
-        host: str | None = None,
-        port: int | None = None,
-        http: HTTPConfig | None = None,
-        announce: bool = False,
-    ) -> None:
-        """`run`, inside the caller's task tree. Raises as `run` does.
-
-        Cancelling it shuts the server down in order.
-        """
-        plan = _plan(transport, host, port, http, announce)
-        if plan.http is not None and plan.http.workers > 1:
-            raise StartupError(
-                "Several workers (MCP_WORKERS) need run(), since each is a process."
-            )
-        await self._launcher.serve(plan)
-
-    def http_app(self, http: HTTPConfig | None = None) -> "App":
-        """A plain ASGI application, for any host.
-
-        Raises `StartupError` if authentication is neither set up nor opted out of.
-        """
-        return self._launcher.hosted_app(http or HTTPConfig())
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[Self]:
-        """Start the server with no transport, for `handle`. Raises `StartupError`.
-
-        Leaving the block, or cancelling it, shuts the server down in order.
-        """
-        async with self._launcher.running():
-            yield self
-
-    async def handle(self, message: bytes) -> bytes | None:
-        """The reply to one JSON-RPC message. Raises `Error` unless the server runs.
-
-        None for a notification, and for a request that the client cancelled. Cancelling
-        this cancels the call.
-        """
-        engine = self._launcher.engine
-        if engine is None:
-            raise Error(
-                "The server is not running. "
-                "Call handle inside `async with server.running():`."
-            )
-        if self._launcher.embedder is None:
-            self._launcher.embedder = Connection(engine)
-        return await self._launcher.embedder.exchange(message)
-
     def _declare(self, function: Function, mark: Mark) -> None:
-        *_, owner, _ = ["<locals>", *label(function).split(".")]
-        in_class = inspect.isfunction(function) and owner != "<locals>"
+        scope, _, _ = label(function).rpartition(".")
+        _, _, owner = scope.rpartition(".")
+        in_class = inspect.isfunction(function) and owner not in ("", "<locals>")
         if in_class and "self" in signature_of(function).parameters:
             raise DefinitionError(
                 f"{label(function)}: on a method, use the plain decorator and "
@@ -483,24 +373,3 @@ class Server(Decorators, FileDeclarations):
     def _require_stopped(self, action: str) -> None:
         if self._node.runs:  # Its own, or that of a server in which it is mounted.
             raise DefinitionError(f"{action} before the server starts.")
-
-
-def _plan(
-    transport: str | None,
-    host: str | None,
-    port: int | None,
-    http: HTTPConfig | None,
-    announce: bool,
-) -> Plan:
-    chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]), transport)
-    if "http" not in chosen:
-        return Plan(True, None, announce)
-    address = present(host=host, port=port)
-    config = http or HTTPConfig(**address)
-    if http is not None and address:
-        config = replace(http, **address)
-    if config.workers > 1 and "stdio" in chosen:
-        raise StartupError(
-            "Several workers (MCP_WORKERS) cannot share stdio. Set MCP_TRANSPORT=http."
-        )
-    return Plan("stdio" in chosen, config, announce)
