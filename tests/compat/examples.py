@@ -5,6 +5,7 @@
 FRAMEWORK is a requirement such as mcp==2.4.1, and each FOLDER is part of a checkout of
 its repository, such as `examples`. Every tool, resource and prompt is tried, confined
 as in `compare`. It fails if any server differs, or stops without saying why.
+A value that also changes between runs of the original is no difference.
 """
 
 import re
@@ -23,6 +24,7 @@ from tests.compat.compare import (
 from tests.compat.wire import Ended
 
 PATIENCE = 60
+RERUNS = 10
 BUILDS_A_SERVER = re.compile(r"\b(MCPServer|FastMCP)(\[.*\])?\(")
 # Its tools could reach out of the test, so it is only listed.
 REACHES_OUT = re.compile(
@@ -51,6 +53,22 @@ server().run("stdio")
 """
 
 
+def excused(ours, theirs, again):
+    """`ours`, with their value wherever two runs of the original disagree."""
+    if theirs == again:
+        return ours
+    runs = ours, theirs, again
+    if all(isinstance(run, dict) for run in runs):
+        shared = ours.keys() & theirs.keys() & again.keys()
+        return ours | {key: excused(*(run[key] for run in runs)) for key in shared}
+    if all(isinstance(run, list) and len(run) == len(theirs) for run in runs):
+        return [excused(*items) for items in zip(*runs, strict=True)]
+    for kind in (int | float, str):
+        if all(isinstance(run, kind) for run in runs):
+            return theirs
+    return ours
+
+
 def verdict(programs, example):
     """One word for how the example fares, and the details."""
     if STARTS_BY_REACHING_OUT.search(example.read_text()):
@@ -70,12 +88,11 @@ def verdict(programs, example):
         except Ended as ended:
             refusal = refusal_in(ended)
             return ("refused", refusal) if refusal else ("stopped", str(ended))
-        if theirs != ours:
-            # What changes from one run to the next cannot be compared.
-            again = observe(own, env, calls, PATIENCE)
-            for key in [key for key in theirs if theirs[key] != again.get(key)]:
-                del theirs[key]
-                ours.pop(key, None)
+        # A rounded time can be the same in a few runs, and differ in the next.
+        for _ in range(RERUNS):
+            if theirs == ours:
+                break
+            ours = excused(ours, theirs, observe(own, env, calls, PATIENCE))
     found = differences(theirs, ours)
     return ("differs", "\n  ".join(["", *found])) if found else ("agrees", "")
 

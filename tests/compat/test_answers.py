@@ -1,16 +1,20 @@
 """What a ported server says. Expected values were observed on the frameworks."""
 
-import json
+import functools
+import itertools
 import os
 import sys
 from pathlib import Path
 from typing import Any, TypedDict
 
 import pytest
+from pydantic import Field
 
-from arbormcp.compat import FastMCP, Middleware
+import arbormcp
+from arbormcp.compat import FastMCP, Middleware, get_context
 from arbormcp.testing import Client
 from tests.compat.compare import differences, observe, on_arbormcp
+from tests.compat.examples import excused
 from tests.compat.wire import connected
 
 HERE = Path(__file__).parent
@@ -213,8 +217,8 @@ async def test_an_optional_key_that_is_missing(dialect, data):
         return {}
 
     server = FastMCP("keys", dialect=dialect)
-    result = await server.add_tool(sparse).run(server.get_context(), {})
-    assert json.loads(bytes(result.structured_content)) == data
+    result = await server.add_tool(sparse).run({})
+    assert result.structured_content == data
 
 
 @pytest.mark.anyio
@@ -236,3 +240,74 @@ async def test_the_sdk_shows_each_item_as_a_block(items, shown):
         result = await client.call_tool("rows")
     assert [block.text for block in result.content] == shown
     assert len(result.structured_content["result"]) == len(items)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("dialect", BACKENDS)
+async def test_plain_arguments_are_read_as_pydantic_reads_them(dialect):
+    async def show(a: int, b: float, c: str = "", d: bool = False) -> str:
+        return repr((a, b, c, d))
+
+    quick, checked = (FastMCP("plain", dialect=dialect) for _ in "12")
+    quick.tool(show)
+    checked.tool(show, timeout=60)  # which always goes through pydantic
+    usual = {"d": True, "c": "[1]", "b": 1.5, "a": 2**70}
+    values = [1, 1.0, True, "1", "null", None, [1]]
+    cases = [usual, {"a": 1, "b": 2.0}, {"a": 1, "b": 2.0, "c": "", "e": True}]
+    cases += [usual | {key: one} for key, one in itertools.product("abcde", values)]
+    async with Client(quick) as first, Client(checked) as second:
+        for sent in cases:
+            ours = await first.call_tool("show", sent)
+            assert ours == await second.call_tool("show", sent), sent
+
+
+@pytest.mark.anyio
+async def test_constraints_and_wrappers_still_get_pydantic():
+    async def least(a: int = Field(ge=5)) -> int:
+        return a
+
+    @functools.wraps(lambda a, b: None, assigned=())
+    async def order(**arguments):
+        return "".join(arguments)
+
+    order.__wrapped__.__annotations__ = {"a": int, "b": int}
+    server = FastMCP("plain", dialect="mcp 2.4", tools=[least, order])
+    async with Client(server) as client:
+        assert (await client.call_tool("least", {"a": 1})).is_error
+        assert (await client.call_tool("order", {"b": 1, "a": 2})).text == "ab"
+
+
+@pytest.mark.anyio
+async def test_a_context_that_is_asked_for_late_is_the_handlers_own():
+    parent, child = (FastMCP(name, dialect="fastmcp 4.2") for name in ("a", "b"))
+    child.resource("notes://all", name="notes")(lambda: "text")
+
+    @child.tool
+    async def late(n: int) -> str:
+        await child.read_resource("notes://all")
+        await get_context().set_state("n", n, serializable=False)
+        context = get_context()
+        native = context.native
+        kept = await context.get_state("n")
+        return f"{context.fastmcp.name} {native.method} {native.arguments} {kept}"
+
+    parent.mount(child)
+    async with Client(parent) as client:
+        result = await client.call_tool("late", {"n": 3})
+    assert result.text == "b tools/call {'n': 3} 3"
+    assert result.meta["fastmcp"] == {"wrap_result": True}
+    assert result.meta["io.modelcontextprotocol/serverInfo"]["name"] == "a"
+    with pytest.raises(RuntimeError, match="No active context"):
+        get_context()
+
+
+def test_there_is_no_current_context_outside_a_request():
+    with pytest.raises(LookupError):
+        arbormcp.Context.current()
+
+
+def test_only_what_varies_in_the_original_is_excused():
+    theirs, again = ({"call": [{"ms": ms, "n": 1}]} for ms in (0.01, 0.02))
+    assert excused({"call": [{"ms": 0, "n": 1}]}, theirs, again) == theirs
+    for call in ([{"ms": 0, "n": 2}], [{"ms": None, "n": 1}], [{"n": 1}], []):
+        assert excused({"call": call}, theirs, again) != theirs

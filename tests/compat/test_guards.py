@@ -31,6 +31,10 @@ async def names(client):
     return [tool.name for tool in await client.list_tools()]
 
 
+def wipe():
+    pass
+
+
 class AdminsOnly(Middleware):
     async def on_list_tools(self, context, call_next):
         tools = await call_next(context)
@@ -95,6 +99,7 @@ async def test_middleware_hands_state_to_the_tool():
     [
         lambda server: server.disable(tags={"admin"}),
         lambda server: server.disable(keys={"tool:wipe@"}),
+        lambda server: server.disable(keys={server.add_tool(wipe).key}),
         lambda server: server.enable(names={"read"}, only=True),
         lambda server: server.remove_tool("wipe"),
     ],
@@ -174,6 +179,25 @@ def reaches_inside():
         server._resource_manager._resources.clear()
 
 
+async def reaches_inside_through_a_helper():
+    server = fastmcp()
+
+    @server.tool
+    def forget():
+        return [unregister(name) for name in "ab"]
+
+    def unregister(name):
+        server._resource_manager._resources.pop(name)
+
+    await server.run_stdio_async()
+
+
+async def hides_through_a_helper():
+    server = fastmcp()
+    server.tool(lambda: per_session(compat.get_context()), name="hide")
+    await server.run_stdio_async()
+
+
 async def hides_above_a_native_server():
     server = fastmcp()
     server.mount(arbormcp.Server("native"))
@@ -202,6 +226,8 @@ def foreign_context():
         (lambda: setattr(fastmcp(), "auth", object()), "auth provider"),
         (lambda: getattr(fastmcp(), "_tool_manager", None), "_tool_manager"),
         (reaches_inside, "forget: the private _resource_manager"),
+        (lambda: anyio.run(reaches_inside_through_a_helper), "unregister: the private"),
+        (lambda: anyio.run(hides_through_a_helper), "per_session: ctx.disable_comp"),
         (lambda: anyio.run(hides_above_a_native_server), "disable.*MCP_TOOLS"),
         (lambda: fastmcp().run("sse"), "SSE.*streamable-http"),
         (lambda: fastmcp().sse_app(), "SSE"),

@@ -9,13 +9,17 @@ import msgspec
 from arbormcp._schema.shapes import Schema
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ArgumentError, DefinitionError
+from arbormcp._wire.messages import EndsWithMeta
+from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
 from .blocks import Wire
-from .results import _STRUCTURED, Output, _json_string
+from .results import _STRUCTURED, Output, _json_string, _to_json
 
 _read_object = msgspec.json.Decoder(dict[str, Any]).decode
+_SERVER_INFO = PREFIX + "serverInfo"
+_WITH_META = _STRUCTURED[:-1] + b',"_meta":%b}'
 _NEXT_TEXT = b'},{"type":"text","text":'
 
 
@@ -38,8 +42,12 @@ class UncheckedArguments(Arguments):
     def decode(self) -> Callable[[bytes | msgspec.Raw], dict[str, Any]]:
         """As `Arguments.decode`."""
 
+        takes_all = self._takes_rest and not self._reserved
+
         def decode(raw: bytes | msgspec.Raw) -> dict[str, Any]:
             try:
+                if takes_all:
+                    return _read_object(raw)
                 return self._open_to_callers(_read_object(raw))
             except (UnicodeDecodeError, RecursionError):
                 raise ArgumentError("Invalid arguments") from None
@@ -83,14 +91,17 @@ class UncheckedOutput(Output):
     def render(self, value: Any, revision: Revision) -> bytes | Wire:
         """Text beside an object that is encoded already takes a short way."""
         if type(value) is ToolResult and self._takes_objects and revision.structured:
-            content, data = value.content, value.structured_content
-            if type(data) is msgspec.Raw and not value.is_error:
-                if type(content) is str and not value.meta:
-                    return _STRUCTURED % (_json_string(content), data)
-                if type(content) is str:
-                    return _with_texts([content], data, value.meta)
-                if type(content) is list and set(map(type, content)) == {str}:
-                    return _with_texts(content, data, value.meta)
+            content, data, meta = value.content, value.structured_content, value.meta
+            texts = None
+            if type(content) is str:
+                texts = _json_string(content)
+            elif type(content) is list and set(map(type, content)) == {str}:
+                texts = _NEXT_TEXT.join(map(_json_string, content))
+            if texts and type(data) is msgspec.Raw and not value.is_error:
+                if not meta:
+                    return _STRUCTURED % (texts, data)
+                if _SERVER_INFO not in meta:
+                    return EndsWithMeta(_WITH_META % (texts, data, _to_json(meta)))
         return super().render(value, revision)
 
     def _missing_structure(self) -> None:
@@ -100,13 +111,6 @@ class UncheckedOutput(Output):
         if type(value) is msgspec.Raw:
             return bytes(value)
         return super()._encoded(value)
-
-
-def _with_texts(texts: list[str], data: msgspec.Raw, meta: Any) -> bytes | Wire:
-    if meta:
-        blocks = [{"type": "text", "text": text} for text in texts]
-        return {"content": blocks, "structuredContent": data, "_meta": meta}
-    return _STRUCTURED % (_NEXT_TEXT.join(map(_json_string, texts)), data)
 
 
 def _returns_anything() -> Any:

@@ -10,6 +10,12 @@ from .errors import RPCError
 Result = bytes | dict[str, Any]
 
 
+class EndsWithMeta(bytes):
+    """An encoded result whose last member is a `_meta` that names no server."""
+
+    __slots__ = ()
+
+
 class WireResult(dict[str, Any]):
     """A handler's value that is the whole result already, in the protocol's shape."""
 

@@ -31,14 +31,12 @@ from ._content import (
 from ._context import (
     AccessToken,
     Context,
-    RequestContext,
     get_access_token,
     get_context,
     get_http_headers,
     get_http_request,
     get_server,
 )
-from ._context import Session as ServerSession
 from ._errors import (
     AuthorizationError,
     DisabledError,
@@ -79,6 +77,8 @@ from ._resources import (
     TextResource,
 )
 from ._servers import FastMCP, MCPServer
+from ._session import RequestContext
+from ._session import Session as ServerSession
 from ._settings import configure_logging, get_logger, settings
 from ._supplied import (
     CurrentAccessToken,
@@ -100,7 +100,6 @@ base = SimpleNamespace(
     Prompt=Prompt,
 )
 """Stands for the official SDK's module `prompts.base`."""
-"""The SDK's `prompts.base` module."""
 
 __all__ = [
     "AcceptedElicitation",

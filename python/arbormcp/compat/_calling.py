@@ -18,7 +18,7 @@ from ._content import (
     block_from_wire,
     block_to_wire,
 )
-from ._context import Context, current
+from ._context import Context, active, current
 from ._declaring import Declaring
 from ._errors import NotFoundError, ResourceError, ToolError
 from ._prompts import Prompt
@@ -44,7 +44,7 @@ class Calling(Declaring):
 
     def get_context(self) -> Context:
         """The context of the request being served, or an empty one."""
-        return current.get() or Context(None, self)
+        return active() or Context(None, self)
 
     async def list_tools(self, **options: Any) -> list[Any]:
         """The ported tools, as the framework lists them."""
@@ -131,7 +131,7 @@ class Calling(Declaring):
             raise ToolError(f"Unknown tool: {name}")
         if tool is None:
             raise NotFoundError(f"Unknown tool: {name!r}")
-        if tool.host is self and not self._has_hooks:
+        if tool._host is self and not self._has_hooks:
             result = await self._run_here(tool, arguments or {})
         else:
             result = await self._run_as_client(name, arguments or {})
@@ -179,7 +179,7 @@ class Calling(Declaring):
         context = self.get_context()
         token = current.set(context)
         try:
-            result: content.ToolResult = await tool.run(context, arguments)
+            result: content.ToolResult = await tool._answer(context, arguments)
         except arbormcp.ToolError as error:
             raise ToolError(str(error)) from error.__context__
         finally:
@@ -230,16 +230,16 @@ class Calling(Declaring):
     def _resources(self, *, templates: bool) -> dict[str, Resource]:
         offered = self._offered(Resource)
         return {
-            uri: one for uri, one in offered.items() if one.is_template == templates
+            uri: one for uri, one in offered.items() if one._is_template == templates
         }
 
     def _listed(self, offered: dict[str, C], type_name: str) -> list[Any]:
         """The SDK lists the protocol's objects, and FastMCP its components."""
         if self.dialect.is_sdk:
             return [
-                from_wire(type_name, one.listed(key)) for key, one in offered.items()
+                from_wire(type_name, one._listed(key)) for key, one in offered.items()
             ]
-        return [one.under(key) for key, one in offered.items()]
+        return [one._under(key) for key, one in offered.items()]
 
 
 def _payload(item: dict[str, Any]) -> str | bytes:

@@ -55,7 +55,7 @@ class Host(Protocol):
 class Component:
     """A declaration as the frameworks hold it. A server publishes it on arbormcp."""
 
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
     """What it declares: a tool, a resource or a prompt."""
     _also_listed: ClassVar[tuple[str, ...]] = ()
     _is_renamed = False
@@ -84,7 +84,7 @@ class Component:
         self.meta = meta
         self.version = None if version is None else str(version)
         self.enabled = enabled is not False
-        self.host: Host | None = None
+        self._host: Host | None = None
         options.pop("context_kwarg", None)  # the annotation says which it is
         self._native_options = {
             option: value for option, value in options.items() if value is not None
@@ -92,7 +92,7 @@ class Component:
         if auth is not None:
             refuse(unsupported(f"{self.name}: auth=", AUTH))
         for option in self._native_options.keys() - NATIVE_OPTIONS:
-            advice = f"The {self.kind} must do without it"
+            advice = f"The {self._kind} must do without it"
             refuse(unsupported(f"{self.name}: {option}=", advice))
             del self._native_options[option]
 
@@ -102,19 +102,31 @@ class Component:
     ) -> Self:
         """Declare `fn`, with the options of the server's decorator."""
         if not callable(fn):
-            raise DefinitionError(f"A {cls.kind} is made from a function, not {fn!r}.")
+            raise DefinitionError(f"A {cls._kind} is made from a function, not {fn!r}.")
         return cls(fn=fn, name=name, **options)
 
     @property
     def key(self) -> str:
+        """What `enable(keys=)` and `disable(keys=)` know it by."""
+        if self._dialect.fastmcp_from(3, 0):
+            return f"{self._category}:{self._key}@{self.version or ''}"
+        return self._key
+
+    @property
+    def _category(self) -> str:
+        """As `_kind`, but FastMCP tells a template from a resource."""
+        return self._kind
+
+    @property
+    def _key(self) -> str:
         """What tells it from the others of its kind."""
         return self.name
 
     @property
-    def dialect(self) -> Dialect:
+    def _dialect(self) -> Dialect:
         """The framework and version whose behaviour it follows."""
-        if self.host is not None:
-            return self.host.dialect
+        if self._host is not None:
+            return self._host.dialect
         if dialects.installed("fastmcp") is None:
             return Dialect("mcp", dialects.installed("mcp") or (2, 4))
         return dialects.of_fastmcp()
@@ -125,11 +137,11 @@ class Component:
         vars(copied).update(update or {})
         return copied
 
-    def under(self, key: str) -> Self:
+    def _under(self, key: str) -> Self:
         """Itself, or a copy with the name or URI that mounting has given it."""
-        if key == self.key:
+        if key == self._key:
             return self
-        field = "uri" if self.kind == "resource" else "name"
+        field = "uri" if self._kind == "resource" else "name"
         return self.model_copy(update={field: key, "_is_renamed": True})
 
     def enable(self) -> None:
@@ -140,7 +152,7 @@ class Component:
         """Neither list nor serve it."""
         self._switch(False)
 
-    def handler(self, host: Host, around: Around | None = None) -> Function:
+    def _handler(self, host: Host, around: Around | None = None) -> Function:
         """The function that arbormcp calls, which calls `around` or else `_answer`."""
         answer = around or self._answer
 
@@ -158,7 +170,7 @@ class Component:
         """arbormcp's result for these arguments, or its exception."""
         raise NotImplementedError
 
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         """The options with which arbormcp declares the handler."""
         options = {
             "name": self.name,
@@ -171,9 +183,9 @@ class Component:
         }
         return options | self._native_options
 
-    def listed(self, key: str) -> dict[str, Any]:
+    def _listed(self, key: str) -> dict[str, Any]:
         """The protocol's JSON for it, under the name or URI `key`."""
-        options = self.options()
+        options = self._options()
         wire = {
             to_camel(option): options.get(option)
             for option in (*_LISTED, *self._also_listed)
@@ -187,24 +199,24 @@ class Component:
 
     @property
     def _wording(self) -> Wording:
-        assert self.host is not None
-        return self.host._wording
+        assert self._host is not None
+        return self._host._wording
 
     @cached_property
     def _ported(self) -> Ported:
-        return Ported(self.fn, self.dialect)
+        return Ported(self.fn, self._dialect)
 
     def _meta(self) -> dict[str, Any] | None:
         meta = dict(self.meta or {})
-        if self.dialect.is_sdk:
+        if self._dialect.is_sdk:
             return meta or None
         own: dict[str, Any] = {"tags": sorted(self.tags)}
         if self.version is not None:
             own.update(version=self.version, versions=[self.version])
-        key = "_fastmcp" if self.dialect.fastmcp_before(3, 0) else "fastmcp"
+        key = "_fastmcp" if self._dialect.fastmcp_before(3, 0) else "fastmcp"
         return meta | {key: meta.get(key, {}) | own}
 
     def _switch(self, enabled: bool) -> None:
         self.enabled = enabled
-        if self.host is not None:
-            self.host._republish(self)
+        if self._host is not None:
+            self._host._republish(self)

@@ -66,10 +66,6 @@ class _Media:
         self.annotations = annotations
         self._mime_type = self._type_of(format)
 
-    def to_data_uri(self, mime_type: str | None = None) -> str:
-        """The contents as a `data:` URI, such as an icon takes."""
-        return f"data:{mime_type or self._mime_type};base64,{_base64(self._bytes())}"
-
     def _type_of(self, format: str | None) -> str:
         if format:
             return f"{self._kind}/{format.lower()}"
@@ -102,6 +98,10 @@ class Image(_Media):
     def to_image_content(self) -> Any:
         """The image as an `ImageContent` block."""
         return from_wire("ImageContent", self._wire())
+
+    def to_data_uri(self, mime_type: str | None = None) -> str:
+        """The contents as a `data:` URI, such as an icon takes."""
+        return f"data:{mime_type or self._mime_type};base64,{_base64(self._bytes())}"
 
 
 class Audio(_Media):

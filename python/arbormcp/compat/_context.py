@@ -1,18 +1,21 @@
 """The `Context` that ported handlers take, and the functions that find it."""
 
+import contextvars
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
+import msgspec
+
 import arbormcp
 
 from . import _questions as questions
 from . import _requests as requests
 from ._dialect import Dialect
-from ._records import Record, as_record, from_wire, to_wire
 from ._refusals import GENERAL, QUESTIONS, unsupported
+from ._session import RequestContext, Session
 from ._state import SessionStates
 
 PER_CALLER = "Decide what each caller sees with visible= on the tool"
@@ -47,7 +50,9 @@ _HOP_HEADERS = frozenset(
     ]
 )
 
-current: ContextVar["Context | None"] = ContextVar("arbormcp.compat", default=None)
+current: ContextVar["Context | Deferred | None"] = ContextVar(
+    "arbormcp.compat", default=None
+)
 
 
 class Owner(Protocol):
@@ -81,7 +86,7 @@ class Context:
     def __init__(self, native: Any = None, server: Any = None) -> None:
         self._native: arbormcp.Context | None = native
         self._server: Owner = server
-        self._outer = current.get()
+        self._outer = active()
 
     def __class_getitem__(cls, item: Any) -> Any:
         return cls
@@ -106,12 +111,12 @@ class Context:
     mcp_server = fastmcp
 
     @cached_property
-    def request_context(self) -> "RequestContext":
+    def request_context(self) -> RequestContext:
         """The lifespan's value, the request's `_meta`, and the HTTP request if any."""
         return RequestContext(self.native, self.session)
 
     @cached_property
-    def session(self) -> "Session":
+    def session(self) -> Session:
         """The client's end of the connection."""
         return Session(self.native)
 
@@ -307,176 +312,31 @@ class Context:
         await self.log(level=level, message=message, logger_name=logger_name, **kwargs)
 
 
-class RequestContext:
-    """`ctx.request_context`."""
+class Deferred(msgspec.Struct):
+    """Stands for the context of a handler that takes none, until it asks for one."""
 
-    def __class_getitem__(cls, item: Any) -> Any:
-        return cls
+    server: Any
+    variables: contextvars.Context
+    """As the handler found them, since it may go on to make a request of its own."""
+    context: Context | None = None
 
-    def __init__(self, native: arbormcp.Context, session: "Session") -> None:
-        self._native = native
-        self.session = session
-        self.request_id = native.request_id
-        self.method = native.method
-        self.lifespan_context = native.state
-
-    @property
-    def meta(self) -> Any:
-        """The request's `_meta`, whose keys are also attributes."""
-        sent = self._native.meta
-        return _Meta(sent) if sent else None
-
-    @property
-    def request(self) -> Any:
-        """Starlette's request, or None on stdio."""
-        return requests.request_of(self._native)
-
-    @property
-    def protocol_version(self) -> str:
-        """The revision that the client speaks."""
-        return self.session.protocol_version
+    def build(self) -> Context:
+        return Context(arbormcp.Context.current(), self.server)
 
 
-class _Meta(dict[str, Any]):
-    def __getattr__(self, name: str) -> Any:
-        if name in ("progressToken", "progress_token"):
-            return self.get("progressToken")
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-
-class Session:
-    """`ctx.session`: what the SDK's `ServerSession` does for one request."""
-
-    def __class_getitem__(cls, item: Any) -> Any:
-        return cls
-
-    def __init__(self, native: arbormcp.Context) -> None:
-        self._native = native
-
-    @property
-    def protocol_version(self) -> str:
-        """The revision that the client speaks."""
-        return self._native.protocol_version
-
-    @property
-    def client_capabilities(self) -> Any:
-        """What the client says that it can do."""
-        return from_wire("ClientCapabilities", self._capabilities())
-
-    @property
-    def client_params(self) -> Record:
-        """The client's name, version, capabilities and revision."""
-        client = self._native.client
-        info = client and as_record({"name": client.name, "version": client.version})
-        return Record(
-            client_info=info,
-            capabilities=self.client_capabilities,
-            protocol_version=self.protocol_version,
-        )
-
-    def check_client_capability(self, capability: Any) -> bool:
-        """Whether the client can be asked in every way that `capability` names."""
-        return _covers(self._capabilities(), to_wire(capability))
-
-    async def create_message(self, messages: Sequence[Any], **options: Any) -> Any:
-        """Ask the client's model."""
-        return await questions.create_message(self._native, messages, **options)
-
-    async def list_roots(self) -> Any:
-        """A result whose `roots` are the folders that the client offers."""
-        return await questions.list_roots(self._native)
-
-    async def elicit_form(
-        self,
-        message: str,
-        requested_schema: Any = None,
-        related_request_id: Any = None,
-        requestedSchema: Any = None,
-    ) -> Any:
-        """Ask the user to fill in a form with this JSON Schema."""
-        schema = requested_schema or requestedSchema
-        return await questions.elicit_form(self._native, message, schema)
-
-    elicit = elicit_form
-
-    async def elicit_url(
-        self, message: str, url: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Ask the user to open a page."""
-        return await questions.elicit_url(self._native, message, url)
-
-    async def send_log_message(
-        self, level: Any, data: Any, logger: str | None = None, **routing: Any
-    ) -> None:
-        """Send the client a redacted log message."""
-        await self._native.log(level, data, logger=logger)
-
-    async def report_progress(
-        self, progress: float, total: float | None = None, message: str | None = None
-    ) -> None:
-        """Tell the client how far the call has come."""
-        await self._native.report_progress(progress, total, message)
-
-    async def send_progress_notification(
-        self,
-        progress_token: Any,
-        progress: float,
-        total: float | None = None,
-        message: str | None = None,
-        **routing: Any,
-    ) -> None:
-        """Report this call's progress, whichever token is given."""
-        await self._native.report_progress(progress, total, message)
-
-    async def send_resource_updated(self, uri: Any) -> None:
-        """Tell the clients that subscribe to `uri`."""
-        await self._native.notify_resource_updated(str(uri))
-
-    async def send_elicit_complete(self, *args: Any, **routing: Any) -> None:
-        """Does nothing: the protocol leaves this notice to the server's choice."""
-
-    async def send_tool_list_changed(self) -> None:
-        """Does nothing: arbormcp tells clients of each change as it is made."""
-
-    send_prompt_list_changed = send_resource_list_changed = send_tool_list_changed
-
-    async def send_notification(self, notification: Any, **routing: Any) -> None:
-        """Only the protocol's own notifications can be sent."""
-        wire = to_wire(notification)
-        method, params = wire["method"], as_record(wire.get("params", {}))
-        if method == "notifications/resources/updated":
-            await self.send_resource_updated(params.uri)
-        elif method == "notifications/message":
-            data = wire["params"].get("data")
-            await self.send_log_message(params.level, data, params.logger)
-        elif method == "notifications/progress":
-            await self.report_progress(params.progress, params.total, params.message)
-        elif not method.endswith(("/list_changed", "/elicitation/complete")):
-            advice = "Use ctx.log() or ctx.report_progress()"
-            raise unsupported(f"Sending {method}", advice)
-
-    def _capabilities(self) -> dict[str, Any]:
-        """What arbormcp can ask of this client, in the protocol's shape."""
-        supports = self._native.supports
-        capabilities: dict[str, Any] = {}
-        if supports("roots"):
-            capabilities["roots"] = {}
-        if supports("sampling"):
-            capabilities["sampling"] = {}
-        if supports("sampling.tools"):
-            capabilities["sampling"] = {"tools": {}}
-        if supports("elicitation"):
-            capabilities["elicitation"] = {"form": {}}
-        if supports("elicitation.url"):
-            capabilities.setdefault("elicitation", {})["url"] = {}
-        return capabilities
+def active() -> Context | None:
+    """The context of the ported code that is running, if any is."""
+    held = current.get()
+    if not isinstance(held, Deferred):
+        return held
+    if held.context is None:
+        held.context = held.variables.copy().run(held.build)
+    return held.context
 
 
 def get_context() -> Context:
     """The context of the request being served. Raises RuntimeError if there is none."""
-    context = current.get()
+    context = active()
     if context is None:
         raise RuntimeError("No active context found.")
     return context
@@ -489,7 +349,7 @@ def get_server() -> Any:
 
 def get_http_request() -> Any:
     """Starlette's request. Raises RuntimeError unless one is being served."""
-    context = current.get()
+    context = active()
     request = context and requests.request_of(context.native)
     if request is None:
         raise RuntimeError("No active HTTP request found.")
@@ -500,7 +360,7 @@ def get_http_headers(
     include_all: bool = False, include: Collection[str] | None = None
 ) -> dict[str, str]:
     """The request's headers that are safe to pass on. Empty on stdio."""
-    context = current.get()
+    context = active()
     if context is None:
         return {}
     withheld = _HOP_HEADERS - {name.lower() for name in include or ()}
@@ -512,7 +372,7 @@ def get_http_headers(
 
 def get_access_token() -> AccessToken | None:
     """The caller that arbormcp authenticated, if any. Its `token` is empty."""
-    context = current.get()
+    context = active()
     principal = context and context.native.principal
     if principal is None:
         return None
@@ -529,11 +389,3 @@ def get_access_token() -> AccessToken | None:
 
 async def _ready(value: Any) -> Any:
     return value
-
-
-def _covers(offered: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
-    return all(
-        name in offered and _covers(offered[name], inner)
-        for name, inner in wanted.items()
-        if isinstance(inner, Mapping)
-    )

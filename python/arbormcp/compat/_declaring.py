@@ -198,7 +198,7 @@ class Declaring(Server):
 
     def _lineage(self, component: Component) -> Iterator[tuple["Declaring", str]]:
         """This server and each one above it, with the component's name or URI there."""
-        server, key = self, component.key
+        server, key = self, component._key
         yield server, key
         while server._mounted_on is not None:
             server, namespace = server._mounted_on
@@ -262,13 +262,13 @@ class Declaring(Server):
             )
         if isinstance(component, Resource):
             component.uri = self._spelled(component.uri)
-        slot = component.kind, component.key
+        slot = component._kind, component._key
         held = self._components.get(slot)
         if held is not None:
             if not self._replaces(held, component):
                 return held
             self._unpublish(held)
-        component.host = self
+        component._host = self
         self._republish(component)
         self._components[slot] = component
         return component
@@ -282,12 +282,12 @@ class Declaring(Server):
 
     def _replaces(self, held: Component, new: Component) -> bool:
         if held.version != new.version:
-            raise unsupported(f"Serving several versions of {new.key!r}", VERSIONS)
-        behaviour = self._duplicates[new.kind]
+            raise unsupported(f"Serving several versions of {new._key!r}", VERSIONS)
+        behaviour = self._duplicates[new._kind]
         if behaviour == "error":
-            raise ValueError(f"Component already exists: {new.kind}:{new.key}")
+            raise ValueError(f"Component already exists: {new._kind}:{new._key}")
         if behaviour == "warn":
-            log.warning("The %s %s is declared twice", new.kind, new.key)
+            log.warning("The %s %s is declared twice", new._kind, new._key)
         return behaviour != "ignore" and not self.dialect.is_sdk
 
     def _withdraw(self, kind: str, key: str, native: Callable[[str], None]) -> None:
@@ -323,32 +323,32 @@ class Declaring(Server):
 
     def _republish(self, component: Component) -> None:
         self._unpublish(component)
-        options = component.options()
+        options = component._options()
         options = {key: options[key] for key in options if options[key] is not None}
         if not self._is_enabled(component):
             return
-        key = component.key
+        key = component._key
         if isinstance(component, Tool):
-            handler = component.handler(self, self._around_tool(component))
+            handler = component._handler(self, self._around_tool(component))
             Server.tool(self, handler, **options)
         elif isinstance(component, Resource):
             # arbormcp's mount renames only tools and prompts.
             key = self._outer_key(component)
             reference = {"type": "ref/resource", "uri": component.uri}
-            options |= self._completers(reference, component.variables)
-            Server.resource(self, key, **options)(component.handler(self))
+            options |= self._completers(reference, component._variables)
+            Server.resource(self, key, **options)(component._handler(self))
         else:
             reference = {"type": "ref/prompt", "name": key}
             options |= self._completers(
                 reference, options["input_schema"]["properties"]
             )
-            Server.prompt(self, component.handler(self), **options)
+            Server.prompt(self, component._handler(self), **options)
         self._published[component] = key
 
     def _unpublish(self, component: Component) -> None:
         key = self._published.pop(component, None)
         if key is not None:
-            getattr(Server, f"remove_{component.kind}")(self, key)
+            getattr(Server, f"remove_{component._kind}")(self, key)
 
     def _completers(
         self, reference: dict[str, str], names: Collection[str]

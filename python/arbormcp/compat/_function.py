@@ -1,19 +1,19 @@
 """A ported function, made ready to be called with what a client sent."""
 
 import inspect
-from collections.abc import Awaitable, Collection, Iterator
-from types import CodeType
+from collections.abc import Awaitable, Collection
 from typing import Any
 
 import arbormcp
 
 from . import _private as private
-from ._context import REFUSED_ATTRIBUTES, Context
+from ._context import Context
 from ._dialect import Dialect
 from ._errors import InvalidSignature
 from ._records import is_sdk_type
 from ._refusals import QUESTIONS, refuse, unsupported
 from ._signatures import (
+    EMPTY,
     Function,
     as_async,
     code_of,
@@ -27,6 +27,7 @@ from ._supplied import Run, Supplier, Suppliers, takes_context
 CONTEXT = "_arbormcp_context"
 """The name under which arbormcp's own handler takes the context."""
 
+_PLAIN = (str, int, float, bool)
 _NATIVE_MARKER = type(arbormcp.Depends(dict))
 
 
@@ -54,6 +55,7 @@ class Ported:
         self.native_parameters: list[inspect.Parameter] = []
         """Those with an `arbormcp.Depends`, which the core supplies."""
         self.takes_rest = False
+        self._is_wrapped = _is_wrapped(function)
         self._suppliers: dict[str, Supplier] = {}
         self._context_name: str | None = None
         self._function = as_async(function, threaded=threaded and dialect.uses_threads)
@@ -65,9 +67,11 @@ class Ported:
                 self._sort(parameter, suppliers)
         self.alone: Function | None = None
         """The async function, if it needs nothing but the caller's arguments."""
-        if self._context_name is None and not self._suppliers:
+        if not (self._context_name or self._suppliers or self.native_parameters):
             self.alone = self._function
-        self._refuse_uses(code_of(function))
+        has_context = bool(self._context_name or self._suppliers)
+        for what, advice in private.used_by(code_of(function), has_context=has_context):
+            refuse(unsupported(f"{self.name}: {what}", advice))
         if any(
             is_sdk_type(arm, "InputRequiredResult") for arm in members(self.returns)
         ):
@@ -82,6 +86,18 @@ class Ported:
         if self._suppliers:
             return self._call_supplied(Run(context, arguments))
         return self._function(**arguments)  # type: ignore[no-any-return]
+
+    def plain_types(self) -> dict[str, type] | None:
+        """Each parameter's class, if pydantic would only hand back values of those."""
+        if self._is_wrapped:  # A wrapper can tell in which order they come.
+            return None
+        for parameter in self.parameters:
+            if parameter.annotation not in _PLAIN:
+                return None
+            default = parameter.default  # which may be a `Field` with constraints
+            if not (default is EMPTY or default is None or type(default) in _PLAIN):
+                return None
+        return {parameter.name: parameter.annotation for parameter in self.parameters}
 
     def declare(self, handler: Function) -> Function:
         """Give arbormcp's handler a signature that asks for what is needed."""
@@ -122,16 +138,12 @@ class Ported:
         else:
             self.parameters.append(parameter)
 
-    def _refuse_uses(self, function: Function) -> None:
-        """Better at the start than in the middle of some later call."""
-        has_context = self._context_name is not None or self._suppliers
-        for code in _nested(getattr(function, "__code__", None)):
-            for name in private.used_by(function, code):
-                what = f"{self.name}: the private {name}"
-                refuse(unsupported(what, private.instead_of(name)))
-            for name, advice in REFUSED_ATTRIBUTES.items():
-                if has_context and name in code.co_names:
-                    refuse(unsupported(f"{self.name}: ctx.{name}", advice))
+
+def _is_wrapped(function: Function) -> bool:
+    """Whether its signature may be another's."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return True
+    return hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
 
 
 def _quoted_hints(function: Function) -> list[str]:
@@ -144,10 +156,3 @@ def _is_native_dependency(marker: Any) -> bool:
     if isinstance(marker, _NATIVE_MARKER):
         return True
     return type(marker).__module__.startswith("fastapi.")
-
-
-def _nested(code: Any) -> Iterator[CodeType]:
-    if isinstance(code, CodeType):
-        yield code
-        for constant in code.co_consts:
-            yield from _nested(constant)

@@ -45,7 +45,7 @@ def as_components(entries: Iterable[Any], ported: Mapping[str, Component]) -> li
             component = as_record(to_wire(entry))
             component.tags = set()
         else:
-            component = component.under(key_of(entry))
+            component = component._under(key_of(entry))
         shown.append(component)
     return shown
 
@@ -57,7 +57,7 @@ def amended(
     by_key = {key_of(entry): entry for entry in entries}
     kept = []
     for item in wanted:
-        wire = item.listed(item.key) if isinstance(item, Component) else to_wire(item)
+        wire = item._listed(item._key) if isinstance(item, Component) else to_wire(item)
         key = key_of(item)
         if key in by_key:
             kept.append(_changed(by_key[key], wire))

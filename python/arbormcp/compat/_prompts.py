@@ -20,7 +20,7 @@ from ._signatures import EMPTY, peeled, underlying
 class Prompt(Component):
     """A prompt, for `add_prompt`. Make one with `Prompt.from_function`."""
 
-    kind = "prompt"
+    _kind = "prompt"
 
     @cached_property
     def arguments(self) -> list[Record]:
@@ -35,7 +35,7 @@ class Prompt(Component):
             for name, written in schema["properties"].items()
         ]
 
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         if self.description is None:
             self.description = self._described.summary
         properties = {
@@ -44,10 +44,10 @@ class Prompt(Component):
         }
         required = [one.name for one in self.arguments if one.required]
         schema = {"type": "object", "properties": properties, "required": required}
-        return super().options() | {"input_schema": schema}
+        return super()._options() | {"input_schema": schema}
 
-    def listed(self, key: str) -> dict[str, Any]:
-        return super().listed(key) | {"arguments": to_wire(self.arguments)}
+    def _listed(self, key: str) -> dict[str, Any]:
+        return super()._listed(key) | {"arguments": to_wire(self.arguments)}
 
     async def _answer(self, context: Context, sent: dict[str, Any]) -> Any:
         required = {one.name for one in self.arguments if one.required}
@@ -62,17 +62,17 @@ class Prompt(Component):
 
     @cached_property
     def _described(self) -> Described:
-        return describe(underlying(self.fn), self.dialect)
+        return describe(underlying(self.fn), self._dialect)
 
     @cached_property
     def _arguments(self) -> CallArguments:
         ported, described = self._ported, self._described.parameters
-        return CallArguments(ported.name, ported.parameters, self.dialect, described)
+        return CallArguments(ported.name, ported.parameters, self._dialect, described)
 
     @cached_property
     def _typed(self) -> dict[str, pydantic.TypeAdapter[Any]]:
         """The parameters that FastMCP reads as JSON."""
-        if self.dialect.is_sdk:
+        if self._dialect.is_sdk:
             return {}
         return {
             parameter.name: pydantic.TypeAdapter(parameter.annotation)
@@ -88,7 +88,7 @@ class Prompt(Component):
         else:
             return description
         note = f"Provide as a JSON string matching the following schema: {schema}"
-        if self.dialect.fastmcp_from(4, 0):
+        if self._dialect.fastmcp_from(4, 0):
             note = (
                 f"Provide a value matching the following JSON schema: {schema}. "
                 "Encode non-string values as JSON."

@@ -15,7 +15,7 @@ from arbormcp import content
 from ._arguments import CallArguments
 from ._component import Component
 from ._content import ResourceContent, ResourceResult, json_text
-from ._context import Context, current
+from ._context import Context, active
 from ._function import Ported
 from ._records import hints_to_wire
 from ._refusals import APPS, refuse, unsupported
@@ -33,7 +33,7 @@ _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")
 class Resource(Component):
     """A resource, for `add_resource`. With variables in its URI, it is a template."""
 
-    kind = "resource"
+    _kind = "resource"
     _also_listed = ("mime_type",)
 
     def __init__(
@@ -67,32 +67,37 @@ class Resource(Component):
         return super().from_function(fn, name, uri=uri, **options)
 
     @property
-    def key(self) -> str:
+    def _key(self) -> str:
         return self.uri
 
     @property
-    def is_template(self) -> bool:
+    def _is_template(self) -> bool:
         """Whether its URI has variables."""
         return "{" in self.uri
 
     @property
-    def variables(self) -> list[str]:
+    def _variables(self) -> list[str]:
         """The names in the URI's braces."""
         return re.findall(r"\w[\w.-]*", " ".join(_VARIABLE.findall(self.uri)))
 
     @property
+    def _category(self) -> str:
+        return "template" if self._is_template else "resource"
+
+    @property
     def uri_template(self) -> str:
+        """The URI, as a template has it."""
         """The URI, with its variables."""
         return self.uri
 
     async def read(self) -> Any:
         """The contents of a resource that has no variables."""
-        return await self._ported.call(current.get() or Context(), {})
+        return await self._ported.call(active() or Context(), {})
 
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         if self.description is None:
             self.description = self._docstring()
-        return super().options() | {
+        return super()._options() | {
             "mime_type": self.mime_type,
             "annotations": hints_to_wire(self.annotations),
         }
@@ -104,12 +109,12 @@ class Resource(Component):
             arguments = self._read_variables(sent, uri) | supplied
             return self._contents(await self._ported.call(context, arguments), uri)
         except Exception as error:
-            template = self.is_template
+            template = self._is_template
             raise self._wording.of_resource(uri, error, template=template) from None
 
     @property
     def _key_field(self) -> str:
-        return "uriTemplate" if self.is_template else "uri"
+        return "uriTemplate" if self._is_template else "uri"
 
     @cached_property
     def _ported(self) -> Ported:
@@ -117,19 +122,19 @@ class Resource(Component):
             raise arbormcp.DefinitionError(
                 f"{self.uri}: give it fn=, or define read()."
             )
-        return Ported(self.fn, self.dialect)
+        return Ported(self.fn, self._dialect)
 
     @cached_property
     def _arguments(self) -> CallArguments:
         ported = self._ported
-        return CallArguments(ported.name, ported.parameters, self.dialect, {})
+        return CallArguments(ported.name, ported.parameters, self._dialect, {})
 
     def _docstring(self) -> str | None:
         function = underlying(self.fn)
-        return function.__doc__ if self.dialect.is_sdk else inspect.getdoc(function)
+        return function.__doc__ if self._dialect.is_sdk else inspect.getdoc(function)
 
     def _read_variables(self, sent: dict[str, Any], uri: str) -> dict[str, Any]:
-        dialect = self.dialect
+        dialect = self._dialect
         if dialect.refuses_absolute_paths:
             texts = [value for value in sent.values() if isinstance(value, str)]
             if any(map(_ABSOLUTE.match, texts)):
@@ -151,7 +156,7 @@ class Resource(Component):
         found = re.fullmatch(pattern, uri)
         if found is None:
             return {}
-        return dict(zip(self.variables, found.groups(), strict=False))
+        return dict(zip(self._variables, found.groups(), strict=False))
 
     def _contents(self, value: Any, uri: str) -> Any:
         if isinstance(value, ResourceResult):
@@ -162,11 +167,11 @@ class Resource(Component):
             return [embedded(item, uri) for item in value]
         mime_type = self.mime_type
         if not isinstance(value, str | bytes):
-            if self.dialect.is_sdk or self.dialect.fastmcp_before(3, 0):
-                value = json_text(value, self.dialect.indent)
+            if self._dialect.is_sdk or self._dialect.fastmcp_before(3, 0):
+                value = json_text(value, self._dialect.indent)
             else:
                 value = json.dumps(value)
-            if self.is_template and self.dialect.version[0] == 3:
+            if self._is_template and self._dialect.version[0] == 3:
                 mime_type = "application/json"
         return embedded(ResourceContent(value, mime_type, dict(self.meta or {})), uri)
 

@@ -35,6 +35,7 @@ from ._signatures import EMPTY, members, peeled
 
 Adapter = pydantic.TypeAdapter[Any]
 
+_encode = msgspec.json.Encoder().encode
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _SEQUENCES = (list, tuple, abc.Sequence)
 _WRAPS = "x-fastmcp-wrap-result"
@@ -66,7 +67,7 @@ class SDKResults:
     def write(self, value: Any) -> Any:
         """The arbormcp result. Raises if the value contradicts the return type."""
         if type(value) is self._plain_type:
-            return content.ToolResult(str(value), _wrapped(value))
+            return content.ToolResult(f"{value}", _wrapped(value))
         if type(value) is str:
             return content.ToolResult(value, self._structure(value))
         whole = whole_result(value)
@@ -151,7 +152,7 @@ class FastMCPResults:
     def write(self, value: Any) -> Any:
         """The arbormcp result. Raises if the value cannot be structured content."""
         if type(value) is self._plain_type:
-            return content.ToolResult(str(value), _wrapped(value), False, self._meta)
+            return content.ToolResult(f"{value}", _wrapped(value), False, self._meta)
         whole = whole_result(value)
         if whole is not None:
             return whole
@@ -273,10 +274,8 @@ def ported_result(result: content.ToolResult) -> ToolResult:
 
 
 def _wrapped(value: Any) -> Any:
-    if type(value) is int:
-        return msgspec.Raw(b'{"result":%d}' % value)
     try:
-        return msgspec.Raw(b'{"result":%b}' % msgspec.json.encode(value))
+        return msgspec.Raw(_encode({"result": value}))
     except UnicodeEncodeError:
         return {"result": value}  # for the core to put into words
 

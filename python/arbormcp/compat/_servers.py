@@ -31,6 +31,7 @@ from ._refusals import (
 from ._resources import FIXED_RULES
 from ._serving import Serving
 from ._settings import Settings, settings
+from ._signatures import underlying
 from ._visibility import Rule
 
 _KINDS = ("tool", "resource", "prompt")
@@ -236,10 +237,18 @@ class PortedServer(Serving):
             self._refuse("Changing a server's instructions, title or icons", advice)
         self._check_overrides()
         self._check_middleware()
+        self._check_helpers()
         disables = not all(rule.enables for rule in self._rules)
         if disables and any(member._mounts_unported for member in self._family()):
             what = "disable() or enable(only=True) above an arbormcp Server or Remote"
             self._refuse(what, "Choose its tools with MCP_TOOLS")
+
+    def _check_helpers(self) -> None:
+        """Only now, since a handler's helpers may be defined after it."""
+        handlers = [underlying(one.fn) for one in self._components.values()]
+        for function in private.reached_from(handlers):
+            for what, advice in private.used_by(function):
+                self._refuse(f"{function.__name__}: {what}", advice)
 
     def _check_overrides(self) -> None:
         own = [

@@ -2,23 +2,23 @@
 
 import re
 from collections.abc import Collection
+from contextvars import copy_context
 from functools import cached_property
 from typing import Any
 
 import anyio
 import pydantic
 
-import arbormcp
-
 from ._arguments import CallArguments, SDKArguments
 from ._component import Around, Component, Host
-from ._context import Context, current
+from ._content import ToolResult
+from ._context import Context, Deferred, active, current
 from ._docstrings import Described, describe
 from ._errors import InvalidSignature, ToolError
 from ._function import Ported
 from ._records import hints_to_wire
 from ._refusals import APPS, GENERAL, refuse, unsupported
-from ._results import FastMCPResults, SDKResults
+from ._results import FastMCPResults, SDKResults, ported_result
 from ._schemas import Schema
 from ._signatures import Function, underlying
 
@@ -28,7 +28,7 @@ _HINTS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWor
 class Tool(Component):
     """A tool, for `add_tool`. Make one with `Tool.from_function`."""
 
-    kind = "tool"
+    _kind = "tool"
     _also_listed = ("input_schema", "output_schema")
 
     def __init__(
@@ -63,13 +63,13 @@ class Tool(Component):
         """The output schema."""
         return self._results.schema
 
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         if self.description is None:
             self.description = self._described.summary
         hints = hints_to_wire(self.annotations)
         if hints is not None:
             hints = {name: hints[name] for name in _HINTS if name in hints}
-        return super().options() | {
+        return super()._options() | {
             # In place of MCP_CALL_TIMEOUT, and later than the framework's own error.
             "timeout": self.timeout and self.timeout + 1,
             "title": self._title(hints or {}),
@@ -78,38 +78,50 @@ class Tool(Component):
             "output_schema": self.output_schema,
         }
 
-    def handler(self, host: Host, around: Around | None = None) -> Function:
-        """With `around`, which stands for an overridden `call_tool`, that is called."""
-        ported = self._ported
-        if around is not None or self.timeout or ported.native_parameters:
-            return super().handler(host, around)
-        read, write = self._arguments.read, self._results.write
-        call, alone = ported.call, ported.alone
+    async def run(self, arguments: dict[str, Any]) -> ToolResult:
+        """Call the function, past any middleware. Raises what that raises."""
+        context = active() or Context(None, self._host)
+        value = await self._ported.call(context, self._arguments.read(arguments))
+        return ported_result(self._results.write(value))
 
-        # `run`, written out for the common case, which is worth the frames it saves.
-        async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
-            context = Context(_arbormcp_context, host)
-            token = current.set(context)
-            arguments = None
+    def _handler(self, host: Host, around: Around | None = None) -> Function:
+        """With `around`, which stands for an overridden `call_tool`, that is called."""
+        function = self._ported.alone
+        if function is None or around is not None or self.timeout:
+            return super()._handler(host, around)
+        read, write = self._arguments.read, self._results.write
+        types = self._ported.plain_types()
+
+        # `_answer`, written out for the common case, which is worth what it saves.
+        async def handler(**sent: Any) -> Any:
+            token = current.set(Deferred(host, copy_context()))
+            started = False
             try:
-                arguments = read(sent)
-                if alone is not None:
-                    return write(await alone(**arguments))
-                return write(await call(context, arguments))
+                if types is None or len(sent) != len(types):
+                    sent = read(sent)
+                else:
+                    for name in sent:
+                        if type(sent[name]) is not types.get(name):
+                            sent = read(sent)
+                            break
+                started = True
+                return write(await function(**sent))
             except Exception as error:
-                raise self._failure(error, started=arguments is not None) from None
+                raise self._failure(error, started=started) from None
             finally:
                 current.reset(token)
 
-        return ported.declare(handler)
+        handler.__name__ = handler.__qualname__ = self._ported.name
+        return handler
 
-    async def run(self, context: Context, sent: dict[str, Any]) -> Any:
-        """arbormcp's result for these arguments, or its exception."""
+    async def _answer(self, context: Context, sent: dict[str, Any]) -> Any:
         arguments = None
         try:
             sent = dict(sent)
             supplied = self._ported.take_native(sent)
             arguments = self._arguments.read(sent) | supplied
+            if not self.timeout:
+                return self._results.write(await self._ported.call(context, arguments))
             with anyio.move_on_after(self.timeout):
                 return self._results.write(await self._ported.call(context, arguments))
             raise TimeoutError(
@@ -118,11 +130,9 @@ class Tool(Component):
         except Exception as error:
             raise self._failure(error, started=arguments is not None) from None
 
-    _answer = run
-
     def _failure(self, error: Exception, *, started: bool) -> Exception:
         # FastMCP also shows a failed check that the function itself made.
-        is_shown = not started or not self.dialect.is_sdk
+        is_shown = not started or not self._dialect.is_sdk
         if is_shown and isinstance(error, pydantic.ValidationError):
             error = ToolError(str(error))
         return self._wording.of_tool(self.name, error)
@@ -130,7 +140,7 @@ class Tool(Component):
     @cached_property
     def _ported(self) -> Ported:
         ported = Ported(
-            self.fn, self.dialect, threaded=self._threaded, excluded=self._excluded
+            self.fn, self._dialect, threaded=self._threaded, excluded=self._excluded
         )
         if ported.takes_rest:
             raise InvalidSignature(f"{self.name}: a tool cannot take **kwargs.")
@@ -138,17 +148,17 @@ class Tool(Component):
 
     @cached_property
     def _described(self) -> Described:
-        return describe(underlying(self.fn), self.dialect)
+        return describe(underlying(self.fn), self._dialect)
 
     @cached_property
     def _arguments(self) -> SDKArguments | CallArguments:
-        ported, host = self._ported, self.host
-        if self.dialect.is_sdk:
-            return SDKArguments(ported.name, ported.parameters, self.dialect)
+        ported, host = self._ported, self._host
+        if self._dialect.is_sdk:
+            return SDKArguments(ported.name, ported.parameters, self._dialect)
         return CallArguments(
             ported.name,
             ported.parameters,
-            self.dialect,
+            self._dialect,
             self._described.parameters,
             strict=host is not None and host._strict,
             inline=host is None or host._inlines,
@@ -156,23 +166,23 @@ class Tool(Component):
 
     @cached_property
     def _results(self) -> SDKResults | FastMCPResults:
-        ported, dialect = self._ported, self.dialect
+        ported, dialect = self._ported, self._dialect
         if dialect.is_sdk or self._structured is not None:
             return SDKResults(ported.name, ported.returns, dialect, self._structured)
-        inline = self.host is None or self.host._inlines
+        inline = self._host is None or self._host._inlines
         hint = ported.returns
         if hint is type(None) and "return" not in ported.quoted:
             hint = Any
         return FastMCPResults(hint, dialect, self._given_schema, inline)
 
     def _title(self, hints: dict[str, Any]) -> str | None:
-        if self.title is not None or self.dialect.is_sdk:
+        if self.title is not None or self._dialect.is_sdk:
             return self.title
-        if "title" in hints or not self.dialect.titles_every_tool:
+        if "title" in hints or not self._dialect.titles_every_tool:
             return hints.get("title")
         name = self.name
-        if self.host is not None and not self._is_renamed:
-            name = self.host._outer_key(self)
+        if self._host is not None and not self._is_renamed:
+            name = self._host._outer_key(self)
         return re.sub("[_-]", " ", name).title()
 
     def _page(self, app: Any) -> str | None:

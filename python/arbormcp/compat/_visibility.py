@@ -19,11 +19,9 @@ class Rule:
 
     def matches(self, component: Component, key: str) -> bool:
         """`key` is the name or URI under which the rule's server offers it."""
-        kind, names = component.kind, {key}
+        kind, names = component._category, {key}
         if isinstance(component, Resource):
             names.add(component.name)
-            if component.is_template:
-                kind = "template"
         keys = {f"{kind}:{key}", f"{kind}:{key}@{component.version or ''}"}
         criteria = (
             (self.names, names),

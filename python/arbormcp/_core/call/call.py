@@ -109,6 +109,7 @@ class Call:
     cleanup: Shield | None = None  # Set while its providers are being closed.
 
     # Kept for `Context`.
+    arguments: dict[str, Any] | None = None
     questions: Questions | None = None
     asker: Asker | None = None  # In place of the one that its revision has.
     detached = False

@@ -9,6 +9,7 @@ from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Injected
 from arbormcp._declare.node import ServerNode
 from arbormcp._threads.job import block_on
+from arbormcp._wire.ambient import current_call
 from arbormcp._wire.content import Message
 from arbormcp._wire.messages import present
 from arbormcp._wire.params import (
@@ -65,6 +66,21 @@ class Context(Injected, Generic[State]):
         self._round = 0
         if call.questions is not None:
             self._round = call.questions.rounds
+
+    @staticmethod
+    def current() -> "Context[Any]":
+        """A context for the request being served, as its handler would be given.
+
+        For code that cannot take one as a parameter. Raises LookupError outside a
+        request.
+        """
+        call = current_call.get()
+        if not isinstance(call, Call):
+            raise LookupError("No request is being served.")
+        node = call.services.node
+        if call.definition is not None and call.definition.mounts:
+            node = call.definition.mounts[-1]
+        return Context(call, node, call.arguments or {})
 
     @property
     def request_id(self) -> int | str:

@@ -39,7 +39,7 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
     while True:
         call.allow(timeout)
         try:
-            arguments = steps.bind(call, definition, params)
+            arguments = call.arguments = steps.bind(call, definition, params)
             if services.node.middleware or definition.mounts:
                 return await Chain(call, definition, arguments, steps).run()
             _, result = await handle(call, definition, arguments, steps)

@@ -31,6 +31,11 @@ class Options(Struct, frozen=True, kw_only=True, dict=True):
         return {PREFIX + "serverInfo": {"name": self.name, "version": self.version}}
 
     @cached_property
+    def stamp_in_meta(self) -> bytes:
+        """As `stamp`, for the last two braces of a result that ends with `_meta`."""
+        return b',%b,"resultType":"complete"}' % encode(self.meta)[1:]
+
+    @cached_property
     def stamp(self) -> bytes:
         """What takes the place of the last brace of an encoded stateless result."""
         return b',"resultType":"complete","_meta":%b}' % encode(self.meta)

@@ -14,7 +14,7 @@ from arbormcp._wire.errors import (
     RPCError,
     ToolError,
 )
-from arbormcp._wire.messages import Result, failure, success, tool_failure
+from arbormcp._wire.messages import EndsWithMeta, Result, failure, success, tool_failure
 
 from .call import Call
 from .masking import incident
@@ -26,17 +26,19 @@ _WITHDRAWN_CODES = {-32002: INVALID_PARAMS, -32042: INTERNAL_ERROR}
 def reply(call: Call, result: Result, any_size: bool = False) -> bytes:
     """The message that carries `result`, or says that it is too large."""
     call.result = result
-    end = b"}"
+    cut, end = 1, b"}"
     if not isinstance(result, bytes):
         result = _encoded(call, result)
     elif call.revision.stateless:
         end = call.services.options.stamp
+        if type(result) is EndsWithMeta:
+            cut, end = 2, call.services.options.stamp_in_meta
     if len(result) > call.services.limits.max_result_bytes and not any_size:
         return failure_reply(call, too_large(call, len(result)))
     # In one step, since each copy of a large result costs as much as encoding it.
     return b'{"jsonrpc":"2.0","id":%b,"result":%.*b%b}' % (
         encode(call.id),
-        len(result) - 1,
+        len(result) - cut,
         result,
         end,
     )
