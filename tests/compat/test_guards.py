@@ -1,5 +1,6 @@
 """Whatever guarded a tool either still does, or stops the start."""
 
+import asyncio
 from types import SimpleNamespace
 
 import anyio
@@ -269,3 +270,41 @@ async def test_a_refusal_cannot_be_slipped_past(spoil):
     with pytest.raises(StartupError, match="not supported"):
         async with server.running():
             pass
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda ctx: ctx.elicit("Sure?", bool),
+        lambda ctx: ctx.elicit("Sure?", bool) != "decline",
+        lambda ctx: ctx.elicit_url("Pay", "https://shop.example"),
+        lambda ctx: ctx.sample("Is it safe?"),
+        lambda ctx: ctx.list_roots(),
+        lambda ctx: ctx.session.elicit("Sure?", {"type": "object"}),
+        lambda ctx: ctx.session.elicit_url("Pay", "https://shop.example"),
+    ],
+)
+async def test_a_question_that_is_not_awaited_is_no_yes(ask):
+    server = fastmcp()
+
+    @server.tool
+    async def careless(ctx: Context) -> str:
+        return "wiped" if ask(ctx) else "kept"
+
+    async with Client(server) as client:
+        result = await client.call_tool("careless")
+    assert result.is_error and "Write `await`" in result.text
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_question_can_be_given_to_asyncio(anyio_backend):
+    server = fastmcp()
+
+    @server.tool
+    async def patient(ctx: Context) -> str:
+        answer = await asyncio.create_task(ctx.elicit("Name?", str))
+        return answer.data
+
+    answers = [{"value": "Ada"}]
+    async with Client(server, revision="2025-11-25", answers=answers) as client:
+        assert (await client.call_tool("patient")).text == "Ada"

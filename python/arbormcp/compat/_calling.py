@@ -80,7 +80,7 @@ class Calling(Declaring):
 
     async def get_tool(self, name: str, version: Any = None) -> Any:
         """None if there is none. FastMCP 2 also finds a disabled tool of its own."""
-        if self.dialect.fastmcp_before(3, 0) and ("tool", name) in self._components:
+        if self._dialect.fastmcp_before(3, 0) and ("tool", name) in self._components:
             return self._components["tool", name]
         tool = self._offered(Tool).get(name)
         native = self.get_context()._native
@@ -98,7 +98,7 @@ class Calling(Declaring):
 
     async def get_prompt(self, name: str, arguments: Any = None, *rest: Any) -> Any:
         """The rendered prompt in the SDK, and the `Prompt` in FastMCP."""
-        if self.dialect.is_sdk:
+        if self._dialect.is_sdk:
             return await self.render_prompt(name, arguments)
         return self._offered(Prompt).get(name)
 
@@ -118,7 +118,7 @@ class Calling(Declaring):
             ResourceContent(_payload(item), item.get("mimeType"), item.get("_meta"))
             for item in result["contents"]
         ]
-        if self.dialect.fastmcp_from(3, 0):
+        if self._dialect.fastmcp_from(3, 0):
             return ResourceResult(items)
         return items
 
@@ -127,7 +127,7 @@ class Calling(Declaring):
     ) -> Any:
         """The result as the framework gives it. Raises ToolError if the tool fails."""
         tool = self._offered(Tool).get(name)
-        if tool is None and self.dialect.is_sdk:
+        if tool is None and self._dialect.is_sdk:
             raise ToolError(f"Unknown tool: {name}")
         if tool is None:
             raise NotFoundError(f"Unknown tool: {name!r}")
@@ -136,10 +136,10 @@ class Calling(Declaring):
         else:
             result = await self._run_as_client(name, arguments or {})
 
-        if not self.dialect.is_sdk:
+        if not self._dialect.is_sdk:
             return ported_result(result)
         structure = structure_in(result)
-        if self.dialect.sdk_from(2, 0):
+        if self._dialect.sdk_from(2, 0):
             wire = {
                 "content": [block_to_wire(block) for block in blocks_of(result)],
                 "structuredContent": structure,
@@ -164,7 +164,7 @@ class Calling(Declaring):
             return None
 
         async def around(context: Context, sent: dict[str, Any]) -> Any:
-            rest = [context] if self.dialect.sdk_from(2, 0) else []
+            rest = [context] if self._dialect.sdk_from(2, 0) else []
             try:
                 value = await self.call_tool(tool.name, sent, *rest)
             except Exception as error:
@@ -235,7 +235,7 @@ class Calling(Declaring):
 
     def _listed(self, offered: dict[str, C], type_name: str) -> list[Any]:
         """The SDK lists the protocol's objects, and FastMCP its components."""
-        if self.dialect.is_sdk:
+        if self._dialect.is_sdk:
             return [
                 from_wire(type_name, one._listed(key)) for key, one in offered.items()
             ]

@@ -43,7 +43,7 @@ Around = Callable[[Context, dict[str, Any]], Awaitable[Any]]
 class Host(Protocol):
     """What a component needs of its server."""
 
-    dialect: Dialect
+    _dialect: Dialect
     _wording: Wording
     _strict: bool
     _inlines: bool
@@ -126,7 +126,7 @@ class Component:
     def _dialect(self) -> Dialect:
         """The framework and version whose behaviour it follows."""
         if self._host is not None:
-            return self._host.dialect
+            return self._host._dialect
         if dialects.installed("fastmcp") is None:
             return Dialect("mcp", dialects.installed("mcp") or (2, 4))
         return dialects.of_fastmcp()

@@ -14,6 +14,7 @@ import arbormcp
 from . import _questions as questions
 from . import _requests as requests
 from ._dialect import Dialect
+from ._pending import never_true
 from ._refusals import GENERAL, QUESTIONS, unsupported
 from ._session import RequestContext, Session
 from ._state import SessionStates
@@ -58,7 +59,7 @@ current: ContextVar["Context | Deferred | None"] = ContextVar(
 class Owner(Protocol):
     """What a context needs of its server."""
 
-    dialect: Dialect
+    _dialect: Dialect
     _states: SessionStates
 
     async def read_resource(self, uri: Any) -> Any: ...
@@ -169,11 +170,11 @@ class Context:
     async def log(self, *args: Any, **kwargs: Any) -> None:
         """`log(level, message)` in the SDK, and `log(message, level)` in FastMCP."""
         order = ["message", "level", "logger_name", "extra"]
-        if self._server.dialect.is_sdk:
+        if self._server._dialect.is_sdk:
             order[:2] = "level", "message"
         given = dict(zip(order, args, strict=False)) | kwargs
         data = given.get("data", given.get("message"))
-        if not self._server.dialect.is_sdk:
+        if not self._server._dialect.is_sdk:
             data = {"msg": data, "extra": given.get("extra")}
         level: Any = given.get("level") or "info"
         await self.native.log(level, data, logger=given.get("logger_name"))
@@ -194,6 +195,7 @@ class Context:
         """Send the client a log message at the level `error`."""
         await self._log_at("error", message, *args, **kwargs)
 
+    @never_true
     async def elicit(
         self,
         message: str,
@@ -203,22 +205,27 @@ class Context:
         response_title: str | None = None,
         response_description: str | None = None,
     ) -> Any:
-        """Ask the user. For a client without a session, the handler runs again."""
+        """Ask the user. Await it; testing it unawaited raises TypeError.
+
+        For a client without a session, the handler runs again.
+        """
         return await questions.elicit(
             self.native,
-            self._server.dialect,
+            self._server._dialect,
             message,
             schema or response_type,
             title=response_title,
             description=response_description,
         )
 
+    @never_true
     async def elicit_url(
         self, message: str, url: str, elicitation_id: str | None = None
     ) -> Any:
         """Ask the user to open a page."""
         return await questions.elicit_url(self.native, message, url)
 
+    @never_true
     async def sample(
         self, messages: str | Sequence[Any], *args: Any, **options: Any
     ) -> questions.SamplingResult:
@@ -234,6 +241,7 @@ class Context:
         text = getattr(reply.content, "text", None) or ""
         return questions.SamplingResult(text, text)
 
+    @never_true
     async def list_roots(self) -> list[Any]:
         """The folders that the client offers."""
         return list((await questions.list_roots(self.native)).roots)
@@ -277,7 +285,7 @@ class Context:
     def get_state(self, key: str) -> Any:
         """The value that was set for this request or else this session. Awaitable."""
         value = self._request_state.get(key)
-        if not self._server.dialect.has_session_state:
+        if not self._server._dialect.has_session_state:
             return value
         if key not in self._request_state:
             value = self._server._states.get(self.session_id, key)
@@ -285,12 +293,12 @@ class Context:
 
     def set_state(self, key: str, value: Any, *, serializable: bool = True) -> Any:
         """Keep a value for the session, or the request unless `serializable`."""
-        if serializable and self._server.dialect.has_session_state:
+        if serializable and self._server._dialect.has_session_state:
             self._server._states.set(self.session_id, key, value)
             self._request_state.pop(key, None)
         else:
             self._request_state[key] = value
-        return _ready(None) if self._server.dialect.has_session_state else None
+        return _ready(None) if self._server._dialect.has_session_state else None
 
     async def delete_state(self, key: str) -> None:
         """Forget a value that `set_state` kept."""

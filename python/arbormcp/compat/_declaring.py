@@ -61,7 +61,7 @@ class Declaring(Server):
         **options: Any,
     ) -> None:
         super().__init__(name, version, **options)
-        self.dialect = dialect
+        self._dialect = dialect
         self._wording = Wording(dialect, masked)
         self._strict = strict
         self._inlines = inlines
@@ -112,7 +112,7 @@ class Declaring(Server):
         try:
             self._withdraw("tool", name, super().remove_tool)
         except arbormcp.NotFound:
-            if self.dialect.is_sdk:
+            if self._dialect.is_sdk:
                 raise ToolError(f"Unknown tool: {name}") from None
             raise NotFoundError(f"Tool {name!r} not found") from None
 
@@ -228,7 +228,7 @@ class Declaring(Server):
     ) -> Any:
         def decorate(function: Any) -> Any:
             component = self._add_any(cls, function, options)
-            if self.dialect.fastmcp_before(3, 0):
+            if self._dialect.fastmcp_before(3, 0):
                 return component
             return function
 
@@ -275,7 +275,7 @@ class Declaring(Server):
 
     def _spelled(self, uri: str) -> str:
         """Most frameworks list a fixed URI as pydantic writes it."""
-        if self.dialect.normalizes_uris and "{" not in uri:
+        if self._dialect.normalizes_uris and "{" not in uri:
             with suppress(pydantic.ValidationError):
                 return str(pydantic.AnyUrl(uri))
         return uri
@@ -288,7 +288,7 @@ class Declaring(Server):
             raise ValueError(f"Component already exists: {new._kind}:{new._key}")
         if behaviour == "warn":
             log.warning("The %s %s is declared twice", new._kind, new._key)
-        return behaviour != "ignore" and not self.dialect.is_sdk
+        return behaviour != "ignore" and not self._dialect.is_sdk
 
     def _withdraw(self, kind: str, key: str, native: Callable[[str], None]) -> None:
         component = self._components.pop((kind, key), None)

@@ -229,7 +229,7 @@ class PortedServer(Serving):
             refuse(error)
         if self.settings.auth is not None:
             self._refuse("auth=", AUTH)
-        if self.dialect.fastmcp_before(3, 0):
+        if self._dialect.fastmcp_before(3, 0):
             for variable in _GUARDING_VARIABLES.keys() & os.environ.keys():
                 self._refuse(variable, _GUARDING_VARIABLES[variable])
         if self._introduced() != self._introduction:
@@ -276,7 +276,7 @@ class PortedServer(Serving):
             name = type(middleware).__name__
             if isinstance(middleware, StandIn):
                 self._refuse(name, advice_about(middleware))
-            elif self.dialect.is_sdk:
+            elif self._dialect.is_sdk:
                 self._refuse("The SDK's middleware", HOOKS)
             elif type(middleware).__module__.startswith("fastmcp."):
                 self._refuse(f"FastMCP's own {name}", HOOKS)

@@ -108,7 +108,7 @@ class Serving(Calling):
         if self._transport(transport) == "stdio":
             self._configure(options)
             await self.run_stdio_async()
-        elif self.dialect.is_sdk:
+        elif self._dialect.is_sdk:
             await self.run_streamable_http_async(**options)
         else:
             await self.run_http_async(**options)
@@ -170,7 +170,7 @@ class Serving(Calling):
 
     def _transport(self, asked: str | None) -> str:
         chosen = command_line.transport or asked or os.environ.get("MCP_TRANSPORT")
-        if not chosen and not self.dialect.is_sdk:
+        if not chosen and not self._dialect.is_sdk:
             chosen = settings.transport
         chosen = getattr(chosen, "value", chosen) or "stdio"  # it may be an Enum
         if chosen.strip().lower() == "sse":
@@ -234,7 +234,7 @@ class Serving(Calling):
                 "authentication (MCP_API_KEY, or MCP_AUTH_DISABLED=true), logs are "
                 "redacted (arbormcp.logging) and calls time out (MCP_CALL_TIMEOUT)",
                 self.name,
-                self.dialect,
+                self._dialect,
             )
         return config
 
@@ -251,7 +251,7 @@ class Serving(Calling):
         """Through the method that a server overrides to guard its application."""
         config = self._start(http=True)
         assert config is not None
-        if self.dialect.is_sdk:
+        if self._dialect.is_sdk:
             app = self.streamable_http_app()
         else:
             path = self.settings.streamable_http_path

@@ -7,6 +7,7 @@ import arbormcp
 
 from . import _questions as questions
 from . import _requests as requests
+from ._pending import never_true
 from ._records import Record, as_record, from_wire, to_wire
 from ._refusals import unsupported
 
@@ -84,14 +85,17 @@ class Session:
         """Whether the client can be asked in every way that `capability` names."""
         return _covers(self._capabilities(), to_wire(capability))
 
+    @never_true
     async def create_message(self, messages: Sequence[Any], **options: Any) -> Any:
         """Ask the client's model."""
         return await questions.create_message(self._native, messages, **options)
 
+    @never_true
     async def list_roots(self) -> Any:
         """A result whose `roots` are the folders that the client offers."""
         return await questions.list_roots(self._native)
 
+    @never_true
     async def elicit_form(
         self,
         message: str,
@@ -105,6 +109,7 @@ class Session:
 
     elicit = elicit_form
 
+    @never_true
     async def elicit_url(
         self, message: str, url: str, *args: Any, **kwargs: Any
     ) -> Any:
