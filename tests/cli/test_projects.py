@@ -140,6 +140,13 @@ def test_a_new_project_depends_on_where_arbormcp_came_from(tmp_path):
     ]
 
 
+def test_a_local_git_url_gets_the_host_that_pip_wants(tmp_path):
+    output("new", "shop", "--source", "git+file:///src/arbormcp@abc", cwd=tmp_path)
+    assert project_in(tmp_path / "shop")["dependencies"] == [
+        "arbormcp @ git+file://localhost/src/arbormcp@abc"
+    ]
+
+
 def test_new_never_overwrites(tmp_path):
     ignored = write(tmp_path / ".gitignore", "mine")
     output("new", ".", cwd=tmp_path)

@@ -115,6 +115,8 @@ def _pyproject(name: str, source: str) -> str:
     # pip cannot install a project beside a dependency of the same name.
     if any(metadata.distributions(name=name)) or name in ("arbormcp", "pytest"):
         name += "-server"
+    # The pip that comes with Python 3.11 refuses a git URL that has no host.
+    source = re.sub(r"^git\+file:///", "git+file://localhost/", source)
     project = {
         "name": name,
         "version": "0.1.0",
