@@ -32,6 +32,7 @@ RETURNED = {
     "arbormcp._transport.asgi.app": ["App"],
 }
 BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext", "Task"}
+BUILT_BY_THE_FRAMEWORK |= {"RequestContext", "Session"}  # of arbormcp.compat
 
 
 def signature(function):

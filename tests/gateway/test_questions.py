@@ -211,5 +211,7 @@ async def test_cancelling_a_task_reaches_the_server(modern):
     label = uuid4().hex
     async with Client(gateway_of(modern), timeout=PATIENCE) as client:
         task = await client.start_task("up_job", {"label": label, "seconds": 60})
+        # A task that is cancelled before its handler starts has nothing to report.
+        assert await said(client, "up_happened", {"event": f"{label} began"}) == 1
         await task.cancel()
         assert await said(client, "up_happened", {"event": f"{label} cancelled"}) == 1
