@@ -1,6 +1,7 @@
 """A remote server's questions and tasks, and that no answer repeats a call."""
 
 import json
+from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import anyio
@@ -24,6 +25,11 @@ from tests.support import PATIENCE, call, text_of
 pytestmark = pytest.mark.anyio
 
 YES = {"action": "accept"}
+REPLY = '{"jsonrpc": "2.0", "id": ID, "result": {"content": []}}'
+LOG = (
+    '{"jsonrpc": "2.0", "method": "notifications/message", '
+    '"params": {"level": "error", "data": ID}}'
+)
 
 
 def asking(first=None, answer=YES):
@@ -144,6 +150,53 @@ async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revisio
     async with server.running(), anyio.create_task_group() as group:
         for name in "abcde":
             group.start_soon(ask, name)
+
+
+@asynccontextmanager
+async def after_anns_cancelled_call(revision):
+    """Gives Ann, Bob, and the id of the call that the server has not answered."""
+    server = gateway_of(odd(concurrency=1))
+    ann, bob = (
+        testing.Client(
+            server, revision=revision, principal=user, answers=lambda _: True
+        )
+        for user in (Principal("ann"), Principal("bob"))
+    )
+    async with ann, bob:
+        # It logs and never answers, so the log shows that it has begun.
+        async with anyio.create_task_group() as group:
+            ids = []
+
+            def leave(message):
+                ids.append(message.data)
+                group.cancel_scope.cancel()
+
+            await ann.call_tool("up_raw", {"line": LOG}, on_log=leave)
+        yield ann, bob, ids[0]
+
+
+async def test_what_a_cancelled_call_may_still_say_reaches_no_other_user(revision):
+    async with after_anns_cancelled_call(revision) as (ann, bob, _):
+        first = (await said(bob, "up_calls"))["pid"]
+        assert (await said(ann, "up_ask"))["action"] == "accept"
+        await bob.call_tool("up_raw", {"line": f"{LOG}\n{REPLY}"})
+        assert "cancelled call" in (await said(bob, "up_ask"))["message"]
+        assert (bob.logs, bob.questions) == ([], [])
+
+        async def is_replaced():
+            result = await bob.call_tool("up_calls")
+            return not result.is_error and json.loads(result.text)["pid"] != first
+
+        await eventually(is_replaced)
+        assert (await said(bob, "up_ask"))["action"] == "accept"
+
+
+async def test_a_late_reply_shows_that_a_cancelled_call_has_ended(revision):
+    async with after_anns_cancelled_call(revision) as (_, bob, id):
+        late = REPLY.replace("ID", str(id))
+        await bob.call_tool("up_raw", {"line": f"{late}\n{LOG}\n{REPLY}"})
+        assert len(bob.logs) == 1
+        assert (await said(bob, "up_ask"))["action"] == "accept"
 
 
 async def test_one_users_roots_never_go_into_a_shared_session(revision):

@@ -162,6 +162,10 @@ class Connection:
         assert self._inbox.failure is not None
         return self._inbox.failure
 
+    async def wait_question_withheld(self) -> None:
+        """Wait until another user's abandoned call has kept a question from a call."""
+        await self._inbox.question_withheld.wait()
+
     async def request(
         self,
         method: str,
@@ -170,12 +174,14 @@ class Connection:
         *,
         capabilities: Json | None = None,
         timeout: float = math.inf,
+        user: str | None = None,
     ) -> bytes:
         """The JSON of the result, which may be `input_required` or a task.
 
         Values in `params` may be `msgspec.Raw`. Its `_meta` is kept, except for the
         progress token. `capabilities` replace the connection's, where each request
         declares its own. An exception in a handler cancels the request and is raised.
+        The handlers hear nothing that may be about the request of another `user`.
 
         Raises `RPCError` as the server gave it, `ConnectionFailed` or `TimedOut`. If
         cancelled, it tells the server. It resends only what the server has not run.
@@ -185,7 +191,9 @@ class Connection:
         if handlers.on_log is not None and not self._logs_wanted:
             await self._want_logs(handlers.log_level, timeout)
         try:
-            return await self._once(method, params, handlers, capabilities, timeout)
+            return await self._once(
+                method, params, handlers, capabilities, timeout, user
+            )
         except SessionExpired:
             preparation = self._renew_session(session_number)
         except RPCError as error:
@@ -199,7 +207,7 @@ class Connection:
             await preparation
         if patience.cancelled_caught:
             raise self.deadlines.timed_out(method, timeout)
-        return await self._once(method, params, handlers, capabilities, timeout)
+        return await self._once(method, params, handlers, capabilities, timeout, user)
 
     async def notify(self, method: str, params: Json | None = None) -> None:
         """Send a notification. Raises `ConnectionFailed`."""
@@ -310,6 +318,7 @@ class Connection:
         handlers: Handlers = NO_HANDLERS,
         capabilities: Json | None = None,
         timeout: float = math.inf,
+        user: str | None = None,
     ) -> bytes:
         inbox = self._inbox
         if inbox.failure is not None:
@@ -320,6 +329,7 @@ class Connection:
         if method != "initialize":
             params = self._with_meta(id, params, handlers, capabilities)
         exchange = Exchange(id, method, params, request(id, method, params), handlers)
+        exchange.user = user
         if self._mirrors.known and method == "tools/call":
             exchange.mirrored = self._mirrors.values(params)
         if timeout != math.inf:

@@ -63,6 +63,7 @@ class Exchange:
     # Defaults live on the class, so that a plain request pays only for what it sets.
     queued = False  # waits for its turn, so the server knows nothing of it
     mirrored: Sequence[tuple[str, str]] = ()  # arguments that are sent as headers too
+    user: str | None = None  # for whom it is made, where several share a connection
     sent = False  # some of it may have reached the server
     answered = False
     failure: BaseException | None = None

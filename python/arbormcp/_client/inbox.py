@@ -22,6 +22,7 @@ from arbormcp._wire.messages import failure, success
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST
 
+from .abandoned import Abandoned
 from .errors import ConnectionFailed
 from .exchange import Exchange, Handlers, Json
 
@@ -63,6 +64,8 @@ class Inbox:
         self.group = group
         self.revision = NEWEST
         self.open: dict[int, Exchange] = {}
+        self.abandoned = Abandoned()
+        self.question_withheld = anyio.Event()  # It may have been another user's.
         self.watchers: list[Callable[[str, Json], Awaitable[None]]] = []
         self.stream_lost: Callable[[ConnectionFailed], None] = lambda error: None
         self.failure: ConnectionFailed | None = None
@@ -88,6 +91,8 @@ class Inbox:
     def finish(self, exchange: Exchange) -> None:
         """A request has its outcome, so its questions need no answer."""
         del self.open[exchange.id]
+        if exchange.user is not None and exchange.sent and not exchange.answered:
+            self.abandoned.add(exchange.id, exchange.user)
         if exchange.context is None:
             return
         for question in self._questions.values():
@@ -113,19 +118,28 @@ class Inbox:
                 self._ask(id, method, None, None)
             return None
         if kind == REQUEST:
-            self._ask(id, method, params, source or self._only_call())
+            self._ask(id, method, params, source or self._owner_of(method))
         elif method == "notifications/cancelled":
             self._withdraw(params.get("requestId"))
         elif method == "notifications/progress":
             return self._progress(params, source)
         elif method == "notifications/message":
-            return self._log(params, source or self._only_call())
+            return self._log(params, source or self._owner_of(method))
         else:
             return self._notice(method, params, source)
         return None
 
-    def _only_call(self) -> Exchange | None:
+    def _owner_of(self, method: str) -> Exchange | None:
         """The call that a message which names none must belong to."""
+        call = self._only_call()
+        if call is None or not self.abandoned.any_but_of(call.user):
+            return call
+        # Servers ask for roots at any time, and do without them.
+        if method in QUESTIONS and method != "roots/list":
+            self.question_withheld.set()
+        return None
+
+    def _only_call(self) -> Exchange | None:
         found = None
         for exchange in self.open.values():
             if exchange.queued or exchange.answered:

@@ -238,6 +238,8 @@ class _Link:
             self._chatter.complain(text)
         elif id is None:
             self._chatter.stray(body)
+        else:
+            self._inbox.abandoned.discard(id)
 
     def _take_notification(self, frame: Frame) -> None:
         delivery = self._inbox.route(frame)

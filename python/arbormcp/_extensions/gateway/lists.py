@@ -229,10 +229,7 @@ async def _fetch(connection: Connection, kind: Kind) -> tuple[list[Json], float]
         size += len(body)
         if size > MAX_BYTES:
             raise Error(f"The list is larger than {MAX_BYTES // MIB} MiB.")
-        try:
-            page = decode(body, dict)
-        except (RecursionError, UnicodeDecodeError) as error:
-            raise not_mcp(error) from None
+        page = decode(body, dict)
         listed = convert(page.get(member), list[Any])
         entries += [entry for entry in listed if isinstance(entry, dict)]
         if len(entries) > MAX_ENTRIES:

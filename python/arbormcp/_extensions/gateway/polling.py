@@ -10,26 +10,19 @@ from typing import Any
 import anyio
 from msgspec import Raw, Struct
 
+from arbormcp._client.conversation import CANCEL_SECONDS, DEFAULT_POLL_MS
 from arbormcp._client.errors import ConnectionFailed, not_mcp
-from arbormcp._client.exchange import Json, decode
+from arbormcp._client.exchange import Failure, Json, decode
 from arbormcp._core.call.call import Call
 from arbormcp._wire.errors import Error, RPCError, ToolError
 
 from .asking import ask_in_place, declared_by, fitted
 from .upstream import Upstream
 
-DEFAULT_POLL_MS = 1_000
 MIN_POLL_SECONDS = 0.05
 MAX_POLL_SECONDS = 60.0
 # A task at a URL outlasts a short outage, so a poll that fails is tried again.
 OUTAGE_SECONDS = 30.0
-CANCEL_SECONDS = 2.0
-
-
-class _Failure(Struct):
-    code: int
-    message: str = ""
-    data: Any = None
 
 
 class _State(Struct, rename="camel"):
@@ -37,7 +30,7 @@ class _State(Struct, rename="camel"):
     poll_interval_ms: float | None = None
     input_requests: Json = {}
     result: Raw = Raw()
-    error: _Failure | None = None
+    error: Failure | None = None
 
 
 class RemoteTask:

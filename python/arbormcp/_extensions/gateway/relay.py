@@ -4,6 +4,7 @@ from functools import partial
 
 import anyio
 
+from arbormcp._client.conversation import IDLE_ROUND_SECONDS
 from arbormcp._client.errors import not_mcp
 from arbormcp._client.exchange import NO_HANDLERS, Handlers, Json
 from arbormcp._core.call.call import Call
@@ -18,9 +19,6 @@ from .polling import RemoteTask
 from .rejoining import Rejoining
 from .results import Members, member, members_of
 from .upstream import Upstream
-
-# Before a round that only carries state, which a busy server may ask for.
-IDLE_ROUND_SECONDS = 0.05
 
 _COMPLETE = b'"complete"'
 _CANNOT_ANSWER = frozenset(["tasks"])
@@ -161,7 +159,11 @@ class Relay:
         upstream.open_calls += 1
         try:
             return await connection.request(
-                self._call.method, params, handlers, capabilities=capabilities
+                self._call.method,
+                params,
+                handlers,
+                capabilities=capabilities,
+                user=self._call.peer.owner,
             )
         finally:
             upstream.open_calls -= 1

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from arbormcp._client.answers import CAPABILITIES
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._client.exchange import Handlers, Json
@@ -21,14 +22,9 @@ from .pulse import Pulse
 CONNECT_SECONDS = 120.0
 # After a connection that lasted this long, the delays begin afresh.
 STABLE_SECONDS = 10.0
+IDLE_CHECK_SECONDS = 0.05
 RESTART = Backoff(initial_delay=0.25, max_delay=30.0)
 
-# A session is shared, so it declares all that any caller may be able to answer.
-_CAPABILITIES: Json = {
-    "elicitation": {"form": {}, "url": {}},
-    "sampling": {"tools": {}},
-    "roots": {},
-}
 
 log = get_logger("arbormcp.gateway")
 
@@ -93,7 +89,8 @@ class Upstream:
 
         async with connect(
             self.mount.remote,
-            capabilities=_CAPABILITIES,
+            # A session is shared, so it declares all that any caller may answer.
+            capabilities=CAPABILITIES,
             handlers=Handlers(on_question=self._refuse_question),
             timeout=CONNECT_SECONDS,
         ) as connection:
@@ -102,12 +99,23 @@ class Upstream:
             try:
                 async with background() as group:
                     group.start_soon(raise_at_end)
+                    group.start_soon(self._replace_if_in_doubt, connection)
                     await tend(connection)
             except Exception as error:
                 self._report(error)
             finally:
                 self.connection = None
             return anyio.current_time() - began
+
+    async def _replace_if_in_doubt(self, connection: Connection) -> None:
+        """Only a new connection is sure to have no cancelled call still running."""
+        await connection.wait_question_withheld()
+        while self.open_calls:
+            await anyio.sleep(IDLE_CHECK_SECONDS)
+        self.connection = None
+        raise ConnectionFailed(
+            "It is being restarted, since a cancelled call may still be running."
+        )
 
     def _report(self, error: BaseException) -> None:
         error = next(leaves(error))
@@ -131,7 +139,8 @@ class Upstream:
         raise RPCError(
             INVALID_REQUEST,
             "The gateway cannot tell whom to ask, since no call or more than one is "
-            "open. With concurrency set to 1, it opens one at a time.",
+            "open, or another user's cancelled call may still be running. With "
+            "concurrency set to 1, it opens one at a time.",
         )
 
 
