@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NewType, TypedDict
 from uuid import UUID
 
 import annotated_types
+import msgspec
 import pydantic
 import pytest
 from msgspec import Meta
@@ -292,6 +293,13 @@ def test_repair_follows_the_declared_type_unless_turned_off(annotation, sent, ex
 )
 def test_what_would_take_a_guess_is_refused(annotation, sent, message):
     assert message in refusal(taking(annotation), {"x": sent})
+
+
+@pytest.mark.parametrize("hint", [Any, dict, dict[str, Any], dict[str, list]])
+def test_an_untyped_argument_gets_plain_floats_after_a_repair(hint):
+    sent = b'{"x": {"a": [0.10000000000000001]}}'
+    repaired = Arguments(taking(hint)).recover(sent, repair=True, ignore=frozenset())
+    assert msgspec.json.encode(repaired) == b'{"x":{"a":[0.1]}}'
 
 
 def test_digits_beyond_a_float_are_kept():

@@ -63,6 +63,25 @@ def exact(number: Any) -> Decimal:
     return Decimal(str(number))
 
 
+def with_plain_floats(value: Any) -> Any:
+    """Parsed JSON without `Rounded`, which other encoders refuse. Copied if need be."""
+    if not _holds_rounded(value):
+        return value
+    if type(value) is dict:
+        return {key: with_plain_floats(item) for key, item in value.items()}
+    if type(value) is list:
+        return [with_plain_floats(item) for item in value]
+    return float(value)
+
+
+def _holds_rounded(value: Any) -> bool:
+    if type(value) is dict:
+        return any(map(_holds_rounded, value.values()))
+    if type(value) is list:
+        return any(map(_holds_rounded, value))
+    return type(value) is Rounded
+
+
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     """A mapping as it is, a database row by its columns, and None for the rest."""
     if isinstance(value, dict | Mapping):

@@ -13,7 +13,14 @@ from typing import Any
 
 import msgspec
 
-from .encoding import LEAVES, Rounded, parse, simplify, with_text_keys
+from .encoding import (
+    LEAVES,
+    Rounded,
+    parse,
+    simplify,
+    with_plain_floats,
+    with_text_keys,
+)
 from .faults import MAX_PER_COLLECTION, Fault, Faults, fault, without_values
 
 Schema = dict[str, Any]
@@ -167,7 +174,7 @@ class Shape:
 
     def load(self, value: Any, reading: Reading) -> Any:
         """What the handler gets for parsed JSON. Raises Faults."""
-        return value
+        return with_plain_floats(value)
 
     def dump(self, value: Any, writing: Writing) -> Any:
         """What to encode for a handler's value. It is checked afterwards."""
