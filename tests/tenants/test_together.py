@@ -14,7 +14,17 @@ import httpx
 import pytest
 from httpx import ASGITransport
 
-from arbormcp import Context, HTTPConfig, Plugin, Server, StartupError, ToolError, tool
+from arbormcp import (
+    Context,
+    HTTPConfig,
+    Limits,
+    Plugin,
+    RPCError,
+    Server,
+    StartupError,
+    ToolError,
+    tool,
+)
 from arbormcp.testing import Client
 from tests.support import Child, call, headers_for, text_of
 
@@ -61,6 +71,40 @@ async def test_an_error_is_held_to_the_budget(server, connect, line):
     assert 7_000 < len(long.text.encode()) <= 8_000
     assert long.text.startswith("Failed:\n") and long.text.endswith("The cause.")
     assert "Cut to fit" in long.text
+
+
+async def test_listing_middleware_is_held_to_the_calls_in_flight(connect):
+    server = Server("desk", limits=Limits(max_in_flight=1))
+    entered, may_leave = anyio.Event(), anyio.Event()
+
+    @server.middleware(listings=True)
+    async def slow(ctx, call_next):
+        if not entered.is_set():
+            entered.set()
+            await may_leave.wait()
+        return await call_next()
+
+    async with connect(server) as client, anyio.create_task_group() as group:
+        group.start_soon(client.list_tools)
+        await entered.wait()
+        try:
+            with pytest.raises(RPCError, match="MCP_MAX_IN_FLIGHT"):
+                await client.list_prompts()
+        finally:
+            may_leave.set()
+
+
+async def test_a_listing_that_runs_your_code_counts_as_one_call(connect):
+    server = Server("desk", limits=Limits(calls_per_minute=2))
+    server.resource("note://{id}", name="note", list=lambda: ["note://1"])(
+        lambda id: id
+    )
+    server.middleware(retrying, listings=True)
+    async with connect(server) as client:
+        assert len(await client.list_resources()) == 1
+        assert await client.list_tools() == []
+        with pytest.raises(RPCError, match="calls a minute"):
+            await client.list_tools()
 
 
 class Lists(Plugin):

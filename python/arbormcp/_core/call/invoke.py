@@ -29,7 +29,7 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
     if not call.admitted:
         services.admit(call)
         if services.limits.calls_per_minute is not None:
-            await _count_call(call, services.limits.calls_per_minute)
+            await count_call(call, services.limits.calls_per_minute)
         if params.resumes:
             assert isinstance(params, Resumable)
             services.stateless_asker.resume(call, params)
@@ -49,7 +49,8 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
         await _fetch_answers(call, params)
 
 
-async def _count_call(call: Call, allowed: int) -> None:
+async def count_call(call: Call, allowed: int) -> None:
+    """Raises a refusal once the caller has had its calls for this minute."""
     count, remaining = await call.services.store.count(f"calls:{call.peer.owner}", 60)
     if count > allowed:
         wait = max(1, math.ceil(remaining))

@@ -6,6 +6,7 @@ from typing import Any
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
+from arbormcp._core.call.invoke import count_call
 from arbormcp._core.call.masking import raise_masked
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._declare.node import CallNext, ServerNode
@@ -40,10 +41,14 @@ def has_listing_hooks(call: Call) -> bool:
 async def through_listing_hooks(
     call: Call, kind: Kind, definitions: Sequence[Definition]
 ) -> list[Info]:
-    """The entries that the hooks leave. Their failures are masked as a handler's."""
+    """The entries that the hooks leave. They have a handler's limits and masking."""
     if not call.admitted:
+        limits = call.services.limits
         call.name = call.method
-        call.allow(call.services.limits.call_timeout)
+        call.services.admit(call)
+        if limits.calls_per_minute is not None:
+            await count_call(call, limits.calls_per_minute)
+        call.allow(limits.call_timeout)
     try:
         return await _seen_by(call, kind, call.services.node, definitions, 0)
     except BaseException as error:
