@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 _INVALID = "Invalid arguments"
 
-_headers = mirrored_arguments
-
 
 class Parameter(msgspec.Struct, frozen=True):
     """One argument, as prompts list it and completion offers values for it."""

@@ -26,12 +26,14 @@ from .definitions import (
     Template,
     Tool,
 )
-from .options import Function as Function
 from .options import (
+    Function,
     Options,
     PromptOptions,
     ResourceOptions,
     ToolOptions,
+    cache_hint,
+    icons_of,
     json_copy,
     max_tokens_of,
     refuse_unknown,
@@ -44,8 +46,6 @@ from .options import (
     tool_annotations,
     visible_of,
 )
-from .options import cache_hint as cache_hint
-from .options import icons_of as icons_of
 from .results import Output
 from .returns import Returned, writer_of
 from .uris import SCHEME

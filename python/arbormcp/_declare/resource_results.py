@@ -17,10 +17,9 @@ def resource_result(
     uri: str,
     mime_type: str | None,
     revision: Revision,
-    meta: Wire | None = None,
     writer: Writer = UNTYPED,
 ) -> Wire:
-    """The `resources/read` result, with `meta` on each part.
+    """The `resources/read` result.
 
     Raises NotFound for None, and ResultError for what cannot be sent.
     """
@@ -43,8 +42,8 @@ def resource_result(
     for part in parts:
         contents, usual_type = _contents(part, uri, writer)
         wire = contents_to_wire(contents, mime_type or usual_type)
-        if (meta or contents.meta) and revision.titles:
-            wire["_meta"] = (meta or {}) | untyped_data(contents.meta or {})
+        if contents.meta and revision.titles:
+            wire["_meta"] = untyped_data(contents.meta)
         result["contents"].append(wire)
     return result
 

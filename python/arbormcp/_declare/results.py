@@ -22,7 +22,7 @@ from .their_classes import attribute, role_of
 _log = logging.getLogger("arbormcp")
 _to_json = msgspec.json.Encoder().encode
 _TEXT = b'{"content":[{"type":"text","text":%b}]}'
-_STRUCTURED = b'{"content":[{"type":"text","text":%b}],"structuredContent":%b}'
+STRUCTURED = b'{"content":[{"type":"text","text":%b}],"structuredContent":%b}'
 _WRAPPED = b'{"content":[{"type":"text","text":%b}],"structuredContent":{"result":%b}}'
 _AT_ROOT = ("$schema", "$defs", "definitions")
 
@@ -81,7 +81,7 @@ class Output:
         elif isinstance(value, str) and not self._has_schema:
             if self._rewrites_text:
                 value = self._writer.dump(value)
-            return _TEXT % _json_string(value)
+            return _TEXT % json_string(value)
         else:
             if self._returned and self._returned.excludes(value):
                 _log.warning(
@@ -97,7 +97,7 @@ class Output:
         if not revision.structured:
             return _TEXT % text
         if self._goes_bare(data, revision):
-            return _STRUCTURED % (text, data)
+            return STRUCTURED % (text, data)
         return _WRAPPED % (text, data)
 
     def _goes_bare(self, data: bytes, revision: Revision) -> bool:
@@ -147,8 +147,8 @@ class Output:
             data = b'{"result":%b}' % data
         if isinstance(content, str) and not (result.is_error or result.meta):
             if data is None:
-                return _TEXT % _json_string(content)
-            return _STRUCTURED % (_json_string(content), data)
+                return _TEXT % json_string(content)
+            return STRUCTURED % (json_string(content), data)
 
         blocks = [] if content is None else as_list(content)
         wire: Wire = {"content": [block_to_wire(block, revision) for block in blocks]}
@@ -167,7 +167,7 @@ class Output:
         )
 
 
-def _json_string(text: Any) -> bytes:
+def json_string(text: Any) -> bytes:
     try:
         if isinstance(text, str):
             return _to_json(text)

@@ -15,11 +15,11 @@ from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
 from .blocks import Wire
-from .results import _STRUCTURED, Output, _json_string, _to_json
+from .results import STRUCTURED, Output, _to_json, json_string
 
 _read_object = msgspec.json.Decoder(dict[str, Any]).decode
 _SERVER_INFO = PREFIX + "serverInfo"
-_WITH_META = _STRUCTURED[:-1] + b',"_meta":%b}'
+_WITH_META = STRUCTURED[:-1] + b',"_meta":%b}'
 _NEXT_TEXT = b'},{"type":"text","text":'
 
 
@@ -94,12 +94,12 @@ class UncheckedOutput(Output):
             content, data, meta = value.content, value.structured_content, value.meta
             texts = None
             if type(content) is str:
-                texts = _json_string(content)
+                texts = json_string(content)
             elif type(content) is list and set(map(type, content)) == {str}:
-                texts = _NEXT_TEXT.join(map(_json_string, content))
+                texts = _NEXT_TEXT.join(map(json_string, content))
             if texts and type(data) is msgspec.Raw and not value.is_error:
                 if not meta:
-                    return _STRUCTURED % (texts, data)
+                    return STRUCTURED % (texts, data)
                 if _SERVER_INFO not in meta:
                     return EndsWithMeta(_WITH_META % (texts, data, _to_json(meta)))
         return super().render(value, revision)

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 
 from anyio.abc import TaskGroup
 
-from arbormcp._declare.builders import Function, build_list, build_method
+from arbormcp._declare.builders import build_list, build_method
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.files import FileDeclarations
 from arbormcp._declare.node import Middleware, RunState, ServerNode
+from arbormcp._declare.options import Function
 from arbormcp._declare.services import definitions_of
 from arbormcp._log.logger import Logger, get_logger
 from arbormcp._loops.current import current_loop, name_loop

@@ -42,6 +42,12 @@ else:
 T = TypeVar("T")
 
 
+class _WithMeta(msgspec.Struct):
+    """Params, of which the arguments need not be decoded."""
+
+    meta: Any = msgspec.field(default=None, name="_meta")
+
+
 class Context(Injected, Generic[State]):
     """Given to any parameter annotated with it, and to middleware.
 
@@ -154,7 +160,7 @@ class Context(Injected, Generic[State]):
         """The request's `_meta`."""
         if not self._call.is_mcp:
             return {}
-        return msgspec.json.decode(self._call.body).get("_meta") or {}
+        return msgspec.json.decode(self._call.body, type=_WithMeta).meta or {}
 
     def supports(self, feature: Feature) -> bool:
         """Whether this client can be asked in that way. ValueError if it is unknown."""
