@@ -15,9 +15,10 @@ from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
 from .blocks import Wire
-from .results import STRUCTURED, Output, _to_json, json_string
+from .results import STRUCTURED, Output, json_string
 
 _read_object = msgspec.json.Decoder(dict[str, Any]).decode
+_to_json = msgspec.json.Encoder().encode
 _SERVER_INFO = PREFIX + "serverInfo"
 _WITH_META = STRUCTURED[:-1] + b',"_meta":%b}'
 _NEXT_TEXT = b'},{"type":"text","text":'
@@ -101,7 +102,7 @@ class UncheckedOutput(Output):
                 if not meta:
                     return STRUCTURED % (texts, data)
                 if _SERVER_INFO not in meta:
-                    return EndsWithMeta(_WITH_META % (texts, data, _to_json(meta)))
+                    return EndsWithMeta(_WITH_META % (texts, data(meta)))
         return super().render(value, revision)
 
     def _missing_structure(self) -> None:
