@@ -102,7 +102,7 @@ class UncheckedOutput(Output):
                 if not meta:
                     return STRUCTURED % (texts, data)
                 if _SERVER_INFO not in meta:
-                    return EndsWithMeta(_WITH_META % (texts, data(meta)))
+                    return EndsWithMeta(_WITH_META % (texts, data, _to_json(meta)))
         return super().render(value, revision)
 
     def _missing_structure(self) -> None:
