@@ -11,6 +11,7 @@ from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.runnable import make_plan
 from arbormcp._server.server import Server
 from arbormcp._support.settings import setting
+from arbormcp._support.spelling import misspelt_variables
 
 from . import flags, host_limits
 from .asking import ask
@@ -53,6 +54,7 @@ def main(options: Namespace) -> int:
     doubts = _doubts(current, options.name)
     if not caveat and _is_empty(current):
         doubts.append("The server declares nothing.")
+    doubts.extend(misspelt_variables())
     for doubt in doubts:
         note("warning: " + one_line(doubt))
     count = len(doubts) + options.loading_warnings

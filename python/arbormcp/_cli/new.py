@@ -99,8 +99,11 @@ def main(options: Namespace) -> int:
         _write(folder, files)
     except OSError as error:
         raise Error(f"Cannot write {error.filename}: {error.strerror}.") from None
-    print(harmless(f"Wrote the project {name} to {folder}. Try it:\n"))
-    print(harmless(f"  cd {shlex.quote(str(folder))}"))
+    if folder.samefile("."):
+        print(f"Wrote the project {name} here. Try it:\n")
+    else:
+        print(harmless(f"Wrote the project {name} to {folder}. Try it:\n"))
+        print(harmless(f"  cd {shlex.quote(str(folder))}"))
     print("  arbormcp call server.py greet name=Ada")
     return 0
 

@@ -114,6 +114,16 @@ class _Parser(ArgumentParser):
         complain(f"{message}. See `{self.prog} --help`.")
         self.exit(2)
 
+    def flag_like(self, words: list[str]) -> str | None:
+        """The flag that one of these words is probably a slip for."""
+        from difflib import get_close_matches
+
+        for word in words:
+            typed = word.partition("=")[0].lower()
+            for close in get_close_matches(typed, self._option_string_actions, 1, 0.8):
+                return close
+        return None
+
 
 def parse_command_line() -> Namespace:
     """The options in `sys.argv`. Exits after `--help`, `--version` or a mistake."""
@@ -135,6 +145,8 @@ def parse_command_line() -> Namespace:
     options, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
         message = f"unrecognized arguments: {' '.join(unknown)}"
+        if meant := parser.flag_like(unknown):
+            message += f" (did you mean {meant}?)"
         if command in _WITH_ARGUMENTS:
             message += ". Arguments are written name=value"
         elif command != "new":

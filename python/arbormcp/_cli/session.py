@@ -19,8 +19,9 @@ from arbormcp._client.results import LogMessage, Progress
 from arbormcp._client.stdio.transport import StdioTransport
 from arbormcp._support.settings import setting
 from arbormcp._wire.errors import METHOD_NOT_FOUND, Error, RPCError
-from arbormcp._wire.revisions import Revision
+from arbormcp._wire.revisions import NEWEST, Revision
 
+from .launching import is_foreign
 from .options import UsageError
 from .questions import answer
 from .terminal import note, one_line
@@ -114,7 +115,11 @@ async def _converse(
     if options.command_line is None:
         remote = _remote_at(options.target)
     else:
-        remote = Remote(options.command_line, env=os.environ)
+        revision = None
+        if not is_foreign(options):
+            # Or a failed start would be taken for an old server's, and be repeated.
+            revision = NEWEST.version
+        remote = Remote(options.command_line, env=os.environ, revision=revision)
         transport = StdioTransport(remote, grace=EXIT_SECONDS, on_stderr=stderr.relay)
     with anyio.move_on_after(options.timeout) as patience:
         session = Session(patience)

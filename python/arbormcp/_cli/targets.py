@@ -16,6 +16,7 @@ from .importing import attribute, blamed, import_source
 from .references import is_document, is_document_url, is_url, split_reference
 
 _USUAL_NAMES = ("server", "mcp", "app")
+_FOREIGN_SERVERS = ("FastMCP", "MCPServer")
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")
 
 
@@ -102,6 +103,7 @@ def _only_server(module: ModuleType, source: str) -> str:
     if not servers:
         servers = {name: value for name, value in members if _is_server(value)}
     if not servers:
+        _point_to_other_kinds(module, source)
         raise StartupError(
             f"{source} has no Server or @service class. "
             f"For a factory, write {source}:NAME."
@@ -115,3 +117,20 @@ def _only_server(module: ModuleType, source: str) -> str:
             f"Choose with {source}:NAME."
         )
     return next(iter(servers))
+
+
+def _point_to_other_kinds(module: ModuleType, source: str) -> None:
+    """For a module with what is served only on request: says how to ask for it."""
+    for name, value in vars(module).items():
+        for kind in type(value).__mro__:
+            package = kind.__module__.partition(".")[0]
+            if package in ("mcp", "fastmcp") and kind.__name__ in _FOREIGN_SERVERS:
+                raise StartupError(
+                    f"{source} is written for the {package} package. Add --compat."
+                )
+        # By its type, since a lazy proxy may act on any attribute that is asked for.
+        if callable(getattr(type(value), "openapi", None)):
+            raise StartupError(
+                f"{source} has no Server. "
+                f"To serve its API as tools, write {source}:{name}."
+            )

@@ -6,8 +6,14 @@ import sys
 from arbormcp._core.engine.engine import Engine
 from arbormcp._log.logger import get_logger
 from arbormcp._store.store import MissingStore
+from arbormcp._support.spelling import misspelt_variables
 
 log = get_logger("arbormcp")
+
+
+def warn_of_misspellings() -> None:
+    for sentence in misspelt_variables():
+        log.warning("%s", sentence)
 
 
 def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:

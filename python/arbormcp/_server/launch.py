@@ -28,7 +28,7 @@ from arbormcp._transport.stdio.prints import spooled_prints
 from arbormcp._transport.stdio.stdio import serve_stdio
 from arbormcp._wire.errors import Error, StartupError
 
-from .advice import warn_of_foreign_workers, warn_of_gaps
+from .advice import warn_of_foreign_workers, warn_of_gaps, warn_of_misspellings
 from .assembly import Blueprint, check_definitions
 
 if TYPE_CHECKING:
@@ -81,6 +81,8 @@ class Launcher:
 
     async def serve(self, plan: Plan, last_resort: LastResort | None = None) -> None:
         """With `last_resort`, the process is ours."""
+        if self._parent is None:
+            warn_of_misspellings()
         engine = self.build_engine(plan.http.workers if plan.http else 1)
         transports: list[Transport] = []
         supervisor = self._supervisor(engine, transports)
@@ -142,6 +144,7 @@ class Launcher:
 
     def hosted_app(self, config: HTTPConfig) -> "App":
         """The application for someone else's host."""
+        warn_of_misspellings()
         engine = self.build_engine()  # A bad setting fails here, not at a request.
         # It cannot know its bind, so without auth it assumes the only safe one.
         app = self.http_app(config, loopback=config.auth_disabled)
@@ -180,6 +183,7 @@ class Launcher:
 
         # A bad setting should fail once, here.
         check_workers()
+        warn_of_misspellings()
         engine = self.build_engine(config.workers)
         self.http_app(config, loopback=True)
         try:

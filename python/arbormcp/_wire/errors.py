@@ -78,5 +78,6 @@ def missing_extra(feature: str, extra: str) -> str:
     """The message for a feature whose optional dependency is absent."""
     return (
         f"{feature} needs the '{extra}' extra. "
-        f"Install by path or git URL: pip install 'PATH[{extra}]'"
+        f"Install it from your clone, with pip install 'FOLDER[{extra}]', "
+        f"or with pip install 'arbormcp[{extra}] @ git+URL'"
     )

@@ -9,11 +9,10 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
+from arbormcp._wire.errors import missing_extra as _missing_extra
+
 if not (find_spec("pydantic") and find_spec("docstring_parser")):
-    raise ImportError(
-        "arbormcp.compat needs the 'compat' extra. "
-        "Install by path or git URL: pip install 'PATH[compat]'"
-    )
+    raise ImportError(_missing_extra("arbormcp.compat", "compat"))
 
 from . import _refusals
 from ._content import (

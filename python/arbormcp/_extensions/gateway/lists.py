@@ -82,7 +82,11 @@ class Lists:
     async def wait_for_first(self) -> None:
         """Raises `Error` if the first attempt brings no list of tools."""
         upstream = self._upstream
-        await upstream.changed.until(lambda: not self.is_starting("tool"))
+        with anyio.move_on_after(START_PATIENCE):
+            await upstream.changed.until(lambda: not self.is_starting("tool"))
+        if self.is_starting("tool"):
+            log.info("Waiting for %s, which is required", upstream.name)
+            await upstream.changed.until(lambda: not self.is_starting("tool"))
         if not self.copies["tool"].fetched:
             raise Error(f"{upstream.name!r} is required. {upstream.trouble}")
         with anyio.move_on_after(START_PATIENCE):

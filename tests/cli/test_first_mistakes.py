@@ -1,0 +1,117 @@
+"""What a newcomer gets wrong, and whether the answer leads on."""
+
+import re
+import sys
+from unittest.mock import Mock
+
+import pytest
+
+from arbormcp import Client, Remote, Server
+from arbormcp._extensions.gateway import lists
+from arbormcp._support.spelling import VARIABLES, misspelt_variables
+from tests.cli.commands import EXAMPLES, arbormcp, complaint, output, write
+from tests.support import ROOT
+
+NOTES = EXAMPLES / "notes.py"
+
+
+def test_the_known_variables_are_the_documented_ones():
+    page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"\bMCP_(?!UPSTREAM_)[A-Z_]*[A-Z]\b", page)) == VARIABLES
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("MCP_READONLY", "MCP_READ_ONLY"),
+        ("MCP_RAED_ONLY", "MCP_READ_ONLY"),
+        ("MCP_TOOL", "MCP_TOOLS"),
+        ("mcp_confirm", "MCP_CONFIRM"),
+        ("MCP_ALLOWED_HOST", "MCP_ALLOWED_HOSTS"),
+    ],
+)
+def test_a_misspelt_variable_is_named_without_its_value(monkeypatch, typed, meant):
+    monkeypatch.setenv(typed, "private")
+    sentence = f"{typed} is not a setting of arbormcp. Did you mean {meant}?"
+    assert list(misspelt_variables()) == [sentence]
+    monkeypatch.setenv(meant, "set as well")
+    assert list(misspelt_variables()) == []
+
+
+def test_the_variables_of_other_programs_are_left_alone(monkeypatch):
+    for name in ["TIMEOUT", "TOOL_TIMEOUT", "PORT", "HTTP_PORT", "LOG_FILE"]:
+        monkeypatch.setenv(f"MCP_{name}", "1")
+    assert list(misspelt_variables()) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "status"), [(["run"], 0), (["check", "--strict"], 1)]
+)
+def test_commands_warn_of_a_misspelt_variable(words, status):
+    done = arbormcp(*words, NOTES, env={"MCP_READONLY": "true"})
+    assert done.returncode == status
+    assert done.stderr.count("Did you mean MCP_READ_ONLY?") == 1
+
+
+def test_a_misspelt_flag_gets_the_right_one():
+    line = complaint("run", NOTES, "--transprot", "http", status=2)
+    assert "did you mean --transport?" in line
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        ("from fastapi import FastAPI\napi = FastAPI()", "write main.py:api."),
+        ("from mcp.server import MCPServer\nmcp = MCPServer('a')", "Add --compat."),
+    ],
+    ids=["fastapi", "official"],
+)
+def test_a_file_of_another_kind_is_told_its_way_in(tmp_path, source, advice):
+    write(tmp_path / "main.py", source)
+    assert complaint("run", "main.py", cwd=tmp_path).endswith(advice)
+
+
+def test_a_slow_failure_to_start_is_not_repeated(tmp_path):
+    source = """
+        import anyio, arbormcp
+
+        async def lifespan():
+            with open("starts", "a") as starts:
+                starts.write("x")
+            await anyio.sleep(0.3)
+            raise OSError("no database")
+            yield
+
+        server = arbormcp.Server("a", lifespan=lifespan)
+    """
+    write(tmp_path / "server.py", source)
+    done = arbormcp("list", "server.py", cwd=tmp_path)
+    assert done.returncode == 3
+    assert done.stderr.splitlines()[-1].endswith("no database")
+    assert (tmp_path / "starts").read_text() == "x"
+
+
+def test_a_project_in_this_folder_needs_no_cd(tmp_path):
+    said = output("new", ".", "--source", ROOT, cwd=tmp_path)
+    assert " here. Try it:\n\n  arbormcp call" in said
+
+
+@pytest.mark.anyio
+async def test_a_slow_required_server_is_named_and_trusts_our_certificates(
+    tmp_path, monkeypatch
+):
+    source = """
+        import os, arbormcp
+        server = arbormcp.Server("slow")
+        server.tool(lambda: os.environ["NODE_EXTRA_CA_CERTS"], name="trusted")
+        server.run()
+    """
+    command = [sys.executable, write(tmp_path / "slow.py", source)]
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "company.pem")
+    monkeypatch.setattr(lists, "START_PATIENCE", 0.001)
+    monkeypatch.setattr(lists, "log", Mock())
+    gateway = Server("gateway")
+    gateway.mount(Remote(command, required=True), "slow")
+    async with Client(gateway) as client:
+        assert (await client.call_tool("slow_trusted")).text == "company.pem"
+    lists.log.info.assert_called_once_with("Waiting for %s, which is required", "slow")
