@@ -91,6 +91,17 @@ def test_a_slow_failure_to_start_is_not_repeated(tmp_path):
     assert (tmp_path / "starts").read_text() == "x"
 
 
+def test_check_says_that_it_left_out_remote_tools(tmp_path):
+    source = """
+        import arbormcp
+        server = arbormcp.Server("a")
+        server.tool(lambda: 1, name="own")
+        server.mount(arbormcp.Remote(["never-started"]), "far")
+    """
+    said = output("check", write(tmp_path / "server.py", source))
+    assert "Remote servers were not started" in said
+
+
 def test_a_project_in_this_folder_needs_no_cd(tmp_path):
     said = output("new", ".", "--source", ROOT, cwd=tmp_path)
     assert " here. Try it:\n\n  arbormcp call" in said

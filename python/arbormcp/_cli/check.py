@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from arbormcp._client.exchange import Json
+from arbormcp._extensions.gateway.mounts import places
 from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.runnable import make_plan
 from arbormcp._server.server import Server
@@ -104,6 +105,8 @@ def _caveat(server: Server, listing: Json, has_plugins: bool) -> str | None:
         return "Plugins were not started; `arbormcp list` shows what they add."
     if _is_empty(listing) and (server._node.parts or server._node.registry.all()):
         return "Nothing was started; `arbormcp list` shows what starting adds."
+    if any(places(server._node)):
+        return "Remote servers were not started; `arbormcp list` shows what they add."
     return None
 
 
