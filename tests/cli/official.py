@@ -1,4 +1,4 @@
-"""A server on the official SDK. With OLD set, it is from before `server/discover`."""
+"""A server on the official SDK. At `/mcp?old`, it is from before `server/discover`."""
 
 import os
 
@@ -32,12 +32,10 @@ inner = server.streamable_http_app()
 async def app(scope, receive, send):
     if scope.get("method") == "DELETE":
         os.write(2, b"<session ended>\n")
-    if os.environ.get("OLD") and (b"mcp-protocol-version", b"2026-07-28") in scope.get(
-        "headers", ()
-    ):
-        return await PlainTextResponse("Unsupported protocol version", 400)(
-            scope, receive, send
-        )
+    is_new = (b"mcp-protocol-version", b"2026-07-28") in scope.get("headers", ())
+    if is_new and scope["query_string"] == b"old":
+        refusal = PlainTextResponse("Unsupported protocol version", 400)
+        return await refusal(scope, receive, send)
     await inner(scope, receive, send)
 
 

@@ -162,21 +162,18 @@ def test_list(target):
     assert (listing["server"]["name"], listing["prompts"]) == ("desk", [])
 
 
-@pytest.mark.parametrize(("old", "version"), [("", "2026-07-28"), ("1", "2025-11-25")])
-def test_a_server_of_the_official_sdk(old, version):
-    with serving_http(DESK.with_name("official.py"), env={"OLD": old}) as web:
-        assert output("list", web.url, env=WITH_KEY).startswith(
-            f"official 3.0 (MCP {version})"
-        )
-        done = arbormcp("call", web.url, "add", "a=1", "b=2", "label=5", env=WITH_KEY)
-        assert done.stdout == "'5' 3\u2028end\n"
-        assert "adding" in done.stderr
-        if old:
-            assert (
-                output("call", web.url, "greet", input="Ada\n", env=WITH_KEY)
-                == "Hello, Ada\n"
-            )
-            web.child.logged("<session ended>")
+def test_a_server_of_the_official_sdk():
+    with serving_http(DESK.with_name("official.py")) as web:
+        old = f"{web.url}?old"
+        for url, version in [(web.url, "2026-07-28"), (old, "2025-11-25")]:
+            listed = output("list", url, env=WITH_KEY)
+            assert listed.startswith(f"official 3.0 (MCP {version})")
+            done = arbormcp("call", url, "add", "a=1", "b=2", "label=5", env=WITH_KEY)
+            assert done.stdout == "'5' 3\u2028end\n"
+            assert "adding" in done.stderr
+        said = output("call", old, "greet", input="Ada\n", env=WITH_KEY)
+        assert said == "Hello, Ada\n"
+        web.child.logged("<session ended>")
 
 
 def test_read(url, tmp_path):
