@@ -59,10 +59,6 @@ class StdioTransport:
         self._grace = grace
         self._on_stderr = on_stderr
 
-    @property
-    def pid(self) -> int:
-        return self._link.child.pid
-
     @asynccontextmanager
     async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
         chatter = Chatter(self._remote)
