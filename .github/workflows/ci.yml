@@ -25,4 +25,5 @@ jobs:
       - uses: actions/setup-node@v4
         with:
           node-version: 22
+      - uses: mamba-org/setup-micromamba@v2 # for nginx and the newest Python
       - run: bash .ci/run
