@@ -9,10 +9,12 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from arbormcp._wire.errors import missing_extra as _missing_extra
-
 if not (find_spec("pydantic") and find_spec("docstring_parser")):
-    raise ImportError(_missing_extra("arbormcp.compat", "compat"))
+    raise ImportError(
+        "arbormcp.compat needs the 'compat' extra. "
+        "Install it from your clone, with pip install 'FOLDER[compat]', "
+        "or with pip install 'arbormcp[compat] @ git+URL'"
+    )
 
 from . import _refusals
 from ._content import (
