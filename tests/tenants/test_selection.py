@@ -74,7 +74,7 @@ async def refusal(awaitable):
         ("tag:*,-re[fa]*", {"drop_order"}),
         (" , ", ALL),
     ],
-    ids=str,
+    ids=range(8),
 )
 async def test_mcp_tools(monkeypatch, setting, expected):
     monkeypatch.setenv("MCP_TOOLS", setting)
