@@ -4,9 +4,11 @@ import re
 import sys
 from unittest.mock import Mock
 
+import httpx
 import pytest
 
 from arbormcp import Client, Remote, Server
+from arbormcp._client.oauth.callback import listening
 from arbormcp._extensions.gateway import lists
 from arbormcp._support.spelling import VARIABLES, misspelt_variables
 from tests.cli.commands import EXAMPLES, arbormcp, complaint, output, write
@@ -100,6 +102,23 @@ def test_check_says_that_it_left_out_remote_tools(tmp_path):
     """
     said = output("check", write(tmp_path / "server.py", source))
     assert "Remote servers were not started" in said
+
+
+@pytest.mark.parametrize("file", ["missing.pem", NOTES], ids=["missing", "no-pem"])
+def test_unusable_certificates_get_one_line(file):
+    env = {"SSL_CERT_FILE": file}
+    line = complaint("list", "https://127.0.0.1:1/mcp", env=env, status=3)
+    assert line.endswith("Check SSL_CERT_FILE.")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("outcome", "said"), [("code=c", "You can close"), ("error=no", "not signed in")]
+)
+async def test_the_browser_is_told_how_signing_in_went(outcome, said):
+    async with listening(0, "s") as callback, httpx.AsyncClient() as browser:
+        page = await browser.get(f"{callback.uri}?state=s&{outcome}")
+    assert said in page.text
 
 
 def test_a_project_in_this_folder_needs_no_cd(tmp_path):

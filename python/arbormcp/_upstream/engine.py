@@ -13,6 +13,8 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 from msgspec import Struct
 
+from arbormcp._wire.errors import StartupError
+
 from .reply import Reply, Stream
 
 CONNECT_SECONDS = 10.0  # leaves time to try again; a call's total bounds all the rest
@@ -89,7 +91,13 @@ def tls_for(origin: str, verify: ssl.SSLContext | bool) -> ssl.SSLContext:
         return httpx.create_ssl_context(verify=False)
     if isinstance(verify, ssl.SSLContext):
         return verify
-    return httpx.create_ssl_context(verify=verify)
+    try:
+        return httpx.create_ssl_context(verify=verify)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot load the certificates to trust ({error.strerror}). "
+            "Check SSL_CERT_FILE."
+        ) from None
 
 
 def inflate(body: bytes, encoding: str, max_bytes: int) -> bytes | None:

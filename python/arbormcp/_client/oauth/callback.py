@@ -70,10 +70,10 @@ class Callback:
     def _page(self, is_ours: bool) -> bytes:
         status, text = "404 Not Found", "This is not the sign-in that is expected."
         if is_ours:
-            status, text = (
-                "200 OK",
-                "You can close this page and return to the program.",
-            )
+            status = "200 OK"
+            text = "You can close this page and return to the program."
+            if "error" in self._fields:
+                text = "You are not signed in. Return to the program to see why."
         lines = [
             f"HTTP/1.1 {status}",
             "Content-Type: text/plain; charset=utf-8",
