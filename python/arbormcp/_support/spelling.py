@@ -23,7 +23,7 @@ _LIKENESS = 0.85
 
 
 def misspelt_variables() -> Iterator[str]:
-    """A sentence for each. `MCP_READONLY=true` would silently let writes through."""
+    """A sentence for each. A slip in `MCP_READ_ONLY` would let writes through."""
     for name in sorted(os.environ):
         if name in VARIABLES or not name.upper().startswith("MCP_"):
             continue
