@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 # After the grace period: how long a client that takes nothing is waited for.
 LAST_WORDS = 0.5
 THREAD_POLL = 0.02
+MANY_CALLS = 1000
 
 Transport = Callable[["Engine"], Awaitable[None]]
 Feature = Callable[["Engine"], Extension]
@@ -189,7 +190,11 @@ class Engine:
         self._context.run(name_loop, loop.name)
         self.stopping, self.drained = anyio.Event(), anyio.Event()
         self.in_flight.open(loop)
-        async with loop.task_tree(), anyio.create_task_group() as self._group:
+        async with (
+            AsyncExitStack() as until_the_end,
+            loop.task_tree(),
+            anyio.create_task_group() as self._group,
+        ):
             try:
                 async with anyio.create_task_group() as carriers:
                     for transport in transports:
@@ -198,12 +203,12 @@ class Engine:
                         yield
                     finally:
                         with anyio.CancelScope(shield=True):
-                            await self._drain()
+                            await self._drain(until_the_end)
             finally:
                 with anyio.CancelScope(shield=True):
                     await self._wind_up(self._group)
 
-    async def _drain(self) -> None:
+    async def _drain(self, until_the_end: AsyncExitStack) -> None:
         self.in_flight.draining = True
         self.deadline = anyio.current_time() + self.limits.grace_period
         self.stopping.set()
@@ -217,7 +222,9 @@ class Engine:
             )
             message = "The server shut down. The call may be partly done."
             # Unwinding thousands of calls sets off collections that outlast it.
-            with collector_paused(), anyio.move_on_after(2 * MOMENT):
+            if len(late) >= MANY_CALLS:
+                until_the_end.enter_context(collector_paused())
+            with anyio.move_on_after(2 * MOMENT):
                 for call in late:
                     self.in_flight.stop(call, RPCError(INTERNAL_ERROR, message))
                 await self.in_flight.emptied()

@@ -169,7 +169,8 @@ class Stdio(Peer):
         """Past the grace period, writing goes on only while the client takes it."""
         engine, outbox = self._engine, self._outbox
         outbox.flush()
-        deadline = max(engine.deadline, anyio.current_time()) + LAST_WORDS
+        stalled_at = anyio.current_time() - (monotonic() - outbox.progressed_at)
+        deadline = max(engine.deadline, stalled_at) + LAST_WORDS
         with anyio.CancelScope(deadline=deadline + engine.limits.cleanup_timeout):
             while outbox.backlog:
                 progressed_at = outbox.progressed_at
