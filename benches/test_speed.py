@@ -61,7 +61,7 @@ def test_stdio_upstream(compare, stdio, stack):
     loads = stdio(peers, FETCH, 64, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
     targets = [times("typescript", 2), times("official", 6)]
     title = "stdio, 64 in flight, a 5 ms upstream"
-    compare(title, RATE, loads, targets, seconds=1, chart=True)
+    compare(title, RATE, loads, targets, rounds=9, seconds=1, chart=True)
 
 
 def test_stdio_waits_once(compare, stdio):
@@ -85,7 +85,8 @@ def test_stdio_sync(compare, stdio):
 
 def test_stdio_one_at_a_time(compare, stdio):
     loads = stdio([*OURS, "bare", *PEERS], ADD, 1)
-    compare("stdio, one at a time", RATE, loads, [times("rmcp", 1)], chart=True)
+    title = "stdio, one at a time"
+    compare(title, RATE, loads, [times("rmcp", 1)], rounds=11, chart=True)
 
 
 def test_stdio_dependencies(compare, stdio):
@@ -99,7 +100,9 @@ def test_stdio_dependencies(compare, stdio):
         for name, tool in tools.items()
     }
     targets = [Target("none", name, at_most=1.5) for name in [*tools][1:]]
-    compare("stdio, 64 in flight, one async dependency", RATE, loads, targets)
+    compare(
+        "stdio, 64 in flight, one async dependency", RATE, loads, targets, rounds=11
+    )
 
 
 def test_stdio_search(compare, stdio):
@@ -158,7 +161,7 @@ def test_http(compare, stack, available):
         Target("ours-uvicorn", "rmcp", 0.7),
         Target(f"ours-uvicorn {LEGACY}", "ours-uvicorn", 0.9),
     ]
-    compare("HTTP, 32 connections", RATE, loads, targets, seconds=1, chart=True)
+    compare("HTTP, 32 connections", RATE, loads, targets, rounds=7, seconds=1)
 
 
 def test_start(compare, stack, available):
@@ -173,7 +176,7 @@ def test_start(compare, stack, available):
         for peer in available(["ours", "ours-trio", "bare", *PEERS])
     }
     target = Target("ours", "bare", at_most=1.4)
-    compare("Start to first reply", "ms", measures, [target], rounds=11, chart=True)
+    compare("Start to first reply", "ms", measures, [target], rounds=15, chart=True)
 
 
 def test_memory(compare, stack, available):
@@ -197,7 +200,6 @@ def test_memory(compare, stack, available):
         rounds=3,
         seconds=0.2,
         warm_up=0.2,
-        chart=True,
     )
 
 
