@@ -111,6 +111,30 @@ def test_unusable_certificates_get_one_line(file):
     assert line.endswith("Check SSL_CERT_FILE.")
 
 
+@pytest.mark.parametrize(
+    "sign_in",
+    [
+        {
+            "MCP_OAUTH_ISSUER": "https://127.0.0.1:1",
+            "MCP_OAUTH_AUDIENCE": "http://127.0.0.1:2/mcp",
+        },
+        {
+            "MCP_LOGIN_PROVIDER": "https://127.0.0.1:1",
+            "MCP_LOGIN_CLIENT_ID": "an-app",
+            "MCP_LOGIN_CLIENT_SECRET": "the-secret-of-an-app",
+            "MCP_LOGIN_RESOURCE": "http://127.0.0.1:2/mcp",
+            "MCP_LOGIN_ALLOW": "sub=1",
+            "MCP_STATE_KEY": "0123456789abcdef" * 4,
+        },
+    ],
+    ids=["oauth", "login"],
+)
+def test_unusable_certificates_stop_a_server_that_needs_its_issuer(sign_in):
+    http = {"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "PORT": "0"}
+    env = sign_in | http | {"SSL_CERT_FILE": "missing.pem"}
+    assert complaint("run", NOTES, env=env).endswith("Check SSL_CERT_FILE.")
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("outcome", "said"), [("code=c", "You can close"), ("error=no", "not signed in")]

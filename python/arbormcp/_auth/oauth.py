@@ -33,6 +33,7 @@ from .hooks import call_unhosted
 from .introspection import REMEMBER_FOR, Introspection
 from .issuer import Issuer
 from .keys import Verifier
+from .outbound import tls_context
 from .urls import is_secure, web_address
 
 Scopes = Collection[str] | None
@@ -134,6 +135,7 @@ class OAuth(ProtectedResource):
         require_oauth_extra("OAuth")
         from .jwts import JWTs
 
+        tls_context()
         if jwks_uri is not None:
             jwks_uri = jwks_uri.strip()
             if not is_secure(jwks_uri):

@@ -49,10 +49,13 @@ async def fetch(
 
 @cache
 def tls_context() -> ssl.SSLContext:
-    """Shared, since loading the certificates costs more than a request does."""
-    import httpx
+    """Shared, since loading the certificates costs more than a request does.
 
-    return httpx.create_ssl_context()
+    Raises `StartupError` if they cannot be loaded, so call it once at start.
+    """
+    from arbormcp._upstream.engine import tls_for
+
+    return tls_for("https:", verify=True)
 
 
 def basic_authorization(client_id: str, secret: str) -> str:

@@ -15,6 +15,7 @@ from arbormcp._auth.bearer import (
 from arbormcp._auth.hooks import call_unhosted
 from arbormcp._auth.issuer import Issuer
 from arbormcp._auth.masking import mask_while_alive
+from arbormcp._auth.outbound import tls_context
 from arbormcp._auth.urls import application_url, is_secure
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._wire.errors import StartupError, ToolError
@@ -150,6 +151,7 @@ class Login(AuthorizationServer):
             )
         if lacks_store:
             raise StartupError("With several workers, Login needs MCP_STORE_URL.")
+        tls_context()
 
     def _start(self, hosting: Hosting) -> Mapping[str, Endpoint]:
         from .service import Service
