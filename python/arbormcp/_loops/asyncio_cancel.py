@@ -7,7 +7,7 @@ to ask where a task stands, so this reads private names of both.
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from anyio._backends._asyncio import AsyncIOBackend, CancelScope, _task_states
@@ -25,7 +25,7 @@ class Cancellation:
         self._task = task
         self._patience = patience
         self._held = held
-        self._alerted = False
+        self._alerted_job: asyncio.Future[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
         task.add_done_callback(self._ended)
 
@@ -35,7 +35,7 @@ class Cancellation:
             return
         if task is asyncio.current_task(task.get_loop()) or self._held():
             return self._retry_after_next_step()
-        self._alerted = _alert_worker_thread(task)
+        self._alerted_job = _alert_worker_thread(task)
         state = _task_states.get(task)
         if state is not None and _is_shielded(state.cancel_scope):
             return self._retry_after_next_step()
@@ -55,10 +55,10 @@ class Cancellation:
             # Callbacks run in order, and the task's own was added first.
             waiter.add_done_callback(self._stepped)
 
-    def _stepped(self, waiter: asyncio.Future[Any]) -> None:
-        failure = None
-        if self._alerted and not waiter.cancelled():
-            failure = waiter.exception()
+    def _stepped(self, _: object) -> None:
+        job, failure = self._alerted_job, None
+        if job is not None and job.done() and not job.cancelled():
+            failure = job.exception()
         # The thread may have raised the cancellation on our behalf.
         if isinstance(failure, asyncio.CancelledError) and not self._task.done():
             self._wait_for_cleanup()
@@ -76,21 +76,29 @@ def is_derailed(task: Any) -> bool:
     return bool(task._must_cancel or (state and state.cancel_scope))
 
 
-def _alert_worker_thread(task: asyncio.Task[Any]) -> bool:
-    """If the task awaits `to_thread.run_sync`, let `check_cancelled` raise there."""
-    innermost: Any = task.get_coro()
-    while inspect.iscoroutine(getattr(innermost, "cr_await", None)):
-        innermost = innermost.cr_await
-    code = AsyncIOBackend.run_sync_in_worker_thread.__code__
-    if getattr(innermost, "cr_code", None) is not code:
-        return False
-    names = innermost.cr_frame.f_locals
+def _alert_worker_thread(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
+    """If the task awaits `to_thread.run_sync`, let `check_cancelled` raise there.
+
+    Returns the future that will hold the outcome of the alerted thread.
+    """
+    names = _locals_of_run_sync(task)
     watched = names.get("worker_scope")
     if watched is None or _is_shielded(names["scope"]._parent_scope):
-        return False
+        return None
     # `cancel()` would end the wait for the thread, and swallow what that raises.
     watched.__class__ = _CancelledForThreads
-    return True
+    return names.get("future")
+
+
+def _locals_of_run_sync(task: asyncio.Task[Any]) -> Mapping[str, Any]:
+    """Its frame need not be the innermost: anyio 4.17 goes on into `asyncio.wait`."""
+    code = AsyncIOBackend.run_sync_in_worker_thread.__code__
+    awaited: object = task.get_coro()
+    while inspect.iscoroutine(awaited):
+        if awaited.cr_code is code and awaited.cr_frame is not None:
+            return awaited.cr_frame.f_locals
+        awaited = awaited.cr_await
+    return {}
 
 
 class _CancelledForThreads(CancelScope):
