@@ -25,7 +25,6 @@ class Cancellation:
         self._task = task
         self._patience = patience
         self._held = held
-        self._alerted_job: asyncio.Future[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
         task.add_done_callback(self._ended)
 
@@ -35,10 +34,10 @@ class Cancellation:
             return
         if task is asyncio.current_task(task.get_loop()) or self._held():
             return self._retry_after_next_step()
-        self._alerted_job = _alert_worker_thread(task)
+        job = _alert_worker_thread(task)
         state = _task_states.get(task)
         if state is not None and _is_shielded(state.cancel_scope):
-            return self._retry_after_next_step()
+            return self._retry_after_next_step(job)
         task.cancel()
         self._wait_for_cleanup()
 
@@ -46,17 +45,17 @@ class Cancellation:
         self._timer = self._task.get_loop().call_later(self._patience, self.deliver)
         self._patience = INSIST_EVERY
 
-    def _retry_after_next_step(self) -> None:
+    def _retry_after_next_step(self, job: asyncio.Future[Any] | None = None) -> None:
         """Only a step of its own takes a task out of a shield, so nothing polls."""
         waiter = self._task._fut_waiter  # type: ignore[attr-defined]
         if waiter is None:
             self._task.get_loop().call_soon(self.deliver)
         else:
             # Callbacks run in order, and the task's own was added first.
-            waiter.add_done_callback(self._stepped)
+            waiter.add_done_callback(lambda _: self._stepped(job))
 
-    def _stepped(self, _: object) -> None:
-        job, failure = self._alerted_job, None
+    def _stepped(self, job: asyncio.Future[Any] | None) -> None:
+        failure = None
         if job is not None and job.done() and not job.cancelled():
             failure = job.exception()
         # The thread may have raised the cancellation on our behalf.
