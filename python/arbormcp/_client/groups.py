@@ -23,9 +23,11 @@ async def background() -> AsyncIterator[TaskGroup]:
             yield group
             group.cancel_scope.cancel()
     except BaseExceptionGroup as errors:
-        if len(errors.exceptions) > 1:
+        # trio adds a cancellation to a failure, and repeats it at the next wait.
+        _, failures = errors.split(anyio.get_cancelled_exc_class())
+        if failures is None or len(failures.exceptions) > 1:
             raise
-        lone = errors.exceptions[0]
+        lone = failures.exceptions[0]
     if lone is not None:
         raise lone
 
