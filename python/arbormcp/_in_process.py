@@ -8,11 +8,11 @@ from typing import Any
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.exchange import Exchange
-from arbormcp._client.groups import Held, background
 from arbormcp._client.inbox import Frame, Inbox
 from arbormcp._client.negotiation import Agreement
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.handshake import capabilities, identity
+from arbormcp._loops.tasks import Held, background
 from arbormcp._native import parse
 from arbormcp._server.server import Server
 from arbormcp._transport.memory import Connection

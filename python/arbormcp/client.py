@@ -9,13 +9,13 @@ from arbormcp._client.calls import BaseClient, OnLog, Task, check_timeout
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._client.exchange import Handlers, Json
-from arbormcp._client.groups import Held
 from arbormcp._client.remote import Remote, Word, check_revision
 from arbormcp._client.results import CallResult, Change, LogMessage, Progress
 from arbormcp._client.transport import Transport, transport_for
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.questions import Unwind
+from arbormcp._core.call.questions import RerunHandler
 from arbormcp._in_process import InProcessTransport, joined
+from arbormcp._loops.tasks import Held
 from arbormcp._server.server import Server
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import Error
@@ -184,7 +184,7 @@ class Client(BaseClient):
     async def _answer_question(self, method: str, params: Json) -> Json:
         try:
             return await self._answers.result_for(method, params)
-        except Unwind:
+        except RerunHandler:
             call = current_call.get()
             if isinstance(call, Call) and call.questions is not None:
                 call.questions.open.clear()  # Or a handler that catches this reruns.

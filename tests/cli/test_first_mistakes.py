@@ -9,7 +9,7 @@ import pytest
 
 from arbormcp import Client, Remote, Server
 from arbormcp._client.oauth.callback import listening
-from arbormcp._extensions.gateway import lists
+from arbormcp._gateway import lists
 from arbormcp._support.spelling import VARIABLES, misspelt_variables
 from tests.cli.commands import EXAMPLES, arbormcp, complaint, output, write
 from tests.support import ROOT

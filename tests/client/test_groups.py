@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from arbormcp._client.groups import background
+from arbormcp._loops.tasks import background
 
 pytestmark = pytest.mark.anyio
 

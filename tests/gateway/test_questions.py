@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from arbormcp import Client, Limits, RPCError, testing
-from arbormcp._extensions.gateway import rejoining
+from arbormcp._gateway import rejoining
 from arbormcp.auth import Principal
 from tests.fleet.rig import STATE_KEY, Redis
 from tests.gateway.rig import (

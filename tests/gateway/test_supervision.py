@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from arbormcp import Client, Remote, RPCError, Server, StartupError
-from arbormcp._extensions.gateway import lists
+from arbormcp._gateway import lists
 from arbormcp.client import BrowserLogin
 from arbormcp.retry import Backoff
 from tests.gateway.rig import (

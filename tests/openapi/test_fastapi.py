@@ -13,7 +13,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 from arbormcp import HTTPConfig, Server, testing
-from arbormcp._upstream import in_process
+from arbormcp._http import in_process
 from tests.support import KEY, call, headers_for
 
 pytestmark = pytest.mark.anyio

@@ -40,7 +40,7 @@ async def compat():
 
 
 async def uvicorn():
-    from arbormcp._transport.hosts.hosts import check_host
+    from arbormcp._transport.http_servers.hosts import check_host
 
     check_host(HTTPConfig(server="uvicorn", auth_disabled=True), asyncio=True)
 

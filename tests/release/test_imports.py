@@ -22,8 +22,8 @@ OURS = """
     _auth.introspection _auth.jwts _auth.login _auth.oauth _cli.contract _cli.host_file
     _cli.ported _client _core.engine.blocking _core.engine.telemetry
     _core.methods.listers _declare.budget _declare.http_routes _declare.tool_pages
-    _extensions.apps _extensions.gateway _extensions.openapi _extensions.routes
-    _extensions.search _extensions.skills _in_process _store.redis _upstream.client
+    _extensions.apps _gateway _openapi _extensions.routes
+    _extensions.search _extensions.skills _in_process _store.redis _http.client
     client compat langchain testing
 """
 THEIRS = """

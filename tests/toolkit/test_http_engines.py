@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from arbormcp import StartupError
-from arbormcp._upstream.reply import Unreachable
+from arbormcp._http.reply import Unreachable
 from arbormcp.http import Client, UpstreamError
 from tests.toolkit.upstream import answer, drop, raw, stall, until_closed, unused_url
 

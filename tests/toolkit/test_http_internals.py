@@ -4,7 +4,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
-from arbormcp._upstream.bodies import Part, multipart
+from arbormcp._http.bodies import Part, multipart
 from arbormcp.http import Client, UpstreamError
 from tests.toolkit.upstream import answer
 

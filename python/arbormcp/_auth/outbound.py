@@ -24,7 +24,7 @@ async def fetch(
     authorization: str | None = None,
 ) -> T:
     """GET a JSON document, or POST `form` for one. Raises `UpstreamError`."""
-    from arbormcp._upstream.client import Client
+    from arbormcp._http.client import Client
 
     url = urlsplit(address)
     method = "GET"
@@ -53,7 +53,7 @@ def tls_context() -> ssl.SSLContext:
 
     Raises `StartupError` if they cannot be loaded, so call it once at start.
     """
-    from arbormcp._upstream.engine import tls_for
+    from arbormcp._http.engine import tls_for
 
     return tls_for("https:", verify=True)
 

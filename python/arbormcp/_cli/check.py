@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from arbormcp._client.exchange import Json
-from arbormcp._extensions.gateway.mounts import places
+from arbormcp._gateway.mounts import places
 from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.runnable import make_plan
 from arbormcp._server.server import Server
@@ -130,8 +130,8 @@ def _check_settings(server: Server) -> None:
     if http is None:
         server._launcher.build_engine(1)
         return
-    from arbormcp._transport.hosts.hosts import check_host
-    from arbormcp._transport.hosts.listener import _check_tls
+    from arbormcp._transport.http_servers.hosts import check_host
+    from arbormcp._transport.http_servers.listener import _check_tls
 
     server._launcher.build_engine(http.workers)
     check_host(http, asyncio=chosen["MCP_BACKEND"] == "asyncio")

@@ -14,9 +14,14 @@ import msgspec
 
 from arbormcp._log.redaction import add_secret, redact
 from arbormcp._schema.faults import UnknownKey
+from arbormcp._support.documents import (
+    MAX_BYTES,
+    escape_hint,
+    not_utf8,
+    read_bytes,
+    without_repeats,
+)
 from arbormcp._wire.errors import StartupError
-
-from .documents import MAX_BYTES, escape_hint, not_utf8, read_bytes, without_repeats
 
 _VARIABLE = re.compile(r"(?<!\$)(\$++)\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _KINDS: dict[type, str] = {

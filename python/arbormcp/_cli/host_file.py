@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from arbormcp._log.redaction import add_secret, is_secret_key
 from arbormcp._server.server import Server
+from arbormcp._support.documents import parse_jsonc, read_text
 from arbormcp._wire.errors import Error, StartupError
 
-from .documents import parse_jsonc, read_text
 from .host_limits import plain_name
 from .references import split_command
 from .terminal import note, one_line

@@ -21,7 +21,7 @@ def source_in(path: Path) -> object | None:
         return path
     if suffix != ".json" or not _names_a_version(path):
         return None
-    from arbormcp._extensions.openapi import sources
+    from arbormcp._openapi import sources
 
     source = sources.read(path)
     if sources.is_description(source.document):

@@ -16,9 +16,9 @@ from arbormcp._wire.errors import Error
 from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
 from arbormcp._wire.params import TASKS_EXTENSION
 
+from .call_rounds import Answer, Conversation
 from .changes import Changes, listening
 from .connection import Connection
-from .conversation import Answer, Conversation
 from .exchange import NO_HANDLERS, Handlers, Json, convert
 from .results import (
     CallResult,

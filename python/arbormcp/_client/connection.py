@@ -12,6 +12,7 @@ import msgspec
 from anyio.abc import TaskStatus
 from msgspec import Raw
 
+from arbormcp._loops.tasks import background
 from arbormcp._native import ERROR, RESULT
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
 from arbormcp._wire.messages import notification, request
@@ -31,10 +32,9 @@ from .exchange import (
     convert,
     decode,
 )
-from .groups import background
+from .header_params import Mirrors
 from .inbox import Frame, Inbox
 from .listening import Listening
-from .mirrors import Mirrors
 from .negotiation import Agreement, Negotiation, ProbeWasFatal, stateless_meta
 from .remote import Remote
 from .transport import Transport, transport_for

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 
 import anyio
 
+from arbormcp._loops.tasks import running_asyncio
+
 from .errors import TimedOut
 from .exchange import Exchange
-from .groups import running_asyncio
 
 # Each look goes through every open request.
 MIN_SECONDS_BETWEEN_LOOKS = 0.005

@@ -22,7 +22,7 @@ from arbormcp._wire.messages import failure, success
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST
 
-from .abandoned import Abandoned
+from .cancelled_calls import Abandoned
 from .errors import ConnectionFailed
 from .exchange import Exchange, Handlers, Json
 

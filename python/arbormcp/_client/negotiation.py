@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import anyio
 from msgspec import Struct, field
 
+from arbormcp._loops.tasks import background
 from arbormcp._native import VERSION
 from arbormcp._wire.errors import UNSUPPORTED_VERSION, RPCError
 from arbormcp._wire.params import PREFIX, TASKS_EXTENSION
@@ -13,7 +14,6 @@ from arbormcp._wire.revisions import LEGACY, NEWEST, NEWEST_LEGACY, REVISIONS, R
 
 from .errors import ConnectionFailed
 from .exchange import Json, convert, decode
-from .groups import background
 
 # Some old servers ignore a method that they do not know.
 SILENCE_SECONDS = 2.0

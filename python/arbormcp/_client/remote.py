@@ -88,7 +88,7 @@ class Remote:
     ) -> None:
         import httpx
 
-        from arbormcp._upstream.headers import checked
+        from arbormcp._http.headers import checked
 
         self.headers = checked(headers)
         if auth is None:

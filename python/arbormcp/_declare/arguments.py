@@ -24,11 +24,11 @@ from arbormcp._schema.signatures import (
 from arbormcp._schema.typed import load_checked
 from arbormcp._wire.errors import ArgumentError, DefinitionError
 
+from .header_params import mirrored_arguments
 from .injection import Provider, context_name, needs_self, provider_for
-from .mirrored import mirrored_arguments
 
 if TYPE_CHECKING:
-    from arbormcp._schema.handwritten import HandWritten
+    from arbormcp._schema.json_schema_shape import HandWritten
 
 _INVALID = "Invalid arguments"
 
@@ -150,7 +150,7 @@ class Arguments:
                     "Name each parameter, or give a tool a hand-written schema."
                 )
             return
-        from arbormcp._schema.handwritten import HandWritten
+        from arbormcp._schema.json_schema_shape import HandWritten
 
         self._written = HandWritten(schema, where)
         if self.schema.get("type") != "object":

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from arbormcp._schema.faults import Faults, spell_path
-from arbormcp._schema.handwritten import invalid_paths
-from arbormcp._schema.outlines import outline
+from arbormcp._schema.from_json_schema import outline
+from arbormcp._schema.json_schema_shape import invalid_paths
 from arbormcp._schema.shapes import Reading, Schema
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable

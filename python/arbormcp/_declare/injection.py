@@ -1,7 +1,7 @@
 """Decides which of a handler's parameters the server supplies, and not the caller.
 
 An injector looks at a parameter once, when its function is declared, and may name a
-`Provider` for it. `_core/call/supplies.py` turns providers into values.
+`Provider` for it. `_core/call/dependencies.py` turns providers into values.
 """
 
 import inspect

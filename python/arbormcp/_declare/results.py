@@ -38,7 +38,7 @@ class Output:
         self._rewrites_text = False
         self._returned: Returned | None = None  # if no schema holds values to it
         if schema is not None:
-            from arbormcp._schema.handwritten import HandWritten
+            from arbormcp._schema.json_schema_shape import HandWritten
 
             self._writer = writer_of(function, HandWritten(schema, name_of(function)))
             self._is_object = schema.get("type") == "object"

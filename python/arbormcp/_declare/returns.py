@@ -22,7 +22,7 @@ from .blocks import BINARY, is_block
 from .their_classes import role_of
 
 if TYPE_CHECKING:
-    from arbormcp._schema.handwritten import HandWritten
+    from arbormcp._schema.json_schema_shape import HandWritten
 
 NoneType = type(None)
 

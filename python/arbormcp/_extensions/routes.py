@@ -17,7 +17,7 @@ from arbormcp._core.call.invoke import invoke
 from arbormcp._core.call.masking import Masked, incident
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.seams import Extension, HTTPRoute, Receive, Scope, Send
+from arbormcp._core.methods.extension import Extension, HTTPRoute, Receive, Scope, Send
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.http_routes import RouteHandler
 from arbormcp._native import REQUEST

@@ -12,7 +12,7 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.revisions import Revision
 
 from .encoding import encode
-from .outlines import outline
+from .from_json_schema import outline
 from .shapes import Reading, Schema, without_null
 from .typed import Typed, load_checked
 

@@ -20,8 +20,8 @@ from pydantic_core import PydanticOmit, SchemaError
 from .annotations import is_union
 from .encoding import Unwritable, as_mapping
 from .faults import MAX_LINES, Faults, without_values
+from .from_json_schema import LENIENT, outline
 from .metadata import Metadata
-from .outlines import LENIENT, outline
 from .pydantic_dump import Dumper, dumper_of
 from .pydantic_schema import Generator
 from .pydantic_unions import Unions

@@ -8,7 +8,15 @@ from pydantic_core import SchemaSerializer, core_schema
 
 from .encoding import plain
 from .foreign import refuse_markers
-from .outlines import BUILT_BY, EXACT, LENIENT, LOOKUP, OTHER_KEYS, STRICT, WHOLE
+from .from_json_schema import (
+    BUILT_BY,
+    EXACT,
+    LENIENT,
+    LOOKUP,
+    OTHER_KEYS,
+    STRICT,
+    WHOLE,
+)
 from .pydantic_dump import Dumper, Node, is_authors
 from .scalars import DECIMAL_PATTERN, INTEGER_PATTERN
 from .shapes import Finish, Schema

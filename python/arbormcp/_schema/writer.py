@@ -29,7 +29,7 @@ from .scalars import NULL
 from .shapes import ANY, Reading, Shape, Writing
 
 if TYPE_CHECKING:
-    from .handwritten import HandWritten
+    from .json_schema_shape import HandWritten
 
 _UNFIT = "The tool's result does not fit its output schema"
 _UNREADABLE = (TypeError, NameError, ValueError, AttributeError, SyntaxError)

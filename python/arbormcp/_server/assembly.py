@@ -10,7 +10,6 @@ from arbormcp._core.call.options import Options
 from arbormcp._core.engine.engine import Engine, Feature
 from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists
-from arbormcp._extensions.tasks.tasks import Tasks
 from arbormcp._log.logger import get_logger
 from arbormcp._store.store import LocalStore, MissingStore, Store
 from arbormcp._support.settings import (
@@ -23,6 +22,7 @@ from arbormcp._support.settings import (
     store_url,
 )
 from arbormcp._support.signing import random_id
+from arbormcp._tasks.tasks import Tasks
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import DefinitionError, StartupError
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.seams import Extension
+from arbormcp._core.methods.extension import Extension
 from arbormcp._declare.definitions import Definition
 
 

@@ -33,7 +33,7 @@ from .assembly import Blueprint, check_definitions
 
 if TYPE_CHECKING:
     from arbormcp._transport.asgi.app import App
-    from arbormcp._transport.hosts.workers import Parent
+    from arbormcp._transport.http_servers.workers import Parent
 
 # Once all cleanup has run or timed out, how long the event loop gets to wind up.
 WIND_UP = 1.0
@@ -123,13 +123,13 @@ class Launcher:
     def run(self, plan: Plan, backend: str) -> None:
         uvloop = setting("MCP_UVLOOP", boolean, True)
         if plan.http is not None:
-            from arbormcp._transport.hosts.hosts import check_host
+            from arbormcp._transport.http_servers.hosts import check_host
 
             check_host(plan.http, asyncio=backend == "asyncio")
             # hypercorn's connections are tended through asyncio's own transports.
             uvloop = uvloop and plan.http.server != "hypercorn"
         if plan.http is not None and plan.http.workers > 1:
-            from arbormcp._transport.hosts.workers import find_parent
+            from arbormcp._transport.http_servers.workers import find_parent
 
             self._parent = find_parent()
             if self._parent is None:
@@ -177,9 +177,9 @@ class Launcher:
         return self.blueprint.given_keys() is not None
 
     def _run_workers(self, config: HTTPConfig) -> None:
-        from arbormcp._transport.hosts.hosts import faster_host
-        from arbormcp._transport.hosts.listener import listen, url
-        from arbormcp._transport.hosts.workers import check_workers, keep_workers
+        from arbormcp._transport.http_servers.hosts import faster_host
+        from arbormcp._transport.http_servers.listener import listen, url
+        from arbormcp._transport.http_servers.workers import check_workers, keep_workers
 
         # A bad setting should fail once, here.
         check_workers()
@@ -202,8 +202,12 @@ class Launcher:
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
         from arbormcp._auth.urls import is_loopback
-        from arbormcp._transport.hosts.hosts import check_host, on_asyncio, serve_http
-        from arbormcp._transport.hosts.listener import listen
+        from arbormcp._transport.http_servers.hosts import (
+            check_host,
+            on_asyncio,
+            serve_http,
+        )
+        from arbormcp._transport.http_servers.listener import listen
 
         check_host(config, asyncio=on_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))

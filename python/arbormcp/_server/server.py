@@ -205,7 +205,7 @@ class Server(Decorators, FileDeclarations, Runnable):
             allow_references: Further folders and URL prefixes that `$ref` may reach.
             http_options: Arguments for `http.Client`, such as `timeout`.
         """
-        from arbormcp._extensions.openapi import importer
+        from arbormcp._openapi import importer
 
         chosen = importer.Options(
             base_url=base_url,
@@ -308,8 +308,8 @@ class Server(Decorators, FileDeclarations, Runnable):
                 )
             return self._node.mount(child._node, namespace)
         from arbormcp._client.remote import Remote
-        from arbormcp._extensions.gateway.gateway import mount
-        from arbormcp._extensions.gateway.mounts import Mount
+        from arbormcp._gateway.gateway import mount
+        from arbormcp._gateway.mounts import Mount
 
         if not isinstance(child, Remote):
             raise DefinitionError(

@@ -14,8 +14,8 @@ from arbormcp._auth.claims import Invalid, names_audience
 from arbormcp._auth.issuer import Issuer, Metadata
 from arbormcp._auth.jwts import JWTs, parse
 from arbormcp._auth.outbound import basic_authorization, fetch, unavailable
+from arbormcp._http.reply import UpstreamError
 from arbormcp._log.logger import get_logger
-from arbormcp._upstream.reply import UpstreamError
 from arbormcp._wire.errors import Error, Refusal
 
 from .records import Identity

@@ -13,7 +13,7 @@ from arbormcp._cli.listing import (
 )
 from arbormcp._client.exchange import Json
 from arbormcp._declare.definitions import Definition, Kind, Tool
-from arbormcp._extensions.gateway.mounts import places
+from arbormcp._gateway.mounts import places
 from arbormcp._server.server import Server
 from arbormcp._support.settings import choice, setting
 from arbormcp._wire.errors import Error

@@ -9,7 +9,7 @@ import httpx
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.exchange import MAX_MESSAGE_BYTES, Exchange
 from arbormcp._client.remote import Remote
-from arbormcp._upstream.reply import Stream
+from arbormcp._http.reply import Stream
 
 from .origin import MAX_DOCUMENT_BYTES, Origin, fetch, headers_of, read_body
 

@@ -7,12 +7,12 @@ from typing import Self
 import httpx
 
 from arbormcp._client.errors import ConnectionFailed
+from arbormcp._http.address import without_keys
+from arbormcp._http.client import Client
+from arbormcp._http.engine import cause_of
+from arbormcp._http.reply import Stream, Unreachable, UpstreamError
 from arbormcp._log.redaction import redact
 from arbormcp._support.settings import MIB
-from arbormcp._upstream.address import without_keys
-from arbormcp._upstream.client import Client
-from arbormcp._upstream.engine import cause_of
-from arbormcp._upstream.reply import Stream, Unreachable, UpstreamError
 
 MAX_DOCUMENT_BYTES = MIB
 

@@ -5,9 +5,9 @@ import msgspec
 
 from arbormcp._client.errors import ConnectionFailed, SessionExpired
 from arbormcp._client.inbox import Frame
+from arbormcp._http.address import without_keys
+from arbormcp._http.reply import Stream
 from arbormcp._native import ERROR, parse
-from arbormcp._upstream.address import without_keys
-from arbormcp._upstream.reply import Stream
 
 from .endpoint import media_type
 from .events import Events

@@ -10,10 +10,10 @@ from arbormcp._client.errors import ConnectionFailed, not_mcp
 from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE, Exchange
 from arbormcp._client.inbox import Frame, Inbox
 from arbormcp._client.remote import Remote
+from arbormcp._http.headers import secrets_in
+from arbormcp._http.reply import Stream
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT, parse
-from arbormcp._upstream.headers import secrets_in
-from arbormcp._upstream.reply import Stream
 from arbormcp._wire.headers import wrap
 from arbormcp._wire.messages import notification
 

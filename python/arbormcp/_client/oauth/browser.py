@@ -15,7 +15,7 @@ import httpx
 import msgspec
 
 from arbormcp._client.errors import SignInFailed
-from arbormcp._client.groups import background
+from arbormcp._loops.tasks import background
 from arbormcp._support.callables import is_async
 
 from .bearer import Bearer

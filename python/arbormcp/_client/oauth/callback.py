@@ -10,7 +10,7 @@ from anyio.abc import SocketAttribute, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from arbormcp._client.errors import SignInFailed
-from arbormcp._client.groups import background
+from arbormcp._loops.tasks import background
 
 MAX_REQUEST_BYTES = 64 * 1024
 REQUEST_SECONDS = 10.0

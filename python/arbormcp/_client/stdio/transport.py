@@ -9,9 +9,9 @@ from anyio.abc import ByteReceiveStream
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.exchange import Exchange
-from arbormcp._client.groups import background
 from arbormcp._client.inbox import Frame, Inbox
 from arbormcp._client.remote import Remote
+from arbormcp._loops.tasks import background
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT, lines
 from arbormcp._wire.messages import notification
 

@@ -16,7 +16,7 @@ from arbormcp._wire.params import Resumable
 
 from .answers import Pending, Root, Sample, read_accepted, read_roots, read_sample
 from .call import Call
-from .questions import Unwind
+from .questions import RerunHandler
 
 T = TypeVar("T")
 
@@ -82,10 +82,10 @@ class Asking:
         while True:
             try:
                 return await step(aside)
-            except* Unwind:
+            except* RerunHandler:
                 pass
             if not aside.open_questions().open:  # It asked by the handler's context.
-                raise Unwind
+                raise RerunHandler
             with call.paused():
                 await call.services.session_asker.ask(aside, call.params)
 
@@ -120,7 +120,7 @@ class Asking:
         questions = self._call.open_questions()
         if questions.rounds != self._round:
             # A straggler from an earlier run: `asyncio.gather` cancels nothing.
-            raise Unwind
+            raise RerunHandler
         return questions.ask(method, params, key, read)
 
     def _turn(self, turn: Turn) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Asker(Protocol):
     """One way to get the answers to a call's open questions."""
 
     async def ask(self, call: "Call", params: Resumable) -> None:
-        """Record the answers, or raise Interim."""
+        """Record the answers, or raise InterimResult."""
 
 
 class Resumer(Asker, Protocol):

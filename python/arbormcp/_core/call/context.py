@@ -24,9 +24,9 @@ from arbormcp._wire.principal import Principal
 
 from .answers import PendingSteps, Root, Sample, never_true
 from .call import Call
-from .notices import send_log, send_progress
+from .notifications import send_log, send_progress
 from .peer import ClientInfo, read_client
-from .questions import Unwind
+from .questions import RerunHandler
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -306,7 +306,7 @@ class Context(Injected, Generic[State]):
         """Go on as a task that the client polls, if the client can do that."""
         detacher = self._call.services.detacher
         if detacher is not None and detacher.can_start(self._call):
-            raise Unwind
+            raise RerunHandler
 
     def _asking(self) -> "Asking":
         from .asking import Asking

@@ -14,9 +14,9 @@ from arbormcp._wire.messages import Result
 
 from .call import Call
 from .context import Context
-from .questions import Unwind
+from .dependencies import DependencyScope, ReturnedError
+from .questions import RerunHandler
 from .replies import check_size, unfinished
-from .supplies import ReturnedError, Supplies
 
 D = TypeVar("D", bound=Definition)
 
@@ -82,7 +82,7 @@ async def _handle_supplied(
         shield = call.alarm.loop.new_shield()
     else:
         shield = anyio.CancelScope()
-    supplies = Supplies(call, context)
+    supplies = DependencyScope(call, context)
     failure: BaseException | None = None
     with shield:
         try:
@@ -112,7 +112,7 @@ async def _handle_supplied(
 
 
 async def _close(
-    call: Call, supplies: Supplies, shield: Shield, failure: BaseException | None
+    call: Call, supplies: DependencyScope, shield: Shield, failure: BaseException | None
 ) -> None:
     """The outcome is settled, so only the cleanup time-out may cut this short."""
     timeout, deadline = call.timeout, call.deadline
@@ -150,6 +150,6 @@ def check_questions(call: Call) -> None:
     if questions is None:
         return
     if questions.open:
-        raise Unwind  # It caught the unwinding, and built on an answer it never got.
+        raise RerunHandler  # It caught the unwinding, and built on an answer it never got.
     if questions.unawaited:
         raise Error(f"{call.name} did not await a question. Write `await ctx.elicit`.")

@@ -14,7 +14,7 @@ from .call import Call
 from .handler import D, Steps, handle
 from .masking import raise_masked
 from .middleware import Chain
-from .questions import Interim
+from .questions import InterimResult
 
 
 async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> Result:
@@ -69,7 +69,7 @@ async def _fetch_answers(call: Call, params: Params) -> None:
     call.allow(math.inf)
     detacher = services.detacher
     if not call.open_questions().open and detacher and detacher.can_start(call):
-        raise Interim(await detacher.start(call))
+        raise InterimResult(await detacher.start(call))
     if call.asker is not None:
         await call.asker.ask(call, params)
     elif call.revision.stateless:

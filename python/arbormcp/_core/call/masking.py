@@ -10,11 +10,11 @@ from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Declined, NotFound, ResultError, RPCError, ToolError
 
 from .call import Call
-from .questions import Interim, Unwind
+from .questions import InterimResult, RerunHandler
 
 log = get_logger("arbormcp")
 
-_DELIBERATE = ToolError, RPCError, NotFound, Declined, Interim
+_DELIBERATE = ToolError, RPCError, NotFound, Declined, InterimResult
 
 
 class Masked(ToolError):
@@ -29,11 +29,11 @@ def raise_masked(call: Call, error: BaseException) -> None:
     cancelled = anyio.get_cancelled_exc_class()
     cancellations = [leaf for leaf in found if isinstance(leaf, cancelled)]
     if cancellations and (call.stopped or being_cancelled()):
-        expected = (cancelled, Unwind, *_DELIBERATE)
+        expected = (cancelled, RerunHandler, *_DELIBERATE)
         if not all(isinstance(leaf, expected) for leaf in found):
             log.error("A handler failed while it was being cancelled", exc_info=error)
         raise cancellations[0]
-    failures = [leaf for leaf in found if not isinstance(leaf, Unwind)]
+    failures = [leaf for leaf in found if not isinstance(leaf, RerunHandler)]
     if not failures:
         return
     if not all(isinstance(leaf, _DELIBERATE + call.deliberate) for leaf in failures):

@@ -17,11 +17,11 @@ T = TypeVar("T")
 MAX_ROUNDS = 100
 
 
-class Unwind(BaseException):
+class RerunHandler(BaseException):
     """Not an `Exception`, so that a handler's `except Exception` lets it through."""
 
 
-class Interim(BaseException):
+class InterimResult(BaseException):
     """Ends a request with a result that is not the final one."""
 
     def __init__(self, result: dict[str, Any]) -> None:
@@ -68,7 +68,7 @@ class Questions:
         *,
         once: bool = False,
     ) -> T:
-        """The answer, or Unwind. With `once`, a repeat gets the first answer again.
+        """The answer, or RerunHandler. With `once`, a repeat gets the first answer again.
 
         It never waits, so questions that are started together are all on record before
         any of their tasks is cancelled.
@@ -86,7 +86,7 @@ class Questions:
         slot = f"{question.digest} {key}"
         if slot not in self.answers:
             self.open[key] = question
-            raise Unwind
+            raise RerunHandler
         try:
             return read(self.answers[slot])
         except (ArgumentError, ValueError) as error:

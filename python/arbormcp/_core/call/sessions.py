@@ -16,7 +16,7 @@ from arbormcp._wire.params import Capabilities, Feature
 from arbormcp._wire.revisions import LEGACY, Revision
 
 from .peer import ClientInfo, Peer, Session
-from .shares import Shares, share_of
+from .quotas import SubscriptionQuota, share_of
 
 MAX_FACTS = 100_000  # Of each topic.
 MAX_OPENED = 10_000  # Ids whose signature need not be checked again.
@@ -52,7 +52,7 @@ class Sessions:
             "level": {},
             "subscribed": {},
         }
-        self._subscriptions = Shares()
+        self._subscriptions = SubscriptionQuota()
         self._opened: dict[tuple[str, str], Session] = {}
         self._swept_at = 0.0
         # During a resync: what it need not touch.

@@ -6,7 +6,7 @@ import anyio
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.questions import Interim
+from arbormcp._core.call.questions import InterimResult
 from arbormcp._core.call.replies import failure_reply, refuse, reply, too_large
 from arbormcp._core.methods.custom import call_method
 from arbormcp._core.methods.handshake import ping
@@ -60,7 +60,7 @@ class Dispatcher:
                 raise RPCError(INVALID_PARAMS, f"Invalid params: {error}") from None
             _admit(call, found, params)
             return reply(call, await found.serve(call, params), found.any_size)
-        except Interim as interim:
+        except InterimResult as interim:
             return reply(call, interim.result)
         except Exception as error:
             return refuse(call, error)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
-from arbormcp._core.call.askers import SessionAsker, StatelessAsker
 from arbormcp._core.call.call import Call, Services
 from arbormcp._core.call.in_flight import MOMENT, InFlight, Serve
 from arbormcp._core.call.options import Options
+from arbormcp._core.call.question_delivery import SessionAsker, StatelessAsker
 from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.methods.catalog import Catalog
+from arbormcp._core.methods.extension import Extension, HTTPRoute
 from arbormcp._core.methods.listings import Listings
-from arbormcp._core.methods.seams import Extension, HTTPRoute
 from arbormcp._core.methods.subscriptions import Change, Subscriptions
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._declare.node import RunState, ServerNode

@@ -18,8 +18,8 @@ from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
 from arbormcp._wire.messages import quoted
 
+from .extension import Extension, Source
 from .listing_hooks import has_listing_hooks, through_listing_hooks
-from .seams import Extension, Source
 
 if TYPE_CHECKING:
     from .selection import Selection

@@ -16,7 +16,7 @@ MAX_SHOWN = 2_000
 
 
 def confirm(call: Call, tool: Tool) -> None:
-    """Return after a yes to these very arguments. Raises Unwind or Declined."""
+    """Return after a yes to these very arguments. Raises RerunHandler or Declined."""
     if not call.supports("elicitation"):
         raise ToolError(
             f"{tool.name} was not run. It needs the user's confirmation, and this "

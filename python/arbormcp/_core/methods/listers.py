@@ -24,7 +24,7 @@ from arbormcp._wire.params import Params
 
 from . import listings
 from .catalog import Catalog
-from .seams import Page, Source
+from .extension import Page, Source
 
 # Without `after`, each page reads past the rows before it. Pages then grow with the
 # offset, up to this many times the first, so that a whole walk stays affordable.

@@ -12,8 +12,8 @@ from arbormcp._wire.params import Listing
 from arbormcp._wire.revisions import Revision
 
 from .catalog import Catalog
+from .extension import Page, Source
 from .listing_hooks import has_listing_hooks, through_listing_hooks
-from .seams import Page, Source
 
 T = TypeVar("T")
 

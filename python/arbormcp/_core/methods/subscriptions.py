@@ -10,8 +10,8 @@ import anyio
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.peer import Peer, Session
+from arbormcp._core.call.quotas import SubscriptionQuota, share_of
 from arbormcp._core.call.sessions import Sessions
-from arbormcp._core.call.shares import Shares, share_of
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop
@@ -85,8 +85,8 @@ class Subscriptions:
         self._listeners: dict[object, Listener] = {}
         self._closed = False
         self._watched = 0
-        self._listeners_of = Shares()
-        self._watched_by = Shares()
+        self._listeners_of = SubscriptionQuota()
+        self._watched_by = SubscriptionQuota()
         broadcasts.handlers["changed"] = partial(self._tell_all, "changed")
         broadcasts.handlers["updated"] = partial(self._tell_all, "updated")
         broadcasts.resyncs.append(self._resync)

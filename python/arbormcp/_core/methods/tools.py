@@ -8,7 +8,7 @@ import msgspec
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.handler import Steps
 from arbormcp._core.call.invoke import invoke
-from arbormcp._core.call.questions import Unwind
+from arbormcp._core.call.questions import RerunHandler
 from arbormcp._declare.definitions import Tool
 from arbormcp._wire import headers
 from arbormcp._wire.errors import (
@@ -70,7 +70,7 @@ def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
     if arguments is None:
         arguments = _repaired(call, tool, bytes(params.arguments))
     if detaches:  # Only now, so that bad arguments are answered at once.
-        raise Unwind
+        raise RerunHandler
     return arguments
 
 

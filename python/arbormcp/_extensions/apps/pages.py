@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from msgspec.structs import asdict
 
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.seams import Extension
+from arbormcp._core.methods.extension import Extension
 from arbormcp._declare.builders import build_resource
 from arbormcp._declare.definitions import Resource
 from arbormcp._declare.files import AppOptions

@@ -8,7 +8,7 @@ import msgspec
 
 from arbormcp._auth.bearer import METADATA_PATH
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.seams import HTTPRoute
+from arbormcp._core.methods.extension import HTTPRoute
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal, StartupError
 from arbormcp._wire.principal import Principal

@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 
 from arbormcp._core.call.peer import Peer
-from arbormcp._core.methods.seams import HTTPRoute, Receive, Scope, Send
+from arbormcp._core.methods.extension import HTTPRoute, Receive, Scope, Send
 from arbormcp._native import event, lines
 from arbormcp._wire.errors import INVALID_REQUEST, RPCError
 from arbormcp._wire.headers import Headers

@@ -16,12 +16,12 @@ from arbormcp._auth.environment import login_from_environment, oauth_from_enviro
 from arbormcp._auth.hooks import Hooks
 from arbormcp._auth.keys import APIKey, Verifier
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.seams import HTTPRoute
+from arbormcp._core.methods.extension import HTTPRoute
+from arbormcp._http.headers import secrets_in
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._support.signing import random_id
 from arbormcp._transport.config import HTTPConfig
-from arbormcp._upstream.headers import secrets_in
 from arbormcp._wire.errors import Refusal, StartupError
 from arbormcp._wire.principal import Principal
 

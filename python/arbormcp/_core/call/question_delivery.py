@@ -1,0 +1,153 @@
+"""How each era of the protocol gets a client's answers."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import msgspec
+
+from arbormcp._native import RESULT
+from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._support.signing import Signer, digest, random_id
+from arbormcp._wire.errors import INVALID_PARAMS, RPCError, ToolError
+from arbormcp._wire.messages import notification, request
+from arbormcp._wire.params import Named, Resumable, canonical_arguments
+
+from .call import Call
+from .questions import InterimResult
+
+# How long a client that is behind may hold up the withdrawal of a question.
+WITHDRAWAL_TIMEOUT = 1.0
+
+
+class StatelessAsker:
+    """The questions go out as a result. The client's next request has the answers."""
+
+    def __init__(self, signer: Signer, timeout: float) -> None:
+        self._signer = signer
+        self._timeout = timeout
+
+    async def ask(self, call: Call, params: Resumable) -> None:
+        questions = call.open_questions()
+        asked = questions.next_round()
+        digests = {key: question.digest for key, question in asked.items()}
+        state = self._signer.seal(
+            [questions.rounds, digests, questions.answers],
+            int(time.time() + self._timeout) + 1,
+            *_origin(call, params),
+        )
+        raise InterimResult(
+            {
+                "resultType": "input_required",
+                "inputRequests": {key: one.request for key, one in asked.items()},
+                "requestState": state,
+            }
+        )
+
+    def resume(self, call: Call, params: Resumable) -> None:
+        questions = call.open_questions()
+        responses = params.input_responses or {}
+        if params.request_state is None:
+            questions.offered = responses
+            return
+        opened = self._signer.open(params.request_state, *_origin(call, params))
+        if opened is None:
+            raise RPCError(
+                INVALID_PARAMS,
+                "requestState is altered, expired or from another request. "
+                "Start again.",
+            )
+        questions.rounds, digests, questions.answers = opened[0]
+        for key in digests.keys() & responses.keys():
+            questions.record(key, digests[key], responses[key])
+
+
+def _origin(call: Call, params: Resumable) -> tuple[Any, ...]:
+    """What request state is bound to."""
+    arguments = None
+    if isinstance(params, Named):
+        arguments = canonical_arguments(params.arguments)
+    return call.peer.owner, call.method, params.subject(), digest(arguments or {})
+
+
+# The kind of frame that answered, and its body. None if no answer can come.
+Answer = tuple[int, str] | None
+
+
+class SessionAsker:
+    """Each question is a request to the client, whose answer may reach any worker."""
+
+    def __init__(self, broadcasts: Broadcasts, timeout: float) -> None:
+        self._broadcasts = broadcasts
+        self._timeout = timeout
+        self._pending: dict[tuple[str, str], Callable[[Answer], None]] = {}
+        broadcasts.handlers["answer"] = self._answered
+
+    async def ask(self, call: Call, params: Resumable) -> None:
+        questions = call.open_questions()
+        session = call.require_session()
+        if call.peer.remote:
+            self._broadcasts.store.check()
+        # One at a time: people answer in turn, and some clients show only one dialog.
+        for key, question in questions.next_round().items():
+            answer = await self._request(call, session.key, question.request)
+            result = self._result(question.request["method"], answer)
+            questions.record(key, question.digest, result)
+
+    def abandon(self, session_key: str) -> None:
+        """No answer can come from this client any more."""
+        for (key, _), deliver in tuple(self._pending.items()):
+            if key == session_key:
+                deliver(None)
+
+    async def _request(
+        self, call: Call, session_key: str, question: dict[str, Any]
+    ) -> Answer:
+        id = random_id()
+        answer: Answer = None
+        arrived = anyio.Event()
+
+        def deliver(given: Answer) -> None:
+            nonlocal answer
+            answer = answer or given
+            arrived.set()
+
+        params = question["params"]
+        if params.get("mode") == "url":
+            params = {**params, "elicitationId": id}
+        self._pending[session_key, id] = deliver
+        try:
+            with anyio.move_on_after(self._timeout):
+                await call.send(request(id, question["method"], params))
+                if not call.peer.departed:
+                    await arrived.wait()
+        finally:
+            del self._pending[session_key, id]
+            # The client's dialog must not stay open.
+            if answer is None and not call.peer.departed:
+                withdrawal = notification("notifications/cancelled", {"requestId": id})
+                with anyio.move_on_after(WITHDRAWAL_TIMEOUT, shield=True):
+                    await call.peer.send(withdrawal)
+        return answer
+
+    def _result(self, method: str, answer: Answer) -> Any:
+        if answer is None:
+            raise ToolError(
+                f"The client left, or gave no answer within {self._timeout:g} s "
+                "(MCP_ANSWER_TIMEOUT)."
+            )
+        kind, body = answer
+        if kind != RESULT:
+            raise ToolError(f"The client could not answer {method}: {body[:500]}")
+        try:
+            return msgspec.json.decode(body)
+        except msgspec.DecodeError as error:
+            message = f"The client's answer is not valid. {error}"
+            raise RPCError(INVALID_PARAMS, message) from None
+
+    def _answered(self, session_key: str, id: Any, kind: int, body: str) -> bool:
+        deliver = self._pending.get((session_key, id))
+        if deliver is not None:
+            deliver((kind, body))
+        return deliver is not None

@@ -1,0 +1,178 @@
+"""From what the API answered to what the model reads."""
+
+from codecs import BOM_UTF8
+from collections.abc import Mapping
+from email.message import Message
+from functools import cached_property
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from arbormcp._declare.results import Output
+from arbormcp._http.reply import UpstreamError
+from arbormcp._log.redaction import redact
+from arbormcp._schema.encoding import parse
+from arbormcp._wire.content import Audio, EmbeddedResource, Image, ToolResult
+from arbormcp._wire.errors import ToolError
+from arbormcp._wire.revisions import Revision
+
+from .document.parts import Json
+from .media_types import essence, is_json, is_text
+from .request.styles import to_json
+from .schemas.checking import Checker
+from .schemas.graph import Node
+from .schemas.publishing import publish
+
+MAX_ERROR_BYTES = 1024
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_REPORTED = ("Link", "Location")
+_REPORTED_WITHOUT_BODY = (*_REPORTED, "Content-Type", "ETag", "Last-Modified", "Allow")
+
+
+def _read_number(text: str) -> Any:
+    """A number keeps the digits that a float would lose."""
+    number = parse(text)
+    if type(number) is float:
+        return number
+    return msgspec.Raw(text)
+
+
+_decode = msgspec.json.Decoder(float_hook=_read_number).decode
+
+
+def result_of(status: int, headers: Mapping[str, str], body: bytes, uri: str) -> Any:
+    """Data, text or a block, whatever was documented. `uri` names a binary body."""
+    if not body:
+        summary = f"The upstream API answered {status} {_PHRASES.get(status, '')}"
+        lines = _header_lines(headers, _REPORTED_WITHOUT_BODY)
+        return "\n".join([summary.strip() + ".", *lines])
+    value = _value(headers.get("content-type", ""), body, uri)
+    lines = _header_lines(headers, _REPORTED)
+    if not lines:
+        return value
+    if isinstance(value, str | Image | Audio | EmbeddedResource):
+        return ToolResult([value, "\n".join(lines)])
+    return ToolResult([to_json(value).decode(), "\n".join(lines)], value)
+
+
+def failure_of(error: UpstreamError, advice: str) -> ToolError:
+    """The error with what a model needs for its next step."""
+    status = error.status or 0
+    lines = [str(error)]
+    if 300 <= status < 400:  # Such as a download on another host.
+        lines += _header_lines(error.headers, ("Location",))
+    if advice and status in (401, 403):
+        lines.append(advice)
+    # A server's own failure may describe its insides, and is no caller's to mend.
+    if 400 <= status < 500 and error.body:
+        lines.append(_excerpt(error.body))
+    return UpstreamError(
+        "\n".join(lines),
+        status=error.status,
+        headers=error.headers,
+        body=error.body,
+        retry_after=error.retry_after,
+        retryable=error.retryable,
+    )
+
+
+def _excerpt(body: bytes) -> str:
+    # Far more than is shown, so that the cut cannot hide a secret from redaction.
+    text = redact(body[: 64 * MAX_ERROR_BYTES].decode(errors="replace"))
+    shown = " ".join(text.split()).encode()
+    if len(shown) > MAX_ERROR_BYTES:
+        shown = shown[:MAX_ERROR_BYTES] + b"..."
+    return shown.decode(errors="ignore")
+
+
+def _header_lines(headers: Mapping[str, str], names: tuple[str, ...]) -> list[str]:
+    # A link to the next page can repeat a key from the query.
+    return [
+        f"{name}: {redact(headers[name.lower()])}"
+        for name in names
+        if name.lower() in headers
+    ]
+
+
+def _value(content_type: str, body: bytes, uri: str) -> Any:
+    media_type = essence(content_type)
+    if is_json(media_type) or not media_type:
+        try:
+            value = _decode(body.removeprefix(BOM_UTF8))
+        except (ValueError, RecursionError):
+            return _text_or_bytes(content_type, body, uri)
+        if value is None:
+            return "null"
+        return value
+    if media_type.startswith("image/") and not is_text(media_type):
+        return Image(body, media_type)
+    if media_type.startswith("audio/"):
+        return Audio(body, media_type)
+    return _text_or_bytes(content_type, body, uri)
+
+
+def _text_or_bytes(content_type: str, body: bytes, uri: str) -> str | EmbeddedResource:
+    header = Message()
+    header["content-type"] = content_type
+    charset = header.get_content_charset()
+    if charset or not content_type or is_text(content_type) or is_json(content_type):
+        try:
+            return body.decode(charset or "utf-8").removeprefix("\ufeff")
+        except (LookupError, ValueError):
+            pass
+    media_type = essence(content_type) or "application/octet-stream"
+    return EmbeddedResource(uri, blob=body, mime_type=media_type)
+
+
+def _anything() -> Any:
+    """Stands for a tool that declares no type of result."""
+
+
+UNDOCUMENTED = Output(_anything)
+
+
+class DocumentedOutput:
+    """A `ResultWriter` that publishes the documented reply, and holds no reply to it.
+
+    Clients refuse structured content that contradicts the output schema. So nothing
+    in it is required, and a reply that departs from it goes under a key of its own.
+    """
+
+    def __init__(self, schema: Node, budget: int) -> None:
+        self._is_wrapped = "properties" not in schema
+        self._root = Node(properties=schema.get("properties", {"result": schema}))
+        self._budget = budget
+
+    def schema(self, revision: Revision) -> Json | None:
+        if not revision.structured:
+            return None
+        return publish(self._root, self._budget)
+
+    @cached_property
+    def _checker(self) -> Checker:
+        return Checker(publish(self._root, self._budget))
+
+    def render(self, value: Any, revision: Revision) -> bytes | Json:
+        if isinstance(value, str | Image | Audio | EmbeddedResource):
+            value = ToolResult(value)
+        elif not isinstance(value, ToolResult):
+            value = ToolResult(None, value)
+        if not value.is_error:
+            structured = self._fitted(value)
+            value = msgspec.structs.replace(value, structured_content=structured)
+        return UNDOCUMENTED.render(value, revision)
+
+    def _fitted(self, result: ToolResult) -> Any:
+        data = result.structured_content
+        if data is None and isinstance(result.content, str):
+            data = result.content
+        if data is None:
+            return {}
+        candidate = data
+        if self._is_wrapped:
+            candidate = {"result": data}
+        if self._checker.accepts(candidate):
+            return candidate
+        return {"undocumented_reply": data}

@@ -1,0 +1,163 @@
+"""Decides which arguments a tool has, and where in the request each one goes."""
+
+from collections.abc import Callable, Set
+from typing import Any
+
+from msgspec import Struct
+
+from arbormcp._openapi.document.operations import Details, Operation
+from arbormcp._openapi.document.parts import Json
+from arbormcp._openapi.naming import argument_names
+from arbormcp._openapi.schemas.graph import Node, SchemaGraph, without_null
+from arbormcp._openapi.schemas.keywords import types_of
+
+from .bodies import Body, body_of
+from .parameters import Parameter, parameter_of
+from .paths import PathTemplate, with_braces
+
+# Headers that frame or route the request, or that this package writes itself.
+_OWN_HEADERS = frozenset(
+    [
+        *("accept", "accept-encoding", "authorization", "connection", "cookie", "host"),
+        *("content-length", "content-type", "expect", "keep-alive", "te", "trailer"),
+        *("proxy-authorization", "transfer-encoding", "upgrade"),
+    ]
+)
+_NOT_PLAIN = frozenset(
+    [
+        *("anyOf", "oneOf", "allOf", "not", "if", "patternProperties"),
+        *("minProperties", "maxProperties"),
+    ]
+)
+
+_NEEDED = "Required, unless the whole request body is left out."
+
+
+class Layout(Struct, frozen=True):
+    """The body is either the argument `whole`, or an object made of `fields`."""
+
+    path: PathTemplate
+    parameters: list[Parameter]
+    body: Body | None
+    whole: str | None
+    fields: dict[str, str]  # From an argument's name to the field's.
+
+    def schema(self) -> Node:
+        """The schema of all the arguments together."""
+        root = Node(
+            type="object",
+            properties={one.argument: one.schema for one in self.parameters},
+            required=[one.argument for one in self.parameters if one.required],
+            additionalProperties=False,
+        )
+        if self.body is None:
+            return root
+        if self.whole is None:
+            self._add_fields(root, self.body)
+            return root
+        root["properties"][self.whole] = self.body.schema
+        if self.body.required:
+            root["required"].append(self.whole)
+        return root
+
+    def _add_fields(self, root: Node, body: Body) -> None:
+        schemas = body.schema.get("properties", {})
+        required = set(body.schema.get("required", ()))
+        needed = []
+        for argument, name in self.fields.items():
+            schema = schemas.get(name, Node())
+            root["properties"][argument] = _with_original_name(schema, name)
+            if name in required:
+                needed.append(argument)
+        if body.required:
+            root["required"] += needed
+        elif needed:
+            # The body may be left out, but not sent in part. The chain is short:
+            # every field needs the first of these, which needs the others.
+            first, *others = needed
+            root["dependentRequired"] = {name: [first] for name in self.fields}
+            root["dependentRequired"][first] = others
+            for argument in needed:
+                schema = root["properties"][argument]
+                description = f"{_NEEDED} {schema.get('description', '')}".strip()
+                root["properties"][argument] = Node(schema, description=description)
+
+
+def layout_of(
+    operation: Operation,
+    details: Details,
+    graph: SchemaGraph,
+    *,
+    configured: Set[tuple[str, str]],
+    takes_slashes: Callable[[str], bool],
+) -> Layout:
+    """`configured` holds the places that the server fills. Raises `Unusable`."""
+    in_query = {one["name"] for one in details.parameters if one["in"] == "query"}
+    in_path = {one["name"] for one in details.parameters if one["in"] == "path"}
+    path = PathTemplate(with_braces(operation.path, in_path), in_query)
+    declared = _in_path(path, details.parameters)
+    declared += [one for one in details.parameters if _is_open(one, configured)]
+
+    parameters = [parameter_of(entry, graph) for entry in declared]
+    taken = argument_names([(one.name, one.place) for one in parameters])
+    for parameter, argument in zip(parameters, taken, strict=True):
+        parameter.argument = argument
+        parameter.schema = _with_original_name(parameter.schema, parameter.name)
+        if parameter.place == "path":
+            is_greedy = parameter.name in path.greedy
+            parameter.takes_slashes |= takes_slashes(parameter.name) or is_greedy
+
+    body = body_of(details.body, graph)
+    if body is None:
+        return Layout(path, parameters, None, None, {})
+    names = _plain_fields(body)
+    if names == [] and operation.method in ("GET", "HEAD"):
+        return Layout(path, parameters, None, None, {})
+    if names is not None:
+        arguments = argument_names([(name, "field") for name in names])
+        fields = dict(zip(arguments, names, strict=True))
+        if fields.keys().isdisjoint(taken):
+            return Layout(path, parameters, body, None, fields)
+    whole = "body"
+    while whole in taken:
+        whole = f"request_{whole}"
+    return Layout(path, parameters, body, whole, {})
+
+
+def _with_original_name(schema: Node, name: str) -> Node:
+    """Little or nothing is left of a name in another script."""
+    if name.isascii():
+        return schema
+    return Node(schema, description=f"{name}. {schema.get('description', '')}".strip())
+
+
+def _in_path(path: PathTemplate, parameters: list[Json]) -> list[Json]:
+    """One for each placeholder, whether or not the document remembered it."""
+    declared = {
+        one["name"].strip("+*"): one for one in parameters if one["in"] == "path"
+    }
+    text: Json = {"in": "path", "schema": {"type": "string"}}
+    return [
+        declared.get(name, text) | {"name": name} for name in dict.fromkeys(path.names)
+    ]
+
+
+def _is_open(parameter: Json, configured: Set[tuple[str, str]]) -> bool:
+    place, name = parameter["in"], parameter["name"].lower()
+    if place == "path" or (place, name) in configured:
+        return False
+    return place != "header" or name not in _OWN_HEADERS
+
+
+def _plain_fields(body: Body) -> list[str] | None:
+    """The fields of a body that is an object of named fields and nothing more."""
+    schema: Any = body.schema
+    if body.kind in ("text", "bytes") or not _NOT_PLAIN.isdisjoint(schema):
+        return None
+    if types_of(without_null(schema)) != ["object"]:
+        return None
+    others = schema.get("additionalProperties")
+    if isinstance(others, dict) or (others is None and "properties" not in schema):
+        return None
+    names = [*schema.get("properties", ()), *schema.get("required", ())]
+    return list(dict.fromkeys(names))

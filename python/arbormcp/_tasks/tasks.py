@@ -1,0 +1,251 @@
+"""Starts tasks, keeps their records in the store, and serves the task methods."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import msgspec
+from msgspec import Raw
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.engine.engine import Engine
+from arbormcp._core.methods.extension import Extension
+from arbormcp._core.methods.routes import route
+from arbormcp._declare.definitions import Tool
+from arbormcp._store.store import FORMAT, read_record
+from arbormcp._support.signing import random_id
+from arbormcp._wire import params as wire
+from arbormcp._wire.errors import INVALID_PARAMS, UNAVAILABLE, Refusal, RPCError
+from arbormcp._wire.messages import Result
+from arbormcp._wire.revisions import Revision
+
+from .record import Record
+from .task import Task
+
+# A worker with tasks renews its lease. When that runs out, the others fail its tasks.
+LEASE = 10.0
+RENEWAL = 2.0
+SAVE_AGAIN_AFTER = 0.25
+# After an outage, the time that other workers get to save their tasks again.
+RECOVERY = 5.0
+MAX_ID_LENGTH = 100
+
+
+class _TaskInterests(msgspec.Struct, rename="camel"):
+    task_ids: Any = None
+
+
+class _Listen(msgspec.Struct):
+    notifications: _TaskInterests
+
+
+class Tasks(Extension):
+    """Any worker can report on a task. The one that started it runs it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._broadcasts = engine.broadcasts
+        self._store = engine.broadcasts.store
+        self._live: dict[str, Task] = {}
+        self._renewing = False
+        self._lease = random_id()
+        self._recovered_at = 0.0
+        self._broadcasts.handlers.update(
+            task_answers=self._answered, task_cancel=self._cancelled
+        )
+        # First, since it has to fit in RECOVERY.
+        self._broadcasts.resyncs.insert(0, self._resync)
+        self.detacher = self
+        self.routes = {
+            "tasks/get": route(self._get, wire.Task, legacy=False, any_size=True),
+            "tasks/update": route(self._update, wire.Task, legacy=False),
+            "tasks/cancel": route(self._cancel, wire.Task, legacy=False),
+            "subscriptions/listen": route(self._listen, wire.Listen, legacy=False),
+        }
+
+    def capabilities(self, revision: Revision) -> Mapping[str, Any]:
+        if revision.stateless:
+            return {wire.TASKS_EXTENSION: {}}
+        return {}
+
+    def can_start(self, call: Call) -> bool:
+        if call.detached or call.method != "tools/call" or self._engine.loop is None:
+            return False
+        return call.supports("tasks")
+
+    def wants(self, call: Call, tool: Tool) -> bool:
+        if tool.task == "required":
+            call.require("tasks")
+        return self.can_start(call)
+
+    async def start(self, call: Call) -> dict[str, Any]:
+        assert call.definition is not None
+        now = time.time()
+        record = Record(
+            format=FORMAT,
+            id=random_id(),
+            owner=call.peer.owner,
+            lease=self._lease,
+            status="working",
+            created=now,
+            updated=now,
+            ttl=self._engine.limits.task_ttl,
+            scopes=call.definition.scopes,
+        )
+        call.open_questions().next_round()
+        if self._store.shared and not self._renewing:
+            await self._renew()
+        await self._put(record)
+        task = self._live[record.id] = Task(call, record, self._save)
+        # From now, so that a shutdown cannot miss it, until its outcome is saved.
+        self._engine.in_flight.hold(task.call)
+        self._engine.spawn(self._run, task)
+        if self._store.shared and not self._renewing:
+            self._renewing = True
+            self._engine.spawn(self._keep_lease)
+        return {"resultType": "task", **record.summary()}
+
+    async def _get(self, call: Call, params: wire.Task) -> Result:
+        record = await self._find(call, params.task_id)
+        return record.details()
+
+    async def _update(self, call: Call, params: wire.Task) -> Result:
+        record = await self._find(call, params.task_id)
+        if record.unfinished:
+            responses = params.input_responses or {}
+            await self._broadcasts.emit("task_answers", record.id, responses)
+        return {}
+
+    async def _cancel(self, call: Call, params: wire.Task) -> Result:
+        record = await self._find(call, params.task_id)
+        if record.unfinished:
+            await self._broadcasts.emit("task_cancel", record.id)
+        return {}
+
+    async def _listen(self, call: Call, params: wire.Listen) -> Result:
+        """Task ids are never acknowledged, but asking for them takes the capability."""
+        if msgspec.json.decode(call.body, type=_Listen).notifications.task_ids:
+            call.require("tasks")
+        return await self._engine.subscriptions.listen(call, params)
+
+    async def _run(self, task: Task) -> None:
+        try:
+            reply = None
+            with anyio.move_on_after(task.record.ttl):
+                reply = await self._engine.respond(task.call)
+            task.record.finish(reply)
+            await self._save_outcome(task)
+        finally:
+            del self._live[task.record.id]
+            self._engine.in_flight.release(task.call)
+
+    async def _save_outcome(self, task: Task) -> None:
+        record = task.record
+        while not await self._save(task):
+            if self._store.shared and anyio.current_time() < self._engine.deadline:
+                await anyio.sleep(SAVE_AGAIN_AFTER)
+            elif not self._store.shared and record.result:
+                record.status, record.result = "working", Raw()
+                record.fail(
+                    "The result did not fit in the in-process store. Set MCP_STORE_URL."
+                )
+            else:
+                return
+
+    async def _save(self, task: Task) -> bool:
+        """With the store out of reach the task goes on, and `_keep_lease` saves it."""
+        try:
+            async with task.saving:
+                task.unsaved, task.record.lease = False, self._lease
+                await self._put(task.record)
+        except Refusal:
+            task.unsaved = True
+            return False
+        return True
+
+    async def _put(self, record: Record) -> None:
+        ttl = record.created + record.ttl - time.time()
+        if ttl > 0:
+            await self._store.put(f"task:{record.id}", msgspec.json.encode(record), ttl)
+
+    async def _load(self, id: str) -> Record | None:
+        stored = await self._store.get(f"task:{id[:MAX_ID_LENGTH]}")
+        if stored is None:
+            return None
+        return read_record(stored, Record)
+
+    async def _find(self, call: Call, id: str) -> Record:
+        call.require("tasks")
+        task = self._live.get(id)
+        record = task.record if task else await self._load(id)
+        if record is None or record.owner != call.peer.owner:
+            self._check_recovered()
+            raise RPCError(INVALID_PARAMS, "Unknown task. It may have expired.")
+        call.peer.authorize(record.scopes)
+        runs_elsewhere = record.unfinished and id not in self._live
+        if runs_elsewhere and self._store.shared:
+            return await self._failed_if_orphaned(record)
+        return record
+
+    async def _failed_if_orphaned(self, record: Record) -> Record:
+        lease = record.lease
+        if await self._store.get(f"lease:{lease}") is not None:
+            return record
+        self._check_recovered()
+        # Its worker may have finished it, or taken a new lease, since the first read.
+        record = await self._load(record.id) or record
+        if record.unfinished and record.lease == lease:
+            record.fail("The process that ran this task has died.")
+            await self._put(record)
+            await self._broadcasts.emit("task_cancel", record.id, record.error)
+        return record
+
+    def _check_recovered(self) -> None:
+        if time.monotonic() < self._recovered_at:
+            message = "The store (MCP_STORE_URL) is recovering. Retry shortly."
+            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
+
+    def _answered(self, id: str, responses: dict[str, Any]) -> bool:
+        task = self._live.get(id)
+        if task is not None:
+            task.answer(responses)
+        return task is not None
+
+    def _cancelled(self, id: str, error: dict[str, Any] | None = None) -> bool:
+        task = self._live.get(id)
+        if task is not None and task.record.unfinished:
+            task.record.move("failed" if error else "cancelled", error)
+            task.unsaved = True  # The handler may be slow to stop.
+            self._engine.in_flight.stop(task.call)
+        return task is not None
+
+    async def _renew(self) -> None:
+        lease = msgspec.json.encode({"format": FORMAT})
+        await self._store.put(f"lease:{self._lease}", lease, LEASE)
+
+    async def _keep_lease(self) -> None:
+        while self._live:
+            await anyio.sleep(RENEWAL)
+            with suppress(Refusal):
+                await self._renew()
+                for task in [task for task in self._live.values() if task.unsaved]:
+                    if not await self._save(task):
+                        break
+        self._renewing = False
+
+    async def _resync(self) -> None:
+        """After an outage, leases may have lapsed and records may have been lost."""
+        if self._engine.loop is not None:
+            self._recovered_at = time.monotonic() + RECOVERY
+        # A new one, or a finished task that an old snapshot brings back would be
+        # working for ever.
+        self._lease = random_id()
+        if self._renewing:
+            await self._renew()
+        for task in tuple(self._live.values()):
+            stored = await self._load(task.record.id)
+            if stored is not None and stored.status == "failed":
+                self._cancelled(stored.id, stored.error)
+            await self._save(task)
