@@ -7,15 +7,15 @@ from benches.drivers import HTTPLoad
 from benches.report import Target
 from benches.servers import API_KEY, listen
 from benches.workloads import ADD
-from tests.access.issuer import AUDIENCE
-from tests.login.provider import (
+from tests.auth.login.provider import (
     CLIENT_ID,
     CLIENT_SECRET,
     challenge_of,
     query_of,
     running_provider,
 )
-from tests.login.rig import REDIRECT, STATE_KEY, VERIFIER, ticket_in
+from tests.auth.login.rig import REDIRECT, STATE_KEY, VERIFIER, ticket_in
+from tests.support.issuer import AUDIENCE
 
 
 def signed_in(port, provider):

@@ -7,7 +7,7 @@ import pytest
 
 from arbormcp._native import REQUEST, Framer, lines
 from benches.workloads import ADD, search
-from tests.framing import reference
+from tests.native import reference
 
 LIMIT = 4 * 1024 * 1024
 MESSAGES = {

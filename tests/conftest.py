@@ -1,7 +1,10 @@
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.fleet import Redis
 
 settings.register_profile(
     "seeded",
@@ -29,3 +32,36 @@ def clean_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith("MCP_") or name == "PORT":
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def redis(tmp_path):
+    server = Redis(tmp_path)
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """The files of a self-signed certificate for localhost, and of its key."""
+    files = [tmp_path_factory.mktemp("tls") / name for name in ("cert.pem", "key.pem")]
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost "
+        "-addext subjectAltName=DNS:localhost"
+    )
+    subprocess.run(
+        [*command.split(), "-out", files[0], "-keyout", files[1]],
+        check=True,
+        capture_output=True,
+    )
+    return files
+
+
+@pytest.fixture
+def issuer():
+    # Imported here: the runs on other versions have no PyJWT.
+    from tests.support.issuer import running_issuer
+
+    with running_issuer() as issuer:
+        yield issuer

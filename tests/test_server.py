@@ -27,8 +27,8 @@ from arbormcp import (
 )
 from arbormcp.content import Image
 from arbormcp.testing import Client
-from tests.servers.sample import server as sample
 from tests.support import call, legacy, notification, request
+from tests.support.sample_server import server as sample
 
 pytestmark = pytest.mark.anyio
 

@@ -7,9 +7,9 @@ import signal
 import pytest
 
 from arbormcp._cli.values import interpret
-from tests.cli.commands import DESK, RUN, arbormcp, complaint, output, write
 from tests.client.website import serving
 from tests.support import KEY, SAMPLE, Child, free_port, serving_http
+from tests.support.commands import DESK, RUN, arbormcp, complaint, output, write
 
 WITH_KEY = {"MCP_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.cli.commands import EXAMPLES, arbormcp, complaint, output, write
 from tests.support import KEY, PATIENCE, SAMPLE
+from tests.support.commands import EXAMPLES, arbormcp, complaint, output, write
 
 
 def test_check_starts_nothing(tmp_path):

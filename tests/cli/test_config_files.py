@@ -10,8 +10,8 @@ from arbormcp._cli.config_file import MAX_BYTES, read_config
 from arbormcp._cli.no_code import server_from
 from arbormcp.logging import redact
 from arbormcp.testing import Client
-from tests.cli.commands import EXAMPLES, RUN, complaint, write
 from tests.support import Child
+from tests.support.commands import EXAMPLES, RUN, complaint, write
 
 PLUGINS = """
     import datetime

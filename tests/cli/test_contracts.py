@@ -10,8 +10,8 @@ from arbormcp import Error
 from arbormcp._cli.contract.changes import changes
 from arbormcp._cli.contract.file import read_contract
 from arbormcp._cli.host_limits import doubts
-from tests.cli.commands import DESK, RUN, arbormcp, complaint, output, write
 from tests.support import KEY, serving_http
+from tests.support.commands import DESK, RUN, arbormcp, complaint, output, write
 
 SHOP = '''
     from dataclasses import dataclass

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.cli.commands import EXAMPLES, arbormcp, output, write
+from tests.support.commands import EXAMPLES, arbormcp, output, write
 
 
 def test_notes(tmp_path):

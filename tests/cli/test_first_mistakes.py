@@ -11,8 +11,8 @@ from arbormcp import Client, Remote, Server
 from arbormcp._client.oauth.callback import listening
 from arbormcp._gateway import lists
 from arbormcp._support.spelling import VARIABLES, misspelt_variables
-from tests.cli.commands import EXAMPLES, arbormcp, complaint, output, write
 from tests.support import ROOT
+from tests.support.commands import EXAMPLES, arbormcp, complaint, output, write
 
 NOTES = EXAMPLES / "notes.py"
 

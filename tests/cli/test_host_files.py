@@ -8,7 +8,7 @@ import pytest
 from arbormcp import StartupError
 from arbormcp._cli.host_file import read_host_file, recognises
 from arbormcp.logging import redact
-from tests.cli.commands import write
+from tests.support.commands import write
 
 SAVED = """
     // My servers

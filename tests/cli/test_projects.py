@@ -8,8 +8,8 @@ import tomllib
 
 import pytest
 
-from tests.cli.commands import complaint, output, write
 from tests.support import PATIENCE, ROOT
+from tests.support.commands import complaint, output, write
 
 SERVER = """
     import sys, arbormcp

@@ -9,7 +9,6 @@ import httpx
 import pytest
 
 from arbormcp import __version__
-from tests.cli.commands import RUN, arbormcp, complaint, output, write
 from tests.support import (
     SAMPLE,
     Child,
@@ -19,6 +18,7 @@ from tests.support import (
     text_of,
     wait_until,
 )
+from tests.support.commands import RUN, arbormcp, complaint, output, write
 
 SHAPES = """
     from arbormcp import Server, service, tool

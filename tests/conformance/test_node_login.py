@@ -23,15 +23,12 @@ from mcp.client.streamable_http import streamable_http_client
 from arbormcp import Client, Remote
 from arbormcp.auth import OAuth
 from arbormcp.client import BrowserLogin
-from tests.access.issuer import bearer, private_key, public_key
+from tests.auth.login.documents import running_site
+from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET
 from tests.conformance.test_node_suite import SUITE
-from tests.fleet.conftest import certificate
-from tests.fleet.rig import STATE_KEY, Redis, round_robin
-from tests.login.documents import running_site
-from tests.login.provider import CLIENT_ID, CLIENT_SECRET
 from tests.support import free_port, serving_http
-
-__all__ = ["certificate"]
+from tests.support.fleet import STATE_KEY, Redis, round_robin
+from tests.support.issuer import bearer, private_key, public_key
 
 HERE = Path(__file__).parent
 STEPS = ["whoami", "refund", "whoami", "age", "whoami"]

@@ -20,7 +20,7 @@ from typing_extensions import TypeAliasType, TypedDict, TypeVar
 
 from arbormcp import Context, DefinitionError, Server
 from arbormcp._declare.arguments import Arguments
-from arbormcp._schema import handwritten
+from arbormcp._schema import json_schema_shape
 from arbormcp._schema.forms import form_for
 from arbormcp._wire.revisions import NEWEST, REVISIONS
 from tests.declare.samples import call, refusal, taking
@@ -452,7 +452,9 @@ def test_unique_items_looks_at_each_item_once(monkeypatch):
         assert "uniqueItems" in refusal(arguments, {"x": twins})
 
     looks = []
-    look = handwritten._hashable
-    monkeypatch.setattr(handwritten, "_hashable", lambda v: looks.append(v) or look(v))
+    look = json_schema_shape._hashable
+    monkeypatch.setattr(
+        json_schema_shape, "_hashable", lambda v: looks.append(v) or look(v)
+    )
     arguments.decode(json.dumps({"x": [{"n": n} for n in range(300)]}).encode())
     assert len(looks) == 600

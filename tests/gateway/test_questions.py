@@ -10,7 +10,6 @@ import pytest
 from arbormcp import Client, Limits, RPCError, testing
 from arbormcp._gateway import rejoining
 from arbormcp.auth import Principal
-from tests.fleet.rig import STATE_KEY, Redis
 from tests.gateway.rig import (
     LEGACY,
     each_pairing,
@@ -21,6 +20,7 @@ from tests.gateway.rig import (
     said,
 )
 from tests.support import PATIENCE, call, text_of
+from tests.support.fleet import STATE_KEY, Redis
 
 pytestmark = pytest.mark.anyio
 

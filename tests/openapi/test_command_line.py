@@ -2,10 +2,10 @@
 
 import json
 
-from tests.cli.commands import RUN, arbormcp, complaint, output
 from tests.openapi.support import INTEGER, ref
 from tests.openapi.test_fastapi import SHOP
 from tests.support import Child, call
+from tests.support.commands import RUN, arbormcp, complaint, output
 
 PETS = """\
 openapi: 3.0.3

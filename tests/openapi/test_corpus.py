@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from tests.cli.commands import arbormcp
 from tests.openapi import corpus, validation
+from tests.support.commands import arbormcp
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("ARBORMCP_NODE_TESTS"), reason="set ARBORMCP_NODE_TESTS=1"

@@ -16,7 +16,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from arbormcp import _native
-from tests.fleet.rig import Redis, about_task, accept, start_task, task_when
 from tests.release import rig
 from tests.support import (
     ROOT,
@@ -27,6 +26,7 @@ from tests.support import (
     request,
     wait_until,
 )
+from tests.support.fleet import Redis, about_task, accept, start_task, task_when
 
 REVISIONS = "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"
 

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from tests.fleet.rig import STATE_KEY
 from tests.support import Child, call, events, legacy, request, serving_http
+from tests.support.fleet import STATE_KEY
 
 COMMIT = "1b1076d"
 HERE = Path(__file__).parent

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.fleet.rig import HOSTS
 from tests.support import ROOT, Child, call, request, serving_http
+from tests.support.fleet import HOSTS
 
 PLAIN = """
 import sys

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.fleet.rig import Redis, about_task, start_task, task_when
 from tests.release import rig
 from tests.support import PATIENCE, call, events, legacy, request, text_of, wait_until
+from tests.support.fleet import Redis, about_task, start_task, task_when
 
 MADE = json.loads((rig.MADE / "records.json").read_text())
 SESSION = MADE["sessions"]["2025-11-25"]["headers"]

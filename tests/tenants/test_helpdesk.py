@@ -16,8 +16,8 @@ from mcp.types import ElicitResult
 
 from arbormcp import RPCError, testing
 from arbormcp.auth import Principal
-from tests.fleet.rig import Redis, posix_only
 from tests.support import PATIENCE, ROOT, serving_http
+from tests.support.fleet import Redis, posix_only
 from tests.tenants.postgres import cluster
 
 pytestmark = pytest.mark.anyio

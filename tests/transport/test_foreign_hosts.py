@@ -29,7 +29,7 @@ def command(name, backend, port):
     return (
         "-m",
         "hypercorn",
-        f"tests.servers.hosted:{name}",
+        f"tests.transport.hosted:{name}",
         "-k",
         backend,
         "-w",
@@ -162,7 +162,7 @@ async def test_sessions_can_be_turned_off(sessions):
 @pytest.mark.parametrize("lifespan", ["on", "off"])
 def test_a_listener_hears_of_a_new_tool_under_uvicorn(lifespan):
     port = free_port()
-    uvicorn = "-m", "uvicorn", "tests.servers.hosted:learning", "--lifespan", lifespan
+    uvicorn = "-m", "uvicorn", "tests.transport.hosted:learning", "--lifespan", lifespan
     listen = request(
         "subscriptions/listen", {"notifications": {"toolsListChanged": True}}
     )

@@ -150,6 +150,7 @@ def check_questions(call: Call) -> None:
     if questions is None:
         return
     if questions.open:
-        raise RerunHandler  # It caught the unwinding, and built on an answer it never got.
+        # It caught the exception, and built on an answer that it never got.
+        raise RerunHandler
     if questions.unawaited:
         raise Error(f"{call.name} did not await a question. Write `await ctx.elicit`.")

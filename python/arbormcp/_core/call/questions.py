@@ -68,7 +68,7 @@ class Questions:
         *,
         once: bool = False,
     ) -> T:
-        """The answer, or RerunHandler. With `once`, a repeat gets the first answer again.
+        """The answer, or RerunHandler. With `once`, a repeat gets the first answer.
 
         It never waits, so questions that are started together are all on record before
         any of their tasks is cancelled.

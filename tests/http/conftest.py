@@ -1,0 +1,39 @@
+import pytest
+
+from arbormcp._log import redaction
+from tests.support.scripted_http import Upstream
+
+
+@pytest.fixture(autouse=True)
+def no_known_secrets(monkeypatch):
+    for name, empty in {
+        "_keys": set(),
+        "_values": set(),
+        "_recent": {},
+        "_redactor": None,
+    }.items():
+        monkeypatch.setattr(redaction, name, empty)
+    yield
+    monkeypatch.undo()
+    redaction._redactor = None
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as server:
+        yield server
+
+
+@pytest.fixture
+def elsewhere():
+    """A second origin."""
+    with Upstream() as server:
+        yield server
+
+
+@pytest.fixture(params=["asyncio-aiohttp", "asyncio-httpx", "trio-httpx"])
+def engine(request, monkeypatch, clean_settings):
+    """Each engine on each of its backends. Gives the backend's name."""
+    backend, _, name = request.param.partition("-")
+    monkeypatch.setenv("MCP_HTTP_CLIENT", name)
+    return backend

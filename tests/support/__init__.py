@@ -1,0 +1,235 @@
+"""Real child processes, spoken to over real pipes and sockets."""
+
+import json
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "tests" / "support" / "sample_server.py"
+KEY = "test-key-0123456789abcdef"
+MODERN = "2026-07-28"
+PREFIX = "io.modelcontextprotocol/"
+PATIENCE = 30
+
+
+def request(method, params=None, *, id=1, capabilities=None, meta=None):
+    """A 2026-07-28 request."""
+    meta = {
+        PREFIX + "protocolVersion": MODERN,
+        PREFIX + "clientCapabilities": capabilities or {},
+        **(meta or {}),
+    }
+    return legacy(method, {**(params or {}), "_meta": meta}, id=id)
+
+
+def call(name, arguments=None, **options):
+    return request(
+        "tools/call", {"name": name, "arguments": arguments or {}}, **options
+    )
+
+
+def legacy(method, params=None, *, id=1):
+    return {"jsonrpc": "2.0", "id": id, "method": method, "params": params or {}}
+
+
+def notification(method, params=None):
+    return {"jsonrpc": "2.0", "method": method, "params": params or {}}
+
+
+def initialize(version="2025-11-25", capabilities=None):
+    client = {"name": "test", "version": "1"}
+    return legacy(
+        "initialize",
+        {
+            "protocolVersion": version,
+            "capabilities": capabilities or {},
+            "clientInfo": client,
+        },
+    )
+
+
+def headers_for(message):
+    """The `Mcp-*` headers of a 2026-07-28 request; none for any other message."""
+    params = message.get("params", {})
+    if PREFIX + "protocolVersion" not in params.get("_meta", {}):
+        return {}
+    headers = {
+        "MCP-Protocol-Version": params["_meta"][PREFIX + "protocolVersion"],
+        "Mcp-Method": message["method"],
+    }
+    subject = params.get("name") or params.get("uri") or params.get("taskId")
+    return {**headers, "Mcp-Name": subject} if subject else headers
+
+
+def text_of(reply):
+    return reply["result"]["content"][0]["text"]
+
+
+def events(response):
+    """The messages of an event stream, as they arrive."""
+    return (
+        json.loads(line[5:])
+        for line in response.iter_lines()
+        if line.startswith("data:")
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+class Child:
+    """`python ARGS`. By default, stdout and stderr are collected in the background."""
+
+    def __init__(self, *args, env=None, read_stdout=True, read_stderr=True):
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            [sys.executable, *map(str, args)],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env={
+                **os.environ,
+                **{name: str(value) for name, value in (env or {}).items()},
+            },
+        )
+        self.lines = queue.SimpleQueue()
+        self._errors = []
+        self._readers = []
+        if read_stdout:
+            self._collect(self.process.stdout, self.lines.put)
+        if read_stderr:
+            self._collect(self.process.stderr, self._errors.append)
+
+    def _collect(self, stream, keep):
+        reader = threading.Thread(
+            target=lambda: [keep(line) for line in stream], daemon=True
+        )
+        reader.start()
+        self._readers.append(reader)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.wait()
+        if exception[0] is not None:
+            print(self.stderr)
+        for stream in (self.process.stdin, self.process.stdout, self.process.stderr):
+            with suppress(OSError):
+                stream.close()
+
+    @property
+    def stderr(self):
+        return b"".join(self._errors).decode(errors="replace")
+
+    def logged(self, text):
+        wait_until(lambda: text in self.stderr, f"{text!r} on stderr")
+
+    def send(self, *messages):
+        frames = (
+            one if isinstance(one, bytes) else json.dumps(one).encode() + b"\n"
+            for one in messages
+        )
+        self.process.stdin.write(b"".join(frames))
+        self.process.stdin.flush()
+
+    def receive(self):
+        return json.loads(self.lines.get(timeout=PATIENCE))
+
+    def ask(self, message):
+        self.send(message)
+        return self.receive()
+
+    def wait(self, timeout=PATIENCE):
+        status = self.process.wait(timeout)
+        for reader in self._readers:
+            reader.join(5)
+        return status
+
+    def rest(self):
+        """Close the input, wait for the exit, and give the messages still unread."""
+        self.process.stdin.close()
+        self.wait()
+        return [self.receive() for _ in range(self.lines.qsize())]
+
+
+class Web(httpx.Client):
+    """A client of one HTTP server, with the key already set."""
+
+    def __init__(self, child, port):
+        headers = {
+            "Authorization": f"Bearer {KEY}",
+            "Accept": "application/json, text/event-stream",
+        }
+        super().__init__(
+            base_url=f"http://127.0.0.1:{port}",
+            headers=headers,
+            timeout=PATIENCE,
+            trust_env=False,
+            verify=False,  # it speaks no TLS, and loading certificates is slow
+        )
+        self.child = child
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}/mcp"
+
+    def ask(self, message, headers=None, path="/mcp"):
+        return self.post(
+            path, json=message, headers={**headers_for(message), **(headers or {})}
+        )
+
+    def streamed(self, message, headers=None):
+        return self.stream(
+            "POST",
+            "/mcp",
+            json=message,
+            headers={**headers_for(message), **(headers or {})},
+        )
+
+    def session(self, version="2025-11-25", capabilities=None):
+        """The headers of a new session."""
+        id = self.ask(initialize(version, capabilities)).headers["mcp-session-id"]
+        return {"Mcp-Session-Id": id, "MCP-Protocol-Version": version}
+
+
+@contextmanager
+def serving_http(*args, env=None, port=None):
+    """Run `python ARGS` as an HTTP server on loopback, and give a client of it."""
+    port = port or free_port()
+    settings = {
+        "MCP_TRANSPORT": "http",
+        "MCP_HTTP_HOST": "127.0.0.1",
+        "PORT": port,
+        "MCP_API_KEY": KEY,
+    }
+    with (
+        Child(*args, env={**settings, **(env or {})}) as child,
+        Web(child, port) as web,
+    ):
+
+        def answers():
+            assert child.process.poll() is None, child.stderr
+            with suppress(httpx.TransportError):
+                return web.get("/healthz")
+
+        wait_until(answers, "the server to listen")
+        yield web

@@ -1,0 +1,195 @@
+"""What each HTTP server must give: TLS, and a prompt shutdown that loses nothing."""
+
+import json
+import os
+import re
+import signal
+import socket
+import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import pytest
+
+from tests.support import (
+    KEY,
+    Child,
+    Web,
+    call,
+    free_port,
+    headers_for,
+    serving_http,
+    text_of,
+    wait_until,
+)
+from tests.support.fleet import HOSTS, SERVER, posix_only, reported, round_robin
+
+pytestmark = [posix_only, pytest.mark.parametrize("host", HOSTS)]
+
+# Longer than any wait here, so that an exit in time shows that nothing waited for it.
+LONG_GRACE = {"MCP_GRACE_PERIOD": 100}
+
+
+def raw(message):
+    body = json.dumps(message)
+    headers = {
+        "Host": "127.0.0.1",
+        "Authorization": f"Bearer {KEY}",
+        "Content-Length": len(body),
+    }
+    headers |= {"Content-Type": "application/json", **headers_for(message)}
+    return "\r\n".join(
+        ["POST /mcp HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", body]
+    ).encode()
+
+
+def test_draining_fails_readiness_finishes_calls_and_ignores_idle_connections(
+    host, tmp_path
+):
+    with (
+        serving_http(SERVER, env=HOSTS[host] | LONG_GRACE) as web,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert web.get("/readyz").status_code == 200
+        with socket.create_connection(("127.0.0.1", web.port)):
+            slow = pool.submit(
+                web.ask,
+                call("work", {"until": str(tmp_path / "go"), "size": 8_000_000}),
+            )
+            web.child.logged("<work began>")
+            web.child.process.terminate()
+            wait_until(lambda: web.get("/readyz").status_code == 503, "the drain")
+            assert web.get("/healthz").status_code == 200
+            assert web.ask(call("pid")).status_code == 503
+            (tmp_path / "go").touch()
+            assert len(text_of(slow.result().json())) == 8_000_004
+            assert web.child.wait() == 0
+        assert "Traceback" not in web.child.stderr
+
+
+def test_a_client_that_never_reads_cannot_hold_shutdown(host):
+    with (
+        serving_http(SERVER, env=HOSTS[host] | {"MCP_GRACE_PERIOD": 0.3}) as web,
+        socket.socket() as deaf,
+    ):
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        deaf.connect(("127.0.0.1", web.port))
+        deaf.sendall(raw(call("work", {"size": 12_000_000})))
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        web.child.process.terminate()
+        assert web.child.wait() == 0
+        assert reported(web.child, "stopped")
+        assert not re.search(
+            "did not stop|ignores cancellation|Traceback", web.child.stderr
+        )
+
+
+def test_tls(host, certificate):
+    port = free_port()
+    env = {
+        "MCP_TRANSPORT": "http",
+        "MCP_HTTP_HOST": "127.0.0.1",
+        "PORT": port,
+        "MCP_API_KEY": KEY,
+    }
+    env |= {"MCP_TLS_CERTFILE": certificate[0], "MCP_TLS_KEYFILE": certificate[1]}
+    trust = ssl.create_default_context(cafile=certificate[0])
+    with (
+        Child(SERVER, env=env | HOSTS[host] | LONG_GRACE) as child,
+        ExitStack() as stack,
+    ):
+        child.logged(f"https://127.0.0.1:{port}/mcp")
+        idle, slow = (
+            stack.enter_context(
+                trust.wrap_socket(
+                    socket.create_connection(("127.0.0.1", port)),
+                    server_hostname="localhost",
+                )
+            )
+            for _ in range(2)
+        )
+        idle.sendall(raw(call("pid")))
+        slow.sendall(raw(call("work", {"size": 12_000_000})))
+        assert idle.recv(12) == slow.recv(12) == b"HTTP/1.1 200"
+        child.process.terminate()
+        assert slow.makefile("rb").read().count(b"x" * 1000) == 12_000
+        slow.close()
+        assert child.wait(15) == 0
+        assert "Traceback" not in child.stderr
+
+
+@contextmanager
+def under_load(child, port, children):
+    """Eight callers. On leaving, checks that just the calls that ran were answered."""
+    answered, over = [], threading.Event()
+
+    def keep_calling(caller):
+        with Web(child, port) as web:
+            for number in range(5_000):
+                if over.is_set():
+                    return
+                with suppress(httpx.TransportError):
+                    response = web.ask(
+                        call(
+                            "work",
+                            {"label": f"call-{caller}-{number}", "seconds": 0.03},
+                        )
+                    )
+                    assert response.status_code in (200, 503)
+                    if response.status_code == 200:
+                        answered.append(text_of(response.json()))
+
+    def more_answers():
+        target = len(answered) + 24
+        wait_until(lambda: len(answered) >= target, "calls to be answered")
+
+    with ThreadPoolExecutor(8) as pool:
+        callers = [pool.submit(keep_calling, caller) for caller in range(8)]
+        try:
+            yield more_answers
+        finally:
+            over.set()
+    for caller in callers:
+        caller.result()
+    for one in children:
+        one.process.terminate()
+        assert one.wait() == 0
+    ran = re.findall(r"<(call-\S+) began>", "".join(one.stderr for one in children))
+    assert sorted(ran) == sorted(answered)
+
+
+def test_rolling_replicas_loses_no_call(host):
+    with ExitStack() as stack:
+        old = [
+            stack.enter_context(serving_http(SERVER, env=HOSTS[host])) for _ in range(2)
+        ]
+        port = stack.enter_context(round_robin(*(web.port for web in old)))
+        children = [web.child for web in old]
+        with under_load(children[0], port, children) as more_answers:
+            for web in old:
+                more_answers()
+                web.child.process.terminate()
+                assert web.child.wait() == 0
+                if web is old[0]:
+                    children.append(
+                        stack.enter_context(
+                            serving_http(SERVER, env=HOSTS[host], port=web.port)
+                        ).child
+                    )
+            more_answers()
+
+
+def test_rolling_workers_loses_no_call(host):
+    with serving_http(SERVER, env=HOSTS[host] | LONG_GRACE | {"MCP_WORKERS": 2}) as web:
+        wait_until(lambda: len(reported(web.child, "ready")) == 2, "both workers")
+        with under_load(web.child, web.port, [web.child]) as more_answers:
+            for total, pid in enumerate(reported(web.child, "ready"), 3):
+                more_answers()
+                os.kill(pid, signal.SIGTERM)
+                wait_until(
+                    lambda n=total: len(reported(web.child, "ready")) == n,
+                    "a replacement",
+                )
+            more_answers()
