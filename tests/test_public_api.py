@@ -1,4 +1,4 @@
-"""Released names and signatures never change, and type checkers see through them."""
+"""The names that the manual shows are pinned, and type checkers see through them."""
 
 import importlib
 import inspect
@@ -14,7 +14,6 @@ import arbormcp
 from tests.support import ROOT
 
 PINNED = ROOT / "tests" / "public_api.txt"
-RELEASED = ROOT / "tests" / "release" / "made" / "public_api.txt"
 
 # Users hold these, though they never import them.
 RETURNED = {
@@ -32,7 +31,7 @@ RETURNED = {
     "arbormcp._transport.asgi.app": ["App"],
 }
 BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext", "Task"}
-BUILT_BY_THE_FRAMEWORK |= {"RequestContext", "Session"}  # of arbormcp.compat
+CALLED_BY_HTTPX = {"async_auth_flow", "sync_auth_flow"}
 
 
 def signature(function):
@@ -70,7 +69,7 @@ def entries(name, value):
     for member in sorted(
         {member for base in ours for member in vars(base) if member[0] != "_"}
     ):
-        if member not in fields:
+        if member not in {*fields, *CALLED_BY_HTTPX}:
             yield from entries(f"{name}.{member}", getattr(value, member))
 
 
@@ -83,15 +82,19 @@ def public_api():
     for path in ["arbormcp", *modules]:
         module = importlib.import_module(path)
         for name in module.__all__:
-            yield from entries(f"{path}.{name}", getattr(module, name))
+            if path == "arbormcp.compat":
+                # The manual shows the names. Their members are the other frameworks',
+                # and tests/compat compares them with those.
+                yield f"{path}.{name}"
+            else:
+                yield from entries(f"{path}.{name}", getattr(module, name))
     for path, names in RETURNED.items():
         for name in names:
             yield from entries(name, getattr(importlib.import_module(path), name))
     usage = subprocess.run(
         [sys.executable, "-m", "arbormcp", "--help"], capture_output=True, text=True
     ).stdout
-    for command in ("run", "call", "list", "check", "config", "read", "prompt", "new"):
-        assert command in usage
+    for command in re.findall(r"^  (\w+)  ", usage, re.MULTILINE):
         text = subprocess.run(
             [sys.executable, "-m", "arbormcp", command, "--help"],
             capture_output=True,
@@ -102,23 +105,14 @@ def public_api():
             for line in re.findall(r"^  -.*?(?=  |$)", text, re.MULTILINE)
             for flag in re.findall(r"--[a-z-]+", line)
         }
-        yield from (f"$ arbormcp {command} {flag}" for flag in sorted(flags))
-
-
-def with_released(lines):
-    """A released signature that has since grown stays, above today's."""
-    released = RELEASED.read_text().splitlines()
-    earlier = {line.partition("(")[0]: line for line in released}
-    for line in lines:
-        before = earlier.get(line.partition("(")[0], line)
-        if before != line:
-            yield before
-        yield line
+        yield from (
+            f"$ arbormcp {command} {flag}" for flag in sorted(flags - {"--help"})
+        )
 
 
 def test_the_public_api_is_the_pinned_one():
     """After adding to it: python -m tests.test_public_api"""
-    assert list(with_released(public_api())) == PINNED.read_text().splitlines()
+    assert list(public_api()) == PINNED.read_text().splitlines()
 
 
 USER_CODE = """
@@ -188,4 +182,4 @@ def test_a_strict_mypy_run_keeps_the_types(tmp_path):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(with_released(public_api())) + "\n")
+    PINNED.write_text("\n".join(public_api()) + "\n")

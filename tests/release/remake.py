@@ -1,6 +1,6 @@
-"""Runs the first release, and saves in `made/` all that it issues and stores.
+"""Runs a release, and saves in `made/` all that it issues and stores.
 
-    python -m tests.release.remake
+    python -m tests.release.remake COMMIT
 
 It needs the git history and redis-server. Today's Rust extension is lent to the
 release: it only frames messages and redacts logs.
@@ -8,15 +8,17 @@ release: it only frames messages and redacts logs.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from arbormcp import _native
-from tests.release import rig
+from tests.release import rig, sign_in
 from tests.support import (
     ROOT,
     call,
@@ -26,14 +28,15 @@ from tests.support import (
     request,
     wait_until,
 )
+from tests.support.commands import output
 from tests.support.fleet import Redis, about_task, accept, start_task, task_when
 
-REVISIONS = "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"
+NOT_IN_THE_MANUAL = r"^arbormcp\.compat\.\w+\.|_auth_flow\(| --help$"
 
 
-def unpack_release(folder):
+def unpack_release(commit, folder):
     """From here on, child processes import the release."""
-    archive = subprocess.check_output(["git", "archive", rig.COMMIT], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     shutil.copy(_native.__file__, folder / "python" / "arbormcp")
     os.environ["PYTHONPATH"] = str(folder / "python")
@@ -61,7 +64,7 @@ def overheard(redis, file):
 
 def make_sessions(web):
     sessions = {}
-    for revision in REVISIONS:
+    for revision in rig.REVISIONS:
         headers = web.session(revision, rig.EVERYTHING)
         web.ask(legacy("logging/setLevel", {"level": "error"}), headers)
         web.ask(legacy("resources/subscribe", {"uri": rig.URI}), headers)
@@ -149,26 +152,81 @@ def make_host_entry(name):
     printed = printed.replace(str(rig.CONFIG), "FOLDER")
     entry = json.loads(printed)["mcpServers"]["shop"]
     del entry["command"]
-    return {"entry": entry, "served": rig.served_from(entry)}
+    served = rig.served_from(entry)
+    entry["env"].pop("PYTHONPATH", None)  # It names the unpacked release.
+    return {"entry": entry, "served": served}
 
 
-def main(folder):
-    unpack_release(folder)
+def make_gateway_rounds(redis):
+    with rig.serving(redis, "gateway.py") as web:
+        return make_rounds(web)
+
+
+def make_contract(file):
+    file.unlink(missing_ok=True)
+    output("check", rig.HERE / "server.py", "--save", file)
+
+
+def make_sign_ins(redis, token_file):
+    """One sign-in that has got as far as each step, and one by `BrowserLogin`."""
+    token_file.unlink(missing_ok=True)
+    now = time.time()
+    with sign_in.serving(redis, now) as (provider, browser):
+        client_id = browser.register()
+        made = {
+            "time": now,
+            "client_id": client_id,
+            "consent_form": browser.authorize(client_id),
+            "callback": browser.consent(browser.authorize(client_id)),
+            "code": browser.sign_in(client_id),
+            "tokens": browser.redeem(client_id, browser.sign_in(client_id)),
+        }
+        assert sign_in.call_with(token_file, now, may_sign_in=True)
+        return made | {
+            "cookie": browser.headers["cookie"],
+            "provider": {
+                "codes": provider.codes,
+                "refresh_tokens": sorted(provider.refresh_tokens),
+                "access_tokens": provider.access_tokens,
+            },
+            "redis": dump(redis),
+        }
+
+
+def save(file, made):
+    file.write_text(json.dumps(made, indent=1) + "\n")
+
+
+def main(commit, folder):
+    unpack_release(commit, folder)
+    saved = rig.MADE / commit
+    saved.mkdir(exist_ok=True)
     redis = Redis(folder)
     redis.start()
     try:
         made = make_records(redis, folder)
+        made["configs"] = {name: make_host_entry(name) for name in rig.CONFIG_FILES}
+        save(saved / "records.json", made)
+        if commit != rig.RELEASES[0]:  # It had no gateway, contracts or sign-in.
+            save(saved / "gateway.json", make_gateway_rounds(redis))
+            make_contract(saved / "contract.json")
+            redis.command("FLUSHALL")
+            save(saved / "sign_ins.json", make_sign_ins(redis, saved / "tokens.json"))
     finally:
         redis.stop()
-    made["configs"] = {
-        name: make_host_entry(name) for name in ("shop.toml", "shop.json")
-    }
-    (rig.MADE / "records.json").write_text(json.dumps(made, indent=1) + "\n")
-    shutil.copy(folder / "tests" / "public_api.txt", rig.MADE)
-    source = "".join(file.read_text() for file in folder.glob("python/**/*.py"))
-    (rig.MADE / "variables.txt").write_text("\n".join(rig.variables(source)) + "\n")
+    if commit == rig.RELEASES[-1]:
+        # Of two lines for one name, the later is that release's own.
+        lines = (folder / "tests" / "public_api.txt").read_text().splitlines()
+        shown = [line for line in lines if not re.search(NOT_IN_THE_MANUAL, line)]
+        names = {line.partition("(")[0]: line for line in shown}
+        for name in filter(re.compile(r"arbormcp\.compat\.").match, list(names)):
+            names[name] = name.partition(" < ")[0]
+        (rig.MADE / "public_api.txt").write_text("\n".join(names.values()) + "\n")
+        manual = (folder / "docs" / "settings.md").read_text()
+        variables = sorted(set(re.findall(r"`(MCP_(?!UPSTREAM)[A-Z_]+)`", manual)))
+        (rig.MADE / "variables.txt").write_text("\n".join(variables) + "\n")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(sys.argv[1], Path(temporary))

@@ -7,10 +7,12 @@ from pathlib import Path
 from tests.support import Child, call, events, legacy, request, serving_http
 from tests.support.fleet import STATE_KEY
 
-COMMIT = "1b1076d"
+RELEASES = "1b1076d", "efa2593"
 HERE = Path(__file__).parent
 MADE = HERE / "made"
 CONFIG = HERE / "config"
+CONFIG_FILES = "shop.toml", "shop.json"
+REVISIONS = "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"
 CHANNEL = "arbormcp:old%20shop:events:0"
 CENTURY = 100 * 365 * 24 * 3600  # the life of every token and record
 URI = "stock://Café%20au%20lait"
@@ -29,7 +31,7 @@ ANSWERS = [
 ]
 
 
-def serving(redis, **env):
+def serving(redis, script="server.py", **env):
     settings = {
         "MCP_STORE_URL": redis.url,
         "MCP_STATE_KEY": STATE_KEY,
@@ -38,7 +40,7 @@ def serving(redis, **env):
         "MCP_ANSWER_TIMEOUT": CENTURY,
         "MCP_CALLS_PER_MINUTE": 10_000,
     }
-    return serving_http(HERE / "server.py", env={**settings, **env})
+    return serving_http(HERE / script, env={**settings, **env})
 
 
 def order(web, interim=None, answer=None):
@@ -81,3 +83,15 @@ def served_from(entry, **env):
 
 def variables(source):
     return sorted(set(re.findall(r"\bMCP_[A-Z_]*[A-Z]\b", source)))
+
+
+def restore(made, redis, kind=""):
+    """Puts the saved records whose keys begin with `kind` back into Redis."""
+    for key, value in made["redis"].items():
+        if not key.split(":", 2)[2].startswith(kind):
+            continue
+        if isinstance(value, dict):
+            redis.command("HSET", key, *sum(value.items(), ()))
+        else:
+            redis.command("SET", key, value)
+        assert redis.command("EXPIRE", key, "3600") == "1"

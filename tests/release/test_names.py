@@ -1,4 +1,4 @@
-"""No name, parameter, flag or variable of the first release has gone."""
+"""No name, parameter, flag or variable of the latest release has gone."""
 
 import ast
 import re
@@ -12,10 +12,7 @@ ENTRY = re.compile(r"([^(]*)(?:\((.*)\))?(.*)")
 
 
 def entries(file):
-    """By name: the parameters, and the mark of a coroutine or a base class.
-
-    Of two lines for one name, the later is today's.
-    """
+    """By name: the parameters, and the mark of a coroutine or a base class."""
     found = [ENTRY.fullmatch(line).groups() for line in file.read_text().splitlines()]
     return {name: (parameters, mark) for name, parameters, mark in found}
 
@@ -63,12 +60,6 @@ def takes_the_same_calls(old, new):
 )
 def test_the_comparison_of_signatures(new, kept):
     assert takes_the_same_calls("a, b=1", new) is kept
-
-
-def test_no_released_line_is_lost():
-    pinned = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
-    released = (rig.MADE / "public_api.txt").read_text().splitlines()
-    assert set(released) - set(pinned) == set()
 
 
 def test_names_stay_and_signatures_gain_only_optional_parameters():

@@ -38,8 +38,8 @@ def bearer(token):
 
 
 class Issuer(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.origin = self.url = f"http://127.0.0.1:{self.server_port}"
         self.documents = {OPENID: {"issuer": self.url, "jwks_uri": self.origin + KEYS}}
         self.publish(public_key("first", alg="RS256"))

@@ -25,8 +25,8 @@ def query_of(url):
 class Provider(Issuer):
     """Its refresh tokens work once, as those of Okta, Auth0 and GitHub Apps do."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, port=0):
+        super().__init__(port)
         self.RequestHandlerClass = ProviderHandler
         self.documents[OPENID] |= {
             "authorization_endpoint": self.origin + "/authorize?policy=ours",
@@ -78,6 +78,13 @@ class Provider(Issuer):
 
 class ProviderHandler(Handler):
     def do_GET(self):
+        if self.path.startswith("/authorize?"):
+            self.send_response(303)
+            self.send_header(
+                "location", self.server.sign_in(self.server.origin + self.path)
+            )
+            self.send_header("content-length", "0")
+            return self.end_headers()
         if self.path != "/api/v3/user":
             return super().do_GET()
         token = self.headers["authorization"].removeprefix("Bearer ")
@@ -115,8 +122,8 @@ class ProviderHandler(Handler):
 
 
 @contextmanager
-def running_provider():
-    with Provider() as provider:
+def running_provider(port=0):
+    with Provider(port) as provider:
         threading.Thread(
             target=provider.serve_forever, args=[0.01], daemon=True
         ).start()
