@@ -1,11 +1,13 @@
-"""Questions about users' callables that several floors ask."""
+"""Inspects the functions and callable objects that users hand us."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+Function = Callable[..., Any]
 
-def is_async(function: Callable[..., Any]) -> bool:
+
+def is_async(function: Function) -> bool:
     """Whether it is an `async def`, or an object whose `__call__` is one."""
     if inspect.iscoroutinefunction(function):
         return True

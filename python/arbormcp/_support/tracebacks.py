@@ -1,8 +1,19 @@
-"""Tracebacks that begin where the user's code does."""
+"""Reports unexpected exceptions: in the log, and from where the user's code begins."""
 
 from types import TracebackType
 
+from arbormcp._log.logger import Logger
+
+from .signing import random_id
+
 _PLUMBING = "arbormcp", "anyio", "asyncio", "contextlib", "trio"
+
+
+def log_incident(log: Logger, error: BaseException) -> str:
+    """Logs a failure under a new id, which is all that a caller may be told of it."""
+    incident = random_id(6)
+    log.error("Incident %s", incident, exc_info=error)
+    return incident
 
 
 def from_users_code(error: BaseException) -> BaseException:

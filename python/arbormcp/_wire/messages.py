@@ -6,8 +6,14 @@ from msgspec.json import encode
 
 from .errors import RPCError
 
+Json = dict[str, Any]
+"""A decoded JSON object."""
+
+Schema = dict[str, Any]
+"""A JSON Schema that is an object."""
+
 # What a method gives: a JSON object, which may have been encoded already.
-Result = bytes | dict[str, Any]
+Result = bytes | Json
 
 
 class EndsWithMeta(bytes):

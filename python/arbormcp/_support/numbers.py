@@ -1,0 +1,43 @@
+"""Reads and writes JSON without losing the digits that a float cannot hold."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+
+class Rounded(float):
+    """A JSON number with more digits than a float holds, which `exact` keeps."""
+
+    exact: Decimal
+
+
+def exact(number: Any) -> Decimal:
+    """The number with the digits that were sent."""
+    if type(number) is Rounded:
+        return number.exact
+    return Decimal(str(number))
+
+
+def read_float(text: str) -> float:
+    """A JSON number that has a fraction or an exponent, `Rounded` if need be."""
+    number = float(text)
+    if math.isinf(number):
+        raise msgspec.DecodeError("a number is out of range")
+    if len(text) > 15 and number and Decimal(text) != Decimal(repr(number)):
+        number = Rounded(number)
+        number.exact = Decimal(text)
+    return number
+
+
+def all_digits(number: Any) -> msgspec.Raw:
+    """A `Rounded` or another number as JSON, for an encoder's `enc_hook`."""
+    return msgspec.Raw(str(exact(number)))
+
+
+parse = msgspec.json.Decoder(float_hook=read_float).decode
+"""JSON as plain data, with a `Rounded` for each number that needs one."""
+
+to_json = msgspec.json.Encoder(enc_hook=all_digits).encode
+"""The reverse of `parse`."""

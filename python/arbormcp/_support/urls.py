@@ -1,0 +1,29 @@
+"""Origins and loopback hosts, for deciding where a secret may go."""
+
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def origin_of(url: object) -> str:
+    """The origin of a URL (RFC 6454), given as text or as an `httpx.URL`.
+
+    It is written as a browser writes it: in lower case, without a default port, and
+    without a user or password. Raises `ValueError` for a malformed host, with a text
+    that does not quote the URL.
+    """
+    try:
+        parts = urlsplit(str(url).strip())
+    except ValueError:
+        raise ValueError("This is not a valid URL.") from None
+    host = parts.netloc.rpartition("@")[2].lower()
+    return f"{parts.scheme}://{host.removesuffix(_DEFAULT_PORTS.get(parts.scheme, ''))}"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host name or IP address is this machine's own."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
