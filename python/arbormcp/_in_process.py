@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import Exchange
 from arbormcp._client.inbox import Frame, Inbox
-from arbormcp._client.negotiation import Agreement
+from arbormcp._client.negotiation import Handshake
+from arbormcp._client.pending_request import PendingRequest
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.handshake import capabilities, identity
 from arbormcp._loops.tasks import Held, background
@@ -26,7 +26,9 @@ Attach = Callable[[Inbox], AbstractAsyncContextManager[Engine]]
 # The server has applied its own limit to what it sends.
 _ANY_SIZE = 2**40
 
-_sending: ContextVar[Exchange | None] = ContextVar("arbormcp.exchange", default=None)
+_sending: ContextVar[PendingRequest | None] = ContextVar(
+    "arbormcp.exchange", default=None
+)
 
 
 class InProcessTransport:
@@ -57,7 +59,7 @@ class InProcessTransport:
         self._principal = principal
         self._overrides = overrides
         self._raise_errors = raise_errors
-        self._unmasked: dict[Exchange, BaseException] = {}
+        self._unmasked: dict[PendingRequest, BaseException] = {}
 
     @asynccontextmanager
     async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
@@ -75,16 +77,16 @@ class InProcessTransport:
             finally:
                 self._peer.close()
 
-    async def exchange(self, exchange: Exchange) -> Frame:
-        exchange.sent = True
-        token = _sending.set(exchange)
+    async def round_trip(self, pending: PendingRequest) -> Frame:
+        pending.sent = True
+        token = _sending.set(pending)
         try:
-            reply = await exchange.interruptibly(
-                partial(self._peer.exchange, exchange.message)
+            reply = await pending.interruptibly(
+                partial(self._peer.exchange, pending.message)
             )
         finally:
             _sending.reset(token)
-            unmasked = self._unmasked.pop(exchange, None)
+            unmasked = self._unmasked.pop(pending, None)
         if unmasked is not None:
             raise unmasked
         if reply is None:
@@ -99,22 +101,22 @@ class InProcessTransport:
     async def open_stream(self) -> None:
         """The server delivers everything."""
 
-    def agreement(self) -> Agreement:
+    def handshake(self) -> Handshake:
         """What `server/discover` would tell, so traces show only the calls made."""
         engine = self._peer.engine
         options = engine.services.options
-        return Agreement(
+        return Handshake(
             NEWEST,
             capabilities=capabilities(engine.catalog, NEWEST),
             server_info=identity(options, NEWEST),
             instructions=options.instructions,
         )
 
-    def _source(self) -> Exchange | None:
+    def _source(self) -> PendingRequest | None:
         """The request on whose behalf the server is running, if it is one of ours."""
-        exchange = _sending.get()
-        if exchange is not None and self._inbox.open.get(exchange.id) is exchange:
-            return exchange
+        pending = _sending.get()
+        if pending is not None and self._inbox.open.get(pending.id) is pending:
+            return pending
         return None
 
     async def _deliver(self, message: bytes) -> None:
@@ -128,9 +130,9 @@ class InProcessTransport:
             delivery.owner.fail(error)
 
     def _keep_unmasked(self, error: BaseException) -> None:
-        exchange = self._source()
-        if self._raise_errors and exchange is not None:
-            self._unmasked[exchange] = error
+        pending = self._source()
+        if self._raise_errors and pending is not None:
+            self._unmasked[pending] = error
 
 
 class _Run:

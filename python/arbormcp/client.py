@@ -8,7 +8,7 @@ from arbormcp._client.answers import CAPABILITIES, Answers, Script
 from arbormcp._client.calls import BaseClient, OnLog, Task, check_timeout
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
-from arbormcp._client.exchange import Handlers, Json
+from arbormcp._client.messages import Handlers, Json
 from arbormcp._client.remote import Remote, Word, check_revision
 from arbormcp._client.results import CallResult, Change, LogMessage, Progress
 from arbormcp._client.transport import Transport, transport_for
@@ -120,7 +120,7 @@ class Client(BaseClient):
         known = None
         is_stateless = self._revision in (None, NEWEST.version)
         if is_stateless and isinstance(transport, InProcessTransport):
-            known = transport.agreement
+            known = transport.handshake
         shared = self._handlers()
         connecting = connect_through(
             transport,
@@ -158,17 +158,17 @@ class Client(BaseClient):
     @property
     def server_info(self) -> Json:
         """What the server calls itself: `name`, `version`, and perhaps more."""
-        return self._connected().agreement.server_info
+        return self._connected().handshake.server_info
 
     @property
     def capabilities(self) -> Json:
         """The capabilities that the server declared."""
-        return self._connected().agreement.capabilities
+        return self._connected().handshake.capabilities
 
     @property
     def instructions(self) -> str | None:
         """The server's advice to a model."""
-        return self._connected().agreement.instructions
+        return self._connected().handshake.instructions
 
     def _connected(self) -> Connection:
         if self._connection is None:

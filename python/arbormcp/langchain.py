@@ -21,7 +21,7 @@ from anyio.lowlevel import current_token
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, TimedOut
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.blocks import block_to_wire
 from arbormcp._in_process import InProcessTransport
@@ -163,7 +163,7 @@ class _Brief(BaseClient):
 @asynccontextmanager
 async def _client_of(name: str, engine: Engine) -> AsyncIterator[BaseClient]:
     transport = InProcessTransport(name, lambda inbox: nullcontext(engine))
-    async with connect_through(transport, known=transport.agreement) as connection:
+    async with connect_through(transport, known=transport.handshake) as connection:
         yield _Brief(connection)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from arbormcp import client
 from arbormcp._client.answers import Answers, Script
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._client.results import LogMessage, Progress
 from arbormcp._in_process import Function, InProcessTransport, joined
 from arbormcp._server.server import Server

@@ -12,7 +12,7 @@ import pytest
 from arbormcp import Client, Remote, RPCError
 from arbormcp._client import negotiation
 from arbormcp._client.connection import connect
-from arbormcp._client.exchange import Handlers
+from arbormcp._client.messages import Handlers
 from arbormcp._client.stdio import output
 from arbormcp.client import ConnectionFailed
 from tests.support import MODERN, Child, wait_until

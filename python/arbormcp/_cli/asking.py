@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 
 from .launching import command_line
 from .options import UsageError

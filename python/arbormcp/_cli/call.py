@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 
 from .asking import ask, named_texts, readable
 from .session import Session

@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._gateway.mounts import places
 from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.runnable import make_plan

@@ -4,7 +4,7 @@ import shutil
 import sys
 from argparse import Namespace
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 
 from .asking import ask
 from .listing import SECTIONS, fetch_listing

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._wire.errors import METHOD_NOT_FOUND, RPCError
 from arbormcp._wire.params import PREFIX
 

@@ -4,7 +4,7 @@ import signal
 import sys
 from typing import Any
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._schema.forms import form_for
 from arbormcp._wire.errors import ArgumentError
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 from base64 import b64decode
 from pathlib import Path
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._wire.errors import Error
 
 from .asking import ask, readable

@@ -13,7 +13,7 @@ import anyio
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import Handlers, Json
+from arbormcp._client.messages import Handlers, Json
 from arbormcp._client.remote import Remote
 from arbormcp._client.results import LogMessage, Progress
 from arbormcp._client.stdio.transport import StdioTransport
@@ -55,7 +55,7 @@ class Session(BaseClient):
     @property
     def introduction(self) -> Json:
         """The server's whole reply to the handshake."""
-        return self._connection.agreement.introduction
+        return self._connection.handshake.introduction
 
     async def entries(self, method: str, member: str) -> list[Json]:
         """The entries of every page, as the server sent them."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 
 _STRUCTURES: dict[type, str] = {dict: "object", list: "array"}
 _WORDS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}

@@ -10,7 +10,7 @@ import msgspec
 from arbormcp._schema.encoding import encode
 from arbormcp._wire.errors import Declined, Error
 
-from .exchange import Json
+from .messages import Json
 
 Script = Sequence[Any] | Callable[[Json], Any]
 

@@ -10,8 +10,8 @@ from arbormcp._wire.errors import Error, RPCError
 
 from .connection import Connection
 from .errors import TimedOut, not_mcp
-from .exchange import NO_HANDLERS, Failure, Handlers, Json, convert, decode
 from .inbox import QUESTIONS
+from .messages import NO_HANDLERS, Failure, Handlers, Json, convert, decode
 
 MAX_ROUNDS = 200
 # Before a retry that only carries state, which a busy server may ask for.
@@ -39,7 +39,7 @@ class TaskState(Struct, rename="camel"):
     error: Failure | None = None
 
 
-class Conversation:
+class CallRounds:
     """`timeout` covers it all, apart from the time that answering takes."""
 
     def __init__(

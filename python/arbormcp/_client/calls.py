@@ -16,10 +16,10 @@ from arbormcp._wire.errors import Error
 from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
 from arbormcp._wire.params import TASKS_EXTENSION
 
-from .call_rounds import Answer, Conversation
+from .call_rounds import Answer, CallRounds
 from .changes import Changes, listening
 from .connection import Connection
-from .exchange import NO_HANDLERS, Handlers, Json, convert
+from .messages import NO_HANDLERS, Handlers, Json, convert
 from .results import (
     CallResult,
     Contents,
@@ -73,7 +73,7 @@ class BaseClient(ABC):
         """The raw result of any method, after answering its questions."""
         plain = msgspec.json.decode(encode(params or {}))
         handlers = self._handlers(on_progress, on_log)
-        return await self._conversation(timeout).request(method, plain, handlers)
+        return await self._rounds(timeout).request(method, plain, handlers)
 
     async def call_tool(
         self,
@@ -91,13 +91,13 @@ class BaseClient(ABC):
         """
         # A task reports no progress and no logs.
         as_task = self._offers_tasks and on_progress is None and on_log is None
-        conversation = self._conversation(timeout, tasks=as_task)
+        rounds = self._rounds(timeout, tasks=as_task)
         handlers = self._handlers(on_progress, on_log)
         params = _call(name, arguments)
-        result = await conversation.request("tools/call", params, handlers)
+        result = await rounds.request("tools/call", params, handlers)
         if result.get("resultType") == "task":
             id = convert(result.get("taskId"), str)
-            result = await conversation.task_result_or_cancel(id)
+            result = await rounds.task_result_or_cancel(id)
         return call_result(result)
 
     async def start_task(self, name: str, arguments: Json | None = None) -> "Task":
@@ -105,9 +105,9 @@ class BaseClient(ABC):
 
         If it will not, this waits, and the task is complete already and has no id.
         """
-        conversation = self._conversation(None, tasks=True)
+        rounds = self._rounds(None, tasks=True)
         params = _call(name, arguments)
-        result = await conversation.request("tools/call", params, self._handlers())
+        result = await rounds.request("tools/call", params, self._handlers())
         if result.get("resultType") == "task":
             return Task(self, convert(result.get("taskId"), str))
         return Task(self, None, call_result(result))
@@ -186,7 +186,7 @@ class BaseClient(ABC):
         entries = await connection.list_all(method, member, timeout=self._timeout)
         return [convert(entry, shape) for entry in entries]
 
-    def _conversation(self, timeout: float | None, tasks: bool = False) -> Conversation:
+    def _rounds(self, timeout: float | None, tasks: bool = False) -> CallRounds:
         connection = self._connected()
         capabilities = None
         if tasks and connection.has_tasks:
@@ -195,7 +195,7 @@ class BaseClient(ABC):
             timeout = self._timeout
         else:
             check_timeout(timeout)
-        return Conversation(connection, self._answer, timeout, capabilities)
+        return CallRounds(connection, self._answer, timeout, capabilities)
 
     def _handlers(
         self, on_progress: OnProgress | None = None, on_log: OnLog | None = None
@@ -229,7 +229,7 @@ class Task:
         """One of "working", "input_required", "completed", "failed", "cancelled"."""
         if self.id is None:
             return "completed"
-        return (await self._conversation().task_state(self.id)).status
+        return (await self._rounds().task_state(self.id)).status
 
     async def result(self, *, timeout: float | None = None) -> CallResult:
         """Waits, and answers the task's questions. Raises `Error` if it was cancelled.
@@ -239,17 +239,17 @@ class Task:
         if self._result is not None:
             return self._result
         assert self.id is not None
-        return call_result(await self._conversation(timeout).task_result(self.id))
+        return call_result(await self._rounds(timeout).task_result(self.id))
 
     async def cancel(self) -> None:
         """Ask the server to stop it. A task that has ended stays as it is."""
         if self.id is not None:
-            await self._conversation().cancel_task(self.id)
+            await self._rounds().cancel_task(self.id)
 
-    def _conversation(self, timeout: float | None = None) -> Conversation:
+    def _rounds(self, timeout: float | None = None) -> CallRounds:
         if not self._client._connected().has_tasks:
             raise Error("The server has no tasks in this revision.")
-        return self._client._conversation(timeout, tasks=True)
+        return self._client._rounds(timeout, tasks=True)
 
 
 def check_timeout(timeout: float) -> None:

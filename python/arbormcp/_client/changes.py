@@ -10,9 +10,9 @@ from arbormcp._wire.errors import Error
 
 from .connection import Connection
 from .errors import ConnectionFailed, TimedOut
-from .exchange import Json
-from .listening import UPDATED
+from .messages import Json
 from .results import Change
+from .subscriptions import UPDATED
 
 MAX_UNREAD = 100_000
 

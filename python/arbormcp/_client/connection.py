@@ -21,22 +21,22 @@ from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
 from .deadlines import Deadlines
 from .errors import ConnectionFailed, SessionExpired, not_mcp
-from .exchange import (
+from .header_params import HeaderParams
+from .inbox import Frame, Inbox
+from .messages import (
     MAX_MESSAGE_BYTES,
     NO_HANDLERS,
     TOO_LARGE,
-    Exchange,
     Failure,
     Handlers,
     Json,
     convert,
     decode,
 )
-from .header_params import Mirrors
-from .inbox import Frame, Inbox
-from .listening import Listening
-from .negotiation import Agreement, Negotiation, ProbeWasFatal, stateless_meta
+from .negotiation import Handshake, Negotiation, ProbeWasFatal, stateless_meta
+from .pending_request import PendingRequest
 from .remote import Remote
+from .subscriptions import Subscriptions
 from .transport import Transport, transport_for
 
 MAX_PAGES = 10_000
@@ -74,7 +74,7 @@ async def connect_through(
     transport: Transport,
     *,
     revision: str | None = None,
-    known: Callable[[], Agreement] | None = None,
+    known: Callable[[], Handshake] | None = None,
     capabilities: Json | None = None,
     handlers: Handlers = NO_HANDLERS,
     timeout: float = math.inf,
@@ -115,7 +115,7 @@ async def connect_through(
 class Connection:
     """Requests to one server, any number at once. It answers no question by itself.
 
-    `agreement` holds what the server said of itself. Tasks that are started in
+    `handshake` holds what the server said of itself. Tasks that are started in
     `group` end with the connection.
     """
 
@@ -129,14 +129,14 @@ class Connection:
     ) -> None:
         self.transport = transport
         self.group = inbox.group
-        self.agreement = Agreement(NEWEST)
+        self.handshake = Handshake(NEWEST)
         self.has_tasks = False
         self._inbox = inbox
         self._offered = capabilities
         self._handlers = handlers
         self._ids = count(1)
-        self._mirrors = Mirrors()
-        self._listening = Listening(self.request, inbox, transport)
+        self._header_params = HeaderParams()
+        self._subscriptions = Subscriptions(self.request, inbox, transport)
         self._session_number = 0
         self._logs_wanted = True  # Without a session, each request says so itself.
         self._renewing = anyio.Lock()
@@ -202,7 +202,7 @@ class Connection:
                 raise
             if not self.transport.has_headers:
                 raise
-            preparation = self._learn_mirrors()
+            preparation = self._learn_header_params()
         with anyio.move_on_after(timeout) as patience:
             await preparation
         if patience.cancelled_caught:
@@ -243,7 +243,7 @@ class Connection:
             return entries
         if not (self.transport.has_headers and self.revision.stateless):
             return entries
-        return self._mirrors.learn(entries)
+        return self._header_params.learn(entries)
 
     async def listen(
         self,
@@ -258,8 +258,8 @@ class Connection:
         Starts with those that were granted. Raises `ConnectionFailed` once changes
         may have been missed.
         """
-        offered = self.agreement.capabilities
-        await self._listening.run(interests, on_notice, offered, task_status)
+        offered = self.handshake.capabilities
+        await self._subscriptions.run(interests, on_notice, offered, task_status)
 
     async def open(self, revision: str | None, timeout: float = math.inf) -> None:
         """Settle the revision. With none given, it is the newest in common."""
@@ -274,10 +274,10 @@ class Connection:
             await self._settle_in(timeout)
         self._session_number += 1
 
-    def adopt(self, agreement: Agreement) -> None:
-        self.agreement = agreement
-        self.has_tasks = agreement.has_tasks
-        self._inbox.revision = agreement.revision
+    def adopt(self, handshake: Handshake) -> None:
+        self.handshake = handshake
+        self.has_tasks = handshake.has_tasks
+        self._inbox.revision = handshake.revision
 
     async def _settle_in(self, timeout: float) -> None:
         """Finish a session's handshake, and ask for what the handlers want to hear."""
@@ -292,7 +292,7 @@ class Connection:
 
     async def _want_logs(self, level: str, timeout: float) -> None:
         """A session has one level for all its requests: the first that is wanted."""
-        if "logging" in self.agreement.capabilities:
+        if "logging" in self.handshake.capabilities:
             with suppress(RPCError, SessionExpired):
                 await self._once("logging/setLevel", {"level": level}, timeout=timeout)
         self._logs_wanted = True
@@ -308,7 +308,7 @@ class Connection:
                 error.may_have_run = False  # The caller's request has not.
                 raise
 
-    async def _learn_mirrors(self) -> None:
+    async def _learn_header_params(self) -> None:
         await self.list_all("tools/list", "tools")
 
     async def _once(
@@ -328,31 +328,33 @@ class Connection:
         id = next(self._ids)
         if method != "initialize":
             params = self._with_meta(id, params, handlers, capabilities)
-        exchange = Exchange(id, method, params, request(id, method, params), handlers)
-        exchange.user = user
-        if self._mirrors.known and method == "tools/call":
-            exchange.mirrored = self._mirrors.values(params)
+        pending = PendingRequest(
+            id, method, params, request(id, method, params), handlers
+        )
+        pending.user = user
+        if self._header_params.known and method == "tools/call":
+            pending.header_params = self._header_params.values(params)
         if timeout != math.inf:
-            exchange.start_clock(self.deadlines, timeout)
-        inbox.open[id] = exchange
+            pending.start_clock(self.deadlines, timeout)
+        inbox.open[id] = pending
         try:
             if self._turns is None or method not in _CALLS:
-                return _outcome(await self.transport.exchange(exchange))
-            return _outcome(await self._in_turn(exchange, self._turns))
+                return _outcome(await self.transport.round_trip(pending))
+            return _outcome(await self._in_turn(pending, self._turns))
         finally:
-            inbox.finish(exchange)
+            inbox.finish(pending)
 
-    async def _in_turn(self, exchange: Exchange, turns: anyio.Semaphore) -> Frame:
+    async def _in_turn(self, pending: PendingRequest, turns: anyio.Semaphore) -> Frame:
         async def take_turn() -> None:
             await turns.acquire()
-            exchange.queued = False
+            pending.queued = False
 
-        exchange.queued = True
+        pending.queued = True
         try:
-            await exchange.interruptibly(take_turn)
-            return await self.transport.exchange(exchange)
+            await pending.interruptibly(take_turn)
+            return await self.transport.round_trip(pending)
         finally:
-            if not exchange.queued:
+            if not pending.queued:
                 turns.release()
 
     def _with_meta(

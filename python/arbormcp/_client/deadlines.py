@@ -11,7 +11,7 @@ import anyio
 from arbormcp._loops.tasks import running_asyncio
 
 from .errors import TimedOut
-from .exchange import Exchange
+from .pending_request import PendingRequest
 
 # Each look goes through every open request.
 MIN_SECONDS_BETWEEN_LOOKS = 0.005
@@ -20,17 +20,17 @@ MIN_SECONDS_BETWEEN_LOOKS = 0.005
 class Deadlines:
     """`run` must be running. `now` is `anyio.current_time`, but much quicker."""
 
-    def __init__(self, label: str, open: Mapping[int, Exchange]) -> None:
+    def __init__(self, label: str, open: Mapping[int, PendingRequest]) -> None:
         self.now = _clock()
         self._label = label
         self._open = open
         self._sleep = anyio.CancelScope()
         self._next_look = math.inf
 
-    def set(self, exchange: Exchange, seconds: float) -> None:
-        exchange.deadline = self.now() + seconds
-        if exchange.deadline < self._next_look:
-            self._next_look = self._sleep.deadline = exchange.deadline
+    def set(self, pending: PendingRequest, seconds: float) -> None:
+        pending.deadline = self.now() + seconds
+        if pending.deadline < self._next_look:
+            self._next_look = self._sleep.deadline = pending.deadline
 
     def timed_out(self, method: str, seconds: float) -> TimedOut:
         return TimedOut(
@@ -43,11 +43,11 @@ class Deadlines:
                 await anyio.sleep_forever()
             now = self.now()
             earliest = math.inf
-            for exchange in self._open.values():
-                if exchange.deadline <= now:
-                    exchange.fail(self.timed_out(exchange.method, exchange.timeout))
+            for pending in self._open.values():
+                if pending.deadline <= now:
+                    pending.fail(self.timed_out(pending.method, pending.timeout))
                 else:
-                    earliest = min(earliest, exchange.deadline)
+                    earliest = min(earliest, pending.deadline)
             self._next_look = max(earliest, now + MIN_SECONDS_BETWEEN_LOOKS)
             self._sleep = anyio.CancelScope(deadline=self._next_look)
 

@@ -9,12 +9,12 @@ from arbormcp._declare.header_params import mirrored_arguments
 from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import DefinitionError
 
-from .exchange import Json
+from .messages import Json
 
 log = get_logger("client")
 
 
-class Mirrors:
+class HeaderParams:
     """Each tool's header names and argument paths, from the latest listing."""
 
     def __init__(self) -> None:

@@ -24,7 +24,8 @@ from arbormcp._wire.revisions import NEWEST
 
 from .cancelled_calls import Abandoned
 from .errors import ConnectionFailed
-from .exchange import Exchange, Handlers, Json
+from .messages import Handlers, Json
+from .pending_request import PendingRequest
 
 log = get_logger("client")
 
@@ -37,13 +38,13 @@ Frame = tuple[int, Any, str, Any]
 class Delivery(NamedTuple):
     """A notification for a handler. `owner` is its request, if it has one."""
 
-    owner: Exchange | None
+    owner: PendingRequest | None
     run: Callable[[], Awaitable[None]]
 
 
 class _Question(NamedTuple):
     method: str
-    owner: Exchange | None
+    owner: PendingRequest | None
     scope: anyio.CancelScope
 
 
@@ -63,7 +64,7 @@ class Inbox:
     ) -> None:
         self.group = group
         self.revision = NEWEST
-        self.open: dict[int, Exchange] = {}
+        self.open: dict[int, PendingRequest] = {}
         self.abandoned = Abandoned()
         self.question_withheld = anyio.Event()  # It may have been another user's.
         self.watchers: list[Callable[[str, Json], Awaitable[None]]] = []
@@ -80,33 +81,35 @@ class Inbox:
         if self.failure is not None:
             return
         self.failure = ConnectionFailed(reason)
-        for exchange in self.open.values():
-            error = exchange.lost(reason)
+        for pending in self.open.values():
+            error = pending.lost(reason)
             if note:
                 error.add_note(note)
-            exchange.fail(error)
+            pending.fail(error)
         self.stream_lost(ConnectionFailed(reason))
         self.ended.set()
 
-    def finish(self, exchange: Exchange) -> None:
+    def finish(self, pending: PendingRequest) -> None:
         """A request has its outcome, so its questions need no answer."""
-        del self.open[exchange.id]
-        if exchange.user is not None and exchange.sent and not exchange.answered:
-            self.abandoned.add(exchange.id, exchange.user)
-        if exchange.context is None:
+        del self.open[pending.id]
+        if pending.user is not None and pending.sent and not pending.answered:
+            self.abandoned.add(pending.id, pending.user)
+        if pending.context is None:
             return
         for question in self._questions.values():
             # Servers ask for roots at any time, so the call may be a bystander.
-            if question.owner is exchange and question.method != "roots/list":
+            if question.owner is pending and question.method != "roots/list":
                 question.scope.cancel()
 
-    async def receive(self, frame: Frame, source: Exchange | None) -> None:
+    async def receive(self, frame: Frame, source: PendingRequest | None) -> None:
         """Route a frame, and wait until it has been heard."""
         delivery = self.route(frame, source)
         if delivery is not None:
             await delivery.run()
 
-    def route(self, frame: Frame, source: Exchange | None = None) -> Delivery | None:
+    def route(
+        self, frame: Frame, source: PendingRequest | None = None
+    ) -> Delivery | None:
         """`source` is the request on whose own stream the frame came, if any."""
         kind, id, method, body = frame
         if kind not in (REQUEST, NOTIFICATION):
@@ -129,7 +132,7 @@ class Inbox:
             return self._notice(method, params, source)
         return None
 
-    def _owner_of(self, method: str) -> Exchange | None:
+    def _owner_of(self, method: str) -> PendingRequest | None:
         """The call that a message which names none must belong to."""
         call = self._only_call()
         if call is None or not self.abandoned.any_but_of(call.user):
@@ -139,37 +142,39 @@ class Inbox:
             self.question_withheld.set()
         return None
 
-    def _only_call(self) -> Exchange | None:
+    def _only_call(self) -> PendingRequest | None:
         found = None
-        for exchange in self.open.values():
-            if exchange.queued or exchange.answered:
+        for pending in self.open.values():
+            if pending.queued or pending.answered:
                 continue
-            if exchange.method.endswith(("/list", "/listen")):
+            if pending.method.endswith(("/list", "/listen")):
                 continue
             if found is not None:
                 return None
-            found = exchange
+            found = pending
         return found
 
-    def _named(self, id: object) -> Exchange | None:
+    def _named(self, id: object) -> PendingRequest | None:
         if not isinstance(id, int):
             return None
         return self.open.get(id)
 
-    def _progress(self, params: Json, source: Exchange | None) -> Delivery | None:
+    def _progress(self, params: Json, source: PendingRequest | None) -> Delivery | None:
         owner = source or self._named(params.get("progressToken"))
         if owner is None or owner.handlers.on_progress is None:
             return None
         return Delivery(owner, partial(owner.handlers.on_progress, params))
 
-    def _log(self, params: Json, owner: Exchange | None) -> Delivery | None:
+    def _log(self, params: Json, owner: PendingRequest | None) -> Delivery | None:
         if owner is not None and owner.handlers.on_log is not None:
             return Delivery(owner, partial(owner.handlers.on_log, params))
         if self._handlers.on_log is None:
             return None
         return Delivery(None, partial(_guarded, self._handlers.on_log, params))
 
-    def _notice(self, method: str, params: Json, source: Exchange | None) -> Delivery:
+    def _notice(
+        self, method: str, params: Json, source: PendingRequest | None
+    ) -> Delivery:
         meta = params.get("_meta")
         if isinstance(meta, dict):
             source = self._named(meta.get(PREFIX + "subscriptionId")) or source
@@ -187,7 +192,11 @@ class Inbox:
             self._questions[id].scope.cancel()
 
     def _ask(
-        self, id: int | str, method: str, params: Json | None, owner: Exchange | None
+        self,
+        id: int | str,
+        method: str,
+        params: Json | None,
+        owner: PendingRequest | None,
     ) -> None:
         # Past twice the limit, the server is not even reading the refusals.
         if self._answering >= 2 * MAX_QUESTIONS or id in self._questions:

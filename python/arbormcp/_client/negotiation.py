@@ -13,7 +13,7 @@ from arbormcp._wire.params import PREFIX, TASKS_EXTENSION
 from arbormcp._wire.revisions import LEGACY, NEWEST, NEWEST_LEGACY, REVISIONS, Revision
 
 from .errors import ConnectionFailed
-from .exchange import Json, convert, decode
+from .messages import Json, convert, decode
 
 # Some old servers ignore a method that they do not know.
 SILENCE_SECONDS = 2.0
@@ -31,7 +31,7 @@ class ProbeWasFatal(Exception):
     """The child ended at `server/discover`, as some old servers do."""
 
 
-class Agreement(Struct, frozen=True):
+class Handshake(Struct, frozen=True):
     """`introduction` is the server's whole reply to the handshake."""
 
     revision: Revision
@@ -73,25 +73,25 @@ class Negotiation:
         self._capabilities = capabilities
         self._fallback = NEWEST_LEGACY
 
-    async def insist_on(self, version: str) -> Agreement:
+    async def insist_on(self, version: str) -> Handshake:
         """A server with sessions may answer with another revision that has them."""
         revision = REVISIONS[version]
         if not revision.stateless:
             return await self._initialize(revision)
-        agreement = await self._probe()
-        if agreement is None:
+        handshake = await self._probe()
+        if handshake is None:
             raise ConnectionFailed(
                 f"The server does not speak MCP {version}. Leave out revision=."
             )
-        return agreement
+        return handshake
 
-    async def over_requests(self) -> Agreement:
+    async def over_requests(self) -> Handshake:
         """Where every request gets some reply, as it does over HTTP."""
         return await self._probe() or await self._initialize(self._fallback)
 
-    async def over_a_pipe(self) -> Agreement:
+    async def over_a_pipe(self) -> Handshake:
         """Silence may be an old server, or a slow start, so the probe stays open."""
-        outcomes: list[Agreement | None] = []
+        outcomes: list[Handshake | None] = []
         probed = anyio.Event()
 
         async def probe() -> None:
@@ -129,7 +129,7 @@ class Negotiation:
                 return await self._probe() or session
         return session
 
-    async def _probe(self) -> Agreement | None:
+    async def _probe(self) -> Handshake | None:
         """`None` for a server that needs `initialize`. Old ones refuse in many ways."""
         for _ in range(2):
             try:
@@ -162,15 +162,15 @@ class Negotiation:
             return revision.stateless
         raise refusal
 
-    async def _discover(self) -> Agreement | None:
+    async def _discover(self) -> Handshake | None:
         params = {"_meta": stateless_meta(self._capabilities)}
         result = decode(await self._send("server/discover", params), dict)
         supported = result.get("supportedVersions")
         if isinstance(supported, list) and NEWEST.version in supported:
-            return _agreement(NEWEST, result)
+            return _handshake(NEWEST, result)
         return None
 
-    async def _initialize(self, wanted: Revision) -> Agreement:
+    async def _initialize(self, wanted: Revision) -> Handshake:
         params = {
             "protocolVersion": wanted.version,
             "capabilities": self._capabilities,
@@ -182,13 +182,13 @@ class Negotiation:
             raise ConnectionFailed(
                 f"The server speaks the unknown revision {agreed[:40]!r}."
             )
-        return _agreement(LEGACY[agreed], result)
+        return _handshake(LEGACY[agreed], result)
 
 
-def _agreement(revision: Revision, result: Json) -> Agreement:
+def _handshake(revision: Revision, result: Json) -> Handshake:
     about = convert(result, _Introduction)
     identity = about.server_info or about.meta.get(PREFIX + "serverInfo", {})
-    return Agreement(
+    return Handshake(
         revision,
         result,
         about.capabilities,

@@ -8,7 +8,7 @@ from arbormcp._declare.blocks import block_from_wire
 from arbormcp._wire.content import Message, Text
 
 from .errors import not_mcp
-from .exchange import Json, convert
+from .messages import Json, convert
 
 
 class CallResult(Struct, frozen=True):

@@ -3,8 +3,8 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from .exchange import Exchange
 from .inbox import Frame, Inbox
+from .pending_request import PendingRequest
 from .remote import Remote
 
 
@@ -16,10 +16,10 @@ class Transport(Protocol):
     def connected(self, inbox: Inbox) -> AbstractAsyncContextManager[None]:
         """Holds the link open. Leaving closes it, even when cancelled."""
 
-    async def exchange(self, exchange: Exchange) -> Frame:
+    async def round_trip(self, pending: PendingRequest) -> Frame:
         """Send a request, and return its reply. Anything else goes to the inbox.
 
-        Raises `ConnectionFailed`, or the exchange's failure. If it stops waiting for
+        Raises `ConnectionFailed`, or the pending's failure. If it stops waiting for
         any reason, it tells the server.
         """
 

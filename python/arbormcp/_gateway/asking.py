@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._client.errors import not_mcp
-from arbormcp._client.exchange import Json, convert
+from arbormcp._client.messages import Json, convert
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import Question, Questions, RerunHandler
 from arbormcp._schema.forms import Form, for_first_forms

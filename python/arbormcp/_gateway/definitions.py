@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.definitions import (
     Completer,

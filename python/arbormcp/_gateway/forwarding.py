@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, field
 
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed, TimedOut
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import RerunHandler
 from arbormcp._declare.definitions import Tool
@@ -164,7 +164,7 @@ def _current() -> Call:
 
 def _lacks_completions(connection: Connection) -> bool:
     """The oldest revision has the method, and no capability for it."""
-    offered = connection.agreement.capabilities
+    offered = connection.handshake.capabilities
     return connection.revision.completions and "completions" not in offered
 
 

@@ -182,7 +182,7 @@ class Gateway(Extension, Source):
         if upstream is None:
             return None
         connection = upstream.connection
-        if connection and "resources" not in connection.agreement.capabilities:
+        if connection and "resources" not in connection.handshake.capabilities:
             return None
         resource = self._members[upstream].shelf.builder.unlisted(uri)
         return replace(resource, mounts=upstream.place.path)

@@ -8,8 +8,8 @@ import anyio
 
 from arbormcp._client.connection import MAX_PAGES, Connection
 from arbormcp._client.errors import ConnectionFailed, not_mcp
-from arbormcp._client.exchange import Json, convert, decode
-from arbormcp._client.listening import LISTS
+from arbormcp._client.messages import Json, convert, decode
+from arbormcp._client.subscriptions import LISTS
 from arbormcp._core.methods.listing_hooks import METHODS
 from arbormcp._declare.definitions import Kind
 from arbormcp._log.logger import get_logger
@@ -170,7 +170,7 @@ class Lists:
         self, connection: Connection, listening: anyio.Event
     ) -> None:
         """`listening` is set when there is no more reason to put off the fetch."""
-        offered = connection.agreement.capabilities
+        offered = connection.handshake.capabilities
         interests = {f"{name}ListChanged": True for name in LISTS if name in offered}
         failures = 0
         while interests:
@@ -214,7 +214,7 @@ class Lists:
 async def _fetch(connection: Connection, kind: Kind) -> tuple[list[Json], float]:
     """The entries of every page, and for how many seconds they hold."""
     capability, member = _NAMES[kind]
-    if capability not in connection.agreement.capabilities:
+    if capability not in connection.handshake.capabilities:
         return [], math.inf
     method = METHODS[kind]
     deadline = anyio.current_time() + FETCH_SECONDS

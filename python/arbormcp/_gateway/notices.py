@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from arbormcp._client.exchange import NO_HANDLERS, Handlers, Json
+from arbormcp._client.messages import NO_HANDLERS, Handlers, Json
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
 from arbormcp._wire.params import SEVERITY

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
-from arbormcp._client.exchange import Handlers, Json
+from arbormcp._client.messages import Handlers, Json
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.call.quotas import share_of

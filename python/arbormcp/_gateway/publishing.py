@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._declare.registry import Registry
 from arbormcp._log.logger import get_logger

@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._core.engine.engine import Engine
 from arbormcp._log.logger import get_logger
 from arbormcp._support.signing import random_id

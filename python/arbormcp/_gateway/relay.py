@@ -6,7 +6,7 @@ import anyio
 
 from arbormcp._client.call_rounds import IDLE_ROUND_SECONDS
 from arbormcp._client.errors import not_mcp
-from arbormcp._client.exchange import NO_HANDLERS, Handlers, Json
+from arbormcp._client.messages import NO_HANDLERS, Handlers, Json
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import MAX_ROUNDS
 from arbormcp._wire.errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError, ToolError

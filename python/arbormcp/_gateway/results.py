@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from arbormcp._client.errors import not_mcp
-from arbormcp._client.exchange import Json, convert, decode
+from arbormcp._client.messages import Json, convert, decode
 from arbormcp._declare.blocks import block_from_wire, block_to_wire
 from arbormcp._declare.unchecked import UncheckedOutput
 from arbormcp._wire.content import Text, ToolResult

@@ -10,8 +10,8 @@ from anyio.abc import TaskGroup
 
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import Json
-from arbormcp._client.listening import UPDATED, URIS
+from arbormcp._client.messages import Json
+from arbormcp._client.subscriptions import UPDATED, URIS
 from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.methods.subscriptions import MAX_URIS
 from arbormcp._loops.tasks import background
@@ -168,7 +168,7 @@ class Watching:
 
 
 def _can_subscribe(connection: Connection) -> bool:
-    resources = connection.agreement.capabilities.get("resources")
+    resources = connection.handshake.capabilities.get("resources")
     return isinstance(resources, dict) and bool(resources.get("subscribe"))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from arbormcp._cli.listing import PROMPTS, RESOURCES, SECTIONS, TEMPLATES, Section
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._declare.uri_template import UriTemplate
 from arbormcp._wire.errors import Error
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._cli.listing import SECTIONS
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._support.documents import parse_jsonc, read_text
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import Error

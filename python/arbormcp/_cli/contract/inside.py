@@ -11,7 +11,7 @@ from arbormcp._cli.listing import (
     TOOLS,
     Section,
 )
-from arbormcp._client.exchange import Json
+from arbormcp._client.messages import Json
 from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._gateway.mounts import places
 from arbormcp._server.server import Server

@@ -7,7 +7,8 @@ from typing import TypeVar
 import httpx
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import MAX_MESSAGE_BYTES, Exchange
+from arbormcp._client.messages import MAX_MESSAGE_BYTES
+from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
 from arbormcp._http.reply import Stream
 
@@ -46,7 +47,7 @@ class Endpoint:
         headers: dict[str, str],
         body: bytes,
         read: Reader[T],
-        exchange: Exchange | None = None,
+        pending: PendingRequest | None = None,
     ) -> T:
         """What `read` makes of the response. Raises `ConnectionFailed`."""
         headers = self._headers | headers
@@ -57,7 +58,7 @@ class Endpoint:
                     request = httpx.Request(
                         method, self._url, headers=headers, content=body
                     )
-                    return await self._authorized(self._auth, request, read, exchange)
+                    return await self._authorized(self._auth, request, read, pending)
                 async with self.origin.open(method, target, headers, body) as stream:
                     self._check_moved(stream)
                     return await read(stream)
@@ -70,11 +71,11 @@ class Endpoint:
         auth: httpx.Auth,
         request: httpx.Request,
         read: Reader[T],
-        exchange: Exchange | None,
+        pending: PendingRequest | None,
     ) -> T:
         """Follows the protocol of `httpx.Auth`, which may ask for other requests."""
         request.extensions["mcp_resource"] = self._given_url
-        request.extensions["mcp_exchange"] = exchange
+        request.extensions["mcp_exchange"] = pending
         url = request.url
         async with aclosing(auth.async_auth_flow(request)) as flow:
             request = await anext(flow)

@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 
 from arbormcp._client.errors import not_mcp
-from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE
+from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
 
 DEFAULT_RETRY_SECONDS = 1.0
 MAX_RETRY_SECONDS = 60.0

@@ -7,8 +7,9 @@ from functools import lru_cache, partial
 import anyio
 
 from arbormcp._client.errors import ConnectionFailed, not_mcp
-from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE, Exchange
 from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
+from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
 from arbormcp._http.headers import secrets_in
 from arbormcp._http.reply import Stream
@@ -78,30 +79,30 @@ class HTTPTransport:
                 with anyio.move_on_after(GOODBYE_SECONDS, shield=True):
                     await self._say_goodbye()
 
-    async def exchange(self, exchange: Exchange) -> Frame:
-        return await exchange.interruptibly(partial(self._post, exchange))
+    async def round_trip(self, pending: PendingRequest) -> Frame:
+        return await pending.interruptibly(partial(self._post, pending))
 
-    async def _post(self, exchange: Exchange) -> Frame:
-        headers = self._headers_for(exchange)
+    async def _post(self, pending: PendingRequest) -> Frame:
+        headers = self._headers_for(pending)
         in_session = "mcp-session-id" in headers
         events = Events()
-        read = partial(self._read, exchange, events, in_session)
+        read = partial(self._read, pending, events, in_session)
         try:
             async with self._slots:
-                exchange.sent = True
+                pending.sent = True
                 reply = await self._endpoint.send(
-                    "POST", headers, exchange.message, read, exchange
+                    "POST", headers, pending.message, read, pending
                 )
                 if reply is None:
-                    reply = await self._resume(exchange, events)
+                    reply = await self._resume(pending, events)
                 return reply
         except ConnectionFailed:
             raise
         except BaseException:
             # Without a session, the closed connection is the cancellation.
-            if in_session and exchange.sent and not exchange.answered:
+            if in_session and pending.sent and not pending.answered:
                 self._cancellations += 1
-                self._inbox.group.start_soon(self._cancel, exchange.id)
+                self._inbox.group.start_soon(self._cancel, pending.id)
             raise
 
     async def send(self, message: bytes) -> None:
@@ -128,32 +129,32 @@ class HTTPTransport:
             headers["mcp-session-id"] = self._session_id
         return headers
 
-    def _headers_for(self, exchange: Exchange) -> dict[str, str]:
-        if exchange.method == "initialize":
+    def _headers_for(self, pending: PendingRequest) -> dict[str, str]:
+        if pending.method == "initialize":
             return _POST
         headers = _POST | self._session_headers()
         if not self._inbox.revision.stateless:
             return headers
-        headers["mcp-method"] = _wrap_name(exchange.method)
-        subject = exchange.params.get(_SUBJECTS.get(exchange.method, ""))
+        headers["mcp-method"] = _wrap_name(pending.method)
+        subject = pending.params.get(_SUBJECTS.get(pending.method, ""))
         if isinstance(subject, str):
             headers["mcp-name"] = _wrap_name(subject)
-        for name, text in exchange.mirrored:
+        for name, text in pending.header_params:
             headers[f"mcp-param-{name.lower()}"] = wrap(text)
         return headers
 
     async def _read(
-        self, exchange: Exchange, events: Events, in_session: bool, stream: Stream
+        self, pending: PendingRequest, events: Events, in_session: bool, stream: Stream
     ) -> Frame | None:
         """The reply; or `None` if its stream ended first."""
         if stream.status >= 300:
             return await read_refusal(stream, in_session=in_session)
-        if exchange.method == "initialize":
+        if pending.method == "initialize":
             self._drop_stream()
             self._session_id = _session_id_of(stream)
         kind = media_type(stream)
         if kind == "text/event-stream":
-            return await self._read_events(exchange, events, stream)
+            return await self._read_events(pending, events, stream)
         if kind != "application/json":
             raise ConnectionFailed(
                 f"The server answered with {kind or 'no content'}, not MCP. "
@@ -165,7 +166,7 @@ class HTTPTransport:
         if body is None:
             raise not_mcp(TOO_LARGE)
         frame = parse(body, MAX_MESSAGE_BYTES)
-        reply = await self._take(frame, exchange)
+        reply = await self._take(frame, pending)
         if reply is None and frame[0] == FAULT:
             raise not_mcp(frame[2])
         if reply is None:
@@ -173,42 +174,42 @@ class HTTPTransport:
         return reply
 
     async def _read_events(
-        self, exchange: Exchange | None, events: Events, stream: Stream
+        self, pending: PendingRequest | None, events: Events, stream: Stream
     ) -> Frame | None:
         events.restart()
         async for chunk in stream.chunks:
             for message in events.feed(chunk):
-                reply = await self._take(parse(message, MAX_MESSAGE_BYTES), exchange)
+                reply = await self._take(parse(message, MAX_MESSAGE_BYTES), pending)
                 if reply is not None:
                     await _finish(stream)
                     return reply
             await anyio.lowlevel.checkpoint()  # A flood must let other tasks run.
         return None
 
-    async def _take(self, frame: Frame, exchange: Exchange | None) -> Frame | None:
-        """The frame, if it is the reply to `exchange`. Others go to the inbox."""
+    async def _take(self, frame: Frame, pending: PendingRequest | None) -> Frame | None:
+        """The frame, if it is the reply to `pending`. Others go to the inbox."""
         kind, id, _, body = frame
         if kind == BATCH:
-            replies = [await self._take(member, exchange) for member in body]
+            replies = [await self._take(member, pending) for member in body]
             return next(filter(None, replies), None)
         if kind not in (RESULT, ERROR, FAULT):
-            await self._inbox.receive(frame, exchange)
+            await self._inbox.receive(frame, pending)
             return None
-        if exchange is None:
+        if pending is None:
             return None
         # A request that the server cannot read is refused without its id.
-        if id == exchange.id or (id is None and kind == ERROR):
-            exchange.answered = True
+        if id == pending.id or (id is None and kind == ERROR):
+            pending.answered = True
             return frame
         return None
 
-    async def _resume(self, exchange: Exchange, events: Events) -> Frame:
+    async def _resume(self, pending: PendingRequest, events: Events) -> Frame:
         """A server with sessions may close a stream early, for the client to poll."""
 
         async def read(stream: Stream) -> Frame | None:
             if stream.status != 200:
                 return None
-            return await self._read_events(exchange, events, stream)
+            return await self._read_events(pending, events, stream)
 
         can_resume = events.last_id and not self._inbox.revision.stateless
         fruitless = 0
@@ -217,13 +218,13 @@ class HTTPTransport:
             resumed_at = events.last_id
             with suppress(ConnectionFailed):
                 headers = self._stream_headers(events)
-                reply = await self._endpoint.send("GET", headers, b"", read, exchange)
+                reply = await self._endpoint.send("GET", headers, b"", read, pending)
                 if reply is not None:
                     return reply
             fruitless += 1
             if events.last_id != resumed_at:
                 fruitless = 0
-        raise exchange.lost(f"{self.label} ended the stream before it answered.")
+        raise pending.lost(f"{self.label} ended the stream before it answered.")
 
     def _stream_headers(self, events: Events) -> dict[str, str]:
         headers = {"accept": "text/event-stream", **self._session_headers()}

@@ -9,7 +9,7 @@ import httpx
 from anyio.lowlevel import RunVar
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import Exchange
+from arbormcp._client.pending_request import PendingRequest
 
 from .discovery import Challenge, challenge_of
 from .grants import Grant
@@ -131,7 +131,7 @@ class Bearer(httpx.Auth, ABC):
         server: httpx.URL,
         challenge: Challenge,
         refused: Grant | None,
-        exchange: Exchange | None,
+        exchange: PendingRequest | None,
     ) -> Grant:
         earlier_failure = self._failure
         if exchange is not None:

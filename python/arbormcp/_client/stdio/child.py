@@ -15,7 +15,7 @@ from anyio.abc import Process
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.remote import Remote
 
-# The warden's two signals take up to four seconds.
+# The supervisor's two signals take up to four seconds.
 SIGNALS_SECONDS = 5.0
 
 # What programs need to find their files, to speak the user's language, and to trust
@@ -30,13 +30,13 @@ INHERITED = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_WARDEN = Path(__file__).with_name("warden.py")
+_SUPERVISOR = Path(__file__).with_name("process_supervisor.py")
 
 
 class Child:
     """A running server. `process` has its pipes, and `pid` is the server's own id.
 
-    On POSIX, `process` is the warden, which exits when the server's whole family has.
+    On POSIX, `process` is the supervisor. It exits after the server's last process.
     """
 
     def __init__(
@@ -51,13 +51,13 @@ class Child:
         """The exit status."""
         status = await self.process.wait()
         if status < 0 and self._control is not None:
-            # The warden was killed, and could not do its work.
+            # The supervisor was killed, and could not do its work.
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         return status
 
     def left_input_unread(self) -> bool:
-        """Ask this once it has exited, when the warden has looked in the pipe."""
+        """Ask this once it has exited, when the supervisor has looked in the pipe."""
         if self._control is None:
             return False
         try:
@@ -93,7 +93,7 @@ async def start(remote: Remote, grace: float) -> Child:
             raise _not_started(remote, f"there is no directory {cwd}")
     try:
         if os.name == "posix":
-            return await _start_with_warden(remote, env, cwd, grace)
+            return await _start_with_supervisor(remote, env, cwd, grace)
         # Windows finds `npx.cmd` only by its full name.
         program, *arguments = remote.command
         program = shutil.which(program, path=env.get("PATH")) or program
@@ -103,18 +103,18 @@ async def start(remote: Remote, grace: float) -> Child:
         raise _not_started(remote, error.strerror) from None
 
 
-async def _start_with_warden(
+async def _start_with_supervisor(
     remote: Remote, env: dict[str, str], cwd: str | None, grace: float
 ) -> Child:
     control, theirs = socket.socketpair()
-    warden = [sys.executable, "-I", "-S", str(_WARDEN), str(theirs.fileno())]
+    supervisor = [sys.executable, "-I", "-S", str(_SUPERVISOR), str(theirs.fileno())]
     # Shielded, since each step is brief and leaves something that must be stopped.
     with anyio.CancelScope(shield=True):
         try:
             with theirs:
                 # Out of reach of Ctrl-C, so that the server is stopped once, in order.
                 process = await anyio.open_process(
-                    warden, pass_fds=[theirs.fileno()], start_new_session=True
+                    supervisor, pass_fds=[theirs.fileno()], start_new_session=True
                 )
             orders = marshal.dumps((remote.command, env, cwd, grace))
             report = await _order(control, orders)

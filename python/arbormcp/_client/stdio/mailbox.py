@@ -4,8 +4,8 @@ from collections import deque
 
 import anyio
 
-from arbormcp._client.exchange import Exchange
 from arbormcp._client.inbox import Delivery, Frame
+from arbormcp._client.pending_request import PendingRequest
 from arbormcp._support.settings import MIB
 
 MAX_COUNT = 10_000
@@ -40,14 +40,14 @@ class Mailbox:
         self._reply = reply
         self._filled.set()
 
-    async def reply_to(self, exchange: Exchange) -> Frame:
+    async def reply_to(self, pending: PendingRequest) -> Frame:
         """Run the request's handlers until its reply has come, or it has failed."""
         while True:
             await self._filled.wait()
             if self._waiting:
-                await exchange.interruptibly(self._deliver)
-            if exchange.failure is not None:
-                raise exchange.failure
+                await pending.interruptibly(self._deliver)
+            if pending.failure is not None:
+                raise pending.failure
             if self._reply is not None:
                 return self._reply
             self._filled = anyio.Event()

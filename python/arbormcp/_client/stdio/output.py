@@ -2,11 +2,11 @@
 
 import re
 
-from arbormcp._client.exchange import MAX_MESSAGE_BYTES, TOO_LARGE
 from arbormcp._client.inbox import Frame
+from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
 from arbormcp._native import FAULT, parse
 
-from .chatter import Chatter
+from .child_log import ChildLog
 
 # How much of each end of a broken line is searched for its id.
 EDGE = 256
@@ -24,8 +24,8 @@ class Output:
     caller would wait in vain, nor the text of a stray line, which belongs in the log.
     """
 
-    def __init__(self, chatter: Chatter) -> None:
-        self._chatter = chatter
+    def __init__(self, child_log: ChildLog) -> None:
+        self._child_log = child_log
         self._line = bytearray()
         self._is_too_large = False
 
@@ -66,5 +66,5 @@ class Output:
             if found is not None:
                 return (FAULT, int(found[1]), reason, None)
         if line.strip():
-            self._chatter.stray(line)
+            self._child_log.stray(line)
         return None

@@ -8,15 +8,15 @@ import anyio
 from anyio.abc import ByteReceiveStream
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.exchange import Exchange
 from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
 from arbormcp._loops.tasks import background
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT, lines
 from arbormcp._wire.messages import notification
 
-from .chatter import Chatter
 from .child import Child, start
+from .child_log import ChildLog
 from .mailbox import Mailbox
 from .output import Output
 
@@ -61,24 +61,24 @@ class StdioTransport:
 
     @asynccontextmanager
     async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
-        chatter = Chatter(self._remote)
+        child_log = ChildLog(self._remote)
         async with background() as group:
             child = await start(self._remote, self._grace)
-            self._link = _Link(self.label, child, inbox, chatter)
-            group.start_soon(self._link.pump, self._on_stderr or chatter.stderr)
+            self._link = _Link(self.label, child, inbox, child_log)
+            group.start_soon(self._link.pump, self._on_stderr or child_log.stderr)
             try:
                 yield
             finally:
                 await self._link.close()
 
-    async def exchange(self, exchange: Exchange) -> Frame:
+    async def round_trip(self, pending: PendingRequest) -> Frame:
         link = self._link
-        mailbox = link.post(exchange)
+        mailbox = link.post(pending)
         try:
-            return await mailbox.reply_to(exchange)
+            return await mailbox.reply_to(pending)
         finally:
-            if not exchange.answered:
-                link.withdraw(exchange)
+            if not pending.answered:
+                link.withdraw(pending)
 
     async def send(self, message: bytes) -> None:
         await self._link.send(message)
@@ -95,17 +95,17 @@ class _Link:
     """
 
     def __init__(
-        self, label: str, child: Child, inbox: Inbox, chatter: Chatter
+        self, label: str, child: Child, inbox: Inbox, child_log: ChildLog
     ) -> None:
         self.child = child
         self._label = label
         self._inbox = inbox
-        self._chatter = chatter
-        self._awaited: dict[int, tuple[Exchange, Mailbox]] = {}
+        self._child_log = child_log
+        self._awaited: dict[int, tuple[PendingRequest, Mailbox]] = {}
         self._unowned = Mailbox(anyio.Event())
         # The backend's own class, which saves looking for the backend at each request.
         self._new_event = type(anyio.Event())
-        self._requests: dict[int, Exchange] = {}  # not yet written
+        self._requests: dict[int, PendingRequest] = {}  # not yet written
         self._others: list[bytes] = []
         self._filled = anyio.Event()
         self._written: anyio.Event | None = None
@@ -116,21 +116,21 @@ class _Link:
         # The child must be heard while it stops, or it could block on a full pipe.
         self._pumping = anyio.CancelScope(shield=True)
 
-    def post(self, exchange: Exchange) -> Mailbox:
+    def post(self, pending: PendingRequest) -> Mailbox:
         mailbox = Mailbox(self._new_event())
-        exchange.wake = mailbox.wake
-        self._awaited[exchange.id] = (exchange, mailbox)
+        pending.wake = mailbox.wake
+        self._awaited[pending.id] = (pending, mailbox)
         if not self._requests:
             self._filled.set()
-        self._requests[exchange.id] = exchange
+        self._requests[pending.id] = pending
         return mailbox
 
-    def withdraw(self, exchange: Exchange) -> None:
+    def withdraw(self, pending: PendingRequest) -> None:
         """The caller has stopped waiting."""
-        del self._awaited[exchange.id]
-        self._requests.pop(exchange.id, None)
-        if exchange.sent and exchange.method not in _HANDSHAKES:
-            params = {"requestId": exchange.id}
+        del self._awaited[pending.id]
+        self._requests.pop(pending.id, None)
+        if pending.sent and pending.method not in _HANDSHAKES:
+            params = {"requestId": pending.id}
             self._others.append(notification("notifications/cancelled", params))
             self._filled.set()
 
@@ -182,9 +182,9 @@ class _Link:
             written, self._written = self._written, None
             messages, self._others = self._others, []
             if self._writable:
-                for exchange in self._requests.values():
-                    exchange.sent = True
-                    messages.append(exchange.message)
+                for pending in self._requests.values():
+                    pending.sent = True
+                    messages.append(pending.message)
                 self._requests.clear()
             try:
                 if messages and self._writable:
@@ -197,7 +197,7 @@ class _Link:
                 written.set()
 
     async def _read(self) -> None:
-        output = Output(self._chatter)
+        output = Output(self._child_log)
         while chunk := await _receive(self.child.process.stdout):
             began = time.monotonic()
             owed = len(self._awaited)
@@ -227,13 +227,13 @@ class _Link:
         kind, id, text, body = frame
         awaited = self._awaited.pop(id, None)
         if awaited is not None:
-            exchange, mailbox = awaited
-            exchange.answered = True
+            pending, mailbox = awaited
+            pending.answered = True
             mailbox.put_reply(frame)
         elif kind == FAULT:
-            self._chatter.complain(text)
+            self._child_log.complain(text)
         elif id is None:
-            self._chatter.stray(body)
+            self._child_log.stray(body)
         else:
             self._inbox.abandoned.discard(id)
 
@@ -247,7 +247,7 @@ class _Link:
                 return
             _, mailbox = self._awaited[delivery.owner.id]
         if not mailbox.put(delivery, len(frame[3])):
-            self._chatter.complain("more notifications than can be heard")
+            self._child_log.complain("more notifications than can be heard")
 
     async def _relay_stderr(self, on_stderr: Callable[[bytes], None]) -> None:
         while chunk := await _receive(self.child.process.stderr):
@@ -268,9 +268,9 @@ class _Link:
         unread = self._write_failed or self.child.left_input_unread()
         if unread and self._messages_written == 1:
             # It failed to start, so the probe did it no harm.
-            for exchange, _ in self._awaited.values():
-                exchange.sent = False
-        self._inbox.end(reason, self._chatter.last_words())
+            for pending, _ in self._awaited.values():
+                pending.sent = False
+        self._inbox.end(reason, self._child_log.last_words())
 
 
 async def _receive(stream: ByteReceiveStream | None) -> bytes:

@@ -1,59 +1,26 @@
-"""One request on its way to a server, and who hears what the server says meanwhile."""
+"""One request on its way to a server."""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import anyio
-import msgspec
-from msgspec import Struct
 
-from arbormcp._support.settings import MIB
-
-from .errors import ConnectionFailed, not_mcp
+from .errors import ConnectionFailed
+from .messages import Handlers, Json
 
 T = TypeVar("T")
-Json = dict[str, Any]
-
-MAX_MESSAGE_BYTES = 256 * MIB
-TOO_LARGE = f"it is larger than {MAX_MESSAGE_BYTES // MIB} MiB"
-
-
-class Handlers(Struct, frozen=True):
-    """Hears what a server sends besides replies. Each gets the params untouched.
-
-    `on_question(method, params)` returns the result, or raises `RPCError`. It gets the
-    requests of a server that has sessions; a stateless one puts its questions in its
-    results. `on_notice(method, params)` gets every other notification.
-    """
-
-    on_progress: Callable[[Json], Awaitable[None]] | None = None
-    on_log: Callable[[Json], Awaitable[None]] | None = None
-    on_question: Callable[[str, Json], Awaitable[Json]] | None = None
-    on_notice: Callable[[str, Json], Awaitable[None]] | None = None
-    log_level: str = "debug"
-
-
-NO_HANDLERS = Handlers()
-
-
-class Failure(Struct):
-    """A JSON-RPC error."""
-
-    code: int
-    message: str = ""
-    data: Any = None
 
 
 class Clock(Protocol):
     now: Callable[[], float]
 
-    def set(self, exchange: "Exchange", seconds: float) -> None:
-        """Fail `exchange` when `seconds` have passed."""
+    def set(self, pending: "PendingRequest", seconds: float) -> None:
+        """Fail `pending` when `seconds` have passed."""
 
 
-class Exchange:
+class PendingRequest:
     """A request, from when it is made until its caller has the outcome.
 
     Its transport raises `failure` once that is set. It learns of that by setting
@@ -62,7 +29,9 @@ class Exchange:
 
     # Defaults live on the class, so that a plain request pays only for what it sets.
     queued = False  # waits for its turn, so the server knows nothing of it
-    mirrored: Sequence[tuple[str, str]] = ()  # arguments that are sent as headers too
+    header_params: Sequence[
+        tuple[str, str]
+    ] = ()  # arguments that are sent as headers too
     user: str | None = None  # for whom it is made, where several share a connection
     sent = False  # some of it may have reached the server
     answered = False
@@ -127,19 +96,3 @@ class Exchange:
         self._pauses -= 1
         if self._clock is not None and not self._pauses:
             self._clock.set(self, self._time_left)
-
-
-def decode(body: bytes, shape: type[T]) -> T:
-    """What a server sent, as `shape`. Raises `ConnectionFailed` if it is not that."""
-    try:
-        return msgspec.json.decode(body, type=shape)
-    except msgspec.DecodeError as error:
-        raise not_mcp(error) from None
-
-
-def convert(value: Any, shape: type[T]) -> T:
-    """`decode`, for what is decoded already."""
-    try:
-        return msgspec.convert(value, shape)
-    except msgspec.ValidationError as error:
-        raise not_mcp(error) from None

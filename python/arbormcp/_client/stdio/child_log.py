@@ -17,7 +17,7 @@ LINES_PER_SECOND = 200
 LINES_KEPT = 10
 
 
-class Chatter:
+class ChildLog:
     """One child's stderr, and the lines of its stdout that are no messages."""
 
     def __init__(self, remote: Remote) -> None:

@@ -11,8 +11,8 @@ from anyio.abc import TaskStatus
 from arbormcp._wire.errors import Error
 
 from .errors import ConnectionFailed, not_mcp
-from .exchange import NO_HANDLERS, Handlers, Json
 from .inbox import Inbox
+from .messages import NO_HANDLERS, Handlers, Json
 from .transport import Transport
 
 UNSUBSCRIBE_SECONDS = 10
@@ -31,7 +31,7 @@ class Request(Protocol):
     ) -> bytes: ...
 
 
-class Listening:
+class Subscriptions:
     """The subscriptions of one connection.
 
     A session has a single set of them, so the listeners to each URI are counted.
