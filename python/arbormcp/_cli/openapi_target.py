@@ -21,10 +21,10 @@ def source_in(path: Path) -> object | None:
         return path
     if suffix != ".json" or not _names_a_version(path):
         return None
-    from arbormcp._openapi import sources
+    from arbormcp._openapi import loading
 
-    source = sources.read(path)
-    if sources.is_description(source.document):
+    source = loading.read(path)
+    if loading.is_description(source.document):
         return source
     return None
 

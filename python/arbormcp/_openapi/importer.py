@@ -1,6 +1,7 @@
-"""Builds a tool for each operation of a document."""
+"""Builds a tool for each selected operation of a document."""
 
 import os
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
@@ -10,32 +11,38 @@ from urllib.parse import parse_qs
 from msgspec import Struct
 
 from arbormcp._declare.definitions import ResultWriter, Tool
+from arbormcp._declare.options import scopes_of
 from arbormcp._http.headers import checked
 from arbormcp._lifecycle.parts import Part
 from arbormcp._support.collector import collector_paused
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
-from .applications import named_after_function, slashed_parameters
-from .document import swagger
-from .document.operations import Details, Operation, details_of, operations_in
-from .document.parts import Unusable, object_at, text_at
-from .document.references import References
+from .credentials import Credentials, Secret
+from .loading import open_source
 from .media_types import is_json
-from .naming import server_name, tool_names
-from .replies import UNDOCUMENTED, DocumentedOutput
-from .request.credentials import Credentials, Secret
-from .request.layout import layout_of
-from .request.writing import RequestWriter
+from .naming import named_after_function, server_name, tool_names
+from .operations import (
+    Details,
+    Operation,
+    details_of,
+    operations_in,
+    upgrade_leftovers,
+    upgrade_swagger,
+)
+from .parts import Unusable, object_at, text_at
+from .references import References
+from .request import RequestWriter, layout_of
+from .responses import UNDOCUMENTED, DocumentedOutput
 from .schemas.arguments import OperationArguments
 from .schemas.graph import SchemaGraph
-from .selection import Scopes, required_scopes, selected
-from .sources import open_source
 from .tools import Handler, OperationTool, annotations_of
-from .upstreams import Upstreams
+from .upstreams import Upstreams, slashed_parameters
 
 # Bytes for the nested levels of published schemas: of one tool, and of all together.
 TOOL_BUDGET = 16 * 1024
 DOCUMENT_BUDGET = 32 * 1024 * 1024
+
+Scopes = Collection[str] | Mapping[str, Collection[str]]
 
 
 class OpenAPIWarning(UserWarning):
@@ -196,9 +203,9 @@ class _Importer:
         details = details_of(operation, document, self._references)
         declared = self._references.follow(operation.declared, "the operation")
         if self._source.is_swagger:
-            swagger.upgrade(details, declared, document)
+            upgrade_swagger(details, declared, document)
         else:
-            swagger.upgrade_leftovers(details, declared, document)
+            upgrade_leftovers(details, declared, document)
         return details
 
     def _accept(self, details: Details) -> str | None:
@@ -258,3 +265,64 @@ def _places(options: Options, headers: Mapping[str, str]) -> set[tuple[str, str]
     for name in (*parse_qs(query), *(options.http_options.get("params") or ())):
         places.add(("query", name.lower()))
     return places
+
+
+def selected(
+    names: Mapping[Operation, str], include: Collection[str], exclude: Collection[str]
+) -> list[Operation]:
+    """Raises `DefinitionError` for a pattern that matches nothing, as a typo does."""
+    wanted = set(names)
+    if include:
+        wanted = _matching(names, include, "include")
+    wanted -= _matching(names, exclude, "exclude")
+    if names and not wanted:
+        raise DefinitionError("include and exclude leave no operation.")
+    return [operation for operation in names if operation in wanted]
+
+
+def required_scopes(
+    names: Mapping[Operation, str], scopes: Scopes
+) -> dict[Operation, frozenset[str]]:
+    """For each operation, the scopes of every pattern that matches it."""
+    if not isinstance(scopes, Mapping):
+        return dict.fromkeys(names, scopes_of("from_openapi", scopes))
+    required: dict[Operation, frozenset[str]] = dict.fromkeys(names, frozenset())
+    for pattern, own in scopes.items():
+        checked = scopes_of("from_openapi", own)
+        for operation in _matching(names, [pattern], "scopes"):
+            required[operation] |= checked
+    return required
+
+
+def _matching(
+    names: Mapping[Operation, str], patterns: Collection[str], option: str
+) -> set[Operation]:
+    found = set()
+    for pattern in patterns:
+        text = " ".join(pattern.split())
+        by_tag = text.lower().startswith("tag:")
+        if by_tag:
+            text = " ".join(text.partition(":")[2].replace(",", " ").split())
+        expression = ".*".join(map(re.escape, text.split("*")))
+        fits = re.compile(expression, re.IGNORECASE).fullmatch
+        matches = [
+            operation
+            for operation, name in names.items()
+            if any(map(fits, _labels(operation, name, by_tag)))
+        ]
+        if not matches:
+            raise DefinitionError(
+                f"{option} has {pattern!r}, which matches no operation. Write "
+                "'tag:NAME', 'GET /path/*', or a tool's name, with * for any text."
+            )
+        found.update(matches)
+    return found
+
+
+def _labels(operation: Operation, name: str, by_tag: bool) -> Collection[str]:
+    if by_tag:
+        return operation.tags
+    # A fragment or a fixed query only tells the operations of one path apart.
+    bare = operation.path.partition("#")[0].partition("?")[0]
+    written = name, operation.id, operation.route, operation.path
+    return *written, f"{operation.method} {bare}", bare

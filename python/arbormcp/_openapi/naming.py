@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from arbormcp._wire.errors import DefinitionError
 
-from .document.operations import Operation
+from .operations import METHODS, Operation
 
 MAX_NAME_LENGTH = 64
 
@@ -104,3 +106,12 @@ def _check_chosen(chosen: Mapping[str, str], operations: list[Operation]) -> Non
             )
         if uses[name] > 1:
             raise DefinitionError(f"names= gives {name!r} to more than one operation.")
+
+
+def named_after_function(operation: Operation) -> Operation:
+    """FastAPI's own operationId is the function's name, the path and a method."""
+    path = re.sub(r"\W", "_", operation.path)
+    generated = re.fullmatch(f"(.+){path}_({'|'.join(METHODS)})", operation.id)
+    if generated is None:
+        return operation
+    return replace(operation, id=generated[1])

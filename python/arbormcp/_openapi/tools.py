@@ -12,8 +12,8 @@ from arbormcp._http.reply import UpstreamError
 from arbormcp._wire.listings import ToolAnnotations
 
 from .naming import MAX_NAME_LENGTH, with_hash
-from .replies import failure_of, result_of
-from .request.writing import RequestWriter
+from .request import RequestWriter
+from .responses import failure_of, result_of
 
 _READS = ("GET", "HEAD")
 _REPEATABLE_WRITE = ToolAnnotations(

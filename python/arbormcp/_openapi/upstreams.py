@@ -1,17 +1,17 @@
-"""The clients that reach an API: where each one points, and when it is open."""
+"""The HTTP clients that reach an API, over the network or in this process."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 from urllib.parse import urljoin
 
 from arbormcp._http.client import Client
 from arbormcp._wire.errors import DefinitionError
 
-from .applications import SharedLifespan
-from .document.loading import is_url
-from .document.parts import Json, Unusable, list_at, object_at, text_at
+from .loading import is_url
+from .parts import Json, Unusable, list_at, object_at, text_at
 
 MAX_SERVERS = 64
 
@@ -98,3 +98,50 @@ class Upstreams:
         if not is_url(url) or "{" in url:
             return None
         return url.rstrip("/")
+
+
+def slashed_parameters(app: Any) -> set[tuple[str, str]]:
+    """The path and the name of each `{name:path}`, which the document leaves out."""
+    routes = getattr(app, "routes", ())
+    # Newer versions of FastAPI keep included routers nested.
+    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    found = set()
+    for route in flatten(routes):
+        for name in re.findall(r"\{(\w+):path\}", getattr(route, "path", None) or ""):
+            found.add((route.path_format, name))
+    return found
+
+
+class SharedLifespan:
+    """Takes the place of an application's lifespan, so that it runs only once.
+
+    A web server or another MCP server may start the same application, and the
+    application's lifespan may be what starts this server. Whoever is first stops it.
+    """
+
+    def __init__(self, lifespan: Callable[[Any], AbstractAsyncContextManager[Any]]):
+        self._lifespan = lifespan
+        self._is_running = False
+        self.state: dict[str, Any] = {}
+        """What the lifespan yielded."""
+
+    @classmethod
+    def of(cls, app: Any) -> "SharedLifespan":
+        current = app.router.lifespan_context
+        if not isinstance(current, cls):
+            current = app.router.lifespan_context = cls(current)
+        return current
+
+    @asynccontextmanager
+    async def __call__(self, app: Any) -> AsyncIterator[dict[str, Any] | None]:
+        if self._is_running:
+            yield self.state or None
+            return
+        self._is_running = True
+        try:
+            async with self._lifespan(app) as yielded:
+                self.state.update(yielded or {})
+                yield yielded
+        finally:
+            self._is_running = False
+            self.state.clear()

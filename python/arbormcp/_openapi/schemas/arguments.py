@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from arbormcp._openapi.document.parts import Json
+from arbormcp._openapi.parts import Json
 from arbormcp._schema.encoding import parse
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.from_json_schema import outline

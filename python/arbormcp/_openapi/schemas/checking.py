@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
-from arbormcp._openapi.document.parts import Json
+from arbormcp._openapi.parts import Json
 from arbormcp._schema.encoding import encode
 from arbormcp._schema.faults import MAX_LINES, Fault
 

@@ -6,7 +6,7 @@ Each schema is converted once, however many operations use it.
 
 from typing import Any
 
-from arbormcp._openapi.document.parts import (
+from arbormcp._openapi.parts import (
     Json,
     Unusable,
     flag_at,
@@ -14,7 +14,7 @@ from arbormcp._openapi.document.parts import (
     object_at,
     text_at,
 )
-from arbormcp._openapi.document.references import References
+from arbormcp._openapi.references import References
 
 from .keywords import is_nullable, is_pattern, merged_keywords, type_keyword, types_of
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from arbormcp._openapi.document.parts import Json, flag_at, list_at
+from arbormcp._openapi.parts import Json, flag_at, list_at
 
 _TYPES = {
     **{name: name for name in ("string", "integer", "number", "boolean")},

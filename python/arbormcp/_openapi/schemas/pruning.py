@@ -6,7 +6,7 @@ value. It may allow more than the whole would, so the result is checked afterwar
 
 from typing import Any
 
-from arbormcp._openapi.document.parts import Json
+from arbormcp._openapi.parts import Json
 from arbormcp._schema.shapes import Reading
 
 MAX_NODES = 20_000

@@ -7,7 +7,7 @@ against the whole schema.
 
 from collections import deque
 
-from arbormcp._openapi.document.parts import Json
+from arbormcp._openapi.parts import Json
 
 MAX_DEPTH = 10
 MAX_NODES = 5_000

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from .parts import Unusable
-from .repeats import object_of
+from .parts import Unusable, object_of
 
 # PyYAML follows YAML 1.1, in which `no`, `12:30`, `007` and dates are not text.
 _SCALARS = {

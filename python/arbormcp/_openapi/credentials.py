@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from arbormcp._http.headers import TOKEN
 from arbormcp._log.redaction import add_secret
-from arbormcp._openapi.document.parts import Json, Unusable, object_at, text_at
-from arbormcp._openapi.document.references import References
 from arbormcp._wire.errors import DefinitionError
+
+from .parts import Json, Unusable, object_at, text_at
+from .references import References
 
 Secret = str | tuple[str, str]
 

@@ -1,4 +1,4 @@
-"""The body of an operation: which media type to send, and how to write it."""
+"""The request body of an operation: which media type to send, and how to write it."""
 
 import mimetypes
 import re
@@ -9,13 +9,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from arbormcp._http.bodies import Part, multipart
-from arbormcp._openapi.document.parts import Json, flag_at, object_at, text_at
-from arbormcp._openapi.media_types import essence, is_json, is_text
-from arbormcp._openapi.schemas.graph import Node, SchemaGraph, without_null
-from arbormcp._openapi.schemas.keywords import types_of
 
-from .parameters import refusal
-from .styles import Style, escaped, style_of, text_of, to_json
+from .media_types import essence, is_json, is_text
+from .parameters import Style, escaped, refusal, style_of, text_of, to_json
+from .parts import Json, flag_at, object_at, text_at
+from .schemas.graph import Node, SchemaGraph, without_null
+from .schemas.keywords import types_of
 
 Kind = Literal["json", "form", "multipart", "text", "bytes"]
 

@@ -1,4 +1,4 @@
-"""From what the API answered to what the model reads."""
+"""Turns the API's HTTP response into a tool's result or error."""
 
 from codecs import BOM_UTF8
 from collections.abc import Mapping
@@ -17,9 +17,9 @@ from arbormcp._wire.content import Audio, EmbeddedResource, Image, ToolResult
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.revisions import Revision
 
-from .document.parts import Json
 from .media_types import essence, is_json, is_text
-from .request.styles import to_json
+from .parameters import to_json
+from .parts import Json
 from .schemas.checking import Checker
 from .schemas.graph import Node
 from .schemas.publishing import publish

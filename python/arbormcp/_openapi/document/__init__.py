@@ -1,1 +1,0 @@
-"""From a file, a URL or a dict to operations in the form of OpenAPI 3."""
