@@ -53,7 +53,7 @@ def tls_context() -> ssl.SSLContext:
 
     Raises `StartupError` if they cannot be loaded, so call it once at start.
     """
-    from arbormcp._http.engine import tls_for
+    from arbormcp._http.backend import tls_for
 
     return tls_for("https:", verify=True)
 

@@ -1,5 +1,5 @@
 """Outbound HTTP.
 
 `client` is the public face. It builds a request from `address`, `headers` and `bodies`,
-and `sender` sees it through retries and redirects. An `engine` makes each exchange.
+and `sender` sees it through retries and redirects. A `backend` makes each exchange.
 """

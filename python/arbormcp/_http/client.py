@@ -15,14 +15,14 @@ from arbormcp._support.pagination import normalize
 from arbormcp._support.retry import Backoff
 
 from .address import Address
+from .backend import Request
 from .bodies import encode_body
 from .connections import SAFE_METHODS, Connections
-from .engine import Request
 from .headers import TOKEN, checked, secrets_in, trace_headers
-from .in_process import App, InProcessEngine
+from .in_process import App, InProcessBackend
 from .pages import Page, Walk
 from .reply import Reply, Stream, UpstreamError
-from .sender import Sender
+from .session import Sender
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -105,24 +105,24 @@ class Client:
         self._max_connections = max_connections
         self._verify = verify
         self._sender = Sender(address, retries, max_response_bytes, get_logger(context))
-        self._app: InProcessEngine | None = None
+        self._app: InProcessBackend | None = None
 
     async def __aenter__(self) -> Self:
-        if self._sender.engine:
+        if self._sender.backend:
             raise RuntimeError(
                 "This Client is already open. Open it once, and share it."
             )
         if self._app is not None:
             await self._app.open()
-        self._sender.engine = self._app or Connections(
+        self._sender.backend = self._app or Connections(
             self._address.origin, self._verify, self._max_connections, self._max_bytes
         )
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        engine, self._sender.engine = self._sender.engine, None
-        if engine:
-            await engine.aclose()
+        backend, self._sender.backend = self._sender.backend, None
+        if backend:
+            await backend.aclose()
 
     async def request(
         self,
@@ -296,7 +296,7 @@ class Client:
         if state is None:
             state = {}
         origin = client._address.origin
-        client._app = InProcessEngine(app, state, origin, client._max_bytes)
+        client._app = InProcessBackend(app, state, origin, client._max_bytes)
         return client
 
     async def _send(

@@ -1,4 +1,4 @@
-"""Chooses a client's engine, and keeps it until the last exchange has ended."""
+"""Chooses a client's backend, and keeps it until the last exchange has ended."""
 
 import asyncio
 import ssl
@@ -14,8 +14,15 @@ from arbormcp._support.settings import choice, setting
 from arbormcp._wire.errors import StartupError
 
 from .address import without_keys
-from .engine import Engine, Request, Route, Unreadable, proxy_for, tls_for
-from .httpx_engine import HttpxEngine
+from .backend import (
+    ConnectionOptions,
+    HTTPBackend,
+    Request,
+    Unreadable,
+    proxy_for,
+    tls_for,
+)
+from .httpx_backend import HttpxBackend
 from .reply import Reply, Stream
 
 SAFE_METHODS = {"GET", "HEAD", "OPTIONS"}
@@ -24,7 +31,7 @@ _log = get_logger("http")
 
 
 class Connections:
-    """An engine over the network: aiohttp where it can serve, and otherwise httpx."""
+    """A backend over the network: aiohttp where it can serve, and otherwise httpx."""
 
     def __init__(
         self,
@@ -34,10 +41,10 @@ class Connections:
         max_bytes: int,
     ) -> None:
         tls = tls_for(origin, verify)
-        route = Route(tls, proxy_for(origin), max_connections, max_bytes)
-        self._httpx = HttpxEngine(route)
-        self._aiohttp = _aiohttp_engine(route)
-        self._engine: Engine = self._aiohttp or self._httpx
+        options = ConnectionOptions(tls, proxy_for(origin), max_connections, max_bytes)
+        self._httpx = HttpxBackend(options)
+        self._aiohttp = _aiohttp_backend(options)
+        self._backend: HTTPBackend = self._aiohttp or self._httpx
         self._exchanges = 0
         self._is_closing = False
 
@@ -45,13 +52,13 @@ class Connections:
         self._exchanges += 1
         started = time.monotonic()
         try:
-            return await self._engine.send(request, seconds)
+            return await self._backend.send(request, seconds)
         except Unreadable as failure:
             self._leave_aiohttp(failure)
             if request.method not in SAFE_METHODS:
                 raise
             spent = time.monotonic() - started
-            return await self._engine.send(request, seconds - spent)
+            return await self._backend.send(request, seconds - spent)
         finally:
             self._exchanges -= 1
             if self._is_closing:
@@ -61,7 +68,7 @@ class Connections:
     async def stream(self, request: Request) -> AsyncIterator[Stream]:
         self._exchanges += 1
         try:
-            async with self._engine.stream(request) as stream:
+            async with self._backend.stream(request) as stream:
                 yield stream
         except Unreadable as failure:
             self._leave_aiohttp(failure)
@@ -83,32 +90,32 @@ class Connections:
 
     def _leave_aiohttp(self, failure: Unreadable) -> None:
         """An upstream that bends HTTP must not stop working with the extra."""
-        if self._engine is not self._httpx:
-            self._engine = self._httpx
+        if self._backend is not self._httpx:
+            self._backend = self._httpx
             _log.warning(
                 "aiohttp could not read an answer, so this client now uses httpx",
                 cause=without_keys(str(failure.__cause__)),
             )
 
 
-def _aiohttp_engine(route: Route) -> Engine | None:
+def _aiohttp_backend(options: ConnectionOptions) -> HTTPBackend | None:
     wanted = setting("MCP_HTTP_CLIENT", choice("auto", "httpx", "aiohttp"), "auto")
     if wanted == "httpx":
         return None
-    lack = _what_aiohttp_lacks(route)
+    lack = _what_aiohttp_lacks(options)
     if lack and wanted == "aiohttp":
         raise StartupError(f"MCP_HTTP_CLIENT=aiohttp needs {lack}.")
     if lack:
         return None
-    from .aiohttp_engine import AiohttpEngine
+    from .aiohttp_backend import AiohttpBackend
 
-    return AiohttpEngine(route)
+    return AiohttpBackend(options)
 
 
-def _what_aiohttp_lacks(route: Route) -> str | None:
+def _what_aiohttp_lacks(options: ConnectionOptions) -> str | None:
     if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
         return "the asyncio backend"
-    if route.proxy and not route.proxy.lower().startswith("http://"):
+    if options.proxy and not options.proxy.lower().startswith("http://"):
         return "an http:// proxy, or none"
     # Some other package may have brought an aiohttp that is too old.
     if not find_spec("aiohttp") or _aiohttp_version() < (3, 11):

@@ -1,4 +1,4 @@
-"""The engine that calls an ASGI application in this process."""
+"""The backend that calls an ASGI application in this process."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
 
-from .engine import Request, inflate
+from .backend import Request, inflate
 from .reply import RawHeaders, Reply, Stream
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -27,7 +27,7 @@ CLOSE_SECONDS = 3.0
 _log = get_logger("http")
 
 
-class InProcessEngine:
+class InProcessBackend:
     """Stands in for a server. An application's exception is logged, and is a 500."""
 
     _group: TaskGroup

@@ -59,7 +59,7 @@ class Stream(msgspec.Struct, frozen=True):
 
 
 class Reply:
-    """A whole answer. An engine gives `None` for a body that is over the size limit."""
+    """A whole answer. A backend gives `None` for a body that is over the size limit."""
 
     def __init__(
         self, url: str, status: int, raw_headers: RawHeaders, body: bytes | None

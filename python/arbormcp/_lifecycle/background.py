@@ -6,7 +6,7 @@ from typing import NamedTuple
 import anyio
 
 from arbormcp._log.logger import get_logger
-from arbormcp._support.cancellation import being_cancelled
+from arbormcp._loops.cancellation import being_cancelled
 from arbormcp._support.retry import Backoff
 
 # A task that ran for this long was healthy, so its next crash counts as the first.

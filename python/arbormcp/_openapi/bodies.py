@@ -9,8 +9,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from arbormcp._http.bodies import Part, multipart
+from arbormcp._http.media_types import essence, is_json, is_text
 
-from .media_types import essence, is_json, is_text
 from .parameters import Style, escaped, refusal, style_of, text_of, to_json
 from .parts import Json, flag_at, object_at, text_at
 from .schemas.graph import Node, SchemaGraph, without_null

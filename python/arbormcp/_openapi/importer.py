@@ -13,13 +13,13 @@ from msgspec import Struct
 from arbormcp._declare.definitions import ResultWriter, Tool
 from arbormcp._declare.options import scopes_of
 from arbormcp._http.headers import checked
+from arbormcp._http.media_types import is_json
 from arbormcp._lifecycle.parts import Part
 from arbormcp._support.collector import collector_paused
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
 from .credentials import Credentials, Secret
 from .loading import open_source
-from .media_types import is_json
 from .naming import named_after_function, server_name, tool_names
 from .operations import (
     Details,

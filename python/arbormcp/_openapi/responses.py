@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from arbormcp._declare.results import Output
+from arbormcp._http.media_types import essence, is_json, is_text
 from arbormcp._http.reply import UpstreamError
 from arbormcp._log.redaction import redact
 from arbormcp._schema.encoding import parse
@@ -17,7 +18,6 @@ from arbormcp._wire.content import Audio, EmbeddedResource, Image, ToolResult
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.revisions import Revision
 
-from .media_types import essence, is_json, is_text
 from .parameters import to_json
 from .parts import Json
 from .schemas.checking import Checker

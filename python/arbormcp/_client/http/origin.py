@@ -8,8 +8,8 @@ import httpx
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._http.address import without_keys
+from arbormcp._http.backend import cause_of
 from arbormcp._http.client import Client
-from arbormcp._http.engine import cause_of
 from arbormcp._http.reply import Stream, Unreachable, UpstreamError
 from arbormcp._log.redaction import redact
 from arbormcp._support.settings import MIB

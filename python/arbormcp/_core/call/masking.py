@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import anyio
 
 from arbormcp._log.logger import get_logger
-from arbormcp._support.cancellation import being_cancelled
+from arbormcp._loops.cancellation import being_cancelled
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Declined, NotFound, ResultError, RPCError, ToolError
 

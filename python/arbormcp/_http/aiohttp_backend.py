@@ -1,4 +1,4 @@
-"""The engine of the `fast` extra, for asyncio."""
+"""The backend of the `fast` extra, for asyncio."""
 
 import io
 import math
@@ -13,12 +13,12 @@ from aiohttp.connector import Connection
 from multidict import CIMultiDict
 from yarl import URL
 
-from .engine import (
+from .backend import (
     CONNECT_SECONDS,
     IDLE_SECONDS,
+    ConnectionOptions,
     NetworkFailure,
     Request,
-    Route,
     Unreadable,
     inflate,
 )
@@ -34,14 +34,14 @@ _NO_CONNECTION = (
 )
 
 
-class AiohttpEngine:
+class AiohttpBackend:
     """A session with everything that the sender does itself switched off."""
 
-    def __init__(self, route: Route) -> None:
-        self._route = route
+    def __init__(self, options: ConnectionOptions) -> None:
+        self._options = options
         connector = _Connector(
-            ssl=route.tls,
-            limit=route.max_connections,
+            ssl=options.tls,
+            limit=options.max_connections,
             keepalive_timeout=IDLE_SECONDS,
             resolver=aiohttp.ThreadedResolver(),
         )
@@ -56,7 +56,7 @@ class AiohttpEngine:
         self._session._retry_connection = False
 
     async def send(self, request: Request, seconds: float) -> Reply:
-        max_bytes = self._route.max_bytes
+        max_bytes = self._options.max_bytes
         try:
             response = await self._start(request, seconds)
             body = await _read(response, max_bytes)
@@ -97,7 +97,7 @@ class AiohttpEngine:
             data=body,
             skip_auto_headers=unwanted,
             allow_redirects=False,
-            proxy=self._route.proxy,
+            proxy=self._options.proxy,
             timeout=_timeout(seconds),
         )
 

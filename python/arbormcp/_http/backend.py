@@ -1,7 +1,7 @@
-"""What an engine is: the part that makes one exchange with one origin.
+"""What a backend is: the part that makes one exchange with one origin.
 
 Retries, redirects and the wording of errors are the sender's, so that they are the same
-on every engine.
+on every backend.
 """
 
 import ssl
@@ -30,7 +30,7 @@ class Request(Struct):
     body: bytes
 
 
-class Route(Struct, frozen=True):
+class ConnectionOptions(Struct, frozen=True):
     """How to reach an origin, and how much to take from it."""
 
     tls: ssl.SSLContext
@@ -52,7 +52,7 @@ class Unreadable(NetworkFailure):
     """aiohttp's parser refused an answer, which httpx's may take."""
 
 
-class Engine(Protocol):
+class HTTPBackend(Protocol):
     """A cancelled exchange closes its connection, and one still queued is not sent."""
 
     async def send(self, request: Request, seconds: float) -> Reply:

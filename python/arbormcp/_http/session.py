@@ -11,8 +11,8 @@ from arbormcp._log.logger import Logger
 from arbormcp._support.retry import Backoff, wait_after
 
 from .address import Address
+from .backend import HTTPBackend, NetworkFailure, Request, cause_of
 from .connections import SAFE_METHODS
-from .engine import Engine, NetworkFailure, Request, cause_of
 from .reply import Reply, Stream, Unreachable, UpstreamError
 
 MAX_REDIRECTS = 5
@@ -22,12 +22,12 @@ _CONNECTION_FAILED = "The connection to the upstream API failed."
 
 
 class Sender:
-    """A client's policy. `engine` is set while the client is open."""
+    """A client's policy. `backend` is set while the client is open."""
 
     def __init__(
         self, address: Address, backoff: Backoff, max_bytes: int, log: Logger
     ) -> None:
-        self.engine: Engine | None = None
+        self.backend: HTTPBackend | None = None
         self._address = address
         self._backoff = backoff
         self._max_bytes = max_bytes
@@ -69,7 +69,7 @@ class Sender:
     async def stream(self, request: Request) -> AsyncIterator[Stream]:
         """One exchange, whatever its status, with no retry, redirect or deadline."""
         try:
-            async with self._open_engine().stream(request) as stream:
+            async with self._open_backend().stream(request) as stream:
                 yield stream
         except NetworkFailure as failure:
             kind = UpstreamError
@@ -104,7 +104,7 @@ class Sender:
                 if self._log._wants_debug():
                     reply = await self._send_and_log(request, seconds)
                 else:
-                    reply = await self._open_engine().send(request, seconds)
+                    reply = await self._open_backend().send(request, seconds)
             except NetworkFailure as failure:
                 message = f"{_CONNECTION_FAILED} {_advice(repeatable)}"
                 error = UpstreamError(message, retryable=failure.retryable)
@@ -122,7 +122,7 @@ class Sender:
         method, url = request.method, request.url
         self._log.debug("Request", method=method, url=url, headers=request.headers)
         started = time.perf_counter()
-        reply = await self._open_engine().send(request, seconds)
+        reply = await self._open_backend().send(request, seconds)
         self._log.debug(
             "Response",
             method=method,
@@ -158,10 +158,10 @@ class Sender:
         }
         return Request("GET", url, headers, b"")
 
-    def _open_engine(self) -> Engine:
-        if self.engine is None:
+    def _open_backend(self) -> HTTPBackend:
+        if self.backend is None:
             raise RuntimeError("This Client is not open. Use it inside `async with`.")
-        return self.engine
+        return self.backend
 
 
 def _advice(repeatable: bool) -> str:

@@ -1,4 +1,4 @@
-"""The engine that needs no extra and runs on both backends.
+"""The backend that needs no extra and runs on both backends.
 
 httpx's own pool compares every waiting request with every connection whenever either
 changes, so it slows as callers are added. Here each transport has one connection and
@@ -16,12 +16,12 @@ import httpx
 
 from arbormcp._support.failures import is_retryable
 
-from .engine import (
+from .backend import (
     CONNECT_SECONDS,
     IDLE_SECONDS,
+    ConnectionOptions,
     NetworkFailure,
     Request,
-    Route,
     inflate,
 )
 from .reply import Reply, Stream
@@ -30,16 +30,16 @@ _LIMITS = httpx.Limits(keepalive_expiry=IDLE_SECONDS)
 _NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 
 
-class HttpxEngine:
+class HttpxBackend:
     """Connections to one origin, the most recently used first."""
 
-    def __init__(self, route: Route) -> None:
-        self._route = route
-        self._slots = anyio.Semaphore(route.max_connections, fast_acquire=True)
+    def __init__(self, options: ConnectionOptions) -> None:
+        self._options = options
+        self._slots = anyio.Semaphore(options.max_connections, fast_acquire=True)
         self._idle: deque[_Line] = deque()
 
     async def send(self, request: Request, seconds: float) -> Reply:
-        max_bytes = self._route.max_bytes
+        max_bytes = self._options.max_bytes
         with anyio.fail_after(seconds):
             async with self._exchange(request) as (response, chunks):
                 received = bytearray()
@@ -90,15 +90,15 @@ class HttpxEngine:
                 await self._idle.popleft().aclose()
         if self._idle:
             return self._idle.pop()
-        return _Line(self._route)
+        return _Line(self._options)
 
 
 class _Line:
     """A transport with one connection. It stands in for that transport's pool."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, options: ConnectionOptions) -> None:
         self._transport = httpx.AsyncHTTPTransport(
-            route.tls, proxy=route.proxy, limits=_LIMITS
+            options.tls, proxy=options.proxy, limits=_LIMITS
         )
         self._connect = self._transport._pool.create_connection
         self._connection: Any = None
