@@ -12,7 +12,7 @@ from arbormcp._client.negotiation import Handshake
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.handshake import capabilities, identity
-from arbormcp._loops.tasks import Held, background
+from arbormcp._loops.tasks import ContextTask, background
 from arbormcp._native import parse
 from arbormcp._server.server import Server
 from arbormcp._transport.memory import Connection
@@ -139,7 +139,7 @@ class _Run:
     """A run of a server that clients began. It lasts until the last of them leaves."""
 
     def __init__(self, server: Server) -> None:
-        self.held = Held(server.running())
+        self.held = ContextTask(server.running())
         self.clients = 0
 
 

@@ -15,7 +15,7 @@ from arbormcp._client.transport import Transport, transport_for
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import RerunHandler
 from arbormcp._in_process import InProcessTransport, joined
-from arbormcp._loops.tasks import Held
+from arbormcp._loops.tasks import ContextTask
 from arbormcp._server.server import Server
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import Error
@@ -108,7 +108,7 @@ class Client(BaseClient):
         self._connect_timeout = min(timeout, connect_timeout)
         self._on_log = on_log
         self._log_level = log_level
-        self._held: Held[Connection] | None = None
+        self._held: ContextTask[Connection] | None = None
         self._connection: Connection | None = None
 
     async def __aenter__(self) -> Self:
@@ -136,7 +136,7 @@ class Client(BaseClient):
             timeout=self._connect_timeout,
             concurrency=self._concurrency,
         )
-        self._held = Held(connecting)
+        self._held = ContextTask(connecting)
         try:
             self._connection = await self._held.opened()
         except BaseException:

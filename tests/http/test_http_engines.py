@@ -10,6 +10,7 @@ import pytest
 
 from arbormcp import StartupError
 from arbormcp._http.reply import Unreachable
+from arbormcp._http.session import HTTPSession
 from arbormcp.http import Client, UpstreamError
 from tests.support.scripted_http import (
     answer,
@@ -250,10 +251,10 @@ async def test_a_stream_arrives_in_pieces_and_is_closed_when_left(upstream):
         until_closed(handler)
 
     upstream.script(answer(b"whole"), begin)
-    async with Client(upstream.url, max_connections=1) as api:
-        async with api._stream("GET", "") as stream:
+    async with HTTPSession(upstream.url, max_connections=1) as api:
+        async with api.stream("GET", "") as stream:
             assert [chunk async for chunk in stream.chunks] == [b"whole"]
-        async with api._stream("GET", "") as stream:
+        async with api.stream("GET", "") as stream:
             assert await anext(stream.chunks) == b"first"
         await happens(upstream.hung_up)
     assert len({seen.port for seen in upstream.requests}) == 1
@@ -264,6 +265,6 @@ async def test_a_stream_tells_whether_anything_was_sent(upstream):
     with unused_url() as unused:
         for url, kind in ((unused, Unreachable), (upstream.url, UpstreamError)):
             with pytest.raises(UpstreamError) as caught:
-                async with Client(url) as api, api._stream("POST", ""):
+                async with HTTPSession(url) as api, api.stream("POST", ""):
                     pass
             assert type(caught.value) is kind

@@ -1,11 +1,12 @@
-"""The private requests of `Client`, on which other parts of the package build."""
+"""`HTTPSession`, on which other parts of the package build."""
 
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
 from arbormcp._http.bodies import Part, multipart
-from arbormcp.http import Client, UpstreamError
+from arbormcp._http.session import HTTPSession
+from arbormcp.http import UpstreamError
 from tests.support.scripted_http import answer
 
 pytestmark = pytest.mark.anyio
@@ -18,8 +19,8 @@ def anyio_backend(engine):
 
 async def test_an_encoded_request_is_sent_as_it_stands(upstream):
     upstream.script(answer(b"made", 201, location="/7"))
-    async with Client(f"{upstream.url}/v1?key=1") as api:
-        reply = await api._send("POST", "/a%2Fb;c=1?ids=1,2&f[x]=%20")
+    async with HTTPSession(f"{upstream.url}/v1?key=1") as api:
+        reply = await api.send("POST", "/a%2Fb;c=1?ids=1,2&f[x]=%20")
     assert (reply.status, reply.headers["Location"], reply.body) == (201, "/7", b"made")
     [seen] = upstream.requests
     assert seen.target == "/v1/a%2Fb;c=1?ids=1,2&f[x]=%20&key=1"
@@ -42,19 +43,19 @@ async def test_an_application_is_called_in_process():
         return PlainTextResponse(request.state.letter * (100 // size))
 
     options = {"state": {"letter": "a"}, "max_response_bytes": 50, "retries": 0}
-    async with Client._for_app(app, **options) as api:
-        assert (await api._send("GET", "/text/50")).body == b"aa"
+    async with HTTPSession.for_app(app, **options) as api:
+        assert (await api.send("GET", "/text/50")).body == b"aa"
         with pytest.raises(UpstreamError, match="more than 50 bytes"):
-            await api._send("GET", "/text/1")
+            await api.send("GET", "/text/1")
         with pytest.raises(UpstreamError, match="answered 500"):
-            await api._send("GET", "/text/0")
+            await api.send("GET", "/text/0")
 
 
 async def test_a_stream_gives_any_status(upstream):
     upstream.script(answer(b"no", 401, www_authenticate="Bearer"))
     async with (
-        Client(f"{upstream.url}/mcp") as api,
-        api._stream("POST", "", content=b"{}") as stream,
+        HTTPSession(f"{upstream.url}/mcp") as api,
+        api.stream("POST", "", content=b"{}") as stream,
     ):
         assert (stream.status, stream.headers["WWW-Authenticate"]) == (401, "Bearer")
         assert [chunk async for chunk in stream.chunks] == [b"no"]

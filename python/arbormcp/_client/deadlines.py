@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import anyio
 
-from arbormcp._loops.tasks import running_asyncio
+from arbormcp._loops.current import running_asyncio
 
 from .errors import TimedOut
 from .pending_request import PendingRequest

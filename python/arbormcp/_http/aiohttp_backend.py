@@ -35,7 +35,7 @@ _NO_CONNECTION = (
 
 
 class AiohttpBackend:
-    """A session with everything that the sender does itself switched off."""
+    """An aiohttp session, with all that `HTTPSession` does itself switched off."""
 
     def __init__(self, options: ConnectionOptions) -> None:
         self._options = options

@@ -1,7 +1,7 @@
 """What a backend is: the part that makes one exchange with one origin.
 
-Retries, redirects and the wording of errors are the sender's, so that they are the same
-on every backend.
+Retries, redirects and the wording of errors are the session's, so that they are the
+same on every backend.
 """
 
 import ssl

@@ -1,28 +1,17 @@
 """A client for the one JSON API that a server wraps."""
 
 import ssl
-from base64 import b64encode
-from collections.abc import AsyncIterator, Awaitable, Mapping
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 from msgspec import Struct, structs
 
-from arbormcp._log.logger import get_logger
-from arbormcp._log.redaction import touch_secrets
-from arbormcp._native import VERSION
 from arbormcp._support.pagination import normalize
 from arbormcp._support.retry import Backoff
 
-from .address import Address
-from .backend import Request
-from .bodies import encode_body
-from .connections import SAFE_METHODS, Connections
-from .headers import TOKEN, checked, secrets_in, trace_headers
-from .in_process import App, InProcessBackend
 from .pages import Page, Walk
-from .reply import Reply, Stream, UpstreamError
-from .session import Sender
+from .reply import UpstreamError
+from .session import HTTPSession, RequestOptions
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -35,25 +24,9 @@ else:
 
 # With `| None` in the annotation, mypy would refuse `type=Item | None`.
 _UNTYPED: Any = None
-_IDEMPOTENT = {*SAFE_METHODS, "PUT", "DELETE"}
-_HEADERS = {
-    "accept": "application/json",
-    "accept-encoding": "gzip",
-    "user-agent": f"arbormcp/{VERSION}",
-}
 
 
-class _Options(TypedDict, total=False):
-    params: Mapping[str, Any] | None
-    headers: Mapping[str, str] | None
-    json: object
-    data: Mapping[str, Any] | None
-    content: bytes | str | None
-    idempotent: bool
-    timeout: float | None
-
-
-class _WalkOptions(_Options, total=False):
+class _WalkOptions(RequestOptions, total=False):
     first_page: int
     offset_param: str | None
 
@@ -86,43 +59,24 @@ class Client:
         verify: ssl.SSLContext | bool = True,
         context: str = "http",
     ) -> None:
-        if not (timeout > 0 and max_response_bytes > 0 and max_connections > 0):
-            raise ValueError(
-                "timeout, max_response_bytes and max_connections must be positive."
-            )
-        if not isinstance(retries, Backoff):
-            retries = Backoff(max_retries=retries)
-        address = Address(base_url, params)
-        given = [*_login(address), *checked(headers).items()]
-        self._address = address
-        self._headers = _HEADERS | dict(given)
-        self._secrets = list(secrets_in(given))
-        for name, values in address.params.items():
-            self._secrets += secrets_in((name, value) for value in values)
-        touch_secrets(self._secrets)
-        self._timeout = timeout
-        self._max_bytes = max_response_bytes
-        self._max_connections = max_connections
-        self._verify = verify
-        self._sender = Sender(address, retries, max_response_bytes, get_logger(context))
-        self._app: InProcessBackend | None = None
+        self._session = HTTPSession(
+            base_url,
+            headers=headers,
+            params=params,
+            retries=retries,
+            timeout=timeout,
+            max_response_bytes=max_response_bytes,
+            max_connections=max_connections,
+            verify=verify,
+            context=context,
+        )
 
     async def __aenter__(self) -> Self:
-        if self._sender.backend:
-            raise RuntimeError(
-                "This Client is already open. Open it once, and share it."
-            )
-        if self._app is not None:
-            await self._app.open()
-        self._sender.backend = self._app or Connections(
-            self._address.origin, self._verify, self._max_connections, self._max_bytes
-        )
+        await self._session.__aenter__()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        backend, self._sender.backend = self._sender.backend, None
-        if backend:
-            await backend.aclose()
+        await self._session.__aexit__(*exc_info)
 
     async def request(
         self,
@@ -130,7 +84,7 @@ class Client:
         path: str,
         *segments: str | int,
         type: "TypeForm[_T]" = _UNTYPED,
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> _T:
         """Send a request, and decode its JSON answer, to `type` if given.
 
@@ -143,12 +97,12 @@ class Client:
         leave the base path. Cancellation closes the connection; the upstream may still
         carry out a request that it has received.
         """
-        url = self._address.resolve(path, segments, options.get("params"))
+        url = self._session.address.resolve(path, segments, options.get("params"))
         try:
-            reply = await self._call(method, url, options)
+            reply = await self._session.fetch(method, url, options)
             decoded: _T = reply.decode(type or Any)
         except UpstreamError as error:
-            self._sender.log_failure(error, method, url)
+            self._session.log_failure(error, method, url)
             raise
         return decoded
 
@@ -157,7 +111,7 @@ class Client:
         path: str,
         *segments: str | int,
         type: "TypeForm[_T]" = _UNTYPED,
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> _T:
         """A GET. See `request`."""
         return await self.request("GET", path, *segments, type=type, **options)
@@ -167,7 +121,7 @@ class Client:
         path: str,
         *segments: str | int,
         type: "TypeForm[_T]" = _UNTYPED,
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> _T:
         """A POST, which is not retried unless it is `idempotent`. See `request`."""
         return await self.request("POST", path, *segments, type=type, **options)
@@ -177,7 +131,7 @@ class Client:
         path: str,
         *segments: str | int,
         type: "TypeForm[_T]" = _UNTYPED,
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> _T:
         """A PUT. See `request`."""
         return await self.request("PUT", path, *segments, type=type, **options)
@@ -187,7 +141,7 @@ class Client:
         path: str,
         *segments: str | int,
         type: "TypeForm[_T]" = _UNTYPED,
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> _T:
         """A PATCH, which is not retried unless it is `idempotent`. See `request`."""
         return await self.request("PATCH", path, *segments, type=type, **options)
@@ -197,7 +151,7 @@ class Client:
         path: str,
         *segments: str | int,
         type: "TypeForm[_T]" = _UNTYPED,
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> _T:
         """A DELETE. See `request`."""
         return await self.request("DELETE", path, *segments, type=type, **options)
@@ -210,7 +164,7 @@ class Client:
         per_page: int | None = None,
         type: "TypeForm[_T]" = _UNTYPED,
         items: str = "items",
-        **options: Unpack[_Options],
+        **options: Unpack[RequestOptions],
     ) -> Paginated[_T]:
         """One page, with its `X-Total-Count`. `type` is that of one item.
 
@@ -221,12 +175,12 @@ class Client:
         params = dict(options.get("params") or {})
         if page is not None or per_page is not None:
             params |= structs.asdict(normalize(page, per_page))
-        url = self._address.resolve(path, segments, params)
+        url = self._session.address.resolve(path, segments, params)
         try:
-            reply = await self._call("GET", url, options)
+            reply = await self._session.fetch("GET", url, options)
             found = Page(reply, items, type or Any, is_first=True)
         except UpstreamError as error:
-            self._sender.log_failure(error, "GET", url)
+            self._session.log_failure(error, "GET", url)
             raise
         return Paginated(found.items, found.total_count())
 
@@ -253,17 +207,17 @@ class Client:
         It fails as `request` does. A walk that cannot finish raises `UpstreamError`.
         """
         walk = Walk(
-            follow=self._sender.follow,
+            follow=self._session.follow,
             cursor=cursor,
             cursor_param=cursor_param,
             page_param=page_param,
             first_page=options.pop("first_page", 1),
             offset_param=options.pop("offset_param", None),
         )
-        url = self._address.resolve(path, segments, options.get("params"))
+        url = self._session.address.resolve(path, segments, options.get("params"))
         try:
             for number in range(max_pages):
-                reply = await self._call("GET", url, options)
+                reply = await self._session.fetch("GET", url, options)
                 page = Page(reply, items, type or Any, is_first=number == 0)
                 if walk.has_ended_before(page):
                     return
@@ -277,96 +231,5 @@ class Client:
                 f"The upstream API has more than {max_pages} pages. Ask for less."
             )
         except UpstreamError as error:
-            self._sender.log_failure(error, "GET", url)
+            self._session.log_failure(error, "GET", url)
             raise
-
-    # For other parts of the package, which encode their own paths and queries.
-
-    @classmethod
-    def _for_app(
-        cls,
-        app: App,
-        *,
-        state: Mapping[str, Any] | None = None,
-        base_url: str = "http://localhost",
-        **options: Any,
-    ) -> Self:
-        """A client that calls `app` in this process. `state` is its lifespan's."""
-        client = cls(base_url, **options)
-        if state is None:
-            state = {}
-        origin = client._address.origin
-        client._app = InProcessBackend(app, state, origin, client._max_bytes)
-        return client
-
-    async def _send(
-        self, method: str, target: str, **options: Unpack[_Options]
-    ) -> Reply:
-        """Like `request`, for an encoded path and query, and with the whole reply."""
-        url = self._address.resolve_encoded(target)
-        try:
-            return await self._call(method, url, options)
-        except UpstreamError as error:
-            self._sender.log_failure(error, method, url)
-            raise
-
-    def _stream(
-        self,
-        method: str,
-        target: str,
-        *,
-        headers: Mapping[str, str] | None = None,
-        content: bytes = b"",
-    ) -> AbstractAsyncContextManager[Stream]:
-        """One exchange, whatever its status: no retry, redirect, deadline or limit.
-
-        A network failure raises `UpstreamError`, or `Unreachable` if nothing was sent.
-        Leaving before the body's end closes the connection.
-        """
-        url = self._address.resolve_encoded(target)
-        request = self._prepare(method, url, {"headers": headers, "content": content})
-        request.headers["accept-encoding"] = "identity"
-        return self._sender.stream(request)
-
-    def _call(self, method: str, url: str, options: _Options) -> Awaitable[Reply]:
-        request = self._prepare(method, url, options)
-        timeout = options.get("timeout") or self._timeout
-        repeatable = options.get("idempotent", request.method in _IDEMPOTENT)
-        return self._sender.send(request, timeout, repeatable)
-
-    def _prepare(self, method: str, url: str, options: _Options) -> Request:
-        """The request as it will be sent. Its credentials are masked from here on."""
-        if method not in _IDEMPOTENT and not TOKEN.fullmatch(method):
-            raise ValueError(f"{method!r} is not an HTTP method.")
-        request = Request(method.upper(), url, self._headers | trace_headers(), b"")
-        if self._secrets:
-            touch_secrets(self._secrets)
-        if options:
-            _apply(options, request)
-        return request
-
-
-def _apply(options: _Options, request: Request) -> None:
-    """Adds a call's own body and headers to a request."""
-    unknown = options.keys() - _Options.__optional_keys__
-    if unknown:
-        raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
-    json = options.get("json")
-    request.body, content_type = encode_body(
-        json, options.get("data"), options.get("content")
-    )
-    # A content type among the client's own headers holds for forms, not for JSON.
-    if content_type and (json is not None or "content-type" not in request.headers):
-        request.headers["content-type"] = content_type
-    own = checked(options.get("headers"))
-    if own:
-        touch_secrets(secrets_in(own.items()))
-        request.headers |= own
-
-
-def _login(address: Address) -> list[tuple[str, str]]:
-    """The header for a login in the base URL, if there is one."""
-    if not (address.username or address.password):
-        return []
-    login = b64encode(f"{address.username}:{address.password}".encode())
-    return [("authorization", f"Basic {login.decode()}")]

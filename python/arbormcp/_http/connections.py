@@ -1,6 +1,5 @@
 """Chooses a client's backend, and keeps it until the last exchange has ended."""
 
-import asyncio
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -10,6 +9,7 @@ from importlib.util import find_spec
 import anyio
 
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import running_asyncio
 from arbormcp._support.settings import choice, setting
 from arbormcp._wire.errors import StartupError
 
@@ -113,7 +113,7 @@ def _aiohttp_backend(options: ConnectionOptions) -> HTTPBackend | None:
 
 
 def _what_aiohttp_lacks(options: ConnectionOptions) -> str | None:
-    if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+    if not running_asyncio():
         return "the asyncio backend"
     if options.proxy and not options.proxy.lower().startswith("http://"):
         return "an http:// proxy, or none"

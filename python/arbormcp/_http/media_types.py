@@ -1,4 +1,4 @@
-"""Tells which media types hold JSON, and which hold text."""
+"""Reads a `Content-Type`: its media type, and whether that holds JSON or text."""
 
 import re
 

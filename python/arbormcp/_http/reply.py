@@ -14,6 +14,8 @@ import msgspec
 from arbormcp._support.failures import is_retryable_status, parse_retry_after
 from arbormcp._wire.errors import ToolError
 
+from .media_types import is_json
+
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
@@ -75,6 +77,10 @@ class Reply:
         """Built on demand, since most callers want only the body."""
         return httpx.Headers(self._raw_headers)
 
+    @property
+    def content_type(self) -> str:
+        return str(self.headers.get("content-type", ""))
+
     def error(self, problem: str, **details: Any) -> UpstreamError:
         """An error that carries this answer. `problem` ends "The upstream API …"."""
         return UpstreamError(
@@ -100,16 +106,23 @@ class Reply:
             problem += ". Try again later"
         return self.error(problem, retry_after=wait, retryable=retryable)
 
+    def text(self, errors: str = "strict") -> str:
+        """The body, in the charset that it declares or else in UTF-8.
+
+        `errors` is as for `bytes.decode`, whose exceptions this raises.
+        """
+        labelled = httpx.Response(200, headers={"content-type": self.content_type})
+        return self.body.decode(str(labelled.encoding), errors).removeprefix("\ufeff")
+
     def decode(self, kind: Any = Any) -> Any:
         """The body as a `kind`. Raises `UpstreamError` if it is not one."""
         if kind is bytes:
             return self.body
-        if kind in _TEXT_TYPES and not self._is_labelled_json():
+        if kind in _TEXT_TYPES and not is_json(self.content_type):
             # Many servers send JSON under another label, or none.
             with suppress(*_NOT_JSON):
                 return self._json(kind)
-            text = httpx.Response(200, headers=self._label(), content=self.body).text
-            return text.removeprefix("\ufeff")
+            return self.text(errors="replace")
         try:
             return self._json(kind)
         except msgspec.ValidationError as error:
@@ -120,16 +133,6 @@ class Reply:
     def _json(self, kind: Any) -> Any:
         text = self.body.removeprefix(BOM_UTF8).strip() or b"null"
         return msgspec.json.decode(text, type=kind, dec_hook=to_model)
-
-    def _is_labelled_json(self) -> bool:
-        media_type: str = self.headers.get("content-type", "").partition(";")[0]
-        return media_type.strip().lower().endswith(("/json", "+json"))
-
-    def _label(self) -> httpx.Headers:
-        """The headers that say how to read the body, which is inflated already."""
-        headers = self.headers.copy()
-        headers.pop("content-encoding", None)
-        return headers
 
 
 def to_model(kind: Any, value: object) -> object:

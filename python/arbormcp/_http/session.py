@@ -1,39 +1,201 @@
-"""Sees a request through its retries and redirects, and words and logs its failure."""
+"""Requests to one origin: their credentials, retries, redirects and errors."""
 
+import ssl
 import time
 import zlib
-from collections.abc import AsyncIterator
+from base64 import b64encode
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
+from typing import Any, Self, TypedDict, Unpack
 
 import anyio
 
-from arbormcp._log.logger import Logger
+from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import touch_secrets
+from arbormcp._native import VERSION
 from arbormcp._support.retry import Backoff, wait_after
 
 from .address import Address
 from .backend import HTTPBackend, NetworkFailure, Request, cause_of
-from .connections import SAFE_METHODS
+from .bodies import encode_body
+from .connections import SAFE_METHODS, Connections
+from .headers import TOKEN, checked, secrets_in, trace_headers
+from .in_process import App, InProcessBackend
 from .reply import Reply, Stream, Unreachable, UpstreamError
 
 MAX_REDIRECTS = 5
 
 _REDIRECTS = {301, 302, 303, 307, 308}
 _CONNECTION_FAILED = "The connection to the upstream API failed."
+_IDEMPOTENT = {*SAFE_METHODS, "PUT", "DELETE"}
+_HEADERS = {
+    "accept": "application/json",
+    "accept-encoding": "gzip",
+    "user-agent": f"arbormcp/{VERSION}",
+}
 
 
-class Sender:
-    """A client's policy. `backend` is set while the client is open."""
+class RequestOptions(TypedDict, total=False):
+    params: Mapping[str, Any] | None
+    headers: Mapping[str, str] | None
+    json: object
+    data: Mapping[str, Any] | None
+    content: bytes | str | None
+    idempotent: bool
+    timeout: float | None
+
+
+class HTTPSession:
+    """What `arbormcp.http.Client`, OpenAPI tools and the MCP client send requests with.
+
+    The arguments are those of `Client`. `send` and `stream` take a path and a query
+    that are escaped already.
+    """
 
     def __init__(
-        self, address: Address, backoff: Backoff, max_bytes: int, log: Logger
+        self,
+        base_url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        params: Mapping[str, Any] | None = None,
+        retries: int | Backoff = 3,
+        timeout: float = 30.0,
+        max_response_bytes: int = 16 * 1024 * 1024,
+        max_connections: int = 100,
+        verify: ssl.SSLContext | bool = True,
+        context: str = "http",
     ) -> None:
-        self.backend: HTTPBackend | None = None
-        self._address = address
-        self._backoff = backoff
-        self._max_bytes = max_bytes
-        self._log = log
+        if not (timeout > 0 and max_response_bytes > 0 and max_connections > 0):
+            raise ValueError(
+                "timeout, max_response_bytes and max_connections must be positive."
+            )
+        if not isinstance(retries, Backoff):
+            retries = Backoff(max_retries=retries)
+        address = Address(base_url, params)
+        given = [*_login(address), *checked(headers).items()]
+        self.address = address
+        self._headers = _HEADERS | dict(given)
+        self._secrets = list(secrets_in(given))
+        for name, values in address.params.items():
+            self._secrets += secrets_in((name, value) for value in values)
+        touch_secrets(self._secrets)
+        self._timeout = timeout
+        self._max_bytes = max_response_bytes
+        self._max_connections = max_connections
+        self._verify = verify
+        self._backoff = retries
+        self._log = get_logger(context)
+        self._backend: HTTPBackend | None = None  # Set while the session is open.
+        self._app: InProcessBackend | None = None
 
-    async def send(self, request: Request, timeout: float, repeatable: bool) -> Reply:
+    async def __aenter__(self) -> Self:
+        if self._backend:
+            raise RuntimeError(
+                "This Client is already open. Open it once, and share it."
+            )
+        if self._app is not None:
+            await self._app.open()
+        self._backend = self._app or Connections(
+            self.address.origin, self._verify, self._max_connections, self._max_bytes
+        )
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        backend, self._backend = self._backend, None
+        if backend:
+            await backend.aclose()
+
+    @classmethod
+    def for_app(
+        cls,
+        app: App,
+        *,
+        state: Mapping[str, Any] | None = None,
+        base_url: str = "http://localhost",
+        **options: Any,
+    ) -> Self:
+        """A session that calls `app` in this process. `state` is its lifespan's."""
+        session = cls(base_url, **options)
+        if state is None:
+            state = {}
+        origin = session.address.origin
+        session._app = InProcessBackend(app, state, origin, session._max_bytes)
+        return session
+
+    async def send(
+        self, method: str, target: str, **options: Unpack[RequestOptions]
+    ) -> Reply:
+        """The successful reply. A failure is logged, and raises `UpstreamError`."""
+        url = self.address.resolve_encoded(target)
+        try:
+            return await self.fetch(method, url, options)
+        except UpstreamError as error:
+            self.log_failure(error, method, url)
+            raise
+
+    def fetch(self, method: str, url: str, options: RequestOptions) -> Awaitable[Reply]:
+        """Like `send`, for a URL that `address` made. The caller logs a failure."""
+        request = self._prepare(method, url, options)
+        timeout = options.get("timeout") or self._timeout
+        repeatable = options.get("idempotent", request.method in _IDEMPOTENT)
+        return self._send_with_retries(request, timeout, repeatable)
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        method: str,
+        target: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        content: bytes = b"",
+    ) -> AsyncIterator[Stream]:
+        """One exchange, whatever its status: no retry, redirect, deadline or limit.
+
+        A network failure raises `UpstreamError`, or `Unreachable` if nothing was sent.
+        Leaving before the body's end closes the connection.
+        """
+        url = self.address.resolve_encoded(target)
+        request = self._prepare(method, url, {"headers": headers, "content": content})
+        request.headers["accept-encoding"] = "identity"
+        try:
+            async with self._open_backend().stream(request) as stream:
+                yield stream
+        except NetworkFailure as failure:
+            kind = UpstreamError
+            if not failure.was_connected:
+                kind = Unreachable
+            error = kind(_CONNECTION_FAILED, retryable=failure.retryable)
+            raise error from failure.__cause__
+
+    def follow(self, reply: Reply, reference: str) -> str:
+        """The URL of a redirect or a link. Another origin raises `UpstreamError`."""
+        url = self.address.follow(reply.url, reference)
+        if url is None:
+            raise reply.error("pointed to another origin, which was not contacted")
+        return url
+
+    def log_failure(self, error: UpstreamError, method: str, url: str) -> None:
+        """Gives the log the URL and the cause, which the error keeps from the model."""
+        cause = cause_of(error)
+        if cause:
+            self._log.warning("%s", error, method=method, url=url, cause=cause)
+        else:
+            self._log.warning("%s", error, method=method, url=url)
+
+    def _prepare(self, method: str, url: str, options: RequestOptions) -> Request:
+        """The request as it will be sent. Its credentials are masked from here on."""
+        if method not in _IDEMPOTENT and not TOKEN.fullmatch(method):
+            raise ValueError(f"{method!r} is not an HTTP method.")
+        request = Request(method.upper(), url, self._headers | trace_headers(), b"")
+        if self._secrets:
+            touch_secrets(self._secrets)
+        if options:
+            _apply(options, request)
+        return request
+
+    async def _send_with_retries(
+        self, request: Request, timeout: float, repeatable: bool
+    ) -> Reply:
         """The successful answer, within `timeout` seconds, or an `UpstreamError`."""
         ends_at = time.monotonic() + timeout
         seconds = timeout
@@ -64,34 +226,6 @@ class Sender:
                 retry=attempt,
                 after=reason,
             )
-
-    @asynccontextmanager
-    async def stream(self, request: Request) -> AsyncIterator[Stream]:
-        """One exchange, whatever its status, with no retry, redirect or deadline."""
-        try:
-            async with self._open_backend().stream(request) as stream:
-                yield stream
-        except NetworkFailure as failure:
-            kind = UpstreamError
-            if not failure.was_connected:
-                kind = Unreachable
-            error = kind(_CONNECTION_FAILED, retryable=failure.retryable)
-            raise error from failure.__cause__
-
-    def follow(self, reply: Reply, reference: str) -> str:
-        """The URL of a redirect or a link. Another origin raises `UpstreamError`."""
-        url = self._address.follow(reply.url, reference)
-        if url is None:
-            raise reply.error("pointed to another origin, which was not contacted")
-        return url
-
-    def log_failure(self, error: UpstreamError, method: str, url: str) -> None:
-        """Gives the log the URL and the cause, which the error keeps from the model."""
-        cause = cause_of(error)
-        if cause:
-            self._log.warning("%s", error, method=method, url=url, cause=cause)
-        else:
-            self._log.warning("%s", error, method=method, url=url)
 
     async def _attempt(
         self, request: Request, seconds: float, ends_at: float, repeatable: bool
@@ -159,12 +293,38 @@ class Sender:
         return Request("GET", url, headers, b"")
 
     def _open_backend(self) -> HTTPBackend:
-        if self.backend is None:
+        if self._backend is None:
             raise RuntimeError("This Client is not open. Use it inside `async with`.")
-        return self.backend
+        return self._backend
 
 
 def _advice(repeatable: bool) -> str:
     if repeatable:
         return "Try again later."
     return "The request may still have been carried out."
+
+
+def _apply(options: RequestOptions, request: Request) -> None:
+    """Adds a call's own body and headers to a request."""
+    unknown = options.keys() - RequestOptions.__optional_keys__
+    if unknown:
+        raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
+    json = options.get("json")
+    request.body, content_type = encode_body(
+        json, options.get("data"), options.get("content")
+    )
+    # A content type among the client's own headers holds for forms, not for JSON.
+    if content_type and (json is not None or "content-type" not in request.headers):
+        request.headers["content-type"] = content_type
+    own = checked(options.get("headers"))
+    if own:
+        touch_secrets(secrets_in(own.items()))
+        request.headers |= own
+
+
+def _login(address: Address) -> list[tuple[str, str]]:
+    """The header for a login in the base URL, if there is one."""
+    if not (address.username or address.password):
+        return []
+    login = b64encode(f"{address.username}:{address.password}".encode())
+    return [("authorization", f"Basic {login.decode()}")]

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
-from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
+from arbormcp._loops.tasks import ContextTask
 from arbormcp._support.settings import Limits
 from arbormcp._wire.errors import Error, StartupError
 
@@ -17,74 +17,21 @@ from .background import keep_running
 from .parts import Part, Run, Use
 from .plugin import Plugin, PluginContext
 
-# How long a cancelled cleanup gets to unwind before the next one begins.
-UNWIND = 0.25
-
 log = get_logger("arbormcp")
 
 
-class Holder:
-    """Keeps a context manager open in a task of its own.
-
-    So it may hold task groups, and its cleanup can still be timed out.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        manager: AbstractAsyncContextManager[object],
-        cleanup_timeout: float,
-    ) -> None:
-        self.name = name
-        self.entered = False
-        self._manager = manager
-        self._cleanup_timeout = cleanup_timeout
-        self._error: BaseException | None = None
-        self._entering, self._living = anyio.CancelScope(), anyio.CancelScope()
-        self._settled = anyio.Event()
-        self._released = anyio.Event()
-        self._done = anyio.Event()
-
-    async def open(
-        self, group: TaskGroup, on_crash: Callable[[str, BaseException], None]
-    ) -> None:
-        group.start_soon(self._hold, on_crash, name=self.name)
-        await self._settled.wait()
-        if not self.entered:
-            raise self._error or Error("It was cancelled.")
+class _OpenPart(NamedTuple):
+    name: str
+    task: ContextTask[object]
+    cleanup_timeout: float
 
     async def close(self) -> None:
-        self._entering.cancel()
-        self._living.deadline = anyio.current_time() + self._cleanup_timeout
-        self._released.set()
-        with anyio.move_on_after(self._cleanup_timeout + UNWIND):
-            await self._done.wait()
-        if self._living.cancelled_caught or not self._done.is_set():
+        if not await self.task.close(self.cleanup_timeout):
             log.error(
                 "%s did not stop within %g s (MCP_CLEANUP_TIMEOUT)",
                 self.name,
-                self._cleanup_timeout,
+                self.cleanup_timeout,
             )
-
-    async def _hold(self, on_crash: Callable[[str, BaseException], None]) -> None:
-        try:
-            with self._entering, self._living:
-                async with self._manager:
-                    self.entered = self._living.shield = True
-                    self._settled.set()
-                    await self._released.wait()
-            if self.entered and not self._released.is_set():
-                raise Error("A cancel scope or task group that it holds was cancelled.")
-        except BaseException as error:
-            if not self.entered:
-                self._error = error
-            elif self._released.is_set():
-                log.error("%s failed while stopping", self.name, exc_info=error)
-            else:
-                on_crash(self.name, error)
-        finally:
-            self._settled.set()
-            self._done.set()
 
 
 class Supervisor:
@@ -102,7 +49,7 @@ class Supervisor:
         self._threads = run.threads
         self._this_run = run
         self._limits = limits
-        self._holders: list[Holder] = []
+        self._open_parts: list[_OpenPart] = []
         self._contexts: list[tuple[Plugin, PluginContext]] = []
         self._failure: Error | None = None
         self._starting = anyio.CancelScope()
@@ -153,8 +100,8 @@ class Supervisor:
                 self._settled.set()
                 if self.started:
                     await self._stopping.wait()
-                for holder in reversed(self._holders):
-                    await holder.close()
+                for part in reversed(self._open_parts):
+                    await part.close()
                 for _, context in self._contexts:
                     context._withdraw()
                 if self.on_stopped is not None:
@@ -218,9 +165,16 @@ class Supervisor:
         timeout: float | None = None,
         beneath: int = 0,
     ) -> None:
-        holder = Holder(name, manager, timeout or self._limits.cleanup_timeout)
-        self._holders.insert(len(self._holders) - beneath, holder)
-        await holder.open(self._group, self._crash)
+        def failed(error: BaseException) -> None:
+            if task.is_closing:
+                log.error("%s failed while stopping", name, exc_info=error)
+            else:
+                self._crash(name, error)
+
+        task = ContextTask(manager, group=self._group, name=name, on_failure=failed)
+        part = _OpenPart(name, task, timeout or self._limits.cleanup_timeout)
+        self._open_parts.insert(len(self._open_parts) - beneath, part)
+        await task.opened()
 
     @contextmanager
     def _step(self, name: str) -> Iterator[None]:

@@ -5,6 +5,8 @@ import sys
 
 import anyio
 
+from .current import running_asyncio
+
 
 def scope_cancelled() -> bool:
     return anyio.current_effective_deadline() == -math.inf
@@ -12,7 +14,8 @@ def scope_cancelled() -> bool:
 
 def being_cancelled() -> bool:
     """The same exception may outlive its scope or, on asyncio, be another task's."""
-    asyncio = sys.modules.get("asyncio")
-    if asyncio is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
-        return scope_cancelled()
-    return bool(asyncio.current_task().cancelling()) or scope_cancelled()
+    if scope_cancelled():
+        return True
+    return running_asyncio() and bool(
+        sys.modules["asyncio"].current_task().cancelling()
+    )

@@ -1,24 +1,29 @@
 """Finds the running event loop, and loads the code for that one alone."""
 
 import sys
-from typing import Any
 
-from anyio.lowlevel import current_token
+import anyio
 
 from .loop import Loop
 
 
+def running_asyncio() -> bool:
+    """Whether the current task is asyncio's. Imports no asyncio into a trio program."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None:
+        return False
+    return anyio.get_cancelled_exc_class() is asyncio.CancelledError
+
+
 def current_loop() -> Loop:
     """A new `Loop` for the event loop of the current task."""
-    token = current_token()
-    native: Any = getattr(token, "native_token", token)  # anyio wraps it from 4.11 on.
-    if hasattr(native, "call_soon"):
+    if running_asyncio():
         from .on_asyncio import AsyncioLoop
 
-        return AsyncioLoop(native)
+        return AsyncioLoop()
     from .on_trio import TrioLoop
 
-    return TrioLoop(native)
+    return TrioLoop()
 
 
 def name_loop(name: str | None) -> None:

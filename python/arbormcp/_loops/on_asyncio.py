@@ -21,7 +21,8 @@ class AsyncioLoop(Loop):
 
     name = "asyncio"
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
         super().__init__(loop.call_soon_threadsafe)
         self._loop = loop
         self.now = time.monotonic

@@ -22,8 +22,8 @@ class TrioLoop(Loop):
 
     name = "trio"
 
-    def __init__(self, token: trio.lowlevel.TrioToken) -> None:
-        super().__init__(token.run_sync_soon)
+    def __init__(self) -> None:
+        super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)
         self._nursery: trio.Nursery | None = None
         self._scopes: dict[trio.lowlevel.Task, trio.CancelScope] = {}
         self.now = trio.current_time

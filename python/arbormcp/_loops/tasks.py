@@ -1,6 +1,6 @@
-"""Background tasks, in ways that the code around them does not notice."""
+"""Task groups that raise bare exceptions, and context managers held by a task."""
 
-import sys
+import math
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import copy_context
@@ -9,7 +9,14 @@ from typing import Any, Generic, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from arbormcp._wire.errors import Error
+
+from .current import running_asyncio
+
 T = TypeVar("T")
+
+# How long a cleanup that has been cancelled gets to unwind.
+UNWIND_SECONDS = 0.25
 
 _tasks: set[object] = set()  # asyncio holds its tasks only weakly
 
@@ -32,63 +39,94 @@ async def background() -> AsyncIterator[TaskGroup]:
         raise lone
 
 
-class Held(Generic[T]):
-    """Keeps a context manager open in a task of its own, which any task may end.
+class ContextTask(Generic[T]):
+    """Keeps a context manager open in a task of its own, which any task may close.
 
     A cancel scope must be left by the task that entered it, yet pytest's fixtures and
-    web frameworks' hooks open a client in one task and close it in another. This task
-    has no parent, so whoever opens it must close it.
+    web frameworks' hooks open a client in one task and close it in another. A task of
+    its own also lets a manager hold task groups, and lets its cleanup be timed out.
+
+    The task starts at once, in `group` or else with no parent. Whoever makes it must
+    close it. A failure after the manager was entered goes to `on_failure`, or else is
+    raised by `close`.
     """
 
     _value: T
 
-    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
-        self._manager = manager
-        self._starting = anyio.CancelScope()
-        self._started = anyio.Event()
-        self._released = anyio.Event()
+    def __init__(
+        self,
+        manager: AbstractAsyncContextManager[T],
+        *,
+        group: TaskGroup | None = None,
+        name: str | None = None,
+        on_failure: Callable[[BaseException], None] | None = None,
+    ) -> None:
         self.finished = anyio.Event()
+        self._manager = manager
+        self._on_failure = on_failure
+        self._was_entered = False
         self._failure: BaseException | None = None
-        _spawn(self._hold)
+        self._starting = anyio.CancelScope()
+        self._cleanup = anyio.CancelScope()
+        self._settled = anyio.Event()  # The manager was entered, or never will be.
+        self._released = anyio.Event()
+        if group is None:
+            _spawn(self._hold)
+        else:
+            group.start_soon(self._hold, name=name)
+
+    @property
+    def is_closing(self) -> bool:
+        return self._released.is_set()
 
     async def opened(self) -> T:
         """The manager's value, or its failure to start. Any task may wait for it."""
-        await self._started.wait()
+        await self._settled.wait()
         if self._failure is not None:
             raise self._failure
+        if not self._was_entered:
+            raise Error("It was cancelled.")
         return self._value
 
-    async def close(self) -> None:
-        """Leave the manager, or interrupt its start. Waits even when cancelled."""
-        if not self._started.is_set():
+    async def close(self, timeout: float = math.inf) -> bool:
+        """Leave the manager, or interrupt its start. Waits even when cancelled.
+
+        Returns False if the cleanup was cancelled for taking over `timeout` seconds.
+        """
+        if not self._settled.is_set():
             self._starting.cancel()
+        self._cleanup.deadline = anyio.current_time() + timeout
         self._released.set()
-        with anyio.CancelScope(shield=True):
+        with anyio.move_on_after(timeout + UNWIND_SECONDS, shield=True):
             await self.finished.wait()
-        if self._failure is not None and hasattr(self, "_value"):
+        if self._failure is not None and self._was_entered:
             raise self._failure
+        return self.finished.is_set() and not self._cleanup.cancelled_caught
 
     async def _hold(self) -> None:
         try:
-            with self._starting:
+            with self._starting, self._cleanup:
                 async with self._manager as self._value:
-                    self._started.set()
+                    self._was_entered = True
+                    # `close` may have come just too late to interrupt the start. Its
+                    # cancellation must not then fall on the manager's cleanup.
+                    self._cleanup.shield = self._starting.cancel_called
+                    self._settled.set()
                     await self._released.wait()
-        except anyio.get_cancelled_exc_class():
-            raise  # The event loop is ending.
+            if self._on_failure and self._was_entered and not self.is_closing:
+                raise Error("A cancel scope or task group that it holds was cancelled.")
         except BaseException as error:
-            self._failure = error
+            if self._on_failure is None and isinstance(
+                error, anyio.get_cancelled_exc_class()
+            ):
+                raise  # The event loop is ending.
+            if self._on_failure is not None and self._was_entered:
+                self._on_failure(error)
+            else:
+                self._failure = error
         finally:
-            self._started.set()
+            self._settled.set()
             self.finished.set()
-
-
-def running_asyncio() -> bool:
-    """Without importing asyncio into a program that runs on trio."""
-    asyncio = sys.modules.get("asyncio")
-    if asyncio is None:
-        return False
-    return anyio.get_cancelled_exc_class() is asyncio.CancelledError
 
 
 def _spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:

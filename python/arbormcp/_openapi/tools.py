@@ -7,8 +7,8 @@ from urllib.parse import quote
 from msgspec.structs import force_setattr
 
 from arbormcp._declare.definitions import Tool
-from arbormcp._http.client import Client
 from arbormcp._http.reply import UpstreamError
+from arbormcp._http.session import HTTPSession
 from arbormcp._wire.listings import ToolAnnotations
 
 from .naming import MAX_NAME_LENGTH, with_hash
@@ -44,7 +44,7 @@ class Handler:
     """Calls one operation. `advice` is for a caller whom the API does not know."""
 
     def __init__(
-        self, route: str, writer: RequestWriter, client: Client, advice: str
+        self, route: str, writer: RequestWriter, client: HTTPSession, advice: str
     ) -> None:
         self.__qualname__ = route  # How messages about declarations name a handler.
         self._method = route.partition(" ")[0]
@@ -56,7 +56,7 @@ class Handler:
         request = self._writer.write(arguments)
         uri = "upstream://" + quote(request.target.partition("?")[0], safe="/%")
         try:
-            reply = await self._client._send(
+            reply = await self._client.send(
                 self._method,
                 request.target,
                 headers=request.headers,

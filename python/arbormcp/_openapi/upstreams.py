@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any
 from urllib.parse import urljoin
 
-from arbormcp._http.client import Client
+from arbormcp._http.session import HTTPSession
 from arbormcp._wire.errors import DefinitionError
 
 from .loading import is_url
@@ -33,8 +33,8 @@ class Upstreams:
         self._lifespan = None
         if app is not None:
             self._lifespan = SharedLifespan.of(app)
-        self._clients: dict[str, Client] = {}
-        self._only: Client | None = None
+        self._clients: dict[str, HTTPSession] = {}
+        self._only: HTTPSession | None = None
         try:
             # Also when the document is to choose, since this checks the options.
             client = self._client(base_url or "http://localhost")
@@ -43,7 +43,7 @@ class Upstreams:
         if app is not None or base_url:
             self._only = self._clients[""] = client
 
-    def client_for(self, servers: list[Any]) -> Client:
+    def client_for(self, servers: list[Any]) -> HTTPSession:
         """The client for an operation with these servers. Raises `Unusable`."""
         if self._only is not None:
             return self._only
@@ -70,10 +70,10 @@ class Upstreams:
                 await stack.enter_async_context(client)
             yield
 
-    def _client(self, url: str) -> Client:
+    def _client(self, url: str) -> HTTPSession:
         if self._lifespan is None:
-            return Client(url, **self._options)
-        return Client._for_app(
+            return HTTPSession(url, **self._options)
+        return HTTPSession.for_app(
             self._app, state=self._lifespan.state, base_url=url, **self._options
         )
 

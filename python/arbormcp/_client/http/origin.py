@@ -9,8 +9,8 @@ import httpx
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._http.address import without_keys
 from arbormcp._http.backend import cause_of
-from arbormcp._http.client import Client
 from arbormcp._http.reply import Stream, Unreachable, UpstreamError
+from arbormcp._http.session import HTTPSession
 from arbormcp._log.redaction import redact
 from arbormcp._support.settings import MIB
 
@@ -23,21 +23,21 @@ class Origin:
     def __init__(self, url: httpx.URL, max_connections: int) -> None:
         self.label = url.netloc.decode()
         root = url.copy_with(raw_path=b"/", fragment=None)
-        self._client = Client(str(root), max_connections=max_connections)
+        self._session = HTTPSession(str(root), max_connections=max_connections)
 
     async def __aenter__(self) -> Self:
-        await self._client.__aenter__()
+        await self._session.__aenter__()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._client.__aexit__(*exception)
+        await self._session.__aexit__(*exception)
 
     @asynccontextmanager
     async def open(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes
     ) -> AsyncIterator[Stream]:
         """Raises `ConnectionFailed`, also while the body is read."""
-        opening = self._client._stream(method, target, headers=headers, content=body)
+        opening = self._session.stream(method, target, headers=headers, content=body)
         try:
             async with opening as stream:
                 yield stream
