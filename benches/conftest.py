@@ -25,6 +25,7 @@ def pytest_addoption(parser):
         default="",
         help="comma-separated, from: ours, bare, official, fastmcp, typescript, rmcp",
     )
+    add("--against", metavar="COMMIT", help="measure that commit beside this tree")
     add("--soak", action="store_true", help="run the soak too")
     add("--chart", action="store_true", help="write docs/performance.svg")
 

@@ -12,7 +12,7 @@ from time import perf_counter
 import msgspec
 
 from benches.servers import API_KEY
-from benches.workloads import INITIALIZE, INITIALIZED, LEGACY, MODERN
+from benches.workloads import INITIALIZE, INITIALIZED, LEGACY, META, MODERN
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -89,6 +89,20 @@ class StdioLoad:
                     verified[kind] = reply.result.copy()
             room = len(replies) if perf_counter() - start < seconds else 0
         return (self.next_id - first) / (perf_counter() - start)
+
+
+def list_tools(process):
+    """The number of tools on all pages, and their size in bytes."""
+    pipe, params, count, size = Pipe(process), {"_meta": META}, 0, 0
+    while True:
+        request = {"jsonrpc": "2.0", "id": 0, "method": "tools/list", "params": params}
+        [reply] = pipe.exchange(msgspec.json.encode(request) + b"\n")
+        page = msgspec.json.decode(reply.result, type=dict[str, msgspec.Raw])
+        count += len(msgspec.json.decode(page["tools"], type=list[msgspec.Raw]))
+        size += len(reply.result)
+        if "nextCursor" not in page:
+            return count, size
+        params["cursor"] = page["nextCursor"]
 
 
 def http_headers(call, era=MODERN):

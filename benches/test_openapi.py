@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from benches import servers
-from benches.drivers import Pipe, StdioLoad
+from benches.drivers import StdioLoad, list_tools
 from benches.report import Target
-from benches.workloads import META, Call
+from benches.workloads import Call
 from tests.openapi import corpus
 
 GITHUB = corpus.FOLDER / "github.json"
@@ -27,20 +27,6 @@ def upstream(stack):
     corpus.fetch()
     _, port = stack.enter_context(servers.listen("topics", core=0))
     return f"http://127.0.0.1:{port}"
-
-
-def list_tools(process):
-    """The number of tools on all pages, and their size in bytes."""
-    pipe, params, count, size = Pipe(process), {"_meta": META}, 0, 0
-    while True:
-        request = {"jsonrpc": "2.0", "id": 0, "method": "tools/list", "params": params}
-        [reply] = pipe.exchange(msgspec.json.encode(request) + b"\n")
-        page = msgspec.json.decode(reply.result, type=dict[str, msgspec.Raw])
-        count += len(msgspec.json.decode(page["tools"], type=list[msgspec.Raw]))
-        size += len(reply.result)
-        if "nextCursor" not in page:
-            return count, size
-        params["cursor"] = page["nextCursor"]
 
 
 def time_to_list(program, document, upstream, operations):

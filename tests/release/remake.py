@@ -2,14 +2,12 @@
 
     python -m tests.release.remake COMMIT
 
-It needs the git history and redis-server. Today's Rust extension is lent to the
-release: it only frames messages and redacts logs.
+It needs the git history and redis-server.
 """
 
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,10 +15,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from arbormcp import _native
 from tests.release import rig, sign_in
 from tests.support import (
-    ROOT,
     call,
     events,
     legacy,
@@ -36,10 +32,7 @@ NOT_IN_THE_MANUAL = r"^arbormcp\.compat\.\w+\.|_auth_flow\(| --help$"
 
 def unpack_release(commit, folder):
     """From here on, child processes import the release."""
-    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    shutil.copy(_native.__file__, folder / "python" / "arbormcp")
-    os.environ["PYTHONPATH"] = str(folder / "python")
+    os.environ["PYTHONPATH"] = str(rig.unpack(commit, folder))
     where = "import arbormcp; print(arbormcp.__file__)"
     found = subprocess.check_output([sys.executable, "-c", where], text=True)
     assert found.startswith(str(folder))

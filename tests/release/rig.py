@@ -2,9 +2,12 @@
 
 import json
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
-from tests.support import Child, call, events, legacy, request, serving_http
+from arbormcp import _native
+from tests.support import ROOT, Child, call, events, legacy, request, serving_http
 from tests.support.fleet import STATE_KEY
 
 RELEASES = "1b1076d", "efa2593"
@@ -29,6 +32,17 @@ ANSWERS = [
     {"roots": [{"uri": "file:///orders"}]},
     {"role": "assistant", "model": "m", "content": {"type": "text", "text": "Hi"}},
 ]
+
+
+def unpack(commit, folder):
+    """Gives the path from which that commit's package can be imported.
+
+    Today's Rust extension is lent to it: that only frames messages and redacts logs.
+    """
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    shutil.copy(_native.__file__, folder / "python" / "arbormcp")
+    return folder / "python"
 
 
 def serving(redis, script="server.py", **env):
