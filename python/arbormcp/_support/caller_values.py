@@ -1,0 +1,69 @@
+"""Settings that differ for each caller: functions of the request's `Context`.
+
+A mounted server and an OpenAPI import take these in place of fixed headers and
+credentials. What such a function gives is taken for a secret, and masked in logs.
+"""
+
+from collections.abc import Callable, Mapping
+from inspect import isawaitable
+from typing import Any
+
+import anyio
+
+from arbormcp._log.redaction import touch_secrets
+
+from .callables import is_async, label
+
+OfCaller = Callable[[Any], Any]
+"""A plain or async function of the `Context`."""
+
+CallerValues = Mapping[str, Any] | OfCaller
+"""A mapping whose values may be such functions, or one that gives the whole mapping."""
+
+
+def depends_on_caller(given: object) -> bool:
+    """Whether `given` is a function, or a mapping with one among its values."""
+    if isinstance(given, Mapping):
+        return any(map(callable, given.values()))
+    return callable(given)
+
+
+async def value_for(given: Any, context: object) -> Any:
+    """`given` itself or, if it is a function, what it gives for this caller."""
+    if not callable(given):
+        return given
+    if is_async(given):
+        value = await given(context)
+    else:
+        value = await anyio.to_thread.run_sync(given, context, abandon_on_cancel=True)
+        if isawaitable(value):  # from a lambda around an async function
+            value = await value
+    _mask(value)
+    return value
+
+
+async def values_for(given: CallerValues, context: object) -> dict[str, Any]:
+    """The mapping for this caller, without the entries whose value is None.
+
+    Raises `TypeError` if a function for the whole mapping gives something else.
+    """
+    mapping = await value_for(given, context)
+    if not isinstance(mapping, Mapping | None):
+        got = type(mapping).__name__
+        raise TypeError(f"{label(given)} must return a mapping or None, not {got}.")
+    values = {}
+    for name, entry in (mapping or {}).items():
+        if (value := await value_for(entry, context)) is not None:
+            values[name] = value
+    return values
+
+
+def _mask(value: object) -> None:
+    if isinstance(value, str):
+        # The token of `Bearer TOKEN` can turn up without its scheme.
+        touch_secrets([value.strip(), value.strip().rpartition(" ")[2]])
+    elif isinstance(value, Mapping):
+        _mask(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _mask(item)
