@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arbormcp import Client, Remote, RPCError
-from arbormcp._client import connection
+from arbormcp._client.connection import connect
 from arbormcp._client.http.events import Events
 from arbormcp.client import ConnectionFailed
 from tests.client.website import serving
@@ -200,9 +200,7 @@ async def test_a_key_in_the_url_reaches_no_error_and_no_log(mishap, caplog):
     assert "hunter2" not in f"{failure} {logged}"
 
 
-async def test_a_listing_has_a_size_limit(monkeypatch):
-    monkeypatch.setattr(connection, "MAX_MESSAGE_BYTES", 1000)
-
+async def test_a_listing_has_a_size_limit():
     def respond(visit):
         if visit.method == "tools/list":
             tools = [{"name": "x" * 400, "inputSchema": {}}]
@@ -211,10 +209,10 @@ async def test_a_listing_has_a_size_limit(monkeypatch):
             visit.as_modern_server()
 
     with serving(respond) as site:
-        async with Client(site.url) as client:
+        async with connect(Remote(site.url)) as connection:
             with (
                 anyio.fail_after(PATIENCE),
                 pytest.raises(ConnectionFailed, match="MiB"),
             ):
-                await client.list_tools()
+                await connection.pages("tools/list", max_bytes=1000)
     assert len(site.visits) == 4

@@ -19,7 +19,7 @@ from arbormcp._wire.params import TASKS_EXTENSION
 from .call_rounds import Answer, CallRounds
 from .changes import Changes, listening
 from .connection import Connection
-from .messages import NO_HANDLERS, Handlers, Json, convert
+from .messages import NO_HANDLERS, Handlers, Json, complete, convert, decode
 from .results import (
     CallResult,
     Contents,
@@ -73,7 +73,8 @@ class BaseClient(ABC):
         """The raw result of any method, after answering its questions."""
         plain = msgspec.json.decode(encode(params or {}))
         handlers = self._handlers(on_progress, on_log)
-        return await self._rounds(timeout).request(method, plain, handlers)
+        rounds = self._rounds(timeout, tasks=method.startswith("tasks/"))
+        return await rounds.request(method, plain, handlers)
 
     async def call_tool(
         self,
@@ -97,7 +98,7 @@ class BaseClient(ABC):
         result = await rounds.request("tools/call", params, handlers)
         if result.get("resultType") == "task":
             id = convert(result.get("taskId"), str)
-            result = await rounds.task_result_or_cancel(id)
+            result = decode(await rounds.task(id).result_or_cancel(), dict)
         return call_result(result)
 
     async def start_task(self, name: str, arguments: Json | None = None) -> "Task":
@@ -121,7 +122,7 @@ class BaseClient(ABC):
     ) -> list[Contents]:
         """The parts of a resource. One that is missing raises `RPCError`."""
         result = await self.request("resources/read", {"uri": uri}, timeout=timeout)
-        return convert(result.get("contents"), list[Contents])
+        return convert(complete(result).get("contents"), list[Contents])
 
     async def get_prompt(
         self, name: str, arguments: Json | None = None, *, timeout: float | None = None
@@ -143,7 +144,7 @@ class BaseClient(ABC):
             "context": {"arguments": chosen or {}},
         }
         result = await self.request("completion/complete", params)
-        return convert(result.get("completion"), _Completion).values
+        return convert(complete(result).get("completion"), _Completion).values
 
     async def list_tools(self) -> list[ToolInfo]:
         """The tools of every page."""
@@ -229,7 +230,8 @@ class Task:
         """One of "working", "input_required", "completed", "failed", "cancelled"."""
         if self.id is None:
             return "completed"
-        return (await self._rounds().task_state(self.id)).status
+        state = await self._rounds().request("tasks/get", {"taskId": self.id})
+        return convert(state.get("status"), str)
 
     async def result(self, *, timeout: float | None = None) -> CallResult:
         """Waits, and answers the task's questions. Raises `Error` if it was cancelled.
@@ -239,12 +241,13 @@ class Task:
         if self._result is not None:
             return self._result
         assert self.id is not None
-        return call_result(await self._rounds(timeout).task_result(self.id))
+        result = await self._rounds(timeout).task(self.id).result()
+        return call_result(decode(result, dict))
 
     async def cancel(self) -> None:
         """Ask the server to stop it. A task that has ended stays as it is."""
         if self.id is not None:
-            await self._rounds().cancel_task(self.id)
+            await self._rounds().request("tasks/cancel", {"taskId": self.id})
 
     def _rounds(self, timeout: float | None = None) -> CallRounds:
         if not self._client._connected().has_tasks:

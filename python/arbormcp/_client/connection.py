@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from arbormcp._loops.tasks import background
 from arbormcp._native import ERROR, RESULT
+from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
 from arbormcp._wire.messages import notification, request
 from arbormcp._wire.params import PREFIX
@@ -26,10 +27,10 @@ from .inbox import Frame, Inbox
 from .messages import (
     MAX_MESSAGE_BYTES,
     NO_HANDLERS,
-    TOO_LARGE,
     Failure,
     Handlers,
     Json,
+    complete,
     convert,
     decode,
 )
@@ -213,29 +214,45 @@ class Connection:
         """Send a notification. Raises `ConnectionFailed`."""
         await self.transport.send(notification(method, params))
 
-    async def list_all(
-        self, method: str, member: str, *, timeout: float = math.inf
+    async def pages(
+        self,
+        method: str,
+        *,
+        timeout: float = math.inf,
+        max_bytes: int = MAX_MESSAGE_BYTES,
     ) -> list[Json]:
-        """The entries of every page. `timeout` is for each, the size limit for all."""
-        entries: list[Json] = []
+        """Every page of a listing, by following its cursors.
+
+        `timeout` is for each page, and `max_bytes` for them all.
+        """
+        pages: list[Json] = []
         params: Json = {}
         seen = set()
         size = 0
-        for _ in range(MAX_PAGES):
+        while len(pages) < MAX_PAGES:
             body = await self.request(method, params, timeout=timeout)
             size += len(body)
-            if size > MAX_MESSAGE_BYTES:
-                raise not_mcp(TOO_LARGE)
-            page = decode(body, dict)
-            entries += convert(page.get(member), list[Json])
-            cursor = page.get("nextCursor")
-            if cursor is None:
-                return self.usable(method, entries)
+            if size > max_bytes:
+                raise not_mcp(f"{method} is larger than {max_bytes // MIB} MiB")
+            pages.append(complete(decode(body, dict)))
+            cursor = pages[-1].get("nextCursor")
+            # Only 2026-07-28 makes "" a cursor. Older servers end their lists with it.
+            if cursor is None or (cursor == "" and not self.revision.stateless):
+                return pages
             if convert(cursor, str) in seen:
                 raise not_mcp(f"the pages of {method} go round in a circle")
             seen.add(cursor)
             params = {"cursor": cursor}
         raise not_mcp(f"{method} had not ended after {MAX_PAGES:,} pages")
+
+    async def list_all(
+        self, method: str, member: str, *, timeout: float = math.inf
+    ) -> list[Json]:
+        """The usable entries of every page."""
+        entries: list[Json] = []
+        for page in await self.pages(method, timeout=timeout):
+            entries += convert(page.get(member), list[Json])
+        return self.usable(method, entries)
 
     def usable(self, method: str, entries: list[Json]) -> list[Json]:
         """A whole listing, less the tools that a client on HTTP must drop."""

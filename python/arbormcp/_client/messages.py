@@ -51,6 +51,14 @@ def decode(body: bytes, shape: type[T]) -> T:
         raise not_mcp(error) from None
 
 
+def complete(result: Json) -> Json:
+    """`result`, unless its `resultType` makes it something other than a final one."""
+    kind = result.get("resultType", "complete")
+    if kind != "complete":
+        raise not_mcp(f"the type of its result is {str(kind)[:80]!r}")
+    return result
+
+
 def convert(value: Any, shape: type[T]) -> T:
     """`decode`, for what is decoded already."""
     try:

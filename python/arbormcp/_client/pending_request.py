@@ -29,9 +29,7 @@ class PendingRequest:
 
     # Defaults live on the class, so that a plain request pays only for what it sets.
     queued = False  # waits for its turn, so the server knows nothing of it
-    header_params: Sequence[
-        tuple[str, str]
-    ] = ()  # arguments that are sent as headers too
+    header_params: Sequence[tuple[str, str]] = ()  # for `Mcp-Param-*` headers
     user: str | None = None  # for whom it is made, where several share a connection
     sent = False  # some of it may have reached the server
     answered = False

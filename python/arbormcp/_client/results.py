@@ -8,7 +8,7 @@ from arbormcp._declare.blocks import block_from_wire
 from arbormcp._wire.content import Message, Text
 
 from .errors import not_mcp
-from .messages import Json, convert
+from .messages import Json, complete, convert
 
 
 class CallResult(Struct, frozen=True):
@@ -76,7 +76,7 @@ class _Prompt(Struct):
 
 def call_result(result: Json) -> CallResult:
     """Raises `ConnectionFailed` for a wrong shape, as do the others here."""
-    blocks = result.get("content")
+    blocks = complete(result).get("content")
     structured = result.get("structuredContent")
     if blocks is None and structured is not None:
         blocks = []
@@ -91,7 +91,7 @@ def call_result(result: Json) -> CallResult:
 
 
 def prompt_result(result: Json) -> PromptResult:
-    prompt = convert(result, _Prompt)
+    prompt = convert(complete(result), _Prompt)
     messages = [Message(one.role, _block(one.content)) for one in prompt.messages]
     return PromptResult(messages, prompt.description)
 

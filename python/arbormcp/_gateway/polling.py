@@ -10,9 +10,9 @@ from typing import Any
 import anyio
 from msgspec import Raw, Struct
 
-from arbormcp._client.call_rounds import CANCEL_SECONDS, DEFAULT_POLL_MS
 from arbormcp._client.errors import ConnectionFailed, not_mcp
 from arbormcp._client.messages import Failure, Json, decode
+from arbormcp._client.task_polling import CANCEL_SECONDS, DEFAULT_POLL_MS
 from arbormcp._core.call.call import Call
 from arbormcp._wire.errors import Error, RPCError, ToolError
 

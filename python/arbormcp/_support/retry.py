@@ -14,6 +14,8 @@ from .failures import is_retryable, retry_after_of
 
 _T = TypeVar("_T")
 _MAX_RETRY_AFTER = 60.0
+# After an attempt that lasted this long, the delays of `keep_trying` begin afresh.
+STABLE_SECONDS = 10.0
 _LEAST = {"initial_delay": 0, "multiplier": 1, "max_delay": 0, "jitter": 0}
 
 
@@ -102,6 +104,25 @@ async def retry(
             await anyio.sleep(wait)
     message = f"No attempt succeeded within {deadline} s."
     raise TimeoutError(message) from attempt.last_error
+
+
+async def keep_trying(
+    attempt: Callable[[], Awaitable[bool | None]], backoff: Backoff
+) -> None:
+    """Hold something open, such as a connection: begin again each time that it ends.
+
+    `attempt` handles its own failures, and returns `True` to stop for good.
+    `max_retries` does not apply.
+    """
+    failures = 0
+    while True:
+        began = anyio.current_time()
+        if await attempt():
+            return
+        if anyio.current_time() - began >= STABLE_SECONDS:
+            failures = 0
+        await anyio.sleep(backoff.delay(failures))
+        failures += 1
 
 
 def wait_after(
