@@ -2,7 +2,7 @@
 
 from arbormcp._log.logger import Logger, get_logger
 from arbormcp._log.redaction import add_secret, add_secret_key, redact
-from arbormcp._log.sink import configure
+from arbormcp._support.log_setup import configure
 
 __all__ = [
     "Logger",

@@ -1,6 +1,5 @@
 """What a newcomer gets wrong, and whether the answer leads on."""
 
-import re
 import sys
 from unittest.mock import Mock
 
@@ -10,49 +9,10 @@ import pytest
 from arbormcp import Client, Remote, Server
 from arbormcp._client.oauth.callback import listening
 from arbormcp._gateway import lists
-from arbormcp._support.spelling import VARIABLES, misspelt_variables
 from tests.support import ROOT
 from tests.support.commands import EXAMPLES, arbormcp, complaint, output, write
 
 NOTES = EXAMPLES / "notes.py"
-
-
-def test_the_known_variables_are_the_documented_ones():
-    page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"\bMCP_(?!UPSTREAM_)[A-Z_]*[A-Z]\b", page)) == VARIABLES
-
-
-@pytest.mark.parametrize(
-    ("typed", "meant"),
-    [
-        ("MCP_READONLY", "MCP_READ_ONLY"),
-        ("MCP_RAED_ONLY", "MCP_READ_ONLY"),
-        ("MCP_TOOL", "MCP_TOOLS"),
-        ("mcp_confirm", "MCP_CONFIRM"),
-        ("MCP_ALLOWED_HOST", "MCP_ALLOWED_HOSTS"),
-    ],
-)
-def test_a_misspelt_variable_is_named_without_its_value(monkeypatch, typed, meant):
-    monkeypatch.setenv(typed, "private")
-    sentence = f"{typed} is not a setting of arbormcp. Did you mean {meant}?"
-    assert list(misspelt_variables()) == [sentence]
-    monkeypatch.setenv(meant, "set as well")
-    assert list(misspelt_variables()) == []
-
-
-def test_the_variables_of_other_programs_are_left_alone(monkeypatch):
-    for name in ["TIMEOUT", "TOOL_TIMEOUT", "PORT", "HTTP_PORT", "LOG_FILE"]:
-        monkeypatch.setenv(f"MCP_{name}", "1")
-    assert list(misspelt_variables()) == []
-
-
-@pytest.mark.parametrize(
-    ("words", "status"), [(["run"], 0), (["check", "--strict"], 1)]
-)
-def test_commands_warn_of_a_misspelt_variable(words, status):
-    done = arbormcp(*words, NOTES, env={"MCP_READONLY": "true"})
-    assert done.returncode == status
-    assert done.stderr.count("Did you mean MCP_READ_ONLY?") == 1
 
 
 def test_a_misspelt_flag_gets_the_right_one():

@@ -15,7 +15,8 @@ from arbormcp.logging import get_logger
 PRELUDE = """
 import logging, os, sys
 from arbormcp.logging import *
-from arbormcp._log.sink import configure_default, flush
+from arbormcp._log.sink import flush
+from arbormcp._support.log_setup import configure_default
 log = get_logger("shop")
 """
 

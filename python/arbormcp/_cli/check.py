@@ -11,7 +11,7 @@ from arbormcp._gateway.mounts import places
 from arbormcp._lifecycle.parts import Use, in_starting_order
 from arbormcp._server.runnable import make_plan
 from arbormcp._server.server import Server
-from arbormcp._support.settings import setting
+from arbormcp._support.settings import GROUPS, setting
 from arbormcp._support.spelling import misspelt_variables
 
 from . import flags, host_limits
@@ -123,9 +123,8 @@ async def _from_outside(session: Session) -> Json:
 
 def _check_settings(server: Server) -> None:
     """Do all that `run` does before it starts anything."""
-    chosen = {
-        variable: setting(variable, *rest) for variable, *rest in flags.GROUPS["server"]
-    }
+    for one in GROUPS["server"]:
+        setting(one.variable)
     http = make_plan(None, None, None, None, False).http
     if http is None:
         server._launcher.build_engine(1)
@@ -134,7 +133,7 @@ def _check_settings(server: Server) -> None:
     from arbormcp._transport.http_servers.listener import _check_tls
 
     server._launcher.build_engine(http.workers)
-    check_host(http, asyncio=chosen["MCP_BACKEND"] == "asyncio")
+    check_host(http, asyncio=setting("MCP_BACKEND") == "asyncio")
     _check_tls(http)
     server.http_app(http)
 

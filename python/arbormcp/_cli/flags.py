@@ -1,56 +1,16 @@
 """A flag for each setting that is not a secret."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
-from collections.abc import Callable, Iterator
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from arbormcp._auth.variables import PLAIN
-from arbormcp._log.sink import parse_level
 from arbormcp._server.server import Server
-from arbormcp._support.settings import (
-    Limits,
-    Parser,
-    boolean,
-    choice,
-    integer,
-    transports,
-)
-from arbormcp._transport.config import HTTPConfig
+from arbormcp._support.settings import GROUPS, Limits, Parser, Setting, boolean
 
 # Flags are named after their variables, but for these.
 _NAMES = {"MCP_HTTP_HOST": "--host"}
-
-Setting = tuple[str, Parser[Any], Any]  # the variable, its parser and its default
-
-
-def _declared(settings: Any) -> Iterator[Setting]:
-    """The settings of a dataclass. Secrets are those kept out of its repr."""
-    for spec in fields(settings):
-        if spec.metadata and spec.repr:
-            yield spec.metadata["setting"]
-
-
-GROUPS: dict[str, list[Setting]] = {
-    "server": [
-        ("MCP_TRANSPORT", transports, "stdio"),
-        ("MCP_BACKEND", choice("asyncio", "trio"), "asyncio"),
-        ("MCP_UVLOOP", boolean, True),
-        ("MCP_TOOLS", str, None),
-        ("MCP_READ_ONLY", boolean, False),
-        ("MCP_CONFIRM", choice("destructive", "none"), "none"),
-        ("MCP_MAX_RESULT_TOKENS", integer(1), None),
-        ("MCP_DEBUG", boolean, False),
-        ("MCP_TELEMETRY", boolean, False),
-        ("MCP_LOG_LEVEL", parse_level, "info"),
-        ("MCP_LOG_FORMAT", choice("text", "json"), "text"),
-        ("MCP_LOG_DIR", str, None),
-    ],
-    "HTTP": [*_declared(HTTPConfig)],
-    "sign-in": [(variable, str, None) for variable in PLAIN],
-    "limit": [*_declared(Limits)],
-}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -58,25 +18,22 @@ def add_flags(parser: ArgumentParser) -> None:
     for title, settings in GROUPS.items():
         group = parser.add_argument_group(f"{title} settings")
         for one in settings:
-            _add_flag(group, *one)
+            if not one.secret:
+                _add_flag(group.add_argument, one)
 
 
-def _add_flag(
-    group: _ArgumentGroup, variable: str, parse: Parser[Any], default: Any
-) -> None:
+def _add_flag(add: Callable[..., object], setting: Setting) -> None:
+    variable = setting.variable
     name = variable.removeprefix("MCP_").lower().replace("_", "-")
     flag = _NAMES.get(variable, f"--{name}")
-    if parse is boolean:
-        switch: dict[str, Any] = {"dest": variable, "action": "store_const"}
-        group.add_argument(flag, const="true", help=variable, **switch)
-        group.add_argument(f"--no-{name}", const="false", **switch)
+    if setting.parse is boolean:
+        add(flag, dest=variable, action="store_const", const="true", help=variable)
+        add(f"--no-{name}", dest=variable, action="store_const", const="false")
         return
     help = variable
-    if default:
-        help += f" (default: {default})"
-    group.add_argument(
-        flag, dest=variable, type=checked_by(parse), metavar="X", help=help
-    )
+    if setting.default:
+        help += f" (default: {setting.default})"
+    add(flag, dest=variable, type=checked_by(setting.parse), metavar="X", help=help)
 
 
 def checked_by(parse: Parser[Any]) -> Callable[[str], str]:
@@ -118,6 +75,6 @@ def impose(options: Namespace, server: Server) -> None:
         unset: dict[str, Any] = {
             spec.name: None
             for spec in fields(Limits)
-            if spec.metadata["setting"][0] in flags
+            if spec.metadata["variable"] in flags
         }
         blueprint.limits = replace(blueprint.limits, **unset)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from arbormcp._support.settings import setting, transports
+from arbormcp._support.settings import setting
 from arbormcp._transport.stdio import pipes
 from arbormcp._wire.errors import StartupError
 
@@ -13,7 +13,7 @@ from .targets import load
 def main(options: Namespace) -> int:
     """Serve the target until it is stopped."""
     flags.export(options)
-    chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]))
+    chosen = setting("MCP_TRANSPORT")
     if "http" not in chosen and flags.given(options).keys() & {"PORT", "MCP_HTTP_HOST"}:
         raise StartupError("--host and --port need --transport http.")
     if "stdio" in chosen:

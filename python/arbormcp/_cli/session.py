@@ -7,9 +7,11 @@ import time
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import anyio
 
+from arbormcp._auth.urls import is_loopback
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed
@@ -17,7 +19,7 @@ from arbormcp._client.messages import Handlers, Json
 from arbormcp._client.remote import Remote
 from arbormcp._client.results import LogMessage, Progress
 from arbormcp._client.stdio.transport import StdioTransport
-from arbormcp._support.settings import setting
+from arbormcp._support.settings import is_set, setting
 from arbormcp._wire.errors import METHOD_NOT_FOUND, Error, RPCError
 from arbormcp._wire.revisions import NEWEST, Revision
 
@@ -103,8 +105,10 @@ def with_session(options: Namespace, work: Callable[[Session], Awaitable[T]]) ->
         if stderr.ends_in_a_complaint:
             raise Error from None
         if error.status == 401:
-            hint = "This command sends the value of MCP_API_KEY as the bearer token."
-            raise Error(f"{error} {hint}") from None
+            raise Error(
+                f"{error} This command sends MCP_CLIENT_KEY as the bearer token, or "
+                "else, to this machine only, MCP_API_KEY."
+            ) from None
         raise
 
 
@@ -141,11 +145,15 @@ async def _converse(
 
 
 def _remote_at(url: str) -> Remote:
-    key = setting("MCP_API_KEY", str, "")
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("MCP_API_KEY must be printable ASCII.")
+    """`MCP_API_KEY` is the key of the user's own server, so only loopback gets it."""
     try:
-        return Remote(url, auth=key or None)
+        variable = "MCP_CLIENT_KEY"
+        if not is_set(variable) and is_loopback(urlsplit(url).hostname or ""):
+            variable = "MCP_API_KEY"
+        key = setting(variable)
+        if key and not (key.isascii() and key.isprintable()):
+            raise UsageError(f"{variable} must be printable ASCII.")
+        return Remote(url, auth=key)
     except ValueError:
         raise UsageError("Write the URL like https://mcp.example.com/mcp.") from None
 

@@ -10,7 +10,7 @@ import anyio
 
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import running_asyncio
-from arbormcp._support.settings import choice, setting
+from arbormcp._support.settings import setting
 from arbormcp._wire.errors import StartupError
 
 from .address import without_keys
@@ -99,7 +99,7 @@ class Connections:
 
 
 def _aiohttp_backend(options: ConnectionOptions) -> HTTPBackend | None:
-    wanted = setting("MCP_HTTP_CLIENT", choice("auto", "httpx", "aiohttp"), "auto")
+    wanted = setting("MCP_HTTP_CLIENT")
     if wanted == "httpx":
         return None
     lack = _what_aiohttp_lacks(options)

@@ -12,16 +12,9 @@ from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists
 from arbormcp._log.logger import get_logger
 from arbormcp._store.store import LocalStore, MissingStore, Store
-from arbormcp._support.settings import (
-    Limits,
-    boolean,
-    choice,
-    integer,
-    setting,
-    state_keys,
-    store_url,
-)
+from arbormcp._support.settings import Limits, setting
 from arbormcp._support.signing import random_id
+from arbormcp._support.spelling import refuse_misspelt_restrictions
 from arbormcp._tasks.tasks import Tasks
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import DefinitionError, StartupError
@@ -51,14 +44,17 @@ class Blueprint:
 
     def given_keys(self) -> tuple[str, ...] | None:
         """The operator's state keys, which all replicas can share."""
-        return setting("MCP_STATE_KEY", state_keys, None, self.state_key)
+        keys: tuple[str, ...] | None = setting("MCP_STATE_KEY", self.state_key)
+        return keys
 
     def given_store(self) -> str | None:
         """The URL of the store that all workers share."""
-        return setting("MCP_STORE_URL", store_url, None, self.store_url)
+        url: str | None = setting("MCP_STORE_URL", self.store_url)
+        return url
 
     def build(self, workers: int = 1, fallback_key: str | None = None) -> Engine:
         """Reads the settings, and starts nothing. Raises StartupError."""
+        refuse_misspelt_restrictions()
         limits = self.limits or Limits()
         engine = Engine(
             self._options(),
@@ -74,7 +70,7 @@ class Blueprint:
         engine.features_by_kind["route"] = extensions.routes
         if any(node.tool_search for node in self.node.family()):
             engine.install(extensions.tool_search)
-        if setting("MCP_TELEMETRY", boolean, False, self.telemetry):
+        if setting("MCP_TELEMETRY", self.telemetry):
             from arbormcp._core.engine.telemetry import inject_trace, traced
 
             engine.dispatch = traced(engine.dispatch, engine.routes)
@@ -82,10 +78,8 @@ class Blueprint:
         return engine
 
     def _options(self) -> Options:
-        confirm = setting("MCP_CONFIRM", choice("destructive", "none"), "none")
-        max_tokens = setting(
-            "MCP_MAX_RESULT_TOKENS", integer(1), None, self.node.max_tokens
-        )
+        confirm = setting("MCP_CONFIRM")
+        max_tokens = setting("MCP_MAX_RESULT_TOKENS", self.node.max_tokens)
         return replace(
             self.options,
             confirm_destructive=confirm == "destructive",
@@ -132,8 +126,8 @@ def check_definitions(engine: Engine) -> None:
 
 
 def _selection() -> "Selection | None":
-    text = setting("MCP_TOOLS", str, "")
-    read_only = setting("MCP_READ_ONLY", boolean, False)
+    text = setting("MCP_TOOLS") or ""
+    read_only = setting("MCP_READ_ONLY")
     if not (text or read_only):
         return None
     from arbormcp._core.methods.selection import Selection, split_patterns

@@ -18,7 +18,7 @@ from arbormcp._log.redaction import holding_secrets
 from arbormcp._log.sink import flush
 from arbormcp._loops.current import current_loop
 from arbormcp._loops.process import run_process
-from arbormcp._support.settings import boolean, setting
+from arbormcp._support.settings import setting
 from arbormcp._support.signing import random_id
 from arbormcp._support.tracebacks import from_users_code
 from arbormcp._transport.config import HTTPConfig
@@ -121,7 +121,7 @@ class Launcher:
                 await supervisor.stop_requested()
 
     def run(self, plan: Plan, backend: str) -> None:
-        uvloop = setting("MCP_UVLOOP", boolean, True)
+        uvloop = setting("MCP_UVLOOP")
         if plan.http is not None:
             from arbormcp._transport.http_servers.hosts import check_host
 
@@ -245,7 +245,7 @@ class Launcher:
                     self.engine = engine
                     yield
 
-        debugging = setting("MCP_DEBUG", boolean, False)
+        debugging = setting("MCP_DEBUG")
         parts = in_starting_order(self._node)
         if engine.broadcasts.store.shared:
             store = Part("The store", lambda run: engine.broadcasts.connected())

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from arbormcp._log.logger import get_logger
-from arbormcp._log.sink import configure_default
-from arbormcp._support.settings import choice, setting, transports
+from arbormcp._support.log_setup import configure_default
+from arbormcp._support.settings import setting
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
@@ -54,7 +54,7 @@ class Runnable:
         Raises `StartupError`, or `Error` after a crash.
         """
         plan = make_plan(transport, host, port, http, announce)
-        backend = setting("MCP_BACKEND", choice("asyncio", "trio"), "asyncio", backend)
+        backend = setting("MCP_BACKEND", backend)
         if plan.stdio:
             pipes.claim()  # For good, so that no print at exit reaches the client.
         configure_default()
@@ -137,7 +137,7 @@ def make_plan(
     announce: bool,
 ) -> Plan:
     """What to serve, by these arguments and the environment. Raises StartupError."""
-    chosen = setting("MCP_TRANSPORT", transports, frozenset(["stdio"]), transport)
+    chosen = setting("MCP_TRANSPORT", transport)
     if "http" not in chosen:
         return Plan(True, None, announce)
     address = present(host=host, port=port)

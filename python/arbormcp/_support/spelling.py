@@ -3,40 +3,52 @@
 import os
 from collections.abc import Iterator
 
-_SETTINGS = """
-    ALLOWED_HOSTS ALLOWED_ORIGINS ANSWER_TIMEOUT API_KEY AUTH_DISABLED BACKEND
-    BODY_TIMEOUT CALLS_PER_MINUTE CALL_TIMEOUT CLEANUP_TIMEOUT CONFIRM DEBUG
-    GRACE_PERIOD HTTP_CLIENT HTTP_HOST HTTP_SERVER LOGIN_ADVERTISE LOGIN_ALLOW
-    LOGIN_CLIENT_ID LOGIN_CLIENT_SECRET LOGIN_GITHUB_URL LOGIN_PROVIDER
-    LOGIN_REDIRECT_SCHEMES LOGIN_RESOURCE LOGIN_TENANTS LOGIN_UPSTREAM_SCOPES
-    LOG_DIR LOG_FORMAT LOG_LEVEL MAX_BODY_BYTES MAX_IN_FLIGHT MAX_RESULT_BYTES
-    MAX_RESULT_TOKENS OAUTH_ADVERTISE OAUTH_AUDIENCE OAUTH_CLIENT_IDS OAUTH_GRANTS
-    OAUTH_IMPLIES OAUTH_INTROSPECT OAUTH_ISSUER OAUTH_JWKS_URI OAUTH_RESOURCE
-    OAUTH_SCOPES OAUTH_SCOPE_PREFIX OAUTH_TENANTS READ_ONLY SESSION_TTL
-    STARTUP_TIMEOUT STATE_KEY STORE_URL TASK_TTL TELEMETRY TLS_CERTFILE TLS_KEYFILE
-    TOOLS TRANSPORT UVLOOP WORKERS
-"""
-VARIABLES = frozenset(f"MCP_{name}" for name in _SETTINGS.split())
+from arbormcp._support.settings import SETTINGS, Setting, is_set
+from arbormcp._wire.errors import StartupError
 
 # Hosts and applications have MCP_ variables of their own, so only a slip counts.
 _LIKENESS = 0.85
 
 
-def misspelt_variables() -> Iterator[str]:
-    """A sentence for each. A slip in `MCP_READ_ONLY` would let writes through."""
-    for name in sorted(os.environ):
-        if name in VARIABLES or not name.upper().startswith("MCP_"):
+def refuse_misspelt_restrictions() -> None:
+    """Raises `StartupError`: a slip in `MCP_READ_ONLY` would let writes through."""
+    for name, meant in _misspellings():
+        if meant.restricts:
+            raise StartupError(
+                f"{_suggestion(name, meant)} Without it the server would allow more. "
+                f"If {name} is for another program, set {meant.variable} as well."
+            )
+
+
+def misspelt_variables() -> list[str]:
+    """A warning for each misspelling that `refuse_misspelt_restrictions` lets pass."""
+    return [
+        _suggestion(name, meant)
+        for name, meant in _misspellings()
+        if not meant.restricts
+    ]
+
+
+def _suggestion(name: str, meant: Setting) -> str:
+    return f"{name} is not a setting of arbormcp. Did you mean {meant.variable}?"
+
+
+def _misspellings() -> Iterator[tuple[str, Setting]]:
+    """Each variable that resembles a setting which is unset, and that setting."""
+    for name in sorted(name for name in os.environ if "MCP" in name.upper()):
+        if name in SETTINGS or name.startswith("MCP_UPSTREAM_") or not is_set(name):
             continue
-        if name.startswith("MCP_UPSTREAM_") or not os.environ[name].strip():
+        if not (typed := _stem(name)):
             continue
         from difflib import get_close_matches
 
-        by_letters = {_letters(variable): variable for variable in VARIABLES}
-        for close in get_close_matches(_letters(name), by_letters, 1, _LIKENESS):
-            meant = by_letters[close]
-            if meant not in os.environ:
-                yield f"{name} is not a setting of arbormcp. Did you mean {meant}?"
+        by_stem = {_stem(variable): one for variable, one in SETTINGS.items()}
+        for close in get_close_matches(typed, by_stem, 1, _LIKENESS):
+            if not is_set(by_stem[close].variable):
+                yield name, by_stem[close]
 
 
-def _letters(variable: str) -> str:
-    return variable.upper().removeprefix("MCP_").replace("_", "")
+def _stem(variable: str) -> str:
+    """The letters after the prefix `MCP_` or `ARBORMCP_`. Empty without that prefix."""
+    letters = "".join(filter(str.isalnum, variable.upper())).removeprefix("ARBOR")
+    return letters[3:] if letters.startswith("MCP") else ""

@@ -3,53 +3,17 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from arbormcp._support.settings import (
-    boolean,
-    choice,
-    from_env,
-    integer,
-    items,
-    resolve,
-    setting,
-)
+from arbormcp._support.settings import from_env, is_set, resolve
 from arbormcp._wire.errors import StartupError
 
 if TYPE_CHECKING:
     from arbormcp._auth.keys import Authenticator
 
 
-def _text(value: Any) -> str:
-    text = str(value).strip()
-    if not text:
-        raise ValueError("non-empty")
-    return text
-
-
-def _hosts(value: str | Sequence[str]) -> tuple[str, ...]:
-    if any("/" in host or " " in host for host in items(value)):
-        raise ValueError(
-            "comma-separated host names without a scheme, such as mcp.example.com"
-        )
-    return items(value)
-
-
-def _origins(value: str | Sequence[str]) -> tuple[str, ...]:
-    origins = tuple(origin.rstrip("/") for origin in items(value))
-    for origin in origins:
-        is_origin = "://" in origin and origin.count("/") == 2 and " " not in origin
-        if origin != "*" and not is_origin:
-            raise ValueError(
-                "comma-separated origins with a scheme and no path, "
-                "such as https://app.example.com"
-            )
-    return origins
-
-
 def _names_an_issuer() -> bool:
-    variables = "MCP_OAUTH_ISSUER", "MCP_LOGIN_PROVIDER"
-    return any(setting(variable, str, None) for variable in variables)
+    return is_set("MCP_OAUTH_ISSUER") or is_set("MCP_LOGIN_PROVIDER")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,28 +39,26 @@ class HTTPConfig:
         keyfile: Its private key.
     """
 
-    host: str | None = from_env("MCP_HTTP_HOST", _text, None)
-    port: int = from_env("PORT", integer(0, 65535), 8080)
-    api_key: str | None = from_env("MCP_API_KEY", _text, None, secret=True)
+    host: str | None = from_env("MCP_HTTP_HOST")
+    port: int = from_env("PORT")
+    api_key: str | None = from_env("MCP_API_KEY")
     auth: "Authenticator | Sequence[Authenticator]" = field(default=(), repr=False)
-    auth_disabled: bool = from_env("MCP_AUTH_DISABLED", boolean, False)
-    allowed_hosts: Sequence[str] = from_env("MCP_ALLOWED_HOSTS", _hosts, ())
-    allowed_origins: Sequence[str] = from_env("MCP_ALLOWED_ORIGINS", _origins, ())
+    auth_disabled: bool = from_env("MCP_AUTH_DISABLED")
+    allowed_hosts: Sequence[str] = from_env("MCP_ALLOWED_HOSTS")
+    allowed_origins: Sequence[str] = from_env("MCP_ALLOWED_ORIGINS")
     sessions: bool = True
-    server: str = from_env(
-        "MCP_HTTP_SERVER", choice("hypercorn", "uvicorn"), "hypercorn"
-    )
-    workers: int = from_env("MCP_WORKERS", integer(1, 1024), 1)
-    certfile: str | os.PathLike[str] | None = from_env("MCP_TLS_CERTFILE", _text, None)
-    keyfile: str | os.PathLike[str] | None = from_env("MCP_TLS_KEYFILE", _text, None)
+    server: str = from_env("MCP_HTTP_SERVER")
+    workers: int = from_env("MCP_WORKERS")
+    certfile: str | os.PathLike[str] | None = from_env("MCP_TLS_CERTFILE")
+    keyfile: str | os.PathLike[str] | None = from_env("MCP_TLS_KEYFILE")
 
     _server_chosen: ClassVar[bool]
 
     def __post_init__(self) -> None:
         opted_out = self.auth_disabled
         opted_in = self.api_key is not None or bool(self.auth)
-        chosen = setting("MCP_HTTP_SERVER", str, None, self.server)
-        object.__setattr__(self, "_server_chosen", chosen is not None)
+        chosen = self.server is not None or is_set("MCP_HTTP_SERVER")
+        object.__setattr__(self, "_server_chosen", chosen)
         resolve(self)
         if opted_out and not opted_in:
             object.__setattr__(self, "api_key", None)

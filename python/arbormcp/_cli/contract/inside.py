@@ -15,7 +15,7 @@ from arbormcp._client.messages import Json
 from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._gateway.mounts import places
 from arbormcp._server.server import Server
-from arbormcp._support.settings import choice, setting
+from arbormcp._support.settings import setting
 from arbormcp._wire.errors import Error
 from arbormcp._wire.revisions import NEWEST
 from arbormcp.testing import Client
@@ -61,7 +61,7 @@ def started_listing(server: Server, timeout: float) -> Json:
     # Or the tools of a mounted server that is slow or down would just be missing.
     for place in places(server._node):
         place.mount.remote.required = True
-    backend = setting("MCP_BACKEND", choice("asyncio", "trio"), "asyncio")
+    backend = setting("MCP_BACKEND")
     return anyio.run(_start_and_list, server, timeout, backend=backend)
 
 
