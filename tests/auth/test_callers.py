@@ -12,7 +12,7 @@ import pytest
 from arbormcp import HTTPConfig, Server, StartupError
 from arbormcp.auth import APIKey, Principal
 from arbormcp.logging import redact
-from tests.auth.test_issuers import Caller
+from tests.auth.shop import Caller
 from tests.support import (
     KEY,
     PATIENCE,

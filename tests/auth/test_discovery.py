@@ -8,7 +8,7 @@ from starlette.routing import Mount
 
 from arbormcp import HTTPConfig, StartupError
 from arbormcp.auth import OAuth, Principal
-from tests.auth.test_issuers import Caller, shop
+from tests.auth.shop import Caller, shop
 from tests.support.issuer import AUDIENCE
 
 pytestmark = pytest.mark.anyio

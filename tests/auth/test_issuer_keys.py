@@ -10,7 +10,7 @@ import pytest
 
 from arbormcp import RPCError, StartupError
 from arbormcp._auth import bearer as _bearer
-from arbormcp._auth import issuer_keys, jwts
+from arbormcp._auth import issuer as issuer_keys
 from arbormcp._auth import oauth as _oauth
 from arbormcp.auth import OAuth
 from tests.support import wait_until
@@ -184,7 +184,7 @@ async def test_a_revoked_key_expires_even_for_a_cached_token(issuer, oauth, cloc
 
 async def test_a_cached_token_expires(issuer, oauth, monkeypatch):
     monkeypatch.setattr(_oauth, "CLOCK_SKEW", 0)
-    monkeypatch.setattr(jwts, "CLOCK_SKEW", 0)
+    monkeypatch.setattr(issuer_keys, "CLOCK_SKEW", 0)
     await oauth(bearer(issuer.token()))
     expiry = int(time.time()) + 2
     headers = bearer(issuer.token(exp=expiry))

@@ -5,13 +5,12 @@ The issuer on loopback plays them all. Google's recipe is in tests/auth/login.
 
 from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 
-from arbormcp import Context, HTTPConfig, Server, StartupError
-from arbormcp._auth import issuer_keys
+from arbormcp import HTTPConfig, StartupError
+from arbormcp._auth import issuer as issuer_keys
 from arbormcp.auth import OAuth
-from tests.support import call, headers_for
+from tests.auth.shop import Caller, shop
 from tests.support.issuer import AUDIENCE, KEYS, OPENID, bearer, public_key
 
 pytestmark = pytest.mark.anyio
@@ -20,43 +19,6 @@ API = "00001111-aaaa-2222-bbbb-3333cccc4444"
 APP = "11112222-bbbb-3333-cccc-4444dddd5555"
 TENANT = "aaaabbbb-0000-cccc-1111-dddd2222eeee"
 OTHER_TENANT = "bbbbcccc-1111-dddd-2222-eeee3333ffff"
-
-
-def shop():
-    server = Server("shop")
-
-    @server.tool
-    async def whoami(ctx: Context) -> dict:
-        return {"id": ctx.principal.id, "scopes": sorted(ctx.principal.scopes)}
-
-    @server.tool(scopes=["write"])
-    async def refund() -> str:
-        return "refunded"
-
-    return server
-
-
-class Caller(httpx.AsyncClient):
-    def __init__(self, app):
-        super().__init__(
-            transport=httpx.ASGITransport(app), base_url="http://localhost"
-        )
-
-    async def ask(self, token, tool="whoami"):
-        message = call(tool)
-        headers = headers_for(message) | bearer(token)
-        return await self.post("/mcp", json=message, headers=headers)
-
-    async def caller(self, token):
-        response = await self.ask(token)
-        assert response.status_code == 200, response.text
-        return response.json()["result"]["structuredContent"]
-
-    async def scopes(self, token):
-        return (await self.caller(token))["scopes"]
-
-    async def refuses(self, token):
-        return (await self.ask(token)).status_code == 401
 
 
 @pytest.fixture

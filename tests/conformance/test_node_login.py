@@ -25,12 +25,12 @@ from arbormcp.auth import OAuth
 from arbormcp.client import BrowserLogin
 from tests.auth.login.documents import running_site
 from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET
-from tests.conformance.test_node_suite import SUITE
 from tests.support import free_port, serving_http
 from tests.support.fleet import STATE_KEY, Redis, round_robin
 from tests.support.issuer import bearer, private_key, public_key
 
 HERE = Path(__file__).parent
+SUITE = HERE / "node_modules" / "@modelcontextprotocol" / "conformance"
 STEPS = ["whoami", "refund", "whoami", "age", "whoami"]
 MOUNTS = ["", "/api"]
 CALLBACK = "http://127.0.0.1/callback"

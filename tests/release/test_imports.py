@@ -19,7 +19,7 @@ if __name__ == "__main__":
     server.run()
 """
 OURS = """
-    _auth.introspection _auth.jwts _auth.login _auth.oauth _cli.contract _cli.host_file
+    _auth.introspection _auth.login _auth.oauth _cli.contract _cli.host_file
     _cli.ported _client _core.engine.blocking _core.engine.telemetry
     _core.methods.listers _declare.budget _declare.http_routes _declare.tool_pages
     _extensions.apps _gateway _openapi _extensions.routes

@@ -7,7 +7,7 @@ from typing import Literal
 import anyio
 
 from arbormcp import Context, HTTPConfig, Plugin, Server
-from arbormcp._auth import issuer_keys
+from arbormcp._auth import issuer as issuer_keys
 from arbormcp.auth import APIKey, Principal
 
 server = Server("guarded", "1.0.0", cache_ttl=60, cache_scope="public")

@@ -11,7 +11,7 @@ from arbormcp._wire.errors import Error, Refusal, StartupError
 from .bearer import Json
 from .claims import CLOCK_SKEW, Invalid
 from .issuer import Issuer
-from .masking import mask_while_alive
+from .keys import mask_while_alive
 from .outbound import basic_authorization, fetch, unavailable
 
 REMEMBER_FOR = 60.0

@@ -1,17 +1,26 @@
-"""An issuer of tokens: the names that it goes by, and its metadata."""
+"""A token issuer that the operator has named: its metadata, its keys and its JWTs.
 
+PyJWT belongs to the oauth extra, so it is imported only where a JWT is read.
+"""
+
+import math
 import re
+import time
 from collections.abc import Collection
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+import anyio
+from msgspec import Meta, Struct
 
+from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import Error, StartupError
 from arbormcp._wire.messages import quoted
 from arbormcp._wire.principal import scope_set
 
-from .bearer import Json
-from .outbound import fetch
+from .bearer import Json, TokenCache
+from .claims import CLOCK_SKEW, Invalid
+from .outbound import fetch, unavailable
 from .urls import is_secure
 
 OPENID_PATH = "/.well-known/openid-configuration"
@@ -20,6 +29,23 @@ OAUTH_PATH = "/.well-known/oauth-authorization-server"
 # Entra has one address for all tenants, and writes this in place of a tenant's id.
 TENANT = "{tenantid}"
 _ALL_TENANTS = re.compile(r"(?<=[^/]/)(common|organizations|\{tenantid\})(?=/|$)")
+
+REFRESH_AFTER = 300.0
+TRUST_FOR = 3_600.0  # while the issuer cannot be reached
+# After a fetch that failed or that a token provoked, since anyone can send a token.
+FETCH_PAUSE = 5.0
+FETCH_TIMEOUT = 5.0
+MAX_WAITING = 10_000
+
+# Never HMAC: whoever has the public key could sign with it.
+ALGORITHMS = (
+    *("RS256", "RS384", "RS512"),
+    *("PS256", "PS384", "PS512"),
+    *("ES256", "ES384", "ES512"),
+    "EdDSA",
+)
+
+log = get_logger("arbormcp.auth")
 
 
 class Metadata(Struct):
@@ -125,3 +151,208 @@ class Issuer:
             if not is_secure(address):
                 return f"Its {field} is not an https:// URL."
         return None
+
+
+class _KeySet(Struct):
+    keys: Annotated[list[Json], Meta(max_length=100)]
+
+
+class IssuerKeys:
+    """One fetch runs at a time, in the task of a caller that needs it."""
+
+    def __init__(self, issuer: Issuer, jwks_uri: str | None = None) -> None:
+        self.reachable = False
+        self.fetches_begun = 0
+        self.verified = TokenCache()  # replaced whenever the keys change
+        self._issuer = issuer
+        self._given_url = self._url = jwks_uri
+        self._keys: list[Json] = []
+        self._fetched_at = self._paused_until = -math.inf
+        self._last_finished = 0  # the number of that fetch
+        self._fetching: anyio.Event | None = None
+        self._waiting = 0
+
+    @property
+    def fresh(self) -> bool:
+        return self._age() < REFRESH_AFTER
+
+    @property
+    def trusted(self) -> bool:
+        return self._age() < TRUST_FOR
+
+    def matching(self, header: Json) -> list[Json]:
+        """The keys that might have signed a token with this header."""
+        if not self.trusted:
+            return []
+        return [
+            key
+            for key in self._keys
+            if header.get("kid") in (None, key.get("kid"))
+            and key.get("alg") in (None, header["alg"])
+            and key.get("use") in (None, "sig")
+        ]
+
+    async def refresh_if_due(self) -> None:
+        """Only one caller waits, while there are keys for the others to go on with."""
+        if self.fresh:
+            return
+        if self._fetching is None:
+            if self._pause_left() <= 0:
+                await self._fetch()
+        elif not self.trusted:
+            await self._fetching.wait()
+
+    async def catch_up(self, fetches_seen: int, *, patient: bool) -> None:
+        """Have the keys come from a later fetch than the first `fetches_seen`.
+
+        Only a patient caller sits out a pause, and none does while the issuer is down.
+        """
+        if self._waiting >= MAX_WAITING:
+            raise unavailable("Too many tokens are waiting for their issuer's keys.")
+        self._waiting += 1
+        try:
+            while self._last_finished <= fetches_seen:
+                if self._fetching is not None:
+                    await self._fetching.wait()
+                elif self._pause_left() <= 0:
+                    try:
+                        await self._fetch()
+                    finally:
+                        self._pause()
+                elif patient and self.reachable:
+                    await anyio.sleep(self._pause_left())
+                else:
+                    return
+        finally:
+            self._waiting -= 1
+
+    async def _fetch(self) -> None:
+        self._fetching = anyio.Event()
+        self.fetches_begun += 1
+        try:
+            with anyio.fail_after(FETCH_TIMEOUT):
+                self._accept(await self._download())
+        except (Error, TimeoutError) as error:
+            reason = str(error) or "It timed out."
+            log.warning("Cannot get the keys of %s: %s", self._issuer.url, reason)
+            self._url = self._given_url  # the keys may have moved
+            self.reachable = False
+            self._pause()
+        finally:
+            self._fetching.set()
+            self._fetching = None
+        self._last_finished = self.fetches_begun
+
+    async def _download(self) -> list[Json]:
+        if self._url is None:
+            metadata = await self._issuer.discover("jwks_uri")
+            self._url = str(metadata.jwks_uri)
+        key_set = await fetch(self._url, _KeySet)
+        return key_set.keys
+
+    def _accept(self, keys: list[Json]) -> None:
+        if keys != self._keys:
+            self.verified = TokenCache()
+        self._keys = keys
+        self._fetched_at = time.monotonic()
+        self.reachable = True
+
+    def _pause(self) -> None:
+        self._paused_until = time.monotonic() + FETCH_PAUSE
+
+    def _pause_left(self) -> float:
+        return max(self._paused_until - time.monotonic(), 0)
+
+    def _age(self) -> float:
+        return time.monotonic() - self._fetched_at
+
+
+class ParsedJWT(Struct, frozen=True):
+    """A JWT, and what it says of itself."""
+
+    token: str
+    header: Json
+    claims: Json
+
+
+def parse_jwt(token: str) -> ParsedJWT | None:
+    """None if it is no JWT. Nothing is verified."""
+    import jwt
+
+    try:
+        parts = jwt.decode_complete(token, options={"verify_signature": False})
+    except jwt.PyJWTError:
+        return None
+    return ParsedJWT(token, parts["header"], parts["payload"])
+
+
+class JWTVerifier:
+    """The verifier of one issuer's JWTs. Whom they are for is its caller's concern."""
+
+    def __init__(self, issuer: Issuer, jwks_uri: str | None = None) -> None:
+        self.keys = IssuerKeys(issuer, jwks_uri)
+        self._issuer = issuer
+        self._warned = False
+
+    async def verify(self, parsed: ParsedJWT) -> None:
+        """Raises `Invalid`, or a 503 `Refusal` if the keys cannot be had."""
+        # Before any fetch, so that other issuers' tokens do not depend on this one.
+        if not self._issuer.is_named_in(parsed.claims):
+            self._warn_of_a_slash(str(parsed.claims.get("iss")))
+            raise Invalid("it is from another issuer or tenant")
+        if not parsed.claims.get("sub"):
+            raise Invalid("it has no subject")
+        if parsed.header.get("alg") not in ALGORITHMS:
+            raise Invalid("its algorithm is not allowed")
+
+        fetches_seen = self.keys.fetches_begun
+        await self.keys.refresh_if_due()
+        if self._is_signed(parsed):
+            return
+        # A token that names a known key and fails is far likelier forged than early.
+        names_known_key = "kid" in parsed.header and self.keys.matching(parsed.header)
+        await self.keys.catch_up(fetches_seen, patient=not names_known_key)
+        if self._is_signed(parsed):
+            return
+        if not self.keys.reachable and not self.keys.matching(parsed.header):
+            raise unavailable(
+                "The token cannot be checked: its issuer's keys are unavailable."
+            )
+        raise Invalid("no key of its issuer signed it")
+
+    def _is_signed(self, parsed: ParsedJWT) -> bool:
+        """Whether a known key signed it. Raises `Invalid` if it is out of date."""
+        import jwt
+
+        for key in self.keys.matching(parsed.header):
+            if not self._issuer.may_sign(key, parsed.claims):
+                continue
+            try:
+                jwt.decode(
+                    parsed.token,
+                    jwt.PyJWK(key, parsed.header["alg"]),
+                    ALGORITHMS,
+                    {
+                        "require": ["exp"],
+                        "verify_aud": False,
+                        "enforce_minimum_key_length": True,
+                    },
+                    leeway=CLOCK_SKEW,
+                )
+            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
+                continue
+            except jwt.PyJWTError as error:  # its text can quote the token
+                raise Invalid(type(error).__name__) from None
+            return True
+        return False
+
+    def _warn_of_a_slash(self, named: str) -> None:
+        """Once, since anyone can send such a token."""
+        if self._warned or named == self._issuer.name:
+            return
+        if named.rstrip("/") == self._issuer.name.rstrip("/"):
+            self._warned = True
+            log.warning(
+                "A token's issuer differs from %s by a trailing slash",
+                self._issuer.variable,
+            )

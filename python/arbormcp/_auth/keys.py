@@ -1,12 +1,17 @@
-"""API keys, and the type of all that `HTTPConfig(auth=...)` takes."""
+"""API keys, the type of an authenticator, and the masking of their secrets."""
 
+import weakref
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from typing import TypeAlias
 
+from arbormcp._log.redaction import hold_secrets, release_secrets
 from arbormcp._wire.errors import StartupError
 from arbormcp._wire.principal import Principal
 
-from .masking import mask_while_alive
+# Released by the next call, since a finalizer could run in the middle of a redaction.
+_unneeded: deque[Counter[str]] = deque()
 
 
 class APIKey:
@@ -43,3 +48,11 @@ Authenticator: TypeAlias = APIKey | Verifier
 
 The function takes the request's headers and gives a `Principal`, or None to pass.
 """
+
+
+def mask_while_alive(owner: object, secret: str) -> None:
+    """Unlike `add_secret`, it fills no table when keys come and go."""
+    with suppress(IndexError):
+        while True:
+            release_secrets(_unneeded.popleft())
+    weakref.finalize(owner, _unneeded.append, hold_secrets([secret]))

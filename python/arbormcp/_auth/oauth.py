@@ -31,7 +31,7 @@ from .claims import (
 )
 from .hooks import call_unhosted
 from .introspection import REMEMBER_FOR, Introspection
-from .issuer import Issuer
+from .issuer import Issuer, JWTVerifier, parse_jwt
 from .keys import Verifier
 from .outbound import tls_context
 from .urls import is_secure, web_address
@@ -133,8 +133,6 @@ class OAuth(ProtectedResource):
         self, jwks_uri: str | None, introspect: tuple[str, str] | None
     ) -> None:
         require_oauth_extra("OAuth")
-        from .jwts import JWTs
-
         tls_context()
         if jwks_uri is not None:
             jwks_uri = jwks_uri.strip()
@@ -142,7 +140,7 @@ class OAuth(ProtectedResource):
                 raise StartupError(
                     "jwks_uri= (MCP_OAUTH_JWKS_URI) must be an https:// URL."
                 )
-        self._jwts = JWTs(self._issuer, jwks_uri)
+        self._jwts = JWTVerifier(self._issuer, jwks_uri)
         self._introspected = TokenCache()
         self._introspection: Introspection | None = None
         if introspect is not None:
@@ -223,9 +221,7 @@ class OAuth(ProtectedResource):
 
     async def _checked(self, token: str) -> tuple[Json, TokenCache, float]:
         """The claims that the issuer stands by, and where and how long to keep them."""
-        from .jwts import parse
-
-        parsed = parse(token)
+        parsed = parse_jwt(token)
         if parsed is not None:
             check_type(parsed.header)
             await self._jwts.verify(parsed)

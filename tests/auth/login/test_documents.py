@@ -1,4 +1,4 @@
-"""Clients whose id is a metadata document, and rule 10: how that is fetched.
+"""Clients whose id is a metadata document, and how that is fetched.
 
 Names are resolved by a stub. Only the tests' own site is ever connected to, even if a
 guard is broken.
@@ -86,9 +86,7 @@ async def test_a_document_must_describe_its_client(visitor, site):
     assert is_dead_end(await visitor.authorize(client_id=url, redirect_uri=None))
 
 
-async def test_10_only_public_addresses_are_fetched_from(
-    visitor, attempts, monkeypatch
-):
+async def test_only_public_addresses_are_fetched_from(visitor, attempts, monkeypatch):
     url = "https://app.example.org/client.json"
     for address in NOT_PUBLIC:
         for addresses in [address], [PUBLIC, address]:
@@ -101,7 +99,7 @@ async def test_10_only_public_addresses_are_fetched_from(
         assert attempts.pop() == address
 
 
-async def test_10_odd_urls_are_not_looked_up(visitor, attempts, monkeypatch):
+async def test_odd_urls_are_not_looked_up(visitor, attempts, monkeypatch):
     asked = resolving_to(monkeypatch, PUBLIC)
     for url in (
         "http://app.example.org/client.json",
@@ -117,7 +115,7 @@ async def test_10_odd_urls_are_not_looked_up(visitor, attempts, monkeypatch):
     assert asked == attempts == []
 
 
-async def test_10_the_checked_address_is_the_one_used(visitor, site, monkeypatch):
+async def test_the_checked_address_is_the_one_used(visitor, site, monkeypatch):
     names, look_up = [], socket.getaddrinfo
 
     def noting(host, *args, **kwargs):
@@ -130,12 +128,12 @@ async def test_10_the_checked_address_is_the_one_used(visitor, site, monkeypatch
     assert not {"localhost", b"localhost"} & set(names)
 
 
-async def test_10_the_certificate_must_be_the_hosts(visitor, site):
+async def test_the_certificate_must_be_the_hosts(visitor, site):
     site.host = site.host.replace("localhost", "127.0.0.1")
     assert is_dead_end(await visitor.authorize(client_id=site.publish(REDIRECT)))
 
 
-async def test_10_no_proxy_and_no_redirect(visitor, site, provider, monkeypatch):
+async def test_no_proxy_and_no_redirect(visitor, site, provider, monkeypatch):
     for name in "https_proxy", "all_proxy":
         monkeypatch.setenv(name, provider.origin)
     monkeypatch.setenv("no_proxy", provider.origin.removeprefix("http://"))
@@ -145,7 +143,7 @@ async def test_10_no_proxy_and_no_redirect(visitor, site, provider, monkeypatch)
     assert site.requests == [(site.host, "/moved")]
 
 
-async def test_10_size_and_time_are_limited(visitor, site, monkeypatch):
+async def test_size_and_time_are_limited(visitor, site, monkeypatch):
     for size, status in (4800, 200), (5200, 400), (5_000_000, 400):
         url = site.publish(REDIRECT, f"/{size}", padding="x" * size)
         assert (await visitor.authorize(client_id=url)).status_code == status
@@ -155,7 +153,7 @@ async def test_10_size_and_time_are_limited(visitor, site, monkeypatch):
         assert is_dead_end(await visitor.authorize(client_id=site.publish(REDIRECT)))
 
 
-async def test_10_the_cache_is_limited(visitor, site, monkeypatch):
+async def test_the_cache_is_limited(visitor, site, monkeypatch):
     monkeypatch.setattr(documents, "MAX_CACHED", 2)
     for path in "/a", "/b", "/c", "/c", "/a":
         await visitor.authorize(client_id=site.publish(REDIRECT, path))
@@ -165,7 +163,7 @@ async def test_10_the_cache_is_limited(visitor, site, monkeypatch):
     assert [path for _, path in site.requests] == ["/a", "/b", "/c", "/a", "/d", "/d"]
 
 
-async def test_10_fetches_at_once_are_limited(visitor, site, monkeypatch):
+async def test_fetches_at_once_are_limited(visitor, site, monkeypatch):
     monkeypatch.setattr(documents, "MAX_FETCHES", 1)
     visitor.client_id = site.publish(REDIRECT)
     site.answering.clear()

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from arbormcp import RPCError
-from arbormcp._auth.login.records import Grant, Identity
-from arbormcp._auth.login.vault import Vault
+from arbormcp._auth.login.records import Grant, Identity, Vault
 from arbormcp._store.store import LocalStore
 from tests.auth.login.rig import STATE_KEY
 

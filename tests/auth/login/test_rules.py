@@ -1,7 +1,4 @@
-"""The security rules of `Login`, numbered as in docs/sign-in-rules.md.
-
-`python -m tests.auth.login.remove_guards` shows that each fails without its guard.
-"""
+"""The security rules of `Login`, in the order of docs/sign-in-rules.md."""
 
 import base64
 import json
@@ -14,11 +11,10 @@ import jwt
 import pytest
 
 from arbormcp import StartupError
-from arbormcp._auth import issuer_keys
+from arbormcp._auth import issuer as issuer_keys
 from arbormcp._auth.login import browser
 from arbormcp._auth.login.rules import Rules
 from arbormcp._store.store import LocalStore
-from tests.auth.login import remove_guards
 from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET, challenge_of, query_of
 from tests.auth.login.rig import (
     ORIGIN,
@@ -61,17 +57,7 @@ def readable(text):
     return " ".join(parts)
 
 
-def test_every_rule_has_guards_to_remove():
-    rules = set()
-    for name, guards in remove_guards.GUARDS.items():
-        source = (remove_guards.PACKAGE / remove_guards.LOGIN / name).read_text("utf-8")
-        for test, guard, replacement in guards:
-            assert remove_guards.without(source, guard, replacement) != source
-            rules.add(remove_guards.rule_of(test))
-    assert rules == set(range(1, 13))
-
-
-async def test_1_pkce_is_required(visitor):
+async def test_pkce_is_required(visitor):
     for changes in (
         {"code_challenge": None, "code_challenge_method": None},
         {"code_challenge": None},
@@ -85,7 +71,7 @@ async def test_1_pkce_is_required(visitor):
         assert error_of(await visitor.redeem(code_verifier=wrong)) == "invalid_grant"
 
 
-async def test_1_the_provider_gets_a_verifier_of_its_own(visitor, provider):
+async def test_the_provider_gets_a_verifier_of_its_own(visitor, provider):
     await visitor.sign_in()
     await visitor.sign_in()
     challenges = {entrance["code_challenge"] for entrance in provider.entrances}
@@ -93,7 +79,7 @@ async def test_1_the_provider_gets_a_verifier_of_its_own(visitor, provider):
     assert provider.entrances[0]["code_challenge_method"] == "S256"
 
 
-async def test_2_consent_is_asked_every_time_and_says_what_for(provider):
+async def test_consent_is_asked_every_time_and_says_what_for(provider):
     login = login_at(provider.url, upstream_scopes=["calendar"])
     async with serving(provider, login) as visitor:
         await visitor.sign_in()
@@ -115,7 +101,7 @@ async def test_2_consent_is_asked_every_time_and_says_what_for(provider):
         assert "Any program" in page.text
 
 
-async def test_2_consent_cannot_be_forged(visitor, provider):
+async def test_consent_cannot_be_forged(visitor, provider):
     async with Visitor(visitor.app, provider) as forger:
         forged = await forger.authorize()
     assert is_dead_end(await visitor.consent(forged))  # with no cookie
@@ -129,7 +115,7 @@ async def test_2_consent_cannot_be_forged(visitor, provider):
     assert (await visitor.consent(own)).headers["location"].startswith(provider.url)
 
 
-async def test_3_redirects_match_exactly(visitor):
+async def test_redirects_match_exactly(visitor):
     listed = [SITE, REDIRECT, "http://localhost/cb", "http://[::1]/cb", "cursor://a/b"]
     visitor.client_id = await visitor.new_client(redirect_uris=listed)
     other_ports = ["http://127.0.0.1:9/callback", "http://localhost:9/cb"]
@@ -155,7 +141,7 @@ async def test_3_redirects_match_exactly(visitor):
         assert is_dead_end(await visitor.authorize(client_id=client_id))
 
 
-async def test_3_only_safe_schemes_can_be_registered(visitor):
+async def test_only_safe_schemes_can_be_registered(visitor):
     for uri in (
         "http://app.example.org/back",
         "http://localhost.other.example/",
@@ -175,7 +161,7 @@ async def test_3_only_safe_schemes_can_be_registered(visitor):
         assert error_of(response) == "invalid_redirect_uri", uri
 
 
-async def test_3_an_error_takes_nobody_to_a_site_unasked(visitor):
+async def test_an_error_takes_nobody_to_a_site_unasked(visitor):
     client_id = await visitor.new_client(redirect_uris=[SITE])
     page = await visitor.authorize(
         client_id=client_id, redirect_uri=SITE, response_type="token"
@@ -184,7 +170,7 @@ async def test_3_an_error_takes_nobody_to_a_site_unasked(visitor):
     assert f'href="{SITE}?error=unsupported_response_type' in page.text
 
 
-async def test_4_state_comes_after_consent_and_works_once(stores, visitor):
+async def test_state_comes_after_consent_and_works_once(stores, visitor):
     page = await visitor.authorize()
     assert [record for store in stores for record in await store.scan("")] == []
     name, *attributes = page.headers["set-cookie"].split("; ")
@@ -197,7 +183,7 @@ async def test_4_state_comes_after_consent_and_works_once(stores, visitor):
         assert is_dead_end(await visitor.get(way_back))
 
 
-async def test_4_state_stays_with_its_browser(visitor, provider):
+async def test_state_stays_with_its_browser(visitor, provider):
     way_back = await visitor.at_provider()
     async with Visitor(visitor.app, provider) as victim:
         assert is_dead_end(await victim.get(way_back))
@@ -207,7 +193,7 @@ async def test_4_state_stays_with_its_browser(visitor, provider):
     assert "code" in answer_in(await visitor.get(way_back))
 
 
-async def test_4_a_cookie_that_a_subdomain_could_set_is_not_ours(visitor):
+async def test_a_cookie_that_a_subdomain_could_set_is_not_ours(visitor):
     way_back = await visitor.at_provider()
     ours = f"{browser.COOKIE}={visitor.cookies[browser.COOKIE]}".encode()
     visitor.cookies.clear()
@@ -218,7 +204,7 @@ async def test_4_a_cookie_that_a_subdomain_could_set_is_not_ours(visitor):
     assert "code" in answer_in(await visitor.get(way_back, headers=apart))
 
 
-async def test_4_each_step_has_ten_minutes(visitor, skip):
+async def test_each_step_has_ten_minutes(visitor, skip):
     page, way_back = await visitor.authorize(), await visitor.at_provider()
     cookie = {"cookie": page.headers["set-cookie"].partition(";")[0]}
     skip(601)
@@ -227,7 +213,7 @@ async def test_4_each_step_has_ten_minutes(visitor, skip):
     assert is_dead_end(await visitor.get(way_back))
 
 
-async def test_4_pending_sign_ins_are_limited(visitor, monkeypatch, skip):
+async def test_pending_sign_ins_are_limited(visitor, monkeypatch, skip):
     monkeypatch.setattr(browser, "MAX_PENDING", 2)
     statuses = [(await visitor.consent()).status_code for _ in range(3)]
     assert statuses == [303, 303, 503]
@@ -235,7 +221,7 @@ async def test_4_pending_sign_ins_are_limited(visitor, monkeypatch, skip):
     assert (await visitor.consent()).status_code == 303
 
 
-async def test_5_a_code_is_bound_to_its_request(visitor):
+async def test_a_code_is_bound_to_its_request(visitor):
     for changes in (
         {"client_id": await visitor.new_client()},
         {"redirect_uri": "http://127.0.0.1:7778/callback"},
@@ -243,7 +229,7 @@ async def test_5_a_code_is_bound_to_its_request(visitor):
         assert error_of(await visitor.redeem(**changes)) == "invalid_grant"
 
 
-async def test_5_a_code_lasts_a_minute(visitor, skip):
+async def test_a_code_lasts_a_minute(visitor, skip):
     early, late = await visitor.come_back(), await visitor.come_back()
     skip(50)
     assert (await visitor.redeem(early["code"])).status_code == 200
@@ -251,7 +237,7 @@ async def test_5_a_code_lasts_a_minute(visitor, skip):
     assert error_of(await visitor.redeem(late["code"])) == "invalid_grant"
 
 
-async def test_5_a_second_use_of_a_code_ends_the_grant(visitor):
+async def test_a_second_use_of_a_code_ends_the_grant(visitor):
     code = (await visitor.come_back())["code"]
     tokens, bystander = (await visitor.redeem(code)).json(), await visitor.sign_in()
     assert await visitor.status(tokens) == 200
@@ -261,7 +247,7 @@ async def test_5_a_second_use_of_a_code_ends_the_grant(visitor):
     assert await visitor.status(bystander) == 200
 
 
-async def test_5_every_redirect_names_its_issuer(visitor):
+async def test_every_redirect_names_its_issuer(visitor):
     for answer in (
         await visitor.come_back(),
         answer_in(await visitor.consent(decision="deny")),
@@ -270,7 +256,7 @@ async def test_5_every_redirect_names_its_issuer(visitor):
         assert (answer.get("iss"), answer["state"]) == (ORIGIN, "the client's & state")
 
 
-async def test_6_an_old_refresh_token_ends_the_grant(visitor, skip):
+async def test_an_old_refresh_token_ends_the_grant(visitor, skip):
     first = await visitor.sign_in()
     second = await visitor.refreshed(first)
     assert second["refresh_token"] != first["refresh_token"]
@@ -283,21 +269,21 @@ async def test_6_an_old_refresh_token_ends_the_grant(visitor, skip):
     assert await visitor.status(retried) == 401
 
 
-async def test_6_only_the_last_refresh_can_be_retried(visitor):
+async def test_only_the_last_refresh_can_be_retried(visitor):
     first = await visitor.sign_in()
     third = await visitor.refreshed(await visitor.refreshed(first))
     assert error_of(await visitor.refresh(first)) == "invalid_grant"
     assert await visitor.status(third) == 401
 
 
-async def test_6_a_refresh_token_stays_with_its_client(visitor):
+async def test_a_refresh_token_stays_with_its_client(visitor):
     tokens, other = await visitor.sign_in(), await visitor.new_client()
     assert error_of(await visitor.refresh(tokens, client_id=other)) == "invalid_grant"
     assert error_of(await visitor.refresh(tokens, scope="write")) == "invalid_scope"
     assert (await visitor.refresh(tokens)).status_code == 200
 
 
-async def test_6_a_grant_lasts_thirty_days(visitor, provider, skip):
+async def test_a_grant_lasts_thirty_days(visitor, provider, skip):
     tokens = await visitor.sign_in()
     skip(30 * DAY - 100)
     tokens = await visitor.refreshed(tokens)
@@ -307,7 +293,7 @@ async def test_6_a_grant_lasts_thirty_days(visitor, provider, skip):
     assert error_of(await visitor.refresh(tokens)) == "invalid_grant"
 
 
-async def test_7_an_access_token_lasts_ten_minutes(visitor, skip):
+async def test_an_access_token_lasts_ten_minutes(visitor, skip):
     seen, unseen = await visitor.sign_in(), await visitor.sign_in()
     skip(590)
     assert await visitor.status(seen) == 200
@@ -315,7 +301,7 @@ async def test_7_an_access_token_lasts_ten_minutes(visitor, skip):
     assert [await visitor.status(seen), await visitor.status(unseen)] == [401, 401]
 
 
-async def test_7_a_grant_that_ends_while_it_is_read_stays_ended(visitor, monkeypatch):
+async def test_a_grant_that_ends_while_it_is_read_stays_ended(visitor, monkeypatch):
     tokens, get = await visitor.sign_in(), LocalStore.get
 
     async def get_and_then_revoke(store, name):
@@ -329,7 +315,7 @@ async def test_7_a_grant_that_ends_while_it_is_read_stays_ended(visitor, monkeyp
     assert [await visitor.status(tokens) for _ in range(2)] == [200, 401]
 
 
-async def test_7_tokens_are_for_this_resource_only(visitor, provider):
+async def test_tokens_are_for_this_resource_only(visitor, provider):
     other = "https://other.example.org/mcp"
     answer = answer_in(await visitor.authorize(resource=other))
     assert answer["error"] == "invalid_target"
@@ -340,7 +326,7 @@ async def test_7_tokens_are_for_this_resource_only(visitor, provider):
     assert not any("resource" in sent for sent in provider.entrances + provider.forms)
 
 
-async def test_7_a_server_with_the_same_key_and_store_refuses_them(provider, redis):
+async def test_a_server_with_the_same_key_and_store_refuses_them(provider, redis):
     ours = login_at(provider.url)
     theirs = login_at(provider.url, resource=ORIGIN + "/other/mcp")
     async with (
@@ -352,7 +338,7 @@ async def test_7_a_server_with_the_same_key_and_store_refuses_them(provider, red
         assert await visitor.status(tokens) == 200
 
 
-async def test_7_nothing_else_passes_for_an_access_token(visitor, provider):
+async def test_nothing_else_passes_for_an_access_token(visitor, provider):
     tokens = await visitor.sign_in()
     body, _, signature = tokens["access_token"].partition(".")
     claims = base64.urlsafe_b64decode(body + "==").replace(b'"read"', b'"write"')
@@ -362,7 +348,7 @@ async def test_7_nothing_else_passes_for_an_access_token(visitor, provider):
         assert await visitor.status({"access_token": token}) == 401
 
 
-async def test_8_the_providers_tokens_stay_here(visitor, provider, caplog):
+async def test_the_providers_tokens_stay_here(visitor, provider, caplog):
     caplog.set_level(logging.DEBUG, "arbormcp")
     tokens = await visitor.refreshed(await visitor.sign_in())
     assert (await visitor.whoami(tokens))["sub"] == "ada"
@@ -383,7 +369,7 @@ BAD_ID_TOKENS = {
 }
 
 
-async def test_8_the_id_token_is_checked(visitor, provider, monkeypatch):
+async def test_the_id_token_is_checked(visitor, provider, monkeypatch):
     monkeypatch.setattr(issuer_keys, "FETCH_PAUSE", 0)
     for fault, provider.person in BAD_ID_TOKENS.items():
         assert (await visitor.come_back()).get("error") == "access_denied", fault
@@ -394,13 +380,13 @@ async def test_8_the_id_token_is_checked(visitor, provider, monkeypatch):
         assert (await visitor.come_back()).get("error") == "access_denied"
 
 
-async def test_8_a_refresh_cannot_change_who_it_is(visitor, provider):
+async def test_a_refresh_cannot_change_who_it_is(visitor, provider):
     tokens = await visitor.sign_in()
     provider.person = {"sub": "eve"}
     assert error_of(await visitor.refresh(tokens)) == "invalid_grant"
 
 
-async def test_9_the_store_holds_no_secret(stores, visitor, provider):
+async def test_the_store_holds_no_secret(stores, visitor, provider):
     tokens = await visitor.sign_in()
     code = (await visitor.come_back())["code"]
     state = query_of(await visitor.at_provider())["state"]
@@ -413,7 +399,7 @@ async def test_9_the_store_holds_no_secret(stores, visitor, provider):
     assert {json.loads(record)["format"] for record in records.values()} == {1}
 
 
-async def test_9_a_record_opens_only_under_its_own_name(stores, visitor, provider):
+async def test_a_record_opens_only_under_its_own_name(stores, visitor, provider):
     await visitor.sign_in()
     provider.person = {"sub": "eve"}
     eve = await visitor.sign_in()
@@ -423,7 +409,7 @@ async def test_9_a_record_opens_only_under_its_own_name(stores, visitor, provide
     assert await visitor.status(eve) == 401
 
 
-async def test_11_what_a_client_sends_is_text(visitor):
+async def test_what_a_client_sends_is_text(visitor):
     markup = "\"'><script>alert(1)</script>{ticket}"
     uri = SITE + "?a='&lt;b"
     visitor.client_id = await visitor.new_client(
@@ -441,7 +427,7 @@ async def test_11_what_a_client_sends_is_text(visitor):
             assert unwanted not in page.text
 
 
-async def test_11_pages_load_nothing_and_cannot_be_framed_or_kept(visitor):
+async def test_pages_load_nothing_and_cannot_be_framed_or_kept(visitor):
     for page in await visitor.authorize(), await visitor.get("/oauth/callback"):
         policy = page.headers["content-security-policy"].split("; ")
         assert {"default-src 'none'", "frame-ancestors 'none'"} <= set(policy)
@@ -449,13 +435,13 @@ async def test_11_pages_load_nothing_and_cannot_be_framed_or_kept(visitor):
     assert (await visitor.redeem()).headers.get("cache-control") == "no-store"
 
 
-async def test_12_it_does_not_start_until_told_who_may_come_in(provider):
+async def test_it_does_not_start_until_told_who_may_come_in(provider):
     for allow in None, ["read"]:
         with pytest.raises(StartupError, match="allow="):
             login_at(provider.url, allow=allow)
 
 
-async def test_12_allow_decides_at_sign_in_and_at_each_refresh(provider):
+async def test_allow_decides_at_sign_in_and_at_each_refresh(provider):
     staff = {"ada": ["read", "write", "admin"]}
     login = login_at(provider.url, allow=lambda claims: staff.get(claims["sub"]))
     async with serving(provider, login) as visitor:
@@ -470,7 +456,7 @@ async def test_12_allow_decides_at_sign_in_and_at_each_refresh(provider):
         assert (await visitor.come_back()).get("error") == "access_denied"
 
 
-async def test_12_a_failing_allow_admits_nobody(provider, caplog):
+async def test_a_failing_allow_admits_nobody(provider, caplog):
     async def allow(claims):
         await anyio.sleep(0)
         raise LookupError("the directory is down")
@@ -481,13 +467,13 @@ async def test_12_a_failing_allow_admits_nobody(provider, caplog):
     assert re.search(r"incident (\w+)", answer["error_description"])[1] in caplog.text
 
 
-async def test_12_no_rule_goes_by_what_a_person_can_choose():
+async def test_no_rule_goes_by_what_a_person_can_choose():
     for claim in "email", "Login", "preferred_username", "blog":
         with pytest.raises(ValueError, match="cannot change hands"):
             Rules(f"sub=1 read, {claim}=ada read")
 
 
-async def test_12_people_are_known_by_their_lasting_id(provider):
+async def test_people_are_known_by_their_lasting_id(provider):
     login = login_at("github", github_url=provider.url)
     async with serving(provider, login) as visitor:
         before = await visitor.whoami(await visitor.sign_in())

@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 import pytest
 
-from arbormcp._auth import issuer_keys
+from arbormcp._auth import issuer as issuer_keys
 from tests.auth.login.rig import STATE_KEY, error_of, login_at, serving
 from tests.support import PATIENCE
 from tests.support.issuer import KEYS

@@ -7,8 +7,7 @@ from urllib.parse import unquote_plus
 
 from .clients import Clients
 from .grants import Grants
-from .parameters import check_resource, requested_scopes
-from .tokens import Tokens
+from .records import Tokens
 from .web import (
     AUTHORIZE_PATH,
     KEYS_PATH,
@@ -19,7 +18,9 @@ from .web import (
     Parameters,
     Request,
     Response,
+    check_resource,
     json_response,
+    requested_scopes,
 )
 
 _VERIFIER = re.compile(r"[A-Za-z0-9._~-]{43,128}")

@@ -14,10 +14,8 @@ from arbormcp._wire.errors import Refusal
 from .clients import Clients, is_on_this_device
 from .grants import Grants, challenge_of
 from .pages import Consent, consent_page, error_page
-from .parameters import check_resource, requested_scopes
 from .providers import Provider
-from .records import Asked, Pending
-from .vault import Vault, hashed
+from .records import AuthorizationRequest, PendingSignIn, Vault, hashed
 from .web import (
     CALLBACK_PATH,
     CONSENT_PATH,
@@ -25,7 +23,9 @@ from .web import (
     Parameters,
     Request,
     Response,
+    check_resource,
     redirect,
+    requested_scopes,
     with_query,
 )
 
@@ -79,7 +79,9 @@ class BrowserFlow:
         try:
             check_resource(query, self._resource)
             scopes = requested_scopes(query)
-            asked = Asked(client_id, redirect_uri, _challenge(query), scopes, state)
+            asked = AuthorizationRequest(
+                client_id, redirect_uri, _challenge(query), scopes, state
+            )
         except OAuthError as error:
             way_back = _way_back(request, redirect_uri, state, error.fields())
             if is_on_this_device(redirect_uri):
@@ -110,15 +112,19 @@ class BrowserFlow:
         opened = self._signer.open(form.get("request"), browser)
         if opened is None:
             raise _start_again()
-        asked = msgspec.convert(opened[0], Asked)
+        asked = msgspec.convert(opened[0], AuthorizationRequest)
         if form.get("decision") != "allow":
             denial = OAuthError("access_denied", "The person said no.")
             return _return(request, asked, denial.fields())
 
         await self._check_room()
         state = secrets.token_urlsafe(32)
-        pending = Pending(asked, secrets.token_urlsafe(32), secrets.token_urlsafe(32))
-        endpoint, particular = await self._provider.entrance(pending.nonce)
+        pending = PendingSignIn(
+            asked, secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+        )
+        endpoint, particular = await self._provider.authorization_endpoint(
+            pending.nonce
+        )
         await self._vault.put(_pending(state, browser), pending, STEP_LIFETIME)
         # No `resource`: it names this server, and Entra refuses it.
         parameters = {
@@ -137,7 +143,7 @@ class BrowserFlow:
         """Take the provider's answer, and send the person back to the client."""
         query = request.query()
         name = _pending(query.get("state"), request.cookie(COOKIE))
-        pending = await self._vault.take(name, Pending)
+        pending = await self._vault.take(name, PendingSignIn)
         if pending is None:
             raise _start_again()
         try:
@@ -149,7 +155,7 @@ class BrowserFlow:
         return _return(request, pending.asked, answer)
 
     async def _code_for(
-        self, request: Request, query: Parameters, pending: Pending
+        self, request: Request, query: Parameters, pending: PendingSignIn
     ) -> str:
         refused = OAuthError("access_denied", "The provider did not sign you in.")
         if query.get("error") or not query.get("code"):
@@ -200,7 +206,9 @@ def _with_cookie(response: Response, browser: str) -> Response:
     return response
 
 
-def _return(request: Request, asked: Asked, answer: dict[str, str]) -> Response:
+def _return(
+    request: Request, asked: AuthorizationRequest, answer: dict[str, str]
+) -> Response:
     return redirect(_way_back(request, asked.redirect_uri, asked.state, answer))
 
 

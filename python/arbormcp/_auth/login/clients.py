@@ -25,7 +25,7 @@ _LOOPBACK = re.compile(
 _URI = re.compile(r"([a-z][a-z0-9+.-]*):[\w.~:/?\[\]@!$&'()*+,;=%-]+", re.ASCII)
 
 
-class Client(Struct, frozen=True):
+class RegisteredClient(Struct, frozen=True):
     """`publisher` is the host of its metadata document, if it has one."""
 
     name: str
@@ -75,7 +75,7 @@ class Clients:
             "response_types": ["code"],
         }
 
-    async def find(self, client_id: str) -> Client:
+    async def find(self, client_id: str) -> RegisteredClient:
         """Raises `OAuthError` if there is no such client."""
         if _names_a_document(client_id):
             return await self._published(client_id)
@@ -86,7 +86,7 @@ class Clients:
         if not _names_a_document(client_id):
             self._registered(client_id)
 
-    def redirect_for(self, client: Client, asked: str) -> str:
+    def redirect_for(self, client: RegisteredClient, asked: str) -> str:
         """Where to send the browser back. Raises `OAuthError` if it is not listed."""
         if not asked and len(client.redirect_uris) == 1:
             asked = client.redirect_uris[0]
@@ -98,7 +98,7 @@ class Clients:
         self._check_scheme(asked)
         return asked
 
-    def _registered(self, client_id: str) -> Client:
+    def _registered(self, client_id: str) -> RegisteredClient:
         opened = self._signer.open(client_id)
         if opened is None:
             raise OAuthError(
@@ -107,9 +107,9 @@ class Clients:
                 "and add it again.",
             )
         (_, name, uris), _ = opened
-        return Client(name, uris)
+        return RegisteredClient(name, uris)
 
-    async def _published(self, url: str) -> Client:
+    async def _published(self, url: str) -> RegisteredClient:
         metadata = _read(await self._documents.get(url), "invalid_client")
         name = _shown(metadata.client_name or "")
         if metadata.client_id != url or not name or not metadata.redirect_uris:
@@ -124,7 +124,7 @@ class Clients:
                 "invalid_client",
                 "This server takes only the token_endpoint_auth_method none.",
             )
-        return Client(name, metadata.redirect_uris, urlsplit(url).netloc)
+        return RegisteredClient(name, metadata.redirect_uris, urlsplit(url).netloc)
 
     def _check_scheme(self, uri: str) -> None:
         if len(uri) > MAX_URL_LENGTH or not self._is_allowed(uri):

@@ -20,9 +20,7 @@ from arbormcp._store.store import FORMAT
 from arbormcp._wire.errors import Refusal
 
 from .providers import Provider, is_due
-from .records import Asked, Grant, Identity
-from .tokens import Tokens
-from .vault import Vault, hashed
+from .records import AuthorizationRequest, Grant, Identity, Tokens, Vault, hashed
 from .web import OAuthError
 
 CODE_LIFETIME = 60.0
@@ -61,7 +59,7 @@ class Grants:
         self._admit = admit
         self._announce_end = announce_end
 
-    async def begin(self, asked: Asked, identity: Identity) -> str:
+    async def begin(self, asked: AuthorizationRequest, identity: Identity) -> str:
         """A code for the client. The grant ends with it, unless it is redeemed."""
         allowed = await self._admit(identity)
         if allowed is None:
@@ -80,7 +78,9 @@ class Grants:
     ) -> Json:
         """The first tokens of a grant."""
         grant_id = hashed(code)
-        found = await self._vault.take(_code(grant_id), tuple[Asked, list[str]])
+        found = await self._vault.take(
+            _code(grant_id), tuple[AuthorizationRequest, list[str]]
+        )
         if found is None:
             await self.end(grant_id, "its code was used twice")
             raise _invalid_grant("The code is unknown, used or too old.")

@@ -14,15 +14,14 @@ from arbormcp._auth.bearer import (
 )
 from arbormcp._auth.hooks import call_unhosted
 from arbormcp._auth.issuer import Issuer
-from arbormcp._auth.masking import mask_while_alive
+from arbormcp._auth.keys import mask_while_alive
 from arbormcp._auth.outbound import tls_context
 from arbormcp._auth.urls import application_url, is_secure
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._wire.errors import StartupError, ToolError
 from arbormcp._wire.principal import Principal, scope_set
 
-from .parameters import origin_of
-from .web import CONSENT_PATH, OAuthError
+from .web import CONSENT_PATH, OAuthError, origin_of
 
 if TYPE_CHECKING:  # these need the oauth extra
     from .providers import Provider

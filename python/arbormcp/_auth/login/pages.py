@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from .clients import Client, is_on_this_device
+from .clients import RegisteredClient, is_on_this_device
 from .web import OAuthError, Response
 
 _STYLE = """
@@ -78,7 +78,7 @@ class Html(str):
 class Consent(Struct, frozen=True):
     """What a person is asked to agree to."""
 
-    client: Client
+    client: RegisteredClient
     redirect_uri: str
     server: str
     scopes: Collection[str]  # none means all that the person has
@@ -123,7 +123,7 @@ def error_page(error: OAuthError, way_back: str = "") -> Response:
     return _page(error.status, "Sign-in did not finish", content)
 
 
-def _provenance(client: Client) -> Html:
+def _provenance(client: RegisteredClient) -> Html:
     if client.publisher is None:
         return Html("The app chose this name itself. Nobody has checked it.")
     template = "The app's name comes from <strong>{host}</strong>."

@@ -11,8 +11,7 @@ from msgspec import Struct
 
 from arbormcp._auth.bearer import OFFLINE_ACCESS, Json
 from arbormcp._auth.claims import Invalid, names_audience
-from arbormcp._auth.issuer import Issuer, Metadata
-from arbormcp._auth.jwts import JWTs, parse
+from arbormcp._auth.issuer import Issuer, JWTVerifier, Metadata, parse_jwt
 from arbormcp._auth.outbound import basic_authorization, fetch, unavailable
 from arbormcp._http.reply import UpstreamError
 from arbormcp._log.logger import get_logger
@@ -73,7 +72,7 @@ class Provider(ABC):
         """What the person is asked for there."""
 
     @abstractmethod
-    async def entrance(self, nonce: str) -> tuple[str, dict[str, str]]:
+    async def authorization_endpoint(self, nonce: str) -> tuple[str, dict[str, str]]:
         """Its authorization endpoint, and the parameters that are particular to it."""
 
     @abstractmethod
@@ -128,7 +127,7 @@ class GitHub(Provider):
     async def scopes(self) -> list[str]:
         return sorted(self.app.scopes)
 
-    async def entrance(self, nonce: str) -> tuple[str, dict[str, str]]:
+    async def authorization_endpoint(self, nonce: str) -> tuple[str, dict[str, str]]:
         return f"{self.url}/login/oauth/authorize", {}
 
     async def redeem(self, form: dict[str, str], nonce: str) -> Identity:
@@ -177,7 +176,7 @@ class OpenID(Provider):
             self.label = "Google"
             issuer.aliases = [urlsplit(GOOGLE).netloc]  # it writes `iss` both ways
         self._issuer = issuer
-        self._jwts = JWTs(issuer)
+        self._jwts = JWTVerifier(issuer)
         self._found: Metadata | None = None
         self._found_until = 0.0
 
@@ -186,7 +185,7 @@ class OpenID(Provider):
         usual = {"email", "profile", OFFLINE_ACCESS}.intersection(supported)
         return ["openid", *sorted(usual.union(self.app.scopes) - {"openid"})]
 
-    async def entrance(self, nonce: str) -> tuple[str, dict[str, str]]:
+    async def authorization_endpoint(self, nonce: str) -> tuple[str, dict[str, str]]:
         metadata = await self._metadata()
         parameters = {"nonce": nonce}
         # A refresh token comes only with a prompt. Entra needs none, and with one
@@ -232,7 +231,7 @@ class OpenID(Provider):
         return await self._tokens(str(metadata.token_endpoint), form, basic=basic)
 
     async def _id_claims(self, id_token: str) -> Json:
-        parsed = parse(id_token)
+        parsed = parse_jwt(id_token)
         if parsed is None:
             raise Invalid("the provider gave no ID token")
         await self._jwts.verify(parsed)

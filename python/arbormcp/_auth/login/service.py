@@ -20,9 +20,7 @@ from .clients import Clients
 from .grants import Grants
 from .pages import error_page
 from .providers import Provider
-from .records import Identity
-from .tokens import Tokens
-from .vault import Vault
+from .records import Identity, Tokens, Vault
 from .web import Message, OAuthError, Receive, Request, Response, Send, json_response
 
 Handler = Callable[[Request], Awaitable[Response]]
