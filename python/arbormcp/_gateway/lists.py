@@ -10,12 +10,12 @@ from arbormcp._client.connection import MAX_PAGES, Connection
 from arbormcp._client.errors import ConnectionFailed, not_mcp
 from arbormcp._client.messages import Json, convert, decode
 from arbormcp._client.subscriptions import LISTS
-from arbormcp._core.methods.listing_hooks import METHODS
 from arbormcp._declare.definitions import Kind
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, Error, RPCError
+from arbormcp._wire.listings import LISTINGS
 
 from .upstream import STABLE_SECONDS, Upstream, reason
 
@@ -151,7 +151,9 @@ class Lists:
         if kind == "tool":
             upstream.trouble = reason(error)
         if not failures:
-            log.warning("%s: %s failed. %s", upstream.name, METHODS[kind], error)
+            log.warning(
+                "%s: %s failed. %s", upstream.name, LISTINGS[kind].method, error
+            )
         return upstream.backoff.delay(failures)
 
     async def _rest(self, copy: Copy, lifetime: float, took: float) -> None:
@@ -216,7 +218,7 @@ async def _fetch(connection: Connection, kind: Kind) -> tuple[list[Json], float]
     capability, member = _NAMES[kind]
     if capability not in connection.handshake.capabilities:
         return [], math.inf
-    method = METHODS[kind]
+    method = LISTINGS[kind].method
     deadline = anyio.current_time() + FETCH_SECONDS
     entries: list[Json] = []
     params: Json = {}

@@ -130,6 +130,7 @@ def _selection() -> "Selection | None":
     read_only = setting("MCP_READ_ONLY")
     if not (text or read_only):
         return None
-    from arbormcp._core.methods.selection import Selection, split_patterns
+    from arbormcp._core.methods.selection import Selection
+    from arbormcp._support.patterns import split_patterns
 
     return Selection(split_patterns(text), read_only=read_only)

@@ -1,6 +1,6 @@
-"""Definitions as a client sees them."""
+"""The four list methods, and the entries that they give."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -90,3 +90,34 @@ class PromptInfo(Info, frozen=True, kw_only=True):
     """A prompt, as a listing gives it."""
 
     arguments: tuple[PromptArgument, ...] = ()
+
+
+class ListMethod(NamedTuple):
+    """How the protocol lists one kind of definition."""
+
+    kind: Literal["tool", "prompt", "resource", "template"]
+    method: str
+    member: str  # Of the result: the array of entries.
+    key: str  # Of an entry: what a request names it by.
+    capability: str  # Also the NAME in `notifications/NAME/list_changed`.
+
+
+LISTINGS: dict[str, ListMethod] = {
+    listing.kind: listing
+    for listing in (
+        ListMethod("tool", "tools/list", "tools", "name", "tools"),
+        ListMethod("prompt", "prompts/list", "prompts", "name", "prompts"),
+        ListMethod("resource", "resources/list", "resources", "uri", "resources"),
+        ListMethod(
+            "template",
+            "resources/templates/list",
+            "resourceTemplates",
+            "uriTemplate",
+            "resources",
+        ),
+    )
+}
+"""By kind."""
+
+LIST_CAPABILITIES = tuple(dict.fromkeys(one.capability for one in LISTINGS.values()))
+"""The lists whose changes are announced: tools, prompts and resources."""

@@ -33,6 +33,7 @@ from arbormcp._support.settings import Limits
 from arbormcp._support.signing import Signer
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
+from arbormcp._wire.listings import LISTINGS
 
 from .dispatch import Dispatcher
 from .table import core_routes
@@ -47,13 +48,6 @@ MANY_CALLS = 1000
 
 Transport = Callable[["Engine"], Awaitable[None]]
 Feature = Callable[["Engine"], Extension]
-
-_LISTS = {
-    "tool": "tools",
-    "prompt": "prompts",
-    "resource": "resources",
-    "template": "resources",
-}
 
 log = get_logger("arbormcp")
 
@@ -280,8 +274,10 @@ class Engine:
             self.accept(definition)
         self.catalog.forget()
         self.listings.forget()
-        name, loop = _LISTS.get(definition.kind), self.loop
-        if name is None or name in self._unannounced:
+        if definition.kind not in LISTINGS:
+            return
+        name, loop = LISTINGS[definition.kind].capability, self.loop
+        if name in self._unannounced:
             return
         if loop is None:
             self.subscriptions.announce_here("changed", name)

@@ -5,7 +5,6 @@ from functools import partial
 from arbormcp._core.methods import handshake
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.completion import complete
-from arbormcp._core.methods.listing_hooks import METHODS
 from arbormcp._core.methods.listings import Listings
 from arbormcp._core.methods.prompts import get_prompt
 from arbormcp._core.methods.resources import read_resource
@@ -13,6 +12,7 @@ from arbormcp._core.methods.routes import Route, route
 from arbormcp._core.methods.subscriptions import Subscriptions
 from arbormcp._core.methods.tools import call_tool
 from arbormcp._wire import params
+from arbormcp._wire.listings import LISTINGS
 
 
 def core_routes(
@@ -36,6 +36,6 @@ def core_routes(
         "resources/subscribe": legacy_only(subscriptions.subscribe, params.Located),
         "resources/unsubscribe": legacy_only(subscriptions.unsubscribe, params.Located),
     }
-    for kind, method in METHODS.items():
+    for kind, method, *_ in LISTINGS.values():
         routes[method] = route(partial(listings.page, kind), params.Listing)
     return routes

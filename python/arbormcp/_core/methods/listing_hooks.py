@@ -11,14 +11,7 @@ from arbormcp._core.call.masking import raise_masked
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._declare.node import CallNext, ServerNode
 from arbormcp._wire.errors import ResultError, ToolError
-from arbormcp._wire.listings import Info
-
-METHODS: dict[Kind, str] = {
-    "tool": "tools/list",
-    "prompt": "prompts/list",
-    "resource": "resources/list",
-    "template": "resources/templates/list",
-}
+from arbormcp._wire.listings import LISTINGS, Info
 
 
 class _ListingContext(Context[Any]):
@@ -31,7 +24,7 @@ class _ListingContext(Context[Any]):
 
     @property
     def method(self) -> str:
-        return METHODS[self._kind]
+        return LISTINGS[self._kind].method
 
 
 def has_listing_hooks(call: Call) -> bool:

@@ -8,6 +8,7 @@ import msgspec
 from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
+from arbormcp._wire.listings import LISTINGS
 from arbormcp._wire.params import Listing
 from arbormcp._wire.revisions import Revision
 
@@ -22,13 +23,6 @@ PAGE_ENTRIES = 1_000
 PAGE_BYTES = 4 * 1024 * 1024
 
 INVALID_CURSOR = "Invalid cursor. List again without one."
-
-_MEMBERS: dict[Kind, bytes] = {
-    "tool": b"tools",
-    "prompt": b"prompts",
-    "resource": b"resources",
-    "template": b"resourceTemplates",
-}
 
 # A cursor is a position and a text. From 0, the position is an offset into the
 # registry's entries and the text is the key of the next. Below 0, it counts the sources
@@ -82,7 +76,8 @@ class Listings:
             if listed.per_caller or sources or has_listing_hooks(call):
                 scope = "private"
             extras += b',"ttlMs":%d,"cacheScope":"%b"' % (ttl * 1000, scope.encode())
-        return b'{"%b":[%b]%b}' % (_MEMBERS[kind], b",".join(page.entries), extras)
+        member = LISTINGS[kind].member.encode()
+        return b'{"%b":[%b]%b}' % (member, b",".join(page.entries), extras)
 
     def _everything(self, kind: Kind, revision: Revision) -> _Listed:
         # Held, so that a change from another thread cannot be overwritten.

@@ -23,6 +23,7 @@ from arbormcp._wire.errors import (
     Refusal,
     RPCError,
 )
+from arbormcp._wire.listings import LIST_CAPABILITIES
 from arbormcp._wire.messages import notification
 from arbormcp._wire.params import PREFIX, Interests, Listen, Located
 
@@ -33,7 +34,6 @@ MAX_URIS = 1_000  # In one listen request.
 MAX_WATCHED = 100_000  # URIs in all listen requests together.
 MAX_URI_LENGTH = 2_048
 
-LISTS = ("tools", "prompts", "resources")
 _UPDATED = "notifications/resources/updated"
 
 Notice = tuple[str, str | None]  # A method, and the URI that it is about.
@@ -116,7 +116,9 @@ class Subscriptions:
             asked.prompts_list_changed,
             asked.resources_list_changed,
         )
-        lists = [name for name, flag in zip(LISTS, wanted, strict=True) if flag]
+        lists = [
+            name for name, flag in zip(LIST_CAPABILITIES, wanted, strict=True) if flag
+        ]
         tag = {"_meta": {PREFIX + "subscriptionId": call.id}}
         granted = {**tag, "notifications": Interests(*wanted, uris or None)}
 
@@ -137,7 +139,9 @@ class Subscriptions:
         """Collect a session's changes from now on. The result relays them."""
         self.end(session.key)
         call.revision = session.revision
-        listener = self._listeners[session.key] = Listener(LISTS, (), session)
+        listener = self._listeners[session.key] = Listener(
+            LIST_CAPABILITIES, (), session
+        )
         listener.closed = self._closed
 
         async def relay() -> None:
@@ -245,7 +249,7 @@ class Subscriptions:
 
     async def _resync(self) -> None:
         """Changes may have been missed, so everything may have changed."""
-        for name in LISTS:
+        for name in LIST_CAPABILITIES:
             self._tell_all("changed", name)
         for key, uri in self._sessions.subscriptions():
             if key in self._listeners:
