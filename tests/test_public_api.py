@@ -20,7 +20,7 @@ RETURNED = {
     "arbormcp._client.results": ["CallResult", "Contents", "PromptResult"],
     "arbormcp._declare.builders": ["PromptOptions", "ResourceOptions", "ToolOptions"],
     "arbormcp._declare.services": ["Description"],
-    "arbormcp._core.call.answers": ["Root", "Sample"],
+    "arbormcp._core.call.questions": ["Root", "Sample"],
     "arbormcp._core.call.peer": ["ClientInfo"],
     "arbormcp._wire.listings": [
         "PromptArgument",

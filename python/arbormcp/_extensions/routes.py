@@ -12,10 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.handler import Steps
-from arbormcp._core.call.invoke import invoke
-from arbormcp._core.call.masking import Masked, incident
+from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._core.call.peer import Peer
+from arbormcp._core.call.replies import Masked, incident
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.extension import Extension, HTTPRoute, Receive, Scope, Send
 from arbormcp._declare.definitions import Definition

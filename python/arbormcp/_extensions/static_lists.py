@@ -5,13 +5,11 @@ from typing import Any
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.handler import Steps
-from arbormcp._core.call.invoke import invoke
+from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension
+from arbormcp._core.methods.extension import Extension, route
 from arbormcp._core.methods.handshake import capabilities
-from arbormcp._core.methods.routes import route
 from arbormcp._declare.builders import list_uri
 from arbormcp._declare.definitions import StaticList
 from arbormcp._native import REQUEST

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from arbormcp._client.connection import Connection
 from arbormcp._core.call.call import Call
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, Source
-from arbormcp._core.methods.routes import Serve
+from arbormcp._core.methods.extension import Extension, Serve, Source
 from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._declare.node import ServerNode

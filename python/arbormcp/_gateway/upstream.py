@@ -8,7 +8,7 @@ from arbormcp._client.answers import CAPABILITIES
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._client.messages import Handlers, Json
-from arbormcp._core.call.masking import leaves
+from arbormcp._core.call.replies import leaves
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._loops.tasks import background

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from arbormcp._core.call.options import Options
+from arbormcp._core.call.call import Options
 from arbormcp._core.engine.engine import Engine, Feature
 from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists

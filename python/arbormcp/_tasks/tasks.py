@@ -11,8 +11,7 @@ from msgspec import Raw
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension
-from arbormcp._core.methods.routes import route
+from arbormcp._core.methods.extension import Extension, route
 from arbormcp._declare.definitions import Tool
 from arbormcp._store.store import FORMAT, read_record
 from arbormcp._support.signing import random_id

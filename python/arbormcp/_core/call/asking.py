@@ -14,9 +14,16 @@ from arbormcp._wire.content import Message
 from arbormcp._wire.messages import encodable
 from arbormcp._wire.params import Resumable
 
-from .answers import Pending, Root, Sample, read_accepted, read_roots, read_sample
 from .call import Call
-from .questions import RerunHandler
+from .questions import (
+    Pending,
+    RerunHandler,
+    Root,
+    Sample,
+    read_accepted,
+    read_roots,
+    read_sample,
+)
 
 T = TypeVar("T")
 

@@ -5,9 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from arbormcp._declare.definitions import Definition, Tool
+from msgspec import Struct
+from msgspec.json import encode
+
+from arbormcp._declare.definitions import CacheScope, Definition, Tool
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._loops.loop import Shield
 from arbormcp._store.store import Store
@@ -15,17 +19,56 @@ from arbormcp._support.settings import Limits
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import CAPABILITY_REQUIRED, INVALID_REQUEST, RPCError
 from arbormcp._wire.messages import Result
-from arbormcp._wire.params import DECLARATIONS, NO_META, Feature, Params, Resumable
+from arbormcp._wire.params import (
+    DECLARATIONS,
+    NO_META,
+    PREFIX,
+    Feature,
+    Params,
+    Resumable,
+)
 from arbormcp._wire.revisions import NEWEST
 
 from .alarm import Alarm
-from .options import Options
 from .peer import Peer, Session
 from .questions import Questions
 from .sessions import Sessions
 
 if TYPE_CHECKING:
     from arbormcp._native import Frame
+
+
+class Options(Struct, frozen=True, kw_only=True, dict=True):
+    """What the engine needs to know of its server."""
+
+    name: str
+    version: str
+    title: str | None
+    instructions: str | None
+    icons: tuple[dict[str, Any], ...] | None
+    repair: bool
+    ignored_arguments: frozenset[str]
+    cache_ttl: float
+    cache_scope: CacheScope
+    description: str | None = None
+    website_url: str | None = None
+    max_tokens: int | None = None
+    confirm_destructive: bool = False
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        """What the `_meta` of every stateless result holds."""
+        return {PREFIX + "serverInfo": {"name": self.name, "version": self.version}}
+
+    @cached_property
+    def stamp_in_meta(self) -> bytes:
+        """As `stamp`, for the last two braces of a result that ends with `_meta`."""
+        return b',%b,"resultType":"complete"}' % encode(self.meta)[1:]
+
+    @cached_property
+    def stamp(self) -> bytes:
+        """What takes the place of the last brace of an encoded stateless result."""
+        return b',"resultType":"complete","_meta":%b}' % encode(self.meta)
 
 
 class Asker(Protocol):

@@ -22,11 +22,10 @@ from arbormcp._wire.params import (
 )
 from arbormcp._wire.principal import Principal
 
-from .answers import PendingSteps, Root, Sample, never_true
 from .call import Call
 from .notifications import send_log, send_progress
 from .peer import ClientInfo, read_client
-from .questions import RerunHandler
+from .questions import PendingSteps, RerunHandler, Root, Sample, never_true
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

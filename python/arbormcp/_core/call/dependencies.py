@@ -15,8 +15,8 @@ from arbormcp._wire.errors import Error, ToolError
 
 from .call import Call
 from .context import Context
-from .masking import leaves
 from .questions import InterimResult, RerunHandler
+from .replies import leaves
 
 # Given how the run has ended so far: None for a success.
 Exit = Callable[[BaseException | None], Awaitable[object]]

@@ -19,8 +19,7 @@ from arbormcp._wire.errors import UNAVAILABLE, Refusal, RPCError
 
 from .alarm import Alarm
 from .call import Call, Deliver
-from .masking import incident
-from .replies import failure_reply, refuse, unfinished
+from .replies import failure_reply, incident, refuse, unfinished
 
 MAX_HELD_BYTES = 512 * MIB
 # A stopped call's answer waits this long for the handler, so that quick cleanup is done

@@ -6,11 +6,22 @@ on the protocol version.
 """
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Coroutine, Generator
+from functools import wraps
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
+import msgspec
+
+from arbormcp._declare.blocks import block_from_wire
 from arbormcp._support.signing import digest
-from arbormcp._wire.errors import INVALID_PARAMS, ArgumentError, RPCError, ToolError
+from arbormcp._wire.content import Text
+from arbormcp._wire.errors import (
+    INVALID_PARAMS,
+    ArgumentError,
+    Declined,
+    RPCError,
+    ToolError,
+)
 
 T = TypeVar("T")
 
@@ -92,3 +103,144 @@ class Questions:
         except (ArgumentError, ValueError) as error:
             message = f"The answer to {key!r} is not valid. {error}"
             raise RPCError(INVALID_PARAMS, message) from None
+
+
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+_MEDIA = "text", "image", "audio"
+
+
+class Root(msgspec.Struct, frozen=True):
+    """A folder that the client offers."""
+
+    uri: str
+    name: str | None = None
+
+
+class Sample(msgspec.Struct, frozen=True):
+    """The model's reply. A tool use in `content` stays the client's own dict."""
+
+    content: tuple[Any, ...]
+    model: str
+    stop_reason: str | None
+
+    @property
+    def text(self) -> str:
+        """The text blocks, joined."""
+        return "".join(block.text for block in self.content if isinstance(block, Text))
+
+
+class Pending(Coroutine[Any, Any, T]):
+    """An answer that has yet to be awaited. Unlike a coroutine, it is never true."""
+
+    def __init__(self, answer: Callable[[], T]) -> None:
+        self._answer = answer
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._answer()
+        yield
+
+    def send(self, value: Any) -> Any:
+        raise StopIteration(self._answer())
+
+    def throw(self, error: Any, *rest: Any) -> Any:
+        raise error
+
+    def close(self) -> None:
+        pass
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "This is a question, not its answer. Await it, as in "
+            "`await ctx.elicit(...)` or, in a plain def, "
+            "`ctx.block_on(ctx.elicit(...))`."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self.__bool__()
+
+    __hash__ = object.__hash__
+    __str__ = __bool__
+
+
+class PendingSteps(Pending[T]):
+    """The same for a coroutine that asks, and may have to wait for the answer."""
+
+    def __init__(self, steps: Coroutine[Any, Any, T]) -> None:
+        self._steps = steps
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._steps.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, error: Any, *rest: Any) -> Any:
+        return self._steps.throw(error)
+
+    def close(self) -> None:
+        self._steps.close()
+
+
+def never_true(method: F) -> F:
+    """Has an `async def` method give a `Pending`.
+
+    On its class it stays an `async def`, which is how mocks know to be awaitable.
+    """
+    return cast(F, _NeverTrue(method))
+
+
+class _NeverTrue:
+    def __init__(self, method: Callable[..., Coroutine[Any, Any, Any]]) -> None:
+        @wraps(method)
+        def pending(*args: Any, **options: Any) -> Pending[Any]:
+            return PendingSteps(method(*args, **options))
+
+        self._method = method
+        self._pending = pending
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._method
+        return self._pending.__get__(instance, owner)
+
+
+class _Elicited(msgspec.Struct):
+    action: Literal["accept", "decline", "cancel"]
+    content: dict[str, Any] | None = None
+
+
+class _Sampled(msgspec.Struct, rename="camel"):
+    content: dict[str, Any] | list[dict[str, Any]]
+    model: str = ""
+    stop_reason: str | None = None
+
+
+class _Roots(msgspec.Struct):
+    roots: list[Root]
+
+
+def read_accepted(raw: Any) -> dict[str, Any] | None:
+    """The fields of a form. Raises Declined for anything but a yes."""
+    answer = msgspec.convert(raw, _Elicited)
+    if answer.action != "accept":
+        raise Declined(answer.action)
+    return answer.content
+
+
+def read_sample(raw: Any) -> Sample:
+    answer = msgspec.convert(raw, _Sampled)
+    blocks = answer.content
+    if not isinstance(blocks, list):
+        blocks = [blocks]
+    return Sample(tuple(map(_block, blocks)), answer.model, answer.stop_reason)
+
+
+def read_roots(raw: Any) -> list[Root]:
+    return msgspec.convert(raw, _Roots).roots
+
+
+def _block(wire: dict[str, Any]) -> Any:
+    if wire.get("type") in _MEDIA:
+        return block_from_wire(wire)
+    return wire

@@ -1,6 +1,7 @@
-"""Turns one frame into at most one reply."""
+"""The table of the protocol's methods, and the step from a frame to its reply."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 import anyio
 import msgspec
@@ -8,12 +9,22 @@ import msgspec
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import InterimResult
 from arbormcp._core.call.replies import failure_reply, refuse, reply, too_large
-from arbormcp._core.methods.custom import call_method
+from arbormcp._core.methods import handshake
+from arbormcp._core.methods.catalog import Catalog
+from arbormcp._core.methods.extension import Route, route
+from arbormcp._core.methods.handlers import (
+    call_method,
+    complete,
+    get_prompt,
+    read_resource,
+)
 from arbormcp._core.methods.handshake import ping
-from arbormcp._core.methods.routes import Route, route
+from arbormcp._core.methods.listings import Listings
+from arbormcp._core.methods.subscriptions import Subscriptions
+from arbormcp._core.methods.tools import call_tool
 from arbormcp._native import BATCH, FAULT, NOTIFICATION, REQUEST
 from arbormcp._store.broadcasts import Broadcasts
-from arbormcp._wire import headers
+from arbormcp._wire import headers, params
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import (
     INVALID_PARAMS,
@@ -22,6 +33,7 @@ from arbormcp._wire.errors import (
     UNSUPPORTED_VERSION,
     RPCError,
 )
+from arbormcp._wire.listings import LISTINGS
 from arbormcp._wire.messages import quoted
 from arbormcp._wire.params import NO_META, PREFIX, Cancelled, Params
 from arbormcp._wire.revisions import NEWEST_LEGACY, REVISIONS, STATELESS
@@ -161,3 +173,29 @@ def _envelope_params(call: Call) -> Params:
         return _UNKNOWN.decode(call.body)
     except msgspec.DecodeError as error:
         raise RPCError(INVALID_PARAMS, f"Invalid params: {error}") from None
+
+
+def core_routes(
+    catalog: Catalog, listings: Listings, subscriptions: Subscriptions
+) -> dict[str, Route]:
+    """Extensions add to the result."""
+    modern_only = partial(route, legacy=False)
+    legacy_only = partial(route, stateless=False)
+    routes = {
+        "tools/call": route(partial(call_tool, catalog), params.Named),
+        "prompts/get": route(partial(get_prompt, catalog), params.Named),
+        "resources/read": route(partial(read_resource, catalog), params.Located),
+        "completion/complete": route(partial(complete, catalog), params.Complete),
+        "server/discover": modern_only(partial(handshake.discover, catalog)),
+        "subscriptions/listen": modern_only(subscriptions.listen, params.Listen),
+        "initialize": legacy_only(
+            partial(handshake.initialize, catalog), params.Initialize, early=True
+        ),
+        "ping": legacy_only(handshake.ping, early=True),
+        "logging/setLevel": legacy_only(handshake.set_level, params.SetLevel),
+        "resources/subscribe": legacy_only(subscriptions.subscribe, params.Located),
+        "resources/unsubscribe": legacy_only(subscriptions.unsubscribe, params.Located),
+    }
+    for kind, method, *_ in LISTINGS.values():
+        routes[method] = route(partial(listings.page, kind), params.Listing)
+    return routes

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
-from arbormcp._core.call.call import Call, Services
+from arbormcp._core.call.call import Call, Options, Services
 from arbormcp._core.call.in_flight import MOMENT, InFlight, Serve
-from arbormcp._core.call.options import Options
 from arbormcp._core.call.question_delivery import SessionAsker, StatelessAsker
 from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.methods.catalog import Catalog
@@ -35,8 +34,7 @@ from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 from arbormcp._wire.listings import LISTINGS
 
-from .dispatch import Dispatcher
-from .table import core_routes
+from .dispatch import Dispatcher, core_routes
 
 if TYPE_CHECKING:
     from arbormcp._core.methods.selection import Selection

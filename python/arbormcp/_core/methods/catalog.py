@@ -5,6 +5,8 @@ subscriptions alike. What only lacks a scope is known, and refused by the gate.
 """
 
 import inspect
+from bisect import bisect
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from arbormcp._core.call.call import Call
@@ -23,7 +25,12 @@ from .listing_hooks import has_listing_hooks, through_listing_hooks
 
 if TYPE_CHECKING:
     from .selection import Selection
-    from .suggestions import Spellings
+
+# A name with one slip keeps its start or its end, so only its neighbours in those two
+# orders are compared, unless the names are few.
+NEIGHBOURS = 12
+FEW_NAMES = 100
+MAX_TYPED_LENGTH = 128
 
 log = get_logger("arbormcp")
 
@@ -135,8 +142,6 @@ class Catalog:
         raise RPCError(INVALID_PARAMS, message)
 
     def _suggest(self, call: Call, kind: Kind, key: str) -> str | None:
-        from .suggestions import Spellings
-
         table, cache = self.registry.tables[kind], self._spellings
         if kind not in cache:
             cache[kind] = Spellings(tuple(table))
@@ -187,3 +192,30 @@ def _is_visible(call: Call, definition: Definition, uri: str | None) -> bool:
     except Exception:
         log.exception("The visible= of %s failed, so it is hidden", definition.name)
         return False
+
+
+class Spellings:
+    """Finds the name that a caller may have meant, in bounded time."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {name.lower(): name for name in names}
+        self._forward = sorted(self._names)
+        self._backward = sorted(name[::-1] for name in self._names)
+
+    def closest(self, typed: str, allowed: Callable[[str], bool]) -> str | None:
+        import difflib
+
+        typed = typed[:MAX_TYPED_LENGTH].strip().lower()
+        candidates = set(self._forward[:FEW_NAMES])
+        if len(self._names) > FEW_NAMES:
+            candidates = set(_around(self._forward, typed))
+            candidates.update(one[::-1] for one in _around(self._backward, typed[::-1]))
+        shown = [one for one in candidates if allowed(self._names[one])]
+        for close in difflib.get_close_matches(typed, shown, n=1):
+            return self._names[close]
+        return None
+
+
+def _around(ordered: list[str], text: str) -> list[str]:
+    position = bisect(ordered, text)
+    return ordered[max(position - NEIGHBOURS, 0) : position + NEIGHBOURS]

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from arbormcp._core.call.answers import read_accepted
 from arbormcp._core.call.call import Call
+from arbormcp._core.call.questions import read_accepted
 from arbormcp._declare.definitions import Tool
 from arbormcp._schema.forms import form_for
 from arbormcp._support.signing import digest

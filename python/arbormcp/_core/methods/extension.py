@@ -3,12 +3,40 @@
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from arbormcp._core.call.call import Call, Detacher
 from arbormcp._core.call.peer import Peer
 from arbormcp._declare.definitions import Definition, Kind
+from arbormcp._wire.messages import Result
+from arbormcp._wire.params import Params
 from arbormcp._wire.revisions import Revision
 
-from .routes import Route
+Serve = Callable[[Call, Any], Awaitable[Result]]
+
+
+class Route(msgspec.Struct, frozen=True):
+    serve: Serve
+    decode: Callable[[bytes], Params]
+    stateless: bool
+    legacy: bool
+    early: bool  # Answered on a pipe that has sent neither `_meta` nor `initialize`.
+    any_size: bool  # Its result wraps one that has been measured already.
+
+
+def route(
+    serve: Serve,
+    shape: type[Params] = Params,
+    *,
+    stateless: bool = True,
+    legacy: bool = True,
+    early: bool = False,
+    any_size: bool = False,
+) -> Route:
+    """A route whose params are decoded as `shape`."""
+    decode = msgspec.json.Decoder(shape).decode
+    return Route(serve, decode, stateless, legacy, early, any_size)
+
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from arbormcp._core.call.call import Call
-from arbormcp._core.call.options import Options
+from arbormcp._core.call.call import Call, Options
 from arbormcp._core.call.peer import read_client
 from arbormcp._wire.messages import present
 from arbormcp._wire.params import PREFIX, Initialize, Params, SetLevel

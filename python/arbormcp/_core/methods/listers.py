@@ -11,8 +11,7 @@ from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.handler import Steps
-from arbormcp._core.call.invoke import invoke
+from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._schema.signatures import underlying

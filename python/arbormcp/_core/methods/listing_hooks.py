@@ -7,7 +7,7 @@ from typing import Any
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
 from arbormcp._core.call.invoke import count_call
-from arbormcp._core.call.masking import raise_masked
+from arbormcp._core.call.replies import raise_masked
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._declare.node import CallNext, ServerNode
 from arbormcp._wire.errors import ResultError, ToolError

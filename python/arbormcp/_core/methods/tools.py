@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.handler import Steps
-from arbormcp._core.call.invoke import invoke
+from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._core.call.questions import RerunHandler
 from arbormcp._declare.definitions import Tool
 from arbormcp._wire import headers

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, Page, Source
-from arbormcp._core.methods.routes import route
+from arbormcp._core.methods.extension import Extension, Page, Source, route
 from arbormcp._core.methods.tools import call_tool, run_tool
 from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._schema.writer import encode_untyped

@@ -9,7 +9,7 @@ from msgspec.json import encode
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension
+from arbormcp._core.methods.extension import Extension, route
 from arbormcp._core.methods.listing_hooks import has_listing_hooks
 from arbormcp._core.methods.listings import (
     PAGE_ENTRIES,
@@ -17,7 +17,6 @@ from arbormcp._core.methods.listings import (
     read_cursor,
     write_cursor,
 )
-from arbormcp._core.methods.routes import route
 from arbormcp._declare.definitions import Definition, Resource
 from arbormcp._declare.uris import normalize
 from arbormcp._wire.errors import INVALID_PARAMS, DefinitionError, RPCError
