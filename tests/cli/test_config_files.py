@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from arbormcp import StartupError
-from arbormcp._cli.config_file import MAX_BYTES, read_config
+from arbormcp._cli.config_file import read_config
 from arbormcp._cli.no_code import server_from
 from arbormcp.logging import redact
 from arbormcp.testing import Client
@@ -48,7 +48,8 @@ def plugins(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("name", "text"), [("s.toml", TOML), ("S.JSON", JSON)])
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")]
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")],
 )
 def test_files_as_windows_saves_them(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
@@ -73,9 +74,8 @@ def test_stray_spaces_go_from_names_and_stay_in_items(tmp_path):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_another_encoding_is_named(tmp_path, encoding):
-    (tmp_path / "s.toml").write_text(TOML, encoding=encoding)
+def test_another_encoding_is_named(tmp_path):
+    (tmp_path / "s.toml").write_text(TOML, encoding="cp1252")
     with pytest.raises(StartupError, match="Save it as UTF-8"):
         read_config(tmp_path / "s.toml")
 
@@ -203,9 +203,9 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, text, words):
         ("{}", "name: It is missing"),
         ('{"name": "a", "name": "b"}', "twice"),
         ('{"name": "a", "version": null}', "version: "),
-        ('{"name": "a",}', "not valid JSON"),
+        ('{"name" "a"}', "not valid JSON"),
         pytest.param("[" * 100_000, "too deeply", id="deep"),
-        pytest.param(" " * (MAX_BYTES + 1), "at most 16 MiB", id="large"),
+        pytest.param(" " * (16 * 2**20 + 1), "at most 16 MiB", id="large"),
     ],
 )
 def test_mistakes_in_json(tmp_path, text, words):

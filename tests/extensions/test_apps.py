@@ -123,7 +123,7 @@ def test_a_wrong_declaration_is_refused(uri, page, options, fault):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(DefinitionError, match=r"cannot read .*gone\.html"):
+    with pytest.raises(DefinitionError, match=r"gone\.html: Cannot read"):
         Server("shop").app(URI, tmp_path / "gone.html")
 
 

@@ -344,7 +344,7 @@ def test_nothing_of_these_extensions_loads_unless_it_is_used():
         f"arbormcp._extensions.{x}" for x in ("apps", "skills", "search", "routes")
     }
     unused |= {f"arbormcp._declare.{x}" for x in ("tool_pages", "http_routes")}
-    assert not loaded & {*unused, "sqlite3", "starlette", "ruamel.yaml"}
+    assert not loaded & {*unused, "sqlite3", "starlette", "yaml"}
 
 
 @pytest.fixture

@@ -176,14 +176,29 @@ async def test_the_folder_can_be_one_skill(folder, monkeypatch):
 
 
 async def test_frontmatter_is_read_as_yaml_1_2_however_it_was_saved(tmp_path):
-    more = "values: [no, 010, 2026-01-05, 1_000, 1.5, true, ~, '7']\n"
+    more = "values: [no, 010, 2026-01-05, 1_000, 1.5, true, ~, '7',"
+    more += " 0o17, 0x1F, -, 1e3, <<]\n"
     saved = "\ufeff" + manifest("a", more).replace("\n", "\r\n")
     async with Client(serving(write(tmp_path, {"a/SKILL.md": saved}))) as client:
         [skill] = (await skills_of(client)).values()
     assert skill["frontmatter"] == {
         "name": "a",
         "description": "About a.",
-        "values": ["no", 10, "2026-01-05", "1_000", 1.5, True, None, "7"],
+        "values": [
+            "no",
+            10,
+            "2026-01-05",
+            "1_000",
+            1.5,
+            True,
+            None,
+            "7",
+            15,
+            31,
+            "-",
+            1000.0,
+            "<<",
+        ],
     }
 
 
@@ -198,7 +213,7 @@ MALFORMED = {
     "lowercase": manifest("A"),
     "limit is 1,024": f"---\nname: a\ndescription: {'x' * 1025}\n---\n",
     "line 3": "---\nname: a\ndescription: Use when: asked\n---\n",
-    "duplicate key": manifest("a", "name: a\n"),
+    "given twice": manifest("a", "name: a\n"),
     "not valid YAML": manifest("a", "x: !!python/name:os.getcwd\n"),
     "as JSON": manifest("a", "x: .inf\n"),
     "too large": manifest("a", "k0: &k0 some text to repeat\n" + ALIASES),
@@ -291,7 +306,7 @@ async def test_the_extension_exists_only_with_skills_and_the_new_revision(folder
 
 def test_the_missing_extra_names_itself():
     code = (
-        "import sys; sys.modules['ruamel.yaml'] = None\n"
+        "import sys; sys.modules['yaml'] = None\n"
         "import arbormcp; arbormcp.Server('s').skills('.')"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

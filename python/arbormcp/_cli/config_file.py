@@ -3,25 +3,14 @@
 Whatever has no meaning today is refused, so that a later release can give it one.
 """
 
-import json
 import os
 import re
-import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from arbormcp._log.redaction import add_secret, redact
 from arbormcp._schema.faults import UnknownKey
-from arbormcp._support.documents import (
-    MAX_BYTES,
-    escape_hint,
-    not_utf8,
-    read_bytes,
-    without_repeats,
-)
-from arbormcp._wire.errors import StartupError
+from arbormcp._support.documents import naming_file, parse_json, parse_toml, read_text
 
 _VARIABLE = re.compile(r"(?<!\$)(\$++)\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _KINDS: dict[type, str] = {
@@ -57,25 +46,12 @@ class Config(NamedTuple):
 
 def read_config(path: Path) -> Config:
     """Raises `StartupError`, naming the file, the key and the fix."""
-    data = read_bytes(path, MAX_BYTES)
-    language = path.suffix[1:].upper()
-    try:
-        if language == "JSON":
-            return _config(json.loads(data, object_pairs_hook=without_repeats))
-        if language != "TOML":
+    with naming_file(path):
+        text = read_text(path)
+        parse = {".json": parse_json, ".toml": parse_toml}.get(path.suffix.lower())
+        if parse is None:
             raise ValueError("A config file is TOML or JSON. Name it .toml or .json.")
-        # Dates become text, as they would be in JSON.
-        return _config(msgspec.to_builtins(tomllib.loads(data.decode("utf-8-sig"))))
-    except UnicodeError:
-        raise not_utf8(path) from None
-    except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        raise StartupError(
-            f"{path}: This is not valid {language}. {error}.{escape_hint(str(error))}"
-        ) from None
-    except ValueError as error:
-        raise StartupError(f"{path}: {error}") from None
-    except RecursionError:
-        raise StartupError(f"{path}: It is nested too deeply.") from None
+        return _config(parse(text))
 
 
 def _config(document: Any) -> Config:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from arbormcp._log.redaction import add_secret, is_secret_key
 from arbormcp._server.server import Server
-from arbormcp._support.documents import parse_jsonc, read_text
+from arbormcp._support.documents import naming_file, parse_json, read_text
 from arbormcp._wire.errors import Error, StartupError
 
 from .host_limits import plain_name
@@ -44,12 +44,12 @@ def recognises(path: Path) -> bool:
         return False
     try:
         text = read_text(path)
-    except StartupError:
+    except ValueError:
         return False
     if not _LIST_KEY.search(text):
         return False
     try:
-        return _servers_in(parse_jsonc(text)) is not None
+        return _servers_in(parse_json(text)) is not None
     except ValueError:
         return True
 
@@ -72,11 +72,8 @@ def server_from(path: Path) -> Server:
 
 def read_host_file(path: Path) -> HostFile:
     """Raises `StartupError`, naming the file, the key and the fix."""
-    text = read_text(path)
-    try:
-        return _Reader(path.resolve()).read(parse_jsonc(text))
-    except ValueError as error:
-        raise StartupError(f"{path}: {error}") from None
+    with naming_file(path):
+        return _Reader(path.resolve()).read(parse_json(read_text(path)))
 
 
 def _servers_in(document: Any) -> Any:

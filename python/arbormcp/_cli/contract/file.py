@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from arbormcp._cli.listing import SECTIONS
 from arbormcp._client.messages import Json
-from arbormcp._support.documents import parse_jsonc, read_text
+from arbormcp._support.documents import naming_file, parse_json, read_text
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import Error
 
@@ -74,9 +74,10 @@ def contract_of(listing: Json, *, seen_from_inside: bool) -> Json:
 
 def read_contract(path: Path) -> Json:
     """Raises `Error` if the file is no contract, or one of a later format."""
-    text = read_text(path, MAX_BYTES)
+    with naming_file(path):
+        text = read_text(path, MAX_BYTES)
     try:
-        document = parse_jsonc(text)
+        document = parse_json(text)
         if not (isinstance(document, dict) and type(document.get("format")) is int):
             raise ValueError('It has no "format" number.')
         if document["format"] != FORMAT:

@@ -14,11 +14,15 @@ from arbormcp._declare.definitions import Resource
 from arbormcp._declare.files import AppOptions
 from arbormcp._declare.options import json_copy, refuse_unknown, require
 from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, with_ui_keys
+from arbormcp._support.documents import read_text
+from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import Revision
 
 from .policy import POLICY_OPTIONS, policy_keys
+
+MAX_PAGE_BYTES = 256 * MIB
 
 
 class Apps(Extension):
@@ -62,14 +66,11 @@ def build_page(
 def _html(owner: str, page: object) -> str:
     if isinstance(page, os.PathLike):
         try:
-            html = Path(page).read_text(encoding="utf-8-sig")
-        except OSError as error:
-            where = Path(page).absolute()
+            html = read_text(Path(page), MAX_PAGE_BYTES)
+        except ValueError as error:
             raise DefinitionError(
-                f"{owner}: cannot read {where}: {error.strerror}."
+                f"{owner}: {Path(page).absolute()}: {error}"
             ) from None
-        except UnicodeDecodeError:
-            raise DefinitionError(f"{owner}: save {page} as UTF-8.") from None
         require(html.strip(), owner, f"{page} is empty")
         return html
     # Text without a tag is most likely a file's name.

@@ -7,10 +7,7 @@ from typing import Any
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
 try:
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
-    from ruamel.yaml.nodes import ScalarNode
-    from ruamel.yaml.resolver import VersionedResolver
+    from arbormcp._support.yaml_documents import parse_yaml
 except ImportError:
     raise DefinitionError(missing_extra("Serving skills", "skills")) from None
 
@@ -21,27 +18,11 @@ MAX_DESCRIPTION = 1024
 _FENCED = re.compile(r"---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 _NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
-# The unquoted values that are not text, by YAML 1.2's core schema (section 10.3.2).
-_NOT_TEXT = re.compile(
-    r"|~|null|Null|NULL|true|True|TRUE|false|False|FALSE"
-    r"|0o[0-7]+|0x[0-9a-fA-F]+"
-    r"|[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?"
-    r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"
-)
-
-
-class _CoreSchema(VersionedResolver):
-    """Leaves dates, `1_000` and `<<` as text, where ruamel would interpret them."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and not _NOT_TEXT.fullmatch(value):
-            return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)
-
 
 def read_frontmatter(data: bytes, folder_name: str) -> dict[str, Any]:
     """The frontmatter as JSON data. Raises `ValueError`, which names the fault."""
     try:
+        # Hosts get these same bytes, so no other encoding will do.
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError("save it as UTF-8.") from None
@@ -59,13 +40,8 @@ def read_frontmatter(data: bytes, folder_name: str) -> dict[str, Any]:
 def _parse(source: str) -> Any:
     if len(source) > MAX_FRONTMATTER:
         raise ValueError(f"the frontmatter is over {MAX_FRONTMATTER:,} characters.")
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver = _CoreSchema
-    try:
-        # The empty line stands for the '---', so that errors count the file's lines.
-        return yaml.load("\n" + source)
-    except (YAMLError, RecursionError) as error:
-        raise ValueError(f"the frontmatter is not valid YAML: {error}") from None
+    # The empty line stands for the '---', so that errors count the file's lines.
+    return parse_yaml("\n" + source, core_schema=True)
 
 
 def _as_json(value: Any) -> Any:
