@@ -1,10 +1,18 @@
 """Where another MCP server is, and what may be sent to it."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
+from arbormcp._support.caller_values import (
+    CallerValues,
+    OfCaller,
+    depends_on_caller,
+    value_for,
+    values_for,
+)
 from arbormcp._support.retry import Backoff
 from arbormcp._wire.revisions import REVISIONS
 
@@ -20,6 +28,11 @@ class Remote:
     It holds no connection: give it to `Client` or to `Server.mount`. Raises
     `ValueError` or `TypeError` for an option that does not suit the target.
 
+    When it is mounted, `env`, `headers`, any of their values, `auth`, `cwd` and any
+    argument of the command may be a plain or async function of the caller's `Context`.
+    What it gives is used for that caller alone. Except as an argument, None leaves the
+    value out.
+
     Args:
         target: A URL; or a command as a list of words, which runs without a shell.
         env: The child's variables. It inherits only `PATH`, `HOME` and the like.
@@ -29,49 +42,70 @@ class Remote:
         revision: The protocol revision to speak. With none, the newest in common.
         restart: When mounted, the delays between attempts to reconnect.
         required: When mounted, whether start-up fails if this server is down.
-        concurrency: The most calls that are open at once. The rest wait their turn.
+        concurrency: The most calls that are open at once on one connection. The rest
+            wait their turn.
+        shared: When mounted, whether all callers use one connection. By default they
+            do only if the server is on 2026-07-28 or later, and nothing here is a
+            function. Otherwise each principal has its own.
+        idle_timeout: When mounted, the seconds after which an unused connection is
+            closed. By default, 600 for a principal's own, and never for any other.
+        max_connections: When mounted, the most connections that are open at once.
     """
 
     def __init__(
         self,
-        target: str | Sequence[Word],
+        target: str | Sequence[Word | OfCaller],
         *,
-        env: Mapping[str, str] | None = None,
-        cwd: Word | None = None,
-        headers: Mapping[str, str] | None = None,
-        auth: "str | httpx.Auth | None" = None,
+        env: CallerValues | None = None,
+        cwd: Word | OfCaller | None = None,
+        headers: CallerValues | None = None,
+        auth: "str | httpx.Auth | OfCaller | None" = None,
         revision: str | None = None,
         restart: Backoff | None = None,
         required: bool = False,
         concurrency: int | None = None,
+        shared: bool | None = None,
+        idle_timeout: float | None = None,
+        max_connections: int = 64,
     ) -> None:
         self.url: str | None = None
-        self.command: tuple[str, ...] = ()
-        self.env = _checked_env(env or {})
-        self.cwd = cwd
-        self.headers: dict[str, str] = {}
-        self.auth: httpx.Auth | None = None
+        words: Sequence[Word | OfCaller] = ()
         if isinstance(target, str):
             self.url = _checked_url(target)
             if env or cwd is not None:
                 raise ValueError("env= and cwd= go with a command, not with a URL.")
-            self._take_credentials(headers, auth)
         else:
-            self.command = _checked_command(target)
+            words = _checked_program(target)
             if headers or auth is not None:
                 raise ValueError(
                     "headers= and auth= go with a URL. Give a command its keys in env=."
                 )
+        self._given = _Settings(words, env or {}, cwd, headers or {}, auth)
+        self._take(self._given.fixed_part())
+        self._depends_on_caller = self._given.depends_on_caller()
         check_revision(revision)
         if not isinstance(restart, Backoff | None):
             raise TypeError("restart= takes an arbormcp.retry.Backoff.")
-        is_count = isinstance(concurrency, int) and concurrency >= 1
-        if concurrency is not None and not is_count:
-            raise ValueError("concurrency= must be a whole number, 1 or more.")
+        if concurrency is not None:
+            _check_count("concurrency", concurrency)
+        _check_count("max_connections", max_connections)
+        if not isinstance(shared, bool | None):
+            raise TypeError("shared= takes True or False.")
+        if shared and self._depends_on_caller:
+            raise ValueError(
+                "With shared=True all callers have one connection, so none of its "
+                "settings can be a function of the caller."
+            )
+        is_time = type(idle_timeout) in (int, float) and (idle_timeout or 0) > 0
+        if idle_timeout is not None and not is_time:
+            raise ValueError("idle_timeout= must be a number of seconds, over 0.")
         self.revision = revision
         self.restart = restart
         self.required = required
         self.concurrency = concurrency
+        self.shared = shared
+        self.idle_timeout = idle_timeout
+        self.max_connections = max_connections
 
     def __repr__(self) -> str:
         return f"<Remote {self._label}>"
@@ -83,13 +117,43 @@ class Remote:
             return os.path.basename(self.command[0])
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
+    async def _settings_for(self, context: object) -> "_Settings":
+        """What the functions give for one caller. Raises whatever they raise."""
+        words, env, cwd, headers, auth = self._given
+        return _Settings(
+            tuple([await value_for(word, context) for word in words]),
+            await values_for(env, context),
+            await value_for(cwd, context),
+            await values_for(headers, context),
+            await value_for(auth, context) or None,
+        )
+
+    def _with(self, settings: "_Settings") -> "Remote":
+        """A copy for one caller. Raises `ValueError` or `TypeError` for a bad value."""
+        remote = copy(self)
+        remote._depends_on_caller = False
+        remote._take(settings)
+        return remote
+
+    def _take(self, settings: "_Settings") -> None:
+        self.command = _checked_words(settings.words)
+        self.env = _checked_env(settings.env)
+        self.cwd: Word | None = settings.cwd
+        self.headers: dict[str, str] = {}
+        self.auth: httpx.Auth | None = None
+        if self.url is not None:
+            self._take_credentials(settings.headers, settings.auth)
+
     def _take_credentials(
-        self, headers: Mapping[str, str] | None, auth: "str | httpx.Auth | None"
+        self, headers: Mapping[str, str], auth: "str | httpx.Auth | None"
     ) -> None:
         import httpx
 
         from arbormcp._http.headers import checked
 
+        for name, value in headers.items():
+            if not isinstance(value, str):
+                raise TypeError(f"The value of {name} in headers= must be a string.")
         self.headers = checked(headers)
         if auth is None:
             return
@@ -103,6 +167,50 @@ class Remote:
             self.headers |= checked({"authorization": f"Bearer {auth.strip()}"})
         else:
             raise ValueError("The key in auth= is empty.")
+
+
+class _Settings(NamedTuple):
+    """Those of a `Remote` that may differ for each caller."""
+
+    words: Any
+    env: Any
+    cwd: Any
+    headers: Any
+    auth: Any
+
+    def __repr__(self) -> str:
+        return "<settings>"  # They hold secrets.
+
+    def depends_on_caller(self) -> bool:
+        return any(map(depends_on_caller, (*self.words, *self)))
+
+    def fixed_part(self) -> "_Settings":
+        """Without the functions, so that the rest can be checked before any call."""
+        return _Settings(
+            [word for word in self.words if not callable(word)],
+            _fixed_values("env", self.env),
+            None if callable(self.cwd) else self.cwd,
+            _fixed_values("headers", self.headers),
+            None if callable(self.auth) else self.auth,
+        )
+
+    def identity(self) -> Hashable:
+        """Equal for equal settings. An `httpx.Auth` is compared as an object."""
+        env, headers = tuple(self.env.items()), tuple(self.headers.items())
+        return self.words, env, self.cwd, headers, self.auth
+
+
+def _fixed_values(option: str, given: CallerValues) -> dict[str, Any]:
+    if callable(given):
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{option}= takes a mapping of names to values.")
+    return {name: value for name, value in given.items() if not callable(value)}
+
+
+def _check_count(option: str, count: object) -> None:
+    if type(count) is not int or count < 1:
+        raise ValueError(f"{option}= must be a whole number, 1 or more.")
 
 
 def check_revision(revision: str | None) -> None:
@@ -128,14 +236,19 @@ def _checked_url(text: str) -> str:
     return text.strip()
 
 
-def _checked_command(words: Sequence[Word]) -> tuple[str, ...]:
+def _checked_program(words: Sequence[Word | OfCaller]) -> Sequence[Word | OfCaller]:
     if not isinstance(words, list | tuple):
         raise TypeError("A server is given by its URL, or by a command as a list.")
+    if not words or not _checked_words(words[:1])[0].strip():
+        raise ValueError("The command is empty.")
+    return tuple(words)
+
+
+def _checked_words(words: Sequence[Any]) -> tuple[str, ...]:
+    # None is refused too: to leave a word out would shift the ones after it.
     if not all(isinstance(word, str | os.PathLike) for word in words):
         raise TypeError("Each word of a command must be a string or a path.")
     command = tuple(os.fspath(word) for word in words)
-    if not command or not command[0].strip():
-        raise ValueError("The command is empty.")
     if any("\0" in word for word in command):
         raise ValueError("A command cannot hold a NUL character.")
     return command

@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 
 from arbormcp._log.redaction import touch_secrets
+from arbormcp._wire.errors import ToolError
 
 from .callables import is_async, label
 
@@ -19,6 +20,22 @@ OfCaller = Callable[[Any], Any]
 
 CallerValues = Mapping[str, Any] | OfCaller
 """A mapping whose values may be such functions, or one that gives the whole mapping."""
+
+
+class NotConnected(ToolError):
+    """Raised by such a function when the caller has to connect an account first.
+
+    `message` says what is missing, and `url` is the page on which to supply it. Where
+    the user cannot be asked to open that, the model reads both as the tool's error.
+    """
+
+    def __init__(self, message: str, url: str) -> None:
+        super().__init__(
+            f"{message} The call did not run. Ask the user to open {url} and then "
+            "call again."
+        )
+        self.message = message
+        self.url = url
 
 
 def depends_on_caller(given: object) -> bool:
