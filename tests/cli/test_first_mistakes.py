@@ -8,7 +8,7 @@ import pytest
 
 from arbormcp import Client, Remote, Server
 from arbormcp._client.oauth.callback import listening
-from arbormcp._gateway import lists
+from arbormcp._gateway import list_sync as lists
 from tests.support import ROOT
 from tests.support.commands import EXAMPLES, arbormcp, complaint, output, write
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from arbormcp import Remote
-from tests.gateway.rig import LEGACY, MODERN, UPSTREAM
+from tests.gateway.rig import FEATUREFUL_SERVER, LEGACY, MODERN
 from tests.support import KEY, serving_http
 
 if os.environ.get("ARBORMCP_NODE_TESTS") != "1":
@@ -17,7 +17,7 @@ def no_proxy(monkeypatch):
 
 @pytest.fixture(scope="session")
 def url():
-    with serving_http(UPSTREAM) as web:
+    with serving_http(FEATUREFUL_SERVER) as web:
         yield web.url
 
 

@@ -12,8 +12,8 @@ from arbormcp.retry import Backoff
 from tests.support import PATIENCE
 
 HERE = Path(__file__).parent
-FRONT = HERE / "front.py"
-UPSTREAM = HERE / "upstream.py"
+GATEWAY_SERVER = HERE / "gateway_server.py"
+FEATUREFUL_SERVER = HERE / "featureful_server.py"
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 QUICKLY = Backoff(initial_delay=0.02, max_delay=0.1)
 
@@ -31,12 +31,17 @@ each_pairing = pytest.mark.parametrize(
 )
 
 
-def odd_command(results=None):
-    return [sys.executable, "-S", str(HERE / "odd.py"), json.dumps(results or {})]
+def scripted_command(results=None):
+    return [
+        sys.executable,
+        "-S",
+        str(HERE / "scripted_server.py"),
+        json.dumps(results or {}),
+    ]
 
 
-def odd(results=None, **options):
-    return Remote(odd_command(results), **{"restart": QUICKLY, **options})
+def scripted(results=None, **options):
+    return Remote(scripted_command(results), **{"restart": QUICKLY, **options})
 
 
 def gateway_of(remote, namespace="up", **options):

@@ -14,8 +14,8 @@ from tests.gateway.rig import (
     each_pairing,
     eventually,
     gateway_of,
-    odd,
     said,
+    scripted,
     tool_names,
 )
 from tests.support import KEY, PATIENCE, PREFIX, call
@@ -94,7 +94,7 @@ async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
             group.cancel_scope.cancel()
         event = {"event": f"{first} cancelled"}
         await client.call_tool("up_happened", event, timeout=PATIENCE)
-    server = gateway_of(odd(), limits=Limits(call_timeout=0.2))
+    server = gateway_of(scripted(), limits=Limits(call_timeout=0.2))
     async with Client(server, revision=revision) as client:
         result = await client.call_tool("up_hold")
         assert "timed out" in result.text
@@ -157,7 +157,7 @@ async def test_changes_of_lists_and_resources_are_announced(remote, revision):
 
 
 async def test_callers_share_a_subscription_until_the_last_has_left(revision):
-    server, uri = gateway_of(odd(required=True)), "odd://a"
+    server, uri = gateway_of(scripted(required=True)), "odd://a"
 
     async def has_ended():
         return len((await said(one, "up_calls"))["calls"]) > 1
@@ -195,7 +195,7 @@ async def test_numbers_and_unknown_members_are_not_rewritten():
     request = json.dumps(call("up_repeat", {"x": 0})).replace('{"x": 0}', written)
     result = '{"content":[{"type":"video","n":1.50}],\r"extra":2.50}'
     line = '{"jsonrpc":"2.0","id":ID,"result":' + result + "}"
-    async with gateway_of(odd()).running() as server:
+    async with gateway_of(scripted()).running() as server:
         reply = json.loads(await server.handle(request.encode()))
         assert written in json.loads(reply["result"]["content"][0]["text"])
         reply = await server.handle(json.dumps(call("up_raw", {"line": line})).encode())
@@ -206,8 +206,8 @@ async def test_a_link_leads_to_the_server_that_gave_it():
     contents = {"contents": [{"uri": "made://1", "text": "fresh"}]}
     link = {"type": "resource_link", "uri": "made://1", "name": "1"}
     server = Server("gateway")
-    server.mount(odd({"resources/read": {"contents": []}}, required=True), "other")
-    server.mount(odd({"resources/read": contents}, required=True), "up")
+    server.mount(scripted({"resources/read": {"contents": []}}, required=True), "other")
+    server.mount(scripted({"resources/read": contents}, required=True), "up")
     async with Client(server) as client:
         with pytest.raises(RPCError, match="not found"):
             await client.read_resource("made://1")

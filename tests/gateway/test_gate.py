@@ -17,7 +17,7 @@ from arbormcp import (
 )
 from arbormcp.auth import Principal
 from arbormcp.content import Text
-from tests.gateway.rig import each_pairing, gateway_of, odd, raw, said, tool_names
+from tests.gateway.rig import each_pairing, gateway_of, raw, said, scripted, tool_names
 from tests.support import call
 
 pytestmark = pytest.mark.anyio
@@ -65,7 +65,7 @@ async def test_what_is_not_selected_cannot_be_called(modern, monkeypatch):
 
 async def test_a_declined_call_never_reaches_the_server(monkeypatch):
     monkeypatch.setenv("MCP_CONFIRM", "destructive")
-    async with Client(gateway_of(odd()), answers=[False, True]) as client:
+    async with Client(gateway_of(scripted()), answers=[False, True]) as client:
         assert (await client.call_tool("up_die")).text == "The user declined."
         assert (await said(client, "up_calls"))["calls"] == []
 
@@ -106,7 +106,7 @@ async def test_middleware_changes_arguments_and_results(modern, revision):
 async def test_the_server_reads_what_middleware_saw_of_a_repeated_key():
     request = json.dumps(call("up_repeat", {"a": "seen"}))
     request = request.replace('{"a":', '{"a": "hidden", "a":')
-    async with gateway_of(odd()).running() as server:
+    async with gateway_of(scripted()).running() as server:
         reply = await server.handle(request.encode())
         assert b"seen" in reply and b"hidden" not in reply
 
@@ -124,8 +124,10 @@ async def test_a_clash_is_won_by_the_local_one_and_then_the_first_mount():
     server.tool(name="die")(lambda: "local")
     server.resource("b://{id}", name="b")(lambda id: "local")
     slow = {**resources("first"), **listing("calls", "die", "z"), "delay": 0.2}
-    server.mount(odd(slow, required=True))
-    server.mount(odd({**resources("second"), **listing("a", "calls")}, required=True))
+    server.mount(scripted(slow, required=True))
+    server.mount(
+        scripted({**resources("second"), **listing("a", "calls")}, required=True)
+    )
     async with Client(server) as client:
         assert await tool_names(client) == ["die", "calls", "z", "a"]
         assert (await client.call_tool("die")).text == "local"
@@ -147,7 +149,7 @@ async def test_a_removed_tool_stays_removed(modern):
 
 
 async def test_a_remote_runs_in_one_server_at_a_time():
-    child, one, other = gateway_of(odd()), Server("one"), Server("other")
+    child, one, other = gateway_of(scripted()), Server("one"), Server("other")
     one.mount(child)
     other.mount(child)
     async with one.running():
@@ -161,9 +163,9 @@ async def test_a_remote_runs_in_one_server_at_a_time():
     ("child", "options", "words"),
     [
         ("http://127.0.0.1/mcp", {}, "or a Remote for a URL"),
-        (odd(), {"namespace": "a b"}, "letters, digits"),
-        (odd(), {"include": [1]}, "include= takes"),
-        (odd(), {"scopes": ['a"b']}, "printable ASCII"),
+        (scripted(), {"namespace": "a b"}, "letters, digits"),
+        (scripted(), {"include": [1]}, "include= takes"),
+        (scripted(), {"scopes": ['a"b']}, "printable ASCII"),
         (Server("child"), {"scopes": ["a"]}, "go with a Remote"),
     ],
     ids=["url", "namespace", "include", "scopes", "server"],

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 
-from tests.gateway.rig import FRONT, HERE, is_running
+from tests.gateway.rig import GATEWAY_SERVER, HERE, is_running
 from tests.support import PATIENCE, ROOT, Child, call, text_of
 
 IN_FLIGHT = 8  # For each server.
@@ -74,14 +74,14 @@ def test_each_call_has_one_answer_and_only_the_killed_server_loses_any(tmp_path)
     typescript = ROOT / "tests" / "conformance" / "gateway_server.mjs"
     commands = {
         "typescript": [shutil.which("node"), str(typescript)],
-        "official": [sys.executable, str(HERE / "noting.py"), "official"],
-        "ours": [sys.executable, str(HERE / "noting.py"), "ours"],
+        "official": [sys.executable, str(HERE / "ledger_server.py"), "official"],
+        "ours": [sys.executable, str(HERE / "ledger_server.py"), "ours"],
     }
     remotes = {
         name: {"target": command, "env": {"LEDGER": str(ledger)}, "required": True}
         for name, command in commands.items()
     }
-    with Child(FRONT, env={"REMOTES": json.dumps(remotes)}) as gateway:
+    with Child(GATEWAY_SERVER, env={"REMOTES": json.dumps(remotes)}) as gateway:
         load = Load(gateway, commands)
         load.run_until(lambda: all(load.successes[name] > 20 for name in commands))
         assert load.failures == {}

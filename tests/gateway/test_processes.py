@@ -7,7 +7,12 @@ import sys
 
 import pytest
 
-from tests.gateway.rig import FRONT, UPSTREAM, is_running, odd_command
+from tests.gateway.rig import (
+    FEATUREFUL_SERVER,
+    GATEWAY_SERVER,
+    is_running,
+    scripted_command,
+)
 from tests.support import KEY, Child, call, request, serving_http, text_of, wait_until
 
 HOST_FILE = """\ufeff// Saved by an editor.
@@ -40,8 +45,8 @@ runpy.run_path(sys.argv[1], run_name="__main__")
     [("input", "asyncio"), ("SIGTERM", "trio"), ("SIGKILL", "asyncio")],
 )
 def test_a_hosts_file_is_served_and_nothing_outlives_it(tmp_path, ending, backend):
-    python, *words = odd_command()
-    values = map(json.dumps, (python, str(UPSTREAM), python, words))
+    python, *words = scripted_command()
+    values = map(json.dumps, (python, str(FEATUREFUL_SERVER), python, words))
     path = tmp_path / "mcp.json"
     path.write_text(HOST_FILE % (*values,), encoding="utf-8", newline="\r\n")
     env = {"PASSED": "on", "MCP_BACKEND": backend}
@@ -76,7 +81,7 @@ def test_nothing_of_the_callers_request_goes_on_but_its_trace(url):
         "MCP_TELEMETRY": "true",
     }
     message = call("up_request", meta={"traceparent": f"00-{trace_id}-{'b' * 16}-01"})
-    with serving_http("-c", TRACED, FRONT, env=env) as web:
+    with serving_http("-c", TRACED, GATEWAY_SERVER, env=env) as web:
         assert web.ask(message).status_code == 401
         theirs = {"Authorization": f"Bearer {callers_key}", "Cookie": "a=b", "X-A": "1"}
         seen = web.ask(message, theirs).json()["result"]["structuredContent"]

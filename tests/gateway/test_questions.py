@@ -15,9 +15,9 @@ from tests.gateway.rig import (
     each_pairing,
     eventually,
     gateway_of,
-    odd,
     raw,
     said,
+    scripted,
 )
 from tests.support import PATIENCE, call, text_of
 from tests.support.fleet import STATE_KEY, Redis
@@ -67,7 +67,7 @@ async def test_a_caller_that_cannot_answer_is_told_what_it_lacks(remote, revisio
 
 async def test_a_confirmed_call_that_asks_runs_once(revision, monkeypatch):
     monkeypatch.setenv("MCP_CONFIRM", "destructive")
-    server = gateway_of(odd())
+    server = gateway_of(scripted())
 
     @server.middleware
     async def passing(ctx, call_next):
@@ -80,7 +80,7 @@ async def test_a_confirmed_call_that_asks_runs_once(revision, monkeypatch):
 
 
 async def test_a_question_after_call_next_does_not_repeat_the_call(revision):
-    server = gateway_of(odd())
+    server = gateway_of(scripted())
 
     @server.middleware
     async def asks_too_late(ctx, call_next):
@@ -96,7 +96,7 @@ async def test_a_question_after_call_next_does_not_repeat_the_call(revision):
 
 
 async def test_a_handle_is_good_once_and_an_unanswered_question_comes_again():
-    async with gateway_of(odd()).running() as server:
+    async with gateway_of(scripted()).running() as server:
         first = await raw(server, asking())
         second = await raw(server, asking(first, answer=None))
         assert second["result"]["inputRequests"] == first["result"]["inputRequests"]
@@ -108,7 +108,7 @@ async def test_a_handle_is_good_once_and_an_unanswered_question_comes_again():
 
 async def test_a_call_that_nobody_answers_is_cancelled():
     limits = Limits(answer_timeout=0.1)
-    async with gateway_of(odd(), limits=limits).running() as server:
+    async with gateway_of(scripted(), limits=limits).running() as server:
         await raw(server, asking())
 
         async def is_cancelled():
@@ -120,7 +120,7 @@ async def test_a_call_that_nobody_answers_is_cancelled():
 async def test_a_parked_call_is_in_flight_and_does_not_hold_up_the_stop():
     limits = Limits(max_in_flight=1, grace_period=2 * PATIENCE)
     with anyio.fail_after(PATIENCE):
-        async with gateway_of(odd(), limits=limits).running() as server:
+        async with gateway_of(scripted(), limits=limits).running() as server:
             await raw(server, asking())
             assert (await raw(server, call("up_calls")))["error"]["code"] == 503
 
@@ -130,7 +130,7 @@ async def test_a_childs_question_that_could_be_anyones_is_refused():
         return (await said(client, "up_calls"))["calls"]
 
     async with (
-        Client(gateway_of(odd()), revision=LEGACY, answers=[]) as client,
+        Client(gateway_of(scripted()), revision=LEGACY, answers=[]) as client,
         anyio.create_task_group() as group,
     ):
         group.start_soon(client.call_tool, "up_hold")
@@ -140,7 +140,7 @@ async def test_a_childs_question_that_could_be_anyones_is_refused():
 
 
 async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revision):
-    server = gateway_of(odd(concurrency=1))
+    server = gateway_of(scripted(concurrency=1))
 
     async def ask(name):
         fields = {"fields": {name: {"type": "string"}}}
@@ -155,7 +155,7 @@ async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revisio
 @asynccontextmanager
 async def after_anns_cancelled_call(revision):
     """Gives Ann, Bob, and the id of the call that the server has not answered."""
-    server = gateway_of(odd(concurrency=1))
+    server = gateway_of(scripted(concurrency=1))
     ann, bob = (
         testing.Client(
             server, revision=revision, principal=user, answers=lambda _: True
@@ -201,14 +201,16 @@ async def test_a_late_reply_shows_that_a_cancelled_call_has_ended(revision):
 
 async def test_one_users_roots_never_go_into_a_shared_session(revision):
     options = {"principal": Principal("ann"), "answers": [["file:///ann"]]}
-    async with testing.Client(gateway_of(odd()), revision=revision, **options) as ann:
+    async with testing.Client(
+        gateway_of(scripted()), revision=revision, **options
+    ) as ann:
         answer = await said(ann, "up_ask", {"method": "roots/list"})
         assert "has no roots" in answer["message"] and ann.questions == []
 
 
 async def test_a_form_is_fitted_to_an_older_caller():
     field = {"type": "string", "oneOf": [{"const": "r", "title": "Red"}]}
-    server = gateway_of(odd())
+    server = gateway_of(scripted())
     async with testing.Client(server, revision="2025-06-18", answers=["r"]) as client:
         await said(client, "up_ask", {"fields": {"colour": field}})
         [question] = client.questions
@@ -225,8 +227,8 @@ async def test_a_retry_that_reaches_another_worker_rejoins_the_call(
     options = {"store_url": redis.url, "state_key": STATE_KEY}
     try:
         async with (
-            gateway_of(odd(), **options).running() as one,
-            gateway_of(odd(), **options).running() as other,
+            gateway_of(scripted(), **options).running() as one,
+            gateway_of(scripted(), **options).running() as other,
         ):
             first = await raw(one, asking())
             second = await raw(other, asking(first, answer=None))

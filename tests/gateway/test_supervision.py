@@ -10,19 +10,19 @@ import anyio
 import pytest
 
 from arbormcp import Client, Remote, RPCError, Server, StartupError
-from arbormcp._gateway import lists
+from arbormcp._gateway import list_sync as lists
 from arbormcp.client import BrowserLogin
 from arbormcp.retry import Backoff
 from tests.gateway.rig import (
+    FEATUREFUL_SERVER,
     LEGACY,
     MODERN,
     QUICKLY,
-    UPSTREAM,
     eventually,
     gateway_of,
     is_running,
-    odd,
     said,
+    scripted,
     tool_names,
 )
 from tests.support import KEY, PATIENCE, free_port, serving_http
@@ -41,7 +41,7 @@ async def back(client, tool, arguments=None):
 
 
 async def test_a_child_that_dies_is_restarted_and_its_call_is_not():
-    async with Client(gateway_of(odd())) as client:
+    async with Client(gateway_of(scripted())) as client:
         first = (await said(client, "up_calls"))["pid"]
         result = await client.call_tool("up_die")
         assert result.is_error
@@ -54,7 +54,7 @@ async def test_a_child_that_dies_is_restarted_and_its_call_is_not():
 
 
 async def test_while_a_child_is_down_its_tools_stay_listed_and_fail_at_once():
-    remote = odd(restart=Backoff(initial_delay=600))
+    remote = scripted(restart=Backoff(initial_delay=600))
     async with Client(gateway_of(remote), timeout=PATIENCE) as client:
         await client.call_tool("up_die")
         assert "up_calls" in await tool_names(client)
@@ -79,10 +79,10 @@ async def test_servers_that_are_missing_silent_or_down_cost_no_other(monkeypatch
     monkeypatch.setattr(lists, "START_PATIENCE", 0.2)
     server = Server("gateway")
     server.mount(Remote(["no-such-program-anywhere"]), "missing")
-    server.mount(odd({"initialize": "silence"}), "silent")
-    server.mount(odd({"tools/list": {"tools": 3}}), "broken")
+    server.mount(scripted({"initialize": "silence"}), "silent")
+    server.mount(scripted({"tools/list": {"tools": 3}}), "broken")
     server.mount(Remote(f"http://127.0.0.1:{free_port()}/mcp"), "down")
-    server.mount(odd({"resources/list": "silence"}), "up")
+    server.mount(scripted({"resources/list": "silence"}), "up")
     async with Client(server, timeout=PATIENCE) as client:
         await said(client, "up_calls")
         assert all(name.startswith("up_") for name in await tool_names(client))
@@ -100,7 +100,9 @@ async def test_a_latecomer_announces_its_tools(monkeypatch, tmp_path, revision):
     go = tmp_path / "go"
     monkeypatch.setattr(lists, "START_PATIENCE", 0)
     async with (
-        Client(gateway_of(odd({"wait for": str(go)})), revision=revision) as client,
+        Client(
+            gateway_of(scripted({"wait for": str(go)})), revision=revision
+        ) as client,
         client.listen() as changes,
     ):
         assert await tool_names(client) == []
@@ -133,14 +135,14 @@ async def test_a_bad_entry_is_left_out_and_the_rest_stay():
         {"name": "task", "execution": {"taskSupport": "required"}},
         {"name": "calls", "description": None, "icons": [{"src": "javascript:1"}]},
     ]
-    async with Client(gateway_of(odd({"tools/list": {"tools": tools}}))) as client:
+    async with Client(gateway_of(scripted({"tools/list": {"tools": tools}}))) as client:
         assert (await client.request("tools/list"))["tools"] == [
             {"name": "up_calls", "inputSchema": {"type": "object"}}
         ]
 
 
 async def test_a_malformed_result_fails_only_its_call(revision):
-    async with Client(gateway_of(odd()), revision=revision) as client:
+    async with Client(gateway_of(scripted()), revision=revision) as client:
         for reply in [
             {"result": {}},
             {"result": []},
@@ -157,7 +159,7 @@ async def test_a_malformed_result_fails_only_its_call(revision):
 
 
 async def test_a_flood_of_changes_is_not_a_flood_of_fetches():
-    async with Client(gateway_of(odd())) as client:
+    async with Client(gateway_of(scripted())) as client:
         await said(client, "up_flood")
         await client.list_tools()
         assert (await said(client, "up_calls"))["lists"] < 20
@@ -166,7 +168,7 @@ async def test_a_flood_of_changes_is_not_a_flood_of_fetches():
 async def test_a_list_with_a_lifetime_is_fetched_again(monkeypatch):
     monkeypatch.setattr(lists, "PAUSE_SECONDS", 0.01)
     listing = {"tools": [{"name": "calls"}], "ttlMs": 10}
-    async with Client(gateway_of(odd({"tools/list": listing}))) as client:
+    async with Client(gateway_of(scripted({"tools/list": listing}))) as client:
 
         async def was_fetched_again():
             return (await said(client, "up_calls"))["lists"] > 2
@@ -178,8 +180,8 @@ async def test_a_child_gets_only_the_environment_meant_for_it(monkeypatch):
     monkeypatch.setenv("MCP_API_KEY", KEY)
     monkeypatch.setenv("CLOUD_SECRET", "the gateway's own")
     server = Server("gateway")
-    server.mount(odd(env={"ONE": "1"}), "one")
-    server.mount(odd(env={"OTHER": "2"}), "other")
+    server.mount(scripted(env={"ONE": "1"}), "one")
+    server.mount(scripted(env={"OTHER": "2"}), "other")
     async with Client(server) as client:
         names = set(await said(client, "one_environment"))
     assert names >= {"ONE", "PATH"}
@@ -256,14 +258,17 @@ async def test_a_server_at_a_url_is_found_again_with_its_subscriptions(anyio_bac
     old = Remote(url, auth=KEY, revision=LEGACY, restart=QUICKLY, required=True)
     server.mount(old, "old")
     server.mount(Remote(url, auth=KEY, restart=QUICKLY, required=True), "new")
-    with serving_http(UPSTREAM, port=port) as web:
+    with serving_http(FEATUREFUL_SERVER, port=port) as web:
         async with Client(server) as client, client.listen([uri]) as changes:
             web.child.process.kill()
             web.child.wait()
             for name in "old", "new":
                 result = await client.call_tool(f"{name}_pid")
                 assert f"'{name}' failed" in result.text
-            with serving_http(UPSTREAM, port=port) as web, anyio.fail_after(PATIENCE):
+            with (
+                serving_http(FEATUREFUL_SERVER, port=port) as web,
+                anyio.fail_after(PATIENCE),
+            ):
                 for name in "old", "new":
                     result = await back(client, f"{name}_pid")
                     assert int(result.text) == web.child.process.pid

@@ -27,10 +27,10 @@ from arbormcp._wire.revisions import NEWEST_LEGACY
 
 from . import results
 from .arguments import encoded
-from .parking import Parking
 from .rejoining import Rejoining
 from .relay import Relay
 from .results import Members, ToolReply
+from .suspended_calls import Parking
 from .upstream import Upstream
 
 T = TypeVar("T")

@@ -25,14 +25,14 @@ from arbormcp._wire.params import Listen, Located
 
 from .definitions import forwarder_of
 from .forwarding import Forwarder
-from .lists import Lists
+from .list_sync import Lists
 from .mounts import Mount, Place, places, record
-from .parking import Parking
 from .publishing import Shelf, publish
 from .pulse import Pulse
 from .rejoining import Rejoining
+from .subscriptions import Watching
+from .suspended_calls import Parking
 from .upstream import Upstream
-from .watching import Watching
 
 MAX_LINKS = 10_000
 # A child gets its end of input, SIGTERM and SIGKILL in turn. All stop together.

@@ -16,7 +16,7 @@ from arbormcp._client.task_polling import CANCEL_SECONDS, DEFAULT_POLL_MS
 from arbormcp._core.call.call import Call
 from arbormcp._wire.errors import Error, RPCError, ToolError
 
-from .asking import ask_in_place, declared_by, fitted
+from .questions import ask_in_place, declared_by, fitted
 from .upstream import Upstream
 
 MIN_POLL_SECONDS = 0.05

@@ -19,8 +19,8 @@ from arbormcp._log.logger import get_logger
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Error, Refusal, RPCError, ToolError
 
-from .parking import Ears, OpenCall, Parked, Parking
 from .pulse import Pulse
+from .suspended_calls import Ears, OpenCall, Parked, Parking
 from .upstream import reason
 
 HEARTBEAT_SECONDS = 1.0

@@ -12,12 +12,12 @@ from arbormcp._core.call.questions import MAX_ROUNDS
 from arbormcp._wire.errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError, ToolError
 from arbormcp._wire.params import Resumable
 
-from . import asking
+from . import questions as asking
 from .notices import handlers_for
-from .parking import Ears, OpenCall, Parked, Parking
 from .polling import RemoteTask
 from .rejoining import Rejoining
 from .results import Members, member, members_of
+from .suspended_calls import Ears, OpenCall, Parked, Parking
 from .upstream import Upstream
 
 _COMPLETE = b'"complete"'
