@@ -3,12 +3,12 @@
 import copy
 import json
 import random
+import sys
 
 import pytest
 from jsonschema import Draft202012Validator
 
 from arbormcp import ToolError
-from arbormcp._declare import budget
 from arbormcp._declare.budget import fit
 
 ROWS = [{"id": n, "name": f"é{n}"} for n in range(1000)]
@@ -97,7 +97,8 @@ def test_later_blocks_are_dropped_and_counted():
 
 @pytest.mark.parametrize("has_jsonschema", [True, False])
 def test_what_the_schema_needs_is_kept(has_jsonschema, monkeypatch):
-    monkeypatch.setattr(budget, "find_spec", lambda name: has_jsonschema)
+    if not has_jsonschema:
+        monkeypatch.setitem(sys.modules, "jsonschema_rs", None)
     fixed = {"type": "array", "minItems": 12}
     schema = {"type": "object", "properties": {"a": fixed, "b": {"type": "array"}}}
     _, value = cut(structured({"a": ROWS[:12], "b": ROWS}), schema)

@@ -20,7 +20,6 @@ from typing_extensions import TypeAliasType, TypedDict, TypeVar
 
 from arbormcp import Context, DefinitionError, Server
 from arbormcp._declare.arguments import Arguments
-from arbormcp._schema import json_schema_shape
 from arbormcp._schema.forms import form_for
 from arbormcp._wire.revisions import NEWEST, REVISIONS
 from tests.declare.samples import call, refusal, taking
@@ -443,18 +442,10 @@ def test_a_recursive_union_of_models_validates_each_value_a_few_times(tagged):
     assert node == And.model_validate(sent)
 
 
-def test_unique_items_looks_at_each_item_once(monkeypatch):
+def test_unique_items_compares_as_json_does():
     items = {"type": "array", "uniqueItems": True}
     schema = {"type": "object", "properties": {"x": items}}
     arguments = Arguments(taking(Any), schema=schema)
     assert call(arguments, {"x": [1, True, "1", [1], {"1": 1}, 1.5]})
     for twins in ([1, 1.0], [{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}]):
         assert "uniqueItems" in refusal(arguments, {"x": twins})
-
-    looks = []
-    look = json_schema_shape._hashable
-    monkeypatch.setattr(
-        json_schema_shape, "_hashable", lambda v: looks.append(v) or look(v)
-    )
-    arguments.decode(json.dumps({"x": [{"n": n} for n in range(300)]}).encode())
-    assert len(looks) == 600

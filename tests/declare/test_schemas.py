@@ -438,7 +438,7 @@ def test_a_hand_written_schema_is_published_untouched_and_enforced():
     text = refusal(arguments, {"count": 0, "path": "hunter2", "pth": 1})
     assert "count: must be at least 1" in text and "did you mean 'path'" in text
     assert 'path: does not satisfy {"pattern":"^a"}' in text and "hunter2" not in text
-    assert "'price' is a dependency of 'again'" in refusal(
+    assert "'price' is a required property, given" in refusal(
         arguments, {"count": 1, "again": 1}
     )
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from arbormcp._schema import docstrings
-from arbormcp._schema.encoding import encode, parse
+from arbormcp._schema.encoding import encode
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.records import Field, Record
@@ -22,6 +22,7 @@ from arbormcp._schema.signatures import (
     underlying,
 )
 from arbormcp._schema.typed import load_checked
+from arbormcp._support.numbers import parse
 from arbormcp._wire.errors import ArgumentError, DefinitionError
 
 from .header_params import mirrored_arguments

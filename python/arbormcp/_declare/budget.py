@@ -6,14 +6,14 @@ read as text, and do not count.
 """
 
 from collections.abc import Iterator
-from importlib.util import find_spec
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from arbormcp._jsonschema import validator
 from arbormcp._schema.faults import Faults, spell_path
 from arbormcp._schema.from_json_schema import outline
-from arbormcp._schema.json_schema_shape import invalid_paths
 from arbormcp._schema.shapes import Reading, Schema
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable
@@ -219,8 +219,10 @@ def _forbidden_cuts(whole: Wire, cut: Wire, schema: Schema | None) -> set[Path]:
 
 
 def _invalid_paths(value: Any, schema: Schema) -> Iterator[Path]:
-    if find_spec("jsonschema"):
-        yield from invalid_paths(value, schema)
+    if validator.is_available():
+        with suppress(validator.InvalidSchema):  # A remote server's may be.
+            checker = validator.Validator(schema, is_trusted=False)
+            yield from (one.path for one in checker.violations(value))
         return
     # Without the extra no schema is hand-written, and an outline knows the rest.
     try:

@@ -2,17 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from arbormcp._schema.shapes import Schema
+from arbormcp._jsonschema.walk import Schema, subschemas
 from arbormcp._wire.errors import DefinitionError
 
 Path = tuple[str, ...]
 
 _KEYWORD = "x-mcp-header"
 _TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
-_SCHEMAS_BY_NAME = ("patternProperties", "dependentSchemas", "$defs", "definitions")
-_DATA = ("const", "default", "enum", "examples")
 
 
 def mirrored_arguments(root: Schema, where: str) -> tuple[tuple[str, Path], ...]:
@@ -37,20 +34,12 @@ def mirrored_arguments(root: Schema, where: str) -> tuple[tuple[str, Path], ...]
     return tuple(found.values())
 
 
-def _marked(schema: Any, path: Path | None) -> Iterator[tuple[Schema, Path | None]]:
+def _marked(schema: Schema, path: Path | None) -> Iterator[tuple[Schema, Path | None]]:
     """The subschemas with the keyword. Only `properties` lead to one with a path."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _marked(item, None)
-    if not isinstance(schema, dict):
-        return
-    for keyword, value in schema.items():
-        if keyword == _KEYWORD:
-            yield schema, path
-        elif keyword == "properties" and isinstance(value, dict):
-            for name, inner in value.items():
-                yield from _marked(inner, None if path is None else (*path, name))
-        elif keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            yield from _marked(list(value.values()), None)
-        elif keyword not in _DATA:
-            yield from _marked(value, None)
+    if _KEYWORD in schema:
+        yield schema, path
+    for steps, inner in subschemas(schema, unknown=True):
+        if steps[0] == "properties" and path is not None:
+            yield from _marked(inner, (*path, str(steps[1])))
+        else:
+            yield from _marked(inner, None)

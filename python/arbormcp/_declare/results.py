@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from arbormcp._jsonschema.pointer import is_local
+from arbormcp._jsonschema.walk import map_subschemas
 from arbormcp._schema.encoding import BAD_RESULT
 from arbormcp._schema.shapes import Schema
 from arbormcp._schema.signatures import name_of
@@ -183,8 +185,8 @@ def _wrapped(schema: Schema) -> Schema:
         at_root = {key: schema[key] for key in schema.keys() & {"$schema"}}
         result = schema
     else:
-        at_root = {key: _moved(schema[key]) for key in _AT_ROOT if key in schema}
-        result = _moved({key: schema[key] for key in schema if key not in _AT_ROOT})
+        result = _moved(schema)
+        at_root = {key: result.pop(key) for key in _AT_ROOT if key in result}
     properties = {"result": result}
     return {
         "type": "object",
@@ -193,16 +195,12 @@ def _wrapped(schema: Schema) -> Schema:
     } | at_root
 
 
-def _moved(schema: Any) -> Any:
+def _moved(schema: Schema) -> Schema:
     """The schema with its references to itself following it to /properties/result."""
-    if isinstance(schema, list):
-        return [_moved(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value) for key, value in schema.items()}
+    moved = map_subschemas(schema, _moved, unknown=True)
     target = schema.get("$ref")
     if not isinstance(target, str) or target.startswith(("#/$defs/", "#/definitions/")):
         return moved
-    if target == "#" or target.startswith("#/"):
+    if is_local(target):
         moved["$ref"] = f"#/properties/result{target[1:]}"
     return moved

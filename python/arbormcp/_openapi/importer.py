@@ -81,7 +81,7 @@ class Imported(Struct, frozen=True):
 
 def import_tools(source: object, options: Options) -> Imported:
     """Warns of each operation that it skips. Raises `DefinitionError`."""
-    if not (find_spec("jsonschema") and find_spec("yaml")):
+    if not (find_spec("jsonschema_rs") and find_spec("yaml")):
         raise DefinitionError(missing_extra("An OpenAPI document", "openapi"))
     with collector_paused():
         imported = _Importer(source, options).run()

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._http.headers import HEADER_VALUE, TOKEN
-from arbormcp._schema.encoding import exact
+from arbormcp._support.numbers import exact
 from arbormcp._wire.errors import ArgumentError
 
 from .parts import Json, Unusable, flag_at, object_at, text_at

@@ -12,15 +12,15 @@ import msgspec
 from arbormcp._declare.results import Output
 from arbormcp._http.media_types import essence, is_json, is_text
 from arbormcp._http.reply import UpstreamError
+from arbormcp._jsonschema.validator import Validator
 from arbormcp._log.redaction import redact
-from arbormcp._schema.encoding import parse
+from arbormcp._support.numbers import parse
 from arbormcp._wire.content import Audio, EmbeddedResource, Image, ToolResult
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.revisions import Revision
 
 from .parameters import to_json
 from .parts import Json
-from .schemas.checking import Checker
 from .schemas.graph import Node
 from .schemas.publishing import publish
 
@@ -151,8 +151,8 @@ class DocumentedOutput:
         return publish(self._root, self._budget)
 
     @cached_property
-    def _checker(self) -> Checker:
-        return Checker(publish(self._root, self._budget))
+    def _validator(self) -> Validator:
+        return Validator(publish(self._root, self._budget))
 
     def render(self, value: Any, revision: Revision) -> bytes | Json:
         if isinstance(value, str | Image | Audio | EmbeddedResource):
@@ -173,6 +173,6 @@ class DocumentedOutput:
         candidate = data
         if self._is_wrapped:
             candidate = {"result": data}
-        if self._checker.accepts(candidate):
+        if self._validator.accepts(candidate):
             return candidate
         return {"undocumented_reply": data}

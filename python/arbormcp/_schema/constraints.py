@@ -11,8 +11,9 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from arbormcp._support.numbers import exact
+
 from .containers import Array, Map
-from .encoding import exact
 from .faults import Fault, Faults
 from .scalars import NULL, Choice
 from .shapes import Native, Reading, Schema, Shape, Wrapper

@@ -14,6 +14,7 @@ from uuid import UUID
 
 import msgspec
 
+from arbormcp._support.numbers import Rounded
 from arbormcp._wire.errors import ResultError
 
 from .faults import Faults, fault
@@ -33,34 +34,11 @@ _KEY_WORDS = {None: "null", True: "true", False: "false"}
 _NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
-class Rounded(float):
-    """A JSON number with more digits than a float holds, for `int` and `Decimal`."""
-
-    exact: Decimal
-
-
 class Unwritable:
     """Takes the place of a part that cannot be written. `encode` reports it there."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
-
-
-def _read_float(text: str) -> float:
-    number = float(text)
-    if math.isinf(number):
-        raise msgspec.DecodeError("a number is out of range")
-    if len(text) > 15 and number and Decimal(text) != Decimal(repr(number)):
-        number = Rounded(number)
-        number.exact = Decimal(text)
-    return number
-
-
-def exact(number: Any) -> Decimal:
-    """The number with the digits that were sent."""
-    if type(number) is Rounded:
-        return number.exact
-    return Decimal(str(number))
 
 
 def with_plain_floats(value: Any) -> Any:
@@ -163,7 +141,6 @@ def _as_base(value: Any) -> Any:
     return base(value)
 
 
-parse = msgspec.json.Decoder(float_hook=_read_float).decode
 _to_json = msgspec.json.Encoder(enc_hook=simplify).encode
 _to_msgpack = msgspec.msgpack.Encoder(enc_hook=simplify).encode
 

@@ -9,11 +9,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from arbormcp._jsonschema.pointer import resolve
+from arbormcp._support.numbers import Rounded
 from arbormcp._wire.errors import ResultError
 
 from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
 from .containers import Array, Map
-from .encoding import Rounded, plain
+from .encoding import plain
 from .faults import Faults, fault
 from .records import Field, Record
 from .scalars import LOOSE_FORMATS, NULL, PRIMITIVES, Choice
@@ -241,11 +243,10 @@ class _Outliner(Builder):
         return shape
 
     def _referenced(self, reference: str) -> Shape:
-        target: Any = None
-        if reference == "#" or reference.startswith("#/"):
-            target = self._root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
+        try:
+            target = resolve(self._root, reference)
+        except LookupError:  # an anchor, say, which only the validator follows
+            return ANY
         name = reference.rpartition("/")[2]
         return self.named(reference, name, lambda: self.shape(target))
 

@@ -10,7 +10,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from .encoding import Rounded, encode, exact
+from arbormcp._support.numbers import Rounded, exact
+
+from .encoding import encode
 from .faults import fault
 from .shapes import (
     JSON_TYPES,

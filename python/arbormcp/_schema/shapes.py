@@ -13,14 +13,9 @@ from typing import Any
 
 import msgspec
 
-from .encoding import (
-    LEAVES,
-    Rounded,
-    parse,
-    simplify,
-    with_plain_floats,
-    with_text_keys,
-)
+from arbormcp._support.numbers import Rounded, parse
+
+from .encoding import LEAVES, simplify, with_plain_floats, with_text_keys
 from .faults import MAX_PER_COLLECTION, Fault, Faults, fault, without_values
 
 Schema = dict[str, Any]

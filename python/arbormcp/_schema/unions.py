@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Union
 
 import msgspec
 
+from arbormcp._support.numbers import Rounded, parse
 from arbormcp._wire.errors import ResultError
 
-from .encoding import Rounded, encode, parse
+from .encoding import encode
 from .faults import Fault, Faults, fault
 from .scalars import NULL, WrongTag
 from .shapes import (

@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec import NODEFAULT
 
+from arbormcp._support.numbers import parse
 from arbormcp._wire.errors import ResultError
 
 from .annotations import Undefined, class_hints
 from .classes import is_record
-from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode, parse
+from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode
 from .faults import Faults
 from .hints import Hints
 from .records import Field

@@ -1,20 +1,22 @@
 """Publishes, checks and repairs the arguments of one operation, each on first need."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 import msgspec
 
+from arbormcp._jsonschema.validator import Validator
+from arbormcp._jsonschema.walk import with_definitions
 from arbormcp._openapi.parts import Json
-from arbormcp._schema.encoding import parse
-from arbormcp._schema.faults import Faults
+from arbormcp._schema.faults import Fault, Faults
 from arbormcp._schema.from_json_schema import outline
 from arbormcp._schema.shapes import Reading
 from arbormcp._schema.typed import load_checked
+from arbormcp._support.numbers import read_float
 from arbormcp._wire.errors import ArgumentError
 
-from .checking import Checker
 from .graph import Node
 from .pruning import pruned
 from .publishing import publish
@@ -24,7 +26,7 @@ _INVALID = "Invalid arguments"
 
 def _read_number(text: str) -> Any:
     """JSON Schema takes `1.0` for an integer, but to most APIs it is none."""
-    number = parse(text)
+    number = read_float(text)
     if type(number) is float and number.is_integer() and abs(number) < 2**53:
         return int(number)
     return number
@@ -43,8 +45,11 @@ class OperationArguments:
 
     def __init__(self, root: Node, budget: int) -> None:
         self._root = root
-        self._checker = Checker(root)
         self._budget = budget
+
+    @cached_property
+    def _validator(self) -> Validator:
+        return Validator(with_definitions(self._root))
 
     @property
     def schema(self) -> Json:
@@ -53,7 +58,7 @@ class OperationArguments:
     def decode(self, raw: bytes | msgspec.Raw, /) -> Json:
         try:
             values: Json = _decode(raw)
-            if self._checker.accepts(values):
+            if self._validator.accepts(values):
                 return values
         except (UnicodeDecodeError, RecursionError):
             pass
@@ -75,7 +80,9 @@ class OperationArguments:
 
     def _load(self, values: Json, reading: Reading) -> Any:
         values = outline(pruned(self._root, values, reading)).load(values, reading)
-        faults = self._checker.faults(values)
+        faults: list[Fault] = [
+            (one.path, one.message) for one in self._validator.violations(values)
+        ]
         if faults:
             raise Faults(faults)
         return values

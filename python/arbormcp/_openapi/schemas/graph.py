@@ -6,6 +6,7 @@ Each schema is converted once, however many operations use it.
 
 from typing import Any
 
+from arbormcp._jsonschema.validator import is_native_pattern
 from arbormcp._openapi.parts import (
     Json,
     Unusable,
@@ -145,7 +146,7 @@ class SchemaGraph:
         """What an object may hold beside its named properties."""
         for part in parts:
             for pattern, schema in object_at(part, "patternProperties").items():
-                if not is_pattern(str(pattern)):
+                if not (is_pattern(str(pattern)) and is_native_pattern(str(pattern))):
                     return
                 patterned = node.setdefault("patternProperties", {})
                 patterned[str(pattern)] = self._inner([schema])

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from arbormcp._jsonschema.walk import equality_key
 from arbormcp._openapi.parts import Json, flag_at, list_at
 
 _TYPES = {
@@ -182,7 +183,7 @@ def _choices(parts: list[Json], types: list[str]) -> list[Any]:
         return []
     if is_nullable(parts) and None not in values:
         values.append(None)
-    return values
+    return list({equality_key(value): value for value in values}.values())
 
 
 def _as_text(value: Any) -> str | None:
