@@ -1,8 +1,10 @@
 """What an engine could get wrong: connections, odd answers and cancellation."""
 
 import base64
+import os
 import sys
 import threading
+from pathlib import Path
 
 import anyio
 import httpx
@@ -44,17 +46,23 @@ def echo_and(extra):
     return act
 
 
-async def test_the_setting_chooses_the_engine(upstream, request):
-    async with Client(upstream.url) as api:
-        chosen = type(api._sender.engine._engine).__name__.lower()
-    assert chosen.removesuffix("engine") in request.node.name
+async def library_used():
+    """The package whose error tells that a connection was refused."""
+    with unused_url() as url, pytest.raises(UpstreamError) as caught:
+        async with Client(url, retries=0) as api:
+            await api.get("/")
+    return type(caught.value.__cause__).__module__.partition(".")[0]
 
 
-async def test_the_default_engine_and_what_cannot_be_had(upstream, engine, monkeypatch):
+async def test_the_setting_chooses_the_library():
+    assert await library_used() == os.environ["MCP_HTTP_CLIENT"]
+
+
+async def test_the_default_library_and_what_cannot_be_had(
+    upstream, engine, monkeypatch
+):
     monkeypatch.delenv("MCP_HTTP_CLIENT")
-    async with Client(upstream.url) as api:
-        chosen = type(api._sender.engine._engine).__name__
-    assert chosen == {"asyncio": "AiohttpEngine", "trio": "HttpxEngine"}[engine]
+    assert await library_used() == {"asyncio": "aiohttp", "trio": "httpx"}[engine]
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     async with Client(upstream.url) as api:
         assert await api.get("/") == {"ok": True}
@@ -268,3 +276,36 @@ async def test_a_stream_tells_whether_anything_was_sent(upstream):
                 async with HTTPSession(url) as api, api.stream("POST", ""):
                     pass
             assert type(caught.value) is kind
+
+
+async def test_a_body_is_seen_as_it_arrives(upstream):
+    seen, first_seen = [], threading.Event()
+
+    def in_two_pieces(handler):
+        answer(b"one", content_length=6, content_type="text/plain")(handler)
+        first_seen.wait(30)
+        handler.wfile.write(b"two")
+
+    async def on_chunk(*piece):
+        seen.append(piece)
+        first_seen.set()
+
+    upstream.script(answer(b"moved", 307, location="/there"), in_two_pieces)
+    async with HTTPSession(upstream.url) as api:
+        assert (await api.send("GET", "/", on_chunk=on_chunk)).body == b"onetwo"
+    assert seen == [("text/plain", b"one"), ("text/plain", b"two")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_a_stream_has_tcp_keep_alive(upstream):
+    def begin(handler):
+        answer(b"first", content_length=100)(handler)
+        until_closed(handler)
+
+    upstream.script(begin)
+    async with HTTPSession(upstream.url) as api, api.stream("GET", ""):
+        ends = f":{upstream.requests[0].port:04X}", f":{upstream.server_port:04X}"
+        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        [timer] = [row[5] for row in rows if (row[1][-5:], row[2][-5:]) == ends]
+    kind, hundredths = timer.split(":")
+    assert kind == "02" and int(hundredths, 16) <= 6000

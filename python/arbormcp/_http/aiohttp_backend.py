@@ -3,7 +3,8 @@
 import io
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from yarl import URL
 from .backend import (
     CONNECT_SECONDS,
     IDLE_SECONDS,
+    SOCKET_OPTIONS,
     ConnectionOptions,
     NetworkFailure,
     Request,
@@ -32,6 +34,9 @@ _NO_CONNECTION = (
     aiohttp.ClientHttpProxyError,
     aiohttp.ConnectionTimeoutError,
 )
+
+# Whether the request that the current task is sending has had its connection.
+_has_connected = ContextVar("has_connected", default=False)
 
 
 class AiohttpBackend:
@@ -52,14 +57,12 @@ class AiohttpBackend:
             max_line_size=_MAX_HEADER_BYTES,
             max_field_size=_MAX_HEADER_BYTES,
         )
-        # It would repeat a PUT or DELETE unasked, and has no public switch for that.
-        self._session._retry_connection = False
 
     async def send(self, request: Request, seconds: float) -> Reply:
         max_bytes = self._options.max_bytes
         try:
             response = await self._start(request, seconds)
-            body = await _read(response, max_bytes)
+            body = await _read(request, response, max_bytes)
         except _FAILURES as error:
             raise _failure(error) from error
         encoding = response.headers.get("content-encoding")
@@ -74,6 +77,7 @@ class AiohttpBackend:
         except _FAILURES as error:
             raise _failure(error) from error
         try:
+            _keep_alive(response)
             headers = httpx.Headers(response.raw_headers)
             yield Stream(response.status, headers, _Chunks(response.content))
         finally:
@@ -87,6 +91,7 @@ class AiohttpBackend:
         body: bytes | io.BytesIO | None = request.body or None
         if len(request.body) > _LARGE_BODY_BYTES:
             body = io.BytesIO(request.body)
+        _has_connected.set(False)
         unwanted = None
         if request.method != "GET" or body:
             unwanted = ("content-type",)  # none is made up for a body that has none
@@ -104,10 +109,15 @@ class AiohttpBackend:
 
 class _Connector(aiohttp.TCPConnector):
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        """Passes over a connection that got bytes while idle: they are no answer."""
+        """Gives each request one connection, which has got no bytes while idle."""
+        # When a connection drops, aiohttp sends a PUT or DELETE again unasked. It has
+        # no public switch for that, but must come here for the second connection.
+        if _has_connected.get():
+            raise aiohttp.ClientConnectionError("Server disconnected")
         while True:
             connection = await super().connect(*args, **kwargs)
             if not (connection.protocol and connection.protocol.should_close):
+                _has_connected.set(True)
                 return connection
             connection.close()
 
@@ -131,22 +141,38 @@ class _Chunks:
         return chunk
 
 
-async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes | None:
+async def _read(
+    request: Request, response: aiohttp.ClientResponse, max_bytes: int
+) -> bytes | None:
     """The whole body, or `None` if it is over the limit."""
     content = response.content
-    if content.is_eof():  # it came with the head, and the connection is free again
+    listener = request.listener(response.status, response.headers)
+    if content.is_eof() and not listener:  # It came with the head.
         body = content.read_nowait()
     else:
         received = bytearray()
         try:
             while len(received) <= max_bytes and not content.at_eof():
-                received += await content.readany()
+                chunk = await content.readany()
+                received += chunk
+                if listener and chunk and len(received) <= max_bytes:
+                    await listener(chunk)
         finally:
             response.release()  # closes the connection unless the body has ended
         body = bytes(received)
     if len(body) > max_bytes:
         return None
     return body
+
+
+def _keep_alive(response: aiohttp.ClientResponse) -> None:
+    """Only a stream needs TCP keep-alive, since a time-out bounds all else."""
+    transport = response.connection and response.connection.transport
+    connection = transport and transport.get_extra_info("socket")
+    if connection:
+        with suppress(OSError):  # It has closed already, which reading will show.
+            for option in SOCKET_OPTIONS:
+                connection.setsockopt(*option)
 
 
 @lru_cache(maxsize=16)

@@ -4,9 +4,12 @@ Retries, redirects and the wording of errors are the session's, so that they are
 same on every backend.
 """
 
+import socket
 import ssl
 import zlib
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Protocol
 from urllib.request import getproxies, proxy_bypass
 
@@ -20,14 +23,37 @@ from .reply import Reply, Stream
 CONNECT_SECONDS = 10.0  # leaves time to try again; a call's total bounds all the rest
 IDLE_SECONDS = 4.0  # uvicorn and Node close at five, which a request must not race
 
+# TCP keep-alive: a connection that died in silence is noticed within two minutes.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 3}
+SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in _KEEP_ALIVE.items()
+    if hasattr(socket, name)
+]
+
+OnChunk = Callable[[str, bytes], Awaitable[None]]
+
 
 class Request(Struct):
-    """A request as it is sent: an escaped URL, and headers with lower-case names."""
+    """A request as it is sent: an escaped URL, and headers with lower-case names.
+
+    `on_chunk` is given a successful answer's content type and each piece of its body,
+    as that arrives.
+    """
 
     method: str
     url: str
     headers: dict[str, str]
     body: bytes
+    on_chunk: OnChunk | None = None
+
+    def listener(
+        self, status: int, headers: Mapping[str, str]
+    ) -> Callable[[bytes], Awaitable[None]] | None:
+        """What to call with each piece of this answer, if anything."""
+        if not self.on_chunk or status >= 300 or "content-encoding" in headers:
+            return None
+        return partial(self.on_chunk, headers.get("content-type", ""))
 
 
 class ConnectionOptions(Struct, frozen=True):

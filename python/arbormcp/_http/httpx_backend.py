@@ -9,16 +9,19 @@ one request, and a semaphore does the queueing. Using transports without an
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import anyio
 import httpx
 
+from arbormcp._log.logger import get_logger
 from arbormcp._support.failures import is_retryable
 
 from .backend import (
     CONNECT_SECONDS,
     IDLE_SECONDS,
+    SOCKET_OPTIONS,
     ConnectionOptions,
     NetworkFailure,
     Request,
@@ -36,17 +39,20 @@ class HttpxBackend:
     def __init__(self, options: ConnectionOptions) -> None:
         self._options = options
         self._slots = anyio.Semaphore(options.max_connections, fast_acquire=True)
-        self._idle: deque[_Line] = deque()
+        self._idle: deque[_Connection] = deque()
 
     async def send(self, request: Request, seconds: float) -> Reply:
         max_bytes = self._options.max_bytes
         with anyio.fail_after(seconds):
             async with self._exchange(request) as (response, chunks):
                 received = bytearray()
+                listener = request.listener(response.status_code, response.headers)
                 async for chunk in chunks:
                     received += chunk
                     if len(received) > max_bytes:
                         break
+                    if listener:
+                        await listener(chunk)
         body = None
         if len(received) <= max_bytes:
             encoding = response.headers.get("content-encoding", "")
@@ -67,43 +73,50 @@ class HttpxBackend:
         self, request: Request
     ) -> AsyncIterator[tuple[httpx.Response, "_Chunks"]]:
         async with self._slots:
-            line = await self._take_line()
+            connection = await self._take_connection()
             chunks = None
             try:
                 with _network_failures():
-                    response = await line.send(request)
+                    response = await connection.send(request)
                 chunks = _Chunks(response)
                 yield response, chunks
             finally:
-                if chunks and chunks.ended and not line.has_stray_bytes():
-                    self._idle.append(line)
+                if chunks and chunks.ended and connection.is_reusable():
+                    self._idle.append(connection)
                 else:
                     with anyio.CancelScope(shield=True):
-                        await line.aclose()
+                        await connection.aclose()
                         if chunks:
                             await chunks.unwind()
 
-    async def _take_line(self) -> "_Line":
+    async def _take_connection(self) -> "_Connection":
         # Connections die oldest first, so the search can stop at a live one.
         while self._idle and self._idle[0].is_dead():
             with anyio.CancelScope(shield=True):
                 await self._idle.popleft().aclose()
         if self._idle:
             return self._idle.pop()
-        return _Line(self._options)
+        return _Connection(self._options)
 
 
-class _Line:
+class _Connection:
     """A transport with one connection. It stands in for that transport's pool."""
 
     def __init__(self, options: ConnectionOptions) -> None:
         self._transport = httpx.AsyncHTTPTransport(
-            options.tls, proxy=options.proxy, limits=_LIMITS
+            options.tls,
+            proxy=options.proxy,
+            limits=_LIMITS,
+            socket_options=SOCKET_OPTIONS,
         )
-        self._connect = self._transport._pool.create_connection
         self._connection: Any = None
+        transport: Any = self._transport
+        try:
+            self._connect = transport._pool.create_connection
+        except AttributeError:
+            return  # The transport keeps its own pool, and this is used only once.
         # A pool's upkeep is a fifth of a request, even with one member.
-        self._transport._pool = self  # type: ignore[assignment]
+        transport._pool = self
 
     async def send(self, request: Request) -> httpx.Response:
         outgoing = httpx.Request(
@@ -127,18 +140,32 @@ class _Line:
             return True
         return bool(self._connection.has_expired())
 
-    def has_stray_bytes(self) -> bool:
-        """Whether more came than the answer, which would pass for the next one."""
+    def is_reusable(self) -> bool:
+        """Whether no more came than the answer, which would pass for the next one.
+
+        Only private names tell. Without them no connection is reused, which is safe.
+        """
         layer = self._connection
         while layer is not None:
             if hasattr(layer, "_h11_state"):
-                return bool(layer._h11_state.trailing_data[0])
+                return not layer._h11_state.trailing_data[0]
             layer = getattr(layer, "_connection", None)
+        _warn_of_no_reuse()
         return False
 
     async def aclose(self) -> None:
         if self._connection is not None:
             await self._connection.aclose()
+        elif getattr(self._transport, "_pool", None) is not self:
+            await self._transport.aclose()
+
+
+@cache
+def _warn_of_no_reuse() -> None:
+    get_logger("http").warning(
+        "arbormcp does not know this version of httpx, so each request opens a "
+        "connection of its own. Upgrade arbormcp"
+    )
 
 
 class _Chunks:

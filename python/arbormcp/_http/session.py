@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Self, TypedDict, Unpack
 
 import anyio
+from msgspec import structs
 
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import touch_secrets
@@ -16,7 +17,7 @@ from arbormcp._native import VERSION
 from arbormcp._support.retry import Backoff, wait_after
 
 from .address import Address
-from .backend import HTTPBackend, NetworkFailure, Request, cause_of
+from .backend import HTTPBackend, NetworkFailure, OnChunk, Request, cause_of
 from .bodies import encode_body
 from .connections import SAFE_METHODS, Connections
 from .headers import TOKEN, checked, secrets_in, trace_headers
@@ -123,19 +124,35 @@ class HTTPSession:
         return session
 
     async def send(
-        self, method: str, target: str, **options: Unpack[RequestOptions]
+        self,
+        method: str,
+        target: str,
+        *,
+        on_chunk: OnChunk | None = None,
+        **options: Unpack[RequestOptions],
     ) -> Reply:
-        """The successful reply. A failure is logged, and raises `UpstreamError`."""
+        """The successful reply. A failure is logged, and raises `UpstreamError`.
+
+        `on_chunk(content_type, chunk)` also sees the body as it arrives, unless that is
+        compressed or comes from an application in this process.
+        """
         url = self.address.resolve_encoded(target)
         try:
-            return await self.fetch(method, url, options)
+            return await self.fetch(method, url, options, on_chunk)
         except UpstreamError as error:
             self.log_failure(error, method, url)
             raise
 
-    def fetch(self, method: str, url: str, options: RequestOptions) -> Awaitable[Reply]:
+    def fetch(
+        self,
+        method: str,
+        url: str,
+        options: RequestOptions,
+        on_chunk: OnChunk | None = None,
+    ) -> Awaitable[Reply]:
         """Like `send`, for a URL that `address` made. The caller logs a failure."""
         request = self._prepare(method, url, options)
+        request.on_chunk = on_chunk
         timeout = options.get("timeout") or self._timeout
         repeatable = options.get("idempotent", request.method in _IDEMPOTENT)
         return self._send_with_retries(request, timeout, repeatable)
@@ -284,13 +301,13 @@ class HTTPSession:
                 "The request may still have been carried out"
             )
         if reply.status != 303 or request.method == "HEAD":
-            return Request(request.method, url, request.headers, request.body)
+            return structs.replace(request, url=url)
         headers = {
             name: value
             for name, value in request.headers.items()
             if not name.startswith("content-")
         }
-        return Request("GET", url, headers, b"")
+        return Request("GET", url, headers, b"", request.on_chunk)
 
     def _open_backend(self) -> HTTPBackend:
         if self._backend is None:

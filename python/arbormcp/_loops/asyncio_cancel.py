@@ -1,19 +1,73 @@
-"""Cancelling an asyncio task so that both asyncio's and anyio's habits hold.
+"""Cancels an asyncio task so that both asyncio's and anyio's habits hold.
 
 Code written for asyncio expects one CancelledError, and then waits in its `finally`.
 Code written for anyio expects none inside a shield. Neither library has a public way
-to ask where a task stands, so this reads private names of both.
+to ask where a task stands, so this module reads private names of both.
+
+`can_inspect_tasks` tries every one of those names, once. Nothing else here may be used
+unless it has said yes, so a release that renames one cannot stop a server.
 """
 
 import asyncio
-import inspect
+import threading
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
-from anyio._backends._asyncio import AsyncIOBackend, CancelScope, _task_states
+import anyio
+
+from arbormcp._log.logger import get_logger
 
 # Once its time for cleanup is over, a task is cancelled again at this interval.
-INSIST_EVERY = 0.1
+REPEAT_SECONDS = 0.1
+
+log = get_logger("arbormcp")
+
+_task_states: Mapping[Any, Any] = {}  # anyio's record of each task's innermost scope.
+
+
+@cache
+def can_inspect_tasks() -> bool:
+    """Whether the private names work as this module expects. Call it from a task."""
+    global _task_states
+    try:
+        from anyio._backends._asyncio import _task_states as states
+
+        _task_states = states
+        works = _inspection_works()
+    except (ImportError, AttributeError, LookupError, TypeError):
+        works = False
+    if not works:
+        log.warning(
+            "arbormcp does not know this version of anyio or asyncio, so calls run in "
+            "cancel scopes, as on trio: cleanup that awaits needs "
+            "anyio.CancelScope(shield=True). Upgrade arbormcp"
+        )
+    return works
+
+
+def _inspection_works() -> bool:
+    task: Any = asyncio.current_task()
+    outer: Any
+    with anyio.CancelScope() as outer, anyio.CancelScope() as inner:
+        flag = _CancelledForThreads(outer)
+        uncancelled, outer._cancel_called = outer._cancel_called, flag
+        shows_flag = outer.cancel_called is flag
+        outer._cancel_called = uncancelled
+        works = (
+            shows_flag
+            and _scopes_of(task)[:2] == [inner, outer]
+            and inner in outer._child_scopes
+            and task._fut_waiter is None
+            and isinstance(task._must_cancel, bool)
+        )
+    return works
+
+
+def is_derailed(task: Any) -> bool:
+    """Whether the current task has cancelled itself, or has an anyio scope open."""
+    state = _task_states.get(task)
+    return bool(task._must_cancel or (state and state.cancel_scope))
 
 
 class Cancellation:
@@ -34,32 +88,34 @@ class Cancellation:
             return
         if task is asyncio.current_task(task.get_loop()) or self._held():
             return self._retry_after_next_step()
-        job = _alert_worker_thread(task)
-        state = _task_states.get(task)
-        if state is not None and _is_shielded(state.cancel_scope):
-            return self._retry_after_next_step(job)
+        scopes = _scopes_of(task)
+        flag = None
+        if scopes and not scopes[-1].cancel_called:
+            flag = scopes[-1]._cancel_called = _CancelledForThreads(scopes[-1])
+        if any(scope.shield for scope in scopes):
+            return self._retry_after_next_step(flag)
         task.cancel()
         self._wait_for_cleanup()
 
     def _wait_for_cleanup(self) -> None:
         self._timer = self._task.get_loop().call_later(self._patience, self.deliver)
-        self._patience = INSIST_EVERY
+        self._patience = REPEAT_SECONDS
 
-    def _retry_after_next_step(self, job: asyncio.Future[Any] | None = None) -> None:
+    def _retry_after_next_step(
+        self, flag: "_CancelledForThreads | None" = None
+    ) -> None:
         """Only a step of its own takes a task out of a shield, so nothing polls."""
         waiter = self._task._fut_waiter  # type: ignore[attr-defined]
         if waiter is None:
-            self._task.get_loop().call_soon(self.deliver)
+            self._task.get_loop().call_soon(self._stepped, flag)
         else:
             # Callbacks run in order, and the task's own was added first.
-            waiter.add_done_callback(lambda _: self._stepped(job))
+            waiter.add_done_callback(lambda _: self._stepped(flag))
 
-    def _stepped(self, job: asyncio.Future[Any] | None) -> None:
-        failure = None
-        if job is not None and job.done() and not job.cancelled():
-            failure = job.exception()
-        # The thread may have raised the cancellation on our behalf.
-        if isinstance(failure, asyncio.CancelledError) and not self._task.done():
+    def _stepped(self, flag: "_CancelledForThreads | None") -> None:
+        # A thread has raised the cancellation on our behalf. A second one would cut
+        # the handler's cleanup short.
+        if flag is not None and flag.was_seen and not self._task.done():
             self._wait_for_cleanup()
         else:
             self.deliver()
@@ -69,50 +125,35 @@ class Cancellation:
             self._timer.cancel()
 
 
-def is_derailed(task: Any) -> bool:
-    """Whether the current task has cancelled itself, or has an anyio scope open."""
-    state = _task_states.get(task)
-    return bool(task._must_cancel or (state and state.cancel_scope))
+class _CancelledForThreads:
+    """The `cancel_called` of a task's outermost scope: true only off the event loop.
 
-
-def _alert_worker_thread(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
-    """If the task awaits `to_thread.run_sync`, let `check_cancelled` raise there.
-
-    Returns the future that will hold the outcome of the alerted thread.
+    It makes `anyio.from_thread.check_cancelled` raise in the task's worker threads.
+    `scope.cancel()` would too, but the scope would then swallow what the thread raises.
     """
-    names = _locals_of_run_sync(task)
-    watched = names.get("worker_scope")
-    if watched is None or _is_shielded(names["scope"]._parent_scope):
-        return None
-    # `cancel()` would end the wait for the thread, and swallow what that raises.
-    watched.__class__ = _CancelledForThreads
-    return names.get("future")
+
+    def __init__(self, scope: Any) -> None:
+        self.was_seen = False
+        self._scope = scope
+        self._loop_thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        if threading.get_ident() == self._loop_thread:
+            return False
+        # `to_thread.run_sync` waits in a shield of its own. A shield that has another
+        # scope inside it is therefore the handler's, and holds for the thread too.
+        if self._scope.shield and self._scope._child_scopes:
+            return False
+        self.was_seen = True
+        return True
 
 
-def _locals_of_run_sync(task: asyncio.Task[Any]) -> Mapping[str, Any]:
-    """Its frame need not be the innermost: anyio 4.17 goes on into `asyncio.wait`."""
-    code = AsyncIOBackend.run_sync_in_worker_thread.__code__
-    awaited: object = task.get_coro()
-    while inspect.iscoroutine(awaited):
-        if awaited.cr_code is code and awaited.cr_frame is not None:
-            return awaited.cr_frame.f_locals
-        awaited = awaited.cr_await
-    return {}
-
-
-class _CancelledForThreads(CancelScope):
-    """A scope that is as it was on the event loop, and cancelled anywhere else."""
-
-    __slots__ = ()
-
-    @property
-    def cancel_called(self) -> bool:
-        return self._cancel_called or asyncio._get_running_loop() is None
-
-
-def _is_shielded(scope: Any) -> bool:
+def _scopes_of(task: asyncio.Task[Any]) -> list[Any]:
+    """The anyio scopes that a task has open, the innermost first."""
+    scopes = []
+    state = _task_states.get(task)
+    scope = state and state.cancel_scope
     while scope is not None:
-        if scope.shield:
-            return True
+        scopes.append(scope)
         scope = scope._parent_scope
-    return False
+    return scopes

@@ -18,9 +18,10 @@ def running_asyncio() -> bool:
 def current_loop() -> Loop:
     """A new `Loop` for the event loop of the current task."""
     if running_asyncio():
-        from .on_asyncio import AsyncioLoop
+        from .asyncio_cancel import can_inspect_tasks
+        from .on_asyncio import AsyncioLoop, ScopedAsyncioLoop
 
-        return AsyncioLoop()
+        return AsyncioLoop() if can_inspect_tasks() else ScopedAsyncioLoop()
     from .on_trio import TrioLoop
 
     return TrioLoop()

@@ -1,4 +1,4 @@
-"""What both event loops offer."""
+"""`Loop`: the operations that the path of a call needs of asyncio or trio."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -6,10 +6,18 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Protocol, TypeVar
 
+from arbormcp._log.logger import get_logger
+from arbormcp._support.signing import random_id
+
 T = TypeVar("T")
 
 Callback = Callable[[], object]
 Work = Callable[..., Coroutine[Any, Any, object]]
+
+
+def log_scope_left_open(error: RuntimeError) -> None:
+    """A handler returned inside a cancel scope. Its reply has gone already."""
+    get_logger("arbormcp").error("Incident %s", random_id(6), exc_info=error)
 
 
 class Shield(Protocol):

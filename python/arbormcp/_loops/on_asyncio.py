@@ -10,8 +10,10 @@ from functools import partial
 from types import coroutine
 from typing import Any, TypeVar
 
+import anyio
+
 from .asyncio_cancel import Cancellation, is_derailed
-from .loop import Callback, Loop, Shield, Work
+from .loop import Callback, Loop, Shield, Work, log_scope_left_open
 
 T = TypeVar("T")
 
@@ -73,6 +75,41 @@ class AsyncioLoop(Loop):
             return finished.value  # type: ignore[no-any-return]
         async with asyncio.timeout(seconds):
             return await _resume(work, signal)
+
+
+class ScopedAsyncioLoop(AsyncioLoop):
+    """Runs each task in an anyio scope, as on trio: slower, but by public names alone.
+
+    For versions of anyio and asyncio whose tasks `asyncio_cancel` cannot inspect.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scopes: dict[object, anyio.CancelScope] = {}
+        self.current_task = lambda: self._scopes[asyncio.current_task()]
+
+    def start_task(self, work: Work, *args: Any) -> None:
+        super().start_task(self._run, work, args)
+
+    def cancel(self, task: Any, patience: float, held: Callable[[], bool]) -> None:
+        task.cancel()
+
+    @staticmethod
+    def is_derailed(task: Any) -> bool:
+        return False
+
+    def new_shield(self) -> Shield:
+        return anyio.CancelScope()
+
+    async def _run(self, work: Work, args: tuple[Any, ...]) -> None:
+        task = asyncio.current_task()
+        try:
+            with anyio.CancelScope() as self._scopes[task]:
+                await work(*args)
+        except RuntimeError as error:
+            log_scope_left_open(error)
+        finally:
+            del self._scopes[task]
 
 
 class _Flag:

@@ -7,14 +7,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from arbormcp._log.logger import get_logger
-from arbormcp._support.signing import random_id
-
-from .loop import Callback, Loop, Shield, Work
+from .loop import Callback, Loop, Shield, Work, log_scope_left_open
 
 T = TypeVar("T")
-
-log = get_logger("arbormcp")
 
 
 class TrioLoop(Loop):
@@ -100,8 +95,7 @@ class TrioLoop(Loop):
             with trio.CancelScope() as self._scopes[task]:
                 await work(*args)
         except RuntimeError as error:
-            # A handler left a scope open. trio has closed it, and the reply has gone.
-            log.error("Incident %s", random_id(6), exc_info=error)
+            log_scope_left_open(error)
         finally:
             del self._scopes[task]
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from importlib import import_module
 from traceback import walk_tb
 from typing import Any
@@ -19,7 +20,8 @@ log = get_logger("arbormcp")
 def run_process(main: Main, backend: str, *, uvloop: bool) -> None:
     """Run `main` to its end. With `uvloop`, asyncio runs on that if it is installed."""
     with collector_paused():  # These imports are a third of the time to start.
-        import_module(f"anyio._backends._{backend}")
+        with suppress(ImportError):  # A private name. anyio imports it later anyway.
+            import_module(f"anyio._backends._{backend}")
         loop_factory = _uvloop() if uvloop and backend == "asyncio" else None
     with collector_tuned():
         if backend == "asyncio":

@@ -23,7 +23,11 @@ from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import StartupError, missing_extra
 
 from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
-from .reaper import keep_reaping, reap_on_asyncio, reap_on_trio
+from .reaper import (
+    end_idle_waits_on_asyncio,
+    end_idle_waits_on_trio,
+    keep_ending_idle_waits,
+)
 
 # Past the 60 s of common load balancers, which else reuse a connection as it closes.
 IDLE_SECONDS = 75
@@ -144,13 +148,17 @@ async def _hypercorn(
         if on_asyncio():
             from hypercorn.asyncio import serve
 
-            group.start_soon(keep_reaping, partial(reap_on_asyncio, settings))
+            group.start_soon(
+                keep_ending_idle_waits, partial(end_idle_waits_on_asyncio, settings)
+            )
             listener = reading_modestly(listener)
         else:
             from hypercorn.trio import serve
             from trio.lowlevel import current_task
 
-            group.start_soon(keep_reaping, partial(reap_on_trio, current_task()))
+            group.start_soon(
+                keep_ending_idle_waits, partial(end_idle_waits_on_trio, current_task())
+            )
             group.start_soon(stop_when_quiet, group.cancel_scope)
         with listener:
             await serve(

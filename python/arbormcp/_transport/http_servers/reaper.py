@@ -1,8 +1,8 @@
 """Ends hypercorn's idle wait on connections that their clients have closed.
 
-It would hold a descriptor for over a minute for each passing client. It offers no hook,
-so its idle waits are found among the tasks and cancelled. If a later hypercorn names
-them otherwise, none is found.
+hypercorn would hold a descriptor for over a minute for each passing client. It offers
+no hook, so its idle waits are found among the tasks and cancelled. If a later hypercorn
+names them otherwise, closed connections wait for its time-out, and all else works.
 """
 
 import gc
@@ -11,6 +11,8 @@ from typing import Any
 
 import anyio
 
+from arbormcp._log.logger import get_logger
+
 INTERVAL = 0.1
 # With many tasks the search is slow, and is spaced out to take this share of the time.
 MAX_SHARE = 0.02
@@ -18,14 +20,22 @@ MAX_SHARE = 0.02
 _IDLE_WAIT = "TCPServer._idle_timeout"
 
 
-async def keep_reaping(reap: Callable[[], None]) -> None:
+async def keep_ending_idle_waits(search: Callable[[], None]) -> None:
     while True:
         started = anyio.current_time()
-        reap()
+        try:
+            search()
+        except (AttributeError, LookupError) as error:
+            get_logger("arbormcp").warning(
+                "arbormcp does not know this version of hypercorn, so closed "
+                "connections are kept until their time-out. Upgrade arbormcp",
+                cause=error,
+            )
+            return
         await anyio.sleep(max(INTERVAL, (anyio.current_time() - started) / MAX_SHARE))
 
 
-def reap_on_asyncio(config: object) -> None:
+def end_idle_waits_on_asyncio(config: object) -> None:
     import asyncio
 
     for task in asyncio.all_tasks():
@@ -37,12 +47,12 @@ def reap_on_asyncio(config: object) -> None:
                 task.cancel()
 
 
-def reap_on_trio(task: Any) -> None:
+def end_idle_waits_on_trio(task: Any) -> None:
     """Below `task`, which is or holds hypercorn's."""
     for nursery in task.child_nurseries:
         for child in nursery.child_tasks:
             if not child.name.endswith(_IDLE_WAIT):
-                reap_on_trio(child)
+                end_idle_waits_on_trio(child)
             elif _has_stopped_reading(task):
                 child.coro.cr_frame.f_locals["cancel_scope"].cancel()
 
