@@ -101,6 +101,9 @@ class InProcessTransport:
     async def open_stream(self) -> None:
         """The server delivers everything."""
 
+    def kill(self) -> None:
+        """There is no process to end."""
+
     def handshake(self) -> Handshake:
         """What `server/discover` would tell, so traces show only the calls made."""
         engine = self._peer.engine
@@ -120,14 +123,7 @@ class InProcessTransport:
         return None
 
     async def _deliver(self, message: bytes) -> None:
-        delivery = self._inbox.route(parse(message, _ANY_SIZE), self._source())
-        if delivery is None:
-            return
-        try:
-            await delivery.run()
-        except Exception as error:  # The caller's own, which the server would mask.
-            assert delivery.owner is not None
-            delivery.owner.fail(error)
+        await self._inbox.receive(parse(message, _ANY_SIZE), self._source())
 
     def _keep_unmasked(self, error: BaseException) -> None:
         pending = self._source()

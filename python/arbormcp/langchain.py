@@ -22,6 +22,7 @@ from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, TimedOut
 from arbormcp._client.messages import Json
+from arbormcp._client.task_polling import TaskCancelled
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.blocks import block_to_wire
 from arbormcp._in_process import InProcessTransport
@@ -50,7 +51,7 @@ __all__ = ["to_tools"]
 Output = tuple[Any, Any]
 Open = Callable[[], AbstractAsyncContextManager[BaseClient]]
 
-_FAILURES = (RPCError, ResultError, ConnectionFailed, TimedOut)
+_FAILURES = (RPCError, ResultError, ConnectionFailed, TimedOut, TaskCancelled)
 
 
 async def to_tools(
@@ -129,13 +130,17 @@ class _Runner:
             async with self.open() as client:
                 result = await client.call_tool(name, arguments)
         except _FAILURES as error:
-            raise ToolException(str(error)) from None
+            raise ToolException(_failure_text(error)) from None
+        text, data = result.text, result.structured_content
+        content = result.content
+        if data is not None and not text.strip():  # The model never sees the artifact.
+            text = encode(data).decode()
+            content = [Text(text), *(one for one in content if type(one) is not Text)]
         if result.is_error:
-            raise ToolException(result.text)
-        if all(isinstance(block, Text) for block in result.content):
-            return result.text, result.structured_content
-        blocks = [_langchain_block(block) for block in result.content]
-        return blocks, result.structured_content
+            raise ToolException(text)
+        if all(isinstance(block, Text) for block in content):
+            return text, data
+        return [_langchain_block(block) for block in content], data
 
     def run_blocking(self, name: str, arguments: Json) -> Output:
         if self._token is None:
@@ -223,6 +228,13 @@ def _refuse_if_it_needs_closing(cls: type) -> None:
             "it. Make a server with Server.from_class, and call to_tools(server) "
             "inside `async with server.running():`."
         )
+
+
+def _failure_text(error: Error) -> str:
+    """A model tries again after a failure, so it must know if the call may have run."""
+    if isinstance(error, TimedOut) or getattr(error, "may_have_run", False):
+        return f"{error} The call may have run."
+    return str(error)
 
 
 def _langchain_block(block: Any) -> Json:

@@ -195,7 +195,7 @@ async def test_a_late_reply_shows_that_a_cancelled_call_has_ended(revision):
     async with after_anns_cancelled_call(revision) as (_, bob, id):
         late = REPLY.replace("ID", str(id))
         await bob.call_tool("up_raw", {"line": f"{late}\n{LOG}\n{REPLY}"})
-        assert len(bob.logs) == 1
+        assert bob.logs == []  # It may be of the background work of any call.
         assert (await said(bob, "up_ask"))["action"] == "accept"
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from arbormcp._wire.errors import Error
 
 from .connection import Connection
-from .errors import ConnectionFailed, TimedOut, not_mcp
+from .errors import TimedOut, call_has_begun, not_mcp
 from .inbox import QUESTIONS
 from .messages import NO_HANDLERS, Handlers, Json, convert, decode
 from .task_polling import CANCEL_SECONDS, MIN_POLL_SECONDS, TaskPoller
@@ -52,12 +52,9 @@ class CallRounds:
                 raise Error(
                     f"The server was still asking questions after {MAX_ROUNDS} rounds."
                 )
-            resumed = params | await self._resumption(result)
-            try:
+            with call_has_begun():
+                resumed = params | await self._resumption(result)
                 result = decode(await self._send(method, resumed, handlers), dict)
-            except ConnectionFailed as error:
-                error.may_have_run = True  # The rounds before this one have.
-                raise
             rounds += 1
         return result
 
@@ -80,7 +77,7 @@ class CallRounds:
     async def _send(
         self, method: str, params: Json, handlers: Handlers = NO_HANDLERS
     ) -> bytes:
-        began = self._connection.deadlines.now()
+        began = self._connection.now()
         try:
             return await self._connection.request(
                 method,
@@ -92,7 +89,7 @@ class CallRounds:
         except TimedOut:
             raise self._timed_out() from None
         finally:
-            self._time_left -= self._connection.deadlines.now() - began
+            self._time_left -= self._connection.now() - began
 
     async def _pause(self, seconds: float) -> None:
         if self._time_left <= 0:

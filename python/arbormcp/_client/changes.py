@@ -6,13 +6,14 @@ from typing import Self
 
 import anyio
 
+from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._wire.errors import Error
 
 from .connection import Connection
 from .errors import ConnectionFailed, TimedOut
-from .messages import Json
+from .messages import Json, convert
 from .results import Change
-from .subscriptions import UPDATED
+from .subscriptions import UPDATED, URIS
 
 MAX_UNREAD = 100_000
 
@@ -32,7 +33,7 @@ class Changes:
 
     def __init__(self) -> None:
         self._unread: dict[Change, None] = {}
-        self._woken = anyio.Event()
+        self._woken = RepeatingEvent()
         self._began = anyio.Event()
         self._scope = anyio.CancelScope()
         self._granted: Json | None = None
@@ -49,8 +50,6 @@ class Changes:
                 raise self._failure
             if self._ended:
                 raise StopAsyncIteration
-            if self._woken.is_set():
-                self._woken = anyio.Event()
             await self._woken.wait()
         change = next(iter(self._unread))
         del self._unread[change]
@@ -67,7 +66,7 @@ class Changes:
             self._scope.cancel()
             return
         self._unread[change] = None
-        self._woken.set()
+        self._woken.fire()
 
     async def _run(self, connection: Connection, interests: Json) -> None:
         try:
@@ -78,10 +77,12 @@ class Changes:
         finally:
             self._ended = True
             self._began.set()
-            self._woken.set()
+            self._woken.fire()
 
 
 class _Start:
+    """The `TaskStatus` that `Connection.listen` reports its start to."""
+
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
 
@@ -105,9 +106,16 @@ async def listening(
         if changes._granted is None:
             late = TimedOut(f"The subscription had not begun after {timeout:g} s.")
             raise changes._failure or late
-        wanted = interests.get("resourceSubscriptions")
-        if wanted and not changes._granted.get("resourceSubscriptions"):
-            raise Error("The server does not announce changes to these resources.")
+        _check_granted(interests.get(URIS, []), changes._granted.get(URIS) or [])
         yield changes
     finally:
         changes._scope.cancel()
+
+
+def _check_granted(wanted: list[str], granted: object) -> None:
+    """A URI that the server left out would never be heard of."""
+    granted = convert(granted, list[str])
+    if len(granted) >= len(wanted):  # Counted, since a server may respell them.
+        return
+    missing = sorted(set(wanted).difference(granted))
+    raise Error(f"The server does not announce changes to {', '.join(missing[:5])}.")

@@ -12,7 +12,9 @@ import msgspec
 from anyio.abc import TaskStatus
 from msgspec import Raw
 
+from arbormcp._loops.current import current_loop
 from arbormcp._loops.tasks import background
+from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._native import ERROR, RESULT
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
@@ -20,9 +22,8 @@ from arbormcp._wire.messages import notification, request
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
-from .deadlines import Deadlines
-from .errors import ConnectionFailed, SessionExpired, not_mcp
-from .header_params import HeaderParams
+from .errors import ConnectionFailed, SessionExpired, TimedOut, not_mcp
+from .header_params import HeaderParams, header_params_of, header_values
 from .inbox import Frame, Inbox
 from .messages import (
     MAX_MESSAGE_BYTES,
@@ -35,7 +36,7 @@ from .messages import (
     decode,
 )
 from .negotiation import Handshake, Negotiation, ProbeWasFatal, stateless_meta
-from .pending_request import PendingRequest
+from .pending_request import Caller, PendingRequest
 from .remote import Remote
 from .subscriptions import Subscriptions
 from .transport import Transport, transport_for
@@ -103,7 +104,7 @@ async def connect_through(
                         connection.adopt(known())
                     yield connection
                 finally:
-                    inbox.end(f"The connection to {transport.label} was closed.")
+                    connection.close()
 
     async with AsyncExitStack() as stack:
         try:
@@ -136,17 +137,17 @@ class Connection:
         self._offered = capabilities
         self._handlers = handlers
         self._ids = count(1)
-        self._header_params = HeaderParams()
+        self._header_params: HeaderParams = {}
         self._subscriptions = Subscriptions(self.request, inbox, transport)
-        self._session_number = 0
-        self._logs_wanted = True  # Without a session, each request says so itself.
+        self._session_number = 0  # Counts the handshakes.
+        self._has_log_level = True  # Without a session, each request says so itself.
         self._renewing = anyio.Lock()
         self._turns = None
         if concurrency is not None:
             self._turns = anyio.Semaphore(concurrency, fast_acquire=True)
         self._encode_plain_meta(capabilities)
-        self.deadlines = Deadlines(transport.label, inbox.open)
-        self.group.start_soon(self.deadlines.run)
+        self._timer = DeadlineTimer(current_loop(), self._time_out_requests)
+        self.now = self._timer.loop.now  # `anyio.current_time`, but much quicker
 
     @property
     def revision(self) -> Revision:
@@ -164,7 +165,7 @@ class Connection:
         return self._inbox.failure
 
     async def wait_question_withheld(self) -> None:
-        """Wait until another user's abandoned call has kept a question from a call."""
+        """Wait until a question is refused because of another's cancelled call."""
         await self._inbox.question_withheld.wait()
 
     async def request(
@@ -176,39 +177,44 @@ class Connection:
         capabilities: Json | None = None,
         timeout: float = math.inf,
         user: str | None = None,
+        client: str | None = None,
     ) -> bytes:
         """The JSON of the result, which may be `input_required` or a task.
 
         Values in `params` may be `msgspec.Raw`. Its `_meta` is kept, except for the
         progress token. `capabilities` replace the connection's, where each request
         declares its own. An exception in a handler cancels the request and is raised.
-        The handlers hear nothing that may be about the request of another `user`.
+        A gateway names the `user` and `client` of each call, as in `Caller`. The
+        handlers then hear nothing that may be about another's.
 
         Raises `RPCError` as the server gave it, `ConnectionFailed` or `TimedOut`. If
         cancelled, it tells the server. It resends only what the server has not run.
         """
         params = params or {}
-        session_number = self._session_number
-        if handlers.on_log is not None and not self._logs_wanted:
-            await self._want_logs(handlers.log_level, timeout)
+        session_number, known = self._session_number, self._header_params
+        if handlers.on_log is not None and not self._has_log_level:
+            await self._set_log_level(handlers.log_level, timeout)
+        send = self._send_once
+        caller = None if user is None else Caller(user, client)
         try:
-            return await self._once(
-                method, params, handlers, capabilities, timeout, user
-            )
-        except SessionExpired:
-            preparation = self._renew_session(session_number)
+            return await send(method, params, handlers, capabilities, timeout, caller)
+        except SessionExpired as error:
+            if error.may_have_run:  # Not ours: a callback's own request raised it.
+                raise
+            await self._within(timeout, method, self._renew_session(session_number))
         except RPCError as error:
-            # The server refused, since it wants headers that only its listing names.
+            # A server may want `Mcp-Param-*` headers that only its listing names.
             if error.code != HEADER_MISMATCH or method != "tools/call":
                 raise
             if not self.transport.has_headers:
                 raise
-            preparation = self._learn_header_params()
-        with anyio.move_on_after(timeout) as patience:
-            await preparation
-        if patience.cancelled_caught:
-            raise self.deadlines.timed_out(method, timeout)
-        return await self._once(method, params, handlers, capabilities, timeout, user)
+            await self._within(timeout, method, self.list_all("tools/list", "tools"))
+            # With the headers right, the error was the tool's own, and it has run.
+            if header_values(params, known) == header_values(
+                params, self._header_params
+            ):
+                raise
+        return await send(method, params, handlers, capabilities, timeout, caller)
 
     async def notify(self, method: str, params: Json | None = None) -> None:
         """Send a notification. Raises `ConnectionFailed`."""
@@ -260,7 +266,8 @@ class Connection:
             return entries
         if not (self.transport.has_headers and self.revision.stateless):
             return entries
-        return self._header_params.learn(entries)
+        valid, self._header_params = header_params_of(entries)
+        return valid
 
     async def listen(
         self,
@@ -280,7 +287,9 @@ class Connection:
 
     async def open(self, revision: str | None, timeout: float = math.inf) -> None:
         """Settle the revision. With none given, it is the newest in common."""
-        negotiation = Negotiation(partial(self._once, timeout=timeout), self._offered)
+        negotiation = Negotiation(
+            partial(self._send_once, timeout=timeout), self._offered
+        )
         if revision is not None:
             self.adopt(await negotiation.insist_on(revision))
         elif self.transport.may_stay_silent:
@@ -288,34 +297,42 @@ class Connection:
         else:
             self.adopt(await negotiation.over_requests())
         if not self.revision.stateless:
-            await self._settle_in(timeout)
+            await self._finish_initialization(timeout)
         self._session_number += 1
+
+    def close(self) -> None:
+        """Fail the open requests, and any later one."""
+        self._inbox.end(f"The connection to {self.transport.label} was closed.")
+        self._timer.clear()
 
     def adopt(self, handshake: Handshake) -> None:
         self.handshake = handshake
         self.has_tasks = handshake.has_tasks
         self._inbox.revision = handshake.revision
 
-    async def _settle_in(self, timeout: float) -> None:
+    async def _finish_initialization(self, timeout: float) -> None:
         """Finish a session's handshake, and ask for what the handlers want to hear."""
         await self.notify("notifications/initialized")
         handlers = self._handlers
-        self._logs_wanted = False
+        self._has_log_level = False
         if handlers.on_log is not None:
-            await self._want_logs(handlers.log_level, timeout)
+            await self._set_log_level(handlers.log_level, timeout)
         if handlers != NO_HANDLERS:
             with suppress(ConnectionFailed):  # Calls work without it.
                 await self.transport.open_stream()
 
-    async def _want_logs(self, level: str, timeout: float) -> None:
+    async def _set_log_level(self, level: str, timeout: float) -> None:
         """A session has one level for all its requests: the first that is wanted."""
         if "logging" in self.handshake.capabilities:
             with suppress(RPCError, SessionExpired):
-                await self._once("logging/setLevel", {"level": level}, timeout=timeout)
-        self._logs_wanted = True
+                await self._send_once(
+                    "logging/setLevel", {"level": level}, timeout=timeout
+                )
+        self._has_log_level = True
 
     async def _renew_session(self, expired_number: int) -> None:
         async with self._renewing:
+            # Of the requests that were refused together, only the first begins one.
             if self._session_number != expired_number:
                 return
             self._inbox.stream_lost(ConnectionFailed("The server ended the session."))
@@ -325,17 +342,37 @@ class Connection:
                 error.may_have_run = False  # The caller's request has not.
                 raise
 
-    async def _learn_header_params(self) -> None:
-        await self.list_all("tools/list", "tools")
+    async def _within(
+        self, timeout: float, method: str, preparation: Awaitable[object]
+    ) -> None:
+        """Await what must come before `method` is sent again."""
+        with anyio.move_on_after(timeout):
+            await preparation
+            return
+        raise self._timed_out(method, timeout)
 
-    async def _once(
+    def _time_out_requests(self, now: float) -> float:
+        """Fails the requests that are due. Returns the next deadline."""
+        earliest = math.inf
+        for pending in self._inbox.open.values():
+            if pending.deadline <= now:
+                pending.fail(self._timed_out(pending.method, pending.timeout))
+            else:
+                earliest = min(earliest, pending.deadline)
+        return earliest
+
+    def _timed_out(self, method: str, seconds: float) -> TimedOut:
+        label = self.transport.label
+        return TimedOut(f"{label} had not answered {method} after {seconds:.3g} s.")
+
+    async def _send_once(
         self,
         method: str,
         params: Json,
         handlers: Handlers = NO_HANDLERS,
         capabilities: Json | None = None,
         timeout: float = math.inf,
-        user: str | None = None,
+        caller: Caller | None = None,
     ) -> bytes:
         inbox = self._inbox
         if inbox.failure is not None:
@@ -348,11 +385,12 @@ class Connection:
         pending = PendingRequest(
             id, method, params, request(id, method, params), handlers
         )
-        pending.user = user
-        if self._header_params.known and method == "tools/call":
-            pending.header_params = self._header_params.values(params)
+        if caller is not None:
+            inbox.note_caller(pending, caller)
+        if self._header_params and method == "tools/call":
+            pending.header_params = header_values(params, self._header_params)
         if timeout != math.inf:
-            pending.start_clock(self.deadlines, timeout)
+            pending.start_clock(self._timer, timeout)
         inbox.open[id] = pending
         try:
             if self._turns is None or method not in _CALLS:
@@ -371,6 +409,7 @@ class Connection:
             await pending.interruptibly(take_turn)
             return await self.transport.round_trip(pending)
         finally:
+            # Not `async with`: a turn may be taken in the moment that the wait fails.
             if not pending.queued:
                 turns.release()
 

@@ -1,5 +1,8 @@
 """How a call fails when the server has given no answer of its own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from arbormcp._wire.errors import Error
 
 
@@ -9,6 +12,8 @@ class ConnectionFailed(Error):
     `may_have_run` is false only when the request certainly had no effect, so that it
     is safe to send again. `status` is the HTTP status, if there was one.
     """
+
+    exit_status: int | None = None  # On a connection's `failure`, if its child exited.
 
     def __init__(
         self, message: str, *, may_have_run: bool = False, status: int | None = None
@@ -40,6 +45,20 @@ class TimedOut(Error, TimeoutError):
     """The time ran out and the request was cancelled. It may have run."""
 
     retryable = False
+
+
+@contextmanager
+def call_has_begun() -> Iterator[None]:
+    """Around what follows a call's first request: a later round, or a user's callback.
+
+    A `ConnectionFailed` from there may be right that its own request had no effect.
+    But the caller would take that to be true of the call, and send it again.
+    """
+    try:
+        yield
+    except ConnectionFailed as error:
+        error.may_have_run = True
+        raise
 
 
 def not_mcp(reason: object) -> ConnectionFailed:

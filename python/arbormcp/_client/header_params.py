@@ -14,45 +14,46 @@ from .messages import Json
 log = get_logger("client")
 
 
-class HeaderParams:
-    """Each tool's header names and argument paths, from the latest listing."""
+# By tool: the name of each header, and the path of its argument.
+HeaderParams = dict[str, tuple[tuple[str, tuple[str, ...]], ...]]
 
-    def __init__(self) -> None:
-        self.known: dict[str, tuple[tuple[str, tuple[str, ...]], ...]] = {}
 
-    def learn(self, tools: list[Json]) -> list[Json]:
-        """The tools whose annotations are valid. A client must not offer the others."""
-        known = {}
-        valid = []
-        for tool in tools:
-            name = str(tool.get("name"))
-            try:
-                mirrored = mirrored_arguments(tool.get("inputSchema", {}), name)
-            except DefinitionError as error:
-                log.warning("A tool is left out. %s", error)
-                continue
-            valid.append(tool)
-            if mirrored:
-                known[name] = mirrored
-        self.known = known
-        return valid
+def header_params_of(tools: list[Json]) -> tuple[list[Json], HeaderParams]:
+    """The tools whose `x-mcp-header` annotations are valid, and what those ask for.
 
-    def values(self, params: Json) -> list[tuple[str, str]]:
-        """The name and text of each header for this `tools/call`."""
-        mirrored = self.known.get(str(params.get("name")))
-        if mirrored is None:
-            return []
-        arguments = params.get("arguments")
-        if isinstance(arguments, Raw):
-            arguments = msgspec.json.decode(arguments)
-        found = []
-        for name, path in mirrored:
-            value = _at(path, arguments)
-            if isinstance(value, str):
-                found.append((name, value))
-            elif value is not None:
-                found.append((name, msgspec.json.encode(value).decode()))
-        return found
+    A client must not offer the others.
+    """
+    known = {}
+    valid = []
+    for tool in tools:
+        name = str(tool.get("name"))
+        try:
+            wanted = mirrored_arguments(tool.get("inputSchema", {}), name)
+        except DefinitionError as error:
+            log.warning("A tool is left out. %s", error)
+            continue
+        valid.append(tool)
+        if wanted:
+            known[name] = wanted
+    return valid, known
+
+
+def header_values(params: Json, known: HeaderParams) -> list[tuple[str, str]]:
+    """The name and text of each header for this `tools/call`."""
+    wanted = known.get(str(params.get("name")))
+    if wanted is None:
+        return []
+    arguments = params.get("arguments")
+    if isinstance(arguments, Raw):
+        arguments = msgspec.json.decode(arguments)
+    found = []
+    for name, path in wanted:
+        value = _at(path, arguments)
+        if isinstance(value, str):
+            found.append((name, value))
+        elif value is not None:
+            found.append((name, msgspec.json.encode(value).decode()))
+    return found
 
 
 def _at(path: tuple[str, ...], value: Any) -> Any:

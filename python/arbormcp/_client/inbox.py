@@ -1,5 +1,13 @@
-"""Finds whom each of a server's notifications and questions is for."""
+"""Finds whom each of a server's notifications and requests is for.
 
+A message belongs to the request on whose stream it came, or that it names. But on stdio
+and on a session's GET stream, a log message or a question (an elicitation, sampling or
+roots request) names none. It is given to an open call only by the rules of
+`Inbox._presumed_owner`. In doubt it goes to the connection's own handlers, and so to
+none of a gateway's callers.
+"""
+
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -22,15 +30,20 @@ from arbormcp._wire.messages import failure, success
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST
 
-from .cancelled_calls import Abandoned
-from .errors import ConnectionFailed
-from .messages import Handlers, Json
-from .pending_request import PendingRequest
+from .cancelled_calls import CancelledCalls
+from .errors import ConnectionFailed, call_has_begun
+from .messages import Handlers, Json, OnNotice
+from .pending_request import Caller, PendingRequest
 
 log = get_logger("client")
 
 MAX_QUESTIONS = 1024
+CANCELLED = "notifications/cancelled"
 QUESTIONS = frozenset(["elicitation/create", "sampling/createMessage", "roots/list"])
+# A server does not ask or log on behalf of these.
+_HOUSEKEEPING = re.compile(
+    r"ping|server/discover|logging/setLevel|tasks/.*|.*/(list|listen|(un)?subscribe)"
+)
 
 Frame = tuple[int, Any, str, Any]
 
@@ -39,13 +52,28 @@ class Delivery(NamedTuple):
     """A notification for a handler. `owner` is its request, if it has one."""
 
     owner: PendingRequest | None
-    run: Callable[[], Awaitable[None]]
+    hear: Callable[[], Awaitable[None]]
+
+    async def run(self) -> None:
+        """A handler's exception fails the request that owns it, or else is logged."""
+        try:
+            with call_has_begun():
+                await self.hear()
+        except Exception as error:
+            if self.owner is None:
+                log.exception("A handler of the server's notifications failed")
+            elif self.owner.answered:  # On stdio the reply may be read ahead.
+                raise
+            else:
+                self.owner.fail(error)
+                await anyio.lowlevel.checkpoint()  # Nothing more is heard for it.
 
 
 class _Question(NamedTuple):
     method: str
     owner: PendingRequest | None
     scope: anyio.CancelScope
+    is_guess: bool  # It may come from another of the same client's calls.
 
 
 class Inbox:
@@ -65,9 +93,11 @@ class Inbox:
         self.group = group
         self.revision = NEWEST
         self.open: dict[int, PendingRequest] = {}
-        self.abandoned = Abandoned()
-        self.question_withheld = anyio.Event()  # It may have been another user's.
-        self.watchers: list[Callable[[str, Json], Awaitable[None]]] = []
+        self.cancelled_calls = CancelledCalls()
+        self.question_withheld = anyio.Event()  # It may have been another client's.
+        # Set by `Subscriptions`, for a session: they get the notifications that
+        # belong to no request, and hear when some may have been missed.
+        self.on_change: OnNotice | None = None
         self.stream_lost: Callable[[ConnectionFailed], None] = lambda error: None
         self.failure: ConnectionFailed | None = None
         self.ended = anyio.Event()
@@ -75,12 +105,14 @@ class Inbox:
         self._send = send
         self._questions: dict[int | str, _Question] = {}
         self._answering = 0
+        self._users: set[str] = set()  # Whose calls it has carried. Two are enough.
 
-    def end(self, reason: str, note: str = "") -> None:
+    def end(self, reason: str, note: str = "", exit_status: int | None = None) -> None:
         """The connection is over: every open request fails, and so will later ones."""
         if self.failure is not None:
             return
         self.failure = ConnectionFailed(reason)
+        self.failure.exit_status = exit_status
         for pending in self.open.values():
             error = pending.lost(reason)
             if note:
@@ -89,16 +121,24 @@ class Inbox:
         self.stream_lost(ConnectionFailed(reason))
         self.ended.set()
 
+    def note_caller(self, pending: PendingRequest, caller: Caller) -> None:
+        """Before a gateway's call is sent."""
+        pending.caller = caller
+        if len(self._users) < 2:
+            self._users.add(caller.user)
+
     def finish(self, pending: PendingRequest) -> None:
         """A request has its outcome, so its questions need no answer."""
         del self.open[pending.id]
-        if pending.user is not None and pending.sent and not pending.answered:
-            self.abandoned.add(pending.id, pending.user)
+        if pending.caller is not None and pending.sent and not pending.answered:
+            self.cancelled_calls.add(pending.id, pending.caller)
         if pending.context is None:
             return
         for question in self._questions.values():
             # Servers ask for roots at any time, so the call may be a bystander.
-            if question.owner is pending and question.method != "roots/list":
+            if question.owner is not pending or question.method == "roots/list":
+                continue
+            if not (question.is_guess and pending.answered):
                 question.scope.cancel()
 
     async def receive(self, frame: Frame, source: PendingRequest | None) -> None:
@@ -118,41 +158,59 @@ class Inbox:
             params = msgspec.json.decode(body, type=dict)
         except msgspec.DecodeError:
             if kind == REQUEST:  # The server waits for an answer even so.
-                self._ask(id, method, None, None)
+                self._ask(id, method, None, None, False)
             return None
-        if kind == REQUEST:
-            self._ask(id, method, params, source or self._owner_of(method))
-        elif method == "notifications/cancelled":
+        if kind == REQUEST and source is not None:
+            self._ask(id, method, params, source, False)
+        elif kind == REQUEST:
+            self._ask(id, method, params, *self._presumed_owner(method))
+        elif method == CANCELLED and self.revision.stateless:
+            # Such a server has no requests of its own. This ends a subscription.
+            owner = self._named(params.get("requestId"))
+            if owner is not None:
+                return self._notice(method, params, owner)
+        elif method == CANCELLED:
             self._withdraw(params.get("requestId"))
         elif method == "notifications/progress":
             return self._progress(params, source)
         elif method == "notifications/message":
-            return self._log(params, source or self._owner_of(method))
+            return self._log(params, source or self._presumed_owner(method)[0])
         else:
             return self._notice(method, params, source)
         return None
 
-    def _owner_of(self, method: str) -> PendingRequest | None:
-        """The call that a message which names none must belong to."""
-        call = self._only_call()
-        if call is None or not self.abandoned.any_but_of(call.user):
-            return call
-        # Servers ask for roots at any time, and do without them.
-        if method in QUESTIONS and method != "roots/list":
-            self.question_withheld.set()
-        return None
+    def _presumed_owner(self, method: str) -> tuple[PendingRequest | None, bool]:
+        """The call for a message that names none, and whether others would do too."""
+        # A server's background work logs long after the call that started it.
+        if method not in QUESTIONS and len(self._users) > 1:
+            return None, False
+        calls = self._open_calls_of_one_client()
+        if not calls:
+            return None, False
+        caller = calls[0].caller
+        if caller is not None and not self.cancelled_calls.are_all_of(caller):
+            # Servers ask for roots at any time, and do without them.
+            if method in QUESTIONS and method != "roots/list":
+                self.question_withheld.set()
+            return None, False
+        # The newest, unless it is waiting for an answer already.
+        asking = {question.owner for question in self._questions.values()}
+        owner = next((call for call in calls if call not in asking), calls[0])
+        return owner, len(calls) > 1
 
-    def _only_call(self) -> PendingRequest | None:
-        found = None
-        for pending in self.open.values():
+    def _open_calls_of_one_client(self) -> list[PendingRequest]:
+        """Newest first. None at all, if there are several that may not share one."""
+        calls: list[PendingRequest] = []
+        for pending in reversed(self.open.values()):
             if pending.queued or pending.answered:
                 continue
-            if pending.method.endswith(("/list", "/listen")):
+            if _HOUSEKEEPING.fullmatch(pending.method):
                 continue
-            if found is not None:
-                return None
-            found = pending
-        return found
+            caller = pending.caller
+            if calls and (caller is None or not caller.is_surely(calls[0].caller)):
+                return []
+            calls.append(pending)
+        return calls
 
     def _named(self, id: object) -> PendingRequest | None:
         if not isinstance(id, int):
@@ -170,7 +228,7 @@ class Inbox:
             return Delivery(owner, partial(owner.handlers.on_log, params))
         if self._handlers.on_log is None:
             return None
-        return Delivery(None, partial(_guarded, self._handlers.on_log, params))
+        return Delivery(None, partial(self._handlers.on_log, params))
 
     def _notice(
         self, method: str, params: Json, source: PendingRequest | None
@@ -183,9 +241,9 @@ class Inbox:
         return Delivery(None, partial(self._announce, method, params))
 
     async def _announce(self, method: str, params: Json) -> None:
-        for hear in (self._handlers.on_notice, *self.watchers):
+        for hear in (self.on_change, self._handlers.on_notice):
             if hear is not None:
-                await _guarded(hear, method, params)
+                await hear(method, params)
 
     def _withdraw(self, id: object) -> None:
         if isinstance(id, int | str) and id in self._questions:
@@ -197,6 +255,7 @@ class Inbox:
         method: str,
         params: Json | None,
         owner: PendingRequest | None,
+        is_guess: bool,
     ) -> None:
         # Past twice the limit, the server is not even reading the refusals.
         if self._answering >= 2 * MAX_QUESTIONS or id in self._questions:
@@ -206,7 +265,7 @@ class Inbox:
         if owner is not None and (owner.context is None or method not in QUESTIONS):
             owner = None
         self._answering += 1
-        question = _Question(method, owner, anyio.CancelScope())
+        question = _Question(method, owner, anyio.CancelScope(), is_guess)
         self._questions[id] = question
         start = partial(self.group.start_soon, self._reply, id, question, params)
         if owner is not None and owner.context is not None:
@@ -218,8 +277,10 @@ class Inbox:
         self, id: int | str, question: _Question, params: Json | None
     ) -> None:
         reply = None
+        if question.is_guess:  # If its owner ends, the call that did ask still waits.
+            reply = failure(id, RPCError(INTERNAL_ERROR, "The client has no answer."))
         try:
-            with question.scope:
+            with question.scope, call_has_begun():
                 result = await self._answer(question, params)
                 reply = success(id, msgspec.json.encode(result))
         except RPCError as error:
@@ -238,7 +299,7 @@ class Inbox:
         self._answering -= 1
 
     async def _answer(self, question: _Question, params: Json | None) -> Json:
-        method, owner, _ = question
+        method, owner = question.method, question.owner
         if self._answering > MAX_QUESTIONS:
             raise RPCError(RATE_LIMITED, f"Over {MAX_QUESTIONS} questions are open.")
         if params is None:
@@ -257,11 +318,3 @@ class Inbox:
             return await handlers.on_question(method, params)
         finally:
             owner.resume_clock()
-
-
-async def _guarded(hear: Callable[..., Awaitable[None]], *arguments: Any) -> None:
-    """No caller waits for this handler, and its failure must not end the connection."""
-    try:
-        await hear(*arguments)
-    except Exception:
-        log.exception("A handler of the server's notifications failed")

@@ -12,6 +12,7 @@ from .errors import not_mcp
 
 T = TypeVar("T")
 Json = dict[str, Any]
+OnNotice = Callable[[str, Json], Awaitable[None]]
 
 MAX_MESSAGE_BYTES = 256 * MIB
 TOO_LARGE = f"it is larger than {MAX_MESSAGE_BYTES // MIB} MiB"
@@ -28,7 +29,7 @@ class Handlers(Struct, frozen=True):
     on_progress: Callable[[Json], Awaitable[None]] | None = None
     on_log: Callable[[Json], Awaitable[None]] | None = None
     on_question: Callable[[str, Json], Awaitable[Json]] | None = None
-    on_notice: Callable[[str, Json], Awaitable[None]] | None = None
+    on_notice: OnNotice | None = None
     log_level: str = "debug"
 
 

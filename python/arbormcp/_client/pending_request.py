@@ -3,9 +3,11 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
-from typing import Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import anyio
+
+from arbormcp._loops.waiting import DeadlineTimer
 
 from .errors import ConnectionFailed
 from .messages import Handlers, Json
@@ -13,24 +15,32 @@ from .messages import Handlers, Json
 T = TypeVar("T")
 
 
-class Clock(Protocol):
-    now: Callable[[], float]
+class Caller(NamedTuple):
+    """For whom a gateway makes a call.
 
-    def set(self, pending: "PendingRequest", seconds: float) -> None:
-        """Fail `pending` when `seconds` have passed."""
+    Several clients may share one user, as a team shares an API key. `client` is
+    `None` where nothing tells them apart, as with stateless HTTP.
+    """
+
+    user: str
+    client: str | None
+
+    def is_surely(self, other: "Caller | None") -> bool:
+        return self.client is not None and self == other
 
 
 class PendingRequest:
     """A request, from when it is made until its caller has the outcome.
 
-    Its transport raises `failure` once that is set. It learns of that by setting
-    `wake`, or by waiting in `interruptibly`.
+    A time-out, a failed callback or the end of the connection calls `fail`, from
+    another task. The transport must then raise `failure`: it either waits inside
+    `interruptibly`, or sets `wake` to be told.
     """
 
     # Defaults live on the class, so that a plain request pays only for what it sets.
     queued = False  # waits for its turn, so the server knows nothing of it
     header_params: Sequence[tuple[str, str]] = ()  # for `Mcp-Param-*` headers
-    user: str | None = None  # for whom it is made, where several share a connection
+    caller: Caller | None = None
     sent = False  # some of it may have reached the server
     answered = False
     failure: BaseException | None = None
@@ -38,7 +48,7 @@ class PendingRequest:
     context: Context | None = None
     timeout = math.inf
     deadline = math.inf
-    _clock: Clock | None = None
+    _timer: DeadlineTimer | None = None
     _scope: anyio.CancelScope | None = None
     _pauses = 0
     _time_left = math.inf
@@ -57,6 +67,8 @@ class PendingRequest:
 
     def fail(self, error: BaseException) -> None:
         """Stop waiting for the reply, and raise `error` in the caller."""
+        # The first outcome wins: a reply that has been read beats a time-out that
+        # fires before its caller's task has run.
         if self.failure is not None or self.answered:
             return
         self.failure = error
@@ -78,19 +90,24 @@ class PendingRequest:
         """The error for this request when its connection has ended."""
         return ConnectionFailed(reason, may_have_run=self.sent)
 
-    def start_clock(self, clock: Clock, timeout: float) -> None:
-        self._clock = clock
+    def start_clock(self, timer: DeadlineTimer, timeout: float) -> None:
+        """`timer` is the connection's, whose check fails the requests that are due."""
+        self._timer = timer
         self.timeout = timeout
-        clock.set(self, timeout)
+        self.deadline = timer.loop.now() + timeout
+        timer.check_by(self.deadline)
 
     def pause_clock(self) -> None:
-        """The time that a person takes to answer is not the server's."""
-        if self._clock is not None and not self._pauses:
-            self._time_left = self.deadline - self._clock.now()
+        """Stop the time-out while a person answers or signs in. Pauses may overlap."""
+        if self._timer is not None and not self._pauses:
+            self._time_left = self.deadline - self._timer.loop.now()
             self.deadline = math.inf
         self._pauses += 1
 
     def resume_clock(self) -> None:
         self._pauses -= 1
-        if self._clock is not None and not self._pauses:
-            self._clock.set(self, self._time_left)
+        if self.failure is not None:  # The connection may be closed, with its timer.
+            return
+        if self._timer is not None and not self._pauses:
+            self.deadline = self._timer.loop.now() + self._time_left
+            self._timer.check_by(self.deadline)

@@ -1,18 +1,23 @@
-"""Subscriptions to a server's changes, with one behaviour in both eras."""
+"""Subscriptions to a server's changes, with one behaviour in both eras.
 
-from collections import Counter
-from collections.abc import Awaitable, Callable
+Since 2026-07-28 a subscription is one `subscriptions/listen` request that stays open.
+Before that, a session subscribes to each URI, and the notifications name no listener.
+"""
+
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol
+from urllib.parse import unquote
 
 import anyio
 from anyio.abc import TaskStatus
 
-from arbormcp._wire.errors import Error
+from arbormcp._wire.errors import Error, RPCError
 
 from .errors import ConnectionFailed, not_mcp
-from .inbox import Inbox
-from .messages import NO_HANDLERS, Handlers, Json
+from .inbox import CANCELLED, Inbox
+from .messages import NO_HANDLERS, Handlers, Json, OnNotice
 from .transport import Transport
 
 UNSUBSCRIBE_SECONDS = 10
@@ -22,7 +27,7 @@ UPDATED = "notifications/resources/updated"
 URIS = "resourceSubscriptions"
 LISTS = ("tools", "prompts", "resources")
 
-OnNotice = Callable[[str, Json], Awaitable[None]]
+_URI_DELIMITER = re.compile("[/?#:]")
 
 
 class Request(Protocol):
@@ -31,19 +36,33 @@ class Request(Protocol):
     ) -> bytes: ...
 
 
-class Subscriptions:
-    """The subscriptions of one connection.
+class _EndedByServer(Exception):
+    """`notifications/cancelled` named the listen request."""
 
-    A session has a single set of them, so the listeners to each URI are counted.
-    """
+
+class _Listener:
+    """One subscription within a session."""
+
+    def __init__(self, on_notice: OnNotice) -> None:
+        self.on_notice = on_notice
+
+
+class Subscriptions:
+    """The subscriptions of one connection."""
 
     def __init__(self, request: Request, inbox: Inbox, transport: Transport) -> None:
         self._request = request
         self._inbox = inbox
         self._transport = transport
-        self._listeners: Counter[str] = Counter()
+        # A session's listeners, by list notification, and by percent-decoded URI.
+        self._of_list: dict[str, set[_Listener]] = {}
+        self._of_uri: dict[str, set[_Listener]] = {}
+        self._longest_uri = 0
+        # Held while subscribing and unsubscribing. Otherwise the last listener's
+        # unsubscribe could reach the server after a new listener's subscribe.
         self._changing = anyio.Lock()
         self._loss = _Loss()
+        inbox.on_change = self._tell_listeners
         inbox.stream_lost = self._lose
 
     async def run(
@@ -67,6 +86,8 @@ class Subscriptions:
 
         async def hear(method: str, params: Json) -> None:
             nonlocal acknowledged
+            if method == CANCELLED:
+                raise _EndedByServer
             if method != ACKNOWLEDGED:
                 await on_notice(method, params)
             elif not acknowledged:
@@ -74,7 +95,9 @@ class Subscriptions:
                 task_status.started(params.get("notifications", {}))
 
         params = {"notifications": interests}
-        await self._request("subscriptions/listen", params, Handlers(on_notice=hear))
+        handlers = Handlers(on_notice=hear)
+        with suppress(_EndedByServer):
+            await self._request("subscriptions/listen", params, handlers)
         if not acknowledged:
             raise not_mcp("it did not acknowledge the subscription")
 
@@ -84,40 +107,73 @@ class Subscriptions:
         if self._inbox.failure is not None:
             raise ConnectionFailed(str(self._inbox.failure))
         uris = tuple(granted.get(URIS, ()))
-        wanted = {
-            f"notifications/{kind}/list_changed"
+        listener = _Listener(on_notice)
+        places = [(self._of_uri, key) for key in set(map(unquote, uris))]
+        places += [
+            (self._of_list, f"notifications/{kind}/list_changed")
             for kind in LISTS
             if granted.get(f"{kind}ListChanged")
-        }
-
-        async def hear(method: str, params: Json) -> None:
-            # An update may name a part of the resource that was subscribed to.
-            is_ours = method == UPDATED and str(params.get("uri")).startswith(uris)
-            if is_ours or method in wanted:
-                await on_notice(method, params)
-
-        self._inbox.watchers.append(hear)
-        self._listeners.update(uris)
+        ]
+        for table, key in places:
+            table.setdefault(key, set()).add(listener)
+            self._longest_uri = max(self._longest_uri, len(key))
         try:
-            await self._transport.open_stream()
-            async with self._changing:
-                for uri in uris:
-                    await self._request("resources/subscribe", {"uri": uri})
-            loss = self._loss
+            loss = await self._subscribe(uris)
             task_status.started(granted)
             await loss.happened.wait()
             raise ConnectionFailed(loss.reason)
         finally:
-            self._inbox.watchers.remove(hear)
-            self._listeners -= Counter(uris)
+            for table, key in places:
+                table[key].remove(listener)
+                if not table[key]:
+                    del table[key]
             if uris and self._inbox.failure is None:
                 self._inbox.group.start_soon(self._unsubscribe, uris)
+
+    async def _subscribe(self, uris: tuple[str, ...]) -> "_Loss":
+        """Returns the loss that will end these subscriptions."""
+        for attempt in range(2):
+            # Taken first: a stream that breaks, or a session that is begun again,
+            # part of the way through leaves the earlier URIs unheard.
+            loss = self._loss
+            try:
+                await self._transport.open_stream()
+            except ConnectionFailed as error:
+                if attempt or error.status not in (400, 404):
+                    raise
+                with suppress(RPCError):  # Only a request renews a forgotten session.
+                    await self._request("ping", {})
+                continue
+            async with self._changing:
+                for uri in uris:
+                    await self._request("resources/subscribe", {"uri": uri})
+            if not loss.happened.is_set():
+                break
+        return loss
+
+    async def _tell_listeners(self, method: str, params: Json) -> None:
+        listeners = set(self._of_list.get(method, ()))
+        if method == UPDATED:
+            for uri in self._enclosing(unquote(str(params.get("uri")))):
+                listeners.update(self._of_uri.get(uri, ()))
+        for listener in listeners:
+            await listener.on_notice(method, params)
+
+    def _enclosing(self, uri: str) -> Iterator[str]:
+        """`uri`, and each resource that it is a part of, since an update may name one.
+
+        `row://1/notes` is a part of `row://1`, and `row://10` is not.
+        """
+        yield uri
+        for delimiter in _URI_DELIMITER.finditer(uri, 0, self._longest_uri + 1):
+            yield uri[: delimiter.start()]
+            yield uri[: delimiter.end()]
 
     async def _unsubscribe(self, uris: tuple[str, ...]) -> None:
         with anyio.move_on_after(UNSUBSCRIBE_SECONDS), suppress(Error):
             async with self._changing:
                 for uri in uris:
-                    if uri not in self._listeners:
+                    if unquote(uri) not in self._of_uri:
                         await self._request("resources/unsubscribe", {"uri": uri})
 
     def _lose(self, error: ConnectionFailed) -> None:

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 
 from arbormcp._wire.errors import RATE_LIMITED, UNAVAILABLE, Error, RPCError
 
-from .errors import ConnectionFailed, SignInFailed, not_mcp
+from .errors import ConnectionFailed, SignInFailed, call_has_begun, not_mcp
 from .messages import Failure, Json, decode
 
 DEFAULT_POLL_MS = 1000
@@ -99,7 +99,8 @@ class TaskPoller:
             given = {key: given[key] for key in asked if key in given}
             new = {key: asked[key] for key in asked if key not in given}
             if new:
-                given |= await self._answer(new)
+                with call_has_begun():
+                    given |= await self._answer(new)
             if given:
                 update = {**self._params, "inputResponses": given}
                 await self._request("tasks/update", update, refusals_are_losses)

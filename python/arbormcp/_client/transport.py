@@ -29,6 +29,9 @@ class Transport(Protocol):
     async def open_stream(self) -> None:
         """Make sure that what a session's server says between requests is heard."""
 
+    def kill(self) -> None:
+        """End a frozen child process at once, without its grace period."""
+
 
 def transport_for(remote: Remote) -> Transport:
     """Only the kind that is needed is imported."""

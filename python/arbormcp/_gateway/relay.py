@@ -164,6 +164,7 @@ class Relay:
                 handlers,
                 capabilities=capabilities,
                 user=self._call.peer.owner,
+                client=self._call.peer.key,
             )
         finally:
             upstream.open_calls -= 1

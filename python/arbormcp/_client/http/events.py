@@ -1,5 +1,6 @@
 """Reads a stream of server-sent events, in bounded memory."""
 
+import math
 from codecs import BOM_UTF8
 
 from arbormcp._client.errors import not_mcp
@@ -7,6 +8,10 @@ from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
 
 DEFAULT_RETRY_SECONDS = 1.0
 MAX_RETRY_SECONDS = 60.0
+# Comments that come closer together than this are a greeting, and no heartbeat.
+MIN_HEARTBEAT_SECONDS = 1.0
+MISSED_HEARTBEATS = 4
+MIN_SILENCE_SECONDS = 60.0
 
 
 class Events:
@@ -24,6 +29,7 @@ class Events:
         self._id = self.last_id
         self._is_message = True
         self._after_return = False
+        self.comments = 0
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The messages that `chunk` ends. Raises `ConnectionFailed` if too large."""
@@ -52,6 +58,8 @@ class Events:
         if name == b"data":
             self._data += value
             self._data += b"\n"
+        elif not name:
+            self.comments += 1
         elif name == b"event":
             self._is_message = value in (b"", b"message")
         elif name == b"id":
@@ -68,3 +76,25 @@ class Events:
             messages.append(message)
         self._data.clear()
         self._is_message = True
+
+
+class Heartbeat:
+    """Learns how often a server sends a comment to keep its stream open.
+
+    TCP keep-alive finds a lost host, but not a proxy that has stopped forwarding. That
+    shows only when the comments stop. A server that sends none may be silent for ever.
+    """
+
+    def __init__(self, now: float) -> None:
+        self._last = now
+        self._comments = 0
+        self._interval = math.inf
+
+    def deadline(self, comments: int, now: float) -> float:
+        """When the stream is dead, if nothing follows the chunk that was just read."""
+        if comments != self._comments:
+            gap = now - self._last
+            if gap >= MIN_HEARTBEAT_SECONDS:
+                self._interval = min(self._interval, gap)
+            self._comments, self._last = comments, now
+        return now + max(MISSED_HEARTBEATS * self._interval, MIN_SILENCE_SECONDS)

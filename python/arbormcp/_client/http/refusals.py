@@ -3,7 +3,7 @@
 import httpx
 import msgspec
 
-from arbormcp._client.errors import ConnectionFailed, SessionExpired
+from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.inbox import Frame
 from arbormcp._http.address import without_keys
 from arbormcp._http.reply import Stream
@@ -16,20 +16,22 @@ from .origin import MAX_DOCUMENT_BYTES, read_body
 _MAX_QUOTED = 300
 
 
-async def read_refusal(stream: Stream, *, in_session: bool) -> Frame:
-    """The server's JSON-RPC error. Raises `ConnectionFailed` if it has none.
+async def read_error(stream: Stream) -> Frame:
+    """The body of such a response, which need not be JSON-RPC."""
+    body = await read_body(stream, MAX_DOCUMENT_BYTES) or b""
+    if media_type(stream) == "text/event-stream":
+        body = b"".join(Events().feed(body)[-1:])
+    return parse(body, MAX_DOCUMENT_BYTES)
+
+
+def error_reply(stream: Stream, frame: Frame) -> Frame:
+    """`frame`, if it is the server's JSON-RPC error. Else raises `ConnectionFailed`.
 
     A 401 is always raised: it is about our credentials, and not about the request.
     """
     status = stream.status
-    body = await read_body(stream, MAX_DOCUMENT_BYTES) or b""
-    if media_type(stream) == "text/event-stream":
-        body = b"".join(Events().feed(body)[-1:])
-    frame = parse(body, MAX_DOCUMENT_BYTES)
     text = f"The server answered {status} {httpx.codes.get_reason_phrase(status)}"
     text = text.rstrip() + "."
-    if status == 404 and in_session:
-        raise SessionExpired(f"{text} It has ended the session.", status=status)
     is_wrong_address = status in (404, 405) and frame[1] is None
     if frame[0] == ERROR and status != 401 and not is_wrong_address:
         return frame
@@ -41,8 +43,10 @@ async def read_refusal(stream: Stream, *, in_session: bool) -> Frame:
         text += f" It points to {location}; use that URL if you trust it."
     elif status in (404, 405):
         text += " MCP is usually at the path /mcp."
-    # A proxy's 502 or 504 says nothing of what happened behind it.
-    raise ConnectionFailed(text, status=status, may_have_run=status >= 500)
+    # A proxy's 499, 502 or 504 says nothing of what happened behind it. A 303 says
+    # that the request was served, and that its outcome is elsewhere.
+    may_have_run = status >= 499 or status == 303
+    raise ConnectionFailed(text, status=status, may_have_run=may_have_run)
 
 
 def _quoted(error: bytes) -> str:

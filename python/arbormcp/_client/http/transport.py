@@ -1,12 +1,13 @@
 """Carries a connection's messages over Streamable HTTP, in both eras."""
 
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
 
 import anyio
 
-from arbormcp._client.errors import ConnectionFailed, not_mcp
+from arbormcp._client.errors import ConnectionFailed, SessionExpired, not_mcp
 from arbormcp._client.inbox import Frame, Inbox
 from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
 from arbormcp._client.pending_request import PendingRequest
@@ -15,13 +16,14 @@ from arbormcp._http.headers import secrets_in
 from arbormcp._http.reply import Stream
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT, parse
+from arbormcp._support.signing import random_id
 from arbormcp._wire.headers import wrap
-from arbormcp._wire.messages import notification
+from arbormcp._wire.messages import notification, request
 
 from .endpoint import Endpoint, media_type
-from .events import Events
+from .events import Events, Heartbeat
 from .origin import MAX_DOCUMENT_BYTES, read_body
-from .refusals import read_refusal
+from .refusals import error_reply, read_error
 
 MAX_REQUESTS = 500
 # Answers and cancellations must get through while every request holds a connection.
@@ -65,6 +67,7 @@ class HTTPTransport:
         self._slots = anyio.Semaphore(MAX_REQUESTS, fast_acquire=True)
         self._session_id: str | None = None
         self._stream: _StandingStream | None = None
+        self._stream_broke = False  # It is opened again after the next reply.
         self._cancellations = 0
         touch_secrets(secrets_in(remote.headers.items()))
 
@@ -86,7 +89,7 @@ class HTTPTransport:
         headers = self._headers_for(pending)
         in_session = "mcp-session-id" in headers
         events = Events()
-        read = partial(self._read, pending, events, in_session)
+        read = partial(self._read, pending, events, headers)
         try:
             async with self._slots:
                 pending.sent = True
@@ -95,6 +98,8 @@ class HTTPTransport:
                 )
                 if reply is None:
                     reply = await self._resume(pending, events)
+                if self._stream_broke:  # The server is there again.
+                    self._start_stream()
                 return reply
         except ConnectionFailed:
             raise
@@ -114,14 +119,21 @@ class HTTPTransport:
         raise ConnectionFailed(f"{self.label} did not take a message in time.")
 
     async def open_stream(self) -> None:
-        if self._stream is None:
-            self._stream = _StandingStream()
-            self._inbox.group.start_soon(self._keep_stream, self._stream)
-        stream = self._stream
-        with anyio.move_on_after(STREAM_OPEN_SECONDS):
+        stream = self._start_stream()
+        with anyio.move_on_after(STREAM_OPEN_SECONDS + stream.pause):
             await stream.settled.wait()
         if stream.failure is not None:
             raise ConnectionFailed(str(stream.failure), status=stream.failure.status)
+
+    def kill(self) -> None:
+        """There is no process to end."""
+
+    def _start_stream(self) -> "_StandingStream":
+        self._stream_broke = False
+        if self._stream is None:
+            self._stream = _StandingStream()
+            self._inbox.group.start_soon(self._keep_stream, self._stream)
+        return self._stream
 
     def _session_headers(self) -> dict[str, str]:
         headers = {"mcp-protocol-version": self._inbox.revision.version}
@@ -144,11 +156,15 @@ class HTTPTransport:
         return headers
 
     async def _read(
-        self, pending: PendingRequest, events: Events, in_session: bool, stream: Stream
+        self,
+        pending: PendingRequest,
+        events: Events,
+        headers: dict[str, str],
+        stream: Stream,
     ) -> Frame | None:
         """The reply; or `None` if its stream ended first."""
         if stream.status >= 300:
-            return await read_refusal(stream, in_session=in_session)
+            return await self._read_refusal(pending, headers, stream)
         if pending.method == "initialize":
             self._drop_stream()
             self._session_id = _session_id_of(stream)
@@ -173,18 +189,57 @@ class HTTPTransport:
             raise not_mcp("it is no reply to the request")
         return reply
 
+    async def _read_refusal(
+        self, pending: PendingRequest, headers: dict[str, str], stream: Stream
+    ) -> Frame:
+        """Raises `SessionExpired` only when sure, since the request is then resent.
+
+        The specification's sign is a 404. Many servers answer 400 instead, and some
+        give a tool's own error either status. So in doubt, a ping settles it.
+        """
+        status = stream.status
+        frame = await read_error(stream)
+        if status in (400, 404) and "mcp-session-id" in headers:
+            is_certain = status == 404 and frame[1] != pending.id
+            if is_certain or await self._refuses_a_ping(headers):
+                raise SessionExpired(
+                    f"The server answered {status}. It has ended the session.",
+                    status=status,
+                )
+        return error_reply(stream, frame)
+
+    async def _refuses_a_ping(self, headers: dict[str, str]) -> bool:
+        async def read(stream: Stream) -> bool:
+            await _finish(stream)
+            return stream.status in (400, 404)
+
+        # With an id of its own, since each may be used once in a session.
+        ping = request(f"ping-{random_id(4)}", "ping", {})
+        with suppress(ConnectionFailed):
+            return await self._endpoint.send("POST", headers, ping, read)
+        return False
+
     async def _read_events(
         self, pending: PendingRequest | None, events: Events, stream: Stream
     ) -> Frame | None:
         events.restart()
-        async for chunk in stream.chunks:
-            for message in events.feed(chunk):
-                reply = await self._take(parse(message, MAX_MESSAGE_BYTES), pending)
-                if reply is not None:
-                    await _finish(stream)
-                    return reply
-            await anyio.lowlevel.checkpoint()  # A flood must let other tasks run.
-        return None
+        # Not for a call, which has a time-out, and whose server may be merely busy.
+        is_subscription = pending is None or pending.method == "subscriptions/listen"
+        heartbeat = Heartbeat(anyio.current_time()) if is_subscription else None
+        with anyio.CancelScope() as silence:
+            async for chunk in stream.chunks:
+                silence.deadline = math.inf  # A slow handler is no silent server.
+                for message in events.feed(chunk):
+                    reply = await self._take(parse(message, MAX_MESSAGE_BYTES), pending)
+                    if reply is not None:
+                        await _finish(stream)
+                        return reply
+                if heartbeat is not None:
+                    now = anyio.current_time()
+                    silence.deadline = heartbeat.deadline(events.comments, now)
+                await anyio.lowlevel.checkpoint()  # A flood must let other tasks run.
+            return None
+        raise ConnectionFailed(f"{self.label} has gone silent.", may_have_run=True)
 
     async def _take(self, frame: Frame, pending: PendingRequest | None) -> Frame | None:
         """The frame, if it is the reply to `pending`. Others go to the inbox."""
@@ -246,17 +301,25 @@ class HTTPTransport:
                 )
             standing.settled.set()
             await self._read_events(None, events, stream)
+            if not events.last_id:
+                # The server cannot replay what it says before the next request. A
+                # listener that comes meanwhile must wait for that, too.
+                standing.settled = anyio.Event()
+                reason = f"{self.label} ended its stream of changes."
+                self._inbox.stream_lost(ConnectionFailed(reason))
             return True
 
         with standing.scope:
             try:
                 send = partial(self._endpoint.send, "GET")
                 while await send(self._stream_headers(events), b"", read):
-                    await anyio.sleep(max(events.retry, 0.1))
+                    standing.pause = max(events.retry, 0.1)
+                    await anyio.sleep(standing.pause)
             except Exception as error:  # A user's auth= can raise anything.
                 status = getattr(error, "status", None)
                 standing.failure = ConnectionFailed(str(error), status=status)
                 self._stream = None
+                self._stream_broke = status is None or status >= 500
                 self._inbox.stream_lost(standing.failure)
         standing.settled.set()
 
@@ -288,7 +351,8 @@ class _StandingStream:
 
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
-        self.settled = anyio.Event()
+        self.settled = anyio.Event()  # It is open, is not offered, or has failed.
+        self.pause = 0.0  # The seconds between its end and the next request for it.
         self.failure: ConnectionFailed | None = None
 
 
@@ -307,7 +371,7 @@ async def _finish(stream: Stream) -> None:
 
 async def _acknowledged(stream: Stream) -> None:
     if stream.status >= 300:
-        await read_refusal(stream, in_session=False)
+        error_reply(stream, await read_error(stream))
         raise ConnectionFailed(
             f"The server answered {stream.status} to a notification.",
             status=stream.status,

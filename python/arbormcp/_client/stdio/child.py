@@ -65,6 +65,16 @@ class Child:
         except OSError:
             return False
 
+    def kill(self) -> None:
+        """SIGKILL to the server's group. The supervisor then ends what is left."""
+        if self.process.returncode is not None:  # The id may be another's by now.
+            return
+        with suppress(OSError):
+            if self._control is None:
+                self.process.kill()
+            else:
+                os.killpg(self.pid, signal.SIGKILL)
+
     async def stop(self) -> None:
         """End its input; after the grace SIGTERM, then SIGKILL. Call this shielded."""
         patience = self._grace

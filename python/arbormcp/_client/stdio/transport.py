@@ -30,6 +30,7 @@ FLOOD_LINES = 100
 FLOOD_PAUSE = 9
 
 _CLOSED = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_DROPPABLE = ("notifications/progress", "notifications/message")
 # Nothing may cancel a handshake.
 _HANDSHAKES = ("initialize", "server/discover")
 
@@ -85,6 +86,9 @@ class StdioTransport:
 
     async def open_stream(self) -> None:
         """The pipe carries everything."""
+
+    def kill(self) -> None:
+        self._link.child.kill()
 
 
 class _Link:
@@ -235,7 +239,7 @@ class _Link:
         elif id is None:
             self._child_log.stray(body)
         else:
-            self._inbox.abandoned.discard(id)
+            self._inbox.cancelled_calls.discard(id)
 
     def _take_notification(self, frame: Frame) -> None:
         delivery = self._inbox.route(frame)
@@ -246,8 +250,15 @@ class _Link:
             if delivery.owner.id not in self._awaited:
                 return
             _, mailbox = self._awaited[delivery.owner.id]
-        if not mailbox.put(delivery, len(frame[3])):
-            self._child_log.complain("more notifications than can be heard")
+        if mailbox.put(delivery, len(frame[3])):
+            return
+        self._child_log.complain("more notifications than can be heard")
+        if frame[2] not in _DROPPABLE:  # A change is missed, so its listeners must end.
+            error = ConnectionFailed(f"{self._label} sent more than could be heard.")
+            if delivery.owner is None:
+                self._inbox.stream_lost(error)
+            else:
+                delivery.owner.fail(delivery.owner.lost(str(error)))
 
     async def _relay_stderr(self, on_stderr: Callable[[bytes], None]) -> None:
         while chunk := await _receive(self.child.process.stderr):
@@ -261,6 +272,7 @@ class _Link:
     async def _report_end(self) -> None:
         self._writable = False
         reason = f"{self._label} has closed its output."
+        status = None
         with anyio.move_on_after(LAST_WORDS_SECONDS):
             status = await self.child.wait()
             reason = f"{self._label} exited with status {status}."
@@ -270,7 +282,7 @@ class _Link:
             # It failed to start, so the probe did it no harm.
             for pending, _ in self._awaited.values():
                 pending.sent = False
-        self._inbox.end(reason, self._child_log.last_words())
+        self._inbox.end(reason, self._child_log.last_words(), status)
 
 
 async def _receive(stream: ByteReceiveStream | None) -> bytes:
