@@ -183,3 +183,13 @@ async def _end(server: Server, run: _Run) -> None:
     finally:
         if _runs.get(server) is run:
             del _runs[server]
+
+
+async def handle_as(
+    server: Server, principal: Principal, message: bytes
+) -> bytes | None:
+    """`Server.handle`, for a caller who may use only what `principal` may."""
+    engine = server._launcher.engine
+    if engine is None:
+        raise ConnectionFailed(f"{server.name} has stopped.")
+    return await Connection(engine, principal=principal).exchange(message)

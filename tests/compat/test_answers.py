@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 import arbormcp
 from arbormcp.compat import FastMCP, Middleware, get_context
@@ -226,7 +226,6 @@ async def test_an_optional_key_that_is_missing(dialect, data):
     ("items", "shown"),
     [
         ([{"a": '","'}, {"b": "é"}], ['{"a":"\\",\\""}', '{"b":"é"}']),
-        ([{"a": float("nan")}], ['{"a":NaN}']),
         ([{"a": 1}, None, "b", [2]], ['{"a":1}', "b", "2"]),
     ],
 )
@@ -311,3 +310,36 @@ def test_only_what_varies_in_the_original_is_excused():
     assert excused({"call": [{"ms": 0, "n": 1}]}, theirs, again) == theirs
     for call in ([{"ms": 0, "n": 2}], [{"ms": None, "n": 1}], [{"n": 1}], []):
         assert excused({"call": call}, theirs, again) != theirs
+
+
+class Reading(BaseModel):
+    mean: float
+    note: str | None = None
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("dialect", ["mcp 1", "mcp 2", "fastmcp 2", "fastmcp 4"])
+@pytest.mark.parametrize("number", [float("nan"), float("-inf")])
+@pytest.mark.parametrize(
+    ("hint", "make"),
+    [
+        (float, lambda number: number),
+        (float | None, lambda number: number),
+        (dict[str, float], lambda number: {"mean": number}),
+        (dict[str, Any], lambda number: {"big": 2**70, "rows": [{"mean": number}]}),
+        (Reading, lambda number: Reading(mean=number)),
+        (list[Reading], lambda number: [Reading(mean=number)]),
+        (Any, lambda number: [Reading(mean=number)]),
+    ],
+)
+async def test_a_nan_is_never_sent_as_null(dialect, number, hint, make):
+    server = FastMCP("numbers", dialect=dialect)
+
+    @server.tool()
+    def measure(is_finite: bool) -> hint:
+        return make(1.5 if is_finite else number)
+
+    async with Client(server) as client:
+        assert "1.5" in (await client.call_tool("measure", {"is_finite": True})).text
+        result = await client.call_tool("measure", {"is_finite": False})
+    assert result.is_error and f"is {number}, which JSON cannot" in result.text

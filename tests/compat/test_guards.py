@@ -4,60 +4,21 @@ import asyncio
 from types import SimpleNamespace
 
 import anyio
+import httpx
 import pytest
 
 import arbormcp
 from arbormcp import DefinitionError, RPCError, StartupError, compat
+from arbormcp.auth import Principal
 from arbormcp.compat import Context, FastMCP, MCPServer, Middleware, ToolError
 from arbormcp.testing import Client
+from tests.compat.guarded import AdminsOnly, fastmcp, names
 
 pytestmark = pytest.mark.anyio
 
 
-def fastmcp(cls=FastMCP, dialect="fastmcp 4.2", **options):
-    server = cls("guarded", dialect=dialect, **options)
-
-    @server.tool(tags={"open"})
-    async def read(path: str = "") -> str:
-        return f"read {path}"
-
-    @server.tool(tags={"admin"})
-    async def wipe() -> str:
-        return "wiped"
-
-    return server
-
-
-async def names(client):
-    return [tool.name for tool in await client.list_tools()]
-
-
 def wipe():
     pass
-
-
-class AdminsOnly(Middleware):
-    async def on_list_tools(self, context, call_next):
-        tools = await call_next(context)
-        return [
-            tool.model_copy(update={"description": "Checked."})
-            for tool in tools
-            if "admin" not in tool.tags
-        ]
-
-    async def on_call_tool(self, context, call_next):
-        tool = await context.fastmcp_context.fastmcp.get_tool(context.message.name)
-        if "admin" in tool.tags:
-            raise ToolError("Admins only.")
-        context.message.arguments["path"] = "safe"
-        result = await call_next(context)
-        result.content[0].text += "!"
-        return result
-
-    async def on_read_resource(self, context, call_next):
-        if "secret" in str(context.message.uri):
-            raise compat.ResourceError("Not for you.")
-        return await call_next(context)
 
 
 async def test_middleware_guards_a_mounted_server():
@@ -293,7 +254,7 @@ async def test_a_question_that_is_not_awaited_is_no_yes(ask):
 
     async with Client(server) as client:
         result = await client.call_tool("careless")
-    assert result.is_error and "Write `await`" in result.text
+    assert result.is_error and "Await it" in result.text
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -308,3 +269,121 @@ async def test_a_question_can_be_given_to_asyncio(anyio_backend):
     answers = [{"value": "Ada"}]
     async with Client(server, revision="2025-11-25", answers=answers) as client:
         assert (await client.call_tool("patient")).text == "Ada"
+
+
+@arbormcp.tool(tags=["admin"])
+def drop() -> str:
+    return "dropped"
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda server: server.disable(tags={"admin"}),
+        lambda server: server.disable(names={"drop"}),
+        lambda server: server.disable(names={"wipe", "drop"}),
+        lambda server: server.enable(names={"read"}, only=True),
+    ],
+)
+async def test_a_rule_that_cannot_reach_a_native_tool_stops_the_start(hide):
+    server = fastmcp()
+    server.add(drop)
+    hide(server)
+    with pytest.raises(StartupError, match="MCP_TOOLS"):
+        async with server.running():
+            pass
+
+
+async def test_a_rule_that_names_ported_tools_holds_beside_native_ones():
+    server = fastmcp()
+    server.add(drop)
+    server.disable(names={"wipe"})
+    async with Client(server) as client:
+        assert sorted(await names(client)) == ["drop", "read"]
+        with pytest.raises(DefinitionError, match="MCP_TOOLS"):
+            server.disable(tags={"admin"})
+
+
+async def test_a_native_tool_cannot_join_a_running_server_past_its_rules():
+    server = fastmcp(exclude_tags={"admin"})
+    async with Client(server) as client:
+        with pytest.raises(DefinitionError, match="MCP_TOOLS"):
+            server.add(drop)
+        assert await names(client) == ["read"]
+
+
+async def test_a_native_tool_cannot_pass_an_overridden_call_tool():
+    class Closed(FastMCP):
+        async def call_tool(self, *args):
+            raise ToolError("Closed.")
+
+    server = fastmcp(Closed)
+    server.add(drop)
+    with pytest.raises(StartupError, match="call_tool"):
+        async with server.running():
+            pass
+
+
+@pytest.mark.parametrize("criteria", [{"keys": {"wipe"}}, {"components": {"tools"}}])
+def test_a_rule_that_nothing_could_meet_is_refused(criteria):
+    with pytest.raises(DefinitionError, match="tool:wipe@"):
+        fastmcp().disable(**criteria)
+
+
+async def test_the_servers_own_requests_reach_only_what_their_caller_may():
+    server = fastmcp()
+    server.resource("pay://{who}", name="pay", scopes=["hr"])(lambda who: "a lot")
+    server.tool(lambda: "fired", name="fire", scopes=["hr"])
+
+    @server.tool
+    async def fetch(ctx: Context) -> str:
+        return (await ctx.read_resource("pay://ada")).contents[0].content
+
+    @server.tool
+    async def dispatch(name: str) -> str:
+        return (await server.call_tool(name)).content[0].text
+
+    for scopes in (["hr"], []):
+        async with Client(server, principal=Principal("bob", scopes=scopes)) as client:
+            read = await client.call_tool("fetch")
+            called = await client.call_tool("dispatch", {"name": "fire"})
+        assert (read.text == "a lot", called.text == "fired") == (bool(scopes),) * 2
+        assert read.is_error == called.is_error == (not scopes)
+
+
+async def test_an_own_call_does_not_skip_a_confirmation():
+    server, done = fastmcp(), []
+    server.tool(lambda: done.append(1), name="purge", confirm=True)
+
+    @server.tool
+    async def dispatch() -> None:
+        await server.call_tool("purge")
+
+    async with Client(server) as client:
+        assert (await client.call_tool("dispatch")).is_error
+    assert not done
+
+
+async def test_an_own_request_has_the_session_state_of_its_caller():
+    server = fastmcp()
+
+    @server.resource("cart://mine")
+    async def cart(ctx: Context) -> str:
+        before = await ctx.get_state("owner")
+        await ctx.set_state("owner", "someone")
+        return str(before)
+
+    @server.tool
+    async def peek(ctx: Context) -> str:
+        return (await ctx.read_resource("cart://mine")).contents[0].content
+
+    app = server.http_app(arbormcp.HTTPConfig(auth=lambda headers: Principal("ada")))
+    transport = httpx.ASGITransport(app)
+    web = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+    headers = {"accept": "application/json", "mcp-protocol-version": "2025-06-18"}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+    message["params"] = {"name": "peek"}
+    async with app.lifespan(app), web:
+        for _ in "ab":
+            reply = await web.post("/mcp", json=message, headers=headers)
+            assert reply.json()["result"]["content"][0]["text"] == "None"

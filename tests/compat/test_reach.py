@@ -11,7 +11,7 @@ from arbormcp import HTTPConfig, Limits, Remote
 from arbormcp.auth import Login
 from arbormcp.compat import FastMCP, MCPServer
 from arbormcp.testing import Client
-from tests.compat.test_guards import AdminsOnly, fastmcp, names
+from tests.compat.guarded import AdminsOnly, fastmcp, names
 
 pytestmark = pytest.mark.anyio
 

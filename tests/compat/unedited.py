@@ -47,7 +47,7 @@ def point(x: Annotated[int, Field(ge=5)]) -> Point:
 
 @mcp.tool()
 def table() -> dict[str, Any]:
-    return {"ratio": float("nan")}
+    return {"ratio": 0.5, "note": None}
 
 
 @mcp.tool()

@@ -91,7 +91,7 @@ def _steer(options: Namespace, on_start: Any) -> None:
     refuse_flags(options)
     try:
         from arbormcp.compat import _aliases
-        from arbormcp.compat._serving import command_line
+        from arbormcp.compat._running import command_line
     except ImportError as error:
         raise StartupError(str(error)) from None
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from dataclasses import fields, is_dataclass
@@ -14,7 +13,7 @@ from uuid import UUID
 
 import msgspec
 
-from arbormcp._support.numbers import Rounded
+from arbormcp._support.numbers import Rounded, may_hold_non_finite
 from arbormcp._wire.errors import ResultError
 
 from .faults import Faults, fault
@@ -30,8 +29,6 @@ LEAVES = frozenset(
 )
 
 _KEY_WORDS = {None: "null", True: "true", False: "false"}
-# A MessagePack float with every bit of its exponent set.
-_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
 class Unwritable:
@@ -157,7 +154,7 @@ def encode(value: Any) -> bytes:
             _inspect(value)
             raise fault("cannot be written as JSON") from None
         # msgspec writes NaN and infinity as null.
-        if b"null" in data and _may_hold_non_finite(value):
+        if b"null" in data and may_hold_non_finite(value, _to_msgpack):
             _inspect(value)
     except Faults as faults:
         raise ResultError(faults.text(BAD_RESULT)) from None
@@ -169,14 +166,6 @@ def encode(value: Any) -> bytes:
 def plain(value: Any) -> Any:
     """The value as wire builtins."""
     return msgspec.json.decode(encode(value))
-
-
-def _may_hold_non_finite(value: Any) -> bool:
-    """MessagePack keeps such floats, and is far quicker than a walk."""
-    try:
-        return _NON_FINITE.search(_to_msgpack(value)) is not None
-    except OverflowError:  # an integer past 64 bits
-        return True
 
 
 def _inspect(value: Any) -> None:

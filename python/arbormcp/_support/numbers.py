@@ -1,10 +1,15 @@
 """Reads and writes JSON without losing the digits that a float cannot hold."""
 
 import math
+import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 import msgspec
+
+# A MessagePack float with every bit of its exponent set.
+_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
 class Rounded(float):
@@ -41,3 +46,14 @@ parse = msgspec.json.Decoder(float_hook=read_float).decode
 
 to_json = msgspec.json.Encoder(enc_hook=all_digits).encode
 """The reverse of `parse`."""
+
+
+def may_hold_non_finite(value: Any, to_msgpack: Callable[[Any], bytes]) -> bool:
+    """False if `value` certainly has no NaN or infinity, which JSON writes as null.
+
+    MessagePack keeps such floats, and encoding is far quicker than a walk.
+    """
+    try:
+        return _NON_FINITE.search(to_msgpack(value)) is not None
+    except OverflowError:  # an integer past 64 bits
+        return True

@@ -1,7 +1,26 @@
 """What servers import from `mcp.server` and `fastmcp`, on top of `arbormcp.Server`.
 
 A name that cannot be honoured, such as an auth provider, still imports. Using it stops
-the start with the reason. This package uses only arbormcp's public names.
+the start with the reason.
+
+A ported server is an `arbormcp.Server`, so the core does the protocol, the limits and
+the access checks. This package reproduces what the old framework showed a client: its
+schemas, its coercion of arguments, its results and its error texts. `_dialect` says
+how each version of each framework differs.
+
+When `@mcp.tool` is applied, `_server` hands the function to the `_registry`. That
+wraps it in a `_tools.Tool`, and declares a handler on the core with the framework's
+schemas and with the core's own validation off. A `tools/call` then goes:
+
+1. through the core's checks, and FastMCP's middleware if there is any (`_middleware`);
+2. to that handler, which makes the ported `Context` current (`_context`);
+3. through pydantic, as the framework would check the arguments (`_arguments`);
+4. to the function, with the parameters that the server fills (`_function`,
+   `_supplied`);
+5. back as the framework's result (`_results`, `_content`) or error text (`_errors`).
+
+`_running` and `_http` start it, after `_checks` and `_private` have looked for what
+would be ignored. `_aliases` serves `--compat`, which needs no edit to the imports.
 """
 
 import re
@@ -77,7 +96,7 @@ from ._resources import (
     ResourceTemplate,
     TextResource,
 )
-from ._servers import FastMCP, MCPServer
+from ._server import FastMCP, MCPServer
 from ._session import RequestContext
 from ._session import Session as ServerSession
 from ._settings import configure_logging, get_logger, settings

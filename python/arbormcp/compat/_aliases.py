@@ -12,7 +12,7 @@ from arbormcp import StartupError, compat
 
 from . import _dialect as dialects
 from ._refusals import GENERAL, advice_for, stand_in, unsupported
-from ._servers import FastMCP
+from ._server import FastMCP
 
 _ROOTS = ("fastmcp", "fastmcp_tasks", "mcp.server")
 # Everything in these is the low-level API, whatever else has the same name.

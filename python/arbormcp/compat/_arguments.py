@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
+from arbormcp._wire.messages import Schema
+
 from ._dialect import Dialect
-from ._schemas import Schema, inlined, without_titles
+from ._schemas import inlined, without_titles
 from ._signatures import EMPTY, members, peeled
 
 

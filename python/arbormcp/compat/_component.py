@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_camel
 
 import arbormcp
 from arbormcp import DefinitionError
+from arbormcp._support.callables import Function
 
 from . import _dialect as dialects
 from ._context import Context, current
@@ -17,7 +18,7 @@ from ._errors import Wording
 from ._function import Ported
 from ._records import to_wire
 from ._refusals import AUTH, refuse, unsupported
-from ._signatures import Function, name_of
+from ._signatures import name_of
 
 # arbormcp's own options, which every ported decorator takes as well.
 NATIVE_OPTIONS = frozenset(
@@ -40,16 +41,17 @@ _LISTED = ("name", "title", "description", "icons", "annotations")
 Around = Callable[[Context, dict[str, Any]], Awaitable[Any]]
 
 
-class Host(Protocol):
-    """What a component needs of its server."""
+class Registry(Protocol):
+    """What a component needs of the `ComponentRegistry` that holds it."""
 
-    _dialect: Dialect
-    _wording: Wording
-    _strict: bool
-    _inlines: bool
+    server: arbormcp.Server
+    dialect: Dialect
+    wording: Wording
+    strict: bool
+    inlines: bool
 
-    def _republish(self, component: "Component") -> None: ...
-    def _outer_key(self, component: "Component") -> str: ...
+    def republish(self, component: "Component") -> None: ...
+    def outer_key(self, component: "Component") -> str: ...
 
 
 class Component:
@@ -84,7 +86,7 @@ class Component:
         self.meta = meta
         self.version = None if version is None else str(version)
         self.enabled = enabled is not False
-        self._host: Host | None = None
+        self._registry: Registry | None = None
         options.pop("context_kwarg", None)  # the annotation says which it is
         self._native_options = {
             option: value for option, value in options.items() if value is not None
@@ -108,7 +110,7 @@ class Component:
     @property
     def key(self) -> str:
         """What `enable(keys=)` and `disable(keys=)` know it by."""
-        if self._dialect.fastmcp_from(3, 0):
+        if self._dialect.has_prefixed_keys:
             return f"{self._category}:{self._key}@{self.version or ''}"
         return self._key
 
@@ -125,8 +127,8 @@ class Component:
     @property
     def _dialect(self) -> Dialect:
         """The framework and version whose behaviour it follows."""
-        if self._host is not None:
-            return self._host._dialect
+        if self._registry is not None:
+            return self._registry.dialect
         if dialects.installed("fastmcp") is None:
             return Dialect("mcp", dialects.installed("mcp") or (2, 4))
         return dialects.of_fastmcp()
@@ -152,12 +154,12 @@ class Component:
         """Neither list nor serve it."""
         self._switch(False)
 
-    def _handler(self, host: Host, around: Around | None = None) -> Function:
+    def _handler(self, registry: Registry, around: Around | None = None) -> Function:
         """The function that arbormcp calls, which calls `around` or else `_answer`."""
-        answer = around or self._answer
+        answer, server = around or self._answer, registry.server
 
         async def handler(*, _arbormcp_context: arbormcp.Context, **sent: Any) -> Any:
-            context = Context(_arbormcp_context, host)
+            context = Context(_arbormcp_context, server)
             token = current.set(context)
             try:
                 return await answer(context, sent)
@@ -199,8 +201,8 @@ class Component:
 
     @property
     def _wording(self) -> Wording:
-        assert self._host is not None
-        return self._host._wording
+        assert self._registry is not None
+        return self._registry.wording
 
     @cached_property
     def _ported(self) -> Ported:
@@ -213,10 +215,10 @@ class Component:
         own: dict[str, Any] = {"tags": sorted(self.tags)}
         if self.version is not None:
             own.update(version=self.version, versions=[self.version])
-        key = "_fastmcp" if self._dialect.fastmcp_before(3, 0) else "fastmcp"
+        key = self._dialect.meta_key
         return meta | {key: meta.get(key, {}) | own}
 
     def _switch(self, enabled: bool) -> None:
         self.enabled = enabled
-        if self._host is not None:
-            self._host._republish(self)
+        if self._registry is not None:
+            self._registry.republish(self)

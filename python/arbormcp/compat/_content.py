@@ -1,6 +1,7 @@
 """What ported handlers return, and the arbormcp content that each becomes."""
 
 import base64
+import math
 import mimetypes
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,25 +13,17 @@ from typing import Any, ClassVar
 
 import msgspec
 import pydantic_core
+from pydantic_core import core_schema
 
+import arbormcp._declare.blocks as blocks
 from arbormcp import content
+from arbormcp._support.numbers import may_hold_non_finite
+from arbormcp._wire.errors import ResultError
+from arbormcp._wire.messages import Json
+from arbormcp._wire.revisions import NEWEST
 
 from ._records import Record, from_wire, hints_to_wire, is_sdk_type, to_wire
 
-_SDK_BLOCKS = (
-    "TextContent",
-    "ImageContent",
-    "AudioContent",
-    "ResourceLink",
-    "EmbeddedResource",
-)
-_NATIVE_BLOCKS = (
-    content.Text,
-    content.Image,
-    content.Audio,
-    content.ResourceLink,
-    content.EmbeddedResource,
-)
 _BLOCK_TYPES = {
     "text": "TextContent",
     "image": "ImageContent",
@@ -237,8 +230,7 @@ def is_media(cls: Any) -> bool:
 @_remembered
 def is_block(cls: type) -> bool:
     """Whether instances are content, rather than data to write as JSON."""
-    ours = issubclass(cls, (_Media, Record, *_NATIVE_BLOCKS))
-    return ours or is_sdk_type(cls, *_SDK_BLOCKS)
+    return issubclass(cls, _Media | Record) or blocks.is_block(cls)
 
 
 def holds_blocks(value: Any) -> bool:
@@ -253,6 +245,17 @@ def json_text(value: Any, indent: int | None = None) -> str:
     return pydantic_core.to_json(value, indent=indent, fallback=str).decode()
 
 
+def check_text(shown: Any, value: Any) -> None:
+    """Raises ResultError if the JSON text of `value` hides a NaN, as a model's does.
+
+    That of plain data spells it out, which loses nothing.
+    """
+    for block in shown if isinstance(shown, list) else [shown]:
+        text = block if isinstance(block, str) else getattr(block, "text", "")
+        if "null" in text and "NaN" not in text and "Infinity" not in text:
+            return refuse_non_finite(value)
+
+
 def json_texts(items: list[Any], indent: int | None) -> list[str]:
     """`json_text` of each item. Encoding them together is quicker."""
     if indent is None:
@@ -264,6 +267,7 @@ def json_texts(items: list[Any], indent: int | None) -> list[str]:
 
 def structure_of(value: Any) -> dict[str, Any] | None:
     """`value` as structured content. Raises ValueError unless it is an object."""
+    refuse_non_finite(value)
     data = pydantic_core.to_jsonable_python(value)
     if data is None or isinstance(data, dict):
         return data
@@ -298,63 +302,24 @@ def to_block(value: Any, indent: int | None = None) -> Any:
     if isinstance(value, str):
         return content.Text(value)
     if isinstance(value, _Media):
-        return block_from_wire(value._wire())
+        return blocks.block_from_wire(value._wire())
     if isinstance(value, Record):
-        return block_from_wire(to_wire(value))
+        return blocks.block_from_wire(to_wire(value))
     if is_block(type(value)):
         return value
     return content.Text(json_text(value, indent))
 
 
-def block_from_wire(wire: dict[str, Any]) -> Any:
-    """The arbormcp block for the protocol's JSON."""
-    extras: dict[str, Any] = {
-        "annotations": wire.get("annotations"),
-        "meta": wire.get("_meta"),
-    }
-    match wire["type"]:
-        case "text":
-            return content.Text(wire["text"], **extras)
-        case "image":
-            data = base64.b64decode(wire["data"])
-            return content.Image(data, wire["mimeType"], **extras)
-        case "audio":
-            data = base64.b64decode(wire["data"])
-            return content.Audio(data, wire["mimeType"], **extras)
-        case "resource_link":
-            keys = "uri", "name", "title", "description", "mimeType", "size"
-            fields: list[Any] = [wire.get(key) for key in keys]
-            return content.ResourceLink(*fields, **extras)
-    resource = wire["resource"]
-    blob = resource.get("blob")
-    return content.EmbeddedResource(
-        resource["uri"],
-        resource.get("text"),
-        None if blob is None else base64.b64decode(blob),
-        resource.get("mimeType"),
-        **extras,
-    )
-
-
-def block_to_wire(block: Any) -> dict[str, Any]:
+def wire_of(value: Any) -> Json:
     """The protocol's JSON for text or a block of any kind."""
-    block = to_block(block)
-    if not isinstance(block, _NATIVE_BLOCKS):
-        return dict(to_wire(block))
-    wire = hints_to_wire(block) or {}
-    if isinstance(block, content.EmbeddedResource):
-        extras = {key: wire.pop(key, None) for key in ("annotations", "_meta")}
-        return dict(to_wire({"type": "resource", "resource": wire, **extras}))
-    if isinstance(block, content.ResourceLink):
-        return {"type": "resource_link", **wire}
-    return {"type": type(block).__name__.lower(), **wire}
+    return blocks.block_to_wire(to_block(value), NEWEST)
 
 
 def as_sdk_block(block: Any) -> Any:
     """A block as ported code reads it, with `.type` and `.text`."""
-    if is_sdk_type(type(block), *_SDK_BLOCKS):
+    if is_sdk_type(type(block), *_BLOCK_TYPES.values()):
         return block
-    wire = block_to_wire(block)
+    wire = wire_of(block)
     return from_wire(_BLOCK_TYPES[wire["type"]], wire)
 
 
@@ -367,3 +332,33 @@ def _bytes_as_text(data: bytes) -> str:
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def refuse_non_finite(value: Any) -> None:
+    """Raises ResultError for a NaN or an infinity, which pydantic writes as null."""
+    with suppress(TypeError, ValueError):  # then the walk decides
+        if not may_hold_non_finite(value, _to_msgpack):
+            return
+    waiting = [("result", _as_python(value, warnings=False))]
+    while waiting:
+        path, part = waiting.pop()
+        if isinstance(part, float) and not math.isfinite(part):
+            raise ResultError(
+                f"The server produced an invalid result: {path} is {part}, which JSON "
+                "cannot carry. Return None in its place."
+            )
+        if isinstance(part, dict):
+            waiting += [(f"{path}.{key}", item) for key, item in part.items()]
+        elif isinstance(part, list | tuple | set | frozenset):
+            waiting += [(f"{path}[{at}]", item) for at, item in enumerate(part)]
+
+
+def _fields_of(value: Any) -> Any:
+    """Of what msgspec cannot encode, only models and subclasses hold floats."""
+    if hasattr(value, "__pydantic_serializer__"):
+        return value.__pydantic_serializer__.to_python(value, warnings=False)
+    return float(value) if isinstance(value, float) else None
+
+
+_to_msgpack = msgspec.msgpack.Encoder(enc_hook=_fields_of).encode
+_as_python = pydantic_core.SchemaSerializer(core_schema.any_schema()).to_python

@@ -10,11 +10,11 @@ from typing import Any, NoReturn, Protocol
 import msgspec
 
 import arbormcp
+from arbormcp._support.pending import never_true
 
 from . import _questions as questions
 from . import _requests as requests
 from ._dialect import Dialect
-from ._pending import never_true
 from ._refusals import GENERAL, QUESTIONS, unsupported
 from ._session import RequestContext, Session
 from ._state import SessionStates
@@ -139,6 +139,10 @@ class Context:
     @cached_property
     def session_id(self) -> str:
         """The same for every request of one session."""
+        # A request that the server makes of itself has no headers, and would
+        # otherwise share the one session of stdio with every other caller.
+        if self._outer is not None and self._outer._native is not None:
+            return self._outer.session_id
         return self._server._states.session_id(self.native)
 
     @property

@@ -110,14 +110,14 @@ class Wording:
         forwarded = protocol_error(error)
         if forwarded is not None and self._forwards(forwarded):
             return forwarded
-        if dialect.sdk_from(2, 4):
+        if dialect.masks_prompt_errors:
             return self._masked_failure("Internal server error", error)
         return arbormcp.RPCError(0, self._told(f"Error rendering prompt {name}", error))
 
     def of_missing_arguments(self, prompt: str, names: set[str]) -> Exception:
         dialect = self._dialect
         message = f"Missing required arguments: {names}"
-        if dialect.sdk_from(2, 4) or dialect.fastmcp_from(4, 1):
+        if dialect.missing_arguments_are_invalid:
             return arbormcp.RPCError(INVALID_PARAMS, message)
         if dialect.is_sdk:
             return arbormcp.RPCError(0, message)

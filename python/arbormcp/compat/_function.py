@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Collection
 from typing import Any
 
 import arbormcp
+from arbormcp._support.callables import Function
 
 from . import _private as private
 from ._context import Context
@@ -14,7 +15,6 @@ from ._records import is_sdk_type
 from ._refusals import QUESTIONS, refuse, unsupported
 from ._signatures import (
     EMPTY,
-    Function,
     as_async,
     code_of,
     members,

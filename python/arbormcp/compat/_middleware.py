@@ -205,7 +205,8 @@ class _ListExchange(_Exchange):
 
     async def _ported(self, value: Any) -> Any:
         self._entries = value
-        return as_components(value, self._server._offered_in(self._native.method))
+        offered = self._server._components.offered_in(self._native.method)
+        return as_components(value, offered)
 
 
 def _exchange(server: Any, native: arbormcp.Context, call_next: Any) -> _Exchange:

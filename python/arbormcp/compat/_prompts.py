@@ -7,10 +7,11 @@ from typing import Any
 import pydantic
 
 from arbormcp import content
+from arbormcp._declare.blocks import block_from_wire
 
 from ._arguments import CallArguments
 from ._component import Component
-from ._content import Message, PromptResult, block_from_wire, is_block, to_block
+from ._content import Message, PromptResult, is_block, to_block
 from ._context import Context
 from ._docstrings import Described, describe
 from ._records import Record, is_sdk_type, to_wire
@@ -88,7 +89,7 @@ class Prompt(Component):
         else:
             return description
         note = f"Provide as a JSON string matching the following schema: {schema}"
-        if self._dialect.fastmcp_from(4, 0):
+        if self._dialect.asks_for_json_values:
             note = (
                 f"Provide a value matching the following JSON schema: {schema}. "
                 "Encode non-string values as JSON."

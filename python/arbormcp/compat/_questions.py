@@ -10,12 +10,13 @@ import pydantic
 import typing_extensions
 
 import arbormcp
+from arbormcp._wire.messages import Schema
 
 from ._arguments import sdk_schema
-from ._content import block_to_wire
+from ._content import wire_of
 from ._dialect import Dialect
 from ._records import from_wire, hints_to_wire, to_wire
-from ._schemas import Schema, inlined
+from ._schemas import inlined
 
 T = TypeVar("T")
 
@@ -140,8 +141,7 @@ async def create_message(
     )
     sample = await native.in_place(ask)
     blocks = [
-        block if isinstance(block, dict) else block_to_wire(block)
-        for block in sample.content
+        block if isinstance(block, dict) else wire_of(block) for block in sample.content
     ]
     wire: dict[str, Any] = {
         "role": "assistant",

@@ -11,15 +11,16 @@ import anyio
 
 import arbormcp
 from arbormcp import content
+from arbormcp._support.callables import Function
 
 from ._arguments import CallArguments
 from ._component import Component
-from ._content import ResourceContent, ResourceResult, json_text
+from ._content import ResourceContent, ResourceResult, check_text, json_text
 from ._context import Context, active
 from ._function import Ported
 from ._records import hints_to_wire
 from ._refusals import APPS, refuse, unsupported
-from ._signatures import Function, underlying
+from ._signatures import underlying
 
 FIXED_RULES = (
     "arbormcp's templates never match a path that climbs or is absolute. "
@@ -86,7 +87,6 @@ class Resource(Component):
 
     @property
     def uri_template(self) -> str:
-        """The URI, as a template has it."""
         """The URI, with its variables."""
         return self.uri
 
@@ -167,11 +167,11 @@ class Resource(Component):
             return [embedded(item, uri) for item in value]
         mime_type = self.mime_type
         if not isinstance(value, str | bytes):
-            if self._dialect.is_sdk or self._dialect.fastmcp_before(3, 0):
-                value = json_text(value, self._dialect.indent)
+            if not self._dialect.dumps_resources:
+                value = _json_text(value, self._dialect.indent)
             else:
                 value = json.dumps(value)
-            if self._is_template and self._dialect.version[0] == 3:
+            if self._is_template and self._dialect.templates_give_json:
                 mime_type = "application/json"
         return embedded(ResourceContent(value, mime_type, dict(self.meta or {})), uri)
 
@@ -224,6 +224,12 @@ class FileResource(Resource):
         return await anyio.Path(self.path).read_text(self.encoding)
 
 
+def _json_text(value: Any, indent: int | None = None) -> str:
+    text = json_text(value, indent)
+    check_text(text, value)
+    return text
+
+
 def _joined(value: Any) -> Any:
     return "/".join(value) if isinstance(value, list) else value
 
@@ -236,6 +242,6 @@ def embedded(item: ResourceContent, uri: str) -> content.EmbeddedResource:
     elif isinstance(item.content, str):
         text, usual_type = item.content, "text/plain"
     else:
-        text = json_text(item.content)
+        text = _json_text(item.content)
     mime_type = item.mime_type or usual_type
     return content.EmbeddedResource(uri, text, blob, mime_type, meta=item.meta)

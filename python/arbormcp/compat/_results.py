@@ -13,16 +13,19 @@ import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 
 from arbormcp import content
+from arbormcp._wire.messages import Schema
 
 from ._arguments import sdk_schema
 from ._content import (
     ToolResult,
+    check_text,
     holds_blocks,
     is_block,
     is_media,
     joined_blocks,
     json_text,
     json_texts,
+    refuse_non_finite,
     separate_blocks,
     structure_of,
     to_block,
@@ -30,7 +33,7 @@ from ._content import (
 from ._dialect import Dialect
 from ._errors import InvalidSignature
 from ._records import Record, is_sdk_type, to_wire
-from ._schemas import Schema, inlined, with_object_root, without_titles
+from ._schemas import inlined, with_object_root, without_titles
 from ._signatures import EMPTY, members, peeled
 
 Adapter = pydantic.TypeAdapter[Any]
@@ -76,12 +79,15 @@ class SDKResults:
                 self._adapter.validate_python(whole.structured_content)
             return whole
         if type(value) is list and _are_records(value):
-            texts = json_texts(value, self._dialect.indent)
-            return content.ToolResult(texts, self._structure(value))
-        blocks = separate_blocks(value, self._dialect.indent)
-        if not blocks and value is not None and self._dialect.shows_empty_list:
-            blocks = [content.Text("[]")]
-        return content.ToolResult(_text_if_alone(blocks), self._structure(value))
+            shown = json_texts(value, self._dialect.indent)
+        else:
+            blocks = separate_blocks(value, self._dialect.indent)
+            if not blocks and value is not None and self._dialect.shows_empty_list:
+                blocks = [content.Text("[]")]
+            shown = _text_if_alone(blocks)
+        if self._adapter is None:
+            check_text(shown, value)
+        return content.ToolResult(shown, self._structure(value))
 
     def _structure(self, value: Any) -> Any:
         adapter = self._adapter
@@ -90,7 +96,10 @@ class SDKResults:
         if self._wraps:
             value = {"result": value}
         checked = adapter.validator.validate_python(value)
-        return msgspec.Raw(adapter.serializer.to_json(checked, by_alias=True))
+        data = adapter.serializer.to_json(checked, by_alias=True)
+        if b"null" in data:
+            refuse_non_finite(checked)
+        return msgspec.Raw(data)
 
     def _describe(self, name: str, hint: Any, *, forced: bool) -> None:
         bare, notes = peeled(hint)
@@ -170,6 +179,10 @@ class FastMCPResults:
             shown = _text_if_alone(joined_blocks(value))
         else:
             shown = _text_of(data)
+        if b"null" in data and (self.schema is not None or data.startswith(b"{")):
+            refuse_non_finite(value)
+        elif b"null" in data:
+            check_text(shown, value)
 
         if self._wraps:
             wrapped = msgspec.Raw(b'{"result":%b}' % data)

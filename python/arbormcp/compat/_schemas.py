@@ -1,13 +1,8 @@
 """The changes that the frameworks make to pydantic's JSON Schemas."""
 
-from collections.abc import Callable
-from typing import Any
+from arbormcp._jsonschema.walk import map_subschemas
+from arbormcp._wire.messages import Schema
 
-Schema = dict[str, Any]
-
-_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs"}
-_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_SINGLES = {"items", "additionalProperties", "propertyNames", "contentSchema", "not"}
 _REFERENCE = "#/$defs/"
 
 
@@ -17,7 +12,7 @@ class _Recursive(Exception):
 
 def without_titles(schema: Schema) -> Schema:
     """FastMCP's form. A title stays where nothing else says what a value is."""
-    pruned = _map_children(schema, without_titles)
+    pruned = map_subschemas(schema, without_titles)
     if pruned.keys() - {"title", "default"} or "default" not in pruned:
         pruned.pop("title", None)
     return pruned
@@ -28,7 +23,7 @@ def inlined(schema: Schema) -> Schema:
     definitions = schema.get("$defs", {})
 
     def expand(node: Schema, within: tuple[str, ...]) -> Schema:
-        node = _map_children(node, lambda child: expand(child, within))
+        node = map_subschemas(node, lambda child: expand(child, within))
         node.pop("discriminator", None)  # its mapping names the definitions
         name = node.get("$ref", "").removeprefix(_REFERENCE)
         if name not in definitions:
@@ -50,18 +45,3 @@ def with_object_root(schema: Schema) -> Schema:
     if name not in schema.get("$defs", {}):
         return schema
     return {"$defs": schema["$defs"], **schema["$defs"][name]}
-
-
-def _map_children(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    def changed(child: Any) -> Any:
-        return change(child) if isinstance(child, dict) else child
-
-    copied = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in _MAPS:
-            copied[keyword] = {name: changed(child) for name, child in value.items()}
-        elif keyword in _LISTS:
-            copied[keyword] = [changed(child) for child in value]
-        elif keyword in _SINGLES:
-            copied[keyword] = changed(value)
-    return copied

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import arbormcp
+from arbormcp._support.pending import never_true
 
 from . import _questions as questions
 from . import _requests as requests
-from ._pending import never_true
 from ._records import Record, as_record, from_wire, to_wire
 from ._refusals import unsupported
 

@@ -1,14 +1,26 @@
-"""The frameworks' settings objects, and their logging helpers."""
+"""The frameworks' settings, their constructors' options, and their logging helpers."""
 
+import inspect
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import pydantic
 
 import arbormcp.logging
-from arbormcp import StartupError
+from arbormcp import Limits, Server, StartupError
+
+from ._dialect import Dialect
+from ._records import to_wire
+
+_KINDS = ("tool", "resource", "prompt")
+# arbormcp's own options, which the constructors take as well.
+_NATIVE = frozenset(inspect.signature(Server).parameters) - {
+    "name",
+    "version",
+    "lifespan",
+}
 
 
 def _from_env(name: str, default: Any) -> Any:
@@ -86,3 +98,52 @@ def configure_logging(level: str | int = "INFO", *args: Any, **kwargs: Any) -> N
         arbormcp.logging.configure()
     else:
         arbormcp.logging.configure(level=level)
+
+
+def positional_names(dialect: Dialect) -> list[str]:
+    """The constructor's options that may be given by position, after the name."""
+    if dialect.takes_title_first:
+        names = "title description instructions website_url icons version"
+    else:
+        names = "instructions website_url icons"
+    return [*names.split(), "auth_server_provider", "token_verifier", "event_store"]
+
+
+def take_flag(dialect: Dialect, options: dict[str, Any], name: str) -> bool:
+    """Moves an option out of `options`, which FastMCP also reads from a variable."""
+    return bool(options.pop(name, not dialect.is_sdk and getattr(settings, name)))
+
+
+def take_settings(dialect: Dialect, options: dict[str, Any]) -> Settings:
+    """Moves the options that are settings out of `options`."""
+    own = Settings()
+    for name in (one.name for one in fields(Settings) if one.name != "auth"):
+        if name in options:
+            setattr(own, name, options.pop(name))
+        elif not dialect.is_sdk and hasattr(settings, name):
+            setattr(own, name, getattr(settings, name))
+    return own
+
+
+def take_native_options(options: dict[str, Any], own: Settings) -> dict[str, Any]:
+    """Moves the options that `Server` takes out of `options`."""
+    native = {name: options.pop(name) for name in _NATIVE & options.keys()}
+    if "icons" in native:
+        native["icons"] = to_wire(list(native["icons"]))
+    if own.max_request_body_size is not None:
+        native.setdefault("limits", Limits(max_body_bytes=own.max_request_body_size))
+    hint = options.pop("cache_hints", {}).get("tools/list")
+    if hint is not None:
+        native.setdefault("cache_ttl", vars(hint).get("ttl_ms", 0) / 1000)
+    return native
+
+
+def take_duplicates(options: dict[str, Any]) -> dict[str, str]:
+    """What to do when a name is declared twice, for each kind."""
+    usual = options.pop("on_duplicate", "warn")
+    behaviours = {}
+    for kind in _KINDS:
+        behaviours[kind] = options.pop(f"on_duplicate_{kind}s", usual)
+        if not options.pop(f"warn_on_duplicate_{kind}s", True):
+            behaviours[kind] = "ignore"
+    return behaviours

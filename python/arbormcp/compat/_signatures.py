@@ -2,15 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import anyio.to_thread
 
+from arbormcp._support.callables import Function, is_async
+
 from ._errors import InvalidSignature
 
-Function = Callable[..., Any]
 EMPTY = inspect.Parameter.empty
 
 
@@ -72,13 +72,6 @@ def members(hint: Any) -> list[Any]:
     if get_origin(hint) in (Union, UnionType):
         return [member for arm in get_args(hint) for member in members(arm)]
     return [hint]
-
-
-def is_async(function: Any) -> bool:
-    """Whether calling it gives a coroutine and runs nothing."""
-    if inspect.iscoroutinefunction(function):
-        return True
-    return inspect.iscoroutinefunction(type(function).__call__)
 
 
 def as_async(function: Function, *, threaded: bool) -> Function:

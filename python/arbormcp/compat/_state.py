@@ -2,10 +2,10 @@
 
 import copy
 import uuid
-from collections import OrderedDict
 from typing import Any
 
 import arbormcp
+from arbormcp._support.tables import BoundedDict
 
 # Past this many values, the one that has gone unused the longest is forgotten.
 MAX_VALUES = 100_000
@@ -15,7 +15,7 @@ class SessionStates:
     """Values are copied in and out, as they would be by a store."""
 
     def __init__(self) -> None:
-        self._values: OrderedDict[tuple[str, str], Any] = OrderedDict()
+        self._values: BoundedDict[tuple[str, str], Any] = BoundedDict(MAX_VALUES)
         self._local_session = uuid.uuid4()
 
     def session_id(self, native: arbormcp.Context) -> str:
@@ -37,9 +37,6 @@ class SessionStates:
 
     def set(self, session: str, key: str, value: Any) -> None:
         self._values[session, key] = copy.deepcopy(value)
-        self._values.move_to_end((session, key))
-        if len(self._values) > MAX_VALUES:
-            self._values.popitem(last=False)
 
     def delete(self, session: str, key: str) -> None:
         self._values.pop((session, key), None)

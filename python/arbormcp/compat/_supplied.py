@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, get_origin
 
 import arbormcp
+from arbormcp._support.callables import Function
 
 from . import _context as contexts
 from . import _questions as questions
@@ -19,7 +20,7 @@ from ._dialect import Dialect
 from ._errors import InvalidSignature, ToolError
 from ._questions import AcceptedElicitation, ElicitationResult
 from ._refusals import StandIn, advice_about, unsupported
-from ._signatures import Function, as_async, members, name_of, peeled, signature_of
+from ._signatures import as_async, members, name_of, peeled, signature_of
 
 _FRAMEWORKS = ("mcp.server.", "fastmcp.", "uncalled_for.", "docket.")
 

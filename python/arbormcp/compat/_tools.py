@@ -9,8 +9,11 @@ from typing import Any
 import anyio
 import pydantic
 
+from arbormcp._support.callables import Function
+from arbormcp._wire.messages import Schema
+
 from ._arguments import CallArguments, SDKArguments
-from ._component import Around, Component, Host
+from ._component import Around, Component, Registry
 from ._content import ToolResult
 from ._context import Context, Deferred, active, current
 from ._docstrings import Described, describe
@@ -19,8 +22,7 @@ from ._function import Ported
 from ._records import hints_to_wire
 from ._refusals import APPS, GENERAL, refuse, unsupported
 from ._results import FastMCPResults, SDKResults, ported_result
-from ._schemas import Schema
-from ._signatures import Function, underlying
+from ._signatures import underlying
 
 _HINTS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
@@ -63,6 +65,11 @@ class Tool(Component):
         """The output schema."""
         return self._results.schema
 
+    @property
+    def _is_guarded(self) -> bool:
+        """Whether the core checks the caller, or asks the user, before it runs."""
+        return any(map(self._native_options.get, ("scopes", "visible", "confirm")))
+
     def _options(self) -> dict[str, Any]:
         if self.description is None:
             self.description = self._described.summary
@@ -80,21 +87,21 @@ class Tool(Component):
 
     async def run(self, arguments: dict[str, Any]) -> ToolResult:
         """Call the function, past any middleware. Raises what that raises."""
-        context = active() or Context(None, self._host)
+        context = active() or Context(None, self._registry and self._registry.server)
         value = await self._ported.call(context, self._arguments.read(arguments))
         return ported_result(self._results.write(value))
 
-    def _handler(self, host: Host, around: Around | None = None) -> Function:
+    def _handler(self, registry: Registry, around: Around | None = None) -> Function:
         """With `around`, which stands for an overridden `call_tool`, that is called."""
         function = self._ported.alone
         if function is None or around is not None or self.timeout:
-            return super()._handler(host, around)
+            return super()._handler(registry, around)
         read, write = self._arguments.read, self._results.write
-        types = self._ported.plain_types()
+        types, server = self._ported.plain_types(), registry.server
 
         # `_answer`, written out for the common case, which is worth what it saves.
         async def handler(**sent: Any) -> Any:
-            token = current.set(Deferred(host, copy_context()))
+            token = current.set(Deferred(server, copy_context()))
             started = False
             try:
                 if types is None or len(sent) != len(types):
@@ -152,7 +159,7 @@ class Tool(Component):
 
     @cached_property
     def _arguments(self) -> SDKArguments | CallArguments:
-        ported, host = self._ported, self._host
+        ported, registry = self._ported, self._registry
         if self._dialect.is_sdk:
             return SDKArguments(ported.name, ported.parameters, self._dialect)
         return CallArguments(
@@ -160,8 +167,8 @@ class Tool(Component):
             ported.parameters,
             self._dialect,
             self._described.parameters,
-            strict=host is not None and host._strict,
-            inline=host is None or host._inlines,
+            strict=registry is not None and registry.strict,
+            inline=registry is None or registry.inlines,
         )
 
     @cached_property
@@ -169,7 +176,7 @@ class Tool(Component):
         ported, dialect = self._ported, self._dialect
         if dialect.is_sdk or self._structured is not None:
             return SDKResults(ported.name, ported.returns, dialect, self._structured)
-        inline = self._host is None or self._host._inlines
+        inline = self._registry is None or self._registry.inlines
         hint = ported.returns
         if hint is type(None) and "return" not in ported.quoted:
             hint = Any
@@ -181,8 +188,8 @@ class Tool(Component):
         if "title" in hints or not self._dialect.titles_every_tool:
             return hints.get("title")
         name = self.name
-        if self._host is not None and not self._is_renamed:
-            name = self._host._outer_key(self)
+        if self._registry is not None and not self._is_renamed:
+            name = self._registry.outer_key(self)
         return re.sub("[_-]", " ", name).title()
 
     def _page(self, app: Any) -> str | None:
