@@ -129,11 +129,13 @@ async def test_a_childs_question_that_could_be_anyones_is_refused():
     async def is_held():
         return (await said(client, "up_calls"))["calls"]
 
+    server = gateway_of(scripted())
     async with (
-        Client(gateway_of(scripted()), revision=LEGACY, answers=[]) as client,
+        Client(server, revision=LEGACY, answers=[]) as client,
+        Client(server, revision=LEGACY, answers=[]) as other,
         anyio.create_task_group() as group,
     ):
-        group.start_soon(client.call_tool, "up_hold")
+        group.start_soon(other.call_tool, "up_hold")
         await eventually(is_held)
         assert "concurrency" in (await said(client, "up_ask"))["message"]
         group.cancel_scope.cancel()
