@@ -17,7 +17,7 @@ from pydantic import Field
 from typing_extensions import TypeAliasType
 
 from arbormcp._declare.arguments import Arguments
-from arbormcp._schema.typed import Typed
+from arbormcp._schema.hints import Typed
 from arbormcp._wire.errors import ArgumentError
 from tests.declare.samples import (
     Address,

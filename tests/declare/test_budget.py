@@ -9,7 +9,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from arbormcp import ToolError
-from arbormcp._declare.budget import fit
+from arbormcp._declare.truncation import fit
 
 ROWS = [{"id": n, "name": f"é{n}"} for n in range(1000)]
 LINES = "".join(f"línea {n}\n" for n in range(1000))

@@ -12,7 +12,7 @@ from arbormcp._schema.encoding import encode
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.records import Field, Record
-from arbormcp._schema.shapes import ANY, Reading, Schema
+from arbormcp._schema.shapes import ANY, LoadContext, Schema, load_checked
 from arbormcp._schema.signatures import (
     bound_names,
     declaring,
@@ -21,7 +21,6 @@ from arbormcp._schema.signatures import (
     signature_of,
     underlying,
 )
-from arbormcp._schema.typed import load_checked
 from arbormcp._support.numbers import parse
 from arbormcp._wire.errors import ArgumentError, DefinitionError
 
@@ -29,7 +28,7 @@ from .header_params import mirrored_arguments
 from .injection import Provider, context_name, needs_self, provider_for
 
 if TYPE_CHECKING:
-    from arbormcp._schema.json_schema_shape import HandWritten
+    from arbormcp._schema.json_schema_shape import JSONSchemaShape
 
 _INVALID = "Invalid arguments"
 
@@ -72,7 +71,7 @@ class Arguments:
         self._reserved = bound_names(function)  # names that no caller may fill
         self._takes_rest = False
         self._any_names = any_names
-        self._written: HandWritten | None = None
+        self._written: JSONSchemaShape | None = None
         # Whether a listing shows what the docstring says of each parameter.
         self._describes = schema is None and not variables
 
@@ -151,9 +150,9 @@ class Arguments:
                     "Name each parameter, or give a tool a hand-written schema."
                 )
             return
-        from arbormcp._schema.json_schema_shape import HandWritten
+        from arbormcp._schema.json_schema_shape import JSONSchemaShape
 
-        self._written = HandWritten(schema, where)
+        self._written = JSONSchemaShape(schema, where)
         if self.schema.get("type") != "object":
             raise DefinitionError(
                 f'{where}: an input schema needs "type": "object" at its root.'
@@ -233,35 +232,35 @@ class Arguments:
             ) from None
         if values is None:
             values = {}
-        return self._load(values, Reading(repair), ignore)
+        return self._load(values, LoadContext(repair), ignore)
 
     def from_text(
         self, values: Mapping[str, Any], *, ignore: frozenset[str] = frozenset()
     ) -> dict[str, Any]:
         """For prompt arguments and URI variables: text, whatever their types are."""
-        return self._load(values, Reading(repair=True, typed=True), ignore)
+        return self._load(values, LoadContext(repair=True, typed=True), ignore)
 
     def _load(
-        self, values: Any, reading: Reading, ignore: frozenset[str]
+        self, values: Any, context: LoadContext, ignore: frozenset[str]
     ) -> dict[str, Any]:
         bind = partial(self._bind, ignore)
-        arguments: dict[str, Any] = load_checked(bind, values, reading, _INVALID)
+        arguments: dict[str, Any] = load_checked(bind, values, context, _INVALID)
         return arguments
 
-    def _bind(self, ignore: frozenset[str], sent: Any, reading: Reading) -> Any:
-        values = self._record.mend(sent, reading)
+    def _bind(self, ignore: frozenset[str], sent: Any, context: LoadContext) -> Any:
+        values = self._record.coerce(sent, context)
         known = self._record.fields
         if ignore:
             unwanted = ignore - self.schema.get("properties", {}).keys()
             values = {key: values[key] for key in values if key not in unwanted}
         if self._written:
-            values = self._written.load(values, reading)
+            values = self._written.load(values, context)
         if self._takes_rest:
             closed = self._reserved - known.keys()
             values = {key: values[key] for key in values if key not in closed}
         elif self._written:
             values = {key: values[key] for key in values if key in known}
-        return self._record.load(values, reading)
+        return self._record.load(values, context)
 
 
 def _hint(parameter: inspect.Parameter) -> Any:

@@ -11,7 +11,7 @@ from arbormcp._wire.content import Audio, EmbeddedResource, Image, ResourceLink,
 from arbormcp._wire.errors import ResultError
 from arbormcp._wire.revisions import Revision
 
-from .their_classes import role_of
+from .sdk_result_types import role_of
 
 Block = Text | Image | Audio | ResourceLink | EmbeddedResource
 Wire = dict[str, Any]

@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from arbormcp._schema.annotations import Undefined
 from arbormcp._schema.hints import Hints
+from arbormcp._schema.other_injectors import refuse_class, refuse_markers
 from arbormcp._schema.signatures import (
     bound_names,
     declaring,
@@ -25,8 +26,6 @@ from arbormcp._schema.signatures import (
     underlying,
 )
 from arbormcp._support.callables import is_async
-
-from .foreign import refuse_foreign
 
 _CONTEXT_NAME = r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b"""
 
@@ -196,7 +195,7 @@ def _needs(function: Callable[..., Any]) -> dict[str, Provider]:
 
 def _check_unneeded(parameter: inspect.Parameter, hints: Hints) -> None:
     """A provider's other parameters keep their defaults: callers never reach them."""
-    refuse_foreign(parameter.annotation, parameter.default, hints)
+    _refuse_other_injectors(parameter.annotation, parameter.default, hints)
     # FastAPI fills these even where they have a default.
     is_fastapis = any(map(_is_starlettes, hints.members(parameter.annotation)))
     if is_fastapis or parameter.default is parameter.empty:
@@ -277,3 +276,12 @@ def _is_injected(hint: Any, hints: Hints) -> bool:
 
 
 _INJECTORS: tuple[Injector, ...] = (_dependency, _context)
+
+
+def _refuse_other_injectors(hint: Any, default: Any, hints: Hints) -> None:
+    """Raises TypeError. An argument needs no such call: reading its type does this."""
+    refuse_markers([default, *hints.peel(hint)[1]], in_record=False)
+    for member in hints.members(hint):
+        cls = get_origin(member) or member
+        if isinstance(cls, type):
+            refuse_class(cls)

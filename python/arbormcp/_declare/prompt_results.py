@@ -15,7 +15,7 @@ from .blocks import (
     is_block,
     untyped_data,
 )
-from .their_classes import role_of
+from .sdk_result_types import role_of
 
 
 def prompt_result(value: Any, description: str | None, revision: Revision) -> Wire:

@@ -9,7 +9,7 @@ from arbormcp._wire.revisions import Revision
 
 from .blocks import BINARY, Wire, contents_to_wire, from_sdk, is_block, untyped_data
 from .returns import dump_between_blocks
-from .their_classes import role_of
+from .sdk_result_types import role_of
 
 
 def resource_result(

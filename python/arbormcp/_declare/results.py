@@ -19,7 +19,7 @@ from arbormcp._wire.revisions import Revision
 
 from .blocks import Wire, as_list, block_to_wire, is_content, untyped_data
 from .returns import Returned, dump_between_blocks, writer_of
-from .their_classes import attribute, role_of
+from .sdk_result_types import attribute, role_of
 
 _log = logging.getLogger("arbormcp")
 _to_json = msgspec.json.Encoder().encode
@@ -40,9 +40,11 @@ class Output:
         self._rewrites_text = False
         self._returned: Returned | None = None  # if no schema holds values to it
         if schema is not None:
-            from arbormcp._schema.json_schema_shape import HandWritten
+            from arbormcp._schema.json_schema_shape import JSONSchemaShape
 
-            self._writer = writer_of(function, HandWritten(schema, name_of(function)))
+            self._writer = writer_of(
+                function, JSONSchemaShape(schema, name_of(function))
+            )
             self._is_object = schema.get("type") == "object"
             return
         returned = Returned(function)

@@ -19,10 +19,10 @@ from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import DefinitionError
 
 from .blocks import BINARY, is_block
-from .their_classes import role_of
+from .sdk_result_types import role_of
 
 if TYPE_CHECKING:
-    from arbormcp._schema.json_schema_shape import HandWritten
+    from arbormcp._schema.json_schema_shape import JSONSchemaShape
 
 NoneType = type(None)
 
@@ -92,7 +92,7 @@ class Returned:
         with declaring(self.where):
             return Writer(self._hints.shape(self.hint), self._hints, enforced=True)
 
-    def unpublished_writer(self, written: "HandWritten | None" = None) -> Writer:
+    def unpublished_writer(self, written: "JSONSchemaShape | None" = None) -> Writer:
         """A writer that keeps of a value what the type has, and asks no more.
 
         With a `written` schema, the value has to fit that.
@@ -106,7 +106,7 @@ class Returned:
 
 
 def writer_of(
-    function: Callable[..., Any], written: "HandWritten | None" = None
+    function: Callable[..., Any], written: "JSONSchemaShape | None" = None
 ) -> Writer:
     """`Returned.unpublished_writer`, for a type that may name what is not defined."""
     try:

@@ -13,7 +13,7 @@ from arbormcp._wire.errors import DefinitionError
 from .uris import MAX_URI_LENGTH, Values, likeness, normalize, normalize_escapes
 
 # Each variable that may be left out doubles the forms that are tried.
-MAX_OMISSIBLE = 8
+MAX_OPTIONAL_VARIABLES = 8
 
 
 _EXPRESSION = re.compile(r"([+#./;?&]?)(\w[\w.-]*\*?(?:,\w[\w.-]*\*?)*)", re.ASCII)
@@ -212,9 +212,10 @@ class UriTemplate:
             for written in piece.variables
             if written.rstrip("*") in defaulted
         ]
-        if len(omissible) > MAX_OMISSIBLE:
+        if len(omissible) > MAX_OPTIONAL_VARIABLES:
             raise ValueError(
-                f"has over {MAX_OMISSIBLE} optional parts; move some to the query"
+                f"has over {MAX_OPTIONAL_VARIABLES} optional parts; "
+                "move some to the query"
             )
         return [
             _Path(self._pieces, left_out)

@@ -10,8 +10,8 @@ from arbormcp._declare.decorators import marks
 from arbormcp._declare.definitions import Binding
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._log.redaction import redact
+from arbormcp._schema.hints import Typed
 from arbormcp._schema.signatures import signature_of
-from arbormcp._schema.typed import Typed
 from arbormcp._support.callables import label
 from arbormcp._threads.managers import entered
 from arbormcp._threads.pool import Threads

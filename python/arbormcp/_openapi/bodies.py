@@ -13,8 +13,7 @@ from arbormcp._http.media_types import essence, is_json, is_text
 
 from .parameters import Style, escaped, refusal, style_of, text_of, to_json
 from .parts import Json, flag_at, object_at, text_at
-from .schemas.graph import Node, SchemaGraph, without_null
-from .schemas.keywords import types_of
+from .schema_graph import Node, SchemaGraph, types_of, without_null
 
 Kind = Literal["json", "form", "multipart", "text", "bytes"]
 

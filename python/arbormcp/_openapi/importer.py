@@ -33,8 +33,8 @@ from .parts import Unusable, object_at, text_at
 from .references import References
 from .request import RequestWriter, layout_of
 from .responses import UNDOCUMENTED, DocumentedOutput
-from .schemas.arguments import OperationArguments
-from .schemas.graph import SchemaGraph
+from .schema_graph import SchemaGraph
+from .schema_views import OperationArguments
 from .tools import Handler, OperationTool, annotations_of
 from .upstreams import Upstreams, slashed_parameters
 

@@ -13,7 +13,7 @@ from arbormcp._support.numbers import exact
 from arbormcp._wire.errors import ArgumentError
 
 from .parts import Json, Unusable, flag_at, object_at, text_at
-from .schemas.graph import Node, SchemaGraph, without_null
+from .schema_graph import Node, SchemaGraph, without_null
 
 Escape = Callable[[str], str]
 Pair = tuple[str, str]

@@ -19,8 +19,7 @@ from .parameters import (
     with_braces,
 )
 from .parts import Json
-from .schemas.graph import Node, SchemaGraph, without_null
-from .schemas.keywords import types_of
+from .schema_graph import Node, SchemaGraph, types_of, without_null
 
 # Headers that frame or route the request, or that this package writes itself.
 _OWN_HEADERS = frozenset(

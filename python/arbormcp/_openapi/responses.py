@@ -21,8 +21,8 @@ from arbormcp._wire.revisions import Revision
 
 from .parameters import to_json
 from .parts import Json
-from .schemas.graph import Node
-from .schemas.publishing import publish
+from .schema_graph import Node
+from .schema_views import publish
 
 MAX_ERROR_BYTES = 1024
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ForwardRef, TypeVar, Union, get_args, get_ori
 from .signatures import Scope, nested_classes, scope_of
 
 # Past this, a name stands for itself.
-MAX_WRAPPINGS = 100
+MAX_ANNOTATION_WRAPPERS = 100
 
 # By name, because typing_extensions has its own.
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
@@ -42,7 +42,7 @@ def is_union(hint: Any) -> bool:
 def peel(hint: Any, scope: Scope, *, through_aliases: bool) -> tuple[Any, list[Any]]:
     """The type under any quotes, NewType and Annotated, and the metadata on the way."""
     metadata: list[Any] = []
-    for _ in range(MAX_WRAPPINGS):
+    for _ in range(MAX_ANNOTATION_WRAPPERS):
         origin = get_origin(hint)
         if isinstance(hint, str | ForwardRef):
             hint = _evaluated(hint, scope)

@@ -13,7 +13,7 @@ from .containers import Array
 from .metadata import ABSENT, package_of
 from .records import Field, Record
 from .scalars import Choice
-from .shapes import ANY, Finish, Shape, Wrapper, Writing
+from .shapes import ANY, DumpContext, Finish, Shape, Wrapper
 from .unions import Either
 
 
@@ -121,13 +121,13 @@ class _Row(Wrapper):
             values[field.name] = item
         return self._make(values)
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         if isinstance(value, self._cls):
             value = [field.of(value) for field in self._fields]
         elif self._hidden and isinstance(value, list | tuple):
             hidden = {self._names.index(field.name) for field in self._hidden}
             value = [item for index, item in enumerate(value) if index not in hidden]
-        return self.inner.dump(value, writing)
+        return self.inner.dump(value, context)
 
 
 def _described(record: Record) -> Shape:

@@ -16,7 +16,7 @@ from arbormcp._support.numbers import exact
 from .containers import Array, Map
 from .faults import Fault, Faults
 from .scalars import NULL, Choice
-from .shapes import Native, Reading, Schema, Shape, Wrapper
+from .shapes import LoadContext, Native, Schema, Shape, Wrapper
 from .unions import Either
 
 BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
@@ -98,12 +98,12 @@ class Constrained(Wrapper):
         super().__init__(inner)
         self.limits = limits
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if isinstance(self.inner, Array) and self.inner.leading:
             # A row can be built only from the right number of items.
-            items = self._check(self.inner.mend(value, reading))
-            return self.inner.load(items, reading)
-        return self._check(self.inner.load(value, reading))
+            items = self._check(self.inner.coerce(value, context))
+            return self.inner.load(items, context)
+        return self._check(self.inner.load(value, context))
 
     def _check(self, value: Any) -> Any:
         found: list[Fault] = []

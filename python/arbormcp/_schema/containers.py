@@ -8,12 +8,12 @@ from .faults import fault
 from .scalars import INTEGER_PATTERN, PRIMITIVES
 from .shapes import (
     ANY,
+    DumpContext,
     Finish,
+    LoadContext,
     Native,
-    Reading,
     Schema,
     Shape,
-    Writing,
     any_of,
     construct,
     load_each,
@@ -38,24 +38,24 @@ class Array(Shape):
     def expected(self) -> str:
         return "array"
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         entries = (
             (index, self.leading.get(index, self.item), item)
-            for index, item in enumerate(self.mend(value, reading))
+            for index, item in enumerate(self.coerce(value, context))
         )
-        return construct(self.make, load_each(entries, reading))
+        return construct(self.make, load_each(entries, context))
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         is_text = isinstance(value, str | bytes | bytearray | memoryview)
         if is_text or not isinstance(value, Sequence | Set | ValuesView):
-            value = writing.untyped(value)
+            value = context.untyped(value)
             if not isinstance(value, list):
                 return value
         if not self.leading:
             dump = self.item.dump
-            return [dump(item, writing) for item in value]
+            return [dump(item, context) for item in value]
         return [
-            self.leading.get(index, self.item).dump(item, writing)
+            self.leading.get(index, self.item).dump(item, context)
             for index, item in enumerate(value)
         ]
 
@@ -99,34 +99,34 @@ class Map(Shape):
     def expected(self) -> str:
         return "object"
 
-    def load(self, value: Any, reading: Reading) -> Any:
-        value = self.mend(value, reading)
+    def load(self, value: Any, context: LoadContext) -> Any:
+        value = self.coerce(value, context)
         # JSON has only string keys, so reading a number from one is no repair.
         keys = load_each(
-            ((str(key), self.key, key) for key in value), Reading(repair=True)
+            ((str(key), self.key, key) for key in value), LoadContext(repair=True)
         )
         items = load_each(
-            ((str(key), self.item, item) for key, item in value.items()), reading
+            ((str(key), self.item, item) for key, item in value.items()), context
         )
         loaded = dict(zip(keys, items, strict=True))
         if len(loaded) < len(value):
             raise fault("has two spellings of one key")
         return self.make(loaded)
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         mapping = as_mapping(value)
         if mapping is None:
-            mapping = writing.untyped(value)
+            mapping = context.untyped(value)
             if not isinstance(mapping, dict):
                 return mapping
         dumped = {
-            self._dump_key(key, writing): self.item.dump(item, writing)
+            self._dump_key(key, context): self.item.dump(item, context)
             for key, item in mapping.items()
         }
         return with_text_keys(dumped, expected=len(mapping))
 
-    def _dump_key(self, key: Any, writing: Writing) -> Any:
-        dumped = self.key.dump(key, writing)
+    def _dump_key(self, key: Any, context: DumpContext) -> Any:
+        dumped = self.key.dump(key, context)
         if type(dumped) in PRIMITIVES:
             return dumped
         return key

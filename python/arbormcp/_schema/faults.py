@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-MAX_LINES = 50
-MAX_LINE_LENGTH = 400
-MAX_KEY_LENGTH = 64
-MAX_PER_COLLECTION = 10  # so that one long list cannot crowd out the other arguments
+MAX_FAULT_LINES = 50
+MAX_FAULT_LINE_LENGTH = 400
+MAX_SHOWN_KEY_LENGTH = 64
+# So that one long list cannot crowd out the other arguments.
+MAX_FAULTS_PER_COLLECTION = 10
 
 # A path, and something whose str() is the message.
 Fault = tuple[tuple[str | int, ...], object]
@@ -20,16 +21,18 @@ class Faults(Exception):
 
     def under(self, step: str | int) -> list[Fault]:
         """The faults, as the container sees them that has this value at `step`."""
-        shown = self.found[: MAX_LINES + 1]
+        shown = self.found[: MAX_FAULT_LINES + 1]
         return [((step, *path), message) for path, message in shown]
 
     def text(self, heading: str) -> str:
         """The heading, and a line for each fault."""
         lines = [f"{heading}:"]
-        for path, message in self.found[:MAX_LINES]:
+        for path, message in self.found[:MAX_FAULT_LINES]:
             parts = filter(None, (spell_path(path), str(message)))
-            lines.append("- " + ": ".join(_clip(one, MAX_LINE_LENGTH) for one in parts))
-        if len(self.found) > MAX_LINES:
+            lines.append(
+                "- " + ": ".join(_clip(one, MAX_FAULT_LINE_LENGTH) for one in parts)
+            )
+        if len(self.found) > MAX_FAULT_LINES:
             lines.append("- and more")
         # A key may hold a lone surrogate, which no reply could carry.
         return "\n".join(lines).encode(errors="backslashreplace").decode()
@@ -50,7 +53,7 @@ class UnknownKey(NamedTuple):
         from difflib import get_close_matches
 
         def fold(name: str) -> str:
-            return name[:MAX_KEY_LENGTH].lower().replace("_", "").replace("-", "")
+            return name[:MAX_SHOWN_KEY_LENGTH].lower().replace("_", "").replace("-", "")
 
         folded = {fold(name): name for name in self.known}
         close = get_close_matches(fold(self.key), folded, n=1)
@@ -63,7 +66,7 @@ class UnknownKey(NamedTuple):
 
 def without_values(message: str, value: Any) -> str:
     """A validator's own message, less any of the input that it quotes."""
-    shown = message[: 4 * MAX_LINE_LENGTH]
+    shown = message[: 4 * MAX_FAULT_LINE_LENGTH]
     for text in _leaves(value):
         if len(text) < 4 or text[:16] not in shown:
             continue
@@ -92,7 +95,7 @@ def spell_path(path: tuple[str | int, ...]) -> str:
 def _spell_step(step: str | int) -> str:
     if isinstance(step, int):
         return f"[{step}]"
-    short = _clip(step, MAX_KEY_LENGTH)
+    short = _clip(step, MAX_SHOWN_KEY_LENGTH)
     if short.replace("-", "_").isidentifier():
         return f".{short}"
     return f"[{short!r}]"

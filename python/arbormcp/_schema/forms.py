@@ -12,11 +12,11 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.revisions import Revision
 
 from .encoding import encode
-from .from_json_schema import outline
-from .shapes import Reading, Schema, without_null
-from .typed import Typed, load_checked
+from .from_json_schema import shape_from_schema
+from .hints import Typed
+from .shapes import LoadContext, Schema, load_checked, without_null
 
-MAX_CACHED = 256
+MAX_CACHED_FORMS = 256
 
 _KEYWORDS = {
     "string": ("minLength", "maxLength", "format", "enum", "enumNames", "oneOf"),
@@ -66,9 +66,9 @@ class _RawForm(Form):
         super().__init__(schema)
 
     def parse(self, content: dict[str, Any] | None) -> Any:
-        load = outline(self._schema).load
-        reading = Reading(repair=True, typed=True)
-        return load_checked(load, content or {}, reading, "Invalid answer")
+        load = shape_from_schema(self._schema).load
+        context = LoadContext(repair=True, typed=True)
+        return load_checked(load, content or {}, context, "Invalid answer")
 
 
 class _TypedForm(Form):
@@ -216,7 +216,7 @@ def _spelt(value: Any) -> str:
     return encode(value).decode()
 
 
-@lru_cache(maxsize=MAX_CACHED)
+@lru_cache(maxsize=MAX_CACHED_FORMS)
 def _typed_form(shape: Any, spelling: str) -> Form:
     """`spelling` keeps apart equal Literals that list their values in another order."""
     return _TypedForm(shape)

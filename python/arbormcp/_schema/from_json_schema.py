@@ -24,8 +24,8 @@ from .shapes import (
     JSON_TYPES,
     Builder,
     Finish,
+    LoadContext,
     Native,
-    Reading,
     Schema,
     Shape,
     Wrapper,
@@ -64,23 +64,23 @@ class _Lenient(Wrapper):
     def refuses_tag(self, value: dict[str, Any]) -> bool:
         return False
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         try:
-            if not reading.builds:
-                return self.inner.load(value, reading)
-            return self.inner.load(value, reading.for_validator)
+            if not context.builds:
+                return self.inner.load(value, context)
+            return self.inner.load(value, context.for_validator)
         except Faults:
             # The validator has refused it as sent: now a blank may mean "left out".
-            if reading.repair and not reading.as_sent and value in (None, ""):
+            if context.repair and not context.as_sent and value in (None, ""):
                 raise
             return value
 
 
 class _Exact(Wrapper):
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is Rounded:
             return value.exact
-        return self.inner.load(value, reading)
+        return self.inner.load(value, context)
 
     def _native(self) -> None:
         return None
@@ -91,9 +91,9 @@ class _Built(Wrapper):
         super().__init__(inner)
         self._build = build
 
-    def load(self, value: Any, reading: Reading) -> Any:
-        value = self.inner.load(value, reading)
-        if reading.builds and type(value) is dict:
+    def load(self, value: Any, context: LoadContext) -> Any:
+        value = self.inner.load(value, context)
+        if context.builds and type(value) is dict:
             return self._build(value)
         return value
 
@@ -104,12 +104,12 @@ class _Built(Wrapper):
 class _Scalar(Wrapper):
     """Leaves a number as it was sent, and a Python object to the schema's owner."""
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) not in JSON_TYPES:
             return value
         if type(value) is int and self.inner is PRIMITIVES[float]:
             return value
-        return self.inner.load(value, reading)
+        return self.inner.load(value, context)
 
     def _native(self) -> Native:
         if self.inner is PRIMITIVES[float]:
@@ -124,10 +124,10 @@ class _Strict(_Scalar):
     def is_strict(self) -> bool:
         return True
 
-    def load(self, value: Any, reading: Reading) -> Any:
-        if reading.typed:
-            return super().load(value, reading)
-        return super().load(value, reading.strict)
+    def load(self, value: Any, context: LoadContext) -> Any:
+        if context.typed:
+            return super().load(value, context)
+        return super().load(value, context.strict)
 
 
 class _NoText(_Scalar):
@@ -141,13 +141,13 @@ class _NoText(_Scalar):
     def is_text(self) -> bool:
         return False
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if value == "" and not self._may_be_empty:
             raise fault("is empty")  # An optional field then counts as left out.
-        return super().load(value, reading.strict)
+        return super().load(value, context.strict)
 
 
-class _Outliner(Builder):
+class _SchemaReader(Builder):
     def __init__(
         self, root: Schema, output: bool, hooks: Sequence[Finish], closed: bool
     ) -> None:
@@ -157,8 +157,8 @@ class _Outliner(Builder):
         self._closed = closed  # whether an object has only the keys that it lists
 
     @cached_property
-    def _open(self) -> "_Outliner":
-        return _Outliner(self._root, self.output, self._hooks, closed=False)
+    def _open(self) -> "_SchemaReader":
+        return _SchemaReader(self._root, self.output, self._hooks, closed=False)
 
     def shape(self, schema: Any) -> Shape:
         if not isinstance(schema, dict):
@@ -315,9 +315,9 @@ def _limits(schema: Schema, kind: str) -> dict[str, Any]:
     }
 
 
-def outline(
+def shape_from_schema(
     schema: Schema, *, output: bool = False, hooks: Sequence[Finish] = ()
 ) -> Shape:
     """The shape of a schema. For `output`, an object has only the keys it lists."""
-    builder = _Outliner(schema, output, hooks, closed=output)
+    builder = _SchemaReader(schema, output, hooks, closed=output)
     return builder.named("#", "Root", lambda: builder.shape(schema))

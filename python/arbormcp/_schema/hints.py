@@ -20,12 +20,21 @@ from .classes import is_pydantics, is_record, record_shape, row_shape
 from .constraints import constrain
 from .containers import Array, Map
 from .encoding import plain
-from .foreign import refuse_class, refuse_markers
 from .metadata import Metadata, described_field, is_field_info, validate_default
+from .other_injectors import refuse_class, refuse_markers
 from .records import Field
 from .scalars import LOOSE_FORMATS, PRIMITIVES, Choice, DecimalNumber, Formatted
-from .shapes import ANY, Builder, Schema, Shape, Unpublished, Wrapper
-from .signatures import Scope, scope_of
+from .shapes import (
+    ANY,
+    Builder,
+    LoadContext,
+    Schema,
+    Shape,
+    Unpublished,
+    Wrapper,
+    load_checked,
+)
+from .signatures import Scope, declaring, scope_of
 from .unions import Either
 
 _BASE64 = ("base64 text", {"contentEncoding": "base64"})
@@ -262,7 +271,7 @@ class Hints(Builder):
         return Map(key, item, _MAPS[cls])
 
     def _model(self, hint: Any, metadata: Metadata | None = None) -> Shape:
-        from .pydantic_codec import model_for
+        from .pydantic.model import model_for
 
         model = model_for(hint, metadata, output=self.output, published=self.published)
         self.has_headers |= model.has_headers
@@ -304,3 +313,25 @@ class Hints(Builder):
                 self._scope = outside
 
         return self.named(hint, owner.__name__, build_there)
+
+
+class Typed:
+    """The type of a plugin's config, or of a form's answer. Raises DefinitionError."""
+
+    def __init__(self, annotation: Any, where: str) -> None:
+        with declaring(where):
+            self._shape = Hints(annotation).shape(annotation)
+
+    @cached_property
+    def schema(self) -> Schema:
+        """Its JSON Schema."""
+        return self._shape.document()
+
+    def convert(self, value: Any) -> Any:
+        """Repairs what it can, and raises ArgumentError with every fault left."""
+        return load_checked(
+            self._shape.load,
+            value,
+            LoadContext(repair=True, typed=True),
+            "Invalid values",
+        )

@@ -9,15 +9,19 @@ from arbormcp._wire.errors import DefinitionError, ResultError, missing_extra
 from .constraints import CONSTRAINTS, LENGTH_UNITS
 from .encoding import plain
 from .faults import Fault, Faults
-from .from_json_schema import READ, outline
-from .shapes import Reading, Schema, Shape, Writing
+from .from_json_schema import READ, shape_from_schema
+from .shapes import DumpContext, LoadContext, Schema, Shape
 
 # The keywords that an outline checks too.
-_OUTLINED = READ | {rule.keyword for rule in CONSTRAINTS.values()} - {"pattern"}
-_OUTLINED |= {end + unit for end in ("min", "max") for unit in LENGTH_UNITS.values()}
+_CHECKED_BY_SHAPES = READ | {rule.keyword for rule in CONSTRAINTS.values()} - {
+    "pattern"
+}
+_CHECKED_BY_SHAPES |= {
+    end + unit for end in ("min", "max") for unit in LENGTH_UNITS.values()
+}
 
 
-class HandWritten(Shape):
+class JSONSchemaShape(Shape):
     """Published untouched. Raises DefinitionError for a schema that cannot be used."""
 
     def __init__(self, schema: Schema, where: str) -> None:
@@ -44,18 +48,18 @@ class HandWritten(Shape):
 
     @cached_property
     def _outline(self) -> Shape:
-        return outline(self.written)
+        return shape_from_schema(self.written)
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if self._validator.accepts(value):
             return value
         found: list[Fault] = []
         try:
-            value = self._outline.load(value, reading)
+            value = self._outline.load(value, context)
         except Faults as faults:
             found = faults.found
         # The outline words its faults better, and knows which of them repair mends.
-        worded = _OUTLINED if found else ()
+        worded = _CHECKED_BY_SHAPES if found else ()
         for path, keyword, message in self._validator.violations(value):
             if keyword not in worded:
                 found.append((path, message))
@@ -63,8 +67,8 @@ class HandWritten(Shape):
             raise Faults(found)
         return value
 
-    def dump(self, value: Any, writing: Writing) -> Any:
-        return self._outline.dump(value, writing)
+    def dump(self, value: Any, context: DumpContext) -> Any:
+        return self._outline.dump(value, context)
 
     def document(self) -> Schema:
         return self.written

@@ -10,7 +10,7 @@ from msgspec import NODEFAULT, UNSET
 
 from .constraints import CONSTRAINTS
 from .records import Field
-from .shapes import ANY, Reading, Schema
+from .shapes import ANY, LoadContext, Schema
 
 # As a default: the field may be left out, and is then not filled in.
 ABSENT = object()
@@ -142,7 +142,7 @@ def validate_default(field: Field, items: list[Any]) -> None:
     if field.required or not any(info.validate_default for info in infos):
         return
     make = field.factory or (lambda: field.default)
-    field.factory = lambda: field.shape.load(make(), Reading(repair=True))
+    field.factory = lambda: field.shape.load(make(), LoadContext(repair=True))
 
 
 def _apply_to_output(field: Field, info: Any) -> None:

@@ -12,17 +12,17 @@ from arbormcp._wire.errors import ResultError
 
 from . import docstrings
 from .encoding import LEAVES, as_mapping, plain, with_text_keys
-from .faults import MAX_PER_COLLECTION, Fault, Faults, UnknownKey
+from .faults import MAX_FAULTS_PER_COLLECTION, Fault, Faults, UnknownKey
 from .shapes import (
     ANY,
     UNCHECKED,
+    DumpContext,
     Finish,
+    LoadContext,
     Native,
     NoneType,
-    Reading,
     Schema,
     Shape,
-    Writing,
     construct,
     load_each,
     without_null,
@@ -116,17 +116,17 @@ class Record(Shape):
             if field.shape.words
         ]
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is self._cls:
             return value
-        value = self.mend(value, reading)
+        value = self.coerce(value, context)
         found: list[Fault] = []
         if self._other_keys:
             value = self._under_published_keys(value, found)
         loaded: dict[str, Any] = {}
         for key, field in self.fields.items():
             try:
-                item = _load_field(field, value, reading)
+                item = _load_field(field, value, context)
             except Faults as faults:
                 found += faults.under(key)
                 continue
@@ -135,7 +135,7 @@ class Record(Shape):
             else:
                 loaded[field.name] = item
         try:
-            loaded = self._load_others(value, reading) | loaded
+            loaded = self._load_others(value, context) | loaded
         except Faults as faults:
             found += faults.found
         if found:
@@ -153,16 +153,18 @@ class Record(Shape):
             renamed[key] = item
         return renamed
 
-    def _load_others(self, value: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    def _load_others(
+        self, value: dict[str, Any], context: LoadContext
+    ) -> dict[str, Any]:
         others = [key for key in value if key not in self.fields]
         if not others:
             return {}
         if self.rest is not None:
             entries = ((key, self.rest, value[key]) for key in others)
-            return dict(zip(others, load_each(entries, reading), strict=True))
-        listed = map(str, others[:MAX_PER_COLLECTION])
+            return dict(zip(others, load_each(entries, context), strict=True))
+        listed = map(str, others[:MAX_FAULTS_PER_COLLECTION])
         found: list[Fault] = [((key,), UnknownKey(key, self.fields)) for key in listed]
-        if len(others) > MAX_PER_COLLECTION:
+        if len(others) > MAX_FAULTS_PER_COLLECTION:
             found.append(UNCHECKED)
         raise Faults(found)
 
@@ -173,20 +175,20 @@ class Record(Shape):
             return construct(self.make, values)
         return values
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         if self._cls and isinstance(value, self._cls):
-            writing.lost += type(value) is not self._cls
+            context.lost += type(value) is not self._cls
             items = [(field, field.of(value)) for field in self.fields.values()]
-            return self._dump_fields(items, writing)
+            return self._dump_fields(items, context)
         mapping = as_mapping(value)
         if mapping is None:
             # A record of another class may have the same fields.
-            mapping = writing.untyped(value)
+            mapping = context.untyped(value)
             if not isinstance(mapping, dict):
                 return mapping
-        return self._dump_mapping(mapping, writing)
+        return self._dump_mapping(mapping, context)
 
-    def _dump_mapping(self, mapping: Mapping[Any, Any], writing: Writing) -> Any:
+    def _dump_mapping(self, mapping: Mapping[Any, Any], context: DumpContext) -> Any:
         others = dict(mapping)
         for field in self.hidden:
             others.pop(field.name, None)
@@ -194,23 +196,23 @@ class Record(Shape):
         for key, field in self.fields.items():
             item = others.pop(key, UNSET)
             items.append((field, others.pop(field.name, item)))
-        dumped = self._dump_fields(items, writing)
+        dumped = self._dump_fields(items, context)
         if self.rest is None and self.output:
-            writing.lost += len(others)
+            context.lost += len(others)
             return dumped
         rest = self.rest or ANY
         for key, item in others.items():
-            dumped[key] = rest.dump(item, writing)
+            dumped[key] = rest.dump(item, context)
         return with_text_keys(dumped)
 
     def _dump_fields(
-        self, items: list[tuple[Field, Any]], writing: Writing
+        self, items: list[tuple[Field, Any]], context: DumpContext
     ) -> dict[str, Any]:
         dumped = {}
         for field, item in items:
             if item is UNSET or (field.omit_if and field.omit_if(item)):
                 continue
-            item = field.shape.dump(item, writing)
+            item = field.shape.dump(item, context)
             if item is None and not field.required and not _takes_null(field.shape):
                 continue  # as in `name: str = None`, where None stands for absence
             dumped[field.key] = item
@@ -300,10 +302,10 @@ def _declared_default(field: Field) -> Any:
     """An instance of a subclass may hold secrets in the fields that it adds."""
     if type(field.default) in LEAVES:
         return field.default
-    return field.shape.dump(field.default, Writing(lambda cls: None))
+    return field.shape.dump(field.default, DumpContext(lambda cls: None))
 
 
-def _load_field(field: Field, sent: dict[str, Any], reading: Reading) -> Any:
+def _load_field(field: Field, sent: dict[str, Any], context: LoadContext) -> Any:
     """The field's value, or UNSET if it was left out. Raises Faults."""
     if field.key not in sent:
         if field.required:
@@ -311,18 +313,18 @@ def _load_field(field: Field, sent: dict[str, Any], reading: Reading) -> Any:
         return UNSET
     value = sent[field.key]
     try:
-        return field.shape.load(value, reading)
+        return field.shape.load(value, context)
     except Faults:
-        if not reading.repair:
+        if not context.repair:
             raise
         # Forms and some models send an empty text for what they have no value for.
         is_empty = type(value) is str and not value.strip()
-        if is_empty and field.shape.is_text and not reading.typed:
+        if is_empty and field.shape.is_text and not context.typed:
             raise
-        if not field.required and (is_empty or reading.unquote(value) is None):
+        if not field.required and (is_empty or context.unquote(value) is None):
             return UNSET
         if is_empty and _takes_null(field.shape):
-            return field.shape.load(None, reading)
+            return field.shape.load(None, context)
         raise
 
 

@@ -16,13 +16,13 @@ from .encoding import encode
 from .faults import fault
 from .shapes import (
     JSON_TYPES,
+    DumpContext,
     Finish,
+    LoadContext,
     Native,
     NoneType,
-    Reading,
     Schema,
     Shape,
-    Writing,
     any_of,
 )
 
@@ -61,12 +61,12 @@ class Primitive(Shape):
     def is_text(self) -> bool:
         return self.kind is str
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is self.kind:
             return value
-        if self.kind is bool and reading.typed and value in ("0", "1"):
+        if self.kind is bool and context.typed and value in ("0", "1"):
             return value == "1"
-        value = self.mend(value, reading)
+        value = self.coerce(value, context)
         if self.kind is int:
             return _whole(value)
         if self.kind is not float:
@@ -76,12 +76,12 @@ class Primitive(Shape):
         except OverflowError:
             raise fault("is too large") from None
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         if type(value) is self.kind:
             return value
         if isinstance(value, Decimal) and self.kind in (int, float):
             return _as_number(value, self.kind)
-        return writing.untyped(value)
+        return context.untyped(value)
 
     def schema(self, definitions: Schema) -> Schema:
         return {"type": self.expected}
@@ -139,7 +139,7 @@ class Formatted(Shape):
     def cls(self) -> type:
         return self._cls
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is self._cls or (self._convert and isinstance(value, self._cls)):
             return value
         if type(value) not in self.kinds:
@@ -147,7 +147,7 @@ class Formatted(Shape):
         try:
             if self._convert:
                 return self._convert(value)
-            if reading.repair:
+            if context.repair:
                 value = _WITHOUT_SECONDS.sub(r"\g<0>:00", value.strip())
             return msgspec.convert(value, self._cls)
         except (ValueError, ArithmeticError, msgspec.ValidationError):
@@ -226,19 +226,19 @@ class Choice(Shape):
             return None
         return frozenset(self._values)
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) not in JSON_TYPES and value in self._options.values():
             return value
-        for spelt in (value, self.respell(value, reading)):
+        for spelt in (value, self.reinterpret(value, context)):
             if type(spelt) in self.kinds and _key(spelt) in self._options:
                 return self._options[_key(spelt)]
-        if reading.typed and type(value) is str:
+        if context.typed and type(value) is str:
             folded = value.strip().casefold()
             texts = [one for one in self._values if type(one) is str]
             alike = [text for text in texts if text.casefold() == folded]
             if len(alike) == 1:
                 return self._options[_key(alike[0])]
-        if self._lookup and reading.repair and type(value) in (str, int, float):
+        if self._lookup and context.repair and type(value) in (str, int, float):
             # A `_missing_` is seldom written for values of every type.
             with suppress(ValueError, TypeError, AttributeError, LookupError):
                 return self._lookup(value)

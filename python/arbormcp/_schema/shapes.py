@@ -14,9 +14,10 @@ from typing import Any
 import msgspec
 
 from arbormcp._support.numbers import Rounded, parse
+from arbormcp._wire.errors import ArgumentError
 
 from .encoding import LEAVES, simplify, with_plain_floats, with_text_keys
-from .faults import MAX_PER_COLLECTION, Fault, Faults, fault, without_values
+from .faults import MAX_FAULTS_PER_COLLECTION, Fault, Faults, fault, without_values
 
 Schema = dict[str, Any]
 Finish = Callable[[Any], Any]
@@ -46,7 +47,7 @@ _TYPED_WORDS = _WORDS | {
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 
 
-class Reading:
+class LoadContext:
     """One pass over one value.
 
     `typed` means that a person wrote it, in a prompt, a URI or a config file. With
@@ -69,16 +70,16 @@ class Reading:
         self.tried: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     @cached_property
-    def strict(self) -> "Reading":
+    def strict(self) -> "LoadContext":
         """The same pass without repair."""
-        return Reading(builds=self.builds)
+        return LoadContext(builds=self.builds)
 
     @cached_property
-    def for_validator(self) -> "Reading":
+    def for_validator(self) -> "LoadContext":
         """The pass over a part that an author's validator is still to see."""
         if self.as_sent:
-            return Reading(builds=False)
-        return Reading(self.repair, self.typed, builds=False)
+            return LoadContext(builds=False)
+        return LoadContext(self.repair, self.typed, builds=False)
 
     def unquote(self, value: Any) -> Any:
         """With repair, the other JSON value that a string spells. Else the value."""
@@ -95,7 +96,7 @@ class Reading:
         return spelt
 
 
-class Writing:
+class DumpContext:
     """One pass over one result. A union compares its members by the two counts.
 
     A `thorough` pass does not trust a codec to have written what its schema says.
@@ -167,13 +168,13 @@ class Shape:
         """Whether a glance shows that the object is meant for another record."""
         return False
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         """What the handler gets for parsed JSON. Raises Faults."""
         return with_plain_floats(value)
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         """What to encode for a handler's value. It is checked afterwards."""
-        return writing.untyped(value)
+        return context.untyped(value)
 
     def schema(self, definitions: Schema) -> Schema:
         """Its JSON Schema. A type that contains itself is put in `definitions`."""
@@ -198,27 +199,27 @@ class Shape:
         return None
 
     def _load_raw(self, raw: msgspec.Raw) -> Any:
-        return self.load(parse(raw), Reading())
+        return self.load(parse(raw), LoadContext())
 
-    def mend(self, value: Any, reading: Reading) -> Any:
+    def coerce(self, value: Any, context: LoadContext) -> Any:
         """The value as one of `kinds`. Raises Faults."""
         if type(value) in self.kinds:
             return value
-        spelt = self.respell(value, reading)
+        spelt = self.reinterpret(value, context)
         if type(spelt) in self.kinds:
             return spelt
         raise self.mismatch(value)
 
-    def respell(self, value: Any, reading: Reading) -> Any:
+    def reinterpret(self, value: Any, context: LoadContext) -> Any:
         """With repair, the value of another kind that was meant. Else the value."""
-        spelt = reading.unquote(value)
+        spelt = context.unquote(value)
         if spelt is not value and type(spelt) in self.kinds:
             return spelt
         # A person's 007 would have lost its zeros; JSON cannot have any.
-        is_digits = type(value) is int and reading.repair and not reading.typed
+        is_digits = type(value) is int and context.repair and not context.typed
         if is_digits and (self.is_text or str(value) in (self.words or ())):
             return str(value)
-        if type(value) is str and reading.typed and list in self.kinds:
+        if type(value) is str and context.typed and list in self.kinds:
             text = value.strip()
             if text and not text.startswith(("[", "{")):
                 return [item.strip() for item in text.split(",")]
@@ -267,11 +268,11 @@ class Wrapper(Shape):
     def refuses_tag(self, value: dict[str, Any]) -> bool:
         return self.inner.refuses_tag(value)
 
-    def load(self, value: Any, reading: Reading) -> Any:
-        return self.inner.load(value, reading)
+    def load(self, value: Any, context: LoadContext) -> Any:
+        return self.inner.load(value, context)
 
-    def dump(self, value: Any, writing: Writing) -> Any:
-        return self.inner.dump(value, writing)
+    def dump(self, value: Any, context: DumpContext) -> Any:
+        return self.inner.dump(value, context)
 
     def schema(self, definitions: Schema) -> Schema:
         return self.inner.schema(definitions) | self.notes
@@ -331,20 +332,37 @@ class Builder:
         return recursion.inner
 
 
-def load_each(entries: Iterable[tuple[Any, Shape, Any]], reading: Reading) -> list[Any]:
+def load_each(
+    entries: Iterable[tuple[Any, Shape, Any]], context: LoadContext
+) -> list[Any]:
     """Loads each value by its shape. Raises Faults, each under its entry's step."""
     loaded: list[Any] = []
     found: list[Fault] = []
     for step, shape, value in entries:
-        if len(found) >= MAX_PER_COLLECTION:
+        if len(found) >= MAX_FAULTS_PER_COLLECTION:
             raise Faults([*found, UNCHECKED])
         try:
-            loaded.append(shape.load(value, reading))
+            loaded.append(shape.load(value, context))
         except Faults as faults:
             found += faults.under(step)
     if found:
         raise Faults(found)
     return loaded
+
+
+def load_checked(
+    load: Callable[[Any, LoadContext], Any],
+    value: Any,
+    context: LoadContext,
+    heading: str,
+) -> Any:
+    """What `load` gives. Its faults become an ArgumentError under `heading`."""
+    try:
+        return load(value, context)
+    except Faults as faults:
+        raise ArgumentError(faults.text(heading)) from None
+    except RecursionError:
+        raise ArgumentError(f"{heading}: nested too deeply.") from None
 
 
 def construct(make: Finish, loaded: Any) -> Any:

@@ -15,7 +15,7 @@ from arbormcp._wire.errors import DefinitionError
 Scope = tuple[dict[str, Any], dict[str, Any]]
 
 # Past this, an object makes up a `__wrapped__` whenever it is asked for one.
-MAX_LAYERS = 200
+MAX_FUNCTION_WRAPPERS = 200
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 # `functools.wraps` copies this from a partial that has no docstring of its own.
@@ -27,7 +27,7 @@ def _layers(function: Any) -> list[Any]:
     layers = [function]
     if type(function) is FunctionType and not function.__dict__:
         return layers
-    while len(layers) < MAX_LAYERS:
+    while len(layers) < MAX_FUNCTION_WRAPPERS:
         inner = _beneath(layers[-1])
         if inner is None:
             return layers

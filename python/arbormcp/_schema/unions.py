@@ -14,12 +14,12 @@ from .faults import Fault, Faults, fault
 from .scalars import NULL, WrongTag
 from .shapes import (
     JSON_TYPES,
+    DumpContext,
+    LoadContext,
     Native,
-    Reading,
     Schema,
     Shape,
     Unpublished,
-    Writing,
     any_of,
 )
 
@@ -62,29 +62,29 @@ class Either(Shape):
             return None
         return frozenset(word for words in every for word in words or ())
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if value is None and NULL in self.members:
             return None
         if type(value) not in (dict, list):
-            return self._choose(value, reading)
+            return self._choose(value, context)
         # Every member of a recursive union reads the same children: remembering them
         # keeps that linear. Holding the value keeps its id from being used again.
         key = id(self), id(value)
-        if key not in reading.tried:
+        if key not in context.tried:
             try:
-                reading.tried[key] = value, self._choose(value, reading)
+                context.tried[key] = value, self._choose(value, context)
             except Faults as faults:
-                reading.tried[key] = value, faults
-        _, outcome = reading.tried[key]
+                context.tried[key] = value, faults
+        _, outcome = context.tried[key]
         if type(outcome) is Faults:
             raise Faults(outcome.found)
         return outcome
 
-    def _choose(self, value: Any, reading: Reading) -> Any:
-        members = self._candidates(value, reading)
-        attempts = [reading]
-        if reading.repair:
-            attempts.insert(0, reading.strict)
+    def _choose(self, value: Any, context: LoadContext) -> Any:
+        members = self._candidates(value, context)
+        attempts = [context]
+        if context.repair:
+            attempts.insert(0, context.strict)
         refusals: list[list[Fault]] = []
         for attempt in attempts:
             refusals.clear()
@@ -95,13 +95,13 @@ class Either(Shape):
                     refusals.append(faults.found)
 
         is_switch = bool in self.kinds and int not in self.kinds
-        if is_switch and reading.typed and value in ("0", "1"):
-            return self.load(value == "1", reading)
+        if is_switch and context.typed and value in ("0", "1"):
+            return self.load(value == "1", context)
         # A number that a member has refused is not tried again as text.
         if type(value) is str or not members:
-            spelt = self.respell(value, reading)
-            if spelt is not value and not self._forbids_repair(spelt, reading):
-                return self.load(spelt, reading)
+            spelt = self.reinterpret(value, context)
+            if spelt is not value and not self._forbids_repair(spelt, context):
+                return self.load(spelt, context)
         if not refusals:
             raise self.mismatch(value)
         if type(value) in (dict, list):
@@ -110,11 +110,11 @@ class Either(Shape):
         reasons += [f"expected {m.expected}" for m in self.not_null if m not in members]
         raise fault("; or ".join(dict.fromkeys(reasons)))
 
-    def _forbids_repair(self, spelt: Any, reading: Reading) -> bool:
-        takers = self._candidates(spelt, reading)
-        return not reading.typed and all(member.is_strict for member in takers)
+    def _forbids_repair(self, spelt: Any, context: LoadContext) -> bool:
+        takers = self._candidates(spelt, context)
+        return not context.typed and all(member.is_strict for member in takers)
 
-    def _candidates(self, value: Any, reading: Reading) -> list[Shape]:
+    def _candidates(self, value: Any, context: LoadContext) -> list[Shape]:
         """The members that could take the value, the likeliest first."""
         kind = float if type(value) is Rounded else type(value)
         if kind not in JSON_TYPES:
@@ -122,23 +122,23 @@ class Either(Shape):
         members = [one for one in self.members if kind in one.kinds or not one.kinds]
         if kind in (int, float):
             members.sort(key=lambda member: member.kinds[:1] != (kind,))
-        if kind is dict and len(members) > 1 and not reading.typed:
+        if kind is dict and len(members) > 1 and not context.typed:
             return [one for one in members if not one.refuses_tag(value)] or members
         return members
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         if value is None and NULL in self.members:
             return None
         members = self._claimants(type(value)) or self.not_null or self.members
         if len(members) == 1:
-            return members[0].dump(value, writing)
+            return members[0].dump(value, context)
         key = id(self), id(value)  # remembered as in `load`
-        if key not in writing.tried:
-            trials = [_try_writing(member, value, writing) for member in members]
-            writing.tried[key] = value, min(trials, key=lambda trial: trial[:-1])
-        _, best = writing.tried[key]
-        writing.exposed += best.exposed
-        writing.lost += best.lost
+        if key not in context.tried:
+            trials = [_try_writing(member, value, context) for member in members]
+            context.tried[key] = value, min(trials, key=lambda trial: trial[:-1])
+        _, best = context.tried[key]
+        context.exposed += best.exposed
+        context.lost += best.lost
         return best.dumped
 
     def _claimants(self, cls: type) -> list[Shape]:
@@ -183,16 +183,16 @@ class Either(Shape):
         return union, lambda value: None if value is None else finish(value)
 
 
-def _try_writing(member: Shape, value: Any, writing: Writing) -> _Trial:
-    exposed, lost = writing.exposed, writing.lost
-    dumped = member.dump(value, writing)
+def _try_writing(member: Shape, value: Any, context: DumpContext) -> _Trial:
+    exposed, lost = context.exposed, context.lost
+    dumped = member.dump(value, context)
     is_invalid = False
     try:
-        member.load(parse(encode(dumped)), Reading())
+        member.load(parse(encode(dumped)), LoadContext())
     except (Faults, ResultError, msgspec.DecodeError):
         is_invalid = True
-    trial = _Trial(writing.exposed - exposed, is_invalid, writing.lost - lost, dumped)
-    writing.exposed, writing.lost = exposed, lost
+    trial = _Trial(context.exposed - exposed, is_invalid, context.lost - lost, dumped)
+    context.exposed, context.lost = exposed, lost
     return trial
 
 

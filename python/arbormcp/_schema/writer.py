@@ -27,10 +27,10 @@ from .faults import Faults
 from .hints import Hints
 from .records import Field
 from .scalars import NULL
-from .shapes import ANY, Reading, Shape, Writing
+from .shapes import ANY, DumpContext, LoadContext, Shape
 
 if TYPE_CHECKING:
-    from .json_schema_shape import HandWritten
+    from .json_schema_shape import JSONSchemaShape
 
 _UNFIT = "The tool's result does not fit its output schema"
 _UNREADABLE = (TypeError, NameError, ValueError, AttributeError, SyntaxError)
@@ -95,7 +95,7 @@ class Writer:
         hints: Hints,
         *,
         enforced: bool,
-        written: "HandWritten | None" = None,
+        written: "JSONSchemaShape | None" = None,
     ) -> None:
         self._declared = shape
         self.shape = written or shape
@@ -121,10 +121,10 @@ class Writer:
 
     def dump(self, value: Any, thorough: bool = True) -> Any:
         """What the type has of the value, unchecked."""
-        writing = Writing(_own_shape, thorough)
-        value = self._declared.dump(value, writing)
+        context = DumpContext(_own_shape, thorough)
+        value = self._declared.dump(value, context)
         if self.shape is not self._declared:
-            return self.shape.dump(value, writing)
+            return self.shape.dump(value, context)
         return value
 
     def _as_it_is(self, value: Any) -> bytes:
@@ -159,7 +159,7 @@ class Writer:
     def _check(self, data: bytes) -> None:
         """The JSON is checked, and not the object: it is what the client will see."""
         try:
-            self.shape.load(parse(data), Reading())
+            self.shape.load(parse(data), LoadContext())
         except Faults as faults:
             raise ResultError(faults.text(_UNFIT)) from None
         except msgspec.DecodeError as error:

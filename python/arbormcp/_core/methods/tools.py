@@ -98,7 +98,7 @@ def _render(call: Call, tool: Tool, value: Any) -> Result:
     max_tokens = tool.max_tokens or call.services.options.max_tokens
     if max_tokens is None:
         return result
-    from arbormcp._declare.budget import fit
+    from arbormcp._declare.truncation import fit
 
     return fit(result, tool.output.schema(call.revision), max_tokens)
 
@@ -107,7 +107,7 @@ def _within_budget(call: Call, tool: Tool, error: str) -> str:
     max_tokens = tool.max_tokens or call.services.options.max_tokens
     if max_tokens is None:
         return error
-    from arbormcp._declare.budget import fit_error
+    from arbormcp._declare.truncation import fit_error
 
     return fit_error(error, max_tokens)
 

@@ -17,16 +17,17 @@ from pydantic import (
 )
 from pydantic_core import PydanticOmit, SchemaError
 
-from .annotations import is_union
-from .encoding import Unwritable, as_mapping
-from .faults import MAX_LINES, Faults, without_values
-from .from_json_schema import LENIENT, outline
-from .metadata import Metadata
-from .pydantic_dump import Dumper, dumper_of
-from .pydantic_schema import Generator
-from .pydantic_unions import Unions
-from .shapes import Native, Reading, Schema, Wrapper, Writing
-from .signatures import scope_of
+from arbormcp._schema.annotations import is_union
+from arbormcp._schema.encoding import Unwritable, as_mapping
+from arbormcp._schema.faults import MAX_FAULT_LINES, Faults, without_values
+from arbormcp._schema.from_json_schema import LENIENT, shape_from_schema
+from arbormcp._schema.metadata import Metadata
+from arbormcp._schema.pydantic_dump import Dumper, dumper_of
+from arbormcp._schema.shapes import DumpContext, LoadContext, Native, Schema, Wrapper
+from arbormcp._schema.signatures import scope_of
+
+from .schema import Generator
+from .unions import Unions
 
 # pydantic has had this option since 2.11.
 _BY_NAME: dict[str, Any] = {}
@@ -61,7 +62,9 @@ class Model(Wrapper):
             raise TypeError(str(error)) from None
         except PydanticOmit:
             raise TypeError("SkipJsonSchema needs a field or a union.") from None
-        super().__init__(outline(schema, output=output, hooks=generator.hooks))
+        super().__init__(
+            shape_from_schema(schema, output=output, hooks=generator.hooks)
+        )
         self.has_headers = "x-mcp-header" in repr(schema)
         self._converts = LENIENT in repr(schema)
         # Strict mode would refuse a date as text.
@@ -90,18 +93,18 @@ class Model(Wrapper):
             return None
         return self._origin
 
-    def load(self, value: Any, reading: Reading) -> Any:
+    def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is self._annotation:
             return value
         if self._output:
-            return self.inner.load(value, reading)
-        if self._converts and reading.repair:
+            return self.inner.load(value, context)
+        if self._converts and context.repair:
             # A validator sees the value as it was sent. It may well not expect one
             # that needs repair, and gets the repaired one next.
-            as_sent = Reading(repair=True, typed=reading.typed, as_sent=True)
+            as_sent = LoadContext(repair=True, typed=context.typed, as_sent=True)
             with suppress(Faults, TypeError, AttributeError):
                 return self._validate(self.inner.load(value, as_sent))
-        return self._validate(self.inner.load(value, reading))
+        return self._validate(self.inner.load(value, context))
 
     def _validate(self, value: Any) -> Any:
         return self._validate_with(self.adapter, value)
@@ -114,7 +117,7 @@ class Model(Wrapper):
         raise Faults(
             [
                 (one["loc"], without_values(one["msg"], one["input"]))
-                for one in errors[: MAX_LINES + 1]
+                for one in errors[: MAX_FAULT_LINES + 1]
             ]
         )
 
@@ -126,30 +129,30 @@ class Model(Wrapper):
             return native, self._validate
         return native, lambda value: self._validate(finish(value))
 
-    def dump(self, value: Any, writing: Writing) -> Any:
+    def dump(self, value: Any, context: DumpContext) -> Any:
         try:
             if type(value) is self._origin or self._origin is None:
-                dumped = self._dumper.dump(value, writing.thorough)
+                dumped = self._dumper.dump(value, context.thorough)
             elif isinstance(value, self._origin):
-                dumped = self._dump_subclass(value, writing)
+                dumped = self._dump_subclass(value, context)
             elif value is None:
                 return None
             else:
-                dumped = self._dump_stranger(value, writing)
+                dumped = self._dump_stranger(value, context)
         except ValueError:
             return Unwritable(f"a {type(value).__name__} cannot be written as JSON")
-        if writing.thorough:
+        if context.thorough:
             # pydantic writes skipped fields, and all of a value of the wrong class.
-            return self.inner.dump(dumped, writing)
+            return self.inner.dump(dumped, context)
         return dumped
 
-    def _dump_subclass(self, value: Any, writing: Writing) -> Any:
+    def _dump_subclass(self, value: Any, context: DumpContext) -> Any:
         """The declared fields, less what the subclass excludes or masks of them."""
-        dumped = self._dumper.dump(value, writing.thorough)
+        dumped = self._dumper.dump(value, context.thorough)
         fields = getattr(type(value), "__pydantic_fields__", None)
         if fields is None or not isinstance(dumped, dict):
             return dumped
-        writing.lost += 1
+        context.lost += 1
         for name, info in fields.items():
             if info.exclude:
                 dumped.pop(name, None)
@@ -161,14 +164,14 @@ class Model(Wrapper):
                 return {key: masked.get(key, item) for key, item in dumped.items()}
         return dumped
 
-    def _dump_stranger(self, value: Any, writing: Writing) -> Any:
+    def _dump_stranger(self, value: Any, context: DumpContext) -> Any:
         """A value of another class, such as a dict in place of a model."""
-        writing.lost += 1
+        context.lost += 1
         if not self._is_class and not hasattr(self._origin, "__pydantic_fields__"):
             return self._dumper.dump(value)
         data = as_mapping(value)
         if data is None:
-            data = writing.untyped(value)
+            data = context.untyped(value)
         else:
             data = dict(data)
         try:
@@ -178,10 +181,10 @@ class Model(Wrapper):
                 name = getattr(self._origin, "__name__", "model")
                 return Unwritable(f"is not a valid {name}")
             # It may lack only what would not be sent. The check has the last word.
-            return self.inner.dump(data, writing)
+            return self.inner.dump(data, context)
         dumped = self._dumper.dump(instance)
         if isinstance(data, Mapping) and isinstance(dumped, dict):
-            writing.lost += len(data.keys() - dumped.keys())
+            context.lost += len(data.keys() - dumped.keys())
         return dumped
 
 

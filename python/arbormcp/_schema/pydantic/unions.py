@@ -11,8 +11,9 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
 
-from .pydantic_dump import Node, nodes
-from .pydantic_schema import named_fields
+from arbormcp._schema.pydantic_dump import Node, nodes
+
+from .schema import named_fields
 
 Validate = Callable[[SchemaValidator, Any], Any]
 

@@ -6,9 +6,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaSerializer, core_schema
 
-from .encoding import plain
-from .foreign import refuse_markers
-from .from_json_schema import (
+from arbormcp._schema.encoding import plain
+from arbormcp._schema.from_json_schema import (
     BUILT_BY,
     EXACT,
     LENIENT,
@@ -17,9 +16,10 @@ from .from_json_schema import (
     STRICT,
     WHOLE,
 )
-from .pydantic_dump import Dumper, Node, is_authors
-from .scalars import DECIMAL_PATTERN, INTEGER_PATTERN
-from .shapes import Finish, Schema
+from arbormcp._schema.other_injectors import refuse_markers
+from arbormcp._schema.pydantic_dump import Dumper, Node, is_authors
+from arbormcp._schema.scalars import DECIMAL_PATTERN, INTEGER_PATTERN
+from arbormcp._schema.shapes import Finish, Schema
 
 _SCALARS = ("str", "int", "float", "bool")
 

@@ -1,0 +1,261 @@
+"""Publishes, checks and repairs the arguments of one operation, each on first need."""
+
+from collections import deque
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from arbormcp._jsonschema.validator import Validator
+from arbormcp._jsonschema.walk import with_definitions
+from arbormcp._openapi.parts import Json
+from arbormcp._schema.faults import Fault, Faults
+from arbormcp._schema.from_json_schema import shape_from_schema
+from arbormcp._schema.shapes import LoadContext, load_checked
+from arbormcp._support.numbers import read_float
+from arbormcp._wire.errors import ArgumentError
+
+from .schema_graph import Node
+
+_INVALID = "Invalid arguments"
+
+
+def _read_number(text: str) -> Any:
+    """JSON Schema takes `1.0` for an integer, but to most APIs it is none."""
+    number = read_float(text)
+    if type(number) is float and number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return number
+
+
+_decode = msgspec.json.Decoder(float_hook=_read_number).decode
+
+
+class OperationArguments:
+    """An `ArgumentReader` for `root`, the schema of all the arguments together."""
+
+    summary = None
+    context_name = None
+    headers = ()
+    providers: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, root: Node, budget: int) -> None:
+        self._root = root
+        self._budget = budget
+
+    @cached_property
+    def _validator(self) -> Validator:
+        return Validator(with_definitions(self._root))
+
+    @property
+    def schema(self) -> Json:
+        return publish(self._root, self._budget)
+
+    def decode(self, raw: bytes | msgspec.Raw, /) -> Json:
+        try:
+            values: Json = _decode(raw)
+            if self._validator.accepts(values):
+                return values
+        except (UnicodeDecodeError, RecursionError):
+            pass
+        raise ArgumentError(_INVALID)
+
+    def recover(
+        self, raw: bytes | msgspec.Raw, *, repair: bool, ignore: frozenset[str]
+    ) -> Json:
+        try:
+            sent = _decode(raw)
+        except (ValueError, RecursionError) as error:
+            raise ArgumentError(
+                f"{_INVALID}: cannot be read as JSON: {error}"
+            ) from None
+        unwanted = ignore - self._root["properties"].keys()
+        values = {name: value for name, value in sent.items() if name not in unwanted}
+        checked: Json = load_checked(self._load, values, LoadContext(repair), _INVALID)
+        return checked
+
+    def _load(self, values: Json, context: LoadContext) -> Any:
+        values = shape_from_schema(pruned(self._root, values, context)).load(
+            values, context
+        )
+        faults: list[Fault] = [
+            (one.path, one.message) for one in self._validator.violations(values)
+        ]
+        if faults:
+            raise Faults(faults)
+        return values
+
+
+MAX_PUBLISHED_DEPTH = 10
+MAX_PUBLISHED_NODES = 5_000
+
+# The properties come later, if there is room. The rest is enforced but not shown.
+_HELD_BACK = frozenset(
+    [
+        *("properties", "required", "additionalProperties", "patternProperties"),
+        *("allOf", "not", "if", "then", "else", "contains", "propertyNames"),
+    ]
+)
+_NESTING = _HELD_BACK | {"items", "prefixItems", "anyOf", "oneOf"}
+
+_Ancestors = tuple[int, ...]
+
+
+def publish(root: Json, budget: int) -> Json:
+    """An object's tree. Below its own properties, it has about `budget` bytes."""
+    return _Tree(budget).grow(root)
+
+
+class _Tree:
+    """Grows a level at a time, so that the deepest objects are those left plain."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._nodes = 0
+        self._plain: deque[tuple[Json, Json, _Ancestors]] = deque()
+
+    def grow(self, root: Json) -> Json:
+        tree: Json = {"type": "object", "properties": {}}
+        self._expand(tree, root, ())
+        while self._plain:
+            written, schema, ancestors = self._plain.popleft()
+            # A body that is one argument deserves what a flat one gets.
+            is_body = len(ancestors) == 1 and schema is root["properties"].get("body")
+            if is_body or self._fits(schema):
+                self._expand(written, schema, ancestors)
+        return tree
+
+    def _fits(self, schema: Json) -> bool:
+        properties = schema["properties"]
+        if len(properties) * 30 > self._room:
+            return False
+        return sum(map(_size, properties.values())) <= self._room
+
+    def _expand(self, written: Json, schema: Json, ancestors: _Ancestors) -> None:
+        ancestors = (*ancestors, id(schema["properties"]))
+        written["properties"] = {
+            name: self._outline(inner, ancestors)
+            for name, inner in schema["properties"].items()
+        }
+        self._add_object_rules(written, schema, ancestors)
+
+    def _outline(self, schema: Json, ancestors: _Ancestors) -> Json:
+        """The schema without the properties of any object in it."""
+        self._room -= _size(schema)
+        if _NESTING.isdisjoint(schema):
+            return schema
+        self._nodes += 1
+        written = {key: value for key, value in schema.items() if key not in _NESTING}
+        # Copies of a schema with another description share its properties.
+        identity = id(schema.get("properties", schema))
+        too_deep = (
+            len(ancestors) > 2 * MAX_PUBLISHED_DEPTH
+            or self._nodes > MAX_PUBLISHED_NODES
+        )
+        if too_deep or identity in ancestors:
+            if "items" in schema:
+                written["items"] = {}
+                if schema["items"].get("type") == "object":
+                    written["items"] = {"type": "object"}
+            return written
+
+        if "properties" in schema:
+            self._plain.append((written, schema, ancestors))
+        else:
+            self._add_object_rules(written, schema, (*ancestors, identity))
+        ancestors = (*ancestors, identity)
+        if "items" in schema:
+            written["items"] = self._outline(schema["items"], ancestors)
+        for keyword in ("anyOf", "oneOf", "prefixItems"):
+            if keyword in schema:
+                members = schema[keyword]
+                written[keyword] = [self._outline(one, ancestors) for one in members]
+        return written
+
+    def _add_object_rules(
+        self, written: Json, schema: Json, ancestors: _Ancestors
+    ) -> None:
+        for keyword in ("required", "dependentRequired"):
+            if schema.get(keyword):
+                written[keyword] = schema[keyword]
+        others = schema.get("additionalProperties")
+        if "patternProperties" in schema:
+            written["patternProperties"] = {
+                pattern: self._outline(inner, ancestors)
+                for pattern, inner in schema["patternProperties"].items()
+            }
+        if others is False:
+            written["additionalProperties"] = False
+        elif others:
+            written["additionalProperties"] = self._outline(others, ancestors)
+
+
+def _size(schema: Json) -> int:
+    """About how many bytes its name and its own keywords take."""
+    described = len(schema.get("description", ""))
+    return 15 + 20 * len(schema) + described + 15 * len(schema.get("enum", ()))
+
+
+MAX_REPAIR_NODES = 20_000
+
+# Repair has no use for these.
+_DROPPED = frozenset(
+    [
+        *("description", "allOf", "not", "if", "then", "else"),
+        *("contains", "propertyNames", "dependentRequired"),
+    ]
+)
+
+
+def pruned(schema: Json, value: Any, context: LoadContext) -> Json:
+    """The tree for `value`, as it was sent or as repair would read it."""
+    return _Pruner(context).tree(schema, [value])
+
+
+class _Pruner:
+    def __init__(self, context: LoadContext) -> None:
+        self._context = context
+        self._nodes = 0
+
+    def tree(self, schema: Json, values: list[Any]) -> Json:
+        self._nodes += 1
+        if not values or self._nodes > MAX_REPAIR_NODES:
+            return {key: schema[key] for key in ("type", "enum") if key in schema}
+        tree = {key: value for key, value in schema.items() if key not in _DROPPED}
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                tree[keyword] = [self.tree(one, values) for one in schema[keyword]]
+
+        items: list[Any] = []
+        fields: dict[str, list[Any]] = {}
+        for value in map(self._context.unquote, values):
+            if isinstance(value, list):
+                items += value
+            elif isinstance(value, dict):
+                for name, inner in value.items():
+                    fields.setdefault(name, []).append(inner)
+        self._cut_items(tree, items)
+        self._cut_fields(tree, fields)
+        return tree
+
+    def _cut_items(self, tree: Json, items: list[Any]) -> None:
+        if "items" in tree:
+            tree["items"] = self.tree(tree["items"], items)
+        if "prefixItems" in tree:
+            tree["prefixItems"] = [self.tree(one, items) for one in tree["prefixItems"]]
+
+    def _cut_fields(self, tree: Json, fields: dict[str, list[Any]]) -> None:
+        named = tree.get("properties", {})
+        if named:
+            tree["properties"] = {
+                name: self.tree(inner, fields.get(name, []))
+                for name, inner in named.items()
+            }
+        rest = tree.get("additionalProperties")
+        if tree.pop("patternProperties", None):
+            tree.pop("additionalProperties", None)
+        elif isinstance(rest, dict):
+            others = [value for name in fields.keys() - named for value in fields[name]]
+            tree["additionalProperties"] = self.tree(rest, others)
