@@ -21,7 +21,7 @@ if __name__ == "__main__":
 OURS = """
     _auth.introspection _auth.login _auth.oauth _cli.contract _cli.host_file
     _cli.ported _client _core.engine.blocking _core.engine.telemetry
-    _core.methods.listers _declare.truncation _declare.http_routes _declare.tool_pages
+    _extensions.listers _declare.truncation _declare.http_routes _declare.tool_pages
     _extensions.apps _gateway _openapi _extensions.routes
     _extensions.search _extensions.skills _in_process _store.redis _http.client
     client compat langchain testing

@@ -198,7 +198,7 @@ async def test_what_is_hidden_does_not_exist(secretive, connect, revision):
         for uri in ["staff://1", "docs://hr/pay", "docs://HR%2Fpay", "docs://hr//pay/"]:
             assert "not found" in (await refusal(client.read_resource(uri))).message
             if revision != "2026-07-28":
-                await refusal(client.request("resources/subscribe", {"uri": uri}))
+                assert await client.request("resources/subscribe", {"uri": uri}) == {}
 
 
 async def test_what_is_hidden_tells_of_no_change(secretive):

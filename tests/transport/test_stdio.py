@@ -401,7 +401,7 @@ def test_a_stdio_server_imports_only_what_it_uses(backend, tmp_path):
         "arbormcp._transport.asgi.app",
         "arbormcp._core.call.asking",
         "arbormcp._core.methods.confirmation",
-        "arbormcp._core.methods.listers",
+        "arbormcp._extensions.listers",
         "arbormcp._core.methods.selection",
         "trio" if backend == "asyncio" else "anyio._backends._asyncio",
     }

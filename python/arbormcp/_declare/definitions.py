@@ -92,8 +92,8 @@ class Binding:
 
 class Definition(Struct, frozen=True, kw_only=True, eq=False):
     kind: ClassVar[Kind] = "method"
-    # Builds, from the engine, the extension that serves this kind of definition.
-    extension: ClassVar[Callable[[Any], Any] | None] = None
+    # The extension that a subclass needs, as `_server/extensions.py` knows it.
+    extension: ClassVar[str | None] = None
 
     name: str
     function: Callable[..., Any]

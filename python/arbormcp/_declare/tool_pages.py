@@ -6,22 +6,10 @@ from typing import Any
 
 from arbormcp._wire.errors import DefinitionError
 
-from .registry import Registry
-
 PAGE_TYPE = "text/html;profile=mcp-app"
 PAGE_URI = re.compile(r"ui://[^\s{}]+")
 
 _AUDIENCES = ("model", "app")
-
-
-def check_pages(registry: Registry) -> None:
-    """Raise `DefinitionError` if the `app=` of a tool names no page."""
-    for tool in registry.tools.values():
-        if tool.app is not None and registry.locate(tool.app) is None:
-            raise DefinitionError(
-                f"The tool {tool.name!r} has app={tool.app!r}, which is not declared. "
-                f"Declare it with server.app({tool.app!r}, page)."
-            )
 
 
 def with_page(

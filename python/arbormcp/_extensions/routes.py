@@ -15,8 +15,8 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.call.replies import Masked, incident
-from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.extension import Extension, HTTPRoute, Receive, Scope, Send
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.http_routes import RouteHandler
 from arbormcp._native import REQUEST
@@ -35,8 +35,8 @@ from arbormcp._wire.params import Params
 class Routes(Extension):
     """Finds the handler for a request among those that are declared at that moment."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, run: ServerRun) -> None:
+        self._run = run
 
     def check(self, definition: Definition) -> None:
         if not isinstance(definition, RouteHandler):
@@ -67,7 +67,7 @@ class Routes(Extension):
         return HTTPRoute(partial(_refuse_method, at_path), public, guarded=not public)
 
     def _handlers(self) -> tuple[RouteHandler, ...]:
-        return tuple(self._engine.registry.tables["route"].values())
+        return tuple(self._run.registry.tables["route"].values())
 
     def _route(self, handler: RouteHandler, path: str) -> HTTPRoute:
         serve = partial(self._serve, handler, path)
@@ -86,12 +86,12 @@ class Routes(Extension):
         assert match is not None
         request = _Request({**scope, "user": peer.principal}, receive)
         frame = REQUEST, 0, handler.name, await request.body()
-        call = _RouteCall(self._engine.services, peer, frame)
+        call = _RouteCall(self._run.services, peer, frame)
         call.handler, call.variables = handler, match.groupdict()
         call.request, call.send_response = request, send
 
         # As a call in flight, it is counted, timed, and awaited at shutdown.
-        await self._engine.in_flight.respond(call, lambda _: call.serve())
+        await self._run.in_flight.respond(call, lambda _: call.serve())
         if call.responding:
             return
         call.responding = True
@@ -212,8 +212,8 @@ def _no_answer(call: Call) -> Response:
     """For a call that ended before its response began."""
     if call.timed_out:
         return _problem(504, f"The request timed out after {call.timeout:g} s.")
-    if call.interruption is not None:
-        return _problem(503, call.interruption.message)
+    if call.final_error is not None:
+        return _problem(503, call.final_error.message)
     return _problem(
         500, "An internal error occurred. The server's log has the details."
     )

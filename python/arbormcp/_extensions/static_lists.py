@@ -7,9 +7,9 @@ import msgspec
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
 from arbormcp._core.call.peer import Peer
-from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, route
+from arbormcp._core.methods.extension import Extension, method_handler
 from arbormcp._core.methods.handshake import capabilities
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.builders import list_uri
 from arbormcp._declare.definitions import StaticList
 from arbormcp._native import REQUEST
@@ -27,11 +27,11 @@ class _ListId(Params, kw_only=True):
 class StaticLists(Extension):
     """A second way to read the resources that `add_list` declares."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._catalog = engine.catalog
-        self.routes = {
-            "lists.list": route(self._list, early=True),
-            "lists.get": route(self._get, _ListId, early=True),
+    def __init__(self, run: ServerRun) -> None:
+        self._catalog = run.catalog
+        self.methods = {
+            "lists.list": method_handler(self._list, early=True),
+            "lists.get": method_handler(self._get, _ListId, early=True),
         }
 
     async def _list(self, call: Call, params: Params) -> Result:
@@ -54,18 +54,18 @@ class StaticLists(Extension):
         return await invoke(call, found[0], params, Steps(lambda *_: {}, _render))
 
 
-async def greeting(engine: Engine, peer: Peer) -> bytes:
+async def greeting(run: ServerRun, peer: Peer) -> bytes:
     """For clients that take the first line as the server's introduction."""
-    call = Call(engine.services, peer, (REQUEST, "greeting", "lists.list", b"{}"))
-    await engine.respond(call)
+    call = Call(run.services, peer, (REQUEST, "greeting", "lists.list", b"{}"))
+    await run.respond(call)
     lists = []
     if isinstance(call.result, dict):  # Else middleware has failed, as the log says.
         lists = call.result["lists"]
     return msgspec.json.encode(
         {
-            "name": engine.options.name,
-            "version": engine.options.version,
-            "capabilities": capabilities(engine.catalog, NEWEST_LEGACY),
+            "name": run.options.name,
+            "version": run.options.version,
+            "capabilities": capabilities(run.catalog, NEWEST_LEGACY),
             "lists": lists,
         }
     )

@@ -64,15 +64,11 @@ class Gateway(Extension, Source):
         for place in found:
             self._add(place)
         self.sources = [self]
-        wrappers: dict[str, Callable[..., Any]] = {
+        self.wrappers = {
             "subscriptions/listen": self._listen,
             "resources/subscribe": self._subscribe,
             "resources/unsubscribe": self._unsubscribe,
         }
-        self.routes = {}
-        for method, wrapper in wrappers.items():
-            route = engine.routes[method]
-            self.routes[method] = replace(route, serve=partial(wrapper, route.serve))
 
     def _add(self, place: Place) -> None:
         upstream = Upstream(place, self._changed)

@@ -64,7 +64,7 @@ def fitted(call: Call, question: Any) -> Json:
 async def ask_in_place(call: Call, questions: dict[str, Json]) -> Json:
     """The answers by key. Raises `ToolError` if the caller gives none."""
     assert isinstance(call.params, Resumable)
-    aside = call.aside()
+    aside = call.with_own_questions()
     _open(aside.open_questions(), questions)
     asker = call.asker or call.services.session_asker
     with call.paused():

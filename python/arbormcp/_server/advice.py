@@ -18,12 +18,12 @@ def warn_of_misspellings() -> None:
 
 def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:
     """For our own HTTP hosts: what several processes cannot do together."""
-    if isinstance(engine.broadcasts.store, MissingStore):
+    if isinstance(engine.store, MissingStore):
         log.warning(
             "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions "
             "in sessions"
         )
-    elif engine.broadcasts.store.shared and not has_keys:
+    elif engine.store.shared and not has_keys:
         log.warning(
             "Without MCP_STATE_KEY, other replicas refuse this one's sessions and "
             "questions"
@@ -34,7 +34,7 @@ def warn_of_foreign_workers(engine: Engine, *, has_keys: bool) -> None:
     """uvicorn and gunicorn take their number of workers from this variable."""
     concurrency = os.environ.get("WEB_CONCURRENCY", "").strip()
     several = concurrency.isdecimal() and int(concurrency) > 1
-    if not has_keys and (several or engine.broadcasts.store.shared):
+    if not has_keys and (several or engine.store.shared):
         log.warning(
             "Without MCP_STATE_KEY, each worker refuses the sessions and questions of "
             "the others"

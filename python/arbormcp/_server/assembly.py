@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from arbormcp._core.call.call import Options
-from arbormcp._core.engine.engine import Engine, Feature
+from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.node import ServerNode
-from arbormcp._extensions.static_lists import StaticLists
 from arbormcp._log.logger import get_logger
 from arbormcp._store.store import LocalStore, MissingStore, Store
 from arbormcp._support.settings import Limits, setting
 from arbormcp._support.signing import random_id
 from arbormcp._support.spelling import refuse_misspelt_restrictions
-from arbormcp._tasks.tasks import Tasks
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import DefinitionError, StartupError
 
@@ -23,9 +21,6 @@ from . import extensions
 
 if TYPE_CHECKING:
     from arbormcp._core.methods.selection import Selection
-
-# Every server has these. Others come with the first definition that needs them.
-_ALWAYS: tuple[Feature, ...] = (Tasks, StaticLists)
 
 log = get_logger("arbormcp")
 
@@ -64,16 +59,14 @@ class Blueprint:
             self._store(workers, limits),
             self.given_keys() or (fallback_key or random_id(32),),
             _selection(),
+            extensions.for_definition,
         )
-        for feature in _ALWAYS:
-            engine.install(feature)
-        engine.features_by_kind["route"] = extensions.routes
-        if any(node.tool_search for node in self.node.family()):
-            engine.install(extensions.tool_search)
+        for extension in extensions.for_server(self.node):
+            engine.install(extension)
         if setting("MCP_TELEMETRY", self.telemetry):
             from arbormcp._core.engine.telemetry import inject_trace, traced
 
-            engine.dispatch = traced(engine.dispatch, engine.routes)
+            engine.dispatch = traced(engine.dispatch, engine.methods)
             engine.services.inject_trace = inject_trace
         return engine
 
@@ -104,11 +97,8 @@ class Blueprint:
 def check_definitions(engine: Engine) -> None:
     """What can be known only when every plugin has registered. Raises StartupError."""
     registry, catalog = engine.registry, engine.catalog
+    engine.is_declaring = False
     try:
-        if any(tool.app for tool in registry.tools.values()):
-            from arbormcp._declare.tool_pages import check_pages
-
-            check_pages(registry)
         for definition in registry.all():
             engine.accept(definition)
     except DefinitionError as error:

@@ -1,37 +1,63 @@
-"""The ways in to optional extensions. Each imports its extension when first used."""
+"""Says when each extension is installed. Nothing else installs one.
+
+An optional one is imported here, when a server first needs it.
+"""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension
-from arbormcp._declare.definitions import Definition
+from arbormcp._core.methods.server_run import ExtensionType
+from arbormcp._declare.definitions import Definition, Template, Tool
+from arbormcp._declare.node import ServerNode
+from arbormcp._extensions.static_lists import StaticLists
+from arbormcp._tasks.tasks import Tasks
 
 
-def page(
-    uri: str, page: str | os.PathLike[str], options: Mapping[str, Any]
-) -> Definition:
-    from arbormcp._extensions.apps.pages import build_page
+def for_server(node: ServerNode) -> Iterator[ExtensionType]:
+    """Those that a run has from its start."""
+    yield Tasks
+    yield StaticLists
+    if any(member.tool_search for member in node.family()):
+        from arbormcp._extensions.search.extension import ToolSearch
 
-    return build_page(uri, page, options)
-
-
-def skills(
-    directory: str | os.PathLike[str], scopes: Collection[str]
-) -> Sequence[Definition]:
-    from arbormcp._extensions.skills.files import build_skills
-
-    return build_skills(directory, scopes)
+        yield ToolSearch
 
 
-def routes(engine: Engine) -> Extension:
-    from arbormcp._extensions.routes import Routes
+def for_definition(definition: Definition) -> Iterator[ExtensionType]:
+    """Those that a definition brings, whenever it is added."""
+    if definition.kind == "route":
+        from arbormcp._extensions.routes import Routes
 
-    return Routes(engine)
+        yield Routes
+    if isinstance(definition, Template) and definition.lister is not None:
+        from arbormcp._extensions.listers import Listers
+
+        yield Listers
+    has_page = isinstance(definition, Tool) and definition.app is not None
+    if has_page or definition.extension == "apps":
+        from arbormcp._extensions.apps.pages import Apps
+
+        yield Apps
+    if definition.extension == "skills":
+        from arbormcp._extensions.skills.extension import Skills
+
+        yield Skills
 
 
-def tool_search(engine: Engine) -> Extension:
-    from arbormcp._extensions.search.extension import ToolSearch
+class FileBuilders:
+    """Makes the definitions of `app()` and `skills()`, for servers and plugins."""
 
-    return ToolSearch(engine)
+    def page(
+        self, uri: str, page: str | os.PathLike[str], options: Mapping[str, Any]
+    ) -> Definition:
+        from arbormcp._extensions.apps.pages import build_page
+
+        return build_page(uri, page, options)
+
+    def skills(
+        self, directory: str | os.PathLike[str], scopes: Collection[str]
+    ) -> Sequence[Definition]:
+        from arbormcp._extensions.skills.files import build_skills
+
+        return build_skills(directory, scopes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from arbormcp._core.engine.engine import Engine, Transport
+from arbormcp._core.methods.extension import Extension
 from arbormcp._extensions.static_lists import greeting
 from arbormcp._lifecycle.parts import Part, Run, Use, in_starting_order
 from arbormcp._lifecycle.signals import LastResort, stop_on_signals
@@ -148,7 +149,7 @@ class Launcher:
         engine = self.build_engine()  # A bad setting fails here, not at a request.
         # It cannot know its bind, so without auth it assumes the only safe one.
         app = self.http_app(config, loopback=config.auth_disabled)
-        if not in_starting_order(self._node):  # Its host may then run no lifespan.
+        if not self._parts(engine):  # Its host may then run no lifespan.
             check_definitions(engine)
             app._check_routes(engine)
         warn_of_foreign_workers(engine, has_keys=self._has_keys())
@@ -172,6 +173,14 @@ class Launcher:
             lacks_store=config.workers > 1 and not has_store,
         )
         return app
+
+    def _parts(self, engine: Engine) -> list[Part | Use]:
+        """What must be started before the server can serve, in order."""
+        return in_starting_order(self._node) + [
+            _part_of(extension)
+            for extension in engine.catalog.extensions
+            if type(extension).running is not Extension.running
+        ]
 
     def _has_keys(self) -> bool:
         return self.blueprint.given_keys() is not None
@@ -197,7 +206,7 @@ class Launcher:
 
     def _longest_shutdown(self, engine: Engine) -> float:
         """A plugin stops in two steps, its tasks and its hook. The store takes one."""
-        steps = 2 * len(in_starting_order(self._node)) + 1
+        steps = 2 * len(self._parts(engine)) + 1
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
@@ -223,7 +232,8 @@ class Launcher:
         if self._unstarted is None and not in_starting_order(self._node):
             engine = self.build_engine()
             has_tasks = any(tool.task for tool in engine.registry.tools.values())
-            if not engine.broadcasts.store.shared and not has_tasks:
+            if not (engine.store.shared or has_tasks or self._parts(engine)):
+                engine.is_declaring = False
                 engine.attach()
                 self._unstarted = engine
         return self._unstarted
@@ -246,8 +256,8 @@ class Launcher:
                     yield
 
         debugging = setting("MCP_DEBUG")
-        parts = in_starting_order(self._node)
-        if engine.broadcasts.store.shared:
+        parts = self._parts(engine)
+        if engine.store.shared:
             store = Part("The store", lambda run: engine.broadcasts.connected())
             parts.insert(0, store)
         last = Part("The server", serving, engine.longest_stop)
@@ -289,6 +299,10 @@ class Launcher:
                     f"The server {name!r} cannot start: its plugin {part.name!r} is "
                     "running in another server. Give each a child of its own."
                 )
+
+
+def _part_of(extension: Extension) -> Part:
+    return Part(extension.name, lambda run: extension.running(), extension.stop_timeout)
 
 
 @contextmanager

@@ -25,8 +25,8 @@ from arbormcp._support.callables import label
 from arbormcp._support.settings import Limits
 from arbormcp._wire.errors import DefinitionError, NotFound
 
-from . import extensions
 from .assembly import Blueprint
+from .extensions import FileBuilders
 from .launch import Launcher
 from .runnable import Runnable
 
@@ -136,7 +136,7 @@ class Server(Decorators, FileDeclarations, Runnable):
             cache_scope=cache_scope,
         )
         max_tokens = max_tokens_of("Server", max_tokens)
-        self._node = ServerNode(extensions, max_tokens, tool_search)
+        self._node = ServerNode(FileBuilders(), max_tokens, tool_search)
         blueprint = Blueprint(
             options=options,
             node=self._node,

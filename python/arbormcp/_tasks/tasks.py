@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Raw
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, route
+from arbormcp._core.methods.extension import Extension, Serve, method_handler
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Tool
 from arbormcp._store.store import FORMAT, read_record
 from arbormcp._support.signing import random_id
@@ -43,26 +43,23 @@ class _Listen(msgspec.Struct):
 class Tasks(Extension):
     """Any worker can report on a task. The one that started it runs it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._broadcasts = engine.broadcasts
-        self._store = engine.broadcasts.store
+    def __init__(self, run: ServerRun) -> None:
+        self._run = run
+        self._store = run.store
         self._live: dict[str, Task] = {}
         self._renewing = False
         self._lease = random_id()
         self._recovered_at = 0.0
-        self._broadcasts.handlers.update(
-            task_answers=self._answered, task_cancel=self._cancelled
-        )
-        # First, since it has to fit in RECOVERY.
-        self._broadcasts.resyncs.insert(0, self._resync)
+        self.topics = {"task_answers": self._answered, "task_cancel": self._cancelled}
         self.detacher = self
-        self.routes = {
-            "tasks/get": route(self._get, wire.Task, legacy=False, any_size=True),
-            "tasks/update": route(self._update, wire.Task, legacy=False),
-            "tasks/cancel": route(self._cancel, wire.Task, legacy=False),
-            "subscriptions/listen": route(self._listen, wire.Listen, legacy=False),
+        self.methods = {
+            "tasks/get": method_handler(
+                self._get, wire.Task, legacy=False, any_size=True
+            ),
+            "tasks/update": method_handler(self._update, wire.Task, legacy=False),
+            "tasks/cancel": method_handler(self._cancel, wire.Task, legacy=False),
         }
+        self.wrappers = {"subscriptions/listen": self._listen}
 
     def capabilities(self, revision: Revision) -> Mapping[str, Any]:
         if revision.stateless:
@@ -70,7 +67,7 @@ class Tasks(Extension):
         return {}
 
     def can_start(self, call: Call) -> bool:
-        if call.detached or call.method != "tools/call" or self._engine.loop is None:
+        if call.detached or call.method != "tools/call" or not self._run.is_serving:
             return False
         return call.supports("tasks")
 
@@ -90,7 +87,7 @@ class Tasks(Extension):
             status="working",
             created=now,
             updated=now,
-            ttl=self._engine.limits.task_ttl,
+            ttl=self._run.limits.task_ttl,
             scopes=call.definition.scopes,
         )
         call.open_questions().next_round()
@@ -99,11 +96,11 @@ class Tasks(Extension):
         await self._put(record)
         task = self._live[record.id] = Task(call, record, self._save)
         # From now, so that a shutdown cannot miss it, until its outcome is saved.
-        self._engine.in_flight.hold(task.call)
-        self._engine.spawn(self._run, task)
+        self._run.in_flight.hold(task.call)
+        self._run.spawn(self._run_task, task)
         if self._store.shared and not self._renewing:
             self._renewing = True
-            self._engine.spawn(self._keep_lease)
+            self._run.spawn(self._keep_lease)
         return {"resultType": "task", **record.summary()}
 
     async def _get(self, call: Call, params: wire.Task) -> Result:
@@ -114,36 +111,36 @@ class Tasks(Extension):
         record = await self._find(call, params.task_id)
         if record.unfinished:
             responses = params.input_responses or {}
-            await self._broadcasts.emit("task_answers", record.id, responses)
+            await self._run.broadcast("task_answers", record.id, responses)
         return {}
 
     async def _cancel(self, call: Call, params: wire.Task) -> Result:
         record = await self._find(call, params.task_id)
         if record.unfinished:
-            await self._broadcasts.emit("task_cancel", record.id)
+            await self._run.broadcast("task_cancel", record.id)
         return {}
 
-    async def _listen(self, call: Call, params: wire.Listen) -> Result:
+    async def _listen(self, proceed: Serve, call: Call, params: wire.Listen) -> Result:
         """Task ids are never acknowledged, but asking for them takes the capability."""
         if msgspec.json.decode(call.body, type=_Listen).notifications.task_ids:
             call.require("tasks")
-        return await self._engine.subscriptions.listen(call, params)
+        return await proceed(call, params)
 
-    async def _run(self, task: Task) -> None:
+    async def _run_task(self, task: Task) -> None:
         try:
             reply = None
             with anyio.move_on_after(task.record.ttl):
-                reply = await self._engine.respond(task.call)
+                reply = await self._run.respond(task.call)
             task.record.finish(reply)
             await self._save_outcome(task)
         finally:
             del self._live[task.record.id]
-            self._engine.in_flight.release(task.call)
+            self._run.in_flight.release(task.call)
 
     async def _save_outcome(self, task: Task) -> None:
         record = task.record
         while not await self._save(task):
-            if self._store.shared and anyio.current_time() < self._engine.deadline:
+            if self._store.shared and anyio.current_time() < self._run.deadline:
                 await anyio.sleep(SAVE_AGAIN_AFTER)
             elif not self._store.shared and record.result:
                 record.status, record.result = "working", Raw()
@@ -198,7 +195,7 @@ class Tasks(Extension):
         if record.unfinished and record.lease == lease:
             record.fail("The process that ran this task has died.")
             await self._put(record)
-            await self._broadcasts.emit("task_cancel", record.id, record.error)
+            await self._run.broadcast("task_cancel", record.id, record.error)
         return record
 
     def _check_recovered(self) -> None:
@@ -217,7 +214,7 @@ class Tasks(Extension):
         if task is not None and task.record.unfinished:
             task.record.move("failed" if error else "cancelled", error)
             task.unsaved = True  # The handler may be slow to stop.
-            self._engine.in_flight.stop(task.call)
+            self._run.in_flight.stop(task.call)
         return task is not None
 
     async def _renew(self) -> None:
@@ -234,9 +231,9 @@ class Tasks(Extension):
                         break
         self._renewing = False
 
-    async def _resync(self) -> None:
+    async def resync(self) -> None:
         """After an outage, leases may have lapsed and records may have been lost."""
-        if self._engine.loop is not None:
+        if self._run.is_serving:
             self._recovered_at = time.monotonic() + RECOVERY
         # A new one, or a finished task that an old snapshot brings back would be
         # working for ever.

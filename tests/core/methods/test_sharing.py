@@ -1,6 +1,7 @@
 """Subscriptions and tasks, among callers who must not reach or crowd out each other."""
 
 import json
+from contextlib import AsyncExitStack
 
 import anyio
 import pytest
@@ -29,22 +30,25 @@ async def until(condition):
 
 
 async def test_no_session_or_caller_can_fill_the_table(monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_FACTS", 100)
-    server, greedy = Server("s"), Principal("greedy")
-    async with server.running():
+    monkeypatch.setattr(sessions, "MAX_SUBSCRIPTIONS", 100)
+    server = Server("s")
+    async with AsyncExitStack() as stack:
+
+        def connect(name):
+            client = Client(server, revision=OLD, principal=Principal(name))
+            return stack.enter_async_context(client)
+
         for _ in range(9):
-            async with Client(server, revision=OLD, principal=greedy) as client:
-                for number in range(10):
-                    await subscribe(client, f"a://{number}")
-                with pytest.raises(RPCError, match="One session can hold at most 10 "):
-                    await subscribe(client, "a://more")
-                await client.request("resources/unsubscribe", {"uri": "a://0"})
-                await subscribe(client, "a://instead")
-        async with Client(server, revision=OLD, principal=greedy) as client:
-            with pytest.raises(RPCError, match="One caller can hold at most 90 "):
+            client = await connect("greedy")
+            for number in range(10):
+                await subscribe(client, f"a://{number}")
+            with pytest.raises(RPCError, match="One session can hold at most 10 "):
                 await subscribe(client, "a://more")
-        async with Client(server, revision=OLD, principal=Principal("other")) as client:
-            await subscribe(client, "a://mine")
+            await client.request("resources/unsubscribe", {"uri": "a://0"})
+            await subscribe(client, "a://instead")
+        with pytest.raises(RPCError, match="One caller can hold at most 90 "):
+            await subscribe(await connect("greedy"), "a://more")
+        await subscribe(await connect("other"), "a://mine")
 
 
 async def test_no_caller_can_fill_the_table_by_listening(monkeypatch):

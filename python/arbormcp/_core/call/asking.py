@@ -1,4 +1,4 @@
-"""Words the questions of a `Context` as requests, and finds their answers."""
+"""Turns `elicit`, `sample` and `list_roots` into requests, and finds their answers."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -9,6 +9,7 @@ import msgspec
 from arbormcp._declare.blocks import block_to_wire
 from arbormcp._schema.encoding import encode
 from arbormcp._schema.forms import form_for
+from arbormcp._support.pending import Pending
 from arbormcp._threads.job import block_on, on_worker_thread
 from arbormcp._wire.content import Message
 from arbormcp._wire.messages import encodable
@@ -16,7 +17,6 @@ from arbormcp._wire.params import Resumable
 
 from .call import Call
 from .questions import (
-    Pending,
     RerunHandler,
     Root,
     Sample,
@@ -85,16 +85,16 @@ class Asking:
         call = self._call
         if call.revision.stateless or not isinstance(call.params, Resumable):
             return await step(call)
-        aside = call.aside()
+        stand_in = call.with_own_questions()
         while True:
             try:
-                return await step(aside)
+                return await step(stand_in)
             except* RerunHandler:
                 pass
-            if not aside.open_questions().open:  # It asked by the handler's context.
+            if not stand_in.open_questions().open:  # It asked by the handler's context.
                 raise RerunHandler
             with call.paused():
-                await call.services.session_asker.ask(aside, call.params)
+                await call.services.session_asker.ask(stand_in, call.params)
 
     def _never_skipped(self, ask: Callable[[], T], *, confirms: bool) -> Pending[T]:
         """A handler that forgets `await` must not act as if the user had agreed.

@@ -1,4 +1,41 @@
-"""One message on its way through the engine, and what the run lends to it."""
+"""`Call`: one message on its way through the engine.
+
+A call is one flat object that several modules write to, since a plain call cannot
+afford more. Three things happen to it independently, and its flags say where each is.
+
+Its *task* (`in_flight.py`) runs the handler. Cancelling a task takes time, and a
+thread cannot be cancelled at all, so the task may go on long after the reply.
+
+Its *reply* is sent exactly once, by whichever comes first: the task's end, or the
+timer that `answer_by` sets once the call has been stopped.
+
+    state      reached by                   what is set             the client gets
+    ---------  ---------------------------  ----------------------  -----------------
+    begun      InFlight.begin               deliver, holds          nothing yet
+    admitted   invoke                       admitted, deadline      notifications
+    asking     a question within a session  deadline is infinite    a request
+    timed out  the timer, at `deadline`     stopped, timed_out      an error, soon
+    shut down  InFlight.stop with an error  stopped, final_error    that error
+    cancelled  InFlight.stop                stopped, is_closed      nothing more
+    answered   InFlight._conclude           is_closed, no deliver   its reply
+    released   the last InFlight.release    no holds
+
+`stopped` and `is_closed` are never unset. A call leaves the limits only when it is
+released, so handlers that outlast their reply still count.
+
+Its *work* (`invoke.py`) is saved or not, whatever the reply says. `commit` tracks that,
+so that no error hides saved work, and no question runs it again:
+
+    commit      reached when
+    ----------  ----------------------------------------------------------------
+    none        nothing is known to be saved, or the tool is read-only
+    under way   the result has passed its check, and the dependencies are closing
+    partial     one of them has closed on success, and a later one has failed
+    done        all have closed or, under middleware, a tool with none has returned
+
+While dependencies close, `cleanup` shields the task from a stop, and `deadline` is
+that of the cleanup time-out.
+"""
 
 import copy
 import math
@@ -6,7 +43,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -14,6 +51,7 @@ from msgspec.json import encode
 from arbormcp._declare.definitions import CacheScope, Definition, Tool
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._loops.loop import Shield
+from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._store.store import Store
 from arbormcp._support.settings import Limits
 from arbormcp._threads.pool import Threads
@@ -29,7 +67,6 @@ from arbormcp._wire.params import (
 )
 from arbormcp._wire.revisions import NEWEST
 
-from .alarm import Alarm
 from .peer import Peer, Session
 from .questions import Questions
 from .sessions import Sessions
@@ -135,13 +172,14 @@ class Call:
     # How it ends.
     result: Result | None = None
     error: RPCError | None = None
-    muted = False  # The client cancelled, or has its reply: nothing more may be sent.
+    is_closed = False  # The client cancelled, or has its reply: send nothing more.
     stopped = False  # Its task has been told to end.
     timed_out = False
-    interruption: RPCError | None = None  # The reply to a call that was stopped.
+    final_error: RPCError | None = None  # The reply to a call that was stopped.
+    commit: Literal["none", "under way", "partial", "done"] = "none"
 
     # Kept by `InFlight`.
-    alarm: Alarm
+    timer: DeadlineTimer
     task: Any = None
     deliver: Deliver | None = None
     holds = 0
@@ -175,6 +213,16 @@ class Call:
         if self.revision.stateless:
             return None
         return self.peer.session
+
+    @property
+    def has_begun_commit(self) -> bool:
+        """Whether it is too late for a cancellation to undo the call's work."""
+        return self.commit != "none"
+
+    @property
+    def can_ask_in_place(self) -> bool:
+        """Whether an answer can come while the call stays open."""
+        return self.asker is not None or not self.revision.stateless
 
     def require_session(self) -> Session:
         if self.session is None:
@@ -213,19 +261,32 @@ class Call:
             self.questions = Questions()
         return self.questions
 
-    def aside(self) -> "Call":
-        """A stand-in with questions of its own, which do not unwind the handler."""
-        aside = copy.copy(self)
-        aside.questions = None
-        return aside
+    def with_own_questions(self) -> "Call":
+        """A copy whose questions are asked without running the handler again."""
+        stand_in = copy.copy(self)
+        stand_in.questions = None
+        return stand_in
+
+    async def ask_in_place(self, requests: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """Put whole requests to the client, if `can_ask_in_place`, and wait.
+
+        Gives the answers by the same keys. Raises ToolError if there are none.
+        """
+        assert isinstance(self.params, Resumable)
+        stand_in = self.with_own_questions()
+        stand_in.open_questions().relay(requests)
+        asker = self.asker or self.services.session_asker
+        with self.paused():
+            await asker.ask(stand_in, self.params)
+        return stand_in.open_questions().take_relayed()
 
     def allow(self, seconds: float) -> None:
-        """Restart the clock."""
-        alarm = self.alarm
+        """Time the call out after `seconds` from now."""
+        timer = self.timer
         self.timeout = seconds
-        self.deadline = alarm.loop.now() + seconds
-        if self.deadline < alarm.time:  # Rare, since most calls have one time-out.
-            alarm.ring_by(self.deadline)
+        self.deadline = timer.loop.now() + seconds
+        if self.deadline < timer.time:  # Rare, since most calls have one time-out.
+            timer.check_by(self.deadline)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -240,5 +301,5 @@ class Call:
                 self.allow(self.timeout)
 
     async def send(self, message: bytes) -> None:
-        if not self.muted and self.peer.streams:
+        if not self.is_closed and self.peer.streams:
             await self.peer.send(message)

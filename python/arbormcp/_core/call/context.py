@@ -8,6 +8,7 @@ import msgspec
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Injected
 from arbormcp._declare.node import ServerNode
+from arbormcp._support.pending import PendingSteps, never_true
 from arbormcp._threads.job import block_on
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.content import Message
@@ -25,7 +26,7 @@ from arbormcp._wire.principal import Principal
 from .call import Call
 from .notifications import send_log, send_progress
 from .peer import ClientInfo, read_client
-from .questions import PendingSteps, RerunHandler, Root, Sample, never_true
+from .questions import RerunHandler, Root, Sample
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

@@ -13,11 +13,11 @@ import anyio
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop
 from arbormcp._loops.loop import Loop
+from arbormcp._loops.waiting import DeadlineTimer, RepeatingEvent
 from arbormcp._native import REQUEST
 from arbormcp._support.settings import MIB, Limits
 from arbormcp._wire.errors import UNAVAILABLE, Refusal, RPCError
 
-from .alarm import Alarm
 from .call import Call, Deliver
 from .replies import failure_reply, incident, refuse, unfinished
 
@@ -41,24 +41,25 @@ class InFlight:
         self.draining = False
         self._limits = limits
         self._admitted = 0
+        self._reserved = 0
         self._held = 0  # The bytes of the admitted requests.
         self._by_id: dict[tuple[str | None, int | str], Call] = {}
-        self._alarm: Alarm | None = None
-        self._emptied: anyio.Event | None = None
+        self._timer: DeadlineTimer | None = None
+        self._ended = RepeatingEvent()  # Fired only during a shutdown.
 
     def open(self, loop: Loop) -> None:
         """From now on every call runs on `loop`, and they share one timer."""
-        self._alarm = Alarm(loop, partial(self._check_deadlines, self.calls))
+        self._timer = DeadlineTimer(loop, partial(self._check_deadlines, self.calls))
 
     def close(self) -> None:
-        if self._alarm is not None:
-            self._alarm.clear()
-        self._alarm = None
+        if self._timer is not None:
+            self._timer.clear()
+        self._timer = None
 
     def begin(self, call: Call, deliver: Deliver) -> None:
-        """Enlist a call, which `run` must then run. `deliver` gets its answer."""
+        """Register a call, which `run` must then run. `deliver` gets its answer."""
         call.deliver = deliver
-        call.alarm = self._alarm or self._own_alarm(call)
+        call.timer = self._timer or self._own_timer(call)
         call.holds += 1
         self.calls.add(call)
         if call.peer.key is not None and call.kind == REQUEST:
@@ -68,8 +69,8 @@ class InFlight:
         """Be the call's task. It must be a new one, with no other business."""
         reply = None
         try:
-            if not call.stopped:
-                loop = call.alarm.loop
+            if not call.stopped:  # It can be, between `begin` and the task's start.
+                loop = call.timer.loop
                 call.task = loop.current_task()
                 reply = await serve(call)
                 if loop.is_derailed(call.task) and not call.stopped:
@@ -82,8 +83,8 @@ class InFlight:
         finally:
             call.task = None
             self.release(call)
-            if call.alarm is not self._alarm:
-                call.alarm.clear()
+            if call.timer is not self._timer:
+                call.timer.clear()
             self._conclude(call, reply)
 
     async def respond(self, call: Call, serve: Serve) -> bytes | None:
@@ -100,10 +101,10 @@ class InFlight:
                 loop.wake(waiter)
 
         self.begin(call, deliver)
-        loop = call.alarm.loop
+        loop = call.timer.loop
         loop.start_task(self.run, call, serve)
         try:
-            if not answers:
+            if not answers:  # An eager task may have run to its end already.
                 waiter = loop.new_waiter()
                 await waiter
         except anyio.get_cancelled_exc_class():
@@ -141,6 +142,24 @@ class InFlight:
         self._admitted += 1
         self._held += len(call.body)
 
+    def reserve(self, size: int) -> Callable[[], None]:
+        """Take the room of a call of `size` bytes, for work that has no `Call`.
+
+        Call the result once to give it back. A shutdown waits for that.
+        """
+        self._reserved += 1
+        self._admitted += 1
+        self._held += size
+
+        def give_back() -> None:
+            self._reserved -= 1
+            self._admitted -= 1
+            self._held -= size
+            if self.draining:
+                self._ended.fire()
+
+        return give_back
+
     def release(self, call: Call) -> None:
         call.holds -= 1
         if call.holds:
@@ -150,10 +169,10 @@ class InFlight:
             self._admitted -= 1
             self._held -= len(call.body)
         key = call.peer.key, call.id
-        if self._by_id.get(key) is call:
+        if self._by_id.get(key) is call:  # A later request may have reused the id.
             del self._by_id[key]
-        if self._emptied is not None and not self.calls:
-            self._emptied.set()
+        if self.draining:
+            self._ended.fire()
 
     def cancel(self, peer_key: str, id: int | str) -> bool:
         """Stop the call that a client names. False if it is not in this process."""
@@ -162,26 +181,25 @@ class InFlight:
             self.stop(call)
         return call is not None
 
-    def stop(self, call: Call, farewell: RPCError | None = None) -> None:
-        """Cancel a call. The client gets `farewell`, or nothing."""
-        if farewell is None:
-            call.muted = True
+    def stop(self, call: Call, final_error: RPCError | None = None) -> None:
+        """Cancel a call. The client gets `final_error`, or nothing."""
+        if final_error is None:
+            call.is_closed = True
             self._interrupt(call, self._limits.cleanup_timeout)
             return
-        call.interruption = farewell
+        call.final_error = final_error
         self._interrupt(call, MOMENT)
         # Told before anything unwinds, unless a question has to be withdrawn first.
         if call.questions is None and not call.pauses:
             self._conclude(call, None)
 
     async def emptied(self) -> None:
-        while self.calls:
-            self._emptied = anyio.Event()
-            await self._emptied.wait()
+        """Wait, while draining, until nothing is in flight."""
+        await self._ended.until(lambda: not (self.calls or self._reserved))
 
-    def _own_alarm(self, call: Call) -> Alarm:
+    def _own_timer(self, call: Call) -> DeadlineTimer:
         """A server that nothing has started may be called from any loop."""
-        return Alarm(current_loop(), partial(self._check_deadlines, [call]))
+        return DeadlineTimer(current_loop(), partial(self._check_deadlines, [call]))
 
     def _check_deadlines(self, calls: Iterable[Call], now: float) -> float:
         next_time = math.inf
@@ -215,28 +233,28 @@ class InFlight:
             call.stopped = True
             self._cancel_task(call)
         if call.deliver is not None:
-            time = call.alarm.loop.now() + answer_within
+            time = call.timer.loop.now() + answer_within
             call.answer_by = min(call.answer_by, time)
-            call.alarm.ring_by(call.answer_by)
+            call.timer.check_by(call.answer_by)
 
     def _cancel_task(self, call: Call) -> None:
-        def held() -> bool:
+        def is_shielded() -> bool:
             return call.cleanup is not None and call.cleanup.shield
 
         if call.task is not None:
-            call.alarm.loop.cancel(call.task, self._limits.cleanup_timeout, held)
+            call.timer.loop.cancel(call.task, self._limits.cleanup_timeout, is_shielded)
 
     def _conclude(self, call: Call, reply: bytes | None) -> None:
-        """The last word on a call. Only the first one counts."""
+        """Deliver the reply. The task and the timer race here, and the first wins."""
         deliver = call.deliver
         if deliver is None:
             return
-        if call.muted:  # The client cancelled, and expects no reply.
+        if call.is_closed:  # The client cancelled, and expects no reply.
             reply = None
         elif reply is None and call.kind == REQUEST and call.stopped:
             reply = _stopped_reply(call)
         call.deliver = None
-        call.muted = True  # Nothing may follow the reply.
+        call.is_closed = True  # Nothing may follow the reply.
         deliver(call, reply)
 
 
@@ -245,6 +263,6 @@ def _busy(message: str) -> Refusal:
 
 
 def _stopped_reply(call: Call) -> bytes:
-    if call.interruption is not None:
-        return refuse(call, call.interruption)
+    if call.final_error is not None:
+        return refuse(call, call.final_error)
     return failure_reply(call, unfinished(call))

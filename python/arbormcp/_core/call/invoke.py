@@ -147,19 +147,19 @@ async def _handle_supplied(
     shield: Shield
     if context is None:
         context = Context(call, services.node, arguments)
-        shield = call.alarm.loop.new_shield()
+        shield = call.timer.loop.new_shield()
     else:
         shield = anyio.CancelScope()
-    supplies = DependencyScope(call, context)
+    scope = DependencyScope(call, context)
     failure: BaseException | None = None
     with shield:
         try:
             if binding is not None:
-                supplies.owner = await supplies.instance(binding)
-                function = partial(function, supplies.owner)
-            supplied = await supplies.provide(definition.arguments.providers)
+                scope.owner = await scope.instance(binding)
+                function = partial(function, scope.owner)
+            supplied = await scope.provide(definition.arguments.providers)
             supplied.update(arguments)
-            value = await supplies.run(function, definition.is_async, supplied)
+            value = await scope.run(function, definition.is_async, supplied)
             if call.stopped:  # It outran its cancellation, and must not commit.
                 raise ToolError(unfinished(call))
             value, result = checked(call, definition, steps, value)
@@ -171,16 +171,16 @@ async def _handle_supplied(
             raise
         finally:
             try:
-                if supplies.needs_closing:
-                    await _close(call, supplies, shield, failure)
+                if scope.needs_closing:
+                    await _close(call, scope, shield, failure)
             finally:
-                supplies.release()
+                scope.release()
                 del failure  # Its traceback holds this frame.
     raise AssertionError("The shield is never cancelled, so it catches nothing.")
 
 
 async def _close(
-    call: Call, supplies: DependencyScope, shield: Shield, failure: BaseException | None
+    call: Call, scope: DependencyScope, shield: Shield, failure: BaseException | None
 ) -> None:
     """The outcome is settled, so only the cleanup time-out may cut this short."""
     timeout, deadline = call.timeout, call.deadline
@@ -190,13 +190,13 @@ async def _close(
     if call.timed_out:
         call.timeout = timeout  # The reply names the limit that was passed.
     try:
-        await supplies.close(failure)
+        await scope.close(failure)
     finally:
         call.cleanup = None
         if not call.timed_out:
             call.timeout = timeout
         call.deadline = deadline
-        call.alarm.ring_by(deadline)
+        call.timer.check_by(deadline)
 
 
 def checked(

@@ -1,4 +1,4 @@
-"""What a running call tells its client: progress and logs, at a bounded rate."""
+"""Progress and log notifications of a running call, at a bounded rate."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from arbormcp._wire.params import SEVERITY
 
 from .call import Call
 
-# Seconds between the notices of one call, after a burst.
+# Seconds between the notifications of one call, after a burst.
 PROGRESS_INTERVAL = 0.02
 PROGRESS_BURST = 100
 LOG_INTERVAL = 0.01
@@ -59,7 +59,7 @@ def log_threshold(call: Call) -> str | None:
         return call.meta.log_level
     if call.session is None:
         return "info"
-    return call.services.sessions.get("level", call.session) or "info"
+    return call.services.sessions.level(call.session) or "info"
 
 
 def _log_message(level: str, data: Any, logger: str | None) -> bytes:

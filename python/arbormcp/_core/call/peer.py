@@ -43,9 +43,13 @@ class Session(Struct, frozen=True):
 
 
 class Peer:
-    """As it stands, a trusted local client that takes nothing but replies."""
+    """Base class for a connected client.
 
-    # Within which its request ids are unique, if it can refer to them later.
+    The defaults describe a trusted local one that cannot be sent notifications.
+    """
+
+    # Names the connection or session, within which request ids are unique. None if
+    # the client cannot refer to a request later.
     key: str | None = None
     session: Session | None = None
     principal: Principal | None = None
@@ -54,7 +58,7 @@ class Peer:
     departed = False  # Will send nothing more.
     raw_headers: Headers | None = None
     claims_stateless = False
-    presumed: Revision | None = None  # With neither `_meta` nor a session.
+    presumed: Revision | None = None  # The revision, without `_meta` or a session.
     # What a test has put in the place of providers.
     overrides: Mapping[Hashable, Dependency] = MappingProxyType({})
 

@@ -1,4 +1,8 @@
-"""How each era of the protocol gets a client's answers."""
+"""Sends elicitation, sampling and roots requests, and collects the answers.
+
+From 2026-07-28 they go out as an `input_required` result. Before, they are requests
+within a session.
+"""
 
 import time
 from collections.abc import Callable
@@ -33,7 +37,7 @@ class StatelessAsker:
         asked = questions.next_round()
         digests = {key: question.digest for key, question in asked.items()}
         state = self._signer.seal(
-            [questions.rounds, digests, questions.answers],
+            [questions.rounds, digests, questions.answers | questions.carried],
             int(time.time() + self._timeout) + 1,
             *_origin(call, params),
         )
@@ -58,7 +62,10 @@ class StatelessAsker:
                 "requestState is altered, expired or from another request. "
                 "Start again.",
             )
-        questions.rounds, digests, questions.answers = opened[0]
+        questions.rounds, digests, slots = opened[0]
+        # The format has one object for both. Only an answer's slot holds a space.
+        for name, value in slots.items():
+            (questions.answers if " " in name else questions.carried)[name] = value
         for key in digests.keys() & responses.keys():
             questions.record(key, digests[key], responses[key])
 

@@ -6,9 +6,8 @@ on the protocol version.
 """
 
 from collections import Counter
-from collections.abc import Callable, Coroutine, Generator
-from functools import wraps
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -26,10 +25,16 @@ from arbormcp._wire.errors import (
 T = TypeVar("T")
 
 MAX_ROUNDS = 100
+# In the place of the digest of a question that another server has worded. It travels
+# in the request state.
+_RELAYED = "remote"
 
 
 class RerunHandler(BaseException):
-    """Not an `Exception`, so that a handler's `except Exception` lets it through."""
+    """Ends this run of a handler, so that it can run again with answers or as a task.
+
+    Not an `Exception`, so that a handler's `except Exception` lets it through.
+    """
 
 
 class InterimResult(BaseException):
@@ -52,6 +57,11 @@ class Questions:
         self.answers: dict[str, Any] = {}
         # By key alone: what the client sent before anything was asked.
         self.offered: dict[str, Any] = {}
+        self.carried: dict[str, Any] = {}
+        """JSON that an extension keeps from round to round, by a name with no space.
+
+        It travels in the request state, where the client can read it.
+        """
         self.open: dict[str, Question] = {}
         self.unawaited = 0
         self.rounds = 0
@@ -69,6 +79,20 @@ class Questions:
 
     def record(self, key: str, question_digest: str, answer: Any) -> None:
         self.answers[f"{question_digest} {key}"] = answer
+
+    def relay(self, requests: dict[str, dict[str, Any]]) -> None:
+        """Open questions that are whole requests already, under their own keys."""
+        for key, request in requests.items():
+            self.open[key] = Question(_RELAYED, request)
+
+    def take_relayed(self) -> dict[str, Any]:
+        """The answers to those questions by key, and any that came unasked."""
+        answers, self.offered = self.offered, {}
+        for slot in tuple(self.answers):
+            question_digest, _, key = slot.partition(" ")
+            if question_digest == _RELAYED:
+                answers[key] = self.answers.pop(slot)
+        return answers
 
     def ask(
         self,
@@ -105,8 +129,6 @@ class Questions:
             raise RPCError(INVALID_PARAMS, message) from None
 
 
-F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
-
 _MEDIA = "text", "image", "audio"
 
 
@@ -128,81 +150,6 @@ class Sample(msgspec.Struct, frozen=True):
     def text(self) -> str:
         """The text blocks, joined."""
         return "".join(block.text for block in self.content if isinstance(block, Text))
-
-
-class Pending(Coroutine[Any, Any, T]):
-    """An answer that has yet to be awaited. Unlike a coroutine, it is never true."""
-
-    def __init__(self, answer: Callable[[], T]) -> None:
-        self._answer = answer
-
-    def __await__(self) -> Generator[Any, None, T]:
-        return self._answer()
-        yield
-
-    def send(self, value: Any) -> Any:
-        raise StopIteration(self._answer())
-
-    def throw(self, error: Any, *rest: Any) -> Any:
-        raise error
-
-    def close(self) -> None:
-        pass
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError(
-            "This is a question, not its answer. Await it, as in "
-            "`await ctx.elicit(...)` or, in a plain def, "
-            "`ctx.block_on(ctx.elicit(...))`."
-        )
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or self.__bool__()
-
-    __hash__ = object.__hash__
-    __str__ = __bool__
-
-
-class PendingSteps(Pending[T]):
-    """The same for a coroutine that asks, and may have to wait for the answer."""
-
-    def __init__(self, steps: Coroutine[Any, Any, T]) -> None:
-        self._steps = steps
-
-    def __await__(self) -> Generator[Any, None, T]:
-        return self._steps.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._steps.send(value)
-
-    def throw(self, error: Any, *rest: Any) -> Any:
-        return self._steps.throw(error)
-
-    def close(self) -> None:
-        self._steps.close()
-
-
-def never_true(method: F) -> F:
-    """Has an `async def` method give a `Pending`.
-
-    On its class it stays an `async def`, which is how mocks know to be awaitable.
-    """
-    return cast(F, _NeverTrue(method))
-
-
-class _NeverTrue:
-    def __init__(self, method: Callable[..., Coroutine[Any, Any, Any]]) -> None:
-        @wraps(method)
-        def pending(*args: Any, **options: Any) -> Pending[Any]:
-            return PendingSteps(method(*args, **options))
-
-        self._method = method
-        self._pending = pending
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self._method
-        return self._pending.__get__(instance, owner)
 
 
 class _Elicited(msgspec.Struct):

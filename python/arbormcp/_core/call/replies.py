@@ -9,7 +9,7 @@ from msgspec.json import encode
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.cancellation import being_cancelled
 from arbormcp._native import FAULT, REQUEST
-from arbormcp._support.signing import random_id
+from arbormcp._support.tracebacks import log_incident
 from arbormcp._wire.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -58,8 +58,7 @@ def raise_masked(call: Call, error: BaseException) -> None:
 
 def incident(call: Call, error: BaseException) -> str:
     """Log an unexpected failure, and give the text that stands in for it."""
-    id = random_id(6)
-    log.error("Incident %s", id, exc_info=error)
+    id = log_incident(log, error)
     call.peer.on_masked_error(error)
     return (
         f"An internal error occurred (incident {id}). The server's log has the details."

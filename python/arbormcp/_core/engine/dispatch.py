@@ -11,7 +11,7 @@ from arbormcp._core.call.questions import InterimResult
 from arbormcp._core.call.replies import failure_reply, refuse, reply, too_large
 from arbormcp._core.methods import handshake
 from arbormcp._core.methods.catalog import Catalog
-from arbormcp._core.methods.extension import Route, route
+from arbormcp._core.methods.extension import MethodHandler, method_handler
 from arbormcp._core.methods.handlers import (
     call_method,
     complete,
@@ -38,21 +38,21 @@ from arbormcp._wire.messages import quoted
 from arbormcp._wire.params import NO_META, PREFIX, Cancelled, Params
 from arbormcp._wire.revisions import NEWEST_LEGACY, REVISIONS, STATELESS
 
-_CUSTOM = route(call_method, early=True)
-_UNKNOWN = route(ping, stateless=False, legacy=False)
+_CUSTOM = method_handler(call_method, early=True)
+_UNKNOWN = method_handler(ping, stateless=False, legacy=False)
 
 
 class Dispatcher:
-    """Settles each request's revision, and hands it to its route."""
+    """Settles each request's revision, and hands it to its method's handler."""
 
     def __init__(
         self,
-        routes: Mapping[str, Route],
+        methods: Mapping[str, MethodHandler],
         broadcasts: Broadcasts,
         respond: Callable[[Call], Awaitable[bytes | None]],
         on_initialized: Callable[[Call], None],
     ) -> None:
-        self._routes = routes
+        self._methods = methods
         self._broadcasts = broadcasts
         self._respond = respond
         self._on_initialized = on_initialized
@@ -63,14 +63,14 @@ class Dispatcher:
             if call.kind != REQUEST:
                 return await self._other_frame(call)
             current_call.set(call)
-            found = self._routes.get(call.method) or _unlisted_route(call)
+            found = self._methods.get(call.method) or _unlisted_handler(call)
             try:
                 params = found.decode(call.body)
             except msgspec.DecodeError as error:
                 # A wrong version or method is the more useful thing to hear.
-                _admit(call, found, _envelope_params(call))
+                _settle_revision(call, found, _envelope_params(call))
                 raise RPCError(INVALID_PARAMS, f"Invalid params: {error}") from None
-            _admit(call, found, params)
+            _settle_revision(call, found, params)
             return reply(call, await found.serve(call, params), found.any_size)
         except InterimResult as interim:
             return reply(call, interim.result)
@@ -127,14 +127,14 @@ class Dispatcher:
         return b"[%b]" % b",".join(filter(None, replies))
 
 
-def _unlisted_route(call: Call) -> Route:
+def _unlisted_handler(call: Call) -> MethodHandler:
     if call.method in call.services.node.registry.methods:
         return _CUSTOM
     return _UNKNOWN
 
 
-def _admit(call: Call, found: Route, params: Params) -> None:
-    """Settle the request's revision. Clients rely on the order of the checks."""
+def _settle_revision(call: Call, found: MethodHandler, params: Params) -> None:
+    """Clients rely on the order of these checks."""
     peer = call.peer
     meta = call.meta = params.meta or NO_META
     if meta.version is None and meta.capabilities is None and not peer.claims_stateless:
@@ -175,17 +175,21 @@ def _envelope_params(call: Call) -> Params:
         raise RPCError(INVALID_PARAMS, f"Invalid params: {error}") from None
 
 
-def core_routes(
+def core_methods(
     catalog: Catalog, listings: Listings, subscriptions: Subscriptions
-) -> dict[str, Route]:
+) -> dict[str, MethodHandler]:
     """Extensions add to the result."""
-    modern_only = partial(route, legacy=False)
-    legacy_only = partial(route, stateless=False)
-    routes = {
-        "tools/call": route(partial(call_tool, catalog), params.Named),
-        "prompts/get": route(partial(get_prompt, catalog), params.Named),
-        "resources/read": route(partial(read_resource, catalog), params.Located),
-        "completion/complete": route(partial(complete, catalog), params.Complete),
+    modern_only = partial(method_handler, legacy=False)
+    legacy_only = partial(method_handler, stateless=False)
+    methods = {
+        "tools/call": method_handler(partial(call_tool, catalog), params.Named),
+        "prompts/get": method_handler(partial(get_prompt, catalog), params.Named),
+        "resources/read": method_handler(
+            partial(read_resource, catalog), params.Located
+        ),
+        "completion/complete": method_handler(
+            partial(complete, catalog), params.Complete
+        ),
         "server/discover": modern_only(partial(handshake.discover, catalog)),
         "subscriptions/listen": modern_only(subscriptions.listen, params.Listen),
         "initialize": legacy_only(
@@ -197,5 +201,5 @@ def core_routes(
         "resources/unsubscribe": legacy_only(subscriptions.unsubscribe, params.Located),
     }
     for kind, method, *_ in LISTINGS.values():
-        routes[method] = route(partial(listings.page, kind), params.Listing)
-    return routes
+        methods[method] = method_handler(partial(listings.page, kind), params.Listing)
+    return methods

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call, Options, Services
 from arbormcp._core.call.in_flight import MOMENT, InFlight, Serve
 from arbormcp._core.call.question_delivery import SessionAsker, StatelessAsker
 from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.methods.catalog import Catalog
-from arbormcp._core.methods.extension import Extension, HTTPRoute
+from arbormcp._core.methods.extension import HTTPRoute
 from arbormcp._core.methods.listings import Listings
+from arbormcp._core.methods.server_run import ExtensionType
 from arbormcp._core.methods.subscriptions import Change, Subscriptions
-from arbormcp._declare.definitions import Definition, Kind, Template
+from arbormcp._declare.definitions import Definition
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop, name_loop
@@ -34,7 +36,7 @@ from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 from arbormcp._wire.listings import LISTINGS
 
-from .dispatch import Dispatcher, core_routes
+from .dispatch import Dispatcher, core_methods
 
 if TYPE_CHECKING:
     from arbormcp._core.methods.selection import Selection
@@ -45,13 +47,15 @@ THREAD_POLL = 0.02
 MANY_CALLS = 1000
 
 Transport = Callable[["Engine"], Awaitable[None]]
-Feature = Callable[["Engine"], Extension]
 
 log = get_logger("arbormcp")
 
 
 class Engine:
-    """What transports and extensions know of a run. Building one starts nothing."""
+    """One run of a server. Building one starts nothing.
+
+    Transports use all of it, and extensions what `ServerRun` names.
+    """
 
     def __init__(
         self,
@@ -62,6 +66,7 @@ class Engine:
         store: Store,
         keys: Sequence[str],
         selection: "Selection | None",
+        extensions_for: Callable[[Definition], Iterable[ExtensionType]],
     ) -> None:
         self.options = options
         self.node = node
@@ -69,6 +74,7 @@ class Engine:
         self.limits = limits
         self.threads = threads
         self.keys = keys
+        self.store = store
 
         self.in_flight = InFlight(limits)
         self.broadcasts = Broadcasts(store)
@@ -95,13 +101,13 @@ class Engine:
         self.catalog = Catalog(node.registry, selection)
         self.listings = Listings(self.catalog)
         self.subscriptions = Subscriptions(self.broadcasts, self.sessions, self.catalog)
-        self.routes = core_routes(self.catalog, self.listings, self.subscriptions)
+        self.methods = core_methods(self.catalog, self.listings, self.subscriptions)
         self.dispatch: Serve = Dispatcher(
-            self.routes, self.broadcasts, self.respond, self._initialized
+            self.methods, self.broadcasts, self.respond, self._initialized
         ).dispatch
-        # For kinds of definition that cannot name their extension themselves.
-        self.features_by_kind: dict[Kind, Feature] = {}
-        self._installed: set[Feature] = set()
+        self.is_declaring = True
+        self._extensions_for = extensions_for
+        self._installed: set[ExtensionType] = set()
         self._unannounced: set[str] = set()
         self._thread = threading.get_ident()
 
@@ -118,13 +124,23 @@ class Engine:
     def draining(self) -> bool:
         return self.in_flight.draining
 
-    def install(self, feature: Feature) -> None:
+    @property
+    def is_serving(self) -> bool:
+        return self.loop is not None
+
+    def install(self, build: ExtensionType) -> None:
         """Add an extension, unless it is there already."""
-        if feature in self._installed:
+        if build in self._installed:
             return
-        self._installed.add(feature)
-        extension = feature(self)
-        self.routes.update(extension.routes)
+        self._installed.add(build)
+        extension = build(self)
+        self.methods.update(extension.methods)
+        for method, wrapper in extension.wrappers.items():
+            inner = self.methods[method]
+            self.methods[method] = replace(inner, serve=partial(wrapper, inner.serve))
+        self.broadcasts.handlers.update(extension.topics)
+        # Before the core's, which may take long, while others wait for its records.
+        self.broadcasts.resyncs.insert(0, extension.resync)
         self.catalog.sources += extension.sources
         self.catalog.extensions.append(extension)
         self.services.detacher = extension.detacher or self.services.detacher
@@ -154,6 +170,9 @@ class Engine:
         """Serve one frame in a task of its own, and give its reply."""
         return self.in_flight.respond(call, self.dispatch)
 
+    async def broadcast(self, topic: str, *arguments: Any) -> None:
+        await self.broadcasts.emit(topic, *arguments)
+
     def http_route(self, method: str, path: str) -> HTTPRoute | None:
         for extension in self.catalog.extensions:
             if found := extension.http_route(method, path):
@@ -162,6 +181,7 @@ class Engine:
 
     def end_session(self, key: str) -> None:
         self.subscriptions.end(key)
+        self.sessions.forget(key)
         self.session_asker.abandon(key)
 
     def hurry(self) -> None:
@@ -188,9 +208,9 @@ class Engine:
             anyio.create_task_group() as self._group,
         ):
             try:
-                async with anyio.create_task_group() as carriers:
+                async with anyio.create_task_group() as transport_group:
                     for transport in transports:
-                        carriers.start_soon(transport, self)  # type: ignore[arg-type]
+                        transport_group.start_soon(transport, self)  # type: ignore[arg-type]
                     try:
                         yield
                     finally:
@@ -258,13 +278,8 @@ class Engine:
             loop.call_from_thread(partial(self._announce, "updated", uri))
 
     def _install_for(self, definition: Definition) -> None:
-        feature = type(definition).extension
-        if feature is None:
-            feature = self.features_by_kind.get(definition.kind)
-        if feature is not None:
-            self.install(feature)
-        if isinstance(definition, Template) and definition.lister is not None:
-            self.install(_listers)
+        for build in self._extensions_for(definition):
+            self.install(build)
 
     def _definition_changed(self, definition: Definition, added: bool) -> None:
         """In whichever thread made the change."""
@@ -290,11 +305,3 @@ class Engine:
     def _announce(self, topic: Change, subject: str) -> None:
         if not self.draining:
             self.spawn(self.subscriptions.announce, topic, subject)
-
-
-def _listers(engine: Engine) -> Extension:
-    from arbormcp._core.methods.listers import Listers
-
-    extension = Extension()
-    extension.sources = [Listers(engine.catalog)]
-    return extension

@@ -154,7 +154,7 @@ def _outcome(call: Call, finished: bool) -> dict[str, str]:
     outcome = {}
     if call.accepted:
         outcome["mcp.protocol.version"] = call.revision.version
-    error = call.error if finished else call.interruption
+    error = call.error if finished else call.final_error
     if error is not None:
         outcome["rpc.status_code"] = str(error.code)
         if error.code not in _CALLERS_FAULT:

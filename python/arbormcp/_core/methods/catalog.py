@@ -111,6 +111,13 @@ class Catalog:
         found = self.registry.locate(uri)
         return found is not None and not self.offers(call, found[0], uri)
 
+    def lacks_scopes(self, call: Call, uri: str) -> bool:
+        """Whether `uri` is served by something that this caller sees and cannot use."""
+        found = self.registry.locate(uri)
+        if found is None or call.peer.permits(found[0]):
+            return False
+        return self.shows(call, found[0], uri)
+
     def may_withhold(self, call: Call) -> bool:
         """False if `withholds` is false for every URI, which saves matching each."""
         registry = self.registry

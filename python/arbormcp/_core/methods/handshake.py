@@ -1,4 +1,4 @@
-"""How a client learns what the server is, in both eras."""
+"""`initialize` and `server/discover`, with `ping` and `logging/setLevel`."""
 
 from typing import Any
 
@@ -29,12 +29,15 @@ def capabilities(catalog: Catalog, revision: Revision) -> dict[str, Any]:
 
 async def discover(catalog: Catalog, call: Call, params: Params) -> dict[str, Any]:
     options = call.services.options
+    instructions, scope = options.instructions, options.cache_scope
+    if not instructions and (instructions := await _instructions(catalog, call)):
+        scope = "private"  # Another caller may be told of other sources.
     return present(
         supportedVersions=list(REVISIONS),
         capabilities=capabilities(catalog, call.revision),
-        instructions=options.instructions,
+        instructions=instructions,
         ttlMs=int(options.cache_ttl * 1000),
-        cacheScope=options.cache_scope,
+        cacheScope=scope,
         _meta={PREFIX + "serverInfo": identity(options, call.revision)},
     )
 
@@ -51,8 +54,13 @@ async def initialize(
         protocolVersion=revision.version,
         capabilities=capabilities(catalog, revision),
         serverInfo=identity(options, revision),
-        instructions=options.instructions,
+        instructions=options.instructions or await _instructions(catalog, call),
     )
+
+
+async def _instructions(catalog: Catalog, call: Call) -> str | None:
+    texts = [await source.instructions(call) for source in catalog.sources]
+    return "\n\n".join(filter(None, texts)) or None
 
 
 async def ping(call: Call, params: Params) -> dict[str, Any]:
@@ -62,7 +70,7 @@ async def ping(call: Call, params: Params) -> dict[str, Any]:
 async def set_level(call: Call, params: SetLevel) -> dict[str, Any]:
     # Without a session there is nothing to remember it by, but clients send it unasked.
     if call.session is not None:
-        await call.services.sessions.set("level", call.session, params.level)
+        await call.services.sessions.set_level(call.session, params.level)
     return {}
 
 

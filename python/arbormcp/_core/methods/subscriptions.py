@@ -16,6 +16,7 @@ from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop
 from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import (
     INVALID_PARAMS,
     INVALID_REQUEST,
@@ -33,6 +34,9 @@ MAX_LISTENERS = 10_000
 MAX_URIS = 1_000  # In one listen request.
 MAX_WATCHED = 100_000  # URIs in all listen requests together.
 MAX_URI_LENGTH = 2_048
+# An open listen request keeps its body. Past this in all, only small ones are taken.
+MAX_LISTEN_BYTES = 64 * MIB
+SMALL_LISTEN_BYTES = 4_096
 
 _UPDATED = "notifications/resources/updated"
 
@@ -84,9 +88,10 @@ class Subscriptions:
         self._sessions = sessions
         self._listeners: dict[object, Listener] = {}
         self._closed = False
-        self._watched = 0
+        self._held_bytes = 0
         self._listeners_of = SubscriptionQuota()
         self._watched_by = SubscriptionQuota()
+        sessions.has_stream = self._listeners.__contains__
         broadcasts.handlers["changed"] = partial(self._tell_all, "changed")
         broadcasts.handlers["updated"] = partial(self._tell_all, "updated")
         broadcasts.resyncs.append(self._resync)
@@ -109,6 +114,10 @@ class Subscriptions:
             message = "Listening needs a client that accepts text/event-stream."
             raise RPCError(INVALID_REQUEST, message)
         self.check(call.peer)
+        size = len(call.body)
+        if self._held_bytes + size > MAX_LISTEN_BYTES and size > SMALL_LISTEN_BYTES:
+            message = "Open listen requests hold too much memory. Send a smaller one."
+            raise Refusal(UNAVAILABLE, message)
         asked = params.notifications
         uris = self._granted_uris(call, asked.resource_subscriptions or [])
         wanted = (
@@ -124,6 +133,7 @@ class Subscriptions:
 
         listener = self._listeners[call] = Listener(lists, uris)
         self._count(call.peer, 1, len(uris))
+        self._held_bytes += size
         try:
             method = "notifications/subscriptions/acknowledged"
             await call.send(notification(method, granted))
@@ -131,6 +141,7 @@ class Subscriptions:
         finally:
             del self._listeners[call]
             self._count(call.peer, -1, -len(uris))
+            self._held_bytes -= size
         # No `notifications/cancelled` follows: the official Python client would report
         # the stream as lost.
         return tag
@@ -156,16 +167,16 @@ class Subscriptions:
         return relay
 
     async def subscribe(self, call: Call, params: Located) -> dict[str, Any]:
-        if not self._may_watch(call, params.uri):
+        if not self._may_subscribe(call, params.uri):
             code = call.revision.missing_resource
             raise RPCError(code, "Resource not found.", {"uri": params.uri})
-        session, uri = call.require_session(), params.uri
-        await self._sessions.subscribe(session, call.peer.owner, normalize(uri), uri)
+        session = call.require_session()
+        await self._sessions.subscribe(session, call.peer.owner, params.uri)
         return {}
 
     async def unsubscribe(self, call: Call, params: Located) -> dict[str, Any]:
-        uri = normalize(params.uri[:MAX_URI_LENGTH])
-        await self._sessions.set("subscribed", call.require_session(), "", uri)
+        session = call.require_session()
+        await self._sessions.unsubscribe(session, params.uri[:MAX_URI_LENGTH])
         return {}
 
     def check(self, peer: Peer) -> None:
@@ -178,7 +189,7 @@ class Subscriptions:
             message = f"The server already has {MAX_LISTENERS:,} listeners."
             raise Refusal(UNAVAILABLE, message)
         if peer.owner:
-            self._listeners_of.check(peer.owner, share_of(MAX_LISTENERS), 1, "caller")
+            self._listeners_of.check(peer.owner, share_of(MAX_LISTENERS), 1)
 
     def close(self) -> None:
         """End every stream, and open no more."""
@@ -195,16 +206,15 @@ class Subscriptions:
         if len(named) > MAX_URIS:
             message = f"One request can subscribe to at most {MAX_URIS:,} resources."
             raise RPCError(INVALID_PARAMS, message)
-        uris = [uri for uri in named if self._may_watch(call, uri)]
-        if self._watched + len(uris) > MAX_WATCHED:
+        uris = [uri for uri in named if self._may_subscribe(call, uri)]
+        if self._watched_by.total + len(uris) > MAX_WATCHED:
             message = f"The server is at its limit of {MAX_WATCHED:,} subscribed URIs."
             raise Refusal(UNAVAILABLE, message)
         if owner := call.peer.owner:
-            self._watched_by.check(owner, share_of(MAX_WATCHED), len(uris), "caller")
+            self._watched_by.check(owner, share_of(MAX_WATCHED), len(uris))
         return uris
 
     def _count(self, peer: Peer, listeners: int, uris: int) -> None:
-        self._watched += uris
         self._listeners_of.add(peer.owner, listeners)
         self._watched_by.add(peer.owner, uris)
 
@@ -220,12 +230,16 @@ class Subscriptions:
                 for method, uri in await listener.take():
                     if uri is None:
                         await send(notification(method, tag or None))
-                    elif self._may_watch(call, uri):  # It may have changed meanwhile.
+                    elif not self._catalog.withholds(call, uri):
                         await send(notification(method, {**tag, "uri": uri}))
 
-    def _may_watch(self, call: Call, uri: str) -> bool:
-        """A resource that does not exist yet may be watched; a withheld one not."""
-        return len(uri) <= MAX_URI_LENGTH and not self._catalog.withholds(call, uri)
+    def _may_subscribe(self, call: Call, uri: str) -> bool:
+        """One may subscribe to a resource that does not exist yet.
+
+        So a hidden one must be taken too, or the refusal would show that it exists.
+        Its updates are dropped when they are due to be sent.
+        """
+        return len(uri) <= MAX_URI_LENGTH and not self._catalog.lacks_scopes(call, uri)
 
     def _tell_all(self, topic: Change, subject: str) -> None:
         self._tell(self._listeners.values(), topic, subject)
@@ -243,7 +257,7 @@ class Subscriptions:
             if listener.session is None:
                 spelling = listener.uris.get(normal)
             else:
-                spelling = self._sessions.subscription(listener.session, normal, uri)
+                spelling = self._sessions.subscription(listener.session.key, normal)
             if spelling is not None:
                 listener.tell(_UPDATED, spelling)
 

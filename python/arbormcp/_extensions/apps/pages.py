@@ -1,16 +1,16 @@
 """Builds the resource that holds an app's page, which brings the extension with it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec.structs import asdict
 
-from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.extension import Extension
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.builders import build_resource
-from arbormcp._declare.definitions import Resource
+from arbormcp._declare.definitions import Definition, Resource, Tool
 from arbormcp._declare.files import AppOptions
 from arbormcp._declare.options import json_copy, refuse_unknown, require
 from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, with_ui_keys
@@ -26,10 +26,21 @@ MAX_PAGE_BYTES = 256 * MIB
 
 
 class Apps(Extension):
-    """Declares the extension. All the rest travels in `_meta`."""
+    """Declares the extension, and checks `app=`. All the rest travels in `_meta`."""
 
-    def __init__(self, engine: Engine) -> None:
-        pass
+    def __init__(self, run: ServerRun) -> None:
+        self._run = run
+
+    def check(self, definition: Definition) -> None:
+        # While plugins register, a tool may come before its page.
+        if not isinstance(definition, Tool) or self._run.is_declaring:
+            return
+        page = definition.app
+        if page is not None and self._run.registry.locate(page) is None:
+            raise DefinitionError(
+                f"The tool {definition.name!r} has app={page!r}, which is not "
+                f"declared. Declare it with server.app({page!r}, page)."
+            )
 
     def capabilities(self, revision: Revision) -> Mapping[str, Any]:
         return {PREFIX + "ui": {}}
@@ -38,7 +49,7 @@ class Apps(Extension):
 class AppPage(Resource, frozen=True, kw_only=True, eq=False):
     """The resource that holds a page."""
 
-    extension: ClassVar[Callable[[Any], Any] | None] = Apps
+    extension: ClassVar[str | None] = "apps"
 
 
 def build_page(

@@ -9,9 +9,14 @@ from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
-from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, Page, Source, route
-from arbormcp._core.methods.tools import call_tool, run_tool
+from arbormcp._core.methods.extension import (
+    Extension,
+    Page,
+    Serve,
+    Source,
+)
+from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._core.methods.tools import run_tool
 from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
@@ -37,13 +42,13 @@ from .tools import (
 class ToolSearch(Extension, Source):
     """Its own three tools are in no registry, so no selection can switch them off."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._catalog = engine.catalog
-        self._node = engine.node
+    def __init__(self, run: ServerRun) -> None:
+        self._catalog = run.catalog
+        self._node = run.node
         self._index = Index()
         self._one_at_a_time = anyio.CapacityLimiter(1)
         self._search_tool = search_tool(self._search)
-        self.routes = {"tools/call": route(self._call, Named)}
+        self.wrappers = {"tools/call": self._call}
         self.sources = [self]
 
     def check(self, definition: Definition) -> None:
@@ -106,11 +111,11 @@ class ToolSearch(Extension, Source):
             structured_content={"tools": msgspec.to_builtins(definitions)}
         )
 
-    async def _call(self, call: Call, params: Named) -> Result:
+    async def _call(self, proceed: Serve, call: Call, params: Named) -> Result:
         if params.name == SEARCH:
             return await run_tool(call, self._search_tool, params)
         if params.name not in (READ, CALL):
-            return await call_tool(self._catalog, call, params)
+            return await proceed(call, params)
         try:
             inner = _unwrapped(call, params)
             tool = await self._target(call, params.name, inner.name)

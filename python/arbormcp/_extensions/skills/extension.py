@@ -1,6 +1,6 @@
 """The three methods of the skills extension, over the files in the registry."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
@@ -8,8 +8,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, route
+from arbormcp._core.methods.extension import Extension, method_handler
 from arbormcp._core.methods.listing_hooks import has_listing_hooks
 from arbormcp._core.methods.listings import (
     PAGE_ENTRIES,
@@ -17,6 +16,7 @@ from arbormcp._core.methods.listings import (
     read_cursor,
     write_cursor,
 )
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Resource
 from arbormcp._declare.uris import normalize
 from arbormcp._wire.errors import INVALID_PARAMS, DefinitionError, RPCError
@@ -37,13 +37,15 @@ class _AtUri(Listing, kw_only=True):
 class Skills(Extension):
     """Tells a caller of just those files that `resources/list` would show it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._catalog = engine.catalog
-        self._max_result = engine.limits.max_result_bytes
-        self.routes = {
-            "skills/list": route(self._list, Listing, legacy=False),
-            "skills/get": route(self._get, _AtUri, legacy=False),
-            "resources/directory/read": route(self._directory, _AtUri, legacy=False),
+    def __init__(self, run: ServerRun) -> None:
+        self._catalog = run.catalog
+        self._max_result = run.limits.max_result_bytes
+        self.methods = {
+            "skills/list": method_handler(self._list, Listing, legacy=False),
+            "skills/get": method_handler(self._get, _AtUri, legacy=False),
+            "resources/directory/read": method_handler(
+                self._directory, _AtUri, legacy=False
+            ),
         }
 
     def capabilities(self, revision: Revision) -> Mapping[str, Any]:
@@ -52,7 +54,7 @@ class Skills(Extension):
         return {PREFIX + "skills": {"directoryRead": True}}
 
     def check(self, definition: Definition) -> None:
-        if definition.kind == "method" and definition.name in self.routes:
+        if definition.kind == "method" and definition.name in self.methods:
             raise DefinitionError(
                 f"skills() serves the method {definition.name!r}. Rename the other."
             )
@@ -111,7 +113,7 @@ class Skills(Extension):
 class SkillFile(Resource, frozen=True, kw_only=True, eq=False):
     """A file of a skill. A SKILL.md has `entry`, which `skills/list` gives."""
 
-    extension: ClassVar[Callable[[Any], Any] | None] = Skills
+    extension: ClassVar[str | None] = "skills"
 
     entry: Json | None
     sent: int  # The most bytes that the result of reading it can have.

@@ -86,8 +86,7 @@ class Endpoint:
 
     async def delete(self, exchange: Exchange) -> None:
         session = self._session_of(exchange, "DELETE")
-        await self.engine.sessions.set("ended", session, "1")
-        await self.engine.broadcasts.emit("ended", session.key)
+        await self.engine.sessions.end(session)
         await exchange.answer(200, b"")
 
     def _place(self, exchange: Exchange, *, resume: bool) -> None:

@@ -12,6 +12,10 @@ from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
+from arbormcp._core.methods import listings
+from arbormcp._core.methods.catalog import Catalog
+from arbormcp._core.methods.extension import Extension, Page, Source
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._schema.signatures import underlying
@@ -20,10 +24,6 @@ from arbormcp._wire.errors import INVALID_PARAMS, ResultError, RPCError
 from arbormcp._wire.listings import ResourceInfo
 from arbormcp._wire.messages import Result
 from arbormcp._wire.params import Params
-
-from . import listings
-from .catalog import Catalog
-from .extension import Page, Source
 
 # Without `after`, each page reads past the rows before it. Pages then grow with the
 # offset, up to this many times the first, so that a whole walk stays affordable.
@@ -42,11 +42,12 @@ class _Place(msgspec.Struct, array_like=True):
     after: str | None = None
 
 
-class Listers(Source):
+class Listers(Extension, Source):
     """Runs each template's lister through the gate, a page at a time."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, run: ServerRun) -> None:
+        self._catalog = run.catalog
+        self.sources = [self]
 
     def has_pages(self, kind: Kind) -> bool:
         return kind == "resource" and bool(self._templates())
