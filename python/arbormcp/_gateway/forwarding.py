@@ -108,7 +108,7 @@ class Forwarder:
     async def _forward_once(self, call: Call, params: Json) -> Any:
         """Middleware may ask after `call_next`, and the answer runs this again."""
         record = call.open_questions()
-        if record.answers.setdefault(_SENT_IN_ROUND, record.rounds) != record.rounds:
+        if record.carried.setdefault(_SENT_IN_ROUND, record.rounds) != record.rounds:
             raise ToolError(
                 f"{call.name} was sent to its server before the question was asked, "
                 "and is not repeated. Middleware has to ask before call_next()."
@@ -118,7 +118,7 @@ class Forwarder:
                 call, params, lambda result: self._tool_reply(result).for_middleware()
             )
         except RerunHandler:  # The server's own question, after which the call goes on.
-            record.answers.pop(_SENT_IN_ROUND, None)
+            record.carried.pop(_SENT_IN_ROUND, None)
             raise
 
     async def _forward(

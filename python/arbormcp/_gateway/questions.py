@@ -76,7 +76,7 @@ def suspend(call: Call, questions: dict[str, Json], bookmark: Json) -> RerunHand
     """Raise the result. The caller's retry runs the handler again, and `resumed`
     gives it `bookmark`, which has travelled inside our signed `requestState`."""
     record = call.open_questions()
-    record.answers[_BOOKMARK] = bookmark
+    record.carried[_BOOKMARK] = bookmark
     _open(record, questions)
     return RerunHandler()
 
@@ -87,7 +87,7 @@ def resumed(call: Call) -> tuple[Json, Json]:
     if record is None:
         return {}, {}
     offered, record.offered = record.offered, {}
-    return record.answers.pop(_BOOKMARK, {}), offered | _take_answers(record)
+    return record.carried.pop(_BOOKMARK, {}), offered | _take_answers(record)
 
 
 def _open(record: Questions, questions: dict[str, Json]) -> None:
