@@ -453,15 +453,15 @@ async def test_get_paginated(api, upstream):
         ),
         (
             [answer([1]), answer([2]), answer([])],
-            {"page_param": "p"},
+            {"page_param": "p", "first_page": 1},
             ["q=1", "q=1&p=2", "q=1&p=3"],
         ),
         (
             [answer([1], x_total_count=2), answer([2], x_total_count=2)],
-            {},
+            {"first_page": 1},
             ["q=1", "q=1&page=2"],
         ),
-        ([answer([1, 2])], {}, ["q=1", "q=1&page=2"]),
+        ([answer([1, 2])], {}, ["q=1", "q=1&page=1", "q=1&page=2"]),
         ([answer([1, 2], link="</a>; rel=first")], {}, ["q=1"]),
         (
             [
@@ -556,7 +556,7 @@ async def test_half_of_a_compressed_body_does_not_pass_for_the_whole(api, upstre
 
 async def test_iterate_is_lazy_and_reports_a_walk_that_cannot_finish(api, upstream):
     upstream.script(lambda handler: answer([len(upstream.requests)])(handler))
-    items = api.iterate("/", max_pages=3)
+    items = api.iterate("/", max_pages=3, first_page=1)
     assert await anext(items) == len(upstream.requests) == 1
     assert "more than 3 pages" in str(await failure(everything(items)))
     for page in (
@@ -642,6 +642,7 @@ async def test_a_last_page_without_a_list(api, upstream, last):
 @pytest.mark.parametrize(
     ("options", "name", "step"),
     [
+        ({}, "page", 3),
         ({"first_page": 0}, "page", 3),
         ({"params": {"page": 0}}, "page", 3),
         ({"offset_param": "from"}, "from", 1),
@@ -666,3 +667,44 @@ async def test_a_write_that_may_have_run_is_not_said_to_be_worth_repeating(
     assert said.endswith("). The request may still have been carried out.")
     upstream.script(answer(status=429))
     assert str(await failure(api.post("/"))).endswith("Try again later.")
+
+
+def numbered_pages(upstream, first, count, below_first, item=lambda id: id):
+    """Pages of three items. `below_first` is a status, "empty" or "clamped"."""
+
+    def page(handler):
+        index = int(handler.seen.query.get("p", first)) - first
+        if index < 0 and below_first != "clamped":
+            return answer([], 200 if below_first == "empty" else below_first)(handler)
+        ids = range(count)[max(index, 0) * 3 :][:3]
+        body = {"items": list(map(item, ids)), "request": len(upstream.requests)}
+        answer(body)(handler)
+
+    upstream.script(page)
+
+
+@pytest.mark.parametrize("count", [0, 2, 3, 4, 10])
+@pytest.mark.parametrize("first", [0, 1])
+async def test_iterate_finds_the_number_of_the_first_page(api, upstream, first, count):
+    def item(id):
+        return {"id": id, "views": len(upstream.requests)}
+
+    numbered_pages(upstream, first, count, 400, item)
+    found = await everything(api.iterate("/", page_param="p"))
+    assert [item["id"] for item in found] == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("first", "below_first"), [(1, 400), (1, "empty"), (1, "clamped"), (0, 400)]
+)
+async def test_items_that_always_change_are_all_given_or_an_error(
+    api, upstream, first, below_first
+):
+    numbered_pages(
+        upstream, first, 7, below_first, lambda id: [id, len(upstream.requests)]
+    )
+    walk = everything(api.iterate("/", page_param="p"))
+    if below_first == "clamped" or first == 0:
+        assert "needs first_page=" in str(await failure(walk))
+    else:
+        assert [id for id, _ in await walk] == list(range(7))

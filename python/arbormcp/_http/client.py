@@ -202,28 +202,31 @@ class Client:
         to a field of the answer, its value is sent back as `cursor_param`, or followed
         if it is a URL. Otherwise the `Link` header is followed. Failing that, the
         option `offset_param` is moved on by the number of items, or `page_param` is
-        counted up from the option `first_page`, which is 1 by default.
+        counted up. The option `first_page` is the number of the first page. Without it,
+        further requests find out whether that is 0 or 1.
 
         It fails as `request` does. A walk that cannot finish raises `UpstreamError`.
         """
         walk = Walk(
+            fetch=lambda url: self._session.fetch("GET", url, options),
+            items=items,
             follow=self._session.follow,
             cursor=cursor,
             cursor_param=cursor_param,
             page_param=page_param,
-            first_page=options.pop("first_page", 1),
+            first_page=options.pop("first_page", None),
             offset_param=options.pop("offset_param", None),
         )
         url = self._session.address.resolve(path, segments, options.get("params"))
         try:
             for number in range(max_pages):
-                reply = await self._session.fetch("GET", url, options)
+                reply = await walk.fetch(url)
                 page = Page(reply, items, type or Any, is_first=number == 0)
                 if walk.has_ended_before(page):
                     return
                 for item in page.items:
                     yield item
-                following = walk.url_after(page, url)
+                following = await walk.url_after(page, url)
                 if following is None:
                     return
                 url = following

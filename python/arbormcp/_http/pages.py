@@ -1,13 +1,13 @@
 """Reads a page of a list, and finds the way to the next one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
 from .address import parameter, with_parameter
-from .reply import Reply, to_model
+from .reply import Reply, UpstreamError, to_model
 
 # A slash alone could begin a base64 cursor.
 _NEXT_URL = re.compile(r"https?://|(/[^?]*)?\?")
@@ -16,6 +16,7 @@ _LINK = re.compile(r'<([^<>]*)>((?:"[^"]*"|[^",<])*+)')
 _LINK_PARAMETER = re.compile(r';\s*+([\w*-]++)\s*+=\s*+("[^"]*"|[^;]*)')
 # Counted up by one as if they were page numbers, these would repeat items.
 _OFFSET_NAMES = {"offset", "skip", "$skip", "startat", "start_at"}
+_NO_SUCH_PAGE = (400, 404, 422)
 _MISSING = object()
 
 
@@ -33,12 +34,20 @@ class Page:
             found = []
         if not isinstance(found, list):
             raise reply.error(f"sent a page with no list at {field!r}")
+        self._found = found
         try:
             self.items: list[Any] = msgspec.convert(
                 found, list[kind], str_keys=True, dec_hook=to_model
             )
         except msgspec.ValidationError as error:
             raise reply.error("sent data of an unexpected shape") from error
+
+    def identities(self) -> list[Any]:
+        """The items, each by its `id` if it has one: its other fields may change."""
+        return [
+            item.get("id", item) if isinstance(item, dict) else item
+            for item in self._found
+        ]
 
     def total_count(self) -> int | None:
         return _number(self.reply.headers.get("x-total-count"))
@@ -57,11 +66,13 @@ class Page:
 class Walk(msgspec.Struct, kw_only=True):
     """The state of one walk. The settings are those of `Client.iterate`."""
 
+    fetch: Callable[[str], Awaitable[Reply]]
+    items: str
     follow: Callable[[Reply, str], str]
     cursor: str | None
     cursor_param: str
     page_param: str
-    first_page: int
+    first_page: int | None
     offset_param: str | None
     count: int = 0
     is_linked: bool = False
@@ -80,7 +91,7 @@ class Walk(msgspec.Struct, kw_only=True):
             return True  # it ignores the page number, or repeats its last page
         raise page.reply.error("sent the same page twice")
 
-    def url_after(self, page: Page, url: str) -> str | None:
+    async def url_after(self, page: Page, url: str) -> str | None:
         """Where the next page is, given the URL that this one was asked for at."""
         self.count += len(page.items)
         self.previous = page.reply.body
@@ -93,7 +104,7 @@ class Walk(msgspec.Struct, kw_only=True):
         elif self.is_linked or links.keys() & {"prev", "first", "last"}:
             return None
         else:
-            return self._by_counting(page, url)
+            return await self._by_counting(page, url)
         if not page.items and following == page.reply.url:
             return None  # how a feed says that there is no more yet
         return following
@@ -106,7 +117,7 @@ class Walk(msgspec.Struct, kw_only=True):
             return self.follow(page.reply, cursor)
         return with_parameter(url, self.cursor_param, cursor)
 
-    def _by_counting(self, page: Page, url: str) -> str | None:
+    async def _by_counting(self, page: Page, url: str) -> str | None:
         if not page.items or self.count == page.total_count():
             return None
         if self.offset_param:
@@ -115,7 +126,41 @@ class Walk(msgspec.Struct, kw_only=True):
         number = _number(parameter(url, self.page_param))
         if number is None:
             number = self.first_page
+        if number is None:
+            number = await self._number_of_first(page, url)
+        if number is None:
+            return None
         return with_parameter(url, self.page_param, number + 1)
+
+    async def _number_of_first(self, first: Page, url: str) -> int | None:
+        """Whether the page that came unnumbered is 0 or 1. `None` if no more follow.
+
+        A wrong guess would skip a page or repeat one, so the API is asked.
+        """
+        known = first.identities()
+        one = await self._identities_on(url, 1)
+        if one == known:
+            return 1
+        if not one:
+            return None
+        try:
+            zero = await self._identities_on(url, 0)
+        except UpstreamError as error:
+            if error.status not in _NO_SUCH_PAGE:
+                raise
+            zero = []
+        if zero == known:
+            return 0
+        if zero in ([], one):  # There is no page 0, and page 1 has changed meanwhile.
+            return 1
+        raise first.reply.error(
+            "sent pages that do not show whether it counts them from 0 or from 1. "
+            "iterate() needs first_page="
+        )
+
+    async def _identities_on(self, url: str, number: int) -> list[Any]:
+        reply = await self.fetch(with_parameter(url, self.page_param, number))
+        return Page(reply, self.items, Any, is_first=False).identities()
 
 
 def _dig(document: Any, path: str) -> Any:
