@@ -101,7 +101,9 @@ impl<'py> Walk<'_, 'py> {
             // A snapshot, since `simplify` runs Python code and other threads may change the original.
             let dict = dict.copy()?;
             let is_secret_pair = dict.iter().any(|(key, item)| {
-                text_of(&key).is_some_and(pairs::is_name_field) && self.names_a_secret(&item)
+                text_of(&key).is_some_and(|field| {
+                    field == b"loc" || pairs::is_name_field(field) && self.names_a_secret(&item)
+                })
             });
             for (key, item) in dict {
                 let mut name = self.copy(&key)?;
@@ -144,7 +146,7 @@ impl<'py> Walk<'_, 'py> {
         Ok(copies)
     }
 
-    /// Whether this is a secret's name, or a path to one such as pydantic's `loc`.
+    /// Whether this is a secret's name, or a path to one.
     fn names_a_secret(&self, name: &Object<'py>) -> bool {
         let is_secret = |step: &Object<'py>| {
             text_of(step).is_some_and(|text| self.redactor.core.names_a_secret(text))

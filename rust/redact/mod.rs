@@ -22,6 +22,7 @@ const KEY_ENDINGS: &[&str] = &[
     "encryptionkey", "licensekey", "masterkey", "sessionkey", "signingkey", "statekey",
     "subscriptionkey", "accesstokens", "apitokens", "authtokens", "refreshtokens", "authheader",
     "clientassertion", "secretstring", "secretvalue", "tokenvalue", "oauth2bearer",
+    "codeverifier",
 ];
 /// As written. Only in the name of an environment variable do these mostly mean a secret.
 const VARIABLE_ENDINGS: &[&str] = &["_KEY", "_PASS", "_AUTH"];
@@ -47,18 +48,24 @@ const QUERY_KEYS: &[&str] = &["key", "sig", "code"];
 const TOKEN_PREFIXES: &[&str] = &[
     "sk-", "sk_live_", "sk_test_", "rk_live_", "rk_test_", "whsec_", "ghp_", "gho_", "ghu_", "ghs_",
     "ghr_", "github_pat_", "glpat-", "xoxa-", "xoxb-", "xoxp-", "xoxs-", "xapp-", "AKIA", "AIza",
-    "pypi-", "shpat_",
+    "pypi-", "shpat_", "GOCSPX-",
 ];
 const MIN_TOKEN_TAIL: usize = 16;
 /// These also begin ordinary names, whose last part is shorter than a token's.
-const COMMON_PREFIXES: &[&str] = &["ASIA", "hf_", "npm_"];
+const COMMON_PREFIXES: &[&str] = &["ASIA", "hf_", "npm_", "gsk_", "xai-"];
 
 /// What follows "Bearer" in a sentence or a challenge.
 #[rustfmt::skip]
 const BEARER_PROSE: &[&str] = &[
     "tokens", "authentication", "authorization", "credential", "credentials", "header", "scheme",
-    "resource_metadata",
+    "resource_metadata", "access",
 ];
+
+/// Words with which a sentence goes on, and which nobody takes for a password.
+const PROSE: &str = include_str!("prose.txt");
+
+/// What follows a name of code in a sentence.
+const CODE_MARKS: &[&str] = &["= ", "=True ", "=False ", "() ", "[\""];
 
 pub type Span = Range<usize>;
 
@@ -187,7 +194,7 @@ impl Redactor {
                 .or_else(|| self.keyed_value(text, &word))
                 .or_else(|| credentials(text, &word))
                 .or_else(|| login::after_option(text, &word, after_curl))
-                .or_else(|| pairs::pydantic_input(self, text, &word))
+                .or_else(|| pairs::pydantic_input(text, &word))
                 .or_else(|| pairs.note_word(self, text, &word));
             at = secret.as_ref().map_or(0, |span| span.end).max(word.end);
             spans.extend(secret.filter(|span| !span.is_empty()));
@@ -227,8 +234,37 @@ impl Redactor {
             }
             _ => key,
         };
-        (in_query || self.is_secret_key(key)).then(|| value(text, skip(text, after, is_blank), key))
+        let start = skip(text, after, is_blank);
+        if !(in_query || self.is_secret_key(key)) || start > after && opens_prose(&text[start..]) {
+            return None;
+        }
+        let span = value(text, start, key);
+        // `auth=...` and a sentence that ends in `auth=.` give no value.
+        let is_placeholder = is_one_of(&text[span.clone()], &[".", "...", "...).", ")."]);
+        (!is_placeholder).then_some(span)
     }
+}
+
+/// Whether what follows a name is a sentence about it, as in `get_token: Give it a docstring` or
+/// `auth= takes a key`. Its first word must be a common one, or name some code, as `use()` does.
+fn opens_prose(text: &[u8]) -> bool {
+    let end = skip(text, 0, |byte| byte.is_ascii_alphabetic() || byte == b'_');
+    let word = &text[..end];
+    if let [b' ', next, ..] | [b',', b' ', next, ..] = text[end..] {
+        return next > b' ' && is_prose(word);
+    }
+    let goes_on = |mark: &&str| {
+        let rest = text[end..].strip_prefix(mark.as_bytes());
+        rest.and_then(<[u8]>::first)
+            .is_some_and(u8::is_ascii_lowercase)
+    };
+    end > 0 && !word.iter().any(u8::is_ascii_uppercase) && CODE_MARKS.iter().any(goes_on)
+}
+
+fn is_prose(word: &[u8]) -> bool {
+    PROSE
+        .split_ascii_whitespace()
+        .any(|common| word.eq_ignore_ascii_case(common.as_bytes()))
 }
 
 /// The extent of the value that starts at `start`. When in doubt it takes too much.

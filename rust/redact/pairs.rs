@@ -1,7 +1,7 @@
 //! Secrets whose name stands beside them: `{"name": "DB_PASSWORD", "value": "…"}`, and the
-//! input that pydantic quotes under the name of a field.
+//! input that pydantic quotes beside the `loc` of an error.
 
-use memchr::{memmem, memrchr};
+use memchr::{memchr, memmem};
 
 use super::{Redactor, Span, after_brackets, closing_quote, is_blank, is_word, skip, value};
 
@@ -49,13 +49,14 @@ impl Pairs {
         if !is_value && !is_name_field(field) {
             return None;
         }
+        let is_secret_name = || field == b"loc" || redactor.names_a_secret(name(text, start));
         let last = self.last.take().filter(|(_, at, _)| start <= at + REACH);
         let (half, secret) = match (last.map(|(half, ..)| half), is_value) {
             (Some(Half::Name { is_secret }), true) => {
                 return is_secret.then(|| value(text, start, field));
             }
             (_, true) => (Half::Value { start }, None),
-            (last, false) => match (last, redactor.names_a_secret(name(text, start))) {
+            (last, false) => match (last, is_secret_name()) {
                 (Some(Half::Value { .. }), false) => return None,
                 (Some(Half::Value { start }), true) => (
                     Half::Name { is_secret: true },
@@ -70,28 +71,18 @@ impl Pairs {
     }
 }
 
-/// What follows `input_value=` in a pydantic error, unless it is plainly no secret.
-pub fn pydantic_input(redactor: &Redactor, text: &[u8], word: &Span) -> Option<Span> {
+/// What follows `input_value=` in a pydantic error. A field's name cannot show that its input is no
+/// secret: settings read `STRIPE_KEY` as `stripe_key`, and a `dsn` may hold anything.
+pub fn pydantic_input(text: &[u8], word: &Span) -> Option<Span> {
     if !text[word.start..].starts_with(b"input_value=") {
         return None;
     }
     let start = word.end + 1;
     let near = &text[start..text.len().min(start + REACH)];
-    let input = &near[..memmem::find(near, b", input_type=")?];
-    // pydantic cuts the middle out of a long input, and what is left matches no other rule.
-    let is_whole = memmem::find(input, b"...").is_none();
-    let is_harmless = location(&text[..word.start])
-        .is_some_and(|location| is_whole && !redactor.names_a_secret(location));
-    (!is_harmless).then_some(start..start + input.len())
-}
-
-/// The line before the last, if it is a field's path. An error of a whole value has none.
-fn location(before: &[u8]) -> Option<&[u8]> {
-    let near = &before[before.len().saturating_sub(REACH)..];
-    let end = memrchr(b'\n', near)?;
-    let start = memrchr(b'\n', &near[..end])? + 1;
-    let path = near[skip(near, start, |byte| b" |".contains(&byte))..end].trim_ascii();
-    (!path.is_empty() && !path.contains(&b' ')).then_some(path)
+    let length = memmem::find(near, b", input_type=")
+        .or_else(|| memchr(b'\n', near)) // The message was cut short.
+        .unwrap_or(near.len());
+    Some(start..start + length)
 }
 
 /// Where a field's value starts, if a `:` or `=` follows its name.

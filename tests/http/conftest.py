@@ -6,16 +6,7 @@ from tests.support.scripted_http import Upstream
 
 @pytest.fixture(autouse=True)
 def no_known_secrets(monkeypatch):
-    for name, empty in {
-        "_keys": set(),
-        "_values": set(),
-        "_recent": {},
-        "_redactor": None,
-    }.items():
-        monkeypatch.setattr(redaction, name, empty)
-    yield
-    monkeypatch.undo()
-    redaction._redactor = None
+    monkeypatch.setattr(redaction, "known", redaction.Secrets())
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import re
 from functools import lru_cache
 from string import ascii_letters, digits
 
+from tests.support import ROOT
+
 MASK = "[REDACTED]"
 
 ENDINGS = """
@@ -14,20 +16,21 @@ ENDINGS = """
     signature sessionid jwt pwd accesskey accountkey appkey authkey encryptionkey
     licensekey masterkey sessionkey signingkey statekey subscriptionkey accesstokens
     apitokens authtokens refreshtokens authheader clientassertion secretstring
-    secretvalue tokenvalue
+    secretvalue tokenvalue codeverifier
 """
 PARTS = "password passwd passphrase apikey privatekey secretkey"
 WHOLE = "auth xauth basicauth pass dbpass bearer"
 HARMLESS = "progresstoken pagetoken nexttoken continuationtoken"
 PREFIXES = """
     sk- sk_live_ sk_test_ rk_live_ rk_test_ whsec_ ghp_ gho_ ghu_ ghs_ ghr_
-    github_pat_ glpat- xoxa- xoxb- xoxp- xoxs- xapp- AKIA AIza pypi- shpat_
+    github_pat_ glpat- xoxa- xoxb- xoxp- xoxs- xapp- AKIA AIza pypi- shpat_ GOCSPX-
 """
-COMMON_PREFIXES = "ASIA hf_ npm_"
+COMMON_PREFIXES = "ASIA hf_ npm_ gsk_ xai-"
 PROSE = """
     tokens authentication authorization credential credentials header scheme
-    resource_metadata
+    resource_metadata access
 """
+COMMON_WORDS = (ROOT / "rust/redact/prose.txt").read_text()
 
 
 def either(words):
@@ -65,6 +68,10 @@ QUOTED = pattern(
 )
 IN_BRACKETS = pattern(r"""\\.?|"(?:\\.?|[^"])*"?|'(?:\\.?|[^'])*'?|[][(){}]""")
 SCHEME = pattern(r"(?i:bearer|basic|token)(?![\w-])[ \t]*")
+SENTENCE = pattern(
+    rf"(?i:{either(COMMON_WORDS)}),? [^\x00- ]"
+    r'|[a-z_]+(?:= |=True |=False |\(\) |\[")[a-z]'
+)
 LINE = pattern(r"[^\r\n]*")
 BARE = pattern(r'(?:[^\x00- "&]|&(?![\w-]*=))*')
 CREDENTIALS = pattern(r"[ \t]+([\w.~+/|-]*[\w~+/|-])=*")
@@ -166,8 +173,11 @@ class Redactor:
         )
         if key.lower() == "key" and text.endswith((" ", "."), 0, start):
             key = text[len(text[: start - 1].rstrip(WORD_MARKS)) : end]
-        if in_query or self.is_secret_key(key):
-            return value_span(text, BLANKS.match(text, after).end(), key)
+        start = BLANKS.match(text, after).end()
+        is_sentence = start > after and SENTENCE.match(text, start)
+        if (in_query or self.is_secret_key(key)) and not is_sentence:
+            span = value_span(text, start, key)
+            return None if text[slice(*span)] in (".", "...", "...).", ").") else span
 
 
 def value_span(text, start, key):

@@ -1,5 +1,7 @@
+import ast
 import copy
 import json
+import re
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -16,6 +18,7 @@ from arbormcp._log import redaction
 from arbormcp.logging import add_secret, add_secret_key, get_logger, redact
 from tests.http import reference
 from tests.http.reference import MASK
+from tests.support import ROOT
 
 SECRET_KEYS = """
     password apiKey X-Api-Key API_KEY_2 client_secret Authorization
@@ -74,6 +77,10 @@ def test_ordinary_keys_stay_readable(key):
         "<user>bob</user><password>«a b»</password> usage: login <token> <host>",
         "hf_hub_download_with_retry npm_config_registry_url "
         f"ASIA-PACIFIC-REGION-NORTH «hf_{'a' * 34}»",
+        "get_token: Give it a docstring. auth= takes a key. env.PASS_KEY: timeout= is",
+        "password: «the» ",
+        "password=«the» rest, password: «theory» is wrong, token: «Abcd=» is old",
+        '{"password": "«the rest»"} password: «correct» is wrong',
         "a Bearer token is required; basic rate-limiting applies",
         "https://example.com:8080/users/@me?email=a@b.c http://[::1]/a@b",
         "task-queue-of-a-long-name if token == other: exit code=1",
@@ -99,6 +106,45 @@ def test_exactly_the_marked_text_is_masked(marked):
     expected = MASK.join(parts[::2])
     assert redact("".join(parts)) == expected
     assert redact(expected) == expected
+
+
+def messages_in(node):
+    """Each string below `node`, as its literal parts with `None` between them."""
+    if isinstance(node, ast.JoinedStr):
+        yield [
+            getattr(part, "value", None) if isinstance(part, ast.Constant) else None
+            for part in node.values
+        ]
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield [node.value]
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from messages_in(child)
+
+
+def test_our_own_messages_stay_whole():
+    """Also when their subject is named like a secret, as the tool `get_token` is.
+
+    To mend one, open its sentence with a word of rust/redact/prose.txt.
+    """
+    eaten, count = [], 0
+    for path in (ROOT / "python").rglob("*.py"):
+        for parts in messages_in(ast.parse(path.read_text("utf-8"))):
+            text = "".join(part or "x" for part in parts)
+            if len(re.findall(r"[a-z]+ ", text)) < 3:
+                continue
+            count += 1
+            if parts[0] is None and re.match(": [A-Za-z]", parts[1] or ""):
+                text = "get_token" + text[1:]
+            if redact(text) != text:
+                eaten.append(f"{path.name}: {redact(text)}")
+    assert count > 500
+    assert not eaten, "\n".join(eaten)
+
+
+def test_a_registered_value_is_masked_even_inside_a_word():
+    add_secret("secret")
+    assert redact("mysql -psecret secretsalt") == f"mysql -p{MASK} {MASK}salt"
 
 
 def test_a_command_given_as_a_list():
@@ -156,12 +202,14 @@ class Account(pydantic.BaseModel):
     api_key: int
     age: int = 0
     passwords: list[int] = []
+    model_config = {"extra": "forbid"}
 
 
 @pytest.mark.parametrize(
     "given",
     [
         {"api_key": "s3cret"},
+        {"api_key": 1, "stripe_key": "s3cret"},
         {"api_key": "a s3cret's " * 20},
         {"api_key": 1, "passwords": ["s3cret"]},
         {"password": "a" * 100 + "s3cret"},
@@ -175,7 +223,7 @@ def test_the_input_that_pydantic_quotes(given, caplog):
     get_logger("test").error("Bad: %s", error, exc_info=error, errors=error.errors())
     assert "s3cret" not in caplog.text + redact(json.dumps(str(error)))
     assert "s3cret" not in redact(error.json())
-    assert "input_value='old'" in caplog.text
+    assert "age\n" in redact(str(error)) and "input_type=str" in caplog.text
 
 
 def test_held_secrets_last_as_long_as_any_holder():
@@ -315,7 +363,7 @@ FRAGMENTS = [
     tokens b n user 12 é Abc123 abcdef eyJa .b sk- 0123456789abcdef https ://
     a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
     \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----
-    api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
+    the Give, is api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
     *(" ", " ", "\t", "\n", " PRIVATE KEY", "Bearer ", "Basic ", "', '"),
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join) | st.text(

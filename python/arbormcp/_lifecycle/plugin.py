@@ -131,7 +131,7 @@ class PluginContext(Decorators, FileDeclarations):
         """
         if not is_async(function):
             raise DefinitionError(
-                f"{label(function)}: spawn takes an `async def` function, "
+                f"{label(function)}: spawn() takes an `async def` function, "
                 "not yet called."
             )
         if self._group is None:

@@ -18,11 +18,20 @@ MAX_RECENT = 128
 _TOKEN = re.compile(r"[A-Za-z0-9_.~+/=-]*")
 
 _lock = threading.RLock()  # a signal handler may log while its own thread holds this
-_keys: set[str] = set()
-_values: set[str] = set()
-_held: Counter[str] = Counter()  # how many blocks hold each value
-_recent: dict[str, set[str]] = {}  # each value's spellings, oldest first
-_redactor: Redactor | None = None  # dropped when it is out of date
+
+
+class Secrets:
+    """What is masked besides the keys and shapes that the redactor knows by itself."""
+
+    def __init__(self) -> None:
+        self.keys: set[str] = set()
+        self.values: set[str] = set()
+        self.held: Counter[str] = Counter()  # How many holders each value has.
+        self.recent: dict[str, set[str]] = {}  # Each value's spellings, oldest first.
+        self.redactor: Redactor | None = None  # Dropped when it is out of date.
+
+
+known = Secrets()
 
 
 def redact(value: object) -> Any:
@@ -32,7 +41,7 @@ def redact(value: object) -> Any:
     back as dicts, other collections as lists or tuples, and any other object as its
     redacted text.
     """
-    return (_redactor or _build()).redact(value)
+    return (known.redactor or _build()).redact(value)
 
 
 def add_secret(value: str | bytes | None) -> None:
@@ -43,7 +52,7 @@ def add_secret(value: str | bytes | None) -> None:
     """
     text = _secret_text(value)
     if text:
-        _register(_values, text)
+        _register(known.values, text)
 
 
 def add_secret_key(name: str) -> None:
@@ -54,7 +63,7 @@ def add_secret_key(name: str) -> None:
     """
     if not any(character.isalnum() for character in name):
         raise ValueError(f"A secret key needs a letter or a digit, not {name!r}.")
-    _register(_keys, name)
+    _register(known.keys, name)
 
 
 @contextmanager
@@ -75,19 +84,17 @@ def holding_secrets(values: Iterable[str | bytes | None]) -> Iterator[None]:
 
 def hold_secrets(values: Iterable[str | bytes | None]) -> Counter[str]:
     """Mask these until what this gives is passed to `release_secrets`."""
-    global _held, _redactor
     texts = Counter(filter(None, map(_secret_text, values)))
     with _lock:
-        _held += texts
-        _redactor = None
+        known.held += texts
+        known.redactor = None
     return texts
 
 
 def release_secrets(texts: Counter[str]) -> None:
-    global _held, _redactor
     with _lock:
-        _held -= texts
-        _redactor = None
+        known.held -= texts
+        known.redactor = None
 
 
 def touch_secrets(values: Iterable[str]) -> None:
@@ -97,15 +104,15 @@ def touch_secrets(values: Iterable[str]) -> None:
     """
     with _lock:
         for value in values:
-            if value in _recent:
-                _recent[value] = _recent.pop(value)
+            if value in known.recent:
+                known.recent[value] = known.recent.pop(value)
             elif MIN_SECRET_LENGTH <= len(value) <= MAX_SECRET_LENGTH:
                 _remember(value)
 
 
 def is_secret_key(name: str) -> bool:
     """Whether a value under this key is masked."""
-    return (_redactor or _build()).is_secret_key(name)
+    return (known.redactor or _build()).is_secret_key(name)
 
 
 def _secret_text(value: str | bytes | None) -> str | None:
@@ -121,32 +128,30 @@ def _secret_text(value: str | bytes | None) -> str | None:
 
 
 def _remember(value: str) -> None:
-    redactor = _redactor or _build()
-    _recent[value] = _spellings(value)
-    for spelling in _recent[value]:
+    redactor = known.redactor or _build()
+    known.recent[value] = _spellings(value)
+    for spelling in known.recent[value]:
         redactor.remember(spelling)
-    if len(_recent) > MAX_RECENT:
-        oldest = next(iter(_recent))
-        for spelling in _recent.pop(oldest):
+    if len(known.recent) > MAX_RECENT:
+        oldest = next(iter(known.recent))
+        for spelling in known.recent.pop(oldest):
             redactor.forget(spelling)
 
 
 def _build() -> Redactor:
-    global _redactor
     with _lock:
         compiled: set[str] = set()
-        for value in (*_values, *_held):
+        for value in (*known.values, *known.held):
             compiled |= _spellings(value)
-        redactor = Redactor(list(_keys), list(compiled), _simplify)
-        for spellings in _recent.values():
+        redactor = Redactor(list(known.keys), list(compiled), _simplify)
+        for spellings in known.recent.values():
             for spelling in spellings:
                 redactor.remember(spelling)
-        _redactor = redactor
+        known.redactor = redactor
         return redactor
 
 
 def _register(table: set[str], entry: str) -> None:
-    global _redactor
     with _lock:
         if entry in table:
             return
@@ -156,7 +161,7 @@ def _register(table: set[str], entry: str) -> None:
                 "can be registered."
             )
         table.add(entry)
-        _redactor = None
+        known.redactor = None
 
 
 def _spellings(value: str) -> set[str]:

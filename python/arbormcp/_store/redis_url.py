@@ -31,8 +31,8 @@ def parse(url: str) -> ConnectionPool[Any]:
         ) from None
     except (ValueError, KeyError):  # their text can quote part of the password
         raise StartupError(
-            "MCP_STORE_URL must look like redis://user:password@host:6379/0, the "
-            "password percent-encoded."
+            "MCP_STORE_URL must look like redis://host:6379/0, with any "
+            "user:password@ percent-encoded before the host."
         ) from None
 
 

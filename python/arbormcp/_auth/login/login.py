@@ -146,7 +146,8 @@ class Login(AuthorizationServer):
         if not has_state_key:
             raise StartupError(
                 "Login needs MCP_STATE_KEY, to sign its tokens and encrypt the "
-                "provider's. Set it to a lasting secret: openssl rand -hex 32"
+                "provider's. Set it to a lasting secret, as "
+                "`openssl rand -hex 32` makes."
             )
         if lacks_store:
             raise StartupError("With several workers, Login needs MCP_STORE_URL.")
