@@ -16,7 +16,7 @@ from arbormcp._native import Redactor
 from arbormcp.http import Client
 from arbormcp.logging import redact
 from benches.report import Target
-from tests.http import reference
+from tests.log import reference
 
 SECRETS = [f"registered-secret-{number}" for number in range(4)]
 RECORD = {

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from arbormcp._support.collector import collector_paused as _collector_paused
+from arbormcp._support.tuning import collector_paused as _collector_paused
 
 with _collector_paused():  # A tenth of the time to start.
     from arbormcp._core.call.context import Context

@@ -1,12 +1,7 @@
 import pytest
 
-from arbormcp._log import redaction
+from tests.log.conftest import no_known_secrets  # noqa: F401
 from tests.support.scripted_http import Upstream
-
-
-@pytest.fixture(autouse=True)
-def no_known_secrets(monkeypatch):
-    monkeypatch.setattr(redaction, "known", redaction.Secrets())
 
 
 @pytest.fixture

@@ -283,5 +283,5 @@ def test_features_that_are_off_import_nothing():
     imported = {
         line.rpartition("|")[2].strip() for line in web.child.stderr.splitlines()
     }
-    assert "arbormcp._transport.asgi.gate" in imported
+    assert "arbormcp._transport.asgi.authentication" in imported
     assert not imported & {"jwt", "cryptography", "httpx", "opentelemetry", "coredis"}

@@ -129,11 +129,11 @@ def _check_settings(server: Server) -> None:
     if http is None:
         server._launcher.build_engine(1)
         return
-    from arbormcp._transport.http_servers.hosts import check_host
     from arbormcp._transport.http_servers.listener import _check_tls
+    from arbormcp._transport.http_servers.servers import check_http_server
 
     server._launcher.build_engine(http.workers)
-    check_host(http, asyncio=setting("MCP_BACKEND") == "asyncio")
+    check_http_server(http, asyncio=setting("MCP_BACKEND") == "asyncio")
     _check_tls(http)
     server.http_app(http)
 

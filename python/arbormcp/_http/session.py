@@ -252,7 +252,7 @@ class HTTPSession:
             if seconds <= 0:
                 raise TimeoutError
             try:
-                if self._log._wants_debug():
+                if self._log._is_debug_enabled():
                     reply = await self._send_and_log(request, seconds)
                 else:
                     reply = await self._open_backend().send(request, seconds)

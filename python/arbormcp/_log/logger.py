@@ -58,7 +58,7 @@ class Logger:
         """Log a failure that stops the program."""
         self._log(logging.CRITICAL, msg, args, exc_info, fields)
 
-    def _wants_debug(self) -> bool:
+    def _is_debug_enabled(self) -> bool:
         """Lets a hot path skip the work of gathering fields."""
         return self._logger.isEnabledFor(logging.DEBUG)
 

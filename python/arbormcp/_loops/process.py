@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from arbormcp._log.logger import get_logger
-from arbormcp._support.collector import collector_paused, collector_tuned
+from arbormcp._support.tuning import collector_paused, collector_tuned
 
 Main = Callable[[], Coroutine[Any, Any, None]]
 

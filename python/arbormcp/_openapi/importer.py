@@ -15,7 +15,7 @@ from arbormcp._declare.options import scopes_of
 from arbormcp._http.headers import checked
 from arbormcp._http.media_types import is_json
 from arbormcp._lifecycle.parts import Part
-from arbormcp._support.collector import collector_paused
+from arbormcp._support.tuning import collector_paused
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
 from .credentials import Credentials, Secret

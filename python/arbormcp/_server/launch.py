@@ -25,7 +25,7 @@ from arbormcp._support.tracebacks import from_users_code
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
-from arbormcp._transport.stdio.prints import spooled_prints
+from arbormcp._transport.stdio.stderr_spool import spooled_stderr
 from arbormcp._transport.stdio.stdio import serve_stdio
 from arbormcp._wire.errors import Error, StartupError
 
@@ -113,7 +113,7 @@ class Launcher:
                 stop_on_signals(stop_from_outside, own_process=own_process)
             )
             if self._parent is not None:
-                self._parent.obey(stop_from_outside)
+                self._parent.on_stop_request(stop_from_outside)
             elif plan.http is not None:
                 warn_of_gaps(engine, has_keys=self._has_keys())
             async with self._supervised(engine, supervisor):
@@ -124,9 +124,9 @@ class Launcher:
     def run(self, plan: Plan, backend: str) -> None:
         uvloop = setting("MCP_UVLOOP")
         if plan.http is not None:
-            from arbormcp._transport.http_servers.hosts import check_host
+            from arbormcp._transport.http_servers.servers import check_http_server
 
-            check_host(plan.http, asyncio=backend == "asyncio")
+            check_http_server(plan.http, asyncio=backend == "asyncio")
             # hypercorn's connections are tended through asyncio's own transports.
             uvloop = uvloop and plan.http.server != "hypercorn"
         if plan.http is not None and plan.http.workers > 1:
@@ -140,7 +140,7 @@ class Launcher:
             stack.callback(flush, WIND_UP)
             stack.callback(last_resort.disarm)
             if plan.stdio:
-                stack.enter_context(spooled_prints())
+                stack.enter_context(spooled_stderr())
             run_process(partial(self.serve, plan, last_resort), backend, uvloop=uvloop)
 
     def hosted_app(self, config: HTTPConfig) -> "App":
@@ -168,7 +168,7 @@ class Launcher:
             config, loopback=loopback, engine=self._engine_for_http, running=running
         )
         has_store = self.blueprint.given_store() is not None
-        app._gate.check_start(
+        app._authenticator.check_start(
             has_state_key=self._has_keys(),
             lacks_store=config.workers > 1 and not has_store,
         )
@@ -186,8 +186,8 @@ class Launcher:
         return self.blueprint.given_keys() is not None
 
     def _run_workers(self, config: HTTPConfig) -> None:
-        from arbormcp._transport.http_servers.hosts import faster_host
         from arbormcp._transport.http_servers.listener import listen, url
+        from arbormcp._transport.http_servers.servers import faster_server_hint
         from arbormcp._transport.http_servers.workers import check_workers, keep_workers
 
         # A bad setting should fail once, here.
@@ -197,7 +197,7 @@ class Launcher:
         self.http_app(config, loopback=True)
         try:
             with listen(config) as listener:
-                address, hint = url(config, listener), faster_host(config)
+                address, hint = url(config, listener), faster_server_hint(config)
                 log.info("Starting %d workers at %s%s", config.workers, address, hint)
                 warn_of_gaps(engine, has_keys=self._has_keys())
                 keep_workers(config.workers, listener, random_id(32), _directory)
@@ -211,14 +211,14 @@ class Launcher:
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
         from arbormcp._auth.urls import is_loopback
-        from arbormcp._transport.http_servers.hosts import (
-            check_host,
+        from arbormcp._transport.http_servers.listener import listen
+        from arbormcp._transport.http_servers.servers import (
+            check_http_server,
             on_asyncio,
             serve_http,
         )
-        from arbormcp._transport.http_servers.listener import listen
 
-        check_host(config, asyncio=on_asyncio())
+        check_http_server(config, asyncio=on_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
         listener = listen(config) if self._parent is None else self._parent.listener
         self._checks.append(app._check_routes)

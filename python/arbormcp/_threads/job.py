@@ -45,7 +45,7 @@ class Job:
 
     outcome: Outcome | None = None
     abandoned = False
-    _errand: Awaitable[Any] | None = None
+    _delegated: Awaitable[Any] | None = None
     _replies: SimpleQueue[Outcome] | None = None  # Few jobs run errands.
 
     def __init__(self, function: Callable[[], Any], loop: Loop) -> None:
@@ -75,7 +75,7 @@ class Job:
         try:
             if self.abandoned:
                 raise Abandoned
-            self._errand = awaitable
+            self._delegated = awaitable
             self.report()
             return _unpack(*replies.get())
         except Abandoned:
@@ -89,10 +89,10 @@ class Job:
             await self._waiter
             if self.outcome is not None:
                 return _unpack(*self.outcome)
-            assert self._errand is not None and self._replies is not None
+            assert self._delegated is not None and self._replies is not None
             self._waiter = self._loop.new_waiter()
             try:
-                self._replies.put((await self._errand, None))
+                self._replies.put((await self._delegated, None))
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:

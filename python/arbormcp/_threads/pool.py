@@ -27,7 +27,7 @@ class Threads:
         self._pending: OrderedDict[Job, None] = OrderedDict()
         self._idle: dict[threading.Thread, threading.Lock] = {}
         self._started = 0
-        self._coming = 0  # Woken or started, and yet to look for a job.
+        self._waking = 0  # Woken or started, and yet to look for a job.
         self._aside: set[Job] = set()
         self._most_aside = ASIDE_PER_THREAD * size if size > 1 else 0
         self._closed = False
@@ -36,7 +36,7 @@ class Threads:
     def busy(self) -> int:
         """How many threads are in a user's function."""
         with self._lock:
-            return self._started - len(self._idle) - self._coming
+            return self._started - len(self._idle) - self._waking
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a hook of either kind.
@@ -71,7 +71,7 @@ class Threads:
         with self._lock:
             self._closed = True
             idle, self._idle = self._idle, {}
-            self._coming += len(idle)
+            self._waking += len(idle)
         for thread, wake in idle.items():
             wake.release()
             thread.join()
@@ -87,7 +87,7 @@ class Threads:
             self._pending[job] = None
             if urgent:
                 self._pending.move_to_end(job, last=False)
-            self._summon(urgent)
+            self._wake_thread(urgent)
 
     def withdraw(self, job: Job) -> bool:
         """Take a job out of the queue. False if a thread has taken it already."""
@@ -102,16 +102,16 @@ class Threads:
         with self._lock:
             if job.outcome is None and len(self._aside) < self._most_aside:
                 self._aside.add(job)
-                self._summon()
+                self._wake_thread()
 
     def take_back(self, job: Job) -> None:
         """Count a job's thread again."""
         with self._lock:
             self._aside.discard(job)
 
-    def _summon(self, urgent: bool = False) -> None:
+    def _wake_thread(self, urgent: bool = False) -> None:
         """One at a time: each thread summons the next, so quick jobs wake few."""
-        if not self._pending or (self._coming and not urgent):
+        if not self._pending or (self._waking and not urgent):
             return
         if self._idle:
             _, wake = self._idle.popitem()
@@ -122,7 +122,7 @@ class Threads:
             self._started += 1
         else:
             return
-        self._coming += 1
+        self._waking += 1
 
     def _work(self) -> None:
         wake = threading.Lock()
@@ -144,21 +144,21 @@ class Threads:
 
     def _next(self, done: Job | None, wake: threading.Lock) -> tuple[Job | None, bool]:
         """This thread's next job or, with none, whether the thread ends."""
-        summoned = done is None
+        was_woken = done is None
         if done is None:
-            self._coming -= 1
+            self._waking -= 1
         else:
             self._aside.discard(done)
         surplus = self._started - len(self._aside) > self.size
         job, leaving = None, False
-        if self._pending and (summoned or not surplus):
+        if self._pending and (was_woken or not surplus):
             job, _ = self._pending.popitem(last=False)
         elif surplus or self._closed:
             self._started -= 1
             leaving = True
         else:
             self._idle[threading.current_thread()] = wake
-        if self._pending and not self._coming:
+        if self._pending and not self._waking:
             with suppress(RuntimeError):  # The system has no more threads.
-                self._summon()
+                self._wake_thread()
         return job, leaving

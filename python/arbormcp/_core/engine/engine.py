@@ -29,9 +29,9 @@ from arbormcp._loops.loop import Loop
 from arbormcp._native import REQUEST
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.store import Store
-from arbormcp._support.collector import collector_paused
 from arbormcp._support.settings import Limits
 from arbormcp._support.signing import Signer
+from arbormcp._support.tuning import collector_paused
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 from arbormcp._wire.listings import LISTINGS

@@ -13,10 +13,10 @@ from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal, StartupError
 from arbormcp._wire.principal import Principal
 
+from .authentication import RequestAuthenticator
 from .endpoint import Endpoint
-from .exchange import Disconnected, Exchange, Receive, Rejection, Scope, Send
-from .gate import Gate
-from .guards import Guards
+from .exchange import Disconnected, HTTPExchange, Receive, Rejection, Scope, Send
+from .guards import HostAndOriginCheck
 
 PATH = "/mcp"
 AUTH_TIMEOUT = 30.0
@@ -35,8 +35,8 @@ class App:
         engine: Callable[[], Engine | None],
         running: Lifecycle,
     ) -> None:
-        self._gate = Gate(config)
-        self._guards = Guards(config, loopback=loopback)
+        self._authenticator = RequestAuthenticator(config)
+        self._host_check = HostAndOriginCheck(config, loopback=loopback)
         self._sessions = config.sessions
         self._engine = engine
         self._running = running
@@ -60,13 +60,13 @@ class App:
 
     def _check_routes(self, engine: Engine | None) -> None:
         """Raise `StartupError` for a route on a path that signing in takes."""
-        if engine is None or self._gate.oauth is None:
+        if engine is None or self._authenticator.oauth is None:
             return
         routes = engine.registry.tables["route"].values()
         if routes:
-            self._gate.start(engine)  # Only then does it know its paths.
+            self._authenticator.start(engine)  # Only then does it know its paths.
         for route in routes:
-            if self._is_metadata(route.path) or self._gate.route(route.path):
+            if self._is_metadata(route.path) or self._authenticator.route(route.path):
                 raise StartupError(
                     f"The route {route.name!r} is on a path that the server needs "
                     "for signing in. Choose another path."
@@ -77,7 +77,7 @@ class App:
             return await self._follow_lifespan(receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        exchange = Exchange(scope, receive, send)
+        exchange = HTTPExchange(scope, receive, send)
         try:
             await self._route(scope, exchange)
         except Rejection as rejection:
@@ -87,17 +87,17 @@ class App:
         except Disconnected:
             pass
 
-    async def _route(self, scope: Scope, exchange: Exchange) -> None:
+    async def _route(self, scope: Scope, exchange: HTTPExchange) -> None:
         method, path, headers = scope["method"], scope["path"], exchange.raw_headers
         own_form = False
         if path != PATH:
             path = _own_path(scope)
-            own_form = self._gate.is_own_form(path, exchange)
+            own_form = self._authenticator.is_own_form(path, exchange)
             # Before the guards, since probes come by IP address.
             if path in ("/healthz", "/readyz"):
                 return await self._answer_probe(path, exchange)
         try:
-            exchange.fields += self._guards.check(headers, own_origin=own_form)
+            exchange.fields += self._host_check.check(headers, own_origin=own_form)
         except Rejection:
             route = self._custom_route(method, path)
             if route is None or route.guarded:
@@ -107,13 +107,13 @@ class App:
             method == "OPTIONS" and b"access-control-request-method" in headers
         )
         if is_preflight and b"origin" in headers:
-            exchange.fields += self._guards.preflight(headers)
+            exchange.fields += self._host_check.preflight(headers)
             return await exchange.answer(204, b"")
         if path != PATH:
             return await self._serve_other(method, path, exchange)
 
         endpoint = self._current_endpoint()
-        if not self._gate.open:
+        if not self._authenticator.open:
             await self._identify(exchange)
         if method == "POST":
             await endpoint.post(exchange)
@@ -125,15 +125,17 @@ class App:
             allowed = b"allow", b"GET, POST, DELETE"
             raise Rejection(405, "Send MCP messages by POST.", allowed)
 
-    async def _answer_probe(self, path: str, exchange: Exchange) -> None:
+    async def _answer_probe(self, path: str, exchange: HTTPExchange) -> None:
         if path == "/readyz" and self._current_endpoint().engine.draining:
             raise Rejection(503, "The server is shutting down.")
         await exchange.answer(200, b'{"status":"ok"}')
 
-    async def _serve_other(self, method: str, path: str, exchange: Exchange) -> None:
+    async def _serve_other(
+        self, method: str, path: str, exchange: HTTPExchange
+    ) -> None:
         if self._is_metadata(path):
             self._current_endpoint()  # The metadata names the scopes of this run.
-            metadata = self._gate.metadata(exchange)
+            metadata = self._authenticator.metadata(exchange)
             return await exchange.answer(200, msgspec.json.encode(metadata))
         route = self._custom_route(method, path)
         if route is None:
@@ -142,19 +144,19 @@ class App:
 
     def _is_metadata(self, path: str) -> bool:
         is_below = f"{path}/".startswith(f"{METADATA_PATH}/")
-        return is_below and self._gate.oauth is not None
+        return is_below and self._authenticator.oauth is not None
 
-    async def _serve_route(self, route: HTTPRoute, exchange: Exchange) -> None:
+    async def _serve_route(self, route: HTTPRoute, exchange: HTTPExchange) -> None:
         endpoint = self._current_endpoint()
         bodies = endpoint.bodies
         if route.public:
             bodies = endpoint.public_bodies
-        elif not self._gate.open:
+        elif not self._authenticator.open:
             await self._identify(exchange)
         try:
-            await exchange.hand_to(route, await bodies.read(exchange))
+            await exchange.delegate_to(route, await bodies.read(exchange))
         except Refusal as refusal:
-            advice = self._gate.advice(refusal, exchange)
+            advice = self._authenticator.advice(refusal, exchange)
             raise Rejection(refusal.code, refusal.message, *advice) from None
 
     def _custom_route(self, method: str, path: str) -> HTTPRoute | None:
@@ -162,17 +164,17 @@ class App:
         if path == PATH or self._engine() is None:
             return None
         engine = self._current_endpoint().engine
-        return self._gate.route(path) or engine.http_route(method, path)
+        return self._authenticator.route(path) or engine.http_route(method, path)
 
-    async def _identify(self, exchange: Exchange) -> None:
-        principal = self._gate.by_key(exchange)
+    async def _identify(self, exchange: HTTPExchange) -> None:
+        principal = self._authenticator.by_key(exchange)
         exchange.principal = principal or await self._authenticate(exchange)
         # So that no handler can pass the caller's token on.
         exchange.raw_headers.pop(b"authorization", None)
 
-    async def _authenticate(self, exchange: Exchange) -> Principal:
+    async def _authenticate(self, exchange: HTTPExchange) -> Principal:
         with anyio.move_on_after(AUTH_TIMEOUT):
-            return await self._gate.by_authenticator(exchange)
+            return await self._authenticator.by_authenticator(exchange)
         raise Rejection(
             503,
             f"Authentication took longer than {AUTH_TIMEOUT:g} s.",
@@ -194,8 +196,10 @@ class App:
                 "Starlette(..., lifespan=mcp_app.lifespan).",
             )
         if self._endpoint is None or self._endpoint.engine is not engine:
-            self._gate.start(engine)
-            self._endpoint = Endpoint(engine, self._gate, sessions=self._sessions)
+            self._authenticator.start(engine)
+            self._endpoint = Endpoint(
+                engine, self._authenticator, sessions=self._sessions
+            )
         return self._endpoint
 
     async def _follow_lifespan(self, receive: Receive, send: Send) -> None:

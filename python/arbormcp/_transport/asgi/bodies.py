@@ -4,13 +4,13 @@ from arbormcp._core.engine.engine import Engine
 from arbormcp._loops.current import current_loop
 from arbormcp._support.settings import MIB
 
-from .exchange import Exchange, Rejection
+from .exchange import HTTPExchange, Rejection
 
 # Over all request bodies that are still arriving.
 MAX_ARRIVING_BYTES = 256 * MIB
 
 
-class Bodies:
+class BodyReader:
     """Knows how much is arriving at once."""
 
     def __init__(self, engine: Engine) -> None:
@@ -18,7 +18,7 @@ class Bodies:
         self._limits = engine.limits
         self._arriving = 0
 
-    async def read(self, exchange: Exchange) -> bytes:
+    async def read(self, exchange: HTTPExchange) -> bytes:
         """Raises Rejection, or Disconnected."""
         seconds = self._limits.body_timeout
         loop = self._engine.loop or current_loop()
@@ -30,7 +30,7 @@ class Bodies:
             )
             raise Rejection(408, message) from None
 
-    async def _read(self, exchange: Exchange) -> bytes:
+    async def _read(self, exchange: HTTPExchange) -> bytes:
         limit = self._limits.max_body_bytes
         declared = exchange.raw_headers.get(b"content-length", b"")[:20]
         if declared.isdigit() and int(declared) > limit:

@@ -12,9 +12,9 @@ from arbormcp._wire import errors
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.revisions import LEGACY, UNSTATED_HTTP
 
-from .bodies import Bodies
-from .exchange import Exchange, Rejection
-from .gate import Gate
+from .authentication import RequestAuthenticator
+from .bodies import BodyReader
+from .exchange import HTTPExchange, Rejection
 
 # Watching for a disconnect takes a task, so only calls that last this long get one.
 WATCH_AFTER = 0.1
@@ -32,24 +32,26 @@ _STATELESS_STATUS = {
 class Endpoint:
     """The MCP endpoint of one run."""
 
-    def __init__(self, engine: Engine, gate: Gate, *, sessions: bool) -> None:
+    def __init__(
+        self, engine: Engine, authenticator: RequestAuthenticator, *, sessions: bool
+    ) -> None:
         self.engine = engine
-        self.bodies = Bodies(engine)
+        self.bodies = BodyReader(engine)
         # Apart, so that strangers cannot use up the room of those who are let in.
-        self.public_bodies = Bodies(engine)
-        self._gate = gate
+        self.public_bodies = BodyReader(engine)
+        self._authenticator = authenticator
         self._sessions = sessions
-        self._unwatched: dict[Exchange, Call] = {}
+        self._unwatched: dict[HTTPExchange, Call] = {}
         self._sweeping = False
 
-    async def post(self, exchange: Exchange) -> None:
+    async def post(self, exchange: HTTPExchange) -> None:
         engine = self.engine
         body = await self.bodies.read(exchange)
         call = Call(
             engine.services, exchange, parse(body, engine.limits.max_body_bytes)
         )
         initializing = call.kind == REQUEST and call.method == "initialize"
-        self._place(exchange, resume=not initializing)
+        self._read_version_and_session(exchange, resume=not initializing)
         if engine.loop is None:
             reply = await self._respond_unstarted(exchange, call)
         else:
@@ -69,7 +71,7 @@ class Endpoint:
                 exchange.fields.append((b"mcp-session-id", token.encode()))
         await exchange.finish(status, reply)
 
-    async def get(self, exchange: Exchange) -> None:
+    async def get(self, exchange: HTTPExchange) -> None:
         session = self._session_of(exchange, "The event stream")
         if not exchange.streams:
             raise Rejection(406, "GET opens an event stream. Accept text/event-stream.")
@@ -84,12 +86,14 @@ class Endpoint:
             group.cancel_scope.cancel()
         await exchange.finish(200, None)
 
-    async def delete(self, exchange: Exchange) -> None:
+    async def delete(self, exchange: HTTPExchange) -> None:
         session = self._session_of(exchange, "DELETE")
         await self.engine.sessions.end(session)
         await exchange.answer(200, b"")
 
-    def _place(self, exchange: Exchange, *, resume: bool) -> None:
+    def _read_version_and_session(
+        self, exchange: HTTPExchange, *, resume: bool
+    ) -> None:
         """Read what the headers say of the request's era and session."""
         headers = exchange.raw_headers
         version = headers.get(b"mcp-protocol-version", b"").strip()
@@ -108,8 +112,8 @@ class Endpoint:
                 )
             exchange.key = exchange.session.key
 
-    def _session_of(self, exchange: Exchange, what: str) -> Session:
-        self._place(exchange, resume=True)
+    def _session_of(self, exchange: HTTPExchange, what: str) -> Session:
+        self._read_version_and_session(exchange, resume=True)
         if exchange.session is None:
             message = (
                 f"{what} needs the Mcp-Session-Id that initialize gave. "
@@ -119,10 +123,10 @@ class Endpoint:
         return exchange.session
 
     def _error_status(
-        self, exchange: Exchange, call: Call, error: errors.RPCError
+        self, exchange: HTTPExchange, call: Call, error: errors.RPCError
     ) -> int:
         if isinstance(error, Refusal):
-            exchange.fields += self._gate.advice(error, exchange)
+            exchange.fields += self._authenticator.advice(error, exchange)
             return error.code
         if not call.accepted:
             return 400
@@ -130,7 +134,9 @@ class Endpoint:
             return 200
         return _STATELESS_STATUS.get(error.code, 200)
 
-    async def _respond_unstarted(self, exchange: Exchange, call: Call) -> bytes | None:
+    async def _respond_unstarted(
+        self, exchange: HTTPExchange, call: Call
+    ) -> bytes | None:
         """With no serving scope to borrow, the request brings its own."""
         reply = None
 
@@ -144,7 +150,7 @@ class Endpoint:
             group.cancel_scope.cancel()
         return reply
 
-    def _watch_later(self, exchange: Exchange, call: Call) -> None:
+    def _watch_later(self, exchange: HTTPExchange, call: Call) -> None:
         self._unwatched[exchange] = call
         if not self._sweeping:
             self._sweeping = True

@@ -15,8 +15,8 @@ from arbormcp._wire.messages import failure
 
 __all__ = [
     "Disconnected",
-    "Exchange",
     "Fields",
+    "HTTPExchange",
     "Receive",
     "Rejection",
     "Scope",
@@ -86,7 +86,7 @@ def _accepted_types(accept: bytes) -> tuple[bool, bool]:
     return json or not stream, stream
 
 
-class Exchange(Peer):
+class HTTPExchange(Peer):
     """A request, and the JSON body or event stream that answers it."""
 
     remote = True
@@ -143,7 +143,7 @@ class Exchange(Peer):
         else:
             await self.answer(status, b"")
 
-    async def hand_to(self, route: HTTPRoute, body: bytes) -> None:
+    async def delegate_to(self, route: HTTPRoute, body: bytes) -> None:
         """Let another application answer. It sees the body that has been read."""
         unread = [{"type": "http.request", "body": body, "more_body": False}]
 
@@ -179,7 +179,7 @@ class Exchange(Peer):
             }
         )
         if not self._body_ended:
-            await self._linger()
+            await self._finish_after_request_body()
 
     async def reject(self, rejection: Rejection) -> None:
         self.fields += rejection.fields
@@ -229,7 +229,7 @@ class Exchange(Peer):
             except OSError:  # how some hosts report that the client has left
                 self.departed = True
 
-    async def _linger(self) -> None:
+    async def _finish_after_request_body(self) -> None:
         with anyio.move_on_after(LINGER_SECONDS):
             await self._discard_body()
         # hypercorn's last send blocks while its queue of unread chunks is full.

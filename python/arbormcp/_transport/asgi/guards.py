@@ -23,7 +23,7 @@ _ALLOWED = (
 )
 
 
-class Guards:
+class HostAndOriginCheck:
     """`loopback` says that the server listens on this machine only."""
 
     def __init__(self, config: HTTPConfig, *, loopback: bool) -> None:

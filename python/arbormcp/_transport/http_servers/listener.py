@@ -37,18 +37,18 @@ def listen(config: HTTPConfig) -> socket.socket:
     return listener
 
 
-def reading_modestly(listener: socket.socket) -> socket.socket:
+def limit_read_size(listener: socket.socket) -> socket.socket:
     """Takes over the listener.
 
     asyncio allocates 256 KiB for every read, which fragments glibc's heap.
     """
-    return _ModestSocket(fileno=listener.detach())
+    return _SmallReads(fileno=listener.detach())
 
 
-class _ModestSocket(socket.socket):
+class _SmallReads(socket.socket):
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()
-        return reading_modestly(connection), address
+        return limit_read_size(connection), address
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         return super().recv(min(size, READ_SIZE), flags)
@@ -62,7 +62,7 @@ def url(config: HTTPConfig, listener: socket.socket) -> str:
     return f"{scheme}://{host}:{port}/mcp"
 
 
-def sever(address: tuple[str, int]) -> None:
+def abort_connections(address: tuple[str, int]) -> None:
     """Break the connections that were accepted at `address`.
 
     Neither HTTP server gives them up, and a write to a client that has stopped reading
@@ -89,7 +89,7 @@ def _is_at(local: object, address: tuple[str, int]) -> bool:
     return local[1] == port and host in (local[0], "0.0.0.0", "::")
 
 
-def closing_promptly(context: ssl.SSLContext) -> ssl.SSLContext:
+def skip_tls_close_wait(context: ssl.SSLContext) -> ssl.SSLContext:
     """asyncio waits 30 s for a TLS goodbye, which an idle client never sends."""
     wrap_bio = context.wrap_bio
 
@@ -100,12 +100,12 @@ def closing_promptly(context: ssl.SSLContext) -> ssl.SSLContext:
         connection.unsent = outgoing  # type: ignore[attr-defined]
         return connection
 
-    context.sslobject_class = _PromptGoodbye
+    context.sslobject_class = _NoCloseWait
     context.wrap_bio = wrap  # type: ignore[method-assign]
     return context
 
 
-class _PromptGoodbye(ssl.SSLObject):
+class _NoCloseWait(ssl.SSLObject):
     unsent: ssl.MemoryBIO
 
     def unwrap(self) -> None:

@@ -44,7 +44,7 @@ class Parent:
         with suppress(OSError):
             self._link.send(b".")
 
-    def obey(self, stop: Callable[[], None]) -> None:
+    def on_stop_request(self, stop: Callable[[], None]) -> None:
         """In a thread, so that a worker whose loop is blocked still ends."""
 
         def watch() -> None:
@@ -82,7 +82,7 @@ class Worker:
         self._is_replacement = False
         self._start()
 
-    def tend(self) -> None:
+    def replace_if_ended(self) -> None:
         now = time.monotonic()
         if self._due is None:
             status = self.process.poll()
@@ -96,7 +96,7 @@ class Worker:
                 log.error("Cannot start a worker: %s", error)
                 self._due = now + LONGEST_PAUSE
 
-    def dismiss(self) -> None:
+    def ask_to_stop(self) -> None:
         with suppress(OSError):
             self._link.shutdown(socket.SHUT_WR)
 
@@ -182,12 +182,12 @@ def keep_workers(
         workers.extend(Worker(listener, state_key, directory) for _ in range(count))
         while not signalled:
             for worker in workers:
-                worker.tend()
+                worker.replace_if_ended()
             time.sleep(TICK)
     finally:
         listener.close()  # Or connections would queue, and nobody would take them.
         for worker in workers:
-            worker.dismiss()
+            worker.ask_to_stop()
         outcomes = [worker.ended_well() for worker in workers]
         for number, handler in previous.items():
             signal.signal(number, handler)

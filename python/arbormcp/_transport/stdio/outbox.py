@@ -79,7 +79,7 @@ class Outbox:
         except OSError:
             self.abandon()
 
-    def is_hopeless(self) -> bool:
+    def should_drop_results(self) -> bool:
         """Whether a large message would only add to what nobody reads."""
         if self.backlog <= MAX_BACKLOG:
             return False

@@ -72,7 +72,7 @@ class Stdio(Peer):
                 await engine.stopping.wait()
                 group.start_soon(self._watch_output)
                 await engine.drained.wait()
-                await self._last_words()
+                await self._write_remaining()
             finally:
                 self._ended = True
                 self._frames.clear()
@@ -99,7 +99,7 @@ class Stdio(Peer):
             else:
                 self._received(await self._pipes.read())
             await self._wait_for_reader()
-        self._depart()
+        self._input_closed()
 
     def _on_readable(self) -> None:
         if not self._frames and not self._input_ended:
@@ -145,7 +145,11 @@ class Stdio(Peer):
         outbox = self._outbox
         if reply is None or self._ended:
             return
-        if outbox.is_full and outbox.is_hopeless() and _can_be_dropped(call, reply):
+        if (
+            outbox.is_full
+            and outbox.should_drop_results()
+            and _can_be_dropped(call, reply)
+        ):
             reply = failure_reply(
                 call,
                 "The result was dropped: the client has over "
@@ -165,7 +169,7 @@ class Stdio(Peer):
             if idle > self._engine.limits.grace_period:
                 outbox.abandon()
 
-    async def _last_words(self) -> None:
+    async def _write_remaining(self) -> None:
         """Past the grace period, writing goes on only while the client takes it."""
         engine, outbox = self._engine, self._outbox
         outbox.flush()
@@ -186,7 +190,7 @@ class Stdio(Peer):
             await anyio.sleep(WATCH_INTERVAL)
         self._outbox.abandon()
 
-    def _depart(self) -> None:
+    def _input_closed(self) -> None:
         self.departed = True
         self._engine.session_asker.abandon(self.key)
         self._stop()
@@ -195,7 +199,7 @@ class Stdio(Peer):
         """No reply can be delivered, so none is worth waiting for."""
         self._input_ended = True
         self._frames.clear()
-        self._depart()
+        self._input_closed()
         self._engine.hurry()
         for call in tuple(self._engine.in_flight.calls):
             if call.peer is self:

@@ -22,11 +22,17 @@ from arbormcp._transport.asgi.exchange import Fields, Receive, Scope, Send
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import StartupError, missing_extra
 
-from .listener import BACKLOG, closing_promptly, reading_modestly, sever, url
-from .reaper import (
+from .hypercorn_idle_fix import (
     end_idle_waits_on_asyncio,
     end_idle_waits_on_trio,
     keep_ending_idle_waits,
+)
+from .listener import (
+    BACKLOG,
+    abort_connections,
+    limit_read_size,
+    skip_tls_close_wait,
+    url,
 )
 
 # Past the 60 s of common load balancers, which else reuse a connection as it closes.
@@ -41,7 +47,7 @@ def on_asyncio() -> bool:
     return current_loop().name == "asyncio"
 
 
-def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
+def check_http_server(config: HTTPConfig, *, asyncio: bool) -> None:
     if config.server == "uvicorn" and not asyncio:
         raise StartupError(
             "MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND."
@@ -50,7 +56,7 @@ def check_host(config: HTTPConfig, *, asyncio: bool) -> None:
         raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
 
 
-def faster_host(config: HTTPConfig) -> str:
+def faster_server_hint(config: HTTPConfig) -> str:
     """A hint for the start-up line, if a faster host is there and none was chosen."""
     if config._server_chosen or not (find_spec("uvicorn") and find_spec("httptools")):
         return ""
@@ -68,17 +74,17 @@ async def serve_http(
     address = listener.getsockname()[:2]
     closing = engine.stopping if config.workers > 1 else engine.drained
 
-    async def cut_off_stragglers() -> None:
+    async def abort_after_deadline() -> None:
         await engine.drained.wait()
         await anyio.sleep_until(max(engine.deadline, anyio.current_time() + LAST_WORDS))
-        sever(address)
+        abort_connections(address)
 
-    hint = faster_host(config) if on_asyncio() else ""
+    hint = faster_server_hint(config) if on_asyncio() else ""
     log.info("Serving %s at %s%s", engine.options.name, url(config, listener), hint)
     # Shielded: both servers misbehave when cancelled, and the trigger always comes.
     with anyio.CancelScope(shield=True):
         async with anyio.create_task_group() as group:
-            group.start_soon(cut_off_stragglers)
+            group.start_soon(abort_after_deadline)
             host = _uvicorn if config.server == "uvicorn" else _hypercorn
             await host(app, config, listener, closing.wait, engine)
             group.cancel_scope.cancel()
@@ -101,7 +107,7 @@ async def _hypercorn(
 
         def create_ssl_context(self) -> ssl.SSLContext | None:
             context = super().create_ssl_context()
-            return context and closing_promptly(context)
+            return context and skip_tls_close_wait(context)
 
         def response_headers(self, protocol: str) -> Fields:
             fields = [(b"date", _date(int(time.time())))]
@@ -151,7 +157,7 @@ async def _hypercorn(
             group.start_soon(
                 keep_ending_idle_waits, partial(end_idle_waits_on_asyncio, settings)
             )
-            listener = reading_modestly(listener)
+            listener = limit_read_size(listener)
         else:
             from hypercorn.trio import serve
             from trio.lowlevel import current_task
@@ -205,7 +211,7 @@ async def _uvicorn(
     )
     settings.load()
     if settings.ssl is not None:
-        closing_promptly(settings.ssl)
+        skip_tls_close_wait(settings.ssl)
     await Embedded(settings).serve([listener])
 
 

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from arbormcp._support.failures import parse_retry_after
 from arbormcp.retry import Attempt, Backoff, is_retryable, retry
-from tests.http import reference
-from tests.support.scripted_http import answer, cut_short, drop, unused_url
+from tests.support.scripted_http import Upstream, answer, cut_short, drop, unused_url
 
 
 def status_error(status, library=httpx, **headers):
@@ -60,7 +59,7 @@ def test_delay_matches_the_reference(initial, multiplier, cap, jitter, number, s
     initial = round(initial, 6)
     delay = Backoff(3, initial, multiplier, cap, jitter, seed).delay(number)
     assert delay == pytest.approx(
-        reference.delay(initial, multiplier, cap, jitter, number, seed)
+        reference_delay(initial, multiplier, cap, jitter, number, seed)
     )
     assert 0 <= delay <= cap
 
@@ -74,6 +73,25 @@ def test_defaults_and_unseeded_jitter():
     ]
     delays = {Backoff().delay(0) for _ in range(50)}
     assert len(delays) > 40 and all(0.75 <= delay <= 1 for delay in delays)
+
+
+def reference_delay(initial, multiplier, cap, jitter, retry, seed):
+    """The Rust backoff, in Python."""
+    state = seed
+    for _ in range(retry + 1):
+        state = (state + 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    chance = ((state ^ state >> 31) >> 11) / 2**53
+    for _ in range(retry):
+        initial = min(initial * multiplier, cap)
+    return min(initial, cap) * (1 - jitter * chance)
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as server:
+        yield server
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Refusal, StartupError
 from arbormcp._wire.principal import Principal
 
-from .exchange import Exchange, Fields, Rejection
+from .exchange import Fields, HTTPExchange, Rejection
 
 SHORTEST_SOUND_KEY = 16
 # Proxies refuse a response whose headers are large.
@@ -37,7 +37,7 @@ _QUOTABLE = " !#$%&'()*+,/:;<=>?@[]^`{|}"
 log = get_logger("arbormcp.auth")
 
 
-class Gate:
+class RequestAuthenticator:
     """Raises `StartupError` if it has nothing to decide by, unless it is open."""
 
     # Of the present run.
@@ -97,13 +97,13 @@ class Gate:
             return None
         return HTTPRoute(lambda peer, *asgi: endpoint(*asgi), public=True)
 
-    def is_own_form(self, path: str, exchange: Exchange) -> bool:
+    def is_own_form(self, path: str, exchange: HTTPExchange) -> bool:
         """Whether the request comes from the consent page, by its Origin."""
         if self._login is None:
             return False
         return self._login._is_own_form(path, exchange.raw_headers.get(b"origin", b""))
 
-    def by_key(self, exchange: Exchange) -> Principal | None:
+    def by_key(self, exchange: HTTPExchange) -> Principal | None:
         """Without waiting: the holder of an API key, or of a token seen before."""
         authorization = exchange.raw_headers.get(b"authorization", b"")
         if authorization[:7].lower() != b"bearer ":
@@ -118,7 +118,7 @@ class Gate:
                 return principal
         return None
 
-    async def by_authenticator(self, exchange: Exchange) -> Principal:
+    async def by_authenticator(self, exchange: HTTPExchange) -> Principal:
         """Ask each authenticator in turn. Raises `Rejection` if all pass."""
         headers = exchange.headers
         for authenticator in self._others:
@@ -133,13 +133,13 @@ class Gate:
                 return principal
         raise self._refusal(exchange)
 
-    def metadata(self, exchange: Exchange) -> Json | None:
+    def metadata(self, exchange: HTTPExchange) -> Json | None:
         """The protected-resource metadata, if there is an issuer to name."""
         if self.oauth is None:
             return None
         return self.oauth._metadata(_root_path(exchange), self._declared())
 
-    def advice(self, refusal: Refusal, exchange: Exchange) -> Fields:
+    def advice(self, refusal: Refusal, exchange: HTTPExchange) -> Fields:
         """The headers that tell a refused client what to do next."""
         details = refusal.data or {}
         if "requiredScopes" in details:
@@ -174,7 +174,7 @@ class Gate:
             raise TypeError(f"An authenticator returned a {kind}, not a Principal")
         return principal
 
-    def _refusal(self, exchange: Exchange) -> Rejection:
+    def _refusal(self, exchange: HTTPExchange) -> Rejection:
         scopes: Collection[str] = ()
         hint = "Send the credentials that this server's operator gave you."
         if self.oauth is not None:
@@ -198,7 +198,7 @@ class Gate:
         return Rejection(status, f"{problem} {hint}", challenge)
 
     def _challenge(
-        self, exchange: Exchange, error: str, scopes: Collection[str]
+        self, exchange: HTTPExchange, error: str, scopes: Collection[str]
     ) -> tuple[bytes, bytes]:
         """A `WWW-Authenticate` header, by RFC 6750 and RFC 9728."""
         details = {"realm": "mcp", "error": error, "scope": " ".join(sorted(scopes))}
@@ -245,7 +245,7 @@ def _only_login(given: Sequence[Any]) -> AuthorizationServer | None:
     return next(iter(logins), None)
 
 
-def _root_path(exchange: Exchange) -> str:
+def _root_path(exchange: HTTPExchange) -> str:
     """Where the application is mounted."""
     return str(exchange.scope.get("root_path", "")).rstrip("/")
 

@@ -14,7 +14,7 @@ PATIENCE = 0.25
 
 
 @contextmanager
-def spooled_prints() -> Iterator[None]:
+def spooled_stderr() -> Iterator[None]:
     """The files are changed in place, since handlers already hold `sys.stderr`."""
     spool = Spool(
         write_stderr,

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from arbormcp import _native
 from arbormcp._log import redaction
 from arbormcp.logging import add_secret, add_secret_key, get_logger, redact
-from tests.http import reference
-from tests.http.reference import MASK
+from tests.log import reference
+from tests.log.reference import MASK
 from tests.support import ROOT
 
 SECRET_KEYS = """

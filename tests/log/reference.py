@@ -1,4 +1,4 @@
-"""The Rust redactor and backoff in Python: an oracle, and a baseline for benchmarks.
+"""The Rust redactor in Python: an oracle, and a baseline for benchmarks.
 
 It leaves out the rules for logins, pairs and pydantic, which are tested by example.
 """
@@ -223,15 +223,3 @@ def credentials(text, word, end):
             else re.search("[A-Z0-9]", run[1:])
         )
         return (found.start(1), found.end()) if is_secret else None
-
-
-def delay(initial, multiplier, cap, jitter, retry, seed):
-    state = seed
-    for _ in range(retry + 1):
-        state = (state + 0x9E3779B97F4A7C15) % 2**64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-    chance = ((state ^ state >> 31) >> 11) / 2**53
-    for _ in range(retry):
-        initial = min(initial * multiplier, cap)
-    return min(initial, cap) * (1 - jitter * chance)
