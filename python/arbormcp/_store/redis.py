@@ -72,6 +72,8 @@ class RedisStore:
         # followed by a resync.
         self._target = parse(url)
         self._prefix = f"arbormcp:{quote(server_name, safe='')}:"
+        # Deleting it is a write that changes nothing, and that only a replica refuses.
+        self._absent_key = f"{self._prefix}absent"
         # Channels, unlike keys, are common to all of a server's databases.
         database = self._target.connection_kwargs.get("db") or 0
         self._channel = f"{self._prefix}events:{database}"
@@ -104,8 +106,23 @@ class RedisStore:
         if self._commands is None:
             raise _unavailable("is out of reach")
 
+    def check_room(self) -> None:
+        """A full Redis refuses the task's first record."""
+
+    def allow_eviction(self, key: str) -> None:
+        """Records stay until they expire."""
+
     async def publish(self, message: bytes) -> None:
-        await self._ask(b"PUBLISH", self._channel, message)
+        connection = self._commands
+        try:
+            await self._ask(b"PUBLISH", self._channel, message)
+            # A node that a failover has just demoted takes a broadcast, and passes it
+            # to nobody. Only a write shows that.
+            await self._ask(b"DEL", self._absent_key)
+        except Refusal:
+            if connection is not None:  # Reconnecting is what sends it again.
+                connection.invalidate()
+            raise
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
         await self._set(key, value, ttl)
@@ -188,11 +205,21 @@ class RedisStore:
             commands = await self._open(group)
             broadcasts = await self._open(group)
             await self._subscribe(broadcasts)
+            await self._check_primary(commands)
             if not self._policy_checked:
                 await _warn_of_eviction(commands)
                 self._policy_checked = True
         group.start_soon(_relay, broadcasts, receive)
         self._commands = commands
+
+    async def _check_primary(self, connection: BaseConnection) -> None:
+        """After a failover the address leads to another node, so we must reconnect."""
+        try:
+            await connection.create_request(b"DEL", self._absent_key)
+        except ReadOnlyError:
+            raise ConnectionError("it is a read-only replica") from None
+        except (ResponseError, AuthorizationError) as error:
+            log.debug("Cannot tell whether the store is a replica: %s", _reason(error))
 
     async def _subscribe(self, connection: BaseConnection) -> None:
         # Success comes as a push, and refusal as an ordinary reply. So the first reply
@@ -218,7 +245,7 @@ class RedisStore:
         self._problem = problem
 
     async def _open(self, group: TaskGroup) -> BaseConnection:
-        """A connection whose end, or silence, fails `group`."""
+        """A connection whose end, silence or demotion to a replica fails `group`."""
         target = self._target
         connection: BaseConnection = target.connection_class(
             target.location, **target.connection_kwargs
@@ -229,6 +256,7 @@ class RedisStore:
                 await anyio.sleep(HEARTBEAT)
                 with anyio.fail_after(TIMEOUT):
                     await connection.create_request(b"PING")
+                    await self._check_primary(connection)
 
         await group.start(connection.run)
         group.start_soon(beat)

@@ -1,6 +1,7 @@
 """The one seam through which workers share what cannot be stateless."""
 
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from heapq import heapify, heappop, heappush
@@ -15,8 +16,8 @@ T = TypeVar("T")
 FORMAT = 1  # of every record and broadcast
 MAX_RECORDS = 200_000
 MAX_STORED_BYTES = 256 * 1024 * 1024
-# A full store still takes this much more of a record, so that a task can say it failed.
-SMALL_GROWTH = 4096
+# A store that is full of results still takes a record this small, such as a sign-in.
+SMALL_RECORD_BYTES = 4096
 
 Receive = Callable[[bytes], None]
 Resync = Callable[[], Awaitable[None]]
@@ -61,6 +62,12 @@ class Store(Protocol):
     def check(self) -> None:
         """Raise at once if the store is known to be out of reach."""
 
+    def check_room(self) -> None:
+        """Raise if the store is known to be too full for another task."""
+
+    def allow_eviction(self, key: str) -> None:
+        """The record has served its purpose, and may go early to make room."""
+
     async def publish(self, message: bytes) -> None:
         """Send a broadcast to the other processes."""
 
@@ -87,13 +94,18 @@ class Store(Protocol):
 
 
 class LocalStore:
-    """The store of a lone process, in its memory."""
+    """The store of a lone process, in its memory.
+
+    A record that exists may always grow, so that a task which was let in never loses
+    its result. The limit on bytes can thus be passed, by the tasks that are running.
+    """
 
     shared = False
 
     def __init__(self) -> None:
         self._records: dict[str, tuple[bytes, float]] = {}  # with their expiries
         self._expiries: list[tuple[float, str]] = []  # a heap; some are out of date
+        self._evictable: OrderedDict[str, None] = OrderedDict()  # oldest first
         self._bytes = 0
 
     @asynccontextmanager
@@ -102,6 +114,15 @@ class LocalStore:
 
     def check(self) -> None:
         pass
+
+    def check_room(self) -> None:
+        self._expire()
+        if not self._make_room(0):
+            raise _full()
+
+    def allow_eviction(self, key: str) -> None:
+        if key in self._records:
+            self._evictable[key] = None
 
     async def publish(self, message: bytes) -> None:
         self.check()
@@ -151,18 +172,14 @@ class LocalStore:
         return count, expires - now
 
     def _write(self, key: str, value: bytes, expires: float) -> None:
+        fits = self._make_room(len(value))
         old, old_expiry = self._records.get(key, (b"", None))
-        growth = len(value) - len(old)
-        too_many = old_expiry is None and len(self._records) >= MAX_RECORDS
-        too_big = growth > SMALL_GROWTH and self._bytes + len(value) > MAX_STORED_BYTES
-        if too_many or too_big:
-            raise Refusal(
-                UNAVAILABLE,
-                "The in-process store is full. Set MCP_STORE_URL, or lower "
-                "MCP_TASK_TTL.",
-            )
+        if not fits and old_expiry is None:
+            is_small = len(value) <= SMALL_RECORD_BYTES
+            if not is_small or len(self._records) >= MAX_RECORDS:
+                raise _full()
         self._records[key] = value, expires
-        self._bytes += growth
+        self._bytes += len(value) - len(old)
         if expires != old_expiry:
             heappush(self._expiries, (expires, key))
         mostly_out_of_date = len(self._expiries) > 2 * len(self._records) + 100
@@ -172,7 +189,18 @@ class LocalStore:
             ]
             heapify(self._expiries)
 
+    def _make_room(self, size: int) -> bool:
+        """Evict until one more record of this size would fit. False if it will not."""
+        while (
+            len(self._records) >= MAX_RECORDS or self._bytes + size > MAX_STORED_BYTES
+        ):
+            if not self._evictable:
+                return False
+            self._remove(next(iter(self._evictable)))
+        return True
+
     def _remove(self, key: str) -> bytes:
+        self._evictable.pop(key, None)
         value, _ = self._records.pop(key)
         self._bytes -= len(value)
         return value
@@ -186,6 +214,13 @@ class LocalStore:
             if key in self._records and self._records[key][1] <= now:
                 self._remove(key)
         return now
+
+
+def _full() -> Refusal:
+    return Refusal(
+        UNAVAILABLE,
+        "The in-process store is full. Set MCP_STORE_URL, or lower MCP_TASK_TTL.",
+    )
 
 
 class MissingStore(LocalStore):
