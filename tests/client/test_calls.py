@@ -165,6 +165,8 @@ async def test_tasks(url):
         with pytest.raises(TimeoutError):
             await task.result(timeout=0.05)
         assert await task.status() == "working"
+        raw = await client.request("tasks/get", {"taskId": task.id})
+        assert raw["status"] == "working"
         await task.cancel()
         with pytest.raises(Error, match="cancelled"):
             await task.result()

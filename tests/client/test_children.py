@@ -9,20 +9,20 @@ from pathlib import Path
 import anyio
 import pytest
 
-from arbormcp import Client, Remote, RPCError
+from arbormcp import Client, Error, Remote, RPCError
 from arbormcp._client import negotiation
 from arbormcp._client.connection import connect
 from arbormcp._client.messages import Handlers
 from arbormcp._client.stdio import output
 from arbormcp.client import ConnectionFailed
-from tests.support import MODERN, Child, wait_until
+from tests.support import MODERN, PATIENCE, Child, wait_until
 
 pytestmark = pytest.mark.anyio
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def rough(manner="old", **options):
-    script = Path(__file__).with_name("rough.py")
+def misbehaving(manner="old", **options):
+    script = Path(__file__).with_name("misbehaving_server.py")
     return Remote([sys.executable, "-S", script, manner], **options)
 
 
@@ -48,7 +48,7 @@ def every_log_record(caplog):
 async def test_the_era_is_found(monkeypatch, caplog, manner, revision, starts):
     if manner in ("slow", "silent"):
         monkeypatch.setattr(negotiation, "SILENCE_SECONDS", 0.1)
-    async with Client(rough(manner)) as client:
+    async with Client(misbehaving(manner)) as client:
         assert client.revision == revision
         assert (await client.call_tool("count")).text == "1"
     assert caplog.text.count("started") == starts
@@ -56,23 +56,25 @@ async def test_the_era_is_found(monkeypatch, caplog, manner, revision, starts):
 
 async def test_a_failed_start_is_one_bare_error(caplog, tmp_path):
     with pytest.raises(ConnectionFailed, match="exited with status 1") as failed:
-        await Client(rough("broken")).__aenter__()
+        await Client(misbehaving("broken")).__aenter__()
     assert "no such database" in failed.value.__notes__[0]
     assert caplog.text.count("started") == 1
     for remote, error, words in [
         (Remote(["no-such-program"]), ConnectionFailed, "no-such-program could not"),
-        (rough(cwd=tmp_path / "gone"), ConnectionFailed, "no directory"),
-        (rough("future"), RPCError, "Too old"),
-        (rough(revision=MODERN), ConnectionFailed, "does not speak"),
+        (misbehaving(cwd=tmp_path / "gone"), ConnectionFailed, "no directory"),
+        (misbehaving("future"), RPCError, "Too old"),
+        (misbehaving(revision=MODERN), ConnectionFailed, "does not speak"),
     ]:
         with pytest.raises(error, match=words):
             await Client(remote).__aenter__()
     with pytest.raises(TimeoutError):
-        await Client(rough("mute"), connect_timeout=0.2).__aenter__()
+        await Client(misbehaving("mute"), connect_timeout=0.2).__aenter__()
 
 
 async def test_noise_is_logged_without_secrets_and_costs_no_call(caplog):
-    async with Client(rough(env={"SERVICE_PAT": "plain-looking-value"})) as client:
+    async with Client(
+        misbehaving(env={"SERVICE_PAT": "plain-looking-value"})
+    ) as client:
         assert (await client.call_tool("noise")).text == "1"
         pong = json.loads((await client.call_tool("ping")).text)
         assert pong == {"jsonrpc": "2.0", "id": "p", "result": {}}
@@ -89,7 +91,7 @@ async def test_a_flood_is_bounded(caplog):
             await client.call_tool("count")  # Answered only after the flood.
         heard.append(progress)
 
-    async with Client(rough()) as client:
+    async with Client(misbehaving()) as client:
         assert (await client.call_tool("flood", on_progress=slow_at_first)).text == "1"
     assert len(heard) == 10_001
     assert len(caplog.records) < 10_000 and len(caplog.text) < 2_000_000
@@ -110,7 +112,7 @@ async def test_a_malformed_reply_fails_its_call_alone(monkeypatch):
         '{"jsonrpc":"2.0","id":ID,"result":{"content":[}}',
         '{"jsonrpc":"2.0","id":ID,"result":' + "[" * 5000 + "]" * 5000 + "}",
     ]
-    async with Client(rough(), timeout=10) as client:
+    async with Client(misbehaving(), timeout=10) as client:
         for line in replies:
             with pytest.raises(ConnectionFailed, match="not MCP"):
                 await client.call_tool("raw", {"line": line})
@@ -133,7 +135,7 @@ async def test_a_withdrawn_question_is_cancelled():
         await withdrawn.wait()
         await connection.notify("withdrawn")
 
-    async with connect(rough()) as connection:
+    async with connect(misbehaving()) as connection:
         connection.group.start_soon(go_on)
         params = {"name": "withdraw", "arguments": {}}
         handlers = Handlers(on_question=on_question)
@@ -141,8 +143,20 @@ async def test_a_withdrawn_question_is_cancelled():
     assert result == b'{"content": [{"type": "text", "text": "1"}]}'
 
 
+async def test_a_subscription_that_the_server_cancels_ends_after_its_changes():
+    with anyio.fail_after(PATIENCE):
+        async with Client(misbehaving("modern")) as client, client.listen() as changes:
+            assert [change.kind async for change in changes] == ["tools"]
+
+
+async def test_a_resource_that_the_server_will_not_announce_is_named():
+    async with Client(misbehaving("modern")) as client:
+        with pytest.raises(Error, match="changes to row://2"):
+            await client.listen(["row://1", "row://2"]).__aenter__()
+
+
 async def test_calls_past_the_concurrency_wait_unsent():
-    async with Client(rough(concurrency=1)) as client:
+    async with Client(misbehaving(concurrency=1)) as client:
         async with anyio.create_task_group() as group:
             group.start_soon(client.call_tool, "hold")
             await anyio.wait_all_tasks_blocked()
@@ -183,7 +197,7 @@ async def test_a_child_gets_only_its_own_and_its_death_fails_every_call(
 @on_linux
 async def test_a_cancelled_client_ends_a_child_that_will_not_go(caplog):
     with anyio.CancelScope() as scope:
-        async with Client(rough()) as client:
+        async with Client(misbehaving()) as client:
             pid = int((await client.call_tool("stubborn")).text)
             scope.cancel()
             await anyio.sleep_forever()
@@ -250,6 +264,6 @@ def test_a_repr_holds_no_secret():
 
 
 async def test_a_request_with_unreadable_params_is_refused_and_not_left_waiting():
-    async with Client(rough()) as client:
+    async with Client(misbehaving()) as client:
         result = await client.call_tool("ping", {"params": [1]}, timeout=10)
     assert json.loads(result.text)["error"]["code"] == -32602

@@ -2,11 +2,13 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.support import MODERN
+
+DONE = {"content": [{"type": "text", "text": "done"}]}
 
 
 class Visit(BaseHTTPRequestHandler):
@@ -38,11 +40,28 @@ class Visit(BaseHTTPRequestHandler):
         reply = {"jsonrpc": "2.0", "id": self.message["id"], "result": result}
         self.answer(200, reply, **headers)
 
+    def error(self, code, status=200):
+        error = {"code": code, "message": "Refused."}
+        self.answer(
+            status, {"jsonrpc": "2.0", "id": self.message["id"], "error": error}
+        )
+
+    def stream(self, texts):
+        """Server-sent events from a queue, until it gives `None`."""
+        self.close_connection = True
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Connection", "close")
+        self.end_headers()
+        with suppress(OSError):
+            while (text := texts.get()) is not None:
+                self.wfile.write(text.encode())
+
     def as_modern_server(self):
         if self.method == "server/discover":
             self.result({"supportedVersions": [MODERN], "capabilities": {}})
         else:
-            self.result({"content": [{"type": "text", "text": "done"}]})
+            self.result(DONE)
 
     def log_message(self, *arguments):
         pass

@@ -39,7 +39,7 @@ from .negotiation import Handshake, Negotiation, ProbeWasFatal, stateless_meta
 from .pending_request import Caller, PendingRequest
 from .remote import Remote
 from .subscriptions import Subscriptions
-from .transport import Transport, transport_for
+from .transport import Transport, fallback_for, transport_for
 
 MAX_PAGES = 10_000
 MAX_OPEN = 10_000
@@ -90,7 +90,9 @@ async def connect_through(
     """
 
     @asynccontextmanager
-    async def attempt(revision: str | None) -> AsyncIterator[Connection]:
+    async def attempt(
+        transport: Transport, revision: str | None
+    ) -> AsyncIterator[Connection]:
         async with background() as group:
             inbox = Inbox(handlers, group, transport.send)
             connection = Connection(
@@ -107,10 +109,16 @@ async def connect_through(
                     connection.close()
 
     async with AsyncExitStack() as stack:
+        enter, legacy = stack.enter_async_context, revision or NEWEST_LEGACY.version
         try:
-            connection = await stack.enter_async_context(attempt(revision))
+            connection = await enter(attempt(transport, revision))
         except ProbeWasFatal:
-            connection = await stack.enter_async_context(attempt(NEWEST_LEGACY.version))
+            connection = await enter(attempt(transport, legacy))
+        except ConnectionFailed as error:
+            older = fallback_for(transport, error)
+            if older is None:
+                raise
+            connection = await enter(attempt(older, legacy))
         yield connection
 
 

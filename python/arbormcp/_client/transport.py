@@ -3,6 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from .errors import ConnectionFailed
 from .inbox import Frame, Inbox
 from .pending_request import PendingRequest
 from .remote import Remote
@@ -42,3 +43,15 @@ def transport_for(remote: Remote) -> Transport:
     from .http.transport import HTTPTransport
 
     return HTTPTransport(remote)
+
+
+def fallback_for(transport: Transport, error: ConnectionFailed) -> Transport | None:
+    """HTTP+SSE, if this is how a server that has only that refuses `initialize`."""
+    if error.status not in (400, 404, 405):
+        return None
+    from .http.sse_transport import SSETransport
+    from .http.transport import HTTPTransport
+
+    if not isinstance(transport, HTTPTransport):
+        return None
+    return SSETransport(transport.remote, error)

@@ -1,1 +1,1 @@
-"""A server at a URL, over Streamable HTTP."""
+"""A server at a URL, over Streamable HTTP or the older HTTP+SSE."""

@@ -2,14 +2,17 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, aclosing
+from copy import copy
 from typing import TypeVar
 
+import anyio
 import httpx
 
 from arbormcp._client.errors import ConnectionFailed, call_has_begun
 from arbormcp._client.messages import MAX_MESSAGE_BYTES
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
+from arbormcp._http.media_types import essence
 from arbormcp._http.reply import Stream
 
 from .origin import MAX_DOCUMENT_BYTES, Origin, fetch, headers_of, read_body
@@ -17,6 +20,10 @@ from .origin import MAX_DOCUMENT_BYTES, Origin, fetch, headers_of, read_body
 T = TypeVar("T")
 Reader = Callable[[Stream], Awaitable[T]]
 
+MAX_REQUESTS = 500
+# Answers and cancellations must get through while every request holds a connection.
+SPARE_CONNECTIONS = 32
+SEND_SECONDS = 30.0
 MAX_REDIRECTS = 3
 MAX_AUTH_STEPS = 20
 
@@ -31,10 +38,10 @@ class _Moved(Exception):
 class Endpoint:
     """`origin` must be entered before the first request."""
 
-    def __init__(self, remote: Remote, max_connections: int) -> None:
+    def __init__(self, remote: Remote) -> None:
         assert remote.url is not None
         url = httpx.URL(remote.url)
-        self.origin = Origin(url, max_connections)
+        self.origin = Origin(url, MAX_REQUESTS + SPARE_CONNECTIONS)
         self._url = url.copy_with(userinfo=b"", fragment=None)
         self._given_url = self._url  # Tokens are for this one, even after a redirect.
         self._target = url.raw_path.decode()
@@ -65,6 +72,25 @@ class Endpoint:
             except _Moved:
                 continue
         raise ConnectionFailed(f"{self.origin.label} redirects in a circle.")
+
+    async def notify(
+        self, headers: dict[str, str], body: bytes, read: Reader[None]
+    ) -> None:
+        """POST a notification or an answer, which has no time-out of its own."""
+        with anyio.move_on_after(SEND_SECONDS):
+            return await self.send("POST", headers, body, read)
+        raise ConnectionFailed(
+            f"{self.origin.label} did not take a message in time.", may_have_run=True
+        )
+
+    def at(self, location: str) -> "Endpoint":
+        """Another path of this origin, with the same connections and credentials."""
+        other = copy(self)
+        if not other._move_to(location):
+            raise ConnectionFailed(
+                f"{self.origin.label} names an endpoint outside its own origin."
+            )
+        return other
 
     async def _authorized(
         self,
@@ -105,20 +131,28 @@ class Endpoint:
 
     def _check_moved(self, stream: Stream) -> None:
         """Many frameworks send `/mcp` on to `/mcp/`."""
-        if stream.status not in _REDIRECTS or "location" not in stream.headers:
-            return
-        try:
-            url = self._url.join(stream.headers["location"])
-        except httpx.InvalidURL:
-            return
-        if (url.scheme, url.netloc) == (self._url.scheme, self._url.netloc):
-            self._url = url
-            self._target = url.raw_path.decode()
+        location = stream.headers.get("location")
+        if stream.status in _REDIRECTS and location and self._move_to(location):
             raise _Moved
+
+    def _move_to(self, location: str) -> bool:
+        """False if it is in another origin, which must not see the credentials."""
+        try:
+            url = self._url.join(location)
+        except httpx.InvalidURL:
+            return False
+        if (url.scheme, url.netloc) != (self._url.scheme, self._url.netloc):
+            return False
+        self._url, self._target = url, url.raw_path.decode()
+        return True
+
+
+def is_event_stream(stream: Stream) -> bool:
+    return media_type(stream) == "text/event-stream"
 
 
 def media_type(stream: Stream) -> str:
-    return stream.headers.get("content-type", "").partition(";")[0].strip().lower()
+    return essence(stream.headers.get("content-type", ""))
 
 
 def _place(url: httpx.URL) -> tuple[str, bytes, str]:
@@ -131,7 +165,7 @@ async def _as_response(
     """The response for an `httpx.Auth` to judge, and one whose body is still unread."""
     content = b""
     wants_body = auth.requires_response_body or stream.status >= 400
-    if wants_body and media_type(stream) != "text/event-stream":
+    if wants_body and not is_event_stream(stream):
         limit = MAX_DOCUMENT_BYTES
         if stream.status < 400:
             limit = MAX_MESSAGE_BYTES

@@ -19,6 +19,7 @@ class Events:
 
     def __init__(self) -> None:
         self.last_id = ""
+        self.endpoint: str | None = None  # From the first event of HTTP+SSE.
         self.retry = DEFAULT_RETRY_SECONDS
         self.restart()
 
@@ -27,7 +28,7 @@ class Events:
         self._line = bytearray()
         self._data = bytearray()
         self._id = self.last_id
-        self._is_message = True
+        self._type = b""
         self._after_return = False
         self.comments = 0
 
@@ -61,7 +62,7 @@ class Events:
         elif not name:
             self.comments += 1
         elif name == b"event":
-            self._is_message = value in (b"", b"message")
+            self._type = value
         elif name == b"id":
             text = value.decode(errors="replace")
             if text.isascii() and text.isprintable():  # It goes back in a header.
@@ -72,10 +73,12 @@ class Events:
     def _end_event(self, messages: list[bytes]) -> None:
         self.last_id = self._id
         message = bytes(self._data).strip()
-        if message and self._is_message:
+        if message and self._type in (b"", b"message"):
             messages.append(message)
+        elif self._type == b"endpoint":
+            self.endpoint = message.decode(errors="replace")
         self._data.clear()
-        self._is_message = True
+        self._type = b""
 
 
 class Heartbeat:

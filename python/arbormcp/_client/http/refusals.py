@@ -1,5 +1,8 @@
-"""What a response other than a success means to the caller."""
+"""Reads the responses that carry no result: acknowledgements and errors."""
 
+from contextlib import suppress
+
+import anyio
 import httpx
 import msgspec
 
@@ -9,17 +12,39 @@ from arbormcp._http.address import without_keys
 from arbormcp._http.reply import Stream
 from arbormcp._native import ERROR, parse
 
-from .endpoint import media_type
+from .endpoint import is_event_stream
 from .events import Events
 from .origin import MAX_DOCUMENT_BYTES, read_body
+
+# How long a stream may stay open after its reply, before its connection is given up.
+LINGER_SECONDS = 0.02
 
 _MAX_QUOTED = 300
 
 
+async def finish(stream: Stream) -> None:
+    """A response that is read to its end leaves its connection fit for another."""
+    with anyio.move_on_after(LINGER_SECONDS), suppress(Exception):
+        await read_body(stream, MAX_DOCUMENT_BYTES)
+
+
+async def acknowledged(stream: Stream) -> None:
+    """For a POST that gets no reply of its own. Raises `ConnectionFailed`."""
+    status = stream.status
+    if status >= 300:
+        error = error_reply(stream, await read_error(stream))
+        raise ConnectionFailed(
+            f"The server answered {status}.{_quoted(error[3])}",
+            status=status,
+            may_have_run=status >= 500,
+        )
+    await finish(stream)
+
+
 async def read_error(stream: Stream) -> Frame:
-    """The body of such a response, which need not be JSON-RPC."""
+    """The body of an error response, which need not be JSON-RPC."""
     body = await read_body(stream, MAX_DOCUMENT_BYTES) or b""
-    if media_type(stream) == "text/event-stream":
+    if is_event_stream(stream):
         body = b"".join(Events().feed(body)[-1:])
     return parse(body, MAX_DOCUMENT_BYTES)
 

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 import anyio
 
 from arbormcp._client.errors import ConnectionFailed, SessionExpired, not_mcp
-from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.inbox import CANCELLED, Frame, Inbox
 from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
@@ -20,18 +20,12 @@ from arbormcp._support.signing import random_id
 from arbormcp._wire.headers import wrap
 from arbormcp._wire.messages import notification, request
 
-from .endpoint import Endpoint, media_type
+from .endpoint import MAX_REQUESTS, Endpoint, is_event_stream, media_type
 from .events import Events, Heartbeat
-from .origin import MAX_DOCUMENT_BYTES, read_body
-from .refusals import error_reply, read_error
+from .origin import read_body
+from .refusals import acknowledged, error_reply, finish, read_error
 
-MAX_REQUESTS = 500
-# Answers and cancellations must get through while every request holds a connection.
-SPARE_CONNECTIONS = 32
-SEND_SECONDS = 30.0
 GOODBYE_SECONDS = 2.0
-# How long a stream may stay open after its reply, before its connection is given up.
-LINGER_SECONDS = 0.02
 # Some servers send the headers of a stream only with its first event.
 STREAM_OPEN_SECONDS = 1.0
 MAX_FRUITLESS_RESUMPTIONS = 3
@@ -62,8 +56,9 @@ class HTTPTransport:
     _inbox: Inbox
 
     def __init__(self, remote: Remote) -> None:
+        self.remote = remote
         self.label = remote._label
-        self._endpoint = Endpoint(remote, MAX_REQUESTS + SPARE_CONNECTIONS)
+        self._endpoint = Endpoint(remote)
         self._slots = anyio.Semaphore(MAX_REQUESTS, fast_acquire=True)
         self._session_id: str | None = None
         self._stream: _StandingStream | None = None
@@ -92,6 +87,9 @@ class HTTPTransport:
         read = partial(self._read, pending, events, headers)
         try:
             async with self._slots:
+                # It may have failed as "did not run" just as the slot came free.
+                if pending.failure is not None:
+                    raise pending.failure
                 pending.sent = True
                 reply = await self._endpoint.send(
                     "POST", headers, pending.message, read, pending
@@ -114,9 +112,7 @@ class HTTPTransport:
         headers = _POST | self._session_headers()
         if self._inbox.revision.stateless:
             headers["mcp-method"] = parse(message, MAX_MESSAGE_BYTES)[2]
-        with anyio.move_on_after(SEND_SECONDS):
-            return await self._endpoint.send("POST", headers, message, _acknowledged)
-        raise ConnectionFailed(f"{self.label} did not take a message in time.")
+        await self._endpoint.notify(headers, message, acknowledged)
 
     async def open_stream(self) -> None:
         stream = self._start_stream()
@@ -210,7 +206,7 @@ class HTTPTransport:
 
     async def _refuses_a_ping(self, headers: dict[str, str]) -> bool:
         async def read(stream: Stream) -> bool:
-            await _finish(stream)
+            await finish(stream)
             return stream.status in (400, 404)
 
         # With an id of its own, since each may be used once in a session.
@@ -232,7 +228,7 @@ class HTTPTransport:
                 for message in events.feed(chunk):
                     reply = await self._take(parse(message, MAX_MESSAGE_BYTES), pending)
                     if reply is not None:
-                        await _finish(stream)
+                        await finish(stream)
                         return reply
                 if heartbeat is not None:
                     now = anyio.current_time()
@@ -294,7 +290,7 @@ class HTTPTransport:
             """Whether the server offers the stream."""
             if stream.status == 405:
                 return False
-            if stream.status != 200 or media_type(stream) != "text/event-stream":
+            if stream.status != 200 or not is_event_stream(stream):
                 raise ConnectionFailed(
                     f"{self.label} answered {stream.status} to a request for changes.",
                     status=stream.status,
@@ -331,9 +327,7 @@ class HTTPTransport:
     async def _cancel(self, id: int) -> None:
         try:
             with suppress(Exception):
-                await self.send(
-                    notification("notifications/cancelled", {"requestId": id})
-                )
+                await self.send(notification(CANCELLED, {"requestId": id}))
         finally:
             self._cancellations -= 1
 
@@ -343,7 +337,7 @@ class HTTPTransport:
         if self._session_id is not None:
             with suppress(Exception):
                 headers = self._session_headers()
-                await self._endpoint.send("DELETE", headers, b"", _acknowledged)
+                await self._endpoint.send("DELETE", headers, b"", acknowledged)
 
 
 class _StandingStream:
@@ -361,19 +355,3 @@ def _session_id_of(stream: Stream) -> str | None:
     if id is not None and not (id.isascii() and id.isprintable()):
         raise not_mcp("its session id is not printable ASCII")
     return id or None
-
-
-async def _finish(stream: Stream) -> None:
-    """A response that is read to its end leaves its connection fit for another."""
-    with anyio.move_on_after(LINGER_SECONDS), suppress(Exception):
-        await read_body(stream, MAX_DOCUMENT_BYTES)
-
-
-async def _acknowledged(stream: Stream) -> None:
-    if stream.status >= 300:
-        error_reply(stream, await read_error(stream))
-        raise ConnectionFailed(
-            f"The server answered {stream.status} to a notification.",
-            status=stream.status,
-        )
-    await _finish(stream)

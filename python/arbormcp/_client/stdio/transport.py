@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 from anyio.abc import ByteReceiveStream
 
+from arbormcp._client.dispatch import Dispatcher
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.inbox import Frame, Inbox
+from arbormcp._client.inbox import CANCELLED, Frame, Inbox
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
 from arbormcp._loops.tasks import background
-from arbormcp._native import BATCH, ERROR, FAULT, RESULT, lines
+from arbormcp._native import FAULT, lines
 from arbormcp._wire.messages import notification
 
 from .child import Child, start
 from .child_log import ChildLog
-from .mailbox import Mailbox
 from .output import Output
 
 GRACE_SECONDS = 2.0
@@ -30,7 +30,6 @@ FLOOD_LINES = 100
 FLOOD_PAUSE = 9
 
 _CLOSED = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
-_DROPPABLE = ("notifications/progress", "notifications/message")
 # Nothing may cancel a handshake.
 _HANDSHAKES = ("initialize", "server/discover")
 
@@ -46,7 +45,7 @@ class StdioTransport:
     has_headers = False
     may_stay_silent = True
 
-    _link: "_Link"
+    _pipes: "_Pipes"
 
     def __init__(
         self,
@@ -65,33 +64,34 @@ class StdioTransport:
         child_log = ChildLog(self._remote)
         async with background() as group:
             child = await start(self._remote, self._grace)
-            self._link = _Link(self.label, child, inbox, child_log)
-            group.start_soon(self._link.pump, self._on_stderr or child_log.stderr)
+            self._pipes = _Pipes(self.label, child, inbox, child_log)
+            group.start_soon(self._pipes.pump, self._on_stderr or child_log.stderr)
             try:
                 yield
             finally:
-                await self._link.close()
+                await self._pipes.close()
 
     async def round_trip(self, pending: PendingRequest) -> Frame:
-        link = self._link
-        mailbox = link.post(pending)
+        pipes = self._pipes
+        mailbox = pipes.dispatcher.expect(pending)
+        pipes.post(pending)
         try:
             return await mailbox.reply_to(pending)
         finally:
             if not pending.answered:
-                link.withdraw(pending)
+                pipes.withdraw(pending)
 
     async def send(self, message: bytes) -> None:
-        await self._link.send(message)
+        await self._pipes.send(message)
 
     async def open_stream(self) -> None:
         """The pipe carries everything."""
 
     def kill(self) -> None:
-        self._link.child.kill()
+        self._pipes.child.kill()
 
 
-class _Link:
+class _Pipes:
     """The pipes of one child.
 
     One task writes, so that a cancelled caller leaves no half of a line, and requests
@@ -105,10 +105,8 @@ class _Link:
         self._label = label
         self._inbox = inbox
         self._child_log = child_log
-        self._awaited: dict[int, tuple[PendingRequest, Mailbox]] = {}
-        self._unowned = Mailbox(anyio.Event())
-        # The backend's own class, which saves looking for the backend at each request.
-        self._new_event = type(anyio.Event())
+        self.dispatcher = Dispatcher(inbox, label, child_log.complain)
+        self._awaited = self.dispatcher.awaited
         self._requests: dict[int, PendingRequest] = {}  # not yet written
         self._others: list[bytes] = []
         self._filled = anyio.Event()
@@ -120,22 +118,19 @@ class _Link:
         # The child must be heard while it stops, or it could block on a full pipe.
         self._pumping = anyio.CancelScope(shield=True)
 
-    def post(self, pending: PendingRequest) -> Mailbox:
-        mailbox = Mailbox(self._new_event())
-        pending.wake = mailbox.wake
-        self._awaited[pending.id] = (pending, mailbox)
+    def post(self, pending: PendingRequest) -> None:
+        """Queue a request for the writer."""
         if not self._requests:
             self._filled.set()
         self._requests[pending.id] = pending
-        return mailbox
 
     def withdraw(self, pending: PendingRequest) -> None:
         """The caller has stopped waiting."""
-        del self._awaited[pending.id]
+        self.dispatcher.forget(pending)
         self._requests.pop(pending.id, None)
         if pending.sent and pending.method not in _HANDSHAKES:
             params = {"requestId": pending.id}
-            self._others.append(notification("notifications/cancelled", params))
+            self._others.append(notification(CANCELLED, params))
             self._filled.set()
 
     async def send(self, message: bytes) -> None:
@@ -146,7 +141,6 @@ class _Link:
         await self._flush()
 
     async def pump(self, on_stderr: Callable[[bytes], None]) -> None:
-        self._inbox.group.start_soon(self._unowned.keep_delivering)
         with self._pumping:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._write)
@@ -187,6 +181,10 @@ class _Link:
             messages, self._others = self._others, []
             if self._writable:
                 for pending in self._requests.values():
+                    # One that has failed may already count as "did not run", though
+                    # its caller has yet to wake and withdraw it.
+                    if pending.failure is not None:
+                        continue
                     pending.sent = True
                     messages.append(pending.message)
                 self._requests.clear()
@@ -206,7 +204,7 @@ class _Link:
             began = time.monotonic()
             owed = len(self._awaited)
             for number, frame in enumerate(output.feed(chunk), 1):
-                self._dispatch(frame)
+                self.dispatcher.dispatch(frame)
                 # The first callers' next requests keep the server busy meanwhile.
                 if number % REPLIES_PER_TURN == 0 and number < owed:
                     await anyio.lowlevel.checkpoint()
@@ -215,50 +213,7 @@ class _Link:
                 await anyio.sleep((time.monotonic() - began) * FLOOD_PAUSE)
         for frame in output.feed(b"\n"):
             if frame[0] != FAULT:  # Half a reply is a death, not a bad reply.
-                self._dispatch(frame)
-
-    def _dispatch(self, frame: Frame) -> None:
-        kind, _, _, body = frame
-        if kind in (RESULT, ERROR, FAULT):
-            self._take_reply(frame)
-        elif kind == BATCH:
-            for member in body:
-                self._dispatch(member)
-        else:
-            self._take_notification(frame)
-
-    def _take_reply(self, frame: Frame) -> None:
-        kind, id, text, body = frame
-        awaited = self._awaited.pop(id, None)
-        if awaited is not None:
-            pending, mailbox = awaited
-            pending.answered = True
-            mailbox.put_reply(frame)
-        elif kind == FAULT:
-            self._child_log.complain(text)
-        elif id is None:
-            self._child_log.stray(body)
-        else:
-            self._inbox.cancelled_calls.discard(id)
-
-    def _take_notification(self, frame: Frame) -> None:
-        delivery = self._inbox.route(frame)
-        if delivery is None:
-            return
-        mailbox = self._unowned
-        if delivery.owner is not None:
-            if delivery.owner.id not in self._awaited:
-                return
-            _, mailbox = self._awaited[delivery.owner.id]
-        if mailbox.put(delivery, len(frame[3])):
-            return
-        self._child_log.complain("more notifications than can be heard")
-        if frame[2] not in _DROPPABLE:  # A change is missed, so its listeners must end.
-            error = ConnectionFailed(f"{self._label} sent more than could be heard.")
-            if delivery.owner is None:
-                self._inbox.stream_lost(error)
-            else:
-                delivery.owner.fail(delivery.owner.lost(str(error)))
+                self.dispatcher.dispatch(frame)
 
     async def _relay_stderr(self, on_stderr: Callable[[bytes], None]) -> None:
         while chunk := await _receive(self.child.process.stderr):

@@ -1,4 +1,4 @@
-"""A stdio server that misbehaves on request. `rough.py MANNER` sets how it starts."""
+"""A stdio server that misbehaves on request. Its argument sets how it starts."""
 
 import json
 import os
@@ -80,6 +80,12 @@ while line := sys.stdin.readline():
         probe(id)
     elif message["method"] == "initialize":
         send(id=id, result={"protocolVersion": "2024-11-05", "capabilities": {}})
+    elif message["method"] == "subscriptions/listen":
+        meta = {"_meta": {"io.modelcontextprotocol/subscriptionId": id}}
+        granted = {**meta, "notifications": {"resourceSubscriptions": ["row://1"]}}
+        send(method="notifications/subscriptions/acknowledged", params=granted)
+        send(method="notifications/tools/list_changed", params=meta)
+        send(method="notifications/cancelled", params={"requestId": id})
     elif message["method"] == "tools/list":
         send(id=id, result={"tools": [], "nextCursor": "again"})
     elif message["method"] == "tools/call":

@@ -1,0 +1,149 @@
+"""Sorts the messages of a stream that all requests share: stdio, or HTTP+SSE.
+
+One task reads the stream, and must never wait for a caller's callback. So each request
+has a mailbox, which its caller's own task empties.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+import anyio
+
+from arbormcp._native import BATCH, ERROR, FAULT, RESULT
+from arbormcp._support.settings import MIB
+
+from .errors import ConnectionFailed
+from .inbox import Delivery, Frame, Inbox
+from .pending_request import PendingRequest
+
+MAX_UNHEARD = 10_000
+MAX_UNHEARD_BYTES = 16 * MIB
+
+_DROPPABLE = ("notifications/progress", "notifications/message")
+
+
+class Mailbox:
+    """One request's notifications in order, then its reply."""
+
+    _reply: Frame | None = None
+    _waiting: deque[tuple[Delivery, int]] | None = None  # most requests need none
+    _size = 0
+
+    def __init__(self, filled: anyio.Event) -> None:
+        self._filled = filled
+
+    def wake(self) -> None:
+        self._filled.set()
+
+    def put(self, delivery: Delivery, size: int) -> bool:
+        """False if it was dropped, because the handler is too far behind."""
+        if self._waiting is None:
+            self._waiting = deque()
+        if len(self._waiting) >= MAX_UNHEARD or self._size >= MAX_UNHEARD_BYTES:
+            return False
+        self._waiting.append((delivery, size))
+        self._size += size
+        self._filled.set()
+        return True
+
+    def put_reply(self, reply: Frame) -> None:
+        self._reply = reply
+        self._filled.set()
+
+    async def reply_to(self, pending: PendingRequest) -> Frame:
+        """Run the request's handlers until its reply has come, or it has failed."""
+        while True:
+            await self._filled.wait()
+            if self._waiting:
+                await pending.interruptibly(self._deliver)
+            if pending.failure is not None:
+                raise pending.failure
+            if self._reply is not None:
+                return self._reply
+            # There is no await since the mailbox was seen empty, so no wake is lost.
+            self._filled = anyio.Event()
+
+    async def keep_delivering(self) -> None:
+        """For the notifications that belong to no request."""
+        while True:
+            await self._filled.wait()
+            await self._deliver()
+            self._filled = anyio.Event()
+
+    async def _deliver(self) -> None:
+        while self._waiting:
+            delivery, size = self._waiting.popleft()
+            self._size -= size
+            await delivery.run()
+
+
+class Dispatcher:
+    """Gives each frame to its request's mailbox, or to the inbox.
+
+    `complain` logs what was wrong with a message.
+    """
+
+    def __init__(
+        self, inbox: Inbox, label: str, complain: Callable[[str], None]
+    ) -> None:
+        self.awaited: dict[int, tuple[PendingRequest, Mailbox]] = {}
+        self._inbox = inbox
+        self._label = label
+        self._complain = complain
+        self._unowned = Mailbox(anyio.Event())
+        # The backend's own class, which saves looking for the backend at each request.
+        self._new_event = type(anyio.Event())
+        inbox.group.start_soon(self._unowned.keep_delivering)
+
+    def expect(self, pending: PendingRequest) -> Mailbox:
+        """Before the request is sent. If no reply comes, `forget` it."""
+        mailbox = Mailbox(self._new_event())
+        pending.wake = mailbox.wake
+        self.awaited[pending.id] = (pending, mailbox)
+        return mailbox
+
+    def forget(self, pending: PendingRequest) -> None:
+        del self.awaited[pending.id]
+
+    def dispatch(self, frame: Frame) -> None:
+        kind, _, _, body = frame
+        if kind in (RESULT, ERROR, FAULT):
+            self._take_reply(frame)
+        elif kind == BATCH:
+            for member in body:
+                self.dispatch(member)
+        else:
+            self._take_notification(frame)
+
+    def _take_reply(self, frame: Frame) -> None:
+        kind, id, text, _ = frame
+        awaited = self.awaited.pop(id, None)
+        if awaited is not None:
+            pending, mailbox = awaited
+            pending.answered = True
+            mailbox.put_reply(frame)
+        elif kind == FAULT:
+            self._complain(text)
+        elif id is None:
+            self._complain("a reply that names no request")
+        else:
+            self._inbox.cancelled_calls.discard(id)
+
+    def _take_notification(self, frame: Frame) -> None:
+        delivery = self._inbox.route(frame)
+        if delivery is None:
+            return
+        owner, mailbox = delivery.owner, self._unowned
+        if owner is not None:
+            if owner.id not in self.awaited:
+                return
+            _, mailbox = self.awaited[owner.id]
+        if mailbox.put(delivery, len(frame[3])):
+            return
+        self._complain("more notifications than can be heard")
+        if frame[2] not in _DROPPABLE:  # A change is missed, so its listeners must end.
+            reason = f"{self._label} sent more changes than could be heard."
+            if owner is None:
+                self._inbox.stream_lost(ConnectionFailed(reason))
+            else:
+                owner.fail(owner.lost(reason))
