@@ -15,9 +15,14 @@ MIN_SILENCE_SECONDS = 60.0
 
 
 class Events:
-    """`last_id` and `retry` say how to resume, and outlast each response."""
+    """`last_id` and `retry` say how to resume, and outlast each response.
 
-    def __init__(self) -> None:
+    MCP's messages are the events of the type "message". With `of_any_type`, the data
+    of other events is given too.
+    """
+
+    def __init__(self, *, of_any_type: bool = False) -> None:
+        self._of_any_type = of_any_type
         self.last_id = ""
         self.endpoint: str | None = None  # From the first event of HTTP+SSE.
         self.retry = DEFAULT_RETRY_SECONDS
@@ -73,7 +78,7 @@ class Events:
     def _end_event(self, messages: list[bytes]) -> None:
         self.last_id = self._id
         message = bytes(self._data).strip()
-        if message and self._type in (b"", b"message"):
+        if message and (self._of_any_type or self._type in (b"", b"message")):
             messages.append(message)
         elif self._type == b"endpoint":
             self.endpoint = message.decode(errors="replace")
