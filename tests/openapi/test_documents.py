@@ -81,10 +81,11 @@ async def test_files_as_people_save_them(api, tmp_path, encoding):
     ],
 )
 def test_a_bad_document_names_the_cause(tmp_path, text, reason):
+    path = tmp_path / ("api.json" if "JSON" in reason else "api.yaml")
     if text is not None:
-        (tmp_path / "api.yaml").write_text(text)
-    with pytest.raises(DefinitionError, match=f"api.yaml.*{reason}"):
-        Server.from_openapi(tmp_path / "api.yaml")
+        path.write_text(text)
+    with pytest.raises(DefinitionError, match=f"{path.name}.*{reason}"):
+        Server.from_openapi(path)
 
 
 async def test_a_url_and_the_servers_that_a_document_names(api):

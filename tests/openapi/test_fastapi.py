@@ -14,6 +14,7 @@ from mcp.client.stdio import stdio_client
 
 from arbormcp import HTTPConfig, Server, testing
 from arbormcp._http import in_process
+from tests.openapi.support import one
 from tests.support import KEY, call, headers_for
 
 pytestmark = pytest.mark.anyio
@@ -151,3 +152,27 @@ async def test_an_endpoint_whose_caller_left_hears_of_it_or_is_timed_out(tool):
                 await began.wait()
                 group.cancel_scope.cancel()
             await ended.wait()
+
+
+async def test_an_application_has_the_same_names_by_url(api):
+    app = FastAPI()
+
+    @app.get("/items/{id}", summary="Look one up")
+    def read_item(id: int) -> None: ...
+
+    @app.delete("/all")
+    def clear() -> None: ...
+
+    @app.post("/new", operation_id="addItem")
+    def add() -> None: ...
+
+    api.reply(app.openapi(), at="/openapi.json")
+    for source in (app, f"{api.url}/openapi.json"):
+        assert list(await api.tools(source)) == ["read_item", "clear", "addItem"]
+        options = {"exclude": ["*_delete"], "names": {"read_item": "item"}}
+        assert list(await api.tools(source, **options)) == ["item", "addItem"]
+
+
+async def test_an_operation_id_that_only_looks_like_fastapis_stays(api):
+    source = one("GET /pets", operationId="v1_pets_get")
+    assert list(await api.tools(source)) == ["v1_pets_get"]

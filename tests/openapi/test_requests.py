@@ -194,7 +194,7 @@ async def test_an_optional_body_is_whole_or_absent(api):
     assert schema["dependentRequired"] == {"a": [], "b": ["a"]}
     assert (await api.sent(source)).body == b""
     assert (await api.sent(source, {"b": None})).body == b""
-    assert "'a' is a dependency" in await api.refusal(source, {"b": "x"})
+    assert "'a' is a required property" in await api.refusal(source, {"b": "x"})
     assert (await api.sent(posting(record(b=TEXT)))).body == b"{}"
 
 
@@ -318,3 +318,51 @@ async def test_renaming_takes_no_other_name_and_keeps_the_meaning(api):
     assert properties["field_2"]["description"] == "住所."
     sent = await api.sent(source, {"top": "1", "field_2": "x"})
     assert (sent.target, sent.json) == ("/?top=1", {"住所": "x"})
+
+
+@pytest.mark.parametrize(
+    ("other", "value"),
+    [
+        ("/users/export", "export"),
+        ("/users/export/", "EXPORT"),
+        ("/users/{id}:wipe", "7:wipe"),
+        ("/users/:id/keys", "7/keys"),
+    ],
+)
+async def test_a_path_value_cannot_reach_an_excluded_operation(api, other, value):
+    source = one("GET /users/{id}")
+    source["paths"][other] = {"get": {"operationId": "secret"}}
+    source["paths"]["/{kind}/7"] = {"get": {"operationId": "vaguer"}}
+    source["paths"]["/users/new"] = {"post": {"operationId": "create"}}
+    options = {"exclude": ["secret"], "slashes": True}
+    assert "another operation" in await api.refusal(source, {"id": value}, **options)
+    for plain in ("7", "new", "exports"):
+        sent = await api.sent(source, {"id": plain}, **options)
+        assert sent.target == f"/users/{plain}"
+
+
+@pytest.mark.parametrize(
+    ("server", "base_path", "target"),
+    [
+        ({"servers": [{"url": "/office/"}]}, "", "/office/staff"),
+        ({"servers": [{"url": "./office"}]}, "/", "/office/staff"),
+        ({"servers": [{"url": "/office"}]}, "?v=2", "/office/staff?v=2"),
+        ({"servers": [{"url": "/office"}]}, "/copy", "/copy/staff"),
+        ({"servers": [{"url": "/office"}]}, "/.", "/staff"),
+        ({"swagger": "2.0", "basePath": "/office"}, "", "/office/staff"),
+    ],
+)
+async def test_a_base_url_without_a_path_takes_a_relative_servers(
+    api, server, base_path, target
+):
+    source = one("GET /staff", top=server)
+    if "swagger" in source:
+        del source["openapi"]
+    assert (await api.sent(source, base_url=api.url + base_path)).target == target
+
+
+async def test_a_404_names_the_path_that_the_base_url_leaves_out(api):
+    api.reply({}, 404)
+    source = one("GET /staff", top={"servers": [{"url": "https://hr.example/v1"}]})
+    assert "leaves out /v1" in (await api.result(source)).text
+    assert "/v1" not in (await api.result(source, base_url=f"{api.url}/v2")).text

@@ -50,7 +50,7 @@ class InProcessBackend:
         self._group = await anyio.create_task_group().__aenter__()
 
     async def send(self, request: Request, seconds: float) -> Reply:
-        exchange = _Exchange(request.body, self._max_bytes)
+        exchange = _Exchange(request, self._max_bytes)
         self._group.start_soon(self._serve, request, exchange)
         deadline = anyio.current_time() + seconds
         try:
@@ -139,8 +139,10 @@ class InProcessBackend:
 class _Exchange:
     """The server's end of one request."""
 
-    def __init__(self, body: bytes, max_bytes: int) -> None:
-        self._unread: bytes | None = body
+    def __init__(self, request: Request, max_bytes: int) -> None:
+        self._request = request
+        self._unread: bytes | None = request.body
+        self._on_piece: Callable[[bytes], Awaitable[None]] | None = None
         self._max_bytes = max_bytes
         self.scope = anyio.CancelScope()
         self.ended = anyio.Event()  # The answer is whole, or none will come.
@@ -162,12 +164,17 @@ class _Exchange:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             self.headers = list(message.get("headers", ()))
+            if self._request.on_chunk:
+                named = Reply("", self.status, self.headers, b"").headers
+                self._on_piece = self._request.listener(self.status, named)
         elif message["type"] == "http.response.body":
             piece = message.get("body", b"")
             if len(self.body) + len(piece) > self._max_bytes:
                 self.is_too_large = True
                 raise ConnectionError("The answer is over the client's size limit.")
             self.body += piece
+            if self._on_piece and not self.ended.is_set():
+                await self._on_piece(piece)
             self.is_answered = not message.get("more_body", False)
             if self.is_answered:
                 self.ended.set()

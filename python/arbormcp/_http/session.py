@@ -134,7 +134,7 @@ class HTTPSession:
         """The successful reply. A failure is logged, and raises `UpstreamError`.
 
         `on_chunk(content_type, chunk)` also sees the body as it arrives, unless that is
-        compressed or comes from an application in this process.
+        compressed.
         """
         url = self.address.resolve_encoded(target)
         try:

@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from arbormcp._http.bodies import Part, multipart
 from arbormcp._http.media_types import essence, is_json, is_text
+from arbormcp._support.numbers import to_json
+from arbormcp._wire.messages import Json
 
-from .parameters import Style, escaped, refusal, style_of, text_of, to_json
-from .parts import Json, flag_at, object_at, text_at
+from .parameters import Style, escaped, refusal, style_of, text_of
+from .parts import flag_at, object_at, text_at
 from .schema_graph import Node, SchemaGraph, types_of, without_null
 
 Kind = Literal["json", "form", "multipart", "text", "bytes"]

@@ -1,9 +1,9 @@
 """Builds a tool for each selected operation of a document."""
 
 import os
-import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import parse_qs
@@ -15,12 +15,15 @@ from arbormcp._declare.options import scopes_of
 from arbormcp._http.headers import checked
 from arbormcp._http.media_types import is_json
 from arbormcp._lifecycle.parts import Part
+from arbormcp._support.caller_values import CallerValues
+from arbormcp._support.patterns import Pattern
 from arbormcp._support.tuning import collector_paused
 from arbormcp._wire.errors import DefinitionError, missing_extra
+from arbormcp._wire.messages import Json
 
-from .credentials import Credentials, Secret
+from .credentials import Credentials
 from .loading import open_source
-from .naming import named_after_function, server_name, tool_names
+from .naming import function_names, server_name, tool_names
 from .operations import (
     Details,
     Operation,
@@ -31,11 +34,11 @@ from .operations import (
 )
 from .parts import Unusable, object_at, text_at
 from .references import References
-from .request import RequestWriter, layout_of
-from .responses import UNDOCUMENTED, DocumentedOutput
+from .request import OtherPaths, RequestWriter, layout_of
+from .responses import UNDOCUMENTED, DocumentedOutput, is_stream
 from .schema_graph import SchemaGraph
 from .schema_views import OperationArguments
-from .tools import Handler, OperationTool, annotations_of
+from .tools import OperationCaller, OperationTool, annotations_of
 from .upstreams import Upstreams, slashed_parameters
 
 # Bytes for the nested levels of published schemas: of one tool, and of all together.
@@ -56,8 +59,8 @@ class Options(Struct, frozen=True, kw_only=True):
     include: Collection[str]
     exclude: Collection[str]
     scopes: Scopes
-    headers: Mapping[str, str]
-    credentials: Mapping[str, Secret]
+    headers: CallerValues
+    credentials: CallerValues
     names: Mapping[str, str]
     slashes: bool | Collection[str]
     output_schemas: bool
@@ -97,7 +100,7 @@ class _Importer:
         self._warnings: list[str] = []
         self._options = options
         try:
-            self._headers = checked(options.headers)
+            self._headers, self._caller_headers = _split_headers(options.headers)
         except ValueError as error:
             raise DefinitionError(f"from_openapi: {error}") from None
         source = self._source = open_source(given, options.base_url, self._headers)
@@ -106,15 +109,19 @@ class _Importer:
         )
         self._inputs = SchemaGraph(self._references)
         self._outputs = SchemaGraph(self._references, replies=True)
+        self._title = text_at(object_at(source.document, "info"), "title") or "API"
         places = _places(options, self._headers)
         self._credentials = Credentials(
             source.document,
             self._references,
+            self._title,
             options.credentials,
-            places,
+            # A function may give any header, and so stands for those of the schemes.
+            places if isinstance(options.headers, Mapping) else None,
             self._warnings.append,
         )
         self._upstreams = Upstreams(
+            self._title,
             source.address,
             source.app,
             options.base_url,
@@ -124,18 +131,24 @@ class _Importer:
         self._slashed = slashed_parameters(source.app)
         self._scopes: dict[Operation, frozenset[str]] = {}
         self._path_names: set[str] = set()
+        self._paths: dict[str, list[str]] = defaultdict(
+            list
+        )  # By method, served or not.
 
     def run(self) -> Imported:
         source, options = self._source, self._options
         operations = list(
             operations_in(source.document, self._references, self._warnings.append)
         )
-        if source.app is not None:
-            operations = list(map(named_after_function, operations))
-        names = tool_names(operations, options.names)
-        wanted = selected(names, _several(options.include), _several(options.exclude))
-        self._scopes = required_scopes(names, options.scopes)
-        tools = self._tools({operation: names[operation] for operation in wanted})
+        functions = function_names(operations, is_app=source.app is not None)
+        selection = _Selection(
+            tool_names(operations, functions, options.names), functions
+        )
+        served = selection.served(_several(options.include), _several(options.exclude))
+        self._scopes = selection.scopes(options.scopes)
+        for operation in operations:
+            self._paths[operation.method].append(operation.bare_path)
+        tools = self._tools(served)
         if not tools:
             reason = "It has no paths."
             if self._warnings:
@@ -143,11 +156,9 @@ class _Importer:
             raise DefinitionError(f"{source.label} gives no tool. {reason}")
         self._check_slashes()
 
-        info = object_at(source.document, "info")
-        title = text_at(info, "title") or "API"
-        upstreams = self._upstreams
+        title, upstreams = self._title, self._upstreams
         connections = Part(f"The API {title!r}", lambda run: upstreams.open())
-        version = text_at(info, "version") or "0.0.0"
+        version = text_at(object_at(source.document, "info"), "version") or "0.0.0"
         name = server_name(title)
         return Imported(name, title, version, tools, connections, self._warnings)
 
@@ -178,13 +189,22 @@ class _Importer:
         )
         writer = RequestWriter(
             layout,
-            self._credentials.choose(details.security),
             self._configured,
+            OtherPaths(operation, self._paths[operation.method]),
             accept=self._accept(details),
             cookie=self._headers.get("cookie"),
         )
-        client = self._upstreams.client_for(details.servers)
-        advice = self._credentials.advice(details.security)
+        security = self._credentials.security_of(details.security)
+        session = self._upstreams.session_for(details.servers, security.variables)
+        caller = OperationCaller(
+            operation.route,
+            writer,
+            session,
+            security,
+            self._caller_headers,
+            not_found_advice=self._upstreams.path_advice(details.servers),
+            may_stream=_may_stream(details.replies),
+        )
         return OperationTool(
             name=name,
             route=operation.route,
@@ -192,7 +212,7 @@ class _Importer:
             tags=operation.tags,
             scopes=self._scopes[operation],
             annotations=annotations_of(operation.method),
-            function=Handler(operation.route, writer, client, advice),
+            function=caller,
             is_async=True,
             arguments=OperationArguments(layout.schema(), budget),
             output=self._output(details, budget),
@@ -249,6 +269,15 @@ class _Importer:
                 )
 
 
+def _may_stream(replies: Json) -> bool:
+    """Whether a stream is documented, or no schema is, as for FastAPI's streams."""
+    if any(is_stream(str(media_type)) for media_type in replies):
+        return True
+    return not any(
+        object_at(replies, media_type).get("schema") for media_type in replies
+    )
+
+
 def _several(values: Any) -> list[Any]:
     """A lone string or path stands for a list of one."""
     if isinstance(values, str | os.PathLike):
@@ -256,9 +285,22 @@ def _several(values: Any) -> list[Any]:
     return list(values or ())
 
 
+def _split_headers(given: CallerValues) -> tuple[dict[str, str], CallerValues]:
+    """The headers that are the same for every caller, checked, and the others."""
+    if not isinstance(given, Mapping):
+        return {}, given
+    functions = {name: value for name, value in given.items() if callable(value)}
+    checked(dict.fromkeys(functions, ""))
+    return checked(
+        {name: given[name] for name in given if name not in functions}
+    ), functions
+
+
 def _places(options: Options, headers: Mapping[str, str]) -> set[tuple[str, str]]:
     """Where the server's own settings go in each request."""
-    places = {("header", name) for name in headers}
+    # Also those that a function fills, so that no argument stands in for its None.
+    names = options.headers if isinstance(options.headers, Mapping) else ()
+    places = {("header", name.strip().lower()) for name in names}
     for cookie in headers.get("cookie", "").split(";"):
         places.add(("cookie", cookie.partition("=")[0].strip().lower()))
     query = (options.base_url or "").partition("?")[2]
@@ -267,62 +309,59 @@ def _places(options: Options, headers: Mapping[str, str]) -> set[tuple[str, str]
     return places
 
 
-def selected(
-    names: Mapping[Operation, str], include: Collection[str], exclude: Collection[str]
-) -> list[Operation]:
-    """Raises `DefinitionError` for a pattern that matches nothing, as a typo does."""
-    wanted = set(names)
-    if include:
-        wanted = _matching(names, include, "include")
-    wanted -= _matching(names, exclude, "exclude")
-    if names and not wanted:
-        raise DefinitionError("include and exclude leave no operation.")
-    return [operation for operation in names if operation in wanted]
+class _Selection:
+    """Chooses operations by pattern: those to serve, and those that need scopes.
 
+    Raises `DefinitionError` for a pattern that matches nothing, as a typo does.
+    """
 
-def required_scopes(
-    names: Mapping[Operation, str], scopes: Scopes
-) -> dict[Operation, frozenset[str]]:
-    """For each operation, the scopes of every pattern that matches it."""
-    if not isinstance(scopes, Mapping):
-        return dict.fromkeys(names, scopes_of("from_openapi", scopes))
-    required: dict[Operation, frozenset[str]] = dict.fromkeys(names, frozenset())
-    for pattern, own in scopes.items():
-        checked = scopes_of("from_openapi", own)
-        for operation in _matching(names, [pattern], "scopes"):
-            required[operation] |= checked
-    return required
+    def __init__(
+        self, names: Mapping[Operation, str], functions: Mapping[Operation, str]
+    ) -> None:
+        self._names = names
+        self._functions = functions
 
+    def served(self, include: list[str], exclude: list[str]) -> dict[Operation, str]:
+        """The operations that are left, with their tools' names."""
+        wanted = self._matching(include, "include") if include else set(self._names)
+        wanted -= self._matching(exclude, "exclude")
+        if self._names and not wanted:
+            raise DefinitionError("include and exclude leave no operation.")
+        return {one: name for one, name in self._names.items() if one in wanted}
 
-def _matching(
-    names: Mapping[Operation, str], patterns: Collection[str], option: str
-) -> set[Operation]:
-    found = set()
-    for pattern in patterns:
-        text = " ".join(pattern.split())
-        by_tag = text.lower().startswith("tag:")
-        if by_tag:
-            text = " ".join(text.partition(":")[2].replace(",", " ").split())
-        expression = ".*".join(map(re.escape, text.split("*")))
-        fits = re.compile(expression, re.IGNORECASE).fullmatch
-        matches = [
-            operation
-            for operation, name in names.items()
-            if any(map(fits, _labels(operation, name, by_tag)))
-        ]
-        if not matches:
-            raise DefinitionError(
-                f"{option} has {pattern!r}, which matches no operation. Write "
-                "'tag:NAME', 'GET /path/*', or a tool's name, with * for any text."
-            )
-        found.update(matches)
-    return found
+    def scopes(self, scopes: Scopes) -> dict[Operation, frozenset[str]]:
+        """For each operation, the scopes of every pattern that matches it."""
+        if not isinstance(scopes, Mapping):
+            return dict.fromkeys(self._names, scopes_of("from_openapi", scopes))
+        required = dict.fromkeys(self._names, frozenset[str]())
+        for pattern, own in scopes.items():
+            needed = scopes_of("from_openapi", own)
+            for operation in self._matching([pattern], "scopes"):
+                required[operation] |= needed
+        return required
 
+    def _matching(self, patterns: list[str], option: str) -> set[Operation]:
+        found = set()
+        for text in patterns:
+            pattern = Pattern.parse(text)
+            if pattern.by_tag:  # The tags of tools have spaces for commas.
+                pattern = Pattern.parse(text.replace(",", " "))
+            matches = [
+                operation
+                for operation in self._names
+                if pattern.matches(self._labels(operation), operation.tags)
+            ]
+            if not matches:
+                raise DefinitionError(
+                    f"{option} has {text!r}, which matches no operation. Write "
+                    "'tag:NAME', 'GET /path/*', or a tool's name, with * for any text."
+                )
+            found.update(matches)
+        return found
 
-def _labels(operation: Operation, name: str, by_tag: bool) -> Collection[str]:
-    if by_tag:
-        return operation.tags
-    # A fragment or a fixed query only tells the operations of one path apart.
-    bare = operation.path.partition("#")[0].partition("?")[0]
-    written = name, operation.id, operation.route, operation.path
-    return *written, f"{operation.method} {bare}", bare
+    def _labels(self, operation: Operation) -> Iterator[str]:
+        yield from {
+            *(self._names[operation], self._functions.get(operation, operation.id)),
+            *(operation.id, operation.route, operation.path),
+            *(f"{operation.method} {operation.bare_path}", operation.bare_path),
+        }

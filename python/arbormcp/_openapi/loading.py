@@ -1,10 +1,9 @@
 """Loads an OpenAPI document from a file, a URL, a dict or a FastAPI application."""
 
-import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,18 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct
 
+from arbormcp._http.media_types import is_json
+from arbormcp._support.documents import decode_text, parse_json
+from arbormcp._support.urls import origin_of
 from arbormcp._wire.errors import DefinitionError
+from arbormcp._wire.messages import Json
 
-from .parts import Json, Unusable, object_of, text_at
+from .parts import Unusable, text_at
 
 MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
 FETCH_SECONDS = 60
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
-_JSON = re.compile(rb"\s*(\{|//|/\*)")
 # It begins at the slash, which is rarer than a quote and so quicker to look for.
 _PATH_KEY = re.compile(rb'/(?<="/)[^"]*+"\s*:')
 _TOO_LARGE = f"it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB"
@@ -89,7 +91,7 @@ def read(
         if not is_url(label):
             path = Path(label).expanduser().absolute()
             return Source(read_file(path), label, path.resolve().as_uri())
-        url, label = label, _without_secrets(label)
+        url, label = label, _origin(label) + urlsplit(label).path
         # The API's headers are for the API alone.
         if not (headers and base_url and _origin(url) == _origin(base_url)):
             headers = {}
@@ -98,16 +100,11 @@ def read(
         raise DefinitionError(f"{label}: {error}.") from None
 
 
-def _origin(url: str) -> tuple[str, str]:
+def _origin(url: str) -> str:
     try:
-        parts = urlsplit(url.strip().lower())
-    except ValueError:  # Its text can quote a password.
+        return origin_of(url)
+    except ValueError:
         raise DefinitionError("from_openapi was given an invalid URL.") from None
-    return parts.scheme, parts.netloc.rpartition("@")[2]
-
-
-def _without_secrets(url: str) -> str:
-    return "://".join(_origin(url)) + urlsplit(url).path
 
 
 def is_application(source: object) -> bool:
@@ -125,7 +122,7 @@ def read_file(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise Unusable(_TOO_LARGE)
-        return _parse(path.read_bytes())
+        return _parse(path.read_bytes(), is_named_json=path.suffix.lower() == ".json")
     except OSError as error:
         raise Unusable(f"it cannot be read ({error.strerror})") from None
 
@@ -155,50 +152,47 @@ def read_url(url: str, headers: Mapping[str, str], *, redirects: bool) -> Any:
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         # The error's own text can quote the URL, with a key in it.
         raise Unusable(f"it cannot be fetched ({type(error).__name__})") from None
-    return _parse(bytes(data))
+    content_type = response.headers.get("content-type", "")
+    return _parse(bytes(data), is_named_json=is_json(content_type))
 
 
-def _parse(data: bytes) -> Any:
-    encoding = json.detect_encoding(data)
-    if encoding != "utf-8":
-        data = data.decode(encoding, "replace").encode()
-    if not _JSON.match(data):
-        return _parse_yaml(data)
-    try:
-        if _may_repeat_a_path(data):
-            return _parse_by_members(data)
-        return msgspec.json.decode(data)
-    except (ValueError, RecursionError) as error:
-        reason = f"it is not valid JSON: {error}"
-    with suppress(ValueError, RecursionError):
-        return _parse_by_members(data)
-    # YAML may begin with a brace too.
-    with suppress(Unusable):
-        return _parse_yaml(data)
-    raise Unusable(reason)
-
-
-def _may_repeat_a_path(data: bytes) -> bool:
+def _parse(data: bytes, *, is_named_json: bool) -> Any:
+    """JSON or else YAML, whatever it is called. Its name picks the error to report."""
+    # msgspec is four times as fast on GitHub's document, but would keep only the last
+    # of a path that is written twice.
     paths = _PATH_KEY.findall(data)
-    return len(set(paths)) < len(paths)
+    if len(set(paths)) == len(paths):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(data)
+    from arbormcp._support.yaml_documents import parse_yaml  # Slow to import.
+
+    problems = []
+    for parse in (parse_json, parse_yaml):
+        try:
+            return parse(decode_text(data), _object_of)
+        except ValueError as error:
+            problems.append(str(error).rstrip("."))
+    raise Unusable(problems[0] if is_named_json else problems[1])
 
 
-def _parse_by_members(data: bytes) -> Any:
-    """The slower way, which takes comments and sees a key that is repeated."""
-    import rapidjson
-
-    class Decoder(rapidjson.Decoder):
-        def start_object(self) -> list[tuple[str, Any]]:
-            return []
-
-        def end_object(self, members: Any) -> Json:
-            return object_of(members)
-
-    mode = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
-    return Decoder(parse_mode=mode)(data)
+def _object_of(members: Iterable[tuple[str, Any]]) -> Json:
+    """The object with these members. Of other repeated keys, the last one holds."""
+    found: Json = {}
+    for name, value in members:
+        if name in found and name.startswith("/"):
+            _add_again(found, name, value)
+        else:
+            found[name] = value
+    return found
 
 
-def _parse_yaml(data: bytes) -> Any:
-    from .yaml_reader import read_yaml  # JSON should not wait for this import.
-
-    return read_yaml(data)
+def _add_again(paths: Json, path: str, item: Any) -> None:
+    """People write a path once for each of its methods, or for each of its uses."""
+    earlier = paths[path]
+    if not (isinstance(earlier, dict) and isinstance(item, dict)):
+        paths[path] = item or earlier
+    elif all(earlier[key] == item[key] for key in earlier.keys() & item.keys()):
+        paths[path] = earlier | item
+    else:
+        # A fragment tells two items apart, and is not sent.
+        paths[f"{path}#{len(paths)}"] = item

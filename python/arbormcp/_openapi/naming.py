@@ -1,16 +1,16 @@
 """Names for tools and arguments that every host accepts."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from hashlib import sha256
+from typing import Any
 
-from msgspec.structs import replace
-
+from arbormcp._support.text import without_accents
 from arbormcp._wire.errors import DefinitionError
 
 from .operations import METHODS, Operation
+from .parts import object_at, text_at
 
 MAX_NAME_LENGTH = 64
 
@@ -24,20 +24,26 @@ def server_name(title: str) -> str:
 
 
 def tool_names(
-    operations: list[Operation], chosen: Mapping[str, str]
+    operations: list[Operation],
+    functions: Mapping[Operation, str],
+    chosen: Mapping[str, str],
 ) -> dict[Operation, str]:
     """A different name for each operation, whatever their order.
 
-    `chosen` is by operationId or by method and path. Raises `DefinitionError`.
+    `functions` is from `function_names`. `chosen` is by one of those, by operationId,
+    or by method and path. Raises `DefinitionError`.
     """
-    _check_chosen(chosen, operations)
+    _check_chosen(chosen, operations, functions)
     wanted = {}
     for operation in operations:
-        name = _cleaned(operation.id, _NOT_IN_TOOL_NAME)
+        id = functions.get(operation, operation.id)
+        name = _cleaned(id, _NOT_IN_TOOL_NAME)
         if not name:
             route = f"{operation.method.lower()} {operation.path}"
             name = _cleaned(route, _NOT_IN_TOOL_NAME)
-        wanted[operation] = chosen.get(operation.route, chosen.get(operation.id, name))
+        for key in (id, operation.id, operation.route):
+            name = chosen.get(key, name)
+        wanted[operation] = name
     uses = Counter(wanted.values())
     names = {}
     for operation, name in wanted.items():
@@ -85,14 +91,16 @@ def argument_names(wanted: list[tuple[str, str]]) -> list[str]:
 
 
 def _cleaned(text: str, forbidden: re.Pattern[str]) -> str:
-    if not text.isascii():
-        letters = unicodedata.normalize("NFKD", text)
-        text = "".join(one for one in letters if not unicodedata.combining(one))
-    return "_".join(filter(None, forbidden.split(text)))
+    return "_".join(filter(None, forbidden.split(without_accents(text))))
 
 
-def _check_chosen(chosen: Mapping[str, str], operations: list[Operation]) -> None:
+def _check_chosen(
+    chosen: Mapping[str, str],
+    operations: list[Operation],
+    functions: Mapping[Operation, str],
+) -> None:
     known = {key for one in operations for key in (one.id, one.route) if key}
+    known.update(functions.values())
     uses = Counter(chosen.values())
     for key, name in chosen.items():
         if key not in known:
@@ -108,10 +116,30 @@ def _check_chosen(chosen: Mapping[str, str], operations: list[Operation]) -> Non
             raise DefinitionError(f"names= gives {name!r} to more than one operation.")
 
 
-def named_after_function(operation: Operation) -> Operation:
-    """FastAPI's own operationId is the function's name, the path and a method."""
-    path = re.sub(r"\W", "_", operation.path)
-    generated = re.fullmatch(f"(.+){path}_({'|'.join(METHODS)})", operation.id)
-    if generated is None:
-        return operation
-    return replace(operation, id=generated[1])
+def function_names(
+    operations: list[Operation], *, is_app: bool
+) -> dict[Operation, str]:
+    """The names of a FastAPI application's functions, where its operationIds hold them.
+
+    FastAPI writes the function's name, the path and a method, and by default makes the
+    summary from that name too. That tells its documents from others that look alike.
+    """
+    found, is_fastapi = {}, is_app
+    for operation in operations:
+        stem, _, method = operation.id.rpartition("_")
+        if method not in METHODS:
+            continue
+        name = stem.removesuffix(re.sub(r"\W", "_", operation.path))
+        if name and name != stem:
+            found[operation] = name
+            is_fastapi |= _looks_generated(operation.declared, name)
+    return found if is_fastapi else {}
+
+
+def _looks_generated(declared: Any, function: str) -> bool:
+    summary = text_at(declared, "summary")
+    validation = object_at(object_at(declared, "responses"), "422")
+    return (
+        summary == function.replace("_", " ").title().strip()
+        or text_at(validation, "description") == "Validation Error"
+    )

@@ -5,7 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from .parts import Json, Unusable, flag_at, list_at, object_at, text_at
+from arbormcp._wire.messages import Json
+
+from .parts import Unusable, flag_at, list_at, object_at, text_at
 from .references import References
 
 METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
@@ -29,6 +31,11 @@ class Operation(Struct, frozen=True, eq=False):
     @property
     def route(self) -> str:
         return f"{self.method} {self.path}"
+
+    @property
+    def bare_path(self) -> str:
+        """Without the fragment or fixed query that tells a path's operations apart."""
+        return self.path.partition("#")[0].partition("?")[0]
 
 
 class Details(Struct):

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._http.headers import HEADER_VALUE, TOKEN
-from arbormcp._support.numbers import exact
+from arbormcp._support.numbers import to_json
 from arbormcp._wire.errors import ArgumentError
+from arbormcp._wire.messages import Json
 
-from .parts import Json, Unusable, flag_at, object_at, text_at
+from .parts import Unusable, flag_at, object_at, text_at
 from .schema_graph import Node, SchemaGraph, without_null
 
 Escape = Callable[[str], str]
@@ -36,14 +37,6 @@ _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _QUERY_EXPANSION = re.compile(r"\{[?&][^{}]*\}")
 _IN_ROUTER_FORM = re.compile(r"(?<=/):(\w+)|<(?:\w+:)?(\w+)>")
 _MARKS = "/%:@!$&'()*+,;=?"
-
-
-def _all_digits(number: Any) -> msgspec.Raw:
-    """For a number that a float would round."""
-    return msgspec.Raw(str(exact(number)))
-
-
-to_json = msgspec.json.Encoder(enc_hook=_all_digits).encode
 
 
 def text_of(value: Any) -> str:

@@ -1,9 +1,8 @@
 """Reads the parts of a document without trusting them to have the right type."""
 
-from collections.abc import Iterable
 from typing import Any
 
-Json = dict[str, Any]
+from arbormcp._wire.messages import Json
 
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
@@ -48,26 +47,3 @@ def flag_at(parent: Json, key: str, default: bool = False) -> bool:
     if isinstance(value, str):
         return _FLAGS.get(value.strip().lower(), default)
     return default
-
-
-def object_of(members: Iterable[tuple[str, Any]]) -> Json:
-    """The object with these members. Of other repeated keys, the last one holds."""
-    found: Json = {}
-    for name, value in members:
-        if name in found and name.startswith("/"):
-            _add_again(found, name, value)
-        else:
-            found[name] = value
-    return found
-
-
-def _add_again(paths: Json, path: str, item: Any) -> None:
-    """People write a path once for each of its methods, or for each of its uses."""
-    earlier = paths[path]
-    if not (isinstance(earlier, dict) and isinstance(item, dict)):
-        paths[path] = item or earlier
-    elif all(earlier[key] == item[key] for key in earlier.keys() & item.keys()):
-        paths[path] = earlier | item
-    else:
-        # A fragment tells two items apart, and is not sent.
-        paths[f"{path}#{len(paths)}"] = item

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
+from arbormcp._jsonschema.pointer import resolve
+from arbormcp._wire.messages import Json
+
 from .loading import is_url, read_file, read_url
-from .parts import Json, Unusable
+from .parts import Unusable
 
 MAX_FILES = 10_000
 MAX_CHAIN = 64
@@ -63,11 +66,9 @@ class References:
         try:
             if pointer and not pointer.startswith("/"):
                 return self._anchors[pointer]
-            for step in pointer.split("/")[1:]:
-                value = _child(value, step)
-        except (LookupError, TypeError, ValueError):
+            return resolve(value, f"#{pointer}")
+        except LookupError:
             raise Unusable(f"the reference {reference!r} leads nowhere") from None
-        return value
 
     @cached_property
     def _anchors(self) -> dict[str, Json]:
@@ -119,13 +120,6 @@ def _path_of(address: str) -> Path:
     from urllib.request import url2pathname  # Slow, and most documents are one file.
 
     return Path(os.path.realpath(url2pathname(urlsplit(address).path)))
-
-
-def _child(parent: Any, step: str) -> Any:
-    key = unquote(step).replace("~1", "/").replace("~0", "~")
-    if isinstance(parent, dict) and key in parent:
-        return parent[key]
-    return parent[int(key)]  # An index, or a status code in a dict that Python built.
 
 
 def _made_absolute(value: Any, address: str) -> Any:

@@ -1,9 +1,18 @@
 """Maps a tool's arguments to places in an HTTP request, and writes that request."""
 
-from collections.abc import Callable, Set
+import glob
+import re
+from collections.abc import Callable, Mapping, Set
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
+
+from arbormcp._wire.errors import ArgumentError
+from arbormcp._wire.messages import Json
 
 from .bodies import Body, body_of
 from .credentials import Credential
@@ -18,7 +27,6 @@ from .parameters import (
     refusal,
     with_braces,
 )
-from .parts import Json
 from .schema_graph import Node, SchemaGraph, types_of, without_null
 
 # Headers that frame or route the request, or that this package writes itself.
@@ -36,6 +44,7 @@ _NOT_PLAIN = frozenset(
     ]
 )
 
+_ANY_PLACEHOLDER = re.compile(r"\{[^{}]*\}|<[^<>]*>|^:\w+$")
 _NEEDED = "Required, unless the whole request body is left out."
 
 
@@ -169,6 +178,70 @@ def _plain_fields(body: Body) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
+class OtherPaths:
+    """Keeps a path argument from selecting another operation of the API.
+
+    With `id="export"`, `/users/{id}` is `/users/export`, which a server routes to the
+    operation with that literal path. That one may be excluded, or need more scopes.
+    `paths` are those of all the document's operations with the same method.
+    """
+
+    def __init__(self, operation: Operation, paths: list[str]) -> None:
+        self._method = operation.method
+        self._path = operation.bare_path
+        self._paths = paths
+
+    def check(self, target: str) -> None:
+        """Raises `ArgumentError` if the escaped `target` is a more specific path's."""
+        if not self._rivals:
+            return
+        segments = _segments(unquote(target.partition("?")[0]))
+        for path, rival in self._rivals:
+            if len(rival) == len(segments) and all(map(_fits, segments, rival)):
+                raise ArgumentError(
+                    f"These arguments give the path of another operation, "
+                    f"{self._method} {path}."
+                )
+
+    @cached_property
+    def _rivals(self) -> list[tuple[str, list[list[str]]]]:
+        """The paths that a server prefers to ours. Only a tool that is called asks."""
+        own = _literals(self._path)
+        rank = _literal_lengths(own)
+        return [
+            (path, rival)
+            for path in self._paths
+            if _literal_lengths(rival := _literals(path)) > rank
+            # Only up to our first placeholder, since its value may hold slashes.
+            and all(
+                _fits(ours[0], theirs)
+                for ours, theirs in zip(
+                    takewhile(lambda texts: len(texts) == 1, own), rival, strict=False
+                )
+            )
+        ]
+
+
+def _segments(path: str) -> list[str]:
+    """Many servers ignore letter case and a final slash when they choose a route."""
+    return path.strip("/").lower().split("/")
+
+
+def _literals(path: str) -> list[list[str]]:
+    """For each segment, the texts around its placeholders."""
+    return [_ANY_PLACEHOLDER.split(segment) for segment in _segments(path)]
+
+
+def _literal_lengths(segments: list[list[str]]) -> list[int]:
+    return [sum(map(len, texts)) for texts in segments]
+
+
+def _fits(segment: str, texts: list[str]) -> bool:
+    if len(texts) == 1:
+        return segment == texts[0]
+    return fnmatchcase(segment, "?*".join(map(glob.escape, texts)))
+
+
 class Request(Struct, frozen=True):
     target: str  # The path and the query, escaped.
     headers: dict[str, str]
@@ -182,23 +255,28 @@ class RequestWriter(Struct, frozen=True):
     """What is the same in every request of one operation."""
 
     layout: Layout
-    credentials: list[Credential]
     configured: Set[tuple[str, str]]
+    other_paths: OtherPaths
     accept: str | None
     cookie: str | None  # The configured header, which others must not displace.
 
     def __repr__(self) -> str:
         return "<request writer>"
 
-    def write(self, arguments: Json) -> Request:
+    def write(
+        self,
+        arguments: Json,
+        credentials: list[Credential],
+        caller_headers: Mapping[str, str],
+    ) -> Request:
         """Raises `ArgumentError` for a value that would change more than its place."""
         in_path = {}
         headers = {}
         pairs: dict[str, list[str]] = {"query": [], "cookie": []}
         if self.accept is not None:
             headers["accept"] = self.accept
-        if self.cookie is not None:
-            pairs["cookie"].append(self.cookie)
+        if cookie := caller_headers.get("cookie", self.cookie):
+            pairs["cookie"].append(cookie)
 
         for parameter in self.layout.parameters:
             value = arguments.get(parameter.argument)
@@ -207,20 +285,23 @@ class RequestWriter(Struct, frozen=True):
             elif value is None:
                 continue
             elif parameter.place == "header":
-                headers[parameter.name] = parameter.in_header(value)
+                headers[parameter.name.lower()] = parameter.in_header(value)
             else:
                 for name, text in self._pairs(parameter, value):
                     pairs[parameter.place].append(f"{escaped(name)}={text}")
-        for credential in self.credentials:
+        headers |= caller_headers
+        for credential in credentials:
             name, secret = credential.name, credential.value
             if credential.place == "header":
-                headers[name] = secret
+                headers[name.lower()] = secret
             elif credential.place == "query":
                 pairs["query"].append(f"{escaped(name)}={escaped(secret)}")
             else:
                 pairs["cookie"].append(f"{name}={secret}")
 
         target = self.layout.path.fill(in_path)
+        if in_path:
+            self.other_paths.check(target)
         if pairs["query"]:
             target += self.layout.path.before_query + "&".join(pairs["query"])
         if pairs["cookie"]:

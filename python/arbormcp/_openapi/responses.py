@@ -1,60 +1,106 @@
 """Turns the API's HTTP response into a tool's result or error."""
 
 from codecs import BOM_UTF8
-from collections.abc import Mapping
-from email.message import Message
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
+from arbormcp._core.call.context import Context
 from arbormcp._declare.results import Output
 from arbormcp._http.media_types import essence, is_json, is_text
-from arbormcp._http.reply import UpstreamError
+from arbormcp._http.reply import Reply, UpstreamError
 from arbormcp._jsonschema.validator import Validator
 from arbormcp._log.redaction import redact
-from arbormcp._support.numbers import parse
+from arbormcp._support.numbers import read_float, to_json
 from arbormcp._wire.content import Audio, EmbeddedResource, Image, ToolResult
 from arbormcp._wire.errors import ToolError
+from arbormcp._wire.messages import Json
 from arbormcp._wire.revisions import Revision
 
-from .parameters import to_json
-from .parts import Json
 from .schema_graph import Node
 from .schema_views import publish
 
-MAX_ERROR_BYTES = 1024
+MAX_EXCERPT_BYTES = 1024
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_STREAMS = ("/event-stream", "ndjson", "jsonl", "jsonlines", "json-seq", "stream+json")
 _REPORTED = ("Link", "Location")
 _REPORTED_WITHOUT_BODY = (*_REPORTED, "Content-Type", "ETag", "Last-Modified", "Allow")
 
 
 def _read_number(text: str) -> Any:
-    """A number keeps the digits that a float would lose."""
-    number = parse(text)
-    if type(number) is float:
-        return number
-    return msgspec.Raw(text)
+    """The writer of results would round a `Rounded`, and leaves `Raw` as it is."""
+    number = read_float(text)
+    return number if type(number) is float else msgspec.Raw(text)
 
 
 _decode = msgspec.json.Decoder(float_hook=_read_number).decode
 
 
-def result_of(status: int, headers: Mapping[str, str], body: bytes, uri: str) -> Any:
-    """Data, text or a block, whatever was documented. `uri` names a binary body."""
-    if not body:
-        summary = f"The upstream API answered {status} {_PHRASES.get(status, '')}"
-        lines = _header_lines(headers, _REPORTED_WITHOUT_BODY)
-        return "\n".join([summary.strip() + ".", *lines])
-    value = _value(headers.get("content-type", ""), body, uri)
-    lines = _header_lines(headers, _REPORTED)
+def summary_of(status: int, headers: Mapping[str, str]) -> str:
+    """The result for a response that has no body."""
+    summary = f"The upstream API answered {status} {_PHRASES.get(status, '')}"
+    lines = _header_lines(headers, _REPORTED_WITHOUT_BODY)
+    return "\n".join([summary.strip() + ".", *lines])
+
+
+def result_of(reply: Reply, target: str) -> Any:
+    """Data, text or a block, whatever was documented. `target` names a binary body."""
+    if not reply.body:
+        return summary_of(reply.status, reply.headers)
+    value = _value(reply, target)
+    lines = _header_lines(reply.headers, _REPORTED)
     if not lines:
         return value
     if isinstance(value, str | Image | Audio | EmbeddedResource):
         return ToolResult([value, "\n".join(lines)])
     return ToolResult([to_json(value).decode(), "\n".join(lines)], value)
+
+
+def is_stream(media_type: str) -> bool:
+    """Whether it is that of server-sent events, or of a JSON value on each line."""
+    return essence(media_type).endswith(_STREAMS)
+
+
+class EventReporter:
+    """Reports the events of a streamed response as progress, while they arrive."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._count = 0
+
+    async def take(self, content_type: str, chunk: bytes) -> None:
+        """Events that arrive together are reported together."""
+        if essence(content_type) == "text/event-stream":
+            events = self._read_events(chunk)
+        elif is_stream(content_type):
+            events = self._lines(chunk)
+        else:
+            return
+        if events:
+            self._count += len(events)
+            message = _excerpt(b"\n".join(events))
+            await Context.current().report_progress(self._count, None, message)
+
+    @cached_property
+    def _read_events(self) -> Callable[[bytes], list[bytes]]:
+        from arbormcp._client.http.events import Events  # Few APIs stream.
+
+        return Events(of_any_type=True).feed
+
+    def _lines(self, chunk: bytes) -> list[bytes]:
+        ended, newline, rest = chunk.rpartition(b"\n")
+        lines = []
+        if newline:
+            lines = (bytes(self._line) + ended).split(b"\n")
+            self._line.clear()
+        self._line += rest
+        return [line for line in lines if line.strip()]
 
 
 def failure_of(error: UpstreamError, advice: str) -> ToolError:
@@ -63,7 +109,7 @@ def failure_of(error: UpstreamError, advice: str) -> ToolError:
     lines = [str(error)]
     if 300 <= status < 400:  # Such as a download on another host.
         lines += _header_lines(error.headers, ("Location",))
-    if advice and status in (401, 403):
+    if advice:
         lines.append(advice)
     # A server's own failure may describe its insides, and is no caller's to mend.
     if 400 <= status < 500 and error.body:
@@ -80,10 +126,10 @@ def failure_of(error: UpstreamError, advice: str) -> ToolError:
 
 def _excerpt(body: bytes) -> str:
     # Far more than is shown, so that the cut cannot hide a secret from redaction.
-    text = redact(body[: 64 * MAX_ERROR_BYTES].decode(errors="replace"))
+    text = redact(body[: 64 * MAX_EXCERPT_BYTES].decode(errors="replace"))
     shown = " ".join(text.split()).encode()
-    if len(shown) > MAX_ERROR_BYTES:
-        shown = shown[:MAX_ERROR_BYTES] + b"..."
+    if len(shown) > MAX_EXCERPT_BYTES:
+        shown = shown[:MAX_EXCERPT_BYTES] + b"..."
     return shown.decode(errors="ignore")
 
 
@@ -96,13 +142,13 @@ def _header_lines(headers: Mapping[str, str], names: tuple[str, ...]) -> list[st
     ]
 
 
-def _value(content_type: str, body: bytes, uri: str) -> Any:
-    media_type = essence(content_type)
+def _value(reply: Reply, target: str) -> Any:
+    media_type, body = essence(reply.content_type), reply.body
     if is_json(media_type) or not media_type:
         try:
             value = _decode(body.removeprefix(BOM_UTF8))
         except (ValueError, RecursionError):
-            return _text_or_bytes(content_type, body, uri)
+            return _text_or_bytes(reply, target)
         if value is None:
             return "null"
         return value
@@ -110,20 +156,17 @@ def _value(content_type: str, body: bytes, uri: str) -> Any:
         return Image(body, media_type)
     if media_type.startswith("audio/"):
         return Audio(body, media_type)
-    return _text_or_bytes(content_type, body, uri)
+    return _text_or_bytes(reply, target)
 
 
-def _text_or_bytes(content_type: str, body: bytes, uri: str) -> str | EmbeddedResource:
-    header = Message()
-    header["content-type"] = content_type
-    charset = header.get_content_charset()
-    if charset or not content_type or is_text(content_type) or is_json(content_type):
-        try:
-            return body.decode(charset or "utf-8").removeprefix("\ufeff")
-        except (LookupError, ValueError):
-            pass
-    media_type = essence(content_type) or "application/octet-stream"
-    return EmbeddedResource(uri, blob=body, mime_type=media_type)
+def _text_or_bytes(reply: Reply, target: str) -> str | EmbeddedResource:
+    label = reply.content_type
+    if not label or is_text(label) or is_json(label) or "charset=" in label.lower():
+        with suppress(ValueError):
+            return reply.text()
+    uri = "upstream://" + quote(target.partition("?")[0], safe="/%")
+    media_type = essence(label) or "application/octet-stream"
+    return EmbeddedResource(uri, blob=reply.body, mime_type=media_type)
 
 
 def _anything() -> Any:

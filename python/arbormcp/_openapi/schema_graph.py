@@ -16,7 +16,6 @@ import msgspec
 from arbormcp._jsonschema.validator import is_native_pattern
 from arbormcp._jsonschema.walk import equality_key
 from arbormcp._openapi.parts import (
-    Json,
     Unusable,
     flag_at,
     list_at,
@@ -24,6 +23,7 @@ from arbormcp._openapi.parts import (
     text_at,
 )
 from arbormcp._openapi.references import References
+from arbormcp._wire.messages import Json
 
 MAX_DOCUMENT_SCHEMAS = 2_000_000
 

@@ -10,12 +10,12 @@ import msgspec
 
 from arbormcp._jsonschema.validator import Validator
 from arbormcp._jsonschema.walk import with_definitions
-from arbormcp._openapi.parts import Json
 from arbormcp._schema.faults import Fault, Faults
 from arbormcp._schema.from_json_schema import shape_from_schema
 from arbormcp._schema.shapes import LoadContext, load_checked
 from arbormcp._support.numbers import read_float
 from arbormcp._wire.errors import ArgumentError
+from arbormcp._wire.messages import Json
 
 from .schema_graph import Node
 

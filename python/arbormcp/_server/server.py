@@ -32,6 +32,7 @@ from .runnable import Runnable
 
 if TYPE_CHECKING:
     from arbormcp._client.remote import Remote
+    from arbormcp._support.caller_values import CallerValues
 
 M = TypeVar("M", bound=Middleware)
 Resolver = Callable[[Any], Any]
@@ -176,8 +177,8 @@ class Server(Decorators, FileDeclarations, Runnable):
         include: Collection[str] = (),
         exclude: Collection[str] = (),
         scopes: Collection[str] | Mapping[str, Collection[str]] = (),
-        headers: Mapping[str, str] | None = None,
-        credentials: Mapping[str, str | tuple[str, str]] | None = None,
+        headers: "CallerValues | None" = None,
+        credentials: "CallerValues | None" = None,
         names: Mapping[str, str] | None = None,
         slashes: bool | Collection[str] = False,
         output_schemas: bool = False,
@@ -197,8 +198,10 @@ class Server(Decorators, FileDeclarations, Runnable):
             include: Patterns such as "tag:issues", "GET /repos/*" or "*list*".
             exclude: Patterns for operations to leave out.
             scopes: What callers need for every tool, or for those of each pattern.
-            headers: Sent with every request, and never arguments.
+            headers: Sent with every request, and never arguments. The mapping, or a
+                value in it, may be a plain or async function of the `Context`.
             credentials: A secret by security scheme, before `MCP_UPSTREAM_<SCHEME>`.
+                It takes functions as `headers` does.
             names: A tool's name by operationId, or by method and path.
             slashes: The path parameters whose values may hold "/", or True for all.
             output_schemas: Whether to publish the documented replies.

@@ -32,6 +32,7 @@ class Pending(Coroutine[Any, Any, T]):
         pass
 
     def __bool__(self) -> NoReturn:
+        self.close()  # or Python would also warn that it was never awaited
         raise TypeError(
             "This is a question, not its answer. Await it, as in "
             "`await ctx.elicit(...)` or, in a plain def, "
