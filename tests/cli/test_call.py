@@ -6,23 +6,30 @@ import signal
 
 import pytest
 
-from arbormcp._cli.values import interpret
+from arbormcp._cli.questions import interpret
 from tests.client.website import serving
 from tests.support import KEY, SAMPLE, Child, free_port, serving_http
-from tests.support.commands import DESK, RUN, arbormcp, complaint, output, write
+from tests.support.commands import (
+    SAMPLE_SERVER,
+    RUN,
+    arbormcp,
+    complaint,
+    output,
+    write,
+)
 
 WITH_KEY = {"MCP_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
 def url():
-    with serving_http(*RUN, DESK) as web:
+    with serving_http(*RUN, SAMPLE_SERVER) as web:
         yield web.url
 
 
 @pytest.fixture(params=["stdio", "http"])
 def target(request):
-    return DESK if request.param == "stdio" else request.getfixturevalue("url")
+    return SAMPLE_SERVER if request.param == "stdio" else request.getfixturevalue("url")
 
 
 @pytest.mark.parametrize(
@@ -84,9 +91,9 @@ def test_only_yes_is_consent(url, typed, status, words):
 
 
 def test_a_server_cannot_control_the_terminal():
-    done = arbormcp("call", DESK, "nasty", input="y\n")
-    as_json = output("call", DESK, "nasty", "--json", input="y\n")
-    printed = done.stdout + done.stderr + as_json + output("list", DESK)
+    done = arbormcp("call", SAMPLE_SERVER, "nasty", input="y\n")
+    as_json = output("call", SAMPLE_SERVER, "nasty", "--json", input="y\n")
+    printed = done.stdout + done.stderr + as_json + output("list", SAMPLE_SERVER)
     assert printed.count("hello") >= 7
     assert not set(printed) & set("\x1b\x07\x9b\u202e")
     assert json.loads(as_json)["content"][0]["text"].startswith("\x1b]0;")
@@ -96,13 +103,15 @@ def test_exit_statuses(url):
     failed = arbormcp("call", url, "show", "title=x", "count=many", env=WITH_KEY)
     assert (failed.returncode, failed.stdout) == (1, "")
     assert "count" in failed.stderr
-    assert "name=value" in complaint("call", DESK, "show", "title", status=2)
-    assert "twice" in complaint("call", DESK, "show", "title=a", "title=b", status=2)
+    assert "name=value" in complaint("call", SAMPLE_SERVER, "show", "title", status=2)
+    assert "twice" in complaint(
+        "call", SAMPLE_SERVER, "show", "title=a", "title=b", status=2
+    )
     assert "Did you mean 'show'?" in complaint(
         "call", url, "shwo", status=3, env=WITH_KEY
     )
     assert "no file missing.py" in complaint("call", "missing.py", "show", status=3)
-    assert "status 7" in complaint("call", DESK, "die", status=3)
+    assert "status 7" in complaint("call", SAMPLE_SERVER, "die", status=3)
 
 
 def test_http_failures_say_what_to_do(url):
@@ -155,15 +164,15 @@ def test_ctrl_c_cancels_the_call_and_lets_the_server_clean_up(interruptible):
 
 def test_list(target):
     table = output("list", target, env=WITH_KEY)
-    assert table.startswith("desk 2.0 (MCP 2026-07-28)\n\nTools\n")
+    assert table.startswith("sample 2.0 (MCP 2026-07-28)\n\nTools\n")
     assert "  show title= [count=] [order=] [tags=]  Show the arguments.\n" in table
     listing = json.loads(output("list", target, "--json", env=WITH_KEY))
     assert listing["tools"][0]["inputSchema"]["required"] == ["title"]
-    assert (listing["server"]["name"], listing["prompts"]) == ("desk", [])
+    assert (listing["server"]["name"], listing["prompts"]) == ("sample", [])
 
 
 def test_a_server_of_the_official_sdk():
-    with serving_http(DESK.with_name("official.py")) as web:
+    with serving_http(SAMPLE_SERVER.with_name("sdk_server.py")) as web:
         old = f"{web.url}?old"
         for url, version in [(web.url, "2026-07-28"), (old, "2025-11-25")]:
             listed = output("list", url, env=WITH_KEY)
@@ -177,12 +186,12 @@ def test_a_server_of_the_official_sdk():
 
 
 def test_read(url, tmp_path):
-    said = output("read", url, "desk://notes/milk", env=WITH_KEY)
+    said = output("read", url, "sample://notes/milk", env=WITH_KEY)
     assert said.startswith("milk\\u001b") and said.endswith("hello\n")
-    assert "image/png" in output("read", url, "desk://logo", env=WITH_KEY)
-    output("read", DESK, "desk://logo", "--output", tmp_path / "logo.png")
+    assert "image/png" in output("read", url, "sample://logo", env=WITH_KEY)
+    output("read", SAMPLE_SERVER, "sample://logo", "--output", tmp_path / "logo.png")
     assert (tmp_path / "logo.png").read_bytes() == b"\x89PNG\r\n\0"
-    assert "not found" in complaint("read", url, "desk://no", status=3, env=WITH_KEY)
+    assert "not found" in complaint("read", url, "sample://no", status=3, env=WITH_KEY)
 
 
 def test_prompt(tmp_path):

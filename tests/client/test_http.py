@@ -165,7 +165,7 @@ def test_events_are_the_same_however_they_are_cut(messages, ending, size):
 
 @pytest.fixture(scope="module")
 def official():
-    with serving_http(ROOT / "tests/cli/official.py") as web:
+    with serving_http(ROOT / "tests/cli/sdk_server.py") as web:
         yield web.url
 
 

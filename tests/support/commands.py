@@ -8,7 +8,7 @@ from textwrap import dedent
 from tests.support import PATIENCE, ROOT
 
 EXAMPLES = ROOT / "examples"
-DESK = ROOT / "tests" / "cli" / "desk.py"
+SAMPLE_SERVER = ROOT / "tests" / "cli" / "sample_server.py"
 RUN = ("-m", "arbormcp", "run")
 
 

@@ -1,4 +1,4 @@
-"""The `arbormcp` command. Each subcommand is a module, imported only when chosen."""
+"""The `arbormcp` command. It parses, prints, and imports only the chosen subcommand."""
 
 import os
 import sys
@@ -10,6 +10,18 @@ from arbormcp._wire.errors import Error
 from .options import UsageError, parse_command_line
 from .terminal import complain
 
+# By command: its module, and the function there that gives its exit status.
+_HANDLERS = {
+    "run": ("run", "main"),
+    "call": ("client_commands", "call_tool"),
+    "read": ("client_commands", "read_resource"),
+    "prompt": ("client_commands", "get_prompt"),
+    "list": ("client_commands", "list_server"),
+    "check": ("check", "main"),
+    "config": ("config", "main"),
+    "new": ("new", "main"),
+}
+
 
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
@@ -17,8 +29,8 @@ def main() -> int:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command = import_module(f"{__name__}.{options.command}")
-        status: int = command.main(options)
+        module, function = _HANDLERS[options.command]
+        status: int = getattr(import_module(f"{__name__}.{module}"), function)(options)
         sys.stdout.flush()
         return status
     except Error as error:

@@ -6,35 +6,30 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from arbormcp._client.messages import Json
-from arbormcp._gateway.mounts import places
-from arbormcp._lifecycle.parts import Use, in_starting_order
-from arbormcp._server.runnable import make_plan
-from arbormcp._server.server import Server
-from arbormcp._support.settings import GROUPS, setting
-from arbormcp._support.spelling import misspelt_variables
+import anyio
 
-from . import flags, host_limits
-from .asking import ask
-from .contract.changes import changes
-from .contract.file import (
+from arbormcp._contract.changes import changes
+from arbormcp._contract.file import (
+    SECTIONS,
+    as_listed,
     contract_of,
     read_contract,
     require_replaceable,
     write_contract,
 )
-from .contract.inside import (
-    add_tool_search,
-    as_listed,
-    declared_listing,
-    started_listing,
-)
-from .launching import is_foreign
-from .listing import SECTIONS, fetch_listing
-from .options import UsageError
-from .session import Session
-from .targets import load
-from .terminal import counted, harmless, note, one_line
+from arbormcp._contract.host_warnings import host_warnings, tokens
+from arbormcp._server import inspection
+from arbormcp._server.server import Server
+from arbormcp._support.settings import setting
+from arbormcp._support.spelling import misspelt_variables
+from arbormcp._wire.errors import Error
+from arbormcp._wire.messages import Json
+from arbormcp.testing import Client
+
+from .options import UsageError, export_flags, given_flags
+from .session import Session, ask, fetch_listing
+from .targets import is_foreign, load
+from .terminal import counted, escape_controls, one_line, recording_warnings, warn
 
 _VERDICTS = ("breaks", "warning", "ok")
 
@@ -43,30 +38,26 @@ def main(options: Namespace) -> int:
     """Report on the target. Only a check that passes saves a contract."""
     if options.declared_only and options.against is None:
         raise UsageError("--declared-only needs --against.")
-    flags.export(options)
+    export_flags(options)
     saved = None
     if options.against is not None:
         saved = read_contract(Path(options.against).expanduser())
     if options.save is not None:
         require_replaceable(Path(options.save).expanduser())
 
-    current, caveat = _examine(options)
-    tools = [as_listed(tool) for tool in current["tools"] if not tool.get("hidden")]
-    doubts = _doubts(current, options.name)
-    if not caveat and _is_empty(current):
-        doubts.append("The server declares nothing.")
-    doubts.extend(misspelt_variables())
-    for doubt in doubts:
-        note("warning: " + one_line(doubt))
-    count = len(doubts) + options.loading_warnings
-    print(_summary(current, count))
+    with recording_warnings() as said:
+        current, caveat = _examine(options)
+        for warning in (*_host_warnings(current, options.name), *misspelt_variables()):
+            warn(warning)
+        if not caveat and _is_empty(current):
+            warn("The server declares nothing.")
+    print(_summary(current, len(said)))
     if caveat:
         print(caveat)
 
-    passed = not (options.strict and count)
-    # Scripts use --strict, and read the summary alone.
-    if options.max_tokens or not options.strict:
-        passed &= _report_costs(tools, options.max_tokens)
+    tools = [as_listed(tool) for tool in current["tools"] if not tool.get("hidden")]
+    passed = not (options.strict and said)
+    passed &= _report_costs(tools, options.max_tokens)
     if saved is not None:
         passed &= _report_changes(saved, current, options)
     if options.save is not None and passed:
@@ -85,27 +76,41 @@ def _examine(options: Namespace) -> tuple[Json, str | None]:
         # Said later, with the rest.
         warnings.filterwarnings("ignore", "Some hosts refuse")
         server = load(options.target, options)
-        flags.impose(options, server)
-        plugins = [
-            part for part in in_starting_order(server._node) if isinstance(part, Use)
-        ]
-        for plugin in plugins:
-            plugin.checked_config()
-        _check_settings(server)
+        inspection.defer_to_environment(server, given_flags(options))
+        inspection.check_start(server)
         if options.save is None and options.against is None:
-            listing = declared_listing(server)
-            add_tool_search(server, listing)
-            return listing, _caveat(server, listing, bool(plugins))
-        listing = started_listing(server, options.timeout)
-    return contract_of(listing, seen_from_inside=True), None
+            listing = inspection.declared_listing(server)
+            inspection.add_tool_search(server, listing)
+            return listing, _caveat(server, listing)
+        return contract_from_inside(server, options.timeout), None
 
 
-def _caveat(server: Server, listing: Json, has_plugins: bool) -> str | None:
-    if has_plugins:
+def contract_from_inside(server: Server, timeout: float) -> Json:
+    """Start the server in this process, list it and stop it. Raises `Error`."""
+
+    async def start_and_list() -> Json:
+        with anyio.move_on_after(timeout):
+            async with Client(server) as client:
+                connection = client._connected()
+                listing = inspection.declared_listing(server)
+                for one in SECTIONS:
+                    listed = await connection.list_all(one.method, one.member)
+                    listing[one.member] = inspection.with_declared(server, one, listed)
+                return listing
+        raise Error(f"The server had not finished after {timeout:g} s (--timeout).")
+
+    # Or the tools of a mounted server that is slow or down would just be missing.
+    inspection.require_remotes(server)
+    listing = anyio.run(start_and_list, backend=setting("MCP_BACKEND"))
+    return contract_of(listing, seen_from_inside=True)
+
+
+def _caveat(server: Server, listing: Json) -> str | None:
+    if inspection.has_plugins(server):
         return "Plugins were not started; `arbormcp list` shows what they add."
-    if _is_empty(listing) and (server._node.parts or server._node.registry.all()):
+    if _is_empty(listing) and inspection.has_parts(server):
         return "Nothing was started; `arbormcp list` shows what starting adds."
-    if any(places(server._node)):
+    if inspection.has_remotes(server):
         return "Remote servers were not started; `arbormcp list` shows what they add."
     return None
 
@@ -117,41 +122,24 @@ def _is_empty(listing: Json) -> bool:
 async def _from_outside(session: Session) -> Json:
     contract = contract_of(await fetch_listing(session), seen_from_inside=False)
     # Tried here, where a malformed schema is reported as the server's fault.
-    _doubts(contract, None)
+    _host_warnings(contract, None)
     return contract
 
 
-def _check_settings(server: Server) -> None:
-    """Do all that `run` does before it starts anything."""
-    for one in GROUPS["server"]:
-        setting(one.variable)
-    http = make_plan(None, None, None, None, False).http
-    if http is None:
-        server._launcher.build_engine(1)
-        return
-    from arbormcp._transport.http_servers.listener import _check_tls
-    from arbormcp._transport.http_servers.servers import check_http_server
-
-    server._launcher.build_engine(http.workers)
-    check_http_server(http, asyncio=setting("MCP_BACKEND") == "asyncio")
-    _check_tls(http)
-    server.http_app(http)
-
-
-def _doubts(contract: Json, name: str | None) -> list[str]:
+def _host_warnings(contract: Json, name: str | None) -> list[str]:
     name = name or contract["server"].get("name") or "server"
     instructions = contract.get("instructions") or ""
-    return list(host_limits.doubts(name, instructions, contract["tools"]))
+    return list(host_warnings(name, instructions, contract["tools"]))
 
 
-def _summary(contract: Json, doubts: int) -> str:
+def _summary(contract: Json, warning_count: int) -> str:
     server = contract["server"]
     resources = len(contract["resources"]) + len(contract["resourceTemplates"])
     counts = [
         counted(len(contract["tools"]), "tool"),
         counted(resources, "resource"),
         counted(len(contract["prompts"]), "prompt"),
-        counted(doubts, "warning"),
+        counted(warning_count, "warning"),
     ]
     title = f"{server.get('name', '')} {server.get('version', '')}"
     return one_line(f"{title}: {', '.join(counts)}.")
@@ -159,7 +147,7 @@ def _summary(contract: Json, doubts: int) -> str:
 
 def _report_costs(tools: list[Json], max_tokens: str | None) -> bool:
     """Print each tool's tokens, dearest first. False if they are too many."""
-    costs = [(host_limits.tokens(tool), tool["name"]) for tool in tools]
+    costs = [(tokens(tool), tool["name"]) for tool in tools]
     total = sum(cost for cost, _ in costs)
     if costs:
         print("\nTokens, estimated as the UTF-8 bytes of compact JSON / 4")
@@ -177,7 +165,7 @@ def _report_changes(saved: Json, current: Json, options: Namespace) -> bool:
     found = changes(saved, current, declared_only=options.declared_only)
     print()
     for verdict, text in sorted(found, key=lambda one: _VERDICTS.index(one.verdict)):
-        print(harmless(f"{verdict}: {text}".replace("\n", "\\n")))
+        print(escape_controls(f"{verdict}: {text}".replace("\n", "\\n")))
     verdicts = [change.verdict for change in found]
     breaks, cautions = verdicts.count("breaks"), verdicts.count("warning")
     counts = f"{counted(breaks, 'breaking change')}, {counted(cautions, 'warning')}"

@@ -7,19 +7,17 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from .host_limits import CODEX_NAME, plain_name
-from .importing import module_roots
-from .launching import RUN, loading_flags
+from arbormcp._support.importing import fallback_roots, module_roots, split_reference
+from arbormcp._support.text import plain_name
+
 from .options import UsageError
-from .project import fallback_roots
-from .references import file_of, split_reference
-from .targets import load
+from .targets import RUN, file_of, is_document, load, loading_flags
 from .terminal import print_json
 
 
 def main(options: Namespace) -> int:
     """Load the target, to learn its name and that it loads, and print its entry."""
-    if options.codex and options.name and not CODEX_NAME.fullmatch(options.name):
+    if options.codex and options.name and plain_name(options.name) != options.name:
         raise UsageError("For Codex, --name takes letters, digits, '_' and '-'.")
     env = _variables(options.env)
     # Hosts start servers in a directory of their choosing, with few variables.
@@ -64,7 +62,7 @@ def _absolute(target: str) -> str:
     if file is None:
         return target
     _, name = split_reference(target)
-    if name:
+    if name and not is_document(target):
         return f"{file}:{name}"
     return str(file)
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from arbormcp._log.redaction import add_secret, is_secret_key
 from arbormcp._server.server import Server
 from arbormcp._support.documents import naming_file, parse_json, read_text
+from arbormcp._support.text import plain_name, split_command
 from arbormcp._wire.errors import Error, StartupError
 
-from .host_limits import plain_name
-from .references import split_command
-from .terminal import note, one_line
+from .terminal import warn
 
 _URL_KEYS = ("url", "serverUrl", "httpUrl")  # as different hosts spell it
 _COMMAND_KEYS = ("command", "args", "env", "cwd")
@@ -60,7 +59,7 @@ def server_from(path: Path) -> Server:
 
     found = read_host_file(path)
     for warning in found.warnings:
-        note(one_line(f"warning: {path}: {warning}"))
+        warn(f"{path}: {warning}")
     server = Server("gateway")
     for key, entry in found.entries.items():
         try:

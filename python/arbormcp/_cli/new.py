@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 import tomli_w
 
 import arbormcp
+from arbormcp._support.text import plain_name
 from arbormcp._wire.errors import Error
 
-from .host_limits import plain_name
 from .options import UsageError
-from .terminal import harmless
+from .terminal import escape_controls
 
 MAX_NAME_LENGTH = 40  # hosts limit a server's name and its tools' names together
 
@@ -102,8 +102,8 @@ def main(options: Namespace) -> int:
     if folder.samefile("."):
         print(f"Wrote the project {name} here. Try it:\n")
     else:
-        print(harmless(f"Wrote the project {name} to {folder}. Try it:\n"))
-        print(harmless(f"  cd {shlex.quote(str(folder))}"))
+        print(escape_controls(f"Wrote the project {name} to {folder}. Try it:\n"))
+        print(escape_controls(f"  cd {shlex.quote(str(folder))}"))
     print("  arbormcp call server.py greet name=Ada")
     return 0
 

@@ -8,11 +8,16 @@ from arbormcp._declare.builders import build_list
 from arbormcp._lifecycle.parts import Use
 from arbormcp._lifecycle.plugin import Plugin, PluginContext
 from arbormcp._server.server import Server
+from arbormcp._support.importing import (
+    attribute,
+    import_source,
+    is_file,
+    reporting_user_errors,
+    split_reference,
+)
 from arbormcp._wire.errors import Error, StartupError
 
 from .config_file import ListEntry, read_config
-from .importing import attribute, blamed, import_source
-from .references import is_file, split_reference
 
 ENTRY_POINTS = "arbormcp.plugins"
 
@@ -60,7 +65,7 @@ def _plugin(use: str, directory: Path) -> Plugin:
         found = _installed(source)
     if not (inspect.isclass(found) and issubclass(found, Plugin)):
         raise StartupError(f"{use} is not a subclass of arbormcp.Plugin. Name one.")
-    with blamed(
+    with reporting_user_errors(
         f"{use} must be buildable without arguments, and take its config in setup"
     ):
         return found()
@@ -82,5 +87,5 @@ def _installed(name: str) -> Any:
             "Install it, or write module:Class or file.py:Class."
         )
     [point] = matches.values()
-    with blamed(name):
+    with reporting_user_errors(name):
         return point.load()

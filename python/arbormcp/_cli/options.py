@@ -1,16 +1,29 @@
-"""The command line and its help."""
+"""The command line and its help. Each setting that is no secret has a flag."""
 
+import os
 import re
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from typing import NamedTuple, NoReturn
+from argparse import (
+    ArgumentParser,
+    ArgumentTypeError,
+    Namespace,
+    RawDescriptionHelpFormatter,
+)
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 from arbormcp._native import VERSION
-from arbormcp._support.settings import integer, seconds
+from arbormcp._support.settings import (
+    GROUPS,
+    Parser,
+    Setting,
+    boolean,
+    integer,
+    seconds,
+)
 from arbormcp._wire.errors import Error
 
-from .flags import add_flags, checked_by
 from .terminal import complain
 
 
@@ -85,6 +98,8 @@ OPENAPI_FLAGS = {
     "slashes": ("NAME", "a path parameter whose value may hold '/'"),
     "allow_references": ("PLACE", "a further folder or URL that $ref may reach"),
 }
+# Flags are named after their variables, but for these.
+_FLAG_NAMES = {"MCP_HTTP_HOST": "--host"}
 _CLIENTS = ("call", "read", "prompt", "list")
 _WITH_ARGUMENTS = ("call", "prompt")
 _NAMED_VALUE = re.compile(r"[^-=][^=]*=")
@@ -118,10 +133,11 @@ class _Parser(ArgumentParser):
         """The flag that one of these words is probably a slip for."""
         from difflib import get_close_matches
 
+        flags = re.findall(r"(?m)^  (?:-h, )?(--[\w-]+)", self.format_help())
         for word in words:
             typed = word.partition("=")[0].lower()
-            for close in get_close_matches(typed, self._option_string_actions, 1, 0.8):
-                return close
+            for close in get_close_matches(typed, flags, 1, 0.8):
+                return str(close)
         return None
 
 
@@ -227,7 +243,7 @@ def _add_operands(parser: ArgumentParser, name: str) -> None:
     for operand in _COMMANDS[name].operands:
         help = _OPERANDS[operand]
         if operand == "target" and name in (*_CLIENTS, "check"):
-            help += "; a URL, with its key in MCP_API_KEY; or a command in quotes"
+            help += "; a URL, with its key in MCP_CLIENT_KEY; or a command in quotes"
         # Optional here, since it may follow `--`.
         parser.add_argument(operand, metavar=operand.upper(), nargs="?", help=help)
     if name in _WITH_ARGUMENTS:
@@ -241,8 +257,7 @@ def _add_operands(parser: ArgumentParser, name: str) -> None:
 
 
 def _add_loading_flags(parser: ArgumentParser) -> None:
-    """Flags that say how a target is loaded. `launching` passes them on."""
-    parser.set_defaults(command_line=None, loading_warnings=0)
+    """Flags that say how a target is loaded. `loading_flags` passes them on."""
     parser.add_argument(
         "--compat",
         action="store_true",
@@ -292,7 +307,7 @@ def _add_run_flags(parser: ArgumentParser) -> None:
         action="store_true",
         help="on HTTP, restart when a source file changes",
     )
-    add_flags(parser)
+    _add_setting_flags(parser)
 
 
 def _add_check_flags(parser: ArgumentParser) -> None:
@@ -308,12 +323,12 @@ def _add_check_flags(parser: ArgumentParser) -> None:
     )
     add(
         "--max-tokens",
-        type=checked_by(integer(1)),
+        type=_checked_by(integer(1)),
         metavar="N",
         help="fail if the tools cost more tokens than this",
     )
     _add_connection_flags(parser)
-    add_flags(parser)
+    _add_setting_flags(parser)
 
 
 def _add_config_flags(parser: ArgumentParser) -> None:
@@ -332,3 +347,53 @@ def _add_config_flags(parser: ArgumentParser) -> None:
     layout.add_argument(
         "--codex", action="store_true", help="print TOML for Codex's config.toml"
     )
+
+
+def _add_setting_flags(parser: ArgumentParser) -> None:
+    """Each flag stores its text under the name of its variable."""
+    for title, settings in GROUPS.items():
+        group = parser.add_argument_group(f"{title} settings")
+        for one in settings:
+            if not one.secret:
+                _add_setting_flag(group.add_argument, one)
+
+
+def _add_setting_flag(add: Callable[..., object], setting: Setting) -> None:
+    variable = setting.variable
+    name = variable.removeprefix("MCP_").lower().replace("_", "-")
+    flag = _FLAG_NAMES.get(variable, f"--{name}")
+    if setting.parse is boolean:
+        add(flag, dest=variable, action="store_const", const="true", help=variable)
+        add(f"--no-{name}", dest=variable, action="store_const", const="false")
+        return
+    help = variable
+    if setting.default:
+        help += f" (default: {setting.default})"
+    add(flag, dest=variable, type=_checked_by(setting.parse), metavar="X", help=help)
+
+
+def _checked_by(parse: Parser[Any]) -> Callable[[str], str]:
+    """An argparse type that keeps the text, once `parse` has accepted it."""
+
+    def checked(value: str) -> str:
+        try:
+            parse(value)
+        except ValueError as error:
+            raise ArgumentTypeError(f"must be {error}") from None
+        return value
+
+    return checked
+
+
+def given_flags(options: Namespace) -> dict[str, str]:
+    """The flags on the command line, by variable."""
+    return {
+        name: value
+        for name, value in vars(options).items()
+        if name.isupper() and value is not None
+    }
+
+
+def export_flags(options: Namespace) -> None:
+    """Put the flags in the environment, for the target and its child processes."""
+    os.environ.update(given_flags(options))

@@ -18,14 +18,21 @@ from typing import Any
 
 import anyio
 
+from arbormcp._server.inspection import defer_to_environment
 from arbormcp._server.server import Server
+from arbormcp._support.importing import (
+    attribute,
+    import_source,
+    is_file,
+    package_root,
+    reporting_user_errors,
+    split_reference,
+)
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, StartupError
 
-from . import flags
-from .importing import attribute, blamed, import_source, package_root
-from .openapi_target import refuse_flags
-from .references import is_file, split_reference
+from .options import given_flags
+from .targets import refuse_openapi_flags
 from .terminal import counted, note, one_line
 
 
@@ -38,7 +45,7 @@ def run(options: Namespace) -> None:
     started = []
 
     def on_start(server: Server, http: HTTPConfig | None) -> None:
-        flags.impose(options, server)
+        defer_to_environment(server, given_flags(options))
         started.append(server)
 
     _steer(options, on_start)
@@ -88,7 +95,7 @@ def load(target: str, options: Namespace) -> Server:
 
 def _steer(options: Namespace, on_start: Any) -> None:
     """Replace the frameworks, and make our flags beat what the program asks for."""
-    refuse_flags(options)
+    refuse_openapi_flags(options)
     try:
         from arbormcp.compat import _aliases
         from arbormcp.compat._running import command_line
@@ -96,7 +103,7 @@ def _steer(options: Namespace, on_start: Any) -> None:
         raise StartupError(str(error)) from None
 
     _aliases.install()
-    given = flags.given(options)
+    given = given_flags(options)
     command_line.transport = given.get("MCP_TRANSPORT")
     command_line.announce = getattr(options, "announce", False)
     command_line.on_start = on_start
@@ -111,7 +118,7 @@ def _execute(target: str, options: Namespace) -> Any:
     sys.argv = [target, *options.target_arguments]
     source, name = split_reference(target)
     scripts = metadata.entry_points(group="console_scripts", name=target)
-    with blamed(target):
+    with reporting_user_errors(target):
         try:
             if name:
                 return _called(attribute(import_source(source, Path()), source, name))

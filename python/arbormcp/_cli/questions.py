@@ -1,20 +1,28 @@
-"""A server's questions, asked on stderr and answered on stdin."""
+"""Values that a person types: the answers to elicitations, and a tool's arguments."""
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from arbormcp._client.messages import Json
+import msgspec
+
+from arbormcp._jsonschema.pointer import resolve
+from arbormcp._jsonschema.walk import COMBINATIONS
 from arbormcp._schema.forms import form_for
 from arbormcp._wire.errors import ArgumentError
+from arbormcp._wire.messages import Json
 
 from .terminal import note, one_line
-from .values import interpret
 
 MAX_TRIES = 3
 MAX_LINE = 1024 * 1024
 
 _HOW_TO_ANSWER = {"boolean": "y/n", "array": "any, with commas"}
+
+_STRUCTURES: dict[type, str] = {dict: "object", list: "array"}
+_WORDS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
 
 
 def answer(params: Json) -> Json:
@@ -102,3 +110,50 @@ def _read(prompt: str) -> str:
     if not sys.stdin.isatty():
         note("")  # no echo has ended the prompt's line
     return line.rstrip("\r\n")
+
+
+def interpret(text: str, schema: Any, root: Json) -> Any:
+    """Text where the schema allows it, else JSON.
+
+    What is neither stays text, for the server to judge.
+    """
+    members = list(_members(schema, root, set()))
+    kinds = {kind for member in members for kind in _kinds(member)}
+    word = text.strip().lower()
+    if "boolean" in kinds and "string" not in kinds and word in _WORDS:
+        return _WORDS[word]
+    with suppress(msgspec.DecodeError, RecursionError):
+        value = msgspec.json.decode(text)
+        if _STRUCTURES.get(type(value)) in kinds:
+            return value
+        if not any(_takes_text(member, text) for member in members):
+            return value
+    return text
+
+
+def _members(schema: Any, root: Json, seen: set[str]) -> Iterator[Json]:
+    """The schema, and all that it refers to or combines."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    reference = schema.get("$ref", "")
+    if reference not in seen:
+        seen.add(reference)
+        with suppress(LookupError):
+            yield from _members(resolve(root, reference), root, seen)
+    for keyword in COMBINATIONS:
+        for member in schema.get(keyword, ()):
+            yield from _members(member, root, seen)
+
+
+def _kinds(schema: Json) -> list[str]:
+    kinds = schema.get("type", [])
+    if isinstance(kinds, str):
+        return [kinds]
+    return list(kinds)
+
+
+def _takes_text(schema: Json, text: str) -> bool:
+    if "enum" in schema or "const" in schema:
+        return text in schema.get("enum", [schema.get("const")])
+    return "string" in _kinds(schema)

@@ -1,4 +1,4 @@
-"""A client for a person at a terminal."""
+"""The client of the commands that ask a server, for a person at a terminal."""
 
 import codecs
 import math
@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from arbormcp._auth.urls import is_loopback
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed
@@ -19,13 +18,16 @@ from arbormcp._client.messages import Handlers, Json
 from arbormcp._client.remote import Remote
 from arbormcp._client.results import LogMessage, Progress
 from arbormcp._client.stdio.transport import StdioTransport
+from arbormcp._contract.file import SECTIONS
 from arbormcp._support.settings import is_set, setting
+from arbormcp._support.urls import is_loopback
 from arbormcp._wire.errors import METHOD_NOT_FOUND, Error, RPCError
+from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST, Revision
 
-from .launching import is_foreign
 from .options import UsageError
 from .questions import answer
+from .targets import command_line, is_foreign
 from .terminal import note, one_line
 
 T = TypeVar("T")
@@ -96,8 +98,8 @@ class _Stderr:
         return last_line.startswith("arbormcp: ")
 
 
-def with_session(options: Namespace, work: Callable[[Session], Awaitable[T]]) -> T:
-    """Runs `work` against `options.command_line`, or else the URL `options.target`."""
+def ask(options: Namespace, work: Callable[[Session], Awaitable[T]]) -> T:
+    """Connect to the target, do the work and disconnect. Raises `Error`."""
     stderr = _Stderr()
     try:
         return anyio.run(_converse, options, work, stderr)
@@ -116,14 +118,15 @@ async def _converse(
     options: Namespace, work: Callable[[Session], Awaitable[T]], stderr: _Stderr
 ) -> T:
     transport = None
-    if options.command_line is None:
+    command = command_line(options)
+    if command is None:
         remote = _remote_at(options.target)
     else:
         revision = None
         if not is_foreign(options):
             # Or a failed start would be taken for an old server's, and be repeated.
             revision = NEWEST.version
-        remote = Remote(options.command_line, env=os.environ, revision=revision)
+        remote = Remote(command, env=os.environ, revision=revision)
         transport = StdioTransport(remote, grace=EXIT_SECONDS, on_stderr=stderr.relay)
     with anyio.move_on_after(options.timeout) as patience:
         session = Session(patience)
@@ -168,3 +171,27 @@ def _show_progress(report: Progress) -> None:
 def _show_log(message: LogMessage) -> None:
     if message.level != "debug":
         note(f"{message.level}: {message.data}")
+
+
+async def fetch_listing(session: Session) -> Json:
+    """The server's identity and instructions, and every page of its lists."""
+    about = session.introduction
+    server = about.get("serverInfo")
+    if not server:
+        server = about.get("_meta", {}).get(PREFIX + "serverInfo", {})
+    listing: Json = {"server": server, "protocolVersion": session.revision.version}
+    if about.get("instructions"):
+        listing["instructions"] = about["instructions"]
+    for section in SECTIONS:
+        listing[section.member] = []
+        if section.capability not in about["capabilities"]:
+            continue
+        try:
+            entries = await session.entries(section.method, section.member)
+        except RPCError as error:
+            # Many servers have resources and no templates.
+            if error.code != METHOD_NOT_FOUND:
+                raise
+        else:
+            listing[section.member] = entries
+    return listing

@@ -1,29 +1,87 @@
-"""From a TARGET on the command line to a `Server`."""
+"""The TARGET of a command: its kind, its `Server`, and the command that serves it."""
 
 import inspect
+import os
 import re
+import shutil
 import sys
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
 
 from arbormcp._declare.services import _IDENTITY
 from arbormcp._server.server import Server
+from arbormcp._support.importing import (
+    attribute,
+    import_source,
+    is_file,
+    reporting_user_errors,
+    split_reference,
+)
+from arbormcp._support.text import split_command
 from arbormcp._wire.errors import StartupError
 
-from . import openapi_target
-from .importing import attribute, blamed, import_source
-from .references import is_document, is_document_url, is_url, split_reference
+from .options import OPENAPI_FLAGS, UsageError
+from .terminal import warn
+
+_DOCUMENTS = (".toml", ".json", ".jsonc", ".yaml", ".yml")
 
 _USUAL_NAMES = ("server", "mcp", "app")
 _FOREIGN_SERVERS = ("FastMCP", "MCPServer")
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")
+# Enough to spare other kinds of JSON file a second reading.
+_VERSION_KEY = re.compile(rb'"(openapi|swagger)"\s*:\s*"?\d')
+# -P: a file in the current directory must not stand in for one of our imports.
+RUN = [sys.executable, "-P", "-m", "arbormcp", "run"]
+
+
+def is_url(target: str) -> bool:
+    scheme, separator, _ = target.strip().partition("://")
+    return bool(separator) and " " not in scheme
+
+
+def is_document(target: str) -> bool:
+    """Whether the target is a file of data, as opposed to Python."""
+    return target.lower().endswith(_DOCUMENTS)
+
+
+def is_document_url(target: str) -> bool:
+    """Whether the target is the URL of an OpenAPI document, and not of a server."""
+    path = target.partition("?")[0].strip().lower()
+    if not is_url(target) or path.endswith("/mcp.json"):
+        return False
+    return path.endswith((".json", ".yaml", ".yml", "/api-docs"))
+
+
+def file_of(target: str) -> Path | None:
+    """The absolute path of the target's file. None for a module or a URL."""
+    if is_url(target):
+        return None
+    source = target if is_document(target) else split_reference(target)[0]
+    if is_document(source) or is_file(source):
+        return Path(os.path.abspath(os.path.expanduser(source)))
+    return None
+
+
+def is_command(target: str) -> bool:
+    """Whether the target is a program with arguments, and no path with spaces."""
+    file = file_of(target)
+    if file is not None and os.path.isfile(file):
+        return False
+    try:
+        words = split_command(target)
+    except ValueError:
+        return False
+    if len(words) < 2:
+        return False
+    return file is None or shutil.which(words[0]) is not None
 
 
 def load(target: str, options: Namespace) -> Server:
     """The server that a file or module gives, not started. Raises `StartupError`."""
     if is_document_url(target):
-        return openapi_target.server_from(target, options)
+        return _import_openapi(target, options)
     if is_url(target):
         raise StartupError(
             f"`{options.command}` takes no URL. Give a file or a module."
@@ -57,10 +115,10 @@ def _load_document(path: Path, options: Namespace) -> Server:
     """Each kind of document is known by its keys. What is left is our own config."""
     from . import host_file, no_code
 
-    source = openapi_target.source_in(path)
+    source = _openapi_source(path)
     if source is not None:
-        return openapi_target.server_from(source, options)
-    openapi_target.refuse_flags(options, f" {path} names no OpenAPI version.")
+        return _import_openapi(source, options)
+    refuse_openapi_flags(options, f" {path} names no OpenAPI version.")
     if host_file.recognises(path):
         return host_file.server_from(path)
     return no_code.server_from(path)
@@ -70,10 +128,10 @@ def _load_python(target: str, options: Namespace) -> Server:
     source, name = split_reference(target)
     module = import_source(source, Path())
     found = attribute(module, source, name or _only_server(module, source))
-    with blamed(target):
+    with reporting_user_errors(target):
         if not inspect.isclass(found) and callable(getattr(found, "openapi", None)):
-            return openapi_target.server_from(found, options)
-        openapi_target.refuse_flags(options)
+            return _import_openapi(found, options)
+        refuse_openapi_flags(options)
         if inspect.iscoroutinefunction(found):
             raise StartupError(
                 "A factory is a plain `def`. Do async set-up in lifespan=."
@@ -134,3 +192,103 @@ def _point_to_other_kinds(module: ModuleType, source: str) -> None:
                 f"{source} has no Server. "
                 f"To serve its API as tools, write {source}:{name}."
             )
+
+
+def _openapi_source(path: Path) -> object | None:
+    """What to give `_import_openapi`, if the file is an OpenAPI document."""
+    suffix = path.suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        return path
+    if suffix != ".json" or not _names_a_version(path):
+        return None
+    from arbormcp._openapi import loading
+
+    source = loading.read(path)
+    if loading.is_description(source.document):
+        return source
+    return None
+
+
+def _names_a_version(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return _VERSION_KEY.search(data.replace(b"\0", b"")) is not None  # or in UTF-16
+
+
+def _import_openapi(source: object, options: Namespace) -> Server:
+    """Prints each warning. Raises `DefinitionError`."""
+    headers = {}
+    for line in options.upstream_header:
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise UsageError("Write --upstream-header as 'NAME: VALUE'.")
+        headers[name] = value
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        server = Server.from_openapi(
+            source,
+            base_url=next(reversed(options.base_url), None),
+            include=options.include,
+            exclude=options.exclude,
+            headers=headers,
+            slashes=options.slashes,
+            allow_references=options.allow_references,
+        )
+    for warning in caught:
+        warn(str(warning.message))
+    return server
+
+
+def refuse_openapi_flags(options: Namespace, detail: str = "") -> None:
+    """For any other target, on which these flags would have no effect."""
+    for name in OPENAPI_FLAGS:
+        if getattr(options, name):
+            flag = "--" + name.replace("_", "-")
+            problem = f"{flag} is for an OpenAPI document or a FastAPI app."
+            raise UsageError(problem + detail)
+
+
+def loading_flags(options: Namespace) -> list[str]:
+    """What `run` needs after the target, to load it as this command would."""
+    words: list[str] = []
+    if options.compat:
+        words.append("--compat")
+    for name in OPENAPI_FLAGS:
+        for value in getattr(options, name):
+            if name == "allow_references" and not is_url(value):
+                value = os.path.abspath(os.path.expanduser(value))
+            words.append(f"--{name.replace('_', '-')}={value}")
+    if options.target_arguments:
+        words += ["--", *options.target_arguments]
+    return words
+
+
+def is_foreign(options: Namespace) -> bool:
+    """Whether the target is a URL or a command, which can only be asked."""
+    if is_document_url(options.target):
+        return False
+    return options.is_command or is_url(options.target) or is_command(options.target)
+
+
+def command_line(options: Namespace) -> list[str] | None:
+    """The command that serves the target on stdio. None for a URL."""
+    if not is_foreign(options):
+        return [*RUN, "--transport", "stdio", options.target, *loading_flags(options)]
+    refuse_openapi_flags(options)
+    if options.compat:
+        raise UsageError("--compat is for a file, a module or an installed command.")
+    if is_url(options.target):
+        if options.target_arguments:
+            raise UsageError("A URL takes no arguments after --.")
+        return None
+    try:
+        words = split_command(options.target)
+    except ValueError as error:
+        raise UsageError(f"The command cannot be read: {error}.") from None
+    if not words or not words[0].strip():
+        raise UsageError("The command is empty.")
+    return [*words, *options.target_arguments]

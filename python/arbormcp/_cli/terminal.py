@@ -1,15 +1,22 @@
 """Text for a terminal, which must not obey what a server wrote."""
 
+import logging
 import re
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from arbormcp._log.redaction import redact
 
 # C0 and C1 controls but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+_warnings: list[str] = []
 
-def harmless(text: str) -> str:
+
+def escape_controls(text: str) -> str:
     """Control characters are shown as escapes."""
     return _CONTROLS.sub(
         lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n")
@@ -17,13 +24,43 @@ def harmless(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Harmless, with each run of white space made one space."""
-    return harmless(" ".join(text.split()))
+    """With controls escaped, and each run of white space made one space."""
+    return escape_controls(" ".join(text.split()))
 
 
 def note(text: str, end: str = "\n") -> None:
     """Print to stderr, at once."""
-    print(harmless(text), end=end, file=sys.stderr, flush=True)
+    print(escape_controls(text), end=end, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    """Report in one line something that does not stop the command."""
+    _warnings.append(message)
+    note("warning: " + one_line(redact(message)))
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """Gives each warning that is printed: ours, Python's, and those of our loggers."""
+    make_record = logging.getLogRecordFactory()
+
+    def recording(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        # Not a handler, which would change where and whether the record is printed.
+        if str(record.name).startswith("arbormcp") and record.levelno > logging.INFO:
+            _warnings.append(str(record.msg))
+        return record
+
+    _warnings.clear()
+    logging.setLogRecordFactory(recording)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, _, file, line, *rest: warn(
+                f"{file}:{line}: {message}"
+            )
+            yield _warnings
+    finally:
+        logging.setLogRecordFactory(make_record)
 
 
 def complain(message: str) -> None:

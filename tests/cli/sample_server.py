@@ -11,7 +11,7 @@ from arbormcp import Context, Server
 
 NASTY = "\x1b]0;title\x07\x1b[2J\x9b\u202ehello"
 
-server = Server("desk", "2.0")
+server = Server("sample", "2.0")
 
 
 @dataclass
@@ -66,11 +66,11 @@ def die() -> None:
     os._exit(7)
 
 
-@server.resource("desk://notes/{name}")
+@server.resource("sample://notes/{name}")
 def note(name: str) -> str:
     return f"{name}{NASTY}"
 
 
-@server.resource("desk://logo", mime_type="image/png")
+@server.resource("sample://logo", mime_type="image/png")
 def logo() -> bytes:
     return b"\x89PNG\r\n\0"

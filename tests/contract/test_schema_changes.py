@@ -6,7 +6,7 @@ import random
 import pytest
 from jsonschema import Draft7Validator, Draft202012Validator
 
-from arbormcp._cli.contract.schema_changes import schema_changes
+from arbormcp._contract.schema_changes import schema_changes
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 NAMES = ["a", "b", "ab"]

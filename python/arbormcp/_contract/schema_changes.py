@@ -1,12 +1,14 @@
 """The changes to a tool's input or output schema, in words."""
 
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from .fields import Field, notes, paired_fields
-from .inclusion import OTHERS, Gap, Path, gaps
-from .schemas import NOTES, Incomparable, frozen, link
+from arbormcp._jsonschema.walk import COMBINATIONS, Schema, equality_key
+
+from .schemas import NOTES, NOTHING, Incomparable, link
+from .subschema import ITEMS, MAX_STEPS, OTHERS, Gap, Path, gaps
 
 Verdict = Literal["breaks", "warning", "ok"]
 Side = Literal["argument", "result"]
@@ -42,12 +44,22 @@ class Change(NamedTuple):
     text: str
 
 
+class Field(NamedTuple):
+    """The schemas that describe one place in a value: none, if it is undeclared."""
+
+    path: Path
+    old: list[Schema]
+    new: list[Schema]
+    # Whether its object names any field now, or has become a free mapping.
+    is_in_record: bool = True
+
+
 def schema_changes(
     side: Side, old: Any, new: Any, declared_only: bool = False
 ) -> list[Change]:
     """A change that cannot be shown to be safe counts as a break."""
     try:
-        if frozen(old) == frozen(new):
+        if equality_key(old) == equality_key(new):
             return []
         return list(dict.fromkeys(_changes(side, old, new, declared_only)))
     except Incomparable as error:
@@ -72,7 +84,7 @@ def _changes(side: Side, old: Any, new: Any, declared_only: bool) -> Iterator[Ch
         found = gaps(before, after, declared_only=declared_only)
     else:
         found = gaps(after, before)
-    fields = list(paired_fields(before, after))
+    fields = list(_paired_fields(before, after))
 
     lost = dict.fromkeys(field.path for field in fields if _is_lost(side, field))
     for path in lost:
@@ -110,8 +122,8 @@ def _breaks(side: Side, found: list[Gap]) -> Iterator[Change]:
 
 def _reworded(side: Side, field: Field) -> Iterator[Change]:
     for keyword in NOTES:
-        old, new = notes(field.old, keyword), notes(field.new, keyword)
-        if set(map(frozen, old)) != set(map(frozen, new)):
+        old, new = _notes(field.old, keyword), _notes(field.new, keyword)
+        if set(map(equality_key, old)) != set(map(equality_key, new)):
             what = f"the {keyword} of {_place(side, field.path)}"
             yield Change("warning", difference(what, _alone(old), _alone(new)))
 
@@ -137,3 +149,67 @@ def _place(side: Side, path: Path) -> str:
     if path:
         return f"the result field {name!r}"
     return f"the {side} schema's root"
+
+
+def _paired_fields(old: Schema, new: Schema) -> Iterator[Field]:
+    """Each place that either declares, by its shortest path, outermost first."""
+    seen: set[Hashable] = set()
+    pending = deque([Field((), _branches([old]), _branches([new]))])
+    while pending:
+        field = pending.popleft()
+        yield field
+        key = _identity(field.old), _identity(field.new)
+        if key in seen or not (field.old and field.new):
+            continue
+        seen.add(key)
+        if len(seen) > MAX_STEPS:
+            raise Incomparable(f"comparing it takes over {MAX_STEPS:,} steps")
+        before, after = _children(field.old), _children(field.new)
+        is_record = not field.path or any(one.get("properties") for one in field.new)
+        for step in before | after:
+            olds = _branches(before.get(step, []))
+            news = _branches(after.get(step, []))
+            if isinstance(step, str):
+                pending.append(Field((*field.path, step), olds, news, is_record))
+            elif olds and news:
+                pending.append(Field((*field.path, *step), olds, news, is_record))
+
+
+def _notes(schemas: list[Schema], keyword: str) -> list[Any]:
+    """The descriptions or the defaults of a place."""
+    return [schema[keyword] for schema in schemas if keyword in schema]
+
+
+def _identity(schemas: list[Schema]) -> Hashable:
+    """Of the schemas that have children, so that a shared type is visited once."""
+    return frozenset(id(schema) for schema in schemas if _children([schema]))
+
+
+def _branches(schemas: list[Schema]) -> list[Schema]:
+    """The schemas, with all that they refer to or combine."""
+    found: dict[int, Schema] = {}
+    pending = deque(schemas)
+    while pending:
+        schema = pending.popleft()
+        if id(schema) in found or schema is NOTHING:
+            continue
+        found[id(schema)] = schema
+        if "$ref" in schema:
+            pending.append(schema["$ref"])
+        for keyword in COMBINATIONS:
+            pending += schema.get(keyword, ())
+    return list(found.values())
+
+
+def _children(schemas: list[Schema]) -> dict[str | Path, list[Schema]]:
+    """By the name of a property, or by a tuple for a place that has no name."""
+    children: dict[str | Path, list[Schema]] = {}
+    for schema in schemas:
+        for name, child in schema.get("properties", {}).items():
+            children.setdefault(name, []).append(child)
+        for index, child in enumerate(schema.get("prefixItems", ())):
+            children.setdefault((f"[{index}]",), []).append(child)
+        for keyword, step in ("items", ITEMS), ("additionalProperties", OTHERS):
+            if keyword in schema:
+                children.setdefault((step,), []).append(schema[keyword])
+    return children

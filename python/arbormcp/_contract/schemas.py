@@ -1,25 +1,24 @@
-"""JSON Schemas as graphs in one dialect, with references followed."""
+"""JSON Schemas as graphs in one dialect, with references followed.
+
+A `$ref` holds the schema that it points to, so a schema may contain itself.
+"""
 
 import re
-from collections.abc import Hashable
 from typing import Any
-from urllib.parse import unquote
 
-# A `$ref` holds the schema that it points to, so a schema may contain itself.
-Schema = dict[str, Any]
+from arbormcp._jsonschema.pointer import is_local, resolve
+from arbormcp._jsonschema.walk import (
+    HOLDS_LIST,
+    HOLDS_MAP,
+    HOLDS_ONE,
+    Schema,
+    equality_key,
+)
 
 ANYTHING: Schema = {}
 NOTHING: Schema = {"enum": []}
 
-_ONE = frozenset(
-    {
-        *("$ref", "not", "if", "then", "else"),
-        *("items", "contains", "unevaluatedItems"),
-        *("additionalProperties", "propertyNames", "unevaluatedProperties"),
-    }
-)
-_LISTS = frozenset({"allOf", "anyOf", "oneOf", "prefixItems"})
-_TABLES = frozenset({"properties", "patternProperties", "dependentSchemas"})
+_ONE = HOLDS_ONE | {"$ref"}
 _PLAIN = frozenset(
     {
         *("type", "enum", "multipleOf"),
@@ -30,7 +29,7 @@ _PLAIN = frozenset(
     }
 )
 # The keywords that can make a value invalid.
-ASSERTIONS = _ONE | _LISTS | _TABLES | _PLAIN
+ASSERTIONS = _ONE | HOLDS_LIST | HOLDS_MAP | _PLAIN
 NOTES = ("description", "default")
 
 _OLD_DRAFT = re.compile(r"draft-0[467]")
@@ -73,9 +72,9 @@ class _Linker:
                 schema[keyword] = self.schema(self._target(value))
             elif keyword in _ONE:
                 schema[keyword] = self.schema(value)
-            elif keyword in _LISTS:
+            elif keyword in HOLDS_LIST:
                 schema[keyword] = [self.schema(member) for member in value]
-            elif keyword in _TABLES:
+            elif keyword in HOLDS_MAP:
                 schema[keyword] = {key: self.schema(value[key]) for key in value}
             elif keyword in _PLAIN or keyword in NOTES:
                 schema[keyword] = value
@@ -98,19 +97,15 @@ class _Linker:
         if "const" in keywords:
             only = keywords["const"]
             listed = keywords.get("enum", [only])
-            keywords["enum"] = [one for one in listed if frozen(one) == frozen(only)]
+            keywords["enum"] = [
+                one for one in listed if equality_key(one) == equality_key(only)
+            ]
         return keywords
 
     def _target(self, reference: str) -> Any:
-        if reference != "#" and not reference.startswith("#/"):
+        if not is_local(reference):
             raise Incomparable(f"it refers to {reference}")
-        target = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = target[int(step)]
-            else:
-                target = target[step.replace("~1", "/").replace("~0", "~")]
-        return target
+        return resolve(self._root, reference)
 
 
 def _modernised(old: dict[str, Any]) -> dict[str, Any]:
@@ -132,15 +127,6 @@ def _modernised(old: dict[str, Any]) -> dict[str, Any]:
         elif old.get(flag) is False:
             del new[flag]
     return new
-
-
-def frozen(value: Any) -> Hashable:
-    """A key that is equal where JSON values are: 1 is 1.0, and is not true."""
-    if isinstance(value, dict):
-        return frozenset((key, frozen(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(frozen, value))
-    return isinstance(value, bool), value
 
 
 def followed(schema: Schema) -> Schema:
@@ -171,10 +157,10 @@ def same(first: Schema, second: Schema) -> bool:
             left, right = one[keyword], other[keyword]
             if keyword in _ONE:
                 pending.append((left, right))
-            elif keyword in _LISTS and len(left) == len(right):
+            elif keyword in HOLDS_LIST and len(left) == len(right):
                 pending += zip(left, right, strict=True)
-            elif keyword in _TABLES and left.keys() == right.keys():
+            elif keyword in HOLDS_MAP and left.keys() == right.keys():
                 pending += [(left[key], right[key]) for key in left]
-            elif keyword not in _PLAIN or frozen(left) != frozen(right):
+            elif keyword not in _PLAIN or equality_key(left) != equality_key(right):
                 return False
     return True

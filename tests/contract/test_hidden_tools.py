@@ -1,8 +1,8 @@
 """How a contract records tools that are hidden, behind search or only for apps."""
 
 from arbormcp import Server
-from arbormcp._cli.contract.changes import changes
-from arbormcp._cli.contract.inside import started_listing
+from arbormcp._cli.check import contract_from_inside
+from arbormcp._contract.changes import changes
 
 
 def shop(*, tool_search=True, number=float, visibility=("model", "app")):
@@ -15,7 +15,7 @@ def shop(*, tool_search=True, number=float, visibility=("model", "app")):
     server.tool(lambda: 1, name="invisible", pinned=True, visible=lambda ctx: False)
     server.tool(lambda: 1, name="app_only", visibility=["app"])
     server.tool(lambda: 1, name="both", visibility=visibility)
-    return {**started_listing(server, 30), "seenFromInside": True}
+    return contract_from_inside(server, 30)
 
 
 def hidden(contract):

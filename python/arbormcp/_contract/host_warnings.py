@@ -1,41 +1,33 @@
 """What well-known hosts refuse or cut short, and what tools cost a model."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from arbormcp._declare.builders import PORTABLE_NAME
+from arbormcp._jsonschema.walk import COMBINATIONS
+from arbormcp._support.text import plain_name, tokens_in
 
 MAX_TOOLS = 128
 WINDSURF_TOOLS = 100
 CURSOR_NAME_LENGTH = 60
 CLAUDE_CODE_TEXT_LENGTH = 2048
-CODEX_NAME = re.compile(r"[A-Za-z0-9_-]+")
-BYTES_PER_TOKEN = 4
 
 _PORTABLE_PARAMETER = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-_COMBINATIONS = ("allOf", "anyOf", "oneOf")
 
 
 def tokens(tool: dict[str, Any]) -> int:
     """An estimate: the UTF-8 bytes of its compact JSON, by four, rounded up."""
-    size = len(msgspec.json.encode(tool))
-    return (size + BYTES_PER_TOKEN - 1) // BYTES_PER_TOKEN
+    return tokens_in(len(msgspec.json.encode(tool)))
 
 
-def plain_name(name: str) -> str:
-    """The nearest name that every host takes: `Café Shop` gives `Cafe-Shop`."""
-    letters = unicodedata.normalize("NFKD", name)
-    unaccented = "".join(one for one in letters if not unicodedata.combining(one))
-    return "-".join(CODEX_NAME.findall(unaccented)) or "server"
-
-
-def doubts(name: str, instructions: str, tools: list[dict[str, Any]]) -> Iterator[str]:
+def host_warnings(
+    name: str, instructions: str, tools: list[dict[str, Any]]
+) -> Iterator[str]:
     """A sentence for each thing that some host will not take. `name` is the host's."""
-    if not CODEX_NAME.fullmatch(name):
+    if plain_name(name) != name:
         yield (
             f"Codex refuses the server name {name!r}. "
             f"Give it another in the host, as with --name {plain_name(name)}."
@@ -43,8 +35,11 @@ def doubts(name: str, instructions: str, tools: list[dict[str, Any]]) -> Iterato
     if len(instructions) > CLAUDE_CODE_TEXT_LENGTH:
         yield _cut("instructions", instructions)
     for tool in tools:
-        for doubt in (*_text_doubts(tool, name), *_schema_doubts(tool["inputSchema"])):
-            yield f"tool {tool['name']!r}: {doubt}"
+        for warning in (
+            *_text_warnings(tool, name),
+            *_schema_warnings(tool["inputSchema"]),
+        ):
+            yield f"tool {tool['name']!r}: {warning}"
     listed = sum(not tool.get("hidden") for tool in tools)
     if listed > WINDSURF_TOOLS:
         yield (
@@ -60,7 +55,7 @@ def _cut(what: str, text: str) -> str:
     )
 
 
-def _text_doubts(tool: dict[str, Any], server_name: str) -> Iterator[str]:
+def _text_warnings(tool: dict[str, Any], server_name: str) -> Iterator[str]:
     if not PORTABLE_NAME.fullmatch(tool["name"]):
         yield "Some hosts refuse this name. Use 1 to 64 letters, digits, '_' and '-'."
     length = len(server_name) + len(tool["name"])
@@ -79,13 +74,13 @@ def _text_doubts(tool: dict[str, Any], server_name: str) -> Iterator[str]:
         yield _cut("a description", description)
 
 
-def _schema_doubts(schema: dict[str, Any]) -> Iterator[str]:
+def _schema_warnings(schema: dict[str, Any]) -> Iterator[str]:
     if "properties" not in schema:
         yield (
             'Some hosts refuse an input schema without "properties". '
             "Add it, even if empty."
         )
-    for keyword in _COMBINATIONS:
+    for keyword in COMBINATIONS:
         if keyword in schema:
             yield (
                 f'Some hosts refuse "{keyword}" at the root of an input schema. '
@@ -110,7 +105,7 @@ def _unportable(schema: Any) -> Iterator[str]:
     if schema.get("type") == "array" and "items" not in schema:
         yield 'an array without "items"'
     members = [*schema.get("properties", {}).values()]
-    for keyword in _COMBINATIONS:
+    for keyword in COMBINATIONS:
         members += schema.get(keyword, ())
     items = schema.get("items")
     if isinstance(items, list):  # a tuple, in older drafts

@@ -7,11 +7,18 @@ import sys
 import pytest
 
 from arbormcp import Error
-from arbormcp._cli.contract.changes import changes
-from arbormcp._cli.contract.file import read_contract
-from arbormcp._cli.host_limits import doubts
+from arbormcp._contract.changes import changes
+from arbormcp._contract.file import read_contract
+from arbormcp._contract.host_warnings import host_warnings
 from tests.support import KEY, serving_http
-from tests.support.commands import DESK, RUN, arbormcp, complaint, output, write
+from tests.support.commands import (
+    SAMPLE_SERVER,
+    RUN,
+    arbormcp,
+    complaint,
+    output,
+    write,
+)
 
 SHOP = '''
     from dataclasses import dataclass
@@ -132,10 +139,10 @@ def test_a_contract_holds_by_url_and_by_command(saved, tmp_path):
     command = [sys.executable, *RUN, str(shop)]
     said = output("check", "--against", saved, "--", *command)
     assert said.endswith("0 breaking changes, 0 warnings.\n")
-    with serving_http(*RUN, DESK) as web:
+    with serving_http(*RUN, SAMPLE_SERVER) as web:
         env = {"MCP_API_KEY": KEY, "NO_PROXY": "127.0.0.1"}
-        output("check", web.url, "--save", tmp_path / "desk.json", env=env)
-    done = arbormcp("check", shlex.join(command), "--against", tmp_path / "desk.json")
+        output("check", web.url, "--save", tmp_path / "sample.json", env=env)
+    done = arbormcp("check", shlex.join(command), "--against", tmp_path / "sample.json")
     assert done.returncode == 1
     assert "tool 'show': it was removed" in verdicts(done.stdout, "breaks")
 
@@ -165,7 +172,7 @@ def test_a_bad_contract_is_refused(tmp_path, text, words):
 
 def test_saving_destroys_no_other_file(tmp_path):
     other = write(tmp_path / "package.json", '{"name": "mine"}')
-    assert "delete it first" in complaint("check", DESK, "--save", other)
+    assert "delete it first" in complaint("check", SAMPLE_SERVER, "--save", other)
     assert other.read_text() == '{"name": "mine"}'
 
 
@@ -211,6 +218,6 @@ def tools(count=1, name="t", description="One."):
     ],
 )
 def test_the_limits_of_hosts(within, beyond, host):
-    assert list(doubts(*within)) == []
-    [doubt] = doubts(*beyond)
+    assert list(host_warnings(*within)) == []
+    [doubt] = host_warnings(*beyond)
     assert host in doubt

@@ -1,4 +1,4 @@
-"""Importing the user's code, and saying in one line where it failed."""
+"""Imports the user's code from where it lies, and says in one line where it failed."""
 
 import os
 import sys
@@ -14,8 +14,21 @@ from typing import Any
 
 from arbormcp._wire.errors import Error, StartupError
 
-from .project import fallback_roots, import_roots
-from .references import is_file
+_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", ".git")
+
+
+def is_file(source: str) -> bool:
+    """Whether the source is written as a path, as opposed to a module's name."""
+    return source.lower().endswith(".py") or "/" in source or "\\" in source
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """The file or module, and the name in it, if any."""
+    source, colon, name = reference.rpartition(":")
+    # A path after the colon means that it belongs to a Windows drive.
+    if not colon or is_file(name):
+        return reference, ""
+    return source.strip(), name.strip()
 
 
 def import_source(source: str, directory: Path) -> ModuleType:
@@ -30,7 +43,7 @@ def import_source(source: str, directory: Path) -> ModuleType:
     directory = directory.resolve()
     _search_first(directory)
     _search_last(module_roots(directory))
-    with blamed(source):
+    with reporting_user_errors(source):
         return import_module(source)
 
 
@@ -59,7 +72,7 @@ def attribute(module: ModuleType, source: str, name: str) -> Any:
 
 
 @contextmanager
-def blamed(subject: str) -> Iterator[None]:
+def reporting_user_errors(subject: str) -> Iterator[None]:
     """Turn an exception into a `StartupError` with the user's file and line."""
     try:
         yield
@@ -103,7 +116,7 @@ def _import_file(given: Path) -> ModuleType:
     roots = [*import_roots(path.parent), *fallback_roots(path.parent)]
     _search_first(top)
     _search_last([path.parent, *roots])
-    with blamed(str(given)):
+    with reporting_user_errors(str(given)):
         if top == path.parent:
             return _import_script(path, _namespace_of(path.parent, roots))
         name = ".".join([*path.parent.relative_to(top).parts, path.stem])
@@ -166,3 +179,46 @@ def _search_last(directories: list[Path]) -> None:
     for directory in directories:
         if str(directory) not in sys.path:
             sys.path.append(str(directory))
+
+
+def import_roots(directory: Path) -> list[Path]:
+    """For code in `directory`: the project's `src` and its root, nearest first.
+
+    They depend on where the code lies, and not on where it is started from.
+    """
+    roots: list[Path] = []
+    for folder in (directory, *directory.parents):
+        if _is_too_wide(folder):
+            break
+        if any(os.path.exists(folder / marker) for marker in _MARKERS):
+            roots += _with_src(folder)
+            return list(dict.fromkeys(roots))
+        if folder.name == "src" and not roots:
+            roots.append(folder)
+    if roots and not _is_too_wide(roots[0].parent):
+        roots.append(roots[0].parent)
+    return roots
+
+
+def fallback_roots(directory: Path) -> list[Path]:
+    """Where nothing marks a project, the current directory stands for its root."""
+    if import_roots(directory):
+        return []
+    try:
+        here = Path.cwd().resolve()
+    except OSError:  # it was deleted
+        return []
+    if not directory.is_relative_to(here) or _is_too_wide(here):
+        return []
+    return [root for root in _with_src(here) if root != directory]
+
+
+def _with_src(root: Path) -> list[Path]:
+    if (root / "src").is_dir():
+        return [root / "src", root]
+    return [root]
+
+
+def _is_too_wide(folder: Path) -> bool:
+    """A home directory is no project, though it may be a git repository."""
+    return folder == folder.parent or str(folder) == os.path.expanduser("~")

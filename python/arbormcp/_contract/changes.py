@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from arbormcp._cli.listing import PROMPTS, RESOURCES, SECTIONS, TEMPLATES, Section
-from arbormcp._client.messages import Json
 from arbormcp._declare.uri_template import UriTemplate
 from arbormcp._wire.errors import Error
+from arbormcp._wire.listings import ListMethod
+from arbormcp._wire.messages import Json
 
+from .file import SECTIONS, noun
 from .schema_changes import Change, difference, schema_changes
 
 _TEXTS = ("description", "title", "mimeType")
@@ -29,28 +30,28 @@ def changes(old: Json, new: Json, *, declared_only: bool = False) -> list[Change
                 inner = [*_edits(section, before[key], after[key], declared_only)]
             name = (before.get(key) or after[key])[section.key]
             for verdict, text in inner:
-                found.append(Change(verdict, f"{section.noun} {name!r}: {text}"))
+                found.append(Change(verdict, f"{noun(section)} {name!r}: {text}"))
     return found
 
 
-def _by_key(contract: Json, section: Section) -> dict[str, Json]:
+def _by_key(contract: Json, section: ListMethod) -> dict[str, Json]:
     entries: dict[str, Json] = {}
     for entry in contract[section.member]:
         key = entry[section.key]
-        if section is TEMPLATES:
+        if section.kind == "template":
             # `note://{id}` and `note://{key}` serve the same URIs.
             key = _PATH_VARIABLE.sub(r"\1\2", key)
         entries.setdefault(key, entry)
     return entries
 
 
-def _removal(section: Section, entry: Json, new: Json) -> Change:
+def _removal(section: ListMethod, entry: Json, new: Json) -> Change:
     if entry.get("hidden") and not new["seenFromInside"]:
         return Change("warning", "it is hidden, and cannot be checked from outside")
-    if section is RESOURCES:
-        for template in new[TEMPLATES.member]:
-            if _matches(template[TEMPLATES.key], entry["uri"]):
-                text = f"it is no longer listed, but matches {template[TEMPLATES.key]}"
+    if section.kind == "resource":
+        for template in new["resourceTemplates"]:
+            if _matches(template["uriTemplate"], entry["uri"]):
+                text = f"it is no longer listed, but matches {template['uriTemplate']}"
                 return Change("warning", text)
     return Change("breaks", "it was removed")
 
@@ -62,10 +63,10 @@ def _matches(template: str, uri: str) -> bool:
 
 
 def _edits(
-    section: Section, old: Json, new: Json, declared_only: bool
+    section: ListMethod, old: Json, new: Json, declared_only: bool
 ) -> Iterator[Change]:
     yield from _access_changes(old, new)
-    if section is PROMPTS:
+    if section.kind == "prompt":
         yield from _prompt_changes(old, new)
     elif "inputSchema" in old:
         yield from _tool_changes(old, new, declared_only)

@@ -8,14 +8,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from arbormcp._cli.listing import SECTIONS
-from arbormcp._client.messages import Json
 from arbormcp._support.documents import naming_file, parse_json, read_text
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import Error
+from arbormcp._wire.listings import LISTINGS, ListMethod
+from arbormcp._wire.messages import Json
 
 FORMAT = 1
-MAX_BYTES = 256 * MIB
+# The lists of a contract, in the order of its file.
+SECTIONS = [LISTINGS[kind] for kind in ("tool", "resource", "template", "prompt")]
+MAX_CONTRACT_BYTES = 256 * MIB
 
 
 class _Entry(Struct, kw_only=True):
@@ -72,10 +74,20 @@ def contract_of(listing: Json, *, seen_from_inside: bool) -> Json:
     return contract
 
 
+def as_listed(entry: Json) -> Json:
+    """An entry without the members that only a contract has."""
+    return {key: entry[key] for key in entry if key not in ("scopes", "hidden")}
+
+
+def noun(section: ListMethod) -> str:
+    """What people call an entry of this list."""
+    return "resource template" if section.kind == "template" else section.kind
+
+
 def read_contract(path: Path) -> Json:
     """Raises `Error` if the file is no contract, or one of a later format."""
     with naming_file(path):
-        text = read_text(path, MAX_BYTES)
+        text = read_text(path, MAX_CONTRACT_BYTES)
     try:
         document = parse_json(text)
         if not (isinstance(document, dict) and type(document.get("format")) is int):
@@ -111,8 +123,8 @@ def write_contract(path: Path, contract: Json) -> None:
     """Replace the file whole or not at all. Raises `Error`."""
     text = json.dumps(contract, indent=2, ensure_ascii=False) + "\n"
     data = text.encode(errors="backslashreplace")
-    if len(data) > MAX_BYTES:
-        raise Error(f"A contract may have at most {MAX_BYTES // MIB} MiB.")
+    if len(data) > MAX_CONTRACT_BYTES:
+        raise Error(f"A contract may have at most {MAX_CONTRACT_BYTES // MIB} MiB.")
     final = path.resolve()
     draft = final.with_name(f".{final.name}.{os.getpid()}")
     try:

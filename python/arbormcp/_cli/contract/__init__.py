@@ -1,1 +1,0 @@
-"""Contracts: a record of what a server offers, and the changes that break it."""
