@@ -10,8 +10,8 @@ from arbormcp._cli.questions import interpret
 from tests.client.website import serving
 from tests.support import KEY, SAMPLE, Child, free_port, serving_http
 from tests.support.commands import (
-    SAMPLE_SERVER,
     RUN,
+    SAMPLE_SERVER,
     arbormcp,
     complaint,
     output,

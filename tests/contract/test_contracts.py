@@ -12,8 +12,8 @@ from arbormcp._contract.file import read_contract
 from arbormcp._contract.host_warnings import host_warnings
 from tests.support import KEY, serving_http
 from tests.support.commands import (
-    SAMPLE_SERVER,
     RUN,
+    SAMPLE_SERVER,
     arbormcp,
     complaint,
     output,

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     server.run()
 """
 OURS = """
-    _auth.introspection _auth.login _auth.oauth _cli.contract _cli.host_file
+    _auth.introspection _auth.login _auth.oauth _config _contract
     _cli.ported _client _core.engine.blocking _core.engine.telemetry
     _extensions.listers _declare.truncation _declare.http_routes _declare.tool_pages
     _extensions.apps _gateway _openapi _extensions.routes
@@ -27,8 +27,9 @@ OURS = """
     client compat langchain testing
 """
 THEIRS = """
-    aiohttp coredis cryptography docstring_parser httpx jsonschema jwt langchain_core
-    opentelemetry pydantic python_multipart rapidjson ruamel starlette tomli_w
+    aiohttp coredis cryptography docstring_parser dotenv
+    httpx jsonschema jwt langchain_core
+    opentelemetry pydantic python_multipart rapidjson starlette tomli_w
     watchfiles yaml
 """
 OPTIONAL = {f"arbormcp.{name}" for name in OURS.split()} | set(THEIRS.split())

@@ -397,3 +397,12 @@ def given_flags(options: Namespace) -> dict[str, str]:
 def export_flags(options: Namespace) -> None:
     """Put the flags in the environment, for the target and its child processes."""
     os.environ.update(given_flags(options))
+
+
+def refuse_openapi_flags(options: Namespace, detail: str = "") -> None:
+    """For any other target, on which these flags would have no effect."""
+    for name in OPENAPI_FLAGS:
+        if getattr(options, name):
+            flag = "--" + name.replace("_", "-")
+            problem = f"{flag} is for an OpenAPI document or a FastAPI app."
+            raise UsageError(problem + detail)

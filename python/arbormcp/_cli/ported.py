@@ -31,8 +31,7 @@ from arbormcp._support.importing import (
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, StartupError
 
-from .options import given_flags
-from .targets import refuse_openapi_flags
+from .options import given_flags, refuse_openapi_flags
 from .terminal import counted, note, one_line
 
 

@@ -22,7 +22,7 @@ from arbormcp._support.importing import (
 from arbormcp._support.text import split_command
 from arbormcp._wire.errors import StartupError
 
-from .options import OPENAPI_FLAGS, UsageError
+from .options import OPENAPI_FLAGS, UsageError, refuse_openapi_flags
 from .terminal import warn
 
 _DOCUMENTS = (".toml", ".json", ".jsonc", ".yaml", ".yml")
@@ -112,16 +112,25 @@ def _refuse_to_run(*args: object, **kwargs: object) -> None:
 
 
 def _load_document(path: Path, options: Namespace) -> Server:
-    """Each kind of document is known by its keys. What is left is our own config."""
-    from . import host_file, no_code
+    """An OpenAPI document is known by its keys. Any other is a config file."""
+    from arbormcp._config.config_file import read_config
+    from arbormcp._server.from_config import server_from
 
     source = _openapi_source(path)
     if source is not None:
         return _import_openapi(source, options)
     refuse_openapi_flags(options, f" {path} names no OpenAPI version.")
-    if host_file.recognises(path):
-        return host_file.server_from(path)
-    return no_code.server_from(path)
+    config = read_config(path)
+    # A contract without one of the servers would look whole.
+    if config.unfilled and (
+        getattr(options, "save", None) or getattr(options, "against", None)
+    ):
+        raise StartupError(
+            f"{path}: A contract needs every server. {config.unfilled[0]}"
+        )
+    for warning in (*config.unfilled, *config.warnings):
+        warn(f"{path}: {warning}")
+    return server_from(config, path)
 
 
 def _load_python(target: str, options: Namespace) -> Server:
@@ -241,15 +250,6 @@ def _import_openapi(source: object, options: Namespace) -> Server:
     for warning in caught:
         warn(str(warning.message))
     return server
-
-
-def refuse_openapi_flags(options: Namespace, detail: str = "") -> None:
-    """For any other target, on which these flags would have no effect."""
-    for name in OPENAPI_FLAGS:
-        if getattr(options, name):
-            flag = "--" + name.replace("_", "-")
-            problem = f"{flag} is for an OpenAPI document or a FastAPI app."
-            raise UsageError(problem + detail)
 
 
 def loading_flags(options: Namespace) -> list[str]:

@@ -1,6 +1,6 @@
 """What `Server.mount` was told of each `Remote`, and where in the tree it stands."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ class Mount:
         include: Collection[str] | None,
         exclude: Collection[str],
         scopes: Collection[str],
+        permits: Callable[[str], bool] | None = None,
     ) -> None:
         check_namespace(namespace)
         self.remote = remote
@@ -29,6 +30,8 @@ class Mount:
             self.prefix = f"{namespace}_"
         self.scopes = scopes_of("mount", scopes)
         self.is_running = False
+        # A host's file may name tools that the server lacks, so these are no patterns.
+        self._permits = permits
         self._include = None
         if include is not None:
             self._include = _patterns("include", include)
@@ -36,6 +39,8 @@ class Mount:
 
     def keeps(self, tool: str) -> bool:
         """Whether to serve the tool that the remote calls `tool`."""
+        if self._permits is not None and not self._permits(tool):
+            return False
         if any(_matches(tool, pattern) for pattern in self._exclude):
             return False
         if self._include is None:

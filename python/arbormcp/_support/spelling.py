@@ -8,6 +8,8 @@ from arbormcp._wire.errors import StartupError
 
 # Hosts and applications have MCP_ variables of their own, so only a slip counts.
 _LIKENESS = 0.85
+# The user chooses the rest of these names.
+_FAMILIES = ("MCP_UPSTREAM_", "MCP_INPUT_")
 
 
 def refuse_misspelt_restrictions() -> None:
@@ -36,7 +38,7 @@ def _suggestion(name: str, meant: Setting) -> str:
 def _misspellings() -> Iterator[tuple[str, Setting]]:
     """Each variable that resembles a setting which is unset, and that setting."""
     for name in sorted(name for name in os.environ if "MCP" in name.upper()):
-        if name in SETTINGS or name.startswith("MCP_UPSTREAM_") or not is_set(name):
+        if name in SETTINGS or name.startswith(_FAMILIES) or not is_set(name):
             continue
         if not (typed := _stem(name)):
             continue

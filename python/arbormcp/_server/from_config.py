@@ -1,13 +1,19 @@
-"""From a config file to a `Server`."""
+"""Makes a `Server` of a config file's description."""
 
 import inspect
 from pathlib import Path
 from typing import Any, cast
 
+from arbormcp._config.description import (
+    Address,
+    Command,
+    Config,
+    ListEntry,
+    ServerEntry,
+)
 from arbormcp._declare.builders import build_list
 from arbormcp._lifecycle.parts import Use
 from arbormcp._lifecycle.plugin import Plugin, PluginContext
-from arbormcp._server.server import Server
 from arbormcp._support.importing import (
     attribute,
     import_source,
@@ -17,14 +23,13 @@ from arbormcp._support.importing import (
 )
 from arbormcp._wire.errors import Error, StartupError
 
-from .config_file import ListEntry, read_config
+from .server import Server
 
 ENTRY_POINTS = "arbormcp.plugins"
 
 
-def server_from(path: Path) -> Server:
+def server_from(config: Config, path: Path) -> Server:
     """Raises `StartupError`, naming the file and the key that is wrong."""
-    config = read_config(path)
     server = Server(config.name, config.version)
     try:
         for index, entry in enumerate(config.plugins):
@@ -35,11 +40,50 @@ def server_from(path: Path) -> Server:
         for index, listed in enumerate(config.lists):
             key = f"lists[{index}].items"
             build_list(listed.id, listed.items, listed.title, ())
-    except Error as error:
+        for namespace, listed_server in config.servers.items():
+            key = listed_server.key
+            mount_entry(server, namespace, listed_server)
+    except (Error, ValueError) as error:
         raise StartupError(f"{path}: {key}: {error}") from None
     if config.lists:
         server.use(_Lists(f"{path}: lists", config.lists))
     return server
+
+
+def mount_entry(server: Server, namespace: str, entry: ServerEntry) -> None:
+    """Raises `DefinitionError` or `ValueError` for an option that cannot be used."""
+    from arbormcp._client.remote import Remote
+    from arbormcp._gateway.gateway import mount
+    from arbormcp._gateway.mounts import Mount
+
+    options: dict[str, Any] = {
+        "required": entry.required,
+        "concurrency": entry.concurrency,
+    }
+    target = entry.target
+    if isinstance(target, Command):
+        remote = Remote(target.words, env=target.env, cwd=target.cwd, **options)
+    else:
+        remote = Remote(target.url, **_credentials(entry.key, target), **options)
+    chosen = entry.include, entry.exclude, entry.scopes
+    mount(server._node, Mount(remote, namespace, *chosen, permits=entry.tools.permits))
+
+
+def _credentials(key: str, address: Address) -> dict[str, Any]:
+    """The `headers=` and `auth=` of a `Remote`."""
+    if address.headers_helper is not None:
+        from arbormcp._client.http.headers_helper import HeadersHelper
+
+        env = {
+            "CLAUDE_CODE_MCP_SERVER_NAME": key,
+            "CLAUDE_CODE_MCP_SERVER_URL": address.url,
+        }
+        return {"auth": HeadersHelper(*address.headers_helper, env, address.headers)}
+    if address.sign_in is None:
+        return {"headers": address.headers}
+    from arbormcp._client.oauth.browser import BrowserLogin
+
+    return {"headers": address.headers, "auth": BrowserLogin(**address.sign_in)}
 
 
 class _Lists(Plugin):

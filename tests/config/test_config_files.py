@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from arbormcp import StartupError
-from arbormcp._cli.config_file import read_config
-from arbormcp._cli.no_code import server_from
+from arbormcp._config.config_file import read_config
+from arbormcp._config.description import Config, ListEntry
+from arbormcp._server.from_config import server_from
 from arbormcp.logging import redact
 from arbormcp.testing import Client
 from tests.support import Child
@@ -37,6 +38,10 @@ TOML = 'name = "café"\n[[lists]]\nid = "a"\nitems = ["""x\ny""", 1]\n'
 JSON = '{\n"name": "café",\n"lists": [{"id": "a", "items": ["x\\ny", 1]}]\n}\n'
 
 
+def load(path):
+    return server_from(read_config(path), path)
+
+
 @pytest.fixture(autouse=True)
 def plugins(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -53,11 +58,8 @@ def plugins(tmp_path, monkeypatch):
 )
 def test_files_as_windows_saves_them(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
-    assert read_config(tmp_path / name) == (
-        "café",
-        "0.0.0",
-        [],
-        [("a", ["x\ny", 1], None)],
+    assert read_config(tmp_path / name) == Config(
+        name="café", lists=[ListEntry("a", ["x\ny", 1])]
     )
 
 
@@ -66,11 +68,8 @@ def test_stray_spaces_go_from_names_and_stay_in_items(tmp_path):
         tmp_path / "s.json",
         '{"name": "a ", "lists": [{"id": " b ", "items": [" c "]}]}',
     )
-    assert read_config(tmp_path / "s.json") == (
-        "a",
-        "0.0.0",
-        [],
-        [("b", [" c "], None)],
+    assert read_config(tmp_path / "s.json") == Config(
+        name="a", lists=[ListEntry("b", [" c "])]
     )
 
 
@@ -139,7 +138,7 @@ async def test_plugins_load_beside_the_file_and_before_the_lists(
             {{use = '{use}', config = {{size = "${{SIZE}}", since = 2030-01-02}}}},
         ]
     """
-    async with Client(server_from(write(tmp_path / "s.toml", config))) as client:
+    async with Client(load(write(tmp_path / "s.toml", config))) as client:
         assert [
             found["id"] for found in (await client.request("lists.list"))["lists"]
         ] == ["own", "fixed"]
@@ -191,7 +190,7 @@ async def test_plugins_load_beside_the_file_and_before_the_lists(
 )
 def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, text, words):
     with pytest.raises(StartupError) as raised:
-        server_from(write(tmp_path / "s.toml", f"name = 'x'\n{text}"))
+        load(write(tmp_path / "s.toml", f"name = 'x'\n{text}"))
     for word in ["s.toml: ", *words]:
         assert word in str(raised.value)
 

@@ -1,18 +1,20 @@
-"""The config file of a no-code server.
+"""Reads a config file of any layout, and holds the rules of our own.
 
-Whatever has no meaning today is refused, so that a later release can give it one.
+In ours, whatever has no meaning today is refused, so that a later release can give it
+one.
 """
 
-import os
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from arbormcp._log.redaction import add_secret, redact
 from arbormcp._schema.faults import UnknownKey
 from arbormcp._support.documents import naming_file, parse_json, parse_toml, read_text
 
-_VARIABLE = re.compile(r"(?<!\$)(\$++)\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
+from .description import Config, ListEntry, PluginEntry
+from .host_file import list_key, read_host_file
+from .variables import expand_own
+
+_PARSERS = {".json": parse_json, ".jsonc": parse_json, ".toml": parse_toml}
 _KINDS: dict[type, str] = {
     str: "non-empty text, in quotes",
     list: "a list",
@@ -20,38 +22,19 @@ _KINDS: dict[type, str] = {
 }
 
 
-class PluginEntry(NamedTuple):
-    """An item of `plugins`."""
-
-    use: str
-    config: dict[str, Any] | None = None
-
-
-class ListEntry(NamedTuple):
-    """An item of `lists`."""
-
-    id: str
-    items: list[Any]
-    title: str | None = None
-
-
-class Config(NamedTuple):
-    """The whole file, with its variables filled in."""
-
-    name: str
-    version: str
-    plugins: list[PluginEntry]
-    lists: list[ListEntry]
-
-
 def read_config(path: Path) -> Config:
     """Raises `StartupError`, naming the file, the key and the fix."""
     with naming_file(path):
         text = read_text(path)
-        parse = {".json": parse_json, ".toml": parse_toml}.get(path.suffix.lower())
+        parse = _PARSERS.get(path.suffix.lower())
         if parse is None:
             raise ValueError("A config file is TOML or JSON. Name it .toml or .json.")
-        return _config(parse(text))
+        document = parse(text)
+        key = list_key(document)
+        # No host writes `servers` in TOML.
+        if key is None or (key == "servers" and parse is parse_toml):
+            return _config(document)
+        return read_host_file(path, document, key)
 
 
 def _config(document: Any) -> Config:
@@ -74,7 +57,9 @@ def _config(document: Any) -> Config:
             )
         lists[found.id] = found
     version = top.get("version", "0.0.0")
-    return Config(top["name"], version, plugins, list(lists.values()))
+    return Config(
+        name=top["name"], version=version, plugins=plugins, lists=[*lists.values()]
+    )
 
 
 def _table(
@@ -105,7 +90,6 @@ def _table(
 
 
 def _expanded(value: Any, where: str) -> Any:
-    """After parsing and in one pass, so that no variable's value is read as syntax."""
     if isinstance(value, dict):
         return {key: _expanded(item, _below(where, key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -113,29 +97,8 @@ def _expanded(value: Any, where: str) -> Any:
             _expanded(item, f"{where}[{index}]") for index, item in enumerate(value)
         ]
     if isinstance(value, str) and "${" in value:
-        return _VARIABLE.sub(lambda found: _substitute(found, where), value)
+        return expand_own(value, where)
     return value
-
-
-def _substitute(found: re.Match[str], where: str) -> str:
-    dollars, name = len(found[1]), found[2]
-    literal = "$" * (dollars // 2)
-    if dollars % 2 == 0:
-        return literal + found[0][dollars:]
-    if name is None:
-        raise ValueError(
-            f"{where}: Write a variable as ${{NAME}}, and a literal ${{ as $${{."
-        )
-    value = os.environ.get(name)
-    if not value:
-        raise ValueError(
-            f"{where} reads the environment variable {name}, "
-            "which is unset or empty. Set it."
-        )
-    probe = {name: "x", where.rpartition(".")[2]: "x"}
-    if redact(probe) != probe:  # the variable or the key is named like a secret
-        add_secret(value)
-    return literal + value
 
 
 def _below(where: str, key: str) -> str:
