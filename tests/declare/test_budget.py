@@ -3,13 +3,21 @@
 import copy
 import json
 import random
+import re
 import sys
+from decimal import Decimal
+from typing import Any
 
+import msgspec
 import pytest
 from jsonschema import Draft202012Validator
 
-from arbormcp import ToolError
+from arbormcp import Server, ToolError
 from arbormcp._declare.truncation import fit
+from arbormcp.content import ToolResult
+from arbormcp.pagination import Page, paginate
+from arbormcp.testing import Client
+from tests.declare.serving import as_tool, giving
 
 ROWS = [{"id": n, "name": f"é{n}"} for n in range(1000)]
 LINES = "".join(f"línea {n}\n" for n in range(1000))
@@ -27,12 +35,16 @@ def structured(value):
     return {"content": [text(compact(value))], "structuredContent": value}
 
 
+def as_sent(result):
+    return json.loads(msgspec.json.encode(result))
+
+
 def cut(result, schema=None, tokens=100):
     """The texts and the structured content, once they are seen to fit."""
     before = copy.deepcopy(result)
-    fitted = fit(result, schema, tokens)
+    fitted = as_sent(fit(result, schema, tokens))
     assert result == before
-    assert fit(compact(result).encode(), schema, tokens) == fitted
+    assert as_sent(fit(compact(result).encode(), schema, tokens)) == fitted
     texts = [block["text"] for block in fitted["content"] if "text" in block]
     value = fitted.get("structuredContent")
     assert len("".join(texts).encode()) <= 4 * tokens
@@ -141,3 +153,78 @@ def test_any_value_ends_within_the_budget_or_in_an_error():
         except ToolError:
             pass
     assert cuts > 50
+
+
+def marks(result):
+    return result["_meta"]["arbormcp/truncated"]
+
+
+def test_a_cut_is_marked_for_programs():
+    value = ToolResult(None, {"rows": ROWS}, meta={"own": 1})
+    _, result = as_tool(giving(Any, value), max_tokens=100)
+    omitted = 1000 - len(result["structuredContent"]["rows"])
+    entry = {"path": ["rows"], "omitted": omitted, "total": 1000, "unit": "items"}
+    assert marks(result) == [entry] and result["_meta"]["own"] == 1
+
+
+def test_a_long_error_keeps_both_ends_and_is_marked():
+    words = "cause " + "x" * 9000 + " remedy"
+
+    def fails():
+        raise ToolError(words)
+
+    for function in (fails, giving(Any, ToolResult(words, is_error=True))):
+        _, result = as_tool(function, max_tokens=100)
+        said = result["content"][0]["text"]
+        assert (
+            result["isError"] and said.startswith("cause") and said.endswith("remedy")
+        )
+        assert [(one["unit"], one["total"]) for one in marks(result)] == [
+            ("bytes", len(words))
+        ]
+
+
+def test_what_is_kept_keeps_its_digits():
+    digits = "0.12345678901234567890123"
+    rows = giving(list[float], [Decimal(digits)] * 500)
+    _, result = as_tool(rows, max_tokens=100)
+    assert result["content"][0]["text"].startswith(f"[{digits},")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("form", ["page", "nested", "text"])
+async def test_a_page_is_never_cut_and_the_advice_gives_every_row(form):
+    rows = [f"{n}\n" + "x" * (150 + n % 50) for n in range(300)]
+    server = Server("s", max_tokens=2000)
+
+    @server.tool
+    def table(page: int, per_page: int) -> Page[str] | Any:
+        found = paginate(rows, page, per_page)
+        indented = msgspec.json.format(msgspec.json.encode(found)).decode()
+        return {"page": found, "nested": {"found": found}, "text": indented}[form]
+
+    async with Client(server) as client:
+        refused = await client.call_tool("table", {"page": 2, "per_page": 100})
+        assert refused.is_error
+        advice = re.search(r"per_page=(\d+), starting from page=(\d+)", refused.text)
+        per_page, first = map(int, advice.groups())
+        assert per_page > 30
+        seen = []
+        for page in range(first, 300 // per_page + 2):
+            result = await client.call_tool(
+                "table", {"page": page, "per_page": per_page}
+            )
+            said = json.loads(result.text)
+            seen += said.get("found", said)["items"]
+    assert seen[-200:] == rows[100:] and len(seen) < 200 + per_page
+
+
+def test_a_page_of_one_huge_item_is_refused():
+    _, result = as_tool(giving(Page[str], paginate([LINES])), max_tokens=100)
+    assert result["isError"] and "Even one" in result["content"][0]["text"]
+
+
+def test_the_lists_in_a_dict_of_records_are_cut():
+    rows = {f"k{n}": {"tags": list(range(200))} for n in range(20)}
+    _, value = cut(structured(rows), tokens=250)
+    assert value.keys() == rows.keys()

@@ -55,7 +55,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     try:
         return await invoke(call, tool, params, steps)
     except (ToolError, Declined) as error:
-        return tool_failure(_within_budget(call, tool, str(error)))
+        return _failure(call, tool, str(error))
 
 
 def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
@@ -103,10 +103,10 @@ def _render(call: Call, tool: Tool, value: Any) -> Result:
     return fit(result, tool.output.schema(call.revision), max_tokens)
 
 
-def _within_budget(call: Call, tool: Tool, error: str) -> str:
+def _failure(call: Call, tool: Tool, error: str) -> Result:
     max_tokens = tool.max_tokens or call.services.options.max_tokens
     if max_tokens is None:
-        return error
+        return tool_failure(error)
     from arbormcp._declare.truncation import fit_error
 
     return fit_error(error, max_tokens)
