@@ -126,6 +126,7 @@ def test_each_alias_is_accepted():
     for key in ("userId", "v"):
         assert call(taking(by_name), {"x": {key: "a"}})["x"].v == "a"
     assert list(Arguments(taking(aliased)).schema["properties"]) == ["query"]
+    assert "unknown key" in refusal(taking(aliased), {"x": "a"})
     assert "two of its names" in refusal(taking(aliased), {"q": "a", "query": "b"})
 
 

@@ -168,4 +168,4 @@ def _apply_to_input(field: Field, info: Any) -> None:
             )
         keys.append(path[0])
     field.key = keys[0]
-    field.other_keys = (*keys[1:], info.alias or field.name)
+    field.other_keys = tuple(keys[1:])
