@@ -8,6 +8,7 @@ mod bindings {
     pub mod backoff;
     pub mod frame;
     pub mod redact;
+    pub mod regex;
 }
 
 use pyo3::prelude::*;
@@ -17,5 +18,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     bindings::backoff::register(module)?;
     bindings::frame::register(module)?;
-    bindings::redact::register(module)
+    bindings::redact::register(module)?;
+    bindings::regex::register(module)
 }

@@ -57,3 +57,10 @@ def backoff_delay(
     initial: float, multiplier: float, cap: float, jitter: float, retry: int, seed: int
 ) -> float:
     """Seconds to wait before retry number `retry`, counted from 0."""
+
+@final
+class Regex:
+    """Matches in linear time. Raises ValueError for a pattern that it cannot read."""
+
+    def __new__(cls, pattern: str) -> Regex: ...
+    def is_match(self, text: str) -> bool: ...

@@ -126,6 +126,61 @@ def test_exclusions_serializers_and_aliases_count_in_every_record(kind):
         assert sent_for(dict[str, str], value) == expected
 
 
+class Loose(BaseModel, Generic[T], extra="allow"):
+    data: T = None
+    many: dict[str, list] = {}
+    inner: "list[Loose]" = []
+    duck: pydantic.SerializeAsAny[Box[int] | None] = None
+    kept: Any = Field(None, exclude=True)
+    made: Annotated[int | None, PlainSerializer(lambda held: held)] = None
+
+    @pydantic.computed_field
+    def computed(self) -> Any:
+        return self.kept
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_exclusions_count_in_the_untyped_parts_of_a_model(kind):
+    cls = record(kind, {"name": Renamed, "hash": Hidden, "card": Masked})
+    value = cls(name="ada", hash=SECRET, card=SECRET)
+    expected = json.dumps({"fullName": "ada", "card": "4242"})
+    holder = record("pydantic dataclass", {"data": Any})
+    for model in [
+        Loose(data=value),
+        Loose(data=Box([value])),
+        Loose(data=Loose(data=value)),
+        Loose(data=holder(value)),
+        Loose(many={"a": [value]}),
+        Loose(inner=[Loose(data=value)]),
+        Loose(extra=value),
+        Loose(kept=value),
+        Loose.model_construct(duck=value),
+        Loose.model_construct(made=value),
+    ]:
+        for hint, held in [(Loose, model), (Any, [model]), (Box[Any], Box(model))]:
+            _, result = as_tool(giving(hint, held))
+            if not (model.duck and result.get("isError")):  # It is no Box.
+                assert expected in json.dumps(result["structuredContent"])
+            assert SECRET not in json.dumps(result)
+    assert Loose.__pydantic_complete__
+
+
+def test_models_nested_in_untyped_fields_are_written():
+    model = Loose(data=1)
+    for _ in range(40):
+        model = Loose(data=model)
+    assert json.dumps(sent_for(Loose, model)).count('"data"') == 41
+
+
+def test_a_dict_that_is_not_meant_for_a_record_is_not_emptied():
+    user = record("dataclass", {"name": str})
+    found = {"found": Box(1)}
+    for other in (Any, dict[str, Any]):
+        assert sent_for(user | other, found) == {"found": {"item": 1}}
+    _, result = as_tool(giving(user | ToolResult, {"error": "gone"}))
+    assert result["isError"] and "name: is required" in result["content"][0]["text"]
+
+
 def test_a_row_loses_its_excluded_item():
     row = record("named tuple", {"hash": Hidden, "card": Masked})
     assert sent_for(row, row(SECRET, SECRET)) == ["4242"]

@@ -6,9 +6,6 @@ from uuid import UUID
 import pytest
 
 from arbormcp import DefinitionError, RPCError, Server
-from arbormcp._declare import uri_template, uris
-from arbormcp._declare.builders import build_resource
-from arbormcp._declare.registry import Registry
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 
@@ -184,15 +181,10 @@ async def test_variables_reach_the_handler(declared, function, sent, text):
     assert (await read(server, sent)).startswith(text)
 
 
-def test_a_uri_is_escaped_once_however_many_templates_there_are(monkeypatch):
-    registry = Registry()
+async def test_a_long_uri_finds_its_template_among_many():
+    server = Server("s")
     for n in range(50):
-        registry.add(build_resource(f"x://{{a}}/t{n}", echo, {}, None))
-    calls = []
-    quote, ends = uris.quote, uri_template._ends
-    monkeypatch.setattr(
-        uris, "quote", lambda *a, **k: calls.append(1) or quote(*a, **k)
-    )
-    monkeypatch.setattr(uri_template, "_ends", lambda *a: calls.append(2) or ends(*a))
-    assert registry.locate("x://" + "é" * 2000 + "/t49")[1] == {"a": "é" * 2000}
-    assert calls == [1, 2, 2, 2]
+        server.resource(f"x://{{a}}/t{n}+{{+b}}", name=f"t{n}")(echo)
+    long = "é" * 2000
+    assert await read(server, f"x://{long}/t49+c/d") == str({"a": long, "b": "c/d"})
+    assert (await read(server, f"x://{long}/x/t49+c")).startswith("refused")

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from arbormcp._schema.shapes import Schema
+from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ArgumentError, DefinitionError
 from arbormcp._wire.messages import EndsWithMeta
@@ -18,7 +19,6 @@ from .blocks import Wire
 from .results import STRUCTURED, Output, json_string
 
 _read_object = msgspec.json.Decoder(dict[str, Any]).decode
-_to_json = msgspec.json.Encoder().encode
 _SERVER_INFO = PREFIX + "serverInfo"
 _WITH_META = STRUCTURED[:-1] + b',"_meta":%b}'
 _NEXT_TEXT = b'},{"type":"text","text":'
@@ -102,7 +102,9 @@ class UncheckedOutput(Output):
                 if not meta:
                     return STRUCTURED % (texts, data)
                 if _SERVER_INFO not in meta:
-                    return EndsWithMeta(_WITH_META % (texts, data, _to_json(meta)))
+                    return EndsWithMeta(
+                        _WITH_META % (texts, data, encode_untyped(meta))
+                    )
         return super().render(value, revision)
 
     def _missing_structure(self) -> None:

@@ -2,19 +2,21 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from arbormcp._jsonschema.patterns import matcher
 from arbormcp._wire.errors import DefinitionError
 
 from .uris import MAX_URI_LENGTH, Values, likeness, normalize, normalize_escapes
 
 # Each variable that may be left out doubles the forms that are tried.
 MAX_OPTIONAL_VARIABLES = 8
-
+# From this length, each form is first tried by a pattern, which is quick to fail.
+_LONG_URI = 512
 
 _EXPRESSION = re.compile(r"([+#./;?&]?)(\w[\w.-]*\*?(?:,\w[\w.-]*\*?)*)", re.ASCII)
 _PARENT = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\])|\0")
@@ -102,11 +104,24 @@ class _Path:
         variable = _Variable(name, re.compile(run), spans_segments, rooted, separator)
         self.parts.append(variable)
 
+    @cached_property
+    def _matches(self) -> Callable[[str], Any]:
+        """Whether `spans` would find any, at the speed of Rust."""
+        pieces = []
+        for part in self.parts:
+            if isinstance(part, str):
+                pieces.append(re.escape(part))
+            else:
+                pieces.append(part.run.pattern.removesuffix("*") + "+")
+        return matcher(f"^{''.join(pieces)}$")
+
     def spans(self, uri: str) -> list[tuple[_Variable, str]] | None:
         """Each variable with its part of the URI. The earlier ones take the most."""
         if not (uri.startswith(self._prefix) and uri.endswith(self._suffix)):
             return None
         if not all(literal in uri for literal in self.literals):
+            return None
+        if len(uri) > _LONG_URI and not self._matches(uri):
             return None
         # Following every position that a part could start at, all at once, means
         # that nothing is tried twice.

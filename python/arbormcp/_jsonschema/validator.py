@@ -17,6 +17,7 @@ import msgspec
 
 from arbormcp._support.numbers import to_json
 
+from .patterns import is_read_alike, matcher
 from .walk import NAMED_SUBSCHEMAS, Path, Schema, equality_key, map_subschemas
 
 # Of a value that is searched for all its violations. Each level counts double, since
@@ -28,7 +29,6 @@ _PYTHON_PATTERN = "x-arbormcp-python-pattern"
 # These hold schemas, which would be too long to quote.
 _UNQUOTED = (*_UNIONS, "not", "contains", "propertyNames", "unevaluatedItems")
 _OLD_DRAFT = re.compile(r"draft-0[46]")  # These have no `if`.
-_READ_DIFFERENTLY = re.compile(r"\\[<>Z]|\[\[:|\{,")
 
 # During one check, the equality key of each array that has one, by the array's id.
 _array_keys: ContextVar[dict[int, Hashable]] = ContextVar("array_keys")
@@ -157,7 +157,7 @@ def is_native_pattern(pattern: str) -> bool:
         validator_for({"pattern": pattern}, pattern_options=_pattern_options())
     except ValueError:
         return False
-    return not _READ_DIFFERENTLY.search(pattern)
+    return is_read_alike(pattern)
 
 
 def _rewritten(schema: Schema, has_if: bool, is_trusted: bool) -> Schema:
@@ -227,11 +227,12 @@ class _PythonPattern:
     """A `pattern` that only Python can read, such as one that ends in `\\Z`."""
 
     def __init__(self, schema: Schema, pattern: str, path: Any) -> None:
-        self._pattern = re.compile(pattern)
+        self._pattern = pattern
+        self._matches = matcher(pattern)
 
     def validate(self, value: Any) -> None:
-        if isinstance(value, str) and not self._pattern.search(value):
-            raise ValueError(_quoted("pattern", self._pattern.pattern))
+        if isinstance(value, str) and not self._matches(value):
+            raise ValueError(_quoted("pattern", self._pattern))
 
 
 def _violation(error: Any) -> Violation:

@@ -5,12 +5,12 @@ import operator
 import re
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from functools import lru_cache
+from decimal import MAX_PREC, Context, Decimal
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from arbormcp._jsonschema.patterns import matcher
 from arbormcp._support.numbers import exact
 
 from .containers import Array, Map
@@ -23,8 +23,8 @@ BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
 LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 _ORDERED = (int, float, Decimal, datetime, date, time, timedelta)
-# An escape, a character class or a `$`.
-_PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$", re.DOTALL)
+# A remainder is exact however many digits it takes.
+_EXACT = Context(prec=MAX_PREC)
 
 
 class Rule(NamedTuple):
@@ -35,27 +35,13 @@ class Rule(NamedTuple):
     words: str  # for a failure
 
 
-@lru_cache(maxsize=1024)
-def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
-    """In JSON Schema `$` is the very end. Python's also matches before a newline."""
-    written = re.compile(pattern)
-    if written.flags & re.MULTILINE:
-        return written
-    strict = _PATTERN_PART.sub(
-        lambda part: r"\Z" if part[0] == "$" else part[0], written.pattern
-    )
-    return re.compile(strict, written.flags)
-
-
 def _matches(value: Any, pattern: Any) -> Any:
-    return _compiled(pattern).search(value)
+    return matcher(pattern)(value)
 
 
 def _is_multiple(value: Any, factor: Any) -> bool:
-    a, b = exact(value).as_integer_ratio()
-    c, d = exact(factor).as_integer_ratio()
     # In decimal 0.3 is a multiple of 0.1; a client that divides floats finds others.
-    if a * d % (b * c) == 0:
+    if not _EXACT.remainder(exact(value), exact(factor)):
         return True
     return type(value) is float and (value / float(factor)).is_integer()
 
@@ -97,6 +83,11 @@ class Constrained(Wrapper):
     def __init__(self, inner: Shape, limits: dict[str, Any]) -> None:
         super().__init__(inner)
         self.limits = limits
+        self._rules = [
+            (name, rule, limits[name])
+            for name, rule in CONSTRAINTS.items()
+            if name in limits
+        ]
 
     def load(self, value: Any, context: LoadContext) -> Any:
         if isinstance(self.inner, Array) and self.inner.leading:
@@ -107,10 +98,11 @@ class Constrained(Wrapper):
 
     def _check(self, value: Any) -> Any:
         found: list[Fault] = []
-        for name, limit in self.limits.items():
-            rule = CONSTRAINTS[name]
+        for name, rule, limit in self._rules:
             if not _holds(rule, value, limit):
                 found.append(((), rule.words.format(limit)))
+                if name == "max_length":
+                    break  # Its author counts on it to bound the work of a pattern.
         if found:
             raise Faults(found)
         return value
@@ -136,8 +128,10 @@ class Constrained(Wrapper):
             return None
         native, finish = self.inner.native
         limits = dict(self.limits)
-        if isinstance(limits.get("pattern"), str):
-            limits["pattern"] = _compiled(limits["pattern"]).pattern
+        if "pattern" in limits:  # msgspec would match it with `re`, which backtracks.
+            if native is not str or finish:
+                return None
+            return native, self._check
         try:
             meta = msgspec.Meta(**limits)
             limited = Annotated[native, meta]  # type: ignore[valid-type]

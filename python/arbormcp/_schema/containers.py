@@ -1,7 +1,11 @@
 """The shapes of arrays, and of objects whose keys are data."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence, Set, ValuesView
+from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from .encoding import as_mapping, encode, with_text_keys
 from .faults import fault
@@ -18,6 +22,9 @@ from .shapes import (
     construct,
     load_each,
 )
+
+# The distinct items of a set, or keys of a dict, that may share one hash.
+MAX_HASH_COLLISIONS = 64
 
 
 class Array(Shape):
@@ -39,11 +46,26 @@ class Array(Shape):
         return "array"
 
     def load(self, value: Any, context: LoadContext) -> Any:
-        entries = (
-            (index, self.leading.get(index, self.item), item)
-            for index, item in enumerate(self.coerce(value, context))
-        )
-        return construct(self.make, load_each(entries, context))
+        items = list(self.coerce(value, context))
+        unchanged = self._unchanged
+        changing = [at for at, one in enumerate(items) if type(one) not in unchanged]
+        entries = ((at, self.leading.get(at, self.item), items[at]) for at in changing)
+        for at, loaded in zip(changing, load_each(entries, context), strict=True):
+            items[at] = loaded
+        return self._build(items)
+
+    @cached_property
+    def _unchanged(self) -> frozenset[type]:
+        if self.leading:
+            return frozenset()
+        return self.item.unchanged
+
+    def _build(self, items: list[Any]) -> Any:
+        if self.make is list:
+            return items
+        if self.make in (set, frozenset):
+            return construct(lambda items: self.make(well_hashed(items)), items)
+        return construct(self.make, items)
 
     def dump(self, value: Any, context: DumpContext) -> Any:
         is_text = isinstance(value, str | bytes | bytearray | memoryview)
@@ -72,12 +94,14 @@ class Array(Shape):
         if self.leading:
             return None
         item, finish = self.item.native
+        if item is msgspec.Raw:
+            return None  # One pass over the array costs less than one for each item.
         native = list[item]  # type: ignore[valid-type]
         if finish:
-            return native, lambda items: construct(self.make, list(map(finish, items)))
+            return native, lambda items: self._build(list(map(finish, items)))
         if self.make is list:
             return native, None
-        return native, lambda items: construct(self.make, items)
+        return native, self._build
 
 
 class Map(Shape):
@@ -108,7 +132,7 @@ class Map(Shape):
         items = load_each(
             ((str(key), self.item, item) for key, item in value.items()), context
         )
-        loaded = dict(zip(keys, items, strict=True))
+        loaded = dict(zip(well_hashed(keys), items, strict=True))
         if len(loaded) < len(value):
             raise fault("has two spellings of one key")
         return self.make(loaded)
@@ -168,6 +192,29 @@ class Map(Shape):
         if finish is None:
             return native, None
         return native, lambda items: {key: finish(one) for key, one in items.items()}
+
+
+def well_hashed(items: list[Any]) -> list[Any]:
+    """The items, if a set of them can be built in linear time. Raises Faults.
+
+    Python hashes numbers with no secret, so a sender can make them all collide.
+    """
+    if len(items) <= MAX_HASH_COLLISIONS:
+        return items
+    hashes = list(map(hash, items))
+    crowded: dict[int, set[Any]] = {
+        code: set()
+        for code, count in Counter(hashes).items()
+        if count > MAX_HASH_COLLISIONS
+    }
+    if not crowded:
+        return items
+    for code, item in zip(hashes, items, strict=True):
+        if code in crowded:
+            crowded[code].add(item)  # Repeats of one item do no harm.
+            if len(crowded[code]) > MAX_HASH_COLLISIONS:
+                raise fault(f"has over {MAX_HASH_COLLISIONS} entries with one hash")
+    return items
 
 
 def _key_text(value: Any) -> str:

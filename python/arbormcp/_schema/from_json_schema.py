@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
+from uuid import UUID
 
 from arbormcp._jsonschema.pointer import resolve
 from arbormcp._support.numbers import Rounded
 from arbormcp._wire.errors import ResultError
 
 from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
-from .containers import Array, Map
+from .containers import Array, Map, well_hashed
 from .encoding import plain
 from .faults import Faults, fault
 from .records import Field, Record
@@ -47,6 +48,7 @@ READ |= {"items", "prefixItems", "properties", "required", "additionalProperties
 READ |= {"propertyNames", "patternProperties"}
 
 _NEVER_EMPTY = (*LOOSE_FORMATS, "date", "uuid", "uri", "email", "ipv4", "ipv6")
+_DIGITS_OF_A_HASH = 18  # An integer that has no more is its own hash.
 _PRIMITIVES = {shape.expected: shape for shape in PRIMITIVES.values()}
 
 
@@ -61,8 +63,9 @@ class _Lenient(Wrapper):
     def words(self) -> None:
         return None
 
-    def refuses_tag(self, value: dict[str, Any]) -> bool:
-        return False
+    @property
+    def object_keys(self) -> None:
+        return None
 
     def load(self, value: Any, context: LoadContext) -> Any:
         try:
@@ -104,6 +107,12 @@ class _Built(Wrapper):
 class _Scalar(Wrapper):
     """Leaves a number as it was sent, and a Python object to the schema's owner."""
 
+    @property
+    def unchanged(self) -> frozenset[type]:
+        if self.inner is PRIMITIVES[float]:
+            return frozenset({int, float})
+        return self.inner.unchanged
+
     def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) not in JSON_TYPES:
             return value
@@ -140,6 +149,10 @@ class _NoText(_Scalar):
     @property
     def is_text(self) -> bool:
         return False
+
+    @property
+    def unchanged(self) -> frozenset[type]:
+        return frozenset()
 
     def load(self, value: Any, context: LoadContext) -> Any:
         if value == "" and not self._may_be_empty:
@@ -257,6 +270,8 @@ class _SchemaReader(Builder):
             item = self.shape(schema["items"])
         elif leading and "maxItems" in schema:
             item = Either(leading)
+        if schema.get("uniqueItems") and not self.output:
+            return Array(item, _with_distinct_hashes, leading)
         return Array(item, list, leading)
 
     def _object(self, schema: Schema) -> Shape:
@@ -290,7 +305,26 @@ class _SchemaReader(Builder):
         key = self.shape(schema.get("propertyNames"))
         if key.kinds != (str,):
             key = ANY
-        return Map(key, ANY if patterned else self.shape(others))
+        item = ANY if patterned else self.shape(others)
+        if key is ANY or self.output:
+            return Map(key, item)
+        return Map(key, item, _with_distinct_hashes)
+
+
+def _with_distinct_hashes(values: Any) -> Any:
+    """Guards the set or dict that pydantic may build of integers or UUIDs.
+
+    Raises Faults if too many of the items, or of the keys, would have one hash.
+    """
+    numbers = [one for one in values if type(one) is int]
+    for text in values:
+        if type(text) is str and len(text) > _DIGITS_OF_A_HASH:
+            with suppress(ValueError):
+                numbers.append(int(text))
+            with suppress(ValueError):
+                numbers.append(UUID(text).int)
+    well_hashed(numbers)
+    return values
 
 
 def _string(schema: Schema, output: bool) -> Shape:

@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 Node = dict[str, Any]
 
 # The keys of a core schema that hold the author's values, and no schemas.
 _DATA = ("metadata", "default", "expected", "members", "config")
+# The schemas whose values pydantic writes by their own classes.
+_INFERRED = ("any", "function-plain", "is-instance")
+
+Untyped = Callable[[Any], Any]
+# During one dump, what writes untyped parts, and what it made of each, by its id.
+_current: ContextVar[tuple[Untyped, dict[int, tuple[Any, Any]]]] = ContextVar("dump")
 
 
 def nodes(schema: Any) -> Iterator[Node]:
@@ -44,23 +51,112 @@ class Dumper:
         self.by_alias: bool | None = True
         if any(config.get("serialize_by_alias") is False for config in configs):
             self.by_alias = None
-        self._has_untyped_parts = any(
-            node["type"] in ("any", "function-plain") for node in every
-        ) or any(config.get("extra_fields_behavior") == "allow" for config in configs)
+        self.has_untyped_parts = any(map(_is_untyped, every))
         self.has_serializers = any(
             is_authors(node["serialization"]["function"])
             for node in every
             if "function" in node.get("serialization", ())
         )
 
-    def dump(self, value: Any, thorough: bool = False) -> Any:
-        """Raises ValueError if pydantic cannot. `thorough` keeps each Decimal."""
-        by_alias = self.by_alias
-        dumped = self._to_python(value, mode="json", by_alias=by_alias, warnings=False)
-        if not (thorough or self._has_untyped_parts):
+    def dump(
+        self, value: Any, thorough: bool = False, untyped: Untyped | None = None
+    ) -> Any:
+        """Raises ValueError if pydantic cannot. `thorough` keeps each Decimal.
+
+        `untyped` is given each part of which the type declares nothing. pydantic
+        would write every field of a dataclass there, even one that is excluded.
+        """
+        if not (untyped and self.has_untyped_parts):
+            return self._dump(self._to_python, value, thorough)
+        token = _current.set((untyped, {}))
+        try:
+            return self._dump(self._delegating.to_python, value, thorough)
+        finally:
+            _current.reset(token)
+
+    def _dump(self, to_python: Callable[..., Any], value: Any, thorough: bool) -> Any:
+        dumped = to_python(value, mode="json", by_alias=self.by_alias, warnings=False)
+        if not (thorough or self.has_untyped_parts):
             return dumped
-        original = self._to_python(value, by_alias=by_alias, warnings=False)
+        original = to_python(value, by_alias=self.by_alias, warnings=False)
         return _restore_numbers(dumped, original)
+
+    @cached_property
+    def _delegating(self) -> Any:
+        """A serializer like the type's own, which hands untyped parts to us."""
+        rebuild, (schema, config, *_) = self._to_python.__self__.__reduce__()
+        # For a class that is complete, pydantic would take the serializer that the
+        # class has, and ignore the schema. Another thread that sees the mark missing
+        # meanwhile only builds a serializer of its own.
+        classes = {node["cls"] for node in nodes(schema) if "cls" in node}
+        complete = [cls for cls in classes if vars(cls).get("__pydantic_complete__")]
+        delegating = _with_delegation(schema)
+        for cls in complete:
+            cls.__pydantic_complete__ = False
+        try:
+            return rebuild(delegating, config)
+        finally:
+            for cls in complete:
+                cls.__pydantic_complete__ = True
+
+
+def _is_untyped(node: Node) -> bool:
+    """Whether pydantic may have to go by the class of a value."""
+    if node["type"] in _INFERRED or _allows_extras(node):
+        return True
+    return _returns_anything(node.get("serialization", {}))
+
+
+def _allows_extras(node: Node) -> bool:
+    return bool(node.get("config", {}).get("extra_fields_behavior") == "allow")
+
+
+def _returns_anything(serializer: Node) -> bool:
+    function = serializer.get("function")
+    return bool(function) and is_authors(function) and "return_schema" not in serializer
+
+
+def _write_untyped(value: Any) -> Any:
+    if type(value) in (str, int, float, bool, type(None)):
+        return value
+    untyped, written = _current.get()
+    # A value is dumped twice, so nested models would double the work at each level.
+    # Holding the value keeps its id from being used again.
+    if id(value) not in written:
+        written[id(value)] = value, untyped(value)
+    return written[id(value)][1]
+
+
+def _with_delegation(schema: Any) -> Any:
+    """A copy of a core schema, in which `_write_untyped` sees each untyped part."""
+    if isinstance(schema, list | tuple):
+        return type(schema)(map(_with_delegation, schema))
+    if not isinstance(schema, dict):
+        return schema
+    if not isinstance(schema.get("type"), str):
+        return {key: _with_delegation(part) for key, part in schema.items()}
+
+    ours = {"type": "function-plain", "function": _write_untyped}
+    anything = {"type": "any", "serialization": ours}
+    node = {
+        key: part if key in (*_DATA, "keys_schema") else _with_delegation(part)
+        for key, part in schema.items()
+    }
+    own = schema.get("serialization")
+    if own is None:
+        if node["type"] in _INFERRED and not callable(node.get("function")):
+            node["serialization"] = ours
+    elif own["type"] == "any":  # SerializeAsAny
+        node["serialization"] = ours
+    elif _returns_anything(own):
+        node["serialization"]["return_schema"] = anything
+    if _allows_extras(node):
+        fields = node
+        while "fields" not in fields and "schema" in fields:
+            fields = fields["schema"]
+        if fields["type"] in ("model-fields", "typed-dict"):
+            fields.setdefault("extras_schema", anything)
+    return node
 
 
 def _dumper_of(cls: Any) -> Dumper:

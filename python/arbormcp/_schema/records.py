@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -21,6 +20,7 @@ from .shapes import (
     LoadContext,
     Native,
     NoneType,
+    ObjectKeys,
     Schema,
     Shape,
     construct,
@@ -101,20 +101,15 @@ class Record(Shape):
     def cls(self) -> type | None:
         return self._cls
 
-    def refuses_tag(self, value: dict[str, Any]) -> bool:
-        for key, words in self._tags:
-            sent = value.get(key)
-            if type(sent) is str and sent not in words and not _is_blank(sent):
-                return True
-        return False
-
-    @cached_property
-    def _tags(self) -> list[tuple[str, frozenset[str]]]:
-        return [
-            (key, field.shape.words)
-            for key, field in self.fields.items()
-            if field.shape.words
-        ]
+    @property
+    def object_keys(self) -> ObjectKeys:
+        fields = self.fields.values()
+        required = [one.key for one in fields if one.required and not one.other_keys]
+        allowed = None
+        if self.rest is None:
+            allowed = frozenset([*self.fields, *self._other_keys])
+        tags = {one.key: one.shape.words for one in fields if one.shape.words}
+        return ObjectKeys(frozenset(required), allowed, tags)
 
     def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is self._cls:
@@ -125,6 +120,9 @@ class Record(Shape):
             value = self._under_published_keys(value, found)
         loaded: dict[str, Any] = {}
         for key, field in self.fields.items():
+            if key not in value and not field.required:
+                field.fill(loaded)
+                continue
             try:
                 item = _load_field(field, value, context)
             except Faults as faults:
@@ -134,10 +132,11 @@ class Record(Shape):
                 field.fill(loaded)
             else:
                 loaded[field.name] = item
-        try:
-            loaded = self._load_others(value, context) | loaded
-        except Faults as faults:
-            found += faults.found
+        if not value.keys() <= self.fields.keys():
+            try:
+                loaded = self._load_others(value, context) | loaded
+            except Faults as faults:
+                found += faults.found
         if found:
             raise Faults(found)
         return self._finished(loaded)
@@ -157,8 +156,6 @@ class Record(Shape):
         self, value: dict[str, Any], context: LoadContext
     ) -> dict[str, Any]:
         others = [key for key in value if key not in self.fields]
-        if not others:
-            return {}
         if self.rest is not None:
             entries = ((key, self.rest, value[key]) for key in others)
             return dict(zip(others, load_each(entries, context), strict=True))
@@ -306,11 +303,9 @@ def _declared_default(field: Field) -> Any:
 
 
 def _load_field(field: Field, sent: dict[str, Any], context: LoadContext) -> Any:
-    """The field's value, or UNSET if it was left out. Raises Faults."""
+    """The field's value, or UNSET for a blank that stands for none. Raises Faults."""
     if field.key not in sent:
-        if field.required:
-            raise Faults([((), f"is required ({field.shape.expected})")])
-        return UNSET
+        raise Faults([((), f"is required ({field.shape.expected})")])
     value = sent[field.key]
     try:
         return field.shape.load(value, context)
@@ -326,10 +321,6 @@ def _load_field(field: Field, sent: dict[str, Any], context: LoadContext) -> Any
         if is_empty and _takes_null(field.shape):
             return field.shape.load(None, context)
         raise
-
-
-def _is_blank(text: str) -> bool:
-    return text.strip().lower() in ("", "null")
 
 
 def _takes_null(shape: Shape) -> bool:

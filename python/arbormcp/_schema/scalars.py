@@ -61,6 +61,10 @@ class Primitive(Shape):
     def is_text(self) -> bool:
         return self.kind is str
 
+    @cached_property
+    def unchanged(self) -> frozenset[type]:
+        return frozenset({self.kind})
+
     def load(self, value: Any, context: LoadContext) -> Any:
         if type(value) is self.kind:
             return value

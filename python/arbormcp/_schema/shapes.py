@@ -9,15 +9,16 @@ build. `dump` goes the other way, and keeps of a value what its declared type ha
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from arbormcp._support.numbers import Rounded, parse
 from arbormcp._wire.errors import ArgumentError
 
-from .encoding import LEAVES, simplify, with_plain_floats, with_text_keys
+from .encoding import LEAVES, Unwritable, simplify, with_plain_floats, with_text_keys
 from .faults import MAX_FAULTS_PER_COLLECTION, Fault, Faults, fault, without_values
+from .pydantic_dump import dumper_of
 
 Schema = dict[str, Any]
 Finish = Callable[[Any], Any]
@@ -67,7 +68,7 @@ class LoadContext:
         self.typed = typed
         self.as_sent = as_sent
         self.builds = builds
-        self.tried: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self.tried: dict[tuple[int, int], tuple[Any, Any, list[Fault] | None]] = {}
 
     @cached_property
     def strict(self) -> "LoadContext":
@@ -117,6 +118,8 @@ class DumpContext:
             return value
         if isinstance(value, dict):
             return with_text_keys({k: self.untyped(item) for k, item in value.items()})
+        if hasattr(type(value), "__pydantic_serializer__"):
+            return self._model(value)
         shape = self._own_shape(type(value))
         if shape is not None:
             self.exposed += 1
@@ -127,8 +130,22 @@ class DumpContext:
             simpler = simplify(value)
         except (TypeError, ValueError):
             return value  # `encode` takes it as it is, or says where it lies.
-        self.exposed += hasattr(value, "__pydantic_serializer__")
         return self.untyped(simpler)
+
+    def _model(self, value: Any) -> Any:
+        self.exposed += 1
+        try:
+            return dumper_of(type(value)).dump(value, untyped=self.untyped)
+        except ValueError:
+            return Unwritable(f"a {type(value).__name__} cannot be written as JSON")
+
+
+class ObjectKeys(NamedTuple):
+    """What a union needs to see that an object is not meant for a record."""
+
+    required: frozenset[str]
+    allowed: frozenset[str] | None  # None for any key
+    tags: dict[str, frozenset[str]]  # the only strings that these keys may hold
 
 
 class Shape:
@@ -164,9 +181,15 @@ class Shape:
         """The only strings that it takes, if it is a choice."""
         return None
 
-    def refuses_tag(self, value: dict[str, Any]) -> bool:
-        """Whether a glance shows that the object is meant for another record."""
-        return False
+    @property
+    def object_keys(self) -> ObjectKeys | None:
+        """What tells its objects from those of other records, if it is a record."""
+        return None
+
+    @property
+    def unchanged(self) -> frozenset[type]:
+        """The classes whose every instance `load` gives back as it is."""
+        return frozenset()
 
     def load(self, value: Any, context: LoadContext) -> Any:
         """What the handler gets for parsed JSON. Raises Faults."""
@@ -265,8 +288,15 @@ class Wrapper(Shape):
     def words(self) -> frozenset[str] | None:
         return self.inner.words
 
-    def refuses_tag(self, value: dict[str, Any]) -> bool:
-        return self.inner.refuses_tag(value)
+    @property
+    def object_keys(self) -> ObjectKeys | None:
+        return self.inner.object_keys
+
+    @property
+    def unchanged(self) -> frozenset[type]:
+        if type(self) is Wrapper:  # A subclass may check or convert.
+            return self.inner.unchanged
+        return frozenset()
 
     def load(self, value: Any, context: LoadContext) -> Any:
         return self.inner.load(value, context)

@@ -17,6 +17,7 @@ from .shapes import (
     DumpContext,
     LoadContext,
     Native,
+    ObjectKeys,
     Schema,
     Shape,
     Unpublished,
@@ -27,10 +28,49 @@ from .shapes import (
 class _Trial(NamedTuple):
     """How one member would write a value. The least of these is the best."""
 
+    is_for_another: bool  # a dict that lacks keys which the member requires
     exposed: int
     is_invalid: bool
     lost: int
     dumped: Any
+
+
+class _RecordIndex:
+    """Finds the members that an object may be meant for, without loading it."""
+
+    def __init__(self, members: list[Shape]) -> None:
+        self._members = members
+        anything = ObjectKeys(frozenset(), None, {})
+        self._keys = [member.object_keys or anything for member in members]
+        self._all = frozenset(range(len(members)))
+        # For each tag's key, the members that each of its words leaves. Under None
+        # are those that have no such tag.
+        self._by_tag: dict[str, dict[str | None, set[int]]] = {}
+        for tag in {tag for keys in self._keys for tag in keys.tags}:
+            untagged = {at for at in self._all if tag not in self._keys[at].tags}
+            by_word = self._by_tag[tag] = {None: untagged}
+            for at, keys in enumerate(self._keys):
+                for word in keys.tags.get(tag, ()):
+                    by_word.setdefault(word, set(untagged)).add(at)
+
+    def meant_by(self, value: dict[str, Any]) -> list[Shape]:
+        """Those that its tags and keys allow. If none, those to word the fault."""
+        left = self._all
+        for tag, by_word in self._by_tag.items():
+            sent = value.get(tag)
+            # Repair may take a blank for a tag that was left out.
+            if type(sent) is str and sent.strip().lower() not in ("", "null"):
+                left &= by_word.get(sent, by_word[None])
+        if not left:
+            return self._members
+        tagged = sorted(left)
+        sent_keys = set(value)
+        fitting = []
+        for at in tagged:
+            required, allowed, _ = self._keys[at]
+            if required <= sent_keys and (allowed is None or sent_keys <= allowed):
+                fitting.append(at)
+        return [self._members[at] for at in fitting or tagged]
 
 
 class Either(Shape):
@@ -63,6 +103,8 @@ class Either(Shape):
         return frozenset(word for words in every for word in words or ())
 
     def load(self, value: Any, context: LoadContext) -> Any:
+        if type(value) in self.unchanged:
+            return value
         if value is None and NULL in self.members:
             return None
         if type(value) not in (dict, list):
@@ -72,18 +114,20 @@ class Either(Shape):
         key = id(self), id(value)
         if key not in context.tried:
             try:
-                context.tried[key] = value, self._choose(value, context)
+                context.tried[key] = value, self._choose(value, context), None
             except Faults as faults:
-                context.tried[key] = value, faults
-        _, outcome = context.tried[key]
-        if type(outcome) is Faults:
-            raise Faults(outcome.found)
-        return outcome
+                # Not the exception, whose traceback would keep every frame alive.
+                context.tried[key] = value, None, faults.found
+        _, loaded, found = context.tried[key]
+        if found is not None:
+            raise Faults(found)
+        return loaded
 
     def _choose(self, value: Any, context: LoadContext) -> Any:
         members = self._candidates(value, context)
         attempts = [context]
-        if context.repair:
+        is_settled = len(members) == 1 and type(value) in (dict, list)
+        if context.repair and not is_settled:
             attempts.insert(0, context.strict)
         refusals: list[list[Fault]] = []
         for attempt in attempts:
@@ -117,14 +161,33 @@ class Either(Shape):
     def _candidates(self, value: Any, context: LoadContext) -> list[Shape]:
         """The members that could take the value, the likeliest first."""
         kind = float if type(value) is Rounded else type(value)
-        if kind not in JSON_TYPES:
-            return self.members
-        members = [one for one in self.members if kind in one.kinds or not one.kinds]
-        if kind in (int, float):
-            members.sort(key=lambda member: member.kinds[:1] != (kind,))
+        members = self._by_kind.get(kind, self.members)
         if kind is dict and len(members) > 1 and not context.typed:
-            return [one for one in members if not one.refuses_tag(value)] or members
+            return self._records.meant_by(value)
         return members
+
+    @cached_property
+    def _by_kind(self) -> dict[type, list[Shape]]:
+        by_kind = {}
+        for kind in JSON_TYPES:
+            members = [m for m in self.members if kind in m.kinds or not m.kinds]
+            if kind in (int, float):
+                own = [one for one in members if one.kinds[:1] == (kind,)]
+                members = own + [one for one in members if one not in own]
+            by_kind[kind] = members
+        return by_kind
+
+    @cached_property
+    def _records(self) -> _RecordIndex:
+        return _RecordIndex(self._by_kind[dict])
+
+    @cached_property
+    def unchanged(self) -> frozenset[type]:
+        return frozenset(
+            kind
+            for kind, members in self._by_kind.items()
+            if members and kind in members[0].unchanged
+        )
 
     def dump(self, value: Any, context: DumpContext) -> Any:
         if value is None and NULL in self.members:
@@ -191,7 +254,17 @@ def _try_writing(member: Shape, value: Any, context: DumpContext) -> _Trial:
         member.load(parse(encode(dumped)), LoadContext())
     except (Faults, ResultError, msgspec.DecodeError):
         is_invalid = True
-    trial = _Trial(context.exposed - exposed, is_invalid, context.lost - lost, dumped)
+    keys = member.object_keys
+    is_for_another = False
+    if keys and isinstance(value, dict) and isinstance(dumped, dict):
+        is_for_another = not keys.required <= dumped.keys()
+    trial = _Trial(
+        is_for_another,
+        context.exposed - exposed,
+        is_invalid,
+        context.lost - lost,
+        dumped,
+    )
     context.exposed, context.lost = exposed, lost
     return trial
 

@@ -25,6 +25,7 @@ from .classes import is_record
 from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode
 from .faults import Faults
 from .hints import Hints
+from .pydantic_dump import dumper_of
 from .records import Field
 from .scalars import NULL
 from .shapes import ANY, DumpContext, LoadContext, Shape
@@ -113,7 +114,9 @@ class Writer:
             if data and self._passes(data):
                 return data
             data = encode(self.dump(value))
-            if self._enforced:
+            # A dict of which nothing is left was not meant for the declared record.
+            is_emptied = data == b"{}" and isinstance(value, dict) and value
+            if self._enforced or is_emptied:
                 self._check(data)
             return data
         except RecursionError:
@@ -191,7 +194,7 @@ class _Own(NamedTuple):
 @lru_cache(maxsize=1024)
 def _own(cls: type) -> _Own | None:
     if hasattr(cls, "__pydantic_serializer__") or not is_record(cls):
-        return None  # `simplify` hands the first kind to pydantic.
+        return None  # pydantic writes the first kind.
     hints = UnpublishedHints(cls)
     shape = hints.shape(cls)
     if shape is ANY:
@@ -217,7 +220,9 @@ def _holds_own_rules(value: Any) -> bool:
         return False
     declared: set[type] = set()
     for cls in met:
-        if hasattr(cls, "__pydantic_serializer__") and dataclasses.is_dataclass(cls):
+        if hasattr(cls, "__pydantic_serializer__") and (
+            dataclasses.is_dataclass(cls) or dumper_of(cls).has_untyped_parts
+        ):
             return True
         own = _own(cls)
         if own is None:

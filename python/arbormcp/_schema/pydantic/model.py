@@ -132,7 +132,7 @@ class Model(Wrapper):
     def dump(self, value: Any, context: DumpContext) -> Any:
         try:
             if type(value) is self._origin or self._origin is None:
-                dumped = self._dumper.dump(value, context.thorough)
+                dumped = self._dumper.dump(value, context.thorough, context.untyped)
             elif isinstance(value, self._origin):
                 dumped = self._dump_subclass(value, context)
             elif value is None:
@@ -148,7 +148,7 @@ class Model(Wrapper):
 
     def _dump_subclass(self, value: Any, context: DumpContext) -> Any:
         """The declared fields, less what the subclass excludes or masks of them."""
-        dumped = self._dumper.dump(value, context.thorough)
+        dumped = self._dumper.dump(value, context.thorough, context.untyped)
         fields = getattr(type(value), "__pydantic_fields__", None)
         if fields is None or not isinstance(dumped, dict):
             return dumped
@@ -159,7 +159,7 @@ class Model(Wrapper):
                 dumped.pop(info.serialization_alias, None)
         own = dumper_of(type(value))
         if own.has_serializers and not self._dumper.has_serializers:
-            masked = own.dump(value)
+            masked = own.dump(value, untyped=context.untyped)
             if isinstance(masked, dict):
                 return {key: masked.get(key, item) for key, item in dumped.items()}
         return dumped
@@ -168,7 +168,7 @@ class Model(Wrapper):
         """A value of another class, such as a dict in place of a model."""
         context.lost += 1
         if not self._is_class and not hasattr(self._origin, "__pydantic_fields__"):
-            return self._dumper.dump(value)
+            return self._dumper.dump(value, untyped=context.untyped)
         data = as_mapping(value)
         if data is None:
             data = context.untyped(value)
@@ -182,7 +182,7 @@ class Model(Wrapper):
                 return Unwritable(f"is not a valid {name}")
             # It may lack only what would not be sent. The check has the last word.
             return self.inner.dump(data, context)
-        dumped = self._dumper.dump(instance)
+        dumped = self._dumper.dump(instance, untyped=context.untyped)
         if isinstance(data, Mapping) and isinstance(dumped, dict):
             context.lost += len(data.keys() - dumped.keys())
         return dumped

@@ -1,0 +1,57 @@
+"""Matches a `pattern` as Python reads it, and where possible in linear time.
+
+Python's `re` backtracks: `^(\\w+ ?)*$` takes minutes to refuse forty characters. So a
+pattern goes to Rust's engine, unless that lacks a feature or would read it otherwise.
+"""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from arbormcp._native import Regex
+
+# An escape, a character class or a `$`.
+_PART = r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$"
+# Outside a class: `\<`, `\>`, `\Z`, `{,3}`, a possessive repeat, verbose mode.
+_DIFFERS = r"\\[<>Z]|\{,|[*+?}]\+|\(\?[a-z]*x"
+# Inside one, Rust has nested classes and operations on sets.
+_DIFFERS_IN_CLASS = r"\[|&&|--|~~"
+_INLINE_FLAGS = {re.IGNORECASE: "(?i)", re.MULTILINE: "(?m)", re.DOTALL: "(?s)"}
+
+
+def is_read_alike(pattern: str) -> bool:
+    """Whether Rust, if it takes the pattern at all, means by it what Python does."""
+    for part in re.findall(_PART, pattern):
+        inside = re.sub(r"(?s)\\.", "_", part[1:])
+        if part.startswith("[") and re.search(_DIFFERS_IN_CLASS, inside):
+            return False
+    outline = re.sub(_PART, _placeholder, pattern)
+    return not re.search(_DIFFERS, outline)
+
+
+def _placeholder(part: re.Match[str]) -> str:
+    if part[0] in (r"\<", r"\>", r"\Z"):
+        return part[0]
+    return "_"
+
+
+@lru_cache(maxsize=1024)
+def matcher(pattern: str | re.Pattern[str]) -> Callable[[str], Any]:
+    """What tells whether a text has a match anywhere. Raises `re.error`.
+
+    As in JSON Schema, `$` is the very end. Python's also matches before a newline.
+    """
+    written = re.compile(pattern)
+    if is_read_alike(written.pattern) and not written.flags & (re.ASCII | re.VERBOSE):
+        flags = [text for flag, text in _INLINE_FLAGS.items() if written.flags & flag]
+        try:
+            return Regex("".join(flags) + written.pattern).is_match
+        except ValueError:
+            pass  # It looks around, refers back, or is too large.
+    if written.flags & re.MULTILINE:
+        return written.search
+    strict = re.sub(
+        _PART, lambda part: r"\Z" if part[0] == "$" else part[0], written.pattern
+    )
+    return re.compile(strict, written.flags).search
