@@ -708,3 +708,27 @@ async def test_items_that_always_change_are_all_given_or_an_error(
         assert "needs first_page=" in str(await failure(walk))
     else:
         assert [id for id, _ in await walk] == list(range(7))
+
+
+@pytest.mark.parametrize("body", [b"Created", b'{"id": "x"}', b"1" * 200])
+async def test_an_unusable_answer_to_a_write_says_that_it_was_done(upstream, body):
+    upstream.script(answer(body, 201))
+    async with Client(upstream.url, max_response_bytes=100) as api:
+        assert "do not repeat it" in str(await failure(api.post("/", type=Item)))
+        assert "carried out" not in str(await failure(api.get("/", type=Item)))
+
+
+@pytest.mark.parametrize("status", [404, 429, 500])
+async def test_a_failure_after_see_other_does_not_invite_a_second_write(
+    api, upstream, status
+):
+    upstream.script(answer(status=303, location="/7"), answer(status=status))
+    error = await failure(api.post("/"))
+    assert str(error).endswith("). The request may still have been carried out.")
+    assert not error.retryable
+
+
+async def test_an_error_in_place_of_a_page_does_not_end_the_walk_quietly(api, upstream):
+    upstream.script(answer({"items": [1], "next": "a"}), answer({"error": "limited"}))
+    error = await failure(everything(api.iterate("/", cursor="next")))
+    assert "an error in place of a page" in str(error)

@@ -1,4 +1,4 @@
-"""Chooses a client's backend, and keeps it until the last exchange has ended."""
+"""Chooses a session's backend, and keeps it until the last exchange has ended."""
 
 import ssl
 import time

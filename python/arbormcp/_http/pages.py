@@ -30,6 +30,11 @@ class Page:
         if found is not None and not isinstance(found, list):
             found = _dig(self.document, field)
         # On the first page, a missing list is more likely a mistake in `field`.
+        is_failure = isinstance(self.document, dict) and any(
+            self.document.get(key) for key in ("error", "errors")
+        )
+        if is_failure and found in (None, _MISSING):
+            raise reply.error("sent an error in place of a page")
         if found is None or (found is _MISSING and not is_first):
             found = []
         if not isinstance(found, list):

@@ -70,6 +70,8 @@ class Reply:
         self.status = status
         self.body = body or b""
         self.is_too_large = body is None
+        self.caution = ""
+        """For any error about this answer to a write, which must not be repeated."""
         self._raw_headers = raw_headers
 
     @cached_property
@@ -84,7 +86,7 @@ class Reply:
     def error(self, problem: str, **details: Any) -> UpstreamError:
         """An error that carries this answer. `problem` ends "The upstream API …"."""
         return UpstreamError(
-            f"The upstream API {problem}.",
+            f"The upstream API {problem}. {self.caution}".rstrip(),
             status=self.status,
             headers=self.headers,
             body=self.body,
@@ -98,7 +100,9 @@ class Reply:
         # The standard phrase, because the upstream's own is its text to choose.
         problem = f"answered {self.status}{_PHRASES.get(self.status, '')}"
         # A model does as it is told, and only a 503 says that nothing was done.
-        if not repeatable and self.status >= 500 and self.status != 503:
+        if self.caution:
+            retryable = False
+        elif not repeatable and self.status >= 500 and self.status != 503:
             problem += ". The request may still have been carried out"
         elif retryable and wait:
             problem += f". Try again in {math.ceil(wait)} s"

@@ -27,6 +27,8 @@ from .reply import Reply, Stream, Unreachable, UpstreamError
 MAX_REDIRECTS = 5
 
 _REDIRECTS = {301, 302, 303, 307, 308}
+_MAY_HAVE_RUN = "The request may still have been carried out."
+_HAS_RUN = "The request itself was carried out, so do not repeat it."
 _CONNECTION_FAILED = "The connection to the upstream API failed."
 _IDEMPOTENT = {*SAFE_METHODS, "PUT", "DELETE"}
 _HEADERS = {
@@ -248,6 +250,7 @@ class HTTPSession:
         self, request: Request, seconds: float, ends_at: float, repeatable: bool
     ) -> Reply:
         """One attempt, with its redirects."""
+        caution = ""
         for _ in range(MAX_REDIRECTS + 1):
             if seconds <= 0:
                 raise TimeoutError
@@ -262,7 +265,15 @@ class HTTPSession:
                 raise error from failure.__cause__
             except zlib.error as cause:
                 message = "The upstream API sent a body that cannot be decompressed."
+                if not repeatable:
+                    message += f" {_MAY_HAVE_RUN}"
                 raise UpstreamError(message) from cause
+            # A model repeats a call that failed, so it must hear if the write was done.
+            if not repeatable and reply.status == 303:
+                caution = _MAY_HAVE_RUN
+            elif not repeatable and reply.status < 300:
+                caution = caution or _HAS_RUN
+            reply.caution = caution
             if reply.status not in _REDIRECTS or "location" not in reply.headers:
                 return self._successful(reply, repeatable)
             request = self._redirected(request, reply)
@@ -318,7 +329,7 @@ class HTTPSession:
 def _advice(repeatable: bool) -> str:
     if repeatable:
         return "Try again later."
-    return "The request may still have been carried out."
+    return _MAY_HAVE_RUN
 
 
 def _apply(options: RequestOptions, request: Request) -> None:
