@@ -11,6 +11,7 @@ from textwrap import dedent
 import pytest
 
 from arbormcp.logging import get_logger
+from tests.support.scripted_http import Upstream
 
 PRELUDE = """
 import logging, os, sys
@@ -108,6 +109,12 @@ def test_a_record_cannot_forge_another(format):
     err = run(code, MCP_LOG_FORMAT=format)
     assert len([line for line in err.splitlines() if not line.startswith("    ")]) == 2
     assert "FORGED" in err and "\x1b" not in err
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as server:
+        yield server
 
 
 def test_other_libraries_and_warnings_are_redacted(upstream):

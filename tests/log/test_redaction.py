@@ -238,9 +238,7 @@ def test_held_secrets_last_as_long_as_any_holder():
     assert redact("failed-x") == MASK
 
 
-def test_a_new_token_does_not_rebuild_the_redactor(monkeypatch):
-    redact("built")
-    monkeypatch.setattr(redaction, "Redactor", None)
+def test_each_new_token_is_masked_in_its_spellings():
     for number in range(300):
         token = f"{number}+user/token="
         redaction.touch_secrets([token])

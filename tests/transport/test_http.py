@@ -275,20 +275,20 @@ def test_a_body_that_never_ends_times_out(web):
 
 
 def test_a_late_body_leaves_the_call_its_own_time_out(host):
-    def slowly(message):
-        time.sleep(0.1)
-        yield json.dumps(message).encode()
+    """The call outlasts the body's time-out, and is ended by its own."""
+    message = call("sleep", {"seconds": 60})
+    body = json.dumps(message).encode()
+    env = {**host, "MCP_BODY_TIMEOUT": 1.5, "MCP_CALL_TIMEOUT": 2}
+    with serving_http(SAMPLE, env=env) as web:
 
-    with serving_http(
-        SAMPLE, env={**host, "MCP_BODY_TIMEOUT": 1, "MCP_CALL_TIMEOUT": 2}
-    ) as web:
-        for seconds, text in [(1.2, "sleep"), (60, "sleep timed out after 2 s")]:
-            message = call("sleep", {"seconds": seconds})
-            reply = web.post(
-                "/mcp", content=slowly(message), headers=headers_for(message)
-            )
-            assert text_of(reply.json()).startswith(text)
-            assert reply.headers["date"].endswith("GMT")
+        def in_two_pieces():
+            yield body[:1]
+            web.get("/healthz")
+            yield body[1:]  # The server has had a turn, and waits for this.
+
+        reply = web.post("/mcp", content=in_two_pieces(), headers=headers_for(message))
+    assert text_of(reply.json()).startswith("sleep timed out after 2 s")
+    assert reply.headers["date"].endswith("GMT")
 
 
 def test_a_connection_that_its_client_has_closed_is_closed_in_turn(web):

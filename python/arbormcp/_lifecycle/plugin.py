@@ -1,11 +1,12 @@
-"""Plugins, and what they can do to their server."""
+"""Plugins, what they can do to their server, and their background tasks."""
 
 import threading
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import copy_context
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import anyio
 from anyio.abc import TaskGroup
 
 from arbormcp._declare.builders import build_list, build_method
@@ -16,12 +17,23 @@ from arbormcp._declare.node import Middleware, RunState, ServerNode
 from arbormcp._declare.options import Function
 from arbormcp._declare.services import definitions_of
 from arbormcp._log.logger import Logger, get_logger
-from arbormcp._loops.current import current_loop, name_loop
+from arbormcp._loops.current import being_cancelled, current_loop, name_loop
 from arbormcp._support.callables import is_async, label
 from arbormcp._support.retry import Backoff
 from arbormcp._wire.errors import DefinitionError, Error
 
-from .background import Job
+# A task that ran for this long was healthy, so its next crash counts as the first.
+HEALTHY_AFTER = 600.0
+
+log = get_logger("arbormcp")
+
+
+class BackgroundTask(NamedTuple):
+    """What `PluginContext.spawn` was asked to run."""
+
+    name: str
+    run: Callable[[], Awaitable[object]]
+    restart: Backoff | None
 
 
 class Plugin:
@@ -68,7 +80,7 @@ class PluginContext(Decorators, FileDeclarations):
         name: str,
         node: ServerNode,
         state: RunState,
-        run: Callable[[Job], Awaitable[None]],
+        run: Callable[[BackgroundTask], Awaitable[None]],
     ) -> None:
         self.log: Logger = get_logger(name)
         self._name = name
@@ -136,7 +148,9 @@ class PluginContext(Decorators, FileDeclarations):
             )
         if self._group is None:
             raise Error(f"Plugin {self._name!r} has stopped, and cannot spawn tasks.")
-        job = Job(f"{self._name}: {label(function)}", partial(function, *args), restart)
+        job = BackgroundTask(
+            f"{self._name}: {label(function)}", partial(function, *args), restart
+        )
         start = partial(self._start, job)
         if threading.current_thread() is self._thread:
             start()
@@ -147,7 +161,7 @@ class PluginContext(Decorators, FileDeclarations):
         """Tell the clients that subscribe to `uri`."""
         await self._node.resource_updated(uri)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: BackgroundTask) -> None:
         if self._group is not None:
             start: Any = self._group.start_soon
             self._context.copy().run(start, self._run, job, name=job.name)
@@ -171,3 +185,31 @@ class PluginContext(Decorators, FileDeclarations):
         self._node.registry.discard(*self._definitions)
         for hook in self._middleware:
             self._node.remove_middleware(hook)
+
+
+async def keep_running(
+    job: BackgroundTask, on_crash: Callable[[str, BaseException], None]
+) -> None:
+    """Run a task, and restart it as its backoff allows. Then report its crash."""
+    retries = 0
+    while True:
+        started = anyio.current_time()
+        try:
+            await job.run()
+            return
+        except (Exception, SystemExit, anyio.get_cancelled_exc_class()) as error:
+            if not isinstance(error, Exception | SystemExit) and being_cancelled():
+                raise
+            if anyio.current_time() - started > HEALTHY_AFTER:
+                retries = 0
+            if job.restart is None or retries >= job.restart.max_retries:
+                return on_crash(f"The task {job.name}", error)
+            delay = job.restart.delay(retries)
+            log.warning(
+                "The task %s crashed; restarting in %.1f s",
+                job.name,
+                delay,
+                exc_info=error,
+            )
+        retries += 1
+        await anyio.sleep(delay)

@@ -1,4 +1,4 @@
-"""Signals, and the last resort against a process that will not end."""
+"""Handles SIGINT and SIGTERM, and ends a process whose shutdown hangs."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Starts a server's parts in order, and stops them in reverse, even half started."""
+"""Starts a server's parts in order, and stops them in reverse, also after a failure."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -13,9 +13,8 @@ from arbormcp._loops.tasks import ContextTask
 from arbormcp._support.settings import Limits
 from arbormcp._wire.errors import Error, StartupError
 
-from .background import keep_running
 from .parts import Part, Run, Use
-from .plugin import Plugin, PluginContext
+from .plugin import Plugin, PluginContext, keep_running
 
 log = get_logger("arbormcp")
 
@@ -35,7 +34,10 @@ class _OpenPart(NamedTuple):
 
 
 class Supervisor:
-    """One run of a server."""
+    """One run of a server: starts its parts and then `serving`, and stops them.
+
+    Each part is held open by a task of its own. A crash of any stops them all.
+    """
 
     def __init__(
         self,
@@ -130,8 +132,8 @@ class Supervisor:
         context = PluginContext(use.name, use.node, self._this_run.state, run_job)
         self._contexts.append((use.plugin, context))
         with self._step(f"{name} (setup)"):
-            await self._open(f"A task of plugin {use.name!r}", _nursery(context))
-            # Beneath its nursery on the stack, so its tasks end before `on_shutdown`.
+            await self._open(f"A task of plugin {use.name!r}", _task_group(context))
+            # Beneath its task group on the stack, so its tasks end first.
             await self._open(
                 name, self._plugin_life(use.plugin, context, config), beneath=1
             )
@@ -173,11 +175,13 @@ class Supervisor:
 
         task = ContextTask(manager, group=self._group, name=name, on_failure=failed)
         part = _OpenPart(name, task, timeout or self._limits.cleanup_timeout)
+        # Listed before it has started, so that a rollback also interrupts its start.
         self._open_parts.insert(len(self._open_parts) - beneath, part)
         await task.opened()
 
     @contextmanager
     def _step(self, name: str) -> Iterator[None]:
+        """Times one step of the start-up, and words its failure as a `StartupError`."""
         seconds = self._limits.startup_timeout
         with anyio.move_on_after(seconds) as scope:
             try:
@@ -205,7 +209,7 @@ class Supervisor:
 
 
 @asynccontextmanager
-async def _nursery(context: PluginContext) -> AsyncIterator[None]:
+async def _task_group(context: PluginContext) -> AsyncIterator[None]:
     async with anyio.create_task_group() as group:
         context._group = group
         try:

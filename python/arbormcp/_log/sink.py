@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 
-from .spool import Spool
+from .outputs import Spool
 
 EXIT_FLUSH_SECONDS = 1.0
 

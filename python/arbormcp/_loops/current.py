@@ -1,5 +1,6 @@
-"""Finds the running event loop, and loads the code for that one alone."""
+"""Questions about the current task: which event loop runs it, and is it cancelled?"""
 
+import math
 import sys
 
 import anyio
@@ -36,3 +37,16 @@ def name_loop(name: str | None) -> None:
     sniffio = sys.modules.get("sniffio")
     if sniffio is not None:
         sniffio.current_async_library_cvar.set(name)
+
+
+def being_cancelled() -> bool:
+    """Whether the current task is really being cancelled.
+
+    Catching a cancellation does not show that: the exception may have outlived its
+    scope or, on asyncio, have come from another task.
+    """
+    if anyio.current_effective_deadline() == -math.inf:
+        return True
+    return running_asyncio() and bool(
+        sys.modules["asyncio"].current_task().cancelling()
+    )

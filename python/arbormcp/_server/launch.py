@@ -17,7 +17,7 @@ from arbormcp._lifecycle.supervisor import Supervisor
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import holding_secrets
 from arbormcp._log.sink import flush
-from arbormcp._loops.current import current_loop
+from arbormcp._loops.current import current_loop, running_asyncio
 from arbormcp._loops.process import run_process
 from arbormcp._support.settings import setting
 from arbormcp._support.signing import random_id
@@ -214,11 +214,10 @@ class Launcher:
         from arbormcp._transport.http_servers.listener import listen
         from arbormcp._transport.http_servers.servers import (
             check_http_server,
-            on_asyncio,
             serve_http,
         )
 
-        check_http_server(config, asyncio=on_asyncio())
+        check_http_server(config, asyncio=running_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
         listener = listen(config) if self._parent is None else self._parent.listener
         self._checks.append(app._check_routes)

@@ -1,16 +1,28 @@
-"""Spares the garbage collector walks on which it would find nothing."""
+"""All tuning of the garbage collector and the allocator. None changes behaviour.
+
+Each function names the benchmark that shows its effect.
+"""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import socket
 
 # Allocations between collections: the default before Python 3.13, and since.
 _OLD_THRESHOLD, _NEW_THRESHOLD = 700, 2000
+_KEPT_BLOCK_BYTES = 4 * 1024 * 1024
+_SOCKET_READ_BYTES = 16 * 1024
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a stretch in which many objects are made, and few dropped."""
+    """For a stretch in which many objects are made, and few dropped.
+
+    Shown by `test_start` in benches/test_speed.py.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -29,6 +41,7 @@ def collector_tuned() -> Iterator[None]:
     """For a process that is the server's own, unless its author has tuned it.
 
     Calls that wait set off collections, which would walk every imported module.
+    Shown by `test_stdio_upstream` in benches/test_speed.py.
     """
     young, *older = gc.get_threshold()
     if _has_frozen_objects() or young not in (_OLD_THRESHOLD, _NEW_THRESHOLD):
@@ -41,6 +54,35 @@ def collector_tuned() -> Iterator[None]:
     finally:
         gc.set_threshold(young, *older)
         gc.unfreeze()
+
+
+def keep_large_blocks() -> None:
+    """Have glibc keep the memory of large results for reuse.
+
+    Once it has freed a block, it keeps twice as much. Otherwise it returns each
+    result's pages, and faulting them in is most of the cost. Shown by
+    `test_stdio_megabyte` in benches/test_speed.py.
+    """
+    bytes(_KEPT_BLOCK_BYTES)
+
+
+def limit_read_size(listener: "socket.socket") -> "socket.socket":
+    """Takes over a listener, whose connections are then read in small pieces.
+
+    asyncio allocates 256 KiB for every read, which fragments glibc's heap. Shown by
+    `test_soak_http` in benches/test_soak.py.
+    """
+    import socket  # A server on stdio starts without it.
+
+    class SmallReads(socket.socket):
+        def accept(self) -> tuple[socket.socket, Any]:
+            connection, address = super().accept()
+            return SmallReads(fileno=connection.detach()), address
+
+        def recv(self, size: int, flags: int = 0, /) -> bytes:
+            return super().recv(min(size, _SOCKET_READ_BYTES), flags)
+
+    return SmallReads(fileno=listener.detach())
 
 
 def _has_frozen_objects() -> bool:

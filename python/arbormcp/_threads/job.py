@@ -1,4 +1,7 @@
-"""One function on its way to a worker thread, and its line back to the waiting task."""
+"""One function run on a worker thread, for a task that waits for it.
+
+The function can have that task await things on its behalf, by `block_on`.
+"""
 
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
@@ -46,7 +49,7 @@ class Job:
     outcome: Outcome | None = None
     abandoned = False
     _delegated: Awaitable[Any] | None = None
-    _replies: SimpleQueue[Outcome] | None = None  # Few jobs run errands.
+    _replies: SimpleQueue[Outcome] | None = None  # Few jobs call `block_on`.
 
     def __init__(self, function: Callable[[], Any], loop: Loop) -> None:
         self.context = copy_context()
@@ -65,7 +68,7 @@ class Job:
         _running.job = None
 
     def report(self) -> None:
-        """On the worker thread: wake the task, for the outcome or an errand."""
+        """On the worker thread: wake the task, for the outcome or for `delegate`."""
         self._loop.call_from_thread(self._wake)
 
     def delegate(self, awaitable: Awaitable[Any]) -> Any:
@@ -84,7 +87,7 @@ class Job:
             raise
 
     async def result(self) -> Any:
-        """Run the function's errands until it has an outcome."""
+        """Await what the function delegates, until it has an outcome."""
         while True:
             await self._waiter
             if self.outcome is not None:
@@ -99,7 +102,7 @@ class Job:
                 self._replies.put((None, error))
 
     def abandon(self) -> None:
-        """Nobody waits any more, so errands fail."""
+        """Nobody waits any more, so `block_on` fails."""
         self.abandoned = True
         if self._replies is not None:
             self._replies.put((None, Abandoned()))

@@ -47,7 +47,9 @@ async def entered(threads: Threads, value: Any) -> AsyncIterator[Any]:
 async def _enter(
     threads: Threads, enter: Callable[[], Any], leave: Callable[..., Any]
 ) -> Any:
-    """If the caller is cancelled and `enter` succeeds, the later of the two leaves."""
+    """Call `enter` on a thread. If the caller is cancelled meanwhile, undo it."""
+    # The cancellation and the end of `enter` race. Each takes a number, atomically, and
+    # whichever comes second calls `leave`, so that is called exactly once.
     arrivals = count()
     undo = partial(leave, Abandoned, Abandoned(), None)
 

@@ -110,7 +110,7 @@ class Threads:
             self._aside.discard(job)
 
     def _wake_thread(self, urgent: bool = False) -> None:
-        """One at a time: each thread summons the next, so quick jobs wake few."""
+        """Wake or start one thread. Each wakes the next, so quick jobs wake few."""
         if not self._pending or (self._waking and not urgent):
             return
         if self._idle:

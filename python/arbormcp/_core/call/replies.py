@@ -7,7 +7,7 @@ import anyio
 from msgspec.json import encode
 
 from arbormcp._log.logger import get_logger
-from arbormcp._loops.cancellation import being_cancelled
+from arbormcp._loops.current import being_cancelled
 from arbormcp._native import FAULT, REQUEST
 from arbormcp._support.tracebacks import log_incident
 from arbormcp._wire.errors import (

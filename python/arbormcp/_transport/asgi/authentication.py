@@ -38,7 +38,10 @@ log = get_logger("arbormcp.auth")
 
 
 class RequestAuthenticator:
-    """Raises `StartupError` if it has nothing to decide by, unless it is open."""
+    """Finds a request's principal by API key, token or the user's own functions.
+
+    Raises `StartupError` if it has none of those, unless authentication is disabled.
+    """
 
     # Of the present run.
     _engine: Engine

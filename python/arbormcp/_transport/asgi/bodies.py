@@ -11,7 +11,7 @@ MAX_ARRIVING_BYTES = 256 * MIB
 
 
 class BodyReader:
-    """Knows how much is arriving at once."""
+    """Reads whole bodies, and bounds the bytes of all that are still arriving."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -157,6 +157,7 @@ class Endpoint:
             self.engine.spawn(self._sweep)
 
     async def _sweep(self) -> None:
+        """Start watching for a disconnect on each call that has lasted a while."""
         while self._unwatched:
             seen = tuple(self._unwatched)
             await anyio.sleep(WATCH_AFTER)

@@ -207,6 +207,8 @@ class HTTPExchange(Peer):
                     await self._stream(b": keep-alive\n\n")
 
     async def _stream(self, data: bytes, *, last: bool = False) -> None:
+        # Notifications, keep-alives and the reply come from different tasks. The lock
+        # keeps the response's head first, and lets nothing follow the last piece.
         self._sending = self._sending or anyio.Lock(fast_acquire=True)
         async with self._sending:
             if self._finished or (self.departed and not last):
@@ -230,6 +232,11 @@ class HTTPExchange(Peer):
                 self.departed = True
 
     async def _finish_after_request_body(self) -> None:
+        """End a response that came before the request's body was read.
+
+        Closing with unread input resets the connection, and the client would lose the
+        response. So the rest is read and dropped, for a while.
+        """
         with anyio.move_on_after(LINGER_SECONDS):
             await self._discard_body()
         # hypercorn's last send blocks while its queue of unread chunks is full.

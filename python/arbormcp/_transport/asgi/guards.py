@@ -24,7 +24,10 @@ _ALLOWED = (
 
 
 class HostAndOriginCheck:
-    """`loopback` says that the server listens on this machine only."""
+    """Refuses DNS rebinding and foreign origins, and writes the CORS headers.
+
+    `loopback` says that the server listens on this machine only.
+    """
 
     def __init__(self, config: HTTPConfig, *, loopback: bool) -> None:
         default_host, default_origin = _ANYTHING, _NOTHING

@@ -11,7 +11,6 @@ from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import StartupError
 
 BACKLOG = 2048
-READ_SIZE = 16 * 1024
 # A client that takes no data for this long is dropped. Only Linux can tell.
 STALLED_CLIENT_MS = 60_000
 
@@ -35,23 +34,6 @@ def listen(config: HTTPConfig) -> socket.socket:
             socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_MS
         )
     return listener
-
-
-def limit_read_size(listener: socket.socket) -> socket.socket:
-    """Takes over the listener.
-
-    asyncio allocates 256 KiB for every read, which fragments glibc's heap.
-    """
-    return _SmallReads(fileno=listener.detach())
-
-
-class _SmallReads(socket.socket):
-    def accept(self) -> tuple[socket.socket, Any]:
-        connection, address = super().accept()
-        return limit_read_size(connection), address
-
-    def recv(self, size: int, flags: int = 0, /) -> bytes:
-        return super().recv(min(size, READ_SIZE), flags)
 
 
 def url(config: HTTPConfig, listener: socket.socket) -> str:
@@ -90,7 +72,10 @@ def _is_at(local: object, address: tuple[str, int]) -> bool:
 
 
 def skip_tls_close_wait(context: ssl.SSLContext) -> ssl.SSLContext:
-    """asyncio waits 30 s for a TLS goodbye, which an idle client never sends."""
+    """Close without waiting for the client's `close_notify`.
+
+    asyncio would wait 30 s for it, and an idle client never sends one.
+    """
     wrap_bio = context.wrap_bio
 
     def wrap(

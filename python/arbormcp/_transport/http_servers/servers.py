@@ -16,7 +16,8 @@ import anyio
 
 from arbormcp._core.engine.engine import LAST_WORDS, Engine
 from arbormcp._log.logger import get_logger
-from arbormcp._loops.current import current_loop
+from arbormcp._loops.current import running_asyncio
+from arbormcp._support.tuning import limit_read_size
 from arbormcp._transport.asgi.app import App
 from arbormcp._transport.asgi.exchange import Fields, Receive, Scope, Send
 from arbormcp._transport.config import HTTPConfig
@@ -30,7 +31,6 @@ from .hypercorn_idle_fix import (
 from .listener import (
     BACKLOG,
     abort_connections,
-    limit_read_size,
     skip_tls_close_wait,
     url,
 )
@@ -43,10 +43,6 @@ log = get_logger("arbormcp")
 Trigger = Callable[[], Awaitable[None]]
 
 
-def on_asyncio() -> bool:
-    return current_loop().name == "asyncio"
-
-
 def check_http_server(config: HTTPConfig, *, asyncio: bool) -> None:
     if config.server == "uvicorn" and not asyncio:
         raise StartupError(
@@ -57,7 +53,7 @@ def check_http_server(config: HTTPConfig, *, asyncio: bool) -> None:
 
 
 def faster_server_hint(config: HTTPConfig) -> str:
-    """A hint for the start-up line, if a faster host is there and none was chosen."""
+    """A hint for the start-up line, if a faster server is there and none was chosen."""
     if config._server_chosen or not (find_spec("uvicorn") and find_spec("httptools")):
         return ""
     return " (for several times the rate, set MCP_HTTP_SERVER=uvicorn)"
@@ -79,14 +75,14 @@ async def serve_http(
         await anyio.sleep_until(max(engine.deadline, anyio.current_time() + LAST_WORDS))
         abort_connections(address)
 
-    hint = faster_server_hint(config) if on_asyncio() else ""
+    hint = faster_server_hint(config) if running_asyncio() else ""
     log.info("Serving %s at %s%s", engine.options.name, url(config, listener), hint)
     # Shielded: both servers misbehave when cancelled, and the trigger always comes.
     with anyio.CancelScope(shield=True):
         async with anyio.create_task_group() as group:
             group.start_soon(abort_after_deadline)
-            host = _uvicorn if config.server == "uvicorn" else _hypercorn
-            await host(app, config, listener, closing.wait, engine)
+            serve = _uvicorn if config.server == "uvicorn" else _hypercorn
+            await serve(app, config, listener, closing.wait, engine)
             group.cancel_scope.cancel()
 
 
@@ -129,7 +125,7 @@ async def _hypercorn(
 
     requests = 0
 
-    async def already_started(scope: Scope, receive: Receive, send: Send) -> None:
+    async def without_lifespan(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal requests
         if scope["type"] == "lifespan":
             for _ in ("startup", "shutdown"):
@@ -151,7 +147,7 @@ async def _hypercorn(
 
     serve: Any
     async with anyio.create_task_group() as group:
-        if on_asyncio():
+        if running_asyncio():
             from hypercorn.asyncio import serve
 
             group.start_soon(
@@ -168,7 +164,7 @@ async def _hypercorn(
             group.start_soon(stop_when_quiet, group.cancel_scope)
         with listener:
             await serve(
-                already_started, settings, shutdown_trigger=trigger, mode="asgi"
+                without_lifespan, settings, shutdown_trigger=trigger, mode="asgi"
             )
         group.cancel_scope.cancel()
 

@@ -30,7 +30,7 @@ log = get_logger("arbormcp.workers")
 
 
 class Parent:
-    """As a worker sees it."""
+    """A worker's link to the process that started it."""
 
     def __init__(self, listener: int, link: int) -> None:
         self.listener = socket.socket(fileno=listener)
@@ -45,7 +45,7 @@ class Parent:
             self._link.send(b".")
 
     def on_stop_request(self, stop: Callable[[], None]) -> None:
-        """In a thread, so that a worker whose loop is blocked still ends."""
+        """Call `stop` when the link ends. In a thread, as the loop may be blocked."""
 
         def watch() -> None:
             with suppress(OSError):
@@ -69,7 +69,7 @@ def find_parent() -> Parent | None:
 
 
 class Worker:
-    """As the parent sees it: one place, filled by one process after another."""
+    """The parent's record of one worker process, and of each that replaces it."""
 
     def __init__(
         self, listener: socket.socket, state_key: str, directory: str | None

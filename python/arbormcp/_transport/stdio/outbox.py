@@ -7,6 +7,7 @@ from time import monotonic
 import anyio
 
 from arbormcp._loops.loop import Loop
+from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._native import lines
 from arbormcp._support.settings import MIB
 
@@ -15,16 +16,16 @@ from .pipes import Pipes
 # Past this much unread output, no more requests are read and notifications wait.
 HIGH_WATER = MIB
 # Calls that are running go on finishing. Their results are dropped past this much, if
-# the client has taken nothing for a while, and past the ceiling in any case.
+# the client has taken nothing for a while, and past the second limit in any case.
 MAX_BACKLOG = 128 * MIB
 STALLED_AFTER = 1.0
-CEILING = 1024 * MIB
+MAX_BACKLOG_WHILE_READING = 1024 * MIB
 # Small messages share a write, until there are this many bytes of them.
 BATCH_BYTES = 8 * 1024
 
 
 class Outbox:
-    """Writes at once while the pipe has room. `pump` writes the rest."""
+    """The queue of stdout. It writes at once while there is room, and `pump` later."""
 
     def __init__(self, pipes: Pipes, loop: Loop, on_broken: Callable[[], None]) -> None:
         self.backlog = 0  # The bytes that the pipe has not taken yet.
@@ -38,8 +39,7 @@ class Outbox:
         self._flush_is_due = False
         self._unwritten: deque[memoryview] = deque()
         self._closed = False
-        self._filled = anyio.Event()
-        self._shrunk = anyio.Event()
+        self._backlog_changed = RepeatingEvent()
 
     def put(self, message: bytes, more_coming: bool) -> None:
         """With `more_coming`, a small message waits for the end of the loop's turn."""
@@ -85,31 +85,31 @@ class Outbox:
             return False
         self.write_backlog()  # Finishing calls may have left `pump` no turn.
         stalled = monotonic() - self.progressed_at > STALLED_AFTER
-        return stalled or self.backlog > CEILING
+        return stalled or self.backlog > MAX_BACKLOG_WHILE_READING
 
     async def has_room(self) -> None:
         while self.is_full:
-            await self._shrunk.wait()
+            await self._backlog_changed.wait()
 
     async def emptied(self) -> None:
         while self.backlog:
-            await self._shrunk.wait()
+            await self._backlog_changed.wait()
 
     async def pump(self) -> None:
         while True:
-            await self._filled.wait()
-            self._filled = anyio.Event()
-            while self._unwritten:
-                await self._write_some()
+            while not self._unwritten:
+                await self._backlog_changed.wait()
+            await self._write_some()
 
     def close(self) -> None:
         """Write nothing more."""
         self._closed = True
         self._unwritten.clear()
         self.backlog, self.is_full = 0, False
-        self._shrunk.set()
+        self._backlog_changed.fire()
 
     def abandon(self) -> None:
+        """The client can be reached no more."""
         self.close()
         self._on_broken()
 
@@ -121,7 +121,7 @@ class Outbox:
             sent = await self._pipes.write(self._unwritten[0])
         except OSError:
             return self.abandon()
-        if not self._closed:
+        if not self._closed:  # `close` may have emptied the backlog during the write.
             self._written(sent)
 
     def _flush_at_end_of_turn(self) -> None:
@@ -134,7 +134,8 @@ class Outbox:
         self._unwritten.append(data)
         self.backlog += len(data)
         self.is_full = self.backlog > HIGH_WATER
-        self._filled.set()
+        if len(self._unwritten) == 1:  # `pump` has had nothing to do.
+            self._backlog_changed.fire()
 
     def _written(self, size: int) -> None:
         rest = self._unwritten.popleft()[size:]
@@ -144,5 +145,4 @@ class Outbox:
         self.is_full = self.backlog > HIGH_WATER
         self.progressed_at = monotonic()
         if not self.is_full:
-            self._shrunk.set()
-            self._shrunk = anyio.Event()
+            self._backlog_changed.fire()

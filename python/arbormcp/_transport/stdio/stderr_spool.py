@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from arbormcp._log.outputs import write_stderr
-from arbormcp._log.spool import Spool
+from arbormcp._log.outputs import Spool, write_stderr
 
 # A writer waits this long for its text to leave, so a live reader sees it in order.
 PATIENCE = 0.25
@@ -15,7 +14,10 @@ PATIENCE = 0.25
 
 @contextmanager
 def spooled_stderr() -> Iterator[None]:
-    """The files are changed in place, since handlers already hold `sys.stderr`."""
+    """Send what is written to `sys.stdout` and `sys.stderr` through a `Spool`.
+
+    The files are changed in place, since log handlers already hold `sys.stderr`.
+    """
     spool = Spool(
         write_stderr,
         lambda count: b"\n[%d writes were dropped: stderr fell behind]\n" % count,

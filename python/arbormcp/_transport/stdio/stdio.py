@@ -130,6 +130,8 @@ class Stdio(Peer):
                 self._loop.call_soon(self._start_calls)
 
     async def _serve_next(self) -> None:
+        # The frame is taken here, with no `await` before the call has begun, so that a
+        # `notifications/cancelled` always finds the request that came before it.
         self._starting -= 1
         frames, engine = self._frames, self._engine
         if self._outbox.is_full or not frames:
@@ -158,7 +160,10 @@ class Stdio(Peer):
         outbox.put(reply, bool(self._frames or self._engine.in_flight.calls))
 
     async def _wait_for_reader(self) -> None:
-        """Not reading hides the end of input, so look: a client may have left."""
+        """Wait until the client has read its backlog, or has evidently left.
+
+        Input is not read meanwhile, so its end has to be looked for.
+        """
         outbox, since = self._outbox, monotonic()
         while outbox.is_full:
             with anyio.move_on_after(WATCH_INTERVAL):
