@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 import arbormcp
 from arbormcp.compat import FastMCP, Middleware, get_context
@@ -317,6 +317,14 @@ class Reading(BaseModel):
     note: str | None = None
 
 
+class Sum(BaseModel):
+    text: str
+
+    @computed_field
+    def total(self) -> float:
+        return float(self.text)
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("dialect", ["mcp 1", "mcp 2", "fastmcp 2", "fastmcp 4"])
 @pytest.mark.parametrize("number", [float("nan"), float("-inf")])
@@ -329,6 +337,7 @@ class Reading(BaseModel):
         (dict[str, Any], lambda number: {"big": 2**70, "rows": [{"mean": number}]}),
         (Reading, lambda number: Reading(mean=number)),
         (list[Reading], lambda number: [Reading(mean=number)]),
+        (Any, lambda number: Sum(text=str(number))),
         (Any, lambda number: [Reading(mean=number)]),
     ],
 )

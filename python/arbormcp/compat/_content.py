@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import msgspec
 import pydantic_core
+from pydantic import BaseModel
 from pydantic_core import core_schema
 
 import arbormcp._declare.blocks as blocks
@@ -353,8 +354,19 @@ def refuse_non_finite(value: Any) -> None:
             waiting += [(f"{path}[{at}]", item) for at, item in enumerate(part)]
 
 
+@_remembered
+def _shows_only_its_fields(cls: type) -> bool:
+    """Whether it is a model whose JSON has no number that its `__dict__` lacks."""
+    if not issubclass(cls, BaseModel) or cls.model_config.get("extra") == "allow":
+        return False
+    own = cls.__pydantic_decorators__
+    return not (own.computed_fields or own.field_serializers or own.model_serializers)
+
+
 def _fields_of(value: Any) -> Any:
     """Of what msgspec cannot encode, only models and subclasses hold floats."""
+    if _shows_only_its_fields(type(value)):
+        return value.__dict__
     if hasattr(value, "__pydantic_serializer__"):
         return value.__pydantic_serializer__.to_python(value, warnings=False)
     return float(value) if isinstance(value, float) else None
