@@ -377,6 +377,10 @@ async def test_an_own_request_has_the_session_state_of_its_caller():
     async def peek(ctx: Context) -> str:
         return (await ctx.read_resource("cart://mine")).contents[0].content
 
+    assert await peek_twice_over_http(server) == ["None", "None"]
+
+
+async def peek_twice_over_http(server):
     app = server.http_app(arbormcp.HTTPConfig(auth=lambda headers: Principal("ada")))
     transport = httpx.ASGITransport(app)
     web = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
@@ -384,6 +388,21 @@ async def test_an_own_request_has_the_session_state_of_its_caller():
     message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
     message["params"] = {"name": "peek"}
     async with app.lifespan(app), web:
-        for _ in "ab":
-            reply = await web.post("/mcp", json=message, headers=headers)
-            assert reply.json()["result"]["content"][0]["text"] == "None"
+        replies = [await web.post("/mcp", json=message, headers=headers) for _ in "ab"]
+    return [reply.json()["result"]["content"][0]["text"] for reply in replies]
+
+
+async def test_state_lasts_for_a_request_that_has_no_session():
+    class Tenant(Middleware):
+        async def on_call_tool(self, context, call_next):
+            before = await context.fastmcp_context.get_state("tenant")
+            await context.fastmcp_context.set_state("tenant", [before, "a"])
+            return await call_next(context)
+
+    server = fastmcp(middleware=[Tenant()])
+
+    @server.tool
+    async def peek(ctx: Context) -> str:
+        return str(await ctx.get_state("tenant"))
+
+    assert await peek_twice_over_http(server) == ["[None, 'a']"] * 2

@@ -56,6 +56,24 @@ async def test_a_variable_goes_to_one_api(api, other, monkeypatch, name, compone
     assert "authorization" not in other.requests[-1].headers
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+async def test_another_origin_gets_a_secret_only_if_the_document_asks(
+    api, other, is_asked
+):
+    top = {"servers": [{"url": api.url}], "components": BEARER}
+    source = one("GET /a", top=top)
+    elsewhere = {"operationId": "far", "servers": [{"url": other.url}]}
+    if is_asked:
+        elsewhere["security"] = [{"bearerAuth": []}]
+    source["paths"]["/far"] = {"get": elsewhere}
+    given = {"bearerAuth": "of-the-api"}
+    async with api.client(source, base_url=None, credentials=given) as client:
+        await client.call_tool("act")
+        await client.call_tool("far")
+    assert api.requests[-1].headers["authorization"] == "Bearer of-the-api"
+    assert ("authorization" in other.requests[-1].headers) == is_asked
+
+
 def token_of(ctx):
     return {"ada": "token-of-ada", "bob": "token-of-bob"}.get(ctx.principal.id)
 

@@ -45,6 +45,7 @@ class Security(Struct, frozen=True):
 
     alternatives: list[list[str]]
     credentials: "Credentials"
+    is_withheld: bool = False
 
     @property
     def variables(self) -> set[str]:
@@ -78,6 +79,11 @@ class Security(Struct, frozen=True):
 
     def advice(self) -> str:
         """What to tell a caller whose request went out bare, and was turned away."""
+        if self.is_withheld:
+            return (
+                "This operation is at another origin than its API, and the document "
+                "asks for no credentials there. To send one, the server needs headers=."
+            )
         if not self.alternatives or self._first_of(self.credentials.fixed):
             return ""
         if self.credentials.of_caller:
@@ -149,10 +155,17 @@ class Credentials:
                     f"the document. Choose from: {', '.join(self._schemes)}."
                 )
 
-    def security_of(self, requirements: list[Any] | None) -> Security:
-        """For an operation with this `security`, which is None if it states none."""
+    def security_of(
+        self, requirements: list[Any] | None, *, is_elsewhere: bool
+    ) -> Security:
+        """For an operation with this `security`, which is None if it states none.
+
+        Many documents never say where their schemes apply. They are then taken to
+        apply everywhere, but not to an operation that another origin serves.
+        """
         if requirements is None or not self._is_declared:
-            # Many documents never say where their schemes apply.
+            if is_elsewhere:
+                return Security([], self, is_withheld=True)
             return Security([[name] for name in self._schemes], self)
         usable = [one for one in requirements if isinstance(one, dict) and one]
         return Security([list(map(str, one)) for one in usable], self)

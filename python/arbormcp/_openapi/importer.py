@@ -32,7 +32,7 @@ from .operations import (
     upgrade_leftovers,
     upgrade_swagger,
 )
-from .parts import Unusable, object_at, text_at
+from .parts import Unusable, list_at, object_at, text_at
 from .references import References
 from .request import OtherPaths, RequestWriter, layout_of
 from .responses import UNDOCUMENTED, DocumentedOutput, is_stream
@@ -194,7 +194,11 @@ class _Importer:
             accept=self._accept(details),
             cookie=self._headers.get("cookie"),
         )
-        security = self._credentials.security_of(details.security)
+        of_document = list_at(self._source.document, "servers")
+        is_elsewhere = self._upstreams.is_elsewhere(details.servers, of_document)
+        security = self._credentials.security_of(
+            details.security, is_elsewhere=is_elsewhere
+        )
         session = self._upstreams.session_for(details.servers, security.variables)
         caller = OperationCaller(
             operation.route,

@@ -78,6 +78,14 @@ class Upstreams:
                 self._origins.setdefault(variable, set()).add(origin_of(url))
         return self._sessions[url]
 
+    def is_elsewhere(self, servers: list[Any], of_document: list[Any]) -> bool:
+        """Whether an operation's server is at another origin than the document's."""
+        if of_document and servers != of_document:
+            with suppress(Unusable, ValueError):  # Either may be no full URL.
+                own, usual = map(self._url_for, map(_urls, (servers, of_document)))
+                return origin_of(own) != origin_of(usual)
+        return False
+
     def path_advice(self, servers: list[Any]) -> str:
         """For a 404: the path of the document's server, if `base_url` leaves it out."""
         if self._app is not None or not self._base_url or _path_of(self._base_url):

@@ -139,11 +139,20 @@ class Context:
     @cached_property
     def session_id(self) -> str:
         """The same for every request of one session."""
-        # A request that the server makes of itself has no headers, and would
-        # otherwise share the one session of stdio with every other caller.
-        if self._outer is not None and self._outer._native is not None:
-            return self._outer.session_id
+        if self._first is not self:
+            return self._first.session_id
         return self._server._states.session_id(self.native)
+
+    @property
+    def _first(self) -> "Context":
+        """The outermost context, which is that of the client's own request.
+
+        One that the server makes of itself has no headers, and would otherwise share
+        the one session of stdio with every other caller.
+        """
+        if self._outer is None or self._outer._native is None:
+            return self
+        return self._outer._first
 
     @property
     def headers(self) -> Mapping[str, str] | None:
@@ -297,8 +306,11 @@ class Context:
 
     def set_state(self, key: str, value: Any, *, serializable: bool = True) -> Any:
         """Keep a value for the session, or the request unless `serializable`."""
-        if serializable and self._server._dialect.has_session_state:
-            self._server._states.set(self.session_id, key, value)
+        states = self._server._states
+        is_kept = serializable and self._server._dialect.has_session_state
+        # What no later request can read must not push the values of sessions out.
+        if is_kept and states.has_session(self._first.native):
+            states.set(self.session_id, key, value)
             self._request_state.pop(key, None)
         else:
             self._request_state[key] = value

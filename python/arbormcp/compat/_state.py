@@ -18,6 +18,10 @@ class SessionStates:
         self._values: BoundedDict[tuple[str, str], Any] = BoundedDict(MAX_VALUES)
         self._local_session = uuid.uuid4()
 
+    def has_session(self, native: arbormcp.Context) -> bool:
+        """Whether any later request can read what this one sets."""
+        return not native.headers or "mcp-session-id" in native.headers
+
     def session_id(self, native: arbormcp.Context) -> str:
         """stdio has one session. Over HTTP, a request without one stands alone."""
         if not native.headers:
