@@ -19,8 +19,8 @@ schemas and with the core's own validation off. A `tools/call` then goes:
    `_supplied`);
 5. back as the framework's result (`_results`, `_content`) or error text (`_errors`).
 
-`_running` and `_http` start it, after `_checks` and `_private` have looked for what
-would be ignored. `_aliases` serves `--compat`, which needs no edit to the imports.
+`_running` and `_http` start it, after `_checks` has looked for what would be ignored.
+`_aliases` serves `--compat`, which needs no edit to the imports.
 """
 
 import re

@@ -12,8 +12,8 @@ import msgspec
 import arbormcp
 from arbormcp._support.pending import never_true
 
+from . import _http as web
 from . import _questions as questions
-from . import _requests as requests
 from ._dialect import Dialect
 from ._refusals import GENERAL, QUESTIONS, unsupported
 from ._session import RequestContext, Session
@@ -374,7 +374,7 @@ def get_server() -> Any:
 def get_http_request() -> Any:
     """Starlette's request. Raises RuntimeError unless one is being served."""
     context = active()
-    request = context and requests.request_of(context.native)
+    request = context and web.request_of(context.native)
     if request is None:
         raise RuntimeError("No active HTTP request found.")
     return request
@@ -388,7 +388,7 @@ def get_http_headers(
     if context is None:
         return {}
     withheld = _HOP_HEADERS - {name.lower() for name in include or ()}
-    headers = requests.headers_of(context.native)
+    headers = web.headers_of(context.native)
     if include_all:
         return headers
     return {name: value for name, value in headers.items() if name not in withheld}

@@ -7,7 +7,7 @@ from typing import Any
 import arbormcp
 from arbormcp._support.callables import Function
 
-from . import _private as private
+from . import _checks as checks
 from ._context import Context
 from ._dialect import Dialect
 from ._errors import InvalidSignature
@@ -70,7 +70,7 @@ class Ported:
         if not (self._context_name or self._suppliers or self.native_parameters):
             self.alone = self._function
         has_context = bool(self._context_name or self._suppliers)
-        for what, advice in private.used_by(code_of(function), has_context=has_context):
+        for what, advice in checks.used_by(code_of(function), has_context=has_context):
             refuse(unsupported(f"{self.name}: {what}", advice))
         if any(
             is_sdk_type(arm, "InputRequiredResult") for arm in members(self.returns)

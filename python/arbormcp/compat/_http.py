@@ -1,14 +1,15 @@
-"""A ported server's HTTP settings in arbormcp's terms, and its Starlette app."""
+"""A ported server's Starlette application and request, and its HTTP settings."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+import secrets
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import arbormcp
 from arbormcp import HTTPConfig, StartupError
 
-from ._requests import Scope, remembered
 from ._settings import Settings
 
 PATH = "/mcp"
@@ -16,6 +17,13 @@ PATH = "/mcp"
 GRACE_SECONDS = 3
 
 Lifespan = Callable[[Any], AbstractAsyncContextManager[Any]]
+
+Scope = MutableMapping[str, Any]
+
+# A handler gets only headers from the core, so one of them names the whole request.
+_TICKET = "x-arbormcp-compat-request"
+
+_in_flight: dict[str, Scope] = {}
 
 
 def config_of(settings: Settings, given: HTTPConfig | None) -> HTTPConfig:
@@ -121,3 +129,38 @@ class _Endpoint(_Unchanged):
 
 def _any_port(entries: Sequence[str] | None) -> list[str]:
     return [entry.removesuffix(":*") for entry in entries or ()]
+
+
+@contextmanager
+def remembered(scope: Scope) -> Iterator[Scope]:
+    """A scope whose handler can read what ASGI middleware has put in this one."""
+    ticket = secrets.token_hex(16)
+    name = _TICKET.encode()
+    headers = [header for header in scope["headers"] if header[0] != name]
+    _in_flight[ticket] = scope
+    try:
+        yield {**scope, "headers": [*headers, (name, ticket.encode())]}
+    finally:
+        del _in_flight[ticket]
+
+
+def headers_of(native: arbormcp.Context) -> dict[str, str]:
+    """The headers that the client sent, by lower-case name."""
+    headers = {name.lower(): value for name, value in native.headers.items()}
+    headers.pop(_TICKET, None)
+    return headers
+
+
+def request_of(native: arbormcp.Context) -> Any:
+    """None on stdio."""
+    if not native.headers:
+        return None
+    from starlette.requests import Request
+
+    headers = [
+        (name.encode("latin-1"), value.encode("latin-1", "replace"))
+        for name, value in headers_of(native).items()
+    ]
+    bare = {"type": "http", "method": "POST", "path": "/mcp"}
+    scope = _in_flight.get(native.headers.get(_TICKET, ""), bare)
+    return Request({**scope, "headers": headers})

@@ -15,14 +15,12 @@ from arbormcp._support.callables import Function
 
 from . import _checks as checks
 from . import _dialect as dialects
-from . import _private as private
 from ._component import Around, Component
 from ._content import ResourceResult
 from ._context import Context, active, current
 from ._dialect import Dialect
 from ._errors import NotFoundError, ToolError, Wording
-from ._listings import LISTERS, amended, key_of, refuse_undeclared
-from ._middleware import Chain, run_chain
+from ._middleware import LISTERS, Chain, amended, key_of, refuse_undeclared, run_chain
 from ._own_requests import (
     OwnRequests,
     as_framework_result,
@@ -153,8 +151,8 @@ class PortedServer(Server):
         return cls
 
     def __getattr__(self, name: str) -> Any:
-        if private.is_private(name):
-            error = unsupported(f"The private {name}", private.instead_of(name))
+        if checks.is_private(name):
+            error = unsupported(f"The private {name}", checks.instead_of(name))
             self._components.refused.append(error)
             raise error
         raise AttributeError(f"{type(self).__name__} has no {name!r} here. {GENERAL}.")

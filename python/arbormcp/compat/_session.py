@@ -6,8 +6,8 @@ from typing import Any
 import arbormcp
 from arbormcp._support.pending import never_true
 
+from . import _http as web
 from . import _questions as questions
-from . import _requests as requests
 from ._records import Record, as_record, from_wire, to_wire
 from ._refusals import unsupported
 
@@ -34,7 +34,7 @@ class RequestContext:
     @property
     def request(self) -> Any:
         """Starlette's request, or None on stdio."""
-        return requests.request_of(self._native)
+        return web.request_of(self._native)
 
     @property
     def protocol_version(self) -> str:
