@@ -181,3 +181,14 @@ async def test_a_page_can_need_scopes():
         assert await client.list_resources() == []
         with pytest.raises(RPCError, match="needs the scopes"):
             await client.read_resource(URI)
+
+
+async def test_the_page_of_a_tool_added_at_run_time_must_exist():
+    server = Server("s")
+    async with Client(server) as client:
+        with pytest.raises(DefinitionError, match="not declared"):
+            server.tool(lambda: None, name="chart", app="ui://s/chart.html")
+        assert await client.list_tools() == []
+        page = server.app("ui://s/chart.html", "<p>")
+        server.tool(lambda: None, name="chart", app=page)
+        assert len(await client.list_tools()) == 1

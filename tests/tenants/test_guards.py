@@ -92,12 +92,12 @@ async def test_an_argument_cannot_hide_another(server):
     @server.tool(confirm=True)
     def send(note: str, to: str) -> None: ...
 
-    note = 'hi"\nto: "mum"\u202e\u2028' + " " * 5_000
+    note = 'hi"\nto: "mum"\u202e\u2028' + " " * 5_000 + "DROP"
     async with Client(server, answers=[False]) as client:
         await client.call_tool("send", {"note": note, "to": "eve"})
-    heading, _, shown, to = client.questions[0]["message"].splitlines()
+    heading, _, to, shown = client.questions[0]["message"].splitlines()
     assert (heading, to) == ("Run send?", 'to: "eve"')
-    assert shown.isprintable() and shown.endswith("more characters)")
+    assert shown.isprintable() and shown.endswith(' DROP"')
 
 
 async def test_the_user_is_asked_once_whatever_the_handler_asks(server, connect):

@@ -1,8 +1,11 @@
 """Resources that are listed from data."""
 
 import gc
+import json
+import re
 import tracemalloc
 import weakref
+from base64 import urlsafe_b64decode
 from itertools import count
 
 import pytest
@@ -170,7 +173,7 @@ async def test_a_million_rows_are_never_held(kind):
         return rows()
 
     lister = {"plain": rows, "async": yields, "async, returning": returns}[kind]
-    place = listings.write_cursor(["note://{id}", 999_000, None])
+    place = listings.write_cursor(["note://{id}", 999_000, "note://filler"])
     async with Client(serving(lister), raise_errors=True) as client:
         params = {"cursor": listings.write_cursor([-1, place])}
         page = await client.request("resources/list", params)
@@ -275,3 +278,59 @@ def by_number(after: int | None = None): ...
 def test_a_wrong_lister_is_refused(lister, uri, message):
     with pytest.raises(DefinitionError, match=message):
         serving(lister, uri)
+
+
+CHANGES = {
+    "an earlier row goes": lambda rows: rows.pop(2),
+    "a row comes first": lambda rows: rows.insert(0, "note://new"),
+    "the last listed row goes": lambda rows: rows.pop(9),
+    "the next row goes": lambda rows: rows.pop(10),
+    "the last listed row moves to the end": lambda rows: rows.append(rows.pop(9)),
+}
+
+
+async def pages_after(client, change):
+    """Every page, with a change between the first and the second."""
+    pages = [await client.request("resources/list")]
+    change()
+    while cursor := pages[-1].get("nextCursor"):
+        pages.append(await client.request("resources/list", {"cursor": cursor}))
+    return pages
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+async def test_a_change_between_pages_skips_no_row(small_pages, change, is_async):
+    rows = list(URIS)
+
+    async def yields():
+        for row in rows:
+            yield row
+
+    async with Client(serving(yields if is_async else lambda: rows)) as client:
+        pages = await pages_after(client, lambda: CHANGES[change](rows))
+    seen = [entry["uri"] for page in pages for entry in page["resources"]]
+    assert seen[:10] == URIS[:10]
+    assert (
+        seen[10:] == rows[min(rows.index(one) for one in URIS[10:12] if one in rows) :]
+    )
+
+
+async def test_a_listing_that_has_lost_its_place_says_so(small_pages):
+    rows = list(URIS)
+    async with Client(serving(lambda: rows)) as client:
+        with pytest.raises(RPCError, match="List again"):
+            await pages_after(client, lambda: rows.__delitem__(slice(5, 15)))
+
+
+@pytest.mark.parametrize("lister", [following, plain_generator])
+async def test_a_cursor_names_no_hidden_row(small_pages, lister):
+    own = [URIS[3], *URIS[45:58], URIS[130]]
+    server = serving(lister, visible=lambda ctx: ctx.uri in (None, *own))
+    async with Client(server) as client:
+        pages = await pages_after(client, lambda: None)
+    assert [entry["uri"] for page in pages for entry in page["resources"]] == own
+    for page in pages[:-1]:
+        inner = json.loads(urlsafe_b64decode(page["nextCursor"]))[1]
+        named = re.findall(r"note://\d+", urlsafe_b64decode(inner).decode())
+        assert named and set(named) <= set(own)

@@ -1,5 +1,6 @@
 """Tags, `MCP_TOOLS`, `MCP_READ_ONLY`, `visible=` and middleware around listings."""
 
+import sys
 from typing import Literal
 
 import anyio
@@ -19,6 +20,7 @@ from arbormcp import (
     tool,
 )
 from arbormcp.auth import Principal
+from arbormcp.client import Remote
 from arbormcp.testing import Client
 
 pytestmark = pytest.mark.anyio
@@ -387,3 +389,25 @@ async def test_a_plugins_failing_hook_shows_no_listing(server, outcome, message)
     server.use(Broken())
     async with Client(server) as client:
         assert message in (await refusal(client.list_tools())).message
+
+
+@pytest.mark.parametrize(
+    ("setting", "served"), [("-db_wipe", ["db_read"]), ("-db_wipee", [])]
+)
+async def test_an_exclusion_holds_for_a_server_that_lists_late(
+    monkeypatch, tmp_path, caplog, setting, served
+):
+    (tmp_path / "db.py").write_text(
+        "from arbormcp import Server\n"
+        "server = Server('db')\n"
+        "server.tool(lambda: 'read', name='read')\n"
+        "server.tool(lambda: 'wiped', name='wipe')\n"
+        "server.run()\n"
+    )
+    monkeypatch.setenv("MCP_TOOLS", setting)
+    server = Server("gateway")
+    server.mount(Remote([sys.executable, str(tmp_path / "db.py")]), "db")
+    async with Client(server) as client:
+        await refusal(client.call_tool("db_wipe"))  # This waits for the server.
+        assert [tool.name for tool in await client.list_tools()] == served
+    assert ("No tool is served" in caplog.text) == (not served)

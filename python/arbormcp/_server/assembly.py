@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from arbormcp._core.call.call import Options
+from arbormcp._core.call.question_delivery import UsedStates
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.node import ServerNode
 from arbormcp._log.logger import get_logger
@@ -36,6 +37,7 @@ class Blueprint:
     state_key: str | Sequence[str] | None = field(repr=False)
     store_url: str | None = field(repr=False)
     telemetry: bool | None
+    used_states: UsedStates = field(default_factory=UsedStates, repr=False)
 
     def given_keys(self) -> tuple[str, ...] | None:
         """The operator's state keys, which all replicas can share."""
@@ -58,6 +60,7 @@ class Blueprint:
             Threads(self.threads),
             self._store(workers, limits),
             self.given_keys() or (fallback_key or random_id(32),),
+            self.used_states,
             _selection(),
             extensions.for_definition,
         )
@@ -103,12 +106,9 @@ def check_definitions(engine: Engine) -> None:
             engine.accept(definition)
     except DefinitionError as error:
         raise StartupError(str(error)) from None
-    mistake = catalog.selection and catalog.selection.mistake(registry.all())
-    if mistake and all(source.is_complete() for source in catalog.sources):
-        raise StartupError(mistake)
-    if mistake:
-        log.warning("%s It may name a tool that has yet to arrive", mistake)
-    elif registry.tools and not any(map(catalog.selects, registry.tools.values())):
+    if catalog.selection is not None:
+        catalog.selection.check_start(registry.all(), catalog.may_bring)
+    if registry.tools and not any(map(catalog.selects, registry.tools.values())):
         log.warning(
             "MCP_TOOLS and MCP_READ_ONLY leave no tool. A tool is read-only if it has "
             "annotations=ToolAnnotations.READ_ONLY"

@@ -57,6 +57,13 @@ def tool_failure(text: str) -> bytes:
     )
 
 
+def is_tool_error(result: Result | None) -> bool:
+    """Whether a tool's result has `isError`. An encoded one has it last."""
+    if isinstance(result, bytes):
+        return result.endswith(b'],"isError":true}')
+    return bool(result and result.get("isError"))
+
+
 def encodable(text: str) -> str:
     """Error texts quote file names and the like, which may hold lone surrogates."""
     return text.encode(errors="backslashreplace").decode()

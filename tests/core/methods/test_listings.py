@@ -2,7 +2,7 @@
 
 import pytest
 
-from arbormcp import Context, Limits, RPCError
+from arbormcp import Context, Limits, RPCError, Server
 from arbormcp._core.methods import listings
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
@@ -48,6 +48,37 @@ async def test_a_cursor_survives_a_removal(server, monkeypatch, removed):
     assert (await page(server, cursor))[0] == [
         name for name in names[2:] if name != names[removed]
     ][:2]
+
+
+@pytest.mark.parametrize("with_hook", [False, True])
+async def test_no_tool_is_skipped_when_several_change(monkeypatch, with_hook):
+    monkeypatch.setattr(listings, "PAGE_ENTRIES", 4)
+    server = Server("s")
+    for number in range(12):
+        server.tool(lambda: None, name=f"t{number}")
+    if with_hook:
+
+        @server.middleware(listings=True)
+        async def passes(ctx, call_next):
+            return await call_next()
+
+    async with server.running():
+        _, cursor = await page(server)
+        server.remove_tool("t0")
+        server.remove_tool("t4")
+        server.tool(lambda: None, name="t4")
+        assert (await page(server, cursor))[0] == ["t5", "t6", "t7", "t8"]
+
+
+async def test_a_long_listing_asks_of_each_tool_about_once():
+    server, asked = Server("s"), []
+    for number in range(3_500):
+        server.tool(
+            lambda: None, name=f"t{number}", visible=lambda ctx: not asked.append(1)
+        )
+    async with Client(server) as client:
+        assert len(await client.list_tools()) == 3_500
+    assert len(asked) < 3_600
 
 
 async def test_pages_shrink_to_fit_the_result_limit(server):

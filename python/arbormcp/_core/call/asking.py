@@ -50,6 +50,7 @@ class Asking:
                 params,
                 key,
                 lambda raw: form.parse(read_accepted(raw)),
+                confirms=schema is None and self._call.method == "tools/call",
             )
 
         return self._never_skipped(ask, confirms=schema is None)
@@ -123,12 +124,14 @@ class Asking:
         params: dict[str, Any],
         key: str | None,
         read: Callable[[Any], T],
+        *,
+        confirms: bool = False,
     ) -> T:
         questions = self._call.open_questions()
         if questions.rounds != self._round:
             # A straggler from an earlier run: `asyncio.gather` cancels nothing.
             raise RerunHandler
-        return questions.ask(method, params, key, read)
+        return questions.ask(method, params, key, read, confirms=confirms)
 
     def _turn(self, turn: Turn) -> dict[str, Any]:
         if isinstance(turn, dict):

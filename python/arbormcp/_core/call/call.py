@@ -30,8 +30,9 @@ so that no error hides saved work, and no question runs it again:
     ----------  ----------------------------------------------------------------
     none        nothing is known to be saved, or the tool is read-only
     under way   the result has passed its check, and the dependencies are closing
-    partial     one of them has closed on success, and a later one has failed
-    done        all have closed or, under middleware, a tool with none has returned
+    uncertain   one of them has closed on success, and a later one has failed; or a
+                tool with none has returned to middleware, which may yet roll back
+    done        all of them have closed on success
 
 While dependencies close, `cleanup` shields the task from a stop, and `deadline` is
 that of the cleanup time-out.
@@ -118,7 +119,7 @@ class Asker(Protocol):
 class Resumer(Asker, Protocol):
     """An `Asker` whose answers come with a later request."""
 
-    def resume(self, call: "Call", params: Resumable) -> None:
+    async def resume(self, call: "Call", params: Resumable) -> None:
         """Record the answers that `params` brings."""
 
 
@@ -176,7 +177,7 @@ class Call:
     stopped = False  # Its task has been told to end.
     timed_out = False
     final_error: RPCError | None = None  # The reply to a call that was stopped.
-    commit: Literal["none", "under way", "partial", "done"] = "none"
+    commit: Literal["none", "under way", "uncertain", "done"] = "none"
 
     # Kept by `InFlight`.
     timer: DeadlineTimer

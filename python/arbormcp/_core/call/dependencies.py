@@ -1,4 +1,4 @@
-"""The values that one run of a handler is supplied with, and their cleanup."""
+"""The dependencies of one run of a handler: opened, then committed or rolled back."""
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
@@ -43,6 +43,7 @@ class DependencyScope:
     """
 
     owner: Any = None  # The handler's `self`, if it is a method.
+    has_committed_any = False  # A provider has been shown a success, and has closed.
     _lease: Lease | None = None
 
     def __init__(self, call: Call, context: Context) -> None:
@@ -103,6 +104,7 @@ class DependencyScope:
         while self._exits:
             try:
                 await self._exits.pop()(outcome)
+                self.has_committed_any |= outcome is None
             except BaseException as failure:
                 # `except Exception: raise ToolError` must not swallow a question.
                 is_interrupted = not isinstance(outcome, Exception | None)

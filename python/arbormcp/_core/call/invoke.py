@@ -8,22 +8,22 @@ import math
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import tee
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import anyio
 
-from arbormcp._declare.definitions import Definition
+from arbormcp._declare.definitions import Definition, Method, Tool
 from arbormcp._declare.node import CallNext, ServerNode
 from arbormcp._loops.loop import Shield
-from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, ToolError
-from arbormcp._wire.messages import Result
+from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, RPCError, ToolError
+from arbormcp._wire.messages import Result, is_tool_error
 from arbormcp._wire.params import Params, Resumable
 
 from .call import Call
 from .context import Context
 from .dependencies import DependencyScope, ReturnedError
 from .questions import InterimResult, RerunHandler
-from .replies import check_size, raise_masked, unfinished
+from .replies import check_size, raise_masked, saved_work, unfinished
 
 D = TypeVar("D", bound=Definition)
 
@@ -54,7 +54,7 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
             await count_call(call, services.limits.calls_per_minute)
         if params.resumes:
             assert isinstance(params, Resumable)
-            services.stateless_asker.resume(call, params)
+            await services.stateless_asker.resume(call, params)
     timeout = definition.timeout
     if timeout is None:
         timeout = math.inf if call.detached else services.limits.call_timeout
@@ -67,6 +67,8 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
             _, result = await handle(call, definition, arguments, steps)
             return result
         except BaseException as error:
+            if call.has_begun_commit:
+                _raise_after_commit(call, error)
             raise_masked(call, error)
         await _fetch_answers(call, params)
 
@@ -78,6 +80,24 @@ async def count_call(call: Call, allowed: int) -> None:
         wait = max(1, math.ceil(remaining))
         message = f"The limit is {allowed} calls a minute. Retry in {wait} s."
         raise Refusal(RATE_LIMITED, message, {"retryAfter": wait})
+
+
+def _raise_after_commit(call: Call, error: BaseException) -> NoReturn:
+    """The handler must not run again, and the error must not hide what was saved."""
+    try:
+        raise_masked(call, error)
+    except Error as failure:
+        if not isinstance(call.definition, Tool | Method):
+            raise  # A read, of which nobody expects to hear that it was saved.
+        text = f"{str(failure).strip()}\n{saved_work(call)}".lstrip()
+        # A code such as 429 would tell the client that nothing ran, and to retry.
+        if isinstance(failure, RPCError) and failure.code < 0:
+            raise RPCError(failure.code, text, failure.data) from None
+        raise ToolError(text) from None
+    raise ToolError(
+        f"{saved_work(call)} Its result was lost to a question that came afterwards, "
+        "and the call was not repeated. Middleware has to ask before call_next()."
+    )
 
 
 async def _fetch_answers(call: Call, params: Params) -> None:
@@ -189,9 +209,18 @@ async def _close(
     call.allow(call.services.limits.cleanup_timeout)
     if call.timed_out:
         call.timeout = timeout  # The reply names the limit that was passed.
+    before, definition = call.commit, call.definition
+    if failure is None and before == "none":
+        call.commit = "under way"
     try:
         await scope.close(failure)
+        if failure is None:
+            call.commit = "done"
     finally:
+        if isinstance(definition, Tool) and definition.is_read_only:
+            call.commit = before
+        elif call.commit == "under way":
+            call.commit = "uncertain" if scope.has_committed_any else "none"
         call.cleanup = None
         if not call.timed_out:
             call.timeout = timeout
@@ -222,6 +251,13 @@ def check_questions(call: Call) -> None:
         raise RerunHandler
     if questions.unawaited:
         raise Error(f"{call.name} did not await a question. Write `await ctx.elicit`.")
+
+
+def _has_written(definition: Definition, result: Result) -> bool:
+    """Whether a handler that has returned may have changed something for good."""
+    if isinstance(definition, Tool):
+        return not (definition.is_read_only or is_tool_error(result))
+    return isinstance(definition, Method)
 
 
 class _Expired:
@@ -268,6 +304,8 @@ class Chain(Generic[D]):
         self._value, self._result = await handle(
             self._call, self._definition, self._arguments, self._steps, context
         )
+        if self._call.commit == "none" and _has_written(self._definition, self._result):
+            self._call.commit = "uncertain"
         arguments = self._definition.arguments
         has_dependencies = len(arguments.providers) > bool(arguments.context_name)
         can_expire = has_dependencies and not isinstance(self._value, _IMMUTABLE)

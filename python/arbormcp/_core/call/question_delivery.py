@@ -4,6 +4,7 @@ From 2026-07-28 they go out as an `input_required` result. Before, they are requ
 within a session.
 """
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,22 +14,44 @@ import msgspec
 
 from arbormcp._native import RESULT
 from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._store.store import FORMAT, LocalStore, Store
 from arbormcp._support.signing import Signer, digest, random_id
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError, ToolError
 from arbormcp._wire.messages import notification, request
 from arbormcp._wire.params import Named, Resumable, canonical_arguments
 
 from .call import Call
-from .questions import InterimResult
+from .questions import InterimResult, Questions
 
 # How long a client that is behind may hold up the withdrawal of a question.
 WITHDRAWAL_TIMEOUT = 1.0
 
+_SINGLE_USE = "single-use"  # A name in the request state.
+
+
+class UsedStates:
+    """The request states that one process has taken, for when there is no store.
+
+    A `Server` keeps it from run to run: some hosts start a run for every request.
+    """
+
+    def __init__(self) -> None:
+        self.records = LocalStore()
+        self.since = time.time()
+
 
 class StatelessAsker:
-    """The questions go out as a result. The client's next request has the answers."""
+    """The questions go out as a result. The client's next request has the answers.
 
-    def __init__(self, signer: Signer, timeout: float) -> None:
+    A client can send that request twice. So once a call has asked for a confirmation,
+    each of its request states is good for one request.
+    """
+
+    def __init__(
+        self, signer: Signer, timeout: float, store: Store, used_here: UsedStates
+    ) -> None:
+        self._used = store if store.shared else used_here.records
+        self._used_known_since = -math.inf if store.shared else used_here.since
         self._signer = signer
         self._timeout = timeout
 
@@ -36,6 +59,10 @@ class StatelessAsker:
         questions = call.open_questions()
         asked = questions.next_round()
         digests = {key: question.digest for key, question in asked.items()}
+        if questions.confirmations:
+            # The id tells apart the states of two calls that are otherwise alike.
+            slots = sorted(questions.confirmations)
+            questions.carried[_SINGLE_USE] = [random_id(), time.time(), slots]
         state = self._signer.seal(
             [questions.rounds, digests, questions.answers | questions.carried],
             int(time.time() + self._timeout) + 1,
@@ -49,7 +76,7 @@ class StatelessAsker:
             }
         )
 
-    def resume(self, call: Call, params: Resumable) -> None:
+    async def resume(self, call: Call, params: Resumable) -> None:
         questions = call.open_questions()
         responses = params.input_responses or {}
         if params.request_state is None:
@@ -62,12 +89,32 @@ class StatelessAsker:
                 "requestState is altered, expired or from another request. "
                 "Start again.",
             )
-        questions.rounds, digests, slots = opened[0]
+        (questions.rounds, digests, slots), expires = opened
         # The format has one object for both. Only an answer's slot holds a space.
         for name, value in slots.items():
             (questions.answers if " " in name else questions.carried)[name] = value
         for key in digests.keys() & responses.keys():
             questions.record(key, digests[key], responses[key])
+        if _SINGLE_USE in questions.carried:
+            await self._use_up(questions, expires)
+
+    async def _use_up(self, questions: Questions, expires: float) -> None:
+        id, issued, slots = questions.carried.pop(_SINGLE_USE)
+        questions.confirmations.update(slots)
+        # One atomic write, so that of two requests at once only one goes on.
+        record = msgspec.json.encode({"format": FORMAT})
+        if not await self._used.add(
+            f"confirmed:{id}", record, expires - time.time() + 1
+        ):
+            raise RPCError(
+                INVALID_PARAMS,
+                "This requestState holds a confirmation, and has been used. The call "
+                "may have run, and was not repeated.",
+            )
+        if issued < self._used_known_since:
+            # The process before this one may have taken it, so the user is asked again.
+            for slot in slots:
+                questions.answers.pop(slot, None)
 
 
 def _origin(call: Call, params: Resumable) -> tuple[Any, ...]:
@@ -123,6 +170,7 @@ class SessionAsker:
         params = question["params"]
         if params.get("mode") == "url":
             params = {**params, "elicitationId": id}
+        # Before it is sent, since the answer can come while `send` still waits.
         self._pending[session_key, id] = deliver
         try:
             with anyio.move_on_after(self._timeout):

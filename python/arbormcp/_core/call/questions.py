@@ -53,7 +53,7 @@ class Questions:
     """What has been asked and answered, over all runs of a handler."""
 
     def __init__(self) -> None:
-        # By digest and key, so that a reworded question has no answer.
+        # By slot: the digest and the key, so that a reworded question has no answer.
         self.answers: dict[str, Any] = {}
         # By key alone: what the client sent before anything was asked.
         self.offered: dict[str, Any] = {}
@@ -62,6 +62,7 @@ class Questions:
 
         It travels in the request state, where the client can read it.
         """
+        self.confirmations: set[str] = set()  # The slots of answers that are a yes.
         self.open: dict[str, Question] = {}
         self.unawaited = 0
         self.rounds = 0
@@ -79,6 +80,9 @@ class Questions:
 
     def record(self, key: str, question_digest: str, answer: Any) -> None:
         self.answers[f"{question_digest} {key}"] = answer
+
+    def answered_keys(self) -> list[str]:
+        return [slot.partition(" ")[2] for slot in self.answers]
 
     def relay(self, requests: dict[str, dict[str, Any]]) -> None:
         """Open questions that are whole requests already, under their own keys."""
@@ -102,8 +106,11 @@ class Questions:
         read: Callable[[Any], T],
         *,
         once: bool = False,
+        confirms: bool = False,
     ) -> T:
         """The answer, or RerunHandler. With `once`, a repeat gets the first answer.
+
+        `confirms` says that a yes may serve only one call.
 
         It never waits, so questions that are started together are all on record before
         any of their tasks is cancelled.
@@ -119,6 +126,8 @@ class Questions:
         if key in self.offered:
             self.record(key, question.digest, self.offered.pop(key))
         slot = f"{question.digest} {key}"
+        if confirms:
+            self.confirmations.add(slot)
         if slot not in self.answers:
             self.open[key] = question
             raise RerunHandler

@@ -120,10 +120,17 @@ def unfinished(call: Call) -> str:
     """What became of a call that was stopped."""
     if not call.timed_out:
         return "The call was cancelled."
-    return (
-        f"{call.name} timed out after {call.timeout:g} s. "
-        "It may have done part of its work."
-    )
+    outcome = "It may have done part of its work."
+    if call.commit == "done":
+        outcome = saved_work(call)
+    return f"{call.name} timed out after {call.timeout:g} s. {outcome}"
+
+
+def saved_work(call: Call) -> str:
+    """What an error must add once the call has begun to commit."""
+    if call.commit == "done":
+        return f"{call.name} did run, and its work was saved."
+    return f"{call.name} did run, and its work may have been saved."
 
 
 def failure_reply(call: Call, text: str) -> bytes:

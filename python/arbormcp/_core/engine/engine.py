@@ -14,7 +14,12 @@ from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call, Options, Services
 from arbormcp._core.call.in_flight import MOMENT, InFlight, Serve
-from arbormcp._core.call.question_delivery import SessionAsker, StatelessAsker
+from arbormcp._core.call.question_delivery import (
+    SessionAsker,
+    StatelessAsker,
+    UsedStates,
+)
+from arbormcp._core.call.replies import saved_work
 from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.extension import HTTPRoute
@@ -65,6 +70,7 @@ class Engine:
         threads: Threads,
         store: Store,
         keys: Sequence[str],
+        used_states: UsedStates,
         selection: "Selection | None",
         extensions_for: Callable[[Definition], Iterable[ExtensionType]],
     ) -> None:
@@ -92,7 +98,7 @@ class Engine:
             store=store,
             sessions=self.sessions,
             stateless_asker=StatelessAsker(
-                signer("request state"), limits.answer_timeout
+                signer("request state"), limits.answer_timeout, store, used_states
             ),
             session_asker=self.session_asker,
             admit=self.in_flight.admit,
@@ -144,7 +150,7 @@ class Engine:
         self.catalog.sources += extension.sources
         self.catalog.extensions.append(extension)
         self.services.detacher = extension.detacher or self.services.detacher
-        self.listings.forget()
+        self.catalog.forget()
 
     def accept(self, definition: Definition) -> None:
         """Install what it needs. Raises DefinitionError if an extension objects."""
@@ -232,13 +238,12 @@ class Engine:
             log.warning(
                 "Cancelling %d calls that outlasted the grace period", len(late)
             )
-            message = "The server shut down. The call may be partly done."
             # Unwinding thousands of calls sets off collections that outlast it.
             if len(late) >= MANY_CALLS:
                 until_the_end.enter_context(collector_paused())
             with anyio.move_on_after(2 * MOMENT):
                 for call in late:
-                    self.in_flight.stop(call, RPCError(INTERNAL_ERROR, message))
+                    self.in_flight.stop(call, _shutdown_error(call))
                 await self.in_flight.emptied()
         self.drained.set()
 
@@ -285,8 +290,8 @@ class Engine:
         """In whichever thread made the change."""
         if added:
             self.accept(definition)
+            self.catalog.note_arrival(definition)
         self.catalog.forget()
-        self.listings.forget()
         if definition.kind not in LISTINGS:
             return
         name, loop = LISTINGS[definition.kind].capability, self.loop
@@ -305,3 +310,10 @@ class Engine:
     def _announce(self, topic: Change, subject: str) -> None:
         if not self.draining:
             self.spawn(self.subscriptions.announce, topic, subject)
+
+
+def _shutdown_error(call: Call) -> RPCError:
+    outcome = "The call may be partly done."
+    if call.commit == "done":
+        outcome = saved_work(call)
+    return RPCError(INTERNAL_ERROR, f"The server shut down. {outcome}")

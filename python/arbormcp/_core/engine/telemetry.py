@@ -10,7 +10,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.in_flight import Serve
 from arbormcp._native import NOTIFICATION, REQUEST, VERSION
 from arbormcp._wire.errors import StartupError, missing_extra
-from arbormcp._wire.messages import Result
+from arbormcp._wire.messages import is_tool_error
 
 try:
     from opentelemetry import context, metrics, propagate, trace
@@ -160,16 +160,10 @@ def _outcome(call: Call, finished: bool) -> dict[str, str]:
         if error.code not in _CALLERS_FAULT:
             outcome["error.type"] = str(error.code)
     elif finished:
-        if call.method == "tools/call" and _is_tool_error(call.result):
+        if call.method == "tools/call" and is_tool_error(call.result):
             outcome["error.type"] = "tool_error"
     elif call.timed_out:
         outcome["error.type"] = "timeout"
     elif call.method != "subscriptions/listen":  # It has no other way to end.
         outcome["error.type"] = "cancelled"
     return outcome
-
-
-def _is_tool_error(result: Result | None) -> bool:
-    if isinstance(result, bytes):
-        return result.endswith(b'],"isError":true}')
-    return bool(result and result.get("isError"))

@@ -17,6 +17,7 @@ from arbormcp._declare.node import ServerNode
 from arbormcp._declare.registry import Registry
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
+from arbormcp._support.patterns import Pattern
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
 from arbormcp._wire.messages import quoted
 
@@ -43,23 +44,43 @@ class Catalog:
         self.selection = selection
         self.sources: list[Source] = []
         self.extensions: list[Extension] = []
+        self.generation = 0
+        """Rises with every change, for those who keep a cache of their own."""
+        # `forget` replaces these and never clears them. So what a reader is still
+        # working out, while another thread makes a change, lands in the old one.
+        self._guarded: dict[Kind, list[Definition]] = {}
         self._selected: dict[Definition, bool] = {}
         self._spellings: dict[Kind, Spellings] = {}
 
     def forget(self) -> None:
-        """The definitions have changed."""
-        self._selected, self._spellings = {}, {}
+        """The definitions, or the rules for them, have changed."""
+        self._selected, self._spellings, self._guarded = {}, {}, {}
+        self.generation += 1
+
+    def note_arrival(self, definition: Definition) -> None:
+        if self.selection is not None and self.selection.note_arrival(definition):
+            self.forget()
+
+    def may_bring(self, pattern: Pattern) -> bool:
+        """Whether a source may yet add a tool that a pattern of MCP_TOOLS matches."""
+        return any(source.may_bring(pattern) for source in self.sources)
+
+    def lists(self, definition: Definition) -> bool:
+        return all(extension.lists(definition) for extension in self.extensions)
 
     def selects(self, definition: Definition) -> bool:
         """Whether the operator has left it switched on."""
         if self.selection is None:
             return True
-        kept = self._selected.get(definition)
+        if self.selection.unmatched:
+            self._review_selection()
+        selected = self._selected
+        kept = selected.get(definition)
         if kept is None:
             kept = self.selection.keeps(definition)
             # What a source makes for one call must not pile up here.
             if self.registry.tables[definition.kind].get(definition.key) is definition:
-                self._selected[definition] = kept
+                selected[definition] = kept
         return kept
 
     def shows(self, call: Call, definition: Definition, uri: str | None = None) -> bool:
@@ -83,8 +104,11 @@ class Catalog:
 
     async def find(self, call: Call, kind: Kind, key: str) -> Any:
         """A definition from any source, or None."""
-        if key in self.registry.tables[kind]:
-            return self.get(call, kind, key)
+        found = self.registry.tables[kind].get(key)
+        if found is not None and self.shows(call, found):
+            return found
+        if found is not None and not self.selects(found):
+            return None
         return await self._from_sources(call, kind, key)
 
     async def require(self, call: Call, kind: Kind, key: str) -> Any:
@@ -97,13 +121,16 @@ class Catalog:
     async def locate(self, call: Call, uri: str) -> Located | None:
         """The resource that serves `uri`, with the values of its variables."""
         found = self.registry.locate(uri)
-        if found is None:
-            resource = await self._from_sources(call, "resource", uri)
-            if resource is not None:
-                return resource, {}
-            found = self.registry.locate(uri)  # A source may have added it meanwhile.
         if found is not None and self.shows(call, found[0], uri):
             return found
+        if found is not None and not self.selects(found[0]):
+            return None
+        resource = await self._from_sources(call, "resource", uri)
+        if resource is not None:
+            return resource, {}
+        added = self.registry.locate(uri) if found is None else None  # Meanwhile.
+        if added is not None and self.shows(call, added[0], uri):
+            return added
         return None
 
     def withholds(self, call: Call, uri: str) -> bool:
@@ -120,21 +147,42 @@ class Catalog:
 
     def may_withhold(self, call: Call) -> bool:
         """False if `withholds` is false for every URI, which saves matching each."""
-        registry = self.registry
+        cache, registry = self._guarded, self.registry
+        if "resource" not in cache:
+            cache["resource"] = [
+                one
+                for one in (*registry.resources.values(), *registry.templates.values())
+                if one.scopes or one.visible is not None or not self.selects(one)
+            ]
         return any(
             one.visible is not None or not self.offers(call, one)
-            for one in (*registry.resources.values(), *registry.templates.values())
+            for one in cache["resource"]
         )
 
     async def refresh(self, call: Call, kind: Kind) -> None:
         for source in self.sources:
             await source.refresh(call, kind)
+        self._review_selection()
+
+    async def own_definitions(self, call: Call, kind: Kind) -> list[Definition]:
+        """What the sources have for this caller alone, as far as it can use them."""
+        own: list[Definition] = []
+        for source in self.sources:
+            own += await source.definitions(call, kind)
+        for definition in own:
+            self.note_arrival(definition)
+        return [
+            found
+            for found in own
+            if self.offers(call, found) and self.get(call, kind, found.key) is None
+        ]
 
     async def all(self, call: Call, kind: Kind) -> list[Any]:
         """What this caller can use and middleware lets it see, listed or not."""
         await self.refresh(call, kind)
         definitions = tuple(self.registry.tables[kind].values())
         offered = [found for found in definitions if self.offers(call, found)]
+        offered += await self.own_definitions(call, kind)
         if not has_listing_hooks(call):
             return offered
         seen = await through_listing_hooks(call, kind, offered)
@@ -147,6 +195,11 @@ class Catalog:
         if not has_listing_hooks(call) and (close := self._suggest(call, kind, key)):
             message += f" Did you mean {close!r}?"
         raise RPCError(INVALID_PARAMS, message)
+
+    def _review_selection(self) -> None:
+        selection = self.selection
+        if selection and selection.find_mistakes(self.registry, self.may_bring):
+            self.forget()
 
     def _suggest(self, call: Call, kind: Kind, key: str) -> str | None:
         table, cache = self.registry.tables[kind], self._spellings

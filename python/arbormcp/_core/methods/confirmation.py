@@ -1,64 +1,166 @@
-"""Asks the user before a tool runs: `confirm=` and `MCP_CONFIRM`."""
+"""Asks the user before a tool runs, by elicitation: `confirm=` and `MCP_CONFIRM`.
+
+The question shows all that the tool will run with: every argument whole, the defaults
+of those that were left out, and what middleware has changed.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import read_accepted
 from arbormcp._declare.definitions import Tool
+from arbormcp._log.redaction import redact
 from arbormcp._schema.forms import form_for
+from arbormcp._support.numbers import Rounded, all_digits, read_float
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable
-from arbormcp._wire.params import Named, canonical_arguments
+from arbormcp._wire.params import Named, decoded_arguments
 
-# Of each argument. Whatever one holds, the others must still be seen.
-MAX_SHOWN = 2_000
+MAX_SHOWN_CHARACTERS = 100_000
+# Longer arguments come last, so that they do not push the others out of sight.
+LONG_LINE = 200
+# Middleware that gives the tool something new each time can never be agreed to.
+MAX_CONFIRMATIONS = 3
+
+_KEY = "confirm-"
+
+Bind = Callable[[Call, Tool, Named], dict[str, Any]]
 
 
-def confirm(call: Call, tool: Tool) -> None:
-    """Return after a yes to these very arguments. Raises RerunHandler or Declined."""
-    if not call.supports("elicitation"):
-        raise ToolError(
-            f"{tool.name} was not run. It needs the user's confirmation, and this "
-            "client cannot be asked: it does not support elicitation."
+class Confirmation:
+    """The steps of one call that come before and after its middleware."""
+
+    def __init__(self, bind: Bind) -> None:
+        self._bind = bind
+        self._before_middleware: dict[str, str] = {}
+
+    def bind(self, call: Call, tool: Tool, params: Named) -> dict[str, Any]:
+        arguments = self._bind(call, tool, params)
+        self._before_middleware = {name: repr(one) for name, one in arguments.items()}
+        return arguments
+
+    def guard(self, call: Call, tool: Tool) -> None:
+        """Return after a yes to these arguments. Raises RerunHandler or Declined."""
+        if not call.supports("elicitation"):
+            raise ToolError(
+                f"{tool.name} was not run. It needs the user's confirmation, and this "
+                "client cannot be asked: it does not support elicitation."
+            )
+        if call.peer.remote:
+            # Workers that share no store could each take the same yes.
+            call.services.store.check()
+        message = _message(tool, self._lines(call, tool))
+        params = {
+            "message": message,
+            "requestedSchema": form_for(None).schema(call.revision),
+        }
+        key = _KEY + digest(message)[:16]
+        questions = call.open_questions()
+        others = [one for one in questions.answered_keys() if one != key]
+        if sum(one.startswith(_KEY) for one in others) >= MAX_CONFIRMATIONS:
+            raise ToolError(
+                f"{tool.name} was not run with these arguments. Middleware changes "
+                "them after each confirmation, so the user cannot agree to them."
+            )
+        questions.offered.pop(key, None)  # A yes counts only after the question.
+        # Once, however often middleware retries the call.
+        questions.ask(
+            "elicitation/create", params, key, read_accepted, once=True, confirms=True
         )
-    assert isinstance(call.params, Named)
-    arguments = canonical_arguments(call.params.arguments)
-    params = {
-        "message": encodable(_message(tool, arguments)),
-        "requestedSchema": form_for(None).schema(call.revision),
-    }
-    # The key holds all of the arguments, even those that the message cuts short.
-    key = f"confirm-{digest([tool.name, arguments])[:16]}"
-    questions = call.open_questions()
-    questions.offered.pop(key, None)  # A yes counts only after the question.
-    # Once, however often middleware retries the call.
-    questions.ask("elicitation/create", params, key, read_accepted, once=True)
+
+    def _lines(self, call: Call, tool: Tool) -> list[str]:
+        before, arguments = self._before_middleware, call.arguments or {}
+        sent = _as_sent(call)
+        schema = tool.arguments.schema
+        for name, value in tuple(sent.items()):
+            # Repair takes these for a missing argument, where they do not fit.
+            is_blank = value is None or value == ""
+            was_replaced = is_blank and before.get(name) != repr(value)
+            if was_replaced and "default" in _property(schema, name):
+                del sent[name]
+        shown = _with_defaults(sent, schema)
+        lines = [f"{_shown(name)[1:-1]}: {_shown(one)}" for name, one in shown.items()]
+        for name, value in arguments.items():
+            if before.get(name) != repr(value):
+                # Redacted, since middleware may well add a credential.
+                [hidden] = redact({name: value}).values()
+                lines.append(f"{name}, as the server has set it: {_shown(hidden)}")
+        for name in before.keys() - arguments.keys():
+            lines.append(f"{_shown(name)[1:-1]}, as the server has set it: left out")
+        return sorted(lines, key=lambda line: (len(line) > LONG_LINE, line))
 
 
-def _message(tool: Tool, arguments: object) -> str:
+def _message(tool: Tool, lines: list[str]) -> str:
     heading = f"Run {tool.name}?"
     if isinstance(tool.confirm, str):
         heading = f"{tool.confirm}\n\nTool: {tool.name}"
-    if not arguments:
-        return heading
-    if not isinstance(arguments, dict):
-        return f"{heading}\n\n{_shown(arguments)}"
-    lines = [
-        f"{_shown(name)[1:-1]}: {_shown(one)}"
-        for name, one in sorted(arguments.items())
-    ]
-    return "\n".join([heading, "", *lines])
+    message = "\n".join([heading, "", *lines]) if lines else heading
+    if len(message) > MAX_SHOWN_CHARACTERS:
+        raise ToolError(
+            f"{tool.name} was not run. It needs the user's confirmation, and its "
+            f"arguments are too long to show: over {MAX_SHOWN_CHARACTERS:,} "
+            "characters. Split the work into smaller calls."
+        )
+    return encodable(message)
+
+
+def _number(text: str) -> float:
+    """Every digit is kept, but 5.0 is 5, as a JavaScript client sends it again."""
+    number = read_float(text)
+    if type(number) is not Rounded and number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return number
+
+
+def _encoded_otherwise(value: object) -> object:
+    return all_digits(value) if type(value) is Rounded else repr(value)
+
+
+_DECODER = msgspec.json.Decoder(float_hook=_number)
+_ENCODER = msgspec.json.Encoder(enc_hook=_encoded_otherwise, order="sorted")
+
+
+def _as_sent(call: Call) -> dict[str, Any]:
+    """Not as validated, since a type may hide a field when it is written."""
+    assert isinstance(call.params, Named)
+    sent = decoded_arguments(call.params.arguments, _DECODER)
+    if isinstance(sent, str):  # Repair has taken it for an object.
+        sent = decoded_arguments(sent.strip().encode() or b"{}", _DECODER)
+    return sent or {}
+
+
+def _property(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    found = schema.get("properties", {}).get(name)
+    return found if isinstance(found, dict) else {}
+
+
+def _with_defaults(value: Any, schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, list):
+        return [_with_defaults(item, schema.get("items")) for item in value]
+    if not (isinstance(value, dict) and isinstance(schema.get("properties"), dict)):
+        return value
+    filled = dict(value)
+    for name in schema["properties"]:
+        described = _property(schema, name)
+        if name in value:
+            filled[name] = _with_defaults(value[name], described)
+        elif described.get("default") is not None:
+            filled[name] = described["default"]
+    return filled
 
 
 def _shown(value: object) -> str:
     """On one line, with nothing that could hide or reorder the text around it."""
-    text = msgspec.json.encode(value, order="sorted").decode()
-    missing = len(text) - MAX_SHOWN
-    text = "".join(map(_printable, text[:MAX_SHOWN]))
-    if missing > 0:
-        return f"{text}… ({missing:,} more characters)"
-    return text
+    text = _ENCODER.encode(value).decode()
+    if text.isprintable() or len(text) > MAX_SHOWN_CHARACTERS:  # That is refused.
+        return text
+    return "".join(map(_printable, text))
 
 
 def _printable(character: str) -> str:

@@ -1,6 +1,11 @@
-"""The four cursor-paged lists. Each entry of the registry is encoded once."""
+"""The four list methods, their pages and their cursors.
+
+Each entry of the registry is encoded once, and a page looks only at its own entries,
+so a whole listing costs time in proportion to its length.
+"""
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -8,7 +13,7 @@ import msgspec
 from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError
-from arbormcp._wire.listings import LISTINGS
+from arbormcp._wire.listings import LISTINGS, Info
 from arbormcp._wire.params import Listing
 from arbormcp._wire.revisions import Revision
 
@@ -21,23 +26,43 @@ T = TypeVar("T")
 # Large, because some hosts never ask for a second page.
 PAGE_ENTRIES = 1_000
 PAGE_BYTES = 4 * 1024 * 1024
+# Where each page costs as much as the whole list, the pages grow to stay this few.
+FEW_PAGES = 10
 
 INVALID_CURSOR = "Invalid cursor. List again without one."
+LOST_PLACE = "The list has changed where this cursor stood. List again without one."
 
-# A cursor is a position and a text. From 0, the position is an offset into the
-# registry's entries and the text is the key of the next. Below 0, it counts the sources
-# and the text is that source's own cursor.
-Position = tuple[int, str]
+
+class _Cursor(msgspec.Struct, array_like=True):
+    """Where a listing goes on. It names entries, since offsets shift with changes."""
+
+    source: int  # From 0, the definitions. Below 0, it counts the sources.
+    next: str  # The key of the next definition, or the source's own cursor.
+    previous: str = ""  # The key of the last definition so far.
 
 
 class _Entry(NamedTuple):
     key: str
-    encoded: bytes
+    content: bytes | Info
+    guarded: Definition | None = None  # If only some callers may see it.
 
 
-class _Listed(NamedTuple):
+class _Entries:
+    """A list in its order, in which a key is found at once."""
+
+    def __init__(self, entries: Iterable[_Entry]) -> None:
+        self.all = list({entry.key: entry for entry in entries}.values())
+        self.positions = {entry.key: index for index, entry in enumerate(self.all)}
+
+
+class _Cached(NamedTuple):
+    """The registry's part of one listing."""
+
+    generation: int
     definitions: list[Definition]
-    entries: list[_Entry]
+    entries: _Entries
+    encoded: list[bytes]
+    size: int
     per_caller: bool
 
 
@@ -46,25 +71,22 @@ class Listings:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._listed: dict[tuple[Kind, Revision], _Listed] = {}
-
-    def forget(self) -> None:
-        """The definitions have changed."""
-        self._listed = {}
+        self._cache: dict[tuple[Kind, Revision], _Cached] = {}
 
     async def page(self, kind: Kind, call: Call, params: Listing) -> bytes:
         await self._catalog.refresh(call, kind)
-        position = (0, "")
-        if params.cursor:
-            position = read_cursor(params.cursor, tuple[int, str])
+        own = await self._catalog.own_definitions(call, kind)
+        cursor = (
+            read_cursor(params.cursor, _Cursor) if params.cursor else _Cursor(0, "")
+        )
         sources = [one for one in self._catalog.sources if one.has_pages(kind)]
-        listed = self._everything(kind, call.revision)
+        cached = self._cached(kind, call.revision)
         page = Page([], None)
-        if position[0] >= 0:
-            page = _slice(await self._for_caller(call, kind, listed), position, call)
-            position = (-1, "")
+        if cursor.source >= 0:
+            page = await self._definitions_page(call, kind, cached, own, cursor)
+            cursor = _Cursor(-1, "")
         if page.next_cursor is None:
-            more = await _from_sources(call, kind, sources, position)
+            more = await _from_sources(call, kind, sources, cursor)
             page = Page(page.entries + more.entries, more.next_cursor)
 
         extras = b""
@@ -73,47 +95,72 @@ class Listings:
         if call.revision.stateless:
             options = call.services.options
             ttl, scope = options.cache_ttl, options.cache_scope
-            if listed.per_caller or sources or has_listing_hooks(call):
+            if cached.per_caller or own or sources or has_listing_hooks(call):
                 scope = "private"
             extras += b',"ttlMs":%d,"cacheScope":"%b"' % (ttl * 1000, scope.encode())
         member = LISTINGS[kind].member.encode()
         return b'{"%b":[%b]%b}' % (member, b",".join(page.entries), extras)
 
-    def _everything(self, kind: Kind, revision: Revision) -> _Listed:
-        # Held, so that a change from another thread cannot be overwritten.
-        cache, catalog = self._listed, self._catalog
-        if (kind, revision) not in cache:
-            definitions = [
-                found
-                for found in tuple(catalog.registry.tables[kind].values())
-                if catalog.selects(found)
-                and all(extension.lists(found) for extension in catalog.extensions)
-            ]
-            entries = [
-                _Entry(found.key, msgspec.json.encode(found.info(revision)))
-                for found in definitions
-            ]
-            per_caller = any(found.scopes or found.visible for found in definitions)
-            cache[kind, revision] = _Listed(definitions, entries, per_caller)
-        return cache[kind, revision]
+    def _cached(self, kind: Kind, revision: Revision) -> _Cached:
+        catalog = self._catalog
+        # Read first, so that a change from another thread leaves the result stale.
+        generation = catalog.generation
+        cached = self._cache.get((kind, revision))
+        if cached is not None and cached.generation == generation:
+            return cached
+        definitions = [
+            found
+            for found in tuple(catalog.registry.tables[kind].values())
+            if catalog.selects(found) and catalog.lists(found)
+        ]
+        encoded = [msgspec.json.encode(found.info(revision)) for found in definitions]
+        entries = _Entries(
+            _Entry(found.key, one, found if found.scopes or found.visible else None)
+            for found, one in zip(definitions, encoded, strict=True)
+        )
+        per_caller = any(entry.guarded for entry in entries.all)
+        size = sum(map(len, encoded))
+        cached = _Cached(generation, definitions, entries, encoded, size, per_caller)
+        self._cache[kind, revision] = cached
+        return cached
 
-    async def _for_caller(
-        self, call: Call, kind: Kind, listed: _Listed
-    ) -> list[_Entry]:
-        offers = self._catalog.offers
-        if has_listing_hooks(call):
-            offered = [found for found in listed.definitions if offers(call, found)]
-            seen = await through_listing_hooks(call, kind, offered)
-            return [_Entry(info._key, msgspec.json.encode(info)) for info in seen]
-        if not listed.per_caller:
-            return listed.entries
-        pairs = zip(listed.definitions, listed.entries, strict=True)
-        return [entry for found, entry in pairs if offers(call, found)]
+    async def _definitions_page(
+        self,
+        call: Call,
+        kind: Kind,
+        cached: _Cached,
+        own: list[Definition],
+        cursor: _Cursor,
+    ) -> Page:
+        catalog, budget = self._catalog, page_budget(call)
+
+        def is_offered(entry: _Entry) -> bool:
+            return entry.guarded is None or catalog.offers(call, entry.guarded)
+
+        has_hooks = has_listing_hooks(call)
+        if not (has_hooks or own):
+            fits = len(cached.encoded) <= PAGE_ENTRIES and cached.size <= budget
+            if fits and not (cached.per_caller or cursor.next):
+                return Page(cached.encoded, None)
+            return _slice(cached.entries, is_offered, cursor, PAGE_ENTRIES, budget)
+        offered = [found for found in cached.definitions if catalog.offers(call, found)]
+        offered += filter(catalog.lists, own)
+        if has_hooks:
+            infos = await through_listing_hooks(call, kind, offered)
+        else:
+            infos = [found.info(call.revision) for found in offered]
+        entries = _Entries(_Entry(info._key, info) for info in infos)
+        return _slice(entries, is_offered, cursor, grown_page_size(len(infos)), budget)
 
 
 def page_budget(call: Call) -> int:
     """The most bytes that one source may put on a page."""
     return min(PAGE_BYTES, call.services.limits.max_result_bytes // 2 - 512)
+
+
+def grown_page_size(total: int) -> int:
+    """The entries on a page of a list that is made afresh for every page."""
+    return max(PAGE_ENTRIES, total // FEW_PAGES + 1)
 
 
 def write_cursor(position: object) -> str:
@@ -128,31 +175,56 @@ def read_cursor(cursor: str, shape: type[T]) -> T:
         raise RPCError(INVALID_PARAMS, INVALID_CURSOR) from None
 
 
-def _slice(entries: list[_Entry], position: Position, call: Call) -> Page:
-    """The key survives changes before its entry, and the offset covers its removal."""
-    start, key = position
-    if key:
-        matches = (index for index, entry in enumerate(entries) if entry.key == key)
-        start = next(matches, start)
-    page = [entry.encoded for entry in entries[start : start + PAGE_ENTRIES]]
-    budget = page_budget(call)
-    while len(page) > 1 and sum(map(len, page)) > budget:
-        del page[len(page) // 2 :]
-    end = start + len(page)
-    if end >= len(entries):
-        return Page(page, None)
-    return Page(page, write_cursor([end, entries[end].key]))
+def _slice(
+    entries: _Entries,
+    is_offered: Callable[[_Entry], bool],
+    cursor: _Cursor,
+    size: int,
+    room: int,
+) -> Page:
+    page: list[bytes] = []
+    previous = ""
+    for index in range(_start(entries, is_offered, cursor), len(entries.all)):
+        entry = entries.all[index]
+        if not is_offered(entry):
+            continue
+        encoded = entry.content
+        if not isinstance(encoded, bytes):
+            encoded = msgspec.json.encode(encoded)
+        room -= len(encoded)
+        if page and (len(page) == size or room < 0):
+            return Page(page, write_cursor(_Cursor(0, entry.key, previous)))
+        page.append(encoded)
+        previous = entry.key
+    return Page(page, None)
+
+
+def _start(
+    entries: _Entries, is_offered: Callable[[_Entry], bool], cursor: _Cursor
+) -> int:
+    """The earlier of the cursor's two entries: one that is declared anew moves last."""
+    if not cursor.next:
+        return 0
+    places = []
+    for key, step in (cursor.previous, 1), (cursor.next, 0):
+        index = entries.positions.get(key)
+        # A hidden entry counts as absent, or a made-up cursor would reveal it.
+        if index is not None and is_offered(entries.all[index]):
+            places.append(index + step)
+    if not places:
+        raise RPCError(INVALID_PARAMS, LOST_PLACE)
+    return min(places)
 
 
 async def _from_sources(
-    call: Call, kind: Kind, sources: list[Source], position: Position
+    call: Call, kind: Kind, sources: list[Source], cursor: _Cursor
 ) -> Page:
-    number, cursor = -position[0], position[1]
+    number = -cursor.source
     if number > len(sources):
         return Page([], None)
-    entries, following = await sources[number - 1].page(call, kind, cursor or None)
+    entries, following = await sources[number - 1].page(call, kind, cursor.next or None)
     if following is not None:
-        return Page(entries, write_cursor([-number, following]))
+        return Page(entries, write_cursor(_Cursor(-number, following)))
     if number < len(sources):
-        return Page(entries, write_cursor([-number - 1, ""]))
+        return Page(entries, write_cursor(_Cursor(-number - 1, "")))
     return Page(entries, None)

@@ -1,20 +1,36 @@
 """The operator's choice of tools: `MCP_TOOLS` and `MCP_READ_ONLY`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from arbormcp._declare.definitions import Definition, Template, Tool
+from arbormcp._declare.registry import Registry
+from arbormcp._log.logger import get_logger
 from arbormcp._support.patterns import Pattern
+from arbormcp._wire.errors import StartupError
+
+MayArrive = Callable[[Pattern], bool]
+
+log = get_logger("arbormcp")
 
 
 class Selection:
-    """Leaving out beats picking, whatever the order of the patterns."""
+    """Leaving out beats picking, whatever the order of the patterns.
+
+    A pattern that matches nothing is a typo, and stops the start. If its tool may yet
+    arrive, the verdict waits. An exclusion that then proves wrong withholds every
+    tool, since any of them may be the one that was meant.
+    """
 
     def __init__(self, patterns: Sequence[str], *, read_only: bool) -> None:
         self._patterns = [Pattern.parse(text, signed=True) for text in patterns]
         self.read_only = read_only
+        self.unmatched: list[Pattern] = []
+        self._mistaken: list[Pattern] = []  # Those whose tool will not arrive.
 
     def keeps(self, definition: Definition) -> bool:
+        if isinstance(definition, Tool) and any(p.excludes for p in self._mistaken):
+            return False
         writes = isinstance(definition, Tool) and not definition.is_read_only
         if self.read_only and writes:
             return False
@@ -33,13 +49,44 @@ class Selection:
                 picks.append(_matches(pattern, definition))
         return not picks or any(picks)
 
-    def mistake(self, definitions: Sequence[Definition]) -> str | None:
-        """What to say of the first pattern that matches nothing."""
-        for pattern in self._patterns:
-            if not _matches_any(pattern, definitions):
-                fault = f"MCP_TOOLS: {pattern.text!r} matches no {_noun(pattern)}."
-                return f"{fault} {_advice(pattern, definitions)}"
-        return None
+    def check_start(
+        self, definitions: Sequence[Definition], may_arrive: MayArrive
+    ) -> None:
+        """Raises StartupError for a pattern that matches nothing, and never will."""
+        self.unmatched = [
+            one for one in self._patterns if not _matches_any(one, definitions)
+        ]
+        self._mistaken = []
+        for pattern in self.unmatched:
+            if not may_arrive(pattern):
+                raise StartupError(_mistake(pattern, definitions))
+
+    def note_arrival(self, definition: Definition) -> bool:
+        """Whether it is the first to match some pattern."""
+        matched = [one for one in self.unmatched if _matches(one, definition)]
+        self.unmatched = [one for one in self.unmatched if one not in matched]
+        self._mistaken = [one for one in self._mistaken if one not in matched]
+        return bool(matched)
+
+    def find_mistakes(self, registry: Registry, may_arrive: MayArrive) -> bool:
+        """Whether a pattern's tool has just turned out not to exist."""
+        found = [
+            pattern
+            for pattern in self.unmatched
+            if pattern not in self._mistaken and not may_arrive(pattern)
+        ]
+        for pattern in found:
+            outcome = (
+                " No tool is served until it matches one." if pattern.excludes else ""
+            )
+            log.error("%s%s", _mistake(pattern, registry.all()), outcome)
+        self._mistaken = self._mistaken + found
+        return bool(found)
+
+
+def _mistake(pattern: Pattern, definitions: Sequence[Definition]) -> str:
+    fault = f"MCP_TOOLS: {pattern.text!r} matches no {_noun(pattern)}."
+    return f"{fault} {_advice(pattern, definitions)}"
 
 
 def _labels(pattern: Pattern, definition: Definition) -> Iterable[str]:

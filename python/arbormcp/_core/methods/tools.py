@@ -51,7 +51,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     """Call a tool that the caller can see. Its failures are results for the model."""
     steps = _USUAL
     if tool.confirm or call.services.options.confirm_destructive:
-        steps = _CONFIRMED
+        steps = _steps_with_confirmation(tool)
     try:
         return await invoke(call, tool, params, steps)
     except (ToolError, Declined) as error:
@@ -85,12 +85,14 @@ def _repaired(call: Call, tool: Tool, raw: bytes) -> dict[str, Any]:
     return tool.arguments.recover(raw, repair=options.repair, ignore=ignore)
 
 
-def _confirm(call: Call, tool: Tool) -> None:
+def _steps_with_confirmation(tool: Tool) -> Steps[Tool]:
     """With no `confirm=`, this is reached under `MCP_CONFIRM=destructive`."""
-    if tool.confirm or (tool.confirm is None and tool.is_destructive):
-        from .confirmation import confirm
+    if not (tool.confirm or (tool.confirm is None and tool.is_destructive)):
+        return _USUAL
+    from .confirmation import Confirmation
 
-        confirm(call, tool)
+    confirmation = Confirmation(_bind)
+    return Steps(confirmation.bind, _render, confirmation.guard)
 
 
 def _render(call: Call, tool: Tool, value: Any) -> Result:
@@ -113,4 +115,3 @@ def _failure(call: Call, tool: Tool, error: str) -> Result:
 
 
 _USUAL = Steps(_bind, _render)
-_CONFIRMED = Steps(_bind, _render, _confirm)
