@@ -8,13 +8,16 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
+import fastapi
 import pydantic
 import pytest
 from msgspec import Meta
 
+from arbormcp import Server
 from arbormcp._declare.arguments import Arguments
 from arbormcp._jsonschema.patterns import matcher
 from tests.declare.samples import call, refusal, taking
+from tests.declare.serving import ask
 
 SAME_HASH = [n * (2**61 - 1) for n in range(1, 200)]
 
@@ -117,3 +120,26 @@ def test_repair_follows_an_escaped_reference(name, spelt):
         "$defs": {name: {"anyOf": [{"type": "integer"}]}},
     }
     assert call(Arguments(taking(Any), schema=schema), {"x": "5"}) == {"x": 5}
+
+
+def test_an_openapi_tool_repairs_deep_in_a_recursive_union():
+    node = {"$ref": "#/components/schemas/Node"}
+    members = [
+        {"properties": {"child": node, name: {"type": "integer"}}} for name in "ab"
+    ]
+    body = {"content": {"application/json": {"schema": {"properties": {"x": node}}}}}
+    app = fastapi.FastAPI()
+
+    @app.post("/echo", operation_id="echo")
+    async def echo(request: fastapi.Request):
+        return await request.json()
+
+    document = app.openapi()
+    document["paths"]["/echo"]["post"]["requestBody"] = body
+    document["components"] = {"schemas": {"Node": {"anyOf": members}}}
+    sent, expected = {"a": "1", "b": "x"}, {"a": 1, "b": "x"}
+    for _ in range(40):
+        sent, expected = {"child": sent}, {"child": expected}
+    params = {"name": "echo", "arguments": {"x": sent}}
+    (result,) = ask(Server.from_openapi(app), ("tools/call", params))
+    assert result["structuredContent"] == {"x": expected}

@@ -81,9 +81,9 @@ class Returned:
             return "text/plain"
         if hint in BINARY:
             return "application/octet-stream"
-        if self._may_be_content(hint) or _is_theirs(hint):
+        if self._may_be_content(hint) or _is_sdk_result(hint):
             return None
-        if any(map(_is_theirs, get_args(hint))):
+        if any(map(_is_sdk_result, get_args(hint))):
             return None
         return "application/json"
 
@@ -112,7 +112,7 @@ def writer_of(
     try:
         returned = Returned(function)
     except DefinitionError:
-        returned = Returned(lambda: None)  # Each value's own class then speaks for it.
+        returned = Returned(lambda: None)  # Each value is then dumped by its class.
     return returned.unpublished_writer(written)
 
 
@@ -122,7 +122,7 @@ def _is_content(hint: Any) -> bool:
     return is_block(hint) or hint is ToolResult or role_of(hint) == "tool result"
 
 
-def _is_theirs(hint: Any) -> bool:
+def _is_sdk_result(hint: Any) -> bool:
     return isinstance(hint, type) and role_of(hint) is not None
 
 

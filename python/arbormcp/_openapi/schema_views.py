@@ -1,10 +1,19 @@
-"""Publishes, checks and repairs the arguments of one operation, each on first need."""
+"""The three uses of a schema of the graph: to publish, to check, and to repair.
+
+- `publish` writes it out as a tree that every host takes. Some hosts refuse `$ref`, so
+  nothing is shared. An object that contains itself, or for which there is no room, is
+  published without its properties.
+- `OperationArguments` checks each call against the whole schema.
+- `_Pruner` cuts it down to the part that guides the repair of one value, since repair
+  needs a schema that ends. That part may allow more than the whole, so the repaired
+  value is checked again.
+"""
 
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -77,9 +86,8 @@ class OperationArguments:
         return checked
 
     def _load(self, values: Json, context: LoadContext) -> Any:
-        values = shape_from_schema(pruned(self._root, values, context)).load(
-            values, context
-        )
+        pruned = _Pruner(context).tree(self._root, [values])
+        values = shape_from_schema(pruned).load(values, context)
         faults: list[Fault] = [
             (one.path, one.message) for one in self._validator.violations(values)
         ]
@@ -105,10 +113,10 @@ _Ancestors = tuple[int, ...]
 
 def publish(root: Json, budget: int) -> Json:
     """An object's tree. Below its own properties, it has about `budget` bytes."""
-    return _Tree(budget).grow(root)
+    return _PublishedTree(budget).grow(root)
 
 
-class _Tree:
+class _PublishedTree:
     """Grows a level at a time, so that the deepest objects are those left plain."""
 
     def __init__(self, budget: int) -> None:
@@ -209,36 +217,51 @@ _DROPPED = frozenset(
 )
 
 
-def pruned(schema: Json, value: Any, context: LoadContext) -> Json:
-    """The tree for `value`, as it was sent or as repair would read it."""
-    return _Pruner(context).tree(schema, [value])
+class _Parts(NamedTuple):
+    """What lies one level down in the values that were sent for one schema."""
+
+    items: list[Any]
+    fields: dict[str, list[Any]]
 
 
 class _Pruner:
+    """Each member of a union meets the same values, so all is remembered by its id."""
+
     def __init__(self, context: LoadContext) -> None:
         self._context = context
-        self._nodes = 0
+        self._trees: dict[tuple[int, int], Json] = {}
+        # The lists are kept, so that no other can take their ids.
+        self._parts: dict[int, tuple[list[Any], _Parts]] = {}
+        self._others: dict[tuple[int, frozenset[str]], list[Any]] = {}
 
     def tree(self, schema: Json, values: list[Any]) -> Json:
-        self._nodes += 1
-        if not values or self._nodes > MAX_REPAIR_NODES:
+        """The schema for `values`, as they were sent or as repair would read them."""
+        if not values or len(self._trees) > MAX_REPAIR_NODES:
             return {key: schema[key] for key in ("type", "enum") if key in schema}
+        known = self._trees.get((id(schema), id(values)))
+        if known is not None:
+            return known
         tree = {key: value for key, value in schema.items() if key not in _DROPPED}
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
                 tree[keyword] = [self.tree(one, values) for one in schema[keyword]]
-
-        items: list[Any] = []
-        fields: dict[str, list[Any]] = {}
-        for value in map(self._context.unquote, values):
-            if isinstance(value, list):
-                items += value
-            elif isinstance(value, dict):
-                for name, inner in value.items():
-                    fields.setdefault(name, []).append(inner)
-        self._cut_items(tree, items)
-        self._cut_fields(tree, fields)
+        parts = self._parts_of(values)
+        self._cut_items(tree, parts.items)
+        self._cut_fields(tree, parts.fields)
+        self._trees[id(schema), id(values)] = tree
         return tree
+
+    def _parts_of(self, values: list[Any]) -> _Parts:
+        if id(values) not in self._parts:
+            parts = _Parts([], {})
+            for value in map(self._context.unquote, values):
+                if isinstance(value, list):
+                    parts.items.extend(value)
+                elif isinstance(value, dict):
+                    for name, inner in value.items():
+                        parts.fields.setdefault(name, []).append(inner)
+            self._parts[id(values)] = values, parts
+        return self._parts[id(values)][1]
 
     def _cut_items(self, tree: Json, items: list[Any]) -> None:
         if "items" in tree:
@@ -257,5 +280,8 @@ class _Pruner:
         if tree.pop("patternProperties", None):
             tree.pop("additionalProperties", None)
         elif isinstance(rest, dict):
-            others = [value for name in fields.keys() - named for value in fields[name]]
-            tree["additionalProperties"] = self.tree(rest, others)
+            key = id(fields), frozenset(fields.keys() & named)
+            if key not in self._others:
+                unnamed = fields.keys() - named
+                self._others[key] = [one for name in unnamed for one in fields[name]]
+            tree["additionalProperties"] = self.tree(rest, self._others[key])

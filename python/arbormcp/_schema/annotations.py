@@ -35,7 +35,7 @@ def is_alias(hint: Any) -> bool:
 
 
 def is_union(hint: Any) -> bool:
-    """In either spelling."""
+    """Whether it is a union, written with `Union` or with `|`."""
     return get_origin(hint) in (Union, UnionType)
 
 

@@ -13,7 +13,7 @@ from uuid import UUID
 
 import msgspec
 
-from arbormcp._support.numbers import Rounded, may_hold_non_finite
+from arbormcp._support.numbers import Rounded, may_hold_non_finite, to_json
 from arbormcp._wire.errors import ResultError
 
 from .faults import Faults, fault
@@ -42,11 +42,7 @@ def with_plain_floats(value: Any) -> Any:
     """Parsed JSON without `Rounded`, which other encoders refuse. Copied if need be."""
     if not _holds_rounded(value):
         return value
-    if type(value) is dict:
-        return {key: with_plain_floats(item) for key, item in value.items()}
-    if type(value) is list:
-        return [with_plain_floats(item) for item in value]
-    return float(value)
+    return msgspec.json.decode(to_json(value))
 
 
 def _holds_rounded(value: Any) -> bool:

@@ -29,7 +29,7 @@ _FORMATS = ("date", "date-time", "email", "uri")
 
 
 class Form:
-    """This one has no fields: it only asks the user to accept."""
+    """Base class of forms. It has no fields, and only asks the user to accept."""
 
     def __init__(self, schema: Schema | None = None) -> None:
         self._schema: Schema = schema or {"type": "object", "properties": {}}
@@ -52,7 +52,7 @@ class Form:
 
 
 class _RawForm(Form):
-    """From a hand-written schema, which is sent as it is."""
+    """A form from a hand-written schema, which is sent as it is."""
 
     def __init__(self, schema: Schema) -> None:
         fields = schema.get("properties")
@@ -72,7 +72,7 @@ class _RawForm(Form):
 
 
 class _TypedForm(Form):
-    """From a type. One that is no record is asked for as the field `value`."""
+    """A form from a type. A type that is no record becomes the one field `value`."""
 
     def __init__(self, shape: Any) -> None:
         where = f"The form {getattr(shape, '__name__', shape)}"
@@ -199,7 +199,7 @@ def _with_text_default(schema: Schema) -> Schema:
 
 
 def for_first_forms(field: Schema) -> Schema:
-    """At first, only booleans had defaults, and labels stood in `enumNames`."""
+    """For revision 2025-06-18: only booleans have defaults; labels are `enumNames`."""
     field = dict(field)
     if field["type"] != "boolean":
         field.pop("default", None)

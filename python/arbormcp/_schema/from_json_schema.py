@@ -33,7 +33,7 @@ from .shapes import (
 )
 from .unions import Either
 
-# Keywords by which a codec tells its outline more than JSON Schema can.
+# Keywords by which `pydantic/schema.py` tells this reader more than JSON Schema can.
 LENIENT = "x-arbormcp-lenient"  # the author's code converts this part before the check
 EXACT = "x-arbormcp-exact"  # a number that becomes a Decimal
 STRICT = "x-arbormcp-strict"  # a scalar that no other kind of value may stand for
@@ -168,6 +168,8 @@ class _SchemaReader(Builder):
         self._root = root
         self._hooks = hooks
         self._closed = closed  # whether an object has only the keys that it lists
+        # A dict that a schema uses twice has one shape. It is kept to hold its id.
+        self._shapes: dict[int, tuple[Schema, Shape]] = {}
 
     @cached_property
     def _open(self) -> "_SchemaReader":
@@ -176,6 +178,11 @@ class _SchemaReader(Builder):
     def shape(self, schema: Any) -> Shape:
         if not isinstance(schema, dict):
             return ANY
+        if id(schema) not in self._shapes:
+            self._shapes[id(schema)] = schema, self._read(schema)
+        return self._shapes[id(schema)][1]
+
+    def _read(self, schema: Schema) -> Shape:
         if WHOLE in schema and self._closed:
             return self._open.shape(schema)
         shape = self._bare(schema)

@@ -12,7 +12,7 @@ from .faults import Fault, Faults
 from .from_json_schema import READ, shape_from_schema
 from .shapes import DumpContext, LoadContext, Schema, Shape
 
-# The keywords that an outline checks too.
+# The keywords that `shape_from_schema` checks too.
 _CHECKED_BY_SHAPES = READ | {rule.keyword for rule in CONSTRAINTS.values()} - {
     "pattern"
 }
@@ -47,7 +47,7 @@ class JSONSchemaShape(Shape):
             raise DefinitionError(f"{where}: {error}") from None
 
     @cached_property
-    def _outline(self) -> Shape:
+    def _shape(self) -> Shape:
         return shape_from_schema(self.written)
 
     def load(self, value: Any, context: LoadContext) -> Any:
@@ -55,10 +55,10 @@ class JSONSchemaShape(Shape):
             return value
         found: list[Fault] = []
         try:
-            value = self._outline.load(value, context)
+            value = self._shape.load(value, context)
         except Faults as faults:
             found = faults.found
-        # The outline words its faults better, and knows which of them repair mends.
+        # The shape words its faults better, and knows which of them repair mends.
         worded = _CHECKED_BY_SHAPES if found else ()
         for path, keyword, message in self._validator.violations(value):
             if keyword not in worded:
@@ -68,7 +68,7 @@ class JSONSchemaShape(Shape):
         return value
 
     def dump(self, value: Any, context: DumpContext) -> Any:
-        return self._outline.dump(value, context)
+        return self._shape.dump(value, context)
 
     def document(self) -> Schema:
         return self.written

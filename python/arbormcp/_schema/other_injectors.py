@@ -1,4 +1,7 @@
-"""Refuses what another framework would supply: no caller may ever fill that."""
+"""Refuses parameters that another framework would inject, such as FastAPI's `Header`.
+
+Taken for arguments, they would let a caller fill in what was meant to be supplied.
+"""
 
 from collections.abc import Iterable
 from typing import Any

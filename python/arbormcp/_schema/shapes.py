@@ -49,7 +49,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]+")
 
 
 class LoadContext:
-    """One pass over one value.
+    """The settings and the memory of one pass that loads one value.
 
     `typed` means that a person wrote it, in a prompt, a URI or a config file. With
     `as_sent`, what an author's validator will convert is not repaired. Without
@@ -98,9 +98,10 @@ class LoadContext:
 
 
 class DumpContext:
-    """One pass over one result. A union compares its members by the two counts.
+    """The state of one pass that dumps one result.
 
-    A `thorough` pass does not trust a codec to have written what its schema says.
+    A union compares its members by the counts `exposed` and `lost`.
+    A `thorough` pass does not trust pydantic to have written what its schema says.
     """
 
     def __init__(
@@ -113,7 +114,7 @@ class DumpContext:
         self.tried: dict[tuple[int, int], Any] = {}
 
     def untyped(self, value: Any) -> Any:
-        """A value of which nothing is declared. A record's own class speaks for it."""
+        """Dumps a value of no declared type. A record is dumped as its class says."""
         if type(value) in LEAVES:
             return value
         if isinstance(value, dict):
@@ -342,7 +343,7 @@ class Recursion(Wrapper):
 
 
 class Builder:
-    """Builds each named type once, and ties the knot where one contains itself."""
+    """Builds each named type once, with a `Recursion` where one contains itself."""
 
     def __init__(self, output: bool) -> None:
         self.output = output

@@ -36,7 +36,7 @@ if "by_name" in inspect.signature(TypeAdapter.validate_python).parameters:
 
 
 class Model(Wrapper):
-    """The outline of pydantic's schema checks and repairs JSON. pydantic does the rest.
+    """The shape of pydantic's schema checks and repairs JSON. pydantic does the rest.
 
     Raises TypeError if pydantic refuses the type or, when `published`, its schema.
     """

@@ -1,4 +1,4 @@
-"""Has pydantic write a type's JSON Schema, marked with what its outline must know."""
+"""Has pydantic write a type's JSON Schema, marked with what its shape must know."""
 
 from collections.abc import Callable
 from typing import Any
@@ -217,7 +217,7 @@ class Generator(GenerateJsonSchema):
             paths = _alias_paths(field.get("validation_alias", name))
             keys = [path[0] for path in paths if len(path) == 1]
             if len(keys) < len(paths):
-                # No outline can follow a path, so pydantic alone reads this object.
+                # No shape can follow a path, so pydantic alone reads this object.
                 self.has_alias_paths = True
                 published[LENIENT] = True
             if by_name and keys and name not in keys:

@@ -1,7 +1,7 @@
 """Keeps the cost of a recursive union of pydantic models linear.
 
 pydantic has each member validate all of a value's children, which doubles the work at
-every level. It passes an instance at once, though. So the outline builds each level as
+every level. It passes an instance at once, though. So our shape builds each level as
 soon as it has read it, with the builders made here.
 """
 
