@@ -51,6 +51,7 @@ async def work(
     except anyio.get_cancelled_exc_class():
         report(f"{label} cancelled")
         raise
+    report(f"{label} ended")
     return label + "x" * size
 
 

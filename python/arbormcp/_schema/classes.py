@@ -10,7 +10,7 @@ from msgspec import NODEFAULT
 from .annotations import is_required
 from .constraints import Constrained
 from .containers import Array
-from .metadata import ABSENT, package_of
+from .metadata import ABSENT, is_field_info, package_of
 from .records import Field, Record
 from .scalars import Choice
 from .shapes import ANY, DumpContext, Finish, Shape, Wrapper
@@ -50,8 +50,9 @@ def is_pydantics(cls: type) -> bool:
     )
     if any(hasattr(cls, mark) for mark in marks):
         return True
+    # `@field_serializer` and the like leave an object whose class has a private name.
     return is_record(cls) and any(
-        type(member).__name__ == "PydanticDescriptorProxy"  # `@field_serializer` etc.
+        package_of(member) == "pydantic" and not is_field_info(member)
         for base in cls.__mro__
         for member in vars(base).values()
     )
