@@ -24,7 +24,7 @@ from arbormcp import (
     service,
     tool,
 )
-from arbormcp.content import Image
+from arbormcp.content import Image, Text, ToolResult
 from arbormcp.langchain import to_tools
 from tests.support import Child, wait_until
 
@@ -216,3 +216,17 @@ def test_without_the_extra_it_says_what_to_install():
     ) as child:
         assert child.wait() == 1
         assert "'langchain' extra" in child.stderr
+
+
+@pytest.mark.parametrize("content", [[], [Text("")], [Image(b"dot", "image/png")]])
+@pytest.mark.parametrize("is_error", [False, True])
+async def test_the_model_reads_the_data_of_a_result_with_no_text(content, is_error):
+    server = Server("s")
+
+    @server.tool
+    def total() -> ToolResult:
+        return ToolResult(content, {"total": 3641}, is_error)
+
+    async with server.running():
+        (message,) = await run(await to_tools(server), ("total", {}))
+    assert '{"total":3641}' in str(message.content)

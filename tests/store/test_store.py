@@ -249,6 +249,27 @@ async def test_a_change_made_while_cut_off_is_broadcast_later(redis):
 
 
 @pytest.mark.anyio
+async def test_a_demoted_node_is_left_and_its_broadcasts_are_sent_again(redis, caplog):
+    writer, reader = (Broadcasts(RedisStore(redis.url, "s")) for _ in range(2))
+    heard = anyio.Event()
+    writer.handlers["updated"] = lambda uri: None
+    reader.handlers["updated"] = lambda uri: heard.set()
+    with anyio.fail_after(PATIENCE):
+        async with writer.connected():
+            redis.command("REPLICAOF", "127.0.0.1", str(redis.port))
+            with pytest.raises(RPCError):
+                await writer.emit("updated", "a://b", resend=True)
+        redis.command("REPLICAOF", "NO", "ONE")
+        async with reader.connected():
+            async with writer.connected():
+                await heard.wait()
+            caplog.clear()
+            redis.command("REPLICAOF", "127.0.0.1", str(redis.port))
+            while "read-only replica" not in caplog.text:  # though it writes nothing
+                await anyio.sleep(0.05)
+
+
+@pytest.mark.anyio
 @pytest.mark.parametrize("kind", ["local", "redis"])
 async def test_conditional_writes_and_taking(request, kind):
     store = LocalStore()

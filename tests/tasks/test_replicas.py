@@ -231,6 +231,33 @@ def test_what_one_replica_ends_is_ended_on_the_other(fleet, step):
     assert one.ask(legacy("ping"), session).status_code == 404
 
 
+@contextmanager
+def cut_off(redis):
+    """Keeps the user "one" from the store. Other workers reach it as usual."""
+    redis.command("ACL", "SETUSER", "one", "off")
+    redis.command("CLIENT", "KILL", "USER", "one")
+    yield
+    redis.command("ACL", "SETUSER", "one", "on")
+
+
+def test_a_worker_that_was_cut_off_gets_its_answers_and_cancellations(redis, backend):
+    redis.command("ACL", "SETUSER", "one", "on", ">open-sesame", "~*", "&*", "+@all")
+    env = {"MCP_BACKEND": backend, "MCP_STORE_URL": redis.url}
+    own_url = f"redis://one:open-sesame@127.0.0.1:{redis.port}"
+    with (
+        serving_http(SERVER, env={**env, "MCP_STORE_URL": own_url}) as one,
+        serving_http(SERVER, env=env) as other,
+    ):
+        asking, working = start_task(one, "greet"), start_task(one, seconds=100)
+        task_when(other, asking, "input_required")
+        with cut_off(redis):
+            answer = {"name": accept("Ada")}
+            assert about_task(other, "update", asking, inputResponses=answer).is_success
+            assert about_task(other, "cancel", working).is_success
+        assert text_of(task_when(other, asking, "completed")) == "Hello, Ada"
+        task_when(other, working, "cancelled")
+
+
 async def test_the_rate_limit_counts_across_replicas(redis):
     with (
         replicas(redis, MCP_CALLS_PER_MINUTE=4) as webs,

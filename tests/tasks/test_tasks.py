@@ -1,9 +1,12 @@
 """Tasks in one process."""
 
 import sys
+from contextlib import suppress
 
+import anyio
 import pytest
 
+from arbormcp import Depends, Error, RPCError, Server, testing
 from tests.support import call, request, serving_http, text_of, wait_until
 from tests.support.fleet import SERVER, TASKS, about_task, accept, start_task, task_when
 
@@ -144,3 +147,63 @@ def test_a_draining_server_answers_for_its_tasks_and_starts_no_more(backend):
         task_when(web, id, "input_required")
         about_task(web, "update", id, inputResponses={"name": accept("Ada")})
         assert web.child.wait() == 0
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("moment", "status", "saved"),
+    [("running", "cancelled", []), ("committing", "completed", ["payment"])],
+)
+async def test_a_cancelled_task_has_saved_nothing(moment, status, saved):
+    server, rows = Server("t"), []
+    reached, cancelled, closed = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def wait_if(now):
+        if now == moment:
+            reached.set()
+            await cancelled.wait()
+
+    async def transaction():
+        try:
+            yield
+            await wait_if("committing")
+            rows.append("payment")
+        finally:
+            closed.set()
+
+    @server.tool(task=True)
+    async def pay(_: None = Depends(transaction)) -> None:
+        await wait_if("running")
+
+    async with testing.Client(server) as client:
+        task = await client.start_task("pay")
+        await reached.wait()
+        await task.cancel()
+        cancelled.set()
+        await closed.wait()
+        with suppress(Error):
+            await task.result()
+        assert (await task.status(), rows) == (status, saved)
+
+
+@pytest.mark.anyio
+async def test_a_full_store_refuses_a_task_unrun_and_loses_no_result():
+    server, runs = Server("t"), []
+    text = "x" * 2**23
+
+    @server.tool(task=True)
+    async def report() -> str:
+        runs.append(True)
+        return text
+
+    async with testing.Client(server) as client:
+        tasks = []
+        with pytest.raises(RPCError, match="store is full"):
+            for _ in range(40):
+                tasks.append(await client.start_task("report"))
+                await anyio.wait_all_tasks_blocked()
+        assert len(runs) == len(tasks)
+        assert (await tasks[0].result()).text == text  # Collected, it makes room.
+        tasks[0] = await client.start_task("report")
+        assert (await tasks[0].result()).text == text
+        assert (await tasks[-1].result()).text == text

@@ -7,7 +7,6 @@ from typing import Any
 
 import anyio
 import msgspec
-from msgspec import Raw
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.methods.extension import Extension, Serve, method_handler
@@ -30,6 +29,17 @@ SAVE_AGAIN_AFTER = 0.25
 # After an outage, the time that other workers get to save their tasks again.
 RECOVERY = 5.0
 MAX_ID_LENGTH = 100
+# An answer may be private, so the store keeps it only until a worker can be back.
+ANSWER_TTL = 60.0
+
+_MARKER = msgspec.json.encode({"format": FORMAT})  # a record that only has to exist
+
+
+class _Answer(msgspec.Struct):
+    """A client's answer to one question, stored for a worker that misses broadcasts."""
+
+    format: int
+    response: Any
 
 
 class _TaskInterests(msgspec.Struct, rename="camel"):
@@ -78,6 +88,7 @@ class Tasks(Extension):
 
     async def start(self, call: Call) -> dict[str, Any]:
         assert call.definition is not None
+        self._store.check_room()  # Now, and not when there is a result to lose.
         now = time.time()
         record = Record(
             format=FORMAT,
@@ -105,19 +116,33 @@ class Tasks(Extension):
 
     async def _get(self, call: Call, params: wire.Task) -> Result:
         record = await self._find(call, params.task_id)
+        if not record.unfinished:  # Its outcome has been collected.
+            self._store.allow_eviction(f"task:{record.id}")
         return record.details()
+
+    # A worker that is reconnecting to the store misses broadcasts. So an answer or a
+    # cancellation for another worker's task is stored first. That worker subscribes
+    # before it reads the store, and thus gets it one way or the other.
 
     async def _update(self, call: Call, params: wire.Task) -> Result:
         record = await self._find(call, params.task_id)
-        if record.unfinished:
-            responses = params.input_responses or {}
-            await self._run.broadcast("task_answers", record.id, responses)
+        if not record.unfinished:
+            return {}
+        responses = params.input_responses or {}
+        if record.id not in self._live:
+            for key in responses.keys() & record.input_requests.keys():
+                answer = msgspec.json.encode(_Answer(FORMAT, responses[key]))
+                await self._store.put(f"answer:{record.id}:{key}", answer, ANSWER_TTL)
+        await self._run.broadcast("task_answers", record.id, responses)
         return {}
 
     async def _cancel(self, call: Call, params: wire.Task) -> Result:
         record = await self._find(call, params.task_id)
-        if record.unfinished:
-            await self._run.broadcast("task_cancel", record.id)
+        if not record.unfinished:
+            return {}
+        if record.id not in self._live:
+            await self._store.put(f"cancel:{record.id}", _MARKER, record.ttl)
+        await self._run.broadcast("task_cancel", record.id)
         return {}
 
     async def _listen(self, proceed: Serve, call: Call, params: wire.Listen) -> Result:
@@ -138,17 +163,10 @@ class Tasks(Extension):
             self._run.in_flight.release(task.call)
 
     async def _save_outcome(self, task: Task) -> None:
-        record = task.record
         while not await self._save(task):
-            if self._store.shared and anyio.current_time() < self._run.deadline:
-                await anyio.sleep(SAVE_AGAIN_AFTER)
-            elif not self._store.shared and record.result:
-                record.status, record.result = "working", Raw()
-                record.fail(
-                    "The result did not fit in the in-process store. Set MCP_STORE_URL."
-                )
-            else:
+            if not self._store.shared or anyio.current_time() >= self._run.deadline:
                 return
+            await anyio.sleep(SAVE_AGAIN_AFTER)
 
     async def _save(self, task: Task) -> bool:
         """With the store out of reach the task goes on, and `_keep_lease` saves it."""
@@ -193,7 +211,9 @@ class Tasks(Extension):
         # Its worker may have finished it, or taken a new lease, since the first read.
         record = await self._load(record.id) or record
         if record.unfinished and record.lease == lease:
-            record.fail("The process that ran this task has died.")
+            record.fail(
+                "The process that ran this task has died. Its work may have been done."
+            )
             await self._put(record)
             await self._run.broadcast("task_cancel", record.id, record.error)
         return record
@@ -211,15 +231,18 @@ class Tasks(Extension):
 
     def _cancelled(self, id: str, error: dict[str, Any] | None = None) -> bool:
         task = self._live.get(id)
-        if task is not None and task.record.unfinished:
+        if task is None:
+            return False
+        # Once the commit has begun, "cancelled" would deny work that is saved. Before
+        # that, `stop` keeps it from beginning: nothing is awaited between the two.
+        if task.record.unfinished and not task.call.has_begun_commit:
             task.record.move("failed" if error else "cancelled", error)
             task.unsaved = True  # The handler may be slow to stop.
             self._run.in_flight.stop(task.call)
-        return task is not None
+        return True
 
     async def _renew(self) -> None:
-        lease = msgspec.json.encode({"format": FORMAT})
-        await self._store.put(f"lease:{self._lease}", lease, LEASE)
+        await self._store.put(f"lease:{self._lease}", _MARKER, LEASE)
 
     async def _keep_lease(self) -> None:
         while self._live:
@@ -245,3 +268,15 @@ class Tasks(Extension):
             if stored is not None and stored.status == "failed":
                 self._cancelled(stored.id, stored.error)
             await self._save(task)
+        # After the saves, which have to fit in RECOVERY.
+        for task in tuple(self._live.values()):
+            await self._take_missed_requests(task.record)
+
+    async def _take_missed_requests(self, record: Record) -> None:
+        if await self._store.get(f"cancel:{record.id}") is not None:
+            self._cancelled(record.id)
+            return
+        for key in tuple(record.input_requests):
+            stored = await self._store.get(f"answer:{record.id}:{key}")
+            if stored is not None:
+                self._answered(record.id, {key: read_record(stored, _Answer).response})
