@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.inbox import Frame, Inbox
@@ -15,19 +14,19 @@ from arbormcp._core.methods.handshake import capabilities, identity
 from arbormcp._loops.tasks import ContextTask, background
 from arbormcp._native import parse
 from arbormcp._server.server import Server
+from arbormcp._support.callables import Function
 from arbormcp._transport.memory import Connection
 from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 from arbormcp._wire.principal import Principal
 from arbormcp._wire.revisions import NEWEST
 
-Function = Callable[..., Any]
 Attach = Callable[[Inbox], AbstractAsyncContextManager[Engine]]
 
 # The server has applied its own limit to what it sends.
 _ANY_SIZE = 2**40
 
 _sending: ContextVar[PendingRequest | None] = ContextVar(
-    "arbormcp.exchange", default=None
+    "arbormcp.request", default=None
 )
 
 
@@ -98,8 +97,8 @@ class InProcessTransport:
             raise ConnectionFailed(str(self._inbox.failure))
         await self._peer.exchange(message)
 
-    async def open_stream(self) -> None:
-        """The server delivers everything."""
+    async def open_stream(self) -> bool:
+        return True  # The server delivers everything.
 
     def kill(self) -> None:
         """There is no process to end."""

@@ -154,7 +154,7 @@ class _Runner:
         return anyio.from_thread.run(self.run, name, arguments, token=self._token)
 
 
-class _Brief(BaseClient):
+class _OneCallClient(BaseClient):
     """A client for one call, since nothing ever closes LangChain's tools."""
 
     def __init__(self, connection: Connection) -> None:
@@ -169,7 +169,7 @@ class _Brief(BaseClient):
 async def _client_of(name: str, engine: Engine) -> AsyncIterator[BaseClient]:
     transport = InProcessTransport(name, lambda inbox: nullcontext(engine))
     async with connect_through(transport, known=transport.handshake) as connection:
-        yield _Brief(connection)
+        yield _OneCallClient(connection)
 
 
 def _client_of_server(server: Server) -> AbstractAsyncContextManager[BaseClient]:

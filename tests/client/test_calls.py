@@ -136,6 +136,13 @@ async def test_no_answer_is_no_consent(url, revision):
         assert "dismissed" in (await client.call_tool("interview")).text
 
 
+@pytest.mark.parametrize("answer", ["no", "", 0])
+async def test_only_a_clear_yes_confirms(url, answer):
+    async with Client(url, auth=KEY, answers=[answer]) as client:
+        with pytest.raises(Error, match=r"True or False to: Ready\?"):
+            await client.call_tool("interview")
+
+
 @both_eras
 async def test_the_clients_own_log_handler_and_level(url, revision):
     logs = []

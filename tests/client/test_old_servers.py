@@ -8,7 +8,7 @@ from itertools import count
 import anyio
 import pytest
 
-from arbormcp import Client, Remote, RPCError
+from arbormcp import Client, Error, Remote, RPCError
 from arbormcp.client import Change, ConnectionFailed
 from tests.client.website import DONE, serving
 from tests.support import KEY, PATIENCE
@@ -117,6 +117,17 @@ async def test_a_stream_that_cannot_be_resumed_ends_its_listeners():
             async with client.listen(["row://1"]) as changes:
                 site.said.put(updated("row://1"))
                 assert (await next_of(changes)).uri == "row://1"
+
+
+async def test_a_server_with_no_stream_cannot_be_listened_to():
+    with with_sessions() as site:
+        respond = site.respond
+        site.respond = lambda visit: (
+            visit.answer(405) if visit.command == "GET" else respond(visit)
+        )
+        async with Client(site.url) as client:
+            with pytest.raises(Error, match="does not announce changes to row://1"):
+                await client.listen(["row://1"]).__aenter__()
 
 
 async def test_a_stream_whose_heartbeat_stops_ends_its_listeners(monkeypatch):

@@ -86,10 +86,13 @@ class Answers:
         if answer is None:  # A function that forgot to answer has not said yes.
             return {"action": "cancel"}
         fields = _fields(params)
-        if not fields and answer is False:
-            return {"action": "decline"}
         if not fields:
-            return {"action": "accept"}
+            # Anything else could be a refusal, such as the text "no".
+            if not isinstance(answer, bool | dict):
+                raise self._mistake(
+                    f"Answer True or False to: {params.get('message', '')}"
+                )
+            return {"action": "decline" if answer is False else "accept"}
         content = msgspec.json.decode(encode(answer))
         if not isinstance(content, dict):
             if len(fields) > 1:

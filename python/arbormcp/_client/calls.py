@@ -1,4 +1,4 @@
-"""The methods of every client, on top of a raw connection."""
+"""The typed methods that every client has, on top of a `Connection`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,7 +13,13 @@ from msgspec import Raw, Struct
 
 from arbormcp._schema.encoding import encode
 from arbormcp._wire.errors import Error
-from arbormcp._wire.listings import PromptInfo, ResourceInfo, ToolInfo
+from arbormcp._wire.listings import (
+    LIST_CAPABILITIES,
+    LISTINGS,
+    PromptInfo,
+    ResourceInfo,
+    ToolInfo,
+)
 from arbormcp._wire.params import TASKS_EXTENSION
 
 from .call_rounds import Answer, CallRounds
@@ -43,7 +49,7 @@ class _Completion(Struct):
 
 
 class BaseClient(ABC):
-    """A subclass opens the connection, and may set the attributes below.
+    """Base class of the clients. A subclass opens the connection.
 
     Every method raises `RPCError` for the server's refusal, `ConnectionFailed` if no
     answer came, and `TimeoutError`. Cancelling one tells the server to stop.
@@ -94,7 +100,7 @@ class BaseClient(ABC):
         as_task = self._offers_tasks and on_progress is None and on_log is None
         rounds = self._rounds(timeout, tasks=as_task)
         handlers = self._handlers(on_progress, on_log)
-        params = _call(name, arguments)
+        params = _call_params(name, arguments)
         result = await rounds.request("tools/call", params, handlers)
         if result.get("resultType") == "task":
             id = convert(result.get("taskId"), str)
@@ -107,7 +113,7 @@ class BaseClient(ABC):
         If it will not, this waits, and the task is complete already and has no id.
         """
         rounds = self._rounds(None, tasks=True)
-        params = _call(name, arguments)
+        params = _call_params(name, arguments)
         result = await rounds.request("tools/call", params, self._handlers())
         if result.get("resultType") == "task":
             return Task(self, convert(result.get("taskId"), str))
@@ -148,20 +154,19 @@ class BaseClient(ABC):
 
     async def list_tools(self) -> list[ToolInfo]:
         """The tools of every page."""
-        return await self._list("tools/list", "tools", ToolInfo)
+        return await self._list("tool", ToolInfo)
 
     async def list_resources(self) -> list[ResourceInfo]:
         """The resources of every page."""
-        return await self._list("resources/list", "resources", ResourceInfo)
+        return await self._list("resource", ResourceInfo)
 
     async def list_resource_templates(self) -> list[ResourceInfo]:
         """The templates of every page."""
-        method = "resources/templates/list"
-        return await self._list(method, "resourceTemplates", ResourceInfo)
+        return await self._list("template", ResourceInfo)
 
     async def list_prompts(self) -> list[PromptInfo]:
         """The prompts of every page."""
-        return await self._list("prompts/list", "prompts", PromptInfo)
+        return await self._list("prompt", PromptInfo)
 
     def listen(
         self, uris: Iterable[str] = (), *, lists: bool = True
@@ -174,17 +179,17 @@ class BaseClient(ABC):
             uris = [uris]
         interests: Json = {}
         if lists:
-            interests["toolsListChanged"] = True
-            interests["promptsListChanged"] = True
-            interests["resourcesListChanged"] = True
+            interests = {f"{name}ListChanged": True for name in LIST_CAPABILITIES}
         uris = list(dict.fromkeys(uris))
         if uris:
             interests["resourceSubscriptions"] = uris
         return listening(self._connected(), interests, self._timeout)
 
-    async def _list(self, method: str, member: str, shape: type[T]) -> list[T]:
-        connection = self._connected()
-        entries = await connection.list_all(method, member, timeout=self._timeout)
+    async def _list(self, kind: str, shape: type[T]) -> list[T]:
+        listing = LISTINGS[kind]
+        entries = await self._connected().list_all(
+            listing.method, listing.member, timeout=self._timeout
+        )
         return [convert(entry, shape) for entry in entries]
 
     def _rounds(self, timeout: float | None, tasks: bool = False) -> CallRounds:
@@ -206,8 +211,8 @@ class BaseClient(ABC):
         if hears_nothing and self._answer is None:
             return NO_HANDLERS
         return Handlers(
-            on_progress=_hearing(_progress, self._on_progress, on_progress),
-            on_log=_hearing(_log_message, self._on_log, on_log),
+            on_progress=_handler_for(_progress, self._on_progress, on_progress),
+            on_log=_handler_for(_log_message, self._on_log, on_log),
             on_question=self._answer,
             log_level=self._log_level,
         )
@@ -260,7 +265,7 @@ def check_timeout(timeout: float) -> None:
         raise ValueError("timeout= must be above 0 seconds. For none, use math.inf.")
 
 
-def _call(name: str, arguments: Json | None) -> Json:
+def _call_params(name: str, arguments: Json | None) -> Json:
     return {"name": name, "arguments": Raw(encode(arguments or {}))}
 
 
@@ -273,16 +278,16 @@ def _log_message(params: Json) -> LogMessage:
     return LogMessage(params.get("level", "info"), params.get("data"))
 
 
-def _hearing(
+def _handler_for(
     read: Callable[[Json], T], *given: Callable[[T], object] | None
 ) -> Callable[[Json], Awaitable[None]] | None:
     callbacks = [callback for callback in given if callback is not None]
     if not callbacks:
         return None
-    return partial(_hear, read, callbacks)
+    return partial(_run_callbacks, read, callbacks)
 
 
-async def _hear(
+async def _run_callbacks(
     read: Callable[[Json], T], callbacks: list[Callable[[T], object]], params: Json
 ) -> None:
     value = read(params)

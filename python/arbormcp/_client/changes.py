@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Any, Self, cast
 
 import anyio
 
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._wire.errors import Error
+from arbormcp._wire.listings import LIST_CAPABILITIES
 
 from .connection import Connection
 from .errors import ConnectionFailed, TimedOut
@@ -17,10 +18,9 @@ from .subscriptions import UPDATED, URIS
 
 MAX_UNREAD = 100_000
 
-_LISTS = {
-    "notifications/tools/list_changed": Change("tools"),
-    "notifications/prompts/list_changed": Change("prompts"),
-    "notifications/resources/list_changed": Change("resources"),
+_LIST_CHANGES = {
+    f"notifications/{name}/list_changed": Change(cast(Any, name))
+    for name in LIST_CAPABILITIES
 }
 
 
@@ -56,7 +56,7 @@ class Changes:
         return change
 
     async def _hear(self, method: str, params: Json) -> None:
-        change = _LISTS.get(method)
+        change = _LIST_CHANGES.get(method)
         if method == UPDATED:
             change = Change("resource", str(params.get("uri")))
         if change is None:

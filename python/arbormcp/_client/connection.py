@@ -1,4 +1,4 @@
-"""The raw layer: requests to one server, with params and results left untouched."""
+"""`Connection`: requests to one server, with params and results left untouched."""
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -301,9 +301,9 @@ class Connection:
         if revision is not None:
             self.adopt(await negotiation.insist_on(revision))
         elif self.transport.may_stay_silent:
-            self.adopt(await negotiation.over_a_pipe())
+            self.adopt(await negotiation.over_stdio())
         else:
-            self.adopt(await negotiation.over_requests())
+            self.adopt(await negotiation.over_http())
         if not self.revision.stateless:
             await self._finish_initialization(timeout)
         self._session_number += 1

@@ -1,4 +1,4 @@
-"""One request on its way to a server, and who hears what the server says meanwhile."""
+"""What a server sends: the handlers that hear it, and its decoding."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._support.settings import MIB
+from arbormcp._wire.messages import Json as Json
 
 from .errors import not_mcp
 
 T = TypeVar("T")
-Json = dict[str, Any]
 OnNotice = Callable[[str, Json], Awaitable[None]]
 
 MAX_MESSAGE_BYTES = 256 * MIB

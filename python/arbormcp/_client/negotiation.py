@@ -18,7 +18,8 @@ from .messages import Json, convert, decode
 # Some old servers ignore a method that they do not know.
 SILENCE_SECONDS = 2.0
 
-# HTTP statuses, which some servers also use as error codes.
+# Refusals that say nothing of which revisions a server speaks. They are HTTP statuses,
+# which some servers also use as error codes.
 _NOT_ABOUT_THE_ERA = frozenset([*range(300, 400), 401, 403, 429, 502, 503, 504])
 _IDENTITY = {"name": "arbormcp", "version": VERSION}
 
@@ -32,7 +33,7 @@ class ProbeWasFatal(Exception):
 
 
 class Handshake(Struct, frozen=True):
-    """`introduction` is the server's whole reply to the handshake."""
+    """What was agreed. `introduction` is the whole `initialize` or discover result."""
 
     revision: Revision
     introduction: Json = {}
@@ -85,12 +86,16 @@ class Negotiation:
             )
         return handshake
 
-    async def over_requests(self) -> Handshake:
-        """Where every request gets some reply, as it does over HTTP."""
+    async def over_http(self) -> Handshake:
+        """For a transport where every request gets some reply, in process included."""
         return await self._probe() or await self._initialize(self._fallback)
 
-    async def over_a_pipe(self) -> Handshake:
-        """Silence may be an old server, or a slow start, so the probe stays open."""
+    async def over_stdio(self) -> Handshake:
+        """For a transport where `server/discover`, the probe, may get no reply.
+
+        Silence may be an old server or a slow start. So `initialize` follows after a
+        while, with the probe still open, and the two replies may come in any order.
+        """
         outcomes: list[Handshake | None] = []
         probed = anyio.Event()
 

@@ -14,6 +14,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from arbormcp._wire.errors import Error, RPCError
+from arbormcp._wire.listings import LIST_CAPABILITIES
 
 from .errors import ConnectionFailed, not_mcp
 from .inbox import CANCELLED, Inbox
@@ -25,7 +26,6 @@ UNSUBSCRIBE_SECONDS = 10
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 UPDATED = "notifications/resources/updated"
 URIS = "resourceSubscriptions"
-LISTS = ("tools", "prompts", "resources")
 
 _URI_DELIMITER = re.compile("[/?#:]")
 
@@ -111,15 +111,16 @@ class Subscriptions:
         places = [(self._of_uri, key) for key in set(map(unquote, uris))]
         places += [
             (self._of_list, f"notifications/{kind}/list_changed")
-            for kind in LISTS
+            for kind in LIST_CAPABILITIES
             if granted.get(f"{kind}ListChanged")
         ]
         for table, key in places:
             table.setdefault(key, set()).add(listener)
             self._longest_uri = max(self._longest_uri, len(key))
         try:
-            loss = await self._subscribe(uris)
-            task_status.started(granted)
+            loss, has_stream = await self._subscribe(uris)
+            # With no stream, only what is said during a call can be heard.
+            task_status.started(granted if has_stream else {})
             await loss.happened.wait()
             raise ConnectionFailed(loss.reason)
         finally:
@@ -130,14 +131,14 @@ class Subscriptions:
             if uris and self._inbox.failure is None:
                 self._inbox.group.start_soon(self._unsubscribe, uris)
 
-    async def _subscribe(self, uris: tuple[str, ...]) -> "_Loss":
-        """Returns the loss that will end these subscriptions."""
+    async def _subscribe(self, uris: tuple[str, ...]) -> tuple["_Loss", bool]:
+        """Returns the loss that will end this, and whether the server has a stream."""
         for attempt in range(2):
             # Taken first: a stream that breaks, or a session that is begun again,
             # part of the way through leaves the earlier URIs unheard.
             loss = self._loss
             try:
-                await self._transport.open_stream()
+                has_stream = await self._transport.open_stream()
             except ConnectionFailed as error:
                 if attempt or error.status not in (400, 404):
                     raise
@@ -149,7 +150,7 @@ class Subscriptions:
                     await self._request("resources/subscribe", {"uri": uri})
             if not loss.happened.is_set():
                 break
-        return loss
+        return loss, has_stream
 
     async def _tell_listeners(self, method: str, params: Json) -> None:
         listeners = set(self._of_list.get(method, ()))
@@ -192,7 +193,7 @@ class _Loss:
 
 def _granted(interests: Json, capabilities: Json) -> Json:
     granted: Json = {}
-    for kind in LISTS:
+    for kind in LIST_CAPABILITIES:
         if interests.get(f"{kind}ListChanged") and kind in capabilities:
             granted[f"{kind}ListChanged"] = True
     resources = capabilities.get("resources")

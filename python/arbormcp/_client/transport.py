@@ -10,6 +10,8 @@ from .remote import Remote
 
 
 class Transport(Protocol):
+    """Moves JSON-RPC messages, and knows no method but how to cancel a request."""
+
     label: str  # names the server in errors and logs
     has_headers: bool  # it is HTTP, where arguments may be mirrored in headers
     may_stay_silent: bool  # a request for an unknown method may get no reply
@@ -20,15 +22,15 @@ class Transport(Protocol):
     async def round_trip(self, pending: PendingRequest) -> Frame:
         """Send a request, and return its reply. Anything else goes to the inbox.
 
-        Raises `ConnectionFailed`, or the pending's failure. If it stops waiting for
+        Raises `ConnectionFailed`, or `pending.failure`. If it stops waiting for
         any reason, it tells the server.
         """
 
     async def send(self, message: bytes) -> None:
         """Send a notification, or the answer to a question."""
 
-    async def open_stream(self) -> None:
-        """Make sure that what a session's server says between requests is heard."""
+    async def open_stream(self) -> bool:
+        """Hear what a session's server says between requests. False if it cannot."""
 
     def kill(self) -> None:
         """End a frozen child process at once, without its grace period."""

@@ -9,12 +9,12 @@ import anyio
 from arbormcp._client.connection import MAX_PAGES, Connection
 from arbormcp._client.errors import ConnectionFailed, not_mcp
 from arbormcp._client.messages import Json, convert, decode
-from arbormcp._client.subscriptions import LISTS
 from arbormcp._declare.definitions import Kind
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, Error, RPCError
+from arbormcp._wire.listings import LIST_CAPABILITIES as LISTS
 from arbormcp._wire.listings import LISTINGS
 
 from .upstream import STABLE_SECONDS, Upstream, reason

@@ -78,8 +78,8 @@ class SSETransport:
         assert self._post_endpoint is not None
         await self._post_endpoint.notify(_POST, message, acknowledged)
 
-    async def open_stream(self) -> None:
-        """It is open for as long as the connection lasts."""
+    async def open_stream(self) -> bool:
+        return True  # It is open for as long as the connection lasts.
 
     def kill(self) -> None:
         """There is no process to end."""

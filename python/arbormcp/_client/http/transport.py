@@ -25,7 +25,7 @@ from .events import Events, Heartbeat
 from .origin import read_body
 from .refusals import acknowledged, error_reply, finish, read_error
 
-GOODBYE_SECONDS = 2.0
+END_SESSION_SECONDS = 2.0
 # Some servers send the headers of a stream only with its first event.
 STREAM_OPEN_SECONDS = 1.0
 MAX_FRUITLESS_RESUMPTIONS = 3
@@ -74,8 +74,8 @@ class HTTPTransport:
                 yield
             finally:
                 self._drop_stream()
-                with anyio.move_on_after(GOODBYE_SECONDS, shield=True):
-                    await self._say_goodbye()
+                with anyio.move_on_after(END_SESSION_SECONDS, shield=True):
+                    await self._end_session()
 
     async def round_trip(self, pending: PendingRequest) -> Frame:
         return await pending.interruptibly(partial(self._post, pending))
@@ -114,12 +114,13 @@ class HTTPTransport:
             headers["mcp-method"] = parse(message, MAX_MESSAGE_BYTES)[2]
         await self._endpoint.notify(headers, message, acknowledged)
 
-    async def open_stream(self) -> None:
+    async def open_stream(self) -> bool:
         stream = self._start_stream()
         with anyio.move_on_after(STREAM_OPEN_SECONDS + stream.pause):
             await stream.settled.wait()
         if stream.failure is not None:
             raise ConnectionFailed(str(stream.failure), status=stream.failure.status)
+        return stream.is_offered
 
     def kill(self) -> None:
         """There is no process to end."""
@@ -289,6 +290,7 @@ class HTTPTransport:
         async def read(stream: Stream) -> bool:
             """Whether the server offers the stream."""
             if stream.status == 405:
+                standing.is_offered = False
                 return False
             if stream.status != 200 or not is_event_stream(stream):
                 raise ConnectionFailed(
@@ -331,7 +333,8 @@ class HTTPTransport:
         finally:
             self._cancellations -= 1
 
-    async def _say_goodbye(self) -> None:
+    async def _end_session(self) -> None:
+        """First waits for the cancellations of the calls that were just failed."""
         while self._inbox.open or self._cancellations:
             await anyio.sleep(0.001)
         if self._session_id is not None:
@@ -346,6 +349,7 @@ class _StandingStream:
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
         self.settled = anyio.Event()  # It is open, is not offered, or has failed.
+        self.is_offered = True
         self.pause = 0.0  # The seconds between its end and the next request for it.
         self.failure: ConnectionFailed | None = None
 

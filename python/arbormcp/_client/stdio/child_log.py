@@ -48,7 +48,7 @@ class ChildLog:
         if self._admitted([b""]):
             log.warning("%s sent a bad message: %s", self._label, problem)
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of stderr, which usually says why the child exited."""
         lines = [redact(self._text(line)) for line in self._last_lines]
         if not lines:

@@ -23,7 +23,7 @@ TICK = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Family:
+class ProcessTree:
     """The server and its descendants."""
 
     def __init__(self, leader: int) -> None:
@@ -94,13 +94,13 @@ def _signal_pipe() -> int:
     return readable
 
 
-def _wait(family: Family, control: int, signals: int, grace: float) -> None:
+def _wait(tree: ProcessTree, control: int, signals: int, grace: float) -> None:
     """Until the server exits, or has had `grace` seconds since the client let go."""
     poller = select.poll()
     poller.register(control, select.POLLIN)
     poller.register(signals, select.POLLIN)
     deadline = None
-    while family.reap() and family.status is None:
+    while tree.reap() and tree.status is None:
         milliseconds = None
         if deadline is not None:
             milliseconds = (deadline - time.monotonic()) * 1000
@@ -128,26 +128,26 @@ def main(control: int) -> int:
     except OSError as error:
         os.write(control, marshal.dumps(error.strerror))
         return 1
-    family = Family(server.pid)
+    tree = ProcessTree(server.pid)
     try:
         # The client must see the output end when the server is gone.
         null = os.open(os.devnull, os.O_WRONLY)
         for descriptor in (1, 2):
             os.dup2(null, descriptor)
         os.write(control, marshal.dumps(server.pid))
-        _wait(family, control, signals, grace)
+        _wait(tree, control, signals, grace)
     finally:
-        family.end(signal.SIGTERM, TERM_SECONDS)
-        family.end(signal.SIGKILL, KILL_SECONDS)
+        tree.end(signal.SIGTERM, TERM_SECONDS)
+        tree.end(signal.SIGKILL, KILL_SECONDS)
     with suppress(OSError):
         os.set_blocking(0, False)
         if os.read(0, 1):
             os.write(control, b"The input was left unread.")
-    if family.status is None:
+    if tree.status is None:
         return 1
-    if family.status < 0:
-        return 128 - family.status  # As a shell reports a signal.
-    return family.status
+    if tree.status < 0:
+        return 128 - tree.status  # As a shell reports a signal.
+    return tree.status
 
 
 if __name__ == "__main__":

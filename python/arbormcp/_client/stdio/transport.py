@@ -21,7 +21,8 @@ from .child_log import ChildLog
 from .output import Output
 
 GRACE_SECONDS = 2.0
-LAST_WORDS_SECONDS = 1.0
+# For what is left in a pipe, when the child stops.
+DRAIN_SECONDS = 1.0
 READ_SIZE = 64 * 1024
 REPLIES_PER_TURN = 16
 # A child that sends this many lines at once, beyond the replies that it owes, is read
@@ -84,8 +85,8 @@ class StdioTransport:
     async def send(self, message: bytes) -> None:
         await self._pipes.send(message)
 
-    async def open_stream(self) -> None:
-        """The pipe carries everything."""
+    async def open_stream(self) -> bool:
+        return True  # The pipe carries everything.
 
     def kill(self) -> None:
         self._pipes.child.kill()
@@ -152,14 +153,14 @@ class _Pipes:
     async def close(self) -> None:
         try:
             with anyio.CancelScope(shield=True):
-                with anyio.move_on_after(LAST_WORDS_SECONDS):
+                with anyio.move_on_after(DRAIN_SECONDS):
                     # The callers that were just failed have cancellations to send.
                     while self._awaited and self._writable:
                         await anyio.sleep(0.001)
                     if self._writable:
                         await self._flush()
                 await self.child.stop()
-                with anyio.move_on_after(LAST_WORDS_SECONDS):
+                with anyio.move_on_after(DRAIN_SECONDS):
                     await self._stderr_ended.wait()
                 await self.child.process.aclose()
         finally:
@@ -228,7 +229,7 @@ class _Pipes:
         self._writable = False
         reason = f"{self._label} has closed its output."
         status = None
-        with anyio.move_on_after(LAST_WORDS_SECONDS):
+        with anyio.move_on_after(DRAIN_SECONDS):
             status = await self.child.wait()
             reason = f"{self._label} exited with status {status}."
             await self._stderr_ended.wait()
@@ -237,7 +238,7 @@ class _Pipes:
             # It failed to start, so the probe did it no harm.
             for pending, _ in self._awaited.values():
                 pending.sent = False
-        self._inbox.end(reason, self._child_log.last_words(), status)
+        self._inbox.end(reason, self._child_log.stderr_tail(), status)
 
 
 async def _receive(stream: ByteReceiveStream | None) -> bytes:
