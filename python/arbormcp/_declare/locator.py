@@ -1,5 +1,8 @@
 """Finds the resource or template that answers a URI, however that is spelt."""
 
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,16 +20,45 @@ from .uris import (
 Located = tuple[Resource, Values]
 
 
+class _TemplateIndex:
+    """Templates by their fixed beginning, so that a URI is tried against few."""
+
+    def __init__(self) -> None:
+        self._by_prefix: dict[str, dict[Template, int]] = {}
+        self._lengths: Counter[int] = Counter()
+        self._numbers = count()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_prefix)
+
+    def add(self, prefix: str, template: Template) -> None:
+        self._by_prefix.setdefault(prefix, {})[template] = next(self._numbers)
+        self._lengths[len(prefix)] += 1
+
+    def remove(self, prefix: str, template: Template) -> None:
+        del self._by_prefix[prefix][template]
+        if not self._by_prefix[prefix]:
+            del self._by_prefix[prefix]
+        self._lengths -= Counter([len(prefix)])
+
+    def candidates(self, text: str) -> list[Template]:
+        """Those whose prefix `text` has, in the order in which they were added."""
+        found: dict[Template, int] = {}
+        for length in tuple(self._lengths):
+            found.update(self._by_prefix.get(text[:length], ()))
+        return sorted(found, key=found.__getitem__)
+
+
 class Locator:
     """An index of resources and templates. Another thread may change it meanwhile."""
 
     def __init__(self) -> None:
         self._resources: dict[str, Resource] = {}  # by normalized URI
         self._by_lower_host: dict[str, list[Resource]] = {}
-        self._templates: list[Template] = []
+        self._templates = _TemplateIndex()
         # Those with scopes, tags or `visible=`; the resources by their `likeness`.
         self._guarded_resources: dict[str, list[Resource]] = {}
-        self._guarded_templates: list[Template] = []
+        self._guarded_templates = _TemplateIndex()
 
     def rival_of(self, resource: Resource) -> Resource | None:
         """The resource that has the same URI in another spelling."""
@@ -36,32 +68,38 @@ class Locator:
 
     def add(self, resource: Resource) -> None:
         """Index a resource that has no rival, or a template."""
-        if not isinstance(resource, Template):
-            self._resources[normalize(resource.uri)] = resource
-        for group in self._groups(resource):
-            group.append(resource)
+        if isinstance(resource, Template):
+            for index, prefix in self._indexes(resource):
+                index.add(prefix, resource)
+            return
+        self._resources[normalize(resource.uri)] = resource
+        for groups, key in self._groups(resource):
+            groups.setdefault(key, []).append(resource)
 
     def remove(self, resource: Resource) -> None:
         """Undo `add`."""
-        for group in self._groups(resource):
-            group.remove(resource)
-        if not isinstance(resource, Template):
-            uri = normalize(resource.uri)
-            del self._resources[uri]
-            _drop_if_empty(self._by_lower_host, with_lower_host(uri))
-            _drop_if_empty(self._guarded_resources, likeness(uri))
-
-    def _groups(self, resource: Resource) -> list[list[Any]]:
-        is_guarded = resource.scopes or resource.tags or resource.visible is not None
         if isinstance(resource, Template):
-            if is_guarded:
-                return [self._templates, self._guarded_templates]
-            return [self._templates]
+            for index, prefix in self._indexes(resource):
+                index.remove(prefix, resource)
+            return
+        del self._resources[normalize(resource.uri)]
+        for groups, key in self._groups(resource):
+            groups[key].remove(resource)
+            if not groups[key]:
+                del groups[key]
+
+    def _indexes(self, template: Template) -> Iterator[tuple[_TemplateIndex, str]]:
+        yield self._templates, template.template.prefix
+        if _is_guarded(template):
+            yield self._guarded_templates, template.template.alike_prefix
+
+    def _groups(
+        self, resource: Resource
+    ) -> Iterator[tuple[dict[str, list[Resource]], str]]:
         uri = normalize(resource.uri)
-        groups = [self._by_lower_host.setdefault(with_lower_host(uri), [])]
-        if is_guarded:
-            groups.append(self._guarded_resources.setdefault(likeness(uri), []))
-        return groups
+        yield self._by_lower_host, with_lower_host(uri)
+        if _is_guarded(resource):
+            yield self._guarded_resources, likeness(uri)
 
     def locate(self, uri: str) -> Located | None:
         """What answers `uri`, with the values of a template's variables."""
@@ -85,7 +123,7 @@ class Locator:
     def _narrowest(self, uri: str) -> tuple[Template, Values] | None:
         """The first that matches, unless it would hide a later one altogether."""
         best = None
-        for candidate in tuple(self._templates):
+        for candidate in self._templates.candidates(uri):
             values = candidate.template.match_normal(uri)
             if values is None:
                 continue
@@ -103,7 +141,7 @@ class Locator:
             for resource in tuple(self._guarded_resources.get(alike, ()))
             if query_likeness(resource.uri) <= query_likeness(uri)
         ]
-        for other in tuple(self._guarded_templates):
+        for other in self._guarded_templates.candidates(alike):
             template = other.template
             if other is answering or not template.resembles(alike):
                 continue
@@ -131,6 +169,5 @@ def _guarded_by(template: Template, guard: Resource) -> Template:
     )
 
 
-def _drop_if_empty(groups: dict[str, list[Resource]], key: str) -> None:
-    if not groups.get(key):
-        groups.pop(key, None)
+def _is_guarded(resource: Resource) -> bool:
+    return bool(resource.scopes or resource.tags or resource.visible is not None)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from itertools import combinations
+from os.path import commonprefix
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -54,7 +55,7 @@ class _Path:
                 self._add_expression(piece, left_out)
         self.literals = [part for part in self.parts if isinstance(part, str)]
         self.variables = [part for part in self.parts if not isinstance(part, str)]
-        self._prefix = self._literal_at(0)
+        self.prefix = self._literal_at(0)
         self._suffix = self._literal_at(-1)
 
     def _literal_at(self, index: int) -> str:
@@ -117,7 +118,7 @@ class _Path:
 
     def spans(self, uri: str) -> list[tuple[_Variable, str]] | None:
         """Each variable with its part of the URI. The earlier ones take the most."""
-        if not (uri.startswith(self._prefix) and uri.endswith(self._suffix)):
+        if not (uri.startswith(self.prefix) and uri.endswith(self._suffix)):
             return None
         if not all(literal in uri for literal in self.literals):
             return None
@@ -303,6 +304,16 @@ class UriTemplate:
     def sample(self) -> str:
         """A URI that only a template at least as wide as this one matches."""
         return _spelt(self._paths[0], _FILLER, f"{_FILLER}/{_FILLER}")
+
+    @property
+    def prefix(self) -> str:
+        """What every normalized URI that it matches begins with."""
+        return commonprefix([path.prefix for path in self._paths])  # noqa: RUF071
+
+    @property
+    def alike_prefix(self) -> str:
+        """What every likeness that it `resembles` begins with."""
+        return commonprefix([path.prefix for path in self._alike_paths])  # noqa: RUF071
 
     def resembles(self, alike: str) -> bool:
         """Whether it matches some URI whose `likeness` is `alike`."""
