@@ -9,6 +9,7 @@ from urllib.parse import parse_qs, quote, unquote, urlencode
 
 import httpx
 
+from arbormcp._support.urls import origin_of
 from arbormcp._wire.errors import ToolError
 
 MAX_PATH_LENGTH = 8192
@@ -49,7 +50,7 @@ class Address:
         self.username = url.username
         self.password = url.password
         self.params = _parse(query) | form_fields(params)
-        self.origin = _origin(url)
+        self.origin = origin_of(url)
         self.prefix = self.origin + path.rstrip("/")
 
     def resolve(
@@ -82,7 +83,7 @@ class Address:
             url = httpx.URL(current).join(reference)
         except (httpx.InvalidURL, ValueError):
             return None
-        if _origin(url) != self.origin:
+        if origin_of(url) != self.origin:
             return None
         path, _, query = url.raw_path.decode().partition("?")
         given = _parse(query)
@@ -158,10 +159,6 @@ def _parse(query: str) -> Fields:
     if not query:
         return {}
     return parse_qs(query, keep_blank_values=True)
-
-
-def _origin(url: httpx.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}"
 
 
 def _joined(start: str, query: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Protocol, TypeVar
 
 from arbormcp._log.logger import get_logger
-from arbormcp._support.signing import random_id
+from arbormcp._support.tracebacks import log_incident
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ Work = Callable[..., Coroutine[Any, Any, object]]
 
 def log_scope_left_open(error: RuntimeError) -> None:
     """A handler returned inside a cancel scope. Its reply has gone already."""
-    get_logger("arbormcp").error("Incident %s", random_id(6), exc_info=error)
+    log_incident(get_logger("arbormcp"), error)
 
 
 class Shield(Protocol):

@@ -1,17 +1,15 @@
 """The in-process transport: `Server.handle`, the test client and LangChain's tools."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.injection import stand_ins
 from arbormcp._native import parse
+from arbormcp._support.callables import Function
 from arbormcp._support.signing import random_id
 from arbormcp._wire.principal import Principal
-
-Function = Callable[..., Any]
 
 
 class Connection(Peer):

@@ -20,7 +20,7 @@ from arbormcp._core.methods.extension import HTTPRoute
 from arbormcp._http.headers import secrets_in
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import touch_secrets
-from arbormcp._support.signing import random_id
+from arbormcp._support.tracebacks import log_incident
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Refusal, StartupError
 from arbormcp._wire.principal import Principal
@@ -130,8 +130,8 @@ class RequestAuthenticator:
             except Refusal as refusal:
                 advice = self.advice(refusal, exchange)
                 raise Rejection(refusal.code, refusal.message, *advice) from None
-            except Exception:
-                raise _incident(headers) from None
+            except Exception as error:
+                raise _incident(error, headers) from None
             if principal is not None:
                 return principal
         raise self._refusal(exchange)
@@ -272,11 +272,10 @@ def _key_table(keys: Sequence[APIKey]) -> dict[bytes, Principal]:
     return holders
 
 
-def _incident(headers: Mapping[str, str]) -> Rejection:
-    """Log the exception being handled, and give the caller only its id."""
+def _incident(error: Exception, headers: Mapping[str, str]) -> Rejection:
+    """Log the exception, and give the caller only its id."""
     touch_secrets(secrets_in(headers.items()))  # the exception may quote them
-    incident = random_id(6)
-    log.exception("Incident %s", incident)
+    incident = log_incident(log, error)
     return Rejection(
         500, f"Authentication failed with an internal error (incident {incident})."
     )
