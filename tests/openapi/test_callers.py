@@ -132,6 +132,17 @@ async def test_a_caller_without_a_secret_does_not_get_the_operators(
     assert "authorization" not in (await api.sent(one("GET /a"), **options)).headers
 
 
+async def test_nor_the_operators_for_an_alternative_scheme(api, monkeypatch):
+    monkeypatch.setenv("MCP_UPSTREAM_KEY", "of-the-operator")
+    given = {"login": lambda ctx: None}
+    for security, target in [
+        ([{"key": []}, {"login": []}], "/a"),
+        ([{"key": []}], "/a?key=of-the-operator"),
+    ]:
+        source = one("GET /a", security=security, top={"components": KEY_OR_BASIC})
+        assert (await api.sent(source, credentials=given)).target == target
+
+
 async def test_no_argument_stands_in_for_a_callers_header(api):
     source = one("GET /a", parameter("X-User", "header"))
     assert not (await api.schema(source, headers={"x-user": token_of})).get(

@@ -50,12 +50,10 @@ class Security(Struct, frozen=True):
     @property
     def variables(self) -> set[str]:
         """The environment variables whose values its requests may carry."""
-        fixed = self.credentials.fixed
-        names = self._first_of(fixed)
+        names = self._first_of(self.credentials.fixed)
         if self.credentials.of_caller:
             names = [name for names in self.alternatives for name in names]
-        found = (one for name in names for one in fixed.get(name, ()))
-        return {one.variable for one in found if one.variable}
+        return self.credentials.variables_of(names)
 
     def fixed(self) -> list[Credential]:
         """What to send when no secret depends on the caller."""
@@ -103,8 +101,9 @@ class Credentials:
 
     `configured` holds the places that other options fill, which beat the environment.
     None stands for every header and cookie.
-    A scheme that is given a function never falls back on the environment, since a
-    caller with no secret would then act with the operator's.
+
+    The environment never stands in for a function, under its scheme or an alternative
+    one, since a caller with no secret would then act with the operator's.
     """
 
     def __init__(
@@ -163,12 +162,28 @@ class Credentials:
         Many documents never say where their schemes apply. They are then taken to
         apply everywhere, but not to an operation that another origin serves.
         """
-        if requirements is None or not self._is_declared:
-            if is_elsewhere:
-                return Security([], self, is_withheld=True)
-            return Security([[name] for name in self._schemes], self)
-        usable = [one for one in requirements if isinstance(one, dict) and one]
-        return Security([list(map(str, one)) for one in usable], self)
+        if requirements is not None and self._is_declared:
+            usable = [one for one in requirements if isinstance(one, dict) and one]
+            alternatives = [list(map(str, one)) for one in usable]
+        elif is_elsewhere:
+            return Security([], self, is_withheld=True)
+        else:
+            alternatives = [[name] for name in self._schemes]
+        if any(map(self._is_callers, alternatives)):
+            alternatives = [
+                names
+                for names in alternatives
+                if self._is_callers(names) or not self.variables_of(names)
+            ]
+        return Security(alternatives, self)
+
+    def variables_of(self, names: Iterable[str]) -> set[str]:
+        """The environment variables that the secrets of these schemes came from."""
+        found = (one for name in names for one in self.fixed.get(name, ()))
+        return {one.variable for one in found if one.variable}
+
+    def _is_callers(self, names: list[str]) -> bool:
+        return callable(self.of_caller) or not self.of_caller.keys().isdisjoint(names)
 
     def of_one_caller(self, name: str, secret: Secret) -> Credential:
         """Raises `ToolError` for a secret that cannot be sent."""
