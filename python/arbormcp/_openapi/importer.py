@@ -94,7 +94,7 @@ def import_tools(source: object, options: Options) -> Imported:
 
 
 class _Importer:
-    """Lives only while the tools are built, so that the document can be freed."""
+    """Builds the tools. It is dropped afterwards, so that the document is freed."""
 
     def __init__(self, given: object, options: Options) -> None:
         self._warnings: list[str] = []

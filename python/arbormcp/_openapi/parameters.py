@@ -47,7 +47,7 @@ def text_of(value: Any) -> str:
 
 
 def escaped(text: str) -> str:
-    """Text that means nothing to a URL."""
+    """Percent-encodes every character that has a meaning in a URL."""
     return quote(text, safe="")
 
 
@@ -58,7 +58,7 @@ class Style(msgspec.Struct, frozen=True):
     explode: bool
 
     def pairs(self, name: str, value: Any, escape: Escape) -> list[Pair]:
-        """For a query, a form or cookies. Values are escaped, and names are not."""
+        """The pairs for a query, a form or cookies. Only their values are escaped."""
         if self.name == "deepObject":
             return [(key, escape(text)) for key, text in _nested(name, value)]
         if self.explode and isinstance(value, dict):
@@ -73,7 +73,7 @@ class Style(msgspec.Struct, frozen=True):
         return [(name, self._delimiter(escape).join(texts))]
 
     def text(self, name: str, value: Any, escape: Escape) -> str:
-        """For a path or a header."""
+        """The value as one text, for a path or a header."""
         if self.explode and isinstance(value, dict):
             texts = [
                 f"{escape(key)}={escape(text_of(inner))}"
@@ -175,7 +175,7 @@ class Parameter(Struct):
         return text
 
     def pairs(self, value: Any) -> list[Pair]:
-        """For the query or the cookies. Raises `ArgumentError`."""
+        """The names and values for the query or the cookies. Raises `ArgumentError`."""
         pairs = self.style.pairs(self.name, self._content(value), self._escape)
         if self.required and not pairs:
             raise refusal(self.argument, "must not be empty")
@@ -234,7 +234,7 @@ def with_braces(written: str, declared: set[str]) -> str:
 
 
 class PathTemplate:
-    """Raises `Unusable` for a path that cannot be requested.
+    """A path with placeholders. Raises `Unusable` for one that cannot be requested.
 
     Documents tell two operations on one path apart by a `#fragment`, which is dropped,
     or by a fixed `?query`, which is sent.

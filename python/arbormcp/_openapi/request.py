@@ -49,7 +49,10 @@ _NEEDED = "Required, unless the whole request body is left out."
 
 
 class Layout(Struct, frozen=True):
-    """The body is either the argument `whole`, or an object made of `fields`."""
+    """Where each argument of a tool goes in its request.
+
+    The body is either the argument `whole`, or an object made of `fields`.
+    """
 
     path: PathTemplate
     parameters: list[Parameter]
@@ -106,7 +109,10 @@ def layout_of(
     configured: Set[tuple[str, str]],
     takes_slashes: Callable[[str], bool],
 ) -> Layout:
-    """`configured` holds the places that the server fills. Raises `Unusable`."""
+    """Chooses the arguments of an operation's tool. Raises `Unusable`.
+
+    `configured` holds the headers and keys that the server fills, and no caller may.
+    """
     in_query = {one["name"] for one in details.parameters if one["in"] == "query"}
     in_path = {one["name"] for one in details.parameters if one["in"] == "path"}
     path = PathTemplate(with_braces(operation.path, in_path), in_query)
@@ -140,14 +146,14 @@ def layout_of(
 
 
 def _with_original_name(schema: Node, name: str) -> Node:
-    """Little or nothing is left of a name in another script."""
+    """Puts a non-ASCII name in the description, since the argument's name loses it."""
     if name.isascii():
         return schema
     return Node(schema, description=f"{name}. {schema.get('description', '')}".strip())
 
 
 def _in_path(path: PathTemplate, parameters: list[Json]) -> list[Json]:
-    """One for each placeholder, whether or not the document remembered it."""
+    """A parameter for each placeholder, whether or not the document declares it."""
     declared = {
         one["name"].strip("+*"): one for one in parameters if one["in"] == "path"
     }
@@ -252,7 +258,7 @@ class Request(Struct, frozen=True):
 
 
 class RequestWriter(Struct, frozen=True):
-    """What is the same in every request of one operation."""
+    """Writes the checked arguments of a call as its operation's HTTP request."""
 
     layout: Layout
     configured: Set[tuple[str, str]]
@@ -313,7 +319,7 @@ class RequestWriter(Struct, frozen=True):
         return Request(target, headers, content)
 
     def _pairs(self, parameter: Parameter, value: object) -> list[Pair]:
-        """The keys of an exploded object become names, which must be nobody else's."""
+        """An exploded object's keys must not name another parameter or a secret."""
         pairs = parameter.pairs(value)
         if not isinstance(value, dict):
             return pairs

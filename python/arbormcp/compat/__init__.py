@@ -16,7 +16,7 @@ schemas and with the core's own validation off. A `tools/call` then goes:
 2. to that handler, which makes the ported `Context` current (`_context`);
 3. through pydantic, as the framework would check the arguments (`_arguments`);
 4. to the function, with the parameters that the server fills (`_function`,
-   `_supplied`);
+   `_injection`);
 5. back as the framework's result (`_results`, `_content`) or error text (`_errors`).
 
 `_running` and `_http` start it, after `_checks` has looked for what would be ignored.
@@ -76,6 +76,16 @@ from ._helpers import (
     lifespan,
     parse_scopes,
 )
+from ._injection import (
+    CurrentAccessToken,
+    CurrentContext,
+    CurrentFastMCP,
+    CurrentHeaders,
+    CurrentRequest,
+    Depends,
+    Resolve,
+    TokenClaim,
+)
 from ._middleware import CallNext, Middleware, MiddlewareContext
 from ._prompts import FunctionPrompt, Prompt
 from ._questions import (
@@ -100,16 +110,6 @@ from ._server import FastMCP, MCPServer
 from ._session import RequestContext
 from ._session import Session as ServerSession
 from ._settings import configure_logging, get_logger, settings
-from ._supplied import (
-    CurrentAccessToken,
-    CurrentContext,
-    CurrentFastMCP,
-    CurrentHeaders,
-    CurrentRequest,
-    Depends,
-    Resolve,
-    TokenClaim,
-)
 from ._tools import FunctionTool, Tool
 
 MCPServerError = FastMCPError

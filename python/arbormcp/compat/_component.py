@@ -14,8 +14,8 @@ from arbormcp._support.callables import Function
 from . import _dialect as dialects
 from ._context import Context, current
 from ._dialect import Dialect
-from ._errors import Wording
-from ._function import Ported
+from ._errors import ErrorWording
+from ._function import PortedFunction
 from ._records import to_wire
 from ._refusals import AUTH, refuse, unsupported
 from ._signatures import name_of
@@ -46,7 +46,7 @@ class Registry(Protocol):
 
     server: arbormcp.Server
     dialect: Dialect
-    wording: Wording
+    wording: ErrorWording
     strict: bool
     inlines: bool
 
@@ -121,7 +121,7 @@ class Component:
 
     @property
     def _key(self) -> str:
-        """What tells it from the others of its kind."""
+        """Its name or URI, which is unique among the components of its kind."""
         return self.name
 
     @property
@@ -139,8 +139,8 @@ class Component:
         vars(copied).update(update or {})
         return copied
 
-    def _under(self, key: str) -> Self:
-        """Itself, or a copy with the name or URI that mounting has given it."""
+    def _with_key(self, key: str) -> Self:
+        """The component, or a copy with the name or URI that mounting has given it."""
         if key == self._key:
             return self
         field = "uri" if self._kind == "resource" else "name"
@@ -200,13 +200,13 @@ class Component:
         return "name"
 
     @property
-    def _wording(self) -> Wording:
+    def _wording(self) -> ErrorWording:
         assert self._registry is not None
         return self._registry.wording
 
     @cached_property
-    def _ported(self) -> Ported:
-        return Ported(self.fn, self._dialect)
+    def _ported(self) -> PortedFunction:
+        return PortedFunction(self.fn, self._dialect)
 
     def _meta(self) -> dict[str, Any] | None:
         meta = dict(self.meta or {})

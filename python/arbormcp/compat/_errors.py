@@ -58,7 +58,7 @@ class InvalidSignature(arbormcp.DefinitionError):
     """A function cannot be served as it is declared."""
 
 
-class Wording:
+class ErrorWording:
     """Turns a handler's exception into the one that gives the framework's answer."""
 
     def __init__(self, dialect: Dialect, masked: bool) -> None:
@@ -72,10 +72,14 @@ class Wording:
         if forwarded is not None and self._forwards(forwarded):
             return forwarded
         if self._dialect.is_sdk:
-            return arbormcp.ToolError(self._told(f"Error executing tool {name}", error))
+            return arbormcp.ToolError(
+                self._with_cause(f"Error executing tool {name}", error)
+            )
         if is_deliberate(error):
             return arbormcp.ToolError(str(error))
-        return arbormcp.ToolError(self._told(f"Error calling tool {name!r}", error))
+        return arbormcp.ToolError(
+            self._with_cause(f"Error calling tool {name!r}", error)
+        )
 
     def of_resource(self, uri: str, error: Exception, *, template: bool) -> Exception:
         dialect = self._dialect
@@ -84,13 +88,15 @@ class Wording:
         if not dialect.is_sdk:
             if is_deliberate(error):
                 return self._failure(str(error))
-            return self._failure(self._told(f"Error reading resource {uri!r}", error))
+            return self._failure(
+                self._with_cause(f"Error reading resource {uri!r}", error)
+            )
 
         lead = f"Error reading resource {uri}"
         if not dialect.has_error_codes:
             if template:
                 lead = ": ".join(["Error creating resource from template"] * 2)
-            return self._failure(self._told(lead, error))
+            return self._failure(self._with_cause(lead, error))
         if _is_a(error, "ResourceNotFoundError"):
             return arbormcp.RPCError(INVALID_PARAMS, str(error), {"uri": uri})
         if _is_a(error, "ResourceError"):
@@ -106,13 +112,17 @@ class Wording:
         if not dialect.is_sdk:
             if is_deliberate(error):
                 return self._failure(str(error))
-            return self._failure(self._told(f"Error rendering prompt {name!r}", error))
+            return self._failure(
+                self._with_cause(f"Error rendering prompt {name!r}", error)
+            )
         forwarded = protocol_error(error)
         if forwarded is not None and self._forwards(forwarded):
             return forwarded
         if dialect.masks_prompt_errors:
             return self._masked_failure("Internal server error", error)
-        return arbormcp.RPCError(0, self._told(f"Error rendering prompt {name}", error))
+        return arbormcp.RPCError(
+            0, self._with_cause(f"Error rendering prompt {name}", error)
+        )
 
     def of_missing_arguments(self, prompt: str, names: set[str]) -> Exception:
         dialect = self._dialect
@@ -139,7 +149,7 @@ class Wording:
             return True
         return self._dialect.forwards_protocol_errors
 
-    def _told(self, lead: str, error: Exception) -> str:
+    def _with_cause(self, lead: str, error: Exception) -> str:
         if is_deliberate(error):
             return f"{lead}: {error}"
         log.error("%s", lead, exc_info=error)

@@ -11,6 +11,7 @@ from . import _checks as checks
 from ._context import Context
 from ._dialect import Dialect
 from ._errors import InvalidSignature
+from ._injection import HandlerRun, Supplier, Suppliers, takes_context
 from ._records import is_sdk_type
 from ._refusals import QUESTIONS, refuse, unsupported
 from ._signatures import (
@@ -22,7 +23,6 @@ from ._signatures import (
     peeled,
     signature_of,
 )
-from ._supplied import Run, Supplier, Suppliers, takes_context
 
 CONTEXT = "_arbormcp_context"
 """The name under which arbormcp's own handler takes the context."""
@@ -31,7 +31,7 @@ _PLAIN = (str, int, float, bool)
 _NATIVE_MARKER = type(arbormcp.Depends(dict))
 
 
-class Ported:
+class PortedFunction:
     """Sorts a function's parameters into the caller's and the server's.
 
     Raises DefinitionError for a function that cannot be served.
@@ -65,10 +65,10 @@ class Ported:
         for parameter in signature.parameters.values():
             if parameter.name not in bound and parameter.name not in excluded:
                 self._sort(parameter, suppliers)
-        self.alone: Function | None = None
+        self.without_injection: Function | None = None
         """The async function, if it needs nothing but the caller's arguments."""
         if not (self._context_name or self._suppliers or self.native_parameters):
-            self.alone = self._function
+            self.without_injection = self._function
         has_context = bool(self._context_name or self._suppliers)
         for what, advice in checks.used_by(code_of(function), has_context=has_context):
             refuse(unsupported(f"{self.name}: {what}", advice))
@@ -84,7 +84,7 @@ class Ported:
         if self._context_name is not None:
             arguments[self._context_name] = context
         if self._suppliers:
-            return self._call_supplied(Run(context, arguments))
+            return self._call_supplied(HandlerRun(context, arguments))
         return self._function(**arguments)  # type: ignore[no-any-return]
 
     def plain_types(self) -> dict[str, type] | None:
@@ -115,7 +115,7 @@ class Ported:
         """Remove from `sent` what the core supplied, and give that."""
         return {one.name: sent.pop(one.name) for one in self.native_parameters}
 
-    async def _call_supplied(self, run: Run) -> Any:
+    async def _call_supplied(self, run: HandlerRun) -> Any:
         async with run.cleanup:
             values = {name: await one(run) for name, one in self._suppliers.items()}
             return await self._function(**run.arguments, **values)
@@ -140,7 +140,7 @@ class Ported:
 
 
 def _is_wrapped(function: Function) -> bool:
-    """Whether its signature may be another's."""
+    """Whether it may be a wrapper that reports the signature of another function."""
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return True
     return hasattr(function, "__wrapped__") or hasattr(function, "__signature__")

@@ -72,7 +72,7 @@ def starlette_app(
     app: Any = Starlette(
         routes=[*custom, *own], middleware=middleware, lifespan=lifespan
     )
-    app.router.default = _Unchanged(native)  # probes, sign-in and @mcp.route
+    app.router.default = _NativeApp(native)  # probes, sign-in and @mcp.route
     app.state.path = path
     app.lifespan = lifespan
     return app
@@ -103,7 +103,7 @@ async def host(app: Any, config: HTTPConfig, options: dict[str, Any]) -> None:
         raise StartupError("The HTTP server did not start. The log says why.")
 
 
-class _Unchanged:
+class _NativeApp:
     """arbormcp's application, for the paths that Starlette has no route for."""
 
     def __init__(self, native: Callable[[], Any]) -> None:
@@ -118,7 +118,7 @@ class _Unchanged:
         await self._native()(scope, receive, send)
 
 
-class _Endpoint(_Unchanged):
+class _Endpoint(_NativeApp):
     """arbormcp's endpoint, at whatever path it is routed to."""
 
     async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
@@ -152,7 +152,7 @@ def headers_of(native: arbormcp.Context) -> dict[str, str]:
 
 
 def request_of(native: arbormcp.Context) -> Any:
-    """None on stdio."""
+    """Starlette's `Request` for a call, or None on stdio."""
     if not native.headers:
         return None
     from starlette.requests import Request

@@ -247,7 +247,7 @@ def as_components(entries: Iterable[Any], ported: Mapping[str, Component]) -> li
             component = as_record(to_wire(entry))
             component.tags = set()
         else:
-            component = component._under(key_of(entry))
+            component = component._with_key(key_of(entry))
         shown.append(component)
     return shown
 

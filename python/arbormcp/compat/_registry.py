@@ -18,7 +18,7 @@ from arbormcp._support.callables import Function
 
 from ._component import Around, Component
 from ._dialect import Dialect
-from ._errors import Wording, log
+from ._errors import ErrorWording, log
 from ._prompts import Prompt
 from ._records import from_wire
 from ._refusals import StandIn, Unsupported, advice_about, refuse, unsupported
@@ -86,7 +86,7 @@ class ComponentRegistry:
 
     server: Server
     dialect: Dialect
-    wording: Wording
+    wording: ErrorWording
     strict: bool
     inlines: bool
     duplicates: Mapping[str, str]
@@ -215,7 +215,7 @@ class ComponentRegistry:
             return [
                 from_wire(type_name, one._listed(key)) for key, one in offered.items()
             ]
-        return [one._under(key) for key, one in offered.items()]
+        return [one._with_key(key) for key, one in offered.items()]
 
     def normalized(self, uri: str) -> str:
         """Most frameworks list a fixed URI as pydantic writes it."""

@@ -17,7 +17,7 @@ from ._arguments import CallArguments
 from ._component import Component
 from ._content import ResourceContent, ResourceResult, check_text, json_text
 from ._context import Context, active
-from ._function import Ported
+from ._function import PortedFunction
 from ._records import hints_to_wire
 from ._refusals import APPS, refuse, unsupported
 from ._signatures import underlying
@@ -117,12 +117,12 @@ class Resource(Component):
         return "uriTemplate" if self._is_template else "uri"
 
     @cached_property
-    def _ported(self) -> Ported:
+    def _ported(self) -> PortedFunction:
         if self.fn == self.read and type(self).read is Resource.read:
             raise arbormcp.DefinitionError(
                 f"{self.uri}: give it fn=, or define read()."
             )
-        return Ported(self.fn, self._dialect)
+        return PortedFunction(self.fn, self._dialect)
 
     @cached_property
     def _arguments(self) -> CallArguments:

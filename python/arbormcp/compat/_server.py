@@ -19,7 +19,7 @@ from ._component import Around, Component
 from ._content import ResourceResult
 from ._context import Context, active, current
 from ._dialect import Dialect
-from ._errors import NotFoundError, ToolError, Wording
+from ._errors import ErrorWording, NotFoundError, ToolError
 from ._middleware import LISTERS, Chain, amended, key_of, refuse_undeclared, run_chain
 from ._own_requests import (
     OwnRequests,
@@ -130,7 +130,7 @@ class PortedServer(Server):
         )
         masked = take_flag(chosen, options, "mask_error_details")
         self._dialect = chosen
-        self._wording = Wording(chosen, masked or chosen.masks_errors)
+        self._wording = ErrorWording(chosen, masked or chosen.masks_errors)
         self._states = SessionStates()
         self._components = ComponentRegistry(
             server=self,

@@ -18,7 +18,7 @@ from ._content import ToolResult
 from ._context import Context, Deferred, active, current
 from ._docstrings import Described, describe
 from ._errors import InvalidSignature, ToolError
-from ._function import Ported
+from ._function import PortedFunction
 from ._records import hints_to_wire
 from ._refusals import APPS, GENERAL, refuse, unsupported
 from ._results import FastMCPResults, SDKResults, ported_result
@@ -93,7 +93,7 @@ class Tool(Component):
 
     def _handler(self, registry: Registry, around: Around | None = None) -> Function:
         """With `around`, which stands for an overridden `call_tool`, that is called."""
-        function = self._ported.alone
+        function = self._ported.without_injection
         if function is None or around is not None or self.timeout:
             return super()._handler(registry, around)
         read, write = self._arguments.read, self._results.write
@@ -145,8 +145,8 @@ class Tool(Component):
         return self._wording.of_tool(self.name, error)
 
     @cached_property
-    def _ported(self) -> Ported:
-        ported = Ported(
+    def _ported(self) -> PortedFunction:
+        ported = PortedFunction(
             self.fn, self._dialect, threaded=self._threaded, excluded=self._excluded
         )
         if ported.takes_rest:

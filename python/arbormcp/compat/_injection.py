@@ -81,7 +81,7 @@ def _required_token() -> contexts.AccessToken:
     return token
 
 
-class Run:
+class HandlerRun:
     """One run of a handler: its arguments, and what has been worked out for it."""
 
     def __init__(self, context: Context, arguments: dict[str, Any]) -> None:
@@ -91,7 +91,7 @@ class Run:
         self.known: dict[Function, Any] = {}
 
 
-Supplier = Callable[[Run], Awaitable[Any]]
+Supplier = Callable[[HandlerRun], Awaitable[Any]]
 
 
 def takes_context(parameter: inspect.Parameter) -> bool:
@@ -127,7 +127,7 @@ class Suppliers:
     def _dependency(self, factory: Function) -> Supplier:
         call = self._caller(factory, threaded=False)
 
-        async def supply(run: Run) -> Any:
+        async def supply(run: HandlerRun) -> Any:
             if factory not in run.known:
                 run.known[factory] = await _entered(await call(run), run.cleanup)
             return run.known[factory]
@@ -138,7 +138,7 @@ class Suppliers:
         call = self._caller(resolver, threaded=True)
         wants_outcome = any(_is_class(arm, ElicitationResult) for arm in members(hint))
 
-        async def supply(run: Run) -> Any:
+        async def supply(run: HandlerRun) -> Any:
             if resolver not in run.known:
                 run.known[resolver] = await self._outcome(run, await call(run))
             outcome = run.known[resolver]
@@ -153,7 +153,7 @@ class Suppliers:
 
         return supply
 
-    async def _outcome(self, run: Run, value: Any) -> ElicitationResult[Any]:
+    async def _outcome(self, run: HandlerRun, value: Any) -> ElicitationResult[Any]:
         native = run.context.native
         if isinstance(value, questions.Elicit):
             dialect = self._dialect
@@ -181,7 +181,7 @@ class Suppliers:
         self._within.pop()
         call = as_async(function, threaded=threaded)
 
-        async def supply(run: Run) -> Any:
+        async def supply(run: HandlerRun) -> Any:
             values = {name: await one(run) for name, one in suppliers.items()}
             return await call(**values)
 
@@ -194,17 +194,17 @@ class Suppliers:
                 "no argument of the tool."
             )
 
-        async def supply(run: Run) -> Any:
+        async def supply(run: HandlerRun) -> Any:
             return run.arguments[name]
 
         return supply
 
 
-async def _context(run: Run) -> Context:
+async def _context(run: HandlerRun) -> Context:
     return run.context
 
 
-async def _native_context(run: Run) -> arbormcp.Context:
+async def _native_context(run: HandlerRun) -> arbormcp.Context:
     return run.context.native
 
 
