@@ -30,7 +30,8 @@ from arbormcp.content import (
     Text,
     ToolResult,
 )
-from tests.declare.samples import (
+from tests.support.argument_cases import VALID
+from tests.support.sample_types import (
     Address,
     Cat,
     Colour,
@@ -41,7 +42,6 @@ from tests.declare.samples import (
     Upload,
     returning,
 )
-from tests.declare.test_arguments import VALID
 
 OLDEST = REVISIONS["2024-11-05"]
 BLOCKS = [

@@ -11,7 +11,7 @@ from msgspec import Meta
 from arbormcp import Context, Server
 from arbormcp.content import Audio, Message
 from arbormcp.testing import Client
-from tests.declare.samples import Colour, Person, Query, Upload
+from tests.support.sample_types import Colour, Person, Query, Upload
 
 pytestmark = pytest.mark.anyio
 

@@ -21,14 +21,14 @@ if __name__ == "__main__":
 OURS = """
     _auth.introspection _auth.login _auth.oauth _config _contract
     _cli.ported _client _core.engine.blocking _core.engine.telemetry
-    _extensions.listers _declare.truncation _declare.http_routes _declare.tool_pages
+    _extensions.listers _declare.truncation _declare.http_routes _declare.app_links
     _extensions.apps _gateway _openapi _extensions.routes
     _extensions.search _extensions.skills _in_process _store.redis _http.client
     client compat langchain testing
 """
 THEIRS = """
     aiohttp coredis cryptography docstring_parser dotenv
-    httpx jsonschema jwt langchain_core
+    httpx jsonschema_rs jwt langchain_core
     opentelemetry pydantic python_multipart rapidjson starlette tomli_w
     watchfiles yaml
 """

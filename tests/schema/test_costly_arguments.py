@@ -16,8 +16,8 @@ from msgspec import Meta
 from arbormcp import Server
 from arbormcp._declare.arguments import Arguments
 from arbormcp._jsonschema.patterns import matcher
-from tests.declare.samples import call, refusal, taking
-from tests.declare.serving import ask
+from tests.support.declaring import ask
+from tests.support.sample_types import call, refusal, taking
 
 SAME_HASH = [n * (2**61 - 1) for n in range(1, 200)]
 

@@ -394,7 +394,7 @@ def test_a_stdio_server_imports_only_what_it_uses(backend, tmp_path):
         "cryptography",
         "coredis",
         "pydantic",
-        "jsonschema",
+        "jsonschema_rs",
     }
     unused |= {
         "opentelemetry",

@@ -75,7 +75,7 @@ def build_tool(
             stacklevel=5,
         )
     if "app" in options or "visibility" in options:
-        from .tool_pages import with_page
+        from .app_links import with_page
 
         common["meta"] = with_page(owner, common["meta"], options)
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from arbormcp._declare.apps_and_skills import FileDeclarations
 from arbormcp._declare.builders import build_list, build_method
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Definition
-from arbormcp._declare.files import FileDeclarations
 from arbormcp._declare.node import Middleware, RunState, ServerNode
 from arbormcp._declare.options import Function
 from arbormcp._declare.services import definitions_of

@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from arbormcp._core.call.call import Options
+from arbormcp._declare.apps_and_skills import FileDeclarations
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
-from arbormcp._declare.files import FileDeclarations
 from arbormcp._declare.node import Middleware, ServerNode
 from arbormcp._declare.options import Function, cache_hint, icons_of, max_tokens_of
 from arbormcp._declare.services import (

@@ -9,11 +9,11 @@ from msgspec.structs import asdict
 
 from arbormcp._core.methods.extension import Extension
 from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._declare.app_links import PAGE_TYPE, PAGE_URI, with_ui_keys
+from arbormcp._declare.apps_and_skills import AppOptions
 from arbormcp._declare.builders import build_resource
 from arbormcp._declare.definitions import Definition, Resource, Tool
-from arbormcp._declare.files import AppOptions
 from arbormcp._declare.options import json_copy, refuse_unknown, require
-from arbormcp._declare.tool_pages import PAGE_TYPE, PAGE_URI, with_ui_keys
 from arbormcp._support.documents import read_text
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import DefinitionError

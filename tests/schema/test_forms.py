@@ -11,7 +11,16 @@ from msgspec import Meta
 from arbormcp._schema.forms import form_for
 from arbormcp._wire.errors import ArgumentError, DefinitionError, RPCError
 from arbormcp._wire.revisions import NEWEST, REVISIONS
-from tests.declare.samples import Address, Box, Colour, Dog, Level, Movie, Query, Tree
+from tests.support.sample_types import (
+    Address,
+    Box,
+    Colour,
+    Dog,
+    Level,
+    Movie,
+    Query,
+    Tree,
+)
 
 JUNE = REVISIONS["2025-06-18"]
 

@@ -11,7 +11,7 @@ from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.injection import Injected
 from arbormcp._declare.results import Output
 from arbormcp._wire.revisions import NEWEST
-from tests.declare.samples import Query, T, call
+from tests.support.sample_types import Query, T, call
 
 if TYPE_CHECKING:
     import arbormcp

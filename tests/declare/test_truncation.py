@@ -17,7 +17,7 @@ from arbormcp._declare.truncation import fit
 from arbormcp.content import ToolResult
 from arbormcp.pagination import Page, paginate
 from arbormcp.testing import Client
-from tests.declare.serving import as_tool, giving
+from tests.support.declaring import as_tool, giving
 
 ROWS = [{"id": n, "name": f"é{n}"} for n in range(1000)]
 LINES = "".join(f"línea {n}\n" for n in range(1000))

@@ -16,7 +16,8 @@ from pydantic import Field
 
 from arbormcp._declare.arguments import Arguments, Parameter
 from arbormcp._wire.errors import ArgumentError, DefinitionError
-from tests.declare.samples import (
+from tests.support.argument_cases import REFUSED, REPAIRED, VALID
+from tests.support.sample_types import (
     Address,
     Colour,
     Level,
@@ -26,7 +27,6 @@ from tests.declare.samples import (
     refusal,
     taking,
 )
-from tests.declare.test_arguments import REFUSED, REPAIRED, VALID
 
 ANNOTATIONS = list(
     {str(case[0]): case[0] for case in VALID + REPAIRED + REFUSED}.values()
@@ -489,7 +489,7 @@ from arbormcp._declare import results
 def add(a: int, b: list[str] | None = None) -> dict[str, int]: "Add."
 declared = arguments.Arguments(add)
 declared.schema, declared.summary, declared.decode(b'{"a":1}'), results.Output(add)
-print(*{"pydantic", "jsonschema", "docstring_parser", "difflib"} & set(sys.modules))
+print(*{"pydantic", "jsonschema_rs", "docstring_parser", "difflib"} & set(sys.modules))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from arbormcp._declare.results import Output
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY
-from tests.declare.samples import Colour, returning
-from tests.declare.test_leaks import KINDS, SECRET, Hidden, Masked, record
+from tests.support.record_kinds import KINDS, SECRET, Hidden, Masked, record
+from tests.support.sample_types import Colour, returning
 
 # A type, a value of it, and what must be sent.
 LEAVES = [

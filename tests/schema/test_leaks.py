@@ -5,23 +5,20 @@ import functools
 import inspect
 import json
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-import attrs
 import fastapi
-import msgspec
 import pydantic
 import pytest
 from pydantic import BaseModel, Field, PlainSerializer, field_serializer
 from pydantic.dataclasses import dataclass as pydantic_dataclass
-from typing_extensions import TypeAliasType, TypedDict
+from typing_extensions import TypeAliasType
 
 from arbormcp import DefinitionError, Server
 from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.builders import build_method
 from arbormcp.content import Text, ToolResult
-from tests.declare.samples import taking
-from tests.declare.serving import (
+from tests.support.declaring import (
     as_prompt,
     as_resource,
     as_tool,
@@ -29,33 +26,11 @@ from tests.declare.serving import (
     received,
     sent_for,
 )
+from tests.support.record_kinds import KINDS, SECRET, Hidden, Masked, Renamed, record
+from tests.support.sample_types import taking
 
 T = TypeVar("T")
-SECRET = "hunter2-4242"
 ADA = {"name": "ada"}
-
-Hidden = Annotated[str, Field(exclude=True)]
-Masked = Annotated[str, PlainSerializer(lambda text: text[-4:], return_type=str)]
-Renamed = Annotated[str, Field(serialization_alias="fullName")]
-
-
-def record(kind, fields, base=None):
-    """A class of that kind, with fields given as a dict of annotations."""
-    if kind == "model":
-        specs = {name: (hint, ...) for name, hint in fields.items()}
-        return pydantic.create_model("Record", __base__=base, **specs)
-    if kind == "struct":
-        return msgspec.defstruct("Record", fields.items(), bases=base and (base,))
-    if kind == "typed dict":
-        return TypedDict("Record", getattr(base, "__annotations__", {}) | fields)
-    if kind == "named tuple":
-        return NamedTuple("Record", fields.items())
-    cls = type("Record", (base,) if base else (), {"__annotations__": fields})
-    makers = {"dataclass": dataclass, "attrs": attrs.define}
-    return makers.get(kind, pydantic_dataclass)(cls)
-
-
-KINDS = ["model", "pydantic dataclass", "dataclass", "struct", "attrs", "typed dict"]
 
 
 @dataclass

@@ -22,8 +22,7 @@ from arbormcp import Context, DefinitionError, Server
 from arbormcp._declare.arguments import Arguments
 from arbormcp._schema.forms import form_for
 from arbormcp._wire.revisions import NEWEST, REVISIONS
-from tests.declare.samples import call, refusal, taking
-from tests.declare.serving import (
+from tests.support.declaring import (
     as_prompt,
     as_resource,
     as_tool,
@@ -32,6 +31,7 @@ from tests.declare.serving import (
     received,
     sent_for,
 )
+from tests.support.sample_types import call, refusal, taking
 
 
 def model(hint, default=..., **config):
