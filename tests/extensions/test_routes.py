@@ -16,7 +16,7 @@ from arbormcp import DefinitionError, Error, HTTPConfig, Plugin, Server, Startup
 from arbormcp.auth import Login
 from tests.support import KEY, request, serving_http, wait_until
 
-SERVER = Path(__file__).with_name("routed.py")
+SERVER = Path(__file__).with_name("routes_server.py")
 SITE = "https://site.example"
 NOBODY = {"Authorization": ""}
 GUEST = {"Authorization": "Bearer guest-key-0123456789"}

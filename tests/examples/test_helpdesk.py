@@ -18,7 +18,7 @@ from arbormcp import RPCError, testing
 from arbormcp.auth import Principal
 from tests.support import PATIENCE, ROOT, serving_http
 from tests.support.fleet import Redis, posix_only
-from tests.tenants.postgres import cluster
+from tests.examples.postgres import cluster
 
 pytestmark = pytest.mark.anyio
 
