@@ -16,9 +16,9 @@ from mcp.types import ElicitResult
 
 from arbormcp import RPCError, testing
 from arbormcp.auth import Principal
+from tests.examples.postgres import cluster
 from tests.support import PATIENCE, ROOT, serving_http
 from tests.support.fleet import Redis, posix_only
-from tests.examples.postgres import cluster
 
 pytestmark = pytest.mark.anyio
 

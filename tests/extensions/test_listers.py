@@ -6,6 +6,7 @@ import re
 import tracemalloc
 import weakref
 from base64 import urlsafe_b64decode
+from functools import partial
 from itertools import count
 
 import pytest
@@ -19,6 +20,11 @@ from arbormcp.testing import Client
 pytestmark = pytest.mark.anyio
 
 URIS = [f"note://{n}" for n in range(137)]
+
+
+@pytest.fixture(params=["2026-07-28", "2025-11-25"])
+def connect(request):
+    return partial(Client, revision=request.param)
 
 
 @pytest.fixture

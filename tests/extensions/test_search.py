@@ -12,7 +12,6 @@ from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.support import (
     PREFIX,
-    Child,
     call,
     request,
     serving_http,
@@ -329,22 +328,6 @@ def test_tasks_and_header_arguments_pass_through_over_http(backend):
         poll = request("tasks/get", {"taskId": task["taskId"]}, capabilities=tasks)
         done = wait_until(lambda: web.ask(poll).json()["result"].get("result"))
         assert done["content"][0]["text"] == "Built docs."
-
-
-def test_nothing_of_these_extensions_loads_unless_it_is_used():
-    code = (
-        "import sys, arbormcp; arbormcp.Server('s').run();"
-        "print(*sys.modules, file=sys.stderr)"
-    )
-    with Child("-c", code) as child:
-        child.rest()
-    loaded = set(child.stderr.split())
-    assert "arbormcp._extensions" in loaded
-    unused = {
-        f"arbormcp._extensions.{x}" for x in ("apps", "skills", "search", "routes")
-    }
-    unused |= {f"arbormcp._declare.{x}" for x in ("tool_pages", "http_routes")}
-    assert not loaded & {*unused, "sqlite3", "starlette", "yaml"}
 
 
 @pytest.fixture

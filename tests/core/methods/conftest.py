@@ -11,12 +11,6 @@ async def server(anyio_backend):
         yield running
 
 
-@pytest.fixture(params=["2026-07-28", "2025-11-25"])
-def revision(request):
-    """One of each era."""
-    return request.param
-
-
 @pytest.fixture(scope="package", params=["asyncio", "trio"])
 def web(request):
     """Shared, so a test that changes its definitions must change them back."""

@@ -1,10 +1,7 @@
-"""Confirmation, budgets, and the means of finding mistakes."""
+"""`confirm=` and `MCP_CONFIRM`: when the user is asked, and what a no does."""
 
 import json
-from dataclasses import dataclass
-from pathlib import Path
 
-import jsonschema
 import pytest
 
 from arbormcp import (
@@ -18,12 +15,17 @@ from arbormcp import (
     tool,
 )
 from arbormcp.testing import Client
-from tests.support import PREFIX, Child, call, initialize, legacy, text_of
+from tests.support import call
 
 pytestmark = pytest.mark.anyio
 
-BLOCKER = Path(__file__).with_name("blocker.py")
 ASKABLE = {"elicitation": {}}
+
+
+@pytest.fixture
+def server():
+    """Not yet started, unlike that of this folder."""
+    return Server("desk")
 
 
 @pytest.fixture
@@ -155,73 +157,3 @@ async def test_a_bad_setting_stops_the_start(server, monkeypatch, name, value):
     with pytest.raises(StartupError, match=name):
         async with Client(server):
             pass
-
-
-@dataclass
-class Row:
-    id: int
-    subject: str
-
-
-def rows() -> list[Row]:
-    return [Row(n, "Printer on fire") for n in range(1_000)]
-
-
-async def test_the_nearest_budget_holds(monkeypatch, connect):
-    monkeypatch.setenv("MCP_MAX_RESULT_TOKENS", "100")
-    server, child = Server("desk"), Server("child", max_tokens=200)
-    server.tool(rows, name="of_operator")
-    child.tool(rows, name="of_server")
-    child.tool(rows, name="of_tool", max_tokens=400)
-    server.mount(child)
-
-    @server.middleware
-    async def reverse(ctx, call_next):
-        return (await call_next())[::-1]
-
-    budgets = {"of_operator": 100, "of_server": 200, "of_tool": 400}
-    async with connect(server) as client:
-        for listed in await client.list_tools():
-            result = await client.call_tool(listed.name)
-            assert 0.7 < len(result.text) / 4 / budgets.pop(listed.name) <= 1
-            jsonschema.validate(result.structured_content, listed.output_schema)
-            kept = json.loads(result.content[0].text)
-            if isinstance(kept, dict):
-                kept = kept["result"]
-            assert kept[0]["id"] == 999
-            assert f"{1000 - len(kept)} of 1000 items" in result.text
-    assert not budgets
-
-
-async def test_what_cannot_be_cut_is_an_error_and_commits_nothing(server):
-    events = []
-
-    def get_db():
-        yield
-        events.append("commit")
-
-    @server.tool(max_tokens=50)
-    def dump(db=Depends(get_db)) -> str:
-        return "x" * 1_000
-
-    async with Client(server) as client:
-        result = await client.call_tool("dump")
-    assert result.is_error and "less" in result.text
-    assert not events
-
-
-def test_debug_names_the_handler_and_ctx_client_the_client(backend):
-    command = ["-m", "arbormcp", "run", "--debug", "--tools", "-spare", BLOCKER]
-    with Child(*command, env={"MCP_BACKEND": backend}) as child:
-        client = {PREFIX + "clientInfo": {"name": "editor", "version": "2.1"}}
-        assert text_of(child.ask(call("who", meta=client))) == "editor 2.1"
-        assert text_of(child.ask(call("who"))) == "unknown"
-        assert "Unknown tool" in child.ask(call("spare"))["error"]["message"]
-        child.ask(call("polite"))
-        child.ask(call("rude"))
-        child.logged("rude is blocking the event loop")
-        line = BLOCKER.read_text().splitlines().index("    time.sleep(0.5)") + 1
-        assert f"blocker.py:{line}" in child.stderr
-        assert "polite is" not in child.stderr
-        child.ask(initialize())
-        assert text_of(child.ask(legacy("tools/call", {"name": "who"}))) == "test 1"

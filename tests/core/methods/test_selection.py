@@ -54,6 +54,12 @@ def shop():
 ALL = {"read_order", "drop_order", "refund", "read_log", "stock_count"}
 
 
+@pytest.fixture
+def server():
+    """Not yet started, unlike that of this folder."""
+    return Server("desk")
+
+
 async def names(client):
     return {one.name for one in await client.list_tools()}
 

@@ -70,7 +70,7 @@ class ToolSearch(Extension, Source):
         return kind == "tool"
 
     async def page(self, call: Call, kind: Kind, cursor: str | None) -> Page:
-        tools = self.own_tools(call.revision, destroys=self._may_destroy(call))
+        tools = self.own_tools(call.revision, destroys=await self._may_destroy(call))
         return Page([encode(tool) for tool in tools], None)
 
     def own_tools(self, revision: Revision, *, destroys: bool) -> list[ToolInfo]:
@@ -83,14 +83,17 @@ class ToolSearch(Extension, Source):
             tools.append(caller_info(CALL, writing, revision))
         return tools
 
-    def _may_destroy(self, call: Call) -> bool:
+    async def _may_destroy(self, call: Call) -> bool:
         catalog = self._catalog
         # A host may keep this listing after the missing tools have arrived.
         if not all(source.is_complete() for source in catalog.sources):
             return True
+        own = await catalog.own_definitions(call, "tool")
         return any(
-            tool.is_destructive and catalog.offers(call, tool)
-            for tool in tuple(catalog.registry.tools.values())
+            isinstance(tool, Tool)
+            and tool.is_destructive
+            and catalog.offers(call, tool)
+            for tool in (*catalog.registry.tools.values(), *own)
         )
 
     async def _search(self, ctx: Context, query: Query, limit: Limit = 5) -> ToolResult:
