@@ -12,7 +12,7 @@ from arbormcp._schema.encoding import encode
 from arbormcp._schema.faults import Faults
 from arbormcp._schema.hints import Hints
 from arbormcp._schema.records import Field, Record
-from arbormcp._schema.shapes import ANY, LoadContext, Schema, load_checked
+from arbormcp._schema.shapes import ANY, LoadContext, load_checked
 from arbormcp._schema.signatures import (
     bound_names,
     declaring,
@@ -23,6 +23,7 @@ from arbormcp._schema.signatures import (
 )
 from arbormcp._support.numbers import parse
 from arbormcp._wire.errors import ArgumentError, DefinitionError
+from arbormcp._wire.messages import Schema
 
 from .header_params import mirrored_arguments
 from .injection import Provider, context_name, needs_self, provider_for

@@ -10,11 +10,11 @@ import msgspec
 from arbormcp._jsonschema.pointer import is_local
 from arbormcp._jsonschema.walk import map_subschemas
 from arbormcp._schema.encoding import BAD_RESULT
-from arbormcp._schema.shapes import Schema
 from arbormcp._schema.signatures import name_of
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ResultError
+from arbormcp._wire.messages import Schema
 from arbormcp._wire.revisions import Revision
 
 from .blocks import Wire, as_list, block_to_wire, is_content, untyped_data

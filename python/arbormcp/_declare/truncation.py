@@ -20,12 +20,12 @@ from arbormcp._jsonschema import validator
 from arbormcp._jsonschema.walk import Path
 from arbormcp._schema.faults import Faults, spell_path
 from arbormcp._schema.from_json_schema import shape_from_schema
-from arbormcp._schema.shapes import LoadContext, Schema
+from arbormcp._schema.shapes import LoadContext
 from arbormcp._support.numbers import parse, to_json
 from arbormcp._support.pagination import PageInfo
 from arbormcp._support.text import BYTES_PER_TOKEN, tokens_in
 from arbormcp._wire.errors import ToolError
-from arbormcp._wire.messages import encodable, tool_failure
+from arbormcp._wire.messages import Schema, encodable, tool_failure
 
 from .blocks import Wire
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import msgspec
 
-from arbormcp._schema.shapes import Schema
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import ArgumentError, DefinitionError
-from arbormcp._wire.messages import EndsWithMeta
+from arbormcp._wire.messages import EndsWithMeta, Schema
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import Revision
 

@@ -12,11 +12,12 @@ import msgspec
 
 from arbormcp._jsonschema.patterns import matcher
 from arbormcp._support.numbers import exact
+from arbormcp._wire.messages import Schema
 
 from .containers import Array, Map
 from .faults import Fault, Faults
 from .scalars import NULL, Choice
-from .shapes import LoadContext, Native, Schema, Shape, Wrapper
+from .shapes import LoadContext, Native, Shape, Wrapper
 from .unions import Either
 
 BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")

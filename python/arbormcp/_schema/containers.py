@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from arbormcp._wire.messages import Schema
+
 from .encoding import as_mapping, encode, with_text_keys
 from .faults import fault
 from .scalars import INTEGER_PATTERN, PRIMITIVES
@@ -16,7 +18,6 @@ from .shapes import (
     Finish,
     LoadContext,
     Native,
-    Schema,
     Shape,
     any_of,
     construct,

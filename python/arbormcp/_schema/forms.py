@@ -9,12 +9,13 @@ from arbormcp._wire.errors import (
     DefinitionError,
     RPCError,
 )
+from arbormcp._wire.messages import Schema
 from arbormcp._wire.revisions import Revision
 
 from .encoding import encode
 from .from_json_schema import shape_from_schema
 from .hints import Typed
-from .shapes import LoadContext, Schema, load_checked, without_null
+from .shapes import LoadContext, load_checked, without_null
 
 MAX_CACHED_FORMS = 256
 

@@ -13,6 +13,7 @@ from uuid import UUID
 from arbormcp._jsonschema.pointer import resolve
 from arbormcp._support.numbers import Rounded
 from arbormcp._wire.errors import ResultError
+from arbormcp._wire.messages import Schema
 
 from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
 from .containers import Array, Map, well_hashed
@@ -27,7 +28,6 @@ from .shapes import (
     Finish,
     LoadContext,
     Native,
-    Schema,
     Shape,
     Wrapper,
 )

@@ -15,6 +15,8 @@ from uuid import UUID
 import msgspec
 from msgspec import NODEFAULT
 
+from arbormcp._wire.messages import Schema
+
 from .annotations import Undefined, alias_value, class_hints, is_alias, is_union, peel
 from .classes import is_pydantics, is_record, record_shape, row_shape
 from .constraints import constrain
@@ -24,16 +26,7 @@ from .metadata import Metadata, described_field, is_field_info, validate_default
 from .other_injectors import refuse_class, refuse_markers
 from .records import Field
 from .scalars import LOOSE_FORMATS, PRIMITIVES, Choice, DecimalNumber, Formatted
-from .shapes import (
-    ANY,
-    Builder,
-    LoadContext,
-    Schema,
-    Shape,
-    Unpublished,
-    Wrapper,
-    load_checked,
-)
+from .shapes import ANY, Builder, LoadContext, Shape, Unpublished, Wrapper, load_checked
 from .signatures import Scope, declaring, scope_of
 from .unions import Either
 

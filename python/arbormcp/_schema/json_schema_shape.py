@@ -5,12 +5,13 @@ from typing import Any
 
 from arbormcp._jsonschema.validator import InvalidSchema, Validator, is_available
 from arbormcp._wire.errors import DefinitionError, ResultError, missing_extra
+from arbormcp._wire.messages import Schema
 
 from .constraints import CONSTRAINTS, LENGTH_UNITS
 from .encoding import plain
 from .faults import Fault, Faults
 from .from_json_schema import READ, shape_from_schema
-from .shapes import DumpContext, LoadContext, Schema, Shape
+from .shapes import DumpContext, LoadContext, Shape
 
 # The keywords that `shape_from_schema` checks too.
 _CHECKED_BY_SHAPES = READ | {rule.keyword for rule in CONSTRAINTS.values()} - {

@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 from msgspec import NODEFAULT, UNSET
 
+from arbormcp._wire.messages import Schema
+
 from .constraints import CONSTRAINTS
 from .records import Field
-from .shapes import ANY, LoadContext, Schema
+from .shapes import ANY, LoadContext
 
 # As a default: the field may be left out, and is then not filled in.
 ABSENT = object()

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import NODEFAULT, UNSET
 
 from arbormcp._wire.errors import ResultError
+from arbormcp._wire.messages import Schema
 
 from . import docstrings
 from .encoding import LEAVES, as_mapping, plain, with_text_keys
@@ -21,7 +22,6 @@ from .shapes import (
     Native,
     NoneType,
     ObjectKeys,
-    Schema,
     Shape,
     construct,
     load_each,

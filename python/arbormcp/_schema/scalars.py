@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from arbormcp._support.numbers import Rounded, exact
+from arbormcp._wire.messages import Schema
 
 from .encoding import encode
 from .faults import fault
@@ -21,7 +22,6 @@ from .shapes import (
     LoadContext,
     Native,
     NoneType,
-    Schema,
     Shape,
     any_of,
 )

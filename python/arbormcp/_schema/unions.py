@@ -8,6 +8,7 @@ import msgspec
 
 from arbormcp._support.numbers import Rounded, parse
 from arbormcp._wire.errors import ResultError
+from arbormcp._wire.messages import Schema
 
 from .encoding import encode
 from .faults import Fault, Faults, fault
@@ -18,7 +19,6 @@ from .shapes import (
     LoadContext,
     Native,
     ObjectKeys,
-    Schema,
     Shape,
     Unpublished,
     any_of,

@@ -21,11 +21,9 @@ from arbormcp._declare.definitions import Definition, Resource
 from arbormcp._declare.uris import normalize
 from arbormcp._wire.errors import INVALID_PARAMS, DefinitionError, RPCError
 from arbormcp._wire.listings import ResourceInfo
-from arbormcp._wire.messages import quoted
+from arbormcp._wire.messages import Json, quoted
 from arbormcp._wire.params import PREFIX, Listing
 from arbormcp._wire.revisions import Revision
-
-Json = dict[str, Any]
 
 
 class _AtUri(Listing, kw_only=True):

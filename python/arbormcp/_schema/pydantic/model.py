@@ -23,8 +23,9 @@ from arbormcp._schema.faults import MAX_FAULT_LINES, Faults, without_values
 from arbormcp._schema.from_json_schema import LENIENT, shape_from_schema
 from arbormcp._schema.metadata import Metadata
 from arbormcp._schema.pydantic_dump import Dumper, dumper_of
-from arbormcp._schema.shapes import DumpContext, LoadContext, Native, Schema, Wrapper
+from arbormcp._schema.shapes import DumpContext, LoadContext, Native, Wrapper
 from arbormcp._schema.signatures import scope_of
+from arbormcp._wire.messages import Schema
 
 from .schema import Generator
 from .unions import Unions

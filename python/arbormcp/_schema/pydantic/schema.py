@@ -19,7 +19,8 @@ from arbormcp._schema.from_json_schema import (
 from arbormcp._schema.other_injectors import refuse_markers
 from arbormcp._schema.pydantic_dump import Dumper, Node, is_authors
 from arbormcp._schema.scalars import DECIMAL_PATTERN, INTEGER_PATTERN
-from arbormcp._schema.shapes import Finish, Schema
+from arbormcp._schema.shapes import Finish
+from arbormcp._wire.messages import Schema
 
 _SCALARS = ("str", "int", "float", "bool")
 
