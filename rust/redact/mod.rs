@@ -235,7 +235,11 @@ impl Redactor {
             _ => key,
         };
         let start = skip(text, after, is_blank);
-        if !(in_query || self.is_secret_key(key)) || start > after && opens_prose(&text[start..]) {
+        if !(in_query || self.is_secret_key(key)) {
+            return None;
+        }
+        let is_quoted_name = matches!(text[word.end..], [b'\'' | b'"', b':', ..]);
+        if start > after && opens_prose(&text[start..], is_quoted_name) {
             return None;
         }
         let span = value(text, start, key);
@@ -247,11 +251,13 @@ impl Redactor {
 
 /// Whether what follows a name is a sentence about it, as in `get_token: Give it a docstring` or
 /// `auth= takes a key`. Its first word must be a common one, or name some code, as `use()` does.
-fn opens_prose(text: &[u8]) -> bool {
+/// After a name in quotes any two words will do, since data would have quoted its value too.
+fn opens_prose(text: &[u8], is_quoted_name: bool) -> bool {
     let end = skip(text, 0, |byte| byte.is_ascii_alphabetic() || byte == b'_');
     let word = &text[..end];
     if let [b' ', next, ..] | [b',', b' ', next, ..] = text[end..] {
-        return next > b' ' && is_prose(word);
+        let are_words = end > 0 && next.is_ascii_alphabetic();
+        return next > b' ' && is_prose(word) || is_quoted_name && are_words;
     }
     let goes_on = |mark: &&str| {
         let rest = text[end..].strip_prefix(mark.as_bytes());

@@ -72,6 +72,7 @@ SENTENCE = pattern(
     rf"(?i:{either(COMMON_WORDS)}),? [^\x00- ]"
     r'|[a-z_]+(?:= |=True |=False |\(\) |\[")[a-z]'
 )
+WORDS = pattern(r"[A-Za-z_]+,? [A-Za-z]")
 LINE = pattern(r"[^\r\n]*")
 BARE = pattern(r'(?:[^\x00- "&]|&(?![\w-]*=))*')
 CREDENTIALS = pattern(r"[ \t]+([\w.~+/|-]*[\w~+/|-])=*")
@@ -174,7 +175,10 @@ class Redactor:
         if key.lower() == "key" and text.endswith((" ", "."), 0, start):
             key = text[len(text[: start - 1].rstrip(WORD_MARKS)) : end]
         start = BLANKS.match(text, after).end()
-        is_sentence = start > after and SENTENCE.match(text, start)
+        is_sentence = start > after and (
+            SENTENCE.match(text, start)
+            or (text.startswith(("':", '":'), end) and WORDS.match(text, start))
+        )
         if (in_query or self.is_secret_key(key)) and not is_sentence:
             span = value_span(text, start, key)
             return None if text[slice(*span)] in (".", "...", "...).", ").") else span

@@ -78,6 +78,7 @@ def test_ordinary_keys_stay_readable(key):
         "hf_hub_download_with_retry npm_config_registry_url "
         f"ASIA-PACIFIC-REGION-NORTH «hf_{'a' * 34}»",
         "get_token: Give it a docstring. auth= takes a key. env.PASS_KEY: timeout= is",
+        "tool 'get_token': Cursor needs less. {'token': «abc», 'pwd': «a1» b}",
         "password: «the» ",
         "password=«the» rest, password: «theory» is wrong, token: «Abcd=» is old",
         '{"password": "«the rest»"} password: «correct» is wrong',
