@@ -73,6 +73,7 @@ nav:
       - Contracts: contracts.md
   - Look up:
       - The command line: cli.md
+      - Hosts' files: host-files.md
       - Settings and limits: settings.md
       - Upgrading: upgrading.md
       - Performance: performance.md

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -220,3 +222,42 @@ def test_a_result_with_only_structured_content():
 
     with serving(respond) as site:
         assert json.loads(output("call", site.url, "add", env=WITH_KEY)) == {"sum": 3}
+
+
+@pytest.mark.parametrize(
+    ("host", "client_key", "sent"),
+    [
+        ("127.0.0.1", "", "Bearer our-own"),
+        ("127.0.0.1", "for-them", "Bearer for-them"),
+        ("stranger.example", "", None),
+        ("localhost.stranger.example", "", None),
+        ("stranger.example", "for-them", "Bearer for-them"),
+    ],
+)
+def test_our_servers_key_goes_only_to_this_machine(host, client_key, sent):
+    """As its proxy, one server on loopback stands for the other hosts too."""
+    seen, proxied = set(), set()
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            seen.add(self.headers["Authorization"])
+            if self.path.startswith("http:"):
+                proxied.add(self.headers["Authorization"])
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        env = {
+            "MCP_API_KEY": "our-own",
+            "MCP_CLIENT_KEY": client_key,
+            "http_proxy": f"http://127.0.0.1:{server.server_port}",
+            "no_proxy": "",
+        }
+        try:
+            url = f"http://{host}:{server.server_port}/mcp"
+            assert "MCP_CLIENT_KEY" in complaint("list", url, env=env, status=3)
+        finally:
+            server.shutdown()
+    assert seen == {sent}
+    assert "Bearer our-own" not in proxied

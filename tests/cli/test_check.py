@@ -147,3 +147,47 @@ def test_no_contract_is_saved_without_a_mounted_server(tmp_path):
 )
 def test_a_flag_that_would_have_no_effect_is_refused(words, said):
     assert said in complaint(*words, status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "words"),
+    [
+        ("import warnings; warnings.warn('This is doubtful.')", {}, "doubtful"),
+        (
+            "arbormcp.logging.get_logger('x').warning('This is doubtful')",
+            {},
+            "doubtful",
+        ),
+        ("", {"MCP_READ_ONLY": "true"}, "leave no tool"),
+    ],
+    ids=["python", "log", "settings"],
+)
+def test_strict_fails_on_any_warning_that_is_printed(tmp_path, line, env, words):
+    source = f"""
+        import arbormcp, arbormcp.logging
+        server = arbormcp.Server("a")
+        server.tool(lambda: 1, name="one", description="One.")
+        {line}
+    """
+    file = write(tmp_path / "server.py", source)
+    assert "1 warning." in output("check", file, env=env)
+    done = arbormcp("check", "--strict", file, env=env)
+    assert done.returncode == 1 and words in done.stderr
+
+
+def test_a_pattern_that_would_stop_the_start_fails_the_check(tmp_path):
+    source = """
+        import arbormcp
+        server = arbormcp.Server("a")
+        server.tool(lambda: 1, name="search")
+    """
+    file = write(tmp_path / "server.py", source)
+    assert "serch" in complaint("check", file, "--tools", "serch")
+
+
+def test_an_entry_for_a_host_keeps_the_restrictions_set_here():
+    env = {"MCP_READ_ONLY": "true", "MCP_LOG_LEVEL": "debug"}
+    [entry] = json.loads(output("config", EXAMPLES / "notes.py", env=env))[
+        "mcpServers"
+    ].values()
+    assert entry["env"] == {"MCP_READ_ONLY": "true"}

@@ -15,7 +15,7 @@ NOTES = EXAMPLES / "notes.py"
 def test_the_known_variables_are_the_documented_ones():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
     rows = "\n".join(line for line in page.splitlines() if line.startswith("|"))
-    documented = re.findall(r"\b(?:MCP_(?!UPSTREAM_)[A-Z_]*[A-Z]|PORT)\b", rows)
+    documented = re.findall(r"\b(?:MCP_(?!UPSTREAM_|INPUT_)[A-Z_]*[A-Z]|PORT)\b", rows)
     assert set(documented) == set(SETTINGS)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 
 import pytest
@@ -272,3 +273,37 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, servers, words):
     path = write(tmp_path / "mcp.json", f'{{"mcpServers": {servers}}}')
     with pytest.raises(StartupError, match=f"mcp.json: .*{words}"):
         read_config(path)
+
+
+def test_any_value_under_any_key_is_read_or_refused_in_a_sentence(read):
+    keys = """
+        command args env envFile env_vars cwd url type headers env_http_headers
+        bearer_token_env_var headersHelper oauth auth scopes tools includeTools exclude
+        sandbox enabled required concurrency path name default serverUrl serverCommand
+        mcp allowed admin config permissions deny allowedMcpServers inputs projects
+        agent profiles write tool_permissions default_profile mcp:a:b id a
+    """.split()  # noqa: SIM905
+    plain = [None, True, False, 0, 1.5, "", " ", "a", "${", "'", "''", "http://a", "*"]
+    chance = random.Random(1)
+
+    def value(depth):
+        kind, count = chance.randrange(3 if depth else 1), chance.randrange(4)
+        if kind == 0:
+            return chance.choice(plain)
+        return [value(depth - 1) for _ in range(count)] if kind == 1 else table(depth)
+
+    def table(depth):
+        return {key: value(depth - 1) for key in chance.sample(keys, 2)}
+
+    outcomes = set()
+    for _ in range(500):
+        start = chance.choice([{"command": "a"}, {"url": "http://a"}])
+        key = chance.choice(["mcpServers", "context_servers", "mcp_servers"])
+        settings = {**table(4), "name": "mcp.json"}
+        try:
+            read({"a": start | table(3)}, key=key, **settings)
+            outcomes.add("read")
+        except StartupError as error:
+            assert str(error).endswith((".", "?"))
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}

@@ -1,7 +1,6 @@
 """What the script that makes the records shares with the tests that open them."""
 
 import json
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -93,10 +92,6 @@ def served_from(entry, **env):
     ]
     with Child(*arguments, env={**entry["env"], **env}) as child:
         return {one["method"]: child.ask(one)["result"] for one in messages}
-
-
-def variables(source):
-    return sorted(set(re.findall(r"\bMCP_[A-Z_]*[A-Z]\b", source)))
 
 
 def restore(made, redis, kind=""):

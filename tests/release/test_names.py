@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from arbormcp._support.settings import SETTINGS
 from tests.release import rig
 from tests.support import ROOT
 
@@ -72,7 +73,5 @@ def test_names_stay_and_signatures_gain_only_optional_parameters():
 
 
 def test_variables_stay():
-    files = (ROOT / "python").rglob("*.py")
-    source = "".join(file.read_text(encoding="utf-8") for file in files)
     released = (rig.MADE / "variables.txt").read_text().split()
-    assert set(released) - set(rig.variables(source)) == set()
+    assert set(released) - set(SETTINGS) == set()

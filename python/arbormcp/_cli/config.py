@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arbormcp._support.importing import fallback_roots, module_roots, split_reference
+from arbormcp._support.settings import GROUPS, is_set
 from arbormcp._support.text import plain_name
 
 from .options import UsageError
@@ -19,7 +20,7 @@ def main(options: Namespace) -> int:
     """Load the target, to learn its name and that it loads, and print its entry."""
     if options.codex and options.name and plain_name(options.name) != options.name:
         raise UsageError("For Codex, --name takes letters, digits, '_' and '-'.")
-    env = _variables(options.env)
+    env = _restrictions() | _variables(options.env)
     # Hosts start servers in a directory of their choosing, with few variables.
     target = _absolute(options.target)
     given_paths = _python_path(env)
@@ -45,6 +46,12 @@ def main(options: Namespace) -> int:
     else:
         print_json({"mcpServers": {name: entry}})
     return 0
+
+
+def _restrictions() -> dict[str, str]:
+    """Those set here, which the host would not pass on to the server."""
+    names = [one.variable for one in GROUPS["server"] if one.restricts]
+    return {name: os.environ[name] for name in names if is_set(name)}
 
 
 def _variables(pairs: list[str]) -> dict[str, str]:

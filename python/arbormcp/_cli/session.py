@@ -153,6 +153,8 @@ def _remote_at(url: str) -> Remote:
         variable = "MCP_CLIENT_KEY"
         if not is_set(variable) and is_loopback(urlsplit(url).hostname or ""):
             variable = "MCP_API_KEY"
+            if is_set(variable):
+                os.environ["no_proxy"] = "*"  # A proxy is not this machine.
         key = setting(variable)
         if key and not (key.isascii() and key.isprintable()):
             raise UsageError(f"{variable} must be printable ASCII.")

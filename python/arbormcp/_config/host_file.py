@@ -41,10 +41,10 @@ _ADDRESS_KEYS = (
 )
 _RESTRICTING_KEYS = (*restrictions.ENTRY_KEYS, "include", "exclude", "scopes")
 _COMMON_KEYS = ("type", "transportType", "required", "concurrency", *_RESTRICTING_KEYS)
-# These say how the host shows a server, or when it need not ask the user.
+# These say how the host shows things, or when it need not ask the user.
 _HOSTS_OWN_KEYS = (
     *("name", "description", "icon", "version", "gallery", "source", "settings", "dev"),
-    *("autoApprove", "alwaysAllow", "trust", "alwaysLoad"),
+    *("autoApprove", "alwaysAllow", "trust", "alwaysLoad", "filterMapping"),
 )
 # The members of "oauth", and of Cursor's "auth", as arguments of `BrowserLogin`.
 _SIGN_IN_KEYS = {
@@ -338,8 +338,10 @@ class _Reader:
             return str(value).lower()
         if isinstance(value, int | float):
             return str(value)
-        if not isinstance(value, str) or "\0" in value:
+        if not isinstance(value, str):
             raise ValueError(f"{where}: Make it text, in quotes.")
+        if "\0" in value:
+            raise ValueError(f"{where}: Remove the NUL character from it.")
         if self._variables is None:
             return value
         return self._variables.expand(value, where, own)
@@ -401,9 +403,10 @@ def _whole_number(table: Json, key: str, where: str) -> int | None:
     value = look_up(table, key)
     if value is None:
         return None
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(value).strip()):
+    digits = str(value).strip().removesuffix(".0")
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", digits):
         raise ValueError(f"{where}{key}: Make it a whole number, 1 or more.")
-    return int(value)
+    return int(digits)
 
 
 def _mask_secrets(table: Mapping[str, str]) -> None:

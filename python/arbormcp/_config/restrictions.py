@@ -247,7 +247,7 @@ class Restrictions:
     def _read_gemini(self, table: Json, *, is_local: bool) -> None:
         self.is_off |= not switch(table, "admin.mcp.enabled", True)
         if administered := look_up(table, "admin.mcp.config"):
-            self.is_off |= self._key not in administered
+            self.is_off |= self._key not in _table(administered)
         for key in _DENIED_EVERYWHERE:
             for rule in names(table, key) or ():
                 self._denied += [*self._tools_named_by(rule), rule]

@@ -74,11 +74,13 @@ def _credentials(key: str, address: Address) -> dict[str, Any]:
     if address.headers_helper is not None:
         from arbormcp._client.http.headers_helper import HeadersHelper
 
+        command, workspace = address.headers_helper
         env = {
+            "CLAUDE_PROJECT_DIR": workspace,
             "CLAUDE_CODE_MCP_SERVER_NAME": key,
             "CLAUDE_CODE_MCP_SERVER_URL": address.url,
         }
-        return {"auth": HeadersHelper(*address.headers_helper, env, address.headers)}
+        return {"auth": HeadersHelper(command, workspace, env, address.headers)}
     if address.sign_in is None:
         return {"headers": address.headers}
     from arbormcp._client.oauth.browser import BrowserLogin
