@@ -70,7 +70,7 @@ print("started", file=sys.stderr, flush=True)
 if manner == "broken":
     sys.exit("There is no such database.")
 if manner == "slow":
-    time.sleep(0.5)
+    time.sleep(2.2)  # Past the two seconds after which it gets `initialize`.
 while line := sys.stdin.readline():
     message = json.loads(line)
     id, params = message.get("id"), message.get("params", {})

@@ -10,7 +10,6 @@ import anyio
 import pytest
 
 from arbormcp import Client, Error, Remote, RPCError
-from arbormcp._client import negotiation
 from arbormcp._client.connection import connect
 from arbormcp._client.messages import Handlers
 from arbormcp._client.stdio import output
@@ -45,9 +44,7 @@ def every_log_record(caplog):
         ("fragile", "2024-11-05", 2),
     ],
 )
-async def test_the_era_is_found(monkeypatch, caplog, manner, revision, starts):
-    if manner in ("slow", "silent"):
-        monkeypatch.setattr(negotiation, "SILENCE_SECONDS", 0.1)
+async def test_the_era_is_found(caplog, manner, revision, starts):
     async with Client(misbehaving(manner)) as client:
         assert client.revision == revision
         assert (await client.call_tool("count")).text == "1"

@@ -148,7 +148,8 @@ def with_http_sse(endpoint="/messages?s=1", refusal=405):
             said.put(f"event: endpoint\ndata: {endpoint}\n\n")
             return visit.stream(said)
         if visit.place != "/messages":
-            return visit.answer(refusal)
+            error = {"code": -32000, "message": "No such session."}
+            return visit.answer(refusal, {"jsonrpc": "2.0", "id": None, "error": error})
         site.posted.put(visit.message)
         if visit.method == "initialize":
             said.put(event(id=id, result={"protocolVersion": "2024-11-05"}))

@@ -1,7 +1,7 @@
 """Sends requests to a server's URL with its credentials, and to nowhere else."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, aclosing
+from contextlib import AsyncExitStack
 from copy import copy
 from typing import TypeVar
 
@@ -103,30 +103,31 @@ class Endpoint:
         request.extensions["mcp_resource"] = self._given_url
         request.extensions["mcp_exchange"] = pending
         url = request.url
-        # An `httpx.Auth` may repeat a request that was served, as after a 500.
-        with ExitStack() as served:
-            async with aclosing(auth.async_auth_flow(request)) as flow:
-                request = await anext(flow)
-                for _ in range(MAX_AUTH_STEPS):
-                    if _place(request.url) != _place(url):
-                        response = await fetch(request)
-                        try:
-                            request = await flow.asend(response)
-                        except StopAsyncIteration:
-                            break
-                        continue
-                    target, body = request.url.raw_path.decode(), await request.aread()
-                    async with self.origin.open(
-                        request.method, target, headers_of(request), body
-                    ) as opened:
-                        self._check_moved(opened)
-                        if not 300 <= opened.status < 500:
-                            served.enter_context(call_has_begun())
-                        stream, response = await _as_response(opened, request, auth)
-                        try:
-                            request = await flow.asend(response)
-                        except StopAsyncIteration:
-                            return await read(stream)
+        async with AsyncExitStack() as stack:
+            flow = auth.async_auth_flow(request)
+            stack.push_async_callback(flow.aclose)
+            request = await anext(flow)
+            for _ in range(MAX_AUTH_STEPS):
+                if _place(request.url) != _place(url):
+                    response = await fetch(request)
+                    try:
+                        request = await flow.asend(response)
+                    except StopAsyncIteration:
+                        break
+                    continue
+                target, body = request.url.raw_path.decode(), await request.aread()
+                async with self.origin.open(
+                    request.method, target, headers_of(request), body
+                ) as opened:
+                    self._check_moved(opened)
+                    # An auth may repeat a request that was served, as after a 500.
+                    if not 300 <= opened.status < 500:
+                        stack.enter_context(call_has_begun())
+                    stream, response = await _as_response(opened, request, auth)
+                    try:
+                        request = await flow.asend(response)
+                    except StopAsyncIteration:
+                        return await read(stream)
             raise ConnectionFailed("This server's auth= did not finish signing in.")
 
     def _check_moved(self, stream: Stream) -> None:

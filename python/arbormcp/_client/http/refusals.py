@@ -49,7 +49,7 @@ async def read_error(stream: Stream) -> Frame:
     return parse(body, MAX_DOCUMENT_BYTES)
 
 
-def error_reply(stream: Stream, frame: Frame) -> Frame:
+def error_reply(stream: Stream, frame: Frame, *, at_initialize: bool = False) -> Frame:
     """`frame`, if it is the server's JSON-RPC error. Else raises `ConnectionFailed`.
 
     A 401 is always raised: it is about our credentials, and not about the request.
@@ -57,7 +57,10 @@ def error_reply(stream: Stream, frame: Frame) -> Frame:
     status = stream.status
     text = f"The server answered {status} {httpx.codes.get_reason_phrase(status)}"
     text = text.rstrip() + "."
-    is_wrong_address = status in (404, 405) and frame[1] is None
+    # An error that names no request is about the URL, which may serve HTTP+SSE.
+    is_wrong_address = frame[1] is None and (
+        status in (404, 405) or (status == 400 and at_initialize)
+    )
     if frame[0] == ERROR and status != 401 and not is_wrong_address:
         return frame
     if frame[0] == ERROR:

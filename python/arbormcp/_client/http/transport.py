@@ -203,7 +203,7 @@ class HTTPTransport:
                     f"The server answered {status}. It has ended the session.",
                     status=status,
                 )
-        return error_reply(stream, frame)
+        return error_reply(stream, frame, at_initialize=pending.method == "initialize")
 
     async def _refuses_a_ping(self, headers: dict[str, str]) -> bool:
         async def read(stream: Stream) -> bool:
