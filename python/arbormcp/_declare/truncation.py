@@ -18,6 +18,7 @@ import msgspec
 
 from arbormcp._jsonschema import validator
 from arbormcp._jsonschema.walk import Path
+from arbormcp._schema.encoding import with_plain_floats
 from arbormcp._schema.faults import Faults, spell_path
 from arbormcp._schema.from_json_schema import shape_from_schema
 from arbormcp._schema.shapes import LoadContext
@@ -68,18 +69,16 @@ def fit(result: bytes | Wire, schema: Schema | None, max_tokens: int) -> bytes |
         data = to_json(result)
     if len(data) <= limit:
         return result
-    whole: Wire = msgspec.json.decode(data)
+    whole: Wire = parse(data)
     size = _size(whole)
     if size <= limit:
         return result
 
-    if _STRUCTURED in whole:
-        whole[_STRUCTURED] = parse(data)[_STRUCTURED]  # with all its digits
     cut = _truncated(whole, schema, limit)
     if cut is not None:
         if _STRUCTURED in cut:
-            cut[_STRUCTURED] = msgspec.Raw(to_json(cut[_STRUCTURED]))
-        return cut
+            cut[_STRUCTURED] = msgspec.Raw(to_json(cut[_STRUCTURED]))  # all its digits
+        return {key: with_plain_floats(part) for key, part in cut.items()}
     if whole.get("isError"):
         texts = filter(None, map(_text_of, whole.get("content", ())))
         return fit_error("\n".join(texts), max_tokens)
