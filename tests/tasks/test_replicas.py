@@ -1,6 +1,5 @@
 """Two replicas, on asyncio and on trio, and a real Redis behind a round-robin proxy."""
 
-import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from types import SimpleNamespace
 from typing import Literal
@@ -372,9 +371,12 @@ def test_shutdown_saves_a_task_that_finishes_during_an_outage(backend, redis, tm
         id = start_task(web, label="saved", until=str(tmp_path / "go"))
         redis.stop()
         web.child.process.terminate()
+        web.child.logged("is out of reach")
         wait_until(lambda: web.get("/readyz").status_code == 503)
         (tmp_path / "go").touch()
-        time.sleep(0.3)  # Long enough for the first save to fail.
+        web.child.logged("<saved ended>")
+        # The first save follows the handler at once. The server still waits to save.
+        assert web.get("/readyz").status_code == 503
         redis.start()
         assert web.child.wait() == 0
     with serving_http(SERVER, env=env) as web:
