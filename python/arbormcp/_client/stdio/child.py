@@ -2,11 +2,12 @@
 
 import marshal
 import os
-import shutil
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -36,60 +37,83 @@ _SUPERVISOR = Path(__file__).with_name("process_supervisor.py")
 class Child:
     """A running server. `process` has its pipes, and `pid` is the server's own id.
 
-    On POSIX, `process` is the supervisor. It exits after the server's last process.
+    `kill_family` ends the server and its descendants at once.
     """
 
     def __init__(
-        self, process: Process, pid: int, control: socket.socket | None, grace: float
+        self, process: Process, pid: int, grace: float, kill_family: Callable[[], None]
     ) -> None:
         self.process = process
         self.pid = pid
-        self._control = control
         self._grace = grace
+        self._kill_family = kill_family
+        self._has_ended = False
 
     async def wait(self) -> int:
-        """The exit status."""
+        """The exit status. What the server leaves running is ended."""
         status = await self.process.wait()
-        if status < 0 and self._control is not None:
-            # The supervisor was killed, and could not do its work.
-            with suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+        if not self._has_ended:  # Only once: later on, the id may be another's.
+            self._has_ended = True
+            if self._may_have_left_processes(status):
+                self._kill_family()
         return status
 
     def left_input_unread(self) -> bool:
-        """Ask this once it has exited, when the supervisor has looked in the pipe."""
-        if self._control is None:
-            return False
-        try:
+        """Whether it certainly did. Ask this once it has exited."""
+        return False
+
+    def kill(self) -> None:
+        """End it at once, with its descendants."""
+        if self.process.returncode is None:
+            self._kill_family()
+
+    async def stop(self) -> None:
+        """End its input, and after the grace period the server. Call this shielded."""
+        with anyio.move_on_after(self._grace):
+            assert self.process.stdin is not None
+            with suppress(OSError, anyio.BrokenResourceError):
+                await self.process.stdin.aclose()
+            await self.wait()
+        if self.process.returncode is None:
+            self._kill_family()
+            with suppress(ProcessLookupError):
+                self.process.kill()
+        await self.wait()
+
+    def _may_have_left_processes(self, status: int) -> bool:
+        return True
+
+
+class _SupervisedChild(Child):
+    """`process` is the supervisor, which exits after the server's last process.
+
+    When `control` closes, it waits for `grace`, then sends SIGTERM and then SIGKILL.
+    """
+
+    def __init__(
+        self, process: Process, pid: int, grace: float, control: socket.socket
+    ) -> None:
+        kill_group = partial(_kill_group, pid)
+        super().__init__(process, pid, grace + SIGNALS_SECONDS, kill_group)
+        self._control = control
+
+    def left_input_unread(self) -> bool:
+        try:  # The supervisor has looked in the pipe.
             return bool(self._control.recv(1, socket.MSG_DONTWAIT))
         except OSError:
             return False
 
-    def kill(self) -> None:
-        """SIGKILL to the server's group. The supervisor then ends what is left."""
-        if self.process.returncode is not None:  # The id may be another's by now.
-            return
-        with suppress(OSError):
-            if self._control is None:
-                self.process.kill()
-            else:
-                os.killpg(self.pid, signal.SIGKILL)
-
     async def stop(self) -> None:
-        """End its input; after the grace SIGTERM, then SIGKILL. Call this shielded."""
-        patience = self._grace
-        if self._control is not None:
-            self._control.close()
-            patience += SIGNALS_SECONDS
-        with anyio.move_on_after(patience):
-            assert self.process.stdin is not None
-            with suppress(OSError, anyio.BrokenResourceError):
-                await self.process.stdin.aclose()
-            await self.process.wait()
-        if self.process.returncode is None:
-            with suppress(ProcessLookupError):
-                self.process.kill()
-            await self.wait()
+        self._control.close()
+        await super().stop()
+
+    def _may_have_left_processes(self, status: int) -> bool:
+        return status < 0  # The supervisor was killed, and could not do its work.
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 async def start(remote: Remote, grace: float) -> Child:
@@ -102,13 +126,24 @@ async def start(remote: Remote, grace: float) -> Child:
         if not os.path.isdir(cwd):
             raise _not_started(remote, f"there is no directory {cwd}")
     try:
-        if os.name == "posix":
-            return await _start_with_supervisor(remote, env, cwd, grace)
-        # Windows finds `npx.cmd` only by its full name.
-        program, *arguments = remote.command
-        program = shutil.which(program, path=env.get("PATH")) or program
-        process = await anyio.open_process([program, *arguments], env=env, cwd=cwd)
-        return Child(process, process.pid, None, grace)
+        if sys.platform == "win32":
+            from .windows import Job
+
+            job = Job()
+            try:
+                process = await job.start(remote.command, env, cwd)
+            except OSError:
+                job.kill()
+                raise
+            return Child(process, process.pid, grace, job.kill)
+        if getattr(sys, "frozen", False):
+            # `sys.executable` is the user's program, and cannot run the supervisor.
+            with anyio.CancelScope(shield=True):
+                process = await anyio.open_process(
+                    remote.command, env=env, cwd=cwd, start_new_session=True
+                )
+            return Child(process, process.pid, grace, partial(_kill_group, process.pid))
+        return await _start_with_supervisor(remote, env, cwd, grace)
     except OSError as error:
         raise _not_started(remote, error.strerror) from None
 
@@ -132,7 +167,7 @@ async def _start_with_supervisor(
             control.close()
             raise
         if isinstance(report, int):
-            return Child(process, report, control, grace)
+            return _SupervisedChild(process, report, grace, control)
         control.close()
         await process.aclose()
     raise _not_started(remote, report)

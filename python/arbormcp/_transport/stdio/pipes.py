@@ -1,5 +1,6 @@
 """The process's standard streams, set aside for the protocol."""
 
+import io
 import os
 import select
 import stat
@@ -27,8 +28,13 @@ def claim() -> "Pipes":
         os.dup2(2, 1)
         with open(os.devnull, "rb") as null:
             os.dup2(null.fileno(), 0)
-        with suppress(AttributeError):
-            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        # Hosts read stderr as UTF-8. Windows gives a pipe its code page instead, in
+        # which printing "✓" raises.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(
+                    encoding="utf-8", errors="backslashreplace", line_buffering=True
+                )
     return _claimed
 
 

@@ -1,0 +1,117 @@
+"""Child processes where no supervisor runs: on Windows, and in a frozen program."""
+
+import json
+import os
+import sys
+
+import anyio
+import psutil
+import pytest
+
+from arbormcp import Client, Remote
+from arbormcp.client import ConnectionFailed
+from tests.support import Child, wait_until
+from tests.support.commands import write
+
+pytestmark = pytest.mark.anyio
+on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs cmd.exe")
+
+SERVER = """
+    import subprocess, sys
+    from arbormcp import Server
+
+    server = Server("child")
+
+    @server.tool
+    def arguments() -> list[str]:
+        print("\\u2713 asked")
+        return sys.argv[1:]
+
+    @server.tool
+    def spawn() -> int:
+        sleep = "import time; time.sleep(90)"
+        return subprocess.Popen([sys.executable, "-c", sleep]).pid
+
+    server.run()
+"""
+CLIENT = """
+    import sys, anyio
+    from arbormcp import Client
+
+    async def main():
+        async with Client([sys.executable, sys.argv[1]]) as client:
+            print((await client.call_tool("spawn")).text, flush=True)
+            await anyio.sleep_forever()
+
+    anyio.run(main)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    return write(tmp_path / "server.py", SERVER)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def test_a_print_outside_the_code_page_does_no_harm(script, caplog):
+    caplog.set_level("INFO", "arbormcp")
+    child = Remote([sys.executable, script, "x"], env={"PYTHONIOENCODING": "cp1252"})
+    async with Client(child) as client:
+        assert (await client.call_tool("arguments")).structured_content == ["x"]
+    assert "\u2713 asked" in caplog.text
+
+
+async def test_a_frozen_program_starts_a_server_and_ends_its_descendants(
+    script, monkeypatch
+):
+    command = [sys.executable, script]
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(sys, "executable", "the-frozen-program")
+    async with Client(command) as client:
+        grandchild = int((await client.call_tool("spawn")).text)
+        assert not has_ended(grandchild)
+    await anyio.to_thread.run_sync(wait_until, lambda: has_ended(grandchild))
+
+
+@on_windows
+def test_a_killed_client_leaves_no_descendant(script, tmp_path):
+    with Child(write(tmp_path / "client.py", CLIENT), script) as client:
+        grandchild = client.receive()
+        assert not has_ended(grandchild)
+    wait_until(lambda: has_ended(grandchild))
+
+
+@pytest.fixture
+def shim(script):
+    """A batch file that passes its arguments on, as npx.cmd does."""
+    return write(
+        script.with_name("the shim.cmd"), f'@"{sys.executable}" "{script}" %*\n'
+    )
+
+
+@on_windows
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *("pkg@^1.2", "db?ssl=1&timeout=5", "a|b", "<in >out", "two words", ""),
+        *("C:\\folder\\", "(x)", "50%", "p%40ss%21", "%PATH%", '{"a": "b & c"}'),
+    ],
+)
+async def test_an_argument_of_a_batch_file_stays_text(shim, argument):
+    if "%" in argument and "WINEPREFIX" in os.environ:
+        pytest.skip("Wine's cmd.exe fills in variables twice, unlike that of Windows")
+    async with Client([shim, argument, "last"]) as client:
+        result = await client.call_tool("arguments")
+    assert json.loads(result.text) == [argument, "last"]
+
+
+@on_windows
+async def test_a_batch_file_is_given_no_second_line(shim):
+    with pytest.raises(ConnectionFailed, match="several lines"):
+        await Client([shim, "one\necho two"]).__aenter__()
