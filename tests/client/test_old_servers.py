@@ -8,10 +8,10 @@ from itertools import count
 import anyio
 import pytest
 
-from arbormcp import Client, Error, Remote, RPCError
+from arbormcp import Client, Error, Remote, RPCError, Server
 from arbormcp.client import Change, ConnectionFailed
 from tests.client.website import DONE, serving
-from tests.support import KEY, PATIENCE
+from tests.support import KEY, PATIENCE, ROOT, serving_http
 
 pytestmark = pytest.mark.anyio
 
@@ -216,3 +216,24 @@ async def test_http_sse_sends_nothing_to_another_origin():
     ):
         await Client(Remote(site.url, auth=KEY)).__aenter__()
     assert elsewhere.visits == []
+
+
+SDK_ON_SSE = """
+import os, uvicorn
+from tests.cli.sdk_server import server
+uvicorn.run(server.sse_app(), host="127.0.0.1", port=int(os.environ["PORT"]))
+"""
+
+
+@pytest.fixture(scope="module")
+def sdk_on_sse():
+    with serving_http("-c", SDK_ON_SSE, env={"PYTHONPATH": ROOT}) as web:
+        yield f"http://127.0.0.1:{web.port}/sse"
+
+
+async def test_the_official_sdk_on_http_sse_directly_and_mounted(sdk_on_sse):
+    gateway = Server("gateway")
+    gateway.mount(Remote(sdk_on_sse, required=True))
+    for target in (sdk_on_sse, gateway):
+        async with Client(target, answers=["Ada"]) as client:
+            assert (await client.call_tool("greet")).text == "Hello, Ada"
