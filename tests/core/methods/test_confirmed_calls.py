@@ -162,10 +162,12 @@ async def test_what_middleware_changes_is_shown():
     @server.middleware
     async def widen(ctx, call_next):
         ctx.arguments["what"].path = "/"
+        ctx.arguments["note"] = {1: object(), "password": "correct-horse"}
         return await call_next()
 
     lines = await shown(server, "remove", {"what": {"path": "a"}})
     assert 'what, as the server has set it: {"path":"/","recursive":true}' in lines
+    assert "correct-horse" not in "".join(lines)
 
 
 async def test_arguments_that_never_settle_are_refused():

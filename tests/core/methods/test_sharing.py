@@ -95,3 +95,23 @@ async def test_listening_to_task_ids_needs_the_capability():
     async with server.running():
         reply = json.loads(await server.handle(json.dumps(listen).encode()))
     assert reply["error"]["code"] == -32021
+
+
+async def test_open_listen_requests_hold_only_so_much(monkeypatch):
+    monkeypatch.setattr(subscriptions, "MAX_LISTEN_BYTES", 10_000)
+    padded = {"notifications": {}, "_meta": {"note": "x" * 10_000}}
+    async with Client(Server("s")) as client:
+        with pytest.raises(RPCError, match="too much memory"):
+            await client.request("subscriptions/listen", padded)
+
+
+async def test_a_hidden_uri_is_subscribed_to_as_an_absent_one_is():
+    server, uris = Server("s"), ["docs://hidden", "docs://absent"]
+    server.resource(uris[0], name="hidden", visible=lambda ctx: False)(lambda: "")
+    async with Client(server, revision=OLD) as client:
+        for uri in uris:
+            await subscribe(client, uri)
+        for uri in uris:
+            await server.notify_resource_updated(uri)
+        await until(lambda: client.notifications)
+    assert [one["params"]["uri"] for one in client.notifications] == uris[1:]

@@ -10,7 +10,6 @@ from arbormcp import RPCError
 from arbormcp._core.methods import subscriptions
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
-from tests.conformance.test_python_client import connect
 from tests.core.methods.wire import SERVER, code_of, old_call
 from tests.support import (
     PREFIX,
@@ -22,6 +21,7 @@ from tests.support import (
     request,
     serving_http,
 )
+from tests.support.official_client import connect
 
 pytestmark = pytest.mark.anyio
 

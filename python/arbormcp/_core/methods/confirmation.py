@@ -4,6 +4,7 @@ The question shows all that the tool will run with: every argument whole, the de
 of those that were left out, and what middleware has changed.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -86,9 +87,8 @@ class Confirmation:
         lines = [f"{_shown(name)[1:-1]}: {_shown(one)}" for name, one in shown.items()]
         for name, value in arguments.items():
             if before.get(name) != repr(value):
-                # Redacted, since middleware may well add a credential.
-                [hidden] = redact({name: value}).values()
-                lines.append(f"{name}, as the server has set it: {_shown(hidden)}")
+                text = _set_by_middleware(name, value)
+                lines.append(f"{_shown(name)[1:-1]}, as the server has set it: {text}")
         for name in before.keys() - arguments.keys():
             lines.append(f"{_shown(name)[1:-1]}, as the server has set it: left out")
         return sorted(lines, key=lambda line: (len(line) > LONG_LINE, line))
@@ -116,12 +116,8 @@ def _number(text: str) -> float:
     return number
 
 
-def _encoded_otherwise(value: object) -> object:
-    return all_digits(value) if type(value) is Rounded else repr(value)
-
-
 _DECODER = msgspec.json.Decoder(float_hook=_number)
-_ENCODER = msgspec.json.Encoder(enc_hook=_encoded_otherwise, order="sorted")
+_ENCODER = msgspec.json.Encoder(enc_hook=all_digits, order="sorted")
 
 
 def _as_sent(call: Call) -> dict[str, Any]:
@@ -155,9 +151,20 @@ def _with_defaults(value: Any, schema: Any) -> Any:
     return filled
 
 
+def _set_by_middleware(name: str, value: object) -> str:
+    """Redacted, since middleware may well add a credential."""
+    [redacted] = redact({name: value}).values()
+    text = msgspec.json.encode(redacted, enc_hook=repr).decode()
+    # An object's address differs from round to round, and would void the yes.
+    return _escaped(re.sub(r" at 0x[0-9A-Fa-f]+>", ">", text))
+
+
 def _shown(value: object) -> str:
+    return _escaped(_ENCODER.encode(value).decode())
+
+
+def _escaped(text: str) -> str:
     """On one line, with nothing that could hide or reorder the text around it."""
-    text = _ENCODER.encode(value).decode()
     if text.isprintable() or len(text) > MAX_SHOWN_CHARACTERS:  # That is refused.
         return text
     return "".join(map(_printable, text))

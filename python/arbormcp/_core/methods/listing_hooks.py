@@ -15,7 +15,7 @@ from arbormcp._wire.listings import LISTINGS, Info
 
 
 class _ListingContext(Context[Any]):
-    """A search lists on behalf of a tool, and hooks must take that for a listing."""
+    """Its `method` is the list method, also when a tool search asks for the list."""
 
     def __init__(self, call: Call, node: ServerNode, kind: Kind) -> None:
         super().__init__(call, node, {})
@@ -43,13 +43,13 @@ async def through_listing_hooks(
             await count_call(call, limits.calls_per_minute)
         call.allow(limits.call_timeout)
     try:
-        return await _seen_by(call, kind, call.services.node, definitions, 0)
+        return await _through_node(call, kind, call.services.node, definitions, 0)
     except BaseException as error:
         raise_masked(call, error)
     raise ToolError("A listing cannot ask the client.")
 
 
-async def _seen_by(
+async def _through_node(
     call: Call,
     kind: Kind,
     node: ServerNode,
@@ -67,7 +67,7 @@ async def _seen_by(
             else:
                 entries.append(definition.info(call.revision))
         for child, theirs in mounted.items():
-            entries += await _seen_by(call, kind, child, theirs, depth + 1)
+            entries += await _through_node(call, kind, child, theirs, depth + 1)
         return entries
 
     context = _ListingContext(call, node, kind)
