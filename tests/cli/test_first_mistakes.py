@@ -1,16 +1,14 @@
 """What a newcomer gets wrong, and whether the answer leads on."""
 
+import json
 import sys
-from unittest.mock import Mock
 
 import httpx
 import pytest
 
-from arbormcp import Client, Remote, Server
 from arbormcp._client.oauth.callback import listening
-from arbormcp._gateway import list_sync as lists
-from tests.support import ROOT
-from tests.support.commands import EXAMPLES, arbormcp, complaint, output, write
+from tests.support import ROOT, Child, call, text_of
+from tests.support.commands import EXAMPLES, RUN, arbormcp, complaint, output, write
 
 NOTES = EXAMPLES / "notes.py"
 
@@ -110,22 +108,21 @@ def test_a_project_in_this_folder_needs_no_cd(tmp_path):
     assert " here. Try it:\n\n  arbormcp call" in said
 
 
-@pytest.mark.anyio
-async def test_a_slow_required_server_is_named_and_trusts_our_certificates(
-    tmp_path, monkeypatch
-):
+def test_a_slow_required_server_is_named_and_trusts_our_certificates(tmp_path):
     source = """
-        import os, arbormcp
+        import os, time, arbormcp
+        while not os.path.exists("may-start"):
+            time.sleep(0.02)
         server = arbormcp.Server("slow")
         server.tool(lambda: os.environ["NODE_EXTRA_CA_CERTS"], name="trusted")
         server.run()
     """
-    command = [sys.executable, write(tmp_path / "slow.py", source)]
-    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "company.pem")
-    monkeypatch.setattr(lists, "START_PATIENCE", 0.001)
-    monkeypatch.setattr(lists, "log", Mock())
-    gateway = Server("gateway")
-    gateway.mount(Remote(command, required=True), "slow")
-    async with Client(gateway) as client:
-        assert (await client.call_tool("slow_trusted")).text == "company.pem"
-    lists.log.info.assert_called_once_with("Waiting for %s, which is required", "slow")
+    script = write(tmp_path / "slow.py", source)
+    entry = {"command": sys.executable, "args": [script.name], "required": True}
+    file = write(tmp_path / "mcp.json", json.dumps({"mcpServers": {"slow": entry}}))
+    with Child(*RUN, file, env={"NODE_EXTRA_CA_CERTS": "company.pem"}) as gateway:
+        try:
+            gateway.logged("Waiting for slow, which is required")
+        finally:
+            write(tmp_path / "may-start", "")
+        assert text_of(gateway.ask(call("slow_trusted"))) == "company.pem"

@@ -93,6 +93,20 @@ def test_each_layout_starts_its_servers_in_the_workspace(
     assert config.warnings == []
 
 
+@pytest.mark.parametrize(
+    "name", [".cursor/mcp.json", ".claude.json", ".config/Code/User/mcp.json"]
+)
+def test_a_users_own_file_starts_its_servers_in_the_current_directory(
+    read, tmp_path, monkeypatch, name
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    project = write(tmp_path / "project" / "README", "").parent
+    monkeypatch.chdir(project)
+    config = read({"a": {"command": "x", "args": ["${workspaceFolder}"]}}, name)
+    assert targets(config) == {"a": Command(["x", str(project)], {}, str(project))}
+
+
 def test_variables_in_the_spellings_of_hosts(read, tmp_path, monkeypatch):
     monkeypatch.setenv("ONE", "${TWO}")
     write(tmp_path / "key.txt", "from a file\n")

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from arbormcp._declare.services import _IDENTITY
 from arbormcp._server.server import Server
+from arbormcp._support.documents import naming_file, read_text
 from arbormcp._support.importing import (
     attribute,
     import_source,
@@ -19,6 +20,7 @@ from arbormcp._support.importing import (
     reporting_user_errors,
     split_reference,
 )
+from arbormcp._support.settings import MIB
 from arbormcp._support.text import split_command
 from arbormcp._wire.errors import StartupError
 
@@ -31,7 +33,8 @@ _USUAL_NAMES = ("server", "mcp", "app")
 _FOREIGN_SERVERS = ("FastMCP", "MCPServer")
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/|$)")
 # Enough to spare other kinds of JSON file a second reading.
-_VERSION_KEY = re.compile(rb'"(openapi|swagger)"\s*:\s*"?\d')
+_VERSION_KEY = re.compile(r'"(openapi|swagger)"\s*:\s*"?\d')
+_MAX_JSON_BYTES = 256 * MIB  # that of the largest kind, an OpenAPI document
 # -P: a file in the current directory must not stand in for one of our imports.
 RUN = [sys.executable, "-P", "-m", "arbormcp", "run"]
 
@@ -219,13 +222,10 @@ def _openapi_source(path: Path) -> object | None:
 
 
 def _names_a_version(path: Path) -> bool:
-    if not path.is_file():
+    if not path.is_file():  # A pipe can be read only once.
         return False
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return False
-    return _VERSION_KEY.search(data.replace(b"\0", b"")) is not None  # or in UTF-16
+    with naming_file(path):
+        return bool(_VERSION_KEY.search(read_text(path, _MAX_JSON_BYTES)))
 
 
 def _import_openapi(source: object, options: Namespace) -> Server:

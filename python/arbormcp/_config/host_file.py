@@ -30,6 +30,11 @@ _HOST_FOLDERS = (
     *(".vscode", ".vs", ".cursor", ".claude", ".gemini", ".copilot", ".github"),
     *(".zed", ".codex", ".roo", ".windsurf", ".amazonq", ".kiro/settings"),
 )
+# Files that belong to a user, and to no workspace.
+_USERS_FILES = (
+    *(".claude.json", "claude_desktop_config.json", "cline_mcp_settings.json"),
+    *(".codeium/windsurf/*", "[Zz]ed/settings.json", "Code*/User/*"),
+)
 
 _STDIO_TYPES = ("stdio", "local")
 _HTTP_TYPES = ("http", "streamablehttp", "sse", "remote")
@@ -108,9 +113,17 @@ def read_host_file(path: Path, document: Json, key: str) -> Config:
 
 
 def _workspace_of(path: Path) -> Path:
+    """Where the host would start the servers of this file.
+
+    A user's own file applies to whichever project they are in. Were its servers to
+    start beside it, an argument such as `.` would give them the whole home directory.
+    """
+    if any(path.match(pattern) for pattern in _USERS_FILES):
+        return Path.cwd()
     for folder in _HOST_FOLDERS:
         if path.parent.match(folder):
-            return path.parents[len(folder.split("/"))]
+            above = path.parents[len(folder.split("/"))]
+            return Path.cwd() if above.resolve() == Path.home().resolve() else above
     return path.parent
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from arbormcp._log.logger import get_logger
 from arbormcp._support.log_setup import configure_default
-from arbormcp._support.settings import setting
+from arbormcp._support.settings import is_set, setting
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
@@ -64,7 +64,7 @@ class Runnable:
                 "To try it, see `arbormcp call --help`",
                 self.name,
             )
-        chose_transport = transport is not None or "MCP_TRANSPORT" in os.environ
+        chose_transport = transport is not None or is_set("MCP_TRANSPORT")
         if (host or port) and not chose_transport:
             log.warning(
                 'host= and port= are unused on stdio. For HTTP, call run("http", ...)'

@@ -10,6 +10,7 @@ import pydantic
 
 import arbormcp.logging
 from arbormcp import Limits, Server, StartupError
+from arbormcp._support.settings import is_set
 
 from ._dialect import Dialect
 from ._records import to_wire
@@ -94,7 +95,7 @@ def configure_logging(level: str | int = "INFO", *args: Any, **kwargs: Any) -> N
         return
     if isinstance(level, str):
         level = logging.getLevelNamesMapping()[level.upper()]
-    if "MCP_LOG_LEVEL" in os.environ:
+    if is_set("MCP_LOG_LEVEL"):
         arbormcp.logging.configure()
     else:
         arbormcp.logging.configure(level=level)
