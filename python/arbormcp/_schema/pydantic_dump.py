@@ -85,19 +85,26 @@ class Dumper:
     def _delegating(self) -> Any:
         """A serializer like the type's own, which hands untyped parts to us."""
         rebuild, (schema, config, *_) = self._to_python.__self__.__reduce__()
-        # For a class that is complete, pydantic would take the serializer that the
-        # class has, and ignore the schema. Another thread that sees the mark missing
-        # meanwhile only builds a serializer of its own.
         classes = {node["cls"] for node in nodes(schema) if "cls" in node}
-        complete = [cls for cls in classes if vars(cls).get("__pydantic_complete__")]
         delegating = _with_delegation(schema)
-        for cls in complete:
-            cls.__pydantic_complete__ = False
-        try:
-            return rebuild(delegating, config)
-        finally:
+        while True:
+            # For a class that is marked complete, pydantic would take the serializer
+            # that the class has, and ignore the schema.
+            complete = list(filter(_is_complete, classes))
             for cls in complete:
-                cls.__pydantic_complete__ = True
+                cls.__pydantic_complete__ = False
+            try:
+                serializer = rebuild(delegating, config)
+                # Another thread that does the same may have put a mark back meanwhile.
+                if not any(map(_is_complete, classes)):
+                    return serializer
+            finally:
+                for cls in complete:
+                    cls.__pydantic_complete__ = True
+
+
+def _is_complete(cls: type) -> bool:
+    return bool(vars(cls).get("__pydantic_complete__"))
 
 
 def _is_untyped(node: Node) -> bool:

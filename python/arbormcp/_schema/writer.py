@@ -132,6 +132,9 @@ class Writer:
 
     def _as_it_is(self, value: Any) -> bytes:
         """What msgspec makes of it, or nothing if that cannot be right."""
+        cls: type = type(value)
+        if self._is_open and _is_model_with_own_rules(cls):
+            return b""
         try:
             data = encode(value)
         except ResultError:
@@ -210,6 +213,14 @@ def _own_shape(cls: type) -> Shape | None:
     return own.shape if own else None
 
 
+@lru_cache(maxsize=1024)
+def _is_model_with_own_rules(cls: type) -> bool:
+    """Whether it is a class of pydantic's that `encode` would not write as declared."""
+    if not hasattr(cls, "__pydantic_serializer__"):
+        return False
+    return dataclasses.is_dataclass(cls) or dumper_of(cls).has_untyped_parts
+
+
 def _holds_own_rules(value: Any) -> bool:
     """Whether some record within it must not be written field by field."""
     try:
@@ -220,9 +231,7 @@ def _holds_own_rules(value: Any) -> bool:
         return False
     declared: set[type] = set()
     for cls in met:
-        if hasattr(cls, "__pydantic_serializer__") and (
-            dataclasses.is_dataclass(cls) or dumper_of(cls).has_untyped_parts
-        ):
+        if _is_model_with_own_rules(cls):
             return True
         own = _own(cls)
         if own is None:
