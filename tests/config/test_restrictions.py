@@ -50,6 +50,7 @@ def served(tmp_path):
         ({"disabled_tools": "absent, wipe"}, READ),
         ({"DisabledTools": [" Wipe "]}, READ),
         ({"disabledTools": ["*"]}, NOTHING),
+        ({"disabledTools": ["absent, wipe"]}, READ),
         ({"disabledTools": []}, ALL),
         ({"includeTools": ["read(a)", "absent"]}, READ),
         ({"includeTools": []}, NOTHING),
@@ -112,6 +113,21 @@ def test_an_entrys_restrictions_hold(served, entry, tools):
 )
 def test_the_settings_around_the_list_hold(served, settings, tools):
     assert served(settings=settings) == tools
+
+
+def test_a_server_with_an_awkward_name_is_recognised(tmp_path):
+    document = {
+        "mcpServers": {
+            "db (live), eu": {"command": "x"},
+            "db (test)": {"command": "x"},
+        },
+        "mcp": {"excluded": ["db (live), eu"]},
+        "permissions": {"deny": ["mcp__db__test___wipe"]},
+    }
+    config = read_config(write(tmp_path / "mcp.json", json.dumps(document)))
+    [entry] = config.servers.values()
+    assert entry.key == "db (test)"
+    assert list(filter(entry.tools.permits, ALL)) == READ
 
 
 def profile(tools, **more):
@@ -190,6 +206,7 @@ def test_the_hosts_other_files_hold(served, tmp_path, monkeypatch):
         ({"toolFilter": {"mode": "block"}}, {}, "db.toolFilter: .* restriction"),
         ({"readOnly": True}, {}, "db.readOnly: .* restriction"),
         ({"excludeTools": [{"name": "wipe"}]}, {}, "db.excludeTools: .* list of names"),
+        ({"excludeTools": ["tag:admin"]}, {}, "db.excludeTools: .* no tags"),
         ({"excludeTools": ["${TOOL}"]}, {}, "db.excludeTools: .* without variables"),
         ({"disabledTools": [], "disabled_tools": ["wipe"]}, {}, "given twice"),
         ({"tools": {"wipe": {"confirm": True}}}, {}, "db.tools.wipe.confirm: "),

@@ -82,14 +82,24 @@ def names(table: Any, path: str, where: str = "") -> list[str] | None:
     value = look_up(table, path)
     if value is None:
         return None
-    listed = value if isinstance(value, list) else [value]
-    if not all(isinstance(one, str) for one in listed):
+    listed = split_patterns(value) if isinstance(value, str) else value
+    if not (isinstance(listed, list) and all(isinstance(one, str) for one in listed)):
         raise ValueError(f'{where}{path}: Make it a list of names, as in ["a", "b"].')
-    # Gemini lets arguments follow a tool's name.
-    texts = [one.partition("(")[0] for one in listed]
-    if any("$" in text for text in texts):
+    # Not in brackets, where Gemini has the arguments of a shell command.
+    if any("$" in one.partition("(")[0] for one in listed):
         raise ValueError(f"{where}{path}: Write each name out, without variables.")
-    return [name for text in texts for name in split_patterns(text)]
+    return [one.strip() for one in listed]
+
+
+def _tool_names(table: Any, path: str, where: str = "") -> list[str] | None:
+    listed = names(table, path, where)
+    if listed is None:
+        return None
+    # Gemini lets arguments follow a tool's name.
+    tools = [name for one in listed for name in split_patterns(one.partition("(")[0])]
+    if any(Pattern.parse(tool).by_tag for tool in tools):
+        raise ValueError(f"{where}{path}: These tools have no tags. Give their names.")
+    return tools
 
 
 def refuse_if_restricting(
@@ -196,14 +206,14 @@ class Restrictions:
     def _read_entry(self, entry: Json, where: str) -> None:
         self.is_off = _is_switched_off(entry, where)
         for key in _DENIED_TOOLS:
-            self._denied += names(entry, key, where) or ()
+            self._denied += _tool_names(entry, key, where) or ()
         for key in _ALLOWED_TOOLS:
-            if (listed := names(entry, key, where)) is not None:
+            if (listed := _tool_names(entry, key, where)) is not None:
                 self._allow_only(listed)
         tools = look_up(entry, "tools")
         if isinstance(tools, dict):
             self._read_tool_tables(tools, f"{where}tools.")
-        elif (listed := names(entry, "tools", where)) is not None:  # Copilot
+        elif (listed := _tool_names(entry, "tools", where)) is not None:  # Copilot
             self._allow_only(listed)
         if _asks(entry, "default_tools_approval_mode", where):
             self._need_approval.append("*")
@@ -249,7 +259,7 @@ class Restrictions:
         if administered := look_up(table, "admin.mcp.config"):
             self.is_off |= self._key not in _table(administered)
         for key in _DENIED_EVERYWHERE:
-            for rule in names(table, key) or ():
+            for rule in _tool_names(table, key) or ():
                 self._denied += [*self._tools_named_by(rule), rule]
         # Gemini starts its servers inside its own sandbox. At the top, a table is
         # another host's, and does not confine servers.
@@ -310,13 +320,16 @@ class Restrictions:
         # Hosts put `_` for any other character in a server's name.
         spellings = [self._key, re.sub(r"[^\w-]", "_", self._key, flags=re.ASCII)]
         server, _, tool = rule.removeprefix("mcp__").partition("__")
-        if rule in ("*", "mcp_*"):
+        if rule in ("*", "mcp_*", *(f"mcp__{one}" for one in spellings)):
             yield "*"
-        elif "__" in rule and Pattern.parse(server).matches(spellings):
+        elif (
+            "*" in server and "__" in rule and Pattern.parse(server).matches(spellings)
+        ):
             yield tool or "*"
-        for prefix in {f"mcp_{one}_" for one in (*spellings, "*")}:
-            if rule.startswith(prefix):
-                yield rule[len(prefix) :]
+        for form in ("mcp__{}__", "mcp_{}_", "{}__"):
+            for prefix in {form.format(one).lower() for one in (*spellings, "*")}:
+                if rule.lower().startswith(prefix):
+                    yield rule[len(prefix) :] or "*"
 
 
 def _url_matches(url: str, pattern: str) -> bool:
