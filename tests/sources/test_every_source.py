@@ -99,6 +99,8 @@ async def test_a_budget_cuts_and_says_so(shop, monkeypatch):
     assert "order 0" in long.text
     assert "Cut to fit" in long.text
     assert len(long.text.encode()) <= 400
+    assert "arbormcp/truncated" not in short.meta
+    assert long.meta["arbormcp/truncated"][0]["total"] == 1000
 
 
 async def test_middleware_sees_changes_and_refuses_calls(shop, refunds):

@@ -26,8 +26,7 @@ def is_read_alike(pattern: str) -> bool:
         inside = re.sub(r"(?s)\\.", "_", part[1:])
         if part.startswith("[") and re.search(_DIFFERS_IN_CLASS, inside):
             return False
-    outline = re.sub(_PART, _placeholder, pattern)
-    return not re.search(_DIFFERS, outline)
+    return not re.search(_DIFFERS, re.sub(_PART, _placeholder, pattern))
 
 
 def _placeholder(part: re.Match[str]) -> str:

@@ -23,6 +23,8 @@ from .walk import NAMED_SUBSCHEMAS, Path, Schema, equality_key, map_subschemas
 # Of a value that is searched for all its violations. Each level counts double, since
 # the members of a recursive `allOf` report the same children again.
 MAX_SEARCHED_PARTS = 20_000
+# For one text, against a pattern that has a lookaround or a backreference.
+MAX_BACKTRACKING_STEPS = 1_000_000
 
 _UNIONS = ("anyOf", "oneOf")
 _PYTHON_PATTERN = "x-arbormcp-python-pattern"
@@ -145,7 +147,7 @@ def _pattern_options() -> Any:
     """The engine's own syntax, in which `\\w` takes any letter, as in Python."""
     from jsonschema_rs import FancyRegexOptions
 
-    return FancyRegexOptions(syntax="engine")
+    return FancyRegexOptions(backtrack_limit=MAX_BACKTRACKING_STEPS, syntax="engine")
 
 
 @lru_cache(maxsize=1024)
