@@ -22,7 +22,7 @@ from arbormcp._jsonschema.walk import with_definitions
 from arbormcp._schema.faults import Fault, Faults
 from arbormcp._schema.from_json_schema import shape_from_schema
 from arbormcp._schema.shapes import LoadContext, load_checked
-from arbormcp._support.numbers import read_float
+from arbormcp._support.numbers import WHOLE_NUMBERS
 from arbormcp._wire.errors import ArgumentError
 from arbormcp._wire.messages import Json
 
@@ -31,15 +31,8 @@ from .schema_graph import Node
 _INVALID = "Invalid arguments"
 
 
-def _read_number(text: str) -> Any:
-    """JSON Schema takes `1.0` for an integer, but to most APIs it is none."""
-    number = read_float(text)
-    if type(number) is float and number.is_integer() and abs(number) < 2**53:
-        return int(number)
-    return number
-
-
-_decode = msgspec.json.Decoder(float_hook=_read_number).decode
+# JSON Schema takes `1.0` for an integer, but to most APIs it is none.
+_decode = WHOLE_NUMBERS.decode
 
 
 class OperationArguments:

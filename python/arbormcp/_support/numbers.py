@@ -57,3 +57,14 @@ def may_hold_non_finite(value: Any, to_msgpack: Callable[[Any], bytes]) -> bool:
         return _NON_FINITE.search(to_msgpack(value)) is not None
     except OverflowError:  # an integer past 64 bits
         return True
+
+
+def _read_whole(text: str) -> float:
+    number = read_float(text)
+    if type(number) is float and number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return number
+
+
+WHOLE_NUMBERS = msgspec.json.Decoder(float_hook=_read_whole)
+"""As `parse`, but `5.0` is the integer 5, as it is to JSON Schema and to JavaScript."""

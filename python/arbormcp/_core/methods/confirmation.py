@@ -15,7 +15,7 @@ from arbormcp._core.call.questions import read_accepted
 from arbormcp._declare.definitions import Tool
 from arbormcp._log.redaction import redact
 from arbormcp._schema.forms import form_for
-from arbormcp._support.numbers import Rounded, all_digits, read_float
+from arbormcp._support.numbers import WHOLE_NUMBERS, all_digits
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable
@@ -108,24 +108,15 @@ def _message(tool: Tool, lines: list[str]) -> str:
     return encodable(message)
 
 
-def _number(text: str) -> float:
-    """Every digit is kept, but 5.0 is 5, as a JavaScript client sends it again."""
-    number = read_float(text)
-    if type(number) is not Rounded and number.is_integer() and abs(number) < 2**53:
-        return int(number)
-    return number
-
-
-_DECODER = msgspec.json.Decoder(float_hook=_number)
 _ENCODER = msgspec.json.Encoder(enc_hook=all_digits, order="sorted")
 
 
 def _as_sent(call: Call) -> dict[str, Any]:
     """Not as validated, since a type may hide a field when it is written."""
     assert isinstance(call.params, Named)
-    sent = decoded_arguments(call.params.arguments, _DECODER)
+    sent = decoded_arguments(call.params.arguments, WHOLE_NUMBERS)
     if isinstance(sent, str):  # Repair has taken it for an object.
-        sent = decoded_arguments(sent.strip().encode() or b"{}", _DECODER)
+        sent = decoded_arguments(sent.strip().encode() or b"{}", WHOLE_NUMBERS)
     return sent or {}
 
 
