@@ -15,6 +15,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 
 from arbormcp import (
+    Client,
     Context,
     DefinitionError,
     Error,
@@ -230,3 +231,11 @@ async def test_the_model_reads_the_data_of_a_result_with_no_text(content, is_err
     async with server.running():
         (message,) = await run(await to_tools(server), ("total", {}))
     assert '{"total":3641}' in str(message.content)
+
+
+async def test_the_model_reads_that_a_call_which_timed_out_may_have_run():
+    server = Server("s")
+    server.tool(name="pay")(anyio.sleep_forever)
+    async with Client(server, timeout=0.2) as client:
+        (message,) = await run(await to_tools(client), ("pay", {}))
+    assert message.status == "error" and "may have run" in message.content

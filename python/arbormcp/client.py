@@ -8,7 +8,7 @@ from arbormcp._client.answers import CAPABILITIES, Answers, Script
 from arbormcp._client.calls import BaseClient, OnLog, Task, check_timeout
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
-from arbormcp._client.messages import Handlers, Json
+from arbormcp._client.messages import Handlers
 from arbormcp._client.remote import Remote, Word, check_revision
 from arbormcp._client.results import CallResult, Change, LogMessage, Progress
 from arbormcp._client.transport import Transport, transport_for
@@ -19,6 +19,7 @@ from arbormcp._loops.tasks import ContextTask
 from arbormcp._server.server import Server
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import Error
+from arbormcp._wire.messages import Json
 from arbormcp._wire.params import SEVERITY
 from arbormcp._wire.revisions import NEWEST
 

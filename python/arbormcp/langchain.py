@@ -21,7 +21,6 @@ from anyio.lowlevel import current_token
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect_through
 from arbormcp._client.errors import ConnectionFailed, TimedOut
-from arbormcp._client.messages import Json
 from arbormcp._client.task_polling import TaskCancelled
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.blocks import block_to_wire
@@ -37,6 +36,7 @@ from arbormcp._wire.errors import (
     missing_extra,
 )
 from arbormcp._wire.listings import ToolInfo
+from arbormcp._wire.messages import Json
 from arbormcp._wire.revisions import NEWEST
 from arbormcp.client import Client
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from arbormcp import client
 from arbormcp._client.answers import Answers, Script
-from arbormcp._client.messages import Json
 from arbormcp._client.results import LogMessage, Progress
 from arbormcp._in_process import InProcessTransport, joined
 from arbormcp._server.server import Server
 from arbormcp._support.callables import Function
 from arbormcp._wire.errors import Error
+from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import Principal
 from arbormcp._wire.revisions import NEWEST
 

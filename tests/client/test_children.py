@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -200,6 +201,14 @@ async def test_a_cancelled_client_ends_a_child_that_will_not_go(caplog):
             await anyio.sleep_forever()
     assert not is_running(pid)
     assert "TERM" in caplog.text
+
+
+@on_linux
+async def test_a_frozen_child_can_be_killed_at_once():
+    async with connect(misbehaving()) as connection:
+        await connection.request("tools/call", {"name": "stubborn", "arguments": {}})
+        connection.transport.kill()
+        assert (await connection.wait_ended()).exit_status == 128 + signal.SIGKILL
 
 
 HOLD = """

@@ -9,8 +9,7 @@ import msgspec
 
 from arbormcp._schema.encoding import encode
 from arbormcp._wire.errors import Declined, Error
-
-from .messages import Json
+from arbormcp._wire.messages import Json
 
 Script = Sequence[Any] | Callable[[Json], Any]
 

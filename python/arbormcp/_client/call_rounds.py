@@ -6,11 +6,12 @@ import anyio
 from msgspec import Struct
 
 from arbormcp._wire.errors import Error
+from arbormcp._wire.messages import Json
 
 from .connection import Connection
 from .errors import TimedOut, call_has_begun, not_mcp
 from .inbox import QUESTIONS
-from .messages import NO_HANDLERS, Handlers, Json, convert, decode
+from .messages import NO_HANDLERS, Handlers, convert, decode
 from .task_polling import CANCEL_SECONDS, MIN_POLL_SECONDS, TaskPoller
 
 MAX_ROUNDS = 200

@@ -20,12 +20,13 @@ from arbormcp._wire.listings import (
     ResourceInfo,
     ToolInfo,
 )
+from arbormcp._wire.messages import Json
 from arbormcp._wire.params import TASKS_EXTENSION
 
 from .call_rounds import Answer, CallRounds
 from .changes import Changes, listening
 from .connection import Connection
-from .messages import NO_HANDLERS, Handlers, Json, complete, convert, decode
+from .messages import NO_HANDLERS, Handlers, complete, convert, decode
 from .results import (
     CallResult,
     Contents,

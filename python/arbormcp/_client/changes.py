@@ -9,10 +9,11 @@ import anyio
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._wire.errors import Error
 from arbormcp._wire.listings import LIST_CAPABILITIES
+from arbormcp._wire.messages import Json
 
 from .connection import Connection
 from .errors import ConnectionFailed, TimedOut
-from .messages import Json, convert
+from .messages import convert
 from .results import Change
 from .subscriptions import UPDATED, URIS
 

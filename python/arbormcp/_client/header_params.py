@@ -8,8 +8,7 @@ from msgspec import Raw
 from arbormcp._declare.header_params import mirrored_arguments
 from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import DefinitionError
-
-from .messages import Json
+from arbormcp._wire.messages import Json
 
 log = get_logger("client")
 

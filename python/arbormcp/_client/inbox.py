@@ -26,13 +26,13 @@ from arbormcp._wire.errors import (
     RATE_LIMITED,
     RPCError,
 )
-from arbormcp._wire.messages import failure, success
+from arbormcp._wire.messages import Json, failure, success
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST
 
 from .cancelled_calls import CancelledCalls
 from .errors import ConnectionFailed, call_has_begun
-from .messages import Handlers, Json, OnNotice
+from .messages import Handlers, OnNotice
 from .pending_request import Caller, PendingRequest
 
 log = get_logger("client")

@@ -9,11 +9,12 @@ from msgspec import Struct, field
 from arbormcp._loops.tasks import background
 from arbormcp._native import VERSION
 from arbormcp._wire.errors import UNSUPPORTED_VERSION, RPCError
+from arbormcp._wire.messages import Json
 from arbormcp._wire.params import PREFIX, TASKS_EXTENSION
 from arbormcp._wire.revisions import LEGACY, NEWEST, NEWEST_LEGACY, REVISIONS, Revision
 
 from .errors import ConnectionFailed
-from .messages import Json, convert, decode
+from .messages import convert, decode
 
 # Some old servers ignore a method that they do not know.
 SILENCE_SECONDS = 2.0

@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeVar
 import anyio
 
 from arbormcp._loops.waiting import DeadlineTimer
+from arbormcp._wire.messages import Json
 
 from .errors import ConnectionFailed
-from .messages import Handlers, Json
+from .messages import Handlers
 
 T = TypeVar("T")
 

@@ -6,9 +6,10 @@ from msgspec import Struct, field
 
 from arbormcp._declare.blocks import block_from_wire
 from arbormcp._wire.content import Message, Text
+from arbormcp._wire.messages import Json
 
 from .errors import not_mcp
-from .messages import Json, complete, convert
+from .messages import complete, convert
 
 
 class CallResult(Struct, frozen=True):

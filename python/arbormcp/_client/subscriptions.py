@@ -15,10 +15,11 @@ from anyio.abc import TaskStatus
 
 from arbormcp._wire.errors import Error, RPCError
 from arbormcp._wire.listings import LIST_CAPABILITIES
+from arbormcp._wire.messages import Json
 
 from .errors import ConnectionFailed, not_mcp
 from .inbox import CANCELLED, Inbox
-from .messages import NO_HANDLERS, Handlers, Json, OnNotice
+from .messages import NO_HANDLERS, Handlers, OnNotice
 from .transport import Transport
 
 UNSUBSCRIBE_SECONDS = 10

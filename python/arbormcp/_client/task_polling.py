@@ -11,9 +11,10 @@ import anyio
 from msgspec import Raw, Struct
 
 from arbormcp._wire.errors import RATE_LIMITED, UNAVAILABLE, Error, RPCError
+from arbormcp._wire.messages import Json
 
 from .errors import ConnectionFailed, SignInFailed, call_has_begun, not_mcp
-from .messages import Failure, Json, decode
+from .messages import Failure, decode
 
 DEFAULT_POLL_MS = 1000
 MIN_POLL_SECONDS = 0.01
