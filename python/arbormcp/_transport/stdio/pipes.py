@@ -10,11 +10,11 @@ from functools import partial
 
 import anyio
 
+from arbormcp._support.tuning import keep_large_blocks
 from arbormcp._threads.pool import Threads
 
 READ_SIZE = 64 * 1024
 WIDE_PIPE = 1024 * 1024
-KEPT_BLOCK = 4 * 1024 * 1024
 RETRY_AFTER = 0.005
 
 _claimed: "Pipes | None" = None
@@ -54,7 +54,10 @@ def release() -> None:
 
 
 class Pipes:
-    """Pipes and sockets are polled. Files, screens and Windows use threads."""
+    """The descriptors of the protocol's input and output.
+
+    Pipes and sockets are polled. Files, terminals' output and Windows use threads.
+    """
 
     def __init__(self, source: int, sink: int) -> None:
         self.source = source
@@ -114,9 +117,7 @@ class Pipes:
         if sys.platform == "linux":
             import fcntl
 
-            # Once glibc has freed a block, it keeps twice as much for reuse. Otherwise
-            # it returns each result's pages, and faulting them in is most of the cost.
-            bytes(KEPT_BLOCK)
+            keep_large_blocks()
             # A pipe holds 64 KiB, so a large result would wake both sides many times.
             with suppress(OSError):  # It is a socket, or the user's quota is spent.
                 fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, WIDE_PIPE)
