@@ -7,7 +7,7 @@ import pytest
 
 from arbormcp import HTTPConfig, Server
 from arbormcp._core.call import sessions
-from tests.support import KEY, initialize, legacy
+from tests.support import KEY, initialize, legacy, serving_http
 
 pytestmark = pytest.mark.anyio
 
@@ -66,3 +66,26 @@ async def test_the_oldest_abandoned_session_is_ended_to_make_room(use):
         left = [await session_using(web, USES[use]) for _ in range(ROOM + 5)]
         assert await status_of(web, left[0]) == 404
         assert await status_of(web, left[-ROOM // 2]) == 200
+
+
+def test_a_session_with_an_open_stream_is_never_ended_to_make_room(backend):
+    script = (
+        "from arbormcp import Server; from arbormcp._core.call import sessions\n"
+        f"sessions.MAX_SUBSCRIPTIONS = {ROOM}; Server('s').run()"
+    )
+    with serving_http("-c", script, env={"MCP_BACKEND": backend}) as web:
+
+        def subscribed():
+            session = web.session()
+            reply = web.post("/mcp", json=USES["subscription"], headers=session)
+            assert "result" in reply.json()
+            return session
+
+        def status(session):
+            return web.post("/mcp", json=legacy("ping"), headers=session).status_code
+
+        listening, idle = subscribed(), subscribed()
+        with web.stream("GET", "/mcp", headers=listening):
+            for _ in range(2 * ROOM):
+                subscribed()
+            assert (status(listening), status(idle)) == (200, 404)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 PAGE_ENTRIES = 1_000
 PAGE_BYTES = 4 * 1024 * 1024
 # Where each page costs as much as the whole list, the pages grow to stay this few.
-FEW_PAGES = 10
+FEW_PAGES = 4
 
 INVALID_CURSOR = "Invalid cursor. List again without one."
 LOST_PLACE = "The list has changed where this cursor stood. List again without one."
