@@ -5,7 +5,15 @@ from typing import Annotated
 import anyio
 import pytest
 
-from arbormcp import Context, Depends, RPCError, Server, ToolAnnotations, ToolError
+from arbormcp import (
+    Context,
+    Depends,
+    Limits,
+    RPCError,
+    Server,
+    ToolAnnotations,
+    ToolError,
+)
 from arbormcp.testing import Client
 
 pytestmark = pytest.mark.anyio
@@ -122,3 +130,14 @@ async def test_a_commit_that_fails_after_another_says_so(server, saved):
         assert not saved
         assert (await client.call_tool("pay_and_book")).text.endswith(PERHAPS_SAVED)
         assert saved == ["payment"]
+
+
+@pytest.mark.parametrize("value", [float("nan"), "x" * 2_000], ids=["invalid", "large"])
+async def test_a_write_whose_result_cannot_be_sent_says_that_it_ran(value):
+    server = Server("bank", limits=Limits(max_result_bytes=1_000))
+    server.tool(lambda: value, name="pay", annotations=ToolAnnotations.MUTABLE_WRITE)
+    server.tool(lambda: value, name="read", annotations=ToolAnnotations.READ_ONLY)
+    async with Client(server) as client:
+        paid, read = await client.call_tool("pay"), await client.call_tool("read")
+    assert paid.is_error and paid.text.endswith(PERHAPS_SAVED)
+    assert read.is_error and "did run" not in read.text

@@ -23,7 +23,13 @@ from .call import Call
 from .context import Context
 from .dependencies import DependencyScope, ReturnedError
 from .questions import InterimResult, RerunHandler
-from .replies import check_size, raise_masked, saved_work, unfinished
+from .replies import (
+    check_size,
+    is_marked_as_writing,
+    raise_masked,
+    saved_work,
+    unfinished,
+)
 
 D = TypeVar("D", bound=Definition)
 
@@ -147,10 +153,16 @@ async def handle(
         value = await function(**arguments)
     else:
         value = await call.services.threads.run(partial(function, **arguments))
-    if context is None and call.questions is None:
-        # No middleware looks at the outcome, so the reply can check its size.
-        return value, steps.render(call, definition, value)
-    return checked(call, definition, steps, value)
+    try:
+        if context is None and call.questions is None:
+            # No middleware looks at the outcome, so the reply can check its size.
+            return value, steps.render(call, definition, value)
+        return checked(call, definition, steps, value)
+    except ToolError:
+        # It has no provider to roll back, and the model must not simply try again.
+        if call.commit == "none" and is_marked_as_writing(definition):
+            call.commit = "uncertain"
+        raise
 
 
 async def _handle_supplied(

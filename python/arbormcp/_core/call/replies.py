@@ -6,6 +6,7 @@ from typing import Any
 import anyio
 from msgspec.json import encode
 
+from arbormcp._declare.definitions import Definition, Tool
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import being_cancelled
 from arbormcp._native import FAULT, REQUEST
@@ -89,7 +90,7 @@ def reply(call: Call, result: Result, any_size: bool = False) -> bytes:
         if type(result) is EndsWithMeta:
             cut, end = 2, call.services.options.stamp_in_meta
     if len(result) > call.services.limits.max_result_bytes and not any_size:
-        return failure_reply(call, too_large(call, len(result)))
+        return too_large_reply(call, len(result))
     # In one step, since each copy of a large result costs as much as encoding it.
     return b'{"jsonrpc":"2.0","id":%b,"result":%.*b%b}' % (
         encode(call.id),
@@ -104,10 +105,25 @@ def check_size(call: Call, result: Result) -> None:
     if not isinstance(result, bytes):
         result = _encoded(call, result)
     if len(result) > call.services.limits.max_result_bytes:
-        raise ToolError(too_large(call, len(result)))
+        raise ToolError(_too_large(call, len(result)))
 
 
-def too_large(call: Call, size: int) -> str:
+def too_large_reply(call: Call, size: int) -> bytes:
+    """In place of the result of a call that has run to its end."""
+    text = _too_large(call, size)
+    if is_marked_as_writing(call.definition):
+        text += f"\n{saved_work(call)}"
+    return failure_reply(call, text)
+
+
+def is_marked_as_writing(definition: Definition | None) -> bool:
+    """Unmarked tools mostly read, and should be called again with other arguments."""
+    if not isinstance(definition, Tool) or definition.is_read_only:
+        return False
+    return definition.annotations is not None or bool(definition.confirm)
+
+
+def _too_large(call: Call, size: int) -> str:
     limit = call.services.limits.max_result_bytes
     return (
         f"The result is {size:,} bytes, past the limit of {limit:,} "

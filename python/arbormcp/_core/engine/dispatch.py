@@ -8,7 +8,7 @@ import msgspec
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import InterimResult
-from arbormcp._core.call.replies import failure_reply, refuse, reply, too_large
+from arbormcp._core.call.replies import refuse, reply, too_large_reply
 from arbormcp._core.methods import handshake
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.extension import MethodHandler, method_handler
@@ -116,7 +116,7 @@ class Dispatcher:
                 answer = await self._respond(member)
             size += len(answer or b"")
             if answer and size > call.services.limits.max_result_bytes:
-                answer = failure_reply(member, too_large(member, size))
+                answer = too_large_reply(member, size)
             replies[index] = answer
 
         async with anyio.create_task_group() as members:
