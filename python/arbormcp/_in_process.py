@@ -103,10 +103,14 @@ class InProcessTransport:
     def kill(self) -> None:
         """There is no process to end."""
 
-    def handshake(self) -> Handshake:
+    def handshake(self) -> Handshake | None:
         """What `server/discover` would tell, so traces show only the calls made."""
         engine = self._peer.engine
         options = engine.services.options
+        if not options.instructions and any(
+            one.remotes for one in engine.node.family()
+        ):
+            return None  # Only a request can fetch the mounted servers' instructions.
         return Handshake(
             NEWEST,
             capabilities=capabilities(engine.catalog, NEWEST),

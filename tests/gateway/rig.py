@@ -7,7 +7,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from arbormcp import Remote, Server
+from arbormcp import Remote, Server, testing
+from arbormcp.auth import Principal
 from arbormcp.retry import Backoff
 from tests.support import PATIENCE
 
@@ -30,6 +31,9 @@ each_pairing = pytest.mark.parametrize(
     ids=["new-to-new", "new-to-old", "old-to-new", "old-to-old"],
 )
 
+# For a test that has to wait for one of the gateway's own periods.
+on_one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
 
 def scripted_command(results=None):
     return [
@@ -50,6 +54,26 @@ def gateway_of(remote, namespace="up", **options):
     return server
 
 
+def client_of(server, name, **options):
+    return testing.Client(server, principal=Principal(name), **options)
+
+
+def listing(*tools):
+    """A `tools/list` for the scripted server, of names or whole entries."""
+    entries = [{"name": one} if isinstance(one, str) else one for one in tools]
+    return {"tools/list": {"tools": entries}}
+
+
+async def pid_of(client, tool="up_calls"):
+    return (await said(client, tool))["pid"]
+
+
+async def until(condition):
+    with anyio.fail_after(PATIENCE):
+        while not condition():
+            await anyio.sleep(0.02)
+
+
 async def said(client, tool, arguments=None):
     """The JSON in the text of a result."""
     result = await client.call_tool(tool, arguments)
@@ -66,6 +90,14 @@ async def eventually(check):
         while not (value := await check()):
             await anyio.sleep(0.02)
     return value
+
+
+async def first_success(client, tool, arguments=None):
+    async def works():
+        result = await client.call_tool(tool, arguments)
+        return not result.is_error and result
+
+    return await eventually(works)
 
 
 async def raw(server, message):

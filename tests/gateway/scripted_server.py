@@ -4,6 +4,7 @@ Its one argument is JSON: a result by method, in place of the usual one. "silenc
 stands for no reply at all.
 """
 
+import fcntl
 import json
 import os
 import sys
@@ -17,8 +18,11 @@ TOOLS = [
     "environment",
     "flood",
     "hold",
+    "quit",
     "raw",
+    "relist",
     "repeat",
+    "touch",
 ]
 results = {
     "initialize": {
@@ -27,6 +31,7 @@ results = {
     },
     "tools/list": {"tools": [{"name": name, "inputSchema": {}} for name in TOOLS]},
     "resources/list": {"resources": []},
+    "ping": {},
     **json.loads(sys.argv[1]),
 }
 received = []  # Each tool that was called, cancellation and subscription.
@@ -68,6 +73,19 @@ def call(id, name, arguments, line):
         for _ in range(500):
             send(method="notifications/tools/list_changed")
         reply(id, None)
+    elif name == "quit":
+        reply(id, os.getpid())
+        os._exit(0)
+    elif name == "relist":  # Its arguments are results by method, from now on.
+        results.update(arguments)
+        for changed in "tools", "resources":
+            send(method=f"notifications/{changed}/list_changed")
+        reply(id, None)
+    elif name == "touch":
+        if f"resources/subscribe {arguments['uri']}" in received:
+            uri = arguments["uri"] + arguments.get("part", "")
+            send(method="notifications/resources/updated", params={"uri": uri})
+        reply(id, None)
     elif name == "raw":
         write(arguments["line"].replace("ID", str(id)))
     elif name == "repeat":
@@ -75,6 +93,9 @@ def call(id, name, arguments, line):
     return None
 
 
+if "lock" in results:  # Only one copy can run.
+    lock = open(results["lock"], "w")  # noqa: SIM115
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 time.sleep(results.get("delay", 0))
 while not os.path.exists(results.get("wait for", ".")):
     time.sleep(0.01)

@@ -11,9 +11,11 @@ from arbormcp.content import Text
 from tests.gateway.rig import (
     LEGACY,
     MODERN,
+    client_of,
     each_pairing,
     eventually,
     gateway_of,
+    listing,
     said,
     scripted,
     tool_names,
@@ -202,14 +204,34 @@ async def test_numbers_and_unknown_members_are_not_rewritten():
         assert result.replace("\r", "")[:-1].encode() in reply
 
 
-async def test_a_link_leads_to_the_server_that_gave_it():
-    contents = {"contents": [{"uri": "made://1", "text": "fresh"}]}
-    link = {"type": "resource_link", "uri": "made://1", "name": "1"}
+async def test_instructions_are_those_of_the_servers_that_the_caller_may_use(revision):
+    def instructing(text):
+        about = {"protocolVersion": LEGACY, "capabilities": {}, "instructions": text}
+        return scripted({"initialize": about}, required=True)
+
     server = Server("gateway")
-    server.mount(scripted({"resources/read": {"contents": []}}, required=True), "other")
-    server.mount(scripted({"resources/read": contents}, required=True), "up")
+    server.mount(instructing("Search first."), "wiki")
+    server.mount(instructing("Ask payroll."), "pay", scopes=["pay"])
+    async with client_of(server, "ann", revision=revision) as ann:
+        assert ann.instructions == (
+            "# wiki (its tools' names begin with wiki_)\n\nSearch first."
+        )
+    async with Client(
+        gateway_of(instructing("Theirs."), instructions="Ours.")
+    ) as client:
+        assert client.instructions == "Ours."
+
+
+async def test_a_name_that_is_too_long_with_its_namespaces_is_shortened(monkeypatch):
+    names = ["x" * 60 + "_by_region", "x" * 60 + "_by_month"]
+    script = {**listing(*names), "tools/call": {"content": []}}
+    server = Server("outer")
+    server.mount(gateway_of(scripted(script, required=True)), "in")
     async with Client(server) as client:
-        with pytest.raises(RPCError, match="not found"):
-            await client.read_resource("made://1")
-        await client.call_tool("up_answer", {"result": {"content": [link]}})
-        assert (await client.read_resource("made://1"))[0].text == "fresh"
+        listed = await tool_names(client)
+        assert len(set(listed)) == 2 and {len(name) for name in listed} == {64}
+        assert not (await client.call_tool(listed[0])).is_error
+    monkeypatch.setenv("MCP_TOOLS", "-*_by_region")
+    server.tool(name="local_by_region")(lambda: None)
+    async with Client(server) as client:
+        assert await tool_names(client) == listed[1:]

@@ -17,15 +17,18 @@ from arbormcp import (
 )
 from arbormcp.auth import Principal
 from arbormcp.content import Text
-from tests.gateway.rig import each_pairing, gateway_of, raw, said, scripted, tool_names
+from tests.gateway.rig import (
+    each_pairing,
+    gateway_of,
+    listing,
+    raw,
+    said,
+    scripted,
+    tool_names,
+)
 from tests.support import call
 
 pytestmark = pytest.mark.anyio
-
-
-def listing(*names):
-    tools = [{"name": name, "inputSchema": {}} for name in names]
-    return {"tools/list": {"tools": tools}}
 
 
 async def test_scopes_guard_everything_of_a_mount(modern):

@@ -1,20 +1,26 @@
 """A remote server's questions and tasks, and that no answer repeats a call."""
 
 import json
+import os
+import signal
+import sys
 from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import anyio
 import pytest
 
-from arbormcp import Client, Limits, RPCError, testing
-from arbormcp._gateway import rejoining
+from arbormcp import Client, Limits, Remote, RPCError, testing
 from arbormcp.auth import Principal
+from arbormcp.retry import Backoff
 from tests.gateway.rig import (
+    FEATUREFUL_SERVER,
     LEGACY,
+    client_of,
     each_pairing,
     eventually,
     gateway_of,
+    on_one_backend,
     raw,
     said,
     scripted,
@@ -91,7 +97,7 @@ async def test_a_question_after_call_next_does_not_repeat_the_call(revision):
 
     async with Client(server, revision=revision, answers=[True]) as client:
         result = await client.call_tool("up_repeat")
-        assert result.is_error and "is not repeated" in result.text
+        assert result.is_error and "not repeated" in result.text
         assert (await said(client, "up_calls"))["calls"] == ["repeat"]
 
 
@@ -157,7 +163,7 @@ async def test_with_one_call_at_a_time_each_caller_gets_its_own_question(revisio
 @asynccontextmanager
 async def after_anns_cancelled_call(revision):
     """Gives Ann, Bob, and the id of the call that the server has not answered."""
-    server = gateway_of(scripted(concurrency=1))
+    server = gateway_of(scripted(concurrency=1, shared=True))
     ann, bob = (
         testing.Client(
             server, revision=revision, principal=user, answers=lambda _: True
@@ -204,10 +210,105 @@ async def test_a_late_reply_shows_that_a_cancelled_call_has_ended(revision):
 async def test_one_users_roots_never_go_into_a_shared_session(revision):
     options = {"principal": Principal("ann"), "answers": [["file:///ann"]]}
     async with testing.Client(
-        gateway_of(scripted()), revision=revision, **options
+        gateway_of(scripted(shared=True)), revision=revision, **options
     ) as ann:
         answer = await said(ann, "up_ask", {"method": "roots/list"})
         assert "has no roots" in answer["message"] and ann.questions == []
+
+
+async def test_a_principals_own_session_gets_its_roots(revision):
+    server, answers = gateway_of(scripted()), [["file:///ann"]]
+    async with client_of(server, "ann", revision=revision, answers=answers) as ann:
+        answer = await said(ann, "up_ask", {"method": "roots/list"})
+        assert [root["uri"] for root in answer["roots"]] == ["file:///ann"]
+
+
+async def test_one_clients_calls_can_all_ask_at_once(revision):
+    async def ask(name):
+        fields = {"fields": {name: {"type": "string"}}}
+        assert (await said(ann, "up_ask", fields))["content"] == {name: name.upper()}
+
+    def answer(question):
+        [name] = question["requestedSchema"]["properties"]
+        return {name: name.upper()}
+
+    server = gateway_of(scripted(required=True))
+    async with (
+        client_of(server, "ann", revision=revision, answers=answer) as ann,
+        anyio.create_task_group() as group,
+    ):
+        for name in "abcde":
+            group.start_soon(ask, name)
+
+
+async def test_an_unanswered_question_holds_up_no_other_principal():
+    def leave(question):
+        raise LookupError
+
+    server = gateway_of(scripted(concurrency=1))
+    async with (
+        client_of(server, "ann", answers=leave) as ann,
+        client_of(server, "bob") as bob,
+    ):
+        with pytest.raises(LookupError):
+            await ann.call_tool("up_ask")
+        assert (await said(bob, "up_calls"))["calls"] == []
+
+
+@pytest.mark.parametrize("principal", [None, Principal("api-key")], ids=["none", "key"])
+async def test_clients_that_are_one_principal_get_nothing_of_each_other(principal):
+    server = gateway_of(scripted(concurrency=1))
+    one, other = (
+        testing.Client(server, principal=principal, answers=lambda _: True)
+        for _ in range(2)
+    )
+    async with one, other:
+        async with anyio.create_task_group() as group:
+            leave = lambda message: group.cancel_scope.cancel()  # noqa: E731
+            await one.call_tool("up_raw", {"line": LOG}, on_log=leave)
+        await other.call_tool("up_raw", {"line": f"{LOG}\n{REPLY}"})
+        assert "cancelled call" in (await said(other, "up_ask"))["message"]
+        assert (other.logs, other.questions) == ([], [])
+
+
+async def test_a_page_that_an_old_server_wants_opened_becomes_a_question():
+    page = {"elicitationId": "1", "url": "https://a.example/c", "message": "Connect"}
+    data = {"elicitations": [{"mode": "url", **page}]}
+    refusal = {"error": {"code": -32042, "message": "Not yet.", "data": data}}
+    server = gateway_of(scripted())
+    async with (
+        testing.Client(server, answers=[True, False]) as new,
+        Client(server) as unable,
+        Client(server, revision=LEGACY) as old,
+    ):
+        assert (await new.call_tool("up_answer", refusal)).text == "The user declined."
+        assert [one["url"] for one in new.questions] == [page["url"]] * 2
+        assert (await said(new, "up_calls"))["calls"] == ["answer"] * 2
+        result = await unable.call_tool("up_answer", refusal)
+        assert result.is_error and "Connect: https://a.example/c" in result.text
+        with pytest.raises(RPCError) as caught:
+            await old.call_tool("up_answer", refusal)
+        assert (caught.value.code, caught.value.data) == (-32042, data)
+
+
+@on_one_backend
+async def test_a_call_that_has_asked_is_never_said_not_to_have_run(
+    anyio_backend, revision
+):
+    async def kill_the_server(question):
+        os.kill(pid, signal.SIGKILL)
+        while "did not run" not in (await other.call_tool("up_pid")).text:
+            await anyio.sleep(0.02)
+        return "Ann"
+
+    never = Backoff(initial_delay=600)
+    server = gateway_of(Remote([sys.executable, FEATUREFUL_SERVER], restart=never))
+    async with (
+        Client(server, revision=revision, answers=kill_the_server) as client,
+        Client(server) as other,
+    ):
+        pid = int((await client.call_tool("up_pid")).text)
+        assert "may have run" in (await client.call_tool("up_interview")).text
 
 
 async def test_a_form_is_fitted_to_an_older_caller():
@@ -221,8 +322,9 @@ async def test_a_form_is_fitted_to_an_older_caller():
         }
 
 
+@on_one_backend
 async def test_a_retry_that_reaches_another_worker_rejoins_the_call(
-    tmp_path, monkeypatch
+    anyio_backend, tmp_path
 ):
     redis = Redis(tmp_path)
     redis.start()
@@ -235,7 +337,6 @@ async def test_a_retry_that_reaches_another_worker_rejoins_the_call(
             first = await raw(one, asking())
             second = await raw(other, asking(first, answer=None))
             assert json.loads(text_of(await raw(other, asking(second)))) == YES
-            monkeypatch.setattr(rejoining, "SILENCE_SECONDS", 0.1)
             assert "no longer open" in text_of(await raw(other, asking(second)))
             assert (await calls_of(one), await calls_of(other)) == (["ask"], [])
     finally:

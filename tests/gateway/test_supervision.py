@@ -1,16 +1,18 @@
 """A server that is down, slow, flooding or malformed costs only its own tools."""
 
 import json
+import os
+import signal
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
 import anyio
 import pytest
 
-from arbormcp import Client, Remote, RPCError, Server, StartupError
-from arbormcp._gateway import list_sync as lists
+from arbormcp import Client, Limits, Remote, RPCError, Server, StartupError
 from arbormcp.client import BrowserLogin
 from arbormcp.retry import Backoff
 from tests.gateway.rig import (
@@ -19,25 +21,20 @@ from tests.gateway.rig import (
     MODERN,
     QUICKLY,
     eventually,
+    first_success,
     gateway_of,
     is_running,
+    on_one_backend,
+    pid_of,
     said,
     scripted,
+    scripted_command,
     tool_names,
+    until,
 )
 from tests.support import KEY, PATIENCE, free_port, serving_http
 
 pytestmark = pytest.mark.anyio
-
-
-async def back(client, tool, arguments=None):
-    """The first result that is no error."""
-
-    async def works():
-        result = await client.call_tool(tool, arguments)
-        return not result.is_error and result
-
-    return await eventually(works)
 
 
 async def test_a_child_that_dies_is_restarted_and_its_call_is_not():
@@ -47,7 +44,7 @@ async def test_a_child_that_dies_is_restarted_and_its_call_is_not():
         assert result.is_error
         assert "'up' failed" in result.text and "status 3" in result.text
         assert "may have run, and was not repeated" in result.text
-        await back(client, "up_calls")
+        await first_success(client, "up_calls")
         second = await said(client, "up_calls")
         assert second["pid"] != first and second["calls"] == []
     assert not is_running(second["pid"])
@@ -75,8 +72,8 @@ async def test_restarts_slow_down(tmp_path):
     assert float(times[4]) - float(times[3]) >= 0.64
 
 
-async def test_servers_that_are_missing_silent_or_down_cost_no_other(monkeypatch):
-    monkeypatch.setattr(lists, "START_PATIENCE", 0.2)
+@on_one_backend
+async def test_servers_that_are_missing_silent_or_down_cost_no_other(anyio_backend):
     server = Server("gateway")
     server.mount(Remote(["no-such-program-anywhere"]), "missing")
     server.mount(scripted({"initialize": "silence"}), "silent")
@@ -96,13 +93,11 @@ async def test_servers_that_are_missing_silent_or_down_cost_no_other(monkeypatch
                 await client.call_tool(f"{name}_tool")
 
 
-async def test_a_latecomer_announces_its_tools(monkeypatch, tmp_path, revision):
+@on_one_backend
+async def test_a_latecomer_announces_its_tools(anyio_backend, tmp_path):
     go = tmp_path / "go"
-    monkeypatch.setattr(lists, "START_PATIENCE", 0)
     async with (
-        Client(
-            gateway_of(scripted({"wait for": str(go)})), revision=revision
-        ) as client,
+        Client(gateway_of(scripted({"wait for": str(go)}))) as client,
         client.listen() as changes,
     ):
         assert await tool_names(client) == []
@@ -165,15 +160,89 @@ async def test_a_flood_of_changes_is_not_a_flood_of_fetches():
         assert (await said(client, "up_calls"))["lists"] < 20
 
 
-async def test_a_list_with_a_lifetime_is_fetched_again(monkeypatch):
-    monkeypatch.setattr(lists, "PAUSE_SECONDS", 0.01)
-    listing = {"tools": [{"name": "calls"}], "ttlMs": 10}
+@on_one_backend
+async def test_an_expired_list_is_fetched_for_a_listing_and_seldom_otherwise(
+    anyio_backend,
+):
+    listing = {"tools": [{"name": "calls"}], "ttlMs": 1000}
     async with Client(gateway_of(scripted({"tools/list": listing}))) as client:
 
-        async def was_fetched_again():
-            return (await said(client, "up_calls"))["lists"] > 2
+        async def fetches():
+            return (await said(client, "up_calls"))["lists"]
 
-        await eventually(was_fetched_again)
+        async def was_polled():
+            return await fetches() == 2
+
+        await eventually(was_polled)
+        # It has expired again, and the next poll is due only after two seconds.
+        began = anyio.current_time()
+        await anyio.sleep(1.3)
+        assert await fetches() == 2 or anyio.current_time() - began > 1.8
+        await client.list_tools()
+        assert await fetches() >= 3
+
+
+async def test_a_child_that_exits_after_each_call_is_started_for_the_next(caplog):
+    remote = scripted(restart=Backoff(initial_delay=600))
+    async with Client(gateway_of(remote), timeout=PATIENCE) as client:
+        pids = [await said(client, "up_quit") for _ in range(4)]
+        await until(lambda: not is_running(pids[-1]))
+        assert len({*pids, await pid_of(client)}) == 5
+    assert "is down" not in caplog.text
+
+
+async def test_down_and_back_are_each_logged_once(tmp_path, caplog):
+    program, starts = tmp_path / "start", tmp_path / "starts"
+    starts.touch()
+    script = f'echo >> "{starts}"; test -e "{program}" && exec "$@"; exit 1'
+    command = ["sh", "-c", script, "sh", *scripted_command()]
+    remote = Remote(command, revision=LEGACY, restart=QUICKLY)
+    async with Client(gateway_of(remote)) as client:
+        await until(lambda: len(starts.read_text()) > 3)
+        program.touch()
+        await eventually(partial(tool_names, client))
+        await first_success(client, "up_calls")
+    assert (caplog.text.count("up is down"), caplog.text.count("up is back")) == (1, 1)
+
+
+@on_one_backend
+async def test_a_frozen_child_is_replaced_and_one_that_answers_is_not(
+    anyio_backend, caplog
+):
+    server = Server("gateway", limits=Limits(call_timeout=1))
+    for name in "frozen", "slow":
+        server.mount(scripted(required=True), name)
+    async with Client(server) as client:
+        frozen = await pid_of(client, "frozen_calls")
+        slow = await pid_of(client, "slow_calls")
+        os.kill(frozen, signal.SIGSTOP)
+        for tool in "slow_hold", "frozen_calls":
+            assert "timed out" in (await client.call_tool(tool)).text
+        with anyio.fail_after(10 + PATIENCE):
+            while is_running(frozen):
+                await anyio.sleep(0.1)
+        await first_success(client, "frozen_calls")
+        assert await pid_of(client, "slow_calls") == slow
+    assert caplog.text.count("is down") == caplog.text.count("frozen is back") == 1
+
+
+async def test_calls_that_wait_for_one_server_leave_room_for_the_others():
+    server = Server("gateway", limits=Limits(max_in_flight=10))
+    for name in "stuck", "fine":
+        server.mount(scripted(required=True), name)
+    refusals = []
+
+    async def hold():
+        with pytest.raises(RPCError, match="its share of MCP_MAX_IN_FLIGHT") as caught:
+            await client.call_tool("stuck_hold")
+        refusals.append(caught.value.code)
+
+    async with Client(server) as client, anyio.create_task_group() as group:
+        for _ in range(9):
+            group.start_soon(hold)
+        await until(lambda: len(refusals) == 4)
+        assert await pid_of(client, "fine_calls") and set(refusals) == {503}
+        group.cancel_scope.cancel()
 
 
 async def test_a_child_gets_only_the_environment_meant_for_it(monkeypatch):
@@ -233,8 +302,8 @@ class OneEra(BaseHTTPRequestHandler):
         self.wfile.write(body.encode() if is_ours else b"")
 
 
-async def test_a_url_that_changes_its_era_is_followed(monkeypatch):
-    monkeypatch.setattr(lists, "PAUSE_SECONDS", 0.01)
+@on_one_backend
+async def test_a_url_that_changes_its_era_is_followed(anyio_backend):
 
     async def is_listed():
         return await tool_names(client) == [f"up_{web.era}"]
@@ -270,7 +339,7 @@ async def test_a_server_at_a_url_is_found_again_with_its_subscriptions(anyio_bac
                 anyio.fail_after(PATIENCE),
             ):
                 for name in "old", "new":
-                    result = await back(client, f"{name}_pid")
+                    result = await first_success(client, f"{name}_pid")
                     assert int(result.text) == web.child.process.pid
                 assert await anext(changes) == ("resource", uri)  # It may have changed.
                 await client.call_tool("new_touch", {"uri": uri})

@@ -76,7 +76,7 @@ async def connect_through(
     transport: Transport,
     *,
     revision: str | None = None,
-    known: Callable[[], Handshake] | None = None,
+    known: Callable[[], Handshake | None] | None = None,
     capabilities: Json | None = None,
     handlers: Handlers = NO_HANDLERS,
     timeout: float = math.inf,
@@ -100,10 +100,11 @@ async def connect_through(
             )
             async with transport.connected(inbox):
                 try:
-                    if known is None:
+                    handshake = known and known()
+                    if handshake is None:
                         await connection.open(revision, timeout)
                     else:
-                        connection.adopt(known())
+                        connection.adopt(handshake)
                     yield connection
                 finally:
                     connection.close()

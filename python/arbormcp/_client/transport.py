@@ -38,6 +38,10 @@ class Transport(Protocol):
 
 def transport_for(remote: Remote) -> Transport:
     """Only the kind that is needed is imported."""
+    if remote._depends_on_caller:
+        raise TypeError(
+            "This Remote has a function of the caller, so it is only for Server.mount."
+        )
     if remote.url is None:
         from .stdio.transport import StdioTransport
 

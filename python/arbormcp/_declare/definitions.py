@@ -196,6 +196,8 @@ class Resource(Definition, frozen=True, kw_only=True, eq=False):
     annotations: dict[str, Any] | None = None
     cache_ttl: float = 0
     cache_scope: CacheScope = "private"
+    # It was found under another URI, and middleware must see this one.
+    is_alias: bool = False
 
     @property
     def key(self) -> str:

@@ -48,6 +48,10 @@ class ServerNode:
         self.listing_hooks: list[Middleware] = []  # Those that see listings too.
         # What has a lifecycle, in starting order. Mounted nodes are among them.
         self.parts: list[object] = []
+        self.children: list[tuple[ServerNode, str | None]] = []  # With each namespace.
+        self.remotes: list[
+            object
+        ] = []  # The gateway's record of each mounted `Remote`.
         # One entry for each run that serves this node, for as long as it does.
         self.runs: list[RunState] = []
         self.resource_watchers: list[Callable[[str], Awaitable[None]]] = []
@@ -73,9 +77,8 @@ class ServerNode:
     def family(self) -> Iterator["ServerNode"]:
         """This node and every one mounted below it."""
         yield self
-        for part in self.parts:
-            if isinstance(part, ServerNode):
-                yield from part.family()
+        for child, _ in self.children:
+            yield from child.family()
 
     def mount(self, child: "ServerNode", namespace: str | None) -> None:
         """Mirror the child's definitions here, now and as they change."""
@@ -83,7 +86,7 @@ class ServerNode:
         if self in child.family():
             raise DefinitionError("A server cannot be mounted inside itself.")
         mirrored = {
-            found: _mirror(found, child, namespace) for found in child.registry.all()
+            found: mirror(found, child, namespace) for found in child.registry.all()
         }
         self.registry.add(*mirrored.values())
         # Weak, since a parent's own handlers may refer to it.
@@ -94,7 +97,7 @@ class ServerNode:
             if registry is None:
                 return
             if added:
-                mirrored[definition] = _mirror(definition, child, namespace)
+                mirrored[definition] = mirror(definition, child, namespace)
                 registry.add(mirrored[definition])
             elif definition in mirrored:
                 registry.discard(mirrored.pop(definition))
@@ -103,6 +106,7 @@ class ServerNode:
         # A parent that is gone must not go on holding, or refusing, the child's tools.
         weakref.finalize(self, child.registry.watchers.remove, follow).atexit = False
         self.parts.append(child)
+        self.children.append((child, namespace))
 
 
 class RunState:
@@ -120,17 +124,20 @@ def check_namespace(namespace: str | None) -> None:
         )
 
 
-def _mirror(
+def mirror(
     definition: Definition, child: ServerNode, namespace: str | None
 ) -> Definition:
-    """URIs and paths are kept, so that links in the child's results stay true."""
+    """A child's definition as its parent serves it.
+
+    URIs and paths are kept, so that links in the child's results stay true.
+    """
     changes: dict[str, Any] = {"mounts": (child, *definition.mounts)}
     changes["completers"] = {
-        name: _mirror(completer, child, namespace)
+        name: mirror(completer, child, namespace)
         for name, completer in definition.completers.items()
     }
     if isinstance(definition, Template) and definition.lister is not None:
-        changes["lister"] = _mirror(definition.lister, child, None)
+        changes["lister"] = mirror(definition.lister, child, None)
     if isinstance(definition, Tool):
         changes["max_tokens"] = definition.max_tokens or child.max_tokens
     if namespace is not None and isinstance(definition, StaticList):

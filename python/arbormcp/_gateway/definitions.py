@@ -26,20 +26,21 @@ from arbormcp._declare.definitions import (
 from arbormcp._declare.options import icons_of, resource_annotations
 from arbormcp._declare.unchecked import UncheckedArguments
 from arbormcp._declare.uri_template import UriTemplate
+from arbormcp._support.text import MAX_TOOL_NAME, with_hash
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import (
     Info,
     PromptArgument,
     PromptInfo,
     ResourceInfo,
+    ToolAnnotations,
     ToolInfo,
 )
 from arbormcp._wire.messages import present
 from arbormcp._wire.revisions import Revision
 
-from .arguments import RemoteArguments
 from .forwarding import Forwarder
-from .results import RemoteOutput
+from .payloads import RemoteArguments, RemoteOutput
 
 MAX_NAME_LENGTH = 256  # Of a tool: twice what the protocol advises.
 
@@ -93,6 +94,7 @@ class Builder:
     def __init__(self, forwarder: Forwarder) -> None:
         self._forwarder = forwarder
         self._mount = forwarder.upstream.mount
+        self._longest_prefix = max(map(len, forwarder.upstream.prefixes))
 
     def build(self, kind: Kind, entry: Json) -> Definition:
         """Raises `DefinitionError` for an entry that cannot be served."""
@@ -110,6 +112,27 @@ class Builder:
         """A resource that the server may have, though no list shows it."""
         return self._resource("resource", {"name": uri, "uri": uri})
 
+    def linked(self, uri: str) -> Resource:
+        """The same, for a caller that names it by a link of ours."""
+        return replace(self.unlisted(uri), is_alias=True)
+
+    def stand_in(self, name: str) -> Tool:
+        """What a caller finds while its credentials for the server are missing."""
+        return Tool(
+            name=name,
+            description=(
+                f"Connect the user's account to {self._mount.name}. "
+                "Its tools appear after that."
+            ),
+            function=self._handler(self._forwarder.connect_account),
+            is_async=True,
+            arguments=RemoteArguments({"type": "object"}, name),
+            output=RemoteOutput(None),
+            annotations=ToolAnnotations(read_only_hint=True),
+            scopes=self._mount.scopes,
+            pinned=True,
+        )
+
     def _tool(self, entry: Json) -> Tool:
         info = msgspec.convert({"inputSchema": {}, **entry}, ToolInfo)
         if entry.get("execution") == {"taskSupport": "required"}:
@@ -118,13 +141,22 @@ class Builder:
         output = info.output_schema
         if output is not None and output.get("type") == "object":
             output = _object_schema(output)
+        common = self._common(info, "")
+        common["name"] = self._tool_name(info.name)
         return Tool(
-            **self._common(info, self._mount.prefix),
+            **common,
             function=self._handler(self._forwarder.call_tool, info.name),
             arguments=RemoteArguments(schema, "Its schema"),
             output=RemoteOutput(output),
             annotations=info.annotations,
         )
+
+    def _tool_name(self, name: str) -> str:
+        """A namespace must not make a name longer than hosts accept."""
+        prefix, longest = self._mount.prefix, self._longest_prefix
+        if not longest or longest + len(name) <= MAX_TOOL_NAME:
+            return prefix + name
+        return prefix + with_hash(name, name, MAX_TOOL_NAME - longest)
 
     def _prompt(self, entry: Json) -> Prompt:
         info = msgspec.convert(entry, PromptInfo)

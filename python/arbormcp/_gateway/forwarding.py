@@ -1,66 +1,107 @@
-"""The handlers of remote definitions. They run behind the same gate as any other."""
+"""The handlers of remote definitions, which take a request to its server.
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+They run behind the same gate as any other handler. A question for a stateless caller
+ends a run of the handler, and the next run finds a bookmark from which it goes on:
 
+    state   the `requestState` of a stateless server, to be sent back to it
+    handle  a call to a session's server, which `suspended_calls` holds open
+    task    the id of the server's task, which our own task follows
+    visits  how many pages the user was asked to open, before the call is sent
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+import anyio
 import msgspec
 from msgspec import Raw, Struct, field
 
+from arbormcp._client.call_rounds import IDLE_ROUND_SECONDS
 from arbormcp._client.connection import Connection
-from arbormcp._client.errors import ConnectionFailed, TimedOut
-from arbormcp._client.messages import Json
+from arbormcp._client.errors import ConnectionFailed, TimedOut, call_has_begun, not_mcp
+from arbormcp._client.messages import NO_HANDLERS, Handlers, Json, convert
+from arbormcp._client.task_polling import TaskCancelled, TaskPoller
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.questions import RerunHandler
+from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
+from arbormcp._core.call.questions import MAX_ROUNDS, RerunHandler
 from arbormcp._declare.definitions import Tool
+from arbormcp._support.caller_values import NotConnected
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
+    INVALID_REQUEST,
     UNSUPPORTED_VERSION,
     Refusal,
     RPCError,
     ToolError,
 )
 from arbormcp._wire.messages import WireResult
-from arbormcp._wire.params import NO_META, PREFIX, Complete, Located
+from arbormcp._wire.params import (
+    NO_META,
+    PREFIX,
+    SEVERITY,
+    Complete,
+    Located,
+    Resumable,
+)
 from arbormcp._wire.revisions import NEWEST_LEGACY
 
-from . import results
-from .arguments import encoded
-from .rejoining import Rejoining
-from .relay import Relay
-from .results import Members, ToolReply
-from .suspended_calls import Parking
-from .upstream import Upstream
+from . import payloads, questions
+from .payloads import Members, ToolReply, member, members_of
+from .supervision import PooledConnection, has_exited_in_order, is_known_person
+from .suspended_calls import NotificationHandlers, OpenCall, Suspended, SuspendedCalls
+from .upstream import CallQuota, Credentials, NoRoom, Upstream
 
 T = TypeVar("T")
+OnQuestion = Callable[[str, Json], Awaitable[Json]]
 
+# How long a call waits for the user to finish connecting an account: less than the
+# shortest time-out of a host.
+CONNECT_ACCOUNT_SECONDS = 25.0
+
+# Of 2025-11-25: the user has to open a page, and the request may then be sent again.
+_URL_ELICITATION_REQUIRED = -32042
 # These are about our own request. A caller would take them to be about its own.
 _OF_THIS_HOP = (401, HEADER_MISMATCH, UNSUPPORTED_VERSION)
-_SENT_IN_ROUND = "remote-sent"
+_COMPLETE = b'"complete"'
+_CANNOT_ANSWER = frozenset(["tasks"])
 
 
 class _Envelope(Struct, gc=False):
     meta: dict[str, Raw] | None = field(default=None, name="_meta")
 
 
+class _PagesToVisit(Struct):
+    elicitations: list[Json]
+
+
 _read_envelope = msgspec.json.Decoder(_Envelope).decode
 
 
+class Facilities(NamedTuple):
+    """What the forwarders of all servers share."""
+
+    suspended: SuspendedCalls
+    quota: CallQuota
+    rewrite_link: Callable[[Call, Upstream, str], str]
+    announce_lists: Callable[[str], None]  # To the principal with this id.
+
+
 class Forwarder:
-    """Sends the current call to one server. `on_links` hears of the URIs in results."""
+    """Sends the current call to one server, with `credentials` if it takes them."""
 
     def __init__(
         self,
         upstream: Upstream,
-        parking: Parking,
-        rejoining: Rejoining,
-        on_links: Callable[[list[str]], None],
+        facilities: Facilities,
+        credentials: Credentials | None = None,
     ) -> None:
         self.upstream = upstream
-        self._parking = parking
-        self._rejoining = rejoining
-        self._on_links = on_links
+        self.facilities = facilities
+        self.credentials = credentials
 
     async def call_tool(self, name: str, /, **arguments: Any) -> Any:
         call = _current()
@@ -68,17 +109,13 @@ class Forwarder:
         for key in call.services.options.ignored_arguments:
             if key not in tool.arguments.schema.get("properties", ()):
                 arguments.pop(key, None)
-        params = {"name": name, "arguments": encoded(arguments)}
-        if not _has_middleware(call, tool):
-            return await self._forward(call, params, self._tool_reply)
-        return await self._forward_once(call, params)
+        params = {"name": name, "arguments": payloads.encode_arguments(arguments)}
+        reply = await self._forward(call, params, self._tool_reply)
+        return reply.for_middleware() if _has_middleware(call, tool) else reply
 
     async def get_prompt(self, name: str, /, **arguments: Any) -> WireResult:
-        call = _current()
         params = {"name": name, "arguments": arguments}
-        return await self._forward(
-            call, params, lambda result: results.prompt_result(result, call.revision)
-        )
+        return await self._forward(_current(), params, self._prompt_result)
 
     async def read_resource(self, /, **variables: Any) -> WireResult:
         call = _current()
@@ -89,47 +126,58 @@ class Forwarder:
         return await self._forward(
             call,
             {"uri": uri},
-            lambda result: results.resource_result(result, call.revision),
+            lambda call, result: payloads.resource_result(result, call.revision),
         )
 
     async def complete(self, reference: Json, value: str, chosen: Json) -> Any:
-        call, connection = _current(), self.upstream.connection
+        call = _current()
         assert isinstance(call.params, Complete)
-        if connection is not None and _lacks_completions(connection):
-            return []
         argument = {"name": call.params.argument.name, "value": value}
         params = {"ref": reference, "argument": argument}
         if chosen:
             params["context"] = {"arguments": chosen}
         return await self._forward(
-            call, params, lambda one: results.whole_result(one, "completion", dict)
+            call, params, lambda _, one: payloads.whole_result(one, "completion", dict)
         )
 
-    async def _forward_once(self, call: Call, params: Json) -> Any:
-        """Middleware may ask after `call_next`, and the answer runs this again."""
-        record = call.open_questions()
-        if record.carried.setdefault(_SENT_IN_ROUND, record.rounds) != record.rounds:
-            raise ToolError(
-                f"{call.name} was sent to its server before the question was asked, "
-                "and is not repeated. Middleware has to ask before call_next()."
-            )
-        try:
-            return await self._forward(
-                call, params, lambda result: self._tool_reply(result).for_middleware()
-            )
-        except RerunHandler:  # The server's own question, after which the call goes on.
-            record.carried.pop(_SENT_IN_ROUND, None)
-            raise
+    async def connect_account(self, /, **arguments: Any) -> str:
+        """Stands for any tool of a server whose credentials this caller has not got.
+
+        It never forwards: the gate has not seen the real tool's annotations.
+        """
+        call, upstream = _current(), self.upstream
+        bookmark, answers = questions.resumed(call)
+        deadline = 0.0
+        if "visits" in bookmark:
+            questions.check_visits(bookmark, answers)
+            # The answer says that the page was opened, and not that it is finished.
+            deadline = anyio.current_time() + CONNECT_ACCOUNT_SECONDS
+        while True:
+            try:
+                await upstream.credentials_for(call)
+                break
+            except NotConnected as missing:
+                if not bookmark and call.supports("elicitation.url"):
+                    page = {"message": missing.message, "url": missing.url}
+                    raise questions.ask_to_visit(call, [page]) from None
+                if anyio.current_time() >= deadline:
+                    raise
+            await anyio.sleep(CONNECT_ACCOUNT_SECONDS / 100)
+        self.facilities.announce_lists(call.peer.owner)
+        if call.name in upstream.names_of_connect_tool():
+            return f"{upstream.name} is connected, and its tools can be listed."
+        raise ToolError(
+            f"{upstream.name} is connected. The call did not run: call again."
+        )
 
     async def _forward(
-        self, call: Call, params: Json, read: Callable[[Members], T]
+        self, call: Call, params: Json, read: Callable[[Call, Members], T]
     ) -> T:
         meta = _meta_of(call)
         if meta:
             params["_meta"] = meta
         try:
-            relay = Relay(self.upstream, call, params)
-            return read(await relay.result(self._parking, self._rejoining))
+            return read(call, await Relay(self, call, params).result())
         except (ConnectionFailed, TimedOut) as error:
             raise self.upstream.failure(error) from None
         except Refusal:
@@ -137,35 +185,269 @@ class Forwarder:
         except RPCError as error:
             raise self._translated(call, error) from None
 
-    def _tool_reply(self, result: Members) -> ToolReply:
+    def _tool_reply(self, call: Call, result: Members) -> ToolReply:
         reply = ToolReply(result)
-        if links := reply.links():
-            self._on_links(links)
+        reply.rewrite_links(partial(self.facilities.rewrite_link, call, self.upstream))
         return reply
 
-    def _translated(self, call: Call, error: RPCError) -> RPCError:
+    def _prompt_result(self, call: Call, result: Members) -> WireResult:
+        rewrite = partial(self.facilities.rewrite_link, call, self.upstream)
+        return payloads.prompt_result(result, call.revision, rewrite)
+
+    def _translated(self, call: Call, error: RPCError) -> BaseException:
         if error.code in _OF_THIS_HOP:
             name = self.upstream.name
             message = f"The server {name!r} refused the gateway: {error.message}"
             return RPCError(INTERNAL_ERROR, message)
-        if call.method != "resources/read":
-            return error
-        missing = [NEWEST_LEGACY.missing_resource]
-        if self.upstream.connection is not None:
-            missing.append(self.upstream.connection.revision.missing_resource)
-        if error.code in missing:
-            return RPCError(call.revision.missing_resource, error.message, error.data)
+        if error.code == _URL_ELICITATION_REQUIRED:
+            return self._pages_to_visit(call, error)
         return error
+
+    def _pages_to_visit(self, call: Call, error: RPCError) -> BaseException:
+        """Only 2025-11-25 has this error. Other callers are asked, or read links."""
+        if call.revision.url_elicitation and not call.revision.stateless:
+            return error
+        try:
+            pages = convert(error.data, _PagesToVisit).elicitations
+        except ConnectionFailed:
+            pages = []
+        can_ask = call.supports("elicitation.url") and isinstance(
+            call.params, Resumable
+        )
+        if pages and can_ask:
+            return questions.ask_to_visit(call, pages)
+        lines = [f"{page.get('message', 'Open')}: {page.get('url')}" for page in pages]
+        return ToolError("\n".join([error.message, *lines]))
+
+
+class Relay:
+    """One run of a forwarding handler."""
+
+    _pooled: PooledConnection
+    _turns: anyio.Lock | None = None
+    # Why a question of a session's server could not be put to the caller.
+    _unasked: RPCError | None = None
+
+    def __init__(self, forwarder: Forwarder, call: Call, params: Json) -> None:
+        self._upstream = forwarder.upstream
+        self._credentials = forwarder.credentials
+        self._facilities = forwarder.facilities
+        self._call = call
+        self._params = params
+
+    async def result(self) -> Members:
+        """Raises `RerunHandler`, `ConnectionFailed`, `RPCError` or `ToolError`."""
+        call, quota = self._call, self._facilities.quota
+        bookmark, answers = questions.resumed(call)
+        if "handle" in bookmark:  # It needs no connection of this worker.
+            rejoin = self._facilities.suspended.rejoin
+            step = await rejoin(bookmark["handle"], answers, self._handlers())
+            return self._result_unless_suspended(step)
+        if "visits" in bookmark:
+            questions.check_visits(bookmark, answers)
+            bookmark, answers = {}, {}
+        try:
+            pooled = self._pooled = self._upstream.acquire(
+                call, self._credentials, quota
+            )
+        except NoRoom as refusal:
+            if not bookmark:
+                raise
+            raise ToolError(
+                f"The call has begun, and cannot go on now. {refusal.cause}"
+            ) from None
+        try:
+            if not bookmark:
+                return await self._begin(answers)
+            pooled.note_retry()
+            with call_has_begun():
+                return await self._go_on(bookmark, answers)
+        finally:
+            quota.give_back(pooled)
+            pooled.release()
+
+    async def _begin(self, answers: Json) -> Members:
+        while True:
+            connection = await self._pooled.ready()
+            try:
+                return await self._begin_on(connection, answers)
+            except ConnectionFailed as error:
+                # A child may exit by itself just as the request is on its way.
+                if error.may_have_run or not has_exited_in_order(connection):
+                    raise
+
+    async def _begin_on(self, connection: Connection, answers: Json) -> Members:
+        call, revision = self._call, connection.revision
+        # The oldest revision has the method, and no capability for it.
+        completes = "completions" in connection.handshake.capabilities
+        if isinstance(call.params, Complete) and revision.completions and not completes:
+            return {"completion": Raw(b'{"values":[]}')}
+        try:
+            if revision.stateless:
+                return await self._in_rounds(None, answers)
+            return await self._in_session()
+        except RPCError as error:
+            missing = revision.missing_resource, NEWEST_LEGACY.missing_resource
+            if isinstance(call.params, Located) and error.code in missing:
+                code = call.revision.missing_resource
+                raise RPCError(code, error.message, error.data) from None
+            raise
+
+    async def _go_on(self, bookmark: Json, answers: Json) -> Members:
+        if "task" in bookmark:
+            return await self._task_result(bookmark["task"])
+        if (await self._pooled.ready()).revision.stateless:
+            return await self._in_rounds(bookmark.get("state"), answers)
+        raise ToolError(
+            f"The server {self._upstream.name!r} has changed since it asked. "
+            "The call was not repeated."
+        )
+
+    # A stateless server
+
+    async def _in_rounds(self, state: str | None, answers: Json) -> Members:
+        call = self._call
+        handlers, capabilities = _handlers_for(call), questions.declared_by(call)
+        for round in range(MAX_ROUNDS):
+            params = self._params
+            if state is not None:
+                params = {**params, "requestState": state}
+            if answers:
+                params = {**params, "inputResponses": answers}
+            with call_has_begun() if round else nullcontext():
+                body = await self._pooled.request(call, params, handlers, capabilities)
+            result = members_of(body)
+            if bytes(result.get("resultType", _COMPLETE)) == _COMPLETE:
+                return result
+            kind = member(result, "resultType", str)
+            if kind == "task" and call.supports("tasks"):
+                return await self._task_result(member(result, "taskId", str))
+            if kind != "input_required" or not isinstance(call.params, Resumable):
+                raise not_mcp(f"the type of its result is {str(kind)[:80]!r}")
+            state = member(result, "requestState", str)
+            answers = await self._answers(member(result, "inputRequests", dict), state)
+        raise ToolError(f"Gave up after {MAX_ROUNDS} rounds of questions.")
+
+    async def _answers(self, asked: Json | None, state: str | None) -> Json:
+        call = self._call
+        if not asked:
+            # To send the same request again would be to repeat the call.
+            if state is None:
+                raise not_mcp("it requires input, and says nothing of which")
+            await anyio.sleep(IDLE_ROUND_SECONDS)
+            return {}
+        if call.can_ask_in_place:
+            return await self._ask_all(asked)
+        raise self._suspend(self._fitted_all(asked), {"state": state})
+
+    def _fitted_all(self, asked: Json) -> dict[str, Json]:
+        return {key: questions.fitted(self._call, one) for key, one in asked.items()}
+
+    async def _ask_all(self, asked: Json) -> Json:
+        return await self._call.ask_in_place(self._fitted_all(asked))
+
+    def _suspend(self, asked: dict[str, Json], bookmark: Json) -> RerunHandler:
+        self._pooled.expect_retry(self._call.services.limits.answer_timeout)
+        return questions.suspend(self._call, asked, bookmark)
+
+    async def _task_result(self, id: str | None) -> Members:
+        """The caller polls a task of our own meanwhile. So that task's principal,
+        scopes, middleware and budget hold, and any worker can report on it."""
+        if id is None:
+            raise not_mcp("a task has no id")
+        call, pooled = self._call, self._pooled
+        detacher = call.services.detacher
+        if detacher is not None and detacher.can_start(call):
+            raise self._suspend({}, {"task": id})  # With no question, this detaches.
+
+        async def send(method: str, params: Json) -> bytes:
+            connection = await pooled.ready()
+            return await connection.request(
+                method,
+                params,
+                capabilities=questions.declared_by(call),
+                timeout=call.services.limits.call_timeout,
+            )
+
+        is_url = pooled.remote.url is not None
+        poller = TaskPoller(id, send, self._ask_all, may_recover=lambda: is_url)
+        try:
+            return members_of(await poller.result_or_cancel())
+        except TaskCancelled:
+            name = self._upstream.name
+            raise ToolError(f"The server {name!r} cancelled the task.") from None
+
+    # A server with sessions
+
+    async def _in_session(self) -> Members:
+        try:
+            result = await self._send_in_session()
+        except RPCError as error:
+            raise self._unasked or error from None
+        # The server believed that it could ask, so it cannot name the cause itself.
+        if self._unasked is not None and member(result, "isError", bool):
+            raise self._unasked
+        return result
+
+    async def _send_in_session(self) -> Members:
+        call, suspended = self._call, self._facilities.suspended
+        send = partial(self._pooled.request, call, self._params)
+        if not isinstance(call.params, Resumable):
+            return members_of(await send(NO_HANDLERS))
+        if call.can_ask_in_place or not call.features() - _CANNOT_ANSWER:
+            try:
+                return members_of(await send(_handlers_for(call, self._ask)))
+            finally:
+                # An open question may be that of this client's other call, whose
+                # answer could not arrive once this request has ended.
+                if self._turns is not None and not call.stopped:
+                    async with self._turns:
+                        pass
+        open_call = OpenCall(call, self._pooled, self._fitted)
+        suspended.begin(open_call, send)
+        step = await suspended.follow(open_call, self._handlers())
+        return self._result_unless_suspended(step)
+
+    def _result_unless_suspended(self, step: bytes | Suspended) -> Members:
+        if isinstance(step, Suspended):
+            raise questions.suspend(self._call, step.questions, {"handle": step.handle})
+        return members_of(step)
+
+    def _handlers(self) -> NotificationHandlers:
+        handlers = _handlers_for(self._call)
+        return NotificationHandlers(handlers.on_progress, handlers.on_log)
+
+    def _fitted(self, question: Json) -> Json:
+        if question["method"] == "roots/list" and not self._may_give_roots():
+            message = "This session serves several users, so it has no roots."
+            raise RPCError(INVALID_REQUEST, message)
+        try:
+            return questions.fitted(self._call, question)
+        except RPCError as error:
+            self._unasked = error
+            raise
+
+    def _may_give_roots(self) -> bool:
+        """A session's server keeps the roots, and uses them for every later call."""
+        if self._call.peer.principal is None:
+            return True
+        return self._pooled.key is not None and is_known_person(self._call)
+
+    async def _ask(self, method: str, params: Json) -> Json:
+        question = self._fitted({"method": method, "params": params})
+        if self._turns is None:
+            self._turns = anyio.Lock()
+        try:
+            async with self._turns:
+                answers = await self._call.ask_in_place({"question": question})
+        except ToolError as error:
+            raise RPCError(INTERNAL_ERROR, str(error)) from None
+        answer: Json = answers["question"]
+        return answer
 
 
 def _current() -> Call:
     return cast(Call, current_call.get())
-
-
-def _lacks_completions(connection: Connection) -> bool:
-    """The oldest revision has the method, and no capability for it."""
-    offered = connection.handshake.capabilities
-    return connection.revision.completions and "completions" not in offered
 
 
 def _has_middleware(call: Call, tool: Tool) -> bool:
@@ -184,3 +466,45 @@ def _meta_of(call: Call) -> Json:
     if call.services.inject_trace is not None:
         call.services.inject_trace(meta)
     return meta
+
+
+def _handlers_for(call: Call, on_question: OnQuestion | None = None) -> Handlers:
+    """Asks the remote server for no more than this caller wants to hear."""
+    on_progress = on_log = level = None
+    if call.peer.streams:
+        level = log_threshold(call)
+        if call.meta.progress_token is not None:
+            on_progress = partial(_relay_progress, call)
+    if level is not None:
+        on_log = partial(_relay_log, call)
+    if on_progress is None and on_log is None and on_question is None:
+        return NO_HANDLERS
+    # With questions comes a session, whose one level has to serve every caller.
+    if level is None or on_question is not None:
+        level = "debug"
+    return Handlers(on_progress, on_log, on_question, log_level=level)
+
+
+async def _relay_progress(call: Call, params: Json) -> None:
+    progress = params.get("progress")
+    total, message = params.get("total"), params.get("message")
+    if not _is_number(total):
+        total = None
+    if not isinstance(message, str):
+        message = None
+    if _is_number(progress):
+        await send_progress(call, params["progress"], total, message)
+
+
+async def _relay_log(call: Call, params: Json) -> None:
+    level, logger = params.get("level"), params.get("logger")
+    if not isinstance(logger, str):
+        logger = None
+    if isinstance(level, str) and level in SEVERITY:
+        await send_log(call, level, params.get("data"), logger)
+
+
+def _is_number(value: object) -> bool:
+    if type(value) is int:
+        return value.bit_length() < 64
+    return type(value) is float

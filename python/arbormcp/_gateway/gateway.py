@@ -1,273 +1,561 @@
-"""The mounted servers of one run: how they start, stop and join the engine."""
+"""The mounted servers of one run: how they start and stop, and answer the core."""
 
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
-from functools import partial
-from typing import Any, NamedTuple
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from contextvars import copy_context
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
-from arbormcp._client.connection import Connection
+from arbormcp._client.messages import Json
 from arbormcp._core.call.call import Call
-from arbormcp._core.engine.engine import Engine
-from arbormcp._core.methods.extension import Extension, Serve, Source
-from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
+from arbormcp._core.methods.extension import Extension, Source
+from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH
 from arbormcp._declare.definitions import Definition, Kind
-from arbormcp._declare.node import ServerNode
-from arbormcp._lifecycle.parts import Part, Run
+from arbormcp._declare.locator import Located
+from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
-from arbormcp._wire.errors import INVALID_PARAMS, Error, RPCError
-from arbormcp._wire.messages import Result, quoted
-from arbormcp._wire.params import Listen, Located
+from arbormcp._loops.waiting import RepeatingEvent
+from arbormcp._support.caller_values import NotConnected
+from arbormcp._support.patterns import Pattern
+from arbormcp._support.signing import digest
+from arbormcp._wire.errors import (
+    INVALID_PARAMS,
+    Error,
+    Refusal,
+    RPCError,
+)
+from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
+from arbormcp._wire.messages import quoted
 
+from . import list_sync
 from .definitions import forwarder_of
-from .forwarding import Forwarder
-from .list_sync import Lists
-from .mounts import Mount, Place, places, record
-from .publishing import Shelf, publish
-from .pulse import Pulse
-from .rejoining import Rejoining
-from .subscriptions import Watching
-from .suspended_calls import Parking
-from .upstream import Upstream
+from .forwarding import Facilities, Forwarder
+from .links import Links
+from .list_sync import KINDS
+from .mounts import Place, places
+from .publishing import RemoteDefinitions
+from .subscriptions import Listener, OtherWorkers
+from .supervision import PooledConnection
+from .suspended_calls import SuspendedCalls
+from .upstream import CallQuota, Upstream
 
-MAX_LINKS = 10_000
-# A child gets its end of input, SIGTERM and SIGKILL in turn. All stop together.
-STOP_SECONDS = 10.0
+# A client takes a handshake that is slower for a server that needs an older one.
+INSTRUCTIONS_PATIENCE = 1.0
+MAX_INSTRUCTIONS = 16_384  # Characters, of each server.
+
+_RESOURCE_KINDS: tuple[Kind, ...] = ("resource", "template")
+
+log = get_logger("arbormcp.gateway")
 
 
-class _Member(NamedTuple):
-    """All that the gateway has for one server."""
+class _View:
+    """The connections from which one request takes its lists. It holds them open."""
 
-    upstream: Upstream
-    shelf: Shelf
-    lists: Lists
-    watching: Watching
+    def __init__(self) -> None:
+        self.connections: dict[Upstream, PooledConnection] = {}
+        # What kept a server's connection from being opened for this caller.
+        self.failures: dict[Upstream, Exception] = {}
+        self.held: list[PooledConnection] = []
+
+    def __enter__(self) -> "_View":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for pooled in self.held:
+            pooled.release()
 
 
 class Gateway(Extension, Source):
-    """Remote definitions are in the registry, so this is asked only about the rest."""
+    """Common definitions are in the registry, so this is asked only about the rest."""
 
-    def __init__(self, engine: Engine, group: TaskGroup, found: list[Place]) -> None:
-        self._engine = engine
-        self._group = group
-        self._changed = Pulse()
+    name = "The gateway"
+    # A child gets its end of input, SIGTERM and SIGKILL in turn. All stop together.
+    stop_timeout = 10.0
+    watches = True
+
+    _group: TaskGroup
+
+    def __init__(self, run: ServerRun) -> None:
+        self._run = run
+        self.changed = RepeatingEvent()
+        self.workers = OtherWorkers(run, self._connections)
+        self._upstreams: list[Upstream] = []
+        self._definitions: dict[Upstream, RemoteDefinitions] = {}
+        self._links = Links(run.registry, self._upstreams)
+        self._facilities = Facilities(
+            SuspendedCalls(run, self.start_soon),
+            CallQuota(run.limits.max_in_flight),
+            self._links.rewrite,
+            self._announce_lists,
+        )
         self._waiting = 0
-        self._parking = Parking(engine, group)
-        self._rejoining = Rejoining(engine, group, self._parking)
-        # The latest URIs that results have pointed to, which no list need show.
-        self._links: OrderedDict[str, Upstream] = OrderedDict()
-        self._members: dict[Upstream, _Member] = {}
-        for place in found:
-            self._add(place)
+        self._watches: set[_Watch] = set()  # Those with a URI that nothing serves yet.
         self.sources = [self]
-        self.wrappers = {
-            "subscriptions/listen": self._listen,
-            "resources/subscribe": self._subscribe,
-            "resources/unsubscribe": self._unsubscribe,
-        }
+        self.topics = self._facilities.suspended.topics | self.workers.topics
 
-    def _add(self, place: Place) -> None:
-        upstream = Upstream(place, self._changed)
-        on_links = partial(self._remember_links, upstream)
-        forwarder = Forwarder(upstream, self._parking, self._rejoining, on_links)
-        shelf = Shelf(forwarder, self._engine.registry)
-        lists = Lists(upstream, partial(self._publish, shelf))
-        watching = Watching(upstream, self._engine.sessions)
-        self._members[upstream] = _Member(upstream, shelf, lists, watching)
+    # Its life
 
-    async def start(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
         """Start all, and wait for the required ones. Raises `Error` if one fails."""
-        for member in self._members.values():
-            tend = partial(self._tend, member)
-            self._group.start_soon(member.upstream.supervise, tend)
-        for upstream, _, lists, _ in self._members.values():
-            if upstream.mount.remote.required:
-                await lists.wait_for_first()
+        found = places(self._run.node)
+        with ExitStack() as stack:
+            for place, id in zip(found, _ids(found), strict=True):
+                stack.callback(self._remove, self._add(place, id))
+            async with background() as self._group:
+                self._context = copy_context()
+                self.start_soon(self.workers.keep)
+                started = {upstream: upstream.start() for upstream in self._upstreams}
+                for upstream, pooled in started.items():
+                    if pooled is not None and pooled.remote.required:
+                        await self._wait_for_required(upstream, pooled)
+                yield
 
-    def withdraw(self) -> None:
-        for member in self._members.values():
-            for kind in member.lists.copies:
-                member.shelf.withdraw(kind)
+    def _add(self, place: Place, id: str) -> Upstream:
+        if place.mount.is_running:
+            raise Error(
+                f"{place.mount.name!r} is running in another server. "
+                "Give each a child of its own."
+            )
+        place.mount.is_running = True
+        upstream = Upstream(place, id, self)
+        self._upstreams.append(upstream)
+        self._definitions[upstream] = RemoteDefinitions(
+            upstream, self._facilities, self._run.catalog
+        )
+        self._facilities.quota.has_several_mounts = len(self._upstreams) > 1
+        return upstream
 
-    async def _tend(self, member: _Member, connection: Connection) -> None:
-        async with background() as group:
-            group.start_soon(member.watching.keep, connection)
-            await member.lists.keep(connection)
+    def _remove(self, upstream: Upstream) -> None:
+        self._upstreams.remove(upstream)
+        definitions = self._definitions.pop(upstream)
+        for kind in KINDS:
+            definitions.withdraw(kind)
+        upstream.mount.is_running = False
 
-    def _publish(self, shelf: Shelf, kind: Kind, entries: list[Any]) -> None:
-        is_first = kind not in shelf.offers
-        shelves = [member.shelf for member in self._members.values()]
-        publish(shelves, shelf, kind, entries)
-        if not (is_first and entries and kind in ("resource", "template")):
+    async def _wait_for_required(
+        self, upstream: Upstream, pooled: PooledConnection
+    ) -> None:
+        lists, name = pooled.lists, upstream.name
+        with anyio.move_on_after(list_sync.START_PATIENCE):
+            await pooled.changed.until(lambda: not lists.is_starting("tool"))
+        if lists.is_starting("tool"):
+            log.info("Waiting for %s, which is required", name)
+            await pooled.changed.until(lambda: not lists.is_starting("tool"))
+        if not lists.states["tool"].was_fetched:
+            raise Error(f"{name!r} is required. {pooled.trouble}")
+        if fault := self._definitions[upstream].fault:
+            raise Error(f"The mount of {name!r}: {fault}")
+        with anyio.move_on_after(list_sync.START_PATIENCE):
+            await pooled.changed.until(lambda: not any(map(lists.is_starting, KINDS)))
+
+    def start_soon(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """A task that may outlast the call that starts it, and so lacks its context."""
+        start: Any = self._group.start_soon
+        self._context.copy().run(start, function, *arguments)
+
+    async def resync(self) -> None:
+        await self.workers.resync()
+
+    def _connections(self) -> Iterator[PooledConnection]:
+        for upstream in self._upstreams:
+            yield from upstream.pool.values()
+
+    # What the connections report
+
+    def on_list(
+        self,
+        upstream: Upstream,
+        pooled: PooledConnection,
+        kind: Kind,
+        entries: list[Json],
+    ) -> None:
+        key, definitions = pooled.key, self._definitions[upstream]
+        if key is not None and (pooled.is_used or upstream.depends_on_caller):
+            has_changed = definitions.update_own(pooled, kind, entries)
+            # The listing that opened the connection may still be waiting for this.
+            state = pooled.lists.states[kind]
+            is_awaited = not state.was_tried and anyio.current_time() < state.due
+            if has_changed and not (is_awaited and upstream.depends_on_caller):
+                self._announce(key.owner, [kind])
             return
-        # Sessions outlast a worker, and so do their subscriptions.
-        for _, uri in self._engine.sessions.subscriptions():
-            found = self._engine.registry.locate(uri)
-            if found is not None and forwarder_of(found[0]) is shelf.forwarder:
-                self._members[shelf.forwarder.upstream].watching.want_for_session(uri)
+        is_first = kind not in definitions.common
+        if definitions.update_common(kind, entries):
+            self._republish(upstream, kind)
+        if key is not None:
+            self._announce(key.owner, definitions.forget_own(pooled, [kind]))
+        if is_first and entries and kind in _RESOURCE_KINDS:
+            for watch in self._watches:
+                self._place_late(watch)
+
+    def _republish(self, upstream: Upstream, kind: Kind) -> None:
+        """The later mounts are added again after this one. So neither the order of a
+        listing nor the winner of a clash depends on which server was faster."""
+        later = self._upstreams[self._upstreams.index(upstream) :]
+        for one in later:
+            self._definitions[one].withdraw(kind)
+        for one in later:
+            self._definitions[one].serve(kind)
+
+    def on_close(self, upstream: Upstream, pooled: PooledConnection) -> None:
+        changed = self._definitions[upstream].forget_own(pooled, KINDS)
+        # With a caller's credentials, listing again would only open it again.
+        if pooled.key is not None and not upstream.depends_on_caller:
+            self._announce(pooled.key.owner, changed)
+
+    def _announce_lists(self, owner: str) -> None:
+        self._announce(owner, KINDS)
+
+    def _announce(self, owner: str, kinds: Sequence[Kind]) -> None:
+        changed = {LISTINGS[kind].capability for kind in kinds}
+        for name in filter(changed.__contains__, LIST_CAPABILITIES):
+            self.start_soon(
+                self._run.subscriptions.announce, "changed_for", name, owner
+            )
+
+    # Listings and lookups
 
     def is_complete(self) -> bool:
-        members = self._members.values()
-        return all(member.lists.copies["tool"].fetched for member in members)
+        return all("tool" in one.common for one in self._definitions.values())
+
+    def may_bring(self, pattern: Pattern) -> bool:
+        stem = re.split(r"[*?\[]", pattern.glob)[0]
+        late = [
+            one
+            for one in self._upstreams
+            if "tool" not in self._definitions[one].common
+        ]
+        prefixes = [prefix.casefold() for one in late for prefix in one.prefixes]
+        is_open_ended = stem != pattern.glob
+        return not pattern.by_tag and any(
+            stem.startswith(prefix) or (is_open_ended and prefix.startswith(stem))
+            for prefix in prefixes
+        )
 
     async def refresh(self, call: Call, kind: Kind) -> None:
-        await self._wait_for_lists([kind], lambda: False)
+        upstreams = [one for one in self._upstreams if not one.depends_on_caller]
+        if kind in KINDS:
+            with _View() as view:
+                await self._open(view, call, upstreams, [kind])
+                await self._wait_for_lists(view, [kind])
+
+    async def definitions(self, call: Call, kind: Kind) -> Sequence[Definition]:
+        if kind not in KINDS:
+            return ()
+        with _View() as view:
+            await self._open(view, call, self._upstreams, [kind])
+            if view.held:  # `refresh` has waited for the others.
+                await self._wait_for_lists(view, [kind])
+        found: dict[str, Definition] = {}
+        for definition in self._own_definitions(view, kind):
+            found.setdefault(definition.key, definition)
+        for upstream, error in view.failures.items():
+            if not isinstance(error, NotConnected):
+                _log_unlisted(upstream, error)
+            elif kind == "tool":
+                for name in upstream.names_of_connect_tool():
+                    found.setdefault(name, self._stand_in(upstream, name))
+        return list(found.values())
 
     async def find(self, call: Call, kind: Kind, key: str) -> Definition | None:
         """Waits for a server that is starting, or whose list has just changed."""
         if kind == "resource":
-            return await self._find_resource(key)
-        if kind not in ("tool", "prompt"):
+            return await self._find_resource(call, key)
+        if kind not in KINDS:
             return None
-        table = self._engine.registry.tables[kind]
-        named = [
-            member
-            for member in self._members.values()
-            if _is_in_namespace(key, member.upstream.place)
-            and call.peer.holds(member.upstream.mount.scopes)
-        ]
+        upstreams = self._upstreams
+        if kind != "template":
+            upstreams = [one for one in upstreams if key.startswith(one.prefixes)]
+        with _View() as view:
+            await self._open(view, call, upstreams, [kind])
 
-        def is_settled() -> bool:
-            return key in table or not any(one.lists.is_starting(kind) for one in named)
+            def lookup() -> Definition | None:
+                own = self._own_definitions(view, kind, key)
+                return next(own, None) or self._run.catalog.get(call, kind, key)
 
-        if self._waiting < self._engine.limits.max_in_flight:
-            self._waiting += 1
-            try:
-                await self._changed.until(is_settled)
-                await self._wait_for_lists([kind], lambda: key in table)
-            finally:
-                self._waiting -= 1
-        definition: Definition | None = table.get(key)
-        for upstream, _, lists, _ in named:
-            if definition is None and not lists.copies[kind].fetched:
-                raise RPCError(
-                    INVALID_PARAMS,
-                    f"Unknown {kind} {quoted(key)}. The server {upstream.name!r} has "
-                    f"not listed its {kind}s. {upstream.trouble}",
-                )
-        return definition
+            # Without a namespace, any name could be any server's.
+            expected = [
+                pooled
+                for upstream, pooled in view.connections.items()
+                if upstream.depends_on_caller
+                or (upstream.mount.prefix and kind != "template")
+            ]
+            found = lookup()
+            if found is None:
+                await self._wait_for_lists(view, [kind], lookup, expected)
+                found = lookup()
+            return found or self._explain_absence(view, expected, kind, key)
+
+    async def _open(
+        self, view: _View, call: Call, upstreams: list[Upstream], kinds: Sequence[Kind]
+    ) -> None:
+        """A connection is opened only if there is no common list to go by."""
+        for upstream in upstreams:
+            if not call.peer.holds(upstream.mount.scopes):
+                continue
+            pooled = upstream.own_connection(call.peer.owner) or upstream.pool.get(None)
+            common = self._definitions[upstream].common
+            if pooled is None and not all(kind in common for kind in kinds):
+                try:
+                    pooled = upstream.acquire(
+                        call, await upstream.credentials_for(call)
+                    )
+                except Exception as error:  # Whatever a user's function raises.
+                    view.failures[upstream] = error
+                else:
+                    view.held.append(pooled)
+            if pooled is not None:
+                view.connections[upstream] = pooled
 
     async def _wait_for_lists(
-        self, kinds: list[Kind], is_enough: Callable[[], object]
+        self,
+        view: _View,
+        kinds: Sequence[Kind],
+        is_enough: Callable[[], object] = bool,
+        expected: Sequence[PooledConnection] = (),
     ) -> None:
-        """Each server's time is counted from when it fell behind, not from now."""
+        """Those in `expected` are waited for however long they take to start. Any
+        other's time is counted from when it fell behind, and not from now."""
+        lists = [pooled.lists for pooled in view.connections.values()]
+        for one in lists:
+            for kind in kinds:
+                one.fetch_if_expired(kind)
 
         def latest() -> float:
-            members = self._members.values()
-            return max(one.lists.due(kind) for one in members for kind in kinds)
+            return max((one.due(kind) for one in lists for kind in kinds), default=0)
 
-        deadline = latest()
-        while not is_enough() and min(deadline, latest()) > anyio.current_time():
-            with anyio.CancelScope(deadline=min(deadline, latest())):
-                await self._changed.wait()
+        def have_started() -> bool:
+            return not any(one.lists.is_starting(kinds[0]) for one in expected)
 
-    async def _find_resource(self, uri: str) -> Definition | None:
-        """An unlisted URI goes only to a server that is known to be its owner."""
-        locate = partial(self._engine.registry.locate, uri)
-        await self._wait_for_lists(["resource", "template"], locate)
-        if locate() is not None or not 0 < len(uri) <= MAX_URI_LENGTH:
-            return None
-        upstream = self._links.get(uri)
-        if upstream is None and len(self._members) == 1:
-            [upstream] = self._members
-        if upstream is None:
-            return None
-        connection = upstream.connection
-        if connection and "resources" not in connection.handshake.capabilities:
-            return None
-        resource = self._members[upstream].shelf.builder.unlisted(uri)
-        return replace(resource, mounts=upstream.place.path)
+        # These requests have not been admitted yet, so they need a bound of their own.
+        if self._waiting >= self._run.limits.max_in_flight:
+            return
+        self._waiting += 1
+        try:
+            await self.changed.until(lambda: have_started() or is_enough())
+            deadline = latest()
+            while min(deadline, latest()) > anyio.current_time() and not is_enough():
+                with anyio.CancelScope(deadline=min(deadline, latest())):
+                    await self.changed.wait()
+        finally:
+            self._waiting -= 1
 
-    def _remember_links(self, upstream: Upstream, uris: list[str]) -> None:
-        for uri in uris[:MAX_LINKS]:
-            if len(uri) <= MAX_URI_LENGTH:
-                self._links.setdefault(uri, upstream)
-                self._links.move_to_end(uri)
-        while len(self._links) > MAX_LINKS:
-            self._links.popitem(last=False)
+    def _own_definitions(
+        self, view: _View, kind: Kind, key: str | None = None
+    ) -> Iterator[Definition]:
+        """The caller's own, or those under `key`, in the order of the mounts."""
+        for upstream, pooled in view.connections.items():
+            yield from self._definitions[upstream].own(pooled, kind, key)
 
-    async def _listen(self, serve: Serve, call: Call, params: Listen) -> Result:
-        asked = params.notifications.resource_subscriptions or []
-        wanted = await self._by_server(call, list(dict.fromkeys(asked))[:MAX_URIS])
-        with ExitStack() as stack:
-            for watching, uris in wanted.items():
-                stack.enter_context(watching.wanting(uris))
-            for watching, uris in wanted.items():
-                await watching.acknowledged(uris)
-            return await serve(call, params)
+    def _stand_in(self, upstream: Upstream, name: str) -> Definition:
+        tool = self._definitions[upstream].builder.stand_in(name)
+        return upstream.place.with_middleware(tool)
 
-    async def _subscribe(self, serve: Serve, call: Call, params: Located) -> Result:
-        for watching, uris in (await self._by_server(call, [params.uri])).items():
-            with watching.wanting(uris):
-                result = await serve(call, params)
-                watching.want_for_session(params.uri)
-                await watching.acknowledged(uris)
-                return result
-        return await serve(call, params)
-
-    async def _unsubscribe(self, serve: Serve, call: Call, params: Located) -> Result:
-        result = await serve(call, params)
-        for member in self._members.values():
-            member.watching.review()
-        return result
-
-    async def _by_server(
-        self, call: Call, uris: list[str]
-    ) -> dict[Watching, list[str]]:
-        """Those of the URIs that are remote, and that this caller may read."""
-        wanted: dict[Watching, list[str]] = {}
-        for uri in uris:
-            found = await self._engine.catalog.locate(call, uri)
-            if found is None or not call.peer.permits(found[0]):
+    def _explain_absence(
+        self, view: _View, expected: list[PooledConnection], kind: Kind, key: str
+    ) -> Definition | None:
+        """Raises, or gives a tool that says it, if a server could not be listed."""
+        for upstream in (*view.failures, *view.connections):
+            is_connect_tool = key in upstream.names_of_connect_tool()
+            if kind == "tool" and upstream.depends_on_caller and is_connect_tool:
+                return self._stand_in(upstream, key)
+        for upstream, error in view.failures.items():
+            if isinstance(error, RPCError):
+                raise error
+            if kind == "tool":  # Its handler meets the same failure, behind the gate.
+                return self._stand_in(upstream, key)
+            if isinstance(error, NotConnected):
+                raise RPCError(INVALID_PARAMS, str(error))
+            _log_unlisted(upstream, error)
+        for upstream, pooled in view.connections.items():
+            if pooled not in expected:
                 continue
-            forwarder = forwarder_of(found[0])
-            if forwarder is not None and len(uri) <= MAX_URI_LENGTH:
-                watching = self._members[forwarder.upstream].watching
-                wanted.setdefault(watching, []).append(uri)
-        return wanted
+            definitions = self._definitions[upstream]
+            cause = definitions.fault if kind == "tool" else None
+            if cause:
+                cause = "is withheld, for a mistake that the gateway's log explains."
+            elif (
+                kind not in definitions.common
+                and not pooled.lists.states[kind].was_fetched
+            ):
+                cause = f"has not listed its {kind}s. {pooled.trouble}"
+            if cause:
+                raise RPCError(
+                    INVALID_PARAMS,
+                    f"Unknown {kind} {quoted(key)}. "
+                    f"The server {upstream.name!r} {cause}",
+                )
+        return None
 
+    async def _find_resource(self, call: Call, uri: str) -> Definition | None:
+        """An unlisted URI goes only to a server that is known to be its owner."""
+        registry = self._run.registry
+        if not uri or registry.locate(uri) is not None:  # Then it is hidden.
+            return None
+        link = self._links.named_by(uri)
+        upstreams = self._upstreams if link is None else [link[0]]
+        with _View() as view:
+            await self._open(view, call, upstreams, _RESOURCE_KINDS)
+            if link is not None:
+                return self._unlisted(view, *link, is_link=True)
 
-def _is_in_namespace(name: str, place: Place) -> bool:
-    prefix = place.mount.prefix
-    if not prefix:
-        return False
-    if place.path:  # The servers between may have put their own namespaces first.
-        return name.startswith(prefix) or f"_{prefix}" in name
-    return name.startswith(prefix)
+            def owner() -> Upstream | None:
+                for upstream, pooled in view.connections.items():
+                    if self._definitions[upstream].has_own_resource(pooled, uri):
+                        return upstream
+                return None
 
-
-@asynccontextmanager
-async def _life(run: Run) -> AsyncIterator[None]:
-    engine: Engine = run.engine
-    found = places(engine.node)
-    for mount, _, _ in found:
-        if mount.is_running:
-            raise Error(
-                f"{mount.name!r} is running in another server. "
-                "Give each a child of its own."
+            await self._wait_for_lists(
+                view,
+                _RESOURCE_KINDS,
+                lambda: registry.locate(uri) or owner(),
+                expected=view.held,
             )
-    with ExitStack() as stack:
-        for mount, _, _ in found:
-            mount.is_running = True
-            stack.callback(setattr, mount, "is_running", False)
-        async with background() as group:
-            gateway = Gateway(engine, group, found)
-            stack.callback(gateway.withdraw)
-            engine.install(lambda engine: gateway)
-            await gateway.start()
-            yield
+            if registry.locate(uri) is not None or len(uri) > MAX_URI_LENGTH:
+                return None
+            upstream = owner() or self._links.server_of(call, uri)
+            if upstream is None:
+                return None
+            return self._unlisted(view, upstream, uri, is_link=False)
+
+    def _unlisted(
+        self, view: _View, upstream: Upstream, uri: str, *, is_link: bool
+    ) -> Definition | None:
+        builder = self._definitions[upstream].builder
+        if upstream.depends_on_caller:
+            error = view.failures.get(upstream)
+            if isinstance(error, NotConnected):
+                raise RPCError(INVALID_PARAMS, str(error))
+            if isinstance(error, RPCError):
+                raise error
+            if upstream not in view.connections:
+                return None
+            builder = self._definitions[upstream].builder_for(
+                view.connections[upstream]
+            )
+        resource = builder.linked(uri) if is_link else builder.unlisted(uri)
+        return upstream.place.with_middleware(resource)
+
+    async def instructions(self, call: Call) -> str | None:
+        """Those of the servers that this caller may use, each under its name."""
+        with _View() as view:
+            await self._open(view, call, self._upstreams, ["tool"])
+            with anyio.move_on_after(INSTRUCTIONS_PATIENCE):
+                await self._wait_for_lists(view, ["tool"])
+        parts = []
+        for upstream in self._upstreams:
+            if not call.peer.holds(upstream.mount.scopes):
+                continue
+            handshake, pooled = upstream.handshake, view.connections.get(upstream)
+            if pooled is not None and pooled.handshake is not None:
+                handshake = pooled.handshake
+            if handshake is not None and (
+                text := (handshake.instructions or "").strip()
+            ):
+                parts.append(_under_heading(upstream, text, len(self._upstreams)))
+        return "\n\n".join(parts) or None
+
+    # Subscriptions
+
+    async def watch(
+        self, call: Call, uris: Sequence[str], tell: Callable[[str], None]
+    ) -> Callable[[], None]:
+        watch = _Watch(call, tell)
+
+        def release() -> None:
+            self._watches.discard(watch)
+            watch.release()
+
+        try:
+            for uri in uris:
+                watch.add(uri, await self._run.catalog.locate(call, uri))
+            if watch.unplaced:
+                self._watches.add(watch)
+            await self._share(watch.subscribe())
+        except BaseException:
+            release()
+            raise
+        return release
+
+    def _place_late(self, watch: "_Watch") -> None:
+        """A server that was down when the caller subscribed has now been listed."""
+        for uri in list(watch.unplaced):
+            found = self._run.registry.locate(uri)
+            if found is not None and self._run.catalog.shows(watch.call, found[0], uri):
+                watch.add(uri, found)
+                watch.tell(uri)
+        with suppress(Refusal):
+            self.start_soon(self._share, watch.subscribe())
+
+    async def _share(self, subscribed: dict[PooledConnection, list[str]]) -> None:
+        for pooled, uris in subscribed.items():
+            await self.workers.send_listening(pooled, uris)
+            await pooled.subscriptions.acknowledged(uris)
 
 
-# One for all mounts, which a run starts once, so that they start and stop together.
-_PART = Part("The gateway", _life, STOP_SECONDS)
+class _Watch:
+    """The remote resources that one stream listens to. It holds their connections."""
+
+    def __init__(self, call: Call, tell: Callable[[str], None]) -> None:
+        self.call = call
+        self.tell = tell
+        self.unplaced: set[str] = set()
+        # Each listener comes with the server's own URI.
+        self._found: dict[Forwarder, dict[Listener, str]] = {}
+        self._subscribed = ExitStack()
+
+    def add(self, uri: str, found: Located | None) -> None:
+        if found is None:
+            return self.unplaced.add(uri)
+        self.unplaced.discard(uri)
+        resource, _ = found
+        forwarder = forwarder_of(resource)
+        if forwarder is not None and self.call.peer.permits(resource):
+            theirs = resource.uri if resource.kind == "resource" else uri
+            self._found.setdefault(forwarder, {})[Listener(self.tell, uri)] = theirs
+
+    def subscribe(self) -> dict[PooledConnection, list[str]]:
+        """To what has been added since the last time. Raises a `Refusal` if full."""
+        subscribed: dict[PooledConnection, list[str]] = {}
+        while self._found:
+            forwarder, listeners = self._found.popitem()
+            pooled = forwarder.upstream.acquire(self.call, forwarder.credentials)
+            self._subscribed.callback(pooled.release)
+            pooled.subscriptions.add(listeners)
+            self._subscribed.callback(pooled.subscriptions.remove, listeners)
+            subscribed.setdefault(pooled, []).extend(listeners.values())
+        return subscribed
+
+    def release(self) -> None:
+        self._subscribed.close()
 
 
-def mount(node: ServerNode, mounted: Mount) -> None:
-    """Serve a remote server's definitions in `node`, whenever that runs."""
-    record(node, mounted)
-    if _PART not in node.parts:
-        node.parts.append(_PART)
+def _log_unlisted(upstream: Upstream, error: Exception) -> None:
+    trace = None if isinstance(error, Error) else error
+    log.warning("%s is left out for a caller. %s", upstream.name, error, exc_info=trace)
+
+
+def _under_heading(upstream: Upstream, text: str, mounts: int) -> str:
+    if len(text) > MAX_INSTRUCTIONS:
+        text = f"{text[:MAX_INSTRUCTIONS]}\n[The rest is cut.]"
+    prefix = upstream.prefixes[0]
+    if prefix:
+        return f"# {upstream.name} (its tools' names begin with {prefix})\n\n{text}"
+    return text if mounts == 1 else f"# {upstream.name}\n\n{text}"
+
+
+def _ids(found: list[Place]) -> Iterator[str]:
+    """A name for each mount: its namespace, or else a digest of where it leads."""
+    uses: Counter[str] = Counter()
+    for place in found:
+        remote = place.mount.remote
+        id = place.prefixes()[0].removesuffix("_")
+        if not place.mount.prefix:
+            id += digest([remote.url, remote.command])[:8]
+        uses[id] += 1
+        yield id if uses[id] == 1 else f"{id}.{uses[id]}"

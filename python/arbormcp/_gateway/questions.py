@@ -1,4 +1,4 @@
-"""Puts a remote server's questions to the caller."""
+"""Puts a remote server's elicitation, sampling and roots requests to the caller."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from msgspec import Struct
 from arbormcp._client.errors import not_mcp
 from arbormcp._client.messages import Json, convert
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.questions import Question, Questions, RerunHandler
+from arbormcp._core.call.questions import RerunHandler
 from arbormcp._schema.forms import Form, for_first_forms
+from arbormcp._wire.errors import Declined
 from arbormcp._wire.messages import present
-from arbormcp._wire.params import Capabilities, Feature, Resumable
+from arbormcp._wire.params import Capabilities, Feature
 
-# Stands where our own questions have a digest, so that the two cannot be confused.
-_REMOTE = "remote"
+# Its name in the request state, which is a stored format.
 _BOOKMARK = "remote-bookmark"
 _NOTHING = Capabilities()
 
@@ -26,11 +26,6 @@ class _Request(Struct):
 
 class _Form(Struct):
     properties: dict[str, Json]
-
-
-def can_ask_in_place(call: Call) -> bool:
-    """Whether an answer can come while the call stays open."""
-    return call.asker is not None or not call.revision.stateless
 
 
 def declared_by(call: Call) -> Json:
@@ -61,23 +56,12 @@ def fitted(call: Call, question: Any) -> Json:
     return {"method": request.method, "params": params}
 
 
-async def ask_in_place(call: Call, questions: dict[str, Json]) -> Json:
-    """The answers by key. Raises `ToolError` if the caller gives none."""
-    assert isinstance(call.params, Resumable)
-    aside = call.with_own_questions()
-    _open(aside.open_questions(), questions)
-    asker = call.asker or call.services.session_asker
-    with call.paused():
-        await asker.ask(aside, call.params)
-    return _take_answers(aside.open_questions())
-
-
 def suspend(call: Call, questions: dict[str, Json], bookmark: Json) -> RerunHandler:
-    """Raise the result. The caller's retry runs the handler again, and `resumed`
-    gives it `bookmark`, which has travelled inside our signed `requestState`."""
+    """Raise the result. The answers run the handler again, and `resumed` then gives it
+    `bookmark`, which has travelled inside our signed `requestState`."""
     record = call.open_questions()
     record.carried[_BOOKMARK] = bookmark
-    _open(record, questions)
+    record.relay(questions)
     return RerunHandler()
 
 
@@ -86,22 +70,27 @@ def resumed(call: Call) -> tuple[Json, Json]:
     record = call.questions
     if record is None:
         return {}, {}
-    offered, record.offered = record.offered, {}
-    return record.carried.pop(_BOOKMARK, {}), offered | _take_answers(record)
+    return record.carried.pop(_BOOKMARK, {}), record.take_relayed()
 
 
-def _open(record: Questions, questions: dict[str, Json]) -> None:
-    for key, request in questions.items():
-        record.open[key] = Question(_REMOTE, request)
+def ask_to_visit(call: Call, pages: list[Json]) -> RerunHandler:
+    """Raise the result: URL elicitations, after which the call begins afresh."""
+    questions = {
+        f"visit-{number}": fitted(
+            call, {"method": "elicitation/create", "params": {**page, "mode": "url"}}
+        )
+        for number, page in enumerate(pages, 1)
+    }
+    return suspend(call, questions, {"visits": len(questions)})
 
 
-def _take_answers(record: Questions) -> Json:
-    answers = {}
-    for slot in tuple(record.answers):
-        digest, _, key = slot.partition(" ")
-        if digest == _REMOTE:
-            answers[key] = record.answers.pop(slot)
-    return answers
+def check_visits(bookmark: Json, answers: Json) -> None:
+    """Raises `Declined` unless the user agreed to each page of `ask_to_visit`."""
+    for number in range(1, bookmark["visits"] + 1):
+        answer = answers.get(f"visit-{number}")
+        action = answer.get("action") if isinstance(answer, dict) else None
+        if action != "accept":
+            raise Declined("decline" if action == "decline" else "cancel")
 
 
 def _feature_for(request: _Request) -> Feature:

@@ -1,185 +1,483 @@
-"""Subscribes at a remote server to the resources that callers here subscribe to."""
+"""Subscribes at a remote server to the resources that callers here subscribe to.
 
-from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+However many listeners want a URI, a connection has one subscription to it, and an
+update reaches only the listeners of that connection.
+
+Each worker has its own children and sessions, and a caller may listen on one worker
+and write through another. So workers tell each other what they listen to, and each
+subscribes to that too, on the matching connection if it has one open.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import anyio
-from anyio.abc import TaskGroup
+from anyio.abc import TaskGroup, TaskStatus
 
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.messages import Json
+from arbormcp._client.remote import Remote
 from arbormcp._client.subscriptions import UPDATED, URIS
-from arbormcp._core.call.sessions import Sessions
-from arbormcp._core.methods.subscriptions import MAX_URIS
+from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
+from arbormcp._declare.uris import normalize
+from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
-from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal
+from arbormcp._loops.waiting import RepeatingEvent
+from arbormcp._support.retry import Backoff, keep_trying
+from arbormcp._support.signing import random_id
+from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, RPCError
 
-from .pulse import Pulse
-from .upstream import STABLE_SECONDS, Upstream
-
-MAX_WATCHED = 10_000  # URIs of one server.
+MAX_SUBSCRIBED = 10_000  # URIs on one connection.
+MAX_LEASES = 100_000  # URIs that other workers listen to.
 # How long a caller's subscription waits for the remote server to take ours.
 ACKNOWLEDGE_SECONDS = 2.0
-SWEEP_SECONDS = 60.0
+REQUEST_SECONDS = 30.0
+# Workers repeat what they listen to this often, and a refused URI is tried again.
+RENEW_SECONDS = 30.0
+LEASE_SECONDS = 3 * RENEW_SECONDS
 
-Batch = frozenset[str]
+_SEPARATOR = re.compile("[/?#]")
+
+log = get_logger("arbormcp.gateway")
 
 
-class Watching:
-    """However many callers want a URI, the server has one subscription to it."""
+class Supervisor(Protocol):
+    """What the subscriptions need of their `PooledConnection`."""
 
-    def __init__(self, upstream: Upstream, sessions: Sessions) -> None:
-        self._upstream = upstream
-        self._sessions = sessions
-        self._listeners: Counter[str] = Counter()
-        self._of_sessions: set[str] = set()
-        self._settled: set[str] = set()  # The server has been asked, and has replied.
+    address: str
+    remote: Remote
+    backoff: Backoff
+    connection: Connection | None
+    is_used: bool
+    subscriptions: "RemoteSubscriptions"
+
+    @property
+    def name(self) -> str: ...
+
+    async def ready(self) -> Connection: ...
+
+
+class Listener(NamedTuple):
+    """One caller's stream. `tell(uri)` sends it the update."""
+
+    tell: Callable[[str], None]
+    uri: str  # As the caller spelled it.
+
+
+class _Wanted(NamedTuple):
+    uri: str  # As the server is told it.
+    listeners: set[Listener]
+
+
+class RemoteSubscriptions:
+    """The subscriptions of one connection. Its tables are by normalized URI."""
+
+    def __init__(self, pooled: Supervisor, workers: "OtherWorkers") -> None:
+        self.uris: dict[str, _Wanted] = {}  # What this worker's callers listen to.
+        self.is_catching_up = False  # With what other workers listen to.
+        self._pooled = pooled
+        self._workers = workers
+        self._changed: set[str] = set()  # The server has yet to be told of these.
+        self._being_sent: set[str] = set()
+        self._refused: set[str] = set()
         self._missed: set[str] = set()  # For a while, their updates were not heard.
-        self._wanted_changed = anyio.Event()
-        self._progressed = Pulse()
+        self._is_subscribing = False
+        self._wake = RepeatingEvent()
+        self._progressed = RepeatingEvent()
 
-    @contextmanager
-    def wanting(self, uris: Collection[str]) -> Iterator[None]:
-        """Raises a `Refusal` past the limit."""
-        if len(self._wanted().union(uris)) > MAX_WATCHED:
+    def add(self, listeners: dict[Listener, str]) -> None:
+        """Each listener comes with the server's URI. Raises a `Refusal` if full."""
+        new = {normalize(uri) for uri in listeners.values()}.difference(self.uris)
+        if len(self.uris) + len(new) > MAX_SUBSCRIBED:
             raise Refusal(
                 UNAVAILABLE,
-                f"{MAX_WATCHED:,} resources of {self._upstream.name!r} are subscribed "
-                "to already.",
+                f"{MAX_SUBSCRIBED:,} resources of {self._pooled.name} are "
+                "subscribed to already.",
             )
-        self._listeners.update(uris)
-        self.review()
-        try:
-            yield
-        finally:
-            self._listeners -= Counter(uris)
-            self.review()
+        for listener, uri in listeners.items():
+            wanted = self.uris.setdefault(normalize(uri), _Wanted(uri, set()))
+            wanted.listeners.add(listener)
+        self.review(new)
 
-    def want_for_session(self, uri: str) -> None:
-        """For as long as any session has a subscription to it."""
-        if len(self._of_sessions) < MAX_WATCHED:
-            self._of_sessions.add(uri)
-            self.review()
+    def remove(self, listeners: dict[Listener, str]) -> None:
+        for listener, uri in listeners.items():
+            normal = normalize(uri)
+            remaining = self.uris[normal].listeners
+            remaining.remove(listener)
+            if not remaining:
+                del self.uris[normal]
+                self.review([normal])
 
-    def review(self) -> None:
-        self._wanted_changed.set()
+    def review(self, uris: Iterable[str]) -> None:
+        """Whether these are wanted may have changed."""
+        if self._is_subscribing:
+            self._changed.update(uris)
+            self._wake.fire()
+
+    def follow_other_workers(self, uris: Iterable[str] | None = None) -> None:
+        """Subscribe to what they listen to, before the next call can change it."""
+        self.review(self._workers.leases_for(self._pooled) if uris is None else uris)
+        self.is_catching_up = bool(self._changed or self._being_sent)
+
+    async def caught_up(self) -> None:
+        with anyio.move_on_after(ACKNOWLEDGE_SECONDS):
+            await self._progressed.until(lambda: not self.is_catching_up)
+        self.is_catching_up = False
 
     async def acknowledged(self, uris: Collection[str]) -> None:
         """Wait a moment, so that a change right after subscribing is not missed."""
-        connection = self._upstream.connection
-        if connection is not None and _can_subscribe(connection):
-            with anyio.move_on_after(ACKNOWLEDGE_SECONDS):
-                await self._progressed.until(lambda: self._settled.issuperset(uris))
+        normal = {normalize(uri) for uri in uris}
 
-    async def keep(self, connection: Connection) -> None:
+        def is_sent() -> bool:
+            return self._changed.isdisjoint(normal) and self._being_sent.isdisjoint(
+                normal
+            )
+
+        with anyio.move_on_after(ACKNOWLEDGE_SECONDS):
+            with suppress(ConnectionFailed):
+                await self._pooled.ready()
+                return await self._progressed.until(is_sent)
+        self._missed |= normal
+
+    async def on_notification(self, method: str, params: Json) -> None:
+        uri = params.get("uri")
+        if method == UPDATED and isinstance(uri, str) and len(uri) <= MAX_URI_LENGTH:
+            await self._updated(uri)
+
+    async def _updated(self, uri: str) -> None:
+        self.tell_listeners(uri)
+        await self._workers.send_update(self._pooled, uri)
+
+    def tell_listeners(self, uri: str) -> None:
+        for normal in _with_parents(uri):
+            if normal in self.uris:
+                for listener in self.uris[normal].listeners:
+                    listener.tell(listener.uri)
+
+    async def keep(
+        self, connection: Connection, *, task_status: TaskStatus[None]
+    ) -> None:
         """Until cancelled."""
-        if not _can_subscribe(connection):
-            return
-        running: dict[Batch, anyio.CancelScope] = {}
+        resources = connection.handshake.capabilities.get("resources")
+        if not (isinstance(resources, dict) and resources.get("subscribe")):
+            return task_status.started()
+        self._is_subscribing = True
+        try:
+            self.review(self.uris)
+            self.follow_other_workers()
+            task_status.started()
+            await keep_trying(partial(self._attempt, connection), self._pooled.backoff)
+        finally:
+            self._is_subscribing = False
+            self._stop_waiting()
+
+    async def _attempt(self, connection: Connection) -> None:
+        """Subscribe to all that is wanted, and follow that until the stream is lost."""
+        self.review([*self.uris, *self._workers.leases_for(self._pooled)])
         try:
             async with background() as group:
+                subscriber = _subscriber_for(connection, group, self.on_notification)
                 while True:
-                    self._wanted_changed = anyio.Event()
-                    await self._adjust(connection, group, running)
-                    with anyio.move_on_after(SWEEP_SECONDS):
-                        await self._wanted_changed.wait()
+                    with anyio.move_on_after(
+                        RENEW_SECONDS if self._refused else math.inf
+                    ):
+                        await self._wake.until(lambda: self._changed)
+                    await self._send_changes(subscriber)
+        except Error:
+            pass
         finally:
-            self._missed |= self._settled
-            self._settled = set()
+            self._missed.update(self.uris)
+            self._stop_waiting()
 
-    def _wanted(self) -> set[str]:
-        return self._of_sessions.union(self._listeners)
+    async def _send_changes(self, subscriber: "_Subscriber") -> None:
+        # Swapped before the first await, so that later changes get their own round.
+        changed = self._being_sent = self._changed or set(self._refused)
+        self._changed = set()
+        leases = self._workers.leases_for(self._pooled)
+        wanted = {}
+        for normal in changed:
+            if found := self.uris.get(normal) or leases.get(normal):
+                wanted[normal] = found.uri
+        self._pooled.is_used |= bool(wanted)
+        refused = await subscriber.change(wanted, changed.difference(wanted))
+        if new := refused - self._refused:
+            name = self._pooled.name
+            log.warning("%s refused to subscribe to %d resources", name, len(new))
+        missed = (self._missed & changed) - refused
+        self._refused -= changed
+        self._refused |= refused
+        self._missed -= missed
+        self._missed |= refused
+        self._being_sent = set()
+        self.is_catching_up &= bool(self._changed)
+        self._progressed.fire()
+        for normal in missed & wanted.keys():  # What went unheard may have changed.
+            await self._updated(wanted[normal])
 
-    async def _adjust(
-        self,
-        connection: Connection,
-        group: TaskGroup,
-        running: dict[Batch, anyio.CancelScope],
-    ) -> None:
-        if self._of_sessions:
-            self._of_sessions &= {uri for _, uri in self._sessions.subscriptions()}
-        wanted = self._wanted()
-        self._missed &= wanted
-        self._settled &= wanted
-        batches = _batches(wanted, running, connection.revision.stateless)
-        replies = []
-        for batch in batches - running.keys():
-            running[batch], replied = anyio.CancelScope(), anyio.Event()
-            replies.append(replied)
-            group.start_soon(self._hold, connection, batch, running[batch], replied)
-        # The old ones end only now, so that there is no gap.
-        with anyio.move_on_after(ACKNOWLEDGE_SECONDS):
-            for replied in replies:
-                await replied.wait()
-        for batch in running.keys() - batches:
-            running.pop(batch).cancel()
-
-    async def _hold(
-        self,
-        connection: Connection,
-        batch: Batch,
-        scope: anyio.CancelScope,
-        replied: anyio.Event,
-    ) -> None:
-        failures = 0
-        with scope:
-            while True:
-                began = anyio.current_time()
-                with suppress(Error):
-                    async with background() as group:
-                        await group.start(self._listen, connection, batch)
-                        self._settle(batch, replied)
-                        await self._make_up_for(batch)
-                        await anyio.sleep_forever()
-                self._settle(batch, replied)
-                self._missed |= batch
-                if anyio.current_time() - began >= STABLE_SECONDS:
-                    failures = 0
-                await anyio.sleep(self._upstream.backoff.delay(failures))
-                failures += 1
-
-    async def _listen(
-        self, connection: Connection, batch: Batch, *, task_status: Any
-    ) -> None:
-        uris = tuple(batch)
-
-        async def hear(method: str, params: Json) -> None:
-            uri = params.get("uri")
-            # An update may name a part of what was subscribed to, but nothing else.
-            if method == UPDATED and isinstance(uri, str) and uri.startswith(uris):
-                await self._upstream.place.node.resource_updated(uri)
-
-        await connection.listen({URIS: list(uris)}, hear, task_status=task_status)
-        raise ConnectionFailed("The server ended the subscription.")
-
-    def _settle(self, batch: Batch, replied: anyio.Event) -> None:
-        replied.set()
-        self._settled |= batch
+    def _stop_waiting(self) -> None:
+        self._changed, self._being_sent = set(), set()
+        self.is_catching_up = False
         self._progressed.fire()
 
-    async def _make_up_for(self, batch: Batch) -> None:
-        """What could not be heard may have changed."""
-        for uri in self._missed & batch:
-            self._missed.discard(uri)
-            await self._upstream.place.node.resource_updated(uri)
+
+def _with_parents(uri: str) -> Iterator[str]:
+    """An update may name a part of the resource that was subscribed to."""
+    normal = normalize(uri)
+    yield normal
+    for found in _SEPARATOR.finditer(normal):
+        yield normal[: found.start()]
+        if found.end() < len(normal):
+            yield normal[: found.end()]
 
 
-def _can_subscribe(connection: Connection) -> bool:
-    resources = connection.handshake.capabilities.get("resources")
-    return isinstance(resources, dict) and bool(resources.get("subscribe"))
+OnNotification = Callable[[str, Json], Coroutine[Any, Any, None]]
 
 
-def _batches(
-    wanted: set[str], running: Collection[Batch], is_stateless: bool
-) -> set[Batch]:
-    """A session takes URIs one by one. Without one, each batch holds a request open."""
-    if not is_stateless:
-        return {frozenset([uri]) for uri in wanted}
-    kept = {one for one in running if len(one) == MAX_URIS and one <= wanted}
-    rest = sorted(wanted.difference(*kept))
-    for start in range(0, len(rest), MAX_URIS):
-        kept.add(frozenset(rest[start : start + MAX_URIS]))
-    return kept
+async def _listen(
+    connection: Connection,
+    uris: list[str],
+    hear: OnNotification,
+    scope: anyio.CancelScope,
+    *,
+    task_status: Any,
+) -> None:
+    """Until `scope` is cancelled. Raises once updates may have been missed."""
+    with scope:
+        await connection.listen({URIS: uris}, hear, task_status=task_status)
+        raise ConnectionFailed("The server ended the subscription.")
+
+
+class _SessionSubscriber:
+    """Before 2026-07-28, a session subscribes to one URI at a time."""
+
+    def __init__(
+        self, connection: Connection, group: TaskGroup, hear: OnNotification
+    ) -> None:
+        self._connection = connection
+        self._group = group
+        self._hear = hear
+        self._subscribed: dict[str, str] = {}
+        self._has_stream = False
+
+    async def change(self, wanted: dict[str, str], unwanted: set[str]) -> set[str]:
+        """Gives those of `wanted` that the server refused."""
+        if wanted and not self._has_stream:
+            # With no URI it hears nothing, since updates go to the connection's own
+            # handler. It is there to raise when the session or its stream is lost.
+            scope = anyio.CancelScope()
+            await self._group.start(_listen, self._connection, [], self._hear, scope)
+            self._has_stream = True
+        refused = set()
+        for normal in wanted.keys() - self._subscribed.keys():
+            if await self._send("resources/subscribe", wanted[normal]):
+                self._subscribed[normal] = wanted[normal]
+            else:
+                refused.add(normal)
+        for normal in unwanted:
+            if normal in self._subscribed:
+                await self._send("resources/unsubscribe", self._subscribed.pop(normal))
+        return refused
+
+    async def _send(self, method: str, uri: str) -> bool:
+        try:
+            await self._connection.request(
+                method, {"uri": uri}, timeout=REQUEST_SECONDS
+            )
+        except RPCError:
+            return False
+        return True
+
+
+class _Batch:
+    """One open `subscriptions/listen`. `uris` are those of it that are still wanted."""
+
+    def __init__(self, uris: dict[str, str]) -> None:
+        self.uris = uris
+        self.size = len(uris)
+        self.scope = anyio.CancelScope()
+
+
+class _ListenSubscriber:
+    """From 2026-07-28, URIs go in batches, each of which holds a request open.
+
+    A batch cannot be changed, only replaced. So new URIs absorb the batches that are no
+    larger than they are, and a batch is replaced once half of it is unwanted. That
+    keeps the requests few, and sends each URI a logarithmic number of times.
+    """
+
+    def __init__(
+        self, connection: Connection, group: TaskGroup, hear: OnNotification
+    ) -> None:
+        self._connection = connection
+        self._group = group
+        self._hear = hear
+        self._batches: set[_Batch] = set()
+        self._batch_of: dict[str, _Batch] = {}
+
+    async def change(self, wanted: dict[str, str], unwanted: set[str]) -> set[str]:
+        """Gives those of `wanted` that the server refused."""
+        for normal in unwanted:
+            if normal in self._batch_of:
+                del self._batch_of.pop(normal).uris[normal]
+        uris = {key: uri for key, uri in wanted.items() if key not in self._batch_of}
+        replaced = []
+        for batch in sorted(self._batches, key=lambda one: len(one.uris)):
+            left = len(batch.uris)
+            if 2 * left <= batch.size or left <= min(len(uris), MAX_URIS // 2):
+                uris |= batch.uris
+                replaced.append(batch)
+        pairs = list(uris.items())
+        for start in range(0, len(pairs), MAX_URIS):
+            await self._open(_Batch(dict(pairs[start : start + MAX_URIS])))
+        # The old ones end only now, so that there is no gap. One whose replacement was
+        # refused goes on.
+        for batch in replaced:
+            batch.uris = {
+                key: uri
+                for key, uri in batch.uris.items()
+                if self._batch_of[key] is batch
+            }
+            batch.size = len(batch.uris)
+            if not batch.uris:
+                batch.scope.cancel()
+                self._batches.remove(batch)
+        return {normal for normal in wanted if normal not in self._batch_of}
+
+    async def _open(self, batch: _Batch) -> None:
+        uris = list(batch.uris.values())
+        with suppress(RPCError), anyio.move_on_after(REQUEST_SECONDS):
+            await self._group.start(
+                _listen, self._connection, uris, self._hear, batch.scope
+            )
+            self._batches.add(batch)
+            self._batch_of.update(dict.fromkeys(batch.uris, batch))
+
+
+_Subscriber = _SessionSubscriber | _ListenSubscriber
+
+
+def _subscriber_for(
+    connection: Connection, group: TaskGroup, hear: OnNotification
+) -> _Subscriber:
+    if connection.revision.stateless:
+        return _ListenSubscriber(connection, group, hear)
+    return _SessionSubscriber(connection, group, hear)
+
+
+class _Lease(NamedTuple):
+    uri: str
+    expires: float
+
+
+class OtherWorkers:
+    """What the other workers listen to, by the address of the connection.
+
+    A lease is never withdrawn, only not renewed, so a worker that dies leaves nothing.
+    """
+
+    def __init__(
+        self,
+        run: ServerRun,
+        connections: Callable[[], Iterable[Supervisor]],
+    ) -> None:
+        self.topics: dict[str, Callable[..., object]] = {
+            "remote_listening": self._on_listening,
+            "remote_updated": self._on_updated,
+            "remote_joined": self._on_joined,
+        }
+        self._run = run
+        self._worker = random_id()
+        self._connections = connections
+        self._leases: dict[str, dict[str, _Lease]] = {}
+        self._count = 0
+        self._renew_now = anyio.Event()
+
+    def leases_for(self, pooled: Supervisor) -> dict[str, _Lease]:
+        if not self._leases:
+            return {}
+        return self._leases.get(pooled.address, {})
+
+    async def send_listening(self, pooled: Supervisor, uris: list[str]) -> None:
+        # A stateless server at a URL tells every worker of every change by itself.
+        connection = pooled.connection
+        if pooled.remote.url and connection and connection.revision.stateless:
+            return
+        for start in range(0, len(uris), MAX_URIS):
+            some = uris[start : start + MAX_URIS]
+            await self._send("remote_listening", pooled.address, some)
+
+    async def send_update(self, pooled: Supervisor, uri: str) -> None:
+        leases = self.leases_for(pooled)
+        if leases and any(normal in leases for normal in _with_parents(uri)):
+            await self._send("remote_updated", pooled.address, uri)
+
+    async def resync(self) -> None:
+        """The store has connected, and broadcasts may have been missed either way."""
+        self._renew_now.set()
+        await self._send("remote_joined")
+
+    async def keep(self) -> None:
+        """Until cancelled."""
+        await self._send("remote_joined")
+        while self._run.store.shared:
+            with anyio.move_on_after(RENEW_SECONDS):
+                await self._renew_now.wait()
+            self._renew_now = anyio.Event()
+            self._expire()
+            for pooled in list(self._connections()):
+                uris = [wanted.uri for wanted in pooled.subscriptions.uris.values()]
+                await self.send_listening(pooled, uris)
+
+    async def _send(self, topic: str, *arguments: Any) -> None:
+        """What is lost while the store is down is made up for when it is back."""
+        if self._run.store.shared:
+            with suppress(Refusal):
+                await self._run.broadcast(topic, self._worker, *arguments)
+
+    def _on_listening(self, worker: str, address: str, uris: list[str]) -> None:
+        if worker == self._worker:
+            return
+        leases = self._leases.setdefault(address, {})
+        expires, new = anyio.current_time() + LEASE_SECONDS, []
+        for uri in uris:
+            normal = normalize(uri)
+            if normal not in leases:
+                if self._count >= MAX_LEASES:
+                    continue
+                self._count += 1
+                new.append(normal)
+            leases[normal] = _Lease(uri, expires)
+        if new:
+            for pooled in self._at(address):
+                pooled.subscriptions.follow_other_workers(new)
+
+    def _on_updated(self, worker: str, address: str, uri: str) -> None:
+        if worker != self._worker:
+            for pooled in self._at(address):
+                pooled.subscriptions.tell_listeners(uri)
+
+    def _on_joined(self, worker: str) -> None:
+        if worker != self._worker:
+            self._renew_now.set()
+
+    def _at(self, address: str) -> list[Supervisor]:
+        return [one for one in self._connections() if one.address == address]
+
+    def _expire(self) -> None:
+        now = anyio.current_time()
+        for address, leases in list(self._leases.items()):
+            expired = [normal for normal, one in leases.items() if one.expires <= now]
+            for normal in expired:
+                del leases[normal]
+            self._count -= len(expired)
+            if not leases:
+                del self._leases[address]
+            if expired:
+                for pooled in self._at(address):
+                    pooled.subscriptions.review(expired)

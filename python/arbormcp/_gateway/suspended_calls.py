@@ -1,43 +1,81 @@
 """Holds a call to a session's server open while a stateless caller is asked.
 
-The caller's request has to end for that. Its retry brings a handle, which is good
-once, and rejoins the call.
+A server from before 2026-07-28 asks in the middle of a call. A caller on that revision
+can be asked only by ending its request. So the server's call runs in a task of its own,
+and the caller's retry brings a handle, which is good once, and rejoins it.
+
+With several workers the retry may reach another one, and the two talk by broadcast:
+
+    caller              worker B               worker A                server
+      |                    |                      |                      |
+      |---------------- tools/call -------------->|----- tools/call ---->|
+      |                    |                      |<-- elicitation/create|
+      |<-------- input_required, handle ----------| suspends the call    |
+      |                    |                      |                      |
+      |- retry: handle, -->|- rejoin(ticket, ---->|                      |
+      |  answers           |  handle, answers)    |------- answer ------>|
+      |                    |<- rejoined: alive ---| each second          |
+      |<---- progress -----|<- rejoined: progress-|<----- progress ------|
+      |<----- result ------|<- rejoined: result --|<------ result -------|
+
+In place of "result" may come "parked" (the next question, with a new handle), "refused"
+or "failed". If the caller leaves, B sends `rejoin_cancel`. If B hears nothing for five
+seconds, the call is reported as lost. These words are a format between workers.
 """
 
+from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
-from anyio.abc import TaskGroup
 
+from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.messages import Handlers, Json
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.peer import Peer
 from arbormcp._core.call.quotas import share_of
-from arbormcp._core.engine.engine import Engine
-from arbormcp._native import NOTIFICATION
+from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._log.logger import get_logger
+from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.signing import random_id
-from arbormcp._wire.errors import INTERNAL_ERROR, UNAVAILABLE, Refusal, RPCError
+from arbormcp._wire.errors import (
+    INTERNAL_ERROR,
+    UNAVAILABLE,
+    Error,
+    Refusal,
+    RPCError,
+    ToolError,
+)
 
-from .pulse import Pulse
-from .upstream import Upstream
+from .supervision import PooledConnection, reason
 
 # For each server: half of the requests that may be open to one URL.
-MAX_PARKED = 250
+MAX_SUSPENDED = 250
+MAX_NOTIFICATIONS = 1_000  # That wait for a slow caller. More are dropped.
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 5.0
+
+_LOST = (
+    "The call that asked this question is no longer open: it was answered already, "
+    "or its worker has stopped. It may be partly done, and was not repeated."
+)
 
 Send = Callable[[Handlers], Awaitable[bytes]]
 Hear = Callable[[Json], Awaitable[None]]
 
+log = get_logger("arbormcp.gateway")
 
-class Ears(NamedTuple):
-    """Where a call's notices go, while some request follows it."""
+
+class NotificationHandlers(NamedTuple):
+    """Where a call's progress and logs go, while some request follows it."""
 
     on_progress: Hear | None = None
     on_log: Hear | None = None
 
 
-class Parked(NamedTuple):
+class Suspended(NamedTuple):
     """A call that waits for answers."""
 
     handle: str
@@ -48,30 +86,33 @@ class OpenCall:
     """A request that runs in a task of its own, and so may outlive its caller's."""
 
     def __init__(
-        self, call: Call, upstream: Upstream, fit: Callable[[Json], Json]
+        self, call: Call, pooled: PooledConnection, fit: Callable[[Json], Json]
     ) -> None:
-        self.upstream = upstream
+        self.pooled = pooled
         self.owner = call.peer.owner
         self.is_remote = call.peer.remote
-        self.body = call.body
-        self.scope = anyio.CancelScope()
+        self.size = len(call.body)
+        self._scope = anyio.CancelScope()
         self.outcome: bytes | Exception | None = None
         self.questions: dict[str, Json] = {}
-        self.ears = Ears()
-        self.changed = Pulse()
+        self.handlers = NotificationHandlers()
+        self.changed = RepeatingEvent()
         self._fit = fit
         self._answers: Json = {}
-        self._has_ended = False
         self._numbers = count(1)
 
     async def run(self, send: Send) -> None:
         handlers = Handlers(self._progress, self._log, self._question)
-        with self.scope:
+        with self._scope:
             try:
                 self.outcome = await send(handlers)
             except Exception as error:
                 self.outcome = error
-        self._has_ended = True
+        self.pooled.release()
+        self.changed.fire()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
         self.changed.fire()
 
     def answer(self, answers: Json) -> None:
@@ -88,92 +129,223 @@ class OpenCall:
         self.questions[key] = self._fit({"method": method, "params": params})
         self.changed.fire()
         try:
-            await self.changed.until(lambda: key in self._answers or self._has_ended)
+            await self.changed.until(
+                lambda: key in self._answers or self._scope.cancel_called
+            )
         finally:
             self.questions.pop(key, None)  # The server may have withdrawn it.
+            self.changed.fire()
         if key not in self._answers:
             raise RPCError(INTERNAL_ERROR, "The caller has left.")
         answer: Json = self._answers.pop(key)
         return answer
 
     async def _progress(self, params: Json) -> None:
-        if self.ears.on_progress is not None:
-            await self.ears.on_progress(params)
+        if self.handlers.on_progress is not None:
+            await self.handlers.on_progress(params)
 
     async def _log(self, params: Json) -> None:
-        if self.ears.on_log is not None:
-            await self.ears.on_log(params)
+        if self.handlers.on_log is not None:
+            await self.handlers.on_log(params)
 
 
-class Parking:
-    """The parked calls of this worker."""
+class _Inbox:
+    """The events that another worker has sent about one call."""
 
-    def __init__(self, engine: Engine, group: TaskGroup) -> None:
-        self._engine = engine
-        self._group = group
-        self._parked: dict[str, tuple[OpenCall, anyio.CancelScope]] = {}
+    def __init__(self) -> None:
+        self.events: deque[tuple[str, Any]] = deque()
+        self.arrived = RepeatingEvent()
+
+
+class SuspendedCalls:
+    """Every worker may hold such calls, and may get the retries of another's."""
+
+    def __init__(self, run: ServerRun, start_soon: Callable[..., None]) -> None:
+        self.topics: dict[str, Callable[..., object]] = {
+            "rejoin": self._on_rejoin,
+            "rejoined": self._on_rejoined,
+            "rejoin_cancel": self._on_cancel,
+        }
+        self._run = run
+        self._start_soon = start_soon
+        self._suspended: dict[str, tuple[OpenCall, anyio.CancelScope]] = {}
+        self._inboxes: dict[str, _Inbox] = {}
+        self._following: dict[str, anyio.CancelScope] = {}
 
     def begin(self, open_call: OpenCall, send: Send) -> None:
-        self._group.start_soon(open_call.run, send)
+        # Held from now, since the caller's own hold may end before the task starts.
+        open_call.pooled.hold()
+        self._start_soon(open_call.run, send)
 
-    async def follow(self, open_call: OpenCall, ears: Ears) -> bytes | Parked:
+    async def follow(
+        self, open_call: OpenCall, handlers: NotificationHandlers
+    ) -> bytes | Suspended:
         """The result, or the next questions. Cancelling this cancels the call."""
-        open_call.ears = ears
+        open_call.handlers = handlers
         try:
             await open_call.changed.until(open_call.has_news)
-            if open_call.outcome is None:
-                return self._park(open_call)
+            # Even with an outcome: the question may be that of the caller's other call.
+            if open_call.questions:
+                return self._suspend(open_call)
         except BaseException:
-            open_call.scope.cancel()
+            open_call.cancel()
             raise
         finally:
-            open_call.ears = Ears()
+            open_call.handlers = NotificationHandlers()
         if isinstance(open_call.outcome, Exception):
             raise open_call.outcome
+        assert open_call.outcome is not None
         return open_call.outcome
 
-    def take(self, handle: str, answers: Json) -> OpenCall | None:
-        """The call that is parked here under `handle`, which is now used up."""
-        if handle not in self._parked:
+    def _suspend(self, open_call: OpenCall) -> Suspended:
+        self._check_room(open_call)
+        handle, timer = random_id(), anyio.CancelScope()
+        self._suspended[handle] = open_call, timer
+        give_back = self._run.in_flight.reserve(open_call.size)
+        self._start_soon(self._expire, handle, timer, give_back)
+        return Suspended(handle, dict(open_call.questions))
+
+    def _take(self, handle: str, answers: Json) -> OpenCall | None:
+        """The call that is suspended here under `handle`, which is now used up."""
+        if handle not in self._suspended:
             return None
-        open_call, timer = self._parked.pop(handle)
+        open_call, timer = self._suspended.pop(handle)
         timer.cancel()
         open_call.answer(answers)
         return open_call
 
-    def _park(self, open_call: OpenCall) -> Parked:
-        self._check_room(open_call)
-        handle, timer = random_id(), anyio.CancelScope()
-        self._parked[handle] = open_call, timer
-        frame = NOTIFICATION, None, "a parked call", open_call.body
-        stand_in = Call(self._engine.services, Peer(), frame)
-        self._engine.in_flight.hold(stand_in)
-        self._group.start_soon(self._expire, handle, timer, stand_in)
-        return Parked(handle, dict(open_call.questions))
-
     def _check_room(self, open_call: OpenCall) -> None:
         if open_call.is_remote:
-            self._engine.broadcasts.store.check()  # The retry may reach any worker.
-        others = [other for other, _ in self._parked.values()]
-        rivals = [other for other in others if other.upstream is open_call.upstream]
+            self._run.store.check()  # The retry may reach any worker.
+        upstream = open_call.pooled.upstream
+        others = [other for other, _ in self._suspended.values()]
+        rivals = [other for other in others if other.pooled.upstream is upstream]
         own = sum(other.owner == open_call.owner for other in rivals)
         # Retries are calls too, and must find room.
-        is_crowded = len(others) > self._engine.limits.max_in_flight // 2
-        if is_crowded or len(rivals) >= MAX_PARKED or own >= share_of(MAX_PARKED):
+        is_crowded = len(others) > self._run.limits.max_in_flight // 2
+        if is_crowded or len(rivals) >= MAX_SUSPENDED or own >= share_of(MAX_SUSPENDED):
             raise Refusal(
                 UNAVAILABLE,
-                f"Too many calls to {open_call.upstream.name!r} are waiting for "
+                f"Too many calls to {upstream.name!r} are waiting for "
                 "answers, so this one was cancelled. It may be partly done.",
             )
 
     async def _expire(
-        self, handle: str, timer: anyio.CancelScope, stand_in: Call
+        self, handle: str, timer: anyio.CancelScope, give_back: Callable[[], None]
     ) -> None:
         try:
-            with timer, anyio.move_on_after(self._engine.limits.answer_timeout):
-                await self._engine.stopping.wait()
+            with timer, anyio.move_on_after(self._run.limits.answer_timeout):
+                await self._run.stopping.wait()
         finally:
-            self._engine.in_flight.release(stand_in)
-            if handle in self._parked:
-                open_call, _ = self._parked.pop(handle)
-                open_call.scope.cancel()
+            give_back()
+            # A retry may have taken it in the same turn of the event loop.
+            if handle in self._suspended:
+                open_call, _ = self._suspended.pop(handle)
+                open_call.cancel()
+
+    async def rejoin(
+        self, handle: str, answers: Json, handlers: NotificationHandlers
+    ) -> bytes | Suspended:
+        """As `follow`. Raises `ToolError` if the call is lost."""
+        open_call = self._take(handle, answers)
+        if open_call is not None:
+            return await self.follow(open_call, handlers)
+        if not self._run.store.shared:
+            raise ToolError(_LOST)
+        ticket = random_id()
+        # In place before the broadcast, since the first event may overtake its return.
+        inbox = self._inboxes[ticket] = _Inbox()
+        try:
+            await self._run.broadcast("rejoin", ticket, handle, answers)
+            return await self._receive(inbox, handlers)
+        except (anyio.get_cancelled_exc_class(), ToolError):
+            self._start_soon(self._tell, "rejoin_cancel", ticket)
+            raise
+        finally:
+            del self._inboxes[ticket]
+
+    async def _receive(
+        self, inbox: _Inbox, handlers: NotificationHandlers
+    ) -> bytes | Suspended:
+        while True:
+            with anyio.move_on_after(SILENCE_SECONDS):
+                await inbox.arrived.until(lambda: inbox.events)
+            if not inbox.events:
+                raise ToolError(_LOST)
+            match inbox.events.popleft():
+                case "progress", params if handlers.on_progress is not None:
+                    await handlers.on_progress(params)
+                case "log", params if handlers.on_log is not None:
+                    await handlers.on_log(params)
+                case "result", str(body):
+                    return body.encode()
+                case "parked", [handle, questions]:
+                    return Suspended(handle, questions)
+                case "refused", [code, message, data]:
+                    raise RPCError(code, message, data)
+                case "failed", message:
+                    raise ConnectionFailed(message, may_have_run=True)
+
+    def _on_rejoin(self, ticket: str, handle: str, answers: Json) -> None:
+        open_call = self._take(handle, answers)
+        if open_call is not None:
+            scope = self._following[ticket] = anyio.CancelScope()
+            self._start_soon(self._follow_for, ticket, open_call, scope)
+
+    def _on_rejoined(self, ticket: str, kind: str, detail: Any) -> None:
+        inbox = self._inboxes.get(ticket)
+        if inbox is None:
+            return
+        can_be_dropped = kind in ("progress", "log", "alive")
+        if not can_be_dropped or len(inbox.events) < MAX_NOTIFICATIONS:
+            inbox.events.append((kind, detail))
+            inbox.arrived.fire()
+
+    def _on_cancel(self, ticket: str) -> None:
+        if ticket in self._following:
+            self._following[ticket].cancel()
+
+    async def _follow_for(
+        self, ticket: str, open_call: OpenCall, scope: anyio.CancelScope
+    ) -> None:
+        tell = partial(self._tell, "rejoined", ticket)
+
+        async def beat() -> None:
+            while True:
+                await anyio.sleep(HEARTBEAT_SECONDS)
+                await tell("alive", None)
+
+        try:
+            with scope:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(beat)
+                    handlers = NotificationHandlers(
+                        partial(tell, "progress"), partial(tell, "log")
+                    )
+                    await tell(*await self._outcome(open_call, handlers))
+                    group.cancel_scope.cancel()
+        finally:
+            del self._following[ticket]
+
+    async def _outcome(
+        self, open_call: OpenCall, handlers: NotificationHandlers
+    ) -> tuple[str, Any]:
+        try:
+            step = await self.follow(open_call, handlers)
+            if isinstance(step, Suspended):
+                return "parked", list(step)
+            if len(step) > self._run.limits.max_result_bytes:
+                return "failed", "Its result is too large (MCP_MAX_RESULT_BYTES)."
+            return "result", step.decode()
+        except RPCError as error:
+            return "refused", [error.code, error.message, error.data]
+        except Error as error:
+            return "failed", reason(error)
+        except Exception:
+            log.exception("A call to %s failed", open_call.pooled.name)
+            return "failed", "The gateway's log has the cause."
+
+    async def _tell(self, topic: str, *arguments: Any) -> None:
+        """If the store is down, the other end notices the silence."""
+        with suppress(Refusal):
+            await self._run.broadcast(topic, *arguments)

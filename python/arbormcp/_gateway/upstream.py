@@ -1,54 +1,205 @@
-"""Keeps one remote server connected, for as long as the gateway runs."""
+"""One mounted server in one run: its pool of connections, and which caller gets which.
 
-from collections.abc import Awaitable, Callable
+A server on 2026-07-28 keeps nothing for a caller, so one connection serves all. An
+older one was written for one user, and so was any server that is given one caller's
+credentials. There, each principal has a connection of its own.
+
+The first connection is opened at start-up, to learn the server's era and lists. If the
+server turns out not to be shared, the first principal who calls takes that one over.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import anyio
 
-from arbormcp._client.answers import CAPABILITIES
-from arbormcp._client.connection import Connection, connect
-from arbormcp._client.errors import ConnectionFailed, SignInFailed
-from arbormcp._client.messages import Handlers, Json
-from arbormcp._core.call.replies import leaves
-from arbormcp._log.logger import get_logger
-from arbormcp._log.redaction import redact
-from arbormcp._loops.tasks import background
-from arbormcp._support.retry import Backoff
-from arbormcp._wire.errors import INVALID_REQUEST, Error, RPCError, ToolError
+from arbormcp._client.messages import Json
+from arbormcp._client.negotiation import Handshake
+from arbormcp._client.remote import Remote
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.context import Context
+from arbormcp._declare.definitions import Kind
+from arbormcp._loops.waiting import RepeatingEvent
+from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 
 from .mounts import Place
-from .pulse import Pulse
-
-# The first start of `npx` or `uvx` downloads the server.
-CONNECT_SECONDS = 120.0
-# After a connection that lasted this long, the delays begin afresh.
-STABLE_SECONDS = 10.0
-IDLE_CHECK_SECONDS = 0.05
-RESTART = Backoff(initial_delay=0.25, max_delay=30.0)
+from .subscriptions import OtherWorkers
+from .supervision import Key, PooledConnection, reason
 
 
-log = get_logger("arbormcp.gateway")
+class Observer(Protocol):
+    """What a pool needs of the gateway."""
+
+    changed: RepeatingEvent  # Fired when a connection's state or lists have changed.
+    workers: OtherWorkers
+
+    def start_soon(self, function: Callable[..., Any], *arguments: Any) -> None: ...
+
+    def on_list(
+        self,
+        upstream: "Upstream",
+        pooled: PooledConnection,
+        kind: Kind,
+        entries: list[Json],
+    ) -> None: ...
+
+    def on_close(self, upstream: "Upstream", pooled: PooledConnection) -> None: ...
+
+
+class NoRoom(Refusal):
+    """A 503 for a request that has not been sent."""
+
+    def __init__(self, cause: str) -> None:
+        message = f"{cause} The call did not run. Retry shortly."
+        super().__init__(UNAVAILABLE, message, {"retryAfter": 1})
+        self.cause = cause
+
+
+class Credentials(NamedTuple):
+    """What the functions of a `Remote` gave for one request."""
+
+    key: Key
+    remote: Remote
 
 
 class Upstream:
-    """One mounted server in one run. `changed` fires when its state does."""
+    """`id` names the mount in links and broadcasts, and is the same in every worker."""
 
-    def __init__(self, place: Place, changed: Pulse) -> None:
+    def __init__(self, place: Place, id: str, observer: Observer) -> None:
+        remote = place.mount.remote
         self.place = place
+        self.id = id
         self.mount = place.mount
         self.name = place.mount.name
-        self.backoff = place.mount.remote.restart or RESTART
-        self.changed = changed
-        self.connection: Connection | None = None  # Set once it may take calls.
-        self.open_calls = 0
-        self.has_failed = False
-        self.trouble = "It is still starting."
-        self._retries = True
+        self.prefixes = tuple(place.prefixes())
+        self._observer = observer
+        self.changed = observer.changed
+        self.workers = observer.workers
+        self.depends_on_caller = remote._depends_on_caller
+        self.is_shared = remote.shared is not False and not self.depends_on_caller
+        self.handshake: Handshake | None = None  # The latest that is no caller's own.
+        self.pool: dict[Key | None, PooledConnection] = {}
+        # A child that is being stopped keeps its slot, so processes too are bounded.
+        self.slots = anyio.Semaphore(remote.max_connections)
+        self._closing: dict[Key | None, PooledConnection] = {}
 
-    def connected(self) -> Connection:
-        """Raises `ConnectionFailed` while the server is down."""
-        if self.connection is None:
-            raise ConnectionFailed(self.trouble)
-        return self.connection
+    def start(self) -> PooledConnection | None:
+        """Open the first connection, unless that takes a caller's credentials."""
+        if self.depends_on_caller:
+            return None
+        return self._open(None, self.mount.remote)
+
+    async def credentials_for(self, call: Call) -> Credentials | None:
+        """None if nothing depends on the caller. Raises what the functions raise."""
+        if not self.depends_on_caller:
+            return None
+        remote = self.mount.remote
+        settings = await remote._settings_for(Context(call, self.place.node, {}))
+        try:
+            key = Key(call.peer.owner, settings.identity())
+            pooled = self.pool.get(key)
+            return Credentials(key, pooled.remote if pooled else remote._with(settings))
+        except (TypeError, ValueError) as error:
+            raise ToolError(
+                f"This caller's settings for the server {self.name!r} are not valid. "
+                f"{reason(error)} The call did not run."
+            ) from None
+
+    def own_connection(self, owner: str) -> PooledConnection | None:
+        """That principal's, if it is open and takes no credentials of the caller."""
+        if self.is_shared:
+            return None
+        return self.pool.get(Key(owner))
+
+    def acquire(
+        self,
+        call: Call,
+        credentials: Credentials | None,
+        quota: "CallQuota | None" = None,
+    ) -> PooledConnection:
+        """The caller's connection, held until `release`. Raises a `Refusal` if full.
+
+        It never waits, so two first calls of one principal cannot both open one.
+        """
+        key: Key | None = None
+        if credentials is not None:
+            key = credentials.key
+        elif not self.is_shared:
+            key = Key(call.peer.owner)
+        pooled = self.pool.get(key) or self._take_over(key)
+        if pooled is None:
+            pooled = self._open(key, (credentials or self.mount).remote)
+        if quota is not None:
+            quota.take(pooled)
+        pooled.hold()
+        return pooled
+
+    def _take_over(self, key: Key | None) -> PooledConnection | None:
+        first = self.pool.get(None)
+        # It has served others if the server at its URL was once a stateless one.
+        if first is None or first.is_used or first.calls or first.subscriptions.uris:
+            return None
+        self.pool[key] = self.pool.pop(None)
+        first.assign(key)
+        first.subscriptions.follow_other_workers()
+        return first
+
+    def _open(self, key: Key | None, remote: Remote) -> PooledConnection:
+        after = self._closing.get(key)  # It may hold a port or a lock file.
+        if len(self.pool) >= remote.max_connections:
+            self.close(self._least_missed(key))
+        pooled = self.pool[key] = PooledConnection(self, remote, key)
+        self._observer.start_soon(self._run, pooled, after)
+        return pooled
+
+    def _least_missed(self, key: Key | None) -> PooledConnection:
+        """The longest idle. A caller whose credentials keep changing pays first."""
+        idle = [one for one in self.pool.values() if one.is_idle()]
+        if not idle:
+            raise NoRoom(
+                f"All {len(self.pool)} connections to {self.name!r} are in use "
+                "(max_connections)."
+            )
+        own = [one for one in idle if key and one.key and one.key.owner == key.owner]
+        return min(own or idle, key=lambda one: one.last_used)
+
+    async def _run(
+        self, pooled: PooledConnection, after: PooledConnection | None
+    ) -> None:
+        try:
+            await pooled.run(after)
+        finally:
+            if self._closing.get(pooled.key) is pooled:
+                del self._closing[pooled.key]
+
+    def close(self, pooled: PooledConnection) -> None:
+        """It leaves the pool at once, so that no call takes it while it stops."""
+        del self.pool[pooled.key]
+        self._closing[pooled.key] = pooled
+        pooled.close()
+        self._observer.on_close(self, pooled)
+
+    def on_list(
+        self, pooled: PooledConnection, kind: Kind, entries: list[Json]
+    ) -> None:
+        if self.pool.get(pooled.key) is pooled:  # It may have been closed meanwhile.
+            self._observer.on_list(self, pooled, kind, entries)
+
+    def note_handshake(self, handshake: Handshake) -> None:
+        if self.depends_on_caller:
+            return
+        self.handshake = handshake
+        if self.mount.remote.shared is None:
+            self.is_shared = handshake.revision.stateless
+
+    def names_of_connect_tool(self) -> list[str]:
+        """Of the one tool that is listed until the caller has connected an account."""
+        name = "connect" if self.mount.prefix else f"connect_{self.id}"
+        return [prefix + name for prefix in self.prefixes]
+
+    def may_have(self, capability: str) -> bool:
+        """True also while that is not known."""
+        return self.handshake is None or capability in self.handshake.capabilities
 
     def failure(self, error: Error) -> ToolError:
         """What a caller reads when the server gave no answer of its own."""
@@ -57,94 +208,31 @@ class Upstream:
             outcome = "The call may have run, and was not repeated."
         return ToolError(f"The server {self.name!r} failed. {reason(error)} {outcome}")
 
-    def needs_a_person(self, error: BaseException) -> bool:
-        """Whether every further attempt would open another browser window."""
-        if not isinstance(error, SignInFailed):
-            return False
-        from arbormcp._client.oauth.browser import BrowserLogin
 
-        return isinstance(self.mount.remote.auth, BrowserLogin)
+class CallQuota:
+    """Keeps the calls that wait for one connection from using up the others' room.
 
-    async def supervise(self, tend: Callable[[Connection], Awaitable[None]]) -> None:
-        """Connect, run `tend`, and begin again when either ends. Never raises."""
-        failures = 0
-        while self._retries:
-            try:
-                lasted = await self._connect_once(tend)
-            except Exception as error:
-                self._report(error)
-                lasted = 0.0
-            if lasted >= STABLE_SECONDS:
-                failures = 0
-            await anyio.sleep(self.backoff.delay(failures))
-            failures += 1
+    A connection may have as many calls as there is room left. So one frozen server
+    holds at most half of `MCP_MAX_IN_FLIGHT`, and two hold at most three quarters.
+    """
 
-    async def _connect_once(
-        self, tend: Callable[[Connection], Awaitable[None]]
-    ) -> float:
-        """For how long it was connected."""
+    def __init__(self, limit: int) -> None:
+        self.has_several_mounts = False
+        self._room = limit
 
-        async def raise_at_end() -> None:
-            raise await connection.wait_ended()
+    def take(self, pooled: PooledConnection) -> None:
+        """Raises a `Refusal`."""
+        if pooled.calls >= self._room and self._has_rivals(pooled):
+            raise NoRoom(
+                f"{pooled.calls:,} calls are waiting for {pooled.upstream.name!r}, "
+                "which is its share of MCP_MAX_IN_FLIGHT."
+            )
+        pooled.calls += 1
+        self._room -= 1
 
-        async with connect(
-            self.mount.remote,
-            # A session is shared, so it declares all that any caller may answer.
-            capabilities=CAPABILITIES,
-            handlers=Handlers(on_question=self._refuse_question),
-            timeout=CONNECT_SECONDS,
-        ) as connection:
-            log.info("%s is connected, on %s", self.name, connection.revision.version)
-            began = anyio.current_time()
-            try:
-                async with background() as group:
-                    group.start_soon(raise_at_end)
-                    group.start_soon(self._replace_if_in_doubt, connection)
-                    await tend(connection)
-            except Exception as error:
-                self._report(error)
-            finally:
-                self.connection = None
-            return anyio.current_time() - began
+    def give_back(self, pooled: PooledConnection) -> None:
+        pooled.calls -= 1
+        self._room += 1
 
-    async def _replace_if_in_doubt(self, connection: Connection) -> None:
-        """Only a new connection is sure to have no cancelled call still running."""
-        await connection.wait_question_withheld()
-        while self.open_calls:
-            await anyio.sleep(IDLE_CHECK_SECONDS)
-        self.connection = None
-        raise ConnectionFailed(
-            "It is being restarted, since a cancelled call may still be running."
-        )
-
-    def _report(self, error: BaseException) -> None:
-        error = next(leaves(error))
-        if self.needs_a_person(error):
-            self._retries = False
-            self.trouble = f"{reason(error)} Restart the gateway to sign in again."
-            log.error("%s is down. %s", self.name, self.trouble)
-        elif isinstance(error, Error):
-            self.trouble = reason(error)
-            words = "\n".join([self.trouble, *getattr(error, "__notes__", ())])
-            log.warning("%s is down, and will be tried again. %s", self.name, words)
-        else:  # Such as what a user's auth= raised.
-            self.trouble = "The gateway's log has the cause."
-            log.error("%s is down, and will be tried again", self.name, exc_info=error)
-        self.has_failed = True
-        self.changed.fire()
-
-    async def _refuse_question(self, method: str, params: Json) -> Json:
-        if method == "roots/list":  # Many servers ask as soon as they have started.
-            raise RPCError(INVALID_REQUEST, "A gateway has no roots of its own.")
-        raise RPCError(
-            INVALID_REQUEST,
-            "The gateway cannot tell whom to ask, since no call or more than one is "
-            "open, or another user's cancelled call may still be running. With "
-            "concurrency set to 1, it opens one at a time.",
-        )
-
-
-def reason(error: BaseException) -> str:
-    """An error as one short sentence with no secret in it."""
-    text = str(redact(str(error)))[:500].strip()
-    return text.removesuffix(".") + "."
+    def _has_rivals(self, pooled: PooledConnection) -> bool:
+        return self.has_several_mounts or bool(pooled.key and pooled.key.owner)

@@ -3,16 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from hashlib import sha256
 from typing import Any
 
-from arbormcp._support.text import without_accents
+from arbormcp._support.text import MAX_TOOL_NAME, with_hash, without_accents
 from arbormcp._wire.errors import DefinitionError
 
 from .operations import METHODS, Operation
 from .parts import object_at, text_at
-
-MAX_NAME_LENGTH = 64
 
 _NOT_IN_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]+")
 _NOT_IN_ARGUMENT = re.compile(r"[^A-Za-z0-9_.-]+")
@@ -47,21 +44,15 @@ def tool_names(
     uses = Counter(wanted.values())
     names = {}
     for operation, name in wanted.items():
-        if uses[name] > 1 or len(name) > MAX_NAME_LENGTH:
+        if uses[name] > 1 or len(name) > MAX_TOOL_NAME:
             name = with_hash(name, operation.route)
         names[operation] = name
     return names
 
 
-def with_hash(name: str, route: str) -> str:
-    """The name, cut if it must be, and ending in a hash of the method and path."""
-    ending = "_" + sha256(route.encode(errors="replace")).hexdigest()[:8]
-    return name.removesuffix(ending)[: MAX_NAME_LENGTH - len(ending)] + ending
-
-
 def _is_plain(name: str) -> bool:
     """Whether hosts take it as it is."""
-    return 0 < len(name) <= MAX_NAME_LENGTH and not _NOT_IN_ARGUMENT.search(name)
+    return 0 < len(name) <= MAX_TOOL_NAME and not _NOT_IN_ARGUMENT.search(name)
 
 
 def argument_names(wanted: list[tuple[str, str]]) -> list[str]:
@@ -76,10 +67,10 @@ def argument_names(wanted: list[tuple[str, str]]) -> list[str]:
     for at in order:
         name, place = wanted[at]
         if not _is_plain(name):
-            name = _cleaned(name, _NOT_IN_ARGUMENT)[:MAX_NAME_LENGTH] or place
+            name = _cleaned(name, _NOT_IN_ARGUMENT)[:MAX_TOOL_NAME] or place
         stem = place
         if name != place:
-            stem = f"{name[: MAX_NAME_LENGTH - 16]}_{place}"
+            stem = f"{name[: MAX_TOOL_NAME - 16]}_{place}"
         while name in taken:
             numbers[stem] += 1
             name = stem
@@ -108,7 +99,7 @@ def _check_chosen(
                 f"names= has {key!r}, which is neither an operationId of the document "
                 "nor a method and path such as 'GET /pets'."
             )
-        if not 0 < len(name) <= MAX_NAME_LENGTH or _NOT_IN_TOOL_NAME.search(name):
+        if not 0 < len(name) <= MAX_TOOL_NAME or _NOT_IN_TOOL_NAME.search(name):
             raise DefinitionError(
                 f"names= has {name!r}. Use 1 to 64 letters, digits, '_' and '-'."
             )

@@ -11,11 +11,11 @@ from arbormcp._http.headers import checked
 from arbormcp._http.reply import UpstreamError
 from arbormcp._http.session import HTTPSession
 from arbormcp._support.caller_values import CallerValues, values_for
+from arbormcp._support.text import MAX_TOOL_NAME, with_hash
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.listings import ToolAnnotations
 
 from .credentials import Credential, Security
-from .naming import MAX_NAME_LENGTH, with_hash
 from .request import RequestWriter
 from .responses import EventReporter, failure_of, is_stream, result_of, summary_of
 
@@ -31,7 +31,7 @@ class OperationTool(Tool, frozen=True, kw_only=True, eq=False):
     route: str
 
     def __post_init__(self) -> None:
-        if len(self.name) > MAX_NAME_LENGTH:
+        if len(self.name) > MAX_TOOL_NAME:
             force_setattr(self, "name", with_hash(self.name, self.route))
 
 

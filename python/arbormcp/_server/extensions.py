@@ -22,6 +22,10 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
         from arbormcp._extensions.search.extension import ToolSearch
 
         yield ToolSearch
+    if any(member.remotes for member in node.family()):
+        from arbormcp._gateway.gateway import Gateway
+
+        yield Gateway
 
 
 def for_definition(definition: Definition) -> Iterator[ExtensionType]:

@@ -53,7 +53,6 @@ def server_from(config: Config, path: Path) -> Server:
 def mount_entry(server: Server, namespace: str, entry: ServerEntry) -> None:
     """Raises `DefinitionError` or `ValueError` for an option that cannot be used."""
     from arbormcp._client.remote import Remote
-    from arbormcp._gateway.gateway import mount
     from arbormcp._gateway.mounts import Mount
 
     options: dict[str, Any] = {
@@ -66,7 +65,8 @@ def mount_entry(server: Server, namespace: str, entry: ServerEntry) -> None:
     else:
         remote = Remote(target.url, **_credentials(entry.key, target), **options)
     chosen = entry.include, entry.exclude, entry.scopes
-    mount(server._node, Mount(remote, namespace, *chosen, permits=entry.tools.permits))
+    mount = Mount(remote, namespace, *chosen, permits=entry.tools.permits)
+    server._node.remotes.append(mount)
 
 
 def _credentials(key: str, address: Address) -> dict[str, Any]:

@@ -311,14 +311,13 @@ class Server(Decorators, FileDeclarations, Runnable):
                 )
             return self._node.mount(child._node, namespace)
         from arbormcp._client.remote import Remote
-        from arbormcp._gateway.gateway import mount
         from arbormcp._gateway.mounts import Mount
 
         if not isinstance(child, Remote):
             raise DefinitionError(
                 "mount() takes a Server, or a Remote for a URL or a command."
             )
-        mount(self._node, Mount(child, namespace, include, exclude, scopes))
+        self._node.remotes.append(Mount(child, namespace, include, exclude, scopes))
 
     @overload
     def middleware(self, hook: M, *, listings: bool = False) -> M: ...

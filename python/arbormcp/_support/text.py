@@ -5,6 +5,8 @@ import re
 
 # The estimate behind every count of a model's tokens, in UTF-8 bytes.
 BYTES_PER_TOKEN = 4
+# The longest name of a tool that every host accepts.
+MAX_TOOL_NAME = 64
 
 
 def tokens_in(size: int) -> int:
@@ -25,6 +27,14 @@ def without_accents(text: str) -> str:
 def plain_name(name: str) -> str:
     """The nearest server name that every host takes: `Café Shop` gives `Cafe-Shop`."""
     return "-".join(re.findall(r"[A-Za-z0-9_-]+", without_accents(name))) or "server"
+
+
+def with_hash(name: str, identity: str, limit: int = MAX_TOOL_NAME) -> str:
+    """The name, cut to `limit` if it must be, and ending in a hash of `identity`."""
+    from hashlib import sha256
+
+    ending = "_" + sha256(identity.encode(errors="replace")).hexdigest()[:8]
+    return name.removesuffix(ending)[: max(limit - len(ending), 0)] + ending
 
 
 def split_command(text: str) -> list[str]:

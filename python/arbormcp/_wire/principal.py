@@ -6,6 +6,9 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
+SHARED_KEY_NAME = "api-key"
+"""The id of whoever has `MCP_API_KEY`, which may be any number of people."""
+
 
 class Principal(Struct, frozen=True):
     """An authenticated caller.

@@ -114,6 +114,7 @@ class _Pipes:
         self._written: anyio.Event | None = None
         self._writable = True
         self._messages_written = 0
+        self._last_written = b""
         self._write_failed = False
         self._stderr_ended = anyio.Event()
         # The child must be heard while it stops, or it could block on a full pipe.
@@ -192,6 +193,7 @@ class _Pipes:
             try:
                 if messages and self._writable:
                     self._messages_written += len(messages)
+                    self._last_written = messages[-1]
                     await stdin.send(lines(messages))
             except _CLOSED:
                 self._writable = False
@@ -238,6 +240,10 @@ class _Pipes:
             # It failed to start, so the probe did it no harm.
             for pending, _ in self._awaited.values():
                 pending.sent = False
+        elif unread and status == 0:
+            # It left of its own accord, before it had read the last thing written.
+            for pending, _ in self._awaited.values():
+                pending.sent &= pending.message is not self._last_written
         self._inbox.end(reason, self._child_log.stderr_tail(), status)
 
 

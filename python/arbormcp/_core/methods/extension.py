@@ -68,6 +68,9 @@ class Source:
     Those that are belong in the registry, where a call costs one lookup.
     """
 
+    watches = False
+    """Whether it overrides `watch`."""
+
     def is_complete(self) -> bool:
         """False while tools that it is sure to bring have yet to arrive."""
         return True
@@ -94,6 +97,15 @@ class Source:
     async def page(self, call: Call, kind: Kind, cursor: str | None) -> Page:
         """Those entries, as far as this caller may see them."""
         return Page([], None)
+
+    async def watch(
+        self, call: Call, uris: Sequence[str], tell: Callable[[str], None]
+    ) -> Callable[[], None]:
+        """A stream of this worker listens to `uris`, until the result is called.
+
+        `tell(uri)` sends an update to that stream alone. A `Refusal` refuses them.
+        """
+        raise NotImplementedError
 
     async def instructions(self, call: Call) -> str | None:
         """What to tell the model, if the server has no instructions of its own."""

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Steps, invoke
@@ -67,6 +68,8 @@ async def read_resource(catalog: Catalog, call: Call, params: Located) -> Result
         if found is None:
             raise NotFound
         resource, variables = found
+        if resource.is_alias:
+            params = replace(params, uri=resource.uri)
 
         def bind(call: Call, resource: Resource, params: Located) -> dict[str, Any]:
             return resource.arguments.from_text(variables)

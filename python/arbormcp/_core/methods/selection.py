@@ -49,6 +49,10 @@ class Selection:
                 picks.append(_matches(pattern, definition))
         return not picks or any(picks)
 
+    def excludes(self, definition: Definition) -> bool:
+        """Whether a pattern leaves it out, as opposed to none picking it."""
+        return any(one.excludes and _matches(one, definition) for one in self._patterns)
+
     def check_start(
         self, definitions: Sequence[Definition], may_arrive: MayArrive
     ) -> None:

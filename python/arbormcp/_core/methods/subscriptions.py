@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ from arbormcp._core.call.sessions import Sessions
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop
+from arbormcp._loops.tasks import background
+from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import (
@@ -27,6 +30,7 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.listings import LIST_CAPABILITIES
 from arbormcp._wire.messages import notification
 from arbormcp._wire.params import PREFIX, Interests, Listen, Located
+from arbormcp._wire.principal import Principal
 
 from .catalog import Catalog
 
@@ -41,7 +45,8 @@ SMALL_LISTEN_BYTES = 4_096
 _UPDATED = "notifications/resources/updated"
 
 Notice = tuple[str, str | None]  # A method, and the URI that it is about.
-Change = Literal["changed", "updated"]  # Of a list by its name, or of a URI.
+# Of a list by its name; of a list, for one principal alone; or of a URI.
+Change = Literal["changed", "changed_for", "updated"]
 
 log = get_logger("arbormcp.subscriptions")
 
@@ -50,8 +55,13 @@ class Listener:
     """One open stream, and what it has yet to be told."""
 
     def __init__(
-        self, lists: Iterable[str], uris: Iterable[str], session: Session | None = None
+        self,
+        call: Call,
+        lists: Iterable[str],
+        uris: Iterable[str],
+        session: Session | None = None,
     ) -> None:
+        self.call = call
         self.lists = frozenset(lists)
         # A client is told of a URI in the spelling in which it subscribed.
         self.uris = {normalize(uri): uri for uri in uris}
@@ -61,6 +71,10 @@ class Listener:
         # Repeats merge, so a client that falls behind costs no more than it follows.
         self._pending: dict[Notice, None] = {}
         self._waiter = self.loop.new_waiter()
+        # For a session, by URI: the sources' watches, and which are out of date.
+        self.watches: dict[str, ExitStack] = {}
+        self.changed_uris: dict[str, bool] = {}
+        self.uris_changed = RepeatingEvent()
 
     def tell(self, method: str, uri: str | None = None) -> None:
         self._pending[method, uri] = None
@@ -93,13 +107,15 @@ class Subscriptions:
         self._watched_by = SubscriptionQuota()
         sessions.has_stream = self._listeners.__contains__
         broadcasts.handlers["changed"] = partial(self._tell_all, "changed")
+        sessions.on_subscription = self._on_subscription
+        broadcasts.handlers["changed_for"] = self._tell_owner
         broadcasts.handlers["updated"] = partial(self._tell_all, "updated")
         broadcasts.resyncs.append(self._resync)
 
-    async def announce(self, topic: Change, subject: str) -> None:
+    async def announce(self, topic: Change, *subject: str) -> None:
         """Losing this must not fail the write that caused it. `_resync` makes up."""
         try:
-            await self._broadcasts.emit(topic, subject, resend=True)
+            await self._broadcasts.emit(topic, *subject, resend=True)
         except Refusal as error:
             log.warning("Other workers were not told of a change: %s", error)
 
@@ -131,13 +147,14 @@ class Subscriptions:
         tag = {"_meta": {PREFIX + "subscriptionId": call.id}}
         granted = {**tag, "notifications": Interests(*wanted, uris or None)}
 
-        listener = self._listeners[call] = Listener(lists, uris)
+        listener = self._listeners[call] = Listener(call, lists, uris)
         self._count(call.peer, 1, len(uris))
         self._held_bytes += size
         try:
-            method = "notifications/subscriptions/acknowledged"
-            await call.send(notification(method, granted))
-            await self._relay(listener, call, call.send, tag)
+            with await self._watch(listener, uris):
+                method = "notifications/subscriptions/acknowledged"
+                await call.send(notification(method, granted))
+                await self._relay(listener, call, call.send, tag)
         finally:
             del self._listeners[call]
             self._count(call.peer, -1, -len(uris))
@@ -151,14 +168,17 @@ class Subscriptions:
         self.end(session.key)
         call.revision = session.revision
         listener = self._listeners[session.key] = Listener(
-            LIST_CAPABILITIES, (), session
+            call, LIST_CAPABILITIES, (), session
         )
         listener.closed = self._closed
 
         async def relay() -> None:
             self._count(call.peer, 1, 0)
             try:
-                await self._relay(listener, call, call.peer.send, {})
+                async with background() as group:
+                    if self._has_watching_source():
+                        group.start_soon(self._keep_watches, listener, session)
+                    await self._relay(listener, call, call.peer.send, {})
             finally:
                 self._count(call.peer, -1, 0)
                 if self._listeners.get(session.key) is listener:
@@ -172,6 +192,15 @@ class Subscriptions:
             raise RPCError(code, "Resource not found.", {"uri": params.uri})
         session = call.require_session()
         await self._sessions.subscribe(session, call.peer.owner, params.uri)
+        listener = self._listeners.get(session.key)
+        if listener is not None and self._has_watching_source():
+            listener.changed_uris.pop(params.uri, None)
+            # Done here, so that the reply waits for it, and can be its refusal.
+            try:
+                await self._watch_for_session(listener, session, params.uri)
+            except Refusal:
+                await self._sessions.unsubscribe(session, params.uri)
+                raise
         return {}
 
     async def unsubscribe(self, call: Call, params: Located) -> dict[str, Any]:
@@ -200,6 +229,63 @@ class Subscriptions:
     def end(self, session_key: str) -> None:
         if session_key in self._listeners:
             self._listeners[session_key].close()
+
+    def end_for(self, matches: Callable[[Principal], bool]) -> None:
+        """End the streams of the principals that match."""
+        for listener in self._listeners.values():
+            principal = listener.call.peer.principal
+            if principal is not None and matches(principal):
+                listener.close()
+
+    def _has_watching_source(self) -> bool:
+        return any(source.watches for source in self._catalog.sources)
+
+    async def _watch(self, listener: Listener, uris: list[str]) -> ExitStack:
+        """Tell the sources that bring updates from elsewhere, until this is closed."""
+        with ExitStack() as stack:
+            for source in self._catalog.sources:
+                if source.watches and uris:
+                    tell = partial(listener.tell, _UPDATED)
+                    stack.callback(await source.watch(listener.call, uris, tell))
+            return stack.pop_all()
+
+    def _on_subscription(self, session_key: str, uri: str, is_added: bool) -> None:
+        """The request may have reached any worker. The one with the stream watches."""
+        listener = self._listeners.get(session_key)
+        if listener is not None and self._has_watching_source():
+            listener.changed_uris[uri] = is_added
+            listener.uris_changed.fire()
+
+    async def _keep_watches(self, listener: Listener, session: Session) -> None:
+        """For as long as a session's stream is open."""
+        changed = listener.changed_uris
+        changed |= dict.fromkeys(self._sessions.subscriptions_of(session.key), True)
+        try:
+            while True:
+                await listener.uris_changed.until(lambda: changed)
+                uri, is_added = changed.popitem()
+                try:
+                    if is_added:
+                        await self._watch_for_session(listener, session, uri)
+                    elif uri in listener.watches:
+                        listener.watches.pop(uri).close()
+                except RPCError as error:
+                    log.warning("A session's subscription is not followed. %s", error)
+        finally:
+            listener.closed = True
+            for watch in listener.watches.values():
+                watch.close()
+
+    async def _watch_for_session(
+        self, listener: Listener, session: Session, uri: str
+    ) -> None:
+        watch = await self._watch(listener, [uri])
+        # During that await the stream or the subscription may have ended.
+        is_wanted = self._sessions.subscription(session.key, normalize(uri)) == uri
+        if listener.closed or not is_wanted or uri in listener.watches:
+            watch.close()
+        else:
+            listener.watches[uri] = watch
 
     def _granted_uris(self, call: Call, asked: list[str]) -> list[str]:
         named = dict.fromkeys(asked)
@@ -243,6 +329,12 @@ class Subscriptions:
 
     def _tell_all(self, topic: Change, subject: str) -> None:
         self._tell(self._listeners.values(), topic, subject)
+
+    def _tell_owner(self, name: str, owner: str) -> None:
+        theirs = [
+            one for one in self._listeners.values() if one.call.peer.owner == owner
+        ]
+        self._tell(theirs, "changed", name)
 
     def _tell(self, listeners: Iterable[Listener], topic: Change, subject: str) -> None:
         if topic == "updated":

@@ -1,7 +1,12 @@
-"""A remote server's results, changed only as far as the caller's revision needs."""
+"""The arguments and results of a remote call.
 
-from collections.abc import Callable
+They pass through as they were written, unchecked, except for what the caller's revision
+of the protocol lacks. Only the top level of a result is decoded.
+"""
+
+from collections.abc import Callable, Mapping
 from functools import cache
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -10,14 +15,19 @@ from msgspec import Raw, Struct
 from arbormcp._client.errors import not_mcp
 from arbormcp._client.messages import Json, convert, decode
 from arbormcp._declare.blocks import block_from_wire, block_to_wire
+from arbormcp._declare.header_params import mirrored_arguments
+from arbormcp._declare.injection import Provider
 from arbormcp._declare.unchecked import UncheckedOutput
+from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import Text, ToolResult
+from arbormcp._wire.errors import ArgumentError
 from arbormcp._wire.messages import WireResult
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import Revision
 
 # A result, of which only the top level has been read.
 Members = dict[str, Raw]
+RewriteLink = Callable[[str], str]
 
 _STRUCTURED = "structuredContent"
 _FOR_NEWER = ("audio", "resource_link")
@@ -32,6 +42,63 @@ class _Block(Struct, gc=False):
 
 
 _read_blocks = msgspec.json.Decoder(list[_Block]).decode
+
+
+class _Written(float):
+    """A number that a float would spell otherwise, such as 1.50 or 1E400."""
+
+    text: str
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    if repr(number) == text:
+        return number
+    written = _Written(text)
+    written.text = text
+    return written
+
+
+def _spelling(value: Any) -> Raw:
+    if isinstance(value, _Written):
+        return Raw(value.text)
+    return Raw(encode_untyped(value))  # Middleware put it there.
+
+
+_decode_arguments = msgspec.json.Decoder(float_hook=_number).decode
+_encode_arguments = msgspec.json.Encoder(enc_hook=_spelling).encode
+
+
+def encode_arguments(arguments: dict[str, Any]) -> Raw:
+    """Encoded afresh, so that the server reads just what middleware has seen."""
+    return Raw(_encode_arguments(arguments))
+
+
+class RemoteArguments:
+    """Those of a remote tool. Raises `DefinitionError` for a bad `x-mcp-header`."""
+
+    summary = None
+    context_name = None
+    providers: Mapping[str, Provider] = MappingProxyType({})
+
+    def __init__(self, schema: dict[str, Any], tool: str) -> None:
+        self.schema = schema
+        self.headers = mirrored_arguments(schema, tool)
+
+    def decode(self, raw: bytes | Raw, /) -> dict[str, Any]:
+        try:
+            arguments = _decode_arguments(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ArgumentError(f"Invalid arguments: {error}") from None
+        if type(arguments) is not dict:
+            raise ArgumentError("Invalid arguments: expected an object.")
+        return arguments
+
+    def recover(
+        self, raw: bytes | Raw, *, repair: bool, ignore: frozenset[str]
+    ) -> dict[str, Any]:
+        """What to repair is for the remote server to say."""
+        return self.decode(raw)
 
 
 def members_of(body: bytes) -> Members:
@@ -86,9 +153,17 @@ class ToolReply:
             raise not_mcp(f"the content of a result is invalid: {error}") from None
         self.members = members
 
-    def links(self) -> list[str]:
-        """The URIs to which it points."""
-        return [block.uri for block in self.blocks if isinstance(block.uri, str)]
+    def rewrite_links(self, rewrite: RewriteLink) -> None:
+        """Give each resource link the URI that `rewrite` makes of it."""
+        changed = {}
+        for index, block in enumerate(self.blocks):
+            if isinstance(block.uri, str) and (uri := rewrite(block.uri)) != block.uri:
+                changed[index] = Raw(_encode(uri))
+        if changed:
+            content = member(self.members, "content", list[Members])
+            for index, encoded in changed.items():
+                content[index]["uri"] = encoded
+            self.members["content"] = Raw(_encode(content))
 
     def for_middleware(self) -> "SeenResult":
         content = [_typed(block) for block in member(self.members, "content", list)]
@@ -154,16 +229,21 @@ def whole_result(members: Members, name: str, shape: Any) -> WireResult:
     return result
 
 
-def prompt_result(members: Members, revision: Revision) -> WireResult:
+def prompt_result(
+    members: Members, revision: Revision, rewrite: RewriteLink
+) -> WireResult:
     result = whole_result(members, "messages", list[Json])
     for message in result["messages"]:
-        message["content"] = _for_revision(message.get("content"), revision)
+        block = message.get("content")
+        if isinstance(block, dict) and isinstance(block.get("uri"), str):
+            block["uri"] = rewrite(block["uri"])
+        message["content"] = _for_revision(block, revision)
     return result
 
 
 def resource_result(members: Members, revision: Revision) -> WireResult:
     result = whole_result(members, "contents", list[Json])
-    # The gateway's credentials read it, so no shared cache may keep it.
+    # It was read with credentials, so no shared cache may keep it.
     result.pop("cacheScope", None)
     ttl = result.pop("ttlMs", None)
     if revision.stateless and type(ttl) is int and ttl > 0:
