@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import httpx
 
     from arbormcp._client.oauth.browser import BrowserLogin
-    from arbormcp._client.oauth.credentials import ClientCredentials
+    from arbormcp._client.oauth.credentials import ClientCredentials, EnterpriseLogin
 
 __all__ = [
     "BrowserLogin",
@@ -36,6 +36,7 @@ __all__ = [
     "Client",
     "ClientCredentials",
     "ConnectionFailed",
+    "EnterpriseLogin",
     "LogMessage",
     "Progress",
     "Remote",
@@ -203,8 +204,8 @@ if not TYPE_CHECKING:
             from arbormcp._client.oauth.browser import BrowserLogin
 
             return BrowserLogin
-        if name == "ClientCredentials":
-            from arbormcp._client.oauth.credentials import ClientCredentials
+        if name in ("ClientCredentials", "EnterpriseLogin"):
+            from arbormcp._client.oauth import credentials
 
-            return ClientCredentials
+            return getattr(credentials, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

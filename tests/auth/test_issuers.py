@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from arbormcp import HTTPConfig, StartupError
+from arbormcp import StartupError
 from arbormcp._auth import issuer as issuer_keys
-from arbormcp.auth import OAuth
+from arbormcp.auth import Login, OAuth
 from tests.auth.shop import Caller, shop
 from tests.support.issuer import AUDIENCE, KEYS, OPENID, bearer, public_key
 
@@ -46,17 +46,29 @@ async def test_entra(configured, issuer):
     async with configured(f"/{TENANT}/v2.0", SCOPE_PREFIX=AUDIENCE, **settings) as web:
         common = {"aud": API, "tid": TENANT, "oid": "1", "ver": "2.0", "uti": "x"}
         delegated = issuer.token(**common, azp=APP, azpacr="0", scp="read")
-        assert await web.scopes(delegated) == ["read"]
+        assert await web.scopes(delegated) == []
         app_only = issuer.token(**common, azp=APP, azpacr="1", roles=["write"])
         assert await web.scopes(app_only) == ["write"]
         id_token = issuer.token(**common, nonce="n", name="Ada", roles=["write"])
         assert await web.refuses(id_token)
 
+
+async def test_entra_by_delegated_scopes_and_roles(configured, issuer):
+    settings = {"AUDIENCE": API, "RESOURCE": AUDIENCE, "GRANTS": "roles scp"}
+    async with configured(f"/{TENANT}/v2.0", SCOPE_PREFIX=AUDIENCE, **settings) as web:
+        delegated = issuer.token(aud=API, azp=APP, scp="read", roles=["audit"])
+        assert await web.scopes(delegated) == ["audit", "read"]
         challenge = (await web.ask(delegated, "refund")).headers["www-authenticate"]
         assert f'scope="{AUDIENCE}/write"' in challenge
         metadata = (await web.get("/.well-known/oauth-protected-resource")).json()
         assert metadata["scopes_supported"] == [f"{AUDIENCE}/write"]
         assert metadata["resource"] == AUDIENCE
+
+
+async def test_groups_that_entra_leaves_out_are_explained(configured, issuer, caplog):
+    async with configured(GRANTS="groups") as web:
+        assert await web.scopes(issuer.token(_claim_names={"groups": "src1"})) == []
+    assert "over 200" in caplog.text
 
 
 async def test_entra_for_several_tenants(configured, issuer):
@@ -94,10 +106,12 @@ async def test_auth0(configured, issuer):
         )
         assert await web.caller(token) == {
             "id": f"{issuer.origin}/#auth0|123456",
-            "scopes": ["openid", "read", "write"],
+            "scopes": ["write"],
         }
         header = {"kid": "first", "typ": "at+jwt"}  # its RFC 9068 profile
-        assert await web.scopes(issuer.token(header=header, scope="read")) == ["read"]
+        assert await web.scopes(issuer.token(header=header, permissions=["read"])) == [
+            "read"
+        ]
 
 
 async def test_cognito(configured, issuer):
@@ -141,7 +155,8 @@ async def test_okta(configured, issuer):
             aud="api://default",
             scp=["read", "write"],
         )
-        assert await web.scopes(token) == ["read", "write"]
+        caller = await web.caller(token)
+        assert caller == {"id": f"{issuer.url}#00u1", "scopes": ["read", "write"]}
         assert await web.refuses(issuer.token(aud="0oa1", jti="ID.x", at_hash="x"))
 
 
@@ -157,7 +172,7 @@ async def test_keycloak(configured, issuer):
             "realm_access": {"roles": ["admin"]},
         }
         scopes = await web.scopes(issuer.token(**claims))
-        assert scopes == ["admin", "email", "read", "write"]
+        assert scopes == ["admin", "read", "write"]
         assert await web.refuses(issuer.token(**claims | {"aud": "account"}))
         for kind in "ID", "Refresh", "Offline", "Logout", "DPoP":
             assert await web.refuses(issuer.token(**claims | {"typ": kind}))
@@ -188,23 +203,45 @@ async def test_grants_from_a_function(issuer):
         return ["admin"] if "staff" in claims["groups"] else []
 
     headers = bearer(issuer.token(scope="read", groups=["staff"]))
-    for grants, scopes in (by_group, {"read", "admin", "write"}), (looked_up, {"read"}):
+    for grants, scopes in (by_group, {"admin", "write"}), (looked_up, set()):
         oauth = OAuth(issuer.url, AUDIENCE, grants=grants, implies={"admin": "write"})
         assert (await oauth(headers)).scopes == scopes
 
 
-async def test_a_subclass_is_asked_about_every_request(issuer):
-    class Choosy(OAuth):
-        async def __call__(self, headers):
-            principal = await super().__call__(headers)
-            return None if "x-banned" in headers else principal
+@pytest.mark.parametrize(("advertise", "asked"), [("", None), ("mcp", ["mcp"])])
+async def test_where_roles_decide_asking_for_a_scope_gains_nothing(
+    configured, issuer, advertise, asked
+):
+    async with configured(GRANTS="roles", ADVERTISE=advertise) as web:
+        token = issuer.token(scope="write", scp=["write"])
+        assert await web.scopes(token) == []
+        refused = await web.ask(token, "refund")
+        assert refused.status_code == 403
+        assert "write" not in refused.headers["www-authenticate"]
+        metadata = (await web.get("/.well-known/oauth-protected-resource")).json()
+        assert metadata.get("scopes_supported") == asked
 
-    app = shop().http_app(HTTPConfig(auth=Choosy(issuer.url, AUDIENCE)))
-    token = issuer.token()
-    async with app.lifespan(), Caller(app) as web:
-        assert not await web.refuses(token)
-        web.headers["x-banned"] = "1"
-        assert await web.refuses(token)
+
+async def test_a_role_with_a_space_is_one_role(configured, issuer):
+    implies = '"Sales Managers"=write, “CN=Audit,OU=x”=read'
+    async with configured(GRANTS="role", IMPLIES=implies) as web:
+        for role, scopes in (
+            ("Sales Managers", ["Sales Managers", "write"]),
+            (["CN=Audit,OU=x"], ["CN=Audit,OU=x", "read"]),
+            ("may not write", ["may not write"]),
+            (["Sales"], ["Sales"]),
+            ({"write": False}, []),
+        ):
+            assert await web.scopes(issuer.token(role=role)) == scopes
+    oauth = OAuth(issuer.url, AUDIENCE, grants=lambda claims: claims["role"])
+    principal = await oauth(bearer(issuer.token(role="may not write")))
+    assert principal.scopes == {"may not write"}
+
+
+@pytest.mark.parametrize("base", [OAuth, Login])
+def test_a_subclass_whose_check_would_be_skipped_is_refused(base):
+    with pytest.raises(TypeError, match="cannot be subclassed"):
+        type("Choosy", (base,), {})
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 import json
 import sys
 
-import httpx
 import pytest
 
-from arbormcp._client.oauth.callback import listening
 from tests.support import ROOT, Child, call, text_of
 from tests.support.commands import EXAMPLES, RUN, arbormcp, complaint, output, write
 
@@ -91,16 +89,6 @@ def test_unusable_certificates_stop_a_server_that_needs_its_issuer(sign_in):
     http = {"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "PORT": "0"}
     env = sign_in | http | {"SSL_CERT_FILE": "missing.pem"}
     assert complaint("run", NOTES, env=env).endswith("Check SSL_CERT_FILE.")
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize(
-    ("outcome", "said"), [("code=c", "You can close"), ("error=no", "not signed in")]
-)
-async def test_the_browser_is_told_how_signing_in_went(outcome, said):
-    async with listening(0, "s") as callback, httpx.AsyncClient() as browser:
-        page = await browser.get(f"{callback.uri}?state=s&{outcome}")
-    assert said in page.text
 
 
 def test_a_project_in_this_folder_needs_no_cd(tmp_path):

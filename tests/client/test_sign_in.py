@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from base64 import b64decode, urlsafe_b64encode
+from contextlib import suppress
 from urllib.parse import parse_qsl, urlencode, urlsplit
 from urllib.request import urlopen
 
@@ -11,15 +12,17 @@ import anyio
 import httpx
 import pytest
 
-from arbormcp import Client
+from arbormcp import Client, Error
 from arbormcp._client.oauth.discovery import challenge_of, check_url
 from arbormcp.client import (
     BrowserLogin,
     ClientCredentials,
     ConnectionFailed,
+    EnterpriseLogin,
     SignInFailed,
 )
 from tests.client.website import serving
+from tests.support import free_port
 
 pytestmark = pytest.mark.anyio
 
@@ -34,25 +37,42 @@ class Provider:
         self.sign_ins = 0
         self.denies = False
         self.is_down = False
+        self.registrations = 0
+        self.refresh_error = "invalid_grant"
+        self.allowed = {"read"}  # of the scopes that are asked for
+        self.needed = "read"
+        self.refuses_offline = False
+        self.named = None  # the authorization server, if not itself
+        self.metadata = {}
+        self.forms = []
+        self.scopes = {"read"}  # of the latest sign-in
 
     def respond(self, visit):
         origin = visit.server.origin
         if "oauth-protected-resource" in visit.place:
-            servers = {"authorization_servers": [origin]}
+            servers = {"authorization_servers": [self.named or origin]}
             visit.answer(200, {"resource": f"{origin}/mcp", **servers})
         elif "oauth-authorization-server" in visit.place:
             metadata = {"issuer": origin, "code_challenge_methods_supported": ["S256"]}
-            for name in ("authorization", "token", "registration"):
+            for name in ("authorization", "token", "registration", "revocation"):
                 metadata[f"{name}_endpoint"] = f"{origin}/{name}"
-            visit.answer(200, metadata)
+            visit.answer(503 if self.is_down else 200, metadata | self.metadata)
         elif visit.place == "/registration":
+            self.registrations += 1
             visit.answer(201, {"client_id": "registered"})
+        elif visit.place == "/revocation":
+            self.valid.remove(visit.fields["token"])
+            visit.answer(200)
         elif visit.place == "/authorization":
             self.authorize(visit)
         elif visit.place == "/token":
             self.issue(visit)
         elif visit.headers.get("Authorization", "")[7:] in self.valid:
-            visit.as_modern_server()
+            if self.needed in self.scopes:
+                visit.as_modern_server()
+            else:
+                challenge = f'Bearer error=insufficient_scope, scope="{self.needed}"'
+                visit.answer(403, WWW_Authenticate=challenge)
         else:
             visit.answer(401, WWW_Authenticate='Bearer scope="read"')
 
@@ -60,6 +80,10 @@ class Provider:
         self.sign_ins += 1
         self.valid.add(visit.fields["code_challenge"])
         fields = {"state": visit.fields["state"], "code": "code"}
+        asked = visit.fields["scope"].split()
+        self.scopes = self.allowed.intersection(asked)
+        if self.refuses_offline and "offline_access" in asked:
+            fields["error"] = "invalid_scope"
         if self.denies:
             fields["error"] = "access_denied"
         visit.answer(
@@ -70,6 +94,7 @@ class Provider:
         if self.is_down:
             return visit.answer(503)
         kind = visit.fields["grant_type"]
+        self.forms.append(visit.fields)
         if kind == "authorization_code":
             digest = hashlib.sha256(visit.fields["code_verifier"].encode()).digest()
             proof = urlsafe_b64encode(digest).decode().rstrip("=")
@@ -79,7 +104,7 @@ class Provider:
             proof = b64decode(visit.headers["Authorization"][6:]).decode()
             self.valid.add("robot:s3%3Acret")
         if proof not in self.valid:
-            return visit.answer(400, {"error": "invalid_grant"})
+            return visit.answer(400, {"error": self.refresh_error})
         self.valid.remove(proof)
         self.grants.append(kind)
         tokens = {
@@ -87,7 +112,9 @@ class Provider:
             for name in ("access_token", "refresh_token")
         }
         self.valid.update(tokens.values())
-        return visit.answer(200, {**tokens, "expires_in": self.lifetime})
+        return visit.answer(
+            200, {**tokens, "expires_in": self.lifetime, "scope": " ".join(self.scopes)}
+        )
 
     def revoke(self, kind):
         self.valid = {token for token in self.valid if not token.startswith(kind)}
@@ -145,11 +172,172 @@ async def test_overlapping_calls_and_other_clients_share_one_renewal(provider, p
 
     async with client() as first, client() as second:
         provider.revoke("access")
-        for one in (first, second):
-            async with anyio.create_task_group() as group:
-                for _ in range(4):
-                    group.start_soon(one.call_tool, "pay")
+        async with anyio.create_task_group() as group:
+            for one in [first, second] * 4:
+                group.start_soon(one.call_tool, "pay")
     assert provider.grants == ["authorization_code", "refresh_token"]
+    assert len(provider.forms) == 2
+
+
+async def test_programs_that_start_together_sign_in_once(provider, path):
+    async with anyio.create_task_group() as group:
+        for _ in range(3):
+            group.start_soon(use, provider, path)
+    assert provider.sign_ins == 1
+
+
+@pytest.mark.parametrize("moment", ["before", "during"])
+async def test_deleting_the_file_signs_out_a_running_client(provider, path, moment):
+    login = BrowserLogin(token_file=path, open_browser=browse)
+    async with Client(provider.url, auth=login) as client:
+        provider.revoke("access")
+        if moment == "during":  # the renewal
+            issue = provider.issue
+            provider.issue = lambda visit: (path.unlink(), issue(visit))
+            await client.call_tool("pay")
+            assert not path.exists()
+        else:
+            path.unlink()
+            await client.call_tool("pay")
+            assert provider.grants == ["authorization_code"] * 2
+
+
+async def test_signing_out_revokes(provider, path):
+    await use(provider, path)
+    login = BrowserLogin(token_file=path)
+    assert [await login.sign_out(provider.url) for _ in range(2)] == [True, False]
+    assert "refresh_token-1" not in provider.valid
+    assert "token-1" not in path.read_text()
+
+
+async def test_a_valid_token_is_used_while_its_issuer_is_down(provider, path):
+    await use(provider, path)
+    stored = json.loads(path.read_bytes())
+    stored["grants"][provider.url]["renew_at"] = 1.0
+    path.write_text(json.dumps(stored))
+    provider.is_down = True
+    await use(provider, path)
+    assert provider.grants == ["authorization_code"]
+
+
+async def test_an_outage_of_the_metadata_can_be_tried_again(provider, path):
+    provider.is_down = True
+    with pytest.raises(ConnectionFailed, match="503") as caught:
+        await use(provider, path)
+    assert caught.value.retryable
+
+
+async def test_metadata_that_has_moved_within_its_origin(path):
+    provider = Provider()
+
+    def respond(visit):
+        if visit.place.startswith("/.well-known"):
+            return visit.answer(308, Location="/moved" + visit.place)
+        return provider.respond(visit)
+
+    with serving(respond) as site:
+        provider.url = site.url
+        await use(provider, path)
+
+
+async def test_a_scope_that_is_allowed_later_brings_a_new_sign_in(provider, path):
+    login = BrowserLogin(token_file=path, open_browser=browse, scopes="read write")
+    async with Client(provider.url, auth=login) as client:
+        provider.needed = "write"
+        with pytest.raises(Error, match="403"):
+            await client.call_tool("pay")
+        assert provider.sign_ins == 2
+        provider.allowed.add("write")
+        assert (await client.call_tool("pay")).text == "done"
+
+
+@pytest.mark.parametrize("is_fixed", [True, False])
+async def test_a_registration_is_used_until_it_is_forgotten(provider, path, is_fixed):
+    port = free_port() if is_fixed else 0
+
+    async def sign_in_again(**options):
+        provider.valid.clear()
+        await use(provider, path, port=port, **options)
+        return provider.registrations
+
+    assert [await sign_in_again(), await sign_in_again()] == [1, 1]
+    provider.refresh_error = "invalid_client"
+    assert await sign_in_again() == 2
+    provider.refresh_error = "invalid_grant"
+    with pytest.raises(SignInFailed, match="Nobody"):  # Only the browser was told.
+        await sign_in_again(open_browser=lambda url: None, timeout=0.05)
+    assert await sign_in_again() == 3
+
+
+async def test_offline_access_that_is_listed_and_then_refused(provider, path):
+    provider.metadata = {"scopes_supported": ["offline_access"]}
+    provider.refuses_offline = True
+    await use(provider, path)
+    assert provider.sign_ins == 2
+
+
+async def test_a_tenant_that_declares_another_issuer_needs_it_named(provider, path):
+    origin = provider.site.origin
+    provider.named = origin + "/tenant7"
+    with pytest.raises(SignInFailed, match="issuer="):
+        await use(provider, path)
+    await use(provider, path, issuer=origin)
+
+
+async def test_a_secret_goes_to_no_issuer_that_only_the_server_names(provider, path):
+    elsewhere = Provider()
+    with serving(elsewhere.respond) as site:
+        provider.named = site.origin
+        registered = {"client_id": "robot", "client_secret": "s3:cret"}
+        for auth in (
+            ClientCredentials(**registered),
+            BrowserLogin(**registered, token_file=path, open_browser=browse),
+            EnterpriseLogin(**registered, assertion=lambda issuer, resource: "x"),
+        ):
+            with pytest.raises(SignInFailed, match=r"not sent there.* issuer="):
+                await Client(provider.url, auth=auth).__aenter__()
+        # Nor does it help to declare the issuer that the user has named.
+        elsewhere.metadata = {"issuer": provider.site.origin}
+        auth = ClientCredentials(**registered, issuer=provider.site.origin)
+        with pytest.raises(SignInFailed, match="not sent"):
+            await Client(provider.url, auth=auth).__aenter__()
+        assert elsewhere.forms == []
+
+        elsewhere.metadata, elsewhere.valid = {}, provider.valid
+        auth = ClientCredentials(**registered, issuer=site.origin + "/")
+        async with Client(provider.url, auth=auth):
+            assert elsewhere.grants == ["client_credentials"]
+
+
+async def test_entra_is_asked_for_its_default_scope(provider):
+    provider.metadata = {"cloud_instance_name": "microsoftonline.com"}
+    async with Client(provider.url, auth=ClientCredentials("robot", "s3:cret")):
+        assert provider.forms[0]["scope"] == f"{provider.url}/.default"
+
+
+async def test_the_url_to_use_is_named(provider, path):
+    url = provider.url.replace("127.0.0.1", "localhost")
+    with pytest.raises(SignInFailed, match=f"{provider.url}.* by that URL"):
+        await Client(url, auth=BrowserLogin(token_file=path)).__aenter__()
+
+
+@pytest.mark.parametrize("denies", [False, True])
+async def test_the_last_page_lingers_and_tells_the_truth(provider, path, denies):
+    provider.denies, visits = denies, []
+
+    def visit(url):
+        with urlopen(url, timeout=30) as page:
+            visits.append((url, page.url, page.read().decode()))
+
+    with suppress(SignInFailed):
+        await use(provider, path, visit)
+    start, last, first_text = visits[0]
+    await anyio.to_thread.run_sync(visit, last)  # a reload
+    assert visits[1][2] == first_text
+    assert ("Access was denied" if denies else "You are signed in") in first_text
+    provider.denies = False
+    await anyio.to_thread.run_sync(visit, start)  # Back, and Allow
+    assert ("your first answer" if denies else "You are signed in") in visits[2][2]
 
 
 async def test_a_token_is_renewed_before_it_ends(provider, path):

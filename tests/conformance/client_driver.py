@@ -4,12 +4,13 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import anyio
 
-from arbormcp.client import BrowserLogin, Client, ClientCredentials
+from arbormcp.client import BrowserLogin, Client, ClientCredentials, EnterpriseLogin
 
 # The suite expects this id, and never fetches it.
 METADATA_URL = "https://conformance-test.local/client-metadata.json"
@@ -32,15 +33,33 @@ def answer(question):
     return {name: True for name, field in fields.items() if "default" not in field}
 
 
-def auth_for(scenario, context, folder):
+def issuer_named_by(url):
+    """Some scenarios give a secret, and leave out whose it is. A user would know."""
+    parts = urlsplit(url)
+    connection = HTTPConnection(parts.netloc, timeout=30)
+    connection.request("GET", "/.well-known/oauth-protected-resource" + parts.path)
+    with closing(connection):
+        return json.load(connection.getresponse())["authorization_servers"][0]
+
+
+def auth_for(url, scenario, context, folder):
+    client = {name: context.get(name) for name in ("client_id", "client_secret")}
+    if client["client_secret"]:
+        client["issuer"] = context.get("issuer") or issuer_named_by(url)
     if scenario.startswith("auth/client-credentials"):
-        return ClientCredentials(context["client_id"], context["client_secret"])
+        return ClientCredentials(**client, private_key=context.get("private_key_pem"))
+    if scenario == "auth/enterprise-managed-authorization":
+        return EnterpriseLogin(
+            **client,
+            provider=context["idp_issuer"],
+            provider_client_id=context["idp_client_id"],
+            id_token=context["idp_id_token"],
+        )
     if not scenario.startswith("auth/"):
         return None
     return BrowserLogin(
         token_file=f"{folder}/tokens.json",
-        client_id=context.get("client_id"),
-        client_secret=context.get("client_secret"),
+        **client,
         client_metadata_url=METADATA_URL,
         open_browser=browse,
     )
@@ -54,7 +73,7 @@ def arguments_for(tool):
 
 
 async def main(url, scenario, context, folder):
-    auth = auth_for(scenario, context, folder)
+    auth = auth_for(url, scenario, context, folder)
     async with Client(url, auth=auth, answers=answer) as client:
         tools = await client.list_tools()
         if scenario == "json-schema-ref-no-deref":

@@ -12,6 +12,11 @@ pytestmark = pytest.mark.timeout(300)
 
 HERE = Path(__file__).parent
 SUITE = HERE / "node_modules" / "@modelcontextprotocol" / "conformance"
+EXTENSIONS = [
+    "auth/client-credentials-basic",
+    "auth/client-credentials-jwt",
+    "auth/enterprise-managed-authorization",
+]
 
 
 def scored_scenarios(revision):
@@ -43,7 +48,7 @@ def test_every_scored_scenario_passes(node, tmp_path, revision, count, backend):
         checks[scenario] = json.loads(path.read_bytes())
     scored = scored_scenarios(revision)
     assert len(scored) == count
-    for scenario in [*scored, "auth/client-credentials-basic"]:
+    for scenario in [*scored, *EXTENSIONS]:
         statuses = {check["status"] for check in checks[scenario]}
         assert "SUCCESS" in statuses, scenario
         assert statuses <= {"SUCCESS", "INFO", "SKIPPED"}, checks[scenario]

@@ -2,7 +2,6 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
@@ -10,22 +9,24 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from arbormcp._oauth.metadata import OFFLINE_ACCESS, RESOURCE_PATH
+from arbormcp._pages.signed_in import SignedInPages
 from arbormcp._store.broadcasts import Broadcasts
-from arbormcp._wire.errors import StartupError, missing_extra
+from arbormcp._support.tables import BoundedDict
+from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
+from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import Principal, scope_set
 
-from .hooks import Hooks
+from .hooks import Hooks, call_unhosted
 from .urls import application_url
 
-METADATA_PATH = "/.well-known/oauth-protected-resource"
 MAX_TOKEN_LENGTH = 16_384
 MAX_CACHED_TOKENS = 10_000
+RETRY_AFTER = 5
 
 # Scopes that are a matter between a client and its issuer.
-OFFLINE_ACCESS = "offline_access"
 OPENID_SCOPES = frozenset({"openid", "profile", "email", OFFLINE_ACCESS})
 
-Json = dict[str, Any]
 CallHook = Callable[[Callable[..., Any], Any], Awaitable[Any]]
 Endpoint = Callable[[Any, Any, Any], Awaitable[None]]  # a plain ASGI application
 
@@ -38,13 +39,16 @@ class Hosting(Struct, frozen=True):
     state_keys: Sequence[str]
     declared_scopes: Callable[[], Collection[str]]
     server_name: str
+    pages: SignedInPages
 
 
 class TokenCache:
     """The principals of the tokens seen lately, by the tokens' fingerprints."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, tuple[Principal, float]] = OrderedDict()
+        self._entries: BoundedDict[bytes, tuple[Principal, float]] = BoundedDict(
+            MAX_CACHED_TOKENS
+        )
 
     def recall(self, digest: bytes) -> Principal | None:
         principal, until = self._entries.get(digest, (None, 0.0))
@@ -54,8 +58,6 @@ class TokenCache:
 
     def remember(self, digest: bytes, principal: Principal, until: float) -> None:
         self._entries[digest] = principal, until
-        if len(self._entries) > MAX_CACHED_TOKENS:
-            self._entries.popitem(last=False)
 
     def forget(self, matches: Callable[[Principal], bool]) -> None:
         for digest, (principal, _) in tuple(self._entries.items()):
@@ -81,17 +83,27 @@ class ProtectedResource(ABC):
         if advertise is not None:
             self._advertise = scope_set(advertise)
 
-    def _is_stock(self) -> bool:
-        """False for a user's subclass with a `__call__` of its own, which must run."""
-        return type(self).__call__.__module__.startswith("arbormcp.")
+    def __init_subclass__(cls) -> None:
+        # The server skips `__call__` for a token that it has seen, and would so skip
+        # any check that a subclass added.
+        if getattr(cls, "__final__", False):
+            raise TypeError(
+                "OAuth and Login cannot be subclassed. Add checks of your own with "
+                "OAuth's grants= or verify=, or with Login's allow=."
+            )
+
+    async def __call__(self, headers: Mapping[str, str]) -> Principal | None:
+        """Who sent these headers, or None if they hold no valid token.
+
+        Raises `RPCError`: 403 if the token lacks the scopes that all need, and 503 if
+        the issuer or the store is needed and out of reach. Cancelling it harms no
+        other caller.
+        """
+        return await self._authenticate(headers, call_unhosted)
 
     def _remembers(self) -> bool:
         """Whether `_recall` gives what calling it would."""
-        return self._is_stock()
-
-    @abstractmethod
-    async def __call__(self, headers: Mapping[str, str]) -> Principal | None:
-        """Who sent these headers, or None if they hold no valid token."""
+        return True
 
     @abstractmethod
     def _recall(self, digest: bytes) -> Principal | None:
@@ -120,9 +132,9 @@ class ProtectedResource(ABC):
 
     def _metadata_url(self, root_path: str) -> str:
         if root_path:  # the standard place lies outside the mount
-            return application_url(self._resource, root_path) + METADATA_PATH
+            return application_url(self._resource, root_path) + RESOURCE_PATH
         url = urlsplit(self._resource)
-        return url._replace(path=METADATA_PATH + url.path.rstrip("/")).geturl()
+        return url._replace(path=RESOURCE_PATH + url.path.rstrip("/")).geturl()
 
     def _advertised(self, declared: Collection[str]) -> Collection[str]:
         """All by default: a tool stays hidden from a client that never asks for it."""
@@ -142,15 +154,23 @@ class ProtectedResource(ABC):
 
 
 class AuthorizationServer(ProtectedResource):
-    """One that grants its own tokens, and so has endpoints and keeps records."""
+    """An authenticator that grants its own tokens, and so has endpoints and records."""
 
     @abstractmethod
     def _check_start(self, *, has_state_key: bool, lacks_store: bool) -> None:
         """Raise `StartupError` if the server is short of something that this needs."""
 
     @abstractmethod
-    def _start(self, hosting: Hosting) -> Mapping[str, Endpoint]:
-        """Begin a run. Gives the endpoints to serve to anyone, by path."""
+    def _start(self, hosting: Hosting) -> None:
+        """Begin a run."""
+
+    @abstractmethod
+    def _endpoint(self, path: str) -> Endpoint | None:
+        """What to serve to anyone at this path."""
+
+    @abstractmethod
+    def _note_mount(self, root_path: str) -> None:
+        """Learn where the application is mounted, for the links to its pages."""
 
     @abstractmethod
     def _is_own_form(self, path: str, origin: bytes) -> bool:
@@ -169,8 +189,14 @@ def bearer_token(headers: Mapping[str, str]) -> str | None:
 
 
 def fingerprint(token: bytes) -> bytes:
-    """Tables are keyed by this: they hold no secret, and their timing tells of none."""
+    """A token's hash. Tables keyed by it reveal no token, in memory or by timing."""
     return sha256(token).digest()
+
+
+def unavailable(problem: str) -> Refusal:
+    """A 503, which unlike a 401 does not make the client throw its token away."""
+    details = {"retryAfter": RETRY_AFTER}
+    return Refusal(UNAVAILABLE, f"{problem} Retry shortly.", details)
 
 
 def require_oauth_extra(feature: str) -> None:

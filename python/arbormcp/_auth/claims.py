@@ -5,6 +5,9 @@ from typing import Any
 
 CLOCK_SKEW = 30
 
+# The claims that hold what the client asked for, as words in one string or a list.
+SCOPE_CLAIMS = frozenset({"scope", "scp"})
+
 _ACCESS_TOKEN_TYPES = ("jwt", "at+jwt")
 _MARKS_OF_OTHER_TOKENS = {
     "events": "it is a logout or security-event token",
@@ -24,10 +27,14 @@ class Invalid(Exception):
     """The token is refused. The text says why, and quotes nothing of the token."""
 
 
+def type_in(header: Claims) -> str:
+    """The kind of token that a JWT's header says it is, in its shortest spelling."""
+    return str(header.get("typ", "jwt")).lower().removeprefix("application/")
+
+
 def check_type(header: Claims) -> None:
     """Raise `Invalid` if a JWT's header calls it anything but an access token."""
-    stated = str(header.get("typ", "jwt")).lower().removeprefix("application/")
-    if stated not in _ACCESS_TOKEN_TYPES:
+    if type_in(header) not in _ACCESS_TOKEN_TYPES:
         raise Invalid("its header's typ is not that of an access token")
 
 
@@ -67,16 +74,22 @@ def names_audience(claims: Claims, audience: str) -> bool:
     return bare in named or bare + "/" in named
 
 
-def stated_scopes(claims: Claims, names: Iterable[str]) -> list[str]:
-    """The scopes in the named claims, each a list or a string with spaces."""
-    scopes: list[str] = []
-    for name in names:
-        stated = look_up(claims, name)
-        if isinstance(stated, str):
-            scopes += stated.split()
-        elif isinstance(stated, list):
-            scopes += [scope for scope in stated if isinstance(scope, str)]
-    return scopes
+def listed_in(claims: Claims, name: str) -> list[str]:
+    """The names that a claim holds. Only a string of scopes is split into words.
+
+    Providers write a lone group or role as a string, and its name may have spaces.
+    """
+    stated = look_up(claims, name)
+    if isinstance(stated, str):
+        return stated.split() if name in SCOPE_CLAIMS else [stated]
+    if isinstance(stated, list):
+        return [one for one in stated if isinstance(one, str)]
+    return []
+
+
+def lacks_groups(claims: Claims) -> bool:
+    """Whether Entra has left `groups` out, as it does for someone in over 200."""
+    return look_up(claims, "_claim_names.groups") is not None
 
 
 def look_up(claims: Claims, name: str) -> Any:

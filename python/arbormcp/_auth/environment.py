@@ -60,6 +60,12 @@ def login_from_environment() -> AuthorizationServer | None:
         tenants=setting("MCP_LOGIN_TENANTS"),
         redirect_schemes=DESKTOP_SCHEMES if schemes is None else schemes,
         github_url=setting("MCP_LOGIN_GITHUB_URL"),
+        redirect_uris=setting("MCP_LOGIN_REDIRECT_URIS"),
+        provider_parameters=setting("MCP_LOGIN_PROVIDER_PARAMETERS"),
+        client_documents=setting("MCP_LOGIN_CLIENT_DOCUMENTS"),
+        documents_proxy=setting("MCP_LOGIN_DOCUMENTS_PROXY"),
+        assertion_issuers=setting("MCP_LOGIN_ASSERTION_ISSUERS"),
+        assertion_clients=setting("MCP_LOGIN_ASSERTION_CLIENTS"),
     )
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import anyio
 
 from arbormcp._log.logger import get_logger
+from arbormcp._oauth.token_endpoint import SECRET_BASIC, ClientIdentity, post_as
 from arbormcp._wire.errors import Error, Refusal, StartupError
+from arbormcp._wire.messages import Json
 
-from .bearer import Json
+from .bearer import unavailable
 from .claims import CLOCK_SKEW, Invalid
 from .issuer import Issuer
 from .keys import mask_while_alive
-from .outbound import basic_authorization, fetch, unavailable
 
 REMEMBER_FOR = 60.0
 MAX_QUESTIONS = 200  # under way at once
@@ -41,7 +42,7 @@ class Introspection:
                     "introspect= takes (client_id, secret), and MCP_OAUTH_INTROSPECT "
                     "takes client_id:secret."
                 )
-        self._authorization = basic_authorization(client_id.strip(), secret.strip())
+        self._client = ClientIdentity(client_id.strip(), secret.strip(), SECRET_BASIC)
         self._issuer = issuer
         self._endpoint: str | None = None
         self._questions: dict[str, _Question] = {}
@@ -70,7 +71,7 @@ class Introspection:
                 await question.ended.wait()
             if question.failed:
                 raise _no_answer()
-            if question.answer is not None:  # else its asker was cancelled
+            if question.answer is not None:  # else its asker was cancelled: ask anew
                 return question.answer
 
     async def _ask(self, token: str) -> _Question:
@@ -93,9 +94,7 @@ class Introspection:
             metadata = await self._issuer.discover("introspection_endpoint")
             self._endpoint = str(metadata.introspection_endpoint)
         form = {"token": token, "token_type_hint": "access_token"}
-        return await fetch(
-            self._endpoint, Json, form=form, authorization=self._authorization
-        )
+        return await post_as(self._client, self._endpoint, form, Json)
 
 
 def _check_dates(claims: Json) -> None:

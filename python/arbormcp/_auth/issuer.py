@@ -6,25 +6,22 @@ PyJWT belongs to the oauth extra, so it is imported only where a JWT is read.
 import math
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import anyio
 from msgspec import Meta, Struct
 
 from arbormcp._log.logger import get_logger
+from arbormcp._oauth.metadata import ServerMetadata, first_document, metadata_urls
+from arbormcp._oauth.requests import fetch
 from arbormcp._wire.errors import Error, StartupError
-from arbormcp._wire.messages import quoted
+from arbormcp._wire.messages import Json, quoted
 from arbormcp._wire.principal import scope_set
 
-from .bearer import Json, TokenCache
+from .bearer import TokenCache, unavailable
 from .claims import CLOCK_SKEW, Invalid
-from .outbound import fetch, unavailable
 from .urls import is_secure
-
-OPENID_PATH = "/.well-known/openid-configuration"
-OAUTH_PATH = "/.well-known/oauth-authorization-server"
 
 # Entra has one address for all tenants, and writes this in place of a tenant's id.
 TENANT = "{tenantid}"
@@ -48,21 +45,8 @@ ALGORITHMS = (
 log = get_logger("arbormcp.auth")
 
 
-class Metadata(Struct):
-    """The fields of RFC 8414 and OpenID Connect Discovery that are of use here."""
-
-    issuer: str
-    jwks_uri: str | None = None
-    introspection_endpoint: str | None = None
-    authorization_endpoint: str | None = None
-    token_endpoint: str | None = None
-    token_endpoint_auth_methods_supported: list[str] | None = None
-    scopes_supported: list[str] | None = None
-    cloud_instance_name: str | None = None  # only Entra sends it
-
-
 class Issuer:
-    """`variable` and `tenants_variable` name the settings, for messages.
+    """An issuer's URL and tenants. The two variables name its settings in messages.
 
     Raises `StartupError` for a URL that is unsafe, or does not go with `tenants`.
     """
@@ -119,26 +103,34 @@ class Issuer:
         name = self.name
         if self._tenants:
             name = name.replace(TENANT, claims["tid"])
-        return f"{name}#{claims['sub']}"
+        # In Okta's access tokens `sub` is the user name, which can change hands.
+        is_okta = str(claims.get("jti")).startswith("AT.")
+        return f"{name}#{(is_okta and claims.get('uid')) or claims['sub']}"
 
-    async def discover(self, *needed: str) -> Metadata:
+    def is_issuer_of(self, principal_id: str) -> bool:
+        """Whether `subject_id` could have given this id."""
+        names = [self.name.replace(TENANT, tenant) for tenant in self._tenants or [""]]
+        return principal_id.partition("#")[0].lower() in map(str.lower, names)
+
+    async def discover(self, *needed: str) -> ServerMetadata:
         """Its metadata, with a secure URL in each `needed` field. Raises `Error`."""
-        url = urlsplit(self.url)
-        path = url.path.rstrip("/")
-        commonest_first = (path + OPENID_PATH, OAUTH_PATH + path, OPENID_PATH + path)
-        problem = "It has no metadata that can be read."
-        for place in dict.fromkeys(commonest_first):
-            try:
-                found = await fetch(url._replace(path=place).geturl(), Metadata)
-            except Error:  # the client has logged why
-                continue
-            fault = self._fault_in(found, needed)
-            if fault is None:
-                return found
-            problem = fault
-        raise Error(problem)
+        faults = ["It has no metadata that can be read."]
 
-    def _fault_in(self, metadata: Metadata, needed: Collection[str]) -> str | None:
+        def is_sound(metadata: ServerMetadata) -> bool:
+            fault = self._fault_in(metadata, needed)
+            if fault is not None:
+                faults.append(fault)
+            return fault is None
+
+        urls = metadata_urls(self.url, openid_first=True)
+        found = await first_document(urls, ServerMetadata, accept=is_sound)
+        if found is None:
+            raise Error(faults[-1])
+        return found
+
+    def _fault_in(
+        self, metadata: ServerMetadata, needed: Collection[str]
+    ) -> str | None:
         if metadata.issuer != self.name:
             return (
                 f"It calls itself {quoted(metadata.issuer)}, which {self.variable} "
@@ -153,12 +145,14 @@ class Issuer:
         return None
 
 
-class _KeySet(Struct):
+class KeySet(Struct):
+    """A JSON Web Key Set (RFC 7517)."""
+
     keys: Annotated[list[Json], Meta(max_length=100)]
 
 
 class IssuerKeys:
-    """One fetch runs at a time, in the task of a caller that needs it."""
+    """An issuer's public keys. One fetch runs at a time, in a caller's own task."""
 
     def __init__(self, issuer: Issuer, jwks_uri: str | None = None) -> None:
         self.reachable = False
@@ -182,15 +176,7 @@ class IssuerKeys:
 
     def matching(self, header: Json) -> list[Json]:
         """The keys that might have signed a token with this header."""
-        if not self.trusted:
-            return []
-        return [
-            key
-            for key in self._keys
-            if header.get("kid") in (None, key.get("kid"))
-            and key.get("alg") in (None, header["alg"])
-            and key.get("use") in (None, "sig")
-        ]
+        return keys_for(header, self._keys) if self.trusted else []
 
     async def refresh_if_due(self) -> None:
         """Only one caller waits, while there are keys for the others to go on with."""
@@ -211,6 +197,8 @@ class IssuerKeys:
             raise unavailable("Too many tokens are waiting for their issuer's keys.")
         self._waiting += 1
         try:
+            # A fetch that began before the token arrived may have missed its key, and
+            # one that was cancelled brought none. So this counts finished fetches.
             while self._last_finished <= fetches_seen:
                 if self._fetching is not None:
                     await self._fetching.wait()
@@ -247,7 +235,7 @@ class IssuerKeys:
         if self._url is None:
             metadata = await self._issuer.discover("jwks_uri")
             self._url = str(metadata.jwks_uri)
-        key_set = await fetch(self._url, _KeySet)
+        key_set = await fetch(self._url, KeySet)
         return key_set.keys
 
     def _accept(self, keys: list[Json]) -> None:
@@ -286,6 +274,43 @@ def parse_jwt(token: str) -> ParsedJWT | None:
     return ParsedJWT(token, parts["header"], parts["payload"])
 
 
+def keys_for(header: Json, keys: Iterable[Json]) -> list[Json]:
+    """Those of the keys that might have signed a JWT with this header."""
+    return [
+        key
+        for key in keys
+        if header.get("kid") in (None, key.get("kid"))
+        and header.get("alg") in ALGORITHMS
+        and key.get("alg") in (None, header["alg"])
+        and key.get("use") in (None, "sig")
+    ]
+
+
+def is_signed(parsed: ParsedJWT, keys: Iterable[Json]) -> bool:
+    """Whether one of the keys signed it. Raises `Invalid` if it is out of date."""
+    import jwt
+
+    for key in keys:
+        try:
+            jwt.decode(
+                parsed.token,
+                jwt.PyJWK(key, parsed.header["alg"]),
+                ALGORITHMS,
+                {
+                    "require": ["exp"],
+                    "verify_aud": False,
+                    "enforce_minimum_key_length": True,
+                },
+                leeway=CLOCK_SKEW,
+            )
+        except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
+            continue
+        except jwt.PyJWTError as error:  # its text can quote the token
+            raise Invalid(type(error).__name__) from None
+        return True
+    return False
+
+
 class JWTVerifier:
     """The verifier of one issuer's JWTs. Whom they are for is its caller's concern."""
 
@@ -321,30 +346,9 @@ class JWTVerifier:
         raise Invalid("no key of its issuer signed it")
 
     def _is_signed(self, parsed: ParsedJWT) -> bool:
-        """Whether a known key signed it. Raises `Invalid` if it is out of date."""
-        import jwt
-
-        for key in self.keys.matching(parsed.header):
-            if not self._issuer.may_sign(key, parsed.claims):
-                continue
-            try:
-                jwt.decode(
-                    parsed.token,
-                    jwt.PyJWK(key, parsed.header["alg"]),
-                    ALGORITHMS,
-                    {
-                        "require": ["exp"],
-                        "verify_aud": False,
-                        "enforce_minimum_key_length": True,
-                    },
-                    leeway=CLOCK_SKEW,
-                )
-            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
-                continue
-            except jwt.PyJWTError as error:  # its text can quote the token
-                raise Invalid(type(error).__name__) from None
-            return True
-        return False
+        keys = self.keys.matching(parsed.header)
+        may_sign = self._issuer.may_sign
+        return is_signed(parsed, [key for key in keys if may_sign(key, parsed.claims)])
 
     def _warn_of_a_slash(self, named: str) -> None:
         """Once, since anyone can send such a token."""

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any
+from typing import Any, final
 
 from msgspec.structs import replace
 
 from arbormcp._log.logger import get_logger
+from arbormcp._oauth.requests import tls_context
 from arbormcp._wire.errors import FORBIDDEN, Refusal, StartupError
+from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import Principal, scope_set
 
 from .bearer import (
     CallHook,
-    Json,
     ProtectedResource,
     TokenCache,
     bearer_token,
@@ -21,20 +22,23 @@ from .bearer import (
 )
 from .claims import (
     CLOCK_SKEW,
+    SCOPE_CLAIMS,
     Claims,
     Invalid,
     check_audience,
     check_kind,
     check_type,
-    stated_scopes,
+    lacks_groups,
+    listed_in,
     with_implied,
 )
-from .hooks import call_unhosted
 from .introspection import REMEMBER_FOR, Introspection
 from .issuer import Issuer, JWTVerifier, parse_jwt
 from .keys import Verifier
-from .outbound import tls_context
 from .urls import is_secure, web_address
+
+# For a stream opened with an opaque token whose issuer gives it no end.
+ASSUMED_LIFETIME = 600.0
 
 Scopes = Collection[str] | None
 Grants = Callable[[Mapping[str, Any]], Awaitable[Scopes] | Scopes]
@@ -42,6 +46,7 @@ Grants = Callable[[Mapping[str, Any]], Awaitable[Scopes] | Scopes]
 log = get_logger("arbormcp.auth")
 
 
+@final
 class OAuth(ProtectedResource):
     """Accepts the access tokens that `issuer` grants for `audience`.
 
@@ -55,9 +60,11 @@ class OAuth(ProtectedResource):
         implies: The scopes that a scope includes, as in `{"write": ["read"]}`.
         resource: This server's public URL, if `audience` is something else.
         advertise: The scopes that clients are told to ask for at first, besides
-            `scopes`. By default, all that the server's definitions declare.
-        grants: More scopes than those in `scope` and `scp`: the names of claims that
-            list them, or a function from the claims to them. `implies` applies after.
+            `scopes`. By default, all that the server's definitions declare, or none
+            with `grants`.
+        grants: Where a caller's scopes come from, in place of `scope` and `scp`: the
+            names of claims that list them, such as `roles`, or a function from the
+            claims to them. `implies` applies after.
         scope_prefix: What the issuer puts before a scope's name. It is added for
             clients, and taken off the scopes in tokens.
         tenants: The ids of the tenants that may come in, for an issuer of many.
@@ -105,7 +112,13 @@ class OAuth(ProtectedResource):
         self._implies = {
             scope: scope_set(included) for scope, included in (implies or {}).items()
         }
-        self._grants = grants
+        self._grants = grants if callable(grants) else scope_set(grants)
+        # Whether what the client asked for counts. Some issuers put any scope that is
+        # asked for in the token, so where roles decide, it must not.
+        self._goes_by_scopes = verify is not None or not grants
+        if not callable(self._grants) and self._grants & SCOPE_CLAIMS:
+            self._goes_by_scopes = True
+        self._warned_of_groups = False
         self._client_ids = scope_set(client_ids)
         self._verify = verify
         if verify is None:
@@ -120,14 +133,6 @@ class OAuth(ProtectedResource):
 
     def __repr__(self) -> str:
         return f"OAuth({self._issuer.url!r}, {self._audience!r})"
-
-    async def __call__(self, headers: Mapping[str, str]) -> Principal | None:
-        """Who sent these headers, or None if they hold no valid token.
-
-        Raises `RPCError`: 403 if the token lacks `scopes`, and 503 if the issuer is
-        needed and out of reach. Cancelling it harms no other caller.
-        """
-        return await self._authenticate(headers, call_unhosted)
 
     def _prepare_checks(
         self, jwks_uri: str | None, introspect: tuple[str, str] | None
@@ -149,8 +154,14 @@ class OAuth(ProtectedResource):
     def _authorization_server(self, root_path: str) -> str:
         return self._issuer.url
 
+    def _scopes_to_request(self, scopes: Collection[str]) -> list[str]:
+        if self._goes_by_scopes:
+            return super()._scopes_to_request(scopes)
+        # Asking would gain nothing, and an issuer refuses scopes that it does not know.
+        return sorted(map(self._prefixed, self._advertise or ()))
+
     def _remembers(self) -> bool:
-        return self._verify is None and self._is_stock()
+        return self._verify is None
 
     def _recall(self, digest: bytes) -> Principal | None:
         principal = self._remembered(digest)
@@ -209,12 +220,14 @@ class OAuth(ProtectedResource):
         except Invalid as error:
             log.debug("Refused a token", reason=str(error))
             return None
-        stated = stated_scopes(claims, ("scope", "scp"))
+        stated = []
+        if self._goes_by_scopes:
+            stated = [one for name in SCOPE_CLAIMS for one in listed_in(claims, name)]
         principal = Principal(
             self._issuer.subject_id(claims),
             await self._granted(stated, claims, call),
             claims,
-            expires=_expiry(claims),
+            expires=float(claims.get("exp", time.time() + ASSUMED_LIFETIME)),
         )
         cache.remember(digest, principal, until)
         return principal
@@ -237,17 +250,20 @@ class OAuth(ProtectedResource):
         self, stated: Collection[str], claims: Claims, call: CallHook
     ) -> set[str]:
         if callable(self._grants):
-            added = scope_set(await call(self._grants, claims) or ())
+            given = await call(self._grants, claims) or ()
+            # A string is one role, as in a claim.
+            added = {given} if isinstance(given, str) else set(given)
         else:
-            added = scope_set(stated_scopes(claims, scope_set(self._grants)))
+            names = self._grants - SCOPE_CLAIMS
+            added = {one for name in names for one in listed_in(claims, name)}
+        if self._grants and lacks_groups(claims) and not self._warned_of_groups:
+            self._warned_of_groups = True
+            log.warning(
+                "Entra left the groups out of a token, since there are over 200. Have "
+                "it list only the groups assigned to the application, or use app roles"
+            )
         bare = {scope.removeprefix(self._scope_prefix) for scope in stated}
         return with_implied(bare | added, self._implies)
-
-
-def _expiry(claims: Claims) -> float | None:
-    if "exp" in claims:
-        return float(claims["exp"])
-    return None
 
 
 def _separated(prefix: str) -> str:

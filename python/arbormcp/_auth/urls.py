@@ -1,15 +1,8 @@
 """Which URLs may name an issuer, a resource or an endpoint."""
 
-from ipaddress import ip_address
 from urllib.parse import SplitResult, urlsplit
 
-
-def is_loopback(host: str) -> bool:
-    """Whether a host name or address is this machine's own."""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+from arbormcp._support.urls import is_loopback
 
 
 def web_address(text: str) -> SplitResult | None:

@@ -210,7 +210,7 @@ class Launcher:
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
-        from arbormcp._auth.urls import is_loopback
+        from arbormcp._support.urls import is_loopback
         from arbormcp._transport.http_servers.listener import listen
         from arbormcp._transport.http_servers.servers import (
             check_http_server,

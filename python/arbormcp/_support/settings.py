@@ -7,6 +7,7 @@ with `setting` or `from_env`. Its flag and the check for misspellings follow fro
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -76,6 +77,18 @@ def items(value: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(part.strip() for part in parts if part.strip())
 
 
+def quoted_items(value: str) -> list[str]:
+    """Like `items`, where a name in quotes may hold commas. Quotes come out double."""
+    value = re.sub("[“”„]", '"', value)
+    value = re.sub(
+        r"""(^|[=,\s])['\u2018]([^"]*?)['\u2019](?=[=,\s]|$)""", r'\1"\2"', value
+    )
+    if value.count('"') % 2:
+        raise ValueError("written with its quotes in pairs")
+    parts = re.findall(r'(?:[^,"]|"[^"]*")+', value)
+    return [part.strip() for part in parts if part.strip()]
+
+
 def transports(value: str | Sequence[str]) -> frozenset[str]:
     chosen = frozenset(name.lower().replace("streamable-", "") for name in items(value))
     if not chosen or not chosen <= {"stdio", "http"}:
@@ -129,12 +142,19 @@ def _words_or_none(value: str) -> list[str]:
 
 def _scope_hierarchy(value: str) -> dict[str, list[str]]:
     implies: dict[str, list[str]] = {}
-    for rule in items(value):
-        scope, _, included = rule.partition("=")
-        if len(scope.split()) != 1 or not included.split():
-            raise ValueError("a list such as: admin=write billing, write=read")
-        implies.setdefault(scope.strip(), []).extend(included.split())
+    for rule in quoted_items(value):
+        parts = re.fullmatch(r'("[^"]+"|[^\s="]+)\s*=([^="]+)', rule)
+        if parts is None:
+            raise ValueError('a list such as: admin=write billing, "Sales EU"=read')
+        implies.setdefault(parts[1].strip('"'), []).extend(parts[2].split())
     return implies
+
+
+def _pairs(value: str) -> dict[str, str]:
+    pairs = [part.partition("=") for part in items(value.replace("&", ","))]
+    if not pairs or not all(name and sign for name, sign, _ in pairs):
+        raise ValueError("comma-separated pairs, each a name, = and a value")
+    return {name: given for name, _, given in pairs}
 
 
 def _id_and_secret(value: str) -> tuple[str, str]:
@@ -226,7 +246,13 @@ GROUPS = {
         Setting("MCP_LOGIN_ADVERTISE", _words_or_none),
         Setting("MCP_LOGIN_TENANTS", words, "", restricts=True),
         Setting("MCP_LOGIN_REDIRECT_SCHEMES", _words_or_none, restricts=True),
+        Setting("MCP_LOGIN_REDIRECT_URIS", words, restricts=True),
+        Setting("MCP_LOGIN_PROVIDER_PARAMETERS", _pairs),
         Setting("MCP_LOGIN_GITHUB_URL", text, restricts=True),
+        Setting("MCP_LOGIN_CLIENT_DOCUMENTS", boolean, True, restricts=True),
+        Setting("MCP_LOGIN_DOCUMENTS_PROXY", text, secret=True),
+        Setting("MCP_LOGIN_ASSERTION_ISSUERS", words, ""),
+        Setting("MCP_LOGIN_ASSERTION_CLIENTS", _pairs, secret=True, restricts=True),
     ],
     "limit": [
         Setting("MCP_MAX_BODY_BYTES", integer(1), 4 * MIB),

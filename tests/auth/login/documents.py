@@ -1,6 +1,8 @@
 """A site on loopback that publishes clients' metadata documents, over TLS."""
 
 import json
+import select
+import socket
 import ssl
 import threading
 from contextlib import contextmanager
@@ -60,3 +62,29 @@ def running_site(certificate):
         finally:
             site.answering.set()
             site.shutdown()
+
+
+class Tunnel(BaseHTTPRequestHandler):
+    """An egress proxy that leads to the one site, whatever it is asked for."""
+
+    def do_CONNECT(self):
+        self.server.tunnels.append(self.path)
+        with socket.create_connection(self.server.site_address) as site:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {site: self.connection, self.connection: site}
+            while ready := select.select(list(other), [], [], 10)[0]:
+                if not (data := ready[0].recv(65536)):
+                    break
+                other[ready[0]].sendall(data)
+
+
+@contextmanager
+def running_proxy(site):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        proxy.url = f"http://127.0.0.1:{proxy.server_port}"
+        proxy.site_address, proxy.tunnels = site.server_address, []
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()

@@ -38,6 +38,9 @@ class Provider(Issuer):
         self.answer = {"expires_in": 3600}  # overrides its answers with tokens
         self.codes, self.refresh_tokens, self.access_tokens = {}, set(), []
         self.entrances, self.forms, self.secrets = [], [], []
+        self.api = {}  # what it answers to the holder of an access token, by path
+        self.refuses = lambda form: None  # gives the error for a request for tokens
+        self.revoked = []
 
     def sign_in(self, url):
         """What a person's visit to `url` ends with: the way back to the server."""
@@ -49,6 +52,8 @@ class Provider(Issuer):
 
     def tokens(self, form):
         self.forms.append(form)
+        if error := self.refuses(form):
+            return {"error": error}
         if (form["client_id"], form["client_secret"]) != (CLIENT_ID, CLIENT_SECRET):
             return {"error": "invalid_client"}
         asked = {}
@@ -85,12 +90,19 @@ class ProviderHandler(Handler):
             )
             self.send_header("content-length", "0")
             return self.end_headers()
-        if self.path != "/api/v3/user":
+        api = self.server.api | {"/api/v3/user": self.server.user}
+        if self.path not in api:
             return super().do_GET()
         token = self.headers["authorization"].removeprefix("Bearer ")
         if token not in self.server.access_tokens:
             return self.reply(401, {"message": "Bad credentials"})
-        self.reply(200, self.server.user)
+        self.reply(200, api[self.path])
+
+    def do_DELETE(self):
+        assert self.path == f"/api/v3/applications/{CLIENT_ID}/token"
+        body = self.rfile.read(int(self.headers["content-length"]))
+        self.server.revoked.append(json.loads(body)["access_token"])
+        self.reply(503 if self.server.down else 200, {})
 
     def do_POST(self):
         provider = self.server
@@ -104,6 +116,9 @@ class ProviderHandler(Handler):
         provider.answering.wait()
         if provider.down:
             return self.reply(503, {})
+        if self.path == "/revoke" and form["client_secret"] == CLIENT_SECRET:
+            provider.revoked.append(form["token"])
+            return self.reply(200, {})
         answer = provider.tokens(form)
         if self.headers["accept"] != "application/json":  # GitHub would send a form
             return self.reply(406, {})

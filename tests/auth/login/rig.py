@@ -43,6 +43,13 @@ def login_at(provider_url, **options):
     return Login(provider_url, CLIENT_ID, CLIENT_SECRET, **defaults | options)
 
 
+def set_variables(monkeypatch, **values):
+    """Describes a `Login` in the environment. The names lack their `MCP_LOGIN_`."""
+    usual = {"CLIENT_ID": CLIENT_ID, "CLIENT_SECRET": CLIENT_SECRET}
+    for name, value in (usual | {"RESOURCE": RESOURCE} | values).items():
+        monkeypatch.setenv(f"MCP_LOGIN_{name}", value)
+
+
 @asynccontextmanager
 async def serving(provider, login, **options):
     """With no `login`, the environment's."""

@@ -4,19 +4,32 @@ Names are resolved by a stub. Only the tests' own site is ever connected to, eve
 guard is broken.
 """
 
+import json
+import secrets
 import socket
 import ssl
+import time
 
 import anyio
+import jwt
 import pytest
 
 from arbormcp._auth.login import documents
-from tests.auth.login.documents import running_site
-from tests.auth.login.rig import REDIRECT, is_dead_end
+from tests.auth.login.documents import running_proxy, running_site
+from tests.auth.login.rig import (
+    ORIGIN,
+    REDIRECT,
+    error_of,
+    is_dead_end,
+    login_at,
+    serving,
+)
 from tests.support import wait_until
+from tests.support.issuer import private_key, public_key
 
 pytestmark = pytest.mark.anyio
 
+CLIENT_ASSERTION_TYPE = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
 PUBLIC = "93.184.215.14"
 NOT_PUBLIC = (
     *("127.0.0.1", "0.0.0.0", "10.0.0.1", "172.16.0.1", "192.168.0.1", "100.64.0.1"),
@@ -42,7 +55,7 @@ def attempts(monkeypatch):
     """The addresses that would have been connected to."""
     attempts = []
 
-    async def download(url, address):
+    async def download(url, address, *options):
         attempts.append(address)
         return b"{}", 0
 
@@ -78,6 +91,7 @@ async def test_a_document_must_describe_its_client(visitor, site):
         {"redirect_uris": []},
         {"redirect_uris": ["http://127.0.0.1/other"]},
         {"token_endpoint_auth_method": "client_secret_basic"},
+        {"token_endpoint_auth_method": "private_key_jwt"},
     ]
     for number, fault in enumerate(faults):
         url = site.publish(REDIRECT, f"/{number}", **fault)
@@ -141,6 +155,66 @@ async def test_no_proxy_and_no_redirect(visitor, site, provider, monkeypatch):
     moved = site.publish(REDIRECT, "/moved", 302, {"location": target})
     assert is_dead_end(await visitor.authorize(client_id=moved))
     assert site.requests == [(site.host, "/moved")]
+
+
+async def test_through_an_egress_proxy(provider, site, monkeypatch):
+    async def resolve(host):
+        raise socket.gaierror
+
+    with running_proxy(site) as proxy:
+        login = login_at(provider.url, documents_proxy=proxy.url)
+        async with serving(provider, login) as visitor:
+            resolving_to(monkeypatch, "10.0.0.1")
+            assert is_dead_end(
+                await visitor.authorize(client_id=site.publish(REDIRECT))
+            )
+            monkeypatch.setattr(documents, "resolve", resolve)
+            visitor.client_id = site.publish(REDIRECT)
+            assert await visitor.status(await visitor.sign_in()) == 200
+    assert proxy.tunnels == [site.host]
+
+
+async def test_documents_can_be_turned_off(provider, site):
+    async with serving(provider, login_at(provider.url, client_documents=False)) as web:
+        metadata = (await web.get("/.well-known/oauth-authorization-server")).json()
+        assert metadata["client_id_metadata_document_supported"] is False
+        assert is_dead_end(await web.authorize(client_id=site.publish(REDIRECT)))
+    assert site.requests == []
+
+
+@pytest.mark.parametrize("by_uri", [True, False])
+async def test_a_client_that_signs_its_requests(visitor, site, by_uri):
+    keys = {"jwks": {"keys": [public_key("client", "ES256")]}}
+    if by_uri:
+        site.pages["/keys"] = 200, {}, json.dumps(keys["jwks"])
+        keys = {"jwks_uri": f"https://{site.host}/keys"}
+    method = {"token_endpoint_auth_method": "private_key_jwt"}
+    client_id = visitor.client_id = site.publish(REDIRECT, **method, **keys)
+
+    def signed(key="client", **changes):
+        claims = {"iss": client_id, "sub": client_id, "aud": ORIGIN}
+        claims |= {"exp": time.time() + 60, "jti": secrets.token_hex()} | changes
+        return {
+            "client_assertion_type": CLIENT_ASSERTION_TYPE,
+            "client_assertion": jwt.encode(claims, private_key(key, "ES256"), "ES256"),
+        }
+
+    assert error_of(await visitor.redeem()) == "invalid_client"
+    used = signed()
+    tokens = (await visitor.redeem(client_id=None, **used)).json()
+    assert await visitor.status(tokens) == 200
+    for bad in (
+        {},
+        used,
+        signed("stranger"),
+        signed(aud="https://other.example.org"),
+        signed(sub="another"),
+        signed(jti=""),
+        signed(exp=time.time() - 60),
+        signed(exp=time.time() + 86_400),
+    ):
+        assert error_of(await visitor.refresh(tokens, **bad)) == "invalid_client"
+    await visitor.refreshed(tokens, **signed(aud=ORIGIN + "/oauth/token"))
 
 
 async def test_size_and_time_are_limited(visitor, site, monkeypatch):

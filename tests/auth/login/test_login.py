@@ -176,7 +176,7 @@ async def test_malformed_requests_get_an_error_that_names_them(visitor):
     for body, error in (
         (b"", "invalid_request"),
         (b"\xff", "invalid_request"),
-        (b"a=1&" * 99, "invalid_request"),
+        (b"a=1&" * 9999, "invalid_request"),
         (b"grant_type=refresh_token&grant_type=x", "invalid_request"),
         (b"grant_type=password", "unsupported_grant_type"),
         (b"grant_type=refresh_token", "invalid_client"),
@@ -226,6 +226,14 @@ async def test_a_caller_who_did_not_sign_in_has_no_token():
         ("MCP_LOGIN_RESOURCE", "http://mcp.example.com/mcp", "https://"),
         ("MCP_LOGIN_REDIRECT_SCHEMES", "cursor://, JavaScript:", "'javascript'"),
         ("MCP_LOGIN_GITHUB_URL", "https://git.example.com", "GitHub only"),
+        ("MCP_LOGIN_ALLOW", 'groups="Sales Managers read', "quotes in pairs"),
+        ("MCP_LOGIN_REDIRECT_URIS", "host.example/back", "whole URIs"),
+        ("MCP_LOGIN_REDIRECT_URIS", "https://host.example/*", "no wildcards"),
+        ("MCP_LOGIN_PROVIDER_PARAMETERS", "state=fixed", "cannot set state"),
+        ("MCP_LOGIN_PROVIDER_PARAMETERS", "offline", "pairs"),
+        ("MCP_LOGIN_DOCUMENTS_PROXY", "proxy:3128", "must be a URL"),
+        ("MCP_LOGIN_ASSERTION_ISSUERS", "okta", "https://"),
+        ("MCP_LOGIN_ASSERTION_CLIENTS", "desk=x", "needs assertion_issuers"),
     ],
 )
 def test_a_doubtful_set_up_does_not_start(monkeypatch, name, value, cause):

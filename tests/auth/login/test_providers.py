@@ -1,11 +1,19 @@
 """GitHub, Google and Entra as their documentation has them, played on loopback."""
 
+from functools import partial
+
 import anyio
 import pytest
 
 from arbormcp._auth.login import providers
-from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET
-from tests.auth.login.rig import RESOURCE, answer_in, error_of, login_at, serving
+from tests.auth.login.provider import CLIENT_ID
+from tests.auth.login.rig import (
+    answer_in,
+    error_of,
+    login_at,
+    serving,
+    set_variables,
+)
 from tests.support import wait_until
 from tests.support.issuer import OPENID, public_key
 
@@ -16,12 +24,7 @@ TENANT = "aaaabbbb-0000-cccc-1111-dddd2222eeee"
 
 @pytest.fixture
 def environment(monkeypatch):
-    def set_variables(**values):
-        usual = {"CLIENT_ID": CLIENT_ID, "CLIENT_SECRET": CLIENT_SECRET}
-        for name, value in (usual | {"RESOURCE": RESOURCE} | values).items():
-            monkeypatch.setenv(f"MCP_LOGIN_{name}", value)
-
-    return set_variables
+    return partial(set_variables, monkeypatch)
 
 
 async def test_an_openid_provider(visitor, provider):
@@ -183,3 +186,104 @@ async def test_a_cancelled_refresh_keeps_the_providers_new_token(visitor, provid
         provider.answering.set()
     tokens = await visitor.refreshed(await visitor.refreshed(tokens))
     assert await visitor.upstream_token(tokens) == provider.access_tokens[-1]
+
+
+async def test_parameters_for_the_provider(provider, environment):
+    parameters = "access_type=offline, prompt=login&audience=https://api.example"
+    environment(PROVIDER=provider.url, ALLOW="sub=ada", PROVIDER_PARAMETERS=parameters)
+    async with serving(provider, None) as visitor:
+        await visitor.sign_in()
+    wanted = {"access_type": "offline", "prompt": "login"}
+    assert (wanted | {"audience": "https://api.example"}).items() <= provider.entrances[
+        0
+    ].items()
+
+
+async def test_a_provider_that_takes_the_secret_only_in_the_form(visitor, provider):
+    provider.refuses = lambda form: "by" in form and "invalid_request"
+    await visitor.refreshed(await visitor.sign_in())
+    assert ["by" in form for form in provider.forms] == [True, False, False]
+
+
+@pytest.mark.parametrize("place", ["authorization", "token"])
+async def test_offline_access_that_is_listed_and_then_refused(visitor, provider, place):
+    way_back = await visitor.at_provider()
+    if place == "token":
+        provider.refuses = lambda form: len(provider.forms) == 1 and "not_allowed"
+    else:
+        way_back = way_back.replace("?code=", "?error=invalid_scope&x=")
+    again = (await visitor.get(way_back)).headers["location"]
+    assert "code" in answer_in(await visitor.get(provider.sign_in(again)))
+    assert provider.entrances[-1]["scope"] == "openid email"
+
+
+async def test_claims_that_only_userinfo_has(provider, environment):
+    provider.documents[OPENID]["userinfo_endpoint"] = provider.origin + "/userinfo"
+    provider.person = {"team": "signed"}
+    provider.api["/userinfo"] = {"sub": "ada", "groups": ["staff"], "team": "other"}
+    environment(PROVIDER=provider.url, ALLOW="groups=staff read")
+    async with serving(provider, None) as visitor:
+        tokens = await visitor.refreshed(await visitor.sign_in())
+        caller = await visitor.whoami(tokens)
+        assert (caller["groups"], caller["team"]) == (["staff"], "signed")
+
+        provider.answer = {"id_token": None}
+        provider.api["/userinfo"] = {"sub": "ada"}  # She has left the group.
+        assert error_of(await visitor.refresh(tokens)) == "invalid_grant"
+        provider.answer = {}
+        provider.api["/userinfo"] = {"sub": "eve", "groups": ["staff"]}
+        assert (await visitor.come_back())["error"] == "access_denied"
+
+
+async def test_groups_past_entras_two_hundred(provider, environment):
+    host = provider.origin.removeprefix("http://")
+    provider.documents[OPENID] |= {"cloud_instance_name": "x", "msgraph_host": host}
+    provider.person = {"_claim_names": {"groups": "src1"}}
+    first = "/v1.0/me/transitiveMemberOf/microsoft.graph.group?$select=id&$top=999"
+    onward = {"@odata.nextLink": provider.origin + "/v1.0/more"}
+    provider.api[first] = {"value": [{"id": "early"}], **onward}
+    provider.api["/v1.0/more"] = {"value": [{"id": "late"}]}
+    environment(PROVIDER=provider.url, ALLOW="groups=late read")
+    async with serving(provider, None) as visitor:
+        caller = await visitor.whoami(await visitor.refreshed(await visitor.sign_in()))
+    assert caller["groups"] == ["early", "late"]
+
+
+async def test_rules_name_a_github_organisation_or_team(provider, environment):
+    rules = "orgs=ACME read, teams=acme/sales write, teams=acme/audit audit"
+    environment(PROVIDER="github", GITHUB_URL=provider.url, ALLOW=rules)
+    acme, other = {"id": 1, "login": "Acme"}, {"id": 2, "login": "other"}
+    page = "/api/v3/user/{}?per_page=100&page={}".format
+    provider.api[page("orgs", 1)] = [other] * 100
+    provider.api[page("orgs", 2)] = [acme]
+    provider.api[page("teams", 1)] = [
+        {"id": 3, "slug": "sales", "organization": acme},
+        {"id": 4, "slug": "audit", "organization": other},
+    ]
+    async with serving(provider, None) as visitor:
+        tokens = await visitor.sign_in(scope=None)
+        assert (tokens["scope"], provider.entrances[0]["scope"]) == (
+            "read write",
+            "read:org",
+        )
+        provider.api[page("orgs", 2)] = provider.api[page("teams", 1)] = []
+        assert error_of(await visitor.refresh(tokens)) == "invalid_grant"
+
+
+@pytest.mark.parametrize("name", ["github", "openid"])
+async def test_revoking_ends_the_providers_token_too(provider, name):
+    provider.documents[OPENID]["revocation_endpoint"] = provider.origin + "/revoke"
+    login = login_at(provider.url)
+    if name == "github":
+        login = login_at("github", github_url=provider.url)
+    async with serving(provider, login) as visitor:
+        tokens, other = await visitor.sign_in(), await visitor.sign_in()
+        form = {"token": tokens["refresh_token"], "client_id": visitor.client_id}
+        assert (await visitor.post("/oauth/revoke", data=form)).status_code == 200
+        access, refresh = provider.secrets[:2]
+        assert provider.revoked == [access if name == "github" else refresh]
+
+        provider.down = True
+        form["token"] = other["access_token"]
+        assert (await visitor.post("/oauth/revoke", data=form)).status_code == 200
+        assert await visitor.status(other) == 401

@@ -12,7 +12,7 @@ import pytest
 
 from arbormcp import StartupError
 from arbormcp._auth import issuer as issuer_keys
-from arbormcp._auth.login import browser
+from arbormcp._auth.login import round_trip
 from arbormcp._auth.login.rules import Rules
 from arbormcp._store.store import LocalStore
 from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET, challenge_of, query_of
@@ -26,6 +26,7 @@ from tests.auth.login.rig import (
     is_dead_end,
     login_at,
     serving,
+    set_variables,
     ticket_in,
 )
 
@@ -195,7 +196,7 @@ async def test_state_stays_with_its_browser(visitor, provider):
 
 async def test_a_cookie_that_a_subdomain_could_set_is_not_ours(visitor):
     way_back = await visitor.at_provider()
-    ours = f"{browser.COOKIE}={visitor.cookies[browser.COOKIE]}".encode()
+    (ours,) = ["=".join(pair).encode() for pair in visitor.cookies.items()]
     visitor.cookies.clear()
     for planted in b"a=b; \xa0" + ours, b"a=b, " + ours:
         assert is_dead_end(await visitor.get(way_back, headers={b"cookie": planted}))
@@ -204,21 +205,47 @@ async def test_a_cookie_that_a_subdomain_could_set_is_not_ours(visitor):
     assert "code" in answer_in(await visitor.get(way_back, headers=apart))
 
 
-async def test_each_step_has_ten_minutes(visitor, skip):
-    page, way_back = await visitor.authorize(), await visitor.at_provider()
+async def test_the_whole_sign_in_has_as_long_as_our_client_waits(
+    visitor, provider, skip
+):
+    page = await visitor.authorize()
     cookie = {"cookie": page.headers["set-cookie"].partition(";")[0]}
-    skip(601)
+    skip(290)
+    way_back = await visitor.at_provider(page=page)
+    skip(11)
     visitor.headers.update(cookie)  # a jar would let it expire
     assert is_dead_end(await visitor.consent(page))
     assert is_dead_end(await visitor.get(way_back))
 
 
-async def test_pending_sign_ins_are_limited(visitor, monkeypatch, skip):
-    monkeypatch.setattr(browser, "MAX_PENDING", 2)
-    statuses = [(await visitor.consent()).status_code for _ in range(3)]
-    assert statuses == [303, 303, 503]
+async def test_strangers_cannot_use_up_the_room_for_signing_in(
+    stores, visitor, monkeypatch, skip
+):
+    monkeypatch.setattr(round_trip, "MAX_STORED_TRIPS", 2)
+    for _ in range(3):
+        made_up = (await visitor.at_provider()).replace("code=", "code=x")
+        assert answer_in(await visitor.get(made_up))["error"] == "access_denied"
+    assert await stores[-1].scan("") == []
+
+    large = {"state": "x" * 4000}  # too much to carry in a URL
+    assert (await visitor.come_back(**large))["state"] == large["state"]
+    statuses = [(await visitor.consent(**large)).status_code for _ in range(2)]
+    assert statuses == [303, 503]
+    assert await visitor.status(await visitor.sign_in()) == 200
     skip(601)
-    assert (await visitor.consent()).status_code == 303
+    assert (await visitor.consent(**large)).status_code == 303
+
+
+async def test_only_listed_redirects_if_the_operator_lists_any(provider):
+    login = login_at(provider.url, redirect_uris=[SITE, "http://127.0.0.1/callback"])
+    stranger = "https://stranger.example/back"
+    async with serving(provider, login) as visitor:
+        assert await visitor.status(await visitor.sign_in()) == 200
+        refused = await visitor.register(redirect_uris=[stranger, SITE + "/x"])
+        assert error_of(refused) == "invalid_redirect_uri"
+        visitor.client_id = await visitor.new_client(redirect_uris=[stranger, SITE])
+        assert is_dead_end(await visitor.authorize(redirect_uri=stranger))
+        assert (await visitor.authorize(redirect_uri=SITE)).status_code == 200
 
 
 async def test_a_code_is_bound_to_its_request(visitor):
@@ -391,11 +418,10 @@ async def test_the_store_holds_no_secret(stores, visitor, provider):
     code = (await visitor.come_back())["code"]
     state = query_of(await visitor.at_provider())["state"]
     records = {name: value for name, (value, _) in stores[-1]._records.items()}
-    assert len(records) == 5
+    assert len(records) == 5  # two grants, a code, and two marks of use
     stored = readable(str(records))
     ours = code, state, tokens["access_token"], tokens["refresh_token"]
     assert not [one for one in (*ours, *provider.secrets) if one in stored]
-    del records["login:begun"]
     assert {json.loads(record)["format"] for record in records.values()} == {1}
 
 
@@ -471,6 +497,40 @@ async def test_no_rule_goes_by_what_a_person_can_choose():
     for claim in "email", "Login", "preferred_username", "blog":
         with pytest.raises(ValueError, match="cannot change hands"):
             Rules(f"sub=1 read, {claim}=ada read")
+
+
+@pytest.mark.parametrize(
+    ("rule", "named", "others"),
+    [
+        ('groups="Sales Managers"', ["Sales Managers"], ["Sales", "Managers"]),
+        ("groups='Sales Managers'", "Sales Managers", "Sales"),
+        ("groups = “Sales Managers”", ["Sales Managers"], ["sales managers"]),
+        ('groups="CN=Sales,OU=EU"', ["CN=Sales,OU=EU"], ["CN=Sales"]),
+        ("groups=O'Brien", ["O'Brien"], ["O"]),
+        ("groups=Sales", ["Sales"], "Sales Managers"),
+        ("groups=true", True, False),
+        ("groups=TRUE", "true", 1),
+        ("groups=false", False, None),
+        ("groups=1", 1, True),
+    ],
+)
+async def test_a_rule_admits_only_those_whom_it_names(
+    provider, monkeypatch, rule, named, others
+):
+    set_variables(monkeypatch, PROVIDER=provider.url, ALLOW=f"sub=bob, {rule} read")
+    async with serving(provider, None) as visitor:
+        provider.person = {"groups": named}
+        assert (await visitor.sign_in())["scope"] == "read"
+        provider.person = {"groups": others}
+        assert (await visitor.come_back())["error"] == "access_denied"
+
+
+async def test_a_name_with_a_space_and_no_quotes_stops_the_start(provider, monkeypatch):
+    rule = "groups=Sales Managers write"
+    set_variables(monkeypatch, PROVIDER=provider.url, ALLOW=rule)
+    with pytest.raises(StartupError, match='groups="Sales Managers"'):
+        async with serving(provider, None):
+            pass
 
 
 async def test_people_are_known_by_their_lasting_id(provider):

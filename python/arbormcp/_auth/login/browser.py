@@ -1,67 +1,62 @@
 """The endpoints that a person's browser visits: authorize, consent and callback."""
 
-import re
-import secrets
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from arbormcp._auth.claims import Invalid
 from arbormcp._log.logger import get_logger
+from arbormcp._pages.messages import (
+    BadRequest,
+    Parameters,
+    Request,
+    Response,
+    redirect,
+    with_query,
+)
 from arbormcp._support.signing import Signer
 from arbormcp._wire.errors import Refusal
 
 from .clients import Clients, is_on_this_device
-from .grants import Grants, challenge_of
-from .pages import Consent, consent_page, error_page
-from .providers import Provider
-from .records import AuthorizationRequest, PendingSignIn, Vault, hashed
+from .grants import Admit, Grants
+from .pages import Consent, account_name, consent_page, error_page, failure_page
+from .providers import Misconfigured, OfflineRefused, Provider
+from .records import AuthorizationRequest, Failure, Identity, PendingSignIn, Vault
+from .round_trip import (
+    RANDOM_256_BITS,
+    SIGN_IN_LIFETIME,
+    Cancelled,
+    RoundTrips,
+    start_again,
+)
+from .visitors import Visitors
 from .web import (
-    CALLBACK_PATH,
     CONSENT_PATH,
+    FAILURE_PATH,
     OAuthError,
-    Parameters,
-    Request,
-    Response,
     check_resource,
-    redirect,
     requested_scopes,
-    with_query,
 )
 
-STEP_LIFETIME = 600  # for consenting, and again for signing in
-MAX_PENDING = 10_000  # begun within one such period
 MAX_STATE_LENGTH = 4096
-
-# The prefix keeps other hosts, subdomains included, from planting the cookie.
-COOKIE = "__Host-arbormcp-login"
-_COOKIE_ATTRIBUTES = f"Path=/; Secure; HttpOnly; SameSite=Lax; Max-Age={STEP_LIFETIME}"
-_256_BITS = re.compile(r"[A-Za-z0-9_-]{43}")
 
 log = get_logger("arbormcp.auth")
 
 
-class BrowserFlow:
-    """An `OAuthError` that its endpoints raise is shown, and never redirected."""
+class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
+    """A `BadRequest` that its endpoints raise is shown, and never redirected."""
 
-    def __init__(
-        self,
-        *,
-        resource: str,
-        server_name: str,
-        clients: Clients,
-        provider: Provider,
-        grants: Grants,
-        vault: Vault,
-        signer: Signer,
-    ) -> None:
-        self._resource = resource
-        self._server_name = server_name
-        self._clients = clients
-        self._provider = provider
-        self._grants = grants
-        self._vault = vault
-        self._signer = signer
+    resource: str
+    server_name: str
+    clients: Clients
+    provider: Provider
+    trips: RoundTrips
+    visitors: Visitors
+    grants: Grants
+    admit: Admit
+    vault: Vault
+    signer: Signer
 
     async def authorize(self, request: Request) -> Response:
         """Ask for consent, every time.
@@ -71,18 +66,16 @@ class BrowserFlow:
         """
         query = request.query()
         client_id = query.require("client_id")
-        client = await self._clients.find(client_id)
-        redirect_uri = self._clients.redirect_for(client, query.get("redirect_uri"))
+        client = await self.clients.find(client_id)
+        redirect_uri = self.clients.redirect_for(client, query.get("redirect_uri"))
         state = query.get("state")
         if len(state.encode()) > MAX_STATE_LENGTH:
             raise OAuthError("invalid_request", "The state is too long.")
         try:
-            check_resource(query, self._resource)
-            scopes = requested_scopes(query)
-            asked = AuthorizationRequest(
-                client_id, redirect_uri, _challenge(query), scopes, state
-            )
-        except OAuthError as error:
+            check_resource(query, self.resource)
+            scopes, challenge = requested_scopes(query), _challenge(query)
+        except BadRequest as refused:
+            error = OAuthError.of(refused)
             way_back = _way_back(request, redirect_uri, state, error.fields())
             if is_on_this_device(redirect_uri):
                 return redirect(way_back)
@@ -90,99 +83,106 @@ class BrowserFlow:
             # let this server's name lead people to it.
             return error_page(error, way_back)
 
-        browser = request.cookie(COOKIE)  # kept, since another tab may be using it
-        if not _256_BITS.fullmatch(browser):
-            browser = secrets.token_urlsafe(32)
-        ticket = self._signer.seal(asked, time.time() + STEP_LIFETIME, browser)
+        asked = AuthorizationRequest(
+            client_id, redirect_uri, challenge, scopes, state, client.must_sign
+        )
+        browser = self.trips.browser_id(request)
+        ticket = self.signer.seal(asked, time.time() + SIGN_IN_LIFETIME, browser)
         consent = Consent(
             client,
             redirect_uri,
-            self._server_name,
+            self.server_name,
             scopes,
-            self._provider.label,
-            await self._provider.scopes(),
+            self.provider.label,
+            await self.provider.scopes(offline=True),
         )
-        page = consent_page(consent, request.issuer + CONSENT_PATH, ticket)
-        return _with_cookie(page, browser)
+        page = consent_page(consent, request.base_url + CONSENT_PATH, ticket)
+        return self.trips.cookie.set(page, browser)
 
     async def consent(self, request: Request) -> Response:
         """Take the person's answer, and on a yes send them to the provider."""
-        form = await request.form()
-        browser = request.cookie(COOKIE)
-        opened = self._signer.open(form.get("request"), browser)
+        form = request.form()
+        opened = self.signer.open(form.get("request"), self.trips.cookie.read(request))
         if opened is None:
-            raise _start_again()
-        asked = msgspec.convert(opened[0], AuthorizationRequest)
+            raise start_again()
+        payload, expires = opened
+        asked = msgspec.convert(payload, AuthorizationRequest)
         if form.get("decision") != "allow":
-            denial = OAuthError("access_denied", "The person said no.")
-            return _return(request, asked, denial.fields())
-
-        await self._check_room()
-        state = secrets.token_urlsafe(32)
-        pending = PendingSignIn(
-            asked, secrets.token_urlsafe(32), secrets.token_urlsafe(32)
-        )
-        endpoint, particular = await self._provider.authorization_endpoint(
-            pending.nonce
-        )
-        await self._vault.put(_pending(state, browser), pending, STEP_LIFETIME)
-        # No `resource`: it names this server, and Entra refuses it.
-        parameters = {
-            "response_type": "code",
-            "client_id": self._provider.app.client_id,
-            "redirect_uri": request.issuer + CALLBACK_PATH,
-            "scope": " ".join(await self._provider.scopes()),
-            "state": state,
-            "code_challenge": challenge_of(pending.verifier),
-            "code_challenge_method": "S256",
-        }
-        onward = redirect(with_query(endpoint, parameters | particular))
-        return _with_cookie(onward, browser)
+            denial = OAuthError("access_denied", "Deny was chosen on the consent page.")
+            return redirect(_return_url(request, asked, denial.fields()))
+        return await self.trips.begin(request, PendingSignIn(asked, expires=expires))
 
     async def callback(self, request: Request) -> Response:
-        """Take the provider's answer, and send the person back to the client."""
-        query = request.query()
-        name = _pending(query.get("state"), request.cookie(COOKIE))
-        pending = await self._vault.take(name, PendingSignIn)
-        if pending is None:
-            raise _start_again()
+        """Take the provider's answer, and send the person on to the client or page."""
+        pending = await self.trips.returning(request)
+        label = self.provider.label
         try:
-            answer = {"code": await self._code_for(request, query, pending)}
-        except OAuthError as error:
-            answer = error.fields()
-        except Refusal as refusal:
-            answer = OAuthError("temporarily_unavailable", refusal.message).fields()
-        return _return(request, pending.asked, answer)
-
-    async def _code_for(
-        self, request: Request, query: Parameters, pending: PendingSignIn
-    ) -> str:
-        refused = OAuthError("access_denied", "The provider did not sign you in.")
-        if query.get("error") or not query.get("code"):
-            log.info(
-                "The provider refused a sign-in",
-                error=query.get("error")[:100],
-                description=query.get("error_description")[:500],
-            )
-            raise refused
-        form = {
-            "grant_type": "authorization_code",
-            "code": query.get("code"),
-            "redirect_uri": request.issuer + CALLBACK_PATH,
-            "code_verifier": pending.verifier,
-        }
-        try:
-            identity = await self._provider.redeem(form, pending.nonce)
+            identity = await self.trips.identity(request, pending)
+        except Cancelled:
+            text = f"Signing in was cancelled or denied at {label}."
+            failure = Failure(pending, "You did not sign in", "access_denied", text)
         except Invalid as error:
+            if isinstance(error, OfflineRefused) and pending.offline:
+                # An issuer lists what some clients and people may have, not all.
+                return await self.trips.begin(request, replace(pending, offline=False))
             log.warning("Refused a sign-in", reason=str(error))
-            raise refused from None
-        return await self._grants.begin(pending.asked, identity)
+            text = f"{label} did not sign you in. The server's log says why."
+            failure = Failure(pending, "You were not signed in", "access_denied", text)
+        except Refusal as refusal:
+            failure = _failure_of(pending, refusal)
+        else:
+            return await self._admitted(request, pending, identity)
+        return self._failed(request, failure)
 
-    async def _check_room(self) -> None:
-        begun, _ = await self._vault.store.count("login:begun", STEP_LIFETIME)
-        if begun > MAX_PENDING:
-            problem = "Too many people are signing in. Try again in a few minutes."
-            raise OAuthError("temporarily_unavailable", problem, 503)
+    async def failure(self, request: Request) -> Response:
+        """Say why a sign-in failed or, with `retry`, go to the provider again."""
+        query = request.query()
+        name = _failure_name(self.trips.cookie.read(request))
+        failure = self.vault.open_text(name, query.get("of"), Failure)
+        if failure is None or failure.pending.has_expired:
+            raise start_again()
+        if query.get("retry"):
+            return await self.trips.begin(
+                request, failure.pending, other_account=failure.is_of_the_account
+            )
+        retry = with_query(
+            request.base_url + FAILURE_PATH, {"of": query.get("of"), "retry": "1"}
+        )
+        return failure_page(failure, retry, _way_back_from(request, failure))
+
+    async def _admitted(
+        self, request: Request, pending: PendingSignIn, identity: Identity
+    ) -> Response:
+        """Go on as `allow=` says."""
+        try:
+            allowed = await self.admit(identity)
+            if allowed is not None and pending.asked is not None:
+                code = await self.grants.begin(pending.asked, identity, allowed)
+                return redirect(_return_url(request, pending.asked, {"code": code}))
+        except OAuthError as error:
+            title = "The server has a fault"
+            return self._failed(
+                request, Failure(pending, title, error.code, str(error))
+            )
+        except Refusal as refusal:
+            return self._failed(request, _failure_of(pending, refusal))
+        if allowed is not None:
+            return self.visitors.welcome(request, pending.page, identity)
+        text = f"The account {account_name(identity)} may not use this server."
+        title = "This account is not allowed"
+        return self._failed(
+            request, Failure(pending, title, "access_denied", text, True)
+        )
+
+    def _failed(self, request: Request, failure: Failure) -> Response:
+        way_back = _way_back_from(request, failure)
+        # What reads no pages could not follow their links, and its client would wait.
+        if way_back and "text/html" not in "".join(request.headers(b"accept")):
+            return redirect(way_back)
+        # At an address of its own, since a reload here would use the code again.
+        name = _failure_name(self.trips.cookie.read(request))
+        sealed = self.vault.seal_text(name, failure)
+        return redirect(with_query(request.base_url + FAILURE_PATH, {"of": sealed}))
 
 
 def _challenge(query: Parameters) -> str:
@@ -191,36 +191,38 @@ def _challenge(query: Parameters) -> str:
         raise OAuthError("unsupported_response_type", "The response_type must be code.")
     challenge = query.get("code_challenge")
     is_s256 = query.get("code_challenge_method") == "S256"
-    if not (is_s256 and _256_BITS.fullmatch(challenge)):
+    if not (is_s256 and RANDOM_256_BITS.fullmatch(challenge)):
         raise OAuthError("invalid_request", "PKCE is required, with the method S256.")
     return challenge
 
 
-def _pending(state: str, browser: str) -> str:
-    """Named after both, so that another browser can neither use it nor use it up."""
-    return f"login:pending:{hashed(state, browser)}"
+def _failure_of(pending: PendingSignIn, refusal: Refusal) -> Failure:
+    if isinstance(refusal, Misconfigured):
+        title, code = "This server is not set up right", "server_error"
+    else:
+        title, code = "Signing in is not possible just now", "temporarily_unavailable"
+    return Failure(pending, title, code, refusal.message)
 
 
-def _with_cookie(response: Response, browser: str) -> Response:
-    response.headers["set-cookie"] = f"{COOKIE}={browser}; {_COOKIE_ATTRIBUTES}"
-    return response
+def _failure_name(browser: str) -> str:
+    return f"login:failure:{browser}"
 
 
-def _return(
+def _way_back_from(request: Request, failure: Failure) -> str:
+    """The client's URL that tells it of a failure. A page's visitor has none."""
+    if failure.pending.asked is None:
+        return ""
+    error = OAuthError(failure.code, failure.description)
+    return _return_url(request, failure.pending.asked, error.fields())
+
+
+def _return_url(
     request: Request, asked: AuthorizationRequest, answer: dict[str, str]
-) -> Response:
-    return redirect(_way_back(request, asked.redirect_uri, asked.state, answer))
+) -> str:
+    return _way_back(request, asked.redirect_uri, asked.state, answer)
 
 
 def _way_back(
     request: Request, redirect_uri: str, state: str, answer: dict[str, str]
 ) -> str:
-    return with_query(redirect_uri, answer | {"state": state, "iss": request.issuer})
-
-
-def _start_again() -> OAuthError:
-    return OAuthError(
-        "invalid_request",
-        "This sign-in is over, is too old, or began in another browser. Start again "
-        "from your app, with cookies allowed.",
-    )
+    return with_query(redirect_uri, answer | {"state": state, "iss": request.base_url})

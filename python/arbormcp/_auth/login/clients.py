@@ -3,22 +3,32 @@
 import re
 import time
 from collections.abc import Collection
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
-from arbormcp._auth.bearer import Json
-from arbormcp._auth.urls import is_loopback, web_address
+from arbormcp._auth.issuer import KeySet
+from arbormcp._auth.urls import web_address
+from arbormcp._oauth.token_endpoint import PRIVATE_KEY_JWT, PUBLIC
+from arbormcp._pages.layout import one_line
+from arbormcp._support.documents import decode_text
 from arbormcp._support.signing import Signer, random_id
+from arbormcp._support.urls import is_loopback
+from arbormcp._wire.messages import Json
 
 from .documents import Documents
+from .records import NEVER
 from .web import OAuthError
 
+UNNAMED = "an unnamed app"
 MAX_NAME_LENGTH = 100
 MAX_URL_LENGTH = 2048  # also of all the redirects of one registration
+MAX_KEY_SET_BYTES = 16 * 1024
 
-_NEVER = 2**53
+T = TypeVar("T")
+
 _LOOPBACK = re.compile(
     r"(http://(?:127\.0\.0\.1|\[::1\]|localhost))(?::\d+)?(?=[/?]|$)"
 )
@@ -26,11 +36,12 @@ _URI = re.compile(r"([a-z][a-z0-9+.-]*):[\w.~:/?\[\]@!$&'()*+,;=%-]+", re.ASCII)
 
 
 class RegisteredClient(Struct, frozen=True):
-    """`publisher` is the host of its metadata document, if it has one."""
+    """What is known of a client, from its id or its metadata document."""
 
-    name: str
+    name: str  # empty if it has none that shows
     redirect_uris: list[str]
-    publisher: str | None = None
+    publisher: str | None = None  # the host of its document
+    must_sign: bool = False  # It authenticates with `private_key_jwt` alone.
 
 
 class _Metadata(Struct):
@@ -41,19 +52,60 @@ class _Metadata(Struct):
     client_name: str | None = None
     token_endpoint_auth_method: str | None = None
     token_endpoint_auth_methods_supported: list[str] = []
+    jwks: KeySet | None = None
+    jwks_uri: str | None = None
+
+
+class Redirects(Struct, frozen=True):
+    """The operator's rules for redirect URIs. With `listed`, there are no others."""
+
+    schemes: Collection[str]
+    listed: Collection[str] | None = None
+
+    def is_safe(self, uri: str) -> bool:
+        well_formed = _URI.fullmatch(uri)
+        if well_formed is None or len(uri) > MAX_URL_LENGTH:
+            return False
+        if well_formed[1] == "https" or _LOOPBACK.match(uri):
+            return web_address(uri) is not None
+        # Brackets belong to IPv6 addresses, and stray ones stop `urlsplit`.
+        return well_formed[1] in self.schemes and not {"[", "]"} & set(uri)
+
+    def check_safe(self, uri: str) -> None:
+        if not self.is_safe(uri):
+            schemes = ", ".join(["https", *sorted(self.schemes)])
+            raise OAuthError(
+                "invalid_redirect_uri",
+                "A redirect URI must have no fragment, and be http on localhost, "
+                f"127.0.0.1 or [::1], or have one of the schemes: {schemes}.",
+            )
+
+    def check_listed(self, *uris: str) -> None:
+        """Raise `OAuthError` unless the operator allows at least one of them."""
+        if self.listed is None:
+            return
+        if set(map(_without_port, self.listed)).isdisjoint(map(_without_port, uris)):
+            raise OAuthError(
+                "invalid_redirect_uri",
+                "This server lets sign-ins return only to the apps that its operator "
+                "has listed, and this is not one of them.",
+            )
 
 
 class Clients:
     """Nothing is stored: a client's id is a signed record, or a document's URL."""
 
-    def __init__(self, signer: Signer, schemes: Collection[str]) -> None:
+    def __init__(
+        self, signer: Signer, redirects: Redirects, documents: Documents | None
+    ) -> None:
         self._signer = signer
-        self._schemes = schemes
-        self._documents = Documents()
+        self._redirects = redirects
+        self._documents = documents
+        self.takes_documents = documents is not None
 
     def register(self, body: bytes) -> Json:
         """The answer to a request for registration. Raises `OAuthError`."""
-        metadata = _read(body, "invalid_client_metadata")
+        metadata = _read(body, _Metadata, "invalid_client_metadata")
         uris = metadata.redirect_uris
         if not uris or sum(len(uri) + 3 for uri in uris) > MAX_URL_LENGTH:
             raise OAuthError(
@@ -61,14 +113,16 @@ class Clients:
                 f"Give redirect_uris, of at most {MAX_URL_LENGTH} characters in all.",
             )
         for uri in uris:
-            self._check_scheme(uri)
-        name = _shown(metadata.client_name or "") or "An app with no name"
+            self._redirects.check_safe(uri)
+        # Hosts register a URI for each of their editions, and use one.
+        self._redirects.check_listed(*uris)
+        name = one_line(metadata.client_name or "", MAX_NAME_LENGTH)
         # The random part keeps two registrations from sharing their tokens.
-        client_id = self._signer.seal([random_id(8), name, uris], _NEVER)
+        client_id = self._signer.seal([random_id(8), name, uris], NEVER)
         return {
             "client_id": client_id,
             "client_id_issued_at": int(time.time()),
-            "client_name": name,
+            "client_name": name or UNNAMED,
             "redirect_uris": uris,
             "token_endpoint_auth_method": "none",
             "grant_types": ["authorization_code", "refresh_token"],
@@ -77,13 +131,25 @@ class Clients:
 
     async def find(self, client_id: str) -> RegisteredClient:
         """Raises `OAuthError` if there is no such client."""
-        if _names_a_document(client_id):
+        if names_a_document(client_id):
             return await self._published(client_id)
         return self._registered(client_id)
 
+    async def keys_of(self, client_id: str) -> list[Json]:
+        """The public keys that a client's metadata document gives or points to."""
+        if not names_a_document(client_id):
+            return []
+        metadata = await self._document(client_id)
+        if metadata.jwks is not None:
+            return metadata.jwks.keys
+        if self._documents is None or not names_a_document(metadata.jwks_uri or ""):
+            return []
+        body = await self._documents.get(str(metadata.jwks_uri), MAX_KEY_SET_BYTES)
+        return _read(body, KeySet, "invalid_client").keys
+
     def check_known(self, client_id: str) -> None:
         """Tell a client whose id no longer opens, so that it registers again."""
-        if not _names_a_document(client_id):
+        if not names_a_document(client_id):
             self._registered(client_id)
 
     def redirect_for(self, client: RegisteredClient, asked: str) -> str:
@@ -95,7 +161,8 @@ class Clients:
                 "invalid_request",
                 "The redirect_uri is not one that the app has listed.",
             )
-        self._check_scheme(asked)
+        self._redirects.check_safe(asked)
+        self._redirects.check_listed(asked)
         return asked
 
     def _registered(self, client_id: str) -> RegisteredClient:
@@ -110,39 +177,37 @@ class Clients:
         return RegisteredClient(name, uris)
 
     async def _published(self, url: str) -> RegisteredClient:
-        metadata = _read(await self._documents.get(url), "invalid_client")
-        name = _shown(metadata.client_name or "")
-        if metadata.client_id != url or not name or not metadata.redirect_uris:
+        metadata = await self._document(url)
+        method = metadata.token_endpoint_auth_method or PUBLIC
+        methods = {method, *metadata.token_endpoint_auth_methods_supported}
+        has_keys = metadata.jwks is not None or metadata.jwks_uri is not None
+        if PUBLIC not in methods and not (PRIVATE_KEY_JWT in methods and has_keys):
             raise OAuthError(
                 "invalid_client",
-                "The app's metadata document needs a client_name, redirect_uris, and "
-                "its own URL as client_id.",
+                "This server takes the token_endpoint_auth_method none, or "
+                "private_key_jwt with jwks or a jwks_uri.",
             )
-        method = metadata.token_endpoint_auth_method or "none"
-        if "none" not in (method, *metadata.token_endpoint_auth_methods_supported):
+        return RegisteredClient(
+            one_line(metadata.client_name or "", MAX_NAME_LENGTH),
+            metadata.redirect_uris,
+            publisher=urlsplit(url).netloc,
+            must_sign=PUBLIC not in methods,
+        )
+
+    async def _document(self, url: str) -> _Metadata:
+        if self._documents is None:
+            problem = (
+                "This server takes no metadata documents. The app has to register."
+            )
+            raise OAuthError("invalid_client", problem)
+        metadata = _read(await self._documents.get(url), _Metadata, "invalid_client")
+        if metadata.client_id != url or not one_line(metadata.client_name or "", 2):
             raise OAuthError(
                 "invalid_client",
-                "This server takes only the token_endpoint_auth_method none.",
+                "The app's metadata document needs a client_name, and its own URL as "
+                "client_id.",
             )
-        return RegisteredClient(name, metadata.redirect_uris, urlsplit(url).netloc)
-
-    def _check_scheme(self, uri: str) -> None:
-        if len(uri) > MAX_URL_LENGTH or not self._is_allowed(uri):
-            schemes = ", ".join(["https", *sorted(self._schemes)])
-            raise OAuthError(
-                "invalid_redirect_uri",
-                "A redirect URI must have no fragment, and be http on localhost, "
-                f"127.0.0.1 or [::1], or have one of the schemes: {schemes}.",
-            )
-
-    def _is_allowed(self, uri: str) -> bool:
-        well_formed = _URI.fullmatch(uri)
-        if well_formed is None:
-            return False
-        if well_formed[1] == "https" or _LOOPBACK.match(uri):
-            return web_address(uri) is not None
-        # Brackets belong to IPv6 addresses, and stray ones stop `urlsplit`.
-        return well_formed[1] in self._schemes and not {"[", "]"} & set(uri)
+        return metadata
 
 
 def is_on_this_device(uri: str) -> bool:
@@ -152,7 +217,7 @@ def is_on_this_device(uri: str) -> bool:
     return True
 
 
-def _names_a_document(client_id: str) -> bool:
+def names_a_document(client_id: str) -> bool:
     return client_id.startswith("https://")
 
 
@@ -164,15 +229,9 @@ def _without_port(uri: str) -> str:
     return loopback[1] + uri[loopback.end() :]
 
 
-def _read(body: bytes, error_code: str) -> _Metadata:
+def _read(body: bytes, shape: type[T], error_code: str) -> T:
     try:
-        return msgspec.json.decode(body.decode("utf-8-sig"), type=_Metadata)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return msgspec.json.decode(decode_text(body), type=shape)
+    except (msgspec.DecodeError, ValueError, RecursionError):
         problem = "The app's metadata is not JSON of the shape that RFC 7591 gives."
         raise OAuthError(error_code, problem) from None
-
-
-def _shown(name: str) -> str:
-    """On one line, and without the characters that hide or reorder text."""
-    spaced = " ".join(name.split())
-    return "".join(filter(str.isprintable, spaced))[:MAX_NAME_LENGTH].strip()

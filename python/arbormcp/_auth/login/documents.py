@@ -1,4 +1,4 @@
-"""Fetches clients' metadata documents.
+"""Fetches clients' metadata documents, and the key sets that those point to.
 
 A stranger picks the URL, so this must never become a way into the server's network.
 """
@@ -6,19 +6,19 @@ A stranger picks the URL, so this must never become a way into the server's netw
 import re
 import socket
 import time
-from collections import OrderedDict
 from ipaddress import IPv6Address, ip_address, ip_network
 
 import anyio
 import httpx
 
-from arbormcp._auth.outbound import tls_context
 from arbormcp._auth.urls import web_address
 from arbormcp._log.logger import get_logger
+from arbormcp._oauth.requests import tls_context
+from arbormcp._support.tables import BoundedDict
 
 from .web import OAuthError
 
-MAX_BYTES = 5 * 1024
+MAX_DOCUMENT_BYTES = 5 * 1024
 MAX_URL_LENGTH = 2048
 TIMEOUT = 5.0
 CONNECT_TIMEOUT = 2.0  # leaves time for the host's next address
@@ -37,13 +37,14 @@ class _Unusable(Exception):
 
 
 class Documents:
-    """A cache in front of the fetches."""
+    """A cache in front of the fetches. They go through `proxy`, if there is one."""
 
-    def __init__(self) -> None:
-        self._cached: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
+    def __init__(self, proxy: str | None = None) -> None:
+        self._proxy = proxy
+        self._cached: BoundedDict[str, tuple[bytes, float]] = BoundedDict(MAX_CACHED)
         self._fetching = 0
 
-    async def get(self, url: str) -> bytes:
+    async def get(self, url: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> bytes:
         """Raises `OAuthError` if it cannot be had, or may not be."""
         body, until = self._cached.get(url, (b"", 0.0))
         if time.monotonic() < until:
@@ -54,19 +55,17 @@ class Documents:
         self._fetching += 1
         try:
             with anyio.fail_after(TIMEOUT):
-                body, lifetime = await _fetch(_checked(url))
+                body, lifetime = await _fetch(_checked(url), max_bytes, self._proxy)
         except (_Unusable, httpx.HTTPError, OSError, UnicodeError) as error:
             log.info("Cannot get a client's metadata", url=url, reason=repr(error))
             raise OAuthError(
                 "invalid_client",
                 "The app's metadata document cannot be fetched. It must be at a public "
-                f"address, with no redirect, and have at most {MAX_BYTES} bytes.",
+                f"address, with no redirect, and have at most {max_bytes} bytes.",
             ) from None
         finally:
             self._fetching -= 1
         self._cached[url] = body, time.monotonic() + lifetime
-        if len(self._cached) > MAX_CACHED:
-            self._cached.popitem(last=False)
         return body
 
 
@@ -99,23 +98,34 @@ def _checked(text: str) -> httpx.URL:
         raise _Unusable("the URL is malformed") from None
 
 
-async def _fetch(url: httpx.URL) -> tuple[bytes, float]:
-    addresses = await resolve(url.raw_host.decode())
+async def _fetch(
+    url: httpx.URL, max_bytes: int, proxy: str | None
+) -> tuple[bytes, float]:
+    try:
+        addresses = await resolve(url.raw_host.decode())
+    except OSError:
+        if proxy is None:  # Behind a proxy, often only the proxy can look names up.
+            raise
+        addresses = []
     if not all(map(is_public, addresses)):
         raise _Unusable("the host has an address that is not public")
+    if proxy is not None:
+        return await download(url, url.host, max_bytes, proxy)
     for address in addresses:
         try:
-            return await download(url, address)
+            return await download(url, address, max_bytes)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             log.debug("Cannot connect", address=address, reason=repr(error))
     raise _Unusable("no connection could be made, or its certificate is not trusted")
 
 
-async def download(url: httpx.URL, address: str) -> tuple[bytes, float]:
+async def download(
+    url: httpx.URL, address: str, max_bytes: int, proxy: str | None = None
+) -> tuple[bytes, float]:
     """The document and how long to keep it, from the very address that was checked.
 
-    A second look-up of the name could give another. A bare transport uses no proxy,
-    follows no redirect and inflates nothing.
+    A second look-up of the name could give another. A bare transport takes no proxy
+    from the environment, follows no redirect and inflates nothing.
     """
     request = httpx.Request(
         "GET",
@@ -126,18 +136,18 @@ async def download(url: httpx.URL, address: str) -> tuple[bytes, float]:
             "timeout": {"connect": CONNECT_TIMEOUT},
         },
     )
-    async with httpx.AsyncHTTPTransport(verify=tls_context()) as transport:
+    async with httpx.AsyncHTTPTransport(verify=tls_context(), proxy=proxy) as transport:
         response = await transport.handle_async_request(request)
         if response.status_code != 200:
             raise _Unusable(f"the answer has the status {response.status_code}")
         body = bytearray()
         async for chunk in response.aiter_raw():
             body += chunk
-            if len(body) > MAX_BYTES:
+            if len(body) > max_bytes:
                 # Breaking out would strand httpx's nested generators. The next read
                 # fails instead, which unwinds them.
                 await transport.aclose()
-    if len(body) > MAX_BYTES:
+    if len(body) > max_bytes:
         raise _Unusable("the document is too large")
     return bytes(body), _lifetime(response.headers.get("cache-control", "").lower())
 

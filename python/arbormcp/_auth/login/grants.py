@@ -2,25 +2,32 @@
 
 import secrets
 import time
-from base64 import urlsafe_b64encode
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
-from hashlib import sha256
 from hmac import compare_digest
 
 import anyio
 import msgspec
 from msgspec.structs import replace
 
-from arbormcp._auth.bearer import Json
+from arbormcp._auth.bearer import unavailable
 from arbormcp._auth.claims import Invalid
-from arbormcp._auth.outbound import unavailable
 from arbormcp._log.logger import get_logger
+from arbormcp._oauth.token_endpoint import pkce_challenge
 from arbormcp._store.store import FORMAT
 from arbormcp._wire.errors import Refusal
+from arbormcp._wire.messages import Json
 
 from .providers import Provider, is_due
-from .records import AuthorizationRequest, Grant, Identity, Tokens, Vault, hashed
+from .records import (
+    ACCESS_LIFETIME,
+    AuthorizationRequest,
+    Grant,
+    Identity,
+    Tokens,
+    Vault,
+    hashed,
+)
 from .web import OAuthError
 
 CODE_LIFETIME = 60.0
@@ -38,11 +45,24 @@ Admit = Callable[[Identity], Awaitable[Collection[str] | None]]
 log = get_logger("arbormcp.auth")
 
 
-class Grants:
-    """Its methods raise `OAuthError`, or a `Refusal` if store or provider is down.
+class RequestingClient(msgspec.Struct, frozen=True):
+    """The client at the token endpoint, and whether it has proved so with its key."""
 
-    `admit` gives the scopes that a person may have, or None. `announce_end` tells
-    the workers to forget a grant's tokens.
+    id: str
+    has_signed: bool
+
+    def check_signed(self, must_sign: bool) -> None:
+        if must_sign and not self.has_signed:
+            problem = "This client must authenticate with private_key_jwt."
+            raise OAuthError("invalid_client", problem)
+
+
+class Grants:
+    """Begins, renews and ends grants.
+
+    Its methods raise `OAuthError`, or a `Refusal` if store or provider is down. `admit`
+    gives the scopes that a person may have, or None. `announce_end` tells the
+    workers to forget a grant's tokens.
     """
 
     def __init__(
@@ -59,13 +79,14 @@ class Grants:
         self._admit = admit
         self._announce_end = announce_end
 
-    async def begin(self, asked: AuthorizationRequest, identity: Identity) -> str:
+    async def begin(
+        self, asked: AuthorizationRequest, identity: Identity, allowed: Collection[str]
+    ) -> str:
         """A code for the client. The grant ends with it, unless it is redeemed."""
-        allowed = await self._admit(identity)
-        if allowed is None:
-            raise OAuthError("access_denied", "This account may not use this server.")
-        scopes = _narrowed(allowed, asked.scopes)
-        grant = Grant(identity, asked.scopes, scopes, time.time() + GRANT_LIFETIME)
+        scopes, expires = _narrowed(allowed, asked.scopes), time.time() + GRANT_LIFETIME
+        grant = Grant(
+            identity, asked.scopes, scopes, expires, must_sign=asked.must_sign
+        )
         code = secrets.token_urlsafe(32)
         # Named after its code, so that a spent code still leads to what it gave.
         grant_id = hashed(code)
@@ -73,11 +94,25 @@ class Grants:
         await self._vault.put(_code(grant_id), (asked, scopes), CODE_LIFETIME)
         return code
 
+    async def begin_asserted(
+        self, identity: Identity, asserted: Collection[str], wanted: list[str]
+    ) -> Json:
+        """One access token. For the next, the client asks its provider again."""
+        allowed = await self._admit(identity)
+        if allowed is None:
+            raise _invalid_grant("This account may not use this server.")
+        scopes = _narrowed(set(allowed).intersection(asserted), wanted)
+        grant = Grant(identity, wanted, scopes, time.time() + ACCESS_LIFETIME)
+        grant_id = secrets.token_hex(32)
+        await self._vault.put(_grant(grant_id), grant, ACCESS_LIFETIME)
+        return self._tokens.issue_access(grant_id, scopes, grant.expires)
+
     async def redeem(
-        self, code: str, client_id: str, redirect_uri: str, verifier: str
+        self, code: str, client: RequestingClient, redirect_uri: str, verifier: str
     ) -> Json:
         """The first tokens of a grant."""
         grant_id = hashed(code)
+        # Taken, not read, so that of two who bring the code at once only one has it.
         found = await self._vault.take(
             _code(grant_id), tuple[AuthorizationRequest, list[str]]
         )
@@ -85,28 +120,32 @@ class Grants:
             await self.end(grant_id, "its code was used twice")
             raise _invalid_grant("The code is unknown, used or too old.")
         asked, scopes = found
-        if client_id != asked.client_id:
+        if client.id != asked.client_id:
             raise _invalid_grant("The code is another client's.")
+        client.check_signed(asked.must_sign)
         # OAuth 2.1 lets a client leave it out, since the verifier does its work.
         if redirect_uri not in ("", asked.redirect_uri):
             raise _invalid_grant("The code was sent to another redirect_uri.")
-        if not compare_digest(challenge_of(verifier), asked.challenge):
+        if not compare_digest(pkce_challenge(verifier), asked.challenge):
             raise _invalid_grant("The code_verifier does not match the challenge.")
         # If a second use of the code has ended the grant already, so it stays.
         grant = await self.find(grant_id)
         if grant is not None:
             await self._save(grant_id, grant)
         expires = time.time() + GRANT_LIFETIME
-        return self._tokens.issue(grant_id, client_id, scopes, 0, expires)
+        return self._tokens.issue(grant_id, client.id, scopes, 0, expires)
 
-    async def refresh(self, token: str, client_id: str, wanted: list[str]) -> Json:
+    async def refresh(
+        self, token: str, client: RequestingClient, wanted: list[str]
+    ) -> Json:
         """New tokens, if the provider and `admit` still agree."""
-        opened = self._tokens.open_refresh(token, client_id)
+        opened = self._tokens.open_refresh(token, client.id)
         if opened is None:
             raise _invalid_grant("The refresh token is not valid for this client.")
         grant_id, generation = opened
         async with self._locked(grant_id):
             grant = await self._existing(grant_id)
+            client.check_signed(grant.must_sign)
             if grant.asked_scopes and not set(wanted).issubset(grant.asked_scopes):
                 raise OAuthError("invalid_scope", "More scopes need a new sign-in.")
             if generation == grant.generation:
@@ -115,7 +154,7 @@ class Grants:
                 raise await self._ended(grant_id, "an old refresh token was used")
         scopes = _narrowed(grant.scopes, wanted)
         return self._tokens.issue(
-            grant_id, client_id, scopes, grant.generation, grant.expires
+            grant_id, client.id, scopes, grant.generation, grant.expires
         )
 
     async def upstream_token(self, grant_id: str) -> str:
@@ -126,16 +165,25 @@ class Grants:
                 grant = await self._existing(grant_id)
                 if is_due(grant.identity):  # or else another caller got there first
                     grant = await self._renewed(grant_id, grant)
+        if not grant.identity.access_token:
+            raise _invalid_grant(
+                "This needs a sign-in through the browser. An identity assertion "
+                "brings no token of the provider's."
+            )
         return grant.identity.access_token
 
     async def find(self, grant_id: str) -> Grant | None:
         return await self._vault.get(_grant(grant_id), Grant)
 
     async def end(self, grant_id: str, reason: str) -> None:
-        """Revoke it, if there is such a grant."""
-        if await self._vault.store.take(_grant(grant_id)) is not None:
-            log.info("Ended a sign-in", reason=reason)
-            await self._announce_end(grant_id)
+        """Revoke it, here and at the provider, if there is such a grant."""
+        # Once it is gone, nobody else will tell the workers or the provider.
+        with anyio.CancelScope(shield=True):
+            grant = await self._vault.take(_grant(grant_id), Grant)
+            if grant is not None:
+                log.info("Ended a sign-in", reason=reason)
+                await self._announce_end(grant_id)
+                await self._provider.revoke(grant.identity)
 
     async def _existing(self, grant_id: str) -> Grant:
         grant = await self.find(grant_id)
@@ -151,7 +199,7 @@ class Grants:
             raise await self._ended(grant_id, str(error)) from None
         allowed = await self._admit(identity)
         if allowed is None:
-            raise await self._ended(grant_id, "allow= now refuses the person")
+            raise await self._ended(grant_id, "allow= refuses the person")
         grant = replace(
             grant,
             identity=identity,
@@ -171,7 +219,10 @@ class Grants:
             raise await self._ended(grant_id, str(error)) from None
         if identity is not grant.identity:
             grant = replace(grant, identity=identity)
-            await self._save(grant_id, grant)
+            if not await self._save(grant_id, grant):
+                # It was revoked meanwhile, by someone who had only the old tokens.
+                await self._provider.revoke(identity)
+                raise _sign_in_again()
         return grant
 
     async def _save(self, grant_id: str, grant: Grant) -> bool:
@@ -207,11 +258,6 @@ class Grants:
                 await store.take(name)
         if work.cancelled_caught:
             raise unavailable("Renewing the sign-in took too long.")
-
-
-def challenge_of(verifier: str) -> str:
-    """PKCE's S256 (RFC 7636)."""
-    return urlsafe_b64encode(sha256(verifier.encode()).digest()).rstrip(b"=").decode()
 
 
 def _narrowed(scopes: Collection[str], asked: Collection[str]) -> list[str]:

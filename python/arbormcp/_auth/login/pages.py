@@ -1,54 +1,19 @@
-"""The pages that a person sees. All that is put into them is escaped as text."""
+"""The pages that a person sees while signing in."""
 
-from base64 import b64encode
 from collections.abc import Collection
-from hashlib import sha256
-from html import escape
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from .clients import RegisteredClient, is_on_this_device
-from .web import OAuthError, Response
+from arbormcp._pages.layout import Html, fill, join, notice, one_line, page
+from arbormcp._pages.messages import Response
 
-_STYLE = """
-:root { color-scheme: light dark; }
-body { font: 1rem/1.5 system-ui, sans-serif; margin: 0; overflow-wrap: anywhere; }
-main { max-width: 30rem; margin: 0 auto; padding: 1.5rem 1.25rem; }
-h1 { font-size: 1.35rem; line-height: 1.3; overflow: hidden; }
-h2 { font-size: 1rem; margin: 1.25rem 0 0.25rem; }
-p, ul { margin: 0.25rem 0; }
-ul { padding-left: 1.25rem; }
-code { font: 0.9rem ui-monospace, monospace; }
-.warning { border-left: 4px solid #c77700; padding-left: 0.75rem; margin: 0.75rem 0; }
-form { display: flex; gap: 0.75rem; margin: 1.5rem 0 0.75rem; }
-button { flex: 1; font: inherit; padding: 0.75rem; border-radius: 0.4rem;
-  border: 1px solid #767676; background: none; color: inherit; cursor: pointer; }
-button[value=allow] { background: #1a5fb4; border-color: #1a5fb4; color: #fff; }
-"""
-_STYLE_HASH = b64encode(sha256(_STYLE.encode()).digest()).decode()
-# No `form-action`: browsers apply it to every redirect that follows the form, and a
-# provider may redirect anywhere.
-_HEADERS = {
-    "content-type": "text/html; charset=utf-8",
-    "content-security-policy": (
-        f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; "
-        "frame-ancestors 'none'"
-    ),
-    "x-frame-options": "DENY",
-}
+from .clients import UNNAMED, RegisteredClient, is_on_this_device
+from .records import Failure, Identity
+from .web import OAuthError
 
-_DOCUMENT = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<style>{style}</style>
-<main>{content}</main>
-</html>
-"""
 _CONSENT = """
-<h1>Let “<bdi>{client}</bdi>” use <bdi>{server}</bdi> as you?</h1>
+<h1>Let {client} use <bdi>{server}</bdi> as you?</h1>
 <p>{provenance}</p>
 <h2>You will return to {destination}</h2>
 <p><code>{redirect_uri}</code></p>
@@ -57,22 +22,19 @@ _CONSENT = """
 {scopes}
 <h2>At {provider}, this server asks for</h2>
 {upstream_scopes}
-<form method="post" action="{action}">
+<form class="actions" method="post" action="{action}">
 <input type="hidden" name="request" value="{ticket}">
 <button name="decision" value="deny">Deny</button>
-<button name="decision" value="allow">Allow</button>
+<button name="decision" value="allow" class="primary">Allow</button>
 </form>
 <p>Allow only if you have just started this yourself.
 You sign in at {provider} next.</p>
 """
+_STATUSES = {"server_error": 500, "temporarily_unavailable": 503}
 _LOCAL_WARNING = (
     '<p class="warning">Any program on this device could be at that address, under '
     "any name.</p>"
 )
-
-
-class Html(str):
-    """Markup of our own, which is not escaped again."""
 
 
 class Consent(Struct, frozen=True):
@@ -91,9 +53,9 @@ def consent_page(consent: Consent, action: str, ticket: str) -> Response:
     destination, warning = urlsplit(consent.redirect_uri).netloc, ""
     if is_on_this_device(consent.redirect_uri):
         destination, warning = "a program on this device", _LOCAL_WARNING
-    content = _fill(
+    content = fill(
         _CONSENT,
-        client=consent.client.name,
+        client=_name(consent.client),
         server=consent.server,
         provenance=_provenance(consent.client),
         destination=destination,
@@ -105,45 +67,78 @@ def consent_page(consent: Consent, action: str, ticket: str) -> Response:
         action=action,
         ticket=ticket,
     )
-    return _page(200, f"Sign in to {consent.server}", content)
+    return page(f"Sign in to {consent.server}", content)
 
 
 def error_page(error: OAuthError, way_back: str = "") -> Response:
     """`way_back` is a URL of the client's, which the person may choose to follow."""
-    template = "<h1>Sign-in did not finish</h1><p>{text}</p><p><code>{code}</code></p>"
-    if way_back:
-        template += '<p><a href="{way_back}">Return to {host}</a></p>'
-    content = _fill(
-        template,
-        text=str(error),
-        code=error.code,
-        way_back=way_back,
-        host=urlsplit(way_back).netloc,
+    code = fill("<p><code>{code}</code></p>", code=error.code)
+    actions = _actions(_return_link(way_back))
+    title = "Sign-in did not finish"
+    return notice(title, str(error), code, actions, status=error.status)
+
+
+def failure_page(failure: Failure, retry: str, way_back: str) -> Response:
+    """Why the trip to the provider failed. The client waits for the person."""
+    label = "Use another account" if failure.is_of_the_account else "Try again"
+    links = [_link(retry, label, "primary"), _return_link(way_back)]
+    if failure.code == "server_error":  # Only the operator can help.
+        del links[0]
+    status = _STATUSES.get(failure.code, 403)
+    return notice(failure.title, failure.description, _actions(*links), status=status)
+
+
+def wrong_account_page(account: str, switch: str) -> Response:
+    """For someone who opens a link that was made for another, or has been altered."""
+    return notice(
+        "This link is not for this account",
+        f"You are signed in as {account}. The link opens only for the person whose app "
+        "was given it, and only if it was copied whole.",
+        _actions(_link(switch, "Use another account", "primary")),
+        status=403,
     )
-    return _page(error.status, "Sign-in did not finish", content)
+
+
+def account_name(identity: Identity) -> str:
+    """What a person would know their account by. It is for showing, never for rules."""
+    for claim in ("email", "preferred_username", "login", "name", "sub"):
+        value = identity.claims.get(claim)
+        if isinstance(value, str) and (name := one_line(value, 100)):
+            return name
+    return identity.id
+
+
+def _name(client: RegisteredClient) -> str:
+    return fill("“<bdi>{name}</bdi>”", name=client.name) if client.name else UNNAMED
 
 
 def _provenance(client: RegisteredClient) -> Html:
-    if client.publisher is None:
+    if client.publisher is not None:
+        template = "The app's name comes from <strong>{host}</strong>."
+        return fill(template, host=client.publisher)
+    if client.name:
         return Html("The app chose this name itself. Nobody has checked it.")
-    template = "The app's name comes from <strong>{host}</strong>."
-    return _fill(template, host=client.publisher)
+    return Html("The app gave no name. Nobody has checked what it is.")
 
 
 def _list(scopes: Collection[str], otherwise: str) -> Html:
     if not scopes:
-        return _fill("<p>{text}</p>", text=otherwise)
-    rows = [_fill("<li><code>{scope}</code></li>", scope=scope) for scope in scopes]
-    return Html(f"<ul>{''.join(rows)}</ul>")
+        return fill("<p>{text}</p>", text=otherwise)
+    rows = [fill("<li><code>{scope}</code></li>", scope=scope) for scope in scopes]
+    return fill("<ul>{rows}</ul>", rows=join(rows))
 
 
-def _page(status: int, title: str, content: Html) -> Response:
-    document = _fill(_DOCUMENT, title=title, style=Html(_STYLE), content=content)
-    return Response(status, _HEADERS, document.encode())
+def _return_link(way_back: str) -> Html:
+    if not way_back:
+        return Html()
+    place = "the app" if is_on_this_device(way_back) else urlsplit(way_back).netloc
+    return _link(way_back, f"Return to {place}")
 
 
-def _fill(template: str, **values: str) -> Html:
-    for name, value in values.items():
-        if not isinstance(value, Html):
-            values[name] = escape(value)
-    return Html(template.format_map(values))
+def _link(url: str, label: str, style: str = "") -> Html:
+    template = '<a class="{style}" href="{url}">{label}</a>'
+    return fill(template, style=style, url=url, label=label)
+
+
+def _actions(*links: Html) -> Html:
+    return fill('<p class="actions">{links}</p>', links=join(links))

@@ -5,7 +5,9 @@ They outlive a release, so a field may be added with a default, and never change
 
 import os
 import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import TypeVar
 
@@ -16,11 +18,16 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from msgspec import Struct
 
-from arbormcp._auth.bearer import Json
 from arbormcp._store.store import FORMAT, Store, read_record
 from arbormcp._support.signing import Signer, random_id
+from arbormcp._wire.messages import Json
 
 ACCESS_LIFETIME = 600
+NEVER = 2**53  # the expiry of what is signed for good
+# The record under `login:used:*`, which marks something that works only once.
+USED = msgspec.json.encode({"format": FORMAT})
+
+_NONCE_BYTES = 12
 
 T = TypeVar("T")
 
@@ -33,14 +40,40 @@ class AuthorizationRequest(Struct, frozen=True):
     challenge: str
     scopes: list[str]  # none means all that the person has
     state: str = ""
+    must_sign: bool = False  # The client authenticates with `private_key_jwt`.
 
 
-class PendingSignIn(Struct, frozen=True):
-    """The person has consented, and is away at the provider."""
+class PendingSignIn(Struct, frozen=True, omit_defaults=True):
+    """A person who is away at the provider, for a client's request or for a page."""
 
-    asked: AuthorizationRequest
-    verifier: str
-    nonce: str
+    asked: AuthorizationRequest | None
+    verifier: str = ""
+    nonce: str = ""
+    page: str = ""  # the path and query to return to, if no client has asked
+    offline: bool = True  # whether to ask for a refresh token that outlasts the session
+    expires: float = NEVER
+
+    @property
+    def has_expired(self) -> bool:
+        return time.time() >= self.expires
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """Why a sign-in failed, on its way to the page that says so."""
+
+    pending: PendingSignIn
+    title: str
+    code: str
+    description: str
+    is_of_the_account: bool = False  # so that another might do
+
+
+class Visitor(Struct, frozen=True):
+    """Who has signed in at a browser, in the cookie that opens their pages."""
+
+    id: str
+    account: str  # for people to read
+    expires: float
 
 
 class Identity(Struct, frozen=True):
@@ -48,23 +81,25 @@ class Identity(Struct, frozen=True):
 
     id: str
     claims: Json
-    access_token: str
+    access_token: str  # empty after an identity assertion
     refresh_token: str | None = None
     expires: float | None = None  # of the access token
+    looked_up: list[str] = []  # the claims that were not in the ID token
 
     def __repr__(self) -> str:
         return f"Identity({self.id!r})"
 
 
 class Grant(Struct, frozen=True):
-    """One person's leave for one client. Its tokens are good while it is stored."""
+    """A person's authorization of one client. Its tokens work while it is stored."""
 
     identity: Identity
     asked_scopes: list[str]
     scopes: list[str]
     expires: float
-    generation: int = 0  # of the refresh token that is now the right one
+    generation: int = 0  # of the refresh token that is the current one
     rotated_at: float = 0
+    must_sign: bool = False
 
 
 class _Sealed(msgspec.Struct):
@@ -76,10 +111,11 @@ class _Sealed(msgspec.Struct):
 
 
 class Vault:
-    """The first key encrypts, and all decrypt.
+    """Encrypts records, for the store or for a browser to carry.
 
-    A record made under other keys, another `setting` or another name is as good as
-    missing. Every method raises a `Refusal` if the store fails.
+    The first key encrypts, and all decrypt. A record made under other keys, another
+    `setting` or another name is as good as missing. Every async method raises a
+    `Refusal` if the store fails.
     """
 
     def __init__(self, store: Store, keys: Sequence[str], setting: list[str]) -> None:
@@ -102,22 +138,37 @@ class Vault:
     async def take(self, name: str, shape: type[T]) -> T | None:
         return self._open(name, await self.store.take(name), shape)
 
+    def seal_text(self, name: str, record: object) -> str:
+        """A record for a URL or a cookie. It opens only under the same `name`."""
+        nonce, data = self._encrypt(name, record)
+        return urlsafe_b64encode(nonce + data).rstrip(b"=").decode()
+
+    def open_text(self, name: str, text: str, shape: type[T]) -> T | None:
+        with suppress(ValueError):  # It may be anything.
+            raw = urlsafe_b64decode(text + "==")
+            return self._decrypt(name, raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], shape)
+        return None
+
     def _seal(self, name: str, record: object) -> bytes:
-        nonce = os.urandom(12)
-        plain = msgspec.json.encode(record)
-        data = self._ciphers[0].encrypt(nonce, plain, name.encode())
-        return msgspec.json.encode(_Sealed(FORMAT, nonce, data))
+        return msgspec.json.encode(_Sealed(FORMAT, *self._encrypt(name, record)))
 
     def _open(self, name: str, stored: bytes | None, shape: type[T]) -> T | None:
         if stored is None:
             return None
         sealed = read_record(stored, _Sealed)
+        return self._decrypt(name, sealed.nonce, sealed.data, shape)
+
+    def _encrypt(self, name: str, record: object) -> tuple[bytes, bytes]:
+        nonce, plain = os.urandom(_NONCE_BYTES), msgspec.json.encode(record)
+        return nonce, self._ciphers[0].encrypt(nonce, plain, name.encode())
+
+    def _decrypt(
+        self, name: str, nonce: bytes, data: bytes, shape: type[T]
+    ) -> T | None:
         for cipher in self._ciphers:
-            try:
-                plain = cipher.decrypt(sealed.nonce, sealed.data, name.encode())
-            except InvalidTag:
-                continue
-            return msgspec.json.decode(plain, type=shape)
+            with suppress(InvalidTag):
+                plain = cipher.decrypt(nonce, data, name.encode())
+                return msgspec.json.decode(plain, type=shape)
         return None
 
 
@@ -136,7 +187,10 @@ class Access(msgspec.Struct, frozen=True):
 
 
 class Tokens:
-    """Each kind has a key of its own, derived for this one resource."""
+    """Signs and opens the tokens that clients get, which are never stored.
+
+    Each kind has a key of its own, derived for this one resource.
+    """
 
     def __init__(self, keys: Sequence[str], resource: str) -> None:
         self._resource = resource
@@ -152,6 +206,14 @@ class Tokens:
         grant_expires: float,
     ) -> Json:
         """The token endpoint's answer. A retry gets the same refresh token again."""
+        refresh = self._refresh.seal([grant_id, generation], grant_expires, client_id)
+        answer = self.issue_access(grant_id, scopes, grant_expires)
+        return answer | {"refresh_token": refresh}
+
+    def issue_access(
+        self, grant_id: str, scopes: list[str], grant_expires: float
+    ) -> Json:
+        """The same without a refresh token."""
         now = time.time()
         lifetime = min(ACCESS_LIFETIME, int(grant_expires - now))
         access = Access(self._resource, grant_id, scopes, random_id(8))
@@ -159,9 +221,6 @@ class Tokens:
             "token_type": "Bearer",
             "access_token": self._access.seal(access, now + lifetime),
             "expires_in": lifetime,
-            "refresh_token": self._refresh.seal(
-                [grant_id, generation], grant_expires, client_id
-            ),
             "scope": " ".join(scopes),
         }
 

@@ -1,27 +1,50 @@
 """A `Login` at work in one run of a server: its parts, put together."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from arbormcp._auth.bearer import Hosting, TokenCache, fingerprint
-from arbormcp._auth.issuer import OAUTH_PATH, OPENID_PATH
+from msgspec import Struct
+
+from arbormcp._auth.bearer import (
+    RETRY_AFTER,
+    Endpoint,
+    Hosting,
+    TokenCache,
+    fingerprint,
+)
+from arbormcp._auth.issuer import Issuer
 from arbormcp._auth.urls import application_url
 from arbormcp._log.logger import get_logger
-from arbormcp._support.signing import Signer, random_id
+from arbormcp._oauth.metadata import OAUTH_PATH, OPENID_PATH
+from arbormcp._pages.layout import notice
+from arbormcp._pages.messages import (
+    BadRequest,
+    Message,
+    Receive,
+    Request,
+    Response,
+    Send,
+)
+from arbormcp._support.signing import Signer
+from arbormcp._support.tracebacks import log_incident
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.principal import Principal, scope_set
 
 from . import web
+from .assertions import Assertions
 from .backchannel import Backchannel
 from .browser import BrowserFlow
-from .clients import Clients
+from .clients import Clients, Redirects
+from .documents import Documents
 from .grants import Grants
 from .pages import error_page
 from .providers import Provider
 from .records import Identity, Tokens, Vault
-from .web import Message, OAuthError, Receive, Request, Response, Send, json_response
+from .round_trip import RoundTrips
+from .visitors import Visitors
+from .web import OAuthError, json_response
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -36,65 +59,94 @@ class SignedIn(Principal, frozen=True):
     __hash__ = Principal.__hash__
 
 
+class Options(Struct, frozen=True, kw_only=True):
+    """The arguments of a `Login` that are not about its provider, once checked."""
+
+    resource: str
+    allow: Callable[..., Any]
+    redirects: Redirects
+    client_documents: bool
+    documents_proxy: str | None
+    assertion_issuers: Sequence[Issuer]
+    assertion_clients: Mapping[str, str] | None
+
+
 class Service:
-    """`allow` is the user's function, and `advertised` gives the scopes to publish."""
+    """`advertised` gives the scopes to publish."""
 
     def __init__(
         self,
         hosting: Hosting,
         provider: Provider,
-        *,
-        resource: str,
-        allow: Callable[..., Any],
+        options: Options,
         advertised: Callable[[], list[str]],
-        redirect_schemes: Collection[str],
     ) -> None:
-        keys = hosting.state_keys
+        keys, resource = hosting.state_keys, options.resource
+        store, signer = hosting.broadcasts.store, partial(Signer, keys, resource)
         self.seen = TokenCache()
         self._forgettings = 0
         self._hosting = hosting
-        self._resource = resource
-        self._allow = allow
+        self._options = options
         self._tokens = Tokens(keys, resource)
         # Tied to the provider, so that its tokens are never sent to a later one.
-        setting = [resource, provider.url, provider.app.client_id]
-        vault = Vault(hosting.broadcasts.store, keys, setting)
+        vault = Vault(store, keys, [resource, provider.url, provider.app.client_id])
         self.grants = Grants(
             vault, self._tokens, provider, self._admit, self._announce_end
         )
         hosting.broadcasts.handlers["revoked"] = self._forget
         hosting.broadcasts.resyncs.append(self._forget_all)
 
-        clients = Clients(Signer(keys, resource, "login client"), redirect_schemes)
+        trips = RoundTrips(provider, vault, resource)
+        base_url = application_url(resource, "")
+        hosting.pages.host = self.visitors = Visitors(
+            hosting.pages, provider, trips, vault, signer("login link"), base_url
+        )
+        documents = (
+            Documents(options.documents_proxy) if options.client_documents else None
+        )
+        clients = Clients(signer("login client"), options.redirects, documents)
         front = BrowserFlow(
             resource=resource,
             server_name=hosting.server_name,
             clients=clients,
             provider=provider,
+            trips=trips,
+            visitors=self.visitors,
             grants=self.grants,
+            admit=self._admit,
             vault=vault,
-            signer=Signer(keys, resource, "login consent"),
+            signer=signer("login consent"),
         )
         back = Backchannel(
             resource=resource,
             advertised=advertised,
             clients=clients,
+            assertions=Assertions(store, resource, options.assertion_issuers),
+            assertion_clients=options.assertion_clients,
             tokens=self._tokens,
             grants=self.grants,
         )
         page = partial(self._serve, error_page)
         api = partial(self._serve, _error_document)
-        self.endpoints = {
-            OAUTH_PATH: partial(api, "GET", back.metadata),
-            OPENID_PATH: partial(api, "GET", back.metadata),
-            web.KEYS_PATH: partial(api, "GET", back.keys),
-            web.REGISTER_PATH: partial(api, "POST", back.register),
-            web.TOKEN_PATH: partial(api, "POST", back.token),
-            web.REVOKE_PATH: partial(api, "POST", back.revoke),
-            web.AUTHORIZE_PATH: partial(page, "GET", front.authorize),
-            web.CONSENT_PATH: partial(page, "POST", front.consent),
-            web.CALLBACK_PATH: partial(page, "GET", front.callback),
+        self._endpoints = {
+            OAUTH_PATH: partial(api, ["GET"], back.metadata),
+            OPENID_PATH: partial(api, ["GET"], back.metadata),
+            web.KEYS_PATH: partial(api, ["GET"], back.keys),
+            web.REGISTER_PATH: partial(api, ["POST"], back.register),
+            web.TOKEN_PATH: partial(api, ["POST"], back.token),
+            web.REVOKE_PATH: partial(api, ["POST"], back.revoke),
+            web.AUTHORIZE_PATH: partial(page, ["GET"], front.authorize),
+            web.CONSENT_PATH: partial(page, ["POST"], front.consent),
+            web.CALLBACK_PATH: partial(page, ["GET"], front.callback),
+            web.FAILURE_PATH: partial(page, ["GET"], front.failure),
         }
+
+    def endpoint(self, path: str) -> Endpoint | None:
+        """The ASGI application for a path, if that is one of ours."""
+        if path.startswith(web.PAGES_PATH):
+            serve = partial(self.visitors.serve, path.removeprefix(web.PAGES_PATH))
+            return partial(self._serve, _error_notice, ["GET", "POST"], serve)
+        return self._endpoints.get(path)
 
     async def principal_of(self, token: str) -> Principal | None:
         """Whose access token it is. Raises a `Refusal` if the store is down."""
@@ -117,17 +169,18 @@ class Service:
             expires=expires,
             grant=access.grant,
         )
-        if forgettings == self._forgettings:  # or else the grant may have just ended
+        # A revocation that came while the store was answering found nothing to forget.
+        if forgettings == self._forgettings:
             self.seen.remember(digest, principal, expires)
         return principal
 
     async def _admit(self, identity: Identity) -> Collection[str] | None:
+        """The scopes that `allow=` gives a person, or None if it refuses them."""
         try:
-            answer = await self._hosting.hooks.call(self._allow, dict(identity.claims))
-            scopes = _scopes_in(answer)
-        except Exception:
-            incident = random_id(6)
-            log.exception("Incident %s in allow=", incident)
+            allow, claims = self._options.allow, dict(identity.claims)
+            scopes = _scopes_in(await self._hosting.hooks.call(allow, claims))
+        except Exception as error:
+            incident = log_incident(log, error)
             problem = f"Sign-in failed with an internal error (incident {incident})."
             raise OAuthError("server_error", problem, 500) from None
         if scopes is None:
@@ -140,8 +193,11 @@ class Service:
             await self._hosting.broadcasts.emit("revoked", grant_id, resend=True)
 
     def _forget(self, grant_id: str) -> None:
+        def holds_it(principal: Principal) -> bool:
+            return isinstance(principal, SignedIn) and principal.grant == grant_id
+
         self._forgettings += 1
-        self.seen.forget(lambda one: getattr(one, "grant", None) == grant_id)
+        self.seen.forget(holds_it)
 
     async def _forget_all(self) -> None:
         """Any grant may have ended while the store was out of reach."""
@@ -151,30 +207,35 @@ class Service:
     async def _serve(
         self,
         show: Callable[[OAuthError], Response],
-        method: str,
+        methods: list[str],
         handler: Handler,
         scope: Message,
         receive: Receive,
         send: Send,
     ) -> None:
-        issuer = application_url(self._resource, scope.get("root_path", "").rstrip("/"))
+        root_path = scope.get("root_path", "").rstrip("/")
+        base_url = application_url(self._options.resource, root_path)
         try:
-            if scope["method"] != method:
-                raise OAuthError("invalid_request", f"Use {method} here.", 405)
-            response = await handler(Request(scope, receive, issuer))
-        except OAuthError as error:
-            response = show(error)
+            if scope["method"] not in methods:
+                raise BadRequest(f"Use {' or '.join(methods)} here.", 405)
+            response = await handler(await Request.from_asgi(base_url, scope, receive))
+        except BadRequest as error:
+            response = show(OAuthError.of(error))
         except Refusal as refusal:
             response = show(OAuthError("temporarily_unavailable", refusal.message, 503))
         if response.status == 405:
-            response.headers["allow"] = method
+            response.headers["allow"] = ", ".join(methods)
         elif response.status == 503:
-            response.headers["retry-after"] = "5"
+            response.headers["retry-after"] = str(RETRY_AFTER)
         await response.send(send)
 
 
 def _error_document(error: OAuthError) -> Response:
     return json_response(error.fields(), error.status)
+
+
+def _error_notice(error: OAuthError) -> Response:
+    return notice("This cannot be shown", str(error), status=error.status)
 
 
 def _scopes_in(answer: Any) -> frozenset[str] | None:

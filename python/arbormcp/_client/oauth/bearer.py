@@ -1,21 +1,28 @@
 """Puts a token on each request, and gets a better one when the server refuses it."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from inspect import isawaitable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
 import httpx
 from anyio.lowlevel import RunVar
+from msgspec.structs import replace
 
-from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._client.pending_request import PendingRequest
+from arbormcp._support.callables import is_async
 
 from .discovery import Challenge, challenge_of
 from .grants import Grant
 
 # For one request: a renewal, a new sign-in, and one for more scopes.
 MAX_NEW_TOKENS = 3
+# After a renewal has met an outage, while the old token still serves.
+RENEWAL_PAUSE = 5.0
 
 _locks: RunVar[WeakKeyDictionary["Bearer", anyio.Lock]] = RunVar("arbormcp.oauth")
 
@@ -66,6 +73,7 @@ class Bearer(httpx.Auth, ABC):
         grant = await self._current(server)
         may_renew = True
         signed_in = False
+        just_asked: tuple[str, ...] = ()
         for tokens_left in range(MAX_NEW_TOKENS, -1, -1):
             if grant is not None:
                 request.headers["authorization"] = f"Bearer {grant.access_token}"
@@ -74,7 +82,9 @@ class Bearer(httpx.Auth, ABC):
                 return
             challenge = challenge_of(response)
             if response.status_code == 403:
-                if not _needs_more(challenge, grant):
+                # Asking again for what was just refused would go round for ever.
+                was_refused = set(challenge.scopes) <= set(just_asked)
+                if (signed_in and was_refused) or not _needs_more(challenge, grant):
                     return
             elif signed_in:
                 return
@@ -88,7 +98,7 @@ class Bearer(httpx.Auth, ABC):
                 return
             exchange = request.extensions.get("mcp_exchange")
             grant = await self._signed_in(server, challenge, grant, exchange)
-            signed_in = True
+            signed_in, just_asked = True, grant.scopes
 
     def _scopes_for(
         self, challenge: Challenge, previous: Grant | None, published: list[str]
@@ -109,19 +119,31 @@ class Bearer(httpx.Auth, ABC):
                 if server not in self._grants:
                     self._grants[server] = await self._load(server)
         grant = self._grants[server]
-        if grant is not None and grant.is_stale:
+        if grant is None or not grant.is_stale:
+            return grant
+        try:
             return await self._renewed(server, grant) or self._grants[server]
-        return grant
+        except SignInFailed:
+            raise
+        except ConnectionFailed:
+            # Renewal is early, so the token may yet be good. If the server refuses
+            # it, the next renewal reports the outage.
+            if self._grants[server] is grant:
+                later = time.time() + RENEWAL_PAUSE
+                self._grants[server] = replace(grant, renew_at=later)
+            return self._grants[server]
 
     async def _renewed(self, server: httpx.URL, grant: Grant) -> Grant | None:
         earlier_failure = self._failure
         async with self._lock():
             self._raise_if_failed_since(earlier_failure)
             latest = self._grants[server]
-            if latest is not None and latest.access_token != grant.access_token:
+            # Another request may have renewed it, or found the user signed out, while
+            # this one waited for the lock.
+            if latest is None or latest.access_token != grant.access_token:
                 return latest
             try:
-                return await self._renew(server, latest or grant)
+                return await self._renew(server, latest)
             except ConnectionFailed as error:
                 self._failure = error
                 raise
@@ -140,7 +162,7 @@ class Bearer(httpx.Auth, ABC):
             async with self._lock():
                 self._raise_if_failed_since(earlier_failure)
                 latest = self._grants[server]
-                if latest is not None and _is_better(latest, refused, challenge):
+                if latest is not None and is_better(latest, refused, challenge):
                     return latest
                 try:
                     return await self._sign_in(server, challenge, latest)
@@ -165,14 +187,24 @@ class Bearer(httpx.Auth, ABC):
         return locks.setdefault(self, anyio.Lock())
 
 
+async def call_users_function(function: Callable[..., Any], *arguments: str) -> Any:
+    """A plain one runs in a thread, since it may wait for a browser or a network."""
+    if is_async(function):
+        return await function(*arguments)
+    result = await anyio.to_thread.run_sync(
+        function, *arguments, abandon_on_cancel=True
+    )
+    return await result if isawaitable(result) else result
+
+
 def _needs_more(challenge: Challenge, grant: Grant | None) -> bool:
-    """Asking again for what was refused would go round for ever."""
+    """Whether a 403 names scopes that the token lacks. They may since be allowed."""
     if challenge.error != "insufficient_scope":
         return False
-    return grant is None or not set(challenge.scopes) <= set(grant.scopes)
+    return grant is None or not set(challenge.scopes) <= set(grant.granted_scopes)
 
 
-def _is_better(latest: Grant, refused: Grant | None, challenge: Challenge) -> bool:
+def is_better(latest: Grant, refused: Grant | None, challenge: Challenge) -> bool:
     """Whether another request has meanwhile got what this one needs."""
     if refused is not None and latest.access_token == refused.access_token:
         return False

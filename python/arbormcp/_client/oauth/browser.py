@@ -1,30 +1,46 @@
 """The authorization-code flow, in which a person signs in through a browser."""
 
-import hashlib
 import os
-import secrets
 import sys
 import webbrowser
-from base64 import urlsafe_b64encode
 from collections.abc import Callable, Iterable
-from inspect import isawaitable
 from pathlib import Path
 
 import anyio
 import httpx
-import msgspec
+from msgspec.structs import replace
 
 from arbormcp._client.errors import SignInFailed
 from arbormcp._loops.tasks import background
-from arbormcp._support.callables import is_async
+from arbormcp._oauth.metadata import OFFLINE_ACCESS, ServerMetadata
+from arbormcp._oauth.token_endpoint import PRIVATE_KEY_JWT, ClientIdentity
 
-from .bearer import Bearer
+from .bearer import Bearer, call_users_function, is_better
 from .callback import Callback, listening
-from .discovery import Challenge, Issuer, discover, shown
-from .grants import Grant, Identity, identity_at, redeem, refusal, register
+from .discovery import (
+    FETCH_SECONDS,
+    Challenge,
+    Protection,
+    RefusedByIssuer,
+    discover,
+    is_same_issuer,
+    may_see_secret,
+)
+from .grants import (
+    CodeFlow,
+    Grant,
+    PrivateKey,
+    check_supports_code_flow,
+    identity_at,
+    refresh,
+    register,
+    revoke,
+    with_offline_access,
+)
 from .token_file import TokenFile, default_path
 
-_OFFLINE = "offline_access"
+# How issuers that list `offline_access` refuse it to one client or person.
+_OFFLINE_REFUSALS = ("invalid_scope", "not_allowed")
 
 
 class BrowserLogin(Bearer):
@@ -40,8 +56,11 @@ class BrowserLogin(Bearer):
         client_id: For a client that is registered already, with its `client_secret`.
         client_metadata_url: This client's own HTTPS document, which is its id at
             authorization servers that take one. With neither, the client registers.
+        private_key: For either of those, a PEM key in place of a secret, with any
+            `key_id` (`private_key_jwt`). It needs the `oauth` extra.
         client_name: What the consent page calls a client that registers.
-        issuer: The only authorization server to use.
+        issuer: The only authorization server to use. A `client_secret` needs it, unless
+            that is at the server's own origin.
         port: Of `http://127.0.0.1:PORT/callback`. By default, any that is free.
         open_browser: A function, plain or async, that gets the user to a URL.
         timeout: Seconds that the user has.
@@ -55,6 +74,8 @@ class BrowserLogin(Bearer):
         client_id: str | None = None,
         client_secret: str | None = None,
         client_metadata_url: str | None = None,
+        private_key: str | bytes | None = None,
+        key_id: str | None = None,
         client_name: str = "arbormcp",
         issuer: str | None = None,
         port: int = 0,
@@ -64,6 +85,10 @@ class BrowserLogin(Bearer):
         super().__init__(scopes)
         if client_secret is not None and client_id is None:
             raise ValueError("client_secret= needs client_id=.")
+        if private_key and (client_secret or not (client_id or client_metadata_url)):
+            raise ValueError(
+                "private_key= needs client_id= or client_metadata_url=, and no secret."
+            )
         if client_metadata_url is not None:
             url = httpx.URL(client_metadata_url)
             if url.scheme != "https" or url.path == "/":
@@ -76,124 +101,181 @@ class BrowserLogin(Bearer):
             Path(token_file or default_path()).expanduser().absolute()
         )
         self._client_id = client_id and client_id.strip()
-        self._secret = client_secret and client_secret.strip()
+        self._secret = (client_secret or "").strip() or None
+        self._key = PrivateKey(private_key, key_id) if private_key else None
         self._metadata_url = client_metadata_url
         self._name = client_name
-        self._issuer = issuer
+        self._issuer = issuer and issuer.strip()
         self._port = port
         self._open_browser = open_browser or _open_browser
         self._timeout = timeout
 
+    async def sign_out(self, url: str) -> bool:
+        """Forget the sign-in to the server at `url`, and revoke it at its issuer.
+
+        Gives whether there was one. If the issuer refuses or is down, this raises
+        `ConnectionFailed`, and the sign-in is forgotten all the same.
+        """
+        server = httpx.URL(url.strip()).copy_with(userinfo=b"", fragment=None)
+        # In turn, or a renewal could spend the refresh token that is being revoked.
+        async with self._file.turn(str(server), "renewing", 2 * FETCH_SECONDS):
+            stored = await self._file.load(str(server))
+            await self._file.replace(str(server), None)
+            self._grants[server] = None
+        if stored is not None:
+            await revoke(self._if_ours(server, stored) or stored, server, self._key)
+        return stored is not None
+
     async def _load(self, server: httpx.URL) -> Grant | None:
-        grant = await anyio.to_thread.run_sync(self._file.load, str(server))
-        if grant is None or not self._is_ours(grant):
+        return self._if_ours(server, await self._file.load(str(server)))
+
+    def _if_ours(self, server: httpx.URL, grant: Grant | None) -> Grant | None:
+        """A stored grant, ready for use, if it fits the options that are given now."""
+        if grant is None or not set(self._scopes or ()) <= set(grant.scopes):
+            return None
+        if self._issuer and not is_same_issuer(grant.issuer, self._issuer):
+            return None
+        if self._secret and not may_see_secret(grant.issuer, server, self._issuer):
+            return None
+        identity = grant.identity
+        if identity.token_endpoint_auth_method == PRIVATE_KEY_JWT and not self._key:
             return None
         if self._client_id:
-            identity = msgspec.structs.replace(
-                grant.identity, client_secret=self._secret
-            )
-            grant = msgspec.structs.replace(grant, identity=identity)
+            if identity.client_id != self._client_id:
+                return None
+            grant = _with_secret(grant, self._secret)
         grant.hide_secrets()
         return grant
 
-    def _is_ours(self, grant: Grant) -> bool:
-        """Whether a stored grant was made with the options that are given now."""
-        if self._client_id and grant.identity.client_id != self._client_id:
-            return False
-        if self._issuer and grant.issuer != self._issuer:
-            return False
-        if self._scopes is None:
-            return True
-        return set(self._scopes) <= set(grant.scopes)
-
-    async def _keep(self, server: httpx.URL, grant: Grant) -> Grant:
-        self._grants[server] = grant
-        stored = grant
-        if self._client_id:  # The user keeps this secret, and may change it.
-            identity = msgspec.structs.replace(grant.identity, client_secret=None)
-            stored = msgspec.structs.replace(grant, identity=identity)
-        await anyio.to_thread.run_sync(self._file.save, str(server), stored)
-        return grant
+    def _as_stored(self, grant: Grant) -> Grant:
+        """The secret of a client that the user registered is theirs to keep."""
+        return _with_secret(grant, None) if self._client_id else grant
 
     async def _renew(self, server: httpx.URL, grant: Grant) -> Grant | None:
-        # Another process may have used the refresh token, which often works only once.
-        stored = await self._load(server)
-        if stored is not None and stored.access_token != grant.access_token:
-            grant = self._grants[server] = stored
-            if not stored.is_stale:
-                return stored
-        if grant.refresh_token is None:
-            return None
-        form = {"grant_type": "refresh_token", "refresh_token": grant.refresh_token}
-        # Once the old one is spent, the new one must not be lost.
-        with anyio.CancelScope(shield=True):
-            try:
-                renewed = await redeem(grant, form)
-            except SignInFailed:
-                spent = msgspec.structs.replace(grant, refresh_token=None)
-                self._grants[server] = spent
+        # A refresh token often works only once, and its second use ends the sign-in.
+        # So the file is read, and written again, within one turn.
+        async with self._file.turn(str(server), "renewing", 2 * FETCH_SECONDS):
+            entry = await self._file.load(str(server))
+            if entry is None:  # The user has signed out.
+                self._grants[server] = None
                 return None
-            await self._keep(server, renewed)
-        return renewed
+            stored = self._if_ours(server, entry)
+            if stored is not None and stored.access_token != grant.access_token:
+                grant = self._grants[server] = stored
+                if not stored.is_stale:
+                    return stored
+            if grant.refresh_token is None:
+                return None
+            # Once the old refresh token is spent, the new one must not be lost.
+            with anyio.CancelScope(shield=True):
+                grant = self._grants[server] = await self._refreshed(grant)
+                if grant.refresh_token is None:
+                    return None
+                if stored is not None:  # Or else the entry is another program's.
+                    await self._file.replace(str(server), self._as_stored(grant))
+            return grant
+
+    async def _refreshed(self, grant: Grant) -> Grant:
+        """With new tokens, or if the issuer refuses, without what it has refused."""
+        try:
+            return await refresh(grant, self._key)
+        except SignInFailed as error:
+            # Any other error may mean that it has forgotten the client.
+            if not (
+                isinstance(error, RefusedByIssuer) and error.code == "invalid_grant"
+            ):
+                grant = replace(grant, registered_redirect=None)
+            return replace(grant, refresh_token=None)
 
     async def _sign_in(
         self, server: httpx.URL, challenge: Challenge, previous: Grant | None
     ) -> Grant:
-        trusted = self._issuer
-        if trusted is None and self._secret and previous is not None:
-            trusted = previous.issuer  # The secret goes to no other.
-        protection = await discover(server, challenge, trusted)
+        protection = await discover(
+            server, challenge, self._issuer, has_secret=self._secret is not None
+        )
         issuer = protection.issuer
-        _check_supports_flow(issuer)
-        if previous is not None and previous.issuer != issuer.issuer:
-            previous = None
-        scopes = self._scopes_for(challenge, previous, protection.scopes)
-        scopes = _with_offline_access(scopes, issuer)
-        state = secrets.token_urlsafe(32)
-        verifier = secrets.token_urlsafe(64)
-        async with listening(self._port, state) as callback:
-            wanted = Grant(
-                issuer.issuer,
-                issuer.token_endpoint,
-                protection.resource,
-                await self._identity(issuer, callback.uri, scopes),
-                scopes,
-            )
-            url = _authorization_url(issuer, wanted, callback.uri, state, verifier)
-            fields = await self._visit(url, callback)
-        form = {
-            "grant_type": "authorization_code",
-            "code": _code(fields, issuer),
-            "code_verifier": verifier,
-            "redirect_uri": callback.uri,
-        }
-        return await self._keep(server, await redeem(wanted, form))
+        check_supports_code_flow(issuer)
+        # In turn, so that programs which start together open one window between them.
+        async with self._file.turn(str(server), "signing in", self._timeout):
+            stored = await self._load(server)
+            if stored is not None and is_better(stored, previous, challenge):
+                self._grants[server] = stored
+                return stored
+            if previous is not None and previous.issuer != issuer.issuer:
+                previous = None
+            needed = self._scopes_for(challenge, previous, protection.scopes)
+            scopes = with_offline_access(needed, issuer)
+            try:
+                grant = await self._code_flow(server, protection, scopes, previous)
+            except RefusedByIssuer as error:
+                is_our_addition = OFFLINE_ACCESS in set(scopes) - set(
+                    self._scopes or ()
+                )
+                if not (is_our_addition and error.code in _OFFLINE_REFUSALS):
+                    raise
+                scopes = tuple(one for one in scopes if one != OFFLINE_ACCESS)
+                grant = await self._code_flow(server, protection, scopes, previous)
+            self._grants[server] = grant
+            with anyio.CancelScope(shield=True):
+                await self._file.save(str(server), self._as_stored(grant))
+        return grant
 
-    async def _identity(
-        self, issuer: Issuer, redirect_uri: str, scopes: tuple[str, ...]
-    ) -> Identity:
+    async def _code_flow(
+        self,
+        server: httpx.URL,
+        protection: Protection,
+        scopes: tuple[str, ...],
+        previous: Grant | None,
+    ) -> Grant:
+        issuer = protection.issuer
+        known = None  # the redirect URI of a registration that will do again
+        if previous is not None and set(scopes) <= set(previous.scopes):
+            known = previous.registered_redirect
+        async with listening(self._port, httpx.URL(known or "").port or 0) as callback:
+            identity, registered = self._given_identity(issuer), None
+            if identity is None:
+                registered = callback.uri
+                # Issuers limit how many clients they keep: Keycloak, to 200.
+                if previous is not None and known == callback.uri:
+                    identity = previous.identity
+                else:
+                    identity = await register(issuer, self._name, callback.uri, scopes)
+            wanted = Grant.wanted(protection, identity, scopes)
+            wanted = replace(wanted, registered_redirect=registered)
+            flow = CodeFlow.begin(issuer, wanted, callback.uri)
+            try:
+                fields = await self._visit(
+                    flow.authorization_url(callback.state), callback
+                )
+            finally:
+                if previous is not None and known and callback.fields is None:
+                    await self._forget_registration(server, previous)
+        return await flow.finish(fields, self._key)
+
+    def _given_identity(self, issuer: ServerMetadata) -> ClientIdentity | None:
         if self._client_id:
-            return identity_at(issuer, self._client_id, self._secret)
+            return identity_at(issuer, self._client_id, self._secret, self._key)
         if self._metadata_url and issuer.client_id_metadata_document_supported:
-            return identity_at(issuer, self._metadata_url, None)
-        # Anew at each sign-in: an earlier registration names another port and fewer
-        # scopes, and if it has been forgotten, only the browser would be told.
-        return await register(issuer, self._name, redirect_uri, scopes)
+            return identity_at(issuer, self._metadata_url, None, self._key)
+        return None
+
+    async def _forget_registration(self, server: httpx.URL, grant: Grant) -> None:
+        """An issuer that has forgotten a client tells only the browser."""
+        self._grants[server] = replace(grant, registered_redirect=None)
+        with anyio.CancelScope(shield=True):
+            async with self._file.turn(str(server), "renewing", 2 * FETCH_SECONDS):
+                if stored := await self._file.load(str(server)):
+                    forgotten = replace(stored, registered_redirect=None)
+                    await self._file.replace(str(server), forgotten)
 
     async def _visit(self, url: str, callback: Callback) -> dict[str, str]:
         shown_to_user = anyio.Event()
 
         async def show() -> None:
-            if is_async(self._open_browser):
-                outcome = self._open_browser(url)
-            else:  # It may wait for the browser, which waits for us.
-                outcome = await anyio.to_thread.run_sync(
-                    self._open_browser, url, abandon_on_cancel=True
-                )
-            if isawaitable(outcome):
-                await outcome
+            await call_users_function(self._open_browser, url)
             shown_to_user.set()
 
+        # In a task, since the function may wait for the browser, which waits for us.
         async with background() as group:
             group.start_soon(show)
             with anyio.move_on_after(self._timeout):
@@ -204,59 +286,10 @@ class BrowserLogin(Bearer):
         raise SignInFailed(f"Nobody had signed in after {self._timeout:g} s.")
 
 
+def _with_secret(grant: Grant, secret: str | None) -> Grant:
+    return replace(grant, identity=replace(grant.identity, client_secret=secret))
+
+
 def _open_browser(url: str) -> None:
     print(f"To sign in, open {url}", file=sys.stderr, flush=True)
     webbrowser.open(url)
-
-
-def _check_supports_flow(issuer: Issuer) -> None:
-    name = shown(issuer.issuer)
-    if issuer.authorization_endpoint is None:
-        raise SignInFailed(f"{name} has no page for signing in.")
-    if "S256" not in (issuer.code_challenge_methods_supported or ()):
-        raise SignInFailed(f"{name} does not declare PKCE with S256, which MCP needs.")
-
-
-def _with_offline_access(scopes: tuple[str, ...], issuer: Issuer) -> tuple[str, ...]:
-    """OpenID providers give a refresh token only for this scope."""
-    others = tuple(scope for scope in scopes if scope != _OFFLINE)
-    if others and _OFFLINE in (issuer.scopes_supported or ()):
-        return (*others, _OFFLINE)
-    return scopes
-
-
-def _authorization_url(
-    issuer: Issuer, wanted: Grant, redirect_uri: str, state: str, verifier: str
-) -> str:
-    digest = hashlib.sha256(verifier.encode()).digest()
-    query = {
-        "response_type": "code",
-        "client_id": wanted.identity.client_id,
-        "redirect_uri": redirect_uri,
-        "state": state,
-        "code_challenge": urlsafe_b64encode(digest).decode().rstrip("="),
-        "code_challenge_method": "S256",
-        "resource": wanted.resource,
-    }
-    if wanted.scopes:
-        query["scope"] = " ".join(wanted.scopes)
-    if _OFFLINE in wanted.scopes:
-        query["prompt"] = "consent"  # OpenID Connect ignores the scope without it.
-    assert issuer.authorization_endpoint is not None
-    return str(httpx.URL(issuer.authorization_endpoint).copy_merge_params(query))
-
-
-def _code(fields: dict[str, str], issuer: Issuer) -> str:
-    """Another issuer's code must not reach this one's token endpoint (RFC 9207)."""
-    if "iss" in fields and fields["iss"] != issuer.issuer:
-        raise SignInFailed(
-            f"The browser came back from {shown(fields['iss'])}, "
-            f"and not from {shown(issuer.issuer)}."
-        )
-    if "iss" not in fields and issuer.authorization_response_iss_parameter_supported:
-        raise SignInFailed("The browser came back without the name of its issuer.")
-    if "error" in fields:
-        raise refusal("the sign-in", fields["error"], fields.get("error_description"))
-    if not fields.get("code"):
-        raise SignInFailed("The browser came back without a code.")
-    return fields["code"]

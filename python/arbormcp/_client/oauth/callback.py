@@ -1,102 +1,124 @@
-"""The loopback address to which the browser comes back."""
+"""The loopback address to which the browser comes back, and the page that it sees."""
 
 import hmac
+import secrets
+import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from urllib.parse import parse_qsl
+from weakref import WeakValueDictionary
 
 import anyio
-from anyio.abc import SocketAttribute, SocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from arbormcp._client.errors import SignInFailed
-from arbormcp._loops.tasks import background
+from arbormcp._pages.layout import fill, notice, one_line
+from arbormcp._pages.loopback import LoopbackSite
+from arbormcp._pages.messages import Request, Response
 
-MAX_REQUEST_BYTES = 64 * 1024
-REQUEST_SECONDS = 10.0
-MAX_VISITORS = 64
+# For how long the last page can be reloaded, while the process lives.
+LINGER = 60.0
+# The least of that, which covers a double tap. A process waits this long to exit, and
+# a port that the user chose is held no longer, since other programs may need it.
+SHORTEST_LINGER = 2.0
+PORT_POLL = 0.1
 
-_GONE = (
-    OSError,
-    anyio.BrokenResourceError,
-    anyio.DelimiterNotFound,
-    anyio.IncompleteRead,
-)
+_sites: WeakValueDictionary[int, LoopbackSite] = WeakValueDictionary()  # that linger
+
+_REASONS = {
+    "access_denied": "Access was denied",
+    "invalid_scope": "The scopes were refused",
+    "server_error": "The server has a fault",
+    "temporarily_unavailable": "Signing in is not possible just now",
+}
 
 
 class Callback:
-    """Waits for the one visit that carries our `state`, and turns away the others."""
+    """Waits for the first visit with our `state`. Later ones see its outcome."""
 
-    def __init__(self, port: int, state: str) -> None:
-        self.uri = f"http://127.0.0.1:{port}/callback"
-        self._state = state
-        self._fields: dict[str, str] = {}
-        self._visited = anyio.Event()
-        self._visitors = 0
+    uri: str
+
+    def __init__(self) -> None:
+        self.state = secrets.token_urlsafe(32)
+        self.fields: dict[str, str] | None = None
+        self._ended = threading.Event()
+        self._lock = threading.Lock()  # Each visit has a thread of its own.
 
     async def wait(self) -> dict[str, str]:
         """The fields of the visit's query."""
-        await self._visited.wait()
-        return self._fields
+        await anyio.to_thread.run_sync(self._ended.wait, abandon_on_cancel=True)
+        assert self.fields is not None
+        return self.fields
 
-    async def serve(self, stream: SocketStream) -> None:
-        is_ours = False
-        self._visitors += 1
-        async with stream:
-            with anyio.move_on_after(REQUEST_SECONDS), suppress(*_GONE):
-                if self._visitors <= MAX_VISITORS:
-                    head = await BufferedByteReceiveStream(stream).receive_until(
-                        b"\r\n\r\n", MAX_REQUEST_BYTES
-                    )
-                    is_ours = self._take(head)
-                    await stream.send(self._page(is_ours))
-        self._visitors -= 1
-        if is_ours:
-            self._visited.set()
+    def end(self, fields: dict[str, str] | None = None) -> None:
+        """Only the first call counts. Without `fields`, the program has given up."""
+        with self._lock:
+            if not self._ended.is_set():
+                self.fields = fields
+                self._ended.set()
 
-    def _take(self, head: bytes) -> bool:
-        start = b"GET /callback?"
-        if self._fields or not head.startswith(start):
-            return False
-        query = head.removeprefix(start).partition(b" ")[0]
-        fields = dict(parse_qsl(query.decode(errors="replace"), keep_blank_values=True))
-        if not hmac.compare_digest(
-            fields.get("state", "").encode(), self._state.encode()
-        ):
-            return False
-        self._fields = fields
-        return True
-
-    def _page(self, is_ours: bool) -> bytes:
-        status, text = "404 Not Found", "This is not the sign-in that is expected."
-        if is_ours:
-            status = "200 OK"
+    def respond(self, request: Request) -> Response:
+        query = request.query_string.decode()
+        fields = dict(parse_qsl(query, keep_blank_values=True))
+        state = fields.get("state", "").encode()
+        is_ours = hmac.compare_digest(state, self.state.encode())
+        if request.path != "/callback" or not is_ours:
+            text = (
+                "The program is not waiting for this sign-in. Start again from there."
+            )
+            return notice("This sign-in is over", text, status=404)
+        self.end(fields)
+        again = "To try again, start from the program."
+        if self.fields is None:
+            return notice(
+                "You are not signed in", "The program stopped waiting.", again
+            )
+        if "error" not in self.fields:
             text = "You can close this page and return to the program."
-            if "error" in self._fields:
-                text = "You are not signed in. Return to the program to see why."
-        lines = [
-            f"HTTP/1.1 {status}",
-            "Content-Type: text/plain; charset=utf-8",
-            f"Content-Length: {len(text)}",
-            "Cache-Control: no-store",
-            "Connection: close",
-            "",
-            text,
-        ]
-        return "\r\n".join(lines).encode()
+            return notice("You are signed in", text)
+        if "error" not in fields:  # Deny, then Back, then Allow.
+            text = "The program took your first answer, and stopped waiting."
+            return notice("You are not signed in", text, again)
+        code = fields["error"]
+        why = fill(
+            "<h2>{reason}</h2><p>{description}</p><p><code>{code}</code></p>",
+            reason=_REASONS.get(code, "The sign-in was refused"),
+            description=one_line(fields.get("error_description", ""), 500),
+            code=one_line(code, 100),
+        )
+        return notice("You are not signed in", why, again)
 
 
 @asynccontextmanager
-async def listening(port: int, state: str) -> AsyncIterator[Callback]:
-    """Port 0 is any that is free."""
+async def listening(port: int, preferred: int = 0) -> AsyncIterator[Callback]:
+    """Listens at `port`. For 0, at `preferred` if that is free, and else at any."""
+    callback = Callback()
     try:
-        listener = await anyio.create_tcp_listener(
-            local_host="127.0.0.1", local_port=port
-        )
+        site = await _open(port or preferred, callback)
     except OSError:
-        message = f"Port {port} is not free for the browser to come back to."
-        raise SignInFailed(message) from None
-    callback = Callback(listener.extra(SocketAttribute.local_port), state)
-    async with listener, background() as group:
-        group.start_soon(listener.serve, callback.serve)
+        if port:
+            message = f"Port {port} is not free for the browser to come back to."
+            raise SignInFailed(message) from None
+        site = await _open(0, callback)
+    callback.uri = f"{site.origin}/callback"
+    try:
         yield callback
+    finally:
+        callback.end()
+        site.close_after(SHORTEST_LINGER if port else LINGER)
+        _sites[site.port] = site
+        if callback.fields is not None:
+            threading.Timer(SHORTEST_LINGER, lambda: None).start()  # delays an exit
+
+
+async def _open(port: int, callback: Callback) -> LoopbackSite:
+    """Outwaits an earlier sign-in's last page, which this process can cut short."""
+    if lingering := _sites.pop(port, None):
+        lingering.close_after(0)
+    give_up_at = anyio.current_time() + SHORTEST_LINGER + 1
+    while True:
+        try:
+            return LoopbackSite(port, callback.respond)
+        except OSError:
+            if anyio.current_time() >= give_up_at:
+                raise
+        await anyio.sleep(PORT_POLL)

@@ -1,26 +1,35 @@
 """From a server's refusal to the authorization server that can lift it."""
 
 import re
-from ipaddress import ip_address
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import anyio
 import httpx
-import msgspec
 from msgspec import Struct
 
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
-from arbormcp._client.http.origin import fetch
-
-T = TypeVar("T")
+from arbormcp._log.redaction import redact
+from arbormcp._oauth.metadata import (
+    RESOURCE_PATH,
+    ServerMetadata,
+    first_document,
+    metadata_urls,
+)
+from arbormcp._oauth.requests import Refused, Unavailable
+from arbormcp._support.urls import is_loopback, origin_of
 
 FETCH_SECONDS = 30.0
 
 # A scheme, or one parameter of the scheme before it.
 _PIECE = re.compile(r'([\w-]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*+)"|([^\s,]*)))?')
-_RESOURCE = "/.well-known/oauth-protected-resource"
-_OAUTH = "/.well-known/oauth-authorization-server"
-_OPENID = "/.well-known/openid-configuration"
+
+
+class RefusedByIssuer(SignInFailed):
+    """An OAuth error response. `code` is its `error`."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Challenge(Struct, frozen=True):
@@ -31,26 +40,12 @@ class Challenge(Struct, frozen=True):
     metadata_url: str | None = None
 
 
-class Issuer(Struct, frozen=True):
-    """An authorization server's metadata (RFC 8414)."""
-
-    issuer: str
-    token_endpoint: str
-    authorization_endpoint: str | None = None
-    registration_endpoint: str | None = None
-    scopes_supported: list[str] | None = None
-    token_endpoint_auth_methods_supported: list[str] | None = None
-    code_challenge_methods_supported: list[str] | None = None
-    client_id_metadata_document_supported: bool | None = None
-    authorization_response_iss_parameter_supported: bool | None = None
-
-
 class Protection(Struct, frozen=True):
     """How a server is protected. `resource` is the name that its tokens must carry."""
 
     resource: str
     scopes: list[str]
-    issuer: Issuer
+    issuer: ServerMetadata
 
 
 class _Resource(Struct):
@@ -75,108 +70,59 @@ def challenge_of(response: httpx.Response) -> Challenge:
 
 
 async def discover(
-    server: httpx.URL, challenge: Challenge, issuer: str | None
+    server: httpx.URL,
+    challenge: Challenge,
+    issuer: str | None,
+    *,
+    has_secret: bool = False,
 ) -> Protection:
-    """`issuer`, if given, is the only one to trust. Raises `SignInFailed`."""
+    """How `server` is protected. `issuer`, if given, is the only one to trust.
+
+    Raises `SignInFailed`, or in an outage a plain `ConnectionFailed`.
+    """
     check_url(str(server), server)
-    resource = await _resource(server, challenge)
-    if resource is None:
-        name = str(server.copy_with(query=None))
-        return Protection(name, [], await _issuer_at_origin(server, issuer))
-    _check_covers(resource.resource, server)
-    offered = resource.authorization_servers
-    if not offered:
-        raise SignInFailed("The server names no authorization server.")
-    if issuer is not None and issuer not in offered:
-        raise SignInFailed(
-            f"These credentials are for {issuer}, and the server now names "
-            f"{shown(offered[0])}. They were not sent there."
-        )
-    name = issuer or offered[0]
-    found = await _issuer(name, server)
+    with explained("the request for metadata"):
+        resource = await _resource(server, challenge)
+        if resource is None:
+            name = str(server.copy_with(query=None))
+            return Protection(name, [], await _issuer_at_origin(server, issuer))
+        _check_covers(resource.resource, server)
+        name = _chosen(resource.authorization_servers, issuer)
+        if has_secret and not may_see_secret(name, server, issuer):
+            raise SignInFailed(
+                f"The server names the authorization server {shown(name)}. The client "
+                "secret was not sent there. If it belongs there, pass that as issuer=."
+            )
+        found = await issuer_metadata(name, server, issuer)
     if found is None:
         raise SignInFailed(f"{shown(name)} has no authorization server metadata.")
     return Protection(resource.resource, resource.scopes_supported or [], found)
 
 
-async def send(request: httpx.Request) -> httpx.Response:
-    """Raises `ConnectionFailed`, also when the answer is late."""
-    request.headers["accept"] = "application/json"
-    with anyio.move_on_after(FETCH_SECONDS):
-        return await fetch(request)
-    host = request.url.netloc.decode()
-    raise ConnectionFailed(f"{host} had not answered after {FETCH_SECONDS:g} s.")
+def may_see_secret(named: str, server: httpx.URL, issuer: str | None) -> bool:
+    """A server may not choose who gets the user's secret, unless that is itself."""
+    return issuer is not None or origin_of(check_url(named, server)) == origin_of(
+        server
+    )
 
 
-def check_url(text: str, server: httpx.URL) -> httpx.URL:
-    """Secrets travel by HTTPS. Only a local server may point to this machine."""
-    try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL:
-        raise SignInFailed("Signing in led to an invalid URL.") from None
-    if _is_loopback(url.host):
-        if not _is_loopback(server.host):
-            raise SignInFailed("A remote server sent the sign-in to this machine.")
-        if url.scheme == "http":
-            return url
-    if url.scheme != "https" or not url.host:
-        place = shown(f"{url.scheme}://{url.host}")
-        raise SignInFailed(f"Signing in needs HTTPS, and {place} is not.")
-    return url
-
-
-def shown(text: object) -> str:
-    """Someone else's text, fit for an error."""
-    return repr(str(text)[:200])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _origin(url: httpx.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}"
-
-
-def _path(url: httpx.URL) -> str:
-    return url.raw_path.decode().partition("?")[0].rstrip("/")
-
-
-def _check_covers(resource: str, server: httpx.URL) -> None:
-    """Or a server could have us fetch a token for another, and then read it."""
-    url = check_url(resource, server)
-    is_above = f"{_path(server)}/".startswith(f"{_path(url)}/")
-    if _origin(url) != _origin(server) or not is_above:
-        raise SignInFailed(
-            f"The server wants a token for {shown(resource)}, which is not its address."
-        )
-
-
-async def _resource(server: httpx.URL, challenge: Challenge) -> _Resource | None:
-    root = _origin(server) + _RESOURCE
-    places = [root + _path(server), root]
-    if challenge.metadata_url:
-        places.insert(0, challenge.metadata_url)
-    return await _first_document(places, _Resource, server)
-
-
-async def _issuer(name: str, server: httpx.URL) -> Issuer | None:
+async def issuer_metadata(
+    name: str, server: httpx.URL, trusted: str | None = None
+) -> ServerMetadata | None:
+    """The metadata at `name`, which must declare that issuer, or else `trusted`."""
     url = check_url(name, server)
-    origin, path = _origin(url), _path(url)
-    places = [origin + _OAUTH + path, origin + _OPENID + path, origin + path + _OPENID]
-    found = await _first_document(places, Issuer, server)
+    found = await first_document(
+        metadata_urls(str(url), openid_first=False),
+        ServerMetadata,
+        accept=lambda metadata: metadata.token_endpoint is not None,
+        timeout=FETCH_SECONDS,
+    )
     if found is None:
         return None
-    # A bare origin is often written with a slash in one place and none in the other.
-    spellings = {name}
-    if not path:
-        spellings |= {origin, f"{origin}/"}
-    if found.issuer not in spellings:
+    if not is_same_issuer(found.issuer, trusted or name):
         raise SignInFailed(
-            f"The metadata of {shown(name)} is that of {shown(found.issuer)}."
+            f"The metadata of {shown(name)} is that of {shown(found.issuer)}. "
+            "If you trust that issuer, pass it as issuer=."
         )
     for endpoint in (
         found.token_endpoint,
@@ -188,26 +134,104 @@ async def _issuer(name: str, server: httpx.URL) -> Issuer | None:
     return found
 
 
-async def _issuer_at_origin(server: httpx.URL, issuer: str | None) -> Issuer:
+def is_same_issuer(one: str, other: str) -> bool:
+    """A bare origin is often written with a slash in one place and none in another."""
+    bare = one.removesuffix("/")
+    return one == other or (bare == other.removesuffix("/") and bare.count("/") == 2)
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turns the failure of `what` into the client's errors.
+
+    An outage is no `SignInFailed`: it opened no window, so it can be tried again.
+    """
+    try:
+        yield
+    except Unavailable as error:
+        raise ConnectionFailed(f"Signing in failed at {what}: {error}") from None
+    except Refused as error:
+        if error.code:
+            raise refusal(what, error.code, error.description) from None
+        raise SignInFailed(f"Signing in failed at {what}: {error}") from None
+
+
+def refusal(what: str, code: str, description: str | None) -> RefusedByIssuer:
+    reason = shown(redact(": ".join(filter(None, (code, description)))))
+    return RefusedByIssuer(f"The authorization server refused {what}: {reason}.", code)
+
+
+def check_url(text: str, server: httpx.URL) -> httpx.URL:
+    """Secrets travel by HTTPS. Only a local server may point to this machine."""
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        raise SignInFailed("Signing in led to an invalid URL.") from None
+    if is_loopback(url.host):
+        if not is_loopback(server.host):
+            raise SignInFailed("A remote server sent the sign-in to this machine.")
+        if url.scheme == "http":
+            return url
+    if url.scheme != "https" or not url.host:
+        place = shown(f"{url.scheme}://{url.host}")
+        raise SignInFailed(f"Signing in needs HTTPS, and {place} is not.")
+    return url
+
+
+def shown(text: object) -> str:
+    """Someone else's text, fit for an error."""
+    return repr(str(text)[:300])
+
+
+def _chosen(offered: list[str], issuer: str | None) -> str:
+    """Which of the authorization servers that a server names to use."""
+    if not offered:
+        raise SignInFailed("The server names no authorization server.")
+    if issuer is None:
+        return offered[0]
+    for name in offered:
+        if is_same_issuer(name, issuer):
+            return name
+    # Some name a tenant's URL, whose metadata declares the issuer. Any site could
+    # declare that, so only the issuer's own is believed.
+    for name in offered:
+        if name.startswith(origin_of(issuer) + "/"):
+            return name
+    raise SignInFailed(
+        f"These credentials are for {issuer}, and the server names "
+        f"{shown(offered[0])}. They were not sent there."
+    )
+
+
+def _path(url: httpx.URL) -> str:
+    return url.raw_path.decode().partition("?")[0].rstrip("/")
+
+
+def _check_covers(resource: str, server: httpx.URL) -> None:
+    """Or a server could have us fetch a token for another, and then read it."""
+    url = check_url(resource, server)
+    is_above = f"{_path(server)}/".startswith(f"{_path(url)}/")
+    if origin_of(url) != origin_of(server) or not is_above:
+        raise SignInFailed(
+            f"The server wants a token for {shown(resource)}, which is not the URL "
+            "that you gave. If that is the same server, connect to it by that URL."
+        )
+
+
+async def _resource(server: httpx.URL, challenge: Challenge) -> _Resource | None:
+    root = origin_of(server) + RESOURCE_PATH
+    urls = [root + _path(server), root]
+    if challenge.metadata_url:
+        urls.insert(0, str(check_url(challenge.metadata_url, server)))
+    return await first_document(urls, _Resource, timeout=FETCH_SECONDS)
+
+
+async def _issuer_at_origin(server: httpx.URL, issuer: str | None) -> ServerMetadata:
     """Revision 2025-03-26 has no resource metadata: the server is its own issuer."""
-    found = await _issuer(issuer or _origin(server), server)
+    found = await issuer_metadata(issuer or origin_of(server), server)
     if found is None:
         raise SignInFailed(
-            "The server wants credentials, and has no OAuth metadata. "
-            "If it takes a key, pass that as auth=."
+            "The server wants credentials (401), and has no OAuth metadata. If it "
+            "takes a key, pass that as auth=, or in an Authorization header."
         )
     return found
-
-
-async def _first_document(
-    places: list[str], shape: type[T], server: httpx.URL
-) -> T | None:
-    for place in dict.fromkeys(places):
-        response = await send(httpx.Request("GET", check_url(place, server)))
-        if response.status_code != 200:
-            continue
-        try:
-            return msgspec.json.decode(response.content, type=shape)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            continue  # Many sites answer every path with their home page.
-    return None

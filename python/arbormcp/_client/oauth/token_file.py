@@ -1,21 +1,24 @@
-"""Keeps grants between runs, in a file that only the user can read. It blocks."""
+"""Keeps grants between runs, in a file that only the user can read."""
 
 import os
 import sys
 import tempfile
-from codecs import BOM_UTF8
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 
+import anyio
 import msgspec
 from msgspec import Raw, Struct
 
-from arbormcp._client.errors import SignInFailed
+from arbormcp._client.errors import ConnectionFailed, SignInFailed
+from arbormcp._support.documents import decode_text
 
 from .grants import Grant
 
 FORMAT = 1
+LOCK_POLL = 0.05
 
 
 class _Version(Struct):
@@ -42,27 +45,66 @@ class TokenFile:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def load(self, server: str) -> Grant | None:
+    async def load(self, server: str) -> Grant | None:
         with self._explained():
-            entry = self._read().grants.get(server)
+            entry = (await anyio.to_thread.run_sync(self._read)).grants.get(server)
             if entry is None:
                 return None
             return msgspec.json.decode(entry, type=Grant)
 
-    def save(self, server: str, grant: Grant) -> None:
+    async def save(self, server: str, grant: Grant) -> None:
+        await anyio.to_thread.run_sync(self._write, server, grant, True)
+
+    async def replace(self, server: str, grant: Grant | None) -> None:
+        """Change or remove an entry. One that the user has deleted stays deleted."""
+        await anyio.to_thread.run_sync(self._write, server, grant, False)
+
+    @asynccontextmanager
+    async def turn(self, server: str, task: str, wait: float) -> AsyncIterator[None]:
+        """Lets one user of the file at a time do `task` for `server`, in any process.
+
+        Raises `ConnectionFailed` if the turn has not come after `wait` seconds.
+        """
         with self._explained():
-            path = self._path.resolve()
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path = self._in_its_folder()
+            name = sha256(f"{task} {server}".encode()).hexdigest()[:16]
+            lock = path.with_name(f".{path.name}.{name}.lock")
+            # Never deleted, or two processes could each lock a file of that name.
+            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            give_up_at = anyio.current_time() + wait
+            while not _try_to_lock(descriptor):
+                if anyio.current_time() >= give_up_at:
+                    raise ConnectionFailed(f"Another program has not finished {task}.")
+                await anyio.sleep(LOCK_POLL)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _write(self, server: str, grant: Grant | None, may_add: bool) -> None:
+        with self._explained():
+            path = self._in_its_folder()
             with _locked(path.parent):
                 contents = self._read()
-                contents.grants[server] = Raw(msgspec.json.encode(grant))
+                if not (may_add or server in contents.grants):
+                    return
+                if grant is None:
+                    del contents.grants[server]
+                else:
+                    contents.grants[server] = Raw(msgspec.json.encode(grant))
                 _replace(path, msgspec.json.format(msgspec.json.encode(contents)))
+
+    def _in_its_folder(self) -> Path:
+        """The file's real path. Its folder is made if need be."""
+        path = self._path.resolve()
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return path
 
     def _read(self) -> _Contents:
         try:
-            data = self._path.read_bytes().removeprefix(BOM_UTF8)
+            data = decode_text(self._path.read_bytes())
         except FileNotFoundError:
-            data = b""
+            data = ""
         if not data.strip():
             return _Contents(FORMAT, {})
         version = msgspec.json.decode(data, type=_Version).format
@@ -84,11 +126,29 @@ class TokenFile:
             raise SignInFailed(
                 f"The token file {self._path} cannot be used: {error.strerror}."
             ) from None
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, ValueError):
             raise SignInFailed(
                 f"{self._path} is not a token file. "
                 "Delete it to sign in again, or pass another token_file=."
             ) from None
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    """False if someone else has the lock. Closing the descriptor releases it."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # Some network file systems have no locks.
+        pass
+    return True
 
 
 @contextmanager

@@ -42,7 +42,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -53,6 +53,7 @@ from arbormcp._declare.definitions import CacheScope, Definition, Tool
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._loops.loop import Shield
 from arbormcp._loops.waiting import DeadlineTimer
+from arbormcp._pages.signed_in import SignedInPages
 from arbormcp._store.store import Store
 from arbormcp._support.settings import Limits
 from arbormcp._threads.pool import Threads
@@ -150,6 +151,7 @@ class Services:
     session_asker: Asker
     admit: Callable[["Call"], None]  # Counts a call as in flight, or refuses it.
     detacher: Detacher | None = None
+    pages: SignedInPages = field(default_factory=SignedInPages)
     # With telemetry: writes the current span into the `_meta` of an outgoing request.
     inject_trace: Callable[[dict[str, Any]], None] | None = None
 

@@ -6,9 +6,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import anyio
 import msgspec
 
-from arbormcp._auth.bearer import METADATA_PATH
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.extension import HTTPRoute
+from arbormcp._oauth.metadata import RESOURCE_PATH
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal, StartupError
 from arbormcp._wire.principal import Principal
@@ -59,13 +59,11 @@ class App:
             raise
 
     def _check_routes(self, engine: Engine | None) -> None:
-        """Raise `StartupError` for a route on a path that signing in takes."""
+        """Raise `StartupError` for a route on a path of signing in, or a bad rule."""
         if engine is None or self._authenticator.oauth is None:
             return
-        routes = engine.registry.tables["route"].values()
-        if routes:
-            self._authenticator.start(engine)  # Only then does it know its paths.
-        for route in routes:
+        self._authenticator.start(engine)  # Only then does it know its paths.
+        for route in engine.registry.tables["route"].values():
             if self._is_metadata(route.path) or self._authenticator.route(route.path):
                 raise StartupError(
                     f"The route {route.name!r} is on a path that the server needs "
@@ -143,7 +141,7 @@ class App:
         await self._serve_route(route, exchange)
 
     def _is_metadata(self, path: str) -> bool:
-        is_below = f"{path}/".startswith(f"{METADATA_PATH}/")
+        is_below = f"{path}/".startswith(f"{RESOURCE_PATH}/")
         return is_below and self._authenticator.oauth is not None
 
     async def _serve_route(self, route: HTTPRoute, exchange: HTTPExchange) -> None:

@@ -6,9 +6,7 @@ from urllib.parse import quote
 
 from arbormcp._auth.bearer import (
     AuthorizationServer,
-    Endpoint,
     Hosting,
-    Json,
     ProtectedResource,
     fingerprint,
 )
@@ -23,6 +21,7 @@ from arbormcp._log.redaction import touch_secrets
 from arbormcp._support.tracebacks import log_incident
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Refusal, StartupError
+from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import Principal
 
 from .exchange import Fields, HTTPExchange, Rejection
@@ -63,7 +62,6 @@ class RequestAuthenticator:
         resources = [one for one in given if isinstance(one, ProtectedResource)]
         self.oauth = next(iter(resources), None)  # the one that clients are sent to
         self._login = _only_login(given)
-        self._endpoints: Mapping[str, Endpoint] = {}
         # A token may skip the queue only if no function of the user's comes before
         # its authenticator, since that function could answer otherwise.
         self._remembering: list[ProtectedResource] = []
@@ -81,6 +79,8 @@ class RequestAuthenticator:
 
     def start(self, engine: Engine) -> None:
         """Serve this run of the server from now on."""
+        if getattr(self, "_engine", None) is engine:
+            return
         self._engine = engine
         self._hooks = Hooks(engine.threads)
         if self._login is not None:
@@ -90,18 +90,19 @@ class RequestAuthenticator:
                 state_keys=engine.keys,
                 declared_scopes=self._declared,
                 server_name=engine.options.name,
+                pages=engine.services.pages,
             )
-            self._endpoints = self._login._start(hosting)
+            self._login._start(hosting)
 
     def route(self, path: str) -> HTTPRoute | None:
         """The sign-in endpoint at this path, if there is one."""
-        endpoint = self._endpoints.get(path)
+        endpoint = self._login._endpoint(path) if self._login else None
         if endpoint is None:
             return None
         return HTTPRoute(lambda peer, *asgi: endpoint(*asgi), public=True)
 
     def is_own_form(self, path: str, exchange: HTTPExchange) -> bool:
-        """Whether the request comes from the consent page, by its Origin."""
+        """Whether the request comes from one of `Login`'s pages, by its Origin."""
         if self._login is None:
             return False
         return self._login._is_own_form(path, exchange.raw_headers.get(b"origin", b""))
@@ -124,6 +125,9 @@ class RequestAuthenticator:
     async def by_authenticator(self, exchange: HTTPExchange) -> Principal:
         """Ask each authenticator in turn. Raises `Rejection` if all pass."""
         headers = exchange.headers
+        if self._login is not None:
+            # Each worker comes here before a person's first call.
+            self._login._note_mount(_root_path(exchange))
         for authenticator in self._others:
             try:
                 principal = await self._ask(authenticator, headers)
@@ -169,7 +173,7 @@ class RequestAuthenticator:
         self, authenticator: Verifier, headers: Mapping[str, str]
     ) -> Principal | None:
         call = self._hooks.call
-        if isinstance(authenticator, ProtectedResource) and authenticator._is_stock():
+        if isinstance(authenticator, ProtectedResource):
             return await authenticator._authenticate(headers, call)
         principal = await call(authenticator, headers)
         if not isinstance(principal, Principal | None):

@@ -1,0 +1,48 @@
+"""The seam through which a feature shows a page to one person, over HTTP."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Protocol
+
+from arbormcp._wire.principal import Principal
+
+if TYPE_CHECKING:
+    from .messages import Request, Response
+
+PageHandler = Callable[["Request", Principal, str], Awaitable["Response"]]
+"""Answers a GET or a POST, given the visitor and the `subject` of their link.
+
+The visitor has signed in at the identity provider in this browser, `allow=` admits
+them, and a POST comes from our own page. With a subject, they are also the very person
+whom the link was made for. With an empty one they may be anyone who is admitted. The
+principal has only an id. A `BadRequest` is shown as a page.
+"""
+
+
+class PageHost(Protocol):
+    """What identifies the person at a browser. `Login` is one."""
+
+    def url(self, name: str) -> str: ...
+
+    def link(self, principal: Principal, name: str, subject: str) -> str | None: ...
+
+
+class SignedInPages:
+    """The pages of one run, by name. Each worker adds its handlers when it starts."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[str, PageHandler] = {}
+        self.host: PageHost | None = None  # set once HTTP is served with a `Login`
+
+    def url(self, name: str) -> str | None:
+        """A page's own address, which anyone who is admitted can open."""
+        return self.host.url(name) if self.host else None
+
+    def link(self, principal: Principal | None, name: str, subject: str) -> str | None:
+        """An address that only this person can open, and that grants nothing itself.
+
+        None if they cannot sign in with a browser, as the holder of an API key cannot.
+        It works on every worker, and does not expire. `subject` can be read from it.
+        """
+        if self.host is None or principal is None:
+            return None
+        return self.host.link(principal, name, subject)
