@@ -1,8 +1,10 @@
 """Real child processes, spoken to over real pipes and sockets."""
 
+import itertools
 import json
 import os
 import queue
+import secrets
 import socket
 import subprocess
 import sys
@@ -19,6 +21,11 @@ KEY = "test-key-0123456789abcdef"
 MODERN = "2026-07-28"
 PREFIX = "io.modelcontextprotocol/"
 PATIENCE = 30
+# Redis Cluster also takes the port 10,000 above its own.
+FIRST_PORT, PORTS_PER_WORKER = 10_000, 1_250
+
+# From a random place, so that two test runs on one machine keep apart.
+_turns = itertools.count(secrets.randbelow(PORTS_PER_WORKER))
 
 
 def request(method, params=None, *, id=1, capabilities=None, meta=None):
@@ -84,8 +91,17 @@ def events(response):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free until the test binds it, also across a restart.
+
+    The system's own choice would not: it is from the range of outgoing connections,
+    and goes to the next that asks. So each xdist worker counts through a range below.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
+    for _ in range(PORTS_PER_WORKER):
+        port = FIRST_PORT + worker * PORTS_PER_WORKER + next(_turns) % PORTS_PER_WORKER
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, what="the condition"):
