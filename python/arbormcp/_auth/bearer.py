@@ -40,6 +40,7 @@ class Hosting(Struct, frozen=True):
     declared_scopes: Callable[[], Collection[str]]
     server_name: str
     pages: SignedInPages
+    end_streams: Callable[[Callable[[Principal], bool]], None]  # of those who match
 
 
 class TokenCache:

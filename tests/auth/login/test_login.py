@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from functools import partial
 
 import anyio
 import pytest
@@ -18,6 +19,7 @@ from tests.auth.login.rig import (
     REDIRECT,
     RESOURCE,
     STATE_KEY,
+    Visitor,
     error_of,
     is_dead_end,
     login_at,
@@ -94,6 +96,35 @@ async def test_a_stream_ends_with_its_access_token(visitor, monkeypatch):
     with anyio.fail_after(PATIENCE):
         stream = await visitor.post("/mcp", json=message, headers=headers)
     assert "subscriptions/acknowledged" in stream.text
+    assert await visitor.status(tokens) == 401
+
+
+@pytest.mark.anyio
+async def test_a_stream_ends_when_its_sign_in_is_revoked(visitor):
+    tokens, opened = await visitor.sign_in(), anyio.Event()
+    message = request("subscriptions/listen", {"notifications": {}})
+    message["params"]["notifications"]["toolsListChanged"] = True
+    headers = headers_for(message) | bearer(tokens["access_token"])
+
+    async def watched(scope, receive, send):
+        async def noting(event):
+            await send(event)
+            if b"acknowledged" in event.get("body", b""):
+                opened.set()
+
+        await visitor.app(scope, receive, noting)
+
+    with anyio.fail_after(PATIENCE):
+        async with (
+            Visitor(watched, None) as listener,
+            anyio.create_task_group() as group,
+        ):
+            group.start_soon(
+                partial(listener.post, "/mcp", json=message, headers=headers)
+            )
+            await opened.wait()
+            form = {"token": tokens["refresh_token"], "client_id": visitor.client_id}
+            await visitor.post("/oauth/revoke", data=form)
     assert await visitor.status(tokens) == 401
 
 

@@ -198,6 +198,7 @@ class Service:
 
         self._forgettings += 1
         self.seen.forget(holds_it)
+        self._hosting.end_streams(holds_it)
 
     async def _forget_all(self) -> None:
         """Any grant may have ended while the store was out of reach."""
