@@ -14,7 +14,7 @@ import anyio
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.messages import Handlers, Json
+from arbormcp._client.messages import Handlers
 from arbormcp._client.remote import Remote
 from arbormcp._client.results import LogMessage, Progress
 from arbormcp._client.stdio.transport import StdioTransport
@@ -22,6 +22,7 @@ from arbormcp._contract.file import SECTIONS
 from arbormcp._support.settings import is_set, setting
 from arbormcp._support.urls import is_loopback
 from arbormcp._wire.errors import METHOD_NOT_FOUND, Error, RPCError
+from arbormcp._wire.messages import Json
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST, Revision
 

@@ -18,7 +18,7 @@ from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._native import ERROR, RESULT
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
-from arbormcp._wire.messages import notification, request
+from arbormcp._wire.messages import Json, notification, request
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
@@ -30,7 +30,6 @@ from .messages import (
     NO_HANDLERS,
     Failure,
     Handlers,
-    Json,
     complete,
     convert,
     decode,

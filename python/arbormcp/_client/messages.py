@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._support.settings import MIB
-from arbormcp._wire.messages import Json as Json
+from arbormcp._wire.messages import Json
 
 from .errors import not_mcp
 

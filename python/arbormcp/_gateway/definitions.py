@@ -12,7 +12,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from arbormcp._client.messages import Json
 from arbormcp._declare.arguments import Arguments
 from arbormcp._declare.definitions import (
     Completer,
@@ -36,7 +35,7 @@ from arbormcp._wire.listings import (
     ToolAnnotations,
     ToolInfo,
 )
-from arbormcp._wire.messages import present
+from arbormcp._wire.messages import Json, present
 from arbormcp._wire.revisions import Revision
 
 from .forwarding import Forwarder

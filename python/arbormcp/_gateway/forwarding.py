@@ -21,7 +21,7 @@ from msgspec import Raw, Struct, field
 from arbormcp._client.call_rounds import IDLE_ROUND_SECONDS
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed, TimedOut, call_has_begun, not_mcp
-from arbormcp._client.messages import NO_HANDLERS, Handlers, Json, convert
+from arbormcp._client.messages import NO_HANDLERS, Handlers, convert
 from arbormcp._client.task_polling import TaskCancelled, TaskPoller
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
@@ -38,7 +38,7 @@ from arbormcp._wire.errors import (
     RPCError,
     ToolError,
 )
-from arbormcp._wire.messages import WireResult
+from arbormcp._wire.messages import Json, WireResult
 from arbormcp._wire.params import (
     NO_META,
     PREFIX,

@@ -10,7 +10,6 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from arbormcp._client.messages import Json
 from arbormcp._core.call.call import Call
 from arbormcp._core.methods.extension import Extension, Source
 from arbormcp._core.methods.server_run import ServerRun
@@ -30,7 +29,7 @@ from arbormcp._wire.errors import (
     RPCError,
 )
 from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
-from arbormcp._wire.messages import quoted
+from arbormcp._wire.messages import Json, quoted
 
 from . import list_sync
 from .definitions import forwarder_of

@@ -9,7 +9,7 @@ import anyio
 
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.messages import Json, convert
+from arbormcp._client.messages import convert
 from arbormcp._client.remote import Remote
 from arbormcp._declare.definitions import Kind
 from arbormcp._log.logger import get_logger
@@ -18,6 +18,7 @@ from arbormcp._support.retry import Backoff, keep_trying
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, Error, RPCError
 from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
+from arbormcp._wire.messages import Json
 
 MAX_ENTRIES = 50_000
 MAX_LIST_BYTES = 64 * MIB

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from arbormcp._client.errors import not_mcp
-from arbormcp._client.messages import Json, convert, decode
+from arbormcp._client.messages import convert, decode
 from arbormcp._declare.blocks import block_from_wire, block_to_wire
 from arbormcp._declare.header_params import mirrored_arguments
 from arbormcp._declare.injection import Provider
@@ -21,7 +21,7 @@ from arbormcp._declare.unchecked import UncheckedOutput
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import Text, ToolResult
 from arbormcp._wire.errors import ArgumentError
-from arbormcp._wire.messages import WireResult
+from arbormcp._wire.messages import Json, WireResult
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import Revision
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from arbormcp._client.messages import Json
 from arbormcp._core.call.context import Context
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._declare.definitions import Definition, Kind, Template
@@ -24,7 +23,7 @@ from arbormcp._support.patterns import Pattern
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import LISTINGS
-from arbormcp._wire.messages import quoted
+from arbormcp._wire.messages import Json, quoted
 
 from .definitions import Builder, forwarder_of
 from .forwarding import Facilities, Forwarder

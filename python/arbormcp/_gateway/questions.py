@@ -6,12 +6,12 @@ import msgspec
 from msgspec import Struct
 
 from arbormcp._client.errors import not_mcp
-from arbormcp._client.messages import Json, convert
+from arbormcp._client.messages import convert
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import RerunHandler
 from arbormcp._schema.forms import Form, for_first_forms
 from arbormcp._wire.errors import Declined
-from arbormcp._wire.messages import present
+from arbormcp._wire.messages import Json, present
 from arbormcp._wire.params import Capabilities, Feature
 
 # Its name in the request state, which is a stored format.

@@ -20,7 +20,6 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.messages import Json
 from arbormcp._client.remote import Remote
 from arbormcp._client.subscriptions import UPDATED, URIS
 from arbormcp._core.methods.server_run import ServerRun
@@ -32,6 +31,7 @@ from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.retry import Backoff, keep_trying
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, RPCError
+from arbormcp._wire.messages import Json
 
 MAX_SUBSCRIBED = 10_000  # URIs on one connection.
 MAX_LEASES = 100_000  # URIs that other workers listen to.

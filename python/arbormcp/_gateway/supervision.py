@@ -26,7 +26,7 @@ import msgspec
 from arbormcp._client.answers import CAPABILITIES
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed, SignInFailed, TimedOut
-from arbormcp._client.messages import Handlers, Json
+from arbormcp._client.messages import Handlers
 from arbormcp._client.negotiation import Handshake
 from arbormcp._client.remote import Remote
 from arbormcp._core.call.call import Call
@@ -39,6 +39,7 @@ from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.retry import Backoff, keep_trying
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import INVALID_REQUEST, Error, RPCError
+from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import SHARED_KEY_NAME
 
 from .list_sync import KINDS, ListSync

@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from arbormcp._client.errors import ConnectionFailed
-from arbormcp._client.messages import Handlers, Json
+from arbormcp._client.messages import Handlers
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.quotas import share_of
 from arbormcp._core.methods.server_run import ServerRun
@@ -48,6 +48,7 @@ from arbormcp._wire.errors import (
     RPCError,
     ToolError,
 )
+from arbormcp._wire.messages import Json
 
 from .supervision import PooledConnection, reason
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
-from arbormcp._client.messages import Json
 from arbormcp._client.negotiation import Handshake
 from arbormcp._client.remote import Remote
 from arbormcp._core.call.call import Call
@@ -21,6 +20,7 @@ from arbormcp._core.call.context import Context
 from arbormcp._declare.definitions import Kind
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
+from arbormcp._wire.messages import Json
 
 from .mounts import Place
 from .subscriptions import OtherWorkers
