@@ -11,7 +11,7 @@ import msgspec
 
 from arbormcp._schema.signatures import signature_of
 from arbormcp._schema.writer import encode_untyped
-from arbormcp._support.callables import is_async, label
+from arbormcp._support.callables import Function, is_async, label
 from arbormcp._wire.errors import DefinitionError, ResultError
 
 from .arguments import Arguments
@@ -27,7 +27,6 @@ from .definitions import (
     Tool,
 )
 from .options import (
-    Function,
     Options,
     PromptOptions,
     ResourceOptions,

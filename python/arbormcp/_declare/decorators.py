@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from arbormcp._support.callables import label
+from arbormcp._support.callables import Function, label
 from arbormcp._wire.errors import DefinitionError
 
 from .builders import build_prompt, build_resource, build_tool
 from .definitions import Binding, Definition
-from .options import Function, PromptOptions, ResourceOptions, ToolOptions
+from .options import PromptOptions, ResourceOptions, ToolOptions
 
 F = TypeVar("F", bound=Function)
 

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, ClassVar
 
 from arbormcp._schema.signatures import signature_of
-from arbormcp._support.callables import is_async, label
+from arbormcp._support.callables import Function, is_async, label
 from arbormcp._wire.errors import DefinitionError, missing_extra
 
 from .arguments import Arguments
 from .definitions import Binding, Definition, Kind
-from .options import Function, require, scopes_of, timeout_of
+from .options import require, scopes_of, timeout_of
 
 try:
     import python_multipart  # noqa: F401

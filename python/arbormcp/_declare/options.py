@@ -12,14 +12,12 @@ import msgspec
 
 from arbormcp._schema.encoding import encode
 from arbormcp._schema.signatures import signature_of
-from arbormcp._support.callables import is_async, label
+from arbormcp._support.callables import Function, is_async, label
 from arbormcp._wire.errors import DefinitionError, ResultError
 from arbormcp._wire.listings import ToolAnnotations
 from arbormcp._wire.principal import scope_set
 
 from .definitions import CacheScope
-
-Function = Callable[..., Any]
 
 MAX_CACHE_TTL = 1e12
 

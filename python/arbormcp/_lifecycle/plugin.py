@@ -14,11 +14,10 @@ from arbormcp._declare.builders import build_list, build_method
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.node import Middleware, RunState, ServerNode
-from arbormcp._declare.options import Function
 from arbormcp._declare.services import definitions_of
 from arbormcp._log.logger import Logger, get_logger
 from arbormcp._loops.current import being_cancelled, current_loop, name_loop
-from arbormcp._support.callables import is_async, label
+from arbormcp._support.callables import Function, is_async, label
 from arbormcp._support.retry import Backoff
 from arbormcp._wire.errors import DefinitionError, Error
 

@@ -11,7 +11,7 @@ from arbormcp._declare.apps_and_skills import FileDeclarations
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
 from arbormcp._declare.node import Middleware, ServerNode
-from arbormcp._declare.options import Function, cache_hint, icons_of, max_tokens_of
+from arbormcp._declare.options import cache_hint, icons_of, max_tokens_of
 from arbormcp._declare.services import (
     check_buildable,
     definitions_of,
@@ -21,7 +21,7 @@ from arbormcp._declare.services import (
 from arbormcp._lifecycle.parts import instance_part, lifespan_part, use
 from arbormcp._lifecycle.plugin import Plugin
 from arbormcp._schema.signatures import signature_of
-from arbormcp._support.callables import label
+from arbormcp._support.callables import Function, label
 from arbormcp._support.settings import Limits
 from arbormcp._wire.errors import DefinitionError, NotFound
 
