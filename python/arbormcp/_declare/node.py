@@ -34,6 +34,14 @@ class Builders(Protocol):
         """A resource for each file of each skill."""
 
 
+class Attachment(Protocol):
+    """What a higher floor keeps on a node. Only that floor looks inside it."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+
 class ServerNode:
     """A server's definitions, middleware and parts, as every floor above sees them."""
 
@@ -47,11 +55,9 @@ class ServerNode:
         self.middleware: list[Middleware] = []
         self.listing_hooks: list[Middleware] = []  # Those that see listings too.
         # What has a lifecycle, in starting order. Mounted nodes are among them.
-        self.parts: list[object] = []
+        self.parts: list[Attachment | ServerNode] = []
         self.children: list[tuple[ServerNode, str | None]] = []  # With each namespace.
-        self.remotes: list[
-            object
-        ] = []  # The gateway's record of each mounted `Remote`.
+        self.remotes: list[Attachment] = []  # One for each mounted `Remote`.
         # One entry for each run that serves this node, for as long as it does.
         self.runs: list[RunState] = []
         self.resource_watchers: list[Callable[[str], Awaitable[None]]] = []

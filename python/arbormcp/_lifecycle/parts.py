@@ -33,7 +33,6 @@ class Run(NamedTuple):
 
     threads: Threads
     state: RunState
-    engine: Any  # For a part that installs an extension.
 
 
 class Part(NamedTuple):

@@ -260,7 +260,7 @@ class Launcher:
             store = Part("The store", lambda run: engine.broadcasts.connected())
             parts.insert(0, store)
         last = Part("The server", serving, engine.longest_stop)
-        run = Run(engine.threads, engine.services.state, engine)
+        run = Run(engine.threads, engine.services.state)
         return Supervisor(parts, last, run, engine.limits)
 
     @asynccontextmanager

@@ -24,7 +24,7 @@ from .replies import failure_reply, incident, refuse, unfinished
 MAX_HELD_BYTES = 512 * MIB
 # A stopped call's answer waits this long for the handler, so that quick cleanup is done
 # by the time that the client hears.
-MOMENT = 0.1
+UNWIND_SECONDS = 0.1
 
 _DERAILED = "cancelled its own task, or returned with a cancel scope still open"
 
@@ -188,7 +188,7 @@ class InFlight:
             self._interrupt(call, self._limits.cleanup_timeout)
             return
         call.final_error = final_error
-        self._interrupt(call, MOMENT)
+        self._interrupt(call, UNWIND_SECONDS)
         # Told before anything unwinds, unless a question has to be withdrawn first.
         if call.questions is None and not call.pauses:
             self._conclude(call, None)
@@ -225,7 +225,7 @@ class InFlight:
         if not call.stopped:
             call.timed_out = True
             log.warning("%s timed out after %g s", call.name, call.timeout)
-            self._interrupt(call, MOMENT)
+            self._interrupt(call, UNWIND_SECONDS)
 
     def _interrupt(self, call: Call, answer_within: float) -> None:
         # Once only: a second cancellation would cut the handler's cleanup short.

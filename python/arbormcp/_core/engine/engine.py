@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call, Options, Services
-from arbormcp._core.call.in_flight import MOMENT, InFlight, Serve
+from arbormcp._core.call.in_flight import UNWIND_SECONDS, InFlight, Serve
 from arbormcp._core.call.question_delivery import (
     SessionAsker,
     StatelessAsker,
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from arbormcp._core.methods.selection import Selection
 
 # After the grace period: how long a client that takes nothing is waited for.
-LAST_WORDS = 0.5
+FLUSH_SECONDS = 0.5
 THREAD_POLL = 0.02
 MANY_CALLS = 1000
 
@@ -123,7 +123,7 @@ class Engine:
         self.deadline = math.inf  # The end of the grace period.
         self._patience_for_threads = math.inf
         self.longest_stop = (
-            limits.grace_period + limits.cleanup_timeout + 4 * LAST_WORDS
+            limits.grace_period + limits.cleanup_timeout + 4 * FLUSH_SECONDS
         )
 
     @property
@@ -191,7 +191,7 @@ class Engine:
         self.session_asker.abandon(key)
 
     def hurry(self) -> None:
-        """Nobody is left to answer, so threads get only the cleanup time-out."""
+        """The client has gone, so at shutdown threads get only the cleanup time-out."""
         self._patience_for_threads = self.limits.cleanup_timeout
 
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
@@ -241,14 +241,14 @@ class Engine:
             # Unwinding thousands of calls sets off collections that outlast it.
             if len(late) >= MANY_CALLS:
                 until_the_end.enter_context(collector_paused())
-            with anyio.move_on_after(2 * MOMENT):
+            with anyio.move_on_after(2 * UNWIND_SECONDS):
                 for call in late:
                     self.in_flight.stop(call, _shutdown_error(call))
                 await self.in_flight.emptied()
         self.drained.set()
 
     async def _wind_up(self, background: TaskGroup) -> None:
-        """Everyone has been answered. What still runs may yet need the lifespan."""
+        """Wait for handlers that outlast their reply: they may need the lifespan."""
         with anyio.move_on_after(self.limits.cleanup_timeout):
             await self.in_flight.emptied()
         deadline = min(self.deadline, anyio.current_time() + self._patience_for_threads)
@@ -267,13 +267,13 @@ class Engine:
         self.in_flight.close()
 
     def _initialized(self, call: Call) -> None:
-        """A local session has no request for its stream, so it gets one unasked."""
+        """Open the notification stream of a local session, which has no GET."""
         peer = call.peer
         if peer.session and peer.streams and not peer.remote and self.loop is not None:
             self.spawn(self.subscriptions.follow(call, peer.session))
 
     async def _resource_updated(self, uri: str) -> None:
-        """In whichever thread made the change, which may run a loop of its own."""
+        """Called in whichever thread made the change, which may have its own loop."""
         loop = self.loop
         if threading.get_ident() == self._thread:
             await self.subscriptions.announce("updated", uri)
@@ -287,7 +287,7 @@ class Engine:
             self.install(build)
 
     def _definition_changed(self, definition: Definition, added: bool) -> None:
-        """In whichever thread made the change."""
+        """Called in whichever thread made the change, so it hands over to the loop."""
         if added:
             self.accept(definition)
             self.catalog.note_arrival(definition)
@@ -304,6 +304,7 @@ class Engine:
             loop.call_from_thread(partial(self._announce_list, name))
 
     def _announce_list(self, name: str) -> None:
+        # Before the notification, so that a change from now on gets one of its own.
         self._unannounced.discard(name)
         self._announce("changed", name)
 

@@ -14,7 +14,7 @@ from wsgiref.handlers import format_date_time
 
 import anyio
 
-from arbormcp._core.engine.engine import LAST_WORDS, Engine
+from arbormcp._core.engine.engine import FLUSH_SECONDS, Engine
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import running_asyncio
 from arbormcp._support.tuning import limit_read_size
@@ -72,7 +72,9 @@ async def serve_http(
 
     async def abort_after_deadline() -> None:
         await engine.drained.wait()
-        await anyio.sleep_until(max(engine.deadline, anyio.current_time() + LAST_WORDS))
+        await anyio.sleep_until(
+            max(engine.deadline, anyio.current_time() + FLUSH_SECONDS)
+        )
         abort_connections(address)
 
     hint = faster_server_hint(config) if running_asyncio() else ""
@@ -115,7 +117,7 @@ async def _hypercorn(
     settings.backlog = BACKLOG
     settings.errorlog = logging.getLogger("hypercorn.error")
     settings.errorlog.setLevel(logging.WARNING)
-    settings.graceful_timeout = engine.limits.grace_period + 3 * LAST_WORDS
+    settings.graceful_timeout = engine.limits.grace_period + 3 * FLUSH_SECONDS
     # On HTTP/2 the request past this limit would fail.
     settings.keep_alive_max_requests = sys.maxsize
     settings.keep_alive_timeout = IDLE_SECONDS
@@ -141,7 +143,7 @@ async def _hypercorn(
         """On trio, a connection that gets a request as it closes waits for ever."""
         await engine.drained.wait()
         while not scope.cancel_called:
-            await anyio.sleep(LAST_WORDS)
+            await anyio.sleep(FLUSH_SECONDS)
             if not requests:
                 scope.cancel()
 

@@ -14,7 +14,7 @@ import anyio
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.call.replies import failure_reply
-from arbormcp._core.engine.engine import LAST_WORDS, Engine
+from arbormcp._core.engine.engine import FLUSH_SECONDS, Engine
 from arbormcp._native import REQUEST, Framer
 from arbormcp._support.settings import MIB
 
@@ -179,7 +179,7 @@ class Stdio(Peer):
         engine, outbox = self._engine, self._outbox
         outbox.flush()
         stalled_at = anyio.current_time() - (monotonic() - outbox.progressed_at)
-        deadline = max(engine.deadline, stalled_at) + LAST_WORDS
+        deadline = max(engine.deadline, stalled_at) + FLUSH_SECONDS
         with anyio.CancelScope(deadline=deadline + engine.limits.cleanup_timeout):
             while outbox.backlog:
                 progressed_at = outbox.progressed_at
@@ -188,7 +188,7 @@ class Stdio(Peer):
                 outbox.write_backlog()  # Unwinding calls may have taken every turn.
                 if outbox.progressed_at == progressed_at:
                     return
-                deadline = anyio.current_time() + LAST_WORDS
+                deadline = anyio.current_time() + FLUSH_SECONDS
 
     async def _watch_output(self) -> None:
         while not hung_up(self._pipes.sink):
