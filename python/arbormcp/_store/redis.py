@@ -15,6 +15,7 @@ from arbormcp._log.redaction import redact
 from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
 
 from .store import FORMAT, Receive, Resync
+from .work_queue import LocalQueue, WorkQueue
 
 try:
     from coredis import BaseConnection
@@ -48,6 +49,15 @@ _TAKE = """
 local value = redis.call('GET', KEYS[1])
 redis.call('DEL', KEYS[1])
 return value
+"""
+_REPLACE_IF = """
+if redis.call('GETRANGE', KEYS[1], 0, #ARGV[1] - 1) ~= ARGV[1] then return 0 end
+if ARGV[3] then
+    redis.call('SET', KEYS[1], ARGV[3], 'PX', ARGV[2])
+else
+    redis.call('DEL', KEYS[1])
+end
+return 1
 """
 
 log = get_logger("arbormcp.store")
@@ -132,6 +142,17 @@ class RedisStore:
 
     async def replace(self, key: str, value: bytes, ttl: float) -> bool:
         return await self._set(key, value, ttl, b"XX")
+
+    async def replace_if(
+        self, key: str, prefix: bytes, value: bytes | None, ttl: float
+    ) -> bool:
+        arguments = [prefix, _milliseconds(ttl), *([] if value is None else [value])]
+        key = self._prefix + key
+        return bool(await self._ask(b"EVAL", _REPLACE_IF, 1, key, *arguments))
+
+    def work_queue(self, lease: float) -> WorkQueue:
+        """Other workers find a task only when a client asks them about it."""
+        return LocalQueue(lease)
 
     async def get(self, key: str) -> bytes | None:
         value: bytes | None = await self._ask(b"GET", self._prefix + key)

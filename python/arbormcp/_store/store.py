@@ -5,11 +5,14 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from heapq import heapify, heappop, heappush
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import msgspec
 
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
+
+if TYPE_CHECKING:
+    from .work_queue import WorkQueue
 
 T = TypeVar("T")
 
@@ -80,6 +83,18 @@ class Store(Protocol):
     async def replace(self, key: str, value: bytes, ttl: float) -> bool:
         """Write a record only if there is one. Gives whether it was written."""
 
+    async def replace_if(
+        self, key: str, prefix: bytes, value: bytes | None, ttl: float
+    ) -> bool:
+        """Write a record, or with None remove it, if it begins with `prefix`.
+
+        Gives whether it did. A record that opens with the name of whoever may write
+        it is thus fenced against everyone else.
+        """
+
+    def work_queue(self, lease: float) -> "WorkQueue":
+        """The server's one queue, whose entries are hidden for `lease` at a time."""
+
     async def get(self, key: str) -> bytes | None:
         """The record, if there is one."""
 
@@ -144,6 +159,23 @@ class LocalStore:
             return False
         self._write(key, value, now + ttl)
         return True
+
+    async def replace_if(
+        self, key: str, prefix: bytes, value: bytes | None, ttl: float
+    ) -> bool:
+        now = self._expire()
+        if key not in self._records or not self._records[key][0].startswith(prefix):
+            return False
+        if value is None:
+            self._remove(key)
+        else:
+            self._write(key, value, now + ttl)
+        return True
+
+    def work_queue(self, lease: float) -> "WorkQueue":
+        from .work_queue import LocalQueue
+
+        return LocalQueue(lease)
 
     async def get(self, key: str) -> bytes | None:
         self._expire()
