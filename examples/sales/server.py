@@ -48,7 +48,7 @@ def show_sales(year: int) -> ToolResult:
 
 
 @server.tool(visibility=["app"], annotations=ToolAnnotations.READ_ONLY)
-def load_year(year: int) -> Sales:
+def load_year(year: int = max(UNITS)) -> Sales:
     """The figures for the chart's buttons. Hosts do not offer this to the model."""
     return sales_in(year)
 

@@ -46,7 +46,17 @@ async function visit(mode) {
   await frame.getByRole("button", { name: "Previous year" }).click();
   const after = await chartOf(frame, 2024);
   await page.screenshot({ path: screenshot });
-  return { host, before, after, calls, errors };
+  const firstCalls = [...calls];
+
+  const complaints = [];
+  for (const trouble of [{ input: { year: 2030 } }, { cancels: true }]) {
+    await page.evaluate((call) => window.showTool(call), { ...call, ...trouble });
+    await frame.getByRole("heading", { name: "No figures" }).waitFor();
+    complaints.push(await frame.getByRole("alert").textContent());
+    await frame.getByRole("button", { name: "Previous year" }).click();
+    await chartOf(frame, trouble.cancels ? 2024 : 2025);
+  }
+  return { host, before, after, calls: firstCalls, complaints, errors };
 }
 
 try {

@@ -12,7 +12,7 @@ import {
 const STRICT_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
 
 // Calls a tool and shows its page. Gives what the host learned on the way.
-window.showTool = async ({ url, key, mode, name, input }) => {
+window.showTool = async ({ url, key, mode, name, input, cancels }) => {
   const host = { name: "host", version: "1.0.0" };
   const extensions = { "io.modelcontextprotocol/ui": { mimeTypes: [RESOURCE_MIME_TYPE] } };
   const client = new Client(host, { capabilities: { extensions }, versionNegotiation: { mode } });
@@ -34,7 +34,8 @@ window.showTool = async ({ url, key, mode, name, input }) => {
   bridge.onsizechange = ({ height }) => (frame.style.height = `${height}px`);
   bridge.oninitialized = async () => {
     await bridge.sendToolInput({ arguments: input });
-    await bridge.sendToolResult(result);
+    if (cancels) await bridge.sendToolCancelled({});
+    else await bridge.sendToolResult(result);
   };
   await bridge.connect(new PostMessageTransport(frame.contentWindow, frame.contentWindow));
   frame.srcdoc = page.text;

@@ -32,6 +32,10 @@ def test_the_chart_shows_and_its_button_calls_a_tool(node, tmp_path):
             ["show_sales", {"year": 2025}],
             ["load_year", {"year": 2024}],
         ]
+        assert visit["complaints"] == [
+            "There are figures for 2023 to 2025 only.",
+            "The call was cancelled.",
+        ]
         assert visit["host"] == {
             "declared": True,
             "isPage": True,
