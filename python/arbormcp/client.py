@@ -141,8 +141,10 @@ class Client(BaseClient):
         self._held = ContextTask(connecting)
         try:
             self._connection = await self._held.opened()
-        except BaseException:
+        except BaseException as error:
             await self.__aexit__()
+            if isinstance(error, SignInFailed):  # Its one line says all that there is.
+                raise error.with_traceback(None) from None
             raise
         return self
 

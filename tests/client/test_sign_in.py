@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 from base64 import b64decode, urlsafe_b64encode
 from contextlib import suppress
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -22,7 +23,7 @@ from arbormcp.client import (
     SignInFailed,
 )
 from tests.client.website import serving
-from tests.support import free_port
+from tests.support import free_port, wait_until
 
 pytestmark = pytest.mark.anyio
 
@@ -273,7 +274,9 @@ async def test_offline_access_that_is_listed_and_then_refused(provider, path):
     provider.metadata = {"scopes_supported": ["offline_access"]}
     provider.refuses_offline = True
     await use(provider, path)
-    assert provider.sign_ins == 2
+    provider.valid.clear()
+    await use(provider, path)
+    assert (provider.sign_ins, provider.registrations) == (3, 2)
 
 
 async def test_a_tenant_that_declares_another_issuer_needs_it_named(provider, path):
@@ -331,6 +334,7 @@ async def test_the_last_page_lingers_and_tells_the_truth(provider, path, denies)
 
     with suppress(SignInFailed):
         await use(provider, path, visit)
+    await anyio.to_thread.run_sync(wait_until, lambda: visits)
     start, last, first_text = visits[0]
     await anyio.to_thread.run_sync(visit, last)  # a reload
     assert visits[1][2] == first_text
@@ -338,6 +342,21 @@ async def test_the_last_page_lingers_and_tells_the_truth(provider, path, denies)
     provider.denies = False
     await anyio.to_thread.run_sync(visit, start)  # Back, and Allow
     assert ("your first answer" if denies else "You are signed in") in visits[2][2]
+
+
+async def test_the_last_page_waits_to_learn_whether_the_code_worked(provider, path):
+    provider.issue = lambda visit: visit.answer(401, {"error": "invalid_client"})
+    pages, has_read = [], threading.Event()
+
+    def visit(url):
+        with urlopen(url, timeout=30) as page:
+            pages.append(page.read().decode())
+        has_read.set()
+
+    with pytest.raises(SignInFailed, match="invalid_client"):
+        await use(provider, path, visit)
+    assert await anyio.to_thread.run_sync(has_read.wait, 30)
+    assert "not signed in" in pages[0] and "invalid_client" in pages[0]
 
 
 async def test_a_token_is_renewed_before_it_ends(provider, path):

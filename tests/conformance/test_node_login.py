@@ -4,9 +4,10 @@ import json
 import re
 import shutil
 import subprocess
+import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from html import unescape
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from arbormcp import Client, Remote
 from arbormcp.auth import OAuth
-from arbormcp.client import BrowserLogin
+from arbormcp.client import BrowserLogin, SignInFailed
 from tests.auth.login.documents import running_site
 from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET
 from tests.support import free_port, serving_http
@@ -192,6 +193,37 @@ def test_the_typescript_client_in_a_browser(node, fleet, version, mount, by_docu
     seen = json.loads(node("login_client.mjs", *arguments))
     assert seen["complaints"] == []
     check_flow(seen["consents"], seen["results"], by_document)
+
+
+@pytest.mark.parametrize(
+    ("path", "headings"),
+    [
+        ("another account", ["This account is not allowed", "You are signed in"]),
+        ("second thoughts", ["You are not signed in", "You are not signed in"]),
+    ],
+)
+def test_what_a_person_sees_on_a_phone(node, fleet, tmp_path, path, headings):
+    seen = []
+
+    def visit(url):
+        arguments = shutil.which("chromium"), url, path, tmp_path
+        try:
+            seen.extend(json.loads(node("login_pages.mjs", *arguments)))
+        finally:
+            left.set()
+
+    async def use():
+        auth = BrowserLogin(token_file=tmp_path / "tokens.json", open_browser=visit)
+        with suppress(SignInFailed):
+            async with Client(fleet.bases[""] + "/mcp", auth=auth):
+                return True
+
+    left = threading.Event()
+    assert bool(anyio.run(use)) == (path == "another account")
+    assert left.wait(120)
+    assert [page["heading"] for page in seen[1:]] == headings
+    assert all(page["fits"] and page["title"] for page in seen)
+    assert ("eve" if path == "another account" else "Deny") in seen[1]["text"]
 
 
 @pytest.mark.parametrize("mount", MOUNTS, ids=["root", "mounted"])

@@ -3,16 +3,25 @@
 import secrets
 import time
 
+import httpx2
+import mcp
 import pytest
+from mcp.client import oauth
+from mcp.client.streamable_http import streamable_http_client
 
+from arbormcp import Client
+from arbormcp.client import EnterpriseLogin, SignInFailed
 from tests.auth.login.rig import (
     ORIGIN,
     RESOURCE,
+    STATE_KEY,
     error_of,
     login_at,
     serving,
     set_variables,
 )
+from tests.support import free_port, serving_http
+from tests.support.guarded import GUARDED
 from tests.support.issuer import running_issuer
 
 pytestmark = pytest.mark.anyio
@@ -134,3 +143,51 @@ async def test_a_sub_rule_names_nobody_at_another_issuer(provider, monkeypatch):
             assert error_of(namesake) == "invalid_grant"
             tokens = (await present(visitor, assertion(company, sub="bob"))).json()
             assert (await visitor.whoami(tokens))["id"] == f"{company.url}#bob"
+
+
+@pytest.fixture
+def origin(provider):
+    """A server process that takes the provider's assertions from the client `desk`."""
+    port = free_port()
+    variables = {
+        "PROVIDER": provider.url,
+        "CLIENT_ID": "our-app",
+        "CLIENT_SECRET": "unused-in-these-tests",
+        "RESOURCE": f"http://127.0.0.1:{port}/mcp",
+        "ALLOW": "sub=ada read",
+        "ASSERTION_ISSUERS": provider.url,
+        "ASSERTION_CLIENTS": "desk=the-desks-secret",
+    }
+    env = {f"MCP_LOGIN_{name}": value for name, value in variables.items()}
+    with serving_http(GUARDED, env=env | {"MCP_STATE_KEY": STATE_KEY}, port=port):
+        yield f"http://127.0.0.1:{port}"
+
+
+async def test_the_official_client_and_ours_sign_in_with_one(provider, origin):
+    url, ada = origin + "/mcp", f"{provider.url}#ada"
+
+    def issue(issuer, resource):
+        return assertion(provider, aud=issuer, resource=resource)
+
+    async def issue_for(context):
+        return issue(context.issuer, context.resource)
+
+    desk = {"client_id": "desk", "client_secret": "the-desks-secret"}
+    settings = oauth.ServerSettings(
+        client=oauth.RegisteredClient(issuer=origin, **desk),
+        grant=oauth.jwt_bearer(issue_for),
+        scopes=["read"],
+    )
+    store = oauth.InMemoryOAuthStore()
+    app = oauth.OAuthApp("Desk", store=store, server_settings={url: settings})
+    async with (
+        httpx2.AsyncClient(auth=app.auth(url, user_id="ada"), trust_env=False) as http,
+        mcp.Client(streamable_http_client(url, http_client=http)) as theirs,
+    ):
+        assert (await theirs.call_tool("whoami")).structured_content["id"] == ada
+
+    async with Client(url, auth=EnterpriseLogin(**desk, assertion=issue)) as ours:
+        assert ada in (await ours.call_tool("whoami")).text
+    wrong = EnterpriseLogin(**desk, assertion=lambda *_: assertion(provider, typ="JWT"))
+    with pytest.raises(SignInFailed, match="invalid_grant"):
+        await Client(url, auth=wrong).__aenter__()

@@ -10,7 +10,7 @@ import anyio
 import httpx
 from msgspec.structs import replace
 
-from arbormcp._client.errors import SignInFailed
+from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._loops.tasks import background
 from arbormcp._oauth.metadata import OFFLINE_ACCESS, ServerMetadata
 from arbormcp._oauth.token_endpoint import PRIVATE_KEY_JWT, ClientIdentity
@@ -203,8 +203,9 @@ class BrowserLogin(Bearer):
                 return stored
             if previous is not None and previous.issuer != issuer.issuer:
                 previous = None
-            needed = self._scopes_for(challenge, previous, protection.scopes)
-            scopes = with_offline_access(needed, issuer)
+            scopes = self._scopes_for(challenge, previous, protection.scopes)
+            if previous is None or not previous.scopes:  # Or else that has been tried.
+                scopes = with_offline_access(scopes, issuer)
             try:
                 grant = await self._code_flow(server, protection, scopes, previous)
             except RefusedByIssuer as error:
@@ -244,13 +245,10 @@ class BrowserLogin(Bearer):
             wanted = replace(wanted, registered_redirect=registered)
             flow = CodeFlow.begin(issuer, wanted, callback.uri)
             try:
-                fields = await self._visit(
-                    flow.authorization_url(callback.state), callback
-                )
+                return await self._visit(flow, callback)
             finally:
                 if previous is not None and known and callback.fields is None:
                     await self._forget_registration(server, previous)
-        return await flow.finish(fields, self._key)
 
     def _given_identity(self, issuer: ServerMetadata) -> ClientIdentity | None:
         if self._client_id:
@@ -268,10 +266,11 @@ class BrowserLogin(Bearer):
                     forgotten = replace(stored, registered_redirect=None)
                     await self._file.replace(str(server), forgotten)
 
-    async def _visit(self, url: str, callback: Callback) -> dict[str, str]:
+    async def _visit(self, flow: CodeFlow, callback: Callback) -> Grant:
         shown_to_user = anyio.Event()
 
         async def show() -> None:
+            url = flow.authorization_url(callback.state)
             await call_users_function(self._open_browser, url)
             shown_to_user.set()
 
@@ -279,11 +278,20 @@ class BrowserLogin(Bearer):
         async with background() as group:
             group.start_soon(show)
             with anyio.move_on_after(self._timeout):
-                fields = await callback.wait()
+                await callback.wait()
+            if callback.fields is None:
+                raise SignInFailed(f"Nobody had signed in after {self._timeout:g} s.")
+            try:
+                grant = await flow.finish(callback.fields, self._key)
+            except ConnectionFailed as error:
+                callback.settle(str(error))
+                raise
+            else:
+                callback.settle(None)
+            finally:
                 with anyio.move_on_after(1):  # Let the function finish tidily.
                     await shown_to_user.wait()
-                return fields
-        raise SignInFailed(f"Nobody had signed in after {self._timeout:g} s.")
+        return grant
 
 
 def _with_secret(grant: Grant, secret: str | None) -> Grant:

@@ -21,9 +21,12 @@ LINGER = 60.0
 # a port that the user chose is held no longer, since other programs may need it.
 SHORTEST_LINGER = 2.0
 PORT_POLL = 0.1
+# The page waits this long to learn whether the code gave tokens.
+OUTCOME_SECONDS = 35.0
 
 _sites: WeakValueDictionary[int, LoopbackSite] = WeakValueDictionary()  # that linger
 
+_GAVE_UP = "The program stopped waiting."
 _REASONS = {
     "access_denied": "Access was denied",
     "invalid_scope": "The scopes were refused",
@@ -41,13 +44,19 @@ class Callback:
         self.state = secrets.token_urlsafe(32)
         self.fields: dict[str, str] | None = None
         self._ended = threading.Event()
+        self._settled = threading.Event()
+        self._problem: str | None = _GAVE_UP
         self._lock = threading.Lock()  # Each visit has a thread of its own.
 
-    async def wait(self) -> dict[str, str]:
-        """The fields of the visit's query."""
+    async def wait(self) -> None:
+        """Until `fields` has the query of the visit."""
         await anyio.to_thread.run_sync(self._ended.wait, abandon_on_cancel=True)
-        assert self.fields is not None
-        return self.fields
+
+    def settle(self, problem: str | None) -> None:
+        """Tell the page whether the visit led to tokens. Only the first call counts."""
+        if not self._settled.is_set():
+            self._problem = problem
+            self._settled.set()
 
     def end(self, fields: dict[str, str] | None = None) -> None:
         """Only the first call counts. Without `fields`, the program has given up."""
@@ -68,11 +77,10 @@ class Callback:
             return notice("This sign-in is over", text, status=404)
         self.end(fields)
         again = "To try again, start from the program."
-        if self.fields is None:
-            return notice(
-                "You are not signed in", "The program stopped waiting.", again
-            )
-        if "error" not in self.fields:
+        if self.fields is None or "error" not in self.fields:
+            self._settled.wait(OUTCOME_SECONDS)
+            if self._problem is not None:
+                return notice("You are not signed in", self._problem, again)
             text = "You can close this page and return to the program."
             return notice("You are signed in", text)
         if "error" not in fields:  # Deny, then Back, then Allow.
@@ -104,6 +112,7 @@ async def listening(port: int, preferred: int = 0) -> AsyncIterator[Callback]:
         yield callback
     finally:
         callback.end()
+        callback.settle(_GAVE_UP)
         site.close_after(SHORTEST_LINGER if port else LINGER)
         _sites[site.port] = site
         if callback.fields is not None:
