@@ -157,7 +157,7 @@ class Forwarder:
                 await upstream.credentials_for(call)
                 break
             except NotConnected as missing:
-                if not bookmark and call.supports("elicitation.url"):
+                if not bookmark and _opens_pages(call):
                     page = {"message": missing.message, "url": missing.url}
                     raise questions.ask_to_visit(call, [page]) from None
                 if anyio.current_time() >= deadline:
@@ -211,10 +211,7 @@ class Forwarder:
             pages = convert(error.data, _PagesToVisit).elicitations
         except ConnectionFailed:
             pages = []
-        can_ask = call.supports("elicitation.url") and isinstance(
-            call.params, Resumable
-        )
-        if pages and can_ask:
+        if pages and _opens_pages(call) and isinstance(call.params, Resumable):
             return questions.ask_to_visit(call, pages)
         lines = [f"{page.get('message', 'Open')}: {page.get('url')}" for page in pages]
         return ToolError("\n".join([error.message, *lines]))
@@ -448,6 +445,11 @@ class Relay:
 
 def _current() -> Call:
     return cast(Call, current_call.get())
+
+
+def _opens_pages(call: Call) -> bool:
+    """Any other client reads the link. Our own page would only be a detour to it."""
+    return "elicitation.url" in call.features()
 
 
 def _has_middleware(call: Call, tool: Tool) -> bool:

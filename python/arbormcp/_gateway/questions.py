@@ -29,7 +29,15 @@ class _Form(Struct):
 
 
 def declared_by(call: Call) -> Json:
-    """The caller's capabilities, as a request to a stateless server declares them."""
+    """How the caller can be asked, as a request to a stateless server declares it."""
+    declared = _declared_by_client(call)
+    fallback = call.services.fallback_asker
+    if fallback is not None and fallback.offers(call, "elicitation"):
+        declared["elicitation"] = {"form": {}, "url": {}}
+    return declared
+
+
+def _declared_by_client(call: Call) -> Json:
     given = call.meta.capabilities
     if given == _NOTHING:  # As most do, and on every call.
         return {}
@@ -51,7 +59,7 @@ def fitted(call: Call, question: Any) -> Json:
     call.require(_feature_for(request))
     if request.method == "elicitation/create":
         params.pop("elicitationId", None)  # A caller with a session gets our own.
-        if params.get("mode") != "url" and not call.revision.multi_select:
+        if params.get("mode") != "url" and not call.revision_for_forms().multi_select:
             params["requestedSchema"] = _for_older(call, params.get("requestedSchema"))
     return {"method": request.method, "params": params}
 

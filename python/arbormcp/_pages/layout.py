@@ -2,7 +2,8 @@
 
 Build markup with `fill` and `join`, which escape all that is not `Html` already. Pages
 have no scripts. The style has classes for a row of buttons (`actions`), the button
-that goes ahead (`primary`), a `warning`, and text that keeps its line breaks (`text`).
+that goes ahead (`primary`), a `warning`, text that keeps its line breaks (`text`), and
+the label of one checkbox among several (`choice`).
 """
 
 from base64 import b64encode
@@ -17,12 +18,17 @@ _STYLE = """
 body { font: 1rem/1.5 system-ui, sans-serif; margin: 0; overflow-wrap: anywhere; }
 main { max-width: 30rem; margin: 0 auto; padding: 1.5rem 1.25rem; }
 h1 { font-size: 1.35rem; line-height: 1.3; overflow: hidden; }
-h2, dt, label { font-size: 1rem; font-weight: bold; margin: 1.25rem 0 0.25rem; }
+h2, dt, label, legend { font-size: 1rem; font-weight: bold; margin: 1.25rem 0 0.25rem; }
 p, ul, dd { margin: 0.5rem 0; }
 ul { padding-left: 1.25rem; }
 code, pre { font: 0.9rem ui-monospace, monospace; }
 pre, .text { white-space: pre-wrap; }
 label { display: block; }
+fieldset { border: 0; margin: 0; padding: 0; min-width: 0; }
+legend { padding: 0; }
+.choice { font-weight: normal; margin: 0; padding: 0.5rem 0; }
+[type=checkbox] { width: 1.25rem; height: 1.25rem; margin: 0 0.5rem 0 0;
+  vertical-align: text-bottom; }
 input, select, textarea { font: inherit; box-sizing: border-box; padding: 0.5rem; }
 input:not([type=checkbox], [type=radio]), select, textarea { width: 100%; }
 .warning { border-left: 4px solid #c77700; padding-left: 0.75rem; margin: 0.75rem 0; }

@@ -23,7 +23,9 @@ class PageHost(Protocol):
 
     def url(self, name: str) -> str: ...
 
-    def link(self, principal: Principal, name: str, subject: str) -> str | None: ...
+    def can_identify(self, principal: Principal) -> bool: ...
+
+    def link(self, principal: Principal, name: str, subject: str) -> str: ...
 
 
 class SignedInPages:
@@ -37,12 +39,18 @@ class SignedInPages:
         """A page's own address, which anyone who is admitted can open."""
         return self.host.url(name) if self.host else None
 
+    def can_identify(self, principal: Principal | None) -> bool:
+        """Whether they can sign in with a browser. The holder of an API key cannot."""
+        if self.host is None or principal is None:
+            return False
+        return self.host.can_identify(principal)
+
     def link(self, principal: Principal | None, name: str, subject: str) -> str | None:
         """An address that only this person can open, and that grants nothing itself.
 
-        None if they cannot sign in with a browser, as the holder of an API key cannot.
-        It works on every worker, and does not expire. `subject` can be read from it.
+        None unless `can_identify`. It works on every worker, and does not expire.
+        `subject` can be read from it.
         """
-        if self.host is None or principal is None:
-            return None
-        return self.host.link(principal, name, subject)
+        if self.host and principal and self.host.can_identify(principal):
+            return self.host.link(principal, name, subject)
+        return None

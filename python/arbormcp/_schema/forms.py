@@ -129,7 +129,7 @@ def _flat(schema: Schema, name: str, where: str) -> Schema:
     """The field in the few keywords of forms. The answer must fit the whole type."""
     schema = without_null(schema)
     kinds = {member.get("type") for member in schema.get("anyOf", [schema])}
-    labels = _labels(schema)
+    labels = choice_labels(schema)
     if labels and kinds != {"boolean"}:
         schema = _with_text_default(schema) | _choices(labels, "oneOf")
         schema["type"] = "string"  # Choices are always text.
@@ -155,7 +155,7 @@ def _flat(schema: Schema, name: str, where: str) -> Schema:
 
 
 def _multiple_choice(schema: Schema, name: str, where: str) -> Schema:
-    labels = _labels(without_null(schema["items"]))
+    labels = choice_labels(without_null(schema["items"]))
     if not labels:
         raise _not_flat(name, where)
     items = _choices(labels, "anyOf")
@@ -167,7 +167,7 @@ def _multiple_choice(schema: Schema, name: str, where: str) -> Schema:
     return schema
 
 
-def _labels(schema: Schema) -> dict[str, str | None]:
+def choice_labels(schema: Schema) -> dict[str, str | None]:
     """Each value of a choice, as text, with its label. Empty for what is no choice."""
     labels: dict[str, str | None] = {}
     for member in schema.get("oneOf") or schema.get("anyOf") or ():

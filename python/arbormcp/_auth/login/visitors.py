@@ -48,9 +48,10 @@ class Visitors:
     def url(self, name: str) -> str:
         return self.base_url + PAGES_PATH + name
 
-    def link(self, principal: Principal, name: str, subject: str) -> str | None:
-        if not self._provider.is_issuer_of(principal.id):
-            return None
+    def can_identify(self, principal: Principal) -> bool:
+        return self._provider.is_issuer_of(principal.id)
+
+    def link(self, principal: Principal, name: str, subject: str) -> str:
         link = self._signer.seal(subject, NEVER, name, principal.id)
         return with_query(self.url(name), {"link": link})
 

@@ -43,7 +43,7 @@ class Asking:
             form = form_for(schema)
             params = {
                 "message": encodable(message),
-                "requestedSchema": form.schema(self._call.revision),
+                "requestedSchema": form.schema(self._call.revision_for_forms()),
             }
             return self._ask(
                 "elicitation/create",
@@ -95,7 +95,7 @@ class Asking:
             if not stand_in.open_questions().open:  # It asked by the handler's context.
                 raise RerunHandler
             with call.paused():
-                await call.services.session_asker.ask(stand_in, call.params)
+                await stand_in.fetch_answers()
 
     def _never_skipped(self, ask: Callable[[], T], *, confirms: bool) -> Pending[T]:
         """A handler that forgets `await` must not act as if the user had agreed.

@@ -67,7 +67,7 @@ from arbormcp._wire.params import (
     Params,
     Resumable,
 )
-from arbormcp._wire.revisions import NEWEST
+from arbormcp._wire.revisions import NEWEST, Revision
 
 from .peer import Peer, Session
 from .questions import Questions
@@ -124,6 +124,16 @@ class Resumer(Asker, Protocol):
         """Record the answers that `params` brings."""
 
 
+class FallbackAsker(Asker, Protocol):
+    """Reaches the user without the client, for questions that the client cannot take.
+
+    Its `ask` leaves all others open.
+    """
+
+    def offers(self, call: "Call", feature: Feature) -> bool:
+        """Whether it can ask this call's user in that way."""
+
+
 class Detacher(Protocol):
     """Lets a call go on after its request has been answered."""
 
@@ -151,6 +161,7 @@ class Services:
     session_asker: Asker
     admit: Callable[["Call"], None]  # Counts a call as in flight, or refuses it.
     detacher: Detacher | None = None
+    fallback_asker: FallbackAsker | None = None
     pages: SignedInPages = field(default_factory=SignedInPages)
     # With telemetry: writes the current span into the `_meta` of an outgoing request.
     inject_trace: Callable[[dict[str, Any]], None] | None = None
@@ -196,6 +207,7 @@ class Call:
     arguments: dict[str, Any] | None = None
     questions: Questions | None = None
     asker: Asker | None = None  # In place of the one that its revision has.
+    stands_in_for: "Call | None" = None  # Set by `with_own_questions`.
     detached = False
     pauses = 0
     progress = -math.inf
@@ -234,7 +246,7 @@ class Call:
         return self.session
 
     def features(self) -> frozenset[Feature]:
-        """The ways in which this client can be asked."""
+        """The ways in which the client itself can be asked."""
         if self.meta.capabilities is not None:
             return self.meta.capabilities.features()
         if self.session is None or not self.peer.streams:
@@ -242,7 +254,17 @@ class Call:
         return self.session.features
 
     def supports(self, feature: Feature) -> bool:
-        return feature in self.features()
+        """Whether the client, or else the fallback, can be asked in that way."""
+        if feature in self.features():
+            return True
+        fallback = self.services.fallback_asker
+        return fallback is not None and fallback.offers(self, feature)
+
+    def revision_for_forms(self) -> Revision:
+        """The revision whose kinds of field a form may have. The fallback takes all."""
+        if "elicitation" in self.features():
+            return self.revision
+        return NEWEST
 
     def require(self, feature: Feature) -> None:
         """Raise the error that asks for a capability, unless the client has it."""
@@ -268,19 +290,33 @@ class Call:
         """A copy whose questions are asked without running the handler again."""
         stand_in = copy.copy(self)
         stand_in.questions = None
+        stand_in.stands_in_for = self.stands_in_for or self
         return stand_in
+
+    async def fetch_answers(self) -> None:
+        """Record the answers to the open questions, or raise InterimResult."""
+        assert isinstance(self.params, Resumable)
+        services, questions = self.services, self.open_questions()
+        if questions.open and services.fallback_asker is not None:
+            await services.fallback_asker.ask(self, self.params)
+            if not questions.open:
+                return
+        if self.asker is not None:
+            await self.asker.ask(self, self.params)
+        elif self.revision.stateless:
+            await services.stateless_asker.ask(self, self.params)
+        else:
+            await services.session_asker.ask(self, self.params)
 
     async def ask_in_place(self, requests: dict[str, dict[str, Any]]) -> dict[str, Any]:
         """Put whole requests to the client, if `can_ask_in_place`, and wait.
 
         Gives the answers by the same keys. Raises ToolError if there are none.
         """
-        assert isinstance(self.params, Resumable)
         stand_in = self.with_own_questions()
         stand_in.open_questions().relay(requests)
-        asker = self.asker or self.services.session_asker
         with self.paused():
-            await asker.ask(stand_in, self.params)
+            await stand_in.fetch_answers()
         return stand_in.open_questions().take_relayed()
 
     def allow(self, seconds: float) -> None:

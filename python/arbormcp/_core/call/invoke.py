@@ -108,22 +108,16 @@ def _raise_after_commit(call: Call, error: BaseException) -> NoReturn:
 
 async def _fetch_answers(call: Call, params: Params) -> None:
     """The handler has unwound, to ask or to detach."""
-    services = call.services
     if not isinstance(params, Resumable):
         raise ToolError(
             f"{call.method} cannot ask the client; "
             "only tools, resources and prompts can."
         )
     call.allow(math.inf)
-    detacher = services.detacher
+    detacher = call.services.detacher
     if not call.open_questions().open and detacher and detacher.can_start(call):
         raise InterimResult(await detacher.start(call))
-    if call.asker is not None:
-        await call.asker.ask(call, params)
-    elif call.revision.stateless:
-        await services.stateless_asker.ask(call, params)
-    else:
-        await services.session_asker.ask(call, params)
+    await call.fetch_answers()
 
 
 async def handle(

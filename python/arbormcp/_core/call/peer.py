@@ -54,6 +54,7 @@ class Peer:
     session: Session | None = None
     principal: Principal | None = None
     remote = False  # Untrusted, and its next message may reach another worker.
+    on_desktop = False  # Its user started this process, so a browser here is theirs.
     streams = False  # Takes messages before the reply.
     departed = False  # Will send nothing more.
     raw_headers: Headers | None = None

@@ -80,7 +80,7 @@ class StatelessAsker:
         questions = call.open_questions()
         responses = params.input_responses or {}
         if params.request_state is None:
-            questions.offered = responses
+            questions.offered = _without_claimed_yes(call, responses)
             return
         opened = self._signer.open(params.request_state, *_origin(call, params))
         if opened is None:
@@ -115,6 +115,17 @@ class StatelessAsker:
             # The process before this one may have taken it, so the user is asked again.
             for slot in slots:
                 questions.answers.pop(slot, None)
+
+
+def _without_claimed_yes(call: Call, responses: dict[str, Any]) -> dict[str, Any]:
+    """A client that takes no forms has asked no user, so it cannot answer for one."""
+    if "elicitation" in call.features():
+        return responses
+    return {
+        key: response
+        for key, response in responses.items()
+        if not (isinstance(response, dict) and "action" in response)
+    }
 
 
 def _origin(call: Call, params: Resumable) -> tuple[Any, ...]:

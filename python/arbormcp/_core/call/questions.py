@@ -21,6 +21,7 @@ from arbormcp._wire.errors import (
     RPCError,
     ToolError,
 )
+from arbormcp._wire.params import Feature
 
 T = TypeVar("T")
 
@@ -44,9 +45,27 @@ class InterimResult(BaseException):
         self.result = result
 
 
+class Summary(NamedTuple):
+    """A confirmation's message in its parts, for an asker that lays it out itself."""
+
+    heading: str
+    arguments: list[tuple[str, str]]  # Each name, and its value as JSON.
+
+
 class Question(NamedTuple):
     digest: str
     request: dict[str, Any]
+    read: Callable[[Any], object] | None = None  # Raises for an answer that is unfit.
+    summary: Summary | None = None
+
+    @property
+    def feature(self) -> Feature | None:
+        """Which kind of elicitation it is, if it is one."""
+        if self.request["method"] != "elicitation/create":
+            return None
+        if self.request["params"].get("mode") == "url":
+            return "elicitation.url"
+        return "elicitation"
 
 
 class Questions:
@@ -107,6 +126,7 @@ class Questions:
         *,
         once: bool = False,
         confirms: bool = False,
+        summary: Summary | None = None,
     ) -> T:
         """The answer, or RerunHandler. With `once`, a repeat gets the first answer.
 
@@ -116,7 +136,7 @@ class Questions:
         any of their tasks is cancelled.
         """
         request = {"method": method, "params": params}
-        question = Question(digest([method, params]), request)
+        question = Question(digest([method, params]), request, read, summary)
         key = key or question.digest[:12]
         # A loop that asks until it likes the answer must get a new one each time.
         self._repeats[question.digest, key] += 1

@@ -149,7 +149,9 @@ class Engine:
         self.broadcasts.resyncs.insert(0, extension.resync)
         self.catalog.sources += extension.sources
         self.catalog.extensions.append(extension)
-        self.services.detacher = extension.detacher or self.services.detacher
+        services = self.services
+        services.detacher = extension.detacher or services.detacher
+        services.fallback_asker = extension.fallback_asker or services.fallback_asker
         self.catalog.forget()
 
     def accept(self, definition: Definition) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from arbormcp._core.call.call import Call
-from arbormcp._core.call.questions import read_accepted
+from arbormcp._core.call.questions import Summary, read_accepted
 from arbormcp._declare.definitions import Tool
 from arbormcp._log.redaction import redact
 from arbormcp._schema.forms import form_for
@@ -41,7 +41,7 @@ class Confirmation:
 
     def bind(self, call: Call, tool: Tool, params: Named) -> dict[str, Any]:
         arguments = self._bind(call, tool, params)
-        self._before_middleware = {name: repr(one) for name, one in arguments.items()}
+        self._before_middleware = _reprs(arguments)
         return arguments
 
     def guard(self, call: Call, tool: Tool) -> None:
@@ -54,7 +54,11 @@ class Confirmation:
         if call.peer.remote:
             # Workers that share no store could each take the same yes.
             call.services.store.check()
-        message = _message(tool, self._lines(call, tool))
+        summary = Summary(
+            tool.confirm if isinstance(tool.confirm, str) else f"Run {tool.name}?",
+            shown_arguments(call, tool, self._before_middleware),
+        )
+        message = _message(tool, summary)
         params = {
             "message": message,
             "requestedSchema": form_for(None).schema(call.revision),
@@ -70,34 +74,62 @@ class Confirmation:
         questions.offered.pop(key, None)  # A yes counts only after the question.
         # Once, however often middleware retries the call.
         questions.ask(
-            "elicitation/create", params, key, read_accepted, once=True, confirms=True
+            "elicitation/create",
+            params,
+            key,
+            read_accepted,
+            once=True,
+            confirms=True,
+            summary=summary,
         )
 
-    def _lines(self, call: Call, tool: Tool) -> list[str]:
-        before, arguments = self._before_middleware, call.arguments or {}
-        sent = _as_sent(call)
-        schema = tool.arguments.schema
-        for name, value in tuple(sent.items()):
-            # Repair takes these for a missing argument, where they do not fit.
-            is_blank = value is None or value == ""
-            was_replaced = is_blank and before.get(name) != repr(value)
-            if was_replaced and "default" in _property(schema, name):
-                del sent[name]
-        shown = _with_defaults(sent, schema)
-        lines = [f"{_shown(name)[1:-1]}: {_shown(one)}" for name, one in shown.items()]
-        for name, value in arguments.items():
-            if before.get(name) != repr(value):
-                text = _set_by_middleware(name, value)
-                lines.append(f"{_shown(name)[1:-1]}, as the server has set it: {text}")
-        for name in before.keys() - arguments.keys():
-            lines.append(f"{_shown(name)[1:-1]}, as the server has set it: left out")
-        return sorted(lines, key=lambda line: (len(line) > LONG_LINE, line))
+
+def _reprs(arguments: dict[str, Any]) -> dict[str, str]:
+    return {name: repr(value) for name, value in arguments.items()}
 
 
-def _message(tool: Tool, lines: list[str]) -> str:
-    heading = f"Run {tool.name}?"
+def shown_arguments(
+    call: Call, tool: Tool, before_middleware: dict[str, str] | None = None
+) -> list[tuple[str, str]]:
+    """Each argument's name and its value as JSON, both fit to be shown.
+
+    Given the repr of each before middleware ran, it adds what middleware has changed.
+    """
+    arguments = _reprs(call.arguments or {})
+    before = arguments if before_middleware is None else before_middleware
+    sent = _as_sent(call)
+    schema = tool.arguments.schema
+    for name, value in tuple(sent.items()):
+        # Repair takes these for a missing argument, where they do not fit.
+        is_blank = value is None or value == ""
+        was_replaced = is_blank and before.get(name) != repr(value)
+        if was_replaced and "default" in _property(schema, name):
+            del sent[name]
+    shown = [
+        (_shown(name)[1:-1], _shown(value))
+        for name, value in _with_defaults(sent, schema).items()
+    ]
+    for name, value in (call.arguments or {}).items():
+        if before.get(name) != arguments[name]:
+            shown.append((_as_set(name), _set_by_middleware(name, value)))
+    shown += [(_as_set(name), "left out") for name in before.keys() - arguments.keys()]
+    return sorted(shown, key=_place)
+
+
+def _as_set(name: str) -> str:
+    return f"{_shown(name)[1:-1]}, as the server has set it"
+
+
+def _place(argument: tuple[str, str]) -> tuple[bool, str]:
+    line = ": ".join(argument)
+    return len(line) > LONG_LINE, line
+
+
+def _message(tool: Tool, summary: Summary) -> str:
+    heading = summary.heading
     if isinstance(tool.confirm, str):
-        heading = f"{tool.confirm}\n\nTool: {tool.name}"
+        heading += f"\n\nTool: {tool.name}"
+    lines = [": ".join(argument) for argument in summary.arguments]
     message = "\n".join([heading, "", *lines]) if lines else heading
     if len(message) > MAX_SHOWN_CHARACTERS:
         raise ToolError(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from arbormcp._core.call.call import Call, Detacher
+from arbormcp._core.call.call import Call, Detacher, FallbackAsker
 from arbormcp._core.call.peer import Peer
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._support.patterns import Pattern
@@ -135,6 +135,7 @@ class Extension:
     """By topic: its handlers of what any worker sends with `ServerRun.broadcast`."""
     sources: Sequence[Source] = ()
     detacher: Detacher | None = None
+    fallback_asker: FallbackAsker | None = None
 
     # For an extension that overrides `running`.
     name = "An extension"  # The subject of "... failed to start".

@@ -45,6 +45,7 @@ class Stdio(Peer):
     """The one client at the other end of the pipes."""
 
     key = "stdio"
+    on_desktop = True
     streams = True
 
     def __init__(self, engine: Engine, pipes: Pipes, stop: Callable[[], None]) -> None:
