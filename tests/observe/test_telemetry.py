@@ -271,7 +271,7 @@ def test_stdio(backend):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
-    monkeypatch.delitem(sys.modules, "arbormcp._core.engine.telemetry", raising=False)
+    monkeypatch.delitem(sys.modules, "arbormcp._observe.telemetry", raising=False)
     monkeypatch.setenv("MCP_API_KEY", KEY)
     with pytest.raises(StartupError, match=r"\[otel\]"):
         Server("traced", telemetry=True).http_app()

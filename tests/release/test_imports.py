@@ -20,7 +20,7 @@ if __name__ == "__main__":
 """
 OURS = """
     _auth.introspection _auth.login _auth.oauth _config _contract
-    _cli.ported _client _core.engine.blocking _core.engine.telemetry
+    _cli.ported _client _core.engine.blocking _observe
     _extensions.listers _declare.truncation _declare.http_routes _declare.app_links
     _extensions.apps _gateway _openapi _extensions.routes
     _extensions.search _extensions.skills _in_process _store.redis _http.client
@@ -29,8 +29,8 @@ OURS = """
 THEIRS = """
     aiohttp coredis cryptography docstring_parser dotenv
     httpx jsonschema_rs jwt langchain_core
-    opentelemetry pydantic python_multipart rapidjson starlette tomli_w
-    watchfiles yaml
+    opentelemetry prometheus_client pydantic python_multipart rapidjson starlette
+    tomli_w watchfiles yaml
 """
 OPTIONAL = {f"arbormcp.{name}" for name in OURS.split()} | set(THEIRS.split())
 

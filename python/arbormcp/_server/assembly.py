@@ -67,7 +67,7 @@ class Blueprint:
         for extension in extensions.for_server(self.node):
             engine.install(extension)
         if setting("MCP_TELEMETRY", self.telemetry):
-            from arbormcp._core.engine.telemetry import inject_trace, traced
+            from arbormcp._observe.telemetry import inject_trace, traced
 
             engine.dispatch = traced(engine.dispatch, engine.methods)
             engine.services.inject_trace = inject_trace

@@ -1,0 +1,1 @@
+"""Shows what happened: the audit log, metrics, spans, the wire's trace, readiness."""
