@@ -10,7 +10,7 @@ from arbormcp._wire.listings import ListMethod
 from arbormcp._wire.messages import Json
 
 from .file import SECTIONS, noun
-from .schema_changes import Change, difference, schema_changes
+from .schema_changes import MALFORMED, Change, difference, schema_changes
 
 _TEXTS = ("description", "title", "mimeType")
 _PATH_VARIABLE = re.compile(r"(\{[+#./]?)[\w.-]+(\*?\})")
@@ -18,20 +18,54 @@ _PATH_VARIABLE = re.compile(r"(\{[+#./]?)[\w.-]+(\*?\})")
 
 def changes(old: Json, new: Json, *, declared_only: bool = False) -> list[Change]:
     """What callers who rely on `old` will find different in `new`."""
-    found = list(_reworded(old, new, ("instructions",)))
+    found = instruction_changes(old, new)
     for section in SECTIONS:
-        before, after = _by_key(old, section), _by_key(new, section)
-        for key in before | after:
-            if key not in before:
-                inner = [Change("ok", "it was added")]
-            elif key not in after:
-                inner = [_removal(section, before[key], new)]
-            else:
-                inner = [*_edits(section, before[key], after[key], declared_only)]
-            name = (before.get(key) or after[key])[section.key]
-            for verdict, text in inner:
-                found.append(Change(verdict, f"{noun(section)} {name!r}: {text}"))
+        for name, (verdict, text) in entry_changes(section, old, new, declared_only):
+            found.append(Change(verdict, f"{noun(section)} {name!r}: {text}"))
     return found
+
+
+def instruction_changes(old: Json, new: Json) -> list[Change]:
+    return list(_reworded(old, new, ("instructions",)))
+
+
+def entry_changes(
+    section: ListMethod, old: Json, new: Json, declared_only: bool
+) -> Iterator[tuple[str, Change]]:
+    """The changes in one list, each with the name or URI of its entry."""
+    before, after = _by_key(old, section), _by_key(new, section)
+    renamed = {alias: one for one in after.values() for alias in one.get("aliases", ())}
+    successors = {renamed[key]["name"] for key in before.keys() & renamed.keys()}
+    for key in before | after:
+        inner: list[Change] = []
+        if key not in before:
+            inner += [] if key in successors else [Change("ok", "it was added")]
+        elif key in after:
+            inner += _checked_edits(section, before[key], after[key], declared_only)
+        elif key in renamed:
+            text = f"it is now listed as {renamed[key]['name']!r}, and keeps this alias"
+            now = renamed[key] | {"name": key}
+            inner += [Change("ok", text)]
+            inner += _checked_edits(section, before[key], now, declared_only)
+        else:
+            inner += [_removal(section, before[key], new)]
+        # Aliases are not listed, so only a contract made from the code has them.
+        if key in before and new["seenFromInside"]:
+            for alias in before[key].get("aliases", ()):
+                if alias not in after and alias not in renamed:
+                    inner += [Change("breaks", f"its alias {alias!r} was removed")]
+        name = (before.get(key) or after[key])[section.key]
+        yield from ((name, change) for change in inner)
+
+
+def _checked_edits(
+    section: ListMethod, old: Json, new: Json, declared_only: bool
+) -> list[Change]:
+    """A gateway compares lists that nothing has checked, so `new` may be malformed."""
+    try:
+        return list(_edits(section, old, new, declared_only))
+    except (*MALFORMED, RecursionError):
+        return [Change("breaks", "its entry is not what MCP describes")]
 
 
 def _by_key(contract: Json, section: ListMethod) -> dict[str, Json]:

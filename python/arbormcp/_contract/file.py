@@ -19,6 +19,8 @@ FORMAT = 1
 SECTIONS = [LISTINGS[kind] for kind in ("tool", "resource", "template", "prompt")]
 MAX_CONTRACT_BYTES = 256 * MIB
 
+_UNLISTED = ("scopes", "hidden", "aliases")
+
 
 class _Entry(Struct, kw_only=True):
     description: str | None = None
@@ -31,6 +33,7 @@ class _Tool(_Entry, rename="camel"):
     input_schema: Json
     annotations: Json | None = None
     execution: Json | None = None
+    aliases: tuple[str, ...] = ()
 
 
 class _Resource(_Entry):
@@ -76,7 +79,7 @@ def contract_of(listing: Json, *, seen_from_inside: bool) -> Json:
 
 def as_listed(entry: Json) -> Json:
     """An entry without the members that only a contract has."""
-    return {key: entry[key] for key in entry if key not in ("scopes", "hidden")}
+    return {key: entry[key] for key in entry if key not in _UNLISTED}
 
 
 def noun(section: ListMethod) -> str:

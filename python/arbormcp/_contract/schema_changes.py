@@ -34,7 +34,7 @@ _WORDING: dict[Side, dict[str, str]] = {
 }
 _CONJUNCTIONS = {"value": " or "}
 # What a schema that breaks the rules of JSON Schema makes the comparison raise.
-_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
 class Change(NamedTuple):
@@ -66,7 +66,7 @@ def schema_changes(
         reason = str(error)
     except RecursionError:
         reason = "it is nested too deeply"
-    except _MALFORMED:
+    except MALFORMED:
         reason = "it is not valid JSON Schema"
     text = f"the {side} schema changed and cannot be compared, since {reason}"
     return [Change("breaks", text)]

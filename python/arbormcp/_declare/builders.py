@@ -31,7 +31,9 @@ from .options import (
     PromptOptions,
     ResourceOptions,
     ToolOptions,
+    aliases_of,
     cache_hint,
+    confirm_of,
     icons_of,
     json_copy,
     max_tokens_of,
@@ -40,6 +42,7 @@ from .options import (
     resource_annotations,
     scopes_of,
     tags_of,
+    task_of,
     text_option,
     timeout_of,
     tool_annotations,
@@ -78,21 +81,16 @@ def build_tool(
 
         common["meta"] = with_page(owner, common["meta"], options)
 
-    task = options.get("task", False)
-    fix = 'task= takes True, False or "required"'
-    require(task in (True, False, "required"), owner, fix)
-    confirm = options.get("confirm")
-    fix = "confirm= takes True, False or the question to ask"
-    require(isinstance(confirm, bool | str | None) and confirm != "", owner, fix)
     pinned = options.get("pinned", False)
     require(isinstance(pinned, bool), owner, "pinned= takes True or False")
     return Tool(
         **common,
         annotations=tool_annotations(owner, options.get("annotations")),
         output=_output(function, options),
-        task=task,
+        task=task_of(owner, options.get("task", False)),
         max_tokens=max_tokens_of(owner, options.get("max_tokens")),
-        confirm=confirm,
+        confirm=confirm_of(owner, options.get("confirm")),
+        aliases=aliases_of(owner, options.get("aliases", ())),
         pinned=pinned,
         app=options.get("app"),
     )

@@ -159,6 +159,7 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
     max_tokens: int | None = None
     confirm: bool | str | None = None  # None leaves it to the server's setting
     pinned: bool = False
+    aliases: tuple[str, ...] = ()  # former names, which are not listed
     app: str | None = None  # the URI of the page that shows its results
 
     @property

@@ -146,6 +146,8 @@ def mirror(
         changes["lister"] = mirror(definition.lister, child, None)
     if isinstance(definition, Tool):
         changes["max_tokens"] = definition.max_tokens or child.max_tokens
+        prefix = "" if namespace is None else f"{namespace}_"
+        changes["aliases"] = tuple(prefix + alias for alias in definition.aliases)
     if namespace is not None and isinstance(definition, StaticList):
         name = f"{namespace}_{definition.name}"
         changes.update(name=name, uri=list_uri(name))

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
 class ToolOptions(Options, total=False):
     """What `tool` takes."""
 
+    aliases: Collection[str]
     annotations: ToolAnnotations
     input_schema: dict[str, Any]
     output_schema: dict[str, Any]
@@ -55,6 +56,23 @@ class ToolOptions(Options, total=False):
     pinned: bool
     app: str
     visibility: Collection[Literal["model", "app"]]
+
+
+class MountedToolOptions(TypedDict, total=False):
+    """What `mount` takes for each pattern in `tools=`."""
+
+    name: str
+    aliases: Collection[str]
+    title: str
+    description: str
+    annotations: ToolAnnotations | Mapping[str, Any]
+    scopes: Collection[str]
+    tags: Collection[str]
+    confirm: bool | str
+    timeout: float
+    max_tokens: int
+    task: bool | Literal["required"]
+    arguments: Mapping[str, Any]
 
 
 class PromptOptions(Options, total=False):
@@ -115,7 +133,7 @@ def timeout_of(owner: str, timeout: Any) -> float | None:
     """`timeout=`."""
     if timeout is None:
         return None
-    if isinstance(timeout, int | float) and timeout > 0:
+    if isinstance(timeout, int | float) and timeout is not True and timeout > 0:
         return timeout
     raise DefinitionError(f"{owner}: timeout= takes a positive number of seconds.")
 
@@ -139,6 +157,30 @@ def tags_of(owner: str, tags: Any) -> frozenset[str]:
     for tag in tags:
         require(isinstance(tag, str) and re.fullmatch(_TAG, tag), owner, fix)
     return frozenset(tags)
+
+
+def aliases_of(owner: str, aliases: Any) -> tuple[str, ...]:
+    """`aliases=`. A string is one name."""
+    if isinstance(aliases, str):
+        aliases = [aliases]
+    fix = "aliases= takes the names that the tool has had"
+    require(isinstance(aliases, Collection), owner, fix)
+    require(all(isinstance(name, str) and name for name in aliases), owner, fix)
+    return tuple(sorted(set(aliases)))
+
+
+def confirm_of(owner: str, confirm: Any) -> Any:
+    """`confirm=`."""
+    fix = "confirm= takes True, False or the question to ask"
+    require(isinstance(confirm, bool | str | None) and confirm != "", owner, fix)
+    return confirm
+
+
+def task_of(owner: str, task: Any) -> Any:
+    """`task=`."""
+    fix = 'task= takes True, False or "required"'
+    require(task in (True, False, "required"), owner, fix)
+    return task
 
 
 def visible_of(owner: str, visible: Any) -> Any:

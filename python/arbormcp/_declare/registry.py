@@ -19,6 +19,7 @@ class Registry:
         self.templates: dict[str, Template] = {}
         self.prompts: dict[str, Prompt] = {}
         self.methods: dict[str, Method] = {}
+        self.aliases: dict[str, Tool] = {}
         self.tables: dict[Kind, dict[str, Any]] = {
             "tool": self.tools,
             "resource": self.resources,
@@ -49,19 +50,26 @@ class Registry:
         table = self.tables[definition.kind]
         if table.get(definition.key) is definition:
             return
-        held = None
+        held: Definition | None = None
+        key = definition.key
         if isinstance(definition, Resource):
             held = self._locator.rival_of(definition)
+        elif isinstance(definition, Tool):
+            for key in (*definition.aliases, definition.name):
+                if held := self.tools.get(key) or self.aliases.get(key):
+                    break
         if held is None:
             held = table.setdefault(definition.key, definition)
         if held is not definition:
             raise DefinitionError(
                 f"{label(definition.function)}: the {definition.kind} "
-                f"{definition.key!r} is already declared by {label(held.function)}. "
+                f"{key!r} is already declared by {label(held.function)}. "
                 "Rename one of them."
             )
         if isinstance(definition, Resource):
             self._locator.add(definition)
+        elif isinstance(definition, Tool):
+            self.aliases.update(dict.fromkeys(definition.aliases, definition))
 
     def discard(self, *definitions: Definition) -> None:
         """Remove those of them that are here."""
@@ -72,6 +80,9 @@ class Registry:
             del table[definition.key]
             if isinstance(definition, Resource):
                 self._locator.remove(definition)
+            elif isinstance(definition, Tool):
+                for alias in definition.aliases:
+                    self.aliases.pop(alias, None)
             for watcher in tuple(self.watchers):
                 watcher(definition, False)
 
@@ -82,6 +93,13 @@ class Registry:
             for table in self.tables.values()
             for definition in tuple(table.values())
         ]
+
+    def lookup(self, kind: Kind, key: str) -> Definition | None:
+        """The definition with this key or, of a tool, this alias."""
+        found: Definition | None = self.tables[kind].get(key)
+        if found is None and kind == "tool":
+            return self.aliases.get(key)
+        return found
 
     def locate(self, uri: str) -> Located | None:
         """The resource that serves `uri`, with the values of its template's variables.

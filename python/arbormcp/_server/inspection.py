@@ -116,6 +116,8 @@ def with_declared(
         if key not in entries:
             entries[key] = {**_entry(definition), "hidden": True}
         entries[key]["scopes"] = sorted(definition.scopes)
+        if isinstance(definition, Tool) and definition.aliases:
+            entries[key]["aliases"] = list(definition.aliases)
         if isinstance(definition, Tool) and definition.task == "required":
             entries[key]["execution"] = {"taskSupport": "required"}
     return list(entries.values())

@@ -103,8 +103,8 @@ class Catalog:
         return None
 
     async def find(self, call: Call, kind: Kind, key: str) -> Any:
-        """A definition from any source, or None."""
-        found = self.registry.tables[kind].get(key)
+        """A definition from any source, or None. A tool answers to its aliases too."""
+        found = self.registry.lookup(kind, key)
         if found is not None and self.shows(call, found):
             return found
         if found is not None and not self.selects(found):

@@ -98,7 +98,7 @@ def _labels(pattern: Pattern, definition: Definition) -> Iterable[str]:
     if pattern.by_tag:
         return definition.tags
     if isinstance(definition, Tool):
-        return [definition.name]
+        return [definition.name, *definition.aliases]
     return []
 
 
