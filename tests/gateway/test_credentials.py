@@ -162,3 +162,20 @@ async def test_a_client_takes_no_function_of_the_caller():
     with pytest.raises(TypeError, match="mount"):
         async with Client(scripted(env={"TOKEN": token})):
             pass
+
+
+@pytest.mark.parametrize(
+    ("exclusion", "served"),
+    [("purge", ["up_calls"]), ("prge", []), ("admin_*", ["up_calls", "up_purge"])],
+)
+@pytest.mark.parametrize("where", ["mount", "setting"])
+async def test_an_exclusion_holds_for_each_callers_own_tools(
+    monkeypatch, where, exclusion, served
+):
+    remote = scripted(listing("calls", "purge"), env={"TOKEN": token})
+    server = Server("gateway")
+    if where == "setting":
+        monkeypatch.setenv("MCP_TOOLS", f"-up_{exclusion}")
+    server.mount(remote, "up", exclude=[exclusion] if where == "mount" else [])
+    async with client_of(server, "ann") as ann:
+        assert await tool_names(ann) == served

@@ -158,6 +158,11 @@ class Connection:
         self.now = self._timer.loop.now  # `anyio.current_time`, but much quicker
 
     @property
+    def heard(self) -> int:
+        """How many notifications and requests the server has sent."""
+        return self._inbox.heard
+
+    @property
     def revision(self) -> Revision:
         return self._inbox.revision
 

@@ -101,6 +101,7 @@ class Inbox:
         self.stream_lost: Callable[[ConnectionFailed], None] = lambda error: None
         self.failure: ConnectionFailed | None = None
         self.ended = anyio.Event()
+        self.heard = 0  # Notifications and requests, which show that the server lives.
         self._handlers = handlers
         self._send = send
         self._questions: dict[int | str, _Question] = {}
@@ -154,6 +155,7 @@ class Inbox:
         kind, id, method, body = frame
         if kind not in (REQUEST, NOTIFICATION):
             return None
+        self.heard += 1
         try:
             params = msgspec.json.decode(body, type=dict)
         except msgspec.DecodeError:

@@ -156,20 +156,10 @@ class Subscriptions:
     async def _tell_listeners(self, method: str, params: Json) -> None:
         listeners = set(self._of_list.get(method, ()))
         if method == UPDATED:
-            for uri in self._enclosing(unquote(str(params.get("uri")))):
+            for uri in enclosing(unquote(str(params.get("uri"))), self._longest_uri):
                 listeners.update(self._of_uri.get(uri, ()))
         for listener in listeners:
             await listener.on_notice(method, params)
-
-    def _enclosing(self, uri: str) -> Iterator[str]:
-        """`uri`, and each resource that it is a part of, since an update may name one.
-
-        `row://1/notes` is a part of `row://1`, and `row://10` is not.
-        """
-        yield uri
-        for delimiter in _URI_DELIMITER.finditer(uri, 0, self._longest_uri + 1):
-            yield uri[: delimiter.start()]
-            yield uri[: delimiter.end()]
 
     async def _unsubscribe(self, uris: tuple[str, ...]) -> None:
         with anyio.move_on_after(UNSUBSCRIBE_SECONDS), suppress(Error):
@@ -202,3 +192,15 @@ def _granted(interests: Json, capabilities: Json) -> Json:
     if can_subscribe and interests.get(URIS):
         granted[URIS] = interests[URIS]
     return granted
+
+
+def enclosing(uri: str, longest: int) -> Iterator[str]:
+    """`uri`, and each resource that it is a part of, since an update may name one.
+
+    `row://1/notes` is a part of `row://1`, and `row://10` is not. No subscription is
+    longer than `longest`.
+    """
+    yield uri
+    for delimiter in _URI_DELIMITER.finditer(uri, 0, longest + 1):
+        yield uri[: delimiter.start()]
+        yield uri[: delimiter.end()]

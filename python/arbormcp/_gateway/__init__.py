@@ -18,5 +18,6 @@ The path of one `tools/call`:
 5. `payloads` fits the result to the caller's revision, and `links` sees that each
    resource link leads back to the server that gave it.
 
-`subscriptions` carries resource updates the other way.
+A caller's subscription finds its connection in `watches`, and `subscriptions` makes it
+at the server and brings the updates back.
 """

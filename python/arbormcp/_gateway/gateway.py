@@ -3,19 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from contextvars import copy_context
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
+from arbormcp._client.errors import ConnectionFailed
 from arbormcp._core.call.call import Call
 from arbormcp._core.methods.extension import Extension, Source
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH
 from arbormcp._declare.definitions import Definition, Kind
-from arbormcp._declare.locator import Located
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
@@ -23,25 +23,25 @@ from arbormcp._support.caller_values import NotConnected
 from arbormcp._support.patterns import Pattern
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import (
+    INTERNAL_ERROR,
     INVALID_PARAMS,
     Error,
-    Refusal,
     RPCError,
 )
 from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
 from arbormcp._wire.messages import Json, quoted
 
 from . import list_sync
-from .definitions import forwarder_of
-from .forwarding import Facilities, Forwarder
+from .forwarding import Facilities
 from .links import Links
 from .list_sync import KINDS
 from .mounts import Place, places
 from .publishing import RemoteDefinitions
-from .subscriptions import Listener, OtherWorkers
+from .subscriptions import OtherWorkers
 from .supervision import PooledConnection
 from .suspended_calls import SuspendedCalls
 from .upstream import CallQuota, Upstream
+from .watches import Watches
 
 # A client takes a handshake that is slower for a server that needs an older one.
 INSTRUCTIONS_PATIENCE = 1.0
@@ -93,7 +93,7 @@ class Gateway(Extension, Source):
             self._announce_lists,
         )
         self._waiting = 0
-        self._watches: set[_Watch] = set()  # Those with a URI that nothing serves yet.
+        self._watches = Watches(run.catalog, self.workers)
         self.sources = [self]
         self.topics = self._facilities.suspended.topics | self.workers.topics
 
@@ -188,9 +188,8 @@ class Gateway(Extension, Source):
             self._republish(upstream, kind)
         if key is not None:
             self._announce(key.owner, definitions.forget_own(pooled, [kind]))
-        if is_first and entries and kind in _RESOURCE_KINDS:
-            for watch in self._watches:
-                self._place_late(watch)
+        if is_first and kind in _RESOURCE_KINDS:
+            self.start_soon(self._watches.complete)
 
     def _republish(self, upstream: Upstream, kind: Kind) -> None:
         """The later mounts are added again after this one. So neither the order of a
@@ -401,7 +400,9 @@ class Gateway(Extension, Source):
         with _View() as view:
             await self._open(view, call, upstreams, _RESOURCE_KINDS)
             if link is not None:
-                return self._unlisted(view, *link, is_link=True)
+                expected = list(view.connections.values())
+                await self._wait_for_lists(view, ["tool"], expected=expected)
+                return self._unlisted(call, view, *link, is_link=True)
 
             def owner() -> Upstream | None:
                 for upstream, pooled in view.connections.items():
@@ -420,10 +421,10 @@ class Gateway(Extension, Source):
             upstream = owner() or self._links.server_of(call, uri)
             if upstream is None:
                 return None
-            return self._unlisted(view, upstream, uri, is_link=False)
+            return self._unlisted(call, view, upstream, uri, is_link=False)
 
     def _unlisted(
-        self, view: _View, upstream: Upstream, uri: str, *, is_link: bool
+        self, call: Call, view: _View, upstream: Upstream, uri: str, *, is_link: bool
     ) -> Definition | None:
         builder = self._definitions[upstream].builder
         if upstream.depends_on_caller:
@@ -437,13 +438,25 @@ class Gateway(Extension, Source):
             builder = self._definitions[upstream].builder_for(
                 view.connections[upstream]
             )
+        elif upstream.handshake is None:
+            # Until its era is known, it is not known whether callers may share it.
+            if call.method != "resources/read" or upstream not in view.connections:
+                return None
+            trouble = ConnectionFailed(view.connections[upstream].trouble)
+            raise RPCError(INTERNAL_ERROR, str(upstream.failure(trouble)))
         resource = builder.linked(uri) if is_link else builder.unlisted(uri)
         return upstream.place.with_middleware(resource)
 
     async def instructions(self, call: Call) -> str | None:
         """Those of the servers that this caller may use, each under its name."""
         with _View() as view:
-            await self._open(view, call, self._upstreams, ["tool"])
+            # No caller's child is started for this alone.
+            upstreams = [
+                one
+                for one in self._upstreams
+                if one.mount.remote.url or one.has_connection_for(call.peer.owner)
+            ]
+            await self._open(view, call, upstreams, ["tool"])
             with anyio.move_on_after(INSTRUCTIONS_PATIENCE):
                 await self._wait_for_lists(view, ["tool"])
         parts = []
@@ -459,79 +472,10 @@ class Gateway(Extension, Source):
                 parts.append(_under_heading(upstream, text, len(self._upstreams)))
         return "\n\n".join(parts) or None
 
-    # Subscriptions
-
     async def watch(
         self, call: Call, uris: Sequence[str], tell: Callable[[str], None]
     ) -> Callable[[], None]:
-        watch = _Watch(call, tell)
-
-        def release() -> None:
-            self._watches.discard(watch)
-            watch.release()
-
-        try:
-            for uri in uris:
-                watch.add(uri, await self._run.catalog.locate(call, uri))
-            if watch.unplaced:
-                self._watches.add(watch)
-            await self._share(watch.subscribe())
-        except BaseException:
-            release()
-            raise
-        return release
-
-    def _place_late(self, watch: "_Watch") -> None:
-        """A server that was down when the caller subscribed has now been listed."""
-        for uri in list(watch.unplaced):
-            found = self._run.registry.locate(uri)
-            if found is not None and self._run.catalog.shows(watch.call, found[0], uri):
-                watch.add(uri, found)
-                watch.tell(uri)
-        with suppress(Refusal):
-            self.start_soon(self._share, watch.subscribe())
-
-    async def _share(self, subscribed: dict[PooledConnection, list[str]]) -> None:
-        for pooled, uris in subscribed.items():
-            await self.workers.send_listening(pooled, uris)
-            await pooled.subscriptions.acknowledged(uris)
-
-
-class _Watch:
-    """The remote resources that one stream listens to. It holds their connections."""
-
-    def __init__(self, call: Call, tell: Callable[[str], None]) -> None:
-        self.call = call
-        self.tell = tell
-        self.unplaced: set[str] = set()
-        # Each listener comes with the server's own URI.
-        self._found: dict[Forwarder, dict[Listener, str]] = {}
-        self._subscribed = ExitStack()
-
-    def add(self, uri: str, found: Located | None) -> None:
-        if found is None:
-            return self.unplaced.add(uri)
-        self.unplaced.discard(uri)
-        resource, _ = found
-        forwarder = forwarder_of(resource)
-        if forwarder is not None and self.call.peer.permits(resource):
-            theirs = resource.uri if resource.kind == "resource" else uri
-            self._found.setdefault(forwarder, {})[Listener(self.tell, uri)] = theirs
-
-    def subscribe(self) -> dict[PooledConnection, list[str]]:
-        """To what has been added since the last time. Raises a `Refusal` if full."""
-        subscribed: dict[PooledConnection, list[str]] = {}
-        while self._found:
-            forwarder, listeners = self._found.popitem()
-            pooled = forwarder.upstream.acquire(self.call, forwarder.credentials)
-            self._subscribed.callback(pooled.release)
-            pooled.subscriptions.add(listeners)
-            self._subscribed.callback(pooled.subscriptions.remove, listeners)
-            subscribed.setdefault(pooled, []).extend(listeners.values())
-        return subscribed
-
-    def release(self) -> None:
-        self._subscribed.close()
+        return await self._watches.begin(call, uris, tell)
 
 
 def _log_unlisted(upstream: Upstream, error: Exception) -> None:

@@ -36,6 +36,9 @@ MAX_DEPTH = 100
 MAX_WARNINGS = 100  # For each server.
 MAX_CHANGES_LOGGED = 100  # For each fetch.
 MAX_TOOLS_REMEMBERED = 100_000
+# How alike two names must be for one to be taken for a slip: "prge" and "purge" are,
+# and "delete_issue" and "create_issue" are not.
+SLIP_LIKENESS = 0.8
 
 # Each annotation that makes a host or the gate less careful, and the value that does.
 _LENIENT = {
@@ -331,11 +334,35 @@ class RemoteDefinitions:
                 self.fault = fault
                 self._warn(f"None of its tools is served. {fault}")
                 return []
+        self.fault = self._mistake_in_setting(listed)
+        if self.fault:
+            self._warn(f"None of its tools is served. {self.fault}")
+            return []
         return kept
+
+    def _mistake_in_setting(self, listed: list[str]) -> str | None:
+        """The core checks `MCP_TOOLS` against common lists; this server has none."""
+        selection = self._catalog.selection
+        if selection is None or not self._upstream.depends_on_caller:
+            return None
+        names = [prefix + name for prefix in self._upstream.prefixes for name in listed]
+        for pattern in selection.unmatched:
+            if pattern.matches(names):
+                self._matched.add(pattern)
+            elif pattern.excludes and pattern not in self._matched:
+                # Compared without the namespace, which would make all names alike.
+                for prefix in filter(pattern.glob.startswith, self._upstream.prefixes):
+                    glob = pattern.glob.removeprefix(prefix)
+                    for close in get_close_matches(glob, listed, 1, SLIP_LIKENESS):
+                        return (
+                            f"MCP_TOOLS has {pattern.text!r}, which matches none of "
+                            f"its tools. Did you mean '-{prefix}{close}'?"
+                        )
+        return None
 
     def _mistake_in(self, exclusion: Pattern, tools: list[str]) -> str | None:
         """An exclusion that has never matched is taken for a slip."""
-        close = get_close_matches(exclusion.glob, tools, n=1)
+        close = get_close_matches(exclusion.glob, tools, 1, SLIP_LIKENESS)
         fault = f"exclude= has {exclusion.text!r}, which matches none of its tools."
         if close:
             return f"{fault} Did you mean {close[0]!r}?"

@@ -9,8 +9,7 @@ subscribes to that too, on the matching connection if it has one open.
 """
 
 import math
-import re
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -20,8 +19,9 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.messages import OnNotice
 from arbormcp._client.remote import Remote
-from arbormcp._client.subscriptions import UPDATED, URIS
+from arbormcp._client.subscriptions import UPDATED, URIS, enclosing
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
 from arbormcp._declare.uris import normalize
@@ -41,8 +41,6 @@ REQUEST_SECONDS = 30.0
 # Workers repeat what they listen to this often, and a refused URI is tried again.
 RENEW_SECONDS = 30.0
 LEASE_SECONDS = 3 * RENEW_SECONDS
-
-_SEPARATOR = re.compile("[/?#]")
 
 log = get_logger("arbormcp.gateway")
 
@@ -155,7 +153,7 @@ class RemoteSubscriptions:
         await self._workers.send_update(self._pooled, uri)
 
     def tell_listeners(self, uri: str) -> None:
-        for normal in _with_parents(uri):
+        for normal in enclosing(normalize(uri), MAX_URI_LENGTH):
             if normal in self.uris:
                 for listener in self.uris[normal].listeners:
                     listener.tell(listener.uri)
@@ -226,23 +224,10 @@ class RemoteSubscriptions:
         self._progressed.fire()
 
 
-def _with_parents(uri: str) -> Iterator[str]:
-    """An update may name a part of the resource that was subscribed to."""
-    normal = normalize(uri)
-    yield normal
-    for found in _SEPARATOR.finditer(normal):
-        yield normal[: found.start()]
-        if found.end() < len(normal):
-            yield normal[: found.end()]
-
-
-OnNotification = Callable[[str, Json], Coroutine[Any, Any, None]]
-
-
 async def _listen(
     connection: Connection,
     uris: list[str],
-    hear: OnNotification,
+    hear: OnNotice,
     scope: anyio.CancelScope,
     *,
     task_status: Any,
@@ -257,7 +242,7 @@ class _SessionSubscriber:
     """Before 2026-07-28, a session subscribes to one URI at a time."""
 
     def __init__(
-        self, connection: Connection, group: TaskGroup, hear: OnNotification
+        self, connection: Connection, group: TaskGroup, hear: OnNotice
     ) -> None:
         self._connection = connection
         self._group = group
@@ -312,7 +297,7 @@ class _ListenSubscriber:
     """
 
     def __init__(
-        self, connection: Connection, group: TaskGroup, hear: OnNotification
+        self, connection: Connection, group: TaskGroup, hear: OnNotice
     ) -> None:
         self._connection = connection
         self._group = group
@@ -363,7 +348,7 @@ _Subscriber = _SessionSubscriber | _ListenSubscriber
 
 
 def _subscriber_for(
-    connection: Connection, group: TaskGroup, hear: OnNotification
+    connection: Connection, group: TaskGroup, hear: OnNotice
 ) -> _Subscriber:
     if connection.revision.stateless:
         return _ListenSubscriber(connection, group, hear)
@@ -414,7 +399,9 @@ class OtherWorkers:
 
     async def send_update(self, pooled: Supervisor, uri: str) -> None:
         leases = self.leases_for(pooled)
-        if leases and any(normal in leases for normal in _with_parents(uri)):
+        if leases and any(
+            normal in leases for normal in enclosing(normalize(uri), MAX_URI_LENGTH)
+        ):
             await self._send("remote_updated", pooled.address, uri)
 
     async def resync(self) -> None:

@@ -379,14 +379,14 @@ class PooledConnection:
         raise _Replace(reason)
 
     async def _answers_ping(self, connection: Connection) -> bool:
-        """Any reply counts, also an error or the reply to a call."""
+        """Anything counts: an error, the reply to a call, or a notification."""
         method = "server/discover" if connection.revision.stateless else "ping"
-        replies = self._replies
+        before = self._replies, connection.heard
         try:
             with suppress(RPCError):
                 await connection.request(method, timeout=SILENCE_SECONDS)
         except TimedOut:
-            return self._replies > replies
+            return (self._replies, connection.heard) != before
         except ConnectionFailed as error:
             # At a URL each call is still tried. A child's death is noticed elsewhere.
             is_out_of_reach = error.retryable or (error.status or 0) > 501

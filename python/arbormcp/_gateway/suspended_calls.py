@@ -55,12 +55,15 @@ from .supervision import PooledConnection, reason
 # For each server: half of the requests that may be open to one URL.
 MAX_SUSPENDED = 250
 MAX_NOTIFICATIONS = 1_000  # That wait for a slow caller. More are dropped.
+# How long a call that waits for an answer keeps its turn while others queue for it.
+TURN_SECONDS = 45.0
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 5.0
 
 _LOST = (
     "The call that asked this question is no longer open: it was answered already, "
-    "or its worker has stopped. It may be partly done, and was not repeated."
+    "or too late, or its worker has stopped. It may be partly done, and was not "
+    "repeated."
 )
 
 Send = Callable[[Handlers], Awaitable[bytes]]
@@ -203,7 +206,7 @@ class SuspendedCalls:
         handle, timer = random_id(), anyio.CancelScope()
         self._suspended[handle] = open_call, timer
         give_back = self._run.in_flight.reserve(open_call.size)
-        self._start_soon(self._expire, handle, timer, give_back)
+        self._start_soon(self._expire, handle, open_call, timer, give_back)
         return Suspended(handle, dict(open_call.questions))
 
     def _take(self, handle: str, answers: Json) -> OpenCall | None:
@@ -232,17 +235,35 @@ class SuspendedCalls:
             )
 
     async def _expire(
-        self, handle: str, timer: anyio.CancelScope, give_back: Callable[[], None]
+        self,
+        handle: str,
+        open_call: OpenCall,
+        timer: anyio.CancelScope,
+        give_back: Callable[[], None],
     ) -> None:
         try:
             with timer, anyio.move_on_after(self._run.limits.answer_timeout):
-                await self._run.stopping.wait()
+                await self._until_in_the_way(open_call.pooled)
         finally:
             give_back()
             # A retry may have taken it in the same turn of the event loop.
             if handle in self._suspended:
-                open_call, _ = self._suspended.pop(handle)
+                del self._suspended[handle]
                 open_call.cancel()
+
+    async def _until_in_the_way(self, pooled: PooledConnection) -> None:
+        """Of a shutdown, or of calls that wait for its turn under `concurrency`.
+
+        A stateless caller that gives up does not say so, and would block them all.
+        """
+        concurrency, stopping = pooled.remote.concurrency, self._run.stopping
+        if concurrency is None:
+            return await stopping.wait()
+        with anyio.move_on_after(TURN_SECONDS):
+            await stopping.wait()
+        while pooled.open_requests <= concurrency and not stopping.is_set():
+            with anyio.move_on_after(HEARTBEAT_SECONDS):
+                await stopping.wait()
 
     async def rejoin(
         self, handle: str, answers: Json, handlers: NotificationHandlers

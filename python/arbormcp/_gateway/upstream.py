@@ -111,6 +111,10 @@ class Upstream:
             return None
         return self.pool.get(Key(owner))
 
+    def has_connection_for(self, owner: str) -> bool:
+        """Whether one is open that is either that principal's or nobody's own."""
+        return any(key is None or key.owner == owner for key in self.pool)
+
     def acquire(
         self,
         call: Call,

@@ -22,7 +22,7 @@ from arbormcp._support.tracebacks import log_incident
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Refusal, StartupError
 from arbormcp._wire.messages import Json
-from arbormcp._wire.principal import Principal
+from arbormcp._wire.principal import SHARED_KEY_NAME, Principal
 
 from .exchange import Fields, HTTPExchange, Rejection
 
@@ -237,7 +237,7 @@ def _authenticators(config: HTTPConfig) -> list[Any]:
             "to a Principal."
         )
     if config.api_key is not None:
-        given.append(APIKey("api-key", config.api_key))
+        given.append(APIKey(SHARED_KEY_NAME, config.api_key))
     if config.auth_disabled:
         return given
     if not any(isinstance(one, AuthorizationServer) for one in given):
