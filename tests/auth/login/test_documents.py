@@ -227,13 +227,14 @@ async def test_size_and_time_are_limited(visitor, site, monkeypatch):
         assert is_dead_end(await visitor.authorize(client_id=site.publish(REDIRECT)))
 
 
-async def test_the_cache_is_limited(visitor, site, monkeypatch):
+async def test_the_cache_is_limited(provider, site, monkeypatch):
     monkeypatch.setattr(documents, "MAX_CACHED", 2)
-    for path in "/a", "/b", "/c", "/c", "/a":
-        await visitor.authorize(client_id=site.publish(REDIRECT, path))
-    fleeting = site.publish(REDIRECT, "/d", headers={"cache-control": "No-Store"})
-    for _ in range(2):
-        await visitor.authorize(client_id=fleeting)
+    async with serving(provider, login_at(provider.url)) as visitor:
+        for path in "/a", "/b", "/c", "/c", "/a":
+            await visitor.authorize(client_id=site.publish(REDIRECT, path))
+        fleeting = site.publish(REDIRECT, "/d", headers={"cache-control": "No-Store"})
+        for _ in range(2):
+            await visitor.authorize(client_id=fleeting)
     assert [path for _, path in site.requests] == ["/a", "/b", "/c", "/a", "/d", "/d"]
 
 
