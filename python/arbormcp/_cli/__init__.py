@@ -17,6 +17,8 @@ _HANDLERS = {
     "read": ("client_commands", "read_resource"),
     "prompt": ("client_commands", "get_prompt"),
     "list": ("client_commands", "list_server"),
+    "login": ("sign_in", "log_in"),
+    "logout": ("sign_in", "log_out"),
     "check": ("check", "main"),
     "config": ("config", "main"),
     "new": ("new", "main"),

@@ -66,6 +66,14 @@ _COMMANDS = {
         ["target"],
         ["server.py", "https://mcp.example.com/mcp --json", "'uvx mcp-server-git'"],
     ),
+    "login": _Command(
+        "Sign in to a server, for the other commands",
+        ["url"],
+        ["https://mcp.example.com/mcp", "https://mcp.example.com/mcp --client-id desk"],
+    ),
+    "logout": _Command(
+        "Forget and revoke that sign-in", ["url"], ["https://mcp.example.com/mcp"]
+    ),
     "check": _Command(
         "Check definitions, settings and a saved contract",
         ["target"],
@@ -85,6 +93,7 @@ _COMMANDS = {
 
 _OPERANDS = {
     "target": "file.py, file.py:name, module:name, a config or OpenAPI file",
+    "url": "the server's URL",
     "tool": "the tool's name",
     "uri": "the resource's URI",
     "prompt": "the prompt's name",
@@ -101,6 +110,7 @@ OPENAPI_FLAGS = {
 # Flags are named after their variables, but for these.
 _FLAG_NAMES = {"MCP_HTTP_HOST": "--host"}
 _CLIENTS = ("call", "read", "prompt", "list")
+_WITHOUT_TARGET = ("new", "login", "logout")
 _WITH_ARGUMENTS = ("call", "prompt")
 _NAMED_VALUE = re.compile(r"[^-=][^=]*=")
 
@@ -165,7 +175,7 @@ def parse_command_line() -> Namespace:
             message += f" (did you mean {meant}?)"
         if command in _WITH_ARGUMENTS:
             message += ". Arguments are written name=value"
-        elif command != "new":
+        elif command not in _WITHOUT_TARGET:
             message += ". The target's own arguments go after --"
         parser.error(message)
     _place_trailing(trailing, options, parser)
@@ -185,7 +195,7 @@ def _place_trailing(words: list[str], options: Namespace, parser: _Parser) -> No
         setattr(options, operand, words.pop(0))
     if command in _WITH_ARGUMENTS and all(map(_NAMED_VALUE.match, words)):
         options.arguments, words = [*options.arguments, *words], []
-    if command == "new" and words:
+    if command in _WITHOUT_TARGET and words:
         parser.error(f"unrecognized arguments: {' '.join(words)}")
     options.target_arguments = words
 
@@ -209,7 +219,7 @@ def _command_parser(name: str) -> _Parser:
     if name in _WITH_ARGUMENTS:
         usage.append("[name=value ...]")
     usage.append("[options]")
-    if name != "new":
+    if name not in _WITHOUT_TARGET:
         usage.append("[-- the target's arguments]")
     examples = [f"arbormcp {name} {example}" for example in command.examples]
     parser = _Parser(
@@ -228,13 +238,15 @@ def _command_parser(name: str) -> _Parser:
         _add_check_flags(parser)
     elif name == "config":
         _add_config_flags(parser)
-    if name == "new":
+    elif name == "login":
+        _add_login_flags(parser)
+    elif name == "new":
         parser.add_argument(
             "--source",
             metavar="PATH_OR_URL",
             help="where the project gets arbormcp (default: where this one came from)",
         )
-    else:
+    if name not in _WITHOUT_TARGET:
         _add_loading_flags(parser)
     return parser
 
@@ -294,6 +306,20 @@ def _add_client_flags(parser: ArgumentParser) -> None:
         "--json", action="store_true", help="print the server's answer as JSON"
     )
     _add_connection_flags(parser)
+
+
+def _add_login_flags(parser: ArgumentParser) -> None:
+    parser.set_defaults(timeout=600)
+    add = parser.add_argument
+    add("--scope", action="append", default=[], help="ask for this (the server's)")
+    add("--client-id", metavar="ID", help="a client that is registered already")
+    add("--issuer", metavar="URL", help="the only authorization server to use")
+    add(
+        "--port",
+        type=_checked_by(integer(0, 65535)),
+        default=0,
+        help="where the browser comes back to (any that is free)",
+    )
 
 
 def _add_run_flags(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import os
 import time
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 import anyio
@@ -30,6 +30,11 @@ from .options import UsageError
 from .questions import answer
 from .targets import command_line, is_foreign
 from .terminal import note, one_line
+
+if TYPE_CHECKING:
+    import httpx
+
+    Auth = httpx.Auth | str | None
 
 T = TypeVar("T")
 
@@ -99,29 +104,34 @@ class _Stderr:
         return last_line.startswith("arbormcp: ")
 
 
-def ask(options: Namespace, work: Callable[[Session], Awaitable[T]]) -> T:
+def ask(
+    options: Namespace, work: Callable[[Session], Awaitable[T]], auth: "Auth" = None
+) -> T:
     """Connect to the target, do the work and disconnect. Raises `Error`."""
     stderr = _Stderr()
     try:
-        return anyio.run(_converse, options, work, stderr)
+        return anyio.run(_converse, options, work, stderr, auth)
     except ConnectionFailed as error:
         if stderr.ends_in_a_complaint:
             raise Error from None
-        if error.status == 401:
+        if error.status == 401 and auth is None:
             raise Error(
-                f"{error} This command sends MCP_CLIENT_KEY as the bearer token, or "
-                "else, to this machine only, MCP_API_KEY."
+                f"{error} Sign in with `arbormcp login URL`, or put a key in "
+                "MCP_CLIENT_KEY. MCP_API_KEY is sent to this machine only."
             ) from None
         raise
 
 
 async def _converse(
-    options: Namespace, work: Callable[[Session], Awaitable[T]], stderr: _Stderr
+    options: Namespace,
+    work: Callable[[Session], Awaitable[T]],
+    stderr: _Stderr,
+    auth: "Auth",
 ) -> T:
     transport = None
-    command = command_line(options)
+    command = None if auth else command_line(options)
     if command is None:
-        remote = _remote_at(options.target)
+        remote = remote_at(options.target, auth or await _credentials(options.target))
     else:
         revision = None
         if not is_foreign(options):
@@ -148,20 +158,34 @@ async def _converse(
     raise Error(f"The server had not finished after {options.timeout:g} s (--timeout).")
 
 
-def _remote_at(url: str) -> Remote:
-    """`MCP_API_KEY` is the key of the user's own server, so only loopback gets it."""
+def remote_at(url: str, auth: "Auth") -> Remote:
+    """Raises `UsageError` for a malformed URL."""
     try:
-        variable = "MCP_CLIENT_KEY"
-        if not is_set(variable) and is_loopback(urlsplit(url).hostname or ""):
+        urlsplit(url)
+        return Remote(url, auth=auth)
+    except ValueError:
+        raise UsageError("Write the URL like https://mcp.example.com/mcp.") from None
+
+
+async def _credentials(target: str) -> "Auth":
+    """`MCP_CLIENT_KEY`, or else the sign-in of `arbormcp login`, or else `MCP_API_KEY`.
+
+    The last is the key of the user's own server, so only loopback gets it.
+    """
+    from arbormcp._client.oauth.browser import StoredLogin
+
+    url, variable = str(remote_at(target, None).url), "MCP_CLIENT_KEY"
+    if not is_set(variable):
+        if await (login := StoredLogin()).exists(url):
+            return login
+        if is_loopback(urlsplit(url).hostname or ""):
             variable = "MCP_API_KEY"
             if is_set(variable):
                 os.environ["no_proxy"] = "*"  # A proxy is not this machine.
-        key = setting(variable)
-        if key and not (key.isascii() and key.isprintable()):
-            raise UsageError(f"{variable} must be printable ASCII.")
-        return Remote(url, auth=key)
-    except ValueError:
-        raise UsageError("Write the URL like https://mcp.example.com/mcp.") from None
+    key: str | None = setting(variable)
+    if key and not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{variable} must be printable ASCII.")
+    return key
 
 
 def _show_progress(report: Progress) -> None:

@@ -1,6 +1,7 @@
 """The authorization-code flow, in which a person signs in through a browser."""
 
 import os
+import shlex
 import sys
 import webbrowser
 from collections.abc import Callable, Iterable
@@ -116,7 +117,7 @@ class BrowserLogin(Bearer):
         Gives whether there was one. If the issuer refuses or is down, this raises
         `ConnectionFailed`, and the sign-in is forgotten all the same.
         """
-        server = httpx.URL(url.strip()).copy_with(userinfo=b"", fragment=None)
+        server = _server_at(url)
         # In turn, or a renewal could spend the refresh token that is being revoked.
         async with self._file.turn(str(server), "renewing", 2 * FETCH_SECONDS):
             stored = await self._file.load(str(server))
@@ -181,9 +182,8 @@ class BrowserLogin(Bearer):
             return await refresh(grant, self._key)
         except SignInFailed as error:
             # Any other error may mean that it has forgotten the client.
-            if not (
-                isinstance(error, RefusedByIssuer) and error.code == "invalid_grant"
-            ):
+            code = error.code if isinstance(error, RefusedByIssuer) else ""
+            if code != "invalid_grant":
                 grant = replace(grant, registered_redirect=None)
             return replace(grant, refresh_token=None)
 
@@ -209,10 +209,8 @@ class BrowserLogin(Bearer):
             try:
                 grant = await self._code_flow(server, protection, scopes, previous)
             except RefusedByIssuer as error:
-                is_our_addition = OFFLINE_ACCESS in set(scopes) - set(
-                    self._scopes or ()
-                )
-                if not (is_our_addition and error.code in _OFFLINE_REFUSALS):
+                added = set(scopes).difference(self._scopes or ())
+                if not (OFFLINE_ACCESS in added and error.code in _OFFLINE_REFUSALS):
                     raise
                 scopes = tuple(one for one in scopes if one != OFFLINE_ACCESS)
                 grant = await self._code_flow(server, protection, scopes, previous)
@@ -292,6 +290,45 @@ class BrowserLogin(Bearer):
                 with anyio.move_on_after(1):  # Let the function finish tidily.
                     await shown_to_user.wait()
         return grant
+
+
+class FreshLogin(BrowserLogin):
+    """For `arbormcp login`: signs in anew, even if the token file has a sign-in."""
+
+    has_signed_in = False
+
+    async def _load(self, server: httpx.URL) -> None:
+        return None
+
+    async def _sign_in(
+        self, server: httpx.URL, challenge: Challenge, previous: Grant | None
+    ) -> Grant:
+        # For its scopes and its registration.
+        previous = previous or await self._file.load(str(server))
+        grant = await super()._sign_in(server, challenge, previous)
+        self.has_signed_in = True
+        return grant
+
+
+class StoredLogin(BrowserLogin):
+    """For the other commands: uses and renews that sign-in, and opens no browser."""
+
+    async def exists(self, url: str) -> bool:
+        return await self._load(_server_at(url)) is not None
+
+    async def _sign_in(
+        self, server: httpx.URL, challenge: Challenge, previous: Grant | None
+    ) -> Grant:
+        problem, flags = "has ended", ""
+        if challenge.error == "insufficient_scope":
+            problem = "lacks a scope"
+            flags = " --scope " + shlex.quote(" ".join(challenge.scopes))
+        raise SignInFailed(f"The sign-in {problem}. Run: arbormcp login URL{flags}")
+
+
+def _server_at(url: str) -> httpx.URL:
+    """The URL as the transport names it to an `auth=`, and as the token file does."""
+    return httpx.URL(url.strip()).copy_with(userinfo=b"", fragment=None)
 
 
 def _with_secret(grant: Grant, secret: str | None) -> Grant:
