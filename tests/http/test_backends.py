@@ -4,6 +4,7 @@ import base64
 import os
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import anyio
@@ -309,3 +310,11 @@ async def test_a_stream_has_tcp_keep_alive(upstream):
         [timer] = [row[5] for row in rows if (row[1][-5:], row[2][-5:]) == ends]
     kind, hundredths = timer.split(":")
     assert kind == "02" and int(hundredths, 16) <= 6000
+
+
+@pytest.mark.parametrize("wrapper", [zlib.MAX_WBITS, -zlib.MAX_WBITS])
+async def test_deflate_with_and_without_its_wrapper(upstream, wrapper):
+    body = zlib.compress(b'"whole"', wbits=wrapper)
+    upstream.script(answer(body, content_encoding="deflate"))
+    async with Client(upstream.url) as api:
+        assert await api.get("/") == "whole"

@@ -8,9 +8,11 @@ import socket
 import ssl
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
+from ipaddress import ip_address, ip_network
 from typing import Protocol
+from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
@@ -30,6 +32,11 @@ SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name, value in _KEEP_ALIVE.items()
     if hasattr(socket, name)
 ]
+
+# As people write them. httpx has the proxy resolve names, which `socks5h` asks for.
+_PROXY_SCHEMES = {"": "http", "http": "http", "https": "https"} | dict.fromkeys(
+    ("socks", "socks5", "socks5h"), "socks5"
+)
 
 OnChunk = Callable[[str, bytes], Awaitable[None]]
 
@@ -100,15 +107,30 @@ def cause_of(error: BaseException) -> BaseException | None:
 
 
 def proxy_for(origin: str) -> str | None:
-    """The proxy that the environment names for this origin."""
-    scheme, _, host = origin.partition("://")
+    """The proxy that the environment names for this origin. Raises `StartupError`."""
+    url = urlsplit(origin)
     proxies = getproxies()
-    proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(host):
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.netloc):
         return None
-    if "://" not in proxy:
-        return f"http://{proxy}"
-    return proxy
+    if _is_in_networks(url.hostname or "", proxies.get("no", "")):
+        return None
+    scheme, _, address = proxy.strip().rpartition("://")
+    if scheme.lower() not in _PROXY_SCHEMES:
+        raise StartupError(
+            f"The proxy in {url.scheme.upper()}_PROXY or ALL_PROXY must be an http, "
+            "https or socks5 URL."
+        )
+    return f"{_PROXY_SCHEMES[scheme.lower()]}://{address}"
+
+
+def _is_in_networks(host: str, no_proxy: str) -> bool:
+    """Whether NO_PROXY has an entry such as 10.0.0.0/8 or ::1, which urllib misses."""
+    for entry in no_proxy.replace(",", " ").split():
+        with suppress(ValueError):  # The host or the entry is a name.
+            if ip_address(host) in ip_network(entry.strip("[]"), strict=False):
+                return True
+    return False
 
 
 def tls_for(origin: str, verify: ssl.SSLContext | bool) -> ssl.SSLContext:
@@ -131,10 +153,20 @@ def inflate(body: bytes, encoding: str, max_bytes: int) -> bytes | None:
     if not body or encoding.lower() not in ("gzip", "deflate"):
         return body
     # The libraries would inflate without limit, and a kilobyte can hold a megabyte.
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    inflater = zlib.decompressobj(_window_bits(body, encoding))
     inflated = inflater.decompress(body, max_bytes + 1)
     if len(inflated) > max_bytes:
         return None
     if not inflater.eof or inflater.unused_data.startswith(b"\x1f\x8b"):
         raise zlib.error("the compressed body is cut short, or is in several parts")
     return inflated
+
+
+def _window_bits(body: bytes, encoding: str) -> int:
+    """zlib's word for the wrapper. Some servers send `deflate` with none (RFC 9110)."""
+    has_wrapper = body.startswith(b"\x1f\x8b") or (
+        body[0] & 0x0F == zlib.DEFLATED and int.from_bytes(body[:2]) % 31 == 0
+    )
+    if encoding.lower() == "deflate" and not has_wrapper:
+        return -zlib.MAX_WBITS
+    return zlib.MAX_WBITS | 32

@@ -14,6 +14,7 @@ from typing import Any
 
 import anyio
 import httpx
+from socksio import SOCKSError
 
 from arbormcp._log.logger import get_logger
 from arbormcp._support.failures import is_retryable
@@ -202,3 +203,5 @@ def _network_failures() -> Iterator[None]:
             was_connected=not isinstance(error, _NO_CONNECTION),
             retryable=is_retryable(error),
         ) from error
+    except SOCKSError as error:  # httpx lets this through, if a proxy speaks no SOCKS
+        raise NetworkFailure(was_connected=False) from error
