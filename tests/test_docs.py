@@ -70,11 +70,11 @@ def test_the_code_runs(page, tmp_path):
     for language, text in blocks_of(page):
         if language == "console":
             replay(text, folder)
-        elif (named := re.match(r"# (\w+\.\w+)\n", text)) or language == "python":
+        elif (named := re.match(r"# ([\w/]+\.\w+)\n", text)) or language == "python":
             name = named[1] if named else "page.py"
             files[name] = files.get(name, "") + text + "\n\n"
             (folder / name).write_text(files[name], encoding="utf-8")
-    modules = [name.removesuffix(".py") for name in files if name.endswith(".py")]
+    modules = [name[:-3].replace("/", ".") for name in files if name.endswith(".py")]
     command = f"python -c 'import {', '.join(modules)}'"
     if "def test_" in files.get("page.py", ""):
         command = "python -m pytest -q page.py"

@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
 
-from tests.support import PATIENCE, ROOT
+from tests.support import PATIENCE, ROOT, Child, call, text_of
 from tests.support.commands import complaint, output, write
 
 SERVER = """
@@ -97,10 +98,12 @@ def test_the_entry_for_codex(tmp_path):
 def test_a_new_project_runs_and_passes_its_test(tmp_path):
     assert "cd 'My Café'" in output("new", " My Café ", cwd=tmp_path)
     folder = tmp_path / "My Café"
-    assert output("call", "server.py", "greet", "name=Ada", cwd=folder) == (
+    assert output("call", "my_cafe/server.py", "greet", "name=Ada", cwd=folder) == (
         "Hello, Ada!\n"
     )
-    assert output("check", "server.py", "--strict", cwd=folder).startswith("my-cafe ")
+    assert output("check", "my_cafe/server.py", "--strict", cwd=folder).startswith(
+        "my-cafe "
+    )
     done = subprocess.run(
         [sys.executable, "-P", "-m", "pytest", "-q", "-p", "anyio.pytest_plugin"],
         cwd=folder,
@@ -154,3 +157,58 @@ def test_new_never_overwrites(tmp_path):
     assert "not empty" in complaint("new", tmp_path)
     assert "already exists" in complaint("new", server)
     assert (ignored.read_text(), server.read_text()) == ("mine", "mine")
+
+
+def test_a_new_projects_wheel_has_its_package_and_command(tmp_path):
+    output("new", "Corner Shop", "--source", ROOT, cwd=tmp_path)
+    project = tmp_path / "Corner Shop"
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=project, check=True)
+    [wheel] = (project / "dist").iterdir()
+    site = tmp_path / "site"
+    shutil.unpack_archive(wheel, site, "zip")
+    assert sorted(file.name for file in site.iterdir()) == [
+        "corner_shop",
+        "corner_shop-0.1.0.dist-info",
+    ]
+    script = (
+        f"import sys; sys.path.insert(0, {str(site)!r});"
+        "from importlib.metadata import entry_points;"
+        "sys.exit(entry_points(group='console_scripts')['corner-shop'].load()())"
+    )
+    with Child("-c", script) as child:
+        assert text_of(child.ask(call("greet", {"name": "Ada"}))) == "Hello, Ada!"
+    assert '["/app/bin/corner-shop"]' in (project / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("name", ["json", "class", "2fa", "yaml"])
+def test_a_new_package_can_be_imported_and_hides_no_other(tmp_path, name):
+    printed = output("new", name, "--source", ROOT, cwd=tmp_path)
+    _, *words = printed.splitlines()[-1].split()
+    assert not words[1].startswith(f"{name}/")
+    assert output(*words, cwd=tmp_path / name) == "Hello, Ada!\n"
+
+
+def test_a_neighbour_may_import_a_packages_server_by_its_short_name(tmp_path):
+    write(tmp_path / "shop" / "__init__.py", "")
+    app = "import arbormcp\nserver = arbormcp.Server('shop')\nimport prices"
+    write(tmp_path / "shop" / "app.py", app)
+    prices = "from app import server\nserver.tool(lambda: 3, name='price')"
+    write(tmp_path / "shop" / "prices.py", prices)
+    assert output("call", "shop/app.py", "price", cwd=tmp_path) == "3\n"
+
+
+def test_the_entry_for_a_url_refers_to_its_key():
+    url, key = "https://mcp.example.com/mcp", {"MCP_CLIENT_KEY": "a-secret-key"}
+    assert json.loads(output("config", url, "--name", "shop")) == {
+        "mcpServers": {"shop": {"type": "http", "url": url}}
+    }
+    servers = json.loads(output("config", url, "--vscode", env=key))["servers"]
+    headers = {"Authorization": "Bearer ${env:MCP_CLIENT_KEY}"}
+    assert [*servers.values()] == [{"type": "http", "url": url, "headers": headers}]
+    servers = tomllib.loads(output("config", url, "--codex", env=key))["mcp_servers"]
+    assert [*servers.values()] == [
+        {"url": url, "bearer_token_env_var": "MCP_CLIENT_KEY"}
+    ]
+    assert "only --name" in complaint("config", url, "--env", "A=b", status=2)
+    assert "login" in complaint("config", "https://me:pw@mcp.example.com", status=2)

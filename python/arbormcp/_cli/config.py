@@ -6,20 +6,69 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from arbormcp._support.importing import fallback_roots, module_roots, split_reference
 from arbormcp._support.settings import GROUPS, is_set
 from arbormcp._support.text import plain_name
 
 from .options import UsageError
-from .targets import RUN, file_of, is_document, load, loading_flags
+from .targets import (
+    RUN,
+    file_of,
+    is_document,
+    is_document_url,
+    is_url,
+    load,
+    loading_flags,
+)
 from .terminal import print_json
 
 
 def main(options: Namespace) -> int:
-    """Load the target, to learn its name and that it loads, and print its entry."""
+    """Print the entry in the layout that was asked for."""
     if options.codex and options.name and plain_name(options.name) != options.name:
         raise UsageError("For Codex, --name takes letters, digits, '_' and '-'.")
+    if is_url(options.target) and not is_document_url(options.target):
+        name, entry = _remote_entry(options.target.strip(), options)
+    else:
+        name, entry = _local_entry(options)
+    name = options.name or name
+    if options.codex:
+        entry.pop("type", None)
+        _print_toml({"mcp_servers": {plain_name(name): entry}})
+    elif options.vscode:
+        print_json({"servers": {name: {"type": "stdio", **entry}}})
+    else:
+        print_json({"mcpServers": {name: entry}})
+    return 0
+
+
+def _remote_entry(url: str, options: Namespace) -> tuple[str, dict[str, Any]]:
+    """A key is referred to by its variable, since the entry is there to be shared."""
+    if options.env or options.target_arguments or loading_flags(options):
+        raise UsageError("A URL takes only --name, --vscode and --codex.")
+    try:
+        address = urlsplit(url)
+    except ValueError:
+        address = urlsplit("")
+    if address.scheme not in ("http", "https") or not address.hostname:
+        raise UsageError("Write a server's URL as https://mcp.example.com/mcp.")
+    if address.username:
+        raise UsageError("Take the login out of the URL, and set MCP_CLIENT_KEY.")
+    entry: dict[str, Any] = {"type": "http", "url": url}
+    if is_set("MCP_CLIENT_KEY"):
+        if options.codex:
+            entry["bearer_token_env_var"] = "MCP_CLIENT_KEY"
+        elif options.vscode:
+            entry["headers"] = {"Authorization": "Bearer ${env:MCP_CLIENT_KEY}"}
+        else:
+            entry["headers"] = {"Authorization": "Bearer ${MCP_CLIENT_KEY}"}
+    return plain_name(address.hostname), entry
+
+
+def _local_entry(options: Namespace) -> tuple[str, dict[str, Any]]:
+    """Loads the target, to learn its name and that it loads."""
     env = _restrictions() | _variables(options.env)
     # Hosts start servers in a directory of their choosing, with few variables.
     target = _absolute(options.target)
@@ -38,14 +87,7 @@ def main(options: Namespace) -> int:
     entry: dict[str, Any] = {"command": command, "args": args}
     if env:
         entry["env"] = env
-    name = options.name or server.name
-    if options.codex:
-        _print_toml({"mcp_servers": {options.name or plain_name(name): entry}})
-    elif options.vscode:
-        print_json({"servers": {name: {"type": "stdio", **entry}}})
-    else:
-        print_json({"mcpServers": {name: entry}})
-    return 0
+    return server.name, entry
 
 
 def _restrictions() -> dict[str, str]:

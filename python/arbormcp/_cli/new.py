@@ -1,14 +1,17 @@
 """`arbormcp new`: write a small project that runs and passes its own test."""
 
 import json
+import keyword
 import os
 import re
 import shlex
+import shutil
+import sys
 from argparse import Namespace
 from importlib import metadata
 from pathlib import Path
 from string import Template
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import tomli_w
 
@@ -20,10 +23,11 @@ from .options import UsageError
 from .terminal import escape_controls
 
 MAX_NAME_LENGTH = 40  # hosts limit a server's name and its tools' names together
+_OTHER_FILES = ("build", "dist", "test_server")
 
-# The module has a fixed name, since the project's may be `json`, `class` or `2fa`.
 _FILES = {
-    "server.py": '''\
+    "$package/__init__.py": "",
+    "$package/server.py": '''\
 """The $name MCP server."""
 
 from arbormcp import Server, ToolError
@@ -50,7 +54,7 @@ if __name__ == "__main__":
 import pytest
 from arbormcp.testing import Client
 
-from server import server
+from $package.server import server
 
 pytestmark = pytest.mark.anyio
 
@@ -76,11 +80,36 @@ python3 -m venv .venv && . .venv/bin/activate
 pip install -e '.[test]'
 
 pytest
-arbormcp call server.py greet name=Ada
-arbormcp config server.py  # the entry for a desktop or editor host
+arbormcp call $package/server.py greet name=Ada
+arbormcp config $package/server.py  # the entry for a desktop or editor host
+```
+
+To hand it on, build a wheel, which installs the command `$command`, or an image:
+
+```sh
+pip wheel --no-deps -w dist .
+docker build$build_context -t $name .
+docker run -e MCP_API_KEY -p 8080:8080 --stop-timeout 30 $name
 ```
 """,
-    ".gitignore": ".venv/\n__pycache__/\n*.egg-info/\nbuild/\n",
+    "Dockerfile": """\
+# The first stage has git and Rust, with which pip builds arbormcp.
+FROM python:3.13 AS build
+COPY --from=rust:1 /usr/local/rustup /usr/local/rustup
+COPY --from=rust:1 /usr/local/cargo /usr/local/cargo
+ENV RUSTUP_HOME=/usr/local/rustup PATH=/usr/local/cargo/bin:$$PATH
+COPY . /project
+RUN ${mount}python -m venv /app && /app/bin/pip install /project
+
+FROM python:3.13-slim
+COPY --from=build /app /app
+USER nobody
+ENV MCP_TRANSPORT=http MCP_HTTP_HOST=0.0.0.0
+EXPOSE 8080
+CMD ["/app/bin/$command"]
+""",
+    ".dockerignore": ".*\n**/__pycache__\nbuild\ndist\n",
+    ".gitignore": ".venv/\n__pycache__/\n*.egg-info/\nbuild/\ndist/\n",
 }
 
 
@@ -91,10 +120,16 @@ def main(options: Namespace) -> int:
         raise UsageError("Give the project a name, as in `arbormcp new shop`.")
     folder = Path(os.path.expanduser(typed))
     name = _project_name(Path(os.path.abspath(folder)).name)
+    source = _source(options.source)
+    command = _distribution_name(name)
+    package = _package_name(command)
+    values = {"name": name, "command": command, "package": package}
+    values |= _docker_values(source)
     files = {
-        file: Template(text).substitute(name=name) for file, text in _FILES.items()
+        Template(file).substitute(values): Template(text).substitute(values)
+        for file, text in _FILES.items()
     }
-    files["pyproject.toml"] = _pyproject(name, _source(options.source))
+    files["pyproject.toml"] = _pyproject(command, package, source)
     try:
         _write(folder, files)
     except OSError as error:
@@ -104,7 +139,7 @@ def main(options: Namespace) -> int:
     else:
         print(escape_controls(f"Wrote the project {name} to {folder}. Try it:\n"))
         print(escape_controls(f"  cd {shlex.quote(str(folder))}"))
-    print("  arbormcp call server.py greet name=Ada")
+    print(f"  arbormcp call {package}/server.py greet name=Ada")
     return 0
 
 
@@ -114,10 +149,43 @@ def _project_name(folder_name: str) -> str:
     return "-".join(words)[:MAX_NAME_LENGTH].rstrip("-") or "server"
 
 
-def _pyproject(name: str, source: str) -> str:
-    # pip cannot install a project beside a dependency of the same name.
-    if any(metadata.distributions(name=name)) or name in ("arbormcp", "pytest"):
-        name += "-server"
+def _distribution_name(name: str) -> str:
+    """Also that of the command, so it must hide no dependency and no program."""
+    is_dependency = any(metadata.distributions(name=name)) or name == "pytest"
+    if is_dependency or shutil.which(name):
+        return f"{name}-server"
+    return name
+
+
+def _package_name(name: str) -> str:
+    """A name that can be imported, though the project's is `json`, `class` or `2fa`."""
+    package = name.replace("-", "_")
+    is_taken = package in sys.stdlib_module_names or package in _OTHER_FILES
+    is_taken = is_taken or package in metadata.packages_distributions()
+    if is_taken or keyword.iskeyword(package) or not package.isidentifier():
+        return f"mcp_{package}"
+    return package
+
+
+def _docker_values(source: str) -> dict[str, str]:
+    """A source on this machine is lent to the build, at the path that it has here."""
+    url = urlsplit(source.removeprefix("git+"))
+    if url.scheme != "file":
+        return {"build_context": "", "mount": ""}
+    path = url.path
+    if source.startswith("git+"):
+        path, _, _ = path.partition("@")
+    folder = Path(unquote(path))
+    if folder.is_file():
+        folder = folder.parent
+    target = json.dumps(str(folder), ensure_ascii=False)
+    return {
+        "build_context": f" --build-context {shlex.quote(f'arbormcp={folder}')}",
+        "mount": f"--mount=from=arbormcp,target={target},rw \\\n    ",
+    }
+
+
+def _pyproject(name: str, package: str, source: str) -> str:
     # The pip that comes with Python 3.11 refuses a git URL that has no host.
     source = re.sub(r"^git\+file:///", "git+file://localhost/", source)
     project = {
@@ -126,9 +194,10 @@ def _pyproject(name: str, source: str) -> str:
         "requires-python": ">=3.11",
         "dependencies": [f"arbormcp @ {source}"],
         "optional-dependencies": {"test": ["pytest"]},
+        "scripts": {name: f"{package}.server:server.run"},
     }
     build = {"requires": ["setuptools>=68"], "build-backend": "setuptools.build_meta"}
-    tool = {"setuptools": {"py-modules": ["server"]}}
+    tool = {"setuptools": {"packages": {"find": {"include": [f"{package}*"]}}}}
     return tomli_w.dumps({"project": project, "build-system": build, "tool": tool})
 
 
@@ -185,5 +254,6 @@ def _write(folder: Path, files: dict[str, str]) -> None:
         raise Error(f"{folder} already exists and is not empty. Choose another name.")
     for name, text in files.items():
         if name not in present:
+            (folder / name).parent.mkdir(exist_ok=True)
             with (folder / name).open("x", encoding="utf-8") as file:
                 file.write(text)

@@ -120,7 +120,28 @@ def _import_file(given: Path) -> ModuleType:
         if top == path.parent:
             return _import_script(path, _namespace_of(path.parent, roots))
         name = ".".join([*path.parent.relative_to(top).parts, path.stem])
-        return import_module(name.removesuffix(".__init__"))
+        return _import_member(name.removesuffix(".__init__"), path)
+
+
+def _import_member(name: str, path: Path) -> ModuleType:
+    """Import a module of a package. Neighbours that use its short name get it too.
+
+    Otherwise `from app import server` would run shop/app.py a second time, and they
+    would declare their tools on a server that nobody serves.
+    """
+    spec = find_spec(name)  # This imports the packages above it.
+    if spec is None or spec.loader is None or name in sys.modules:
+        return import_module(name)
+    module = sys.modules[name] = module_from_spec(spec)
+    if path.stem.isidentifier() and path.stem not in sys.modules:
+        by_short_name = find_spec(path.stem)
+        if by_short_name is not None and by_short_name.origin == str(path):
+            sys.modules[path.stem] = module
+    package, _, member = name.rpartition(".")
+    spec.loader.exec_module(module)
+    if package:
+        setattr(sys.modules[package], member, module)
+    return module
 
 
 def _import_script(path: Path, package: ModuleType | None) -> ModuleType:
