@@ -70,7 +70,10 @@ def test_json_carries_the_call_and_any_field():
         configure(format="json")
         log.info("odd", keys={(1, 2): 3})
         log.info("\\ud800 %d", "token=s3", big="x" * 200_000)
-        current_call.set(SimpleNamespace(id=7, method="tools/call", name="refund"))
+        who = {"audit_id": "c0ffee", "peer": SimpleNamespace(owner="ada")}
+        current_call.set(
+            SimpleNamespace(id=7, method="tools/call", name="refund", **who)
+        )
         log.info("hi", level="mine", msg={"n": [float("nan")]})
         logging.getLogger("other").error("ho", extra={"password": "p"})
     """)
@@ -79,7 +82,8 @@ def test_json_carries_the_call_and_any_field():
     assert "cannot be formatted" in second["message"] and "s3" not in second["message"]
     assert "characters cut" in second["fields"]
     del third["time"], fourth["time"]
-    call = {"request_id": 7, "tool": "refund"}
+    assert third.pop("pid") == fourth.pop("pid") > 0
+    call = {"request_id": 7, "tool": "refund", "id": "c0ffee", "principal": "ada"}
     fields = {"level_": "mine", "msg": {"n": [None]}}
     assert third == {
         "level": "info",

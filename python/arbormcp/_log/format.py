@@ -1,6 +1,7 @@
 """Turns what was logged into a redacted entry, and an entry into text or JSON."""
 
 import logging
+import os
 import time
 import traceback
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ class Entry:
         self, context: str, record: logging.LogRecord, fields: Mapping[str, object]
     ) -> None:
         self.context = context
-        self.fields: dict[str, Any] = redact({**_call_fields(), **fields})
+        self.fields: dict[str, Any] = redact(_with_call_fields(fields))
         # Clipping comes second: half a secret would not be recognised.
         self.message = _clip(redact(_message(record)))
         self.trace = _clip(redact(_trace(record)))
@@ -48,19 +49,19 @@ class Entry:
         fields = "".join(
             f" {name}={_field_text(value)}" for name, value in self.fields.items()
         )
-        return _escape(self.message + _clip(fields))
+        return on_one_line(self.message + _clip(fields))
 
     def indented_trace(self) -> str:
         """Only a record starts at the margin, so no exception can pass for one."""
         if not self.trace:
             return ""
-        return "\n".join(f"    {_escape(line)}" for line in self.trace.split("\n"))
+        return "\n".join(f"    {on_one_line(line)}" for line in self.trace.split("\n"))
 
 
 def as_text(record: logging.LogRecord) -> str:
     """A line for people, and the traceback under it."""
     entry = _entry(record)
-    head = f"{_timestamp(record)} {record.levelname:<7} [{_escape(entry.context)}]"
+    head = f"{_timestamp(record)} {record.levelname:<7} [{on_one_line(entry.context)}]"
     text = f"{head} {entry.line()}\n"
     if entry.trace:
         text += f"{entry.indented_trace()}\n"
@@ -92,7 +93,7 @@ def as_json(record: logging.LogRecord) -> str:
     }
     if entry.trace:
         document["exception"] = entry.trace
-    return _escape(encode(document).decode()) + "\n"
+    return on_one_line(encode(document).decode()) + "\n"
 
 
 def _entry(record: logging.LogRecord) -> Entry:
@@ -105,14 +106,17 @@ def _entry(record: logging.LogRecord) -> Entry:
     return Entry(record.name, record, extra)
 
 
-def _call_fields() -> dict[str, object]:
+def _with_call_fields(given: Mapping[str, object]) -> dict[str, object]:
     call = current_call.get()
     if not call:
-        return {}
+        return dict(given)
     fields: dict[str, object] = {"request_id": call.id}
     if call.name:
         fields[_SUBJECTS.get(call.method, "name")] = call.name
-    return fields
+    fields["call_id" if "id" in given else "id"] = call.audit_id
+    if call.peer.owner:
+        fields["principal"] = call.peer.owner
+    return {**fields, "pid": os.getpid(), **given}
 
 
 def _message(record: logging.LogRecord) -> str:
@@ -141,7 +145,8 @@ def _field_text(value: object) -> str:
     return repr(value)
 
 
-def _escape(text: str) -> str:
+def on_one_line(text: str) -> str:
+    """The text on one line, with nothing that steers a terminal. JSON stays JSON."""
     if text.isprintable():
         return text
     return text.translate(_ESCAPES)

@@ -12,16 +12,29 @@ from contextlib import contextmanager, suppress
 from io import BufferedWriter
 
 MAX_QUEUED_BYTES = 8 * 1024 * 1024
+PIPE_BUF = 4096
 
 
 def write_stderr(lines: list[bytes]) -> None:
     """Not by `sys.stderr`: a thread stuck with that buffer's lock aborts the exit."""
-    rest = memoryview(b"".join(lines))
-    while rest:
-        try:
-            rest = rest[os.write(2, rest) :]
-        except BlockingIOError:
-            time.sleep(0.02)
+    for piece in _pieces(lines):
+        rest = memoryview(piece)
+        while rest:
+            try:
+                rest = rest[os.write(2, rest) :]
+            except BlockingIOError:
+                time.sleep(0.02)
+
+
+def _pieces(lines: list[bytes]) -> Iterator[bytes]:
+    """Whole lines, in pieces that a pipe does not mix with another writer's."""
+    piece = b""
+    for line in lines:
+        if piece and len(piece) + len(line) > PIPE_BUF:
+            yield piece
+            piece = b""
+        piece += line
+    yield piece
 
 
 class RotatingFile:
@@ -104,7 +117,7 @@ class Spool:
         """Also for a forked child, which inherits no thread and no usable lock."""
         self._changed = threading.Condition()
         self._queue: list[bytes] = []
-        self._unwritten = 0  # bytes, counting the batch that is being written
+        self.unwritten = 0  # bytes, counting the batch that is being written
         self._dropped = 0
         self._retired = False
         self.stuck = False  # a wait ran out, and nothing has been written since
@@ -113,7 +126,7 @@ class Spool:
     def put(self, data: bytes) -> None:
         """Queue `data`, or drop it if the queue is full. Never waits for output."""
         with self._changed:
-            if self._unwritten and self._unwritten + len(data) > MAX_QUEUED_BYTES:
+            if self.unwritten and self.unwritten + len(data) > MAX_QUEUED_BYTES:
                 self._dropped += 1
             else:
                 self._enqueue(data)
@@ -122,7 +135,7 @@ class Spool:
         """An output that has already outlasted one wait gets no second."""
         with self._changed:
             if not self.stuck:
-                is_empty = self._changed.wait_for(lambda: not self._unwritten, timeout)
+                is_empty = self._changed.wait_for(lambda: not self.unwritten, timeout)
                 self.stuck = not is_empty
 
     def retire(self) -> None:
@@ -133,7 +146,7 @@ class Spool:
 
     def _enqueue(self, data: bytes) -> None:
         self._queue.append(data)
-        self._unwritten += len(data)
+        self.unwritten += len(data)
         self._changed.notify_all()
 
     def _pump(self) -> None:
@@ -144,7 +157,7 @@ class Spool:
             except OSError:  # a full disk or a closed pipe
                 lost = len(batch)
             with self._changed:
-                self._unwritten -= sum(map(len, batch))
+                self.unwritten -= sum(map(len, batch))
                 self._dropped += lost
                 self.stuck = False
                 if self._dropped and not lost:

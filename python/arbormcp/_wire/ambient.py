@@ -1,7 +1,14 @@
 """The request being served, for code below the engine that labels its output."""
 
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
+
+
+class Caller(Protocol):
+    @property
+    def owner(self) -> str:
+        """The principal's id, which is empty for an anonymous caller."""
 
 
 class Labelled(Protocol):
@@ -9,5 +16,22 @@ class Labelled(Protocol):
     method: str
     name: str  # the tool, prompt or resource; empty when the method has none
 
+    @property
+    def audit_id(self) -> str: ...
+
+    @property
+    def peer(self) -> Caller: ...
+
 
 current_call: ContextVar[Labelled | None] = ContextVar("arbormcp.call", default=None)
+
+Tap = Callable[[str, Any], None]
+"""Is shown a message that goes "in" or "out": its bytes, or its frame."""
+
+around_requests: ContextVar[Callable[..., Awaitable[bytes]] | None] = ContextVar(
+    "arbormcp.around_requests", default=None
+)
+"""Wraps the requests that this call makes of other servers, as for a client span.
+
+It is given the server's name, the function that sends, and that function's arguments.
+"""

@@ -56,9 +56,12 @@ from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._pages.signed_in import SignedInPages
 from arbormcp._store.store import Store
 from arbormcp._support.settings import Limits
+from arbormcp._support.signing import random_id
 from arbormcp._threads.pool import Threads
+from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import CAPABILITY_REQUIRED, INVALID_REQUEST, RPCError
 from arbormcp._wire.messages import Result
+from arbormcp._wire.outcomes import Outcome
 from arbormcp._wire.params import (
     DECLARATIONS,
     NO_META,
@@ -123,6 +126,9 @@ class Resumer(Asker, Protocol):
     async def resume(self, call: "Call", params: Resumable) -> None:
         """Record the answers that `params` brings."""
 
+    def recall_id(self, call: "Call") -> None:
+        """Give its call's `audit_id` to a round that was refused before `resume`."""
+
 
 class FallbackAsker(Asker, Protocol):
     """Reaches the user without the client, for questions that the client cannot take.
@@ -146,6 +152,53 @@ class Detacher(Protocol):
         """Detach, and give the result with which the request is answered."""
 
 
+class Observer:
+    """Hears of what a call's reply does not show. This one, the default, ignores it.
+
+    Call its methods on the event loop. None of them raises or waits.
+    """
+
+    def record(
+        self,
+        method: str,
+        outcome: Outcome,
+        *,
+        name: str | None = None,
+        principal: str | None = None,
+        client: str | None = None,
+        server: str | None = None,
+        id: str | None = None,
+        task: Literal["started", "ended"] | None = None,
+        address: str | None = None,
+        detail: str | None = None,
+        by_stranger: bool = False,
+    ) -> None:
+        """Record an event that has no `Call`, such as a sign-in or a reload.
+
+        `method` is the feature's own word for it, and becomes a metric's label. The
+        rest are the fields of `AuditRecord`, and may hold a caller's text. What anyone
+        can bring about at will is `by_stranger`, and is summed if there is much of it.
+        """
+
+    def ended(self, call: "Call", seconds: float) -> None:
+        """Record a call's end, if that is not the delivery of a reply."""
+
+    def rejected(
+        self, peer: Peer, request: str, address: str | None, status: int, reason: str
+    ) -> None:
+        """An HTTP request, such as "POST /mcp", was turned away before any call."""
+
+    def repaired(self, call: "Call", sent: bytes, used: dict[str, Any]) -> None:
+        """A tool's arguments did not fit as they were sent, and were mended."""
+
+    def watch(self, peer: Peer) -> None:
+        """A client has opened a stream that is part of no call."""
+
+    def tap(self, server: str) -> Tap | None:
+        """What to show the messages to and from a mounted server, if anything."""
+        return None
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class Services:
     """What every call of one run shares."""
@@ -163,6 +216,7 @@ class Services:
     detacher: Detacher | None = None
     fallback_asker: FallbackAsker | None = None
     pages: SignedInPages = field(default_factory=SignedInPages)
+    observer: Observer = field(default_factory=Observer)
     # With telemetry: writes the current span into the `_meta` of an outgoing request.
     inject_trace: Callable[[dict[str, Any]], None] | None = None
 
@@ -190,6 +244,8 @@ class Call:
     stopped = False  # Its task has been told to end.
     timed_out = False
     final_error: RPCError | None = None  # The reply to a call that was stopped.
+    failed_with: type[Exception] | None = None  # Where the reply does not say so.
+    confirmed = False  # The user has agreed to it.
     commit: Literal["none", "under way", "uncertain", "done"] = "none"
 
     # Kept by `InFlight`.
@@ -222,6 +278,11 @@ class Call:
         self.id: int | str
         self.body: Any
         self.kind, self.id, self.method, self.body = frame
+
+    @cached_property
+    def audit_id(self) -> str:
+        """Names it in logs and records. Its later rounds and its task take it over."""
+        return random_id()
 
     @property
     def session(self) -> Session | None:
@@ -289,7 +350,7 @@ class Call:
     def with_own_questions(self) -> "Call":
         """A copy whose questions are asked without running the handler again."""
         stand_in = copy.copy(self)
-        stand_in.questions = None
+        stand_in.questions, stand_in.audit_id = None, self.audit_id
         stand_in.stands_in_for = self.stands_in_for or self
         return stand_in
 
@@ -317,7 +378,10 @@ class Call:
         stand_in.open_questions().relay(requests)
         with self.paused():
             await stand_in.fetch_answers()
-        return stand_in.open_questions().take_relayed()
+        answered = stand_in.open_questions()
+        if answered.was_declined:
+            self.open_questions().was_declined = True
+        return answered.take_relayed()
 
     def allow(self, seconds: float) -> None:
         """Time the call out after `seconds` from now."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Dependency
+from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import FORBIDDEN, Refusal
 from arbormcp._wire.headers import Headers
 from arbormcp._wire.params import Feature
@@ -60,6 +61,7 @@ class Peer:
     raw_headers: Headers | None = None
     claims_stateless = False
     presumed: Revision | None = None  # The revision, without `_meta` or a session.
+    tap: Tap | None = None  # A transport shows it whatever `send` is given.
     # What a test has put in the place of providers.
     overrides: Mapping[Hashable, Dependency] = MappingProxyType({})
 

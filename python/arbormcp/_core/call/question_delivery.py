@@ -7,6 +7,7 @@ within a session.
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -26,7 +27,9 @@ from .questions import InterimResult, Questions
 # How long a client that is behind may hold up the withdrawal of a question.
 WITHDRAWAL_TIMEOUT = 1.0
 
-_SINGLE_USE = "single-use"  # A name in the request state.
+# Names in the request state.
+_SINGLE_USE = "single-use"
+_AUDIT_ID = "audit-id"
 
 
 class UsedStates:
@@ -63,6 +66,7 @@ class StatelessAsker:
             # The id tells apart the states of two calls that are otherwise alike.
             slots = sorted(questions.confirmations)
             questions.carried[_SINGLE_USE] = [random_id(), time.time(), slots]
+        questions.carried[_AUDIT_ID] = call.audit_id
         state = self._signer.seal(
             [questions.rounds, digests, questions.answers | questions.carried],
             int(time.time() + self._timeout) + 1,
@@ -93,10 +97,23 @@ class StatelessAsker:
         # The format has one object for both. Only an answer's slot holds a space.
         for name, value in slots.items():
             (questions.answers if " " in name else questions.carried)[name] = value
+        if _AUDIT_ID in questions.carried:  # The state of 0.1 has none.
+            call.audit_id = questions.carried.pop(_AUDIT_ID)
         for key in digests.keys() & responses.keys():
             questions.record(key, digests[key], responses[key])
         if _SINGLE_USE in questions.carried:
             await self._use_up(questions, expires)
+
+    def recall_id(self, call: Call) -> None:
+        params = call.params
+        if not isinstance(params, Resumable) or params.request_state is None:
+            return
+        with suppress(RPCError):  # Its arguments cannot be read.
+            if opened := self._signer.open(
+                params.request_state, *_origin(call, params)
+            ):
+                (_, _, slots), _ = opened
+                call.audit_id = slots.get(_AUDIT_ID, call.audit_id)
 
     async def _use_up(self, questions: Questions, expires: float) -> None:
         id, issued, slots = questions.carried.pop(_SINGLE_USE)

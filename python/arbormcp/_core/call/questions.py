@@ -85,6 +85,7 @@ class Questions:
         self.open: dict[str, Question] = {}
         self.unawaited = 0
         self.rounds = 0
+        self.was_declined = False  # The user has said no to one, or dismissed it.
         self._repeats: Counter[tuple[str, str]] = Counter()
 
     def next_round(self) -> dict[str, Question]:
@@ -99,6 +100,8 @@ class Questions:
 
     def record(self, key: str, question_digest: str, answer: Any) -> None:
         self.answers[f"{question_digest} {key}"] = answer
+        if isinstance(answer, dict) and answer.get("action") in ("decline", "cancel"):
+            self.was_declined = True
 
     def answered_keys(self) -> list[str]:
         return [slot.partition(" ")[2] for slot in self.answers]

@@ -82,6 +82,7 @@ class Confirmation:
             confirms=True,
             summary=summary,
         )
+        call.confirmed = True
 
 
 def _reprs(arguments: dict[str, Any]) -> dict[str, str]:

@@ -107,6 +107,14 @@ class Source:
         """
         raise NotImplementedError
 
+    def server_of(self, definition: Definition) -> str | None:
+        """The name of the other server that runs this definition, if it knows one."""
+        return None
+
+    def servers_up(self) -> Mapping[str, bool]:
+        """By name, whether each of those servers can take a call."""
+        return {}
+
     async def instructions(self, call: Call) -> str | None:
         """What to tell the model, if the server has no instructions of its own."""
         return None
@@ -151,6 +159,10 @@ class Extension:
 
     async def resync(self) -> None:
         """The store has connected, so broadcasts and records may have been lost."""
+
+    async def why_unready(self) -> str | None:
+        """A sentence that makes `/readyz` fail. Anyone can ask, and can read it."""
+        return None
 
     def capabilities(self, revision: Revision) -> Mapping[str, Any]:
         """Its entries in the server's `capabilities.extensions`."""

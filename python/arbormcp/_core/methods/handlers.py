@@ -76,6 +76,7 @@ async def read_resource(catalog: Catalog, call: Call, params: Located) -> Result
 
         return await invoke(call, resource, params, Steps(bind, _render_resource))
     except (NotFound, ArgumentError) as error:
+        call.failed_with = type(error)
         message = str(error) or f"Resource not found: {quoted(params.uri)}."
         code = call.revision.missing_resource
         raise RPCError(code, message, {"uri": params.uri}) from None

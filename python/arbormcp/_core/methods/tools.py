@@ -55,6 +55,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     try:
         return await invoke(call, tool, params, steps)
     except (ToolError, Declined) as error:
+        call.failed_with = call.failed_with or type(error)
         return _failure(call, tool, str(error))
 
 
@@ -67,7 +68,9 @@ def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
         arguments = None
     # Outside the `except`, so that a validator's failure is not chained to the first.
     if arguments is None:
-        arguments = _repaired(call, tool, bytes(params.arguments))
+        sent = bytes(params.arguments)
+        arguments = _repaired(call, tool, sent)
+        call.services.observer.repaired(call, sent, arguments)
     if detaches:  # Only now, so that bad arguments are answered at once.
         raise RerunHandler
     return arguments
