@@ -11,6 +11,7 @@ from arbormcp._core.call.question_delivery import UsedStates
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.node import ServerNode
 from arbormcp._log.logger import get_logger
+from arbormcp._store.shared import shared_store, stored_state_keys
 from arbormcp._store.store import LocalStore, MissingStore, Store
 from arbormcp._support.settings import Limits, setting
 from arbormcp._support.signing import random_id
@@ -40,8 +41,10 @@ class Blueprint:
     used_states: UsedStates = field(default_factory=UsedStates, repr=False)
 
     def given_keys(self) -> tuple[str, ...] | None:
-        """The operator's state keys, which all replicas can share."""
+        """The state keys that outlast the process: the operator's, or the store's."""
         keys: tuple[str, ...] | None = setting("MCP_STATE_KEY", self.state_key)
+        if keys is None and (url := self.given_store()) is not None:
+            return stored_state_keys(url)
         return keys
 
     def given_store(self) -> str | None:
@@ -85,9 +88,7 @@ class Blueprint:
     def _store(self, workers: int, limits: Limits) -> Store:
         url = self.given_store()
         if url is not None:
-            from arbormcp._store.redis import RedisStore
-
-            return RedisStore(url, self.options.name)
+            return shared_store(url, self.options.name)
         if workers == 1:
             return LocalStore()
         if limits.calls_per_minute is not None:

@@ -1,10 +1,15 @@
-"""The store on Redis or Valkey: one connection for commands, one for broadcasts."""
+"""The store on Redis or Valkey, alone, under Sentinel or as a cluster.
+
+It holds one connection for commands to each primary, and one for broadcasts.
+"""
 
 import logging
 import math
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -12,10 +17,11 @@ from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
-from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
+from arbormcp._wire.errors import Refusal, StartupError, missing_extra
 
-from .store import FORMAT, Receive, Resync
-from .work_queue import LocalQueue, WorkQueue
+from .redis_queue import RedisQueue
+from .store import FORMAT, TIMEOUT, Receive, Resync, unavailable
+from .work_queue import WorkQueue
 
 try:
     from coredis import BaseConnection
@@ -24,15 +30,23 @@ try:
         AuthorizationError,
         ReadOnlyError,
         RedisError,
-        ResponseError,
+        ReplicationError,
     )
 
+    from .redis_nodes import (
+        Node,
+        Primaries,
+        ReadOnlyReplica,
+        Unusable,
+        first_error,
+        keep_pinging,
+    )
     from .redis_url import parse
 except ImportError:
     raise StartupError(missing_extra("MCP_STORE_URL", "redis")) from None
 
-TIMEOUT = 3.0
-HEARTBEAT = 1.0
+T = TypeVar("T")
+
 RECONNECT_AFTER = 0.5
 MAX_PIPELINED = 64  # other callers wait their turn, within the time-out
 
@@ -51,7 +65,10 @@ redis.call('DEL', KEYS[1])
 return value
 """
 _REPLACE_IF = """
-if redis.call('GETRANGE', KEYS[1], 0, #ARGV[1] - 1) ~= ARGV[1] then return 0 end
+if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
+if ARGV[1] ~= '' and redis.call('GETRANGE', KEYS[1], 0, #ARGV[1] - 1) ~= ARGV[1] then
+    return 0
+end
 if ARGV[3] then
     redis.call('SET', KEYS[1], ARGV[3], 'PX', ARGV[2])
 else
@@ -68,26 +85,19 @@ logging.getLogger("coredis").addFilter(
 )
 
 
-class _ChannelForbidden(Exception):
-    """The user's ACL lets it connect, but not hear the other workers."""
-
-
 class RedisStore:
     """A `Store` whose keys and channel are named after the server."""
 
     shared = True
 
     def __init__(self, url: str, server_name: str) -> None:
-        # The pool only reads the URL. It would reconnect unseen, and a gap has to be
-        # followed by a resync.
         self._target = parse(url)
+        self._address = str(self._target)
         self._prefix = f"arbormcp:{quote(server_name, safe='')}:"
-        # Deleting it is a write that changes nothing, and that only a replica refuses.
-        self._absent_key = f"{self._prefix}absent"
+        self._probe = f"{self._prefix}absent"  # See `Node.probe`.
         # Channels, unlike keys, are common to all of a server's databases.
-        database = self._target.connection_kwargs.get("db") or 0
-        self._channel = f"{self._prefix}events:{database}"
-        self._commands: BaseConnection | None = None
+        self._channel = f"{self._prefix}events:{self._target.database}"
+        self._primaries: Primaries | None = None
         self._turns = anyio.Semaphore(MAX_PIPELINED, fast_acquire=True)
         self._problem: BaseException | None = None
         self._policy_checked = False
@@ -102,7 +112,7 @@ class RedisStore:
         async with anyio.create_task_group() as group:
             group.start_soon(self._stay_connected, receive, resync, tried)
             await tried.wait()
-            if isinstance(self._problem, _ChannelForbidden):
+            if isinstance(self._problem, Unusable):
                 raise StartupError(f"MCP_STORE_URL cannot be used: {self._problem}.")
             if isinstance(self._problem, AuthenticationError | AuthorizationError):
                 reason = _reason(self._problem)
@@ -113,8 +123,7 @@ class RedisStore:
             group.cancel_scope.cancel()
 
     def check(self) -> None:
-        if self._commands is None:
-            raise _unavailable("is out of reach")
+        self._reachable()
 
     def check_room(self) -> None:
         """A full Redis refuses the task's first record."""
@@ -123,15 +132,18 @@ class RedisStore:
         """Records stay until they expire."""
 
     async def publish(self, message: bytes) -> None:
-        connection = self._commands
-        try:
-            await self._ask(b"PUBLISH", self._channel, message)
+        home = self._reachable().home
+
+        async def send(primaries: Primaries) -> None:
+            await home.ask(b"PUBLISH", self._channel, message)
             # A node that a failover has just demoted takes a broadcast, and passes it
-            # to nobody. Only a write shows that.
-            await self._ask(b"DEL", self._absent_key)
+            # to nobody.
+            await home.check_primary()
+
+        try:
+            await self._attempt(send)
         except Refusal:
-            if connection is not None:  # Reconnecting is what sends it again.
-                connection.invalidate()
+            home.connection.invalidate()  # Reconnecting is what sends it again.
             raise
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
@@ -147,60 +159,83 @@ class RedisStore:
         self, key: str, prefix: bytes, value: bytes | None, ttl: float
     ) -> bool:
         arguments = [prefix, _milliseconds(ttl), *([] if value is None else [value])]
-        key = self._prefix + key
-        return bool(await self._ask(b"EVAL", _REPLACE_IF, 1, key, *arguments))
+        return bool(await self._evaluate(key, _REPLACE_IF, *arguments))
 
     def work_queue(self, lease: float) -> WorkQueue:
-        """Other workers find a task only when a client asks them about it."""
-        return LocalQueue(lease)
+        return RedisQueue(partial(self._evaluate, "queue"), lease)
 
     async def get(self, key: str) -> bytes | None:
-        value: bytes | None = await self._ask(b"GET", self._prefix + key)
+        key = self._prefix + key
+        value: bytes | None = await self._ask(key, b"GET", key)
         return value
 
     async def take(self, key: str) -> bytes | None:
-        value: bytes | None = await self._ask(b"EVAL", _TAKE, 1, self._prefix + key)
+        value: bytes | None = await self._evaluate(key, _TAKE)
         return value
 
     async def scan(self, prefix: str) -> list[bytes]:
-        values: list[bytes] = []
-        pattern = f"{self._prefix}{prefix}*"
-        cursor = b"0"
-        while True:
-            cursor, keys = await self._ask(
+        pattern = self._prefix + re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
+        found: dict[bytes, bytes | None] = {}  # SCAN may give a key twice.
+
+        async def step(node: Node, cursor: Any, primaries: Primaries) -> Any:
+            cursor, keys = await node.ask(
                 b"SCAN", cursor, b"MATCH", pattern, b"COUNT", 1000
             )
-            if keys:
-                values += filter(None, await self._ask(b"MGET", *keys))
-            if cursor == b"0":
-                return values
+            keys = [key for key in keys if not key.startswith(self._probe.encode())]
+            found.update(await primaries.read_all(node, keys))
+            return cursor
+
+        for node in self._reachable().nodes:
+            cursor = await self._attempt(partial(step, node, b"0"))
+            while cursor != b"0":
+                cursor = await self._attempt(partial(step, node, cursor))
+        return [value for value in found.values() if value is not None]
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
-        count, left = await self._ask(
-            b"EVAL", _COUNT, 1, self._prefix + key, _milliseconds(window), FORMAT
+        count, left = await self._evaluate(
+            key, _COUNT, _milliseconds(window), FORMAT, replicated=False
         )
         return count, left / 1000
 
     async def _set(self, key: str, value: bytes, ttl: float, *options: bytes) -> bool:
-        answer = await self._ask(
-            b"SET", self._prefix + key, value, b"PX", _milliseconds(ttl), *options
-        )
-        return answer is not None
+        key = self._prefix + key
+        words = b"SET", key, value, b"PX", _milliseconds(ttl), *options
+        return await self._ask(key, *words) is not None
 
-    async def _ask(self, command: bytes, *arguments: Any) -> Any:
+    def _evaluate(
+        self, key: str, script: str, *arguments: Any, replicated: bool = True
+    ) -> Awaitable[Any]:
+        key = self._prefix + key
+        return self._ask(
+            key, b"EVAL", script, 1, key, *arguments, replicated=replicated
+        )
+
+    def _ask(self, key: str, *words: Any, replicated: bool = True) -> Awaitable[Any]:
+        return self._attempt(
+            lambda primaries: primaries.ask(key, *words, replicated=replicated)
+        )
+
+    async def _attempt(self, commands: Callable[[Primaries], Awaitable[T]]) -> T:
+        """Never repeats them, since one that got no answer may have been run."""
         with anyio.move_on_after(TIMEOUT):
             async with self._turns:
-                connection = self._commands
-                if connection is None:
-                    raise _unavailable("is out of reach")
+                primaries = self._reachable()
                 try:
-                    return await connection.create_request(command, *arguments)
-                except (RedisError, OSError) as error:
+                    return await commands(primaries)
+                except (ReadOnlyError, ReadOnlyReplica):
                     # After a failover, the address leads elsewhere.
-                    if isinstance(error, ReadOnlyError):
-                        connection.invalidate()
-                    raise _unavailable(f"failed ({_reason(error)})") from None
-        raise _unavailable(f"did not answer within {TIMEOUT:g} s")
+                    primaries.home.connection.invalidate()
+                    raise unavailable("is a read-only replica") from None
+                except (RedisError, OSError) as error:
+                    raise unavailable(f"failed ({_reason(error)})") from None
+        raise unavailable(f"did not answer within {TIMEOUT:g} s")
+
+    def _reachable(self) -> Primaries:
+        if self._primaries is not None:
+            return self._primaries
+        if isinstance(self._problem, ReadOnlyReplica):
+            raise unavailable("is a read-only replica")
+        raise unavailable("is out of reach")
 
     async def _stay_connected(
         self, receive: Receive, resync: Resync, tried: anyio.Event
@@ -215,32 +250,24 @@ class RedisStore:
                     self._problem = None
                     tried.set()
             except* Exception as errors:
-                self._note_outage(errors.exceptions[0])
+                self._note_outage(first_error(errors))
             finally:
-                self._commands = None
+                self._primaries = None
             tried.set()
             await anyio.sleep(RECONNECT_AFTER)
 
     async def _connect(self, group: TaskGroup, receive: Receive) -> None:
+        primaries = Primaries(self._target, self._probe, group)
         with anyio.fail_after(TIMEOUT):
-            commands = await self._open(group)
-            broadcasts = await self._open(group)
+            await primaries.connect()
+            broadcasts = await primaries.open(primaries.home.connection.location)
             await self._subscribe(broadcasts)
-            await self._check_primary(commands)
             if not self._policy_checked:
-                await _warn_of_eviction(commands)
+                _warn_of_eviction(await primaries.home.facts(b"memory"))
                 self._policy_checked = True
         group.start_soon(_relay, broadcasts, receive)
-        self._commands = commands
-
-    async def _check_primary(self, connection: BaseConnection) -> None:
-        """After a failover the address leads to another node, so we must reconnect."""
-        try:
-            await connection.create_request(b"DEL", self._absent_key)
-        except ReadOnlyError:
-            raise ConnectionError("it is a read-only replica") from None
-        except (ResponseError, AuthorizationError) as error:
-            log.debug("Cannot tell whether the store is a replica: %s", _reason(error))
+        group.start_soon(keep_pinging, broadcasts)
+        self._primaries = primaries
 
     async def _subscribe(self, connection: BaseConnection) -> None:
         # Success comes as a push, and refusal as an ordinary reply. So the first reply
@@ -249,39 +276,28 @@ class RedisStore:
         try:
             await connection.create_request(b"PING")
         except AuthorizationError as error:
-            raise _ChannelForbidden(
+            raise Unusable(
                 f"its user may not use the channel {self._channel} ({_reason(error)}). "
                 f"Add to the user's ACL: &{self._prefix}* +subscribe +publish +ping"
             ) from None
         await anext(connection.push_messages)
 
     def _note_outage(self, problem: BaseException) -> None:
-        if self._problem is None:
+        if isinstance(problem, ReadOnlyReplica):
+            if not isinstance(self._problem, ReadOnlyReplica):
+                log.error(
+                    "The store at %s (MCP_STORE_URL) is a read-only replica. Unless a "
+                    "failover is under way, name the primary. Plain calls go on",
+                    self._address,
+                )
+        elif self._problem is None:
             log.error(
                 "The store at %s (MCP_STORE_URL) is out of reach: %s. "
                 "Plain calls go on",
-                self._target.location,
+                self._address,
                 _reason(problem),
             )
         self._problem = problem
-
-    async def _open(self, group: TaskGroup) -> BaseConnection:
-        """A connection whose end, silence or demotion to a replica fails `group`."""
-        target = self._target
-        connection: BaseConnection = target.connection_class(
-            target.location, **target.connection_kwargs
-        )
-
-        async def beat() -> None:
-            while True:
-                await anyio.sleep(HEARTBEAT)
-                with anyio.fail_after(TIMEOUT):
-                    await connection.create_request(b"PING")
-                    await self._check_primary(connection)
-
-        await group.start(connection.run)
-        group.start_soon(beat)
-        return connection
 
 
 async def _relay(broadcasts: BaseConnection, receive: Receive) -> None:
@@ -290,15 +306,8 @@ async def _relay(broadcasts: BaseConnection, receive: Receive) -> None:
             receive(message)
 
 
-async def _warn_of_eviction(connection: BaseConnection) -> None:
+def _warn_of_eviction(facts: dict[str, str]) -> None:
     """Every record here has an expiry, so the `volatile-*` policies evict them too."""
-    try:
-        # Hosted services turn CONFIG off, and leave INFO on.
-        report: Any = await connection.create_request(b"INFO", b"memory", decode=True)
-    except ResponseError as error:
-        log.debug("Cannot read the store's eviction policy: %s", _reason(error))
-        return
-    facts = dict(line.split(":", 1) for line in report.splitlines() if ":" in line)
     policy = facts.get("maxmemory_policy", "noeviction")
     if policy != "noeviction" and facts.get("maxmemory") != "0":
         log.warning(
@@ -315,10 +324,7 @@ def _milliseconds(seconds: float) -> int:
 def _reason(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return f"no answer within {TIMEOUT:g} s"
+    if isinstance(error, ReplicationError):
+        return "its replicas did not confirm in time"
     text = str(error.__cause__ or "") or str(error) or type(error).__name__
     return str(redact(text)).rstrip(".")
-
-
-def _unavailable(what: str) -> Refusal:
-    message = f"The store (MCP_STORE_URL) {what}. Retry shortly."
-    return Refusal(UNAVAILABLE, message, {"retryAfter": 1})

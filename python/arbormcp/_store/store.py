@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 FORMAT = 1  # of every record and broadcast
+TIMEOUT = 3.0  # for each operation on a shared store
 MAX_RECORDS = 200_000
 MAX_STORED_BYTES = 256 * 1024 * 1024
 # A store that is full of results still takes a record this small, such as a sign-in.
@@ -44,11 +45,18 @@ def read_record(data: bytes, shape: type[T]) -> T:
     raise Refusal(UNAVAILABLE, f"A record in the store (MCP_STORE_URL) {problem}.")
 
 
+def unavailable(what: str) -> Refusal:
+    """The 503 of a shared store that has failed, for now."""
+    message = f"The store (MCP_STORE_URL) {what}. Retry shortly."
+    return Refusal(UNAVAILABLE, message, {"retryAfter": 1})
+
+
 class Store(Protocol):
     """Records that expire, counters and broadcasts.
 
     Every operation is atomic and ends within a few seconds, raising a `Refusal` if it
-    could not be done. `ttl` is in seconds.
+    could not be done or confirmed: a refused write may have taken effect. `ttl` is in
+    seconds.
     """
 
     shared: bool  # other processes use it too

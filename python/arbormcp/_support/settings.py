@@ -106,8 +106,13 @@ def state_keys(value: str | Sequence[str]) -> tuple[str, ...]:
 def store_url(value: str) -> str:
     scheme, _, rest = value.strip().partition("://")
     scheme = scheme.lower().replace("valkey", "redis")
-    if scheme not in ("redis", "rediss", "unix") or not rest:
-        raise ValueError("a redis://, rediss://, valkey://, valkeys:// or unix:// URL")
+    redis, _, kind = scheme.partition("+")
+    is_redis = redis in ("redis", "rediss") and kind in ("", "cluster", "sentinel")
+    if not (is_redis or scheme in ("unix", "sqlite")) or not rest:
+        raise ValueError(
+            "sqlite:///FILE, or a redis://, rediss://, redis+sentinel://, "
+            "redis+cluster://, valkey:// or unix:// URL"
+        )
     return f"{scheme}://{rest}"
 
 

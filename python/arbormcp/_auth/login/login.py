@@ -62,7 +62,8 @@ class Login(AuthorizationServer):
     principal's id is `<provider's URL>#<sub>`, and its `claims` are the provider's.
 
     Raises `StartupError` for unsafe or missing options, or without the `oauth` extra.
-    The server needs `MCP_STATE_KEY` to start, and with workers `MCP_STORE_URL`.
+    The server needs `MCP_STATE_KEY` to start, and with workers `MCP_STORE_URL`. An
+    SQLite store serves as both.
 
     Args:
         provider: `"github"`, `"google"`, or the URL of an OpenID issuer.
@@ -189,7 +190,8 @@ class Login(AuthorizationServer):
             raise StartupError(
                 "Login needs MCP_STATE_KEY, to sign its tokens and encrypt the "
                 "provider's. Set it to a lasting secret, as "
-                "`openssl rand -hex 32` makes."
+                "`openssl rand -hex 32` makes. Or set "
+                "MCP_STORE_URL=sqlite:///FILE, which keeps one."
             )
         if lacks_store:
             raise StartupError("With several workers, Login needs MCP_STORE_URL.")
