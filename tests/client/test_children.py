@@ -208,7 +208,8 @@ async def test_a_frozen_child_can_be_killed_at_once():
     async with connect(misbehaving()) as connection:
         await connection.request("tools/call", {"name": "stubborn", "arguments": {}})
         connection.transport.kill()
-        assert (await connection.wait_ended()).exit_status == 128 + signal.SIGKILL
+        await connection.wait_ended()
+        assert connection.exit_status == 128 + signal.SIGKILL
 
 
 HOLD = """

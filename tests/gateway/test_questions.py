@@ -24,6 +24,7 @@ from tests.gateway.rig import (
     raw,
     said,
     scripted,
+    until,
 )
 from tests.support import PATIENCE, call, text_of
 from tests.support.fleet import STATE_KEY, Redis
@@ -239,6 +240,34 @@ async def test_one_clients_calls_can_all_ask_at_once(revision):
     ):
         for name in "abcde":
             group.start_soon(ask, name)
+
+
+@on_one_backend
+async def test_a_question_outlives_the_call_that_was_wrongly_given_it(anyio_backend):
+    form = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+    question = {"jsonrpc": "2.0", "id": "q", "method": "elicitation/create"}
+    line = json.dumps({**question, "params": form}) + f"\n{REPLY}"
+    asked = []
+
+    async def give_up_once(question):
+        asked.append(question["message"])
+        if len(asked) == 1:
+            raise LookupError
+        await anyio.sleep_forever()
+
+    async def is_held():
+        return (await said(ann, "up_calls"))["calls"]
+
+    async with (
+        client_of(gateway_of(scripted()), "ann", answers=give_up_once) as ann,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(ann.call_tool, "up_hold")
+        await eventually(is_held)
+        with pytest.raises(LookupError):
+            await ann.call_tool("up_raw", {"line": line})
+        await until(lambda: asked == ["Sure?", "Sure?"])
+        group.cancel_scope.cancel()
 
 
 async def test_an_unanswered_question_holds_up_no_other_principal():

@@ -158,6 +158,11 @@ class Connection:
         self.now = self._timer.loop.now  # `anyio.current_time`, but much quicker
 
     @property
+    def exit_status(self) -> int | None:
+        """That of its child process, if that has ended the connection."""
+        return self._inbox.exit_status
+
+    @property
     def heard(self) -> int:
         """How many notifications and requests the server has sent."""
         return self._inbox.heard

@@ -13,8 +13,6 @@ class ConnectionFailed(Error):
     is safe to send again. `status` is the HTTP status, if there was one.
     """
 
-    exit_status: int | None = None  # On a connection's `failure`, if its child exited.
-
     def __init__(
         self, message: str, *, may_have_run: bool = False, status: int | None = None
     ) -> None:

@@ -100,6 +100,7 @@ class Inbox:
         self.on_change: OnNotice | None = None
         self.stream_lost: Callable[[ConnectionFailed], None] = lambda error: None
         self.failure: ConnectionFailed | None = None
+        self.exit_status: int | None = None
         self.ended = anyio.Event()
         self.heard = 0  # Notifications and requests, which show that the server lives.
         self._handlers = handlers
@@ -113,7 +114,7 @@ class Inbox:
         if self.failure is not None:
             return
         self.failure = ConnectionFailed(reason)
-        self.failure.exit_status = exit_status
+        self.exit_status = exit_status
         for pending in self.open.values():
             error = pending.lost(reason)
             if note:

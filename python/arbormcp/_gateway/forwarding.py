@@ -51,7 +51,7 @@ from arbormcp._wire.revisions import NEWEST_LEGACY
 
 from . import payloads, questions
 from .payloads import Members, ToolReply, member, members_of
-from .supervision import PooledConnection, has_exited_in_order, is_known_person
+from .supervision import PooledConnection, is_known_person
 from .suspended_calls import NotificationHandlers, OpenCall, Suspended, SuspendedCalls
 from .upstream import CallQuota, Credentials, NoRoom, Upstream
 
@@ -270,7 +270,7 @@ class Relay:
                 return await self._begin_on(connection, answers)
             except ConnectionFailed as error:
                 # A child may exit by itself just as the request is on its way.
-                if error.may_have_run or not has_exited_in_order(connection):
+                if error.may_have_run or connection.exit_status != 0:
                     raise
 
     async def _begin_on(self, connection: Connection, answers: Json) -> Members:

@@ -326,7 +326,7 @@ class PooledConnection:
                 was_up, self.connection = self.connection is not None, None
                 # With a call waiting and none served, restarting at once would spin.
                 can_rest = self._replies > replies or not self.holds
-                if was_up and has_exited_in_order(connection) and can_rest:
+                if was_up and connection.exit_status == 0 and can_rest:
                     log.debug("%s has exited, and starts when it is called", self.name)
                     self.announce_change()
                     return
@@ -456,10 +456,6 @@ class PooledConnection:
     def _log_back(self) -> None:
         self._is_logged_as_down = False
         log.warning("%s is back", self.name)
-
-
-def has_exited_in_order(connection: Connection) -> bool:
-    return getattr(connection.failure, "exit_status", None) == 0
 
 
 def is_known_person(call: Call) -> bool:

@@ -38,6 +38,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.quotas import share_of
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import (
@@ -50,13 +51,14 @@ from arbormcp._wire.errors import (
 )
 from arbormcp._wire.messages import Json
 
-from .supervision import PooledConnection, reason
+from .supervision import PooledConnection, identity_of, reason
 
 # For each server: half of the requests that may be open to one URL.
 MAX_SUSPENDED = 250
 MAX_NOTIFICATIONS = 1_000  # That wait for a slow caller. More are dropped.
 # How long a call that waits for an answer keeps its turn while others queue for it.
 TURN_SECONDS = 45.0
+ASK_AGAIN_SECONDS = 3.0
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 5.0
 
@@ -95,6 +97,7 @@ class OpenCall:
         self.pooled = pooled
         self.owner = call.peer.owner
         self.is_remote = call.peer.remote
+        self.identity = identity_of(call)
         self.size = len(call.body)
         self._scope = anyio.CancelScope()
         self.outcome: bytes | Exception | None = None
@@ -104,14 +107,19 @@ class OpenCall:
         self._fit = fit
         self._answers: Json = {}
         self._numbers = count(1)
+        self._running: dict[OpenCall, None] = {}
 
-    async def run(self, send: Send) -> None:
+    async def run(self, send: Send, running: "dict[OpenCall, None]") -> None:
+        """It is among `running`, the oldest first, until it has its outcome."""
         handlers = Handlers(self._progress, self._log, self._question)
+        self._running = running
+        running[self] = None
         with self._scope:
             try:
                 self.outcome = await send(handlers)
             except Exception as error:
                 self.outcome = error
+        del running[self]
         self.pooled.release()
         self.changed.fire()
 
@@ -133,9 +141,11 @@ class OpenCall:
         self.questions[key] = self._fit({"method": method, "params": params})
         self.changed.fire()
         try:
-            await self.changed.until(
-                lambda: key in self._answers or self._scope.cancel_called
-            )
+            async with background() as group:
+                group.start_soon(self._also_ask_through_another, key, method, params)
+                await self.changed.until(
+                    lambda: key in self._answers or self._scope.cancel_called
+                )
         finally:
             self.questions.pop(key, None)  # The server may have withdrawn it.
             self.changed.fire()
@@ -143,6 +153,24 @@ class OpenCall:
             raise RPCError(INTERNAL_ERROR, "The caller has left.")
         answer: Json = self._answers.pop(key)
         return answer
+
+    async def _also_ask_through_another(
+        self, key: str, method: str, params: Json
+    ) -> None:
+        """A question names no call, so it may be that of the same client's other.
+
+        It has, if it outlasts this call. The caller may have given this one up, which
+        a stateless client cannot say, and the true asker would then wait in vain.
+        """
+        await self.changed.until(lambda: self.outcome is not None)
+        await anyio.sleep(ASK_AGAIN_SECONDS)
+        for other in reversed(self._running):
+            if other.pooled is self.pooled and other.identity == self.identity:
+                try:
+                    self.answer({key: await other._question(method, params)})
+                except RPCError:
+                    self.cancel()
+                return
 
     async def _progress(self, params: Json) -> None:
         if self.handlers.on_progress is not None:
@@ -173,13 +201,14 @@ class SuspendedCalls:
         self._run = run
         self._start_soon = start_soon
         self._suspended: dict[str, tuple[OpenCall, anyio.CancelScope]] = {}
+        self._running: dict[OpenCall, None] = {}
         self._inboxes: dict[str, _Inbox] = {}
         self._following: dict[str, anyio.CancelScope] = {}
 
     def begin(self, open_call: OpenCall, send: Send) -> None:
         # Held from now, since the caller's own hold may end before the task starts.
         open_call.pooled.hold()
-        self._start_soon(open_call.run, send)
+        self._start_soon(open_call.run, send, self._running)
 
     async def follow(
         self, open_call: OpenCall, handlers: NotificationHandlers
