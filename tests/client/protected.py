@@ -80,6 +80,9 @@ class Provider:
             proof = urlsafe_b64encode(digest).decode().rstrip("=")
         elif kind == "refresh_token":
             proof = visit.fields["refresh_token"]
+        elif "client_assertion" in visit.fields:
+            proof = "signed"  # The test checks the signature.
+            self.valid.add(proof)
         else:
             proof = b64decode(visit.headers["Authorization"][6:]).decode()
             self.valid.add("robot:s3%3Acret")

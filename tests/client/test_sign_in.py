@@ -9,7 +9,13 @@ from urllib.request import urlopen
 
 import anyio
 import httpx
+import jwt
 import pytest
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+)
 
 from arbormcp import Client, Error
 from arbormcp._client.oauth.discovery import challenge_of, check_url
@@ -23,6 +29,7 @@ from arbormcp.client import (
 from tests.client.protected import Provider
 from tests.client.website import serving
 from tests.support import free_port, wait_until
+from tests.support.issuer import private_key
 
 pytestmark = pytest.mark.anyio
 
@@ -216,6 +223,40 @@ async def test_a_secret_goes_to_no_issuer_that_only_the_server_names(provider, p
         auth = ClientCredentials(**registered, issuer=site.origin + "/")
         async with Client(provider.url, auth=auth):
             assert elsewhere.grants == ["client_credentials"]
+
+
+@pytest.mark.parametrize("algorithm", ["RS256", "ES256", "EdDSA"])
+async def test_a_private_key_signs_each_request(provider, path, algorithm):
+    key = private_key("client", algorithm)
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    options = {
+        "client_id": "robot",
+        "private_key": pem.replace("\n", "\r\n"),
+        "key_id": "k",
+    }
+    async with Client(provider.url, auth=ClientCredentials(**options)):
+        pass
+    for _ in range(2):
+        provider.revoke("access")
+        await use(provider, path, **options)
+    assert provider.grants == [
+        "client_credentials",
+        "authorization_code",
+        "refresh_token",
+    ]
+    signed = [form["client_assertion"] for form in provider.forms]
+    expected = {"audience": provider.site.origin, "issuer": "robot", "subject": "robot"}
+    claims = [
+        jwt.decode(one, key.public_key(), [algorithm], **expected) for one in signed
+    ]
+    assert len({one["jti"] for one in claims}) == 3
+    assert jwt.get_unverified_header(signed[0])["kid"] == "k"
+    assert "PRIVATE" not in path.read_text()
+
+
+def test_a_path_in_place_of_a_key_is_explained():
+    with pytest.raises(ValueError, match="text of a PEM"):
+        ClientCredentials("robot", private_key="key.pem")
 
 
 async def test_entra_is_asked_for_its_default_scope(provider):
