@@ -4,12 +4,17 @@ The gateway has the last core. The load and the server behind it share the first
 """
 
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from benches import servers
-from benches.drivers import HTTPLoad, Pipe, StdioLoad
+from benches.drivers import HTTPLoad, Pipe, StdioLoad, http_headers, post
 from benches.report import Target
 from benches.servers import launch, listen, megabytes
 from benches.test_soak import BATCH, CANCEL
@@ -22,6 +27,7 @@ PEERS = {
 }
 TARGETS = [Target("ours", name, at_least=20) for name in PEERS if name != "ours"]
 MAX_ADDED_MICROSECONDS = 300
+MAX_CONNECTIONS = 64
 
 
 @pytest.fixture
@@ -98,6 +104,70 @@ def test_time_added_over_http(compare, note, stack, settings):
     title = "Gateway, HTTP to HTTP, one call"
     row = compare(title, "µs", measures, rounds=3, warm_up=0)
     note_added(note, row)
+
+
+@pytest.mark.parametrize("transport", ["stdio", "HTTP"])
+def test_a_call_on_a_callers_own_connection(compare, stack, settings, transport):
+    """With credentials, the caller's function runs for each call too."""
+    measures = {}
+    for sharing in "shared", "own", "async credentials", "plain credentials":
+        given = settings | {"BENCH_SHARING": sharing}
+        if transport == "stdio":
+            load = StdioLoad(
+                stack.enter_context(launch("gateway_ours", **given)), ADD, 1
+            )
+        else:
+            _, port = stack.enter_context(listen("gateway_ours-uvicorn", **given))
+            load = HTTPLoad(port, ADD[:8], 1)
+        measures[sharing] = time_of_a_call(load)
+    title = f"Gateway, {transport} to a child with sessions, one call"
+    compare(title, "µs", measures, [Target("own", "shared", at_most=1.1)], warm_up=0.2)
+
+
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in tasks for child in path.read_text().split()]
+
+
+def test_many_principals_pass_through_the_cap(note, stack, settings, quick):
+    """Each calls twice, eight at a time. The first fifth is the warm-up."""
+    process, port = stack.enter_context(
+        listen("gateway_ours", **settings, BENCH_SHARING="many")
+    )
+    pids, most = set(), 0
+
+    def visit(number):
+        user = f"user-{number}"
+        call = Call("greet", {"user": user}, None)
+        headers = http_headers(call) | {"X-User": user}
+        del headers["Authorization"]
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            replies = [post(connection, call.template() % 1, headers) for _ in range(2)]
+        first, second = (
+            msgspec.json.decode(body)["result"]["structuredContent"]
+            for _, body in replies
+        )
+        assert first == second and first[0] == [user]
+        return first[1]
+
+    principals = 100 if quick else 1000
+    began = time.monotonic()
+    with ThreadPoolExecutor(8) as pool:
+        for number, pid in enumerate(pool.map(visit, range(principals))):
+            pids.add(pid)
+            most = max(most, len(children_of(process.pid)))
+            if number == principals // 5:
+                warm = megabytes(process)
+    seconds, growth = time.monotonic() - began, megabytes(process) - warm
+    assert len(pids) == principals and most <= MAX_CONNECTIONS
+    assert sum(Path(f"/proc/{pid}").exists() for pid in pids) == MAX_CONNECTIONS
+    process.terminate()
+    process.wait(30)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+    title = f"Gateway, {principals:,} principals through a cap of {MAX_CONNECTIONS}"
+    note(title, "MB", {"after warm-up": warm, "growth since": growth})
+    note(title, "ms", {"for each new principal": seconds / principals * 1000})
+    assert quick or growth < 5
 
 
 @pytest.mark.skipif("not config.getoption('soak')", reason="the soak runs with --soak")

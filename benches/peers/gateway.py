@@ -8,6 +8,7 @@ fastest way, and which it warns against when there are several callers.
 import asyncio
 import os
 import sys
+from pathlib import Path
 
 from benches.peers.tools import UVICORN
 
@@ -18,14 +19,48 @@ SERVE = (
     "from benches.peers.ours import server; server.run()"
 )
 COMMAND = [os.environ["BENCH_PYTHON"], "-c", SERVE]
+LEGACY = "2025-11-25"
 SETTINGS = {"BENCH_TOOLS": "0"}
+
+
+async def settings_of(ctx):
+    return SETTINGS
+
+
+# How a child with sessions is mounted, by BENCH_SHARING.
+SHARING = {
+    "shared": {"env": SETTINGS, "shared": True},
+    "own": {"env": SETTINGS},
+    "async credentials": {"env": settings_of},
+    "plain credentials": {"env": lambda ctx: SETTINGS},
+}
+
+
+def for_many_principals():
+    """Whoever the header X-User names gets a small child, up to the default cap."""
+    from arbormcp import HTTPConfig, Remote, Server
+    from arbormcp.auth import Principal
+
+    async def named(headers):
+        return Principal(headers["x-user"])
+
+    server = Server("gateway")
+    command = [sys.executable, "-S", Path(__file__).with_name("one_user.py")]
+    server.mount(Remote(command, revision=LEGACY, required=True))
+    server.run(http=HTTPConfig(auth=[named]))
 
 
 def ours():
     from arbormcp import Remote, Server
 
+    sharing = os.environ.get("BENCH_SHARING")
+    if sharing == "many":
+        return for_many_principals()
     server = Server("gateway")
-    if URL:
+    if sharing:
+        options = SHARING[sharing]
+        server.mount(Remote(COMMAND, revision=LEGACY, required=True, **options))
+    elif URL:
         server.mount(Remote(URL, auth=KEY, required=True))
     else:
         server.mount(Remote(COMMAND, env=SETTINGS, required=True))
