@@ -15,6 +15,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# So that no server which a test starts opens its approval page in a real window.
+os.environ["BROWSER"] = "none"
+
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):

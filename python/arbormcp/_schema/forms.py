@@ -163,7 +163,7 @@ def _multiple_choice(schema: Schema, name: str, where: str) -> Schema:
         items = {"type": "string"} | items
     schema = schema | {"items": items}
     if "default" in schema:
-        schema["default"] = [_spelt(value) for value in schema["default"]]
+        schema["default"] = [spelt(value) for value in schema["default"]]
     return schema
 
 
@@ -182,8 +182,8 @@ def choice_labels(schema: Schema) -> dict[str, str | None]:
 
 def _values(schema: Schema) -> list[str]:
     if "const" in schema:
-        return [_spelt(schema["const"])]
-    return [_spelt(value) for value in schema.get("enum", ())]
+        return [spelt(schema["const"])]
+    return [spelt(value) for value in schema.get("enum", ())]
 
 
 def _choices(labels: dict[str, str | None], keyword: str) -> Schema:
@@ -195,7 +195,7 @@ def _choices(labels: dict[str, str | None], keyword: str) -> Schema:
 
 def _with_text_default(schema: Schema) -> Schema:
     if "default" in schema:
-        return schema | {"default": _spelt(schema["default"])}
+        return schema | {"default": spelt(schema["default"])}
     return schema
 
 
@@ -211,7 +211,7 @@ def for_first_forms(field: Schema) -> Schema:
     return field
 
 
-def _spelt(value: Any) -> str:
+def spelt(value: Any) -> str:
     if isinstance(value, str):
         return value
     return encode(value).decode()

@@ -7,10 +7,12 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from arbormcp._approval.extension import Approval
 from arbormcp._core.methods.server_run import ExtensionType
 from arbormcp._declare.definitions import Definition, Template, Tool
 from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists
+from arbormcp._support.settings import setting
 from arbormcp._tasks.tasks import Tasks
 
 
@@ -18,6 +20,8 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
     """Those that a run has from its start."""
     yield Tasks
     yield StaticLists
+    if setting("MCP_APPROVAL_PAGE"):
+        yield Approval
     if any(member.tool_search for member in node.family()):
         from arbormcp._extensions.search.extension import ToolSearch
 

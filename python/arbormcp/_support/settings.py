@@ -204,6 +204,7 @@ GROUPS = {
         Setting("MCP_TOOLS", str, restricts=True),
         Setting("MCP_READ_ONLY", boolean, False, restricts=True),
         Setting("MCP_CONFIRM", choice("destructive", "none"), "none", restricts=True),
+        Setting("MCP_APPROVAL_PAGE", boolean, True, restricts=True),
         Setting("MCP_MAX_RESULT_TOKENS", integer(1)),
         Setting("MCP_DEBUG", boolean, False),
         Setting("MCP_TELEMETRY", boolean, False),
