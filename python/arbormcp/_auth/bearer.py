@@ -40,6 +40,7 @@ class Hosting(Struct, frozen=True):
     declared_scopes: Callable[[], Collection[str]]
     server_name: str
     pages: SignedInPages
+    record: Callable[..., None]  # `Observer.record`, for the audit log
     end_streams: Callable[[Callable[[Principal], bool]], None]  # of those who match
 
 

@@ -17,6 +17,7 @@ from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._native import ERROR, RESULT
 from arbormcp._support.settings import MIB
+from arbormcp._wire.ambient import Tap, around_requests
 from arbormcp._wire.errors import HEADER_MISMATCH, RPCError
 from arbormcp._wire.messages import Json, notification, request
 from arbormcp._wire.params import PREFIX
@@ -38,6 +39,7 @@ from .negotiation import Handshake, Negotiation, ProbeWasFatal, stateless_meta
 from .pending_request import Caller, PendingRequest
 from .remote import Remote
 from .subscriptions import Subscriptions
+from .tapped import TappedInbox, TappedTransport
 from .transport import Transport, fallback_for, transport_for
 
 MAX_PAGES = 10_000
@@ -57,16 +59,23 @@ async def connect(
     handlers: Handlers = NO_HANDLERS,
     timeout: float = math.inf,
     transport: Transport | None = None,
+    name: str | None = None,
+    tap: Tap | None = None,
 ) -> AsyncIterator["Connection"]:
-    """Start or reach `remote`. See `connect_through`."""
+    """Start or reach `remote`, which logs and spans call `name`.
+
+    See `connect_through`.
+    """
     async with connect_through(
-        transport or transport_for(remote),
+        transport or transport_for(remote, name),
         revision=remote.revision,
         capabilities=capabilities,
         handlers=handlers,
         timeout=timeout,
         concurrency=remote.concurrency,
+        tap=tap,
     ) as connection:
+        connection.name = name or connection.name
         yield connection
 
 
@@ -80,6 +89,7 @@ async def connect_through(
     handlers: Handlers = NO_HANDLERS,
     timeout: float = math.inf,
     concurrency: int | None = None,
+    tap: Tap | None = None,
 ) -> AsyncIterator["Connection"]:
     """A connection whose revision is settled. Raises `ConnectionFailed` or `RPCError`.
 
@@ -93,7 +103,11 @@ async def connect_through(
         transport: Transport, revision: str | None
     ) -> AsyncIterator[Connection]:
         async with background() as group:
-            inbox = Inbox(handlers, group, transport.send)
+            if tap is None:
+                inbox = Inbox(handlers, group, transport.send)
+            else:
+                transport = TappedTransport(transport, tap)
+                inbox = TappedInbox(handlers, group, transport)
             connection = Connection(
                 transport, inbox, capabilities or {}, handlers, concurrency
             )
@@ -138,6 +152,7 @@ class Connection:
         concurrency: int | None,
     ) -> None:
         self.transport = transport
+        self.name = transport.label
         self.group = inbox.group
         self.handshake = Handshake(NEWEST)
         self.has_tasks = False
@@ -212,7 +227,9 @@ class Connection:
         session_number, known = self._session_number, self._header_params
         if handlers.on_log is not None and not self._has_log_level:
             await self._set_log_level(handlers.log_level, timeout)
-        send = self._send_once
+        send: Callable[..., Awaitable[bytes]] = self._send_once
+        if around := around_requests.get():
+            send = partial(around, self.name, send)
         caller = None if user is None else Caller(user, client)
         try:
             return await send(method, params, handlers, capabilities, timeout, caller)

@@ -36,7 +36,7 @@ class Transport(Protocol):
         """End a frozen child process at once, without its grace period."""
 
 
-def transport_for(remote: Remote) -> Transport:
+def transport_for(remote: Remote, name: str | None = None) -> Transport:
     """Only the kind that is needed is imported."""
     if remote._depends_on_caller:
         raise TypeError(
@@ -45,7 +45,7 @@ def transport_for(remote: Remote) -> Transport:
     if remote.url is None:
         from .stdio.transport import StdioTransport
 
-        return StdioTransport(remote)
+        return StdioTransport(remote, name=name)
     from .http.transport import HTTPTransport
 
     return HTTPTransport(remote)

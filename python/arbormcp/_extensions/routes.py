@@ -21,11 +21,13 @@ from arbormcp._declare.definitions import Definition
 from arbormcp._declare.http_routes import RouteHandler
 from arbormcp._native import REQUEST
 from arbormcp._schema.writer import encode_untyped
+from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import (
     DefinitionError,
     NotFound,
     Refusal,
     ResultError,
+    RPCError,
     ToolError,
 )
 from arbormcp._wire.messages import Result
@@ -64,7 +66,8 @@ class Routes(Extension):
             if method == "HEAD" and "GET" in handler.methods:
                 return self._route(handler, path)
         public = all(handler.public for handler in at_path)
-        return HTTPRoute(partial(_refuse_method, at_path), public, guarded=not public)
+        refuse = partial(_refuse_method, self._run, at_path)
+        return HTTPRoute(refuse, public, guarded=not public)
 
     def _handlers(self) -> tuple[RouteHandler, ...]:
         return tuple(self._run.registry.tables["route"].values())
@@ -128,10 +131,12 @@ class _RouteCall(Call):
 
     async def serve(self) -> None:
         """Run the handler and then, with its dependencies closed, its response."""
+        current_call.set(self)
         try:
             await invoke(self, self.handler, Params(), _STEPS)
         except Refusal as refusal:
-            self.refusal = refusal  # The transport knows which headers go with it.
+            # The transport knows which headers go with it.
+            self.refusal = self.error = refusal
             return
         except Exception as error:
             self.response = _failure(self, error)
@@ -145,12 +150,18 @@ class _RouteCall(Call):
         except ClientDisconnect:
             pass
         except Exception as error:
-            apology = _problem(500, incident(self, error))
+            self.error = RPCError(500, incident(self, error))
+            apology = _problem(500, self.error.message)
             if not self.responding:
                 await apology(request.scope, request.receive, self._send)
 
     async def _send(self, message: MutableMapping[str, Any]) -> None:
         self.responding = True
+        status = message.get("status", 0)
+        if status >= 400:  # As the outcome of any other call is told.
+            self.error = RPCError(status, "")
+        elif status:
+            self.result = b"{}"
         await self.send_response(message)
 
 
@@ -220,6 +231,7 @@ def _no_answer(call: Call) -> Response:
 
 
 async def _refuse_method(
+    run: ServerRun,
     handlers: Iterable[RouteHandler],
     peer: Peer,
     scope: Scope,
@@ -230,8 +242,9 @@ async def _refuse_method(
     if "GET" in methods:
         methods.add("HEAD")
     allowed = ", ".join(sorted(methods))
-    response = _problem(405, f"This path takes {allowed}.", {"Allow": allowed})
-    await response(scope, receive, send)
+    reason = f"This path takes {allowed}."
+    run.services.observer.rejected(peer, scope, 405, reason)
+    await _problem(405, reason, {"Allow": allowed})(scope, receive, send)
 
 
 def _problem(

@@ -9,6 +9,7 @@ ends a run of the handler, and the next run finds a bookmark from which it goes 
     visits  how many pages the user was asked to open, before the call is sent
 """
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
@@ -28,12 +29,13 @@ from arbormcp._core.call.notifications import log_threshold, send_log, send_prog
 from arbormcp._core.call.questions import MAX_ROUNDS, RerunHandler
 from arbormcp._declare.definitions import Tool
 from arbormcp._support.caller_values import NotConnected
-from arbormcp._wire.ambient import current_call
+from arbormcp._wire.ambient import around_requests, current_call
 from arbormcp._wire.errors import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
     INVALID_REQUEST,
     UNSUPPORTED_VERSION,
+    ArgumentError,
     Refusal,
     RPCError,
     ToolError,
@@ -67,6 +69,10 @@ _URL_ELICITATION_REQUIRED = -32042
 # These are about our own request. A caller would take them to be about its own.
 _OF_THIS_HOP = (401, HEADER_MISMATCH, UNSUPPORTED_VERSION)
 _COMPLETE = b'"complete"'
+# How arbormcp and the official SDKs begin to say so. A result has no code for it.
+_BAD_ARGUMENTS = re.compile(
+    rb'"text": ?"(Invalid arguments|Input validation error|MCP error -32602)'
+)
 _CANNOT_ANSWER = frozenset(["tasks"])
 
 
@@ -187,6 +193,8 @@ class Forwarder:
 
     def _tool_reply(self, call: Call, result: Members) -> ToolReply:
         reply = ToolReply(result)
+        if reply.is_error and _BAD_ARGUMENTS.search(result["content"], 0, 200):
+            call.failed_with = ArgumentError
         reply.rewrite_links(partial(self.facilities.rewrite_link, call, self.upstream))
         return reply
 
@@ -401,7 +409,13 @@ class Relay:
                     async with self._turns:
                         pass
         open_call = OpenCall(call, self._pooled, self._fitted)
-        suspended.begin(open_call, send)
+        around = around_requests.get()
+
+        async def send_from_own_task(handlers: Handlers) -> bytes:
+            around_requests.set(around)  # That task has none of this one's context.
+            return await send(handlers)
+
+        suspended.begin(open_call, send_from_own_task)
         step = await suspended.follow(open_call, self._handlers())
         return self._result_unless_suspended(step)
 

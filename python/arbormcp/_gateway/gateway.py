@@ -32,6 +32,7 @@ from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
 from arbormcp._wire.messages import Json, quoted
 
 from . import list_sync
+from .definitions import forwarder_of
 from .forwarding import Facilities
 from .links import Links
 from .list_sync import KINDS
@@ -123,6 +124,7 @@ class Gateway(Extension, Source):
             )
         place.mount.is_running = True
         upstream = Upstream(place, id, self)
+        upstream.tap = self._run.services.observer.tap(upstream.name)
         self._upstreams.append(upstream)
         self._definitions[upstream] = RemoteDefinitions(
             upstream, self._facilities, self._run.catalog
@@ -446,6 +448,17 @@ class Gateway(Extension, Source):
             raise RPCError(INTERNAL_ERROR, str(upstream.failure(trouble)))
         resource = builder.linked(uri) if is_link else builder.unlisted(uri)
         return upstream.place.with_middleware(resource)
+
+    def server_of(self, definition: Definition) -> str | None:
+        forwarder = forwarder_of(definition)
+        return None if forwarder is None else forwarder.upstream.name
+
+    def servers_up(self) -> dict[str, bool]:
+        """One caller's broken connection does not make a server down for the others."""
+        return {
+            one.name: not one.pool or any(each.is_up for each in one.pool.values())
+            for one in self._upstreams
+        }
 
     async def instructions(self, call: Call) -> str | None:
         """Those of the servers that this caller may use, each under its name."""

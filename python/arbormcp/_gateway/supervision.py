@@ -38,6 +38,7 @@ from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.retry import Backoff, keep_trying
 from arbormcp._support.signing import digest
+from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import INVALID_REQUEST, Error, RPCError
 from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import SHARED_KEY_NAME
@@ -77,6 +78,7 @@ class Pool(Protocol):
     slots: anyio.Semaphore
     changed: RepeatingEvent
     workers: OtherWorkers
+    tap: Tap | None
 
     def note_handshake(self, handshake: Handshake) -> None: ...
 
@@ -131,6 +133,12 @@ class PooledConnection:
         if self.key is None or not self.key.owner:
             return self.upstream.name
         return f"{self.upstream.name} (for {self.key.owner!r})"
+
+    @property
+    def is_up(self) -> bool:
+        """Also while it rests until a call comes, or starts for one more caller."""
+        is_first_start = self.key is None and self.handshake is None
+        return not (self.is_down or self._is_logged_as_down or is_first_start)
 
     def assign(self, key: Key | None) -> None:
         """Say whose it is. `address` is the same in every worker for the same key."""
@@ -305,6 +313,8 @@ class PooledConnection:
             capabilities=CAPABILITIES,
             handlers=handlers,
             timeout=CONNECT_SECONDS,
+            name=self.upstream.name,
+            tap=self.upstream.tap,
         ) as connection:
             self.is_used = False
             self.lists.untried.update(KINDS)

@@ -19,6 +19,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
 from arbormcp._declare.definitions import Kind
 from arbormcp._loops.waiting import RepeatingEvent
+from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
 
@@ -75,6 +76,7 @@ class Upstream:
         self._observer = observer
         self.changed = observer.changed
         self.workers = observer.workers
+        self.tap: Tap | None = None
         self.depends_on_caller = remote._depends_on_caller
         self.is_shared = remote.shared is not False and not self.depends_on_caller
         self.handshake: Handshake | None = None  # The latest that is no caller's own.

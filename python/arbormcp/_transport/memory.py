@@ -53,6 +53,8 @@ class Connection(Peer):
         self.engine.end_session(self.key)
 
     async def send(self, message: bytes) -> None:
+        if self.tap is not None:
+            self.tap("out", message)
         if self._deliver is not None:
             await self._deliver(message)
 

@@ -1,6 +1,7 @@
 """The endpoints that a person's browser visits: authorize, consent and callback."""
 
 import time
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from arbormcp._pages.messages import (
 )
 from arbormcp._support.signing import Signer
 from arbormcp._wire.errors import Refusal
+from arbormcp._wire.outcomes import Outcome
 
 from .clients import Clients, is_on_this_device
 from .grants import Admit, Grants
@@ -57,6 +59,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
     admit: Admit
     vault: Vault
     signer: Signer
+    record: Callable[..., None]
 
     async def authorize(self, request: Request) -> Response:
         """Ask for consent, every time.
@@ -109,6 +112,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
         asked = msgspec.convert(payload, AuthorizationRequest)
         if form.get("decision") != "allow":
             denial = OAuthError("access_denied", "Deny was chosen on the consent page.")
+            self._audit(asked, "declined", detail=str(denial))
             return redirect(_return_url(request, asked, denial.fields()))
         return await self.trips.begin(request, PendingSignIn(asked, expires=expires))
 
@@ -121,15 +125,18 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
         except Cancelled:
             text = f"Signing in was cancelled or denied at {label}."
             failure = Failure(pending, "You did not sign in", "access_denied", text)
+            self._audit(pending.asked, "declined", detail=text)
         except Invalid as error:
             if isinstance(error, OfflineRefused) and pending.offline:
                 # An issuer lists what some clients and people may have, not all.
                 return await self.trips.begin(request, replace(pending, offline=False))
             log.warning("Refused a sign-in", reason=str(error))
+            self._audit(pending.asked, "unauthenticated", detail=str(error))
             text = f"{label} did not sign you in. The server's log says why."
             failure = Failure(pending, "You were not signed in", "access_denied", text)
         except Refusal as refusal:
             failure = _failure_of(pending, refusal)
+            self._audit(pending.asked, "error", detail=refusal.message)
         else:
             return await self._admitted(request, pending, identity)
         return self._failed(request, failure)
@@ -158,20 +165,41 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
             allowed = await self.admit(identity)
             if allowed is not None and pending.asked is not None:
                 code = await self.grants.begin(pending.asked, identity, allowed)
+                self._audit(pending.asked, "ok", identity)
                 return redirect(_return_url(request, pending.asked, {"code": code}))
         except OAuthError as error:
+            self._audit(pending.asked, "error", identity, str(error))
             title = "The server has a fault"
             return self._failed(
                 request, Failure(pending, title, error.code, str(error))
             )
         except Refusal as refusal:
+            self._audit(pending.asked, "error", identity, refusal.message)
             return self._failed(request, _failure_of(pending, refusal))
+        self._audit(pending.asked, "denied" if allowed is None else "ok", identity)
         if allowed is not None:
             return self.visitors.welcome(request, pending.page, identity)
         text = f"The account {account_name(identity)} may not use this server."
         title = "This account is not allowed"
         return self._failed(
             request, Failure(pending, title, "access_denied", text, True)
+        )
+
+    def _audit(
+        self,
+        asked: AuthorizationRequest | None,
+        outcome: Outcome,
+        identity: Identity | None = None,
+        detail: str | None = None,
+    ) -> None:
+        """Of a client, only the address that it is returned to is proven."""
+        self.record(
+            "sign-in",
+            outcome,
+            name=asked and asked.redirect_uri,
+            principal=identity and identity.id,
+            detail=detail,
+            by_stranger=identity is None,
         )
 
     def _failed(self, request: Request, failure: Failure) -> Response:

@@ -62,7 +62,7 @@ class Grants:
 
     Its methods raise `OAuthError`, or a `Refusal` if store or provider is down. `admit`
     gives the scopes that a person may have, or None. `announce_end` tells the
-    workers to forget a grant's tokens.
+    workers to forget a grant's tokens. `record` writes to the audit log.
     """
 
     def __init__(
@@ -72,12 +72,14 @@ class Grants:
         provider: Provider,
         admit: Admit,
         announce_end: Callable[[str], Awaitable[None]],
+        record: Callable[..., None],
     ) -> None:
         self._vault = vault
         self._tokens = tokens
         self._provider = provider
         self._admit = admit
         self._announce_end = announce_end
+        self._record = record
 
     async def begin(
         self, asked: AuthorizationRequest, identity: Identity, allowed: Collection[str]
@@ -99,6 +101,8 @@ class Grants:
     ) -> Json:
         """One access token. For the next, the client asks its provider again."""
         allowed = await self._admit(identity)
+        outcome = "denied" if allowed is None else "ok"
+        self._record("sign-in", outcome, principal=identity.id, detail="By assertion.")
         if allowed is None:
             raise _invalid_grant("This account may not use this server.")
         scopes = _narrowed(set(allowed).intersection(asserted), wanted)
@@ -182,6 +186,9 @@ class Grants:
             grant = await self._vault.take(_grant(grant_id), Grant)
             if grant is not None:
                 log.info("Ended a sign-in", reason=reason)
+                self._record(
+                    "sign-out", "ok", principal=grant.identity.id, detail=reason
+                )
                 await self._announce_end(grant_id)
                 await self._provider.revoke(grant.identity)
 

@@ -30,6 +30,7 @@ from arbormcp._pages.messages import (
 from arbormcp._support.signing import Signer
 from arbormcp._support.tracebacks import log_incident
 from arbormcp._wire.errors import Refusal
+from arbormcp._wire.outcomes import outcome_of_failure
 from arbormcp._wire.principal import Principal, scope_set
 
 from . import web
@@ -91,7 +92,12 @@ class Service:
         # Tied to the provider, so that its tokens are never sent to a later one.
         vault = Vault(store, keys, [resource, provider.url, provider.app.client_id])
         self.grants = Grants(
-            vault, self._tokens, provider, self._admit, self._announce_end
+            vault,
+            self._tokens,
+            provider,
+            self._admit,
+            self._announce_end,
+            hosting.record,
         )
         hosting.broadcasts.handlers["revoked"] = self._forget
         hosting.broadcasts.resyncs.append(self._forget_all)
@@ -116,6 +122,7 @@ class Service:
             admit=self._admit,
             vault=vault,
             signer=signer("login consent"),
+            record=hosting.record,
         )
         back = Backchannel(
             resource=resource,
@@ -221,14 +228,20 @@ class Service:
                 raise BadRequest(f"Use {' or '.join(methods)} here.", 405)
             response = await handler(await Request.from_asgi(base_url, scope, receive))
         except BadRequest as error:
-            response = show(OAuthError.of(error))
+            response = show(self._recorded(OAuthError.of(error)))
         except Refusal as refusal:
-            response = show(OAuthError("temporarily_unavailable", refusal.message, 503))
+            outage = OAuthError("temporarily_unavailable", refusal.message, 503)
+            response = show(self._recorded(outage))
         if response.status == 405:
             response.headers["allow"] = ", ".join(methods)
         elif response.status == 503:
             response.headers["retry-after"] = str(RETRY_AFTER)
         await response.send(send)
+
+    def _recorded(self, error: OAuthError) -> OAuthError:
+        outcome = outcome_of_failure(error.status)
+        self._hosting.record("sign-in", outcome, detail=str(error), by_stranger=True)
+        return error
 
 
 def _error_document(error: OAuthError) -> Response:

@@ -20,8 +20,8 @@ LINES_KEPT = 10
 class ChildLog:
     """One child's stderr, and the lines of its stdout that are no messages."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._label = remote._label
+    def __init__(self, remote: Remote, label: str) -> None:
+        self._label = label
         self._secrets = sorted(_secrets(remote.env), key=len, reverse=True)
         self._unfinished = b""
         self._last_lines: deque[bytes] = deque(maxlen=LINES_KEPT)

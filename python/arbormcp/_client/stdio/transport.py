@@ -39,6 +39,7 @@ class StdioTransport:
     """Starts the child at each `connected`.
 
     Args:
+        name: What the log calls the child, in place of its command.
         grace: How long the child may take to exit, once its input has ended.
         on_stderr: Takes the child's stderr, which is otherwise logged.
     """
@@ -52,17 +53,19 @@ class StdioTransport:
         self,
         remote: Remote,
         *,
+        name: str | None = None,
         grace: float = GRACE_SECONDS,
         on_stderr: Callable[[bytes], None] | None = None,
     ) -> None:
         self.label = remote._label
+        self._name = name or self.label
         self._remote = remote
         self._grace = grace
         self._on_stderr = on_stderr
 
     @asynccontextmanager
     async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
-        child_log = ChildLog(self._remote)
+        child_log = ChildLog(self._remote, self._name)
         async with background() as group:
             child = await start(self._remote, self._grace)
             self._pipes = _Pipes(self.label, child, inbox, child_log)

@@ -40,7 +40,7 @@ that of the cleanup time-out.
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -184,9 +184,9 @@ class Observer:
         """Record a call's end, if that is not the delivery of a reply."""
 
     def rejected(
-        self, peer: Peer, request: str, address: str | None, status: int, reason: str
+        self, peer: Peer, scope: Mapping[str, Any], status: int, reason: str
     ) -> None:
-        """An HTTP request, such as "POST /mcp", was turned away before any call."""
+        """The HTTP request with this ASGI scope was turned away before any call."""
 
     def repaired(self, call: "Call", sent: bytes, used: dict[str, Any]) -> None:
         """A tool's arguments did not fit as they were sent, and were mended."""

@@ -18,7 +18,7 @@ from arbormcp._declare.registry import Registry
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._support.patterns import Pattern
-from arbormcp._wire.errors import INVALID_PARAMS, RPCError
+from arbormcp._wire.errors import INVALID_PARAMS, NotFound, RPCError
 from arbormcp._wire.messages import quoted
 
 from .extension import Extension, Source
@@ -190,6 +190,7 @@ class Catalog:
         return [found for found in offered if found.key in keys]
 
     def refuse_unknown(self, call: Call, kind: Kind, key: str) -> NoReturn:
+        call.failed_with = NotFound
         message = f"Unknown {kind} {quoted(key)}."
         # A suggestion could name what a hook keeps out of this caller's listing.
         if not has_listing_hooks(call) and (close := self._suggest(call, kind, key)):

@@ -123,6 +123,7 @@ class ToolSearch(Extension, Source):
             inner = _unwrapped(call, params)
             tool = await self._target(call, params.name, inner.name)
         except ToolError as error:
+            call.failed_with = call.failed_with or type(error)
             return tool_failure(str(error))
         return await run_tool(call, tool, inner)
 
@@ -137,6 +138,7 @@ class ToolSearch(Extension, Source):
             except RPCError as error:
                 # The model chose the name, so the model must read this.
                 raise ToolError(f"{error} {SEARCH} finds tools.") from None
+        call.name, call.definition = tool.name, tool  # For the record of a refusal.
         call.peer.authorize(tool.scopes)
         if not _is_for_model(tool):
             raise ToolError(f"{name} is only for the page of an app.")

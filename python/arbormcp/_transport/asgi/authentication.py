@@ -91,6 +91,7 @@ class RequestAuthenticator:
                 declared_scopes=self._declared,
                 server_name=engine.options.name,
                 pages=engine.services.pages,
+                record=engine.services.observer.record,
                 end_streams=engine.subscriptions.end_for,
             )
             self._login._start(hosting)

@@ -76,6 +76,7 @@ class Endpoint:
         if not exchange.streams:
             raise Rejection(406, "GET opens an event stream. Accept text/event-stream.")
         self.engine.subscriptions.check(exchange)
+        self.engine.services.observer.watch(exchange)
         # What `visible=` functions are asked with, for each change.
         frame = NOTIFICATION, None, "resources/subscribe", b"{}"
         call = Call(self.engine.services, exchange, frame)

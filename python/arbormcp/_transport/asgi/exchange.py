@@ -126,6 +126,8 @@ class HTTPExchange(Peer):
         return message.get("body", b""), self._body_ended
 
     async def send(self, message: bytes) -> None:
+        if self.tap is not None:
+            self.tap("out", message)
         await self._stream(event(message))
 
     async def open_stream(self) -> None:

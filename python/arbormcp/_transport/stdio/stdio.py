@@ -81,6 +81,8 @@ class Stdio(Peer):
                 group.cancel_scope.cancel()
 
     async def send(self, message: bytes) -> None:
+        if self.tap is not None:
+            self.tap("out", message)
         await self._outbox.has_room()
         self._outbox.put(message, more_coming=False)
 
