@@ -1,7 +1,8 @@
-"""Handles SIGINT and SIGTERM, and ends a process whose shutdown hangs."""
+"""Handles SIGINT, SIGTERM and SIGHUP, and ends a process whose shutdown hangs."""
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,6 +50,48 @@ def _signals_to_take(own_process: bool) -> list[signal.Signals]:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         return [signal.SIGTERM]
     return []
+
+
+@contextmanager
+def reload_on_hangup(
+    reload: Callable[[], None], stop: Callable[[], None], *, own_process: bool
+) -> Iterator[None]:
+    """SIGHUP calls `reload` inside the handler, or `stop` if the terminal has gone.
+
+    In someone else's process, the signal is taken only where it would kill.
+    """
+    if sys.platform == "win32" or threading.current_thread() != threading.main_thread():
+        yield
+        return
+    previous, process = signal.getsignal(signal.SIGHUP), os.getpid()
+    # Under nohup the signal is ignored, to say that we are to outlive the terminal.
+    needs_terminal = previous is not signal.SIG_IGN and _has_terminal()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if os.getpid() != process:  # A forked child.
+            signal.signal(number, previous)
+            signal.raise_signal(number)
+        elif needs_terminal and not _has_terminal():
+            stop()
+        else:
+            reload()
+
+    # A handler of the program's own stays, since it may reopen its logs.
+    if previous is signal.SIG_DFL or (own_process and previous is signal.SIG_IGN):
+        signal.signal(signal.SIGHUP, handle)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGHUP) is handle:
+            signal.signal(signal.SIGHUP, previous)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 class LastResort:

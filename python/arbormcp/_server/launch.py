@@ -1,10 +1,10 @@
 """One run of a server: its engine, its supervisor and its transports, put together."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
@@ -12,7 +12,7 @@ from arbormcp._core.engine.engine import Engine, Transport
 from arbormcp._core.methods.extension import Extension
 from arbormcp._extensions.static_lists import greeting
 from arbormcp._lifecycle.parts import Part, Run, Use, in_starting_order
-from arbormcp._lifecycle.signals import LastResort, stop_on_signals
+from arbormcp._lifecycle.signals import LastResort, reload_on_hangup, stop_on_signals
 from arbormcp._lifecycle.supervisor import Supervisor
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import holding_secrets
@@ -33,6 +33,7 @@ from .advice import warn_of_foreign_workers, warn_of_gaps, warn_of_misspellings
 from .assembly import Blueprint, check_definitions
 
 if TYPE_CHECKING:
+    from arbormcp._auth.keys import APIKey
     from arbormcp._transport.asgi.app import App
     from arbormcp._transport.http_servers.workers import Parent
 
@@ -55,6 +56,30 @@ class Plan(Struct, frozen=True):
     announce: bool
 
 
+class Reloading(Protocol):
+    """What carries out the reloads of one run."""
+
+    def request(self, handed: bytes | None) -> None:
+        """`handed` is what another worker has read, in place of the files on disk."""
+
+    async def keep_until(self, stopping: Callable[[], Awaitable[None]]) -> None: ...
+
+
+class ConfigFiles(Protocol):
+    """The files that SIGHUP reads again. `reloading.py` has the class."""
+
+    are_whole_server: bool
+
+    def api_keys(self) -> "list[APIKey]": ...
+
+    def descriptions(self) -> bytes:
+        """What they say, as one worker hands it to the next."""
+
+    def reloader(
+        self, engine: Engine, app: "App | None", parent: "Parent | None"
+    ) -> Reloading: ...
+
+
 class Launcher:
     """Runs one server, in each of the ways that there are, once at a time."""
 
@@ -63,6 +88,7 @@ class Launcher:
         self.engine: Engine | None = None  # While started.
         self.embedder: Connection | None = None  # The caller of `Server.handle`.
         self.busy = False
+        self.files: ConfigFiles | None = None
         self._node = blueprint.node
         self._unstarted: Engine | None = None
         self._parent: Parent | None = None  # In a worker.
@@ -100,8 +126,10 @@ class Launcher:
 
         supervisor.on_stopped = stopped
         with _cause_withheld(), ExitStack() as stack:
+            app = None
             if plan.http is not None:
-                transports.append(self._http_transport(plan.http, stack))
+                app, transport = self._http_transport(plan.http, stack)
+                transports.append(transport)
             if plan.stdio:
                 if not pipes.is_claimed():
                     stack.callback(pipes.release)
@@ -112,14 +140,35 @@ class Launcher:
             stack.enter_context(
                 stop_on_signals(stop_from_outside, own_process=own_process)
             )
+            reloader = None
+            if self.files is not None:
+                reloader = self.files.reloader(engine, app, self._parent)
+
+            reload = _reload_or_else(reloader, plan, stop_from_outside)
             if self._parent is not None:
-                self._parent.on_stop_request(stop_from_outside)
+                retire = partial(loop.call_from_thread, partial(self._retire, app))
+                self._parent.listen(reload, retire, stop_from_outside)
             elif plan.http is not None:
                 warn_of_gaps(engine, has_keys=self._has_keys())
+            if own_process or reloader is not None:
+                # A worker that is signalled with its group leaves that to its parent.
+                hung_up = (
+                    partial(reload, None) if self._parent is None else lambda: None
+                )
+                stack.enter_context(
+                    reload_on_hangup(
+                        hung_up, stop_from_outside, own_process=own_process
+                    )
+                )
             async with self._supervised(engine, supervisor):
                 if self._parent is not None and supervisor.started:
-                    self._parent.report_started()
-                await supervisor.stop_requested()
+                    self._parent.answer(
+                        self.files.descriptions() if self.files else b""
+                    )
+                if reloader is None:
+                    await supervisor.stop_requested()
+                elif supervisor.started:
+                    await reloader.keep_until(supervisor.stop_requested)
 
     def run(self, plan: Plan, backend: str) -> None:
         uvloop = setting("MCP_UVLOOP")
@@ -165,7 +214,11 @@ class Launcher:
                     yield
 
         app = App(
-            config, loopback=loopback, engine=self._engine_for_http, running=running
+            config,
+            loopback=loopback,
+            engine=self._engine_for_http,
+            running=running,
+            file_keys=self.files.api_keys() if self.files else (),
         )
         has_store = self.blueprint.given_store() is not None
         app._authenticator.check_start(
@@ -188,7 +241,11 @@ class Launcher:
     def _run_workers(self, config: HTTPConfig) -> None:
         from arbormcp._transport.http_servers.listener import listen, url
         from arbormcp._transport.http_servers.servers import faster_server_hint
-        from arbormcp._transport.http_servers.workers import check_workers, keep_workers
+        from arbormcp._transport.http_servers.workers import (
+            Launch,
+            Workers,
+            check_workers,
+        )
 
         # A bad setting should fail once, here.
         check_workers()
@@ -200,16 +257,29 @@ class Launcher:
                 address, hint = url(config, listener), faster_server_hint(config)
                 log.info("Starting %d workers at %s%s", config.workers, address, hint)
                 warn_of_gaps(engine, has_keys=self._has_keys())
-                keep_workers(config.workers, listener, random_id(32), _directory)
+                Workers(
+                    Launch(listener, random_id(32), _directory),
+                    self.files.descriptions() if self.files else None,
+                    in_place=bool(self.files and self.files.are_whole_server),
+                    patience=2 * engine.limits.startup_timeout,
+                ).keep(config.workers)
         finally:
             flush(WIND_UP)
+
+    def _retire(self, app: "App | None") -> None:
+        """Have this worker's clients move to the others, before it drains."""
+        assert self._parent is not None and app is not None
+        self._parent.stop_accepting()
+        app._is_retiring = True
 
     def _longest_shutdown(self, engine: Engine) -> float:
         """A plugin stops in two steps, its tasks and its hook. The store takes one."""
         steps = 2 * len(self._parts(engine)) + 1
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
-    def _http_transport(self, config: HTTPConfig, stack: ExitStack) -> Transport:
+    def _http_transport(
+        self, config: HTTPConfig, stack: ExitStack
+    ) -> "tuple[App, Transport]":
         from arbormcp._support.urls import is_loopback
         from arbormcp._transport.http_servers.listener import listen
         from arbormcp._transport.http_servers.servers import (
@@ -222,7 +292,7 @@ class Launcher:
         listener = listen(config) if self._parent is None else self._parent.listener
         self._checks.append(app._check_routes)
         stack.callback(self._checks.remove, app._check_routes)
-        return partial(serve_http, app, config, stack.enter_context(listener))
+        return app, partial(serve_http, app, config, stack.enter_context(listener))
 
     def _engine_for_http(self) -> Engine | None:
         """Under a host that runs no lifespan, a server with no parts still works."""
@@ -298,6 +368,27 @@ class Launcher:
                     f"The server {name!r} cannot start: its plugin {part.name!r} is "
                     "running in another server. Give each a child of its own."
                 )
+
+
+def _reload_or_else(
+    reloader: Reloading | None, plan: Plan, stop: Callable[[], None]
+) -> Callable[[bytes | None], None]:
+    """What a request to reload does. A signal handler or a thread may call it."""
+    loop = current_loop()
+    advice = (
+        "SIGHUP changes nothing here. To load new code with no pause, run two or more "
+        "workers (MCP_WORKERS). Otherwise, restart the server"
+    )
+
+    def reload(handed: bytes | None) -> None:
+        if reloader is not None:
+            loop.call_from_thread(partial(reloader.request, handed))
+        elif plan.stdio:  # Some hosts stop a server with this signal.
+            stop()
+        else:
+            loop.call_from_thread(partial(log.warning, advice))
+
+    return reload
 
 
 def _part_of(extension: Extension) -> Part:

@@ -55,7 +55,9 @@ async def value_for(given: Any, context: object) -> Any:
         value = await anyio.to_thread.run_sync(given, context, abandon_on_cancel=True)
         if isawaitable(value):  # from a lambda around an async function
             value = await value
-    _mask(value)
+    # The caller's id is no secret, and the logs and the audit trail need it.
+    principal = getattr(context, "principal", None)
+    _mask(value, principal.id if principal else "")
     return value
 
 
@@ -75,12 +77,13 @@ async def values_for(given: CallerValues, context: object) -> dict[str, Any]:
     return values
 
 
-def _mask(value: object) -> None:
+def _mask(value: object, caller: str) -> None:
     if isinstance(value, str):
         # The token of `Bearer TOKEN` can turn up without its scheme.
-        touch_secrets([value.strip(), value.strip().rpartition(" ")[2]])
+        texts = value.strip(), value.strip().rpartition(" ")[2]
+        touch_secrets([text for text in texts if text != caller])
     elif isinstance(value, Mapping):
-        _mask(list(value.values()))
+        _mask(list(value.values()), caller)
     elif isinstance(value, list | tuple):
         for item in value:
-            _mask(item)
+            _mask(item, caller)

@@ -1,11 +1,12 @@
 """The ASGI application: paths, guards and authentication, in front of the endpoint."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import anyio
 import msgspec
 
+from arbormcp._auth.keys import APIKey
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.extension import HTTPRoute
 from arbormcp._oauth.metadata import RESOURCE_PATH
@@ -34,14 +35,16 @@ class App:
         loopback: bool,
         engine: Callable[[], Engine | None],
         running: Lifecycle,
+        file_keys: Sequence[APIKey] = (),
     ) -> None:
-        self._authenticator = RequestAuthenticator(config)
+        self._authenticator = RequestAuthenticator(config, file_keys)
         self._host_check = HostAndOriginCheck(config, loopback=loopback)
         self._sessions = config.sessions
         self._engine = engine
         self._running = running
         self._endpoint: Endpoint | None = None
         self._failed = False
+        self._is_retiring = False
 
     @asynccontextmanager
     async def lifespan(self, host: object = None) -> AsyncIterator[None]:
@@ -76,6 +79,8 @@ class App:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         exchange = HTTPExchange(scope, receive, send)
+        if self._is_retiring and scope["http_version"] == "1.1":
+            exchange.fields += [(b"connection", b"close")]
         try:
             await self._route(scope, exchange)
         except Rejection as rejection:

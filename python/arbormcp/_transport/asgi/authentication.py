@@ -1,6 +1,6 @@
 """Decides who an HTTP request is from, and tells those it refuses what to do next."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -46,10 +46,10 @@ class RequestAuthenticator:
     _engine: Engine
     _hooks: Hooks
 
-    def __init__(self, config: HTTPConfig) -> None:
+    def __init__(self, config: HTTPConfig, file_keys: Sequence[APIKey]) -> None:
         self.open = config.auth_disabled
         given = _authenticators(config)
-        if not given and not self.open:
+        if not (given or file_keys or self.open):
             raise StartupError(
                 "HTTP needs authentication. Set MCP_API_KEY to a secret that clients "
                 "send as a bearer token, or MCP_OAUTH_ISSUER and MCP_OAUTH_AUDIENCE, "
@@ -57,7 +57,8 @@ class RequestAuthenticator:
             )
         # Kept, since a key is masked in the log only while it exists.
         self._api_keys = [one for one in given if isinstance(one, APIKey)]
-        self._keys = _key_table(self._api_keys)
+        self._keys: dict[bytes, Principal] = {}
+        self.prepare_file_keys(file_keys)()
         self._others = [one for one in given if not isinstance(one, APIKey)]
         resources = [one for one in given if isinstance(one, ProtectedResource)]
         self.oauth = next(iter(resources), None)  # the one that clients are sent to
@@ -69,6 +70,15 @@ class RequestAuthenticator:
             if not isinstance(one, ProtectedResource) or not one._remembers():
                 break
             self._remembering.append(one)
+
+    def prepare_file_keys(self, keys: Sequence[APIKey]) -> Callable[[], None]:
+        """What makes these the keys of the config files. Raises `StartupError`."""
+        if keys and self.open:
+            raise StartupError(
+                "MCP_AUTH_DISABLED is set, and the config file has keys. Remove one."
+            )
+        table = _key_table([*self._api_keys, *keys])
+        return lambda: setattr(self, "_keys", table)
 
     def check_start(self, *, has_state_key: bool, lacks_store: bool) -> None:
         """Raise `StartupError` if an authenticator needs what the server lacks."""

@@ -1,12 +1,23 @@
 """Several processes behind one listening socket.
 
 Each worker is the same command line run afresh, so nothing is forked. Its link to the
-parent, a socket pair, brings it the state key and takes back word that it has started.
-The end of the link tells it to stop: unlike a signal, that also happens when the parent
-is killed, and never counts as a second Ctrl-C.
+parent is a socket pair, on which the parent asks and the worker answers:
+
+    the parent sends                  the worker answers
+    the state key, and `Files`        its `Files`, once it has started
+    `Files`, to reload                its new `Files`, or None if that failed
+    `RETIRE`                          nothing: it leaves its clients to the others
+
+`Files` is what the server's config files say, in bytes that only workers read. A worker
+that is sent None reads the files themselves. So all workers serve the one reading that
+was last found good, also one that starts while a file on disk is bad.
+
+The end of the link tells a worker to stop: unlike a signal, that also happens when the
+parent is killed, and never counts as a second Ctrl-C.
 """
 
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -14,9 +25,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import cache
+from tempfile import TemporaryDirectory
 from types import FrameType
+from typing import Any, NamedTuple
 
+from arbormcp._lifecycle.signals import reload_on_hangup
 from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import Error, StartupError
 
@@ -26,11 +42,23 @@ TICK = 0.1
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0
 HEALTHY_AFTER = 30.0
 
+# For this long a worker that is replaced takes no connection, and answers on those
+# that it has. Were it to drain at once, it would close some as a request arrives.
+RETIRING_SECONDS = 2.0
+RETIRE = "retire"
+
+Files = bytes | None
+
+_LINK_ENDED = (OSError, EOFError, pickle.UnpicklingError)
+
 log = get_logger("arbormcp.workers")
 
 
 class Parent:
     """A worker's link to the process that started it."""
+
+    state_key: str
+    files: Files
 
     def __init__(self, listener: int, link: int) -> None:
         self.listener = socket.socket(fileno=listener)
@@ -38,23 +66,54 @@ class Parent:
         self.listener.set_inheritable(False)
         self._link.set_inheritable(False)
         self._link.settimeout(None)
-        self.state_key = self._link.recv(1024).decode()
+        self._listening = listener, os.fstat(listener)
+        try:
+            self.state_key, self.files = _receive(self._link)
+        except _LINK_ENDED:
+            raise StartupError("The parent of this worker has ended.") from None
 
-    def report_started(self) -> None:
+    def answer(self, files: Files) -> None:
         with suppress(OSError):
-            self._link.send(b".")
+            _send(self._link, files)
 
-    def on_stop_request(self, stop: Callable[[], None]) -> None:
-        """Call `stop` when the link ends. In a thread, as the loop may be blocked."""
+    def listen(
+        self,
+        reload: Callable[[Files], None],
+        retire: Callable[[], None],
+        stop: Callable[[], None],
+    ) -> None:
+        """Call these as the parent asks. In a thread, as the loop may be blocked."""
 
         def watch() -> None:
-            with suppress(OSError):
-                self._link.recv(1)
+            with suppress(*_LINK_ENDED):
+                while (message := _receive(self._link)) != RETIRE:
+                    reload(message)
+                retire()
+                time.sleep(RETIRING_SECONDS)
             stop()
 
         threading.Thread(target=watch, name="arbormcp parent link", daemon=True).start()
 
+    def stop_accepting(self) -> None:
+        """Put a socket that nobody can reach in the listener's place.
 
+        An HTTP server can only stop accepting along with closing its idle connections.
+        """
+        descriptor, listener = self._listening
+        with (
+            suppress(OSError),
+            TemporaryDirectory() as folder,
+            socket.socket(socket.AF_UNIX) as idle,
+        ):
+            idle.bind(os.path.join(folder, "idle"))
+            idle.listen()
+            idle.setblocking(False)
+            # After a signal of its own it has closed that, and the number is another's.
+            if os.path.samestat(os.fstat(descriptor), listener):
+                os.dup2(idle.fileno(), descriptor, inheritable=False)
+
+
+@cache
 def find_parent() -> Parent | None:
     """None unless this process is a worker."""
     inherited = os.environ.pop(VARIABLE, "")
@@ -68,67 +127,34 @@ def find_parent() -> Parent | None:
     return None
 
 
+def _send(link: socket.socket, message: object) -> None:
+    link.sendall(pickle.dumps(message))
+
+
+def _receive(link: socket.socket) -> Any:
+    """The two ends take turns, so the buffer holds no part of a later message."""
+    with link.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+class Launch(NamedTuple):
+    """What every worker is started with."""
+
+    listener: socket.socket
+    state_key: str
+    directory: str | None
+
+
 class Worker:
-    """The parent's record of one worker process, and of each that replaces it."""
+    """The parent's end of one worker process. Raises `OSError` if it cannot begin."""
 
-    def __init__(
-        self, listener: socket.socket, state_key: str, directory: str | None
-    ) -> None:
-        self._listener = listener
-        self._state_key = state_key
-        self._directory = directory
-        self._pause = FIRST_PAUSE
-        self._due: float | None = None
-        self._is_replacement = False
-        self._start()
-
-    def replace_if_ended(self) -> None:
-        now = time.monotonic()
-        if self._due is None:
-            status = self.process.poll()
-            if status is not None:
-                self._plan_replacement(status, now)
-        elif now >= self._due:
-            self._is_replacement = True
-            try:
-                self._start()
-            except OSError as error:
-                log.error("Cannot start a worker: %s", error)
-                self._due = now + LONGEST_PAUSE
-
-    def ask_to_stop(self) -> None:
-        with suppress(OSError):
-            self._link.shutdown(socket.SHUT_WR)
-
-    def ended_well(self) -> bool:
-        status = self.process.wait()
-        return not self._had_started() or status == 0
-
-    def _plan_replacement(self, status: int, now: float) -> None:
-        started = self._had_started()
-        if not (started or self._is_replacement):
-            raise StartupError(
-                f"A worker failed to start (status {status}). Its own error is above."
-            )
-        if started and (status == 0 or now > self._born + HEALTHY_AFTER):
-            self._pause = FIRST_PAUSE
-        log.warning(
-            "Worker %d ended (status %d); replacing it in %g s",
-            self.process.pid,
-            status,
-            self._pause,
-        )
-        self._due = now + self._pause
-        self._pause = min(2 * self._pause, LONGEST_PAUSE)
-
-    def _start(self) -> None:
+    def __init__(self, launch: Launch, files: Files) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
-            self._link.sendall(self._state_key.encode())
-            listener, link = self._listener.fileno(), theirs.fileno()
+            listener, link = launch.listener.fileno(), theirs.fileno()
             self.process = subprocess.Popen(
                 [sys.executable, *sys.orig_argv[1:]],
-                cwd=self._directory,
+                cwd=launch.directory,
                 env={
                     **os.environ,
                     VARIABLE: f"{listener} {link} {os.fstat(link).st_ino}",
@@ -136,13 +162,222 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=(listener, link),
             )
-        self._born, self._due = time.monotonic(), None
+        self.born = time.monotonic()
+        self._thread = ThreadPoolExecutor(1, "arbormcp worker link")
+        self.start = self.ask((launch.state_key, files))
 
-    def _had_started(self) -> bool:
-        with self._link, suppress(OSError):
-            self._link.setblocking(False)
-            return bool(self._link.recv(1))
-        return False
+    def ask(self, message: object) -> Future[Files]:
+        """Its answer, which is None also if it ends first."""
+
+        def exchange() -> Files:
+            with suppress(*_LINK_ENDED):
+                _send(self._link, message)
+                answer: Files = _receive(self._link)
+                return answer
+            return None
+
+        return self._thread.submit(exchange)
+
+    def has_ended(self) -> bool:
+        return self.process.poll() is not None
+
+    def ask_to_stop(self) -> None:
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_WR)
+
+    def finish(self) -> bool:
+        """Waits for its end, and says whether it had started."""
+        self.process.wait()
+        with suppress(OSError):  # A process that it forked may hold the other end.
+            self._link.shutdown(socket.SHUT_RDWR)
+        self._thread.shutdown()
+        self._link.close()
+        return self.start.result() is not None
+
+
+class _Place:
+    """One of the server's workers, and each that replaces it when it has ended."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self._pause = FIRST_PAUSE
+        self._due: float | None = None
+        self._is_replacement = False
+
+    def take(self, worker: Worker) -> None:
+        self.worker, self._due, self._is_replacement = worker, None, True
+
+    def replace_if_ended(self, launch: Launch, files: Files) -> None:
+        now = time.monotonic()
+        if self._due is None:
+            if self.worker.has_ended():
+                self._plan_replacement(now)
+        elif now >= self._due:
+            try:
+                self.take(Worker(launch, files))
+            except OSError as error:
+                log.error("Cannot start a worker: %s", error)
+                self._due = now + LONGEST_PAUSE
+
+    def _plan_replacement(self, now: float) -> None:
+        started, process = self.worker.finish(), self.worker.process
+        status = process.returncode
+        if not (started or self._is_replacement):
+            raise StartupError(
+                f"A worker failed to start (status {status}). Its own error is above."
+            )
+        if started and (status == 0 or now > self.worker.born + HEALTHY_AFTER):
+            self._pause = FIRST_PAUSE
+        log.warning(
+            "Worker %d ended (status %d); replacing it in %g s",
+            process.pid,
+            status,
+            self._pause,
+        )
+        self._due = now + self._pause
+        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+
+
+class _Stopping(Exception):
+    """Ends a reload that is under way."""
+
+
+class Workers:
+    """The parent: it keeps its workers running, and passes SIGHUP on to them.
+
+    Args:
+        files: What the server's config files say.
+        in_place: Whether those files are the whole server, so that a worker can reload
+            it. Otherwise only a new process can.
+        patience: The seconds within which a worker starts or reloads, or is killed.
+    """
+
+    def __init__(
+        self, launch: Launch, files: Files, *, in_place: bool, patience: float
+    ) -> None:
+        self._launch = launch
+        self._files = files
+        self._in_place = in_place
+        self._patience = patience
+        self._places: list[_Place] = []
+        self._others: list[Worker] = []  # Those that drain, or are yet to take a place.
+        self._is_stopping = self._is_signalled = self._must_reload = False
+
+    def keep(self, count: int) -> None:
+        """Until the first signal, which drains them all. The second kills them."""
+        previous = {
+            number: signal.signal(number, self._on_signal)
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        with reload_on_hangup(self._on_hangup, self._stop, own_process=True):
+            try:
+                for _ in range(count):
+                    self._places.append(_Place(Worker(self._launch, self._files)))
+                with suppress(_Stopping):
+                    self._tend()
+            finally:
+                # Or connections would queue, and nobody would take them.
+                self._launch.listener.close()
+                for worker in self._all():
+                    worker.ask_to_stop()
+                failures = [
+                    one.finish() and one.process.returncode for one in self._all()
+                ]
+                for number, handler in previous.items():
+                    signal.signal(number, handler)
+        if any(failures):
+            raise Error("A worker failed while shutting down.")
+
+    def _all(self) -> list[Worker]:
+        return [place.worker for place in self._places] + self._others
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._is_signalled:
+            for worker in self._all():
+                worker.process.kill()
+            os._exit(128 + number)
+        self._is_signalled = self._is_stopping = True
+
+    def _on_hangup(self) -> None:
+        self._must_reload = True
+
+    def _stop(self) -> None:
+        self._is_stopping = True
+
+    def _tend(self) -> None:
+        while not self._is_stopping:
+            for place in self._places:
+                place.replace_if_ended(self._launch, self._files)
+            for worker in [one for one in self._others if one.has_ended()]:
+                worker.finish()
+                self._others.remove(worker)
+            # Each reload in turn leaves workers that drain, so it waits for the last.
+            if self._must_reload and len(self._others) <= len(self._places):
+                # First, so that a signal which comes meanwhile brings another reload.
+                self._must_reload = False
+                self._reload()
+            else:
+                time.sleep(TICK)
+
+    def _reload(self) -> None:
+        workers = [place.worker for place in self._places]
+        serving = [one for one in workers if self._answer(one, one.start) is not None]
+        if self._in_place and serving:
+            self._reload_in_place(serving)
+        else:
+            self._replace_in_turn()
+
+    def _reload_in_place(self, workers: list[Worker]) -> None:
+        """The first reads the files for all. If a later one fails, all go back."""
+        files: Files = None
+        changed: list[Worker] = []
+        for worker in workers:
+            if answer := self._answer(worker, worker.ask(files)):
+                files = answer
+                changed.append(worker)
+            elif not worker.has_ended():  # The next in its place gets the new files.
+                for one in changed:
+                    if not self._answer(one, one.ask(self._files)):
+                        one.ask(RETIRE)
+                return log.error("The reload failed, and changed nothing")
+        if files is None:
+            return self._replace_in_turn()
+        self._files = files
+        log.info("Reloaded %d workers", len(changed))
+
+    def _replace_in_turn(self) -> None:
+        """Each old one serves until its successor does, and then drains."""
+        files: Files = None
+        for done, place in enumerate(self._places):
+            try:
+                new = Worker(self._launch, files)
+            except OSError as error:
+                return log.error("Cannot start a worker, to reload: %s", error)
+            self._others.append(new)
+            files = self._answer(new, new.start)
+            if files is None:
+                return log.error(
+                    "A new worker failed to start, so %d of the old ones go on. "
+                    "Its own error is above",
+                    len(self._places) - done,
+                )
+            self._others[-1] = place.worker
+            place.worker.ask(RETIRE)
+            place.take(new)
+            self._files = files
+        log.info("Replaced %d workers", len(self._places))
+
+    def _answer(self, worker: Worker, asked: Future[Files]) -> Files:
+        """One that is silent is killed, or it might go on accepting a removed key."""
+        deadline = time.monotonic() + self._patience
+        while not (wait([asked], TICK).done or worker.has_ended()):
+            if self._is_stopping:
+                raise _Stopping
+            if time.monotonic() > deadline:
+                log.error("Worker %d does not answer; killing it", worker.process.pid)
+                worker.process.kill()
+                worker.process.wait()
+        return None if worker.has_ended() else asked.result()
 
 
 def check_workers() -> None:
@@ -157,39 +392,3 @@ def check_workers() -> None:
             "Several workers (MCP_WORKERS) need run() in the main thread of a script "
             "or module."
         )
-
-
-def keep_workers(
-    count: int, listener: socket.socket, state_key: str, directory: str | None
-) -> None:
-    """Until the first signal, which drains them all. The second kills them."""
-    workers: list[Worker] = []
-    signalled = False
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        nonlocal signalled
-        if signalled:
-            for worker in workers:
-                worker.process.kill()
-            os._exit(128 + number)
-        signalled = True
-
-    previous = {
-        number: signal.signal(number, handle)
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        workers.extend(Worker(listener, state_key, directory) for _ in range(count))
-        while not signalled:
-            for worker in workers:
-                worker.replace_if_ended()
-            time.sleep(TICK)
-    finally:
-        listener.close()  # Or connections would queue, and nobody would take them.
-        for worker in workers:
-            worker.ask_to_stop()
-        outcomes = [worker.ended_well() for worker in workers]
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if not all(outcomes):
-        raise Error("A worker failed while shutting down.")
