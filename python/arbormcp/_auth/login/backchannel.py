@@ -24,7 +24,7 @@ from arbormcp._wire.messages import Json
 from .assertions import IDENTITY_ASSERTION_PROFILE, Assertions
 from .clients import Clients, names_a_document
 from .grants import Grants, RequestingClient
-from .records import Tokens
+from .records import TokenSigner
 from .web import (
     AUTHORIZE_PATH,
     KEYS_PATH,
@@ -48,7 +48,7 @@ class Backchannel(Struct, frozen=True, kw_only=True):
     clients: Clients
     assertions: Assertions
     assertion_clients: Mapping[str, str] | None  # their secrets, by their ids
-    tokens: Tokens
+    tokens: TokenSigner
     grants: Grants
 
     async def metadata(self, request: Request) -> Response:

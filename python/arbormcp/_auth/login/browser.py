@@ -28,8 +28,8 @@ from .records import AuthorizationRequest, Failure, Identity, PendingSignIn, Vau
 from .round_trip import (
     RANDOM_256_BITS,
     SIGN_IN_LIFETIME,
-    Cancelled,
     RoundTrips,
+    SignInCancelled,
     start_again,
 )
 from .visitors import Visitors
@@ -122,7 +122,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
         label = self.provider.label
         try:
             identity = await self.trips.identity(request, pending)
-        except Cancelled:
+        except SignInCancelled:
             text = f"Signing in was cancelled or denied at {label}."
             failure = Failure(pending, "You did not sign in", "access_denied", text)
             self._audit(pending.asked, "declined", detail=text)

@@ -24,7 +24,7 @@ from .records import (
     AuthorizationRequest,
     Grant,
     Identity,
-    Tokens,
+    TokenSigner,
     Vault,
     hashed,
 )
@@ -68,7 +68,7 @@ class Grants:
     def __init__(
         self,
         vault: Vault,
-        tokens: Tokens,
+        tokens: TokenSigner,
         provider: Provider,
         admit: Admit,
         announce_end: Callable[[str], Awaitable[None]],

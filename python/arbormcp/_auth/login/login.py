@@ -112,7 +112,7 @@ class Login(AuthorizationServer):
     ) -> None:
         require_oauth_extra("Login")
         from .providers import MEMBERSHIP_CLAIMS, READ_ORG, App
-        from .service import Options
+        from .service import LoginOptions
 
         if not callable(allow):
             raise StartupError(
@@ -146,7 +146,7 @@ class Login(AuthorizationServer):
             Issuer(url.strip(), (), variable, variable)
             for url in scope_set(assertion_issuers)
         ]
-        self._options = Options(
+        self._options = LoginOptions(
             resource=resource,
             allow=allow,
             redirects=_checked_redirects(redirect_schemes, redirect_uris),

@@ -186,7 +186,7 @@ class Access(msgspec.Struct, frozen=True):
     id: str
 
 
-class Tokens:
+class TokenSigner:
     """Signs and opens the tokens that clients get, which are never stored.
 
     Each kind has a key of its own, derived for this one resource.

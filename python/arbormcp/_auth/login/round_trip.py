@@ -30,7 +30,7 @@ RANDOM_256_BITS = re.compile(r"[A-Za-z0-9_-]{43}")
 log = get_logger("arbormcp.auth")
 
 
-class Cancelled(Exception):
+class SignInCancelled(Exception):
     """The provider sent the person back without a code."""
 
 
@@ -84,7 +84,7 @@ class RoundTrips:
         return pending
 
     async def identity(self, request: Request, pending: PendingSignIn) -> Identity:
-        """Who signed in. Raises `Cancelled` or `Invalid` if the provider names nobody.
+        """Who signed in. Raises `SignInCancelled` or `Invalid` if nobody did.
 
         Raises `OAuthError` if this trip has given an identity before.
         """
@@ -96,7 +96,7 @@ class RoundTrips:
             if code == "invalid_scope":
                 raise OfflineRefused("the provider answered invalid_scope")
             if code == "access_denied":
-                raise Cancelled
+                raise SignInCancelled
             raise Invalid(f"the provider answered {code or 'with no code'}")
         form = {
             "grant_type": "authorization_code",

@@ -42,7 +42,7 @@ from .documents import Documents
 from .grants import Grants
 from .pages import error_page
 from .providers import Provider
-from .records import Identity, Tokens, Vault
+from .records import Identity, TokenSigner, Vault
 from .round_trip import RoundTrips
 from .visitors import Visitors
 from .web import OAuthError, json_response
@@ -60,7 +60,7 @@ class SignedIn(Principal, frozen=True):
     __hash__ = Principal.__hash__
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class LoginOptions(Struct, frozen=True, kw_only=True):
     """The arguments of a `Login` that are not about its provider, once checked."""
 
     resource: str
@@ -79,7 +79,7 @@ class Service:
         self,
         hosting: Hosting,
         provider: Provider,
-        options: Options,
+        options: LoginOptions,
         advertised: Callable[[], list[str]],
     ) -> None:
         keys, resource = hosting.state_keys, options.resource
@@ -88,7 +88,7 @@ class Service:
         self._forgettings = 0
         self._hosting = hosting
         self._options = options
-        self._tokens = Tokens(keys, resource)
+        self._tokens = TokenSigner(keys, resource)
         # Tied to the provider, so that its tokens are never sent to a later one.
         vault = Vault(store, keys, [resource, provider.url, provider.app.client_id])
         self.grants = Grants(
