@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -11,8 +12,11 @@ from arbormcp._support.callables import is_async, label
 from arbormcp._wire.errors import DefinitionError
 
 from .builders import PORTABLE_NAME, list_uri
-from .definitions import Binding, Definition, StaticList, Template, Tool
+from .definitions import Binding, Definition, Kind, StaticList, Template, Tool
 from .registry import Registry
+
+# The longest that a server which has been unmounted is kept for its open calls.
+DRAIN_SECONDS = 3600.0
 
 CallNext = Callable[[], Awaitable[Any]]
 """What middleware awaits to go on. It gives the handler's value, or raises."""
@@ -42,6 +46,20 @@ class Attachment(Protocol):
         """What messages call it."""
 
 
+class RemoteMount(Attachment, Protocol):
+    """What this floor knows of a mounted `Remote`."""
+
+    namespace: str | None
+
+    @property
+    def child(self) -> object:
+        """The `Remote`."""
+
+    @property
+    def may_list_late(self) -> bool:
+        """Whether its tools may arrive after the start."""
+
+
 class ServerNode:
     """A server's definitions, middleware and parts, as every floor above sees them."""
 
@@ -56,8 +74,9 @@ class ServerNode:
         self.listing_hooks: list[Middleware] = []  # Those that see listings too.
         # What has a lifecycle, in starting order. Mounted nodes are among them.
         self.parts: list[Attachment | ServerNode] = []
-        self.children: list[tuple[ServerNode, str | None]] = []  # With each namespace.
-        self.remotes: list[Attachment] = []  # One for each mounted `Remote`.
+        self.children: list[ChildMount] = []
+        self.remotes: list[RemoteMount] = []
+        self.starting: list[ChildMount] = []  # Mounted in a run, and yet to join it.
         # One entry for each run that serves this node, for as long as it does.
         self.runs: list[RunState] = []
         self.resource_watchers: list[Callable[[str], Awaitable[None]]] = []
@@ -83,36 +102,141 @@ class ServerNode:
     def family(self) -> Iterator["ServerNode"]:
         """This node and every one mounted below it."""
         yield self
-        for child, _ in self.children:
-            yield from child.family()
+        for mount in self.children:
+            yield from mount.child.family()
 
-    def mount(self, child: "ServerNode", namespace: str | None) -> None:
-        """Mirror the child's definitions here, now and as they change."""
-        check_namespace(namespace)
-        if self in child.family():
+    def mount(self, mount: "AnyMount") -> None:
+        """Raises DefinitionError for a name that is taken, and changes nothing then."""
+        if not isinstance(mount, ChildMount):
+            return self.remotes.append(mount)
+        if self in mount.child.family():
             raise DefinitionError("A server cannot be mounted inside itself.")
-        mirrored = {
-            found: mirror(found, child, namespace) for found in child.registry.all()
-        }
-        self.registry.add(*mirrored.values())
+        mount.attach(self)
+        self.parts.append(mount.child)
+        self.children.append(mount)
+
+    def unmount(self, mount: "AnyMount") -> None:
+        if not isinstance(mount, ChildMount):
+            return self.remotes.remove(mount)
+        mount.detach()
+        self.parts.remove(mount.child)
+        self.children.remove(mount)
+
+    def replace_mounts(
+        self, old: Sequence["AnyMount"], new: Sequence["AnyMount"]
+    ) -> None:
+        """All of it or, raising DefinitionError, none.
+
+        The new ones stand where the first old one stood, since order settles a clash.
+        """
+        remotes = list(self.remotes)
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "remotes", remotes)
+            for mount in old:
+                self.unmount(mount)
+                undo.callback(self.mount, mount)
+            for mount in new:
+                self.mount(mount)
+                undo.callback(self.unmount, mount)
+            undo.pop_all()
+        self.remotes = remotes_after(remotes, old, new)
+
+    def check_mounts(self, *, has_started: bool) -> None:
+        """`ChildMount.check`, for every mount below this node, the innermost first."""
+        for mount in self.children:
+            mount.child.check_mounts(has_started=has_started)
+            mount.check(has_started=has_started)
+
+
+class ChildMount:
+    """One `Server` in another, which mirrors its definitions, now and as they change.
+
+    This one passes on all of them. `RestrictedMount` has a mount's options.
+    """
+
+    scopes: frozenset[str] = frozenset()  # What callers need for anything of it.
+
+    def __init__(self, node: ServerNode, name: str, namespace: str | None) -> None:
+        check_namespace(namespace)
+        self.child = node
+        self.name = namespace or name
+        self.namespace = namespace
+        self._mirrored: dict[Definition, Definition] = {}
+        self._registry: Callable[[], Registry | None] = lambda: None  # The parent's.
+        self._stop_following: Callable[[], object] = lambda: None
+
+    @property
+    def fault(self) -> str | None:
+        """Why some of its tools are withheld."""
+        return None
+
+    def count_tools(self) -> int:
+        return sum(found.kind == "tool" for found in tuple(self._mirrored))
+
+    def admits(self, kind: Kind) -> bool:
+        """Whether definitions of this kind are passed on."""
+        return True
+
+    def served(self, definition: Definition) -> Definition | None:
+        """A definition of the child's as the parent has it, if it has it."""
+        return mirror(definition, self.child, self.namespace)
+
+    def check(self, *, has_started: bool) -> None:
+        """Raise DefinitionError for an option that fits none of the child's tools.
+
+        `has_started` says that the child's required remote servers are being served.
+        """
+
+    def attach(self, parent: ServerNode) -> None:
+        self._mirror_all(parent.registry)
         # Weak, since a parent's own handlers may refer to it.
-        parent_registry = weakref.ref(self.registry)
-
-        def follow(definition: Definition, added: bool) -> None:
-            registry = parent_registry()
-            if registry is None:
-                return
-            if added:
-                mirrored[definition] = mirror(definition, child, namespace)
-                registry.add(mirrored[definition])
-            elif definition in mirrored:
-                registry.discard(mirrored.pop(definition))
-
-        child.registry.watchers.append(follow)
+        self._registry = weakref.ref(parent.registry)
+        watchers = self.child.registry.watchers
+        watchers.append(self._follow)
         # A parent that is gone must not go on holding, or refusing, the child's tools.
-        weakref.finalize(self, child.registry.watchers.remove, follow).atexit = False
-        self.parts.append(child)
-        self.children.append((child, namespace))
+        finalizer = weakref.finalize(parent, watchers.remove, self._follow)
+        finalizer.atexit = False
+        self._stop_following = finalizer
+
+    def detach(self) -> None:
+        self._stop_following()
+        if registry := self._registry():
+            registry.discard(*self._mirrored.values())
+        self._mirrored, self._registry = {}, lambda: None
+
+    def _mirror_all(self, registry: Registry) -> None:
+        """Add those that it has not yet added. All of them or, on a conflict, none."""
+        missing = {
+            found: served
+            for found in self.child.registry.all()
+            if found not in self._mirrored and (served := self.served(found))
+        }
+        registry.add(*missing.values())
+        self._mirrored |= missing
+
+    def _follow(self, definition: Definition, added: bool) -> None:
+        registry = self._registry()
+        if registry is None:
+            return
+        if not added:
+            if definition in self._mirrored:
+                registry.discard(self._mirrored.pop(definition))
+        elif (served := self.served(definition)) and definition not in self._mirrored:
+            self._mirrored[definition] = served
+            registry.add(served)
+
+
+AnyMount = ChildMount | RemoteMount
+
+
+def remotes_after(
+    remotes: Sequence[RemoteMount], old: Sequence[AnyMount], new: Sequence[AnyMount]
+) -> list[RemoteMount]:
+    """A node's `remotes` as they are after `replace_mounts`."""
+    kept = [mount for mount in remotes if mount not in old]
+    at = next((i for i, mount in enumerate(remotes) if mount in old), len(kept))
+    added = [mount for mount in new if not isinstance(mount, ChildMount)]
+    return [*kept[:at], *added, *kept[at:]]
 
 
 class RunState:
@@ -121,6 +245,17 @@ class RunState:
     def __init__(self) -> None:
         self.states: dict[ServerNode, Any] = {}  # What each lifespan yielded.
         self.instances: dict[Binding, Any] = {}
+        self.nodes: set[ServerNode] = set()  # Those that have it among their `runs`.
+        self.launcher: Any = None  # Only `_server` looks inside it.
+
+    def add(self, node: ServerNode) -> None:
+        if node not in self.nodes:
+            self.nodes.add(node)
+            node.runs.append(self)
+
+    def remove(self, node: ServerNode) -> None:
+        self.nodes.remove(node)
+        node.runs.remove(self)
 
 
 def check_namespace(namespace: str | None) -> None:
@@ -128,6 +263,11 @@ def check_namespace(namespace: str | None) -> None:
         raise DefinitionError(
             f"The namespace {namespace!r} may hold only letters, digits, '_' and '-'."
         )
+
+
+def prefix_of(namespace: str | None) -> str:
+    """What goes before the names of a mount's tools and prompts."""
+    return "" if namespace is None else f"{namespace}_"
 
 
 def mirror(
@@ -146,7 +286,7 @@ def mirror(
         changes["lister"] = mirror(definition.lister, child, None)
     if isinstance(definition, Tool):
         changes["max_tokens"] = definition.max_tokens or child.max_tokens
-        prefix = "" if namespace is None else f"{namespace}_"
+        prefix = prefix_of(namespace)
         changes["aliases"] = tuple(prefix + alias for alias in definition.aliases)
     if namespace is not None and isinstance(definition, StaticList):
         name = f"{namespace}_{definition.name}"

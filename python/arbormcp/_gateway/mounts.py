@@ -63,6 +63,9 @@ class Mount:
         self.scopes = scopes_of("mount", scopes)
         self.tools = ToolFilter(include, exclude, permits)
         self.is_running = False
+        self.namespace = namespace
+        self.child = remote
+        self.may_list_late = not remote.required
 
 
 Path = tuple[tuple[ServerNode, str | None], ...]
@@ -104,8 +107,8 @@ def places(root: ServerNode) -> list[Place]:
         for mount in node.remotes:
             assert isinstance(mount, Mount)
             found.setdefault(mount, Place(mount, node, [])).paths.append(path)
-        for child, namespace in node.children:
-            walk(child, (*path, (child, namespace)))
+        for step in node.children:
+            walk(step.child, (*path, (step.child, step.namespace)))
 
     walk(root, ())
     return list(found.values())

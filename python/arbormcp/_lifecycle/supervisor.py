@@ -23,6 +23,7 @@ class _OpenPart(NamedTuple):
     name: str
     task: ContextTask[object]
     cleanup_timeout: float
+    source: Part | Use
 
     async def close(self) -> None:
         if not await self.task.close(self.cleanup_timeout):
@@ -52,7 +53,7 @@ class Supervisor:
         self._this_run = run
         self._limits = limits
         self._open_parts: list[_OpenPart] = []
-        self._contexts: list[tuple[Plugin, PluginContext]] = []
+        self._contexts: list[tuple[Use, PluginContext]] = []
         self._failure: Error | None = None
         self._starting = anyio.CancelScope()
         self._settled, self._stopping = anyio.Event(), anyio.Event()
@@ -67,6 +68,29 @@ class Supervisor:
 
     async def stop_requested(self) -> None:
         await self._stopping.wait()
+
+    async def add(self, parts: Sequence[Part | Use]) -> None:
+        """Start those that are not open, while the server serves.
+
+        Raises `StartupError`, after which `remove` stops what has been started.
+        """
+        known = {id(one.source) for one in self._open_parts}
+        fresh = {id(part): part for part in parts if id(part) not in known}
+        await self._start_parts(list(fresh.values()))
+
+    async def remove(self, parts: Sequence[object]) -> None:
+        """Stop those that are open, in reverse. Waits even when cancelled."""
+        leaving = set(map(id, parts))
+        for part in [one for one in self._open_parts if id(one.source) in leaving][
+            ::-1
+        ]:
+            await part.close()
+            # A shutdown that has begun meanwhile may have taken it already.
+            self._open_parts = [one for one in self._open_parts if one is not part]
+        for use, context in tuple(self._contexts):
+            if id(use) in leaving:
+                context._withdraw()
+        self._contexts = [one for one in self._contexts if id(one[0]) not in leaving]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -95,47 +119,52 @@ class Supervisor:
             async with anyio.create_task_group() as self._group:
                 try:
                     with self._starting:
-                        await self._start()
+                        await self._start_parts(self._parts)
+                        await self._start_part(self._serving)
                         self.started = True
                 except StartupError as error:
                     self._failure = self._failure or error
                 self._settled.set()
                 if self.started:
                     await self._stopping.wait()
-                for part in reversed(self._open_parts):
-                    await part.close()
+                # Taken one by one, since `add` may go on until the serving has ended.
+                while self._open_parts:
+                    await self._open_parts.pop().close()
                 for _, context in self._contexts:
                     context._withdraw()
                 if self.on_stopped is not None:
                     self.on_stopped(self._failure)
             self._threads.close()
 
-    async def _start(self) -> None:
-        plugins = [part for part in self._parts if isinstance(part, Use)]
+    async def _start_parts(self, parts: Sequence[Part | Use]) -> None:
+        plugins = [part for part in parts if isinstance(part, Use)]
         configs = {id(plugin): plugin.checked_config() for plugin in plugins}
-        for part in self._parts:
+        for part in parts:
             if isinstance(part, Use):
                 await self._start_plugin(part, configs[id(part)])
             else:
                 await self._start_part(part)
-        for plugin, context in self._contexts:
-            await self._phase(plugin, context, "on_ready")
-        await self._start_part(self._serving)
+        for use, context in tuple(self._contexts):
+            if id(use) in configs:
+                await self._phase(use.plugin, context, "on_ready")
 
     async def _start_part(self, part: Part) -> None:
         with self._step(part.name):
-            await self._open(part.name, part.life(self._this_run), part.cleanup_timeout)
+            life = part.life(self._this_run)
+            await self._open(part, part.name, life, part.cleanup_timeout)
 
     async def _start_plugin(self, use: Use, config: Any) -> None:
         name = f"Plugin {use.name!r}"
         run_job = partial(keep_running, on_crash=self._crash)
         context = PluginContext(use.name, use.node, self._this_run.state, run_job)
-        self._contexts.append((use.plugin, context))
+        self._contexts.append((use, context))
         with self._step(f"{name} (setup)"):
-            await self._open(f"A task of plugin {use.name!r}", _task_group(context))
+            await self._open(
+                use, f"A task of plugin {use.name!r}", _task_group(context)
+            )
             # Beneath its task group on the stack, so its tasks end first.
             await self._open(
-                name, self._plugin_life(use.plugin, context, config), beneath=1
+                use, name, self._plugin_life(use.plugin, context, config), beneath=1
             )
         await self._phase(use.plugin, context, "on_init")
 
@@ -162,6 +191,7 @@ class Supervisor:
 
     async def _open(
         self,
+        source: Part | Use,
         name: str,
         manager: AbstractAsyncContextManager[object],
         timeout: float | None = None,
@@ -174,7 +204,9 @@ class Supervisor:
                 self._crash(name, error)
 
         task = ContextTask(manager, group=self._group, name=name, on_failure=failed)
-        part = _OpenPart(name, task, timeout or self._limits.cleanup_timeout)
+        part = _OpenPart(name, task, timeout or self._limits.cleanup_timeout, source)
+        if self.started:  # The serving scope stays on top, to be stopped first.
+            beneath += 1
         # Listed before it has started, so that a rollback also interrupts its start.
         self._open_parts.insert(len(self._open_parts) - beneath, part)
         await task.opened()
@@ -188,6 +220,9 @@ class Supervisor:
                 yield
             except BaseException as error:
                 cancelled = scope.cancel_called or self._starting.cancel_called
+                cancelled |= (
+                    self.started
+                )  # Then it runs in the scopes of `add`'s caller.
                 if cancelled and isinstance(error, anyio.get_cancelled_exc_class()):
                     raise
                 raise StartupError(

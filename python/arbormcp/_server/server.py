@@ -10,7 +10,7 @@ from arbormcp._core.call.call import Options
 from arbormcp._declare.apps_and_skills import FileDeclarations
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
-from arbormcp._declare.node import Middleware, ServerNode
+from arbormcp._declare.node import ChildMount, Middleware, ServerNode
 from arbormcp._declare.options import cache_hint, icons_of, max_tokens_of
 from arbormcp._declare.services import (
     check_buildable,
@@ -309,7 +309,7 @@ class Server(Decorators, FileDeclarations, Runnable):
                     "include=, exclude= and scopes= go with a Remote. "
                     "For a Server, give its tools scopes=, or set MCP_TOOLS."
                 )
-            return self._node.mount(child._node, namespace)
+            return self._node.mount(ChildMount(child._node, child.name, namespace))
         from arbormcp._client.remote import Remote
         from arbormcp._gateway.mounts import Mount
 

@@ -44,6 +44,12 @@ class Pattern(NamedTuple):
         # Equality first, since a label may itself hold brackets.
         return any(one == self.glob or fnmatchcase(one, self.glob) for one in labels)
 
+    def may_follow(self, prefix: str) -> bool:
+        """Whether it could fit some name that begins with `prefix`."""
+        stem, prefix = re.split(r"[*?\[]", self.glob)[0], _folded(prefix)
+        is_open_ended = stem != self.glob
+        return stem.startswith(prefix) or (is_open_ended and prefix.startswith(stem))
+
 
 def split_patterns(text: str) -> list[str]:
     """The patterns of a setting, between commas or on lines of their own."""
