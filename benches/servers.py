@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".tools"
-FASTMCP = "fastmcp==4.2.10"
+FASTMCP = "fastmcp[tasks]==4.2.10"
 NEWEST = "3.14"  # The Python of `ours-3.14`, which has eager tasks.
 API_KEY = "a-key-for-benchmarks-on-loopback"
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
@@ -85,6 +85,10 @@ def command(family):
         case "gateway_fastmcp" | "gateway_fastmcp_shared":
             manner = family.removeprefix("gateway_")
             return [command("fastmcp")[0], "-m", "benches.peers.gateway", manner]
+        case "durable_ours":
+            return [sys.executable, "-m", "benches.peers.durable", "ours"]
+        case "durable_fastmcp":
+            return [command("fastmcp")[0], "-m", "benches.peers.durable", "fastmcp"]
         case "typescript":
             return [
                 "node",

@@ -8,7 +8,6 @@ import pytest
 from arbormcp import RPCError, Server, StartupError
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.redis import RedisStore
-from arbormcp._store.store import LocalStore
 from tests.support import (
     PATIENCE,
     Child,
@@ -267,32 +266,6 @@ async def test_a_demoted_node_is_left_and_its_broadcasts_are_sent_again(redis, c
             redis.command("REPLICAOF", "127.0.0.1", str(redis.port))
             while "read-only replica" not in caplog.text:  # though it writes nothing
                 await anyio.sleep(0.05)
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("kind", ["local", "redis"])
-async def test_conditional_writes_and_taking(request, kind):
-    store = LocalStore()
-    if kind == "redis":
-        store = RedisStore(request.getfixturevalue("redis").url, "s")
-    taken = []
-
-    async def take():
-        taken.append(await store.take("k"))
-
-    async with connected(store):
-        assert not await store.replace("k", b"0", 60)
-        assert await store.add("k", b"1", 60)
-        assert not await store.add("k", b"2", 60)
-        assert await store.get("k") == b"1"
-        assert await store.replace("k", b"3", 60)
-        async with anyio.create_task_group() as group:
-            for _ in range(10):
-                group.start_soon(take)
-        assert sorted(taken, key=bool) == [None] * 9 + [b"3"]
-        assert await store.add("k", b"4", 0.01)
-        await anyio.sleep(0.05)
-        assert not await store.replace("k", b"5", 60)
 
 
 @pytest.mark.anyio

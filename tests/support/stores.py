@@ -45,7 +45,7 @@ class Sentinel(Redis):
 class Watched:
     """A primary and its replica, and a sentinel that can swap them."""
 
-    def __init__(self, stack, directory, *options, down_after=5000):
+    def __init__(self, stack, directory, *options):
         options += REPLICATING
         first = started(stack, directory / "first", *options)
         following = "--replicaof", "127.0.0.1", first.port
@@ -57,10 +57,11 @@ class Watched:
             directory / "sentinel",
             f"sentinel monitor main 127.0.0.1 {first.port} 1",
             f"sentinel auth-pass main {Redis.password}",
-            f"sentinel down-after-milliseconds main {down_after}",
-            "sentinel failover-timeout main 3000",
             kind=Sentinel,
         )
+        # It then notices changes sooner, and takes a busy machine for no clock fault.
+        haste = "INFO-PERIOD", "100", "PING-PERIOD", "100", "TILT-TRIGGER", "60000"
+        self.sentinel.command("SENTINEL", "DEBUG", *haste)
         # Nothing listens at the first address, as when a sentinel is down.
         sentinels = f"127.0.0.1:{free_port()},{addresses([self.sentinel])}"
         self.url = f"redis+sentinel://{LOGIN}{sentinels}/main"
@@ -73,12 +74,9 @@ class Watched:
     def fail_over(self):
         """The old primary is left running, and takes itself for the primary still."""
         old, new = self.roles()
-
-        def has_failed_over():
-            self.sentinel.command("SENTINEL", "FAILOVER", "main")
-            return self.roles()[0] is new
-
-        wait_until(has_failed_over, "the failover")
+        command = "SENTINEL", "FAILOVER", "main"
+        wait_until(lambda: self.sentinel.command(*command) == "OK", "a fit replica")
+        wait_until(lambda: self.roles()[0] is new, "the failover")
         return old, new
 
     def follow(self, replica, primary):
