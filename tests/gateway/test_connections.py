@@ -9,6 +9,7 @@ import pytest
 from arbormcp import Client, Remote, RPCError, Server
 from tests.gateway.rig import (
     FEATUREFUL_SERVER,
+    QUICKLY,
     client_of,
     eventually,
     gateway_of,
@@ -80,6 +81,14 @@ async def test_a_copy_that_cannot_start_names_the_option_that_shares_one(tmp_pat
         await pid_of(ann)
         text = (await bob.call_tool("up_calls")).text
         assert "shared=True" in text and "did not run" in text
+        # Past the delay before a restart, when the copy waits for Bob's next call.
+        for _ in range(20):
+            with (
+                pytest.raises(RPCError, match="Unknown tool"),
+                anyio.fail_after(PATIENCE),
+            ):
+                await bob.call_tool("up_absent")
+            await anyio.sleep(QUICKLY.max_delay / 5)
     server = gateway_of(scripted(alone, shared=True))
     async with client_of(server, "ann") as ann, client_of(server, "bob") as bob:
         assert await pid_of(ann) == await pid_of(bob)

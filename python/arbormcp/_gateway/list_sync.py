@@ -46,6 +46,7 @@ class Supervisor(Protocol):
     remote: Remote
     backoff: Backoff
     is_down: bool
+    is_wanted: bool
     open_requests: int
 
     @property
@@ -93,7 +94,8 @@ class ListSync:
 
     def is_starting(self, kind: Kind) -> bool:
         """Whether the very first attempt at this list is still under way."""
-        return not (self.states[kind].was_tried or self._pooled.is_down)
+        pooled = self._pooled
+        return pooled.is_wanted and not (self.states[kind].was_tried or pooled.is_down)
 
     def due(self, kind: Kind) -> float:
         """Until when this list is worth waiting for."""

@@ -119,7 +119,7 @@ class PooledConnection:
         self.lists = ListSync(self, partial(upstream.on_list, self))
         self.subscriptions = RemoteSubscriptions(self, upstream.workers)
         self._scope = anyio.CancelScope()
-        self._is_wanted = False
+        self.is_wanted = True  # False while it waits for a call to start again.
         self._wanted = RepeatingEvent()
         self._emptied = RepeatingEvent()
         self._suspected = anyio.Event()
@@ -152,7 +152,7 @@ class PooledConnection:
     def hold(self) -> None:
         """Keep it open until `release`."""
         self.holds += 1
-        self._is_wanted = True
+        self.is_wanted = True
         self._wanted.fire()
 
     def release(self) -> None:
@@ -177,7 +177,8 @@ class PooledConnection:
 
     async def ready(self) -> Connection:
         """Waits while it starts. Raises `ConnectionFailed` while it is down."""
-        await self.changed.until(self._is_settled)
+        if not self._is_settled():
+            await self.changed.until(self._is_settled)
         if self.subscriptions.is_catching_up:
             await self.subscriptions.caught_up()
             await self.changed.until(self._is_settled)
@@ -251,6 +252,8 @@ class PooledConnection:
 
     def close(self) -> None:
         self._scope.cancel()
+        self.is_down = True  # A listing may be waiting for it without holding it.
+        self.announce_change()
 
     def announce_change(self) -> None:
         """Wake whoever waits for its state or its lists."""
@@ -295,8 +298,8 @@ class PooledConnection:
     async def _wait_until_wanted(self) -> None:
         self.is_down = False
         # A flag, since a listing may have let go again before this task wakes.
-        self._is_wanted = bool(self.holds)
-        await self._wanted.until(lambda: self._is_wanted)
+        self.is_wanted = bool(self.holds)
+        await self._wanted.until(lambda: self.is_wanted)
 
     async def _connect_once(self) -> None:
         """Returns after an orderly exit. Otherwise it raises why it ended."""
