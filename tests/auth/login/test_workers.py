@@ -110,6 +110,20 @@ async def test_a_worker_without_the_providers_keys_spends_no_refresh_token(
         assert (await other.refresh(tokens)).status_code == 200
 
 
+async def test_an_sqlite_store_needs_no_state_key(provider, tmp_path):
+    def started():
+        options = {"store_url": f"sqlite:///{tmp_path / 'store.db'}", "state_key": None}
+        return serving(provider, login_at(provider.url), **options)
+
+    async with started() as visitor:
+        tokens, client_id = await visitor.sign_in(), visitor.client_id
+    async with started() as one, started() as other:
+        assert await one.upstream_token(tokens) == provider.access_tokens[-1]
+        assert (
+            await one.status(await other.refreshed(tokens, client_id=client_id)) == 200
+        )
+
+
 async def test_a_grant_outlasts_a_restart_and_a_new_key(provider, redis):
     def started(*keys):
         login = login_at(provider.url)
