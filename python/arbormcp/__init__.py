@@ -27,11 +27,16 @@ with _collector_paused():  # A tenth of the time to start.
     from arbormcp._wire.listings import ToolAnnotations
 
 if _typing.TYPE_CHECKING:
+    from arbormcp._observe.record import AuditRecord
     from arbormcp.client import Client, Remote
 else:
 
     def __getattr__(name):
-        """A server that calls no other server loads no client code."""
+        """A server loads no client and no audit code unless it uses them."""
+        if name == "AuditRecord":
+            from arbormcp._observe.record import AuditRecord
+
+            return AuditRecord
         if name not in ("Client", "Remote"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from arbormcp import client
@@ -42,6 +47,7 @@ else:
 __version__: str = _VERSION
 
 __all__ = [
+    "AuditRecord",
     "CallNext",
     "Client",
     "Context",

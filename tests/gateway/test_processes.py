@@ -90,7 +90,7 @@ def test_nothing_of_the_callers_request_goes_on_but_its_trace(url):
         assert callers_key not in json.dumps(seen)
         _, trace, parent, _ = seen["meta"]["traceparent"].split("-")
         assert trace == trace_id
-        web.child.logged(f"tools/call up_request {parent}")
+        web.child.logged(f"tools/call request {parent}")  # The client span.
 
 
 def test_a_server_with_no_remote_loads_no_gateway():

@@ -88,7 +88,9 @@ def test_a_call_continues_the_callers_trace_into_its_thread(web, trace):
         span["context"]["span_id"],
     )
     assert span["status"] == {"status_code": "UNSET"}
+    assert len(span["attributes"].pop("arbormcp.id")) == 32
     assert span["attributes"] == {
+        "arbormcp.outcome": "ok",
         mcp.MCP_METHOD_NAME: "tools/call",
         mcp.MCP_PROTOCOL_VERSION: MODERN,
         gen_ai.GEN_AI_TOOL_NAME: "inner",

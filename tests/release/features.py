@@ -94,6 +94,14 @@ async def telemetry():
     await start(Server("shop", telemetry=True))
 
 
+async def metrics():
+    os.environ["MCP_METRICS"] = "true"
+    try:
+        await start(Server("shop"))
+    finally:
+        del os.environ["MCP_METRICS"]
+
+
 async def store():
     url = f"redis://127.0.0.1:{os.environ['UNUSED_PORT']}"
     await start(Server("shop", store_url=url, state_key="k" * 32))

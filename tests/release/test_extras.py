@@ -25,6 +25,7 @@ FEATURES = {
     "fast": ["uvicorn", "aiohttp"],
     "jsonschema": ["schema"],
     "langchain": ["langchain"],
+    "metrics": ["metrics"],
     "oauth": ["oauth", "login"],
     "openapi": ["openapi"],
     "otel": ["telemetry"],

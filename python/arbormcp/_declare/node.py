@@ -71,6 +71,8 @@ class ServerNode:
         self.tool_search = tool_search
         self.max_tokens = max_tokens
         self.middleware: list[Middleware] = []
+        self.audit_hooks: list[Callable[[Any], object]] = []
+        self.readiness_checks: list[Callable[..., object]] = []
         self.listing_hooks: list[Middleware] = []  # Those that see listings too.
         # What has a lifecycle, in starting order. Mounted nodes are among them.
         self.parts: list[Attachment | ServerNode] = []

@@ -1,28 +1,34 @@
-"""Spans and a duration metric, by OpenTelemetry's semantic conventions for MCP."""
+"""Spans and duration metrics, by OpenTelemetry's semantic conventions for MCP."""
 
-import time
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.in_flight import Serve
 from arbormcp._native import NOTIFICATION, REQUEST, VERSION
-from arbormcp._wire.errors import StartupError, missing_extra
-from arbormcp._wire.messages import is_tool_error
+from arbormcp._wire.ambient import around_requests
+from arbormcp._wire.errors import RPCError, StartupError, missing_extra
+from arbormcp._wire.messages import Json
+from arbormcp._wire.outcomes import Outcome
+
+from .record import BUCKETS, OTHER, AuditRecord
 
 try:
     from opentelemetry import context, metrics, propagate, trace
 except ImportError:
     raise StartupError(missing_extra("Telemetry (MCP_TELEMETRY)", "otel")) from None
 
-BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 MAX_PROPAGATED_LENGTH = 8_192
 MAX_ID_LENGTH = 128
 
 # By the conventions these are the caller's mistakes, and not failures of the server.
 _CALLERS_FAULT = {-32700, -32600, -32601, -32602, -32002}
+_NAME_LABELS = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
 _NOTIFICATIONS = {
     f"notifications/{name}"
     for name in ("initialized", "cancelled", "progress", "roots/list_changed")
@@ -41,58 +47,128 @@ class _Params(msgspec.Struct):
     meta: _Carrier | None = msgspec.field(default=None, name="_meta")
 
 
+class _ToolResult(msgspec.Struct, rename="camel"):
+    is_error: Any = None
+
+
 _decode = msgspec.json.Decoder(_Params).decode
 
 
-def traced(dispatch: Serve, methods: Container[str]) -> Serve:
-    """`dispatch`, with a span and a measurement for each request and notification."""
-    # Both are proxies until a provider is installed, which a lifespan may yet do.
-    tracer = trace.get_tracer("arbormcp", VERSION)
-    duration = metrics.get_meter("arbormcp", VERSION).create_histogram(
-        "mcp.server.operation.duration",
-        "s",
-        "The time from receiving an MCP request or notification to having its reply.",
-        explicit_bucket_boundaries_advisory=BUCKETS,
-    )
+class Telemetry:
+    """Starts a span for each request and notification, and ends it by its record."""
 
-    async def traced_dispatch(call: Call) -> bytes | None:
+    def __init__(self, methods: Container[str]) -> None:
+        self._methods = methods
+        self._open: dict[Call, tuple[trace.Span, dict[str, str]]] = {}
+        # Both are proxies until a provider is installed, which a lifespan may yet do.
+        self._tracer = trace.get_tracer("arbormcp", VERSION)
+        histogram = partial(
+            metrics.get_meter("arbormcp", VERSION).create_histogram,
+            unit="s",
+            explicit_bucket_boundaries_advisory=BUCKETS,
+        )
+        self._served = histogram(
+            "mcp.server.operation.duration",
+            description="The time from receiving an MCP request or notification to "
+            "having its reply.",
+        )
+        self._sent = histogram(
+            "mcp.client.operation.duration",
+            description="The time from sending an MCP request to having its reply.",
+        )
+
+    async def in_span(self, dispatch: Serve, call: Call) -> bytes | None:
         # A batch's members come here one by one.
         if call.kind not in (REQUEST, NOTIFICATION):
             return await dispatch(call)
-        started = time.perf_counter()
         try:
             params = _decode(call.body)
         except (ValueError, msgspec.DecodeError):  # dispatch says what is wrong
             params = _Params()
-        name, labels = _operation(call, params, methods)
+        name, labels = _operation(call, params, self._methods)
         parent, links = _parent(params.meta)
-        span = tracer.start_span(
+        span = self._tracer.start_span(
             name, parent, trace.SpanKind.SERVER, labels | _details(call, params), links
         )
-        token = context.attach(trace.set_span_in_context(span, parent))
-        finished = False
+        self._open[call] = span, labels
+        inside = trace.set_span_in_context(span, parent)
+        token = context.attach(inside)
+        around_requests.set(partial(self._in_client_span, inside))
         try:
-            reply = await dispatch(call)
-            finished = True
-            return reply
+            return await dispatch(call)
         finally:
-            outcome = _outcome(call, finished)
-            span.set_attributes(outcome)
-            if "error.type" in outcome:
-                # Without the message, which can quote arguments.
-                span.set_status(trace.StatusCode.ERROR)
-            if call.accepted and call.session is not None:
-                span.set_attribute("mcp.session.id", call.session.key)
-            if not call.detached:  # The request that detached it has been counted.
-                duration.record(time.perf_counter() - started, labels | outcome)
-            span.end()
             context.detach(token)
 
-    return traced_dispatch
+    def read(self, record: AuditRecord, call: Call) -> None:
+        if call not in self._open:  # It was cancelled before it began.
+            return
+        span, labels = self._open.pop(call)
+        outcome = _outcome(call, record.outcome)
+        span.set_attributes(outcome)
+        span.set_attributes(
+            {"arbormcp.id": record.id, "arbormcp.outcome": record.outcome}
+        )
+        if "error.type" in outcome:
+            # Without the message, which can quote arguments.
+            span.set_status(trace.StatusCode.ERROR)
+        if call.accepted and call.session is not None:
+            span.set_attribute("mcp.session.id", call.session.key)
+        if record.task != "ended":  # The request that started it has been counted.
+            self._served.record(record.seconds, labels | outcome)
+        span.end()
+
+    async def _in_client_span(
+        self,
+        of_the_call: context.Context,
+        server: str,
+        send: Callable[..., Awaitable[bytes]],
+        method: str,
+        params: Json,
+        *options: Any,
+    ) -> bytes:
+        """A request to another server, which continues the trace from its `_meta`."""
+        name, labels = method, {"mcp.method.name": method, "arbormcp.server": server}
+        if method == "tools/call":
+            labels["gen_ai.operation.name"] = "execute_tool"
+        if method in _NAME_LABELS:
+            name = f"{method} {params.get('name')}"
+            labels[_NAME_LABELS[method]] = str(params.get("name"))
+        parent = context.get_current()
+        if not trace.get_current_span(parent).get_span_context().is_valid:
+            parent = of_the_call  # The gateway sends some requests from another task.
+        span = self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, labels)
+        given = params.get("_meta") or {}
+        meta = msgspec.json.decode(given) if isinstance(given, Raw) else dict(given)
+        propagate.inject(meta, trace.set_span_in_context(span, parent))
+        if meta:
+            params = {**params, "_meta": meta}
+        outcome: dict[str, str] = {}
+        began = perf_counter()
+        try:
+            result = await send(method, params, *options)
+            if method == "tools/call" and _is_error_result(result):
+                outcome["error.type"] = "tool_error"
+            return result
+        except RPCError as error:
+            outcome["error.type"] = outcome["rpc.status_code"] = str(error.code)
+            raise
+        except BaseException as error:
+            has_failed = isinstance(error, Exception)
+            outcome["error.type"] = type(error).__name__ if has_failed else "cancelled"
+            raise
+        finally:
+            span.set_attributes(outcome)
+            if outcome:
+                span.set_status(trace.StatusCode.ERROR)
+            self._sent.record(perf_counter() - began, labels | outcome)
+            span.end()
 
 
-def inject_trace(meta: dict[str, Any]) -> None:
-    propagate.inject(meta)
+def _is_error_result(result: bytes) -> bool:
+    try:
+        return msgspec.json.decode(result, type=_ToolResult).is_error is True
+    except (ValueError, msgspec.DecodeError):  # Its reader says what is wrong.
+        return False
 
 
 def _operation(
@@ -103,7 +179,7 @@ def _operation(
     if not any(
         method in known for known in (methods, registry.methods, _NOTIFICATIONS)
     ):
-        method = "_OTHER"
+        method = OTHER
     labels = {"mcp.method.name": method, "network.transport": "pipe"}
     if call.peer.remote:
         labels |= {"network.transport": "tcp", "network.protocol.name": "http"}
@@ -150,20 +226,20 @@ def _parent(meta: _Carrier | None) -> tuple[context.Context, list[trace.Link]]:
     return parent, []
 
 
-def _outcome(call: Call, finished: bool) -> dict[str, str]:
-    outcome = {}
+def _outcome(call: Call, outcome: Outcome) -> dict[str, str]:
+    """The outcome in the words of the conventions."""
+    labels = {}
     if call.accepted:
-        outcome["mcp.protocol.version"] = call.revision.version
-    error = call.error if finished else call.final_error
-    if error is not None:
-        outcome["rpc.status_code"] = str(error.code)
-        if error.code not in _CALLERS_FAULT:
-            outcome["error.type"] = str(error.code)
-    elif finished:
-        if call.method == "tools/call" and is_tool_error(call.result):
-            outcome["error.type"] = "tool_error"
-    elif call.timed_out:
-        outcome["error.type"] = "timeout"
-    elif call.method != "subscriptions/listen":  # It has no other way to end.
-        outcome["error.type"] = "cancelled"
-    return outcome
+        labels["mcp.protocol.version"] = call.revision.version
+    if outcome == "timeout" and call.timed_out:
+        labels["error.type"] = "timeout"
+    elif call.error is not None:
+        labels["rpc.status_code"] = str(call.error.code)
+        if call.error.code not in _CALLERS_FAULT:
+            labels["error.type"] = str(call.error.code)
+    elif outcome == "cancelled":
+        if call.method != "subscriptions/listen":  # It has no other way to end.
+            labels["error.type"] = "cancelled"
+    elif outcome not in ("ok", "asked"):
+        labels["error.type"] = "tool_error"
+    return labels

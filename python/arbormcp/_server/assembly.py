@@ -67,13 +67,10 @@ class Blueprint:
             _selection(),
             extensions.for_definition,
         )
+        # First, so that what keeps the records starts before the others and stops last.
+        _observe(engine, telemetry=setting("MCP_TELEMETRY", self.telemetry))
         for extension in extensions.for_server(self.node):
             engine.install(extension)
-        if setting("MCP_TELEMETRY", self.telemetry):
-            from arbormcp._observe.telemetry import inject_trace, traced
-
-            engine.dispatch = traced(engine.dispatch, engine.methods)
-            engine.services.inject_trace = inject_trace
         return engine
 
     def _options(self) -> Options:
@@ -96,6 +93,21 @@ class Blueprint:
                 "With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL."
             )
         return MissingStore()
+
+
+def _observe(engine: Engine, *, telemetry: bool) -> None:
+    """Put a recorder on the path of a call, if anything would read its records."""
+    variables = "MCP_AUDIT_LOG", "MCP_AUDIT_ARGUMENTS", "MCP_METRICS", "MCP_TRACE"
+    has_hooks = any(node.audit_hooks for node in engine.node.family())
+    if not (telemetry or has_hooks or any(map(setting, variables))):
+        return
+    from arbormcp._observe.recorder import Recorder
+
+    recorder = Recorder(engine, engine.methods, telemetry=telemetry)
+    engine.services.observer = recorder
+    engine.watch_calls(recorder)
+    for extension in recorder.extensions():
+        engine.install(extension)
 
 
 def check_definitions(engine: Engine) -> None:

@@ -26,6 +26,10 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
         from arbormcp._extensions.search.extension import ToolSearch
 
         yield ToolSearch
+    if any(member.readiness_checks for member in node.family()):
+        from arbormcp._observe.readiness import Readiness
+
+        yield Readiness
     if any(member.remotes for member in node.family()):
         from arbormcp._gateway.gateway import Gateway
 

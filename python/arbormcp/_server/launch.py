@@ -2,7 +2,14 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -115,12 +122,24 @@ class Launcher:
         supervisor = self._supervisor(engine, transports)
         loop = current_loop()
 
+        name, pid = self.blueprint.options.name, os.getpid()
+        is_asked_to_stop = False  # A host's closing stdin is too usual to be logged.
+
+        def stop() -> None:
+            nonlocal is_asked_to_stop
+            if not is_asked_to_stop:
+                log.info("Stopping %s", name, pid=pid)
+            is_asked_to_stop = True
+            supervisor.stop()
+
         def stop_from_outside() -> None:
-            loop.call_from_thread(supervisor.stop)
+            loop.call_from_thread(stop)
             if last_resort is not None:  # A handler may be blocking the loop.
                 last_resort.arm(self._longest_shutdown(engine), 1)
 
         def stopped(failure: Error | None) -> None:
+            if is_asked_to_stop:
+                log.info("%s has stopped", name, pid=pid)
             if last_resort is not None:
                 last_resort.arm(WIND_UP, 1 if failure else 0)
 
@@ -253,7 +272,7 @@ class Launcher:
         engine = self.build_engine(config.workers)
         self.http_app(config, loopback=True)
         try:
-            with listen(config) as listener:
+            with listen(config) as listener, _metrics_of_workers():
                 address, hint = url(config, listener), faster_server_hint(config)
                 log.info("Starting %d workers at %s%s", config.workers, address, hint)
                 warn_of_gaps(engine, has_keys=self._has_keys())
@@ -389,6 +408,14 @@ def _reload_or_else(
             loop.call_from_thread(partial(log.warning, advice))
 
     return reload
+
+
+def _metrics_of_workers() -> AbstractContextManager[None]:
+    if not setting("MCP_METRICS"):
+        return nullcontext()
+    from arbormcp._observe.shared_metrics import folder_for_workers
+
+    return folder_for_workers()
 
 
 def _part_of(extension: Extension) -> Part:

@@ -32,9 +32,12 @@ from .runnable import Runnable
 
 if TYPE_CHECKING:
     from arbormcp._client.remote import Remote
+    from arbormcp._observe.record import AuditRecord
     from arbormcp._support.caller_values import CallerValues
 
 M = TypeVar("M", bound=Middleware)
+A = TypeVar("A", bound=Callable[["AuditRecord"], object])
+R = TypeVar("R", bound=Callable[..., object])
 Resolver = Callable[[Any], Any]
 
 
@@ -338,6 +341,34 @@ class Server(Decorators, FileDeclarations, Runnable):
             return add
         return add(hook)
 
+    def on_audit(self, hook: A) -> A:
+        """Give each `AuditRecord` to `hook(record)`, a plain or async function.
+
+        It gets them one at a time, in order, after their replies. Raises
+        `DefinitionError` once the server runs.
+        """
+        self._require_stopped("Add audit hooks")
+        if not _takes(hook, 1):
+            raise DefinitionError(
+                f"{label(hook)}: write an audit hook as hook(record)."
+            )
+        self._node.audit_hooks.append(hook)
+        return hook
+
+    def readiness(self, check: R) -> R:
+        """Make `/readyz` fail while `check` raises, returns False or takes over 3 s.
+
+        It is a plain or async function, and may take what the lifespan yielded. Raises
+        `DefinitionError` once the server runs.
+        """
+        self._require_stopped("Add readiness checks")
+        if not (_takes(check, 0) or _takes(check, 1)):
+            raise DefinitionError(
+                f"{label(check)}: write a readiness check as check() or check(state)."
+            )
+        self._node.readiness_checks.append(check)
+        return check
+
     def remove_tool(self, name: str) -> None:
         """Stop serving a tool, and tell the clients. Raises `NotFound`."""
         self._remove(name, "tool")
@@ -375,3 +406,14 @@ class Server(Decorators, FileDeclarations, Runnable):
     def _require_stopped(self, action: str) -> None:
         if self._node.runs:  # Its own, or that of a server in which it is mounted.
             raise DefinitionError(f"{action} before the server starts.")
+
+
+def _takes(function: Function, count: int) -> bool:
+    """Whether it can be called with this many arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not say.
+        pass
+    return True

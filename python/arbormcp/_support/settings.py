@@ -167,6 +167,18 @@ def _id_and_secret(value: str) -> tuple[str, str]:
     return client_id, secret
 
 
+def _destination(value: str) -> str:
+    """Empty for none. A switch, as in `MCP_TRACE=1`, is not taken for a file's name."""
+    word = text(value).lower()
+    if word in ("false", "0", "no", "off", "none"):
+        return ""
+    if word in ("stderr", "/dev/stderr"):
+        return "stderr"
+    if word in ("true", "1", "yes", "on", "-", "stdout", "/dev/stdout"):
+        raise ValueError("the path of a file, or stderr")
+    return text(value)
+
+
 def _log_level(value: str | int) -> int:
     name = str(value).strip().lower()
     if name.isdecimal():
@@ -208,6 +220,10 @@ GROUPS = {
         Setting("MCP_MAX_RESULT_TOKENS", integer(1)),
         Setting("MCP_DEBUG", boolean, False),
         Setting("MCP_TELEMETRY", boolean, False),
+        Setting("MCP_METRICS", boolean, False),
+        Setting("MCP_AUDIT_LOG", _destination, restricts=True),
+        Setting("MCP_AUDIT_ARGUMENTS", boolean, False),
+        Setting("MCP_TRACE", _destination),
         Setting("MCP_LOG_LEVEL", _log_level, "info"),
         Setting("MCP_LOG_FORMAT", choice("text", "json"), "text"),
         Setting("MCP_LOG_DIR", text),

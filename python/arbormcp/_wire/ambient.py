@@ -1,6 +1,7 @@
 """The request being served, for code below the engine that labels its output."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -24,6 +25,17 @@ class Labelled(Protocol):
 
 
 current_call: ContextVar[Labelled | None] = ContextVar("arbormcp.call", default=None)
+
+
+@contextmanager
+def logging_for(call: Labelled) -> Iterator[None]:
+    """Label the log's lines as this call's, outside its own task."""
+    token = current_call.set(call)
+    try:
+        yield
+    finally:
+        current_call.reset(token)
+
 
 Tap = Callable[[str, Any], None]
 """Is shown a message that goes "in" or "out": its bytes, or its frame."""

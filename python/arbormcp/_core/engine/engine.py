@@ -1,18 +1,20 @@
 """The state of one run of a server, and the scope that holds its calls."""
 
 import math
+import os
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from arbormcp._core.call.call import Call, Options, Services
+from arbormcp._core.call.call import Call, Deliver, Options, Services
 from arbormcp._core.call.in_flight import UNWIND_SECONDS, InFlight, Serve
 from arbormcp._core.call.question_delivery import (
     SessionAsker,
@@ -38,6 +40,7 @@ from arbormcp._support.settings import Limits
 from arbormcp._support.signing import Signer
 from arbormcp._support.tuning import collector_paused
 from arbormcp._threads.pool import Threads
+from arbormcp._wire.ambient import logging_for
 from arbormcp._wire.errors import INTERNAL_ERROR, RPCError
 from arbormcp._wire.listings import LISTINGS
 
@@ -50,10 +53,26 @@ if TYPE_CHECKING:
 FLUSH_SECONDS = 0.5
 THREAD_POLL = 0.02
 MANY_CALLS = 1000
+MAX_NAMED_CALLS = 100  # In the log of a shutdown.
 
 Transport = Callable[["Engine"], Awaitable[None]]
 
 log = get_logger("arbormcp")
+
+
+class CallWatcher(Protocol):
+    """Stands on the path of each call. `proceed` is what it takes the place of."""
+
+    def begin(
+        self, proceed: Callable[[Call, Deliver], None], call: Call, deliver: Deliver
+    ) -> None:
+        """Every frame passes this, and `deliver` is called once with its reply."""
+
+    def admit(self, proceed: Callable[[Call], None], call: Call) -> None:
+        """Before a handler runs. It may raise a `Refusal`."""
+
+    def around(self, dispatch: Serve) -> Serve:
+        """What is to serve each frame, in the call's own task."""
 
 
 class Engine:
@@ -154,6 +173,20 @@ class Engine:
         services.fallback_asker = extension.fallback_asker or services.fallback_asker
         self.catalog.forget()
 
+    def watch_calls(self, watcher: CallWatcher) -> None:
+        """Wrap the path of a call, which thus has no test for a server without one."""
+        services, in_flight = self.services, self.in_flight
+        services.admit = partial(watcher.admit, services.admit)
+        in_flight.begin = partial(watcher.begin, in_flight.begin)  # type: ignore[method-assign]
+        self.dispatch = watcher.around(self.dispatch)
+
+    async def why_unready(self) -> str | None:
+        """None if the server should be sent requests."""
+        for extension in self.catalog.extensions:
+            if not self.draining and (reason := await extension.why_unready()):
+                return reason
+        return "The server is shutting down." if self.draining else None
+
     def accept(self, definition: Definition) -> None:
         """Install what it needs. Raises DefinitionError if an extension objects."""
         self._install_for(definition)
@@ -233,6 +266,14 @@ class Engine:
         self.deadline = anyio.current_time() + self.limits.grace_period
         self.stopping.set()
         self.subscriptions.close()
+        if running := [call for call in self.in_flight.calls if call.admitted]:
+            names = Counter(call.name for call in running).most_common(MAX_NAMED_CALLS)
+            log.info(
+                "Draining: waiting up to %g s for %s",
+                self.limits.grace_period,
+                ", ".join(f"{name} ({count})" for name, count in names),
+                pid=os.getpid(),
+            )
         with anyio.CancelScope(deadline=self.deadline):
             await self.in_flight.emptied()
         late = [call for call in self.in_flight.calls if call.kind == REQUEST]
@@ -240,6 +281,9 @@ class Engine:
             log.warning(
                 "Cancelling %d calls that outlasted the grace period", len(late)
             )
+            for call in late[:MAX_NAMED_CALLS]:
+                with logging_for(call):
+                    log.warning("%s is cut off", call.name or call.method)
             # Unwinding thousands of calls sets off collections that outlast it.
             if len(late) >= MANY_CALLS:
                 until_the_end.enter_context(collector_paused())

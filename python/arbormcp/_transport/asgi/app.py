@@ -22,6 +22,8 @@ from .guards import HostAndOriginCheck
 PATH = "/mcp"
 AUTH_TIMEOUT = 30.0
 
+_PROBES = "/healthz", "/readyz"
+
 Lifecycle = Callable[[], AbstractAsyncContextManager[object]]
 
 
@@ -84,11 +86,19 @@ class App:
         try:
             await self._route(scope, exchange)
         except Rejection as rejection:
-            await exchange.reject(rejection)
+            await self._reject(exchange, rejection)
         except Refusal as refusal:
-            await exchange.reject(Rejection(refusal.code, refusal.message))
+            await self._reject(exchange, Rejection(refusal.code, refusal.message))
         except Disconnected:
             pass
+
+    async def _reject(self, exchange: HTTPExchange, rejection: Rejection) -> None:
+        engine = None if self._failed else self._engine()
+        if engine is not None and _own_path(exchange.scope) not in _PROBES:
+            engine.services.observer.rejected(
+                exchange, exchange.scope, rejection.status, str(rejection)
+            )
+        await exchange.reject(rejection)
 
     async def _route(self, scope: Scope, exchange: HTTPExchange) -> None:
         method, path, headers = scope["method"], scope["path"], exchange.raw_headers
@@ -97,7 +107,7 @@ class App:
             path = _own_path(scope)
             own_form = self._authenticator.is_own_form(path, exchange)
             # Before the guards, since probes come by IP address.
-            if path in ("/healthz", "/readyz"):
+            if path in _PROBES:
                 return await self._answer_probe(path, exchange)
         try:
             exchange.fields += self._host_check.check(headers, own_origin=own_form)
@@ -105,6 +115,8 @@ class App:
             route = self._custom_route(method, path)
             if route is None or route.guarded:
                 raise
+            if self._authenticator.open and not route.public:
+                raise  # It counts on credentials, which a web page would lack.
             return await self._serve_route(route, exchange)
         is_preflight = (
             method == "OPTIONS" and b"access-control-request-method" in headers
@@ -129,8 +141,10 @@ class App:
             raise Rejection(405, "Send MCP messages by POST.", allowed)
 
     async def _answer_probe(self, path: str, exchange: HTTPExchange) -> None:
-        if path == "/readyz" and self._current_endpoint().engine.draining:
-            raise Rejection(503, "The server is shutting down.")
+        if path == "/readyz":
+            reason = await self._current_endpoint().engine.why_unready()
+            if reason is not None:
+                raise Rejection(503, reason)
         await exchange.answer(200, b'{"status":"ok"}')
 
     async def _serve_other(

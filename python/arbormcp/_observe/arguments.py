@@ -1,0 +1,134 @@
+"""A call's arguments as they may be written down: redacted, and what repair changed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from arbormcp._jsonschema.pointer import is_local, resolve
+from arbormcp._jsonschema.walk import COMBINATIONS
+from arbormcp._log.redaction import redact
+from arbormcp._wire.messages import Json, Schema
+
+REDACTED = "[REDACTED]"
+# Each is cut by itself, so that a long one cannot push the others out of the record.
+MAX_ARGUMENT_BYTES = 4096
+MAX_ARGUMENTS = 64
+
+
+def decoded(raw: bytes | msgspec.Raw) -> Any:
+    """JSON as plain data or, if it has no such form, as text."""
+    try:
+        return msgspec.json.decode(raw)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return bytes(raw).decode(errors="replace")
+
+
+def without_secrets(arguments: Any, schema: Schema | None) -> Any:
+    """Masks what the log would, and what the schema marks, as for a `SecretStr`."""
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+        arguments = decoded(arguments.encode())  # Repair takes it for an object.
+    if schema is not None:
+        arguments = _masked(arguments, [schema], schema)
+    return redact(arguments)
+
+
+def shortened(arguments: Any) -> Any:
+    """At most `MAX_ARGUMENTS` values of `MAX_ARGUMENT_BYTES` each."""
+    if not isinstance(arguments, dict):
+        return _short(arguments)
+    kept = list(arguments.items())[:MAX_ARGUMENTS]
+    short = {_short(name): _short(value) for name, value in kept}
+    if len(arguments) > MAX_ARGUMENTS:
+        short["…"] = f"[{len(arguments) - MAX_ARGUMENTS} more]"
+    return short
+
+
+def _short(value: Any) -> Any:
+    text = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
+    if len(text) <= MAX_ARGUMENT_BYTES:
+        return value
+    start = text[:MAX_ARGUMENT_BYTES].decode(errors="ignore")
+    return f"{start} [{len(text) - MAX_ARGUMENT_BYTES} bytes cut]"
+
+
+def _masked(value: Any, candidates: list[Any], root: Schema) -> Any:
+    """`candidates` are the schemas that may describe `value`."""
+    schemas = _alternatives(candidates, root)
+    if not schemas:
+        return value
+    if any(one.get("format") == "password" for one in schemas):
+        return REDACTED
+    if isinstance(value, list):
+        items = [one.get("items") for one in schemas]
+        for one in schemas:
+            items += one.get("prefixItems") or ()
+        return [_masked(item, items, root) for item in value]
+    if isinstance(value, dict):
+        return {
+            name: _masked(item, [_member(one, name) for one in schemas], root)
+            for name, item in value.items()
+        }
+    return value
+
+
+def _member(schema: Schema, name: str) -> Any:
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and name in properties:
+        return properties[name]
+    return schema.get("additionalProperties")
+
+
+def _alternatives(candidates: list[Any], root: Schema) -> list[Schema]:
+    """The schemas, with all that they refer to or combine."""
+    found: dict[int, Schema] = {}
+    waiting = list(candidates)
+    while waiting:
+        schema = waiting.pop()
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        for keyword in COMBINATIONS:
+            if isinstance(schema.get(keyword), list):
+                waiting += schema[keyword]
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and is_local(reference):
+            try:
+                waiting.append(resolve(root, reference))
+            except LookupError:
+                continue
+    return list(found.values())
+
+
+def repairs(sent: Any, used: dict[str, Any], schema: Schema) -> list[Json]:
+    """Each value that the handler gets otherwise than it was sent, redacted."""
+    found: list[Json] = []
+    if not isinstance(sent, dict):
+        found.append({"argument": "", "sent": type(sent).__name__, "used": "an object"})
+    before = without_secrets(sent, schema)
+    plain = msgspec.to_builtins(used, enc_hook=_plain, str_keys=True)
+    after = without_secrets(msgspec.json.decode(msgspec.json.encode(plain)), schema)
+    if isinstance(before, dict):
+        found += _differences(before, after, "")
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    return str(value)
+
+
+def _differences(sent: Any, used: Any, path: str) -> Iterator[Json]:
+    if isinstance(sent, dict) and isinstance(used, dict):
+        for name, value in sent.items():
+            inner = f"{path}.{name}" if path else name
+            if name in used:
+                yield from _differences(value, used[name], inner)
+            else:
+                yield {"argument": inner, "sent": value}
+    elif isinstance(sent, list) and isinstance(used, list) and len(sent) == len(used):
+        for index, pair in enumerate(zip(sent, used, strict=True)):
+            yield from _differences(*pair, f"{path}[{index}]")
+    elif sent != used or isinstance(sent, bool) != isinstance(used, bool):
+        yield {"argument": path, "sent": sent, "used": used}

@@ -1,0 +1,193 @@
+"""`AuditRecord`, and how one is read off a call that has ended."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from arbormcp._core.call.call import Call
+from arbormcp._declare.definitions import Definition
+from arbormcp._declare.node import ServerNode
+from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import redact
+from arbormcp._native import REQUEST
+from arbormcp._wire.errors import ArgumentError, Declined, NotFound
+from arbormcp._wire.messages import encodable, is_tool_error
+from arbormcp._wire.outcomes import Outcome, outcome_of_failure
+from arbormcp._wire.params import PREFIX
+
+FORMAT = 1
+MAX_TEXT_LENGTH = 500
+OTHER = "_OTHER"  # In a metric, stands for any name that a caller may have made up.
+BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)  # Seconds.
+
+log = get_logger("arbormcp")
+
+
+class AuditRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One thing that happened: a call, a refusal, a sign-in.
+
+    A line of the audit log has the same fields, less those that have their default.
+
+    Attributes:
+        format: The version of this layout.
+        time: When it ended, in UTC.
+        id: Shared by the rounds of one call, the end of its task, and its log lines.
+        principal: The id of the authenticated caller.
+        client: The name that the client gives for itself.
+        method: The JSON-RPC method, or a word such as "route" or "sign-in".
+        name: The tool, prompt or route, or the resource's URI.
+        server: The mount that serves it. None for what is the server's own.
+        outcome: How it ended.
+        seconds: How long it took.
+        confirmed: Whether the user agreed to this call, under `confirm=`.
+        task: "started" if the reply was a task, and "ended" for that task's outcome.
+        address: Where an HTTP request that was turned away came from.
+        detail: A few words more, for people.
+        count: How many refusals of strangers this record stands for.
+        arguments: As they were sent, redacted. Only with `MCP_AUDIT_ARGUMENTS`.
+    """
+
+    format: int
+    time: datetime
+    id: str
+    principal: str | None
+    client: str | None
+    method: str | None
+    name: str | None
+    server: str | None
+    outcome: Outcome
+    seconds: float
+    confirmed: bool
+    task: Literal["started", "ended"] | None = None
+    address: str | None = None
+    detail: str | None = None
+    count: int = 1
+    arguments: Any = None
+
+
+def guarded(function: Callable[..., None], *arguments: Any) -> None:
+    """A fault in observing a call must not cost it its reply."""
+    try:
+        function(*arguments)
+    except Exception:
+        log.exception("A request could not be recorded")
+
+
+def callers_text(text: object) -> str | None:
+    """What a caller chose, fit for a record. None for anything but text."""
+    if type(text) is not str:
+        return None
+    # Cutting comes second: half a secret would not be recognized.
+    redacted: str = redact(text if text.isascii() else encodable(text))
+    if len(redacted) > MAX_TEXT_LENGTH:
+        return redacted[:MAX_TEXT_LENGTH] + "…"
+    return redacted
+
+
+class _Client(Struct, gc=False):
+    name: Any = None
+
+
+class _Meta(Struct, gc=False):
+    client: _Client | None = field(default=None, name=PREFIX + "clientInfo")
+
+
+class Sent(Struct, gc=False):
+    """What a record needs of the params, also of those that were refused."""
+
+    name: Any = None
+    uri: Any = None
+    arguments: Raw = Raw()
+    meta: _Meta | None = field(default=None, name="_meta")
+
+
+class _SentWithBadMeta(Sent, gc=False):
+    meta: None = field(default=None, name="")
+
+
+_NOTHING_SENT = Sent()
+_READERS = [msgspec.json.Decoder(shape).decode for shape in (Sent, _SentWithBadMeta)]
+
+
+def sent_with(call: Call) -> Sent:
+    if call.kind == REQUEST and call.is_mcp:
+        for read in _READERS:
+            try:
+                sent: Sent = read(call.body)
+                return sent
+            except (ValueError, RecursionError, msgspec.DecodeError):
+                continue
+    return _NOTHING_SENT
+
+
+def client_of(call: Call, sent: Sent) -> str | None:
+    if sent.meta is not None and sent.meta.client is not None:
+        return callers_text(sent.meta.client.name)
+    session = call.peer.session
+    if session is not None and session.client is not None:
+        return callers_text(session.client.name)
+    return None
+
+
+def name_of(call: Call, sent: Sent) -> str | None:
+    """The definition's comes first, since a tool search calls one tool by another."""
+    if call.method.startswith("resources/"):
+        return callers_text(sent.uri)
+    if call.definition is not None:
+        return callers_text(call.definition.name)
+    return callers_text(sent.name)
+
+
+def mount_of(definition: Definition, root: ServerNode) -> str | None:
+    """The name of the innermost mounted `Server` that it came from."""
+    *_, parent, child = root, *definition.mounts
+    mounts = [mount for mount in parent.children if mount.child is child]
+    # A server that is mounted twice is told apart by the prefix of its names.
+    named = [one for one in mounts if f"{one.namespace}_" in definition.name]
+    return next((str(mount.name) for mount in named or mounts), None)
+
+
+def outcome_of(call: Call) -> Outcome:
+    """A handler that outran its time-out or cancellation counts by its own result."""
+    result = call.result
+    if call.error is None and result is not None:
+        if type(result) is dict and result.get("resultType") == "input_required":
+            return "asked"
+        has_failed = call.failed_with is not None or is_tool_error(result)
+        if not (has_failed and call.method == "tools/call"):
+            return "ok"
+    if call.timed_out:
+        return "timeout"
+    if call.stopped:
+        return "cancelled"
+    return _failure_of(call)
+
+
+def _failure_of(call: Call) -> Outcome:
+    failed_with = call.failed_with or Exception
+    if issubclass(failed_with, ArgumentError):
+        return "invalid"
+    if issubclass(failed_with, Declined):
+        return "declined"
+    if issubclass(failed_with, NotFound):
+        # A tool that finds nothing is known all the same.
+        has_run = call.method == "tools/call" and call.definition is not None
+        return "error" if has_run else "unknown"
+    if call.error is not None:
+        return outcome_of_failure(call.error.code)
+    if call.result is None and call.kind != REQUEST:
+        return "ok"  # A notification, an answer or a batch.
+    # The handler, or a remote server, has put the refusal in its own words.
+    if call.questions is not None and call.questions.was_declined:
+        return "declined"
+    return "error"
+
+
+def task_stage(call: Call) -> Literal["started", "ended"] | None:
+    result = call.result
+    if type(result) is dict and result.get("resultType") == "task":
+        return "started"
+    return "ended" if call.detached else None

@@ -1,0 +1,299 @@
+"""Makes the one record of each request that ends, and gives it to its readers.
+
+Every call, of any transport and source, passes `InFlight.begin` with the function that
+will deliver its reply, exactly once. The recorder puts itself before that function.
+What is turned away before there is a call comes through `record`.
+"""
+
+from collections.abc import Callable, Container, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakSet
+
+from arbormcp._core.call.call import Call, Deliver, Observer
+from arbormcp._core.call.in_flight import Serve
+from arbormcp._core.call.peer import Peer
+from arbormcp._core.methods.extension import Extension
+from arbormcp._core.methods.server_run import ExtensionType, ServerRun
+from arbormcp._declare.definitions import Resource
+from arbormcp._native import FAULT, REQUEST
+from arbormcp._support.settings import setting
+from arbormcp._support.signing import random_id
+from arbormcp._wire.ambient import Tap
+from arbormcp._wire.errors import Refusal, StartupError
+from arbormcp._wire.messages import encodable
+from arbormcp._wire.outcomes import Outcome, outcome_of_failure
+from arbormcp._wire.params import Named
+
+from .arguments import decoded, shortened, without_secrets
+from .audit import Audit
+from .outputs import output_for
+from .record import (
+    FORMAT,
+    AuditRecord,
+    Sent,
+    callers_text,
+    client_of,
+    guarded,
+    mount_of,
+    name_of,
+    outcome_of,
+    sent_with,
+    task_stage,
+)
+from .trace import WireTrace
+
+if TYPE_CHECKING:
+    from .metrics import Metrics
+    from .telemetry import Telemetry
+
+_CALLS = frozenset(["tools/call", "resources/read", "prompts/get"])
+
+
+class Recorder(Observer):
+    """Builds the readers that the settings ask for. Raises `StartupError`.
+
+    `methods` are the JSON-RPC methods of the core and of its extensions.
+    """
+
+    def __init__(
+        self, run: ServerRun, methods: Container[str], *, telemetry: bool
+    ) -> None:
+        self._run = run
+        self._methods = methods
+        self._audit: Audit | None = None
+        self._metrics: Metrics | None = None
+        self._telemetry: Telemetry | None = None
+        self._trace: WireTrace | None = None
+        # The transport goes on to reject these, which must not make a second record.
+        self._refused_by_routes: WeakSet[Peer] = WeakSet()
+        self._keeps_arguments = setting("MCP_AUDIT_ARGUMENTS")
+
+        if path := setting("MCP_AUDIT_LOG"):
+            self._audit = Audit(run, output_for("MCP_AUDIT_LOG", path))
+        elif any(node.audit_hooks for node in run.node.family()):
+            self._audit = Audit(run, None)
+        elif self._keeps_arguments:
+            raise StartupError("MCP_AUDIT_ARGUMENTS needs MCP_AUDIT_LOG, or on_audit.")
+        if path := setting("MCP_TRACE"):
+            self._trace = WireTrace(run, output_for("MCP_TRACE", path))
+        if setting("MCP_METRICS"):
+            from . import metrics
+
+            self._metrics = metrics.Metrics(run, methods)
+        if telemetry:
+            from . import telemetry as spans
+
+            self._telemetry = spans.Telemetry(methods)
+
+    def extensions(self) -> list[ExtensionType]:
+        """The readers that start and stop with the server."""
+        readers = self._audit, self._metrics, self._trace
+        return [partial(_built, one) for one in readers if one is not None]
+
+    # Around each call
+
+    def around(self, dispatch: Serve) -> Serve:
+        if self._telemetry is None:
+            return dispatch
+        return partial(self._telemetry.in_span, dispatch)
+
+    def begin(
+        self, proceed: Callable[[Call, Deliver], None], call: Call, deliver: Deliver
+    ) -> None:
+        trace = self._trace if call.is_mcp and not call.detached else None
+        if trace is not None:
+            guarded(trace.received, call)
+        proceed(call, partial(self._deliver, deliver, perf_counter(), trace))
+
+    def admit(self, proceed: Callable[[Call], None], call: Call) -> None:
+        if self._audit is not None:
+            self._audit.admit()
+        proceed(call)
+
+    def _deliver(
+        self,
+        deliver: Deliver,
+        began: float,
+        trace: WireTrace | None,
+        call: Call,
+        reply: bytes | None,
+    ) -> None:
+        guarded(self.ended, call, perf_counter() - began)
+        if trace is not None and reply is not None:
+            guarded(trace.replied, call, reply)
+        deliver(call, reply)
+
+    def ended(self, call: Call, seconds: float) -> None:
+        outcome = outcome_of(call)
+        is_kept = call.method in _CALLS or self._is_of_note(call, outcome)
+        if not is_kept and self._telemetry is None:
+            return
+        if not call.is_mcp and isinstance(call.error, Refusal):
+            self._refused_by_routes.add(call.peer)
+        record = self._record_of(call, outcome, seconds)
+        if is_kept:
+            # A public route is open to anyone.
+            is_strangers = not (call.is_mcp or record.principal or outcome == "ok")
+            self._hand_out(record, call, is_strangers)
+        if self._telemetry is not None:
+            self._telemetry.read(record, call)
+
+    def _is_of_note(self, call: Call, outcome: Outcome) -> bool:
+        """Handshakes, listings and polls have a record only if they fail."""
+        if call.kind != REQUEST:
+            return call.error is not None
+        return (
+            outcome not in ("ok", "cancelled")
+            or not call.is_mcp
+            or call.method in self._run.registry.methods
+            or isinstance(call.definition, Resource)
+        )
+
+    def _record_of(self, call: Call, outcome: Outcome, seconds: float) -> AuditRecord:
+        sent, principal = sent_with(call), call.peer.principal
+        if call.error is not None and call.questions is None:
+            call.services.stateless_asker.recall_id(call)
+        method: str | None = call.method
+        if not call.is_mcp:
+            method = "route"
+        elif method not in _CALLS:
+            method = None if call.kind == FAULT else callers_text(method or None)
+        detail = None
+        if outcome != "ok" and call.has_begun_commit:
+            is_done = call.commit == "done"
+            detail = f"Its work {'was' if is_done else 'may have been'} saved."
+        return AuditRecord(
+            format=FORMAT,
+            time=datetime.now(UTC),
+            id=call.audit_id,
+            principal=None if principal is None else encodable(principal.id),
+            client=client_of(call, sent),
+            method=method,
+            name=name_of(call, sent),
+            server=self._server_of(call),
+            outcome=outcome,
+            seconds=int(seconds * 1e6) / 1e6,
+            confirmed=call.confirmed,
+            task=task_stage(call),
+            detail=detail,
+            arguments=self._arguments(call, sent) if self._keeps_arguments else None,
+        )
+
+    def _server_of(self, call: Call) -> str | None:
+        definition = call.definition
+        if definition is None:
+            return None
+        for source in self._run.catalog.sources:
+            if name := source.server_of(definition):
+                return name
+        return mount_of(definition, self._run.node) if definition.mounts else None
+
+    def _arguments(self, call: Call, sent: Sent) -> Any:
+        schema = None
+        if call.definition is not None and call.definition.kind in ("tool", "method"):
+            schema = call.definition.arguments.schema
+        if isinstance(call.params, Named):  # Those of the tool that a search called.
+            arguments = decoded(call.params.arguments)
+        elif call.method in self._run.registry.methods and call.is_mcp:
+            arguments = decoded(call.body)
+            if isinstance(arguments, dict):
+                arguments.pop("_meta", None)
+        elif sent.arguments:
+            arguments = decoded(sent.arguments)
+            # It is hidden from this caller, and its secrets are secrets even so.
+            if tool := self._run.registry.tools.get(str(sent.name)):
+                schema = tool.arguments.schema
+        else:
+            return None
+        return shortened(without_secrets(arguments, schema))
+
+    def _hand_out(
+        self, record: AuditRecord, call: Call | None, is_strangers: bool
+    ) -> None:
+        if self._audit is not None and is_strangers:
+            self._audit.read_strangers(record, call)
+        elif self._audit is not None:
+            self._audit.read(record, call)
+        if self._metrics is not None:
+            self._metrics.read(record, call)
+
+    # What has no call
+
+    def record(
+        self,
+        method: str,
+        outcome: Outcome,
+        *,
+        name: str | None = None,
+        principal: str | None = None,
+        client: str | None = None,
+        server: str | None = None,
+        id: str | None = None,
+        task: Literal["started", "ended"] | None = None,
+        address: str | None = None,
+        detail: str | None = None,
+        by_stranger: bool = False,
+    ) -> None:
+        record = AuditRecord(
+            format=FORMAT,
+            time=datetime.now(UTC),
+            id=id or random_id(),
+            principal=encodable(principal) if principal else None,
+            client=callers_text(client),
+            method=method,
+            name=callers_text(name),
+            server=server,
+            outcome=outcome,
+            seconds=0.0,
+            confirmed=False,
+            task=task,
+            address=callers_text(address),
+            detail=callers_text(detail),
+        )
+        guarded(self._hand_out, record, None, by_stranger)
+
+    def rejected(
+        self, peer: Peer, scope: Mapping[str, Any], status: int, reason: str
+    ) -> None:
+        if peer in self._refused_by_routes:
+            return
+        request = f"{scope['method']} {scope['path']}"
+        # The body is unread, but from 2026-07-28 the headers say what is in it.
+        method, name = peer.headers.get("mcp-method", ""), peer.headers.get("mcp-name")
+        if method not in self._methods and method not in self._run.registry.methods:
+            method, name = "http", request
+        session = peer.session
+        self.record(
+            method,
+            outcome_of_failure(status),
+            name=name,
+            principal=peer.owner,
+            client=session.client.name if session and session.client else None,
+            address=scope["client"][0] if scope.get("client") else None,
+            detail=f"HTTP {status}",
+            by_stranger=peer.principal is None,
+        )
+        if self._trace is not None:
+            guarded(self._trace.rejected, peer, request, status, reason)
+
+    # For the trace alone
+
+    def repaired(self, call: Call, sent: bytes, used: dict[str, Any]) -> None:
+        if self._trace is not None:
+            guarded(self._trace.repaired, call, sent, used)
+
+    def watch(self, peer: Peer) -> None:
+        if self._trace is not None:
+            self._trace.watch(peer)
+
+    def tap(self, server: str) -> Tap | None:
+        if self._trace is None:
+            return None
+        return partial(guarded, self._trace.message, {"server": server})
+
+
+def _built(extension: Extension, run: ServerRun) -> Extension:
+    return extension
