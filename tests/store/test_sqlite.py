@@ -250,6 +250,9 @@ async def test_expired_rows_are_removed(file, url):
         sql(file, "UPDATE records SET expires = 1; UPDATE broadcasts SET expires = 1")
         await store.put("k", b"v", 60)
     assert (rows(file, "records"), rows(file, "broadcasts")) == (1, 0)
+    sql(file, "UPDATE records SET expires = 1")
+    async with worker(url):
+        await until(lambda: rows(file, "records") == 0)
 
 
 async def test_a_process_that_has_missed_broadcasts_resyncs(file, url):

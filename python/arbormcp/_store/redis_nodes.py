@@ -222,6 +222,8 @@ class Primaries:
 
     async def open(self, location: Location) -> BaseConnection:
         """A further connection, whose end fails the group."""
+        if self._group.cancel_scope.cancel_called:  # since a command was redirected
+            raise ConnectionError("the connection was lost")
         connection: BaseConnection = self._target.pool.connection_class(
             location, **self._target.options
         )

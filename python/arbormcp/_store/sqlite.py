@@ -88,6 +88,7 @@ class SQLiteStore:
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._serve, thread, database)
                     self._is_open = True
+                    group.start_soon(self._sweep_at_start)
                     listening = anyio.Event()
                     group.start_soon(self._relay, wait, receive, resync, listening)
                     await listening.wait()
@@ -235,6 +236,12 @@ class SQLiteStore:
                     for operation in some:
                         operation.done.set()
                     self._note(some[0].failure, writes)
+
+    async def _sweep_at_start(self) -> None:
+        """Later, each transaction that writes does some of this."""
+        with suppress(Refusal):
+            while await self.run(_sweep):
+                pass
 
     def _note(self, failure: str | None, writes: bool) -> None:
         if failure is not None and failure != self._failure:
@@ -391,10 +398,13 @@ def _transact(
             operation.failure = cause_of(error)
 
 
-def _sweep(database: sqlite3.Connection, now: float) -> None:
+def _sweep(database: sqlite3.Connection, now: float) -> bool:
+    """Remove some expired rows. Gives whether there were any."""
+    changes = database.total_changes
     for table in "records", "broadcasts":
         expired = f"SELECT rowid FROM {table} WHERE expires <= ? LIMIT {MAX_SWEPT}"
         database.execute(f"DELETE FROM {table} WHERE rowid IN ({expired})", [now])
+    return database.total_changes != changes
 
 
 def _value(database: sqlite3.Connection, row: dict[str, Any]) -> bytes | None:
