@@ -16,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from itertools import count
 from typing import NamedTuple, Protocol
@@ -312,7 +313,7 @@ class PooledConnection:
         )
         # A session outlasts its callers, so it declares all that any may answer.
         async with connect(
-            self.remote,
+            _without_approval_page(self.remote),
             capabilities=CAPABILITIES,
             handlers=handlers,
             timeout=CONNECT_SECONDS,
@@ -483,6 +484,14 @@ def identity_of(call: Call) -> tuple[str, str | None]:
         return f"principal {peer.owner}", peer.key or peer.owner
     # Any client may be another person, and a request with no session any client.
     return peer.key or f"request {next(_request_numbers)}", peer.key
+
+
+def _without_approval_page(remote: Remote) -> Remote:
+    """A child of ours would put a caller's question to whoever is at this machine."""
+    if remote.url is None:
+        remote = copy(remote)
+        remote.env = remote.env | {"MCP_APPROVAL_PAGE": "false"}
+    return remote
 
 
 async def _refuse_question(method: str, params: Json) -> Json:
