@@ -24,16 +24,16 @@ DECISION = "arbormcp.decision"  # The buttons' name, which no field is likely to
 
 # Nothing has the focus: the page opens by surprise, perhaps while the user is typing.
 _CONTENT = f"""<h1 class="text">{{heading}}</h1>
-{{message}}
-<dl><dt>Server</dt><dd>{{server}}</dd>
-<dt>{{kind}}</dt><dd><code>{{subject}}</code></dd></dl>
-{{arguments}}
-<form method="post" autocomplete="off">{{problem}}{{fields}}
+{{problem}}{{message}}
+<div class="box"><p>The {{kind}} <code>{{subject}}</code> of {{server}}</p>
+{{arguments}}</div>
+<form method="post" autocomplete="off">{{fields}}
 <div class="actions">
 <button class="primary" name="{DECISION}" value="approve">Approve</button>
 <button name="{DECISION}" value="deny" formnovalidate>Deny</button>
 </div></form>
-<p>Your answer counts for this one call. It waits for {{patience}} in all.</p>"""
+<p>Your answer is for this one call. The question expires {{patience}} after it was
+asked.</p>"""
 _ARGUMENT = '<dt>{name}</dt><dd><code class="text">{value}</code></dd>'
 _DESTINATION = """<p class="warning">Approving takes you to <strong>{host}</strong>.</p>
 <p><code>{url}</code></p>"""
@@ -154,9 +154,9 @@ def _describe(call: Call, question: Question, url: str | None) -> dict[str, str]
     if url is not None:
         message.append(fill(_DESTINATION, host=urlsplit(url).hostname or "", url=url))
     assert call.definition is not None
-    kind, subject = call.definition.kind.capitalize(), call.name
+    kind, subject = call.definition.kind, call.name
     if isinstance(call.params, Located):
-        kind, subject = "Resource", call.params.uri
+        kind, subject = "resource", call.params.uri
     return {
         "heading": heading,
         "message": join(message),
@@ -184,7 +184,7 @@ def _argument_list(arguments: list[tuple[str, str]]) -> Html:
         fill(_ARGUMENT, name=name, value=_with_line_breaks(value))
         for name, value in arguments
     )
-    return fill("<h2>Arguments</h2><dl>{rows}</dl>", rows=rows)
+    return fill("<dl>{rows}</dl>", rows=rows)
 
 
 def _with_line_breaks(json: str) -> str:

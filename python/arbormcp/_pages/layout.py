@@ -2,8 +2,8 @@
 
 Build markup with `fill` and `join`, which escape all that is not `Html` already. Pages
 have no scripts. The style has classes for a row of buttons (`actions`), the button
-that goes ahead (`primary`), a `warning`, text that keeps its line breaks (`text`), and
-the label of one checkbox among several (`choice`).
+that goes ahead (`primary`), a `warning`, text that keeps its line breaks (`text`), a
+`box` around details, and the label of one checkbox among several (`choice`).
 """
 
 from base64 import b64encode
@@ -24,8 +24,11 @@ ul { padding-left: 1.25rem; }
 code, pre { font: 0.9rem ui-monospace, monospace; }
 pre, .text { white-space: pre-wrap; }
 label { display: block; }
-fieldset { border: 0; margin: 0; padding: 0; min-width: 0; }
-legend { padding: 0; }
+fieldset { border: 0; margin: 1.25rem 0 0; padding: 0; min-width: 0; }
+legend { margin: 0; padding: 0; }
+.box { border: 1px solid #767676; border-radius: 0.4rem; padding: 0 0.75rem; }
+.box dl, .box dt { margin: 0.75rem 0 0; }
+.box dd { margin: 0 0 0.75rem; }
 .choice { font-weight: normal; margin: 0; padding: 0.5rem 0; }
 [type=checkbox] { width: 1.25rem; height: 1.25rem; margin: 0 0.5rem 0 0;
   vertical-align: text-bottom; }
