@@ -12,7 +12,7 @@ from .connection import Connection
 from .errors import TimedOut, call_has_begun, not_mcp
 from .inbox import QUESTIONS
 from .messages import NO_HANDLERS, Handlers, convert, decode
-from .task_polling import CANCEL_SECONDS, MIN_POLL_SECONDS, TaskPoller
+from .task_polling import CANCEL_SECONDS, MIN_POLL_SECONDS, TaskPoller, follow_hand_over
 
 MAX_ROUNDS = 200
 # Before a retry that only carries state, which a busy server may ask for.
@@ -58,6 +58,19 @@ class CallRounds:
                 result = decode(await self._send(method, resumed, handlers), dict)
             rounds += 1
         return result
+
+    async def call_tool(self, params: Json, handlers: Handlers) -> Json:
+        """The same for `tools/call`, and past the server's hand-overs."""
+        result = await self.request("tools/call", params, handlers)
+        if "isError" not in result:
+            return result
+        return await follow_hand_over(
+            result,
+            lambda result: result.get("_meta"),
+            lambda params: self.request("tools/call", params, handlers),
+            may_recover=lambda: self._connection.failure is None,
+            sleep=self._pause,
+        )
 
     def task(self, id: str) -> TaskPoller:
         """A poller that spends this call's time."""

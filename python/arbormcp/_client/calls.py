@@ -95,14 +95,15 @@ class BaseClient(ABC):
         """A tool's own failure is a result with `is_error`.
 
         The callbacks may be plain or async, and have run by the time that this
-        returns. If the server makes a task of the call, this waits for the task.
+        returns. If the server makes a task of the call, or hands it over, this waits
+        for the task.
         """
         # A task reports no progress and no logs.
         as_task = self._offers_tasks and on_progress is None and on_log is None
         rounds = self._rounds(timeout, tasks=as_task)
         handlers = self._handlers(on_progress, on_log)
         params = _call_params(name, arguments)
-        result = await rounds.request("tools/call", params, handlers)
+        result = await rounds.call_tool(params, handlers)
         if result.get("resultType") == "task":
             id = convert(result.get("taskId"), str)
             result = decode(await rounds.task(id).result_or_cancel(), dict)
@@ -115,7 +116,7 @@ class BaseClient(ABC):
         """
         rounds = self._rounds(None, tasks=True)
         params = _call_params(name, arguments)
-        result = await rounds.request("tools/call", params, self._handlers())
+        result = await rounds.call_tool(params, self._handlers())
         if result.get("resultType") == "task":
             return Task(self, convert(result.get("taskId"), str))
         return Task(self, None, call_result(result))

@@ -4,17 +4,23 @@ Once a task exists its tool has begun, so no failure here may read as "did not r
 The three task methods are idempotent, which is why they can be sent again.
 """
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import anyio
 from msgspec import Raw, Struct
 
 from arbormcp._wire.errors import RATE_LIMITED, UNAVAILABLE, Error, RPCError
 from arbormcp._wire.messages import Json
+from arbormcp._wire.params import TASK_META
 
 from .errors import ConnectionFailed, SignInFailed, call_has_begun, not_mcp
 from .messages import Failure, decode
+
+T = TypeVar("T")
 
 DEFAULT_POLL_MS = 1000
 MIN_POLL_SECONDS = 0.01
@@ -111,28 +117,70 @@ class TaskPoller:
     async def _request(
         self, method: str, params: Json, refusals_are_losses: bool
     ) -> bytes:
-        """Sends again through an outage."""
-        deadline = anyio.current_time() + OUTAGE_SECONDS
-        delay = FIRST_RETRY_SECONDS
-        while True:
-            try:
-                return await self._send(method, params)
-            except ConnectionFailed as error:
-                is_passing = _is_outage(error) and self._may_recover()
-                if not is_passing or anyio.current_time() > deadline:
-                    error.may_have_run = True
-                    raise
-            except RPCError as error:
-                is_passing = error.code in (RATE_LIMITED, UNAVAILABLE)
-                if not (is_passing or refusals_are_losses):
-                    raise
-                if not is_passing or anyio.current_time() > deadline:
-                    raise ConnectionFailed(
-                        f"The call became a task, whose outcome is unknown: {error}",
-                        may_have_run=True,
-                    ) from error
-            await self._sleep(delay)
-            delay = min(2 * delay, MAX_RETRY_SECONDS)
+        return await _through_outage(
+            partial(self._send, method, params),
+            self._may_recover,
+            self._sleep,
+            refusals_are_losses,
+        )
+
+
+async def follow_hand_over(
+    result: T,
+    meta_of: Callable[[T], Json | None],
+    call_tool: Callable[[Json], Awaitable[T]],
+    may_recover: Callable[[], bool],
+    sleep: Callable[[float], Awaitable[None]] = anyio.sleep,
+) -> T:
+    """A tool's own result, if an arbormcp server has answered that it still runs.
+
+    Cancelling this cancels the request that waits, and so the task.
+    """
+    while params := _wait_params(meta_of(result)):
+        await sleep(MIN_POLL_SECONDS)
+        result = await _through_outage(partial(call_tool, params), may_recover, sleep)
+    return result
+
+
+def _wait_params(meta: Json | None) -> Json | None:
+    about = meta.get(TASK_META) if isinstance(meta, dict) else None
+    # One that waits for the user has something to say to them, so it is passed on.
+    if not isinstance(about, dict) or about.get("waitsForUser") or "id" not in about:
+        return None
+    name = about.get("tool", "wait_for_task")
+    if not (isinstance(name, str) and name.endswith("wait_for_task")):
+        return None
+    return {"name": name, "arguments": {"id": about["id"]}}
+
+
+async def _through_outage(
+    send: Callable[[], Awaitable[T]],
+    may_recover: Callable[[], bool],
+    sleep: Callable[[float], Awaitable[None]],
+    refusals_are_losses: bool = False,
+) -> T:
+    """Sends a request about a task again, while its server or store may come back."""
+    deadline, delay = math.inf, FIRST_RETRY_SECONDS
+    while True:
+        try:
+            return await send()
+        except ConnectionFailed as error:
+            is_passing = _is_outage(error) and may_recover()
+            if not is_passing or anyio.current_time() > deadline:
+                error.may_have_run = True
+                raise
+        except RPCError as error:
+            is_passing = error.code in (RATE_LIMITED, UNAVAILABLE)
+            if not (is_passing or refusals_are_losses):
+                raise
+            if not is_passing or anyio.current_time() > deadline:
+                raise ConnectionFailed(
+                    f"The call became a task, whose outcome is unknown: {error}",
+                    may_have_run=True,
+                ) from error
+        deadline = min(deadline, anyio.current_time() + OUTAGE_SECONDS)
+        await sleep(delay)
+        delay = min(2 * delay, MAX_RETRY_SECONDS)
 
 
 def _is_outage(error: ConnectionFailed) -> bool:

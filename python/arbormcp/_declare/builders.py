@@ -37,6 +37,7 @@ from .options import (
     icons_of,
     json_copy,
     max_tokens_of,
+    once_of,
     refuse_unknown,
     require,
     resource_annotations,
@@ -83,11 +84,15 @@ def build_tool(
 
     pinned = options.get("pinned", False)
     require(isinstance(pinned, bool), owner, "pinned= takes True or False")
+    durable = options.get("durable", False)
+    require(isinstance(durable, bool), owner, "durable= takes True or False")
     return Tool(
         **common,
         annotations=tool_annotations(owner, options.get("annotations")),
         output=_output(function, options),
         task=task_of(owner, options.get("task", False)),
+        durable=durable,
+        once=once_of(owner, options.get("once")),
         max_tokens=max_tokens_of(owner, options.get("max_tokens")),
         confirm=confirm_of(owner, options.get("confirm")),
         aliases=aliases_of(owner, options.get("aliases", ())),

@@ -15,6 +15,7 @@ from arbormcp._wire.listings import (
     ToolAnnotations,
     ToolInfo,
 )
+from arbormcp._wire.params import TASK_META
 from arbormcp._wire.revisions import Revision
 
 from .arguments import Arguments
@@ -156,11 +157,18 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
     output: ResultWriter
     annotations: ToolAnnotations | None = None
     task: bool | Literal["required"] = False
+    durable: bool = False
+    once: float = 0  # for how many seconds the same call does not run again
     max_tokens: int | None = None
     confirm: bool | str | None = None  # None leaves it to the server's setting
     pinned: bool = False
     aliases: tuple[str, ...] = ()  # former names, which are not listed
     app: str | None = None  # the URI of the page that shows its results
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a client without Tasks may be told to wait for it."""
+        return self.task != "required" and (self.task or self.durable)
 
     @property
     def is_read_only(self) -> bool:
@@ -175,8 +183,11 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
 
     def info(self, revision: Revision) -> ToolInfo:
         """Its entry in a listing."""
+        common = self._common(revision)
+        if self.is_long and revision.titles:  # A gateway then hands it over too.
+            common["meta"] = {**(self.meta or {}), TASK_META: "long"}
         return ToolInfo(
-            **self._common(revision),
+            **common,
             input_schema=self.arguments.schema,
             output_schema=self.output.schema(revision),
             annotations=self.annotations if revision.tool_annotations else None,

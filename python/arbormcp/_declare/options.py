@@ -13,6 +13,7 @@ import msgspec
 from arbormcp._schema.encoding import encode
 from arbormcp._schema.signatures import signature_of
 from arbormcp._support.callables import Function, is_async, label
+from arbormcp._support.settings import LONGEST_SECONDS
 from arbormcp._wire.errors import DefinitionError, ResultError
 from arbormcp._wire.listings import ToolAnnotations
 from arbormcp._wire.principal import scope_set
@@ -20,6 +21,7 @@ from arbormcp._wire.principal import scope_set
 from .definitions import CacheScope
 
 MAX_CACHE_TTL = 1e12
+DEFAULT_ONCE = 600.0
 
 # RFC 6749, which keeps a scope safe inside a header.
 _SCOPE = r"[!#-\[\]-~]+"
@@ -51,6 +53,8 @@ class ToolOptions(Options, total=False):
     input_schema: dict[str, Any]
     output_schema: dict[str, Any]
     task: bool | Literal["required"]
+    durable: bool
+    once: bool | float
     max_tokens: int
     confirm: bool | str
     pinned: bool
@@ -181,6 +185,17 @@ def task_of(owner: str, task: Any) -> Any:
     fix = 'task= takes True, False or "required"'
     require(task in (True, False, "required"), owner, fix)
     return task
+
+
+def once_of(owner: str, once: Any) -> float:
+    """`once=`, in seconds. 0 is off."""
+    if isinstance(once, bool | None):
+        return DEFAULT_ONCE if once else 0
+    is_positive = isinstance(once, int | float) and once > 0
+    require(
+        is_positive, owner, "once= takes True, False or a positive number of seconds"
+    )
+    return float(min(once, LONGEST_SECONDS))
 
 
 def visible_of(owner: str, visible: Any) -> Any:

@@ -36,6 +36,7 @@ from arbormcp._wire.listings import (
     ToolInfo,
 )
 from arbormcp._wire.messages import Json, present
+from arbormcp._wire.params import TASK_META
 from arbormcp._wire.revisions import Revision
 
 from .forwarding import Forwarder
@@ -148,6 +149,8 @@ class Builder:
             arguments=RemoteArguments(schema, "Its schema"),
             output=RemoteOutput(output),
             annotations=info.annotations,
+            # We wait for it as long as it takes, so our own client must not have to.
+            task=(info.meta or {}).get(TASK_META) == "long",
         )
 
     def _tool_name(self, name: str) -> str:

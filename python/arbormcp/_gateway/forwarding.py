@@ -23,7 +23,7 @@ from arbormcp._client.call_rounds import IDLE_ROUND_SECONDS
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed, TimedOut, call_has_begun, not_mcp
 from arbormcp._client.messages import NO_HANDLERS, Handlers, convert
-from arbormcp._client.task_polling import TaskCancelled, TaskPoller
+from arbormcp._client.task_polling import TaskCancelled, TaskPoller, follow_hand_over
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
 from arbormcp._core.call.questions import MAX_ROUNDS, RerunHandler
@@ -263,13 +263,26 @@ class Relay:
             ) from None
         try:
             if not bookmark:
-                return await self._begin(answers)
-            pooled.note_retry()
-            with call_has_begun():
-                return await self._go_on(bookmark, answers)
+                result = await self._begin(answers)
+            else:
+                pooled.note_retry()
+                with call_has_begun():
+                    result = await self._go_on(bookmark, answers)
+            if "isError" not in result:
+                return result
+            return await follow_hand_over(
+                result,
+                lambda result: member(result, "_meta", dict),
+                self._wait_for_task,
+                may_recover=lambda: pooled.remote.url is not None,
+            )
         finally:
             quota.give_back(pooled)
             pooled.release()
+
+    async def _wait_for_task(self, params: Json) -> Members:
+        self._params = params
+        return await self._begin({})
 
     async def _begin(self, answers: Json) -> Members:
         while True:
@@ -489,8 +502,8 @@ def _handlers_for(call: Call, on_question: OnQuestion | None = None) -> Handlers
     on_progress = on_log = level = None
     if call.peer.streams:
         level = log_threshold(call)
-        if call.meta.progress_token is not None:
-            on_progress = partial(_relay_progress, call)
+    if call.detached or (call.peer.streams and call.meta.progress_token is not None):
+        on_progress = partial(_relay_progress, call)
     if level is not None:
         on_log = partial(_relay_log, call)
     if on_progress is None and on_log is None and on_question is None:

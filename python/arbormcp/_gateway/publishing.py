@@ -24,6 +24,7 @@ from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import LISTINGS
 from arbormcp._wire.messages import Json, quoted
+from arbormcp._wire.params import TASK_META
 
 from .definitions import Builder, forwarder_of
 from .forwarding import Facilities, Forwarder
@@ -242,9 +243,8 @@ class RemoteDefinitions:
         """An entry that has not changed keeps its definition."""
         by_key = {str(entry.get(LISTINGS[kind].key)): entry for entry in entries}
         if kind == "tool":
-            by_key = {
-                name: by_key[name] for name in self._kept(list(by_key), old or {})
-            }
+            names = [name for name, one in by_key.items() if not _serves_tasks(one)]
+            by_key = {name: by_key[name] for name in self._kept(names, old or {})}
         earlier = old or {}, self.common.get(kind, {})
         new: Offers = {}
         for key, entry in by_key.items():
@@ -407,6 +407,12 @@ class RemoteDefinitions:
 def _differences(before: bytes, after: bytes) -> str:
     old, new = msgspec.json.decode(before), msgspec.json.decode(after)
     return ", ".join(name for name in old | new if old.get(name) != new.get(name))
+
+
+def _serves_tasks(entry: Json) -> bool:
+    """A server's `wait_for_task` and `cancel_task` are for us. Callers get our own."""
+    meta = entry.get("_meta")
+    return isinstance(meta, dict) and meta.get(TASK_META) == "helper"
 
 
 def _check_depth(entry: Json) -> None:

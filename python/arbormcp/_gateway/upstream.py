@@ -209,10 +209,15 @@ class Upstream:
 
     def failure(self, error: Error) -> ToolError:
         """What a caller reads when the server gave no answer of its own."""
+        may_have_run = getattr(error, "may_have_run", True)
         outcome = "The call did not run."
-        if getattr(error, "may_have_run", True):
+        if may_have_run:
             outcome = "The call may have run, and was not repeated."
-        return ToolError(f"The server {self.name!r} failed. {reason(error)} {outcome}")
+        failure = ToolError(
+            f"The server {self.name!r} failed. {reason(error)} {outcome}"
+        )
+        failure._may_have_run = may_have_run
+        return failure
 
 
 class CallQuota:

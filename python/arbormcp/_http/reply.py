@@ -46,6 +46,8 @@ class UpstreamError(ToolError):
         self.body = body
         self.retry_after = retry_after
         self.retryable = retryable
+        is_refused = status is not None and status >= 400 and status not in (502, 504)
+        self._may_have_run = not (is_refused or isinstance(self, Unreachable))
 
 
 class Unreachable(UpstreamError):

@@ -262,6 +262,7 @@ class HTTPSession:
             except NetworkFailure as failure:
                 message = f"{_CONNECTION_FAILED} {_advice(repeatable)}"
                 error = UpstreamError(message, retryable=failure.retryable)
+                error._may_have_run = failure.was_connected or bool(caution)
                 raise error from failure.__cause__
             except zlib.error as cause:
                 message = "The upstream API sent a body that cannot be decompressed."

@@ -46,6 +46,10 @@ def for_definition(definition: Definition) -> Iterator[ExtensionType]:
         from arbormcp._extensions.listers import Listers
 
         yield Listers
+    if isinstance(definition, Tool) and definition.is_long:
+        from arbormcp._tasks.hand_over import HandOver
+
+        yield HandOver
     has_page = isinstance(definition, Tool) and definition.app is not None
     if has_page or definition.extension == "apps":
         from arbormcp._extensions.apps.pages import Apps

@@ -108,8 +108,9 @@ class Launcher:
         return self.blueprint.build(workers, self._parent.state_key)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[Engine]:
+    async def running(self, *, is_hosted: bool = False) -> AsyncIterator[Engine]:
         engine = self.build_engine()
+        engine.transport = "http" if is_hosted else None
         async with self._supervised(engine, self._supervisor(engine, [])):
             yield engine
 
@@ -118,6 +119,7 @@ class Launcher:
         if self._parent is None:
             warn_of_misspellings()
         engine = self.build_engine(plan.http.workers if plan.http else 1)
+        engine.transport = "http" if plan.http else "stdio"
         transports: list[Transport] = []
         supervisor = self._supervisor(engine, transports)
         loop = current_loop()
@@ -215,6 +217,7 @@ class Launcher:
         """The application for someone else's host."""
         warn_of_misspellings()
         engine = self.build_engine()  # A bad setting fails here, not at a request.
+        engine.transport = "http"
         # It cannot know its bind, so without auth it assumes the only safe one.
         app = self.http_app(config, loopback=config.auth_disabled)
         if not self._parts(engine):  # Its host may then run no lifespan.
@@ -229,7 +232,7 @@ class Launcher:
         @asynccontextmanager
         async def running() -> AsyncIterator[None]:
             with _cause_withheld():
-                async with self.running():
+                async with self.running(is_hosted=True):
                     yield
 
         app = App(
@@ -319,7 +322,8 @@ class Launcher:
             return self.engine
         if self._unstarted is None and not in_starting_order(self._node):
             engine = self.build_engine()
-            has_tasks = any(tool.task for tool in engine.registry.tools.values())
+            tools = engine.registry.tools.values()
+            has_tasks = any(tool.task or tool.durable or tool.once for tool in tools)
             if not (engine.store.shared or has_tasks or self._parts(engine)):
                 engine.is_declaring = False
                 engine.attach()

@@ -5,7 +5,9 @@ YAML is in `yaml_documents`, since it needs an extra. Every function here raises
 """
 
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +33,14 @@ _CULPRITS = {
         "A backslash in double quotes is written twice."
     ),
 }
+
+
+def state_folder() -> Path:
+    """Where arbormcp keeps what belongs to this user. It may not exist yet."""
+    folder = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    if sys.platform == "win32":
+        folder = os.environ.get("LOCALAPPDATA") or folder
+    return Path(folder).expanduser() / "arbormcp"
 
 
 @contextmanager

@@ -20,6 +20,7 @@ T = TypeVar("T")
 Parser = Callable[[Any], T]  # Its ValueError completes the sentence "It must be ...".
 
 MIB = 1024 * 1024
+LONGEST_SECONDS = 1e9  # What stands for `inf`, which would overflow timers.
 
 # The names of Python, MCP, syslog, Java, Node and .NET, each at the nearest level.
 _LEVEL_NAMES = {
@@ -66,7 +67,7 @@ def integer(low: int, high: float = math.inf) -> Parser[int]:
 def seconds(value: Any) -> float:
     try:
         if float(value) > 0:
-            return min(float(value), 1e9)  # `inf` would overflow timers.
+            return min(float(value), LONGEST_SECONDS)
     except (TypeError, ValueError):
         pass
     raise ValueError("a positive number of seconds")
@@ -285,6 +286,7 @@ GROUPS = {
         Setting("MCP_ANSWER_TIMEOUT", seconds, 900),
         Setting("MCP_BODY_TIMEOUT", seconds, 30),
         Setting("MCP_TASK_TTL", seconds, 86_400),
+        Setting("MCP_TASK_WAIT", seconds, 25),
         Setting("MCP_SESSION_TTL", seconds, 7 * 86_400),
         Setting("MCP_STARTUP_TIMEOUT", seconds, 300),
         Setting("MCP_GRACE_PERIOD", seconds, 10),
@@ -348,6 +350,7 @@ class Limits:
         answer_timeout: For the user to answer a question.
         body_timeout: For an HTTP body to arrive.
         task_ttl: How long a task and its result are kept.
+        task_wait: How long a client without Tasks waits before a call is handed over.
         session_ttl: How long a session lasts.
         startup_timeout: For each step of start-up.
         grace_period: For running calls to finish at shutdown.
@@ -362,6 +365,7 @@ class Limits:
     answer_timeout: float = from_env("MCP_ANSWER_TIMEOUT")
     body_timeout: float = from_env("MCP_BODY_TIMEOUT")
     task_ttl: float = from_env("MCP_TASK_TTL")
+    task_wait: float = from_env("MCP_TASK_WAIT")
     session_ttl: float = from_env("MCP_SESSION_TTL")
     startup_timeout: float = from_env("MCP_STARTUP_TIMEOUT")
     grace_period: float = from_env("MCP_GRACE_PERIOD")

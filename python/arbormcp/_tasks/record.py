@@ -1,24 +1,80 @@
-"""What any worker knows of a task."""
+"""What any worker knows of a task: one record of a call and its outcome.
 
+A task has one *holder*, the worker that runs it. Only the holder writes the record, and
+only while the record still begins with its `fence`. The one exception is a task with no
+holder, whose `lease` is empty or has lapsed: any worker may then replace the record, if
+it is still as that worker read it. So of all who try, one succeeds.
+
+    state        event                                    next state
+    -----------  ---------------------------------------  ----------------------------
+    working      the handler asks a question              asking
+                 the handler ends                         completed, or failed
+                 a cancellation, before any commit        cancelled
+                 the grace period ends                    failed; durable: handed back
+                 the holder cannot renew its lease        durable: handed back
+                 the lease lapses                         orphaned
+    asking       the last answer arrives                  working
+                 anything else                            as from working
+    handed back  a worker takes it over                   working
+    orphaned     a worker finds it                        failed; durable: working, or
+                                                          failed at the third crash
+
+"Asking" is the status `input_required`, or a `notice`. "Handed back" is an empty
+`lease`. "Orphaned" is written nowhere: the key `lease:<lease>` has gone. A final status
+never changes: its record has no fence, so not even the holder's late write can undo it.
+"""
+
+import math
 import time
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from arbormcp._wire.errors import INTERNAL_ERROR
 from arbormcp._wire.messages import present
+from arbormcp._wire.params import Capabilities, Feature
+from arbormcp._wire.principal import Principal
 
 POLL_INTERVAL_MS = 500
 
 Status = Literal["working", "input_required", "completed", "failed", "cancelled"]
 
 
-class Record(msgspec.Struct, omit_defaults=True):
-    """A task as the store holds it."""
+class Progress(Struct, array_like=True):
+    """The handler's last report."""
+
+    done: float
+    total: float | None
+    message: str | None
+
+    def __str__(self) -> str:
+        amount = f"{self.done:.15g}"
+        if self.total is not None and math.isfinite(self.total):
+            amount += f" of {self.total:.15g}"
+        return f"{self.message} ({amount})" if self.message else amount
+
+
+class Job(Struct, kw_only=True, omit_defaults=True):
+    """What another process needs to run a durable task. It holds no credential."""
+
+    arguments: Raw
+    principal: Principal | None = None
+    remote: bool = False
+    capabilities: Capabilities | None = None  # Of a stateless request.
+    features: frozenset[Feature] = frozenset()  # Of a session.
+    answers: dict[str, Any] = {}
+    checkpoint: Raw = Raw(b"null")
+    crashes: int = 0
+    is_leaving: bool = False  # Its holder is shutting down, so a kill is no crash.
+
+
+class Record(Struct, kw_only=True, omit_defaults=True):
+    """A task as the store holds it. The order of the first three fields matters."""
 
     format: int
     id: str
+    fence: str = ""  # New for each run.
     owner: str
     lease: str
     status: Status
@@ -28,16 +84,37 @@ class Record(msgspec.Struct, omit_defaults=True):
     input_requests: dict[str, Any] = {}
     result: Raw = Raw()
     error: dict[str, Any] | None = None
+    tool: str = ""
     scopes: frozenset[str] = frozenset()  # Those of its tool.
+    revision: str = ""  # The one that its result is written for.
+    call_id: str = ""  # Shared by the log lines and audit records of the call.
+    progress: Progress | None = None
+    notice: str = ""  # What the user must do before it can go on.
+    is_notice_urgent: bool = False  # The user cannot know of it in another way.
+    job: Job | None = None  # While a durable task is unfinished.
+    was_resumed: bool = False  # The process that took its request has let go of it.
+    key: str = ""  # Where a call with the same arguments finds it.
+    once: float = 0  # How long such a call gets its outcome.
+    may_retry: bool = False  # It ended without success, and did nothing in doubt.
 
     @property
     def unfinished(self) -> bool:
         return self.status in ("working", "input_required")
 
+    @property
+    def waits_for_user(self) -> bool:
+        """Its handler has unwound, and will run again from the top."""
+        return self.status == "input_required" or bool(self.notice)
+
     def move(self, status: Status, error: dict[str, Any] | None = None) -> None:
         """A final status stays."""
-        if self.unfinished:
-            self.status, self.error, self.updated = status, error, time.time()
+        if not self.unfinished:
+            return
+        was_idle = self.waits_for_user
+        self.status, self.error, self.updated = status, error, time.time()
+        if not self.unfinished:
+            self.may_retry = was_idle
+            self.fence, self.job, self.notice, self.input_requests = "", None, "", {}
 
     def fail(self, message: str) -> None:
         self.move("failed", {"code": INTERNAL_ERROR, "message": message})
@@ -55,11 +132,16 @@ class Record(msgspec.Struct, omit_defaults=True):
         else:
             self.fail("The task was stopped before it finished.")
 
+    def head(self) -> bytes:
+        """How the encoded record begins for as long as this run of it lasts."""
+        fields = {"format": self.format, "id": self.id, "fence": self.fence}
+        return msgspec.json.encode(fields)[:-1]
+
     def summary(self) -> dict[str, Any]:
         return present(
             taskId=self.id,
             status=self.status,
-            statusMessage=self.error and self.error["message"],
+            statusMessage=self._status_message(),
             createdAt=_timestamp(self.created),
             lastUpdatedAt=_timestamp(self.updated),
             ttlMs=int(self.ttl * 1000),
@@ -72,6 +154,13 @@ class Record(msgspec.Struct, omit_defaults=True):
         if self.status == "input_required":
             details["inputRequests"] = self.input_requests
         return details | present(result=self.result or None, error=self.error)
+
+    def _status_message(self) -> str | None:
+        if self.error is not None:
+            return str(self.error["message"])
+        if self.unfinished and (self.notice or self.progress):
+            return self.notice or str(self.progress)
+        return None
 
 
 def _timestamp(seconds: float) -> str:

@@ -31,6 +31,9 @@ class StartupError(Error):
 class ToolError(Error):
     """A failure that the model should read: its text becomes an `isError` result."""
 
+    # It came in the place of an answer, so the work may have been done all the same.
+    _may_have_run = False
+
 
 class NotFound(Error):
     """The resource does not exist. The client gets its revision's error for that."""
@@ -72,6 +75,8 @@ class ArgumentError(ToolError):
 
 class ResultError(ToolError):
     """A handler returned what its declaration does not allow, or JSON cannot carry."""
+
+    _may_have_run = True
 
 
 def missing_extra(feature: str, extra: str) -> str:

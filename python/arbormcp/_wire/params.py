@@ -8,6 +8,9 @@ from .errors import INVALID_PARAMS, RPCError
 
 PREFIX = "io.modelcontextprotocol/"
 TASKS_EXTENSION = PREFIX + "tasks"
+# In a result's `_meta`: the task that a call was handed over to. In a listed tool's:
+# "long" if that may happen to its calls, and "helper" for the two that then serve.
+TASK_META = "arbormcp/task"
 
 LogLevel = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"

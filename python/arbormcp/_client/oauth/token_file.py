@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
-from arbormcp._support.documents import decode_text
+from arbormcp._support.documents import decode_text, state_folder
 
 from .grants import Grant
 
@@ -33,10 +33,7 @@ class _Contents(Struct):
 
 
 def default_path() -> Path:
-    folder = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    if sys.platform == "win32":
-        folder = os.environ.get("LOCALAPPDATA") or folder
-    return Path(folder).expanduser() / "arbormcp" / "tokens.json"
+    return state_folder() / "tokens.json"
 
 
 class TokenFile:

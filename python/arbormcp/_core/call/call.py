@@ -41,7 +41,7 @@ that of the cleanup time-out.
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -143,13 +143,48 @@ class FallbackAsker(Asker, Protocol):
 class Detacher(Protocol):
     """Lets a call go on after its request has been answered."""
 
-    def can_start(self, call: "Call") -> bool: ...
+    def can_hold(self, call: "Call") -> bool:
+        """Whether `start` may be called, whatever the client supports."""
+
+    def can_start(self, call: "Call") -> bool:
+        """Whether the client itself would follow the task."""
 
     def wants(self, call: "Call", tool: Tool) -> bool:
         """Whether to detach at once. Raises if the tool can run in no other way."""
 
-    async def start(self, call: "Call") -> dict[str, Any]:
-        """Detach, and give the result with which the request is answered."""
+    async def start(self, call: "Call") -> Result:
+        """Detach, or join the same call, and give the request's result.
+
+        The handler runs again, in a new call. For a client that cannot follow a task
+        this waits, for the handler's own result or until it is time to hand over.
+        """
+
+
+class Background(Protocol):
+    """The task in which a detached call runs."""
+
+    timeout: float  # For a handler that has none of its own.
+    is_durable: bool
+
+    @property
+    def checkpoint(self) -> Any: ...
+
+    async def save_checkpoint(self, value: Any) -> None: ...
+
+    async def report_progress(
+        self, progress: float, total: float | None, message: str | None
+    ) -> None: ...
+
+    def note_failure(self, error: BaseException) -> None:
+        """Sees whatever ends a run of the handler, before it is masked."""
+
+    def waiting_for_user(
+        self, notice: str, *, at_once: bool = False
+    ) -> AbstractAsyncContextManager[None]:
+        """While entered, a request that waits is handed over with `notice`.
+
+        `at_once` is for a notice without which the user cannot answer.
+        """
 
 
 class Observer:
@@ -265,6 +300,7 @@ class Call:
     asker: Asker | None = None  # In place of the one that its revision has.
     stands_in_for: "Call | None" = None  # Set by `with_own_questions`.
     detached = False
+    background: Background | None = None  # Set if it is detached.
     pauses = 0
     progress = -math.inf
     next_progress_at = -math.inf

@@ -12,6 +12,7 @@ from arbormcp._support.pending import PendingSteps, never_true
 from arbormcp._threads.job import block_on
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.content import Message
+from arbormcp._wire.errors import Error
 from arbormcp._wire.messages import present
 from arbormcp._wire.params import (
     DECLARATIONS,
@@ -307,6 +308,23 @@ class Context(Injected, Generic[State]):
         detacher = self._call.services.detacher
         if detacher is not None and detacher.can_start(self._call):
             raise RerunHandler
+
+    @property
+    def checkpoint(self) -> Any:
+        """What this durable task last saved, as plain JSON data. None at first."""
+        background = self._call.background
+        return background and background.checkpoint
+
+    async def save_checkpoint(self, value: Any) -> None:
+        """Keep `value`, so that this task's next run finds it in `checkpoint`.
+
+        It returns once the value is in the store. If another worker has taken the task
+        over, this run is cancelled. Raises `Error` unless the tool has `durable=True`.
+        """
+        background = self._call.background
+        if background is None or not background.is_durable:
+            raise Error(f"{self.name} saves a checkpoint, which takes durable=True.")
+        await background.save_checkpoint(value)
 
     def _asking(self) -> "Asking":
         from .asking import Asking

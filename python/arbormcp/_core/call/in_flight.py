@@ -47,6 +47,11 @@ class InFlight:
         self._timer: DeadlineTimer | None = None
         self._ended = RepeatingEvent()  # Fired only during a shutdown.
 
+    @property
+    def room(self) -> int:
+        """How many more calls may be admitted."""
+        return self._limits.max_in_flight - self._admitted
+
     def open(self, loop: Loop) -> None:
         """From now on every call runs on `loop`, and they share one timer."""
         self._timer = DeadlineTimer(loop, partial(self._check_deadlines, self.calls))

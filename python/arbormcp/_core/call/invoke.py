@@ -63,7 +63,8 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
             await services.stateless_asker.resume(call, params)
     timeout = definition.timeout
     if timeout is None:
-        timeout = math.inf if call.detached else services.limits.call_timeout
+        background = call.background
+        timeout = background.timeout if background else services.limits.call_timeout
     while True:
         call.allow(timeout)
         try:
@@ -73,6 +74,8 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
             _, result = await handle(call, definition, arguments, steps)
             return result
         except BaseException as error:
+            if call.background is not None:
+                call.background.note_failure(error)
             if call.has_begun_commit:
                 _raise_after_commit(call, error)
             raise_masked(call, error)
@@ -115,7 +118,7 @@ async def _fetch_answers(call: Call, params: Params) -> None:
         )
     call.allow(math.inf)
     detacher = call.services.detacher
-    if not call.open_questions().open and detacher and detacher.can_start(call):
+    if not call.open_questions().open and detacher and detacher.can_hold(call):
         raise InterimResult(await detacher.start(call))
     await call.fetch_answers()
 

@@ -20,6 +20,8 @@ LOG_BURST = 1_000
 async def send_progress(
     call: Call, progress: float, total: float | None, message: str | None
 ) -> None:
+    if call.background is not None:
+        return await call.background.report_progress(progress, total, message)
     token = call.meta.progress_token
     if token is None or not call.progress < progress < math.inf:
         return

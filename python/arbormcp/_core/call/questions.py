@@ -39,9 +39,9 @@ class RerunHandler(BaseException):
 
 
 class InterimResult(BaseException):
-    """Ends a request with a result that is not the final one."""
+    """Ends a request with a result that no run of its handler has made."""
 
-    def __init__(self, result: dict[str, Any]) -> None:
+    def __init__(self, result: bytes | dict[str, Any]) -> None:
         self.result = result
 
 

@@ -105,7 +105,9 @@ def check_size(call: Call, result: Result) -> None:
     if not isinstance(result, bytes):
         result = _encoded(call, result)
     if len(result) > call.services.limits.max_result_bytes:
-        raise ToolError(_too_large(call, len(result)))
+        error = ToolError(_too_large(call, len(result)))
+        error._may_have_run = True
+        raise error
 
 
 def too_large_reply(call: Call, size: int) -> bytes:

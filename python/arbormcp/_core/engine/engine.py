@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -130,6 +130,7 @@ class Engine:
         self.dispatch: Serve = Dispatcher(
             self.methods, self.broadcasts, self.respond, self._initialized
         ).dispatch
+        self.transport: Literal["stdio", "http"] | None = None
         self.is_declaring = True
         self._extensions_for = extensions_for
         self._installed: set[ExtensionType] = set()
@@ -249,6 +250,8 @@ class Engine:
             anyio.create_task_group() as self._group,
         ):
             try:
+                for extension in tuple(self.catalog.extensions):
+                    await extension.on_serving()
                 async with anyio.create_task_group() as transport_group:
                     for transport in transports:
                         transport_group.start_soon(transport, self)  # type: ignore[arg-type]

@@ -157,6 +157,12 @@ class Extension:
         """
         return nullcontext()
 
+    async def on_serving(self) -> None:
+        """Awaited before the first request, once `ServerRun.spawn` works.
+
+        Raises `StartupError`. Not for an extension that arrives at run time.
+        """
+
     async def resync(self) -> None:
         """The store has connected, so broadcasts and records may have been lost."""
 

@@ -1,7 +1,7 @@
 """All that an extension may use of the engine."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import anyio
 
@@ -33,6 +33,8 @@ class ServerRun(Protocol):
     subscriptions: Subscriptions
     in_flight: InFlight
 
+    transport: Literal["stdio", "http"] | None
+    """With both, HTTP. None if it is called only within its own process."""
     is_declaring: bool
     """True until every plugin has registered, so a definition may yet be missing."""
     stopping: anyio.Event

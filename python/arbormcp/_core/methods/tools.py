@@ -61,7 +61,8 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
 
 def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
     detacher = call.services.detacher
-    detaches = tool.task and detacher is not None and detacher.wants(call, tool)
+    is_task = tool.task or tool.once or tool.durable
+    detaches = is_task and detacher is not None and detacher.wants(call, tool)
     try:
         arguments = tool.arguments.decode(params.arguments)
     except (msgspec.DecodeError, ArgumentError):

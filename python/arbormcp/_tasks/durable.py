@@ -1,0 +1,155 @@
+"""Keeps durable tasks in the work queue, and says how one is run again.
+
+Each has an entry there from before its record is written until after its outcome is.
+The holder renews the entry, so it comes to another worker only once nobody runs the
+task. An entry too many does no harm: the record says who holds a task.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from arbormcp._core.call.call import Call, Services
+from arbormcp._core.call.peer import Peer, Session
+from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._log.redaction import redact
+from arbormcp._native import REQUEST
+from arbormcp._store.store import Store
+from arbormcp._store.work_queue import Entry
+from arbormcp._wire.errors import Refusal
+from arbormcp._wire.params import PREFIX, Named
+from arbormcp._wire.revisions import REVISIONS
+
+from .ledger import LEASE, RENEWAL, SAVE_SOON, for_each
+from .record import Job, Record
+
+MAX_CRASHES = 3
+MAX_TAKEN = 200
+
+
+def job_for(call: Call) -> Job:
+    """What is kept of a request: no header, and nothing of `_meta` but capabilities."""
+    assert isinstance(call.params, Named)
+    principal = call.peer.principal
+    if principal is not None and principal.claims:
+        # A verifier may have put the token, or another secret, among the claims.
+        claims = msgspec.to_builtins(dict(principal.claims), enc_hook=repr)
+        principal = replace(principal, claims=redact(claims))
+    job = Job(
+        arguments=call.params.arguments,
+        principal=principal,
+        remote=call.peer.remote,
+        capabilities=call.meta.capabilities,
+        answers=call.open_questions().answers,
+    )
+    if call.session is not None:
+        job.features = call.features()
+    return job
+
+
+def request_for(record: Record, services: Services) -> Call:
+    """Stands in for the request that began a task in another process."""
+    job, revision = record.job, REVISIONS[record.revision]
+    assert job is not None
+    peer = Peer()
+    peer.principal, peer.remote, peer.streams = job.principal, job.remote, True
+    params: dict[str, object] = {"name": record.tool, "arguments": job.arguments}
+    if revision.stateless:
+        params["_meta"] = {
+            PREFIX + "protocolVersion": revision.version,
+            PREFIX + "clientCapabilities": job.capabilities,
+        }
+    else:
+        peer.session = Session(record.id, revision, job.features)
+    frame = REQUEST, record.id, "tools/call", msgspec.json.encode(params)
+    request = Call(services, peer, frame)
+    request.audit_id = record.call_id
+    request.open_questions().answers = job.answers
+    return request
+
+
+class Entries:
+    """The queue's entries for the durable tasks that this worker holds."""
+
+    def __init__(self, run: ServerRun, store: Store) -> None:
+        self._run = run
+        self._queue = store.work_queue(LEASE)
+        self._receipts: dict[str, str] = {}  # By task.
+        self._finished: list[str] = []
+        self._is_tending = False
+
+    async def hold(self, id: str, receipt: str | None = None) -> None:
+        """Renew this entry from now on, or a new one. Raises a `Refusal`."""
+        self._receipts[id] = receipt or await self._queue.offer(id)
+        self._tend_soon()
+
+    def holds(self, entry: Entry) -> bool:
+        return self._receipts.get(entry.item) == entry.receipt
+
+    def finish(self, id: str) -> None:
+        if id in self._receipts:
+            self.discard(self._receipts.pop(id))
+
+    def discard(self, receipt: str) -> None:
+        self._finished.append(receipt)
+        self._tend_soon()
+
+    async def hand_back(self, id: str) -> None:
+        """If the store is out of reach, the entry comes back after its lease."""
+        if id in self._receipts:
+            with suppress(Refusal):
+                await self._queue.hand_back([self._receipts.pop(id)])
+
+    async def take_until_stopped(
+        self, look: Callable[[Entry], Awaitable[None]]
+    ) -> None:
+        """Pass on each entry that nobody renews, while there is room to run it."""
+        in_flight = self._run.in_flight
+        while not in_flight.draining:
+            entries: list[Entry] = []
+            with suppress(Refusal):
+                if in_flight.room > 0:
+                    entries = await self._queue.take(min(in_flight.room, MAX_TAKEN))
+            if not entries:
+                await anyio.sleep(SAVE_SOON)
+            elif in_flight.draining:  # The shutdown began while it waited.
+                with suppress(Refusal):
+                    await self._queue.hand_back([one.receipt for one in entries])
+            else:
+                await for_each(look, entries)
+
+    def _tend_soon(self) -> None:
+        if not self._is_tending and self._run.is_serving:
+            self._is_tending = True
+            self._run.spawn(self._tend)
+
+    async def _tend(self) -> None:
+        """In batches, so that a task costs the queue one round trip: its offer."""
+        renew_at = anyio.current_time() + RENEWAL
+        while self._receipts or self._finished:
+            await anyio.sleep(SAVE_SOON)
+            finished, self._finished = self._finished, []
+            with suppress(Refusal):  # Whoever takes one of them will finish it.
+                if finished:
+                    await self._queue.finish(finished)
+                if self._receipts and anyio.current_time() >= renew_at:
+                    await self._renew()
+                    renew_at = anyio.current_time() + RENEWAL
+        self._is_tending = False
+
+    async def _renew(self) -> None:
+        tasks = {receipt: id for id, receipt in self._receipts.items()}
+        lost = await self._queue.renew(list(tasks))
+        await for_each(partial(self._offer_again, tasks), lost)
+
+    async def _offer_again(self, tasks: dict[str, str], lost: str) -> None:
+        id = tasks[lost]
+        receipt = await self._queue.offer(id)
+        if self._receipts.get(id) == lost:
+            self._receipts[id] = receipt
+        else:  # It ended or was handed back meanwhile, and a taker will see which.
+            await self._queue.hand_back([receipt])

@@ -1,0 +1,82 @@
+"""The keys by which a call finds the task that the same call began earlier.
+
+    key          written                         removed
+    -----------  ------------------------------  -------------------------------------
+    once:<call>  by `add`, before the task runs  `once` seconds after the task ends, or
+                                                 by a call that may try it again
+    call:<call>  when the task is handed over    when its result is collected
+
+A durable task has its `call:` key from the start, since a crash hands it over too.
+"""
+
+import time
+
+import msgspec
+from msgspec import Struct
+
+from arbormcp._core.call.call import Call
+from arbormcp._declare.definitions import Tool
+from arbormcp._store.store import FORMAT, Store, read_record
+from arbormcp._support.signing import digest
+from arbormcp._wire.params import Named, canonical_arguments
+
+from .record import Record
+
+
+class Pointer(Struct, omit_defaults=True):
+    """What a key holds."""
+
+    format: int
+    id: str
+    is_handed_over: bool = False
+    is_lost: bool = False  # The store has lost the task's record.
+
+
+def key_of(call: Call, tool: Tool) -> str:
+    """The same for one principal's calls with equal arguments, in any order."""
+    assert isinstance(call.params, Named)
+    arguments = canonical_arguments(call.params.arguments) or {}
+    if isinstance(arguments, str):  # Repair has taken it for an object.
+        arguments = canonical_arguments(arguments.strip().encode() or b"{}") or {}
+    for name in call.services.options.ignored_arguments & arguments.keys():
+        if name not in tool.arguments.schema.get("properties", ()):
+            del arguments[name]
+    kind = "once" if tool.once else "call"
+    return f"{kind}:{digest([call.peer.owner, tool.name, arguments])}"
+
+
+class Keys:
+    """Each method raises a `Refusal` if the store is out of reach."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def read(self, key: str) -> Pointer | None:
+        stored = await self._store.get(key)
+        return None if stored is None else read_record(stored, Pointer)
+
+    async def claim(self, record: Record) -> bool:
+        """Of the calls that try at once, one may run."""
+        ttl = record.created + record.ttl + record.once - time.time()
+        return await self._store.add(record.key, _encoded(record.id), ttl)
+
+    async def point_to(self, record: Record, *, is_handed_over: bool) -> None:
+        ttl = record.created + record.ttl - time.time()
+        if ttl > 0:
+            value = _encoded(record.id, is_handed_over=is_handed_over)
+            await self._store.put(record.key, value, ttl)
+
+    async def keep_for(
+        self, seconds: float, key: str, id: str, *, is_lost: bool = False
+    ) -> None:
+        """Let a key expire, unless it points to another task by now."""
+        value = _encoded(id, is_lost=is_lost)
+        await self._store.replace_if(key, _encoded(id)[:-1], value, seconds)
+
+    async def remove(self, key: str, id: str) -> None:
+        """Remove a key, unless it points to another task by now."""
+        await self._store.replace_if(key, _encoded(id)[:-1], None, 0)
+
+
+def _encoded(id: str, **flags: bool) -> bytes:
+    return msgspec.json.encode(Pointer(FORMAT, id, **flags))

@@ -1,0 +1,384 @@
+"""Answers a request with a task: by its id, by its result, or by handing it over."""
+
+import math
+import time
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import msgspec
+from msgspec import Raw
+
+from arbormcp._core.call.call import Call
+from arbormcp._core.call.notifications import log_threshold, send_progress
+from arbormcp._core.call.questions import InterimResult
+from arbormcp._declare.definitions import Tool
+from arbormcp._wire.errors import (
+    FORBIDDEN,
+    INTERNAL_ERROR,
+    RATE_LIMITED,
+    UNAVAILABLE,
+    Refusal,
+    RPCError,
+    ToolError,
+)
+from arbormcp._wire.messages import Json, Result
+from arbormcp._wire.params import PREFIX, TASK_META, Resumable
+from arbormcp._wire.revisions import REVISIONS
+
+from .joining import key_of
+from .record import Record
+from .runner import Runner
+from .task import Task
+
+# Between looks at another worker's task. The pause doubles.
+FIRST_POLL = 0.02
+LONGEST_POLL = 0.5
+# How long before the end of the grace period a request is handed over.
+LAST_MOMENT = 0.5
+
+# Its name in the request state, which is a stored format.
+_AWAITED = "awaited-task"
+_REPEAT_META = "arbormcp/repeat"
+_REFUSALS = FORBIDDEN, RATE_LIMITED, UNAVAILABLE
+_STRUCTURED = "structuredContent"
+
+_NOT_RUN_AGAIN = (
+    "This call did not run again. The result is that of an earlier call with the "
+    "same arguments."
+)
+_IN_DOUBT = (
+    "An earlier call with the same arguments may have run, so this one was not "
+    "started. Check whether it took effect."
+)
+
+
+async def start_or_join(
+    runner: Runner, call: Call, tool: Tool, wait_tool: str | None
+) -> Result:
+    """The answer to a call that is to run as a task.
+
+    `wait_tool` is the name of `wait_for_task`, if the server lists it.
+    """
+    # `once` alone makes no task that a client can see.
+    is_long = bool(tool.task or tool.durable)
+    is_polled = call.supports("tasks") and (is_long or not tool.once)
+    key = "" if is_polled and not tool.once else key_of(call, tool)
+    wait = Wait(runner, call, wait_tool if is_long else None)
+    if record := await wait.resumed():
+        return await wait.result(record)
+    while True:
+        if key and (record := await _earlier(runner, key, tool)):
+            wait.is_repeat = bool(tool.once)
+            if is_polled and record.unfinished:
+                return {"resultType": "task", **record.summary()}
+            return await wait.result(record)
+        task = runner.new_task(call, tool, key)
+        task.is_recorded = is_polled or tool.durable or bool(tool.once)
+        task.is_known_by_id = is_polled or is_long
+        if not task.is_known_by_id:
+            task.timeout = call.services.limits.call_timeout
+        if not is_polled:
+            if (result := await wait.result_of_new(task)) is not None:
+                return result
+        elif await runner.start(task):
+            summary = task.record.summary()
+            return {"resultType": "task", **summary, "status": "working"}
+        call.questions = task.call.questions
+
+
+async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
+    """The task that this call joins, if there is one."""
+    pointer = await runner.keys.read(key)
+    if pointer is None:
+        return None
+    record = await runner.peek(pointer.id)
+    if record is None:
+        if not tool.once:
+            return None
+        runner.ledger.check_recovered()
+        if not pointer.is_lost:
+            await runner.keys.keep_for(tool.once, key, pointer.id, is_lost=True)
+        raise ToolError(_IN_DOUBT)
+    record = await runner.look(record)
+    if not tool.once:
+        has_no_request = record.was_resumed or not record.lease
+        is_open = pointer.is_handed_over or has_no_request
+        return record if is_open and record.status != "cancelled" else None
+    if record.unfinished:
+        return record
+    if record.may_retry or time.time() >= record.updated + record.once:
+        await runner.keys.remove(key, record.id)
+        return None
+    return record
+
+
+class Wait:
+    """One request that stays open for a task, and puts its questions to the client."""
+
+    is_repeat = False  # It joined the task of an earlier `once` call.
+
+    def __init__(self, runner: Runner, call: Call, wait_tool: str | None) -> None:
+        self._runner = runner
+        self._call = call
+        self._wait_tool = wait_tool
+        self._began = anyio.current_time()
+        self._task: Task | None = None  # If this worker holds it.
+        self._own: Task | None = None  # If this request began it.
+        self._answered: set[str] = set()
+        self._known_notice = ""
+
+    async def resumed(self) -> Record | None:
+        """The task whose questions this request answers, unless it must begin anew."""
+        questions = self._call.questions
+        if questions is None or _AWAITED not in questions.carried:
+            return None
+        id, self.is_repeat = questions.carried.pop(_AWAITED)
+        responses = questions.take_relayed()
+        record = await self._runner.peek(id)
+        record = record and await self._runner.look(record)
+        if record is None or (record.status == "failed" and record.may_retry):
+            self.is_repeat = False
+            return None
+        await self._deliver(record, responses)
+        return record
+
+    async def result_of_new(self, task: Task) -> Result | None:
+        """Start it, and wait. None if the same `once` call got there first."""
+        self._hold(task)
+        try:
+            if await self._runner.start(task):
+                self._own = task
+        except anyio.get_cancelled_exc_class():
+            self._cancel_work(task.record)
+            raise
+        finally:
+            if self._own is None:
+                self._hold(None)
+        return None if self._own is None else await self.result(task.record)
+
+    async def result(self, record: Record) -> Result:
+        """The task's own result, or the one that hands it over."""
+        self._known_notice = record.notice
+        pause = FIRST_POLL
+        try:
+            while True:
+                record = await self._newest(record)
+                if not record.unfinished:
+                    return await self._collect(record)
+                if await self._pass_on(record):
+                    continue
+                time_left = self._deadline(record) - anyio.current_time()
+                if time_left <= 0:
+                    with suppress(Refusal):  # With no store, it can only wait on.
+                        return await self._hand_over(record)
+                    time_left = LONGEST_POLL
+                await self._sleep(record, time_left, pause)
+                pause = min(2 * pause, LONGEST_POLL)
+        except InterimResult:
+            raise
+        except BaseException:
+            self._cancel_work(record)
+            raise
+        finally:
+            self._hold(None)
+
+    def _hold(self, task: Task | None) -> None:
+        call, old, self._task = self._call, self._task, task
+        if old is not None:
+            old.waiters -= 1
+            if old.listener is call:
+                old.listener = None
+        if task is not None:
+            task.waiters += 1
+            # The handler logs at the level that the first request asked for.
+            if task.listener is None and task.log_level == log_threshold(call):
+                task.listener = call
+
+    async def _newest(self, record: Record) -> Record:
+        runner = self._runner
+        if self._task is None or self._task.is_given_up:
+            self._hold(runner.live.get(record.id))
+        if self._task is not None and not self._task.is_given_up:
+            return self._task.view()
+        self._hold(None)
+        if not record.unfinished and not record.fence and record.id not in runner.live:
+            return record
+        try:
+            found = await runner.peek(record.id)
+            if found is not None:
+                return await runner.look(found)
+            runner.ledger.check_recovered()
+        except Refusal:  # The task goes on, and the store may be back in time.
+            return record
+        raise ToolError("The task has expired, or the store lost it. It may have run.")
+
+    async def _sleep(self, seen: Record, time_left: float, pause: float) -> None:
+        task = self._task
+        if task is None:
+            await anyio.sleep(min(time_left, pause))
+        elif not (task.is_settled or task.is_given_up or self._unasked(task.record)):
+            # Nothing is awaited between that test and the wait, so no change is missed.
+            with anyio.move_on_after(time_left):
+                await task.changed.wait()
+
+    def _deadline(self, record: Record) -> float:
+        """When to hand the task over."""
+        task, run = self._task, self._runner.run
+        if record.is_notice_urgent and record.notice not in ("", self._known_notice):
+            return -math.inf
+        can_hand_over = self._wait_tool is not None or record.notice
+        if not can_hand_over or (task is not None and task.ends_with_questions):
+            return math.inf
+        deadline = self._began + run.limits.task_wait
+        if task is None or task.is_durable:  # It outlasts this process.
+            deadline = min(deadline, run.deadline - LAST_MOMENT)
+        return deadline
+
+    def _cancel_work(self, record: Record) -> None:
+        """The client has cancelled. A shutdown has not, and `once` never does."""
+        runner, task = self._runner, self._task
+        has_others = task is not None and task.waiters > 1
+        goes_on = record.once and not record.waits_for_user
+        if runner.run.in_flight.draining and (task is None or task.is_durable):
+            return
+        if has_others or goes_on or not record.unfinished:
+            return
+        if not runner.on_cancel(record.id) and runner.run.is_serving:
+            runner.run.spawn(_cancel_if_possible, runner, record)
+
+    # Progress and questions.
+
+    def _unasked(self, record: Record) -> dict[str, Any]:
+        if not record.input_requests or not self._call.features():
+            return {}
+        asked = record.input_requests.items()
+        return {key: one for key, one in asked if key not in self._answered}
+
+    async def _pass_on(self, record: Record) -> bool:
+        """Send the client what it has not seen. True if it answered questions."""
+        call, progress = self._call, record.progress
+        if progress is not None:  # One that the client has had is dropped.
+            await send_progress(call, progress.done, progress.total, progress.message)
+        requests = self._unasked(record)
+        if not requests:
+            return False
+        if not call.can_ask_in_place:
+            await self._have_recorded()
+            questions = call.open_questions()
+            questions.relay(requests)
+            questions.carried[_AWAITED] = [record.id, self.is_repeat]
+            assert isinstance(call.params, Resumable)
+            await call.services.stateless_asker.ask(call, call.params)
+        await self._deliver(record, await call.ask_in_place(requests))
+        self._began = anyio.current_time()
+        return True
+
+    async def _deliver(self, record: Record, responses: dict[str, Any]) -> None:
+        self._answered.update(responses)
+        await self._runner.answer(record, responses)
+
+    # Ending the request.
+
+    async def _have_recorded(self) -> None:
+        """Let any worker find the task. Raises a `Refusal`."""
+        task = self._task
+        if task is not None and not task.has_been_written:
+            self._runner.store.check()
+            task.is_recorded = True
+            await self._runner.ledger.write(task)
+
+    async def _open_to_retries(self, record: Record) -> None:
+        await self._have_recorded()
+        if record.key and not record.once:
+            await self._runner.keys.point_to(record, is_handed_over=True)
+
+    async def _hand_over(self, record: Record) -> Result:
+        await self._open_to_retries(record)
+        about: Json = {"id": record.id}
+        if record.notice:
+            about["waitsForUser"] = True
+            text = (
+                f"{record.notice}\nThe call is waiting, and has not been carried out. "
+                "Once the user has answered, call again with the same arguments."
+            )
+        else:
+            if self._wait_tool != "wait_for_task":
+                about["tool"] = self._wait_tool
+            progress = f" Progress: {record.progress}." if record.progress else ""
+            text = (
+                f"The call is still running, and has not failed.{progress} Do not "
+                f'start it again. To get its result, call {self._wait_tool}(id="'
+                f'{record.id}").'
+            )
+        content = [{"type": "text", "text": text}]
+        return {"content": content, "isError": True, "_meta": {TASK_META: about}}
+
+    async def _collect(self, record: Record) -> Result:
+        runner, task, peer = self._runner, self._task, self._call.peer
+        is_own = task is not None and task is self._own
+        if task is not None and task.masked_error is not None and not self.is_repeat:
+            peer.on_masked_error(task.masked_error)
+        with suppress(Refusal):
+            if peer.remote and peer.departed:  # Nobody will read this reply.
+                if task is None or not task.ends_with_questions:
+                    await self._open_to_retries(record)
+            elif not record.once and (task is None or task.has_been_written):
+                runner.store.allow_eviction(f"task:{record.id}")
+                if record.key:
+                    await runner.keys.remove(record.key, record.id)
+        if record.status == "completed":
+            if task is not None and is_own and task.call.result is not None:
+                return task.call.result
+            return self._stored_result(record)
+        error = record.error or {"code": INTERNAL_ERROR, "message": "It was cancelled."}
+        if self.is_repeat and not record.may_retry:
+            raise ToolError(f"{_IN_DOUBT}\n{error['message']}")
+        if record.error is None:
+            raise ToolError(
+                "The task was cancelled. It may have done part of its work."
+            )
+        if error["code"] == INTERNAL_ERROR and not is_own:
+            raise ToolError(error["message"])  # A model never sees a JSON-RPC error.
+        kind = Refusal if error["code"] in _REFUSALS else RPCError
+        raise kind(error["code"], error["message"], error.get("data"))
+
+    def _stored_result(self, record: Record) -> Json:
+        decode = msgspec.json.decode
+        result: Json = decode(record.result, type=dict[str, Raw])
+        result.pop("resultType", None)
+        meta: Json = decode(result.pop("_meta", b"{}"), type=dict[str, Raw])
+        meta.pop(PREFIX + "serverInfo", None)
+        has_failed = decode(result.pop("isError", b"false"))
+        if self.is_repeat and not record.may_retry:
+            note = {"type": "text", "text": _IN_DOUBT if has_failed else _NOT_RUN_AGAIN}
+            result["content"] = [*decode(result["content"], type=list[Raw]), note]
+            meta[_REPEAT_META] = True
+        if _STRUCTURED in result:
+            self._fit_structure(result, record.revision)
+        if has_failed:
+            result["isError"] = True
+        if meta:
+            result["_meta"] = meta
+        return result
+
+    def _fit_structure(self, result: Json, version: str) -> None:
+        """Before 2026-07-28, a value that is no object travels as {"result": value}."""
+        tool, ours = self._call.definition, self._call.revision
+        theirs = REVISIONS.get(version, ours)
+        if not ours.structured:
+            del result[_STRUCTURED]
+        elif ours.structured_any != theirs.structured_any:
+            assert isinstance(tool, Tool)
+            data = result[_STRUCTURED]
+            differs = tool.output.schema(ours) != tool.output.schema(theirs)
+            if theirs.structured_any and (differs or bytes(data)[:1] != b"{"):
+                result[_STRUCTURED] = {"result": data}
+            elif differs:
+                members = msgspec.json.decode(data, type=dict[str, Raw])
+                result[_STRUCTURED] = members.get("result", data)
+
+
+async def _cancel_if_possible(runner: Runner, record: Record) -> None:
+    with suppress(Refusal):
+        await runner.cancel(record)

@@ -1,0 +1,249 @@
+"""`durable=True`: a task outlives its process."""
+
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from arbormcp import Context, DefinitionError, Error, Server, StartupError, testing
+from tests.support import call, initialize, legacy, request, text_of, wait_until
+from tests.support.fleet import TASKS, about_task, posix_only, task_when
+
+pytestmark = posix_only
+
+BOB = {"Authorization": "Bearer secret-of-bob"}
+QUICK_STOP = {"MCP_GRACE_PERIOD": 0.2}
+
+
+def let_leases_lapse(jobs):
+    """Rather than wait ten seconds for that."""
+    [path] = jobs.folder.glob("**/*.db")
+    with closing(sqlite3.connect(path, timeout=10)) as database, database:
+        database.execute("DELETE FROM records WHERE CAST(key AS TEXT) LIKE 'lease:%'")
+        database.execute("UPDATE queue SET hidden_until = 0")
+
+
+def start(web, name):
+    started = web.ask(call("export", {"name": name}, capabilities=TASKS))
+    return started.json()["result"]["taskId"]
+
+
+def crash(child):
+    child.process.kill()
+    child.wait()
+
+
+def deploy(child):
+    child.process.terminate()
+    assert child.wait() == 0
+    assert "Traceback" not in child.stderr
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+def test_another_worker_goes_on_after_a_deploy(jobs, backend, store):
+    jobs.use_store(store)
+    old = jobs.over_http(MCP_BACKEND=backend, **QUICK_STOP)
+    other = jobs.over_http(MCP_BACKEND=backend)
+    jobs.release("a.0")
+    id = start(old, "a")
+    jobs.seen("a did 0")
+    wait_until(
+        lambda: (
+            task_when(other, id, "working").get("statusMessage") == "Exporting (1 of 2)"
+        )
+    )
+    deploy(old.child)
+    jobs.seen("a began at 1")  # Nobody has asked for it.
+    jobs.release("a.1")
+    done = task_when(other, id, "completed")
+    assert done["result"]["structuredContent"] == ["ada", "exports", "sales"]
+    assert jobs.lines() == [
+        *("a began at None", "a did 0", "a.1 stopped"),
+        *("a began at 1", "a did 1"),
+    ]
+    asked = request("tasks/get", {"taskId": id}, capabilities=TASKS)
+    assert "Unknown task" in other.ask(asked, BOB).json()["error"]["message"]
+
+
+def test_no_token_is_stored(jobs, redis):
+    web = jobs.over_http(MCP_STORE_URL=redis.url)
+    meta = {"authorization": "secret-of-ada"}
+    message = call("export", {"name": "a"}, capabilities=TASKS, meta=meta)
+    id = web.ask(message).json()["result"]["taskId"]
+    stored = redis.command("GET", f"arbormcp:jobs:task:{id}")
+    assert '"team":"sales"' in stored
+    assert "secret-of" not in stored
+
+
+def test_a_frozen_worker_loses_its_task_and_writes_nothing(jobs):
+    """The one test that waits out a whole lease."""
+    jobs.use_store("redis")
+    frozen, other = jobs.over_http(), jobs.over_http(MCP_BACKEND="trio")
+    id = start(frozen, "a")
+    jobs.seen("a began at None")
+    frozen.child.process.send_signal(signal.SIGSTOP)
+    jobs.seen("a began at None", times=2)
+    jobs.release("a.0", "a.1")
+    done = task_when(other, id, "completed")
+    frozen.child.process.send_signal(signal.SIGCONT)
+    assert task_when(frozen, id, "completed") == done
+    deploy(frozen.child)
+    assert [line for line in jobs.lines() if "did" in line] == ["a did 0", "a did 1"]
+    assert task_when(other, id, "completed") == done
+
+
+def test_three_crashes_fail_a_task_and_deploys_do_not_count(jobs, backend):
+    jobs.use_store("sqlite")
+    jobs.env["MCP_BACKEND"] = backend
+    web = jobs.over_http(**QUICK_STOP)
+    id = start(web, "a")
+    for run, end in enumerate([crash, deploy, crash, "killed in its grace", crash], 1):
+        jobs.seen("a began at None", times=run)
+        if callable(end):
+            end(web.child)
+        else:
+            web.child.process.terminate()
+            [path] = jobs.folder.glob("*.db")
+            wait_until(lambda path=path: is_leaving(path))
+            crash(web.child)
+        let_leases_lapse(jobs)
+        web = jobs.over_http(MCP_GRACE_PERIOD=60 if run == 3 else 0.2)
+    assert "crashed 3 times" in task_when(web, id, "failed")["statusMessage"]
+    assert jobs.lines().count("a began at None") == 5
+
+
+def is_leaving(path):
+    with closing(sqlite3.connect(path, timeout=10)) as database:
+        values = database.execute("SELECT value FROM records").fetchall()
+    return any(b"is_leaving" in value for (value,) in values)
+
+
+@pytest.mark.parametrize(
+    ("release", "cause"), [("gone", "Unknown tool 'export'"), ("changed", "region")]
+)
+def test_a_task_fails_if_its_tool_no_longer_takes_it(jobs, release, cause):
+    jobs.use_store("sqlite")
+    old = jobs.over_http(**QUICK_STOP)
+    id = start(old, "a")
+    deploy(old.child)
+    failed = task_when(jobs.over_http(JOBS_RELEASE=release), id, "failed")
+    assert "The server has changed" in failed["statusMessage"]
+    assert cause in failed["statusMessage"]
+    assert "a ran changed" not in jobs.lines()
+
+
+def test_a_task_that_was_cancelled_between_runs_does_not_run_again(jobs):
+    jobs.use_store("sqlite")
+    old = jobs.over_http(**QUICK_STOP)
+    id = start(old, "a")
+    deploy(old.child)
+    idle = jobs.over_http(JOBS_RELEASE="undurable")  # It takes no work by itself.
+    about_task(idle, "cancel", id)
+    task_when(jobs.over_http(), id, "cancelled")
+    assert jobs.lines() == ["a began at None", "a.0 stopped"]
+
+
+def test_a_task_outlasts_the_loss_of_the_stores_data(jobs, redis):
+    old = jobs.over_http(MCP_STORE_URL=redis.url, **QUICK_STOP)
+    id = start(old, "a")
+    redis.stop()
+    jobs.release("a.0")
+    redis.start()
+    jobs.seen("a did 0")
+    deploy(old.child)
+    jobs.release("a.1")
+    task_when(jobs.over_http(MCP_STORE_URL=redis.url), id, "completed")
+    assert jobs.lines()[-2:] == ["a began at 1", "a did 1"]
+
+
+@pytest.mark.parametrize("ending", ["end of input", "crash"])
+def test_a_stdio_server_needs_no_setting(jobs, backend, ending):
+    """Its client has no Tasks, and repeats the call that was cut off."""
+    jobs.env["MCP_BACKEND"] = backend
+    export = legacy("tools/call", {"name": "export", "arguments": {"name": "a"}}, id=2)
+    old = jobs.over_stdio(**QUICK_STOP)
+    old.ask(initialize())
+    jobs.release("a.0")
+    old.send(export)
+    jobs.seen("a did 0")
+    if ending == "crash":
+        crash(old)
+        let_leases_lapse(jobs)
+    else:
+        old.rest()
+        assert "Traceback" not in old.stderr
+    new = jobs.over_stdio()
+    jobs.seen("a began at 1")
+    jobs.release("a.1")
+    new.ask(initialize())
+    assert new.ask(export)["result"]["structuredContent"] == {"result": []}
+    assert len(jobs.lines("a began")) == 2
+    [path] = jobs.folder.glob("state/arbormcp/*.db")
+    assert path.stat().st_mode & 0o077 == 0
+
+
+def test_the_user_does_not_confirm_again_after_a_deploy(jobs):
+    jobs.use_store("sqlite")
+    old = jobs.over_http(**QUICK_STOP)
+    message = call("confirmed_export", {"name": "a"}, capabilities=TASKS)
+    id = old.ask(message).json()["result"]["taskId"]
+    [key] = task_when(old, id, "input_required")["inputRequests"]
+    about_task(old, "update", id, inputResponses={key: {"action": "accept"}})
+    jobs.seen("a began")
+    deploy(old.child)
+    jobs.release("a")
+    assert text_of(task_when(jobs.over_http(), id, "completed")) == "done"
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        ({"MCP_TRANSPORT": "http", "MCP_HTTP_HOST": "127.0.0.1", "PORT": 0}, "durable"),
+        ({"XDG_STATE_HOME": __file__}, "cannot be one"),
+    ],
+    ids=["http", "unusable state folder"],
+)
+def test_with_nowhere_to_keep_tasks_the_start_stops(jobs, env, cause):
+    child = jobs.over_stdio(**env)
+    assert child.wait() == 1
+    last_line = child.stderr.splitlines()[-1]
+    assert cause in last_line
+    assert "MCP_STORE_URL" in last_line
+
+
+def test_an_application_for_another_host_needs_a_store(monkeypatch):
+    monkeypatch.setenv("MCP_AUTH_DISABLED", "true")
+    server = Server("t")
+    server.tool(lambda: "", name="export", durable=True)
+    with pytest.raises(StartupError, match="MCP_STORE_URL"):
+        server.http_app()
+
+
+@pytest.mark.anyio
+async def test_the_test_client_needs_no_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    server = Server("t")
+
+    def count(ctx: Context, size: int = 1) -> list:
+        before = ctx.checkpoint
+        ctx.block_on(ctx.save_checkpoint(("x" * size, 2)))
+        return [before, ctx.checkpoint]
+
+    server.tool(count, durable=True)
+    server.tool(count, name="undurable", task=True)
+    async with testing.Client(server, raise_errors=True) as client:
+        assert (await client.call_tool("count")).structured_content == [None, ["x", 2]]
+        with pytest.raises(Error, match="MCP_MAX_BODY_BYTES"):
+            await client.call_tool("count", {"size": 5_000_000})
+        with pytest.raises(Error, match="takes durable=True"):
+            await client.call_tool("undurable")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "option", [{"durable": "yes"}, {"once": "600"}, {"once": -1}, {"once": 0}]
+)
+def test_a_mistyped_option_is_named(option):
+    with pytest.raises(DefinitionError, match=f"{next(iter(option))}= takes True"):
+        Server("t").tool(lambda: "", name="export", **option)
