@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
 import anyio
@@ -20,7 +20,6 @@ from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._native import REQUEST
 from arbormcp._schema.encoding import encode
 from arbormcp._support.signing import random_id
-from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import Declined, Error, NotFound, RPCError, ToolError
 from arbormcp._wire.messages import encodable
 from arbormcp._wire.params import Resumable
@@ -110,17 +109,7 @@ class Task(Peer):
 
     async def send(self, message: bytes) -> None:
         if self.listener is not None:
-            with self._heard_by(self.listener) as listener:
-                await listener.send(message)
-
-    @contextmanager
-    def _heard_by(self, listener: Call) -> Iterator[Call]:
-        """The in-process transport goes by `current_call` to say whose a message is."""
-        token = current_call.set(listener)
-        try:
-            yield listener
-        finally:
-            current_call.reset(token)
+            await self.listener.send(message)
 
     # As its call's `Background`.
 
@@ -144,8 +133,7 @@ class Task(Peer):
         self._saver.save_soon(self)
         self.changed.fire()
         if self.listener is not None:
-            with self._heard_by(self.listener) as listener:
-                await send_progress(listener, progress, total, message)
+            await send_progress(self.listener, progress, total, message)
 
     @property
     def checkpoint(self) -> Any:
