@@ -6,6 +6,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
+from arbormcp._support.accounts import CallerAccount
 from arbormcp._support.caller_values import (
     CallerValues,
     OfCaller,
@@ -38,7 +39,8 @@ class Remote:
         env: The child's variables. It inherits only `PATH`, `HOME` and the like.
         cwd: The child's working directory.
         headers: Sent with every request, and only to the URL's origin.
-        auth: A bearer key, or an `httpx.Auth` such as `BrowserLogin`.
+        auth: A bearer key, or an `httpx.Auth` such as `BrowserLogin`. When mounted,
+            also a `CallerLogin`.
         revision: The protocol revision to speak. With none, the newest in common.
         restart: When mounted, the delays between attempts to reconnect.
         required: When mounted, whether start-up fails if this server is down.
@@ -80,6 +82,8 @@ class Remote:
                 raise ValueError(
                     "headers= and auth= go with a URL. Give a command its keys in env=."
                 )
+        if isinstance(auth, CallerAccount):
+            auth = auth._for_server(self.url)
         self._given = _Settings(words, env or {}, cwd, headers or {}, auth)
         self._take(self._given.fixed_part())
         self._depends_on_caller = self._given.depends_on_caller()

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import UnionType
-from typing import Any, Protocol, Union, get_args, get_origin
+from typing import Any, Protocol, Union, cast, get_args, get_origin
 
 from msgspec import Struct
 
@@ -25,6 +25,7 @@ from arbormcp._schema.signatures import (
     signature_of,
     underlying,
 )
+from arbormcp._support.accounts import CallerAccount
 from arbormcp._support.callables import is_async
 
 _CONTEXT_NAME = r"""(None *\| *|Optional\[|Annotated\[|\w+\.|['"])*Context\b"""
@@ -222,6 +223,8 @@ def _dependency(parameter: inspect.Parameter, hints: Hints) -> Provider | None:
         marker = next(filter(_is_marker, reversed(metadata)), None)
     if marker is None:
         return None
+    if isinstance(marker, CallerAccount):  # Without `Depends`, it is still no argument.
+        marker = _Depends(cast(Callable[..., Any], marker))
     if getattr(marker, "scopes", None):
         raise TypeError("FastAPI's Security scopes are not checked here. Use scopes=.")
     function = marker.dependency
@@ -247,7 +250,7 @@ def _peel_optional(hint: Any, hints: Hints) -> tuple[Any, list[Any]]:
 
 
 def _is_marker(value: object) -> bool:
-    return isinstance(value, _Depends) or any(
+    return isinstance(value, _Depends | CallerAccount) or any(
         cls.__name__ == "Depends" and cls.__module__.startswith("fastapi.")
         for cls in type(value).__mro__
     )

@@ -1,5 +1,6 @@
 """The tool that stands for one operation."""
 
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -10,6 +11,7 @@ from arbormcp._declare.definitions import Tool
 from arbormcp._http.headers import checked
 from arbormcp._http.reply import UpstreamError
 from arbormcp._http.session import HTTPSession
+from arbormcp._support.accounts import CallerAccount, accounts_in
 from arbormcp._support.caller_values import CallerValues, values_for
 from arbormcp._support.text import MAX_TOOL_NAME, with_hash
 from arbormcp._wire.errors import ToolError
@@ -73,6 +75,17 @@ class OperationCaller:
         self._caller_headers = caller_headers
         self._not_found_advice = not_found_advice
         self._may_stream = may_stream
+
+    @property
+    def caller_accounts(self) -> list[CallerAccount]:
+        """Those that a person has to connect for this operation."""
+        security = self._security
+        given = security.credentials.of_caller
+        if isinstance(given, Mapping):
+            given = {
+                name: given.get(name) for one in security.alternatives for name in one
+            }
+        return list(accounts_in(self._caller_headers, given))
 
     async def __call__(self, /, **arguments: Any) -> Any:
         if self._security.credentials.of_caller:

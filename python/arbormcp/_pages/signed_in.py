@@ -14,7 +14,8 @@ PageHandler = Callable[["Request", Principal, str], Awaitable["Response"]]
 The visitor has signed in at the identity provider in this browser, `allow=` admits
 them, and a POST comes from our own page. With a subject, they are also the very person
 whom the link was made for. With an empty one they may be anyone who is admitted. The
-principal has only an id. A `BadRequest` is shown as a page.
+principal has only an id. A `BadRequest` is shown as a page. The paths below a page's
+own are its handler's too.
 """
 
 

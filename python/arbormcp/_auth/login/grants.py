@@ -2,8 +2,8 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from hmac import compare_digest
 
 import anyio
@@ -14,8 +14,7 @@ from arbormcp._auth.bearer import unavailable
 from arbormcp._auth.claims import Invalid
 from arbormcp._log.logger import get_logger
 from arbormcp._oauth.token_endpoint import pkce_challenge
-from arbormcp._store.store import FORMAT
-from arbormcp._wire.errors import Refusal
+from arbormcp._store.lock import locked
 from arbormcp._wire.messages import Json
 
 from .providers import Provider, is_due
@@ -34,11 +33,6 @@ CODE_LIFETIME = 60.0
 GRANT_LIFETIME = 30 * 86_400.0
 # For a client that lost our answer, or that refreshed from two windows at once.
 RETRY_WINDOW = 10.0
-
-LOCK_LIFETIME = 30.0  # in case its holder dies
-LOCKED_WORK = 20.0
-LOCK_WAIT = 25.0
-LOCK_POLL = 0.05
 
 Admit = Callable[[Identity], Awaitable[Collection[str] | None]]
 
@@ -241,30 +235,9 @@ class Grants:
         await self.end(grant_id, reason)
         return _sign_in_again()
 
-    @asynccontextmanager
-    async def _locked(self, grant_id: str) -> AsyncIterator[None]:
-        """One worker at a time, since a provider takes a second refresh for theft.
-
-        The holder cannot be cancelled, or the provider's new token would be lost.
-        """
-        store, name = self._vault.store, f"login:lock:{grant_id}"
-        record = msgspec.json.encode({"format": FORMAT})
-        give_up_at = anyio.current_time() + LOCK_WAIT
-        while True:
-            with anyio.CancelScope(shield=True):
-                if await store.add(name, record, LOCK_LIFETIME):
-                    break
-            if anyio.current_time() >= give_up_at:
-                raise unavailable("The sign-in is being renewed.")
-            await anyio.sleep(LOCK_POLL)
-        try:
-            with anyio.move_on_after(LOCKED_WORK, shield=True) as work:
-                yield
-        finally:
-            with anyio.CancelScope(shield=True), suppress(Refusal):
-                await store.take(name)
-        if work.cancelled_caught:
-            raise unavailable("Renewing the sign-in took too long.")
+    def _locked(self, grant_id: str) -> AbstractAsyncContextManager[None]:
+        too_slow = unavailable("Renewing the sign-in took too long.")
+        return locked(self._vault.store, f"login:lock:{grant_id}", too_slow)
 
 
 def _narrowed(scopes: Collection[str], asked: Collection[str]) -> list[str]:

@@ -57,7 +57,7 @@ class Visitors:
 
     async def serve(self, name: str, request: Request) -> Response:
         """Hand a request to its page, once it is known who has sent it."""
-        handler = self._pages.handlers.get(name)
+        handler = self._pages.handlers.get(name.partition("/")[0])
         if handler is None:
             raise BadRequest("There is no such page.", 404)
         request.check_same_origin(origin_of(request.base_url))

@@ -26,6 +26,7 @@ from .discovery import (
     discover,
     is_same_issuer,
     may_see_secret,
+    server_at,
 )
 from .grants import (
     CodeFlow,
@@ -34,14 +35,12 @@ from .grants import (
     check_supports_code_flow,
     identity_at,
     refresh,
+    refuses_offline_access,
     register,
     revoke,
     with_offline_access,
 )
 from .token_file import TokenFile, default_path
-
-# How issuers that list `offline_access` refuse it to one client or person.
-_OFFLINE_REFUSALS = ("invalid_scope", "not_allowed")
 
 
 class BrowserLogin(Bearer):
@@ -110,6 +109,8 @@ class BrowserLogin(Bearer):
         self._port = port
         self._open_browser = open_browser or _open_browser
         self._timeout = timeout
+        # Whether the latest attempt to sign in has opened a window, and got no token.
+        self._has_troubled_user = False
 
     async def sign_out(self, url: str) -> bool:
         """Forget the sign-in to the server at `url`, and revoke it at its issuer.
@@ -117,7 +118,7 @@ class BrowserLogin(Bearer):
         Gives whether there was one. If the issuer refuses or is down, this raises
         `ConnectionFailed`, and the sign-in is forgotten all the same.
         """
-        server = _server_at(url)
+        server = server_at(url)
         # In turn, or a renewal could spend the refresh token that is being revoked.
         async with self._file.turn(str(server), "renewing", 2 * FETCH_SECONDS):
             stored = await self._file.load(str(server))
@@ -144,13 +145,13 @@ class BrowserLogin(Bearer):
         if self._client_id:
             if identity.client_id != self._client_id:
                 return None
-            grant = _with_secret(grant, self._secret)
+            grant = grant.with_secret(self._secret)
         grant.hide_secrets()
         return grant
 
     def _as_stored(self, grant: Grant) -> Grant:
         """The secret of a client that the user registered is theirs to keep."""
-        return _with_secret(grant, None) if self._client_id else grant
+        return grant.with_secret(None) if self._client_id else grant
 
     async def _renew(self, server: httpx.URL, grant: Grant) -> Grant | None:
         # A refresh token often works only once, and its second use ends the sign-in.
@@ -190,6 +191,7 @@ class BrowserLogin(Bearer):
     async def _sign_in(
         self, server: httpx.URL, challenge: Challenge, previous: Grant | None
     ) -> Grant:
+        self._has_troubled_user = False
         protection = await discover(
             server, challenge, self._issuer, has_secret=self._secret is not None
         )
@@ -209,8 +211,7 @@ class BrowserLogin(Bearer):
             try:
                 grant = await self._code_flow(server, protection, scopes, previous)
             except RefusedByIssuer as error:
-                added = set(scopes).difference(self._scopes or ())
-                if not (OFFLINE_ACCESS in added and error.code in _OFFLINE_REFUSALS):
+                if not refuses_offline_access(error, scopes, self._scopes):
                     raise
                 scopes = tuple(one for one in scopes if one != OFFLINE_ACCESS)
                 grant = await self._code_flow(server, protection, scopes, previous)
@@ -266,6 +267,7 @@ class BrowserLogin(Bearer):
 
     async def _visit(self, flow: CodeFlow, callback: Callback) -> Grant:
         shown_to_user = anyio.Event()
+        self._has_troubled_user = True
 
         async def show() -> None:
             url = flow.authorization_url(callback.state)
@@ -286,6 +288,7 @@ class BrowserLogin(Bearer):
                 raise
             else:
                 callback.settle(None)
+                self._has_troubled_user = False
             finally:
                 with anyio.move_on_after(1):  # Let the function finish tidily.
                     await shown_to_user.wait()
@@ -314,7 +317,7 @@ class StoredLogin(BrowserLogin):
     """For the other commands: uses and renews that sign-in, and opens no browser."""
 
     async def exists(self, url: str) -> bool:
-        return await self._load(_server_at(url)) is not None
+        return await self._load(server_at(url)) is not None
 
     async def _sign_in(
         self, server: httpx.URL, challenge: Challenge, previous: Grant | None
@@ -324,15 +327,6 @@ class StoredLogin(BrowserLogin):
             problem = "lacks a scope"
             flags = " --scope " + shlex.quote(" ".join(challenge.scopes))
         raise SignInFailed(f"The sign-in {problem}. Run: arbormcp login URL{flags}")
-
-
-def _server_at(url: str) -> httpx.URL:
-    """The URL as the transport names it to an `auth=`, and as the token file does."""
-    return httpx.URL(url.strip()).copy_with(userinfo=b"", fragment=None)
-
-
-def _with_secret(grant: Grant, secret: str | None) -> Grant:
-    return replace(grant, identity=replace(grant.identity, client_secret=secret))
 
 
 def _open_browser(url: str) -> None:

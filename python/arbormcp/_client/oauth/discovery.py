@@ -56,6 +56,11 @@ class _Resource(Struct):
     scopes_supported: list[str] | None = None
 
 
+def server_at(url: str) -> httpx.URL:
+    """The URL as the transport names it to an `auth=`, and as the token file does."""
+    return httpx.URL(url.strip()).copy_with(userinfo=b"", fragment=None)
+
+
 def challenge_of(response: httpx.Response) -> Challenge:
     fields = {}
     is_bearer = False

@@ -32,6 +32,7 @@ from arbormcp._wire.errors import missing_extra
 from .discovery import (
     FETCH_SECONDS,
     Protection,
+    RefusedByIssuer,
     check_url,
     explained,
     issuer_metadata,
@@ -44,6 +45,9 @@ T = TypeVar("T")
 # A token is renewed this long before its end, or at half of its life if that is later.
 EARLY_SECONDS = 30.0
 CLIENT_ASSERTION_SECONDS = 60
+
+# How issuers that list `offline_access` refuse it to one client or person.
+_OFFLINE_REFUSALS = ("invalid_scope", "not_allowed")
 
 
 class Grant(Struct, frozen=True, omit_defaults=True):
@@ -83,6 +87,10 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     @property
     def granted_scopes(self) -> tuple[str, ...]:
         return self.scopes if self.granted is None else self.granted
+
+    def with_secret(self, secret: str | None) -> Self:
+        """The same, with another secret for its client."""
+        return replace(self, identity=replace(self.identity, client_secret=secret))
 
     def hide_secrets(self) -> None:
         values = (self.access_token, self.refresh_token, self.identity.client_secret)
@@ -218,6 +226,14 @@ def with_offline_access(
     if others and OFFLINE_ACCESS in (issuer.scopes_supported or ()):
         return (*others, OFFLINE_ACCESS)
     return scopes
+
+
+def refuses_offline_access(
+    error: RefusedByIssuer, asked: Sequence[str], chosen: Sequence[str] | None
+) -> bool:
+    """Whether to ask again without that scope, which the user had not `chosen`."""
+    added = set(asked).difference(chosen or ())
+    return OFFLINE_ACCESS in added and error.code in _OFFLINE_REFUSALS
 
 
 def identity_at(

@@ -1,6 +1,6 @@
 """All that an extension may use of the engine."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import anyio
@@ -29,6 +29,8 @@ class ServerRun(Protocol):
     registry: Registry
     catalog: Catalog
     store: Store
+    keys: Sequence[str]
+    """The state keys. The first signs and encrypts."""
     sessions: Sessions
     subscriptions: Subscriptions
     in_flight: InFlight

@@ -80,6 +80,10 @@ class RequestAuthenticator:
         table = _key_table([*self._api_keys, *keys])
         return lambda: setattr(self, "_keys", table)
 
+    @property
+    def has_login(self) -> bool:
+        return self._login is not None
+
     def check_start(self, *, has_state_key: bool, lacks_store: bool) -> None:
         """Raise `StartupError` if an authenticator needs what the server lacks."""
         if self._login is not None:
