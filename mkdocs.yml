@@ -42,11 +42,13 @@ nav:
       - Move a server: recipes/moving.md
       - A gateway: recipes/gateway.md
       - Sign people in: recipes/sign-in.md
+      - A long job: recipes/long-job.md
       - pytest fixtures: recipes/pytest.md
       - A container behind a proxy: recipes/proxy.md
   - Write a server:
       - Tools, resources and prompts: tools.md
       - Questions and progress: questions.md
+      - Long jobs and writes that happen once: tasks.md
       - Dependencies: dependencies.md
       - Lifespans, classes and plugins: plugins.md
       - Choosing and guarding tools: selection.md

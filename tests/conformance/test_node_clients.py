@@ -1,4 +1,4 @@
-"""The same tool, with both official TypeScript clients."""
+"""The same tools, with both official TypeScript clients."""
 
 import json
 import sys
@@ -7,6 +7,23 @@ import pytest
 
 from tests.conformance.test_python_client import ASKED, RESULTS, SERVER
 from tests.support import KEY, serving_http
+
+LONG_CALL = """
+import sys
+import anyio
+from arbormcp import Server
+
+server = Server("long")
+
+@server.tool(task=True)
+async def build(seconds: float) -> dict[str, int]:
+    with open(sys.argv[1], "a") as runs:
+        runs.write("ran")
+    await anyio.sleep(seconds)
+    return {"rows": 7}
+
+server.run()
+"""
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -29,3 +46,12 @@ def test_confirm_before_delete(node, backend, transport, mode, version):
         "results": RESULTS,
         "errors": [],
     }
+
+
+@pytest.mark.parametrize("mode", ["v1", "legacy", "auto"])
+def test_work_that_outlasts_the_time_out_finishes_once(node, tmp_path, mode):
+    runs = tmp_path / "runs"
+    server = sys.executable, "-c", LONG_CALL, runs
+    output = node("long_call_client.mjs", mode, *server, env={"MCP_TASK_WAIT": "0.3"})
+    assert json.loads(output) == {"result": {"rows": 7}, "waited": True}
+    assert runs.read_text() == "ran"

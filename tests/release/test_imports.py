@@ -19,6 +19,7 @@ if __name__ == "__main__":
     server.run()
 """
 OURS = """
+    _tasks.hand_over _tasks.record
     _auth.introspection _auth.login _auth.oauth _config _contract
     _cli.ported _client _core.engine.blocking _observe
     _extensions.listers _declare.truncation _declare.http_routes _declare.app_links
