@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import anyio
 from msgspec import Meta
 
-from arbormcp import Context, Declined, Remote, Server
+from arbormcp import Context, Declined, Remote, Server, ToolError
 
 server = Server("Desk", "1.0.0")
 
@@ -63,6 +63,8 @@ async def ask(ctx: Context, form: dict[str, Any]) -> dict:
 
 @server.tool
 async def erase(name: str, ctx: Context) -> str:
+    if json.dumps(["erase", name]) in Path(os.environ["DESK_LEDGER"]).read_text():
+        raise ToolError("There is no such thing.")
     await ctx.elicit(f"Erase {name}?", key="sure")
     note("erase", name)
     return "Erased."
@@ -89,6 +91,13 @@ async def together(ctx: Context) -> dict:
         group.start_soon(name)
         group.start_soon(visit)
     return answers
+
+
+@server.tool
+async def pay(ctx: Context) -> str:
+    """One question after another, which need different capabilities."""
+    await ctx.elicit_url("Pay here.", "http://127.0.0.1/pay")
+    return "Paid by " + await ctx.elicit("Your name?", str, key="name")
 
 
 @server.prompt

@@ -129,7 +129,11 @@ class Person(Browser):
     def __init__(self, name, base, provider):
         super().__init__()
         self._name, self._base, self._provider = name, base, provider
+
+    def __enter__(self):
+        super().__enter__()
         self.token = self._sign_in()
+        return self
 
     def open(self, link):
         self._provider.person = {"sub": self._name}
@@ -140,10 +144,10 @@ class Person(Browser):
         headers["accept"] = "application/json"
         return self.post(f"{at or self._base}/mcp", json=message, headers=headers)
 
-    def call(self, name, /, at=None, **arguments):
+    def call(self, name, at=None, /, **arguments):
         return self.send_message(call(name, arguments), at).json()["result"]
 
-    def collect(self, name, /, at=None, **arguments):
+    def collect(self, name, at=None, /, **arguments):
         return until_finished(lambda: self.call(name, at, **arguments))
 
     def _sign_in(self):
@@ -174,7 +178,7 @@ def under_login(desktop, provider, ports, public_port=None, **env):
         "MCP_LOGIN_CLIENT_ID": CLIENT_ID,
         "MCP_LOGIN_CLIENT_SECRET": CLIENT_SECRET,
         "MCP_LOGIN_RESOURCE": f"http://127.0.0.1:{public_port or ports[0]}/mcp",
-        "MCP_LOGIN_ALLOW": "*",
+        "MCP_LOGIN_ALLOW": "sub=ada, sub=bob",
         "MCP_STATE_KEY": STATE_KEY,
         "MCP_TASK_WAIT": 0.3,
         **desktop.env,

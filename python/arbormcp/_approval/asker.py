@@ -27,15 +27,8 @@ from .page import QuestionPage
 # For each caller, in each worker. A model in a loop must not bury the user in tabs.
 MAX_OPEN_PAGES = 20
 
-_CALL_AGAIN = "call it again with the same arguments, to get its result."
-_IN_THE_BROWSER = (
-    "{name} is waiting for the user, who has been asked on a page in their browser. "
-    f"Tell them to answer there. Then {_CALL_AGAIN}"
-)
-_AT_THE_LINK = (
-    "{name} is waiting for the user. Give them this link, where they sign in and "
-    f"answer. Only they can.\n\n{{link}}\n\nThen {_CALL_AGAIN}"
-)
+_IN_THE_BROWSER = "The user has been asked on a page that opened in their browser."
+_AT_THE_LINK = "Give the user this link, where they sign in and answer:\n\n{}\n"
 
 
 class PageAsker:
@@ -66,19 +59,29 @@ class PageAsker:
                 stack.enter_context(
                     _in_browser(page, browsers, call.timer.loop, give_up)
                 )
+                for_model = _IN_THE_BROWSER
             else:
                 link_to = self.links.link_to(page, call.peer.principal)
-                await stack.enter_async_context(link_to)
+                link = await stack.enter_async_context(link_to)
+                for_model = _AT_THE_LINK.format(link)
+            if call.background is not None:
+                await stack.enter_async_context(
+                    call.background.waiting_for_user(for_model, at_once=not browsers)
+                )
             with anyio.move_on_after(timeout):
-                await self._wait(ended, give_up)
+                await self._wait(call, ended, give_up)
             page.is_open = False
         if page.answer is None:
             raise ToolError(f"{call.name} went no further: the user {cause}.")
         return page.answer
 
-    async def _wait(self, ended: anyio.Event, give_up: Callable[[str], None]) -> None:
+    async def _wait(
+        self, call: Call, ended: anyio.Event, give_up: Callable[[str], None]
+    ) -> None:
         async def watch_for_shutdown() -> None:
             await self._run.stopping.wait()
+            if call.background is not None and call.background.is_durable:
+                return  # It is handed back, and asks again in its next run.
             give_up("had not answered when the server shut down")
 
         async with anyio.create_task_group() as group:

@@ -9,6 +9,7 @@ All are one stored record of a call and its outcome. `record.py` has its state t
     durable.py    hands durable tasks back, and takes over those that nobody runs
     joining.py    finds the task that an earlier call with the same arguments began
     waiting.py    holds a request open for a task, and hands it over in time
+    adoption.py   makes a task of a call that is running already
     hand_over.py  the tools `wait_for_task` and `cancel_task`
     default_store.py  the file that keeps `durable=` and `once=` when no store is set
 """

@@ -43,6 +43,7 @@ def job_for(call: Call) -> Job:
         arguments=call.params.arguments,
         principal=principal,
         remote=call.peer.remote,
+        on_desktop=call.peer.on_desktop,
         capabilities=call.meta.capabilities,
         answers=call.open_questions().answers,
     )
@@ -57,6 +58,7 @@ def request_for(record: Record, services: Services) -> Call:
     assert job is not None
     peer = Peer()
     peer.principal, peer.remote, peer.streams = job.principal, job.remote, True
+    peer.on_desktop = job.on_desktop
     params: dict[str, object] = {"name": record.tool, "arguments": job.arguments}
     if revision.stateless:
         params["_meta"] = {

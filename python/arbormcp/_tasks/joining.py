@@ -38,7 +38,8 @@ def key_of(call: Call, tool: Tool) -> str:
     arguments = canonical_arguments(call.params.arguments) or {}
     if isinstance(arguments, str):  # Repair has taken it for an object.
         arguments = canonical_arguments(arguments.strip().encode() or b"{}") or {}
-    for name in call.services.options.ignored_arguments & arguments.keys():
+    names = arguments if isinstance(arguments, dict) else ()
+    for name in call.services.options.ignored_arguments.intersection(names):
         if name not in tool.arguments.schema.get("properties", ()):
             del arguments[name]
     kind = "once" if tool.once else "call"

@@ -61,6 +61,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     arguments: Raw
     principal: Principal | None = None
     remote: bool = False
+    on_desktop: bool = False
     capabilities: Capabilities | None = None  # Of a stateless request.
     features: frozenset[Feature] = frozenset()  # Of a session.
     answers: dict[str, Any] = {}

@@ -30,6 +30,7 @@ ANSWER_TTL = 60.0
 UNWINDING_POLL = 0.01
 
 Broadcast = Callable[..., Awaitable[None]]
+Outcome = Callable[[], Awaitable[bytes | None]]  # Waits for a call's reply.
 
 log = get_logger("arbormcp.tasks")
 
@@ -96,6 +97,11 @@ class Runner:
         self.store.check_room()  # Now, and not when there is a result to lose.
         return await self._launch(task, partial(self._record_new, task))
 
+    def follow(self, task: Task, outcome: Outcome) -> None:
+        """As `start`, for a task whose call is running. `outcome` gives its reply."""
+        self._enter(task)
+        self.run.spawn(self._live_out, task, None, outcome)
+
     async def _record_new(self, task: Task) -> bool:
         """In this order, whatever finds the task finds all that it needs."""
         record = task.record
@@ -136,13 +142,18 @@ class Runner:
     # Running.
 
     async def _live_out(
-        self, task: Task, claimed: Callable[[], Awaitable[bool]] | None
+        self,
+        task: Task,
+        claimed: Callable[[], Awaitable[bool]] | None,
+        outcome: Outcome | None = None,
     ) -> None:
         record = task.record
         try:
             try:
                 if claimed is None or await claimed():
-                    await self._serve(task)
+                    await self._serve(
+                        task, outcome or partial(self.run.respond, task.call)
+                    )
                 elif record.was_resumed:
                     # Its write may have been made, so it is undone by a fenced one.
                     task.is_handed_back = True
@@ -161,10 +172,10 @@ class Runner:
         finally:
             self.run.in_flight.release(task.call)
 
-    async def _serve(self, task: Task) -> None:
+    async def _serve(self, task: Task, outcome: Outcome) -> None:
         record, call, reply = task.record, task.call, None
         with anyio.move_on_after(record.created + record.ttl - time.time()):
-            reply = await self.run.respond(call)
+            reply = await outcome()
         is_cut_short = task.is_stopped_for_now or call.final_error is not None
         if task.is_durable and is_cut_short and not call.has_begun_commit:
             # Two runs should not overlap, and its cleanup may save a checkpoint.

@@ -66,6 +66,7 @@ class Task(Peer):
     def __init__(self, request: Call, record: Record, saver: Saver) -> None:
         peer = request.peer
         self.principal, self.remote = peer.principal, peer.remote
+        self.on_desktop = peer.on_desktop
         self.session, self.presumed = peer.session, peer.presumed
         self.streams, self.overrides = peer.streams, peer.overrides
         self.record = record

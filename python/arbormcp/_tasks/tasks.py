@@ -104,6 +104,20 @@ class Tasks(Extension):
         wait_tool = self.wait_tool() if self.wait_tool else None
         return await start_or_join(await self._runner_for(tool), call, tool, wait_tool)
 
+    def adopt(self, call: Call) -> None:
+        from .adoption import adopt
+
+        assert isinstance(call.definition, Tool)
+        adopt(self._main_runner(), call, call.definition)
+
+    async def join(self, call: Call) -> None:
+        from .waiting import join
+
+        tool = call.definition
+        assert isinstance(tool, Tool)
+        if not (tool.task or tool.durable or tool.once):  # Those join in `start`.
+            await join(self._main_runner(), call, tool)
+
     def _main_runner(self) -> "Runner":
         if self._runner is None:
             from .runner import Runner

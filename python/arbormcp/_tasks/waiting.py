@@ -87,6 +87,17 @@ async def start_or_join(
         call.questions = task.call.questions
 
 
+async def join(runner: Runner, call: Call, tool: Tool) -> None:
+    """Raise `InterimResult` if the same call was handed over, and is uncollected."""
+    try:
+        key = key_of(call, tool)
+    except RPCError:  # Its arguments are malformed, which the tool will say.
+        return
+    wait = Wait(runner, call, None)
+    if record := await wait.resumed() or await _earlier(runner, key, tool):
+        raise InterimResult(await wait.result(record))
+
+
 async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
     """The task that this call joins, if there is one."""
     pointer = await runner.keys.read(key)
@@ -157,9 +168,15 @@ class Wait:
                 self._hold(None)
         return None if self._own is None else await self.result(task.record)
 
+    async def result_of_own(self, task: Task) -> Result:
+        """Wait for the task that this request's own call has become."""
+        self._hold(task)
+        self._own = task
+        return await self.result(task.record)
+
     async def result(self, record: Record) -> Result:
         """The task's own result, or the one that hands it over."""
-        self._known_notice = record.notice
+        self._known_notice = "" if self._own else record.notice
         pause = FIRST_POLL
         try:
             while True:

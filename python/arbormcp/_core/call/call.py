@@ -139,6 +139,9 @@ class FallbackAsker(Asker, Protocol):
     def offers(self, call: "Call", feature: Feature) -> bool:
         """Whether it can ask this call's user in that way."""
 
+    async def rejoin(self, call: "Call") -> None:
+        """`Detacher.join`, if this call of one of the `asking_tools` may be a retry."""
+
 
 class Detacher(Protocol):
     """Lets a call go on after its request has been answered."""
@@ -158,6 +161,12 @@ class Detacher(Protocol):
         The handler runs again, in a new call. For a client that cannot follow a task
         this waits, for the handler's own result or until it is time to hand over.
         """
+
+    def adopt(self, call: "Call") -> None:
+        """Detach a call as it runs. Its request waits, and may be handed over."""
+
+    async def join(self, call: "Call") -> None:
+        """Raise InterimResult if the same call was adopted, and awaits collection."""
 
 
 class Background(Protocol):
@@ -250,6 +259,7 @@ class Services:
     admit: Callable[["Call"], None]  # Counts a call as in flight, or refuses it.
     detacher: Detacher | None = None
     fallback_asker: FallbackAsker | None = None
+    asking_tools: set[str] = field(default_factory=set)  # Those that it has asked for.
     pages: SignedInPages = field(default_factory=SignedInPages)
     observer: Observer = field(default_factory=Observer)
     # With telemetry: writes the current span into the `_meta` of an outgoing request.
@@ -398,8 +408,9 @@ class Call:
             await services.fallback_asker.ask(self, self.params)
             if not questions.open:
                 return
-        if self.asker is not None:
-            await self.asker.ask(self, self.params)
+        # The original may have been detached since a stand-in was made.
+        if asker := (self.stands_in_for or self).asker:
+            await asker.ask(self, self.params)
         elif self.revision.stateless:
             await services.stateless_asker.ask(self, self.params)
         else:

@@ -4,6 +4,7 @@ The answer does not wait for the task: a call that is stopped is answered on tim
 however long its handler takes to unwind.
 """
 
+import copy
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -146,6 +147,26 @@ class InFlight:
         self.calls.add(call)
         self._admitted += 1
         self._held += len(call.body)
+
+    def part_from_request(self, call: Call) -> Call:
+        """A copy of a running call, which takes over its request. `run` must run it.
+
+        The copy has the call's room, and gets any cancellation that names the request.
+        The call itself needs another peer, and then `redirect`.
+        """
+        request = copy.copy(call)
+        request.audit_id, request.questions = call.audit_id, None
+        request.task, request.holds, request.pauses = None, 1, 0
+        request.deadline, call.admitted = math.inf, False
+        self.calls.add(request)
+        if self._by_id.get((call.peer.key, call.id)) is call:
+            self._by_id[call.peer.key, call.id] = request
+        return request
+
+    def redirect(self, call: Call, deliver: Deliver) -> None:
+        """Have a running call's answer delivered elsewhere."""
+        self.begin(call, deliver)
+        call.holds -= 1  # Its task had a hold already.
 
     def reserve(self, size: int) -> Callable[[], None]:
         """Take the room of a call of `size` bytes, for work that has no `Call`.

@@ -61,6 +61,8 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
         if params.resumes:
             assert isinstance(params, Resumable)
             await services.stateless_asker.resume(call, params)
+        if definition.name in services.asking_tools and services.fallback_asker:
+            await services.fallback_asker.rejoin(call)
     timeout = definition.timeout
     if timeout is None:
         background = call.background

@@ -1,0 +1,180 @@
+"""The approval page under `Login`: a link that only the caller can open."""
+
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from arbormcp import Client, Remote
+from tests.approval.rig import (
+    BOOKING,
+    Person,
+    link_in,
+    text_in,
+    under_login,
+    visible,
+)
+from tests.support import call, free_port, request, wait_until
+from tests.support.fleet import TASKS
+
+REFUND = {"order": "A-17"}
+
+
+@pytest.fixture
+def start(desktop, provider):
+    """Starts workers, the first at the public address, and signs Ada in."""
+    with ExitStack() as stack:
+
+        def start(count=1, **env):
+            ports = [free_port() for _ in range(count)]
+            webs = stack.enter_context(under_login(desktop, provider, ports, **env))
+            bases = [f"http://127.0.0.1:{port}" for port in ports]
+            ada = stack.enter_context(Person("ada", bases[0], provider))
+            return SimpleNamespace(webs=webs, bases=bases, ada=ada)
+
+        yield start
+
+
+def test_only_the_caller_can_answer_and_only_once(
+    start, desktop, provider, browser, backend
+):
+    site = start(MCP_BACKEND=backend)
+    ada = site.ada
+    link = link_in(ada.call("refund", **REFUND))
+    assert link_in(ada.call("refund", **REFUND)) == link
+
+    # All that the model has: the link, and perhaps even the client's token.
+    token = {"authorization": f"Bearer {ada.token}"}
+    assert "A-17" not in browser.get(link, headers=token).text
+    assert browser.press("approve", link, **token).status_code == 400
+    with Person("bob", site.bases[0], provider) as bob:
+        page = bob.open(link)
+        assert page.status_code == 403 and "A-17" not in page.text
+        assert bob.press("approve", link).status_code == 403
+        assert link_in(bob.call("refund", **REFUND)) != link
+
+        page = ada.open(link)
+        assert 'order"A-17"' in visible(page)
+        assert page.headers["x-frame-options"] == "DENY"
+        assert ada.press("approve", link, origin="http://127.0.0.1:1").is_error
+        assert desktop.done() == []
+        assert "Approved" in ada.press("approve", link).text
+        assert ada.press("approve", link).status_code == 410
+
+        assert link_in(bob.call("refund", **REFUND))
+    assert link_in(ada.call("refund", **REFUND, amount=500)) != link
+    assert text_in(ada.collect("refund", **REFUND)) == "Refunded A-17."
+    assert link_in(ada.call("refund", **REFUND)) != link
+    assert ada.press("approve", link).status_code == 410
+    assert desktop.done() == [["refund", "A-17", 5]]
+    assert desktop.opened() == []
+
+
+@pytest.mark.parametrize("wait", ["600", "inf"])
+def test_the_link_comes_at_once(start, wait):
+    ada = start(MCP_TASK_WAIT=wait).ada
+    for name, arguments in ("refund", REFUND), ("rebuild", {}):
+        link = link_in(ada.call(name, **arguments))
+        ada.open(link)
+        ada.press("deny", link)
+        assert text_in(ada.collect(name, **arguments)) == "The user declined."
+
+
+def test_an_expired_page_is_refused(start, desktop):
+    ada = start(MCP_ANSWER_TIMEOUT=0.5).ada
+    link = link_in(ada.call("refund", **REFUND))
+    assert "MCP_ANSWER_TIMEOUT" in text_in(ada.collect("refund", **REFUND))
+    assert ada.open(link).status_code == 410
+    assert ada.press("approve", link).status_code == 410
+    assert desktop.done() == []
+
+
+def test_any_worker_serves_the_page_and_the_result(start, desktop, redis):
+    site = start(2, MCP_STORE_URL=redis.url)
+    ada, (first, second) = site.ada, site.bases
+    link = link_in(ada.call("book", second, hotel="Ritz"))
+    assert link.startswith(first)
+    assert link_in(ada.call("book", first, hotel="Ritz")) == link
+    assert "Book a room at Ritz?" in visible(ada.open(link))
+    page = ada.press("approve", link, BOOKING | {"name": "Zoë", "code": "x"})
+    assert page.status_code == 400 and 'value="Zoë"' in page.text
+    assert "Approved" in ada.press("approve", link, BOOKING | {"name": "Zoë"}).text
+    assert ada.press("deny", link).status_code == 410
+    assert (
+        ada.collect("book", first, hotel="Ritz")["structuredContent"]["name"] == "Zoë"
+    )
+    assert ada.open(link).status_code == 410
+
+
+@pytest.mark.parametrize(("signal", "status"), [("terminate", 410), ("kill", 503)])
+def test_nothing_is_approved_once_the_calls_worker_has_gone(
+    start, desktop, redis, signal, status
+):
+    site = start(2, MCP_STORE_URL=redis.url)
+    ada, child = site.ada, site.webs[1].child
+    link = link_in(ada.call("refund", site.bases[1], **REFUND))
+    assert ada.open(link).status_code == 200
+    getattr(child.process, signal)()
+    child.wait()
+    assert ada.press("approve", link).status_code == status
+    assert desktop.done() == []
+
+
+def test_a_task_gives_the_link_in_its_status(start, desktop):
+    ada, only_tasks = start().ada, {"extensions": TASKS["extensions"]}
+    task = ada.send_message(call("rebuild", capabilities=only_tasks)).json()["result"]
+    poll = request("tasks/get", {"taskId": task["taskId"]}, capabilities=only_tasks)
+
+    def polled(member):
+        return wait_until(lambda: ada.send_message(poll).json()["result"].get(member))
+
+    (link,) = (word for word in polled("statusMessage").split() if "://" in word)
+    ada.open(link)
+    ada.press("approve", link)
+    assert text_in(polled("result")) == "Rebuilt."
+
+
+@pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
+def test_a_mounted_servers_question_gets_a_link(start, desktop, revision):
+    ada = start(DESK_BEHIND_GATEWAY=revision).ada
+    link = link_in(ada.call("erase", name="all"))
+    assert "Erase all?" in visible(ada.open(link))
+    ada.press("approve", link)
+    assert text_in(ada.collect("erase", name="all")) == "Erased."
+    assert desktop.done() == [["erase", "all"]]
+    assert desktop.opened() == []
+
+
+@pytest.mark.anyio
+async def test_our_client_shows_the_link(start):
+    site = start()
+    async with Client(Remote(site.webs[0].url, auth=site.ada.token)) as client:
+        result = await client.call_tool("refund", REFUND)
+    assert result.is_error and f"{site.bases[0]}/" in result.text
+
+
+def test_a_worker_that_starts_later_gives_the_result(desktop, provider, redis):
+    ports = free_port(), free_port()
+    first, second = (f"http://127.0.0.1:{port}" for port in ports)
+    store = {"MCP_STORE_URL": redis.url}
+    with (
+        under_login(desktop, provider, ports[:1], **store),
+        Person("ada", first, provider) as ada,
+    ):
+        link = link_in(ada.call("erase", name="all"))
+        ada.open(link)
+        ada.press("approve", link)
+        wait_until(desktop.done)
+        with under_login(desktop, provider, ports[1:], ports[0], **store):
+            assert text_in(ada.collect("erase", second, name="all")) == "Erased."
+
+
+def test_those_who_get_no_link_are_refused(start):
+    site = start()
+    with_key = site.webs[0].ask(call("refund", REFUND)).json()["result"]
+    assert "cannot be asked" in text_in(with_key)
+    prompt = request("prompts/get", {"name": "letter", "arguments": {"to": "Bo"}})
+    assert site.ada.send_message(prompt).json()["error"]["code"] == -32021
+
+    ada = start(MCP_APPROVAL_PAGE="false").ada
+    assert "cannot be asked" in text_in(ada.call("refund", **REFUND))
