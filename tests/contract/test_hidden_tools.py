@@ -49,3 +49,22 @@ def test_their_breaks_are_found():
         "tool 'both': hosts no longer let the model call it"
     ]
     assert breaks(shop(visibility=["app"]), shop()) == []
+
+
+def test_a_rename_is_compatible_while_the_alias_stays():
+    def named(name, number=float, **options):
+        server = Server("shop")
+
+        @server.tool(name=name, **options)
+        def tool(invoice: number) -> str: ...
+
+        return contract_from_inside(server, 30)
+
+    before, renamed = named("find"), named("search", aliases=["find"])
+    assert [verdict for verdict, _ in changes(before, renamed)] == ["ok"]
+    assert breaks(before, named("search", int, aliases=["find"])) == [
+        "tool 'find': the argument 'invoice' can no longer be a fraction"
+    ]
+    assert breaks(renamed, named("search")) == [
+        "tool 'search': its alias 'find' was removed"
+    ]

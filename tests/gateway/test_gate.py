@@ -169,7 +169,7 @@ async def test_a_remote_runs_in_one_server_at_a_time():
         (scripted(), {"namespace": "a b"}, "letters, digits"),
         (scripted(), {"include": [1]}, "include= takes"),
         (scripted(), {"scopes": ['a"b']}, "printable ASCII"),
-        (Server("child"), {"scopes": ["a"]}, "go with a Remote"),
+        (Server("child"), {"contract": "a.json"}, "goes with a Remote"),
     ],
     ids=["url", "namespace", "include", "scopes", "server"],
 )

@@ -85,7 +85,6 @@ async def test_a_child_takes_no_parts_while_its_parent_runs():
     changes = (
         lambda: child.add(Stock),
         lambda: child.use(Plugin()),
-        lambda: child.mount(Server("grandchild")),
     )
     async with parent_of(child).running():
         for change in changes:

@@ -19,6 +19,7 @@ _HANDLERS = {
     "list": ("client_commands", "list_server"),
     "login": ("sign_in", "log_in"),
     "logout": ("sign_in", "log_out"),
+    "status": ("status", "main"),
     "check": ("check", "main"),
     "config": ("config", "main"),
     "new": ("new", "main"),

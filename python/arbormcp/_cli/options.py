@@ -74,6 +74,11 @@ _COMMANDS = {
     "logout": _Command(
         "Forget and revoke that sign-in", ["url"], ["https://mcp.example.com/mcp"]
     ),
+    "status": _Command(
+        "Show the servers behind a running gateway",
+        ["url"],
+        ["https://mcp.example.com/mcp", "http://127.0.0.1:8000 --json"],
+    ),
     "check": _Command(
         "Check definitions, settings and a saved contract",
         ["target"],
@@ -110,7 +115,7 @@ OPENAPI_FLAGS = {
 # Flags are named after their variables, but for these.
 _FLAG_NAMES = {"MCP_HTTP_HOST": "--host"}
 _CLIENTS = ("call", "read", "prompt", "list")
-_WITHOUT_TARGET = ("new", "login", "logout")
+_WITHOUT_TARGET = ("new", "login", "logout", "status")
 _WITH_ARGUMENTS = ("call", "prompt")
 _NAMED_VALUE = re.compile(r"[^-=][^=]*=")
 
@@ -238,6 +243,8 @@ def _command_parser(name: str) -> _Parser:
         _add_check_flags(parser)
     elif name == "config":
         _add_config_flags(parser)
+    elif name == "status":
+        _add_status_flags(parser)
     elif name == "login":
         _add_login_flags(parser)
     elif name == "new":
@@ -306,6 +313,18 @@ def _add_client_flags(parser: ArgumentParser) -> None:
         "--json", action="store_true", help="print the server's answer as JSON"
     )
     _add_connection_flags(parser)
+
+
+def _add_status_flags(parser: ArgumentParser) -> None:
+    parser.set_defaults(failure_status=3)  # 1 means that a mounted server is down.
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=30,
+        metavar="SECONDS",
+        help="longest wait for the server (30)",
+    )
 
 
 def _add_login_flags(parser: ArgumentParser) -> None:

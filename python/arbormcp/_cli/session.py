@@ -131,7 +131,9 @@ async def _converse(
     transport = None
     command = None if auth else command_line(options)
     if command is None:
-        remote = remote_at(options.target, auth or await _credentials(options.target))
+        remote = remote_at(
+            options.target, auth or await credentials_for(options.target)
+        )
     else:
         revision = None
         if not is_foreign(options):
@@ -167,7 +169,7 @@ def remote_at(url: str, auth: "Auth") -> Remote:
         raise UsageError("Write the URL like https://mcp.example.com/mcp.") from None
 
 
-async def _credentials(target: str) -> "Auth":
+async def credentials_for(target: str) -> "Auth":
     """`MCP_CLIENT_KEY`, or else the sign-in of `arbormcp login`, or else `MCP_API_KEY`.
 
     The last is the key of the user's own server, so only loopback gets it.

@@ -76,6 +76,7 @@ class MountedToolOptions(TypedDict, total=False):
     timeout: float
     max_tokens: int
     task: bool | Literal["required"]
+    once: bool | float
     arguments: Mapping[str, Any]
 
 

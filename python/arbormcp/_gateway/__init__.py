@@ -5,6 +5,9 @@
 each principal. The entries of the server's lists become ordinary definitions, so the
 core's gate applies scopes, middleware, confirmation and budgets as for any tool.
 
+`mounted_servers` keeps the `Upstream`s in step with the mounts, which may change while
+the server runs. `contracts` holds a server to its saved contract.
+
 The path of one `tools/call`:
 
 1. The core finds the `Tool`, which `definitions` built and `publishing` put in the

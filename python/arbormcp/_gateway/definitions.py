@@ -40,6 +40,7 @@ from arbormcp._wire.params import TASK_META
 from arbormcp._wire.revisions import Revision
 
 from .forwarding import Forwarder
+from .mounts import Mount
 from .payloads import RemoteArguments, RemoteOutput
 
 MAX_NAME_LENGTH = 256  # Of a tool: twice what the protocol advises.
@@ -93,8 +94,11 @@ class Builder:
 
     def __init__(self, forwarder: Forwarder) -> None:
         self._forwarder = forwarder
-        self._mount = forwarder.upstream.mount
-        self._longest_prefix = max(map(len, forwarder.upstream.prefixes))
+        self._upstream = forwarder.upstream
+
+    @property
+    def _mount(self) -> Mount:
+        return self._upstream.mount
 
     def build(self, kind: Kind, entry: Json) -> Definition:
         """Raises `DefinitionError` for an entry that cannot be served."""
@@ -141,10 +145,8 @@ class Builder:
         output = info.output_schema
         if output is not None and output.get("type") == "object":
             output = _object_schema(output)
-        common = self._common(info, "")
-        common["name"] = self._tool_name(info.name)
-        return Tool(
-            **common,
+        tool = Tool(
+            **self._common(info, ""),
             function=self._handler(self._forwarder.call_tool, info.name),
             arguments=RemoteArguments(schema, "Its schema"),
             output=RemoteOutput(output),
@@ -152,10 +154,13 @@ class Builder:
             # We wait for it as long as it takes, so our own client must not have to.
             task=(info.meta or {}).get(TASK_META) == "long",
         )
+        tool = self._mount.policy.with_options(tool)
+        aliases = tuple(map(self._tool_name, tool.aliases))
+        return replace(tool, name=self._tool_name(tool.name), aliases=aliases)
 
     def _tool_name(self, name: str) -> str:
         """A namespace must not make a name longer than hosts accept."""
-        prefix, longest = self._mount.prefix, self._longest_prefix
+        prefix, longest = self._mount.prefix, max(map(len, self._upstream.prefixes))
         if not longest or longest + len(name) <= MAX_TOOL_NAME:
             return prefix + name
         return prefix + with_hash(name, name, MAX_TOOL_NAME - longest)

@@ -113,10 +113,11 @@ class Forwarder:
         call = _current()
         tool = cast(Tool, call.definition)
         for key in call.services.options.ignored_arguments:
-            if key not in tool.arguments.schema.get("properties", ()):
+            is_fixed = key in getattr(tool.arguments, "fixed", ())
+            if not (is_fixed or key in tool.arguments.schema.get("properties", ())):
                 arguments.pop(key, None)
         params = {"name": name, "arguments": payloads.encode_arguments(arguments)}
-        reply = await self._forward(call, params, self._tool_reply)
+        reply = await self._forward(call, params, self._tool_reply, arguments)
         return reply.for_middleware() if _has_middleware(call, tool) else reply
 
     async def get_prompt(self, name: str, /, **arguments: Any) -> WireResult:
@@ -177,13 +178,17 @@ class Forwarder:
         )
 
     async def _forward(
-        self, call: Call, params: Json, read: Callable[[Call, Members], T]
+        self,
+        call: Call,
+        params: Json,
+        read: Callable[[Call, Members], T],
+        arguments: Json | None = None,
     ) -> T:
         meta = _meta_of(call)
         if meta:
             params["_meta"] = meta
         try:
-            return read(call, await Relay(self, call, params).result())
+            return read(call, await Relay(self, call, params, arguments).result())
         except (ConnectionFailed, TimedOut) as error:
             raise self.upstream.failure(error) from None
         except Refusal:
@@ -233,12 +238,15 @@ class Relay:
     # Why a question of a session's server could not be put to the caller.
     _unasked: RPCError | None = None
 
-    def __init__(self, forwarder: Forwarder, call: Call, params: Json) -> None:
+    def __init__(
+        self, forwarder: Forwarder, call: Call, params: Json, arguments: Json | None
+    ) -> None:
         self._upstream = forwarder.upstream
         self._credentials = forwarder.credentials
         self._facilities = forwarder.facilities
         self._call = call
         self._params = params
+        self._arguments = arguments  # If it calls a tool.
 
     async def result(self) -> Members:
         """Raises `RerunHandler`, `ConnectionFailed`, `RPCError` or `ToolError`."""
@@ -251,6 +259,8 @@ class Relay:
         if "visits" in bookmark:
             questions.check_visits(bookmark, answers)
             bookmark, answers = {}, {}
+        if self._credentials is None and self._upstream.handshake is None:
+            self._credentials = await self._upstream.prepare_for(call)
         try:
             pooled = self._pooled = self._upstream.acquire(
                 call, self._credentials, quota
@@ -281,12 +291,19 @@ class Relay:
             pooled.release()
 
     async def _wait_for_task(self, params: Json) -> Members:
-        self._params = params
+        self._params, self._arguments = params, None
         return await self._begin({})
 
     async def _begin(self, answers: Json) -> Members:
         while True:
             connection = await self._pooled.ready()
+            if (
+                self._upstream.mount.contract is not None
+                and self._arguments is not None
+            ):
+                # Only now, since the call may be what has started the server.
+                tool = self._params["name"]
+                self._upstream.check_contract(self._pooled, tool, self._arguments)
             try:
                 return await self._begin_on(connection, answers)
             except ConnectionFailed as error:
@@ -486,14 +503,12 @@ def _has_middleware(call: Call, tool: Tool) -> bool:
 
 
 def _meta_of(call: Call) -> Json:
-    """The caller's `_meta` without the keys of its hop, under our own span."""
+    """The caller's `_meta` without the keys of its hop."""
     meta: Json = {}
     if call.meta is not NO_META:
         for key, value in (_read_envelope(call.body).meta or {}).items():
             if not key.startswith(PREFIX) and key != "progressToken":
                 meta[key] = Raw(msgspec.json.format(value, indent=-1))
-    if call.services.inject_trace is not None:
-        call.services.inject_trace(meta)
     return meta
 
 

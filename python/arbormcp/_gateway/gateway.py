@@ -1,9 +1,7 @@
 """The mounted servers of one run: how they start and stop, and answer the core."""
 
-import re
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from contextvars import copy_context
 from typing import Any
 
@@ -21,7 +19,6 @@ from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.caller_values import NotConnected
 from arbormcp._support.patterns import Pattern
-from arbormcp._support.signing import digest
 from arbormcp._wire.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -31,13 +28,11 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
 from arbormcp._wire.messages import Json, quoted
 
-from . import list_sync
 from .definitions import forwarder_of
 from .forwarding import Facilities
 from .links import Links
 from .list_sync import KINDS
-from .mounts import Place, places
-from .publishing import RemoteDefinitions
+from .mounted_servers import MountedServers
 from .subscriptions import OtherWorkers
 from .supervision import PooledConnection
 from .suspended_calls import SuspendedCalls
@@ -61,6 +56,7 @@ class _View:
         # What kept a server's connection from being opened for this caller.
         self.failures: dict[Upstream, Exception] = {}
         self.held: list[PooledConnection] = []
+        self.upstreams: list[Upstream] = []  # One that is unmounted waits for this.
 
     def __enter__(self) -> "_View":
         return self
@@ -68,6 +64,8 @@ class _View:
     def __exit__(self, *exception: object) -> None:
         for pooled in self.held:
             pooled.release()
+        for upstream in self.upstreams:
+            upstream.viewers -= 1
 
 
 class Gateway(Extension, Source):
@@ -78,16 +76,18 @@ class Gateway(Extension, Source):
     stop_timeout = 10.0
     watches = True
 
-    _group: TaskGroup
+    _group: TaskGroup | None = None
 
     def __init__(self, run: ServerRun) -> None:
         self._run = run
         self.changed = RepeatingEvent()
         self.workers = OtherWorkers(run, self._connections)
-        self._upstreams: list[Upstream] = []
-        self._definitions: dict[Upstream, RemoteDefinitions] = {}
+        self.mounted = MountedServers(run, self)
+        self._upstreams = self.mounted.served
+        self._definitions = self.mounted.definitions
+        self._early_tasks: list[tuple[Any, ...]] = []
         self._links = Links(run.registry, self._upstreams)
-        self._facilities = Facilities(
+        self.facilities = Facilities(
             SuspendedCalls(run, self.start_soon),
             CallQuota(run.limits.max_in_flight),
             self._links.rewrite,
@@ -96,67 +96,29 @@ class Gateway(Extension, Source):
         self._waiting = 0
         self._watches = Watches(run.catalog, self.workers)
         self.sources = [self]
-        self.topics = self._facilities.suspended.topics | self.workers.topics
+        self.topics = self.facilities.suspended.topics | self.workers.topics
 
     # Its life
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Start all, and wait for the required ones. Raises `Error` if one fails."""
-        found = places(self._run.node)
-        with ExitStack() as stack:
-            for place, id in zip(found, _ids(found), strict=True):
-                stack.callback(self._remove, self._add(place, id))
+        try:
             async with background() as self._group:
                 self._context = copy_context()
                 self.start_soon(self.workers.keep)
-                started = {upstream: upstream.start() for upstream in self._upstreams}
-                for upstream, pooled in started.items():
-                    if pooled is not None and pooled.remote.required:
-                        await self._wait_for_required(upstream, pooled)
+                while self._early_tasks:
+                    self.start_soon(*self._early_tasks.pop(0))
+                if not self._run.is_serving:  # Or else a change of mounts brought it.
+                    await self.mounted.start()
                 yield
-
-    def _add(self, place: Place, id: str) -> Upstream:
-        if place.mount.is_running:
-            raise Error(
-                f"{place.mount.name!r} is running in another server. "
-                "Give each a child of its own."
-            )
-        place.mount.is_running = True
-        upstream = Upstream(place, id, self)
-        upstream.tap = self._run.services.observer.tap(upstream.name)
-        self._upstreams.append(upstream)
-        self._definitions[upstream] = RemoteDefinitions(
-            upstream, self._facilities, self._run.catalog
-        )
-        self._facilities.quota.has_several_mounts = len(self._upstreams) > 1
-        return upstream
-
-    def _remove(self, upstream: Upstream) -> None:
-        self._upstreams.remove(upstream)
-        definitions = self._definitions.pop(upstream)
-        for kind in KINDS:
-            definitions.withdraw(kind)
-        upstream.mount.is_running = False
-
-    async def _wait_for_required(
-        self, upstream: Upstream, pooled: PooledConnection
-    ) -> None:
-        lists, name = pooled.lists, upstream.name
-        with anyio.move_on_after(list_sync.START_PATIENCE):
-            await pooled.changed.until(lambda: not lists.is_starting("tool"))
-        if lists.is_starting("tool"):
-            log.info("Waiting for %s, which is required", name)
-            await pooled.changed.until(lambda: not lists.is_starting("tool"))
-        if not lists.states["tool"].was_fetched:
-            raise Error(f"{name!r} is required. {pooled.trouble}")
-        if fault := self._definitions[upstream].fault:
-            raise Error(f"The mount of {name!r}: {fault}")
-        with anyio.move_on_after(list_sync.START_PATIENCE):
-            await pooled.changed.until(lambda: not any(map(lists.is_starting, KINDS)))
+        finally:
+            self.mounted.stop()
 
     def start_soon(self, function: Callable[..., Any], *arguments: Any) -> None:
         """A task that may outlast the call that starts it, and so lacks its context."""
+        if self._group is None:  # A running server has just got its first `Remote`.
+            return self._early_tasks.append((function, *arguments))
         start: Any = self._group.start_soon
         self._context.copy().run(start, function, *arguments)
 
@@ -177,6 +139,8 @@ class Gateway(Extension, Source):
         entries: list[Json],
     ) -> None:
         key, definitions = pooled.key, self._definitions[upstream]
+        if kind == "tool" and pooled.handshake is not None:
+            definitions.note_instructions(pooled.handshake.instructions)
         if key is not None and (pooled.is_used or upstream.depends_on_caller):
             has_changed = definitions.update_own(pooled, kind, entries)
             # The listing that opened the connection may still be waiting for this.
@@ -196,16 +160,30 @@ class Gateway(Extension, Source):
     def _republish(self, upstream: Upstream, kind: Kind) -> None:
         """The later mounts are added again after this one. So neither the order of a
         listing nor the winner of a clash depends on which server was faster."""
+        if upstream not in self._upstreams:  # It is staged, or drains.
+            return
         later = self._upstreams[self._upstreams.index(upstream) :]
         for one in later:
             self._definitions[one].withdraw(kind)
         for one in later:
             self._definitions[one].serve(kind)
 
+    def on_mounts_changed(self, upstreams: set[Upstream]) -> None:
+        if not self._run.is_serving:
+            return
+        # A caller's own definitions are in no registry, which would announce them.
+        if not all(one.is_shared for one in upstreams):
+            for name in LIST_CAPABILITIES:
+                self.start_soon(self._run.subscriptions.announce, "changed", name)
+        self._watches.unplace(upstreams)
+        self.start_soon(self._watches.complete)
+        self.changed.fire()
+
     def on_close(self, upstream: Upstream, pooled: PooledConnection) -> None:
         changed = self._definitions[upstream].forget_own(pooled, KINDS)
         # With a caller's credentials, listing again would only open it again.
-        if pooled.key is not None and not upstream.depends_on_caller:
+        is_own = pooled.key is not None and not upstream.depends_on_caller
+        if pooled.key and is_own and upstream in self._upstreams:
             self._announce(pooled.key.owner, changed)
 
     def _announce_lists(self, owner: str) -> None:
@@ -221,21 +199,15 @@ class Gateway(Extension, Source):
     # Listings and lookups
 
     def is_complete(self) -> bool:
-        return all("tool" in one.common for one in self._definitions.values())
+        return not self._without_tools()
 
     def may_bring(self, pattern: Pattern) -> bool:
-        stem = re.split(r"[*?\[]", pattern.glob)[0]
-        late = [
-            one
-            for one in self._upstreams
-            if "tool" not in self._definitions[one].common
-        ]
-        prefixes = [prefix.casefold() for one in late for prefix in one.prefixes]
-        is_open_ended = stem != pattern.glob
-        return not pattern.by_tag and any(
-            stem.startswith(prefix) or (is_open_ended and prefix.startswith(stem))
-            for prefix in prefixes
-        )
+        prefixes = [prefix for one in self._without_tools() for prefix in one.prefixes]
+        return not pattern.by_tag and any(map(pattern.may_follow, prefixes))
+
+    def _without_tools(self) -> list[Upstream]:
+        lists = self._definitions
+        return [one for one in self._upstreams if "tool" not in lists[one].common]
 
     async def refresh(self, call: Call, kind: Kind) -> None:
         upstreams = [one for one in self._upstreams if not one.depends_on_caller]
@@ -276,7 +248,7 @@ class Gateway(Extension, Source):
 
             def lookup() -> Definition | None:
                 own = self._own_definitions(view, kind, key)
-                return next(own, None) or self._run.catalog.get(call, kind, key)
+                return next(own, None) or self._run.catalog.lookup(call, kind, key)
 
             # Without a namespace, any name could be any server's.
             expected = [
@@ -295,8 +267,12 @@ class Gateway(Extension, Source):
         self, view: _View, call: Call, upstreams: list[Upstream], kinds: Sequence[Kind]
     ) -> None:
         """A connection is opened only if there is no common list to go by."""
-        for upstream in upstreams:
-            if not call.peer.holds(upstream.mount.scopes):
+        # Taken before any await, since the mounts may change during one.
+        view.upstreams = [one for one in upstreams if one.place.is_open_to(call.peer)]
+        for upstream in view.upstreams:
+            upstream.viewers += 1
+        for upstream in view.upstreams:
+            if not any(map(upstream.place.admits, kinds)):
                 continue
             pooled = upstream.own_connection(call.peer.owner) or upstream.pool.get(None)
             common = self._definitions[upstream].common
@@ -360,6 +336,10 @@ class Gateway(Extension, Source):
         self, view: _View, expected: list[PooledConnection], kind: Kind, key: str
     ) -> Definition | None:
         """Raises, or gives a tool that says it, if a server could not be listed."""
+        for upstream in view.upstreams if kind == "tool" else ():
+            pooled = view.connections.get(upstream)
+            if why := self._definitions[upstream].withdrawal(key, pooled):
+                raise RPCError(INVALID_PARAMS, f"Unknown tool {quoted(key)}. {why}")
         for upstream in (*view.failures, *view.connections):
             is_connect_tool = key in upstream.names_of_connect_tool()
             if kind == "tool" and upstream.depends_on_caller and is_connect_tool:
@@ -428,8 +408,12 @@ class Gateway(Extension, Source):
     def _unlisted(
         self, call: Call, view: _View, upstream: Upstream, uri: str, *, is_link: bool
     ) -> Definition | None:
+        if not upstream.place.admits("resource"):
+            return None
         builder = self._definitions[upstream].builder
-        if upstream.depends_on_caller:
+        if upstream.mount.contract is not None:
+            pass  # Its handler opens the caller's connection.
+        elif upstream.depends_on_caller:
             error = view.failures.get(upstream)
             if isinstance(error, NotConnected):
                 raise RPCError(INVALID_PARAMS, str(error))
@@ -474,14 +458,13 @@ class Gateway(Extension, Source):
                 await self._wait_for_lists(view, ["tool"])
         parts = []
         for upstream in self._upstreams:
-            if not call.peer.holds(upstream.mount.scopes):
+            if not upstream.place.is_open_to(call.peer):
                 continue
             handshake, pooled = upstream.handshake, view.connections.get(upstream)
             if pooled is not None and pooled.handshake is not None:
                 handshake = pooled.handshake
-            if handshake is not None and (
-                text := (handshake.instructions or "").strip()
-            ):
+            source = upstream.mount.contract or handshake
+            if source is not None and (text := (source.instructions or "").strip()):
                 parts.append(_under_heading(upstream, text, len(self._upstreams)))
         return "\n\n".join(parts) or None
 
@@ -503,15 +486,3 @@ def _under_heading(upstream: Upstream, text: str, mounts: int) -> str:
     if prefix:
         return f"# {upstream.name} (its tools' names begin with {prefix})\n\n{text}"
     return text if mounts == 1 else f"# {upstream.name}\n\n{text}"
-
-
-def _ids(found: list[Place]) -> Iterator[str]:
-    """A name for each mount: its namespace, or else a digest of where it leads."""
-    uses: Counter[str] = Counter()
-    for place in found:
-        remote = place.mount.remote
-        id = place.prefixes()[0].removesuffix("_")
-        if not place.mount.prefix:
-            id += digest([remote.url, remote.command])[:8]
-        uses[id] += 1
-        yield id if uses[id] == 1 else f"{id}.{uses[id]}"

@@ -35,6 +35,9 @@ class Links:
 
     def rewrite(self, call: Call, upstream: Upstream, uri: str) -> str:
         """The URI that a caller gets for a link in a result of `upstream`."""
+        if upstream not in self._upstreams:  # It drains, and may have a successor.
+            successors = [one for one in self._upstreams if one.id == upstream.id]
+            return self.rewrite(call, successors[0], uri) if successors else uri
         if len(self._upstreams) == 1 or not upstream.may_have("resources"):
             return uri
         if len(uri) > MAX_URI_LENGTH or self._leads_to(upstream, uri):
@@ -66,7 +69,8 @@ class Links:
         candidates = self._with_resources()
         if len(candidates) == 1:
             return candidates[0]
-        return self._linked.get((call.peer.owner, uri))
+        linked = self._linked.get((call.peer.owner, uri))
+        return linked if linked in candidates else None
 
     def _with_resources(self) -> list[Upstream]:
         return [one for one in self._upstreams if one.may_have("resources")]

@@ -1,46 +1,29 @@
 """What `Server.mount` was told of each `Remote`, and where in the tree it stands."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from arbormcp._client.remote import Remote
-from arbormcp._declare.definitions import Definition
-from arbormcp._declare.node import ServerNode, check_namespace, mirror
-from arbormcp._declare.options import require, scopes_of
-from arbormcp._support.patterns import Pattern, split_patterns
+from arbormcp._core.call.context import Context
+from arbormcp._core.call.peer import Peer
+from arbormcp._declare.definitions import Definition, Kind
+from arbormcp._declare.mount_policy import ListedTool, MountPolicy
+from arbormcp._declare.node import (
+    AnyMount,
+    ChildMount,
+    ServerNode,
+    check_namespace,
+    prefix_of,
+    remotes_after,
+)
+from arbormcp._declare.options import require
+from arbormcp._wire.errors import DefinitionError
+from arbormcp._wire.messages import Json
 
-
-class ToolFilter:
-    """A mount's `include` and `exclude`. Raises `DefinitionError` for a bad pattern.
-
-    `permits` is for a host's file, whose restrictions may name tools that are absent.
-    """
-
-    def __init__(
-        self,
-        include: Collection[str] | None,
-        exclude: Collection[str],
-        permits: Callable[[str], bool] | None,
-    ) -> None:
-        given = _patterns("include", () if include is None else include)
-        self.inclusions = [one for one in given if not one.excludes]
-        self.exclusions = _patterns("exclude", exclude)
-        self.exclusions += [one for one in given if one.excludes]
-        self._permits = permits
-        # As in MCP_TOOLS, ["-x"] means all but x. An empty list means no tool.
-        self._includes_all = include is None or bool(given and not self.inclusions)
-
-    def keeps(self, names: Sequence[str]) -> bool:
-        """`names` are the server's own name for a tool, and then ours."""
-        if self._permits is not None and not self._permits(names[0]):
-            return False
-        if any(one.matches(names) for one in self.exclusions):
-            return False
-        # Only the server's own name lets a tool in: "git*" must not fit a namespace.
-        own = names[:1]
-        return self._includes_all or any(one.matches(own) for one in self.inclusions)
+if TYPE_CHECKING:
+    from .contracts import PinnedContract
 
 
 class Mount:
@@ -50,26 +33,51 @@ class Mount:
         self,
         remote: Remote,
         namespace: str | None,
-        include: Collection[str] | None = None,
-        exclude: Collection[str] = (),
-        scopes: Collection[str] = (),
-        *,
+        *chosen: Any,
         permits: Callable[[str], bool] | None = None,
+        policy: MountPolicy | None = None,
+        contract: "PinnedContract | None" = None,
     ) -> None:
+        if policy is None:
+            include, exclude, scopes = chosen
+            policy = MountPolicy(
+                Context.current, include, exclude, scopes, permits=permits
+            )
         check_namespace(namespace)
         self.remote = remote
-        self.name = namespace or remote._label
-        self.prefix = _prefix(namespace)
-        self.scopes = scopes_of("mount", scopes)
-        self.tools = ToolFilter(include, exclude, permits)
-        self.is_running = False
         self.namespace = namespace
-        self.child = remote
-        self.may_list_late = not remote.required
+        self.name = namespace or remote._label
+        self.prefix = prefix_of(namespace)
+        self.policy = policy
+        self.scopes = policy.scopes
+        self.contract = contract
+        self.is_running = False
+        for pattern in policy.patterns:
+            fix = "a remote server's tools have no tags. Name the tools"
+            require(not pattern.by_tag, "mount", f"for {pattern.text!r}, {fix}")
+        if contract is not None:  # Then its tools are known already.
+            tools = list(map(listed_tool, contract.entries("tool")))
+            for mistake in policy.mistakes(tools, [self.prefix]):
+                raise DefinitionError(
+                    f"By the contract {contract.path}, {mistake.text}"
+                )
+
+    @property
+    def child(self) -> Remote:
+        return self.remote
+
+    @property
+    def may_list_late(self) -> bool:
+        if self.contract is not None:
+            return False
+        return not self.remote.required or self.remote._depends_on_caller
 
 
-Path = tuple[tuple[ServerNode, str | None], ...]
-"""The mounted servers between a run's own and a mount, each with its namespace."""
+Path = tuple[ChildMount, ...]
+"""The mounted servers between a run's own and a mount."""
+
+Replacement = tuple[ServerNode, Sequence[AnyMount], Sequence[AnyMount]]
+"""A node, and the arguments of its `replace_mounts`."""
 
 
 class Place(NamedTuple):
@@ -82,56 +90,74 @@ class Place(NamedTuple):
     def prefixes(self) -> list[str]:
         """What callers see before the name of one of its tools."""
         return [
-            "".join(_prefix(namespace) for _, namespace in path) + self.mount.prefix
+            "".join(prefix_of(step.namespace) for step in path) + self.mount.prefix
             for path in self.paths
         ]
 
+    def leads_where(self, other: "Place") -> bool:
+        """Whether the two differ only in their options."""
+        ours, theirs = self.mount, other.mount
+        is_same = self.node is other.node and ours.remote is theirs.remote
+        return is_same and ours.namespace == theirs.namespace
+
+    def admits(self, kind: Kind) -> bool:
+        """False if a mount on the way has `prompts=False` or `resources=False`."""
+        return self.mount.policy.admits(kind) and bool(self._paths_for(kind))
+
+    def is_open_to(self, peer: Peer) -> bool:
+        """Whether this caller has the scopes of every mount on some way to it."""
+        return peer.holds(self.mount.scopes) and any(
+            all(peer.holds(step.scopes) for step in path) for path in self.paths
+        )
+
     def with_middleware(self, definition: Definition) -> Definition:
         """A definition that has its final name, behind the servers on the way to it."""
-        return replace(definition, mounts=tuple(child for child, _ in self.paths[0]))
+        path = self._paths_for(definition.kind)[0]
+        scopes = definition.scopes.union(*(step.scopes for step in path))
+        mounts = tuple(step.child for step in path)
+        return replace(definition, mounts=mounts, scopes=scopes)
 
     def as_served(self, definition: Definition) -> Iterator[Definition]:
         """A definition that is in no registry, as the outermost server has it."""
         for path in self.paths:
-            served = definition
-            for child, namespace in reversed(path):
-                served = mirror(served, child, namespace)
-            yield served
+            served: Definition | None = definition
+            for step in reversed(path):
+                served = served and step.served(served)
+            if served is not None:
+                yield served
+
+    def faults_on_the_way(self) -> list[str]:
+        """Why a mounted server between the run's own and this one withholds tools."""
+        return [step.fault for path in self.paths for step in path if step.fault]
+
+    def _paths_for(self, kind: Kind) -> list[Path]:
+        return [path for path in self.paths if all(one.admits(kind) for one in path)]
 
 
-def places(root: ServerNode) -> list[Place]:
+def places(root: ServerNode, after: Replacement | None = None) -> list[Place]:
     """Every mount below `root`, once: a server's own first, in their order."""
     found: dict[Mount, Place] = {}
 
     def walk(node: ServerNode, path: Path) -> None:
-        for mount in node.remotes:
+        remotes, children = node.remotes, node.children
+        if after is not None and node is after[0]:
+            _, old, new = after
+            remotes = remotes_after(remotes, old, new)
+            children = [one for one in children if one not in old]
+            children += [one for one in new if isinstance(one, ChildMount)]
+        for mount in remotes:
             assert isinstance(mount, Mount)
             found.setdefault(mount, Place(mount, node, [])).paths.append(path)
-        for step in node.children:
-            walk(step.child, (*path, (step.child, step.namespace)))
+        for child in children:
+            if child not in path:  # A circle, which the node is about to refuse.
+                walk(child.child, (*path, child))
 
     walk(root, ())
     return list(found.values())
 
 
-def _prefix(namespace: str | None) -> str:
-    return "" if namespace is None else f"{namespace}_"
-
-
-def _patterns(option: str, given: Collection[str]) -> list[Pattern]:
-    if isinstance(given, str):
-        given = [given]
-    fix = f'{option}= takes names of tools, or patterns such as "search*"'
-    require(isinstance(given, Collection), "mount", fix)
-    patterns = []
-    for text in given:
-        require(isinstance(text, str) and split_patterns(text), "mount", fix)
-        patterns += [Pattern.parse(one, signed=True) for one in split_patterns(text)]
-    for pattern in patterns:
-        require(
-            not pattern.by_tag,
-            "mount",
-            f"{option}= has {pattern.text!r}, but a remote server's tools have no "
-            "tags. Name the tools",
-        )
-    return patterns
+def listed_tool(entry: Json) -> ListedTool:
+    """An entry of a server's `tools/list`, which may be malformed."""
+    schema = entry.get("inputSchema")
+    document = schema if isinstance(schema, dict) else {}
+    return ListedTool([str(entry.get("name"))], (), lambda: document)

@@ -6,20 +6,20 @@ principal's credentials, is its *own*, and no other caller sees it. A common def
 is hidden from a caller whose own list lacks it, or has another in its place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from arbormcp._core.call.context import Context
-from arbormcp._core.methods.catalog import Catalog
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Kind, Template
+from arbormcp._declare.mount_policy import SLIP_LIKENESS, ListedTool, Mistake
 from arbormcp._declare.registry import Registry
 from arbormcp._log.logger import get_logger
-from arbormcp._support.patterns import Pattern
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import LISTINGS
@@ -28,8 +28,13 @@ from arbormcp._wire.params import TASK_META
 
 from .definitions import Builder, forwarder_of
 from .forwarding import Facilities, Forwarder
+from .list_sync import KINDS
+from .mounts import Mount, Place, listed_tool
 from .supervision import PooledConnection
 from .upstream import Credentials, Upstream
+
+if TYPE_CHECKING:
+    from .contracts import Differences
 
 # Of one entry. More could break the listing that it shares with other servers.
 MAX_ENTRY_BYTES = MIB
@@ -37,9 +42,6 @@ MAX_DEPTH = 100
 MAX_WARNINGS = 100  # For each server.
 MAX_CHANGES_LOGGED = 100  # For each fetch.
 MAX_TOOLS_REMEMBERED = 100_000
-# How alike two names must be for one to be taken for a slip: "prge" and "purge" are,
-# and "delete_issue" and "create_issue" are not.
-SLIP_LIKENESS = 0.8
 
 # Each annotation that makes a host or the gate less careful, and the value that does.
 _LENIENT = {
@@ -76,29 +78,104 @@ class RemoteDefinitions:
     """What one server offers, and which of that is being served."""
 
     def __init__(
-        self, upstream: Upstream, facilities: Facilities, catalog: Catalog
+        self, upstream: Upstream, facilities: Facilities, run: ServerRun
     ) -> None:
         self.builder = Builder(Forwarder(upstream, facilities))
         self.common: dict[Kind, Offers] = {}
         self.fault: str | None = None  # Why none of its tools is served.
         self._upstream = upstream
         self._facilities = facilities
-        self._catalog = catalog
-        self._mount = upstream.mount
+        self._run = run
+        self._catalog = run.catalog
+        self._listed: dict[Kind, list[Json]] = {}  # What `common` was made from.
+        self._differences: Differences | None = None
         self._registry = upstream.place.node.registry
         self._own: dict[PooledConnection, _OwnLists] = {}
         self._served: dict[Kind, list[Definition]] = {}
         self._removed: set[tuple[Kind, str]] = set()  # As by `Server.remove_tool`.
-        self._matched: set[Pattern] = set()  # The exclusions that have fitted a tool.
+        self._matched: set[Hashable] = (
+            set()
+        )  # The restrictions that have fitted a tool.
+        self._was_fixed: dict[str, frozenset[str]] = {}  # By tool: its arguments.
         # By tool: the lenient annotations that it has had in every listing.
         self._leniency: dict[str, frozenset[str]] = {}
         self._warned: set[str] = set()
+        self.rebuild()
+
+    @property
+    def _mount(self) -> Mount:
+        return self._upstream.mount
+
+    def rebuild(self) -> None:
+        """Make every definition again, under the options that the mount has now."""
+        contract = self._mount.contract
+        self.fault, self._differences = None, None
+        self._warned.clear()
+        if contract is not None:
+            self._differences = contract.differences(self._mount.name, self._run)
+        for kind in KINDS:
+            old, listed = self.common.pop(kind, None), self._listed.get(kind)
+            if listed is not None:
+                entries = self._approved(kind, listed)
+            elif contract is not None:
+                entries = contract.entries(kind)
+            else:
+                continue
+            self.common[kind] = self._offers(kind, entries, old, self.builder)
+        for pooled, own in self._own.items():
+            for kind in own.offers.keys() & pooled.listed.keys():
+                self.update_own(pooled, kind, pooled.listed[kind])
+            # It is restarting, and will list again. The old options must not stay.
+            for kind in own.offers.keys() - pooled.listed.keys():
+                del own.offers[kind]
+            own.registry = None
+
+    def fault_at(self, place: Place) -> str | None:
+        """Why none of the tools that it has listed would be served by that mount."""
+        tools = list(map(listed_tool, self._listed.get("tool", ())))
+        faults = filter(self._is_fault, self._mistakes(place, tools))
+        return next((mistake.text for mistake in faults), None)
+
+    def withdrawal(self, name: str, pooled: PooledConnection | None) -> str | None:
+        """What to tell a caller of a tool that has broken its contract."""
+        own = {} if pooled is None else pooled.listed
+        live = own.get("tool", self._listed.get("tool"))
+        if self._differences is None or live is None:
+            return None
+        mount, prefixes = self._mount, self._upstream.prefixes
+        for tool in self._differences.withdrawn(live):
+            listed = listed_tool(tool)
+            is_meant = name in mount.policy.every_name(listed, prefixes)
+            if is_meant and mount.policy.keeps(listed, prefixes):
+                return self._differences.explanation
+        return None
+
+    def report(self) -> Json:
+        """Its part of `Server.status`."""
+        report: Json = {"tools": len(self._served.get("tool", ()))}
+        if self.fault is not None:
+            report["error"] = f"None of its tools is served. {self.fault}"
+        if self._differences is not None:
+            report["contract"] = self._differences.report()
+        return report
+
+    def note_instructions(self, instructions: str | None) -> None:
+        if self._differences is not None:
+            self._differences.note_instructions(instructions)
+
+    def _approved(
+        self, kind: Kind, entries: list[Json], owner: str | None = None
+    ) -> list[Json]:
+        if self._differences is None or not self._upstream.place.admits(kind):
+            return entries
+        return self._differences.approved(kind, entries, owner)
 
     # Common definitions
 
     def update_common(self, kind: Kind, entries: list[Json]) -> bool:
         """Whether anything has changed. `withdraw` and `serve` make it so."""
-        old = self.common.get(kind)
+        old, self._listed[kind] = self.common.get(kind), entries
+        entries = self._approved(kind, entries)
         new = self.common[kind] = self._offers(kind, entries, old, self.builder)
         for own in self._own.values():
             own.registry = None
@@ -111,6 +188,8 @@ class RemoteDefinitions:
                 continue
             if self._add(self._registry, definition):
                 served.append(definition)
+        for fault in self._upstream.place.faults_on_the_way() if served else ():
+            self._warn(f"Its tools may be withheld by the mount around it. {fault}")
 
     def withdraw(self, kind: Kind) -> None:
         table = self._registry.tables[kind]
@@ -151,6 +230,7 @@ class RemoteDefinitions:
         if own is None:
             own = self._own[pooled] = _OwnLists(self.builder_for(pooled))
         old = own.offers.get(kind, self.common.get(kind))
+        entries = self._approved(kind, entries, pooled.key and pooled.key.owner)
         new = own.offers[kind] = self._offers(kind, entries, old, own.builder)
         own.registry = None
         return new != (old or {})
@@ -162,6 +242,10 @@ class RemoteDefinitions:
             return []
         dropped = {kind: own.offers.pop(kind) for kind in kinds if kind in own.offers}
         own.registry = None
+        # With callers' credentials there is no common list that would show the same.
+        if self._differences and pooled.key and not self._upstream.depends_on_caller:
+            for kind in dropped:
+                self._differences.forget(kind, pooled.key.owner)
         if not own.offers:
             del self._own[pooled]
         return [kind for kind in dropped if dropped[kind] != self.common.get(kind, {})]
@@ -181,10 +265,10 @@ class RemoteDefinitions:
         registry = self._own_registry(pooled)
         if registry is None:
             return []
-        table = registry.tables[kind]
         if key is None:
-            return list(filter(self._is_free, table.values()))
-        return [table[key]] if key in table and self._is_free(table[key]) else []
+            return list(filter(self._is_free, registry.tables[kind].values()))
+        found = registry.lookup(kind, key)
+        return [found] if found is not None and self._is_free(found) else []
 
     def has_own_resource(self, pooled: PooledConnection, uri: str) -> bool:
         registry = self._own_registry(pooled)
@@ -196,6 +280,8 @@ class RemoteDefinitions:
             return None
         if own.registry is None:
             own.registry = Registry()
+            if self._upstream.place.faults_on_the_way():
+                list(self._not_common(own))  # A later tool may release an earlier one.
             for definition in self._not_common(own):
                 self._add(own.registry, definition)
         return own.registry
@@ -213,7 +299,7 @@ class RemoteDefinitions:
 
     def _is_free(self, definition: Definition) -> bool:
         """Whether neither the gateway nor another server has its name."""
-        holder = self._catalog.registry.tables[definition.kind].get(definition.key)
+        holder = self._catalog.registry.lookup(definition.kind, definition.key)
         if holder is None:
             return True
         forwarder = forwarder_of(holder)
@@ -233,7 +319,7 @@ class RemoteDefinitions:
         own = None if pooled is None else self._own.get(pooled)
         if own is None or kind not in own.offers:
             return True
-        return own.offers[kind].get(key) is self.common[kind].get(key)
+        return own.offers[kind].get(key) is self.common.get(kind, {}).get(key)
 
     # From entries to definitions
 
@@ -241,10 +327,14 @@ class RemoteDefinitions:
         self, kind: Kind, entries: list[Json], old: Offers | None, builder: Builder
     ) -> Offers:
         """An entry that has not changed keeps its definition."""
+        if not self._upstream.place.admits(kind):
+            return {}
         by_key = {str(entry.get(LISTINGS[kind].key)): entry for entry in entries}
         if kind == "tool":
-            names = [name for name, one in by_key.items() if not _serves_tasks(one)]
-            by_key = {name: by_key[name] for name in self._kept(names, old or {})}
+            tools = {
+                name: one for name, one in by_key.items() if not _serves_tasks(one)
+            }
+            by_key = {name: tools[name] for name in self._kept(tools, old or {})}
         earlier = old or {}, self.common.get(kind, {})
         new: Offers = {}
         for key, entry in by_key.items():
@@ -257,7 +347,7 @@ class RemoteDefinitions:
             new = {
                 name: one for name, one in new.items() if self._is_selected(name, one)
             }
-        if old is not None:
+        if old is not None and self._mount.contract is None:
             self._log_changes(kind, old, new)
         return new
 
@@ -273,10 +363,10 @@ class RemoteDefinitions:
         listed = msgspec.json.encode(entry)
         if len(listed) > MAX_ENTRY_BYTES:
             raise DefinitionError(f"It is larger than {MAX_ENTRY_BYTES // MIB} MiB.")
-        if kind == "tool":
+        if kind == "tool" and self._mount.contract is None:
             entry = self._no_more_lenient(key, entry)
         is_shared = self._upstream.is_shared
-        circumstances = entry.get("annotations"), is_shared
+        circumstances = entry.get("annotations"), is_shared, self._upstream.place
         for offer in reusable:
             if offer.listed == listed and offer.circumstances == circumstances:
                 return offer
@@ -309,31 +399,33 @@ class RemoteDefinitions:
         stricter = {hint: not _LENIENT[hint] for hint in refused}
         return {**entry, "annotations": given | stricter}
 
-    def _kept(self, listed: list[str], old: Offers) -> list[str]:
-        """The tools that `include` and `exclude` let through."""
-        tools, prefixes = (
-            self._mount.tools,
-            (self._mount.prefix, *self._upstream.prefixes),
-        )
-        names = {name: [name, *{one + name for one in prefixes}] for name in listed}
-        for pattern in tools.inclusions:
+    def _kept(self, entries: dict[str, Json], old: Offers) -> list[str]:
+        """The tools that the mount's options let through."""
+        policy, place = self._mount.policy, self._upstream.place
+        listed, tools = list(entries), list(map(listed_tool, entries.values()))
+        for pattern in policy.inclusions:
             if not pattern.matches(listed):
                 self._warn(f"include= has {pattern.text!r}, which matches no tool.")
-        kept = [name for name in listed if tools.keeps(names[name])]
-        self.fault = None
-        for pattern in tools.exclusions:
-            if any(map(pattern.matches, names.values())):
-                self._matched.add(pattern)
-            elif pattern in self._matched:  # The tool may have been renamed.
+        prefixes = self._mount.prefix, *self._upstream.prefixes
+        kept = [
+            tool.names[0]
+            for tool in tools
+            if policy.keeps(tool, prefixes) and self._stays_fixed(tool)
+        ]
+        mistakes = self._mistakes(place, tools)
+        if tools:
+            self._matched |= policy.subjects - {one.subject for one in mistakes}
+        for mistake in mistakes:
+            if self._is_fault(mistake):
+                self.fault = mistake.text
+                self._warn(f"None of its tools is served. {mistake.text}")
+                return []
+            if mistake.subject in self._matched:  # The tool may have been renamed.
                 self._warn(
-                    f"exclude= has {pattern.text!r}, which has stopped matching. "
+                    f"{mistake.pattern.text!r} has stopped matching. "
                     "New tools are left out meanwhile."
                 )
                 kept = [name for name in kept if name in old or not old]
-            elif listed and (fault := self._mistake_in(pattern, listed)):
-                self.fault = fault
-                self._warn(f"None of its tools is served. {fault}")
-                return []
         self.fault = self._mistake_in_setting(listed)
         if self.fault:
             self._warn(f"None of its tools is served. {self.fault}")
@@ -360,15 +452,32 @@ class RemoteDefinitions:
                         )
         return None
 
-    def _mistake_in(self, exclusion: Pattern, tools: list[str]) -> str | None:
-        """An exclusion that has never matched is taken for a slip."""
-        close = get_close_matches(exclusion.glob, tools, 1, SLIP_LIKENESS)
-        fault = f"exclude= has {exclusion.text!r}, which matches none of its tools."
-        if close:
-            return f"{fault} Did you mean {close[0]!r}?"
-        if self._upstream.depends_on_caller:  # Another caller may have that tool.
-            return None
-        return f"{fault} Among them are: {', '.join(sorted(tools)[:20])}."
+    def _mistakes(self, place: Place, tools: list[ListedTool]) -> list[Mistake]:
+        mount = place.mount
+        if mount.contract is not None or not tools:  # `Mount` has checked a contract's.
+            return []
+        return list(mount.policy.mistakes(tools, [mount.prefix, *place.prefixes()]))
+
+    def _is_fault(self, mistake: Mistake) -> bool:
+        """A restriction that has never matched is taken for a slip."""
+        if mistake.subject in self._matched:
+            return False
+        # With a caller's credentials, another caller may have that tool.
+        return mistake.is_certain or not self._upstream.depends_on_caller
+
+    def _stays_fixed(self, tool: ListedTool) -> bool:
+        """A tool that renames a fixed argument would give it back to its callers."""
+        policy, name = self._mount.policy, tool.names[0]
+        fixed, absent = policy.fixed_names(tool)
+        before = self._was_fixed.get(name, frozenset())
+        if lost := sorted(before & absent):
+            self._warn(
+                f"The tool {quoted(name)} is left out, since it has stopped taking the "
+                f"fixed argument {lost[0]!r}."
+            )
+        elif fixed and len(self._was_fixed) < MAX_TOOLS_REMEMBERED:
+            self._was_fixed[name] = fixed
+        return not lost
 
     def _is_selected(self, name: str, offer: _Offer) -> bool:
         """`MCP_TOOLS` also leaves a tool out by the name that was too long for it."""

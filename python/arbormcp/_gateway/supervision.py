@@ -19,7 +19,7 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import count
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import anyio
 import msgspec
@@ -46,6 +46,9 @@ from arbormcp._wire.principal import SHARED_KEY_NAME
 
 from .list_sync import KINDS, ListSync
 from .subscriptions import OtherWorkers, RemoteSubscriptions
+
+if TYPE_CHECKING:
+    from .contracts import Review
 
 RESTART = Backoff(initial_delay=0.25, max_delay=30.0)
 # The first start of `npx` or `uvx` downloads the server.
@@ -79,6 +82,8 @@ class Pool(Protocol):
     slots: anyio.Semaphore
     changed: RepeatingEvent
     workers: OtherWorkers
+    restarts: int
+    last_error: str | None
     tap: Tap | None
 
     def note_handshake(self, handshake: Handshake) -> None: ...
@@ -109,6 +114,9 @@ class PooledConnection:
         self.ended = anyio.Event()
         self.connection: Connection | None = None  # Set while it takes calls.
         self.handshake: Handshake | None = None
+        # Its lists since the latest handshake, and its tools against the contract.
+        self.listed: dict[Kind, list[Json]] = {}
+        self.review: Review | None = None
         self.is_down = False
         self.trouble = "It is still starting."
         # Until a caller has sent something, what the server lists is no caller's own.
@@ -121,6 +129,7 @@ class PooledConnection:
         self.subscriptions = RemoteSubscriptions(self, upstream.workers)
         self._scope = anyio.CancelScope()
         self.is_wanted = True  # False while it waits for a call to start again.
+        self._has_been_up = False
         self._wanted = RepeatingEvent()
         self._emptied = RepeatingEvent()
         self._suspected = anyio.Event()
@@ -140,6 +149,15 @@ class PooledConnection:
         """Also while it rests until a call comes, or starts for one more caller."""
         is_first_start = self.key is None and self.handshake is None
         return not (self.is_down or self._is_logged_as_down or is_first_start)
+
+    @property
+    def state(self) -> str:
+        """As `Server.status` names it."""
+        if self.is_down or self._is_logged_as_down:
+            return "down"
+        if self.connection is not None:
+            return "up"
+        return "starting" if self.is_wanted else "idle"
 
     def assign(self, key: Key | None) -> None:
         """Say whose it is. `address` is the same in every worker for the same key."""
@@ -321,6 +339,7 @@ class PooledConnection:
             tap=self.upstream.tap,
         ) as connection:
             self.is_used = False
+            self.listed, self.review = {}, None
             self.lists.untried.update(KINDS)
             self.handshake = connection.handshake
             self.upstream.note_handshake(connection.handshake)
@@ -413,6 +432,8 @@ class PooledConnection:
 
     def _go_up(self, connection: Connection) -> None:
         self.connection, self.is_down = connection, False
+        self.upstream.restarts += self._has_been_up
+        self._has_been_up = True
         self.last_used = time.monotonic()
         if self._is_logged_as_down:
             self._log_back()
@@ -427,17 +448,20 @@ class PooledConnection:
 
     def note_trouble(self, error: BaseException) -> None:
         """Keep the reason that callers are told."""
+        self.trouble = self.upstream.last_error = self._in_words(error)
+
+    def _in_words(self, error: BaseException) -> str:
         if not isinstance(error, Error):  # Such as what a user's auth= raised.
-            self.trouble = "The gateway's log has the cause."
-            return
-        self.trouble = reason(error)
+            return "The gateway's log has the cause."
+        words = reason(error)
         if self.needs_a_person(error):
-            self.trouble += " Restart the gateway to sign in again."
+            words += " Restart the gateway to sign in again."
         elif self._is_a_failed_copy():
-            self.trouble += (
+            words += (
                 " Each principal has a copy of this server, and another is running. "
                 "If only one can run, mount it with shared=True."
             )
+        return words
 
     def _is_a_failed_copy(self) -> bool:
         if self.upstream.depends_on_caller or self.lists.states["tool"].was_fetched:

@@ -8,7 +8,7 @@ The first connection is opened at start-up, to learn the server's era and lists.
 server turns out not to be shared, the first principal who calls takes that one over.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 import anyio
@@ -68,11 +68,7 @@ class Upstream:
 
     def __init__(self, place: Place, id: str, observer: Observer) -> None:
         remote = place.mount.remote
-        self.place = place
-        self.id = id
-        self.mount = place.mount
-        self.name = place.mount.name
-        self.prefixes = tuple(place.prefixes())
+        self._settle(place, id)
         self._observer = observer
         self.changed = observer.changed
         self.workers = observer.workers
@@ -84,12 +80,61 @@ class Upstream:
         # A child that is being stopped keeps its slot, so processes too are bounded.
         self.slots = anyio.Semaphore(remote.max_connections)
         self._closing: dict[Key | None, PooledConnection] = {}
+        self.viewers = 0  # Requests that are looking through its lists.
+        self.restarts = 0
+        self.last_error: str | None = None
+        self._is_closed = False
 
-    def start(self) -> PooledConnection | None:
-        """Open the first connection, unless that takes a caller's credentials."""
-        if self.depends_on_caller:
-            return None
-        return self._open(None, self.mount.remote)
+    def _settle(self, place: Place, id: str) -> None:
+        self.place = place
+        self.id = id
+        self.mount = place.mount
+        self.name = place.mount.name
+        self.prefixes = tuple(place.prefixes())
+
+    def move_to(self, place: Place, id: str) -> None:
+        """Serve a mount of the same `Remote`, with the connections that are open."""
+        self._settle(place, id)
+        for pooled in self.pool.values():
+            pooled.review = None
+        if self.handshake is None and not self.pool:  # It may have lost its contract.
+            self.start()
+
+    def start(self) -> None:
+        """Open the first connection, unless it takes credentials or can wait."""
+        can_wait = self.mount.contract is not None and not self.mount.remote.required
+        if not (self.depends_on_caller or can_wait):
+            self._open(None, self.mount.remote)
+
+    async def prepare_for(self, call: Call) -> Credentials | None:
+        """What `acquire` needs, where a contract has made listing unnecessary.
+
+        Raises `ConnectionFailed`, or what `credentials_for` does.
+        """
+        if self.is_shared and self.mount.remote.shared is None:
+            # Until its era is known, it is not known whether callers may share it.
+            first = self.acquire(call, None)
+            try:
+                await first.ready()
+            finally:
+                first.release()
+        return await self.credentials_for(call)
+
+    def check_contract(
+        self, pooled: PooledConnection, tool: str, arguments: Collection[str]
+    ) -> None:
+        """Raises `ToolError` unless this connection's own list keeps the contract."""
+        contract = self.mount.contract
+        if contract is None:
+            return
+        if pooled.review is None and "tool" in pooled.listed:
+            pooled.review = contract.review("tool", pooled.listed["tool"])
+        if pooled.review is None:
+            raise ToolError(
+                f"The server {self.name!r} has not listed its tools, so its contract "
+                f"cannot be checked. {pooled.trouble} The call did not run."
+            )
+        pooled.review.admit(self.name, tool, arguments)
 
     async def credentials_for(self, call: Call) -> Credentials | None:
         """None if nothing depends on the caller. Raises what the functions raise."""
@@ -151,6 +196,8 @@ class Upstream:
         return first
 
     def _open(self, key: Key | None, remote: Remote) -> PooledConnection:
+        if self._is_closed:
+            raise NoRoom(f"The server {self.name!r} has been unmounted.")
         after = self._closing.get(key)  # It may hold a port or a lock file.
         if len(self.pool) >= remote.max_connections:
             self.close(self._least_missed(key))
@@ -185,9 +232,41 @@ class Upstream:
         pooled.close()
         self._observer.on_close(self, pooled)
 
+    def close_all(self) -> None:
+        """For good."""
+        self._is_closed = True
+        for pooled in tuple(self.pool.values()):
+            self.close(pooled)
+
+    def is_in_use(self) -> bool:
+        """Whether a request has it in view, or the server still owes an answer."""
+        is_asked = any(pooled.open_requests for pooled in self.pool.values())
+        return is_asked or self.viewers > 0
+
+    @property
+    def state(self) -> str:
+        """That of its best connection."""
+        states = {pooled.state for pooled in tuple(self.pool.values())}
+        return next(
+            (one for one in ("up", "starting", "down") if one in states), "idle"
+        )
+
+    def report(self) -> Json:
+        """Its part of `Server.status`."""
+        pool = tuple(self.pool.values())
+        return {
+            "state": self.state,
+            "error": self.last_error,
+            "restarts": self.restarts,
+            "connections": sum(pooled.connection is not None for pooled in pool),
+        }
+
     def on_list(
         self, pooled: PooledConnection, kind: Kind, entries: list[Json]
     ) -> None:
+        pooled.listed[kind] = entries
+        if kind == "tool":
+            pooled.review = None
         if self.pool.get(pooled.key) is pooled:  # It may have been closed meanwhile.
             self._observer.on_list(self, pooled, kind, entries)
 
@@ -205,6 +284,8 @@ class Upstream:
 
     def may_have(self, capability: str) -> bool:
         """True also while that is not known."""
+        if capability == "resources" and not self.place.admits("resource"):
+            return False
         return self.handshake is None or capability in self.handshake.capabilities
 
     def failure(self, error: Error) -> ToolError:

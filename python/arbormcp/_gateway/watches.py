@@ -7,12 +7,13 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._declare.locator import Located
 from arbormcp._log.logger import get_logger
-from arbormcp._wire.errors import RPCError
+from arbormcp._wire.errors import INTERNAL_ERROR, Error, RPCError
 
 from .definitions import forwarder_of
 from .forwarding import Forwarder
 from .subscriptions import Listener, OtherWorkers
 from .supervision import PooledConnection
+from .upstream import Upstream
 
 log = get_logger("arbormcp.gateway")
 
@@ -24,6 +25,7 @@ class _Watch:
         self.call = call
         self.tell = tell
         self.unplaced: set[str] = set()
+        self.placed: dict[str, Upstream] = {}
         # Each listener comes with the server's own URI.
         self._found: dict[Forwarder, dict[Listener, str]] = {}
         self._subscribed = ExitStack()
@@ -35,15 +37,25 @@ class _Watch:
         resource, _ = found
         forwarder = forwarder_of(resource)
         if forwarder is not None and self.call.peer.permits(resource):
+            self.placed[uri] = forwarder.upstream
             theirs = resource.uri if resource.kind == "resource" else uri
             self._found.setdefault(forwarder, {})[Listener(self.tell, uri)] = theirs
 
-    def subscribe(self) -> dict[PooledConnection, list[str]]:
+    async def subscribe(self) -> dict[PooledConnection, list[str]]:
         """To what has been added since the last time. Raises a `Refusal` if full."""
         subscribed: dict[PooledConnection, list[str]] = {}
         while self._found:
-            forwarder, listeners = self._found.popitem()
-            pooled = forwarder.upstream.acquire(self.call, forwarder.credentials)
+            forwarder, listeners = next(iter(self._found.items()))
+            upstream, credentials = forwarder.upstream, forwarder.credentials
+            if credentials is None and upstream.handshake is None:
+                try:
+                    credentials = await upstream.prepare_for(self.call)
+                except Error as error:
+                    raise RPCError(INTERNAL_ERROR, str(error)) from None
+            # During that await the stream may have ended, or another task done this.
+            if self._found.pop(forwarder, None) is None:
+                continue
+            pooled = upstream.acquire(self.call, credentials)
             self._subscribed.callback(pooled.release)
             pooled.subscriptions.add(listeners)
             self._subscribed.callback(pooled.subscriptions.remove, listeners)
@@ -51,6 +63,7 @@ class _Watch:
         return subscribed
 
     def release(self) -> None:
+        self._found.clear()
         self._subscribed.close()
 
 
@@ -60,6 +73,7 @@ class Watches:
     def __init__(self, catalog: Catalog, workers: OtherWorkers) -> None:
         self._catalog = catalog
         self._workers = workers
+        self._open: set[_Watch] = set()
         self._incomplete: set[_Watch] = (
             set()
         )  # They have a URI that nothing serves yet.
@@ -71,9 +85,11 @@ class Watches:
         watch = _Watch(call, tell)
 
         def end() -> None:
+            self._open.discard(watch)
             self._incomplete.discard(watch)
             watch.release()
 
+        self._open.add(watch)
         try:
             for uri in uris:
                 watch.add(uri, await self._catalog.locate(call, uri))
@@ -84,6 +100,15 @@ class Watches:
             end()
             raise
         return end
+
+    def unplace(self, upstreams: set[Upstream]) -> None:
+        """These have been unmounted or have new options. `complete` looks again."""
+        for watch in self._open:
+            if not upstreams.isdisjoint(watch.placed.values()):
+                watch.release()
+                watch.unplaced.update(watch.placed)
+                watch.placed.clear()
+                self._incomplete.add(watch)
 
     async def complete(self) -> None:
         """A server has listed its resources for the first time, and may have these."""
@@ -106,6 +131,6 @@ class Watches:
         await self._subscribe(watch)
 
     async def _subscribe(self, watch: _Watch) -> None:
-        for pooled, uris in watch.subscribe().items():
+        for pooled, uris in (await watch.subscribe()).items():
             await self._workers.send_listening(pooled, uris)
             await pooled.subscriptions.acknowledged(uris)

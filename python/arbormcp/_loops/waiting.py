@@ -9,6 +9,14 @@ from .loop import Callback, Loop
 
 # Each check goes through every deadline, so checks are kept this far apart.
 MIN_SECONDS_BETWEEN_CHECKS = 0.01
+POLL_SECONDS = 0.1
+
+
+async def poll_while(condition: Callable[[], object], limit: float) -> None:
+    """For a rare wait whose condition must cost the calls that change it nothing."""
+    with anyio.move_on_after(limit):
+        while condition():
+            await anyio.sleep(POLL_SECONDS)
 
 
 class DeadlineTimer:

@@ -117,6 +117,7 @@ def check_definitions(engine: Engine) -> None:
     try:
         for definition in registry.all():
             engine.accept(definition)
+        engine.node.check_mounts(has_started=True)
     except DefinitionError as error:
         raise StartupError(str(error)) from None
     if catalog.selection is not None:

@@ -5,10 +5,12 @@ An optional one is imported here, when a server first needs it.
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from arbormcp._approval.extension import Approval
-from arbormcp._core.methods.server_run import ExtensionType
+from arbormcp._core.methods.extension import Extension, HTTPRoute
+from arbormcp._core.methods.server_run import ExtensionType, ServerRun
 from arbormcp._declare.definitions import Definition, Template, Tool
 from arbormcp._declare.node import ServerNode
 from arbormcp._extensions.static_lists import StaticLists
@@ -20,6 +22,7 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
     """Those that a run has from its start."""
     yield Tasks
     yield StaticLists
+    yield StatusRoute
     if setting("MCP_APPROVAL_PAGE"):
         yield Approval
     if any(member.tool_search for member in node.family()):
@@ -59,6 +62,22 @@ def for_definition(definition: Definition) -> Iterator[ExtensionType]:
         from arbormcp._extensions.skills.extension import Skills
 
         yield Skills
+
+
+class StatusRoute(Extension):
+    """Serves `GET /statusz`, unless the server has a route of its own there."""
+
+    def __init__(self, run: ServerRun) -> None:
+        self._run = run
+
+    def http_route(self, method: str, path: str) -> HTTPRoute | None:
+        if (method, path) != ("GET", "/statusz"):
+            return None
+        if any(one.path == path for one in self._run.registry.tables["route"].values()):
+            return None
+        from .status import serve_status
+
+        return HTTPRoute(partial(serve_status, self._run), public=False)
 
 
 class FileBuilders:

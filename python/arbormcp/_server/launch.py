@@ -93,6 +93,7 @@ class Launcher:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
         self.engine: Engine | None = None  # While started.
+        self.supervisor: Supervisor | None = None  # While busy.
         self.embedder: Connection | None = None  # The caller of `Server.handle`.
         self.busy = False
         self.files: ConfigFiles | None = None
@@ -251,11 +252,7 @@ class Launcher:
 
     def _parts(self, engine: Engine) -> list[Part | Use]:
         """What must be started before the server can serve, in order."""
-        return in_starting_order(self._node) + [
-            _part_of(extension)
-            for extension in engine.catalog.extensions
-            if type(extension).running is not Extension.running
-        ]
+        return [*in_starting_order(self._node), *parts_of(engine.catalog.extensions)]
 
     def _has_keys(self) -> bool:
         return self.blueprint.given_keys() is not None
@@ -365,10 +362,10 @@ class Launcher:
             self._unstarted.detach()
             self._unstarted.threads.close()
             self._unstarted = None
-        family = set(self._node.family())
-        self.busy = True
-        for node in family:
-            node.runs.append(engine.services.state)
+        state = engine.services.state
+        self.busy, self.supervisor, state.launcher = True, supervisor, self
+        for node in self._node.family():
+            state.add(node)
         engine.attach()
         try:
             with holding_secrets(engine.keys):
@@ -376,9 +373,10 @@ class Launcher:
                     yield
         finally:
             engine.detach()
-            for node in family:
-                node.runs.remove(engine.services.state)
+            for node in tuple(state.nodes):
+                state.remove(node)
             self.busy, self.engine, self.embedder = False, None, None
+            self.supervisor = None
 
     def _check_free(self) -> None:
         """Two runs can share a mounted server, but not a plugin, which holds state."""
@@ -420,6 +418,15 @@ def _metrics_of_workers() -> AbstractContextManager[None]:
     from arbormcp._observe.shared_metrics import folder_for_workers
 
     return folder_for_workers()
+
+
+def parts_of(extensions: Sequence[Extension]) -> list[Part]:
+    """One for each that has a life of its own."""
+    return [
+        _part_of(extension)
+        for extension in extensions
+        if type(extension).running is not Extension.running
+    ]
 
 
 def _part_of(extension: Extension) -> Part:

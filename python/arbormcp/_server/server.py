@@ -10,8 +10,13 @@ from arbormcp._core.call.call import Options
 from arbormcp._declare.apps_and_skills import FileDeclarations
 from arbormcp._declare.decorators import Decorators, Mark
 from arbormcp._declare.definitions import Binding, CacheScope, Kind
-from arbormcp._declare.node import ChildMount, Middleware, ServerNode
-from arbormcp._declare.options import cache_hint, icons_of, max_tokens_of
+from arbormcp._declare.node import Middleware, ServerNode
+from arbormcp._declare.options import (
+    MountedToolOptions,
+    cache_hint,
+    icons_of,
+    max_tokens_of,
+)
 from arbormcp._declare.services import (
     check_buildable,
     definitions_of,
@@ -291,36 +296,63 @@ class Server(Decorators, FileDeclarations, Runnable):
         include: Collection[str] | None = None,
         exclude: Collection[str] = (),
         scopes: Collection[str] = (),
+        tools: Mapping[str, MountedToolOptions] | None = None,
+        prompts: bool = True,
+        resources: bool = True,
+        contract: str | os.PathLike[str] | None = None,
     ) -> None:
         """Serve another server too. Its tool `pay` becomes `<namespace>_pay`.
 
         A `Server` brings its lifespan, plugins and middleware. A `Remote` is started
         or reached when this server starts, and again whenever it fails. Raises
-        `DefinitionError` for a name that is taken, and once this server runs.
+        `DefinitionError` for a bad option, or a name that is taken.
+
+        If this server is running, the child starts in the background, and a failure
+        to start is logged.
 
         Args:
             child: A `Server` in this process, or a `Remote`.
             namespace: Goes before the names of its tools and prompts.
-            include: Of a `Remote`, serve only the tools that match, as "search*" does.
-            exclude: Of a `Remote`, leave out the tools that match.
-            scopes: What callers need for anything of a `Remote`.
+            include: Serve only the tools that match, as "search*" does.
+            exclude: Leave out the tools that match.
+            scopes: What callers need for anything of the child.
+            tools: By pattern, options of `tool` for the child's tools, and
+                `arguments`, which are fixed values that callers cannot set.
+            prompts: False leaves out its prompts.
+            resources: False leaves out its resources.
+            contract: Of a `Remote`, a file from `arbormcp check --save`. Callers get
+                what it approves, for as long as the server is compatible with it.
         """
-        self._require_stopped("Mount servers")
-        if isinstance(child, Server):
-            if include is not None or exclude or scopes:
-                raise DefinitionError(
-                    "include=, exclude= and scopes= go with a Remote. "
-                    "For a Server, give its tools scopes=, or set MCP_TOOLS."
-                )
-            return self._node.mount(ChildMount(child._node, child.name, namespace))
-        from arbormcp._client.remote import Remote
-        from arbormcp._gateway.mounts import Mount
+        from .mounting import add_mount, make_mount
 
-        if not isinstance(child, Remote):
-            raise DefinitionError(
-                "mount() takes a Server, or a Remote for a URL or a command."
-            )
-        self._node.remotes.append(Mount(child, namespace, include, exclude, scopes))
+        mount = make_mount(
+            child,
+            namespace,
+            include=include,
+            exclude=exclude,
+            scopes=scopes,
+            tools=tools,
+            prompts=prompts,
+            resources=resources,
+            contract=contract,
+        )
+        add_mount(self, mount)
+
+    def unmount(self, which: "str | Server | Remote") -> None:
+        """Stop serving a mounted server, given it or its namespace. Raises `NotFound`.
+
+        If this server is running, clients are told. The child's open calls finish, and
+        then it is stopped.
+        """
+        from .mounting import remove_mounts
+
+        remove_mounts(self, which)
+
+    def status(self) -> dict[str, Any]:
+        """The state of each mounted server in this process, as `/statusz` gives it."""
+        from .status import status_of
+
+        return status_of(self._node, self._launcher.engine)
 
     @overload
     def middleware(self, hook: M, *, listings: bool = False) -> M: ...

@@ -134,8 +134,9 @@ class Engine:
         self.is_declaring = True
         self._extensions_for = extensions_for
         self._installed: set[ExtensionType] = set()
+        self._followed: set[ServerNode] = set()
         self._unannounced: set[str] = set()
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
 
         # Both are absent under a host that runs no lifespan.
         self.loop: Loop | None = None
@@ -199,14 +200,22 @@ class Engine:
         self.registry.watchers.append(self._definition_changed)
         for definition in self.registry.all():
             self._install_for(definition)
-        for node in set(self.node.family()):
-            node.resource_watchers.append(self._resource_updated)
+        self.follow_family()
 
     def detach(self) -> None:
         self.registry.watchers.remove(self._definition_changed)
-        for node in set(self.node.family()):
-            if self._resource_updated in node.resource_watchers:
-                node.resource_watchers.remove(self._resource_updated)
+        self._follow(set())
+
+    def follow_family(self) -> None:
+        """Again, after a change of mounts."""
+        self._follow(set(self.node.family()))
+
+    def _follow(self, nodes: set[ServerNode]) -> None:
+        for node in self._followed - nodes:
+            node.resource_watchers.remove(self._resource_updated)
+        for node in nodes - self._followed:
+            node.resource_watchers.append(self._resource_updated)
+        self._followed = nodes
 
     def respond(self, call: Call) -> Awaitable[bytes | None]:
         """Serve one frame in a task of its own, and give its reply."""
@@ -324,7 +333,7 @@ class Engine:
     async def _resource_updated(self, uri: str) -> None:
         """Called in whichever thread made the change, which may have its own loop."""
         loop = self.loop
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self.thread:
             await self.subscriptions.announce("updated", uri)
         elif loop is None:
             self.subscriptions.announce_here("updated", uri)

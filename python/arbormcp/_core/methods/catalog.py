@@ -102,6 +102,11 @@ class Catalog:
             return definition
         return None
 
+    def lookup(self, call: Call, kind: Kind, key: str) -> Definition | None:
+        """The same, also by a tool's alias."""
+        definition = self.registry.lookup(kind, key)
+        return definition if definition and self.shows(call, definition) else None
+
     async def find(self, call: Call, kind: Kind, key: str) -> Any:
         """A definition from any source, or None. A tool answers to its aliases too."""
         found = self.registry.lookup(kind, key)
