@@ -48,6 +48,7 @@ nav:
   - Write a server:
       - Tools, resources and prompts: tools.md
       - Questions and progress: questions.md
+      - What each host sees: hosts.md
       - Long jobs and writes that happen once: tasks.md
       - Dependencies: dependencies.md
       - Lifespans, classes and plugins: plugins.md
