@@ -165,6 +165,24 @@ async def test_thousands_of_callers_and_a_frozen_store(redis, monkeypatch):
 
 
 @pytest.mark.anyio
+async def test_a_command_at_any_moment_of_a_closing_is_refused(redis):
+    store, refusals = RedisStore(redis.url, "s"), []
+
+    async def ask_after(turns):
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+        try:
+            await store.get("k")
+        except RPCError as error:
+            refusals.append(error.code)
+
+    async with anyio.create_task_group() as group, connected(store):
+        for turns in range(50):
+            group.start_soon(ask_after, turns)
+    assert set(refusals) == {503}
+
+
+@pytest.mark.anyio
 async def test_tls_checks_the_name(redis, certificate):
     port, (cert, key) = free_port(), certificate
     redis.stop()

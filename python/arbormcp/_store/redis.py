@@ -226,6 +226,9 @@ class RedisStore:
                     # After a failover, the address leads elsewhere.
                     primaries.home.connection.invalidate()
                     raise unavailable("is a read-only replica") from None
+                except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+                    # coredis takes a connection for usable until it has fully closed.
+                    raise unavailable("is out of reach") from None
                 except (RedisError, OSError) as error:
                     raise unavailable(f"failed ({_reason(error)})") from None
         raise unavailable(f"did not answer within {TIMEOUT:g} s")
