@@ -15,6 +15,8 @@ import pytest
 from arbormcp import Client, Limits, Remote, RPCError, Server, StartupError
 from arbormcp.client import BrowserLogin
 from arbormcp.retry import Backoff
+from tests.client.protected import Provider
+from tests.client.website import serving
 from tests.gateway.rig import (
     FEATUREFUL_SERVER,
     LEGACY,
@@ -264,20 +266,25 @@ async def test_the_servers_401_is_not_the_callers(url):
         assert caught.value.code == -32602 and "wrong-key" not in str(caught.value)
 
 
-async def test_a_failed_browser_login_is_not_tried_again(url, tmp_path):
-    attempts = []
-
-    class Counted(BrowserLogin):
-        def async_auth_flow(self, request):
-            attempts.append(request)
-            return super().async_auth_flow(request)
-
-    login = Counted(token_file=tmp_path / "tokens.json")
-    async with Client(gateway_of(Remote(url, auth=login, restart=QUICKLY))) as client:
-        with pytest.raises(RPCError, match="Restart the gateway to sign in again"):
+async def test_a_browser_login_is_tried_again_until_it_has_opened_a_window(tmp_path):
+    async def says(words):
+        with pytest.raises(RPCError) as caught:
             await client.call_tool("up_echo")
-        await anyio.sleep(3 * QUICKLY.max_delay)
-    assert len(attempts) == 1
+        return words in str(caught.value)
+
+    windows, provider = [], Provider()
+    provider.metadata = {"code_challenge_methods_supported": []}
+    login = BrowserLogin(
+        token_file=tmp_path / "tokens.json", open_browser=windows.append, timeout=0.1
+    )
+    with serving(provider.respond) as site:
+        remote = Remote(site.url, auth=login, restart=QUICKLY)
+        async with Client(gateway_of(remote)) as client:
+            assert await says("does not declare PKCE") and not await says("Restart")
+            provider.metadata = {}
+            await eventually(lambda: says("Restart the gateway to sign in again"))
+            await anyio.sleep(3 * QUICKLY.max_delay)
+    assert len(windows) == 1
 
 
 class OneEra(BaseHTTPRequestHandler):

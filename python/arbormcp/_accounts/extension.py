@@ -7,13 +7,13 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from arbormcp._core.call.asking import opens_pages
 from arbormcp._core.call.context import Context
 from arbormcp._core.methods.extension import Extension
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._support.accounts import CONNECT_ACCOUNT_SECONDS, Term, gathered_terms
 from arbormcp._support.caller_values import NotConnected
 from arbormcp._wire.errors import ToolError
-from arbormcp._wire.params import Resumable
 from arbormcp._wire.principal import Principal
 
 from .declared import NEEDS_LOGIN, NEEDS_STORE, Declared
@@ -61,7 +61,7 @@ class Accounts(Extension):
         assert ctx.principal is not None
         keyring, owner, terms = self._keyring, ctx.principal.id, gathered_terms.get()
         found = await keyring.find(owner, wanted._key)
-        if found is None and terms is None and _can_open_pages(ctx):
+        if found is None and terms is None and opens_pages(ctx._call):
             missing = self._missing(ctx.principal, wanted)
             await ctx.elicit_url(missing.message, missing.url)
             # The answer says that the page was opened, and not that it is finished.
@@ -120,9 +120,3 @@ class Accounts(Extension):
             message = f"This needs the user to sign in to {wanted._title}."
         link = self._pages.link(person, PAGE_NAME, wanted._key)
         return NotConnected(message, str(link))
-
-
-def _can_open_pages(ctx: Context[Any]) -> bool:
-    """Any other client reads the link. The approval page would be a detour to it."""
-    call = ctx._call
-    return isinstance(call.params, Resumable) and "elicitation.url" in call.features()

@@ -24,10 +24,12 @@ from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed, TimedOut, call_has_begun, not_mcp
 from arbormcp._client.messages import NO_HANDLERS, Handlers, convert
 from arbormcp._client.task_polling import TaskCancelled, TaskPoller, follow_hand_over
+from arbormcp._core.call.asking import opens_pages
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
 from arbormcp._core.call.questions import MAX_ROUNDS, RerunHandler
 from arbormcp._declare.definitions import Tool
+from arbormcp._support.accounts import CONNECT_ACCOUNT_SECONDS
 from arbormcp._support.caller_values import NotConnected
 from arbormcp._wire.ambient import around_requests, current_call
 from arbormcp._wire.errors import (
@@ -59,10 +61,6 @@ from .upstream import CallQuota, Credentials, NoRoom, Upstream
 
 T = TypeVar("T")
 OnQuestion = Callable[[str, Json], Awaitable[Json]]
-
-# How long a call waits for the user to finish connecting an account: less than the
-# shortest time-out of a host.
-CONNECT_ACCOUNT_SECONDS = 25.0
 
 # Of 2025-11-25: the user has to open a page, and the request may then be sent again.
 _URL_ELICITATION_REQUIRED = -32042
@@ -154,22 +152,9 @@ class Forwarder:
         """
         call, upstream = _current(), self.upstream
         bookmark, answers = questions.resumed(call)
-        deadline = 0.0
         if "visits" in bookmark:
             questions.check_visits(bookmark, answers)
-            # The answer says that the page was opened, and not that it is finished.
-            deadline = anyio.current_time() + CONNECT_ACCOUNT_SECONDS
-        while True:
-            try:
-                await upstream.credentials_for(call)
-                break
-            except NotConnected as missing:
-                if not bookmark and _opens_pages(call):
-                    page = {"message": missing.message, "url": missing.url}
-                    raise questions.ask_to_visit(call, [page]) from None
-                if anyio.current_time() >= deadline:
-                    raise
-            await anyio.sleep(CONNECT_ACCOUNT_SECONDS / 100)
+        await _once_connected(call, bookmark, upstream.credentials_for)
         self.facilities.announce_lists(call.peer.owner)
         if call.name in upstream.names_of_connect_tool():
             return f"{upstream.name} is connected, and its tools can be listed."
@@ -224,7 +209,7 @@ class Forwarder:
             pages = convert(error.data, _PagesToVisit).elicitations
         except ConnectionFailed:
             pages = []
-        if pages and _opens_pages(call) and isinstance(call.params, Resumable):
+        if pages and opens_pages(call):
             return questions.ask_to_visit(call, pages)
         lines = [f"{page.get('message', 'Open')}: {page.get('url')}" for page in pages]
         return ToolError("\n".join([error.message, *lines]))
@@ -258,9 +243,11 @@ class Relay:
             return self._result_unless_suspended(step)
         if "visits" in bookmark:
             questions.check_visits(bookmark, answers)
-            bookmark, answers = {}, {}
         if self._credentials is None and self._upstream.handshake is None:
-            self._credentials = await self._upstream.prepare_for(call)
+            prepare = self._upstream.prepare_for
+            self._credentials = await _once_connected(call, bookmark, prepare)
+        if "visits" in bookmark:
+            bookmark, answers = {}, {}
         try:
             pooled = self._pooled = self._upstream.acquire(
                 call, self._credentials, quota
@@ -491,9 +478,24 @@ def _current() -> Call:
     return cast(Call, current_call.get())
 
 
-def _opens_pages(call: Call) -> bool:
-    """Any other client reads the link. Our own page would only be a detour to it."""
-    return "elicitation.url" in call.features()
+async def _once_connected(
+    call: Call, bookmark: Json, get: Callable[[Call], Awaitable[Credentials | None]]
+) -> Credentials | None:
+    """What `get` gives. If an account is missing, the user is asked to connect it."""
+    deadline = 0.0
+    if "visits" in bookmark:
+        # The answer says that the page was opened, and not that it is finished.
+        deadline = anyio.current_time() + CONNECT_ACCOUNT_SECONDS
+    while True:
+        try:
+            return await get(call)
+        except NotConnected as missing:
+            if not bookmark and opens_pages(call):
+                page = {"message": missing.message, "url": missing.url}
+                raise questions.ask_to_visit(call, [page]) from None
+            if anyio.current_time() >= deadline:
+                raise
+        await anyio.sleep(CONNECT_ACCOUNT_SECONDS / 100)
 
 
 def _has_middleware(call: Call, tool: Tool) -> bool:

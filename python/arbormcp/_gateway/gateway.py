@@ -185,6 +185,9 @@ class Gateway(Extension, Source):
         is_own = pooled.key is not None and not upstream.depends_on_caller
         if pooled.key and is_own and upstream in self._upstreams:
             self._announce(pooled.key.owner, changed)
+        if (key := pooled.key) and key.has_ended and pooled.subscriptions.uris:
+            # Such a stream would never hear of its resources again.
+            self._run.subscriptions.end_for(lambda person: person.id == key.owner)
 
     def _announce_lists(self, owner: str) -> None:
         self._announce(owner, KINDS)

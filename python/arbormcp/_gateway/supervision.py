@@ -37,6 +37,7 @@ from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
+from arbormcp._support.accounts import Term
 from arbormcp._support.retry import Backoff, keep_trying
 from arbormcp._support.signing import digest
 from arbormcp._wire.ambient import Tap
@@ -70,6 +71,12 @@ class Key(NamedTuple):
 
     owner: str  # The principal's id, which is empty for an anonymous caller.
     settings: Hashable = None  # What the functions of the `Remote` gave.
+    terms: tuple[Term, ...] = ()  # Of the connected accounts that they used.
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its owner has replaced or removed one of those accounts."""
+        return any(term.has_ended for term in self.terms)
 
 
 class Pool(Protocol):
@@ -475,7 +482,8 @@ class PooledConnection:
             return False
         from arbormcp._client.oauth.browser import BrowserLogin
 
-        return isinstance(self.remote.auth, BrowserLogin)
+        auth = self.remote.auth
+        return isinstance(auth, BrowserLogin) and auth._has_troubled_user
 
     def _log_down(self, error: BaseException) -> None:
         """Once for each outage, however many attempts fail."""

@@ -9,6 +9,7 @@ server turns out not to be shared, the first principal who calls takes that one 
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import anyio
@@ -19,6 +20,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
 from arbormcp._declare.definitions import Kind
 from arbormcp._loops.waiting import RepeatingEvent
+from arbormcp._support.accounts import gathering_terms
 from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
@@ -26,6 +28,10 @@ from arbormcp._wire.messages import Json
 from .mounts import Place
 from .subscriptions import OtherWorkers
 from .supervision import Key, PooledConnection, reason
+
+# What open calls have left once their account has gone. One of them may be about to
+# say that its sign-in has ended, and where to renew it.
+WITHDRAWAL_SECONDS = 1.0
 
 
 class Observer(Protocol):
@@ -141,9 +147,10 @@ class Upstream:
         if not self.depends_on_caller:
             return None
         remote = self.mount.remote
-        settings = await remote._settings_for(Context(call, self.place.node, {}))
+        with gathering_terms() as terms:
+            settings = await remote._settings_for(Context(call, self.place.node, {}))
         try:
-            key = Key(call.peer.owner, settings.identity())
+            key = Key(call.peer.owner, settings.identity(), tuple(terms))
             pooled = self.pool.get(key)
             return Credentials(key, pooled.remote if pooled else remote._with(settings))
         except (TypeError, ValueError) as error:
@@ -175,6 +182,8 @@ class Upstream:
         key: Key | None = None
         if credentials is not None:
             key = credentials.key
+            if key.terms and key.has_ended:  # While this request was on its way.
+                raise NoRoom(f"The caller's account for {self.name!r} has changed.")
         elif not self.is_shared:
             key = Key(call.peer.owner)
         pooled = self.pool.get(key) or self._take_over(key)
@@ -219,11 +228,24 @@ class Upstream:
     async def _run(
         self, pooled: PooledConnection, after: PooledConnection | None
     ) -> None:
+        terms = pooled.key.terms if pooled.key else ()
+        withdraw = partial(self._observer.start_soon, self._withdraw, pooled)
+        for term in terms:
+            term.when_ended(withdraw)
         try:
             await pooled.run(after)
         finally:
+            for term in terms:
+                term.forget(withdraw)
             if self._closing.get(pooled.key) is pooled:
                 del self._closing[pooled.key]
+
+    async def _withdraw(self, pooled: PooledConnection) -> None:
+        """Its owner has replaced or removed an account that it was opened with."""
+        if not pooled.is_idle():
+            await anyio.sleep(WITHDRAWAL_SECONDS)
+        if self.pool.get(pooled.key) is pooled:
+            self.close(pooled)
 
     def close(self, pooled: PooledConnection) -> None:
         """It leaves the pool at once, so that no call takes it while it stops."""

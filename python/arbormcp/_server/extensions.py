@@ -4,6 +4,7 @@ An optional one is imported here, when a server first needs it.
 """
 
 import os
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -25,6 +26,10 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
     yield StatusRoute
     if setting("MCP_APPROVAL_PAGE"):
         yield Approval
+    if may_have_accounts():
+        from arbormcp._accounts.extension import Accounts
+
+        yield Accounts
     if any(member.tool_search for member in node.family()):
         from arbormcp._extensions.search.extension import ToolSearch
 
@@ -37,6 +42,11 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
         from arbormcp._gateway.gateway import Gateway
 
         yield Gateway
+
+
+def may_have_accounts() -> bool:
+    """Whether `CallerSecret` has been imported. Any function could then call one."""
+    return "arbormcp._accounts.credentials" in sys.modules
 
 
 def for_definition(definition: Definition) -> Iterator[ExtensionType]:

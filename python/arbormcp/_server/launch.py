@@ -38,6 +38,7 @@ from arbormcp._wire.errors import Error, StartupError
 
 from .advice import warn_of_foreign_workers, warn_of_gaps, warn_of_misspellings
 from .assembly import Blueprint, check_definitions
+from .extensions import may_have_accounts
 
 if TYPE_CHECKING:
     from arbormcp._auth.keys import APIKey
@@ -121,6 +122,8 @@ class Launcher:
             warn_of_misspellings()
         engine = self.build_engine(plan.http.workers if plan.http else 1)
         engine.transport = "http" if plan.http else "stdio"
+        if plan.http is None:
+            self._check_accounts(has_login=False)
         transports: list[Transport] = []
         supervisor = self._supervisor(engine, transports)
         loop = current_loop()
@@ -248,7 +251,15 @@ class Launcher:
             has_state_key=self._has_keys(),
             lacks_store=config.workers > 1 and not has_store,
         )
+        self._check_accounts(has_login=app._authenticator.has_login)
         return app
+
+    def _check_accounts(self, *, has_login: bool) -> None:
+        if may_have_accounts():
+            from arbormcp._accounts.declared import check_start
+
+            has_store = self.blueprint.given_store() is not None
+            check_start(self._node, has_login=has_login, has_store=has_store)
 
     def _parts(self, engine: Engine) -> list[Part | Use]:
         """What must be started before the server can serve, in order."""

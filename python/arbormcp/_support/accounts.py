@@ -40,12 +40,21 @@ class Term:
     def __init__(self, version: str) -> None:
         self.version = version
         self.has_ended = False
-        self.on_end: set[Callable[[], None]] = set()
+        self._watchers: set[Callable[[], None]] = set()
+
+    def when_ended(self, watcher: Callable[[], None]) -> None:
+        """Call it then, which may be at once."""
+        self._watchers.add(watcher)
+        if self.has_ended:
+            self.end()
+
+    def forget(self, watcher: Callable[[], None]) -> None:
+        self._watchers.discard(watcher)
 
     def end(self) -> None:
         self.has_ended = True
-        while self.on_end:
-            self.on_end.pop()()
+        while self._watchers:
+            self._watchers.pop()()
 
 
 gathered_terms: ContextVar[list[Term] | None] = ContextVar("terms", default=None)

@@ -30,6 +30,14 @@ T = TypeVar("T")
 Turn = str | Message | dict[str, Any]
 
 
+def opens_pages(call: Call) -> bool:
+    """Whether to give a link as a URL question. If not, it goes in an error's text.
+
+    The approval page does not count, since it would only be a detour to the link.
+    """
+    return isinstance(call.params, Resumable) and "elicitation.url" in call.features()
+
+
 class Asking:
     """Asks on behalf of the run of a handler that began in round `round`."""
 
