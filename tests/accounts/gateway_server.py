@@ -1,0 +1,47 @@
+"""A gateway that takes people's own credentials in every place that can."""
+
+import os
+from typing import Annotated
+
+from fastapi import FastAPI, Header
+
+from arbormcp import Context, Depends, Remote, Server
+from arbormcp.auth import CallerLogin, CallerSecret
+from tests.gateway.rig import scripted
+
+token = CallerSecret("NOTES_TOKEN", description="From <Settings> in the notes app.")
+api = FastAPI()
+server = Server("Front door")
+
+
+@api.get("/key", operation_id="key")
+async def key(x_key: Annotated[str, Header(include_in_schema=False)]) -> str:
+    return x_key[::-1]
+
+
+@server.tool
+async def backwards(secret: Annotated[str, Depends(token)]) -> str:
+    return secret[::-1]
+
+
+@server.tool
+async def bare(secret: Annotated[str, token], again: str = token) -> bool:
+    return secret == again
+
+
+@server.tool
+async def crash(ctx: Context) -> str:
+    raise RuntimeError(f"It was refused with {await CallerSecret('OTHER')(ctx)}")
+
+
+if program := os.environ.get("PUBLISHED"):
+    published = Remote(["node", program, "stdio"], env={"TOKEN": token})
+    # Of its other tools, one would fetch a file from the internet.
+    server.mount(published, "notes", include=["get-env"])
+else:
+    server.mount(scripted(env={"TOKEN": token}), "notes")
+pair = {"USER": CallerSecret("DB_USER"), "PASSWORD": CallerSecret("DB_PASSWORD")}
+server.mount(scripted(env=pair), "db")
+server.mount(Server.from_openapi(api, headers={"X-Key": token}), "api")
+server.mount(Remote(os.environ["TRACKER"], auth=CallerLogin()), "tracker")
+server.run()
