@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from html import unescape
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ from arbormcp.auth import OAuth
 from arbormcp.client import BrowserLogin, SignInFailed
 from tests.auth.login.documents import running_site
 from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET
+from tests.conformance.oidc_provider import running_provider
 from tests.support import free_port, serving_http
 from tests.support.fleet import STATE_KEY, Redis, round_robin
 from tests.support.issuer import bearer, private_key, public_key
@@ -35,19 +36,6 @@ SUITE = HERE / "node_modules" / "@modelcontextprotocol" / "conformance"
 STEPS = ["whoami", "refund", "whoami", "age", "whoami"]
 MOUNTS = ["", "/api"]
 CALLBACK = "http://127.0.0.1/callback"
-
-
-@contextmanager
-def running_provider(*callbacks):
-    port = free_port()
-    command = ["node", "login_provider.mjs", str(port), CLIENT_ID, CLIENT_SECRET]
-    pipe = subprocess.PIPE
-    with subprocess.Popen([*command, *callbacks], cwd=HERE, stdout=pipe) as process:
-        try:
-            assert b"listening\n" in process.stdout
-            yield f"http://localhost:{port}"
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
