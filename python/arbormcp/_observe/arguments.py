@@ -103,8 +103,8 @@ def _alternatives(candidates: list[Any], root: Schema) -> list[Schema]:
 def repairs(sent: Any, used: dict[str, Any], schema: Schema) -> list[Json]:
     """Each value that the handler gets otherwise than it was sent, redacted."""
     found: list[Json] = []
-    if not isinstance(sent, dict):
-        found.append({"argument": "", "sent": type(sent).__name__, "used": "an object"})
+    if isinstance(sent, str):
+        found.append({"argument": "", "sent": "text", "used": "an object"})
     before = without_secrets(sent, schema)
     plain = msgspec.to_builtins(used, enc_hook=_plain, str_keys=True)
     after = without_secrets(msgspec.json.decode(msgspec.json.encode(plain)), schema)

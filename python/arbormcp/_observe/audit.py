@@ -24,7 +24,6 @@ from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.callables import is_async, label
 from arbormcp._support.settings import MIB
 from arbormcp._threads.pool import Threads
-from arbormcp._wire.errors import UNAVAILABLE, Refusal
 
 from .outputs import Output, json_line
 from .record import AuditRecord
@@ -72,16 +71,11 @@ class Audit(Extension):
         earlier = self._sums.get(key)
         self._sums[key] = record if earlier is None else _sum(earlier, record)
 
-    def admit(self) -> None:
-        """Raises a `Refusal` unless the call's record could be kept."""
-        if trouble := self._trouble():
-            message = f"{trouble} The call did not run. Retry shortly."
-            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
-
     async def why_unready(self) -> str | None:
-        return self._trouble()
+        return self.trouble()
 
-    def _trouble(self) -> str | None:
+    def trouble(self) -> str | None:
+        """Why the record of a call could not be kept now."""
         if self._log is not None and not self._log.is_writable():
             return "The audit log cannot be written."
         for hook in self._hooks:

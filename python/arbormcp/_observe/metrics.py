@@ -49,7 +49,7 @@ class Metrics(Extension):
         self._run = run
         self._methods = methods
         self._registry = prometheus.CollectorRegistry()
-        self._series: dict[tuple[str, str, str, bool], Series] = {}
+        self._series: dict[tuple[str | None, str | None, str, bool], Series] = {}
         self._names: set[str] = set()
         self._servers: set[str] = set()
 
@@ -95,6 +95,16 @@ class Metrics(Extension):
     def read(self, record: AuditRecord, call: Call | None) -> None:
         if record.task == "started":  # The call counts once, when its task ends.
             return
+        # Only labels are keys, so a record whose own words are one needs no more.
+        as_recorded = record.method, record.name, record.outcome, call is not None
+        calls, durations = self._series.get(as_recorded) or self._series_for(
+            record, call
+        )
+        calls.inc()
+        if durations is not None:
+            durations.observe(record.seconds)
+
+    def _series_for(self, record: AuditRecord, call: Call | None) -> Series:
         method, name = record.method or OTHER, ""
         if call is not None:
             if call.definition is not None:
@@ -104,16 +114,10 @@ class Metrics(Extension):
                 if call.is_mcp and method not in self._methods:
                     method = OTHER
         key = method, name, record.outcome, call is not None
-        calls, durations = self._series.get(key) or self._add_series(*key)
-        calls.inc()
-        if durations is not None:
-            durations.observe(record.seconds)
-
-    def _add_series(self, method: str, name: str, outcome: str, timed: bool) -> Series:
-        durations = self._durations.labels(method, name) if timed else None
-        series = self._calls.labels(method, name, outcome), durations
-        self._series[method, name, outcome, timed] = series
-        return series
+        if key not in self._series:
+            durations = None if call is None else self._durations.labels(method, name)
+            self._series[key] = self._calls.labels(*key[:3]), durations
+        return self._series[key]
 
     def _name_of(self, definition: Definition, record: AuditRecord) -> str:
         """A source may make a definition of any name or URI that a caller sends.

@@ -1,6 +1,8 @@
 """Where the audit log and the trace go: a file that workers share, or stderr."""
 
 import errno
+import json
+import math
 import os
 import stat
 from time import monotonic
@@ -13,13 +15,15 @@ from arbormcp._log.outputs import MAX_QUEUED_BYTES, Spool, write_stderr
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import StartupError
 
-# Looking at the path costs more than writing a line, so a busy server looks this often.
-LOOK_AGAIN_AFTER = 0.0002
-CHECK_ROOM_AFTER = 0.1
+# Looking at the path costs more than writing a line. So it is looked at after a pause,
+# and at intervals while lines follow each other with none.
+PAUSE_SECONDS = 0.0005
+LOOK_EVERY_SECONDS = 0.01
 # With less than this free, the calls that are running might not fit.
 MIN_FREE_BYTES = 4 * MIB
 CLOSE_SECONDS = 1.0
 
+_CLOSED = -1
 # Without blocking, so that a named pipe with no reader fails and holds nobody up.
 _FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NONBLOCK", 0)
 _FLAGS |= getattr(os, "O_BINARY", 0)
@@ -29,7 +33,10 @@ _encode = msgspec.json.Encoder().encode
 
 def json_line(value: object) -> bytes:
     """With nothing in it that a reader or a terminal could take for another line."""
-    line = _encode(value)
+    try:
+        line = _encode(value)
+    except UnicodeEncodeError:  # A lone surrogate, as in an id from a token.
+        line = json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
     if not line.isascii():
         line = on_one_line(line.decode()).encode()
     return line + b"\n"
@@ -69,56 +76,62 @@ class SharedFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._descriptor: int | None = None
-        self._look_at = self._check_room_at = 0.0
+        self._descriptor = _CLOSED
+        self._used_at = self._looked_at = -math.inf
+        self._is_nearly_full = False
         self._is_torn = False  # The file ends in a part of a line.
 
-    def open(self) -> int:
+    def open(self) -> None:
         self.close()
-        descriptor = self._descriptor = os.open(self.path, _FLAGS, 0o600)
-        self._opened = os.fstat(descriptor)
-        self._check_room_at = 0.0
-        return descriptor
+        self._descriptor = os.open(self.path, _FLAGS, 0o600)
+        self._opened = os.fstat(self._descriptor)
 
     def check(self) -> None:
-        descriptor, now = self._current(), monotonic()
-        if now < self._check_room_at:
-            return
-        if not stat.S_ISREG(self._opened.st_mode):
-            os.write(descriptor, b"")
-        elif hasattr(os, "fstatvfs"):
-            disk = os.fstatvfs(descriptor)
-            # Some network file systems report no size at all.
-            if disk.f_blocks and disk.f_bavail * disk.f_frsize < MIN_FREE_BYTES:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._check_room_at = now + CHECK_ROOM_AFTER
+        self._keep_current()
+        if self._is_nearly_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def write(self, line: bytes) -> None:
+        self._keep_current()
         if self._is_torn:
             line = b"\n" + line
-        self._is_torn = os.write(self._current(), line) < len(line)
+        self._is_torn = os.write(self._descriptor, line) < len(line)
         if self._is_torn:
             raise OSError(errno.ENOSPC, "Only a part of a line could be written")
 
     def close(self) -> None:
-        if self._descriptor is not None:
+        self._looked_at = -math.inf
+        if self._descriptor != _CLOSED:
             os.close(self._descriptor)
-            self._descriptor = None
+            self._descriptor = _CLOSED
 
-    def _current(self) -> int:
-        if self._descriptor is None:
-            return self.open()
+    def _keep_current(self) -> None:
         now = monotonic()
-        if now >= self._look_at:
-            self._look_at = now + LOOK_AGAIN_AFTER
-            try:
-                is_same = os.path.samestat(os.stat(self.path), self._opened)
-            except OSError:
-                is_same = False
-            if not is_same:
-                self._is_torn = False
-                return self.open()
-        return self._descriptor
+        has_paused = now - self._used_at > PAUSE_SECONDS
+        if has_paused or now - self._looked_at > LOOK_EVERY_SECONDS:
+            self._look()
+            self._looked_at = now
+        self._used_at = now
+
+    def _look(self) -> None:
+        """Follow a rotation, and see whether there is room. Raises `OSError`."""
+        self._looked_at = -math.inf
+        if self._descriptor == _CLOSED or not self._is_still_at_its_path():
+            self._is_torn = False
+            self.open()
+        if not stat.S_ISREG(self._opened.st_mode):
+            os.write(self._descriptor, b"")
+        elif hasattr(os, "fstatvfs"):
+            disk = os.fstatvfs(self._descriptor)
+            # Some network file systems report no size at all.
+            free = disk.f_bavail * disk.f_frsize if disk.f_blocks else math.inf
+            self._is_nearly_full = free < MIN_FREE_BYTES
+
+    def _is_still_at_its_path(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self.path), self._opened)
+        except OSError:
+            return False
 
 
 class Stderr:

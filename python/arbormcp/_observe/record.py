@@ -16,10 +16,11 @@ from arbormcp._native import REQUEST
 from arbormcp._wire.errors import ArgumentError, Declined, NotFound
 from arbormcp._wire.messages import encodable, is_tool_error
 from arbormcp._wire.outcomes import Outcome, outcome_of_failure
-from arbormcp._wire.params import PREFIX
+from arbormcp._wire.params import PREFIX, Located
 
 FORMAT = 1
 MAX_TEXT_LENGTH = 500
+NOT_RECORDED = "A request could not be recorded"
 OTHER = "_OTHER"  # In a metric, stands for any name that a caller may have made up.
 BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)  # Seconds.
 
@@ -73,7 +74,7 @@ def guarded(function: Callable[..., None], *arguments: Any) -> None:
     try:
         function(*arguments)
     except Exception:
-        log.exception("A request could not be recorded")
+        log.exception(NOT_RECORDED)
 
 
 def callers_text(text: object) -> str | None:
@@ -123,15 +124,6 @@ def sent_with(call: Call) -> Sent:
     return _NOTHING_SENT
 
 
-def client_of(call: Call, sent: Sent) -> str | None:
-    if sent.meta is not None and sent.meta.client is not None:
-        return callers_text(sent.meta.client.name)
-    session = call.peer.session
-    if session is not None and session.client is not None:
-        return callers_text(session.client.name)
-    return None
-
-
 def name_of(call: Call, sent: Sent) -> str | None:
     """The definition's comes first, since a tool search calls one tool by another."""
     if call.method.startswith("resources/"):
@@ -156,8 +148,7 @@ def outcome_of(call: Call) -> Outcome:
     if call.error is None and result is not None:
         if type(result) is dict and result.get("resultType") == "input_required":
             return "asked"
-        has_failed = call.failed_with is not None or is_tool_error(result)
-        if not (has_failed and call.method == "tools/call"):
+        if not (is_tool_error(result) and call.method == "tools/call"):
             return "ok"
     if call.timed_out:
         return "timeout"
@@ -177,6 +168,10 @@ def _failure_of(call: Call) -> Outcome:
         has_run = call.method == "tools/call" and call.definition is not None
         return "error" if has_run else "unknown"
     if call.error is not None:
+        # A remote server's missing resource may have the code of bad params.
+        is_read = isinstance(call.params, Located) and not call.params.resumes
+        if is_read and call.error.code == call.revision.missing_resource:
+            return "unknown"
         return outcome_of_failure(call.error.code)
     if call.result is None and call.kind != REQUEST:
         return "ok"  # A notification, an answer or a batch.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from weakref import WeakSet
 
 from arbormcp._core.call.call import Call, Deliver, Observer
@@ -17,13 +17,14 @@ from arbormcp._core.call.in_flight import Serve
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.methods.extension import Extension
 from arbormcp._core.methods.server_run import ExtensionType, ServerRun
-from arbormcp._declare.definitions import Resource
+from arbormcp._declare.definitions import Definition, Resource
+from arbormcp._log.logger import get_logger
 from arbormcp._native import FAULT, REQUEST
 from arbormcp._support.settings import setting
 from arbormcp._support.signing import random_id
+from arbormcp._support.tables import BoundedDict
 from arbormcp._wire.ambient import Tap
-from arbormcp._wire.errors import Refusal, StartupError
-from arbormcp._wire.messages import encodable
+from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError
 from arbormcp._wire.outcomes import Outcome, outcome_of_failure
 from arbormcp._wire.params import Named
 
@@ -32,10 +33,10 @@ from .audit import Audit
 from .outputs import output_for
 from .record import (
     FORMAT,
+    NOT_RECORDED,
     AuditRecord,
     Sent,
     callers_text,
-    client_of,
     guarded,
     mount_of,
     name_of,
@@ -50,6 +51,9 @@ if TYPE_CHECKING:
     from .telemetry import Telemetry
 
 _CALLS = frozenset(["tools/call", "resources/read", "prompts/get"])
+MAX_REMEMBERED_TOOLS = 1000
+
+log = get_logger("arbormcp")
 
 
 class Recorder(Observer):
@@ -69,6 +73,9 @@ class Recorder(Observer):
         self._trace: WireTrace | None = None
         # The transport goes on to reject these, which must not make a second record.
         self._refused_by_routes: WeakSet[Peer] = WeakSet()
+        self._subjects: BoundedDict[Definition | None, _Subject] = BoundedDict(
+            MAX_REMEMBERED_TOOLS
+        )
         self._keeps_arguments = setting("MCP_AUDIT_ARGUMENTS")
 
         if path := setting("MCP_AUDIT_LOG"):
@@ -109,8 +116,9 @@ class Recorder(Observer):
         proceed(call, partial(self._deliver, deliver, perf_counter(), trace))
 
     def admit(self, proceed: Callable[[Call], None], call: Call) -> None:
-        if self._audit is not None:
-            self._audit.admit()
+        if self._audit is not None and (trouble := self._audit.trouble()):
+            message = f"{trouble} The call did not run. Retry shortly."
+            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
         proceed(call)
 
     def _deliver(
@@ -121,25 +129,27 @@ class Recorder(Observer):
         call: Call,
         reply: bytes | None,
     ) -> None:
-        guarded(self.ended, call, perf_counter() - began)
+        self.ended(call, perf_counter() - began)
         if trace is not None and reply is not None:
             guarded(trace.replied, call, reply)
         deliver(call, reply)
 
     def ended(self, call: Call, seconds: float) -> None:
-        outcome = outcome_of(call)
-        is_kept = call.method in _CALLS or self._is_of_note(call, outcome)
-        if not is_kept and self._telemetry is None:
-            return
-        if not call.is_mcp and isinstance(call.error, Refusal):
-            self._refused_by_routes.add(call.peer)
-        record = self._record_of(call, outcome, seconds)
-        if is_kept:
-            # A public route is open to anyone.
-            is_strangers = not (call.is_mcp or record.principal or outcome == "ok")
-            self._hand_out(record, call, is_strangers)
-        if self._telemetry is not None:
-            self._telemetry.read(record, call)
+        """Every call pays for each function that this enters, so they are few."""
+        try:
+            outcome = outcome_of(call)
+            is_kept = call.method in _CALLS or self._is_of_note(call, outcome)
+            if not is_kept and self._telemetry is None:
+                return
+            record = self._record_of(call, outcome, seconds)
+            if is_kept:
+                # A public route is open to anyone.
+                is_strangers = not (call.is_mcp or record.principal or outcome == "ok")
+                self._hand_out(record, call, is_strangers)
+            if self._telemetry is not None:
+                self._telemetry.read(record, call)
+        except Exception:
+            log.exception(NOT_RECORDED)
 
     def _is_of_note(self, call: Call, outcome: Outcome) -> bool:
         """Handshakes, listings and polls have a record only if they fail."""
@@ -153,34 +163,51 @@ class Recorder(Observer):
         )
 
     def _record_of(self, call: Call, outcome: Outcome, seconds: float) -> AuditRecord:
-        sent, principal = sent_with(call), call.peer.principal
-        if call.error is not None and call.questions is None:
-            call.services.stateless_asker.recall_id(call)
-        method: str | None = call.method
-        if not call.is_mcp:
-            method = "route"
-        elif method not in _CALLS:
-            method = None if call.kind == FAULT else callers_text(method or None)
-        detail = None
-        if outcome != "ok" and call.has_begun_commit:
-            is_done = call.commit == "done"
-            detail = f"Its work {'was' if is_done else 'may have been'} saved."
+        sent, peer, detail = sent_with(call), call.peer, None
+        if outcome != "ok":
+            detail = self._note_failure(call)
+        subject = self._subjects.get(call.definition) or self._subject_of(call, sent)
+        client: Any = sent.meta and sent.meta.client
+        if client is None and peer.session is not None:
+            client = peer.session.client
+        is_plain = type(call.result) is not dict and not call.detached
         return AuditRecord(
             format=FORMAT,
             time=datetime.now(UTC),
             id=call.audit_id,
-            principal=None if principal is None else encodable(principal.id),
-            client=client_of(call, sent),
-            method=method,
-            name=name_of(call, sent),
-            server=self._server_of(call),
+            principal=None if peer.principal is None else peer.principal.id,
+            client=None if client is None else callers_text(client.name),
+            method=subject.method,
+            name=subject.name,
+            server=subject.server,
             outcome=outcome,
             seconds=int(seconds * 1e6) / 1e6,
             confirmed=call.confirmed,
-            task=task_stage(call),
+            task=None if is_plain else task_stage(call),
             detail=detail,
             arguments=self._arguments(call, sent) if self._keeps_arguments else None,
         )
+
+    def _note_failure(self, call: Call) -> str | None:
+        """Gives the record's `detail`."""
+        if call.error is not None and call.questions is None:
+            call.services.stateless_asker.recall_id(call)
+        if not call.is_mcp and isinstance(call.error, Refusal):
+            self._refused_by_routes.add(call.peer)
+        if not call.has_begun_commit:
+            return None
+        return f"Its work {'was' if call.commit == 'done' else 'may have been'} saved."
+
+    def _subject_of(self, call: Call, sent: Sent) -> "_Subject":
+        method = callers_text(call.method or None) if call.kind != FAULT else None
+        subject = _Subject(
+            method if call.is_mcp else "route",
+            name_of(call, sent),
+            self._server_of(call),
+        )
+        if method == "tools/call" and call.definition is not None:
+            self._subjects[call.definition] = subject
+        return subject
 
     def _server_of(self, call: Call) -> str | None:
         definition = call.definition
@@ -241,7 +268,7 @@ class Recorder(Observer):
             format=FORMAT,
             time=datetime.now(UTC),
             id=id or random_id(),
-            principal=encodable(principal) if principal else None,
+            principal=principal or None,
             client=callers_text(client),
             method=method,
             name=callers_text(name),
@@ -297,3 +324,11 @@ class Recorder(Observer):
 
 def _built(extension: Extension, run: ServerRun) -> Extension:
     return extension
+
+
+class _Subject(NamedTuple):
+    """What a call was for. It is the same for every call of one tool."""
+
+    method: str | None
+    name: str | None
+    server: str | None

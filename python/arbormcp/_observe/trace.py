@@ -14,7 +14,7 @@ from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._native import BATCH, ERROR, FAULT, NOTIFICATION, RESULT
-from arbormcp._wire.messages import Json, Schema, encodable, present
+from arbormcp._wire.messages import Json, Schema, present
 
 from .arguments import REDACTED, decoded, repairs, without_secrets
 from .outputs import Output, json_line
@@ -119,7 +119,7 @@ class WireTrace(Extension):
 
 
 def _client(peer: Peer) -> Json:
-    return present(principal=encodable(peer.owner) or None, connection=peer.key)
+    return present(principal=peer.owner or None, connection=peer.key)
 
 
 def _whole(frame: "Frame") -> Any:

@@ -10,6 +10,8 @@ import anyio
 import pydantic
 
 from arbormcp._support.callables import Function
+from arbormcp._wire.errors import ArgumentError
+from arbormcp._wire.errors import ToolError as NativeToolError
 from arbormcp._wire.messages import Schema
 
 from ._arguments import CallArguments, SDKArguments
@@ -142,7 +144,10 @@ class Tool(Component):
         is_shown = not started or not self._dialect.is_sdk
         if is_shown and isinstance(error, pydantic.ValidationError):
             error = ToolError(str(error))
-        return self._wording.of_tool(self.name, error)
+        failure = self._wording.of_tool(self.name, error)
+        if not started and type(failure) is NativeToolError:
+            return ArgumentError(str(failure))  # The same reply, recorded as invalid.
+        return failure
 
     @cached_property
     def _ported(self) -> PortedFunction:

@@ -274,6 +274,7 @@ class Call:
 
     # What the request turns out to be.
     name = ""
+    _audit_id = ""
     revision = NEWEST
     meta = NO_META
     params = Params()
@@ -325,10 +326,16 @@ class Call:
         self.body: Any
         self.kind, self.id, self.method, self.body = frame
 
-    @cached_property
+    @property
     def audit_id(self) -> str:
         """Names it in logs and records. Its later rounds and its task take it over."""
-        return random_id()
+        if not self._audit_id:  # `cached_property` would cost three times as much.
+            self._audit_id = random_id()
+        return self._audit_id
+
+    @audit_id.setter
+    def audit_id(self, id: str) -> None:
+        self._audit_id = id
 
     @property
     def session(self) -> Session | None:
