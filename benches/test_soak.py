@@ -1,7 +1,11 @@
-"""Long mixed runs: no reply is lost, doubled or misdelivered, and memory stays flat."""
+"""Long mixed runs: no reply is lost, doubled or misdelivered, and memory stays flat.
+
+With an audit log, each call also has exactly one record.
+"""
 
 import os
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
@@ -36,6 +40,7 @@ MIX = [
     ABANDONED,
     RACED,
 ]
+FAILURES = {UNKNOWN.tool: "unknown", CRASH.tool: "error"}
 TEMPLATES = [call.template() for call in MIX]
 
 
@@ -49,11 +54,55 @@ def check(reply):
         call.check(msgspec.json.decode(reply.result))
 
 
+class Record(msgspec.Struct, gc=False):
+    id: str
+    name: str | None
+    outcome: str
+
+
+class Audit:
+    """A server's audit log, held against the calls that it was sent."""
+
+    def __init__(self, path):
+        self.path = path
+        self.settings = {"MCP_AUDIT_LOG": path, "MCP_METRICS": "true"} if path else {}
+
+    def check(self, sent, *, broken_lines=0, dropped_connections=False):
+        """A request whose connection was dropped may never have become a call."""
+        if not self.path:
+            return
+        with self.path.open("rb") as lines:
+            records = [*map(msgspec.json.Decoder(Record).decode, lines)]
+        self.path.unlink()
+        assert len({record.id for record in records}) == len(records)
+        found = Counter((record.name, record.outcome) for record in records)
+        expected, given_up = Counter({(None, "invalid"): broken_lines}), 0
+        for call in (MIX[id % len(MIX)] for id in range(sent)):
+            if call is ABANDONED or call is RACED:
+                given_up += 1
+            elif call is REFUSED:
+                expected[call.tool, "invalid"] += 1
+            else:
+                expected[call.tool, FAILURES.get(call.tool, "ok")] += 1
+        assert not expected - found
+        rest = found - expected
+        assert rest.keys() <= {(RACED.tool, "ok"), (RACED.tool, "cancelled")}
+        assert rest.total() == given_up or (
+            dropped_connections and rest.total() < given_up
+        )
+
+
+@pytest.fixture(params=["", "audited"], ids=["plain", "audited"])
+def audit(request, tmp_path):
+    return Audit(request.param and tmp_path / "audit.jsonl")
+
+
 @pytest.fixture
-def soak(note, quick):
+def soak(note, quick, audit):
     def run(title, process, calls, send):
-        """The first fifth is the warm-up."""
+        """Gives the number of calls. The first fifth is the warm-up."""
         calls //= 20 if quick else 1
+        title += ", audited" if audit.path else ""
         for first in range(0, calls, BATCH):
             if first == calls // 5:
                 warm = megabytes(process)
@@ -65,13 +114,14 @@ def soak(note, quick):
             {"after warm-up": warm, "growth since": growth},
         )
         assert quick or growth < 5
+        return calls
 
     return run
 
 
 @pytest.mark.parametrize("peer", ["ours", "ours-trio"])
-def test_soak_stdio(stack, soak, peer):
-    process = stack.enter_context(launch(peer))
+def test_soak_stdio(stack, soak, audit, peer):
+    process = stack.enter_context(launch(peer, **audit.settings))
     pipe, may_reply = Pipe(process), set()
 
     def send(ids):
@@ -91,18 +141,19 @@ def test_soak_stdio(stack, soak, peer):
                 else:
                     check(reply)
 
-    soak(f"stdio, {peer}", process, 1_000_000, send)
+    sent = soak(f"stdio, {peer}", process, 1_000_000, send)
     process.stdin.close()
     assert (
         process.wait(5) == 0
     )  # an abandoned call still running would take the whole grace period
     for reply in decode_replies(pipe.unread + process.stdout.read()):
         may_reply.remove(reply.id)
+    audit.check(sent, broken_lines=sent // BATCH)
 
 
 @pytest.mark.parametrize("peer", ["ours", "ours-trio", "ours-uvicorn"])
-def test_soak_http(stack, soak, peer):
-    process, port = stack.enter_context(listen(peer))
+def test_soak_http(stack, soak, audit, peer):
+    process, port = stack.enter_context(listen(peer, **audit.settings))
     clients = stack.enter_context(ThreadPoolExecutor(8))
 
     def client(ids):
@@ -121,7 +172,7 @@ def test_soak_http(stack, soak, peer):
                     assert reply.id == id
                     check(reply)
 
-    soak(
+    sent = soak(
         f"HTTP, {peer}",
         process,
         100_000,
@@ -130,3 +181,4 @@ def test_soak_http(stack, soak, peer):
     assert len(os.listdir(f"/proc/{process.pid}/fd")) < 64
     process.terminate()
     assert process.wait(5) == 0
+    audit.check(sent, dropped_connections=True)

@@ -287,3 +287,16 @@ def test_features_that_are_off_import_nothing():
     }
     assert "arbormcp._transport.asgi.authentication" in imported
     assert not imported & {"jwt", "cryptography", "httpx", "opentelemetry", "coredis"}
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("fine", None), ("refuse", "tool_error"), ("none", "-32602")]
+)
+def test_a_call_to_another_server_has_a_client_span(web, trace, name, error):
+    web.ask(call("consult", {"name": name}, meta=trace.meta))
+    spans = {(span["kind"], span["name"]): span for span in trace.spans()}
+    client = spans["SpanKind.CLIENT", f"tools/call {name}"]
+    served = spans["SpanKind.SERVER", "tools/call consult"]
+    assert client["parent_id"] == served["context"]["span_id"]
+    assert client["attributes"][gen_ai.GEN_AI_TOOL_NAME] == name
+    assert client["attributes"].get("error.type") == error

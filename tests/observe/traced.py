@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+import arbormcp
 from arbormcp import Context, RPCError, Server, ToolError
 from arbormcp.content import ToolResult
 from arbormcp.http import Client
@@ -39,6 +40,20 @@ async def fetch(url: str) -> str:
     async with Client(url) as client:
         await client.get("/keys/")
     return "fetched"
+
+
+@server.tool
+async def consult(name: str) -> bool:
+    """Calls another server, as a client."""
+    other = Server("other")
+    other.tool(lambda: 1, name="fine")
+
+    @other.tool
+    def refuse():
+        raise ToolError("No.")
+
+    async with arbormcp.Client(other) as client:
+        return (await client.call_tool(name)).is_error
 
 
 @server.tool

@@ -121,3 +121,22 @@ async def test_middleware_sees_changes_and_refuses_calls(shop, refunds):
         assert "Refunded B-2." in (await client.call_tool("refund", REFUND)).text
     assert seen == [("refund", too_much), ("refund", REFUND)]
     assert refunds() == ["B-2 5"]
+
+
+async def test_each_call_and_refusal_has_its_record(shop, refunds, monkeypatch):
+    monkeypatch.setenv("MCP_AUDIT_ARGUMENTS", "true")
+    server, records = shop(scopes=["shop"]), []
+    server.on_audit(records.append)
+    wrong = REFUND | {"amount": "many"}
+    async with Client(server, principal=Principal("ada", ["shop"])) as ada:
+        await ada.call_tool("refund", REFUND)
+        await ada.call_tool("refund", wrong)
+        async with Client(server, principal=Principal("bob")) as bob:
+            with pytest.raises(RPCError, match="scopes"):
+                await bob.call_tool("refund", REFUND)
+    assert [(r.principal, r.name, r.outcome, r.arguments) for r in records] == [
+        ("ada", "refund", "ok", REFUND),
+        ("ada", "refund", "invalid", wrong),
+        ("bob", "refund", "denied", REFUND),
+    ]
+    assert refunds() == ["A-17 5"]

@@ -1,0 +1,207 @@
+"""Each way that a request can end has exactly its record."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.observe.rig import ADA, LEGACY, SERVER, calling
+from tests.support import MODERN, Child, call, legacy, request, serving_http
+from tests.support.fleet import TASKS
+
+FIELDS = [
+    "format",
+    "time",
+    "id",
+    "principal",
+    "client",
+    "method",
+    "name",
+    "server",
+    "outcome",
+    "seconds",
+    "confirmed",
+]
+ALLOWED_CALLS = 30
+
+
+def summary(record, *fields):
+    return tuple(record.get(field) for field in fields or ("method", "name", "outcome"))
+
+
+@pytest.mark.parametrize(
+    ("transport", "revision", "upstream", "backend"),
+    [
+        ("stdio", MODERN, "", "asyncio"),
+        ("stdio", LEGACY, "", "trio"),
+        ("http", MODERN, "", "trio"),
+        ("http", LEGACY, "", "asyncio"),
+        ("stdio", MODERN, MODERN, "trio"),
+        ("stdio", LEGACY, LEGACY, "asyncio"),
+        ("http", MODERN, LEGACY, "asyncio"),
+        ("http", LEGACY, MODERN, "trio"),
+    ],
+)
+def test_every_outcome(audit, transport, revision, upstream, backend):
+    mount = "up" if upstream else None
+    prefix = "up_" if upstream else ""
+    principal = "ada" if transport == "http" else None
+    ids = set()
+
+    def expect(method, name, *outcomes, server=mount, confirmed=False):
+        records = audit.new(len(outcomes))
+        assert [summary(one) for one in records] == [
+            (method, name, outcome) for outcome in outcomes
+        ]
+        for record in records:
+            assert list(record) == FIELDS
+            assert summary(record, "format", "principal", "client", "server") == (
+                1,
+                principal,
+                "test",
+                server,
+            )
+            age = datetime.now(UTC) - datetime.fromisoformat(record["time"])
+            assert 0 <= age.total_seconds() < 60 and 0 <= record["seconds"] < 60
+        assert records[-1]["confirmed"] is confirmed
+        (id,) = {record["id"] for record in records}
+        assert id not in ids
+        ids.add(id)
+        return records[-1]
+
+    def tool(name, arguments, *outcomes, action=None, **expected):
+        caller.call(prefix + name, arguments, action)
+        return expect("tools/call", prefix + name, *outcomes, **expected)
+
+    with calling(
+        transport,
+        revision,
+        UPSTREAM=upstream,
+        MCP_BACKEND=backend,
+        MCP_AUDIT_LOG=audit.path,
+        MCP_CALLS_PER_MINUTE=ALLOWED_CALLS,
+        MCP_CALL_TIMEOUT=2,
+    ) as caller:
+        caller.ask("tools/list", {})  # It has no record.
+        tool("add", {"a": 1}, "ok")
+        for how in "tool", "result", "crash":
+            tool("fail", {"how": how}, "error")
+        tool("add", {"a": "many"}, "invalid")
+        tool("add", [1], "invalid")
+        tool("nothing", {}, "unknown", server=None)
+        tool("fail", {"how": "policy"}, "denied")
+
+        asked = ["asked"] if revision == MODERN else []
+        order = {"order": "A-17"}
+        # Behind a gateway it is the other server that asks, and that knows why.
+        tool("refund", order, *asked, "ok", action="accept", confirmed=not upstream)
+        tool("refund", order, *asked, "declined", action="decline")
+
+        assert tool("endless", {}, "timeout")["seconds"] > 1.9
+        caller.cancel_once_begun(prefix + "endless")
+        expect("tools/call", prefix + "endless", "cancelled")
+
+        for uri, outcome in {"order://1": "ok", "order://0": "unknown"}.items():
+            caller.ask("resources/read", {"uri": uri})
+            expect("resources/read", uri, outcome)
+        caller.ask("prompts/get", {"name": prefix + "greet"})
+        expect("prompts/get", prefix + "greet", "ok")
+        caller.ask("prompts/get", {"name": "nothing"})
+        expect("prompts/get", "nothing", "unknown", server=None)
+        caller.ask("no/such", {})
+        expect("no/such", None, "unknown", server=None)
+
+        if transport == "http":
+            if not upstream:
+                tool("wipe", {}, "denied")
+            stranger = caller.headers | {"Authorization": "Bearer wrong"}
+            caller.web.ask(caller.message("tools/call", {"name": "add"}), stranger)
+            (record,) = audit.new()
+            named = ("tools/call", "add") if caller.is_modern else ("http", "POST /mcp")
+            assert summary(record) == (*named, "unauthenticated")
+            assert summary(record, "principal", "address") == (None, "127.0.0.1")
+
+        for _ in range(ALLOWED_CALLS):
+            if "error" in caller.call(prefix + "add", {"a": 1}):
+                break
+            expect("tools/call", prefix + "add", "ok")
+        expect("tools/call", prefix + "add", "limited")
+    assert audit.new() == []
+
+
+def test_what_is_no_call_at_all(audit):
+    with Child(SERVER, env={"MCP_AUDIT_LOG": audit.path}) as child:
+        child.ask(b"{broken\n")
+        child.ask(legacy("tools/call", {"name": "add"}))  # Before any handshake.
+        child.ask(request("tools/call", {"name": 5}))
+        child.ask(legacy("tools/call", {"name": "add", "_meta": 5}))
+    assert [summary(record) for record in audit.new()] == [
+        (None, None, "invalid"),
+        ("tools/call", "add", "invalid"),
+        ("tools/call", None, "invalid"),
+        ("tools/call", "add", "invalid"),
+    ]
+
+
+def test_each_member_of_a_batch_has_its_own(audit):
+    with calling("stdio", "2025-03-26", MCP_AUDIT_LOG=audit.path) as caller:
+        add = {"name": "add", "arguments": {"a": 1}}
+        caller.child.ask([legacy("tools/call", add, id=id) for id in (7, 8)])
+    assert [summary(one) for one in audit.new()] == [("tools/call", "add", "ok")] * 2
+
+
+def test_routes_and_what_http_turns_away(audit):
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_MAX_BODY_BYTES": 1000}
+    with serving_http(SERVER, env=env) as web:
+        web.headers.update(ADA)
+        for path in "/orders/1", "/orders/0", "/orders/x", "/admin", "/no", "/readyz":
+            web.get(path)
+        web.post("/orders/1")
+        web.post("/mcp", content=b" " * 2000)
+        web.post("/mcp", headers={"Origin": "https://elsewhere.example"})
+        records = audit.new(8)
+    assert [
+        summary(one, "method", "name", "outcome", "principal") for one in records
+    ] == [
+        ("route", "GET /orders/{number}", "ok", "ada"),
+        ("route", "GET /orders/{number}", "unknown", "ada"),
+        ("route", "GET /orders/{number}", "invalid", "ada"),
+        ("route", "GET /admin", "denied", "ada"),
+        ("http", "GET /no", "unknown", None),
+        ("http", "POST /orders/1", "invalid", "ada"),
+        ("http", "POST /mcp", "invalid", "ada"),
+        ("http", "POST /mcp", "denied", None),
+    ]
+
+
+def test_the_end_of_a_task_has_the_id_of_its_call(audit, backend):
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_BACKEND": backend}
+    with Child(SERVER, env=env) as child:
+        child.ask(call("export", capabilities=TASKS))
+        done = audit.new(2)
+        task = child.ask(call("export", {"forever": True}, capabilities=TASKS))[
+            "result"
+        ]
+        cancel = request("tasks/cancel", {"taskId": task["taskId"]}, capabilities=TASKS)
+        child.ask(cancel)
+        cancelled = audit.new(2)
+    for records, outcome in (done, "ok"), (cancelled, "cancelled"):
+        assert sorted(summary(one, "task", "name", "outcome") for one in records) == [
+            ("ended", "export", outcome),
+            ("started", "export", "ok"),
+        ]
+        assert records[0]["id"] == records[1]["id"]
+    assert done[0]["id"] != cancelled[0]["id"]
+
+
+def test_a_round_keeps_its_id_in_another_process_and_when_refused(audit):
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_STATE_KEY": "k" * 32}
+    params = {"name": "refund", "arguments": {"order": "A-17"}}
+    with calling("stdio", **env) as caller:
+        asked = caller.child.ask(caller.message("tools/call", params))["result"]
+    params["requestState"] = asked["requestState"]
+    with calling("stdio", MCP_CALLS_PER_MINUTE=1, **env) as caller:
+        caller.child.ask(caller.message("tools/call", params))
+        caller.child.ask(caller.message("tools/call", params))
+    records = audit.new()
+    assert [one["outcome"] for one in records] == ["asked", "asked", "limited"]
+    assert len({one["id"] for one in records}) == 1
