@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
@@ -13,7 +14,7 @@ from msgspec import Meta
 
 from arbormcp import Context, Declined, Remote, Server, ToolError
 
-server = Server("Desk", "1.0.0")
+server = Server("Desk", "1.0.0", tool_search="DESK_SEARCH" in os.environ)
 
 
 def note(*what):
@@ -31,6 +32,18 @@ async def refund(order: str, amount: int = 5) -> str:
 async def rebuild() -> str:
     note("rebuild")
     return "Rebuilt."
+
+
+@server.tool(confirm=True, once=True)
+async def charge() -> str:
+    note("charge")
+    return "Charged."
+
+
+@server.tool
+async def let_an_hour_pass() -> None:
+    earlier = time.time
+    time.time = lambda: earlier() + 3600
 
 
 @dataclass

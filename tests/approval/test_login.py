@@ -12,9 +12,10 @@ from tests.approval.rig import (
     link_in,
     text_in,
     under_login,
+    until_finished,
     visible,
 )
-from tests.support import call, free_port, request, wait_until
+from tests.support import call, free_port, legacy, request, wait_until
 from tests.support.fleet import TASKS
 
 REFUND = {"order": "A-17"}
@@ -104,6 +105,30 @@ def test_any_worker_serves_the_page_and_the_result(start, desktop, redis):
         ada.collect("book", first, hotel="Ritz")["structuredContent"]["name"] == "Zoë"
     )
     assert ada.open(link).status_code == 410
+
+
+def test_workers_share_pages_through_a_file(start, desktop, tmp_path):
+    ada = start(MCP_WORKERS=2, MCP_STORE_URL=f"sqlite:///{tmp_path}/store.db").ada
+    ada.headers["connection"] = "close"  # So that any worker may get each request.
+    for name in "abcde":
+        link = link_in(ada.call("erase", name=name))
+        assert f"Erase {name}?" in visible(ada.open(link))
+        assert "Approved" in ada.press("approve", link).text
+        assert text_in(ada.collect("erase", name=name)) == "Erased."
+    assert len(desktop.done()) == 5
+
+
+def test_a_client_with_a_session_gets_a_link(start, backend):
+    site = start(MCP_BACKEND=backend)
+    ada, web = site.ada, site.webs[0]
+    web.headers["authorization"] = f"Bearer {ada.token}"
+    message = legacy("tools/call", {"name": "refund", "arguments": REFUND})
+    link = link_in(web.ask(message, web.session()).json()["result"])
+    ada.open(link)
+    ada.press("approve", link)
+    # In another session, as hosts that connect for each call have it.
+    result = until_finished(lambda: web.ask(message, web.session()).json()["result"])
+    assert text_in(result) == "Refunded A-17."
 
 
 @pytest.mark.parametrize(("signal", "status"), [("terminate", 410), ("kill", 503)])

@@ -56,6 +56,7 @@ def test_a_call_runs_once_after_a_yes(desktop, browser, backend, revision):
 
 def test_the_address_reaches_neither_the_client_nor_the_log(desktop, browser):
     settings = {"MCP_TASK_WAIT": 0.1, "MCP_LOG_LEVEL": "debug", "MCP_DEBUG": "true"}
+    settings |= {"MCP_TRACE": "stderr", "MCP_AUDIT_LOG": "stderr"}
     with Host(desktop, **settings) as host:
         heard = [host.call("refund", order="A-17")]
         url = desktop.next_page()
@@ -102,6 +103,57 @@ def test_a_retry_gets_the_result_without_running_the_handler(desktop, browser):
         assert text_in(host.call("erase", name="all")) == "There is no such thing."
         for arguments in "nonsense", [1]:
             assert "Erased" not in str(host.ask(call("erase", arguments)))
+
+
+def test_the_audit_log_has_the_outcome_and_the_yes(desktop, browser, tmp_path):
+    log = tmp_path / "audit.jsonl"
+    with Host(desktop, MCP_AUDIT_LOG=log) as host:
+        for button in "approve", "deny":
+            host.begin("refund", order="A-17")
+            browser.press(button, desktop.next_page())
+            host.result()
+        host.rest()
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    ended = [one for one in records if one.get("task") == "ended"]
+    assert [(one["outcome"], one["confirmed"]) for one in ended] == [
+        ("ok", True),
+        ("declined", False),
+    ]
+    assert len({one["id"] for one in records if one.get("name") == "refund"}) == 2
+
+
+def test_pages_give_their_room_back(desktop, browser, backend):
+    with Host(desktop, MCP_BACKEND=backend, MCP_MAX_IN_FLIGHT=3) as host:
+        for button in ["approve", "deny", None] * 3:
+            id = host.begin("refund", order="A-17")
+            url = desktop.next_page()
+            if button is None:
+                host.send(notification("notifications/cancelled", {"requestId": id}))
+            else:
+                browser.press(button, url)
+                host.result()
+            wait_for_closing(url)
+    assert len(desktop.done()) == 3
+
+
+def test_a_searched_tool_is_shown_and_joined_as_itself(desktop, browser):
+    inner = {"name": "refund", "arguments": {"order": "A-17"}}
+    with Host(desktop, DESK_SEARCH=1, MCP_TASK_WAIT=0.1) as host:
+        assert is_handed_over(host.call("call_tool", **inner))
+        url = desktop.next_page()
+        assert "refund of Desk\namount5order" in visible(browser.get(url))
+        browser.press("approve", url)
+        assert text_in(host.collect("call_tool", **inner)) == "Refunded A-17."
+
+
+def test_a_once_tool_is_asked_for_once(desktop, browser, tmp_path):
+    with Host(desktop, XDG_STATE_HOME=tmp_path, MCP_TASK_WAIT=0.1) as host:
+        for button, said in ("deny", "The user declined."), ("approve", "Charged."):
+            assert is_handed_over(host.call("charge"))
+            browser.press(button, desktop.next_page())
+            assert text_in(host.collect("charge")) == said
+        assert text_in(host.call("charge")) == "Charged."
+    assert desktop.done() == [["charge"]]
 
 
 DURABLE = """

@@ -2,7 +2,7 @@
 
 A question lives only in that worker's memory, where its one answer is taken. Another
 worker passes the visit on by broadcast, and shows what comes back. So the page never
-says "Approved" unless a call has the answer, and no arguments are stored.
+says "Approved" unless a call has the answer.
 """
 
 import time

@@ -19,11 +19,12 @@ from arbormcp._client.remote import Remote
 # The supervisor's two signals take up to four seconds.
 SIGNALS_SECONDS = 5.0
 
-# What programs need to find their files, to speak the user's language, and to trust
-# a company's certificates: without those, `npx` retries for minutes and says nothing.
+# What programs need to find their files and the user's browser, to speak the user's
+# language, and to trust a company's certificates: without those, `npx` retries for
+# minutes and says nothing.
 INHERITED = frozenset(
     """
-    HOME LANG LANGUAGE LC_ALL LC_CTYPE LOGNAME PATH SHELL TERM TMPDIR TZ USER
+    BROWSER HOME LANG LANGUAGE LC_ALL LC_CTYPE LOGNAME PATH SHELL TERM TMPDIR TZ USER
     CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE
     XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME
     APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT PROCESSOR_ARCHITECTURE

@@ -164,7 +164,10 @@ class Context(Injected, Generic[State]):
         return msgspec.json.decode(self._call.body, type=_WithMeta).meta or {}
 
     def supports(self, feature: Feature) -> bool:
-        """Whether this client can be asked in that way. ValueError if it is unknown."""
+        """Whether the client, or else the approval page, can ask in that way.
+
+        Raises `ValueError` for an unknown feature.
+        """
         if feature not in DECLARATIONS:
             choices = ", ".join(DECLARATIONS)
             raise ValueError(f"Unknown feature {feature!r}. Choose from: {choices}.")
@@ -239,7 +242,7 @@ class Context(Injected, Generic[State]):
     ) -> Coroutine[Any, Any, Any]:
         """Ask the user to fill in a form or, with no schema, to confirm. Await it.
 
-        Raises `Declined` for a no, and `RPCError` if the client cannot be asked. The
+        Raises `Declined` for a no, and `RPCError` if the user cannot be asked. The
         answer is the client's claim, never authorization.
         """
         return self._asking().elicit(message, schema, key)
