@@ -71,6 +71,7 @@ nav:
       - Sign-in: sign-in.md
       - Identity providers: sign-in-providers.md
       - Sign-in's rules: sign-in-rules.md
+      - Connected accounts: accounts.md
       - Observability: observability.md
       - Scaling: scaling.md
       - Contracts: contracts.md
