@@ -113,6 +113,20 @@ async def pay(ctx: Context) -> str:
     return "Paid by " + await ctx.elicit("Your name?", str, key="name")
 
 
+@server.tool
+async def survey(ctx: Context) -> list[str]:
+    """Two questions at once, each of which waits in place."""
+    answers = []
+
+    async def put(question):
+        answers.append(await ctx.in_place(lambda ctx: ctx.elicit(question, str)))
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(put, "Who?")
+        group.start_soon(put, "Why?")
+    return answers
+
+
 @server.prompt
 async def letter(to: str, ctx: Context) -> str:
     return f"Write to {to} about {await ctx.elicit('About what?', str)}."

@@ -131,6 +131,22 @@ def test_a_client_with_a_session_gets_a_link(start, backend):
     assert text_in(result) == "Refunded A-17."
 
 
+def test_questions_that_come_at_once_get_their_links_in_turn(start):
+    site = start()
+    ada, web = site.ada, site.webs[0]
+    web.headers["authorization"] = f"Bearer {ada.token}"
+    message, session = legacy("tools/call", {"name": "survey"}), web.session()
+
+    def survey():
+        return web.ask(message, session).json()["result"]
+
+    for answer in "first", "second":
+        ada.open(link := link_in(survey()))
+        assert "Approved" in ada.press("approve", link, {"value": answer}).text
+    answers = until_finished(survey)["structuredContent"]["result"]
+    assert answers == ["first", "second"]
+
+
 @pytest.mark.parametrize(("signal", "status"), [("terminate", 410), ("kill", 503)])
 def test_nothing_is_approved_once_the_calls_worker_has_gone(
     start, desktop, redis, signal, status

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import anyio
 
@@ -38,6 +39,7 @@ class PageAsker:
         self.links = Links(run, page_name)
         self._run = run
         self._open: Counter[str] = Counter()
+        self._turns: WeakKeyDictionary[Call, anyio.Lock] = WeakKeyDictionary()
 
     async def answer_to(
         self, call: Call, question: Question, browsers: Sequence[Command]
@@ -54,6 +56,8 @@ class PageAsker:
             ended.set()
 
         async with AsyncExitStack() as stack:
+            # A call may ask twice at once, and its hand-over has room for one link.
+            await stack.enter_async_context(self._turns.setdefault(call, anyio.Lock()))
             stack.enter_context(self._room_for(call))
             if browsers:
                 stack.enter_context(

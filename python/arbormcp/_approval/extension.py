@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 PAGE_NAME = "approve"  # It is part of each link.
 
-
 _ELICITATION: frozenset[Feature] = frozenset(["elicitation", "elicitation.url"])
 
 
