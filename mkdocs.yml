@@ -41,6 +41,7 @@ nav:
       - Wrap an HTTP API: recipes/api.md
       - Move a server: recipes/moving.md
       - A gateway: recipes/gateway.md
+      - A company's front door: recipes/front-door.md
       - Sign people in: recipes/sign-in.md
       - A long job: recipes/long-job.md
       - pytest fixtures: recipes/pytest.md
@@ -77,6 +78,7 @@ nav:
       - Contracts: contracts.md
   - Look up:
       - The command line: cli.md
+      - The config file: config-file.md
       - Hosts' files: host-files.md
       - Settings and limits: settings.md
       - Upgrading: upgrading.md

@@ -7,7 +7,8 @@ import pytest
 
 from arbormcp import StartupError
 from arbormcp._config.config_file import read_config
-from arbormcp._config.description import Config, ListEntry
+from arbormcp._config.description import Config
+from arbormcp._config.layout import ListEntry
 from arbormcp._server.from_config import server_from
 from arbormcp.logging import redact
 from arbormcp.testing import Client
@@ -39,7 +40,7 @@ JSON = '{\n"name": "café",\n"lists": [{"id": "a", "items": ["x\\ny", 1]}]\n}\n'
 
 
 def load(path):
-    return server_from(read_config(path), path)
+    return server_from(path)
 
 
 @pytest.fixture(autouse=True)
@@ -108,9 +109,7 @@ def test_variables_stay_text(tmp_path, monkeypatch):
 def test_a_secret_variable_is_kept_out_of_logs(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "correct-horse")
     monkeypatch.setenv("SHOP_NAME", "corner-shop")
-    read_config(
-        write(tmp_path / "s.toml", 'name = "${SHOP_NAME}"\nversion = "${SHOP_TOKEN}"')
-    )
+    load(write(tmp_path / "s.toml", 'name = "${SHOP_NAME}"\nversion = "${SHOP_TOKEN}"'))
     said = redact("corner-shop correct-horse")
     assert "corner-shop" in said and "correct-horse" not in said
 
@@ -155,7 +154,7 @@ async def test_plugins_load_beside_the_file_and_before_the_lists(
         ('version = "C:\\Users"', ["backslash"]),
         ("plugin = []", ["plugin: ", "did you mean 'plugins'"]),
         ("[plugins]\nuse = 'x'", ["plugins: ", "[[plugins]]"]),
-        ("plugins = ['x']", ["plugins[0]: ", "use, config"]),
+        ("plugins = ['x']", ["plugins[0]: ", "a table"]),
         ("[[plugins]]\nconfig = {}", ["plugins[0].use: ", "missing"]),
         (
             "[[plugins]]\nuse = 'absent'",
@@ -201,7 +200,7 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, text, words):
         ("[]", "The whole file"),
         ("{}", "name: It is missing"),
         ('{"name": "a", "name": "b"}', "twice"),
-        ('{"name": "a", "version": null}', "version: "),
+        ('{"name": "a", "version": 1}', "version: "),
         ('{"name" "a"}', "not valid JSON"),
         pytest.param("[" * 100_000, "too deeply", id="deep"),
         pytest.param(" " * (16 * 2**20 + 1), "at most 16 MiB", id="large"),

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from arbormcp import Client, StartupError
-from arbormcp._config.config_file import read_config
 from arbormcp._server.from_config import server_from
 from tests.support import serving_http
 from tests.support.commands import SAMPLE_SERVER, write
@@ -41,7 +40,7 @@ def gateway(folder, url, helper):
         "required": True,
     }
     path = write(folder / ".mcp.json", json.dumps({"mcpServers": {"far": entry}}))
-    return server_from(read_config(path), path)
+    return server_from(path)
 
 
 async def test_it_runs_again_only_after_a_refusal(tmp_path, url):

@@ -10,7 +10,7 @@ import tomli_w
 
 from arbormcp import StartupError
 from arbormcp._config.config_file import read_config
-from arbormcp._config.description import Address, Command
+from arbormcp._config.description import Address, Command, SignIn
 from arbormcp.logging import redact
 from tests.support.commands import write
 
@@ -69,7 +69,7 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding, newline):
         ),
     }
     assert config.warnings == []
-    assert "battery" not in redact('sent stapled "battery"') + repr(config)
+    assert 'stapled "battery"' in config.secrets and "battery" not in repr(config)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_an_input_comes_from_a_variable_or_its_default(read, monkeypatch):
     monkeypatch.setenv("MCP_INPUT_PASS_PHRASE", "seven swans")
     config = read(servers, key="servers", inputs=inputs)
     assert targets(config)["b"].words == ["x", "seven swans", "/a"]
-    assert "swans" not in redact("it was seven swans")
+    assert "seven swans" in config.secrets
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,10 @@ def test_codex_names_its_variables_and_fills_in_none(read, monkeypatch):
     a, b, c = targets(config).values()
     assert (a.words, a.env) == (["x", "${ONE}"], {"ONE": "first"})
     assert b.headers == {"A": "a", "B": "first", "Authorization": "Bearer first"}
-    assert (c.sign_in, config.servers["c"].scopes) == ({"scopes": ["read"]}, [])
+    assert (c.sign_in, config.servers["c"].scopes) == (
+        SignIn(False, {"scopes": ["read"]}),
+        [],
+    )
 
 
 def test_zed_has_nested_commands_and_extensions(read):
@@ -239,7 +242,9 @@ def test_zed_has_nested_commands_and_extensions(read):
 )
 def test_signing_in(read, fields, arguments):
     config = read({"a": {"url": "https://a.example", **fields}})
-    assert targets(config)["a"].sign_in == arguments
+    assert targets(config)["a"].sign_in == (
+        None if arguments is None else SignIn(False, arguments)
+    )
 
 
 def test_a_whole_command_line_is_split(read):

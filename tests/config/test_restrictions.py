@@ -18,6 +18,7 @@ DATABASE = """
     server.run()
 """
 ALL, READ, NOTHING, LEFT_OUT = ["read", "wipe"], ["read"], [], None
+ASKS = ["read", "wipe?"]  # With "?", the user must confirm each call.
 
 
 @pytest.fixture
@@ -36,7 +37,10 @@ def served(tmp_path):
             if "no server to start" not in str(error):
                 raise
             return None
-        return found and [tool for tool in ALL if found.tools.permits(tool)]
+        return found and [
+            tool + "?" * found.rules.confirms(tool)
+            for tool in filter(found.rules.permits, ALL)
+        ]
 
     return served
 
@@ -60,9 +64,9 @@ def served(tmp_path):
         ({"tools": ["*"]}, ALL),
         ({"tools": []}, NOTHING),
         ({"tools": {"wipe": {"enabled": False}}}, READ),
-        ({"tools": {"wipe": {"approval_mode": "prompt"}}}, READ),
+        ({"tools": {"wipe": {"approval_mode": "prompt"}}}, ASKS),
         ({"tools": {"wipe": {"approval_mode": "approve"}}}, ALL),
-        ({"default_tools_approval_mode": "writes"}, NOTHING),
+        ({"default_tools_approval_mode": "writes"}, ["read?", "wipe?"]),
         ({"disabled": "TRUE"}, LEFT_OUT),
         ({"enabled": False}, LEFT_OUT),
         ({"isActive": False}, LEFT_OUT),
@@ -105,7 +109,7 @@ def test_an_entrys_restrictions_hold(served, entry, tools):
         ({"permissions": {"deny": ["mcp__db__wipe", "Read", "mcp__other"]}}, READ),
         ({"permissions": {"deny": ["mcp__db"]}}, NOTHING),
         ({"permissions": {"deny": ["mcp__*"]}}, NOTHING),
-        ({"permissions": {"ask": ["mcp__db__w*"], "allow": ["mcp__db"]}}, READ),
+        ({"permissions": {"ask": ["mcp__db__w*"], "allow": ["mcp__db"]}}, ASKS),
         ({"chat.mcp.access": "none"}, LEFT_OUT),
         ({"chat.mcp.enabled": False}, LEFT_OUT),
         ({"tools": ["@db/read", "@other"]}, READ),
@@ -127,7 +131,7 @@ def test_a_server_with_an_awkward_name_is_recognised(tmp_path):
     config = read_config(write(tmp_path / "mcp.json", json.dumps(document)))
     [entry] = config.servers.values()
     assert entry.key == "db (test)"
-    assert list(filter(entry.tools.permits, ALL)) == READ
+    assert list(filter(entry.rules.permits, ALL)) == READ
 
 
 def profile(tools, **more):
@@ -145,7 +149,7 @@ def profile(tools, **more):
         ({"tool_permissions": {"tools": {"mcp:db:wipe": {"default": "deny"}}}}, READ),
         (
             {"tool_permissions": {"tools": {"mcp:db:wipe": {"default": "confirm"}}}},
-            READ,
+            ASKS,
         ),
         ({"tool_permissions": {"default": "deny"}}, NOTHING),
     ],
@@ -209,7 +213,7 @@ def test_the_hosts_other_files_hold(served, tmp_path, monkeypatch):
         ({"excludeTools": ["tag:admin"]}, {}, "db.excludeTools: .* no tags"),
         ({"excludeTools": ["${TOOL}"]}, {}, "db.excludeTools: .* without variables"),
         ({"disabledTools": [], "disabled_tools": ["wipe"]}, {}, "given twice"),
-        ({"tools": {"wipe": {"confirm": True}}}, {}, "db.tools.wipe.confirm: "),
+        ({"tools": {"wipe": {"confrim": True}}}, {}, "db.tools.wipe.confrim: "),
         ({"sandboxEnabled": True, "required": True}, {}, "required, but"),
         ({}, {"mcp": {"exclude": ["db"]}}, "mean mcp.excluded"),
         ({}, {"disabledServers": ["db"]}, "disabledServers: "),

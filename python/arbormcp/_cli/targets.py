@@ -7,6 +7,8 @@ import shutil
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -116,24 +118,26 @@ def _refuse_to_run(*args: object, **kwargs: object) -> None:
 
 def _load_document(path: Path, options: Namespace) -> Server:
     """An OpenAPI document is known by its keys. Any other is a config file."""
-    from arbormcp._config.config_file import read_config
     from arbormcp._server.from_config import server_from
 
     source = _openapi_source(path)
     if source is not None:
         return _import_openapi(source, options)
     refuse_openapi_flags(options, f" {path} names no OpenAPI version.")
-    config = read_config(path)
     # A contract without one of the servers would look whole.
-    if config.unfilled and (
-        getattr(options, "save", None) or getattr(options, "against", None)
-    ):
-        raise StartupError(
-            f"{path}: A contract needs every server. {config.unfilled[0]}"
-        )
-    for warning in (*config.unfilled, *config.warnings):
-        warn(f"{path}: {warning}")
-    return server_from(config, path)
+    is_contract = getattr(options, "save", None) or getattr(options, "against", None)
+    with _printing_warnings():
+        return server_from(path, needs_every_server=bool(is_contract))
+
+
+@contextmanager
+def _printing_warnings() -> Iterator[None]:
+    """Unless the block fails, since a mistake gets one line."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        warn(str(warning.message))
 
 
 def _load_python(target: str, options: Namespace) -> Server:
@@ -236,9 +240,8 @@ def _import_openapi(source: object, options: Namespace) -> Server:
         if not colon:
             raise UsageError("Write --upstream-header as 'NAME: VALUE'.")
         headers[name] = value
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        server = Server.from_openapi(
+    with _printing_warnings():
+        return Server.from_openapi(
             source,
             base_url=next(reversed(options.base_url), None),
             include=options.include,
@@ -247,9 +250,6 @@ def _import_openapi(source: object, options: Namespace) -> Server:
             slashes=options.slashes,
             allow_references=options.allow_references,
         )
-    for warning in caught:
-        warn(str(warning.message))
-    return server
 
 
 def loading_flags(options: Namespace) -> list[str]:

@@ -7,21 +7,29 @@ A mistake raises `ValueError`, which names the key and shows no value.
 
 import os
 import re
-import shutil
-from collections import ChainMap
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from arbormcp._log.redaction import add_secret, is_secret_key
+from msgspec.structs import asdict
+
 from arbormcp._support.documents import parse_json, read_text
-from arbormcp._support.text import plain_name, split_command
+from arbormcp._support.text import plain_name
 from arbormcp._wire.messages import Json
 
 from . import restrictions
-from .description import Address, Command, Config, ServerEntry
+from .description import Address, Command, Config, ServerEntry, SignIn, Text
+from .entries import (
+    as_text,
+    check_caller_texts,
+    checked_url,
+    finished,
+    program_words,
+)
+from .layout import REMOTE_OPTIONS, MountOptions, checked
 from .restrictions import Restrictions, look_up, names, normal_key, switch
-from .variables import HostVariables, Unfilled, read_env_file, required
+from .variables import HostVariables, Unfilled, Variables, fixed, joined, read_env_file
 
 _LIST_KEYS = ("mcpServers", "servers", "mcp.servers", "context_servers", "mcp_servers")
 _WITHOUT_VARIABLES = ("context_servers", "mcp_servers")  # Zed and Codex have none.
@@ -44,8 +52,11 @@ _ADDRESS_KEYS = (
     *("headers", "http_headers", "env_http_headers", "bearer_token_env_var"),
     *("headersHelper", "http_headers_helper", "auth", "oauth"),
 )
-_RESTRICTING_KEYS = (*restrictions.ENTRY_KEYS, "include", "exclude", "scopes")
-_COMMON_KEYS = ("type", "transportType", "required", "concurrency", *_RESTRICTING_KEYS)
+_RESTRICTING_KEYS = (
+    *restrictions.ENTRY_KEYS,
+    *("include", "exclude", "scopes", "contract", "prompts", "resources"),
+)
+_COMMON_KEYS = ("type", "transportType", *REMOTE_OPTIONS, *_RESTRICTING_KEYS)
 # These say how the host shows things, or when it need not ask the user.
 _HOSTS_OWN_KEYS = (
     *("name", "description", "icon", "version", "gallery", "source", "settings", "dev"),
@@ -73,15 +84,21 @@ def _servers_at(document: Any, key: str) -> Any:
     return document
 
 
-def read_host_file(path: Path, document: Json, key: str) -> Config:
-    """`key` is what `list_key` gave. An entry that lacks a variable is left out."""
+def read_host_file(
+    path: Path, document: Json, key: str, outer: Variables, served: Path
+) -> Config:
+    """`key` is what `list_key` gave. An entry that lacks a variable is left out.
+
+    `outer` has the environment, and gathers the secrets. `served` is the file that is
+    run: this one, or one that names it in `servers_from`.
+    """
     servers = _servers_at(document, key)
     if not isinstance(servers, dict):
         raise ValueError(
             f'Write "{key}": {{"NAME": {{"command": ...}}}}, with a key for each.'
         )
     restrictions.refuse_unknown_settings(document)
-    reader = _Reader(path, document, key)
+    reader = _Reader(path, document, key, outer, served)
     entries: dict[str, ServerEntry] = {}
     unfilled = []
     for name, fields in servers.items():
@@ -104,11 +121,12 @@ def read_host_file(path: Path, document: Json, key: str) -> Config:
         if namespace != name.strip():
             reader.warnings.append(f"{name}: Its tools begin with {namespace}_.")
         entries[namespace] = entry
-    if not entries:
-        reasons = " ".join([*unfilled, *reader.warnings])
-        raise ValueError(f"It has no server to start. {reasons}".strip())
     return Config(
-        name="gateway", servers=entries, unfilled=unfilled, warnings=reader.warnings
+        name="gateway",
+        servers=entries,
+        left_out=frozenset(map(plain_name, servers)).difference(entries),
+        unfilled=unfilled,
+        warnings=reader.warnings,
     )
 
 
@@ -159,16 +177,20 @@ def _neighbour(path: Path) -> Json:
 class _Reader:
     """Reads the entries of one file, and gathers what it passes over."""
 
-    def __init__(self, path: Path, document: Json, key: str) -> None:
+    def __init__(
+        self, path: Path, document: Json, key: str, outer: Variables, served: Path
+    ) -> None:
+        self._served = {os.path.realpath(path), os.path.realpath(served)}
         self.warnings: list[str] = []
         # Not resolved: a link in a workspace belongs to it, wherever it leads.
         self._path = path = Path(os.path.abspath(path))
         self._is_codex = key == "mcp_servers"
         self._workspace = _workspace_of(path)
         self._settings = _settings_around(path, document)
-        self._variables = None
+        self._variables = Variables(self._workspace, outer.environment, outer.secrets)
+        self._host_variables = None
         if key not in _WITHOUT_VARIABLES:
-            self._variables = self._variables_of(document, key)
+            self._host_variables = self._variables_of(document, key)
 
     def _variables_of(self, document: Json, key: str) -> HostVariables:
         folder, name = self._path.parent.name, self._path.name.lower()
@@ -176,18 +198,17 @@ class _Reader:
             folder == ".gemini" or name == "settings.json"
         )
         is_copilot = folder == ".copilot" or name == "mcp-config.json"
-        environment = ChainMap(os.environ)
+        environment = self._variables.environment
         if is_gemini:
             files = self._path.with_name(".env"), self._workspace / ".env"
             for file in [one for one in files if one.is_file()][:1]:
                 try:
-                    environment.maps.append(read_env_file(file))
+                    environment = {**read_env_file(file), **environment}
                 except Unfilled as error:
                     self.warnings.append(str(error))
         inputs = document.get("inputs") or _servers_at(document, "mcp.inputs")
-        return HostVariables(
-            self._workspace, inputs, environment, has_bare_names=is_gemini or is_copilot
-        )
+        variables = Variables(self._workspace, environment, self._variables.secrets)
+        return HostVariables(variables, inputs, has_bare_names=is_gemini or is_copilot)
 
     def entry(self, key: str, fields: Json) -> ServerEntry | None:
         """None for a server that is left out. Raises `Unfilled` too."""
@@ -217,18 +238,25 @@ class _Reader:
             self.warnings.append(f"{key}: Skipped, since it serves this same file.")
             return None
         self.warnings += [f"{key}: {warning}" for warning in limits.warnings]
-        # Codex's scopes are those that it asks for, and ours are those that we demand.
-        scopes = None if self._is_codex else names(fields, "scopes", where)
-        return ServerEntry(
-            key=key,
-            target=target,
-            tools=limits.tool_rules(),
-            include=names(fields, "include", where),
-            exclude=names(fields, "exclude", where) or [],
-            scopes=scopes or [],
-            required=is_required,
-            concurrency=_whole_number(fields, "concurrency", where),
+        options = asdict(self._options(where, fields, limits))
+        entry = ServerEntry(
+            key=key, target=target, rules=limits.tool_rules(), **options
         )
+        entry = finished(entry, self._variables, partial(self._text, own={}))
+        check_caller_texts(entry)
+        return entry
+
+    def _options(self, where: str, fields: Json, limits: Restrictions) -> MountOptions:
+        """The keys that are ours, and no host's."""
+        given = {key: look_up(fields, key) for key in MountOptions.__struct_fields__}
+        if given["contract"] is not None:
+            given["contract"] = self._fixed(given["contract"], f"{where}contract")
+        given["tools"] = limits.tool_options
+        for key in ("include", "exclude", "scopes"):
+            given[key] = names(fields, key, where)
+        if self._is_codex:  # Its scopes are those that it asks for, and not demands.
+            given["scopes"] = None
+        return checked(MountOptions, given, where)
 
     def _check_other_keys(self, key: str, fields: Json, used: tuple[str, ...]) -> None:
         known = {normal_key(one) for one in (*used, *_COMMON_KEYS, *_HOSTS_OWN_KEYS)}
@@ -248,94 +276,110 @@ class _Reader:
         if isinstance(command, dict):  # Zed's older layout
             fields = {**fields, **command, "command": command.get("path")}
         env = self._environment(where, fields)
-        folder = self._text(look_up(fields, "cwd") or "", f"{where}cwd", env).strip()
-        cwd = str(self._workspace / os.path.expanduser(folder))
+        folder = self._text(look_up(fields, "cwd") or "", f"{where}cwd", env)
+        cwd = self._variables.directory(folder)
         args = look_up(fields, "args") or []
         if not isinstance(args, list):
             raise ValueError(f'{where}args: Make it a list, as in ["-y", "name"].')
-        program = self._text(look_up(fields, "command"), f"{where}command", env)
-        words = _program(program, cwd, f"{where}command", has_args=bool(args))
+        place = f"{where}command"
+        program = fixed(self._text(look_up(fields, "command"), place, env), place)
+        words = program_words(program, cwd, place, has_args=bool(args))
         for index, word in enumerate(args):
             words.append(self._text(word, f"{where}args[{index}]", env))
         return Command(words, env, cwd)
 
-    def _environment(self, where: str, fields: Json) -> dict[str, str]:
+    def _environment(self, where: str, fields: Json) -> dict[str, Text]:
         """The child's variables: those passed on, then the file's, then the entry's."""
-        env = {}
+        env: dict[str, Text] = {}
         passed_on = look_up(fields, "env_vars") or []
         for one in passed_on if isinstance(passed_on, list) else [passed_on]:
             name = str(one.get("name") if isinstance(one, dict) else one)
-            if os.environ.get(name):
-                env[name] = os.environ[name]
+            if value := self._variables.environment.get(name):
+                env[name] = value
         if (file := look_up(fields, "envFile")) is not None:
-            path = os.path.expanduser(self._text(file, f"{where}envFile", {}).strip())
-            env |= read_env_file(self._workspace / path)
+            path = self._variables.path(self._fixed(file, f"{where}envFile"))
+            env |= read_env_file(path)
         env |= self._table(fields, "env", where, env)
-        _mask_secrets(env)
+        self._variables.note_secrets(env)
         return env
 
     def _serves_this_file(self, command: Command) -> bool:
         """Such an entry would start itself without end."""
-        if not any("arbormcp" in word for word in command.words):
+        words = [word for word in command.words if isinstance(word, str)]
+        if not any("arbormcp" in word for word in words):
             return False
-        paths = (Path(command.cwd, os.path.expanduser(one)) for one in command.words)
-        return os.path.realpath(self._path) in map(os.path.realpath, paths)
+        paths = (Path(str(command.cwd), os.path.expanduser(one)) for one in words)
+        return not self._served.isdisjoint(map(os.path.realpath, paths))
 
     def _address(self, where: str, fields: Json, url_key: str) -> Address:
-        url = self._text(look_up(fields, url_key), where + url_key, {}).strip()
-        if not url.lower().startswith(("http://", "https://")):
-            raise ValueError(f"{where}url: Write it like https://mcp.example.com/mcp.")
+        text = self._text(look_up(fields, url_key), where + url_key, {})
+        url, variables = checked_url(text, where + url_key), self._variables
         headers = self._table(fields, "headers", where, {})
         headers |= self._table(fields, "http_headers", where, {})
-        for name, variable in self._table(
-            fields, "env_http_headers", where, {}
-        ).items():
-            if os.environ.get(variable, "").strip():
-                headers[name] = required(variable, where)
+        for name, text in self._table(fields, "env_http_headers", where, {}).items():
+            variable = fixed(text, f"{where}env_http_headers")
+            if variables.environment.get(variable, "").strip():
+                headers[name] = variables.required(variable, where)
         if variable := look_up(fields, "bearer_token_env_var"):
-            token = required(str(variable), f"{where}bearer_token_env_var")
-            add_secret(token)
+            token = variables.required(str(variable), f"{where}bearer_token_env_var")
+            variables.secrets.add(token)
             headers["Authorization"] = f"Bearer {token.strip()}"
-        headers = {name: value.strip() for name, value in headers.items()}
-        _mask_secrets(headers)
+        auth = look_up(fields, "auth")
+        if isinstance(auth, str) and "${" in auth:
+            key = self._text(auth.strip(), f"{where}auth", {})
+            variables.note_secrets({"token": key})
+            headers["Authorization"] = joined("Bearer ", key)
+        for name, text in headers.items():
+            headers[name] = text.strip() if isinstance(text, str) else text
+        variables.note_secrets(headers)
 
         helper = look_up(fields, "headersHelper") or look_up(
             fields, "http_headers_helper"
         )
+        has_header = "authorization" in map(str.lower, headers)
+        of_caller = str(auth).strip().lower() == "caller"
+        if of_caller and (helper is not None or has_header):
+            raise ValueError(
+                f'{where}auth: With "caller", give no Authorization or helper.'
+            )
         if helper is not None:
             if not isinstance(helper, str):
                 raise ValueError(f"{where}headersHelper: Make it a command, in quotes.")
             # Its shell fills in the variables, and so keeps their values as data.
             return Address(url, headers, (helper, str(self._workspace)))
-        if "authorization" in map(str.lower, headers):
+        if has_header:
             return Address(url, headers)
-        return Address(url, headers, sign_in=self._sign_in(where, fields))
+        return Address(url, headers, sign_in=self._sign_in(where, fields, of_caller))
 
-    def _sign_in(self, where: str, fields: Json) -> dict[str, Any] | None:
+    def _sign_in(self, where: str, fields: Json, of_caller: bool) -> SignIn | None:
         """As in the hosts, the user signs in if the server asks for that."""
         key = "auth" if look_up(fields, "oauth") is None else "oauth"
         given = look_up(fields, key)
+        if of_caller and not isinstance(given, dict):
+            given = True
         table = given if isinstance(given, dict) else {}
         where = f"{where}{key}."
         if given is False or not switch(table, "enabled", True, where):
             return None
         if not (isinstance(given, dict) or given in (None, True, "oauth")):
-            raise ValueError(f'{where[:-1]}: Make it "oauth", false or an object.')
+            raise ValueError(
+                f'{where[:-1]}: Make it "oauth", "caller", false or an object.'
+            )
         arguments: dict[str, Any] = {}
         for name, argument in _SIGN_IN_KEYS.items():
             if (value := look_up(table, name)) is not None:
-                arguments[argument] = self._text(value, where + name, {})
-        add_secret(arguments.get("client_secret"))
-        if port := _whole_number(table, "callbackPort", where):
+                arguments[argument] = self._fixed(value, where + name)
+        self._variables.note_secrets(arguments)
+        if (port := _whole_number(table, "callbackPort", where)) and not of_caller:
             arguments["port"] = port
         scopes = names(fields if self._is_codex else table, "scopes", where)
         if scopes is not None:
             arguments["scopes"] = " ".join(scopes).split()
-        return arguments
+        return SignIn(of_caller, arguments)
 
     def _table(
-        self, fields: Json, key: str, where: str, own: Mapping[str, str]
-    ) -> dict[str, str]:
+        self, fields: Json, key: str, where: str, own: Mapping[str, Text]
+    ) -> dict[str, Text]:
         table = look_up(fields, key) or {}
         if not isinstance(table, dict):
             raise ValueError(f"{where}{key}: Make it an object of names and values.")
@@ -345,19 +389,20 @@ class _Reader:
             if value is not None
         }
 
-    def _text(self, value: Any, where: str, own: Mapping[str, str]) -> str:
+    def _fixed(self, value: Any, where: str) -> str:
+        return fixed(self._text(value, where, {}), where)
+
+    def _text(self, value: Any, where: str, own: Mapping[str, Text]) -> Text:
         """A value with its variables filled in. `own` are the entry's own."""
-        if isinstance(value, bool):
-            return str(value).lower()
         if isinstance(value, int | float):
-            return str(value)
+            return as_text(value)
         if not isinstance(value, str):
             raise ValueError(f"{where}: Make it text, in quotes.")
         if "\0" in value:
             raise ValueError(f"{where}: Remove the NUL character from it.")
-        if self._variables is None:
+        if self._host_variables is None:
             return value
-        return self._variables.expand(value, where, own)
+        return self._host_variables.expand(value, where, own)
 
 
 def _type_of(fields: Json) -> str:
@@ -393,25 +438,6 @@ def _address_key(key: str, fields: Json) -> str:
     return keys[0]
 
 
-def _program(text: str, cwd: str, where: str, *, has_args: bool) -> list[str]:
-    """Some hosts take a whole command line here."""
-
-    def exists(program: str) -> bool:
-        is_path = bool(os.path.dirname(program))
-        return bool(shutil.which(os.path.join(cwd, program) if is_path else program))
-
-    program = os.path.expanduser(text.strip())
-    if not program:
-        raise ValueError(f"{where}: It is empty. Name a program.")
-    if has_args or exists(program):
-        return [program]
-    try:
-        words = split_command(program)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}.") from None
-    return words if exists(words[0]) else [program]
-
-
 def _whole_number(table: Json, key: str, where: str) -> int | None:
     value = look_up(table, key)
     if value is None:
@@ -420,9 +446,3 @@ def _whole_number(table: Json, key: str, where: str) -> int | None:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", digits):
         raise ValueError(f"{where}{key}: Make it a whole number, 1 or more.")
     return int(digits)
-
-
-def _mask_secrets(table: Mapping[str, str]) -> None:
-    for name, value in table.items():
-        if is_secret_key(name):
-            add_secret(value)

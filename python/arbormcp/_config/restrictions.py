@@ -11,10 +11,12 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
+from arbormcp._schema.faults import UnknownKey
 from arbormcp._support.patterns import Pattern, split_patterns
 from arbormcp._wire.messages import Json
 
 from .description import Address, Command, ToolRules
+from .layout import ToolTable, sentence
 
 # The keys of an entry. Hosts have different names for the two lists.
 _DENIED_TOOLS = ("excludeTools", "disabledTools")
@@ -45,6 +47,8 @@ _DENYING = "disab|exclu|deny|denied|block|blacklist|forbid|restrict|readonly|san
 _ALLOWING = "enab|inclu|allow|whitelist|filter|permi|confirm|approval|polic"
 
 _CODEX_ASKS = ("prompt", "writes")
+_CODEX_TOOL_KEYS = ("enabled", "disabled", "approval_mode", "output_token_limit")
+_TOOL_OPTIONS = {name.replace("_", ""): name for name in ToolTable.__struct_fields__}
 
 
 def normal_key(key: str) -> str:
@@ -137,12 +141,14 @@ class Restrictions:
     Attributes:
         is_off: The user has turned the server off.
         obstacle: Why it cannot run here as the file demands, if so.
+        tool_options: The keys of its tools' tables that are options of `mount`.
     """
 
     def __init__(self, key: str, entry: Json, settings: list[Json]) -> None:
         self.is_off = False
         self.obstacle: str | None = None
         self.warnings: list[str] = []
+        self.tool_options: dict[str, Json] = {}
         self._key = key.strip()
         self._settings = settings
         self._allowed: frozenset[str] | None = None
@@ -155,11 +161,6 @@ class Restrictions:
             self._read_claude(table)
             self._read_kiro(table)
             self._read_zed(table)
-        if self._need_approval:
-            self.warnings.append(
-                f"The tools {', '.join(self._need_approval)} are left out, since only "
-                "the host can ask before each call, as its file demands."
-            )
 
     def tool_rules(self) -> ToolRules:
         return ToolRules(
@@ -229,17 +230,18 @@ class Restrictions:
             self.obstacle = "only Codex can follow omit_tools_from"
 
     def _read_tool_tables(self, tools: Json, where: str) -> None:
-        """Codex has a table for each tool."""
+        """Codex has a table for each tool, and so have we."""
         for tool, table in tools.items():
             if not isinstance(table, dict):
                 table = {"enabled": table}
             place = f"{where}{tool}."
-            known = ("enabled", "disabled", "approval_mode", "output_token_limit")
-            for key in table:
-                if normal_key(key) not in map(normal_key, known):
-                    raise ValueError(
-                        f"{place}{key}: It would have no effect. Remove it."
-                    )
+            for key, value in table.items():
+                if name := _TOOL_OPTIONS.get(normal_key(key)):
+                    self.tool_options.setdefault(tool, {})[name] = value
+                elif normal_key(key) not in map(normal_key, _CODEX_TOOL_KEYS):
+                    known = (*_CODEX_TOOL_KEYS, *_TOOL_OPTIONS.values())
+                    fault = str(UnknownKey(key, known))
+                    raise ValueError(sentence(f"{place}{key}: {fault}"))
             if _is_switched_off(table, place):
                 self._denied.append(tool)
             elif _asks(table, "approval_mode", place):

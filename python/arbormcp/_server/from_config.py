@@ -4,13 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any, cast
 
-from arbormcp._config.description import (
-    Address,
-    Command,
-    Config,
-    ListEntry,
-    ServerEntry,
-)
+from arbormcp._config.layout import ListEntry
 from arbormcp._declare.builders import build_list
 from arbormcp._lifecycle.parts import Use
 from arbormcp._lifecycle.plugin import Plugin, PluginContext
@@ -21,71 +15,40 @@ from arbormcp._support.importing import (
     reporting_user_errors,
     split_reference,
 )
-from arbormcp._wire.errors import Error, StartupError
+from arbormcp._wire.errors import StartupError
 
+from .mounted_file import naming_key
+from .reloading import description_at_start, mount_file
 from .server import Server
 
 ENTRY_POINTS = "arbormcp.plugins"
 
 
-def server_from(config: Config, path: Path) -> Server:
+def server_from(path: Path, *, needs_every_server: bool = False) -> Server:
     """Raises `StartupError`, naming the file and the key that is wrong."""
-    server = Server(config.name, config.version)
-    try:
-        for index, entry in enumerate(config.plugins):
-            key = f"plugins[{index}].use"
-            server.use(_plugin(entry.use.strip(), path.parent), entry.config)
-            key = f"plugins[{index}].config"
+    config = description_at_start(path)
+    if needs_every_server and config.unfilled:
+        raise StartupError(
+            f"{path}: A contract needs every server. {config.unfilled[0]}"
+        )
+    server = Server(
+        config.name,
+        config.version,
+        instructions=config.instructions,
+        tool_search=config.tool_search,
+    )
+    for index, entry in enumerate(config.plugins):
+        with naming_key(path, f"plugins[{index}].use"):
+            server.use(_plugin(entry.use, path.parent), entry.config)
+        with naming_key(path, f"plugins[{index}].config"):
             cast(Use, server._node.parts[-1]).checked_config()
-        for index, listed in enumerate(config.lists):
-            key = f"lists[{index}].items"
+    for index, listed in enumerate(config.lists):
+        with naming_key(path, f"lists[{index}].items"):
             build_list(listed.id, listed.items, listed.title, ())
-        for namespace, listed_server in config.servers.items():
-            key = listed_server.key
-            mount_entry(server, namespace, listed_server)
-    except (Error, ValueError) as error:
-        raise StartupError(f"{path}: {key}: {error}") from None
     if config.lists:
         server.use(_Lists(f"{path}: lists", config.lists))
+    mount_file(server, path, config).are_whole_server = True
     return server
-
-
-def mount_entry(server: Server, namespace: str, entry: ServerEntry) -> None:
-    """Raises `DefinitionError` or `ValueError` for an option that cannot be used."""
-    from arbormcp._client.remote import Remote
-    from arbormcp._gateway.mounts import Mount
-
-    options: dict[str, Any] = {
-        "required": entry.required,
-        "concurrency": entry.concurrency,
-    }
-    target = entry.target
-    if isinstance(target, Command):
-        remote = Remote(target.words, env=target.env, cwd=target.cwd, **options)
-    else:
-        remote = Remote(target.url, **_credentials(entry.key, target), **options)
-    chosen = entry.include, entry.exclude, entry.scopes
-    mount = Mount(remote, namespace, *chosen, permits=entry.tools.permits)
-    server._node.remotes.append(mount)
-
-
-def _credentials(key: str, address: Address) -> dict[str, Any]:
-    """The `headers=` and `auth=` of a `Remote`."""
-    if address.headers_helper is not None:
-        from arbormcp._client.http.headers_helper import HeadersHelper
-
-        command, workspace = address.headers_helper
-        env = {
-            "CLAUDE_PROJECT_DIR": workspace,
-            "CLAUDE_CODE_MCP_SERVER_NAME": key,
-            "CLAUDE_CODE_MCP_SERVER_URL": address.url,
-        }
-        return {"auth": HeadersHelper(command, workspace, env, address.headers)}
-    if address.sign_in is None:
-        return {"headers": address.headers}
-    from arbormcp._client.oauth.browser import BrowserLogin
-
-    return {"headers": address.headers, "auth": BrowserLogin(**address.sign_in)}
 
 
 class _Lists(Plugin):

@@ -354,6 +354,17 @@ class Server(Decorators, FileDeclarations, Runnable):
 
         return status_of(self._node, self._launcher.engine)
 
+    def mount_all(self, path: str | os.PathLike[str]) -> None:
+        """Mount the servers of a config file or a host's file, and accept its keys.
+
+        SIGHUP has the server read the file again. Raises `StartupError`, which names
+        the key that is wrong, and `DefinitionError` once this server runs.
+        """
+        self._require_stopped("Call mount_all")
+        from .reloading import mount_all
+
+        mount_all(self, path)
+
     @overload
     def middleware(self, hook: M, *, listings: bool = False) -> M: ...
     @overload
