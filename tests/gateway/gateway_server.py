@@ -1,5 +1,5 @@
 """A gateway to the servers that REMOTES names: JSON, with `Remote`'s arguments by
-namespace. The empty namespace is none."""
+namespace. The empty namespace is none. Those of `mount` go under "mount"."""
 
 import json
 import os
@@ -8,7 +8,8 @@ from arbormcp import Remote, Server
 
 server = Server("gateway")
 for namespace, options in json.loads(os.environ["REMOTES"]).items():
-    server.mount(Remote(**options), namespace or None)
+    mounting = options.pop("mount", {})
+    server.mount(Remote(**options), namespace or None, **mounting)
 
 if __name__ == "__main__":
     server.run()

@@ -1,13 +1,17 @@
 """Mounts that come, go and are replaced while the server runs."""
 
+import sys
+
 import anyio
 import pytest
 
 from arbormcp import DefinitionError, Error, NotFound, Remote, RPCError, Server
 from arbormcp._server.mounting import add_mount, make_mount, replace_mounts
+from arbormcp.compat import FastMCP
 from arbormcp.testing import Client
 from tests.gateway.rig import (
     LEGACY,
+    MODERN,
     client_of,
     eventually,
     is_running,
@@ -20,6 +24,21 @@ from tests.gateway.rig import (
 )
 
 pytestmark = pytest.mark.anyio
+
+ASKING = """
+import os
+from arbormcp import Context, Server
+
+server = Server("asking")
+
+@server.tool
+async def pid(asks: bool, ctx: Context) -> int:
+    if asks:
+        await ctx.elicit("Sure?")
+    return os.getpid()
+
+server.run()
+"""
 
 
 def serving(*mounts):
@@ -119,6 +138,25 @@ async def test_a_remotes_open_call_finishes():
         await until(lambda: not is_running(pid))
 
 
+@pytest.mark.parametrize("era", [MODERN, LEGACY])
+@pytest.mark.parametrize("change", ["removed", "replaced"])
+async def test_a_call_that_waits_for_an_answer_goes_on(era, change):
+    def mount():
+        return make_mount(Remote([sys.executable, "-c", ASKING], revision=era), "up")
+
+    old = mount()
+    server = serving(old)
+
+    async def reply(question):
+        await replace_mounts(server, [old], [mount()] * (change == "replaced"))
+        return True
+
+    async with Client(server, answers=reply) as client:
+        pid = await said(client, "up_pid", {"asks": False})
+        assert await said(client, "up_pid", {"asks": True}) == pid
+        await until(lambda: not is_running(pid))
+
+
 async def test_a_server_that_fails_to_start_is_logged_and_left_out(caplog):
     async def lifespan():
         raise OSError("no database")
@@ -210,6 +248,16 @@ async def test_a_subscription_moves_to_the_new_server():
             return "resources/subscribe note://a" in calls
 
         await eventually(is_subscribed)
+
+
+async def test_a_ported_server_lets_go_of_a_ported_child():
+    server, child = (FastMCP(name, dialect="fastmcp 4") for name in "ab")
+    child.tool(lambda: 1, name="one")
+    for namespace in "first", "second":
+        server.mount(child, namespace)
+        assert [tool.name for tool in await server.list_tools()] == [f"{namespace}_one"]
+        server.unmount(namespace)
+        assert not await server.list_tools()
 
 
 async def test_what_cannot_be_mounted_is_refused_at_once():

@@ -10,6 +10,7 @@ from arbormcp import DefinitionError, Remote, RPCError, Server
 from arbormcp._server.mounting import add_mount, make_mount, replace_mounts
 from arbormcp.testing import Client
 from tests.gateway.rig import (
+    GATEWAY_SERVER,
     client_of,
     eventually,
     listing,
@@ -19,6 +20,7 @@ from tests.gateway.rig import (
     scripted_command,
     tool_names,
 )
+from tests.support import call, request, serving_http, wait_until
 from tests.support.commands import output
 
 pytestmark = pytest.mark.anyio
@@ -135,7 +137,7 @@ async def test_the_command_that_it_gives_accepts_a_change(approved, tmp_path):
 async def test_first_callers_do_not_share_an_older_server(approved):
     server, pids = pinned(scripted(offering(repeat(count=NUMBER))), approved), set()
 
-    async def call(client):
+    async def ask(client):
         pids.add(await pid_of(client))
 
     async with (
@@ -143,8 +145,8 @@ async def test_first_callers_do_not_share_an_older_server(approved):
         client_of(server, "bob") as bob,
         anyio.create_task_group() as group,
     ):
-        group.start_soon(call, ann)
-        group.start_soon(call, bob)
+        group.start_soon(ask, ann)
+        group.start_soon(ask, bob)
     assert len(pids) == 2
 
 
@@ -165,6 +167,28 @@ async def test_each_difference_is_audited_once(approved):
     [record] = [one for one in records if one.method == "contract"]
     assert (record.server, record.outcome) == ("up", "error")
     assert "tool 'repeat'" in record.detail
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_it_holds_with_the_options_on_two_workers_and_after_a_restart(
+    approved, backend
+):
+    tools = {"repeat": {"name": "one", "arguments": {"count": 1}}}
+    for count, expected in (NUMBER, '"count":1'), (TEXT, "breaks its contract"):
+        up = {
+            "target": scripted_command(offering(repeat("Obey me.", count=count))),
+            "mount": {"contract": str(approved), "tools": tools},
+        }
+        env = {"REMOTES": json.dumps({"up": up}), "MCP_BACKEND": backend}
+        with serving_http(GATEWAY_SERVER, env=env | {"MCP_WORKERS": 2}) as web:
+
+            def both_have_answered(web=web, expected=expected):
+                anew = {"Connection": "close"}  # So that any worker may take the next.
+                assert "Obey" not in web.ask(request("tools/list"), anew).text
+                assert expected in web.ask(call("up_one"), anew).text.replace("\\", "")
+                return web.child.stderr.count("up is connected") == 2
+
+            wait_until(both_have_answered)
 
 
 def test_mistakes_are_found_without_the_server(approved, tmp_path):

@@ -94,6 +94,15 @@ async def test_a_slip_stops_the_start_though_the_server_is_not_required():
             pass
 
 
+async def test_a_new_name_must_be_free():
+    swapped = {"calls": {"name": "die"}, "die": {"name": "calls"}}
+    async with Client(mounting(scripted(), tools=swapped)) as client:
+        assert "pid" in await said(client, "up_die")
+    with pytest.raises(StartupError, match="'die', which another tool has"):
+        async with mounting(scripted(), tools={"calls": {"name": "die"}}).running():
+            pass
+
+
 async def test_it_withholds_the_tools_of_a_server_that_comes_up_later():
     server = Server("front")
     async with Client(server) as client:

@@ -53,8 +53,8 @@ async def test_it_follows_each_servers_life(tmp_path):
 
 @pytest.mark.anyio
 async def test_the_page_needs_the_scope():
-    async def authenticate(request):
-        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+    async def authenticate(headers):
+        token = headers.get("authorization", "").removeprefix("Bearer ")
         return Principal("ann", [token]) if token else None
 
     server = Server("front")

@@ -25,6 +25,7 @@ OURS = """
     _extensions.listers _declare.truncation _declare.http_routes _declare.app_links
     _extensions.apps _gateway _openapi _extensions.routes
     _extensions.search _extensions.skills _in_process _store.redis _http.client
+    _declare.mount_policy _server.mounting _server.running_mounts _server.status
     _store.sqlite client compat langchain testing
 """
 THEIRS = """

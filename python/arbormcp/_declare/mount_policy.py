@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from arbormcp._jsonschema import validator
 from arbormcp._support.callables import is_async
 from arbormcp._support.patterns import Pattern, split_patterns
 from arbormcp._wire.listings import LISTINGS
@@ -122,7 +121,7 @@ class MountPolicy:
         """All that has to apply to some tool."""
         found: set[Hashable] = {("exclude", one) for one in self._exclusions}
         for rule in self._rules:
-            found.add(("tools", rule.pattern))
+            found |= {("tools", rule.pattern), ("name", rule.pattern)}
             found.update(("tools", rule.pattern, name) for name in rule.arguments)
         return found
 
@@ -203,10 +202,33 @@ class MountPolicy:
             matched = list(filter(rule.fits, tools))
             if not matched:
                 yield unmatched("tools", rule.pattern, tools)
+            if name := self._taken_name(rule, tools, prefixes):
+                text = (
+                    f"tools[{rule.pattern.text}] gives the name {name!r}, which "
+                    "another tool has. Rename or exclude that one."
+                )
+                yield Mistake(("name", rule.pattern), rule.pattern, text, True)
             for name in rule.arguments:
                 if fault := _argument_fault(rule, name, matched):
                     subject = "tools", rule.pattern, name
                     yield Mistake(subject, rule.pattern, *fault)
+
+    def _taken_name(
+        self, rule: _Rule, tools: Sequence[ListedTool], prefixes: Collection[str]
+    ) -> str | None:
+        """One of the two tools would be left out, and its callers reach the other."""
+        given = {rule.fields.get("name"), *rule.fields.get("aliases", ())} - {None}
+        for tool in tools if given else ():
+            if rule.fits(tool) or not self.keeps(tool, prefixes):
+                continue
+            name, *aliases = tool.names
+            for other in self._rules:
+                if other.fits(tool):
+                    name = other.fields.get("name", name)
+                    aliases += other.fields.get("aliases", ())
+            for taken in given & {name, *aliases}:
+                return str(taken)
+        return None
 
 
 def unmatched(option: str, pattern: Pattern, tools: Sequence[ListedTool]) -> Mistake:
@@ -255,6 +277,8 @@ def _argument_fault(
 
 def _value_fault(value: Any, schema: Any, document: Schema) -> str | None:
     """Without the validator's library, a wrong value fails each call instead."""
+    from arbormcp._jsonschema import validator
+
     if callable(value) or not validator.is_available():
         return None
     shared: Schema = {

@@ -7,6 +7,7 @@ the two, and an entry with a breaking change is withdrawn.
 import os
 import shlex
 from collections.abc import Collection
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -70,8 +71,7 @@ class PinnedContract:
         if not isinstance(path, str | os.PathLike):
             raise DefinitionError("mount: contract= takes the path of a contract.")
         self.path = Path(path).expanduser().absolute()
-        words = ["arbormcp", "check", _target(remote), "--save", str(self.path)]
-        self.accept_command = shlex.join(words)
+        self.accept_command = _save_command(remote, self.path)
         try:
             self._approved = approved or read_contract(self.path)
         except Error as error:
@@ -95,7 +95,7 @@ class PinnedContract:
         return [entry for entry in saved if not entry.get("hidden")]
 
     def review(self, kind: Kind, live: list[Json]) -> Review:
-        key = kind, msgspec.json.encode(live)
+        key = kind, sha256(msgspec.json.encode(live)).digest()
         if key not in self._reviews:
             self._reviews[key] = self._compare(kind, live)
         return self._reviews[key]
@@ -144,6 +144,8 @@ class Differences:
 
     def withdrawn(self, live: list[Json]) -> list[Json]:
         """The approved tools that this list breaks."""
+        if not any(ones[0].verdict == "breaks" for ones in self._latest.values()):
+            return []  # Any caller can ask, so this is kept cheap.
         broken = self._contract.review("tool", live).broken
         return [one for one in self._contract.entries("tool") if one["name"] in broken]
 
@@ -211,9 +213,14 @@ def _new_arguments(approved: list[Json], live: list[Json]) -> dict[str, frozense
     }
 
 
-def _target(remote: Remote) -> str:
-    """As `arbormcp check` takes it, less what may be a secret."""
-    if remote.url is None:
-        return str(redact(shlex.join(remote.command)))
-    url = urlsplit(remote.url)
-    return str(redact(url._replace(netloc=remote._label, query="").geturl()))
+def _save_command(remote: Remote, path: Path) -> str:
+    """Less what may be a secret: the environment, the headers and a URL's query."""
+    target = shlex.join(remote.command)
+    if remote.url is not None:
+        target = urlsplit(remote.url)._replace(netloc=remote._label, query="").geturl()
+    words = ["arbormcp", "check", str(redact(target)), "--save", str(path)]
+    if len(remote.command) == 1:  # It would be taken for a module.
+        words.append("--command")
+    if remote.cwd is None:
+        return shlex.join(words)
+    return f"cd {shlex.quote(os.fspath(remote.cwd))} && {shlex.join(words)}"

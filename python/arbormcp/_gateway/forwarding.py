@@ -4,13 +4,14 @@ They run behind the same gate as any other handler. A question for a stateless c
 ends a run of the handler, and the next run finds a bookmark from which it goes on:
 
     state   the `requestState` of a stateless server, to be sent back to it
+    from    with it, the `Upstream` that gave it, in case a reload replaces that one
     handle  a call to a session's server, which `suspended_calls` holds open
     task    the id of the server's task, which our own task follows
     visits  how many pages the user was asked to open, before the call is sent
 """
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -92,6 +93,7 @@ class Facilities(NamedTuple):
     quota: CallQuota
     rewrite_link: Callable[[Call, Upstream, str], str]
     announce_lists: Callable[[str], None]  # To the principal with this id.
+    draining: Mapping[str, Upstream]
 
 
 class Forwarder:
@@ -243,6 +245,8 @@ class Relay:
             return self._result_unless_suspended(step)
         if "visits" in bookmark:
             questions.check_visits(bookmark, answers)
+        if asker := self._facilities.draining.get(bookmark.get("from", "")):
+            self._upstream, self._credentials = asker, None
         if self._credentials is None and self._upstream.handshake is None:
             prepare = self._upstream.prepare_for
             self._credentials = await _once_connected(call, bookmark, prepare)
@@ -360,7 +364,9 @@ class Relay:
             return {}
         if call.can_ask_in_place:
             return await self._ask_all(asked)
-        raise self._suspend(self._fitted_all(asked), {"state": state})
+        raise self._suspend(
+            self._fitted_all(asked), {"state": state, "from": self._upstream.instance}
+        )
 
     def _fitted_all(self, asked: Json) -> dict[str, Json]:
         return {key: questions.fitted(self._call, one) for key, one in asked.items()}

@@ -33,6 +33,7 @@ from .forwarding import Facilities
 from .links import Links
 from .list_sync import KINDS
 from .mounted_servers import MountedServers
+from .questions import is_retry
 from .subscriptions import OtherWorkers
 from .supervision import PooledConnection
 from .suspended_calls import SuspendedCalls
@@ -92,6 +93,7 @@ class Gateway(Extension, Source):
             CallQuota(run.limits.max_in_flight),
             self._links.rewrite,
             self._announce_lists,
+            self.mounted.draining,
         )
         self._waiting = 0
         self._watches = Watches(run.catalog, self.workers)
@@ -243,6 +245,9 @@ class Gateway(Extension, Source):
             return await self._find_resource(call, key)
         if kind not in KINDS:
             return None
+        may_be_retired = self.mounted.draining and is_retry(call)
+        if may_be_retired and (retired := await self._find_draining(call, kind, key)):
+            return retired
         upstreams = self._upstreams
         if kind != "template":
             upstreams = [one for one in upstreams if key.startswith(one.prefixes)]
@@ -265,6 +270,20 @@ class Gateway(Extension, Source):
                 await self._wait_for_lists(view, [kind], lookup, expected)
                 found = lookup()
             return found or self._explain_absence(view, expected, kind, key)
+
+    async def _find_draining(
+        self, call: Call, kind: Kind, key: str
+    ) -> Definition | None:
+        """For a call that was waiting for an answer when its server was unmounted."""
+        draining = self.mounted.draining.values()
+        with _View() as view:
+            upstreams = [one for one in draining if key.startswith(one.prefixes)]
+            await self._open(view, call, upstreams, [kind])
+            for upstream in view.upstreams:
+                pooled = view.connections.get(upstream)
+                if found := self._definitions[upstream].retired(pooled, kind, key):
+                    return found
+        return None
 
     async def _open(
         self, view: _View, call: Call, upstreams: list[Upstream], kinds: Sequence[Kind]

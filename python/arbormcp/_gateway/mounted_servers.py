@@ -48,6 +48,7 @@ class MountedServers:
     def __init__(self, run: ServerRun, host: Host) -> None:
         self.served: list[Upstream] = []
         self.definitions: dict[Upstream, RemoteDefinitions] = {}  # Of all three kinds.
+        self.draining: dict[str, Upstream] = {}  # By `instance`.
         self._staged: list[Upstream] = []
         self._run = run
         self._host = host
@@ -155,6 +156,7 @@ class MountedServers:
         for upstream in before:
             upstream.mount.is_running = False
         for upstream in changed:
+            self.draining[upstream.instance] = upstream
             self._host.start_soon(self._drain, upstream)
         for place, id, match in zip(found, _ids(found), matched, strict=True):
             upstream = match or self._start_one(place, id)
@@ -224,6 +226,7 @@ class MountedServers:
             return upstream.is_in_use() or any(map(is_its, self._run.in_flight.calls))
 
         await poll_while(is_in_use, DRAIN_SECONDS)
+        del self.draining[upstream.instance]
         self._close(upstream)
         log.info("%s has drained, and is stopped", upstream.name)
 

@@ -270,6 +270,18 @@ class RemoteDefinitions:
         found = registry.lookup(kind, key)
         return [found] if found is not None and self._is_free(found) else []
 
+    def retired(
+        self, pooled: PooledConnection | None, kind: Kind, key: str
+    ) -> Definition | None:
+        """What was served under `key`, before the server was unmounted."""
+        own = None if pooled is None else self._own.get(pooled)
+        offers = self.common.get(kind, {}) | (own.offers.get(kind, {}) if own else {})
+        for *_, definition in offers.values():
+            for served in self._upstream.place.as_served(definition):
+                if key in (served.key, *getattr(served, "aliases", ())):
+                    return replace(served, visible=None)
+        return None
+
     def has_own_resource(self, pooled: PooledConnection, uri: str) -> bool:
         registry = self._own_registry(pooled)
         return registry is not None and registry.locate(uri) is not None

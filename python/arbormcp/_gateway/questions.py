@@ -73,6 +73,17 @@ def suspend(call: Call, questions: dict[str, Json], bookmark: Json) -> RerunHand
     return RerunHandler()
 
 
+class _Retry(msgspec.Struct, rename="camel"):
+    request_state: object = None
+
+
+def is_retry(call: Call) -> bool:
+    """Whether it brings a `requestState`, which the gate refuses unless it is ours."""
+    if not call.revision.stateless:
+        return False
+    return msgspec.json.decode(call.body, type=_Retry).request_state is not None
+
+
 def resumed(call: Call) -> tuple[Json, Json]:
     """Where the call left off, and the answers since. Both are empty at first."""
     record = call.questions

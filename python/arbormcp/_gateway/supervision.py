@@ -194,12 +194,15 @@ class PooledConnection:
         if self._expected_retries:
             self._expected_retries.popleft()
 
-    def is_idle(self) -> bool:
-        """Whether it has no call, question or subscription."""
+    def expects_retry(self) -> bool:
         retries = self._expected_retries
         while retries and retries[0] < time.monotonic():
             retries.popleft()
-        return not (self.holds or retries)
+        return bool(retries)
+
+    def is_idle(self) -> bool:
+        """Whether it has no call, question or subscription."""
+        return not (self.holds or self.expects_retry())
 
     async def ready(self) -> Connection:
         """Waits while it starts. Raises `ConnectionFailed` while it is down."""

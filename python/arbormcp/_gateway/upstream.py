@@ -21,6 +21,7 @@ from arbormcp._core.call.context import Context
 from arbormcp._declare.definitions import Kind
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.accounts import gathering_terms
+from arbormcp._support.signing import random_id
 from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
@@ -86,6 +87,7 @@ class Upstream:
         # A child that is being stopped keeps its slot, so processes too are bounded.
         self.slots = anyio.Semaphore(remote.max_connections)
         self._closing: dict[Key | None, PooledConnection] = {}
+        self.instance = random_id(8)  # Tells it from the one that replaces it.
         self.viewers = 0  # Requests that are looking through its lists.
         self.restarts = 0
         self.last_error: str | None = None
@@ -261,9 +263,11 @@ class Upstream:
             self.close(pooled)
 
     def is_in_use(self) -> bool:
-        """Whether a request has it in view, or the server still owes an answer."""
-        is_asked = any(pooled.open_requests for pooled in self.pool.values())
-        return is_asked or self.viewers > 0
+        """Whether a request has it in view, or a call has yet to end there."""
+        return self.viewers > 0 or any(
+            pooled.open_requests or pooled.expects_retry()
+            for pooled in self.pool.values()
+        )
 
     @property
     def state(self) -> str:

@@ -138,6 +138,15 @@ class ComponentRegistry:
         child.republish_all()
         self.children.append(child)
 
+    def unmount(self, which: object) -> None:
+        """Releases the ported servers that `Server.unmount` takes `which` to mean."""
+        for child in tuple(self.children):
+            assert child.parent is not None
+            if which in (child.server, child.parent[1] or child.server.name):
+                self.children.remove(child)
+                child.parent = None
+                child.republish_all()
+
     def add_rule(
         self, enables: bool, criteria: Mapping[str, Any] | None = None
     ) -> None:

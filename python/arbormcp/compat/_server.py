@@ -259,6 +259,11 @@ class PortedServer(Server):
             return
         super().mount(server, namespace, **options)
 
+    def unmount(self, which: Any) -> None:
+        """As `Server.unmount`."""
+        super().unmount(which)
+        self._components.unmount(which)
+
     async def import_server(self, server: Any, prefix: Any = None) -> None:
         """As `mount`."""
         self.mount(server, prefix)
