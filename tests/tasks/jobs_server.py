@@ -73,7 +73,15 @@ async def confirmed_export(name: str, ctx: Context) -> str:
     return "done"
 
 
+async def whose(name: str) -> int:
+    note(f"{name} in {os.getpid()}")
+    await gate(f"{name}.{os.getpid()}")
+    note(f"{name} ended")
+    return os.getpid()
+
+
 if RELEASE != "undurable":
+    server.tool(whose, durable=True)
     server.tool(confirmed_export, durable=True, confirm=True)
 if RELEASE == "changed":
     server.tool(changed_export, name="export", durable=True)

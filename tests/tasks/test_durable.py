@@ -1,13 +1,15 @@
 """`durable=True`: a task outlives its process."""
 
+import json
 import signal
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from arbormcp import Context, DefinitionError, Error, Server, StartupError, testing
-from tests.support import call, initialize, legacy, request, text_of, wait_until
+from tests.support import Child, call, initialize, legacy, request, text_of, wait_until
 from tests.support.fleet import TASKS, about_task, posix_only, task_when
 
 pytestmark = posix_only
@@ -113,10 +115,13 @@ def test_three_crashes_fail_a_task_and_deploys_do_not_count(jobs, backend):
     assert jobs.lines().count("a began at None") == 5
 
 
-def is_leaving(path):
+def values_in(path):
     with closing(sqlite3.connect(path, timeout=10)) as database:
-        values = database.execute("SELECT value FROM records").fetchall()
-    return any(b"is_leaving" in value for (value,) in values)
+        return [value for (value,) in database.execute("SELECT value FROM records")]
+
+
+def is_leaving(path):
+    return any(b"is_leaving" in value for value in values_in(path))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +186,40 @@ def test_a_stdio_server_needs_no_setting(jobs, backend, ending):
     assert len(jobs.lines("a began")) == 2
     [path] = jobs.folder.glob("state/arbormcp/*.db")
     assert path.stat().st_mode & 0o077 == 0
+
+
+def test_a_host_that_quits_cancels_nothing(jobs, backend):
+    """It closes both pipes while the call waits."""
+    jobs.env["MCP_BACKEND"] = backend
+    with Child(jobs.script, env=jobs.env | QUICK_STOP, read_stdout=False) as old:
+        old.send(call("export", {"name": "a"}))
+        jobs.seen("a began at None")
+        old.process.stdout.close()
+        old.wait()
+    jobs.over_stdio()
+    jobs.seen("a began at None", times=2)
+
+
+def test_a_waiting_call_gets_the_outcome_of_the_worker_that_took_over(jobs):
+    """Its own worker finishes too, having lost the task without knowing."""
+    jobs.use_store("sqlite")
+    one, other = jobs.over_http(), jobs.over_http()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(one.ask, call("whose", {"name": "a"}))
+        jobs.seen(f"a in {one.child.process.pid}")
+
+        def is_taken_over():
+            let_leases_lapse(jobs)
+            [path] = jobs.folder.glob("*.db")
+            [id] = {json.loads(value).get("id") for value in values_in(path)} - {None}
+            about_task(other, "get", id)
+            return f"a in {other.child.process.pid}" in jobs.lines()
+
+        wait_until(is_taken_over)
+        jobs.release(f"a.{one.child.process.pid}")
+        wait_until(lambda: len(jobs.lines()) == 3)  # It has ended, or was stopped.
+        jobs.release(f"a.{other.child.process.pid}")
+        assert text_of(waiting.result().json()) == str(other.child.process.pid)
 
 
 def test_the_user_does_not_confirm_again_after_a_deploy(jobs):

@@ -7,6 +7,7 @@ import mcp
 import pytest
 
 from arbormcp import Client, Limits, Remote, Server, testing
+from arbormcp.auth import Principal
 from tests.support import (
     PATIENCE,
     call,
@@ -258,6 +259,33 @@ async def test_a_gateway_follows_one_and_makes_its_own(jobs, revision, namespace
         result = await client.call_tool("wait_for_task", {"id": id})
     assert result.structured_content == {"name": "a"}
     assert jobs.lines() == ["a began"]
+
+
+@pytest.mark.anyio
+async def test_a_gateway_hands_over_a_tool_that_only_one_caller_has(jobs):
+    front = Server("front", limits=Limits(task_wait=0.1))
+    env = jobs.env | SHORT | {"WHO": lambda ctx: ctx.principal.id}
+    front.mount(Remote([sys.executable, str(jobs.script)], env=env), "jobs")
+    async with testing.Client(front, principal=Principal("ada")) as client:
+        assert "wait_for_task" in [tool.name for tool in await client.list_tools()]
+        params = {"name": "jobs_report", "arguments": {"name": "a"}}
+        id = handed_over({"result": await client.request("tools/call", params)})
+        jobs.release("a")
+        result = await client.call_tool("wait_for_task", {"id": id})
+    assert result.structured_content == {"name": "a"}
+
+
+def test_a_store_that_is_down_delays_the_hand_over_and_loses_nothing(jobs, redis):
+    child = jobs.over_stdio(MCP_STORE_URL=redis.url, **SHORT | {"MCP_TASK_WAIT": 1})
+    child.send(REPORT)
+    jobs.seen("a began")
+    redis.stop()
+    child.logged("is out of reach")
+    redis.start()
+    id = handed_over(child.receive())
+    jobs.release("a")
+    reply = collected(child.ask, call("wait_for_task", {"id": id}))
+    assert text_of(reply) == '{"name":"a"}'
 
 
 @pytest.mark.anyio

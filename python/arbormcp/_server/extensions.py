@@ -40,8 +40,10 @@ def for_server(node: ServerNode) -> Iterator[ExtensionType]:
         yield Readiness
     if any(member.remotes for member in node.family()):
         from arbormcp._gateway.gateway import Gateway
+        from arbormcp._tasks.hand_over import HandOver
 
         yield Gateway
+        yield HandOver  # A long tool may be one caller's own, or not yet listed here.
 
 
 def may_have_accounts() -> bool:

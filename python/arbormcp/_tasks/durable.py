@@ -11,7 +11,7 @@ from functools import partial
 
 import anyio
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from arbormcp._core.call.call import Call, Services
 from arbormcp._core.call.peer import Peer, Session
@@ -22,6 +22,7 @@ from arbormcp._store.store import Store
 from arbormcp._store.work_queue import Entry
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.params import PREFIX, Named
+from arbormcp._wire.principal import Principal, SignedIn
 from arbormcp._wire.revisions import REVISIONS
 
 from .ledger import LEASE, RENEWAL, SAVE_SOON, for_each
@@ -34,14 +35,11 @@ MAX_TAKEN = 200
 def job_for(call: Call) -> Job:
     """What is kept of a request: no header, and nothing of `_meta` but capabilities."""
     assert isinstance(call.params, Named)
-    principal = call.peer.principal
-    if principal is not None and principal.claims:
-        # A verifier may have put the token, or another secret, among the claims.
-        claims = msgspec.to_builtins(dict(principal.claims), enc_hook=repr)
-        principal = replace(principal, claims=redact(claims))
+    who = call.peer.principal
     job = Job(
         arguments=call.params.arguments,
-        principal=principal,
+        principal=who and _without_secrets(who),
+        grant=who.grant if isinstance(who, SignedIn) else None,
         remote=call.peer.remote,
         on_desktop=call.peer.on_desktop,
         capabilities=call.meta.capabilities,
@@ -52,12 +50,20 @@ def job_for(call: Call) -> Job:
     return job
 
 
+def _without_secrets(who: Principal) -> Principal:
+    """An authenticator may put a token among the claims, or in a subclass's field."""
+    claims = redact(msgspec.to_builtins(dict(who.claims), enc_hook=repr))
+    return Principal(who.id, who.scopes, claims, who.unrestricted, who.expires)
+
+
 def request_for(record: Record, services: Services) -> Call:
     """Stands in for the request that began a task in another process."""
     job, revision = record.job, REVISIONS[record.revision]
     assert job is not None
     peer = Peer()
     peer.principal, peer.remote, peer.streams = job.principal, job.remote, True
+    if job.principal is not None and job.grant is not None:
+        peer.principal = SignedIn(**asdict(job.principal), grant=job.grant)
     peer.on_desktop = job.on_desktop
     params: dict[str, object] = {"name": record.tool, "arguments": job.arguments}
     if revision.stateless:

@@ -5,6 +5,7 @@ limit on calls: the task's own call has passed both, and a full or draining serv
 still give results and take cancellations.
 """
 
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import anyio
@@ -14,7 +15,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.methods.extension import Extension, Page, Serve, Source
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.builders import build_tool
-from arbormcp._declare.definitions import Kind, Tool
+from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._store.store import MissingStore
 from arbormcp._support.settings import LONGEST_SECONDS
 from arbormcp._wire.content import ToolResult
@@ -64,51 +65,73 @@ class HandOver(Extension, Source):
     def __init__(self, run: ServerRun) -> None:
         self._run = run
         self._generation = -1
-        self._tools: dict[str, Tool] = {}
+        self._long: list[Tool] = []
+        self._built: dict[str, Tool] = {}
         self._waiting = 0
-        self.wrappers = {"tools/call": self._call}
-        self.sources = [self]
         assert isinstance(run.services.detacher, Tasks)
         self._tasks = run.services.detacher
-        self._tasks.wait_tool = self._wait_tool
+        waits_to_the_end = run.limits.task_wait >= LONGEST_SECONDS
+        self._is_on = not (waits_to_the_end or isinstance(run.store, MissingStore))
+        if self._is_on:
+            self.wrappers = {"tools/call": self._call}
+            self.sources = [self]
+            self._tasks.wait_tool = lambda: self._tool(WAIT).name
 
     def has_pages(self, kind: Kind) -> bool:
-        return kind == "tool" and bool(self._current())
+        return kind == "tool" and bool(self._long_tools())
 
     async def page(self, call: Call, kind: Kind, cursor: str | None) -> Page:
-        tools = self._current().values()
+        tools = self._both() if self._is_offered(call) else []
         return Page([encode(tool.info(call.revision)) for tool in tools], None)
 
-    def _wait_tool(self) -> str | None:
-        return next(iter(self._current()), None)
+    def listed_beside(self, call: Call, own: Sequence[Definition]) -> Sequence[Tool]:
+        has_long = any(isinstance(one, Tool) and one.is_long for one in own)
+        is_needed = self._is_on and has_long and not self._is_offered(call)
+        return self._both() if is_needed else ()
 
-    def _current(self) -> dict[str, Tool]:
-        """The two by name, `wait_for_task` first, or none if nothing needs them."""
-        run = self._run
-        if self._generation != run.catalog.generation:
-            self._generation, self._tools = run.catalog.generation, {}
-            is_off = run.limits.task_wait >= LONGEST_SECONDS
-            tools = tuple(run.registry.tools.values())
-            if is_off or isinstance(run.store, MissingStore):
-                return {}
-            if any(one.is_long and run.catalog.selects(one) for one in tools):
-                built = map(self._build, (WAIT, CANCEL))
-                self._tools = {tool.name: tool for tool in built}
-        return self._tools
+    def _is_offered(self, call: Call) -> bool:
+        """Whether this caller can use a long tool of the registry's."""
+        return any(self._run.catalog.offers(call, one) for one in self._long_tools())
 
-    def _build(self, name: str) -> Tool:
-        options: dict[str, Any] = {
-            "name": OTHER_PREFIX * (name in self._run.registry.tools) + name,
-            "description": _DESCRIPTIONS[name],
-            "annotations": _HINTS[name],
-            "meta": {TASK_META: "helper"},
-        }
-        return build_tool(_signature, options, None)
+    def _long_tools(self) -> list[Tool]:
+        catalog = self._run.catalog
+        if self._generation != catalog.generation:
+            self._generation = catalog.generation
+            tools = tuple(catalog.registry.tools.values())
+            self._long = [one for one in tools if one.is_long and catalog.selects(one)]
+        return self._long
 
-    def _call(self, proceed: Serve, call: Call, params: Named) -> Any:
-        if params.name in _NAMES and params.name in self._current():
-            return self._serve(call, self._current()[params.name], params)
+    def _both(self) -> list[Tool]:
+        return [self._tool(WAIT), self._tool(CANCEL)]
+
+    def _tool(self, usual_name: str) -> Tool:
+        name = usual_name
+        if name in self._run.registry.tools:
+            name = OTHER_PREFIX + name
+        if name not in self._built:
+            options: dict[str, Any] = {
+                "name": name,
+                "description": _DESCRIPTIONS[usual_name],
+                "annotations": _HINTS[usual_name],
+                "meta": {TASK_META: "helper"},
+            }
+            self._built[name] = build_tool(_signature, options, None)
+        return self._built[name]
+
+    def _call(self, proceed: Serve, call: Call, params: Named) -> Awaitable[Result]:
+        """Not a coroutine itself, since every call of a tool comes through here."""
+        if params.name in _NAMES:
+            return self._call_if_ours(proceed, call, params)
         return proceed(call, params)
+
+    async def _call_if_ours(self, proceed: Serve, call: Call, params: Named) -> Result:
+        """Listed or not: another worker may have a remote tool that this one lacks."""
+        find = self._run.catalog.find
+        if self._is_offered(call) or await find(call, "tool", params.name) is None:
+            for tool in self._both():
+                if tool.name == params.name:
+                    return await self._serve(call, tool, params)
+        return await proceed(call, params)
 
     async def _serve(self, call: Call, tool: Tool, params: Named) -> Result:
         call.name, call.definition, call.params = tool.name, tool, params
@@ -144,15 +167,16 @@ class HandOver(Extension, Source):
         runner, record = await self._tasks.find(call, id, ToolError)
         await runner.cancel(record)
         with anyio.move_on_after(CANCEL_WAIT):
-            while (record := await runner.look(record)).unfinished:
+            while True:
+                record = await runner.look(await runner.peek(id) or record)
+                if not record.unfinished:
+                    break
                 await anyio.sleep(CANCEL_POLL)
-                record = await runner.peek(id) or record
+        wait = self._tool(WAIT).name
         if record.status == "cancelled":
             text = "The task is cancelled. It may have done part of its work."
         elif record.unfinished:
-            text = (
-                f"The task has been told to stop. {self._wait_tool()} says if it did."
-            )
+            text = f"The task has been told to stop. {wait} says whether it did."
         else:
-            text = f"The task has already ended. {self._wait_tool()} gives its result."
+            text = f"The task has already ended. {wait} gives its result."
         return {"content": [{"type": "text", "text": text}]}

@@ -57,7 +57,7 @@ class Ledger:
         async with task.saving:
             self._unsaved.discard(task)
             record = task.record
-            if task.is_given_up or _time_left(record) <= 0:
+            if task.is_given_up or task.is_closed or _time_left(record) <= 0:
                 return
             await self._hold_lease()
             record.lease = "" if task.is_handed_back else self.lease
@@ -70,9 +70,10 @@ class Ledger:
             task.has_been_written = True
             # It is the first write, or the store has lost its data.
             if not (is_written or await self.store.add(key, value, ttl)):
-                self.give_up(task)
-            elif is_final:
-                task.is_recorded = False  # There is nothing more to write.
+                return self.give_up(task)
+            task.is_stored = True
+            if is_final:
+                task.is_closed = True
                 task.settle()
 
     async def save(self, task: Task) -> bool:

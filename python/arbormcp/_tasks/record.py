@@ -60,6 +60,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
 
     arguments: Raw
     principal: Principal | None = None
+    grant: str | None = None  # Of a `SignedIn`, so that `Login.token` still works.
     remote: bool = False
     on_desktop: bool = False
     capabilities: Capabilities | None = None  # Of a stateless request.

@@ -191,7 +191,7 @@ class Runner:
             await self._until_stored(partial(self.ledger.write, task))
         elif not (task.is_given_up or record.unfinished):
             task.settle()
-        if record.once and not record.unfinished:
+        if record.once and task.is_settled:  # Else another worker may be running it.
             keep = partial(self.keys.keep_for, record.once, record.key, record.id)
             await self._until_stored(keep)
 
@@ -223,7 +223,7 @@ class Runner:
 
     async def peek(self, id: str) -> Record | None:
         """A task as it was last written."""
-        if task := self._held(id):
+        if task := self.held(id):
             return task.view()
         found = await self.ledger.load(id)
         return found and found[0]
@@ -240,7 +240,8 @@ class Runner:
             await self._take_over(newer, stored, receipt)
         return await self.peek(record.id) or record
 
-    def _held(self, id: str) -> Task | None:
+    def held(self, id: str) -> Task | None:
+        """The task, if this worker is its holder."""
         task = self.live.get(id)
         return None if task is None or task.is_given_up else task
 
@@ -325,7 +326,7 @@ class Runner:
     async def cancel(self, record: Record) -> None:
         if not record.unfinished:
             return
-        task = self._held(record.id)
+        task = self.held(record.id)
         # A durable task may be on its way to another worker.
         if task is None or task.is_durable:
             await self.store.put(f"cancel:{record.id}", MARKER, record.ttl)
@@ -334,13 +335,13 @@ class Runner:
             await self.ledger.save(task)
 
     def on_answers(self, id: str, responses: dict[str, Any]) -> bool:
-        task = self._held(id)
+        task = self.held(id)
         if task is not None:
             task.answer(responses)
         return task is not None
 
     def on_cancel(self, id: str, error: dict[str, Any] | None = None) -> bool:
-        task = self._held(id)
+        task = self.held(id)
         if task is None:
             return False
         # Once the commit has begun, "cancelled" would deny work that is saved. Before

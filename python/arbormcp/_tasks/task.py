@@ -54,7 +54,9 @@ class Task(Peer):
 
     # A call that ends within its request's wait never touches the store.
     is_recorded = False
-    has_been_written = False
+    has_been_written = False  # Or a write has failed, which may have been made.
+    is_stored = False  # A write has been made for certain.
+    is_closed = False  # Its outcome is in the store, so nothing more is written.
     is_settled = False  # Its outcome may be reported.
     is_given_up = False  # Another worker has it, or may take it. It is never settled.
     is_stopped_for_now = False  # Once its handler has unwound, it is handed back.

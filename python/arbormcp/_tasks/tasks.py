@@ -32,8 +32,8 @@ class _Listen(msgspec.Struct):
 class Tasks(Extension):
     """Any handler may detach, so every server has this. The rest loads on first use."""
 
-    wait_tool: Callable[[], str | None] | None = None
-    """Set by `HandOver`. Gives the name of `wait_for_task`, while that is listed."""
+    wait_tool: Callable[[], str] | None = None
+    """Set by `HandOver`, if calls are handed over. Names `wait_for_task`."""
 
     def __init__(self, run: ServerRun) -> None:
         self._run = run

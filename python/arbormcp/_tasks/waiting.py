@@ -34,6 +34,7 @@ from .task import Task
 # Between looks at another worker's task. The pause doubles.
 FIRST_POLL = 0.02
 LONGEST_POLL = 0.5
+LONGEST_OUTAGE = 60.0
 # How long before the end of the grace period a request is handed over.
 LAST_MOMENT = 0.5
 
@@ -100,7 +101,12 @@ async def join(runner: Runner, call: Call, tool: Tool) -> None:
 
 async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
     """The task that this call joins, if there is one."""
-    pointer = await runner.keys.read(key)
+    try:
+        pointer = await runner.keys.read(key)
+    except Refusal:
+        if tool.once or tool.durable:
+            raise
+        return None  # Any other call is served without the store.
     if pointer is None:
         return None
     record = await runner.peek(pointer.id)
@@ -138,6 +144,7 @@ class Wait:
         self._own: Task | None = None  # If this request began it.
         self._answered: set[str] = set()
         self._known_notice = ""
+        self._gives_up_at = math.inf  # During an outage of the store.
 
     async def resumed(self) -> Record | None:
         """The task whose questions this request answers, unless it must begin anew."""
@@ -190,7 +197,7 @@ class Wait:
                     with suppress(Refusal):  # With no store, it can only wait on.
                         return await self._hand_over(record)
                     time_left = LONGEST_POLL
-                await self._sleep(record, time_left, pause)
+                await self._sleep(time_left, pause)
                 pause = min(2 * pause, LONGEST_POLL)
         except InterimResult:
             raise
@@ -214,23 +221,32 @@ class Wait:
 
     async def _newest(self, record: Record) -> Record:
         runner = self._runner
-        if self._task is None or self._task.is_given_up:
-            self._hold(runner.live.get(record.id))
-        if self._task is not None and not self._task.is_given_up:
+        if self._task is not None and self._task.is_given_up:
+            record = self._task.view()  # Whatever it came to here does not count.
+            self._hold(None)
+        if self._task is None:
+            self._hold(runner.held(record.id))
+        if self._task is not None:
             return self._task.view()
-        self._hold(None)
-        if not record.unfinished and not record.fence and record.id not in runner.live:
+        if not record.unfinished:
             return record
         try:
             found = await runner.peek(record.id)
             if found is not None:
+                self._gives_up_at = math.inf
                 return await runner.look(found)
             runner.ledger.check_recovered()
         except Refusal:  # The task goes on, and the store may be back in time.
-            return record
-        raise ToolError("The task has expired, or the store lost it. It may have run.")
+            now = anyio.current_time()
+            self._gives_up_at = min(self._gives_up_at, now + LONGEST_OUTAGE)
+            if now < self._gives_up_at:
+                return record
+        raise ToolError(
+            "The call may have run. Its task has expired, or the store has lost it or "
+            "is out of reach."
+        )
 
-    async def _sleep(self, seen: Record, time_left: float, pause: float) -> None:
+    async def _sleep(self, time_left: float, pause: float) -> None:
         task = self._task
         if task is None:
             await anyio.sleep(min(time_left, pause))
@@ -257,7 +273,12 @@ class Wait:
         runner, task = self._runner, self._task
         has_others = task is not None and task.waiters > 1
         goes_on = record.once and not record.waits_for_user
-        if runner.run.in_flight.draining and (task is None or task.is_durable):
+        peer = self._call.peer
+        # A host that quits closes the pipes, a moment before the shutdown begins.
+        is_leaving = runner.run.in_flight.draining or (
+            peer.departed and not peer.remote
+        )
+        if is_leaving and (task is None or task.is_durable):
             return
         if has_others or goes_on or not record.unfinished:
             return
@@ -281,7 +302,8 @@ class Wait:
         if not requests:
             return False
         if not call.can_ask_in_place:
-            await self._have_recorded()
+            if self._own is not None:
+                await self._open_to_retries(record)
             questions = call.open_questions()
             questions.relay(requests)
             questions.carried[_AWAITED] = [record.id, self.is_repeat]
@@ -297,26 +319,26 @@ class Wait:
 
     # Ending the request.
 
-    async def _have_recorded(self) -> None:
-        """Let any worker find the task. Raises a `Refusal`."""
+    async def _open_to_retries(self, record: Record) -> None:
+        """Let any worker, and the same call, find the task. Raises a `Refusal`."""
         task = self._task
-        if task is not None and not task.has_been_written:
+        if task is not None and not task.is_stored:
             self._runner.store.check()
+            self._runner.store.check_room()
             task.is_recorded = True
             await self._runner.ledger.write(task)
-
-    async def _open_to_retries(self, record: Record) -> None:
-        await self._have_recorded()
         if record.key and not record.once:
             await self._runner.keys.point_to(record, is_handed_over=True)
 
     async def _hand_over(self, record: Record) -> Result:
-        await self._open_to_retries(record)
+        notice = record.notice  # The user may answer during the writes.
+        if self._own is not None:  # Any other request found it open to retries.
+            await self._open_to_retries(record)
         about: Json = {"id": record.id}
-        if record.notice:
+        if notice:
             about["waitsForUser"] = True
             text = (
-                f"{record.notice}\nThe call is waiting, and has not been carried out. "
+                f"{notice}\nThe call is waiting, and has not been carried out. "
                 "Once the user has answered, call again with the same arguments."
             )
         else:
@@ -338,7 +360,7 @@ class Wait:
             peer.on_masked_error(task.masked_error)
         with suppress(Refusal):
             if peer.remote and peer.departed:  # Nobody will read this reply.
-                if task is None or not task.ends_with_questions:
+                if task is not None and is_own and not task.ends_with_questions:
                     await self._open_to_retries(record)
             elif not record.once and (task is None or task.has_been_written):
                 runner.store.allow_eviction(f"task:{record.id}")

@@ -38,6 +38,15 @@ class Principal(Struct, frozen=True):
         return f"Principal({self.id!r}, scopes={sorted(self.scopes)})"
 
 
+class SignedIn(Principal, frozen=True):
+    """A principal who came in through a `Login`."""
+
+    grant: str = ""
+    """Names the sign-in's record in the store. It is no credential."""
+
+    __hash__ = Principal.__hash__
+
+
 def scope_set(scopes: Collection[str]) -> frozenset[str]:
     """A string is a space-separated list, as in OAuth, not a collection of letters."""
     if isinstance(scopes, str):

@@ -31,7 +31,7 @@ from arbormcp._support.signing import Signer
 from arbormcp._support.tracebacks import log_incident
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.outcomes import outcome_of_failure
-from arbormcp._wire.principal import Principal, scope_set
+from arbormcp._wire.principal import Principal, SignedIn, scope_set
 
 from . import web
 from .assertions import Assertions
@@ -50,14 +50,6 @@ from .web import OAuthError, json_response
 Handler = Callable[[Request], Awaitable[Response]]
 
 log = get_logger("arbormcp.auth")
-
-
-class SignedIn(Principal, frozen=True):
-    """A principal who came in through a `Login`."""
-
-    grant: str = ""
-
-    __hash__ = Principal.__hash__
 
 
 class LoginOptions(Struct, frozen=True, kw_only=True):

@@ -181,6 +181,12 @@ class Extension:
         """False keeps a definition out of listings. It can still be called."""
         return True
 
+    def listed_beside(
+        self, call: Call, own: Sequence[Definition]
+    ) -> Sequence[Definition]:
+        """What it adds to a listing that has these definitions of a caller's own."""
+        return ()
+
     def http_route(self, method: str, path: str) -> HTTPRoute | None:
         """Asked for each HTTP request that is not for the MCP endpoint."""
         return None

@@ -76,6 +76,8 @@ class Listings:
     async def page(self, kind: Kind, call: Call, params: Listing) -> bytes:
         await self._catalog.refresh(call, kind)
         own = await self._catalog.own_definitions(call, kind)
+        for extension in self._catalog.extensions if own else ():
+            own += extension.listed_beside(call, own)
         cursor = (
             read_cursor(params.cursor, _Cursor) if params.cursor else _Cursor(0, "")
         )
