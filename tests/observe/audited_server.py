@@ -60,6 +60,14 @@ async def export(forever: bool = False) -> str:
     return "Exported."
 
 
+@server.tool(task=True, confirm=True)
+async def purge() -> None: ...
+
+
+@server.tool(once=True)
+async def pay() -> None: ...
+
+
 @server.tool
 async def connect(
     user: str, phrase: SecretStr, options: dict | None = None

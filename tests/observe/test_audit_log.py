@@ -6,9 +6,11 @@ import shutil
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import anyio
 import pytest
+from pydantic import BaseModel, SecretStr
 
 from arbormcp import (
     AuditRecord,
@@ -166,6 +168,33 @@ def test_arguments_are_kept_only_on_request_and_redacted(audit):
     assert padded.pop("padding").endswith("bytes cut]") and padded == kept
 
 
+@pytest.mark.anyio
+async def test_secrets_are_masked_however_they_are_wrapped(monkeypatch, tmp_path):
+    class Account(BaseModel):
+        phrase: SecretStr
+
+    monkeypatch.setenv("MCP_AUDIT_ARGUMENTS", "true")
+    for variable in "MCP_AUDIT_LOG", "MCP_TRACE":
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    server = Server("shop", tool_search=True)
+
+    @server.tool
+    def connect(accounts: list[Account]) -> None: ...
+
+    server.tool(connect, name="guarded", scopes=["admin"])
+    accounts = [{"phrase": "open sesame"}]
+    async with testing.Client(server, principal=Principal("ada")) as client:
+        for sent in accounts, json.dumps(accounts), "[" * 100_000:
+            for name in "connect", "guarded":
+                direct = {"name": name, "arguments": {"accounts": sent}}
+                for params in direct, {"name": "call_tool", "arguments": direct}:
+                    with suppress(RPCError):
+                        await client.request("tools/call", params)
+    assert len(lines_of(tmp_path / "MCP_AUDIT_LOG")) == 12
+    for path in tmp_path.iterdir():
+        assert "REDACTED" in path.read_text() and "sesame" not in path.read_text()
+
+
 @pytest.mark.parametrize(
     ("env", "complaint"),
     [
@@ -291,6 +320,15 @@ async def test_mounts_custom_methods_and_the_search_are_named():
         ("stock/count", "stock/count", None, "ok"),
     ]
     assert childs == everything[1:3]
+
+
+@pytest.mark.anyio
+async def test_a_hook_that_would_be_ignored_is_refused():
+    server, child = adder(), Server("child")
+    child.on_audit(print)
+    async with server.running():
+        with pytest.raises(DefinitionError, match="before the server starts"):
+            server.mount(child)
 
 
 def test_a_hook_must_take_a_record():

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.approval.rig import Browser, Desktop, Host
 from tests.observe.rig import ADA, LEGACY, SERVER, calling
-from tests.support import MODERN, Child, call, legacy, request, serving_http
+from tests.support import MODERN, Child, call, legacy, request, serving_http, text_of
 from tests.support.fleet import TASKS
 
 FIELDS = [
@@ -205,3 +206,52 @@ def test_a_round_keeps_its_id_in_another_process_and_when_refused(audit):
     records = audit.new()
     assert [one["outcome"] for one in records] == ["asked", "asked", "limited"]
     assert len({one["id"] for one in records}) == 1
+
+
+@pytest.mark.parametrize("revision", [MODERN, LEGACY])
+def test_a_call_that_waits_for_its_task_has_one_outcome(audit, revision):
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_TASK_WAIT": 1, "MCP_GRACE_PERIOD": 0.1}
+    with calling("stdio", revision, **env) as caller:
+        caller.call("export")
+        assert [summary(one, "task", "outcome") for one in audit.new()] == [
+            ("ended", "ok")
+        ]
+
+        caller.call("purge", action="accept")
+        *rounds, end = records = audit.new()
+        assert [one["outcome"] for one in rounds] == ["asked"] * caller.is_modern
+        assert summary(end, "outcome", "confirmed") == ("ok", True)
+        assert len({one["id"] for one in records}) == 1
+
+        assert "still running" in text_of(caller.call("export", {"forever": True}))
+        caller.child.rest()
+    handed_over, end = audit.new()
+    assert summary(handed_over, "task", "outcome") == ("started", "ok")
+    assert summary(end, "task", "outcome") == ("ended", "cancelled")
+    assert handed_over["id"] == end["id"]
+
+
+def test_a_repeat_of_a_once_call_says_that_it_did_not_run(audit, tmp_path):
+    store = f"sqlite:///{tmp_path}/store.db"
+    with calling("stdio", MCP_AUDIT_LOG=audit.path, MCP_STORE_URL=store) as caller:
+        caller.call("pay")
+        caller.call("pay")
+    first, repeat = audit.new()
+    assert summary(first, "outcome", "detail") == ("ok", None)
+    assert "did not run again" in repeat["detail"] and repeat["id"] != first["id"]
+
+
+@pytest.mark.parametrize(
+    ("button", "outcome"), [("approve", "ok"), ("deny", "declined")]
+)
+def test_an_answer_on_the_approval_page(audit, tmp_path, button, outcome):
+    desktop = Desktop(tmp_path)
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_TASK_WAIT": 0.05}
+    with Host(desktop, SERVER, **env) as host, Browser() as browser:
+        host.call("refund", order="A-17")
+        browser.press(button, desktop.next_page())
+        host.collect("refund", order="A-17")
+    records = audit.new()
+    (end,) = [one for one in records if one["outcome"] != "asked"]
+    assert summary(end, "outcome", "confirmed") == (outcome, button == "approve")
+    assert len(records) > 1 and len({one["id"] for one in records}) == 1

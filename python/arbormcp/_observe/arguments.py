@@ -1,10 +1,11 @@
 """A call's arguments as they may be written down: redacted, and what repair changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
+from arbormcp._declare.definitions import Tool
 from arbormcp._jsonschema.pointer import is_local, resolve
 from arbormcp._jsonschema.walk import COMBINATIONS
 from arbormcp._log.redaction import redact
@@ -15,11 +16,13 @@ REDACTED = "[REDACTED]"
 MAX_ARGUMENT_BYTES = 4096
 MAX_ARGUMENTS = 64
 
+_decode = msgspec.json.Decoder(float_hook=float).decode  # It takes 1e999 too.
+
 
 def decoded(raw: bytes | msgspec.Raw) -> Any:
     """JSON as plain data or, if it has no such form, as text."""
     try:
-        return msgspec.json.decode(raw)
+        return _decode(raw)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return bytes(raw).decode(errors="replace")
 
@@ -31,6 +34,19 @@ def without_secrets(arguments: Any, schema: Schema | None) -> Any:
     if schema is not None:
         arguments = _masked(arguments, [schema], schema)
     return redact(arguments)
+
+
+def call_without_secrets(
+    name: object, arguments: Any, tools: Mapping[str, Tool]
+) -> Any:
+    """The same for a call whose tool has not been looked up, or is hidden."""
+    tool = tools.get(str(name))
+    masked = without_secrets(arguments, tool.arguments.schema if tool else None)
+    if tool is None and isinstance(masked, dict) and "arguments" in masked:
+        # A tool search's own tool, which calls the one that it names.
+        inner = masked.get("name"), masked["arguments"]
+        masked["arguments"] = call_without_secrets(*inner, tools)
+    return masked
 
 
 def shortened(arguments: Any) -> Any:
@@ -59,6 +75,11 @@ def _masked(value: Any, candidates: list[Any], root: Schema) -> Any:
         return value
     if any(one.get("format") == "password" for one in schemas):
         return REDACTED
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        inside = decoded(value.encode())  # Repair may read it as what it spells.
+        if not isinstance(inside, str):
+            masked = _masked(inside, schemas, root)
+            return value if masked == inside else msgspec.json.encode(masked).decode()
     if isinstance(value, list):
         items = [one.get("items") for one in schemas]
         for one in schemas:

@@ -93,8 +93,8 @@ class Metrics(Extension):
         )
 
     def read(self, record: AuditRecord, call: Call | None) -> None:
-        if record.task == "started":  # The call counts once, when its task ends.
-            return
+        if record.task == "started" and record.outcome == "ok":
+            return  # The call counts once, when its task ends.
         # Only labels are keys, so a record whose own words are one needs no more.
         as_recorded = record.method, record.name, record.outcome, call is not None
         calls, durations = self._series.get(as_recorded) or self._series_for(

@@ -27,6 +27,7 @@ class Readiness(Extension):
     name = "The readiness checks"
 
     def __init__(self, run: ServerRun) -> None:
+        self._root = run.node
         self._checks = [
             Check(function, node, run)
             for node in dict.fromkeys(run.node.family())
@@ -39,6 +40,8 @@ class Readiness(Extension):
             yield
 
     async def why_unready(self) -> str | None:
+        mounted = set(self._root.family())
+        self._checks = [check for check in self._checks if check.node in mounted]
         for check in self._checks:
             if check.finished is None or check.finished.is_set():
                 check.finished = anyio.Event()
@@ -67,11 +70,11 @@ class Check:
             one.default is one.empty and one.kind < one.VAR_POSITIONAL
             for one in parameters
         )
-        self._node = node
+        self.node = node
         self._run = run
 
     async def run(self, finished: anyio.Event) -> None:
-        state = self._run.services.state.states.get(self._node)
+        state = self._run.services.state.states.get(self.node)
         arguments = [state] if self._takes_state else []
         # A thread cannot be cancelled, so a stuck one is waited for and not joined by
         # another at each probe.

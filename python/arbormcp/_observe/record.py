@@ -14,9 +14,9 @@ from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._native import REQUEST
 from arbormcp._wire.errors import ArgumentError, Declined, NotFound
-from arbormcp._wire.messages import encodable, is_tool_error
+from arbormcp._wire.messages import Json, encodable, is_tool_error
 from arbormcp._wire.outcomes import Outcome, outcome_of_failure
-from arbormcp._wire.params import PREFIX, Located
+from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Located
 
 FORMAT = 1
 MAX_TEXT_LENGTH = 500
@@ -44,7 +44,7 @@ class AuditRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
         outcome: How it ended.
         seconds: How long it took.
         confirmed: Whether the user agreed to this call, under `confirm=`.
-        task: "started" if the reply was a task, and "ended" for that task's outcome.
+        task: "started" if the call goes on as a task, and "ended" for a task's outcome.
         address: Where an HTTP request that was turned away came from.
         detail: A few words more, for people.
         count: How many refusals of strangers this record stands for.
@@ -146,8 +146,11 @@ def outcome_of(call: Call) -> Outcome:
     """A handler that outran its time-out or cancellation counts by its own result."""
     result = call.result
     if call.error is None and result is not None:
-        if type(result) is dict and result.get("resultType") == "input_required":
-            return "asked"
+        if type(result) is dict:
+            if result.get("resultType") == "input_required":
+                return "asked"
+            if (about := _hand_over(result)) is not None:
+                return "asked" if about.get("waitsForUser") else "ok"
         if not (is_tool_error(result) and call.method == "tools/call"):
             return "ok"
     if call.timed_out:
@@ -183,6 +186,29 @@ def _failure_of(call: Call) -> Outcome:
 
 def task_stage(call: Call) -> Literal["started", "ended"] | None:
     result = call.result
-    if type(result) is dict and result.get("resultType") == "task":
-        return "started"
-    return "ended" if call.detached else None
+    if call.detached:
+        return "ended"
+    if type(result) is not dict:
+        return None
+    is_task = result.get("resultType") == "task" or _hand_over(result) is not None
+    return "started" if is_task else None
+
+
+def detail_of(call: Call, outcome: Outcome) -> str | None:
+    """What the outcome alone would lead a reader to get wrong."""
+    if type(call.result) is dict and _in_meta(call.result, REPEAT_META):
+        return "It did not run again, and got the result of an earlier call."
+    if outcome == "ok" or not call.has_begun_commit:
+        return None
+    return f"Its work {'was' if call.commit == 'done' else 'may have been'} saved."
+
+
+def _in_meta(result: Json, key: str) -> Any:
+    meta = result.get("_meta")
+    return meta.get(key) if isinstance(meta, dict) else None
+
+
+def _hand_over(result: Json) -> Json | None:
+    """What a result says of its task, if it only tells that the call goes on."""
+    about = _in_meta(result, TASK_META)
+    return about if isinstance(about, dict) and result.get("isError") else None

@@ -28,7 +28,7 @@ from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError
 from arbormcp._wire.outcomes import Outcome, outcome_of_failure
 from arbormcp._wire.params import Named
 
-from .arguments import decoded, shortened, without_secrets
+from .arguments import call_without_secrets, decoded, shortened, without_secrets
 from .audit import Audit
 from .outputs import output_for
 from .record import (
@@ -37,6 +37,7 @@ from .record import (
     AuditRecord,
     Sent,
     callers_text,
+    detail_of,
     guarded,
     mount_of,
     name_of,
@@ -142,7 +143,13 @@ class Recorder(Observer):
             if not is_kept and self._telemetry is None:
                 return
             record = self._record_of(call, outcome, seconds)
+            if call.ends_as_its_task and outcome != "asked" and record.task is None:
+                is_kept = False  # The end of its task is its one record.
+            elif call.detached and outcome == "asked":
+                is_kept = False  # Its request asks the questions, and has that record.
             if is_kept:
+                if not call.is_mcp and isinstance(call.error, Refusal):
+                    self._refused_by_routes.add(call.peer)
                 # A public route is open to anyone.
                 is_strangers = not (call.is_mcp or record.principal or outcome == "ok")
                 self._hand_out(record, call, is_strangers)
@@ -163,14 +170,16 @@ class Recorder(Observer):
         )
 
     def _record_of(self, call: Call, outcome: Outcome, seconds: float) -> AuditRecord:
-        sent, peer, detail = sent_with(call), call.peer, None
-        if outcome != "ok":
-            detail = self._note_failure(call)
+        sent, peer = sent_with(call), call.peer
+        if call.error is not None and call.questions is None:
+            call.services.stateless_asker.recall_id(call)
         subject = self._subjects.get(call.definition) or self._subject_of(call, sent)
         client: Any = sent.meta and sent.meta.client
         if client is None and peer.session is not None:
             client = peer.session.client
-        is_plain = type(call.result) is not dict and not call.detached
+        is_plain = (
+            outcome == "ok" and type(call.result) is not dict and not call.detached
+        )
         return AuditRecord(
             format=FORMAT,
             time=datetime.now(UTC),
@@ -184,19 +193,9 @@ class Recorder(Observer):
             seconds=int(seconds * 1e6) / 1e6,
             confirmed=call.confirmed,
             task=None if is_plain else task_stage(call),
-            detail=detail,
+            detail=None if is_plain else detail_of(call, outcome),
             arguments=self._arguments(call, sent) if self._keeps_arguments else None,
         )
-
-    def _note_failure(self, call: Call) -> str | None:
-        """Gives the record's `detail`."""
-        if call.error is not None and call.questions is None:
-            call.services.stateless_asker.recall_id(call)
-        if not call.is_mcp and isinstance(call.error, Refusal):
-            self._refused_by_routes.add(call.peer)
-        if not call.has_begun_commit:
-            return None
-        return f"Its work {'was' if call.commit == 'done' else 'may have been'} saved."
 
     def _subject_of(self, call: Call, sent: Sent) -> "_Subject":
         method = callers_text(call.method or None) if call.kind != FAULT else None
@@ -219,23 +218,23 @@ class Recorder(Observer):
         return mount_of(definition, self._run.node) if definition.mounts else None
 
     def _arguments(self, call: Call, sent: Sent) -> Any:
-        schema = None
-        if call.definition is not None and call.definition.kind in ("tool", "method"):
-            schema = call.definition.arguments.schema
-        if isinstance(call.params, Named):  # Those of the tool that a search called.
-            arguments = decoded(call.params.arguments)
-        elif call.method in self._run.registry.methods and call.is_mcp:
-            arguments = decoded(call.body)
-            if isinstance(arguments, dict):
-                arguments.pop("_meta", None)
-        elif sent.arguments:
-            arguments = decoded(sent.arguments)
-            # It is hidden from this caller, and its secrets are secrets even so.
-            if tool := self._run.registry.tools.get(str(sent.name)):
-                schema = tool.arguments.schema
-        else:
+        try:
+            return shortened(self._redacted_arguments(call, sent))
+        except Exception:  # No arguments may cost a call its record.
+            return "[unreadable]"
+
+    def _redacted_arguments(self, call: Call, sent: Sent) -> Any:
+        definition, registry = call.definition, self._run.registry
+        if isinstance(call.params, Named) and definition is not None:
+            schema = definition.arguments.schema if definition.kind == "tool" else None
+            return without_secrets(decoded(call.params.arguments), schema)
+        if call.is_mcp and (method := registry.methods.get(call.method)):
+            params = decoded(call.body)
+            params.pop("_meta", None)
+            return without_secrets(params, method.arguments.schema)
+        if not sent.arguments:
             return None
-        return shortened(without_secrets(arguments, schema))
+        return call_without_secrets(sent.name, decoded(sent.arguments), registry.tools)
 
     def _hand_out(
         self, record: AuditRecord, call: Call | None, is_strangers: bool

@@ -11,12 +11,14 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.methods.extension import Extension
 from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._declare.definitions import Tool
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._native import BATCH, ERROR, FAULT, NOTIFICATION, RESULT
-from arbormcp._wire.messages import Json, Schema, present
+from arbormcp._wire.ambient import current_call
+from arbormcp._wire.messages import Json, present
 
-from .arguments import REDACTED, decoded, repairs, without_secrets
+from .arguments import REDACTED, call_without_secrets, decoded, repairs, without_secrets
 from .outputs import Output, json_line
 from .record import callers_text, guarded
 
@@ -92,17 +94,21 @@ class WireTrace(Extension):
         params = document.get("params")
         if isinstance(params, dict) and "arguments" in params:
             sent = params["arguments"]
-            masked = without_secrets(sent, self._schema(params.get("name"), server))
+            masked = self._without_secrets(params.get("name"), sent, server)
             # An object that came as text is shown so, since that is what went wrong.
             was_text = isinstance(sent, str) and not isinstance(masked, str)
             params["arguments"] = (
                 json_line(masked).decode()[:-1] if was_text else masked
             )
 
-    def _schema(self, name: object, server: str | None) -> Schema | None:
-        tool = self._tools.get(f"{server}_{name}") if server else None
-        tool = tool or self._tools.get(str(name))
-        return tool.arguments.schema if tool else None
+    def _without_secrets(self, name: object, sent: Any, server: str | None) -> Any:
+        call = current_call.get()
+        if server and isinstance(call, Call) and isinstance(call.definition, Tool):
+            # The remote server knows it by another name.
+            return without_secrets(sent, call.definition.arguments.schema)
+        if server and f"{server}_{name}" in self._tools:
+            name = f"{server}_{name}"
+        return call_without_secrets(name, sent, self._tools)
 
     def _write(self, fields: Json) -> None:
         head = {"format": FORMAT, "time": datetime.now(UTC), "pid": os.getpid()}

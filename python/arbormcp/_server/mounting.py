@@ -88,6 +88,12 @@ def add_mount(server: HasNode, mount: AnyMount) -> None:
     node = server._node
     if not node.runs:
         return node.mount(mount)
+    family = mount.child.family() if isinstance(mount.child, ServerNode) else ()
+    if any(one.audit_hooks or one.readiness_checks for one in family):
+        raise DefinitionError(
+            f"{mount.name!r} has an audit hook or a readiness check, so mount it "
+            "before the server starts."
+        )
     running = _running(node)
     running.in_loop(running.add, node, mount)
 

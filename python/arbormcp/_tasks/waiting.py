@@ -23,7 +23,7 @@ from arbormcp._wire.errors import (
     ToolError,
 )
 from arbormcp._wire.messages import Json, Result
-from arbormcp._wire.params import PREFIX, TASK_META, Resumable
+from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Resumable
 from arbormcp._wire.revisions import REVISIONS
 
 from .joining import key_of
@@ -40,7 +40,6 @@ LAST_MOMENT = 0.5
 
 # Its name in the request state, which is a stored format.
 _AWAITED = "awaited-task"
-_REPEAT_META = "arbormcp/repeat"
 _REFUSALS = FORBIDDEN, RATE_LIMITED, UNAVAILABLE
 _STRUCTURED = "structuredContent"
 
@@ -184,6 +183,10 @@ class Wait:
     async def result(self, record: Record) -> Result:
         """The task's own result, or the one that hands it over."""
         self._known_notice = "" if self._own else record.notice
+        # A retry that joins the call is one more of its rounds. Not so a `once` repeat.
+        call = self._call
+        if record.call_id and record.tool == call.name and not self.is_repeat:
+            call.audit_id, call.ends_as_its_task = record.call_id, True
         pause = FIRST_POLL
         try:
             while True:
@@ -241,6 +244,7 @@ class Wait:
             self._gives_up_at = min(self._gives_up_at, now + LONGEST_OUTAGE)
             if now < self._gives_up_at:
                 return record
+        self._call.ends_as_its_task = False
         raise ToolError(
             "The call may have run. Its task has expired, or the store has lost it or "
             "is out of reach."
@@ -392,7 +396,7 @@ class Wait:
         if self.is_repeat and not record.may_retry:
             note = {"type": "text", "text": _IN_DOUBT if has_failed else _NOT_RUN_AGAIN}
             result["content"] = [*decode(result["content"], type=list[Raw]), note]
-            meta[_REPEAT_META] = True
+            meta[REPEAT_META] = True
         if _STRUCTURED in result:
             self._fit_structure(result, record.revision)
         if has_failed:

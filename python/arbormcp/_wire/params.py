@@ -11,6 +11,7 @@ TASKS_EXTENSION = PREFIX + "tasks"
 # In a result's `_meta`: the task that a call was handed over to. In a listed tool's:
 # "long" if that may happen to its calls, and "helper" for the two that then serve.
 TASK_META = "arbormcp/task"
+REPEAT_META = "arbormcp/repeat"  # Marks the result of an earlier `once` call.
 
 LogLevel = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"

@@ -262,8 +262,6 @@ class Services:
     asking_tools: set[str] = field(default_factory=set)  # Those that it has asked for.
     pages: SignedInPages = field(default_factory=SignedInPages)
     observer: Observer = field(default_factory=Observer)
-    # With telemetry: writes the current span into the `_meta` of an outgoing request.
-    inject_trace: Callable[[dict[str, Any]], None] | None = None
 
 
 Deliver = Callable[["Call", bytes | None], None]
@@ -291,6 +289,7 @@ class Call:
     timed_out = False
     final_error: RPCError | None = None  # The reply to a call that was stopped.
     failed_with: type[Exception] | None = None  # Where the reply does not say so.
+    ends_as_its_task = False  # It waits for its task, and repeats that one's outcome.
     confirmed = False  # The user has agreed to it.
     commit: Literal["none", "under way", "uncertain", "done"] = "none"
 

@@ -17,6 +17,7 @@ from arbormcp._loops.loop import Loop
 from arbormcp._loops.waiting import DeadlineTimer, RepeatingEvent
 from arbormcp._native import REQUEST
 from arbormcp._support.settings import MIB, Limits
+from arbormcp._wire.ambient import logging_for
 from arbormcp._wire.errors import UNAVAILABLE, Refusal, RPCError
 
 from .call import Call, Deliver
@@ -250,7 +251,8 @@ class InFlight:
                 self._cancel_task(call)
         if not call.stopped:
             call.timed_out = True
-            log.warning("%s timed out after %g s", call.name, call.timeout)
+            with logging_for(call):
+                log.warning("%s timed out after %g s", call.name, call.timeout)
             self._interrupt(call, UNWIND_SECONDS)
 
     def _interrupt(self, call: Call, answer_within: float) -> None:
