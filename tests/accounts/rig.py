@@ -29,7 +29,7 @@ class Site:
         self._running = stack.enter_context(ExitStack())
         self.workers = []
 
-    def start(self, provider_url, **changes):
+    def start(self, provider_url, program=(HERE / "gateway_server.py",), **changes):
         """Also for a restart."""
         self._running.close()
         env = {
@@ -48,10 +48,9 @@ class Site:
             "MCP_LOG_LEVEL": "debug",
             **changes,
         }
-        program = HERE / "gateway_server.py"
         self.workers = [
             self._running.enter_context(
-                serving_http(program, env=env | {"MCP_BACKEND": backend}, port=port)
+                serving_http(*program, env=env | {"MCP_BACKEND": backend}, port=port)
             )
             for port, backend in zip(self.ports, ["asyncio", "trio"], strict=True)
         ]

@@ -142,10 +142,12 @@ def test_a_key_is_rotated_and_only_the_old_secrets_streams_end(path, tmp_path):
     values = "values.T = '${TOKEN}'"
     with serving(path, start + key_table("k", values, secrets=["old"])) as web:
         assert facts(web, "a", bearer("old"))["GIVEN"] == "first-token"
-        session = web.session()
+        opened = web.ask(initialize(), bearer("old"))
+        session = {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
         web.reload(start + key_table("k", values, secrets=["old", "new"]))
         with (
             web.streamed(LISTEN, bearer("old")) as old,
+            web.stream("GET", "/mcp", headers=session | bearer("old")) as of_session,
             web.streamed(LISTEN, bearer("new")) as new,
         ):
             old, new = events(old), events(new)
@@ -153,11 +155,12 @@ def test_a_key_is_rotated_and_only_the_old_secrets_streams_end(path, tmp_path):
             write(tmp_path / "keys.env", "TOKEN=second-token")
             web.reload(start + key_table("k", values, secrets=["new"]))
             assert all("method" not in event for event in old)
+            assert of_session.status_code == 200 and not list(events(of_session))
             assert web.ask(request("tools/list"), bearer("old")).status_code == 401
             assert facts(web, "a", bearer("new"))["GIVEN"] == "second-token"
             web.reload(start + backend_table("b") + key_table("k", secrets=["new"]))
             assert next(new)["method"] == "notifications/tools/list_changed"
-        assert web.ask(legacy("ping"), session).status_code == 200
+        assert web.ask(legacy("ping"), session | bearer("new")).status_code == 200
         assert "-token" not in web.child.stderr and "0123456789" not in web.child.stderr
 
 
@@ -174,6 +177,10 @@ def test_a_bad_file_changes_nothing_and_says_why(path):
             (other + backend_table("a", "tools.hodl.confirm = true"), "'hodl'"),
             (other + "[servers.a]\ncommand = 'no-such-program'", "no-such-program"),
             (other + "[servers.b]\ncommand = 'false'\n" + REQUIRED, "required"),
+            (
+                other + "[servers.b]\nurl = 'http://127.0.0.1:9'\nauth = 'caller'",
+                "Login",
+            ),
             (other + "[[plugins]]\nuse = 'a'", "restart"),
         ]:
             said = web.reload(text)

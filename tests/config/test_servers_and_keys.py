@@ -236,6 +236,20 @@ def test_secrets_come_from_files_before_the_environment(file, tmp_path, monkeypa
     ]
 
 
+def test_a_setting_in_the_env_file_is_not_passed_over(file, tmp_path):
+    write(tmp_path / "keys.env", "MCP_READ_ONLY=true")
+    with pytest.raises(StartupError, match="MCP_READ_ONLY has no effect there"):
+        read_config(file("env_file = 'keys.env'\nkeys = {}"))
+
+
+def test_long_instructions_come_from_a_file(file, tmp_path):
+    write(tmp_path / "long.md", "Be brief. " * 10_000)
+    path = file("name = 'x'\ninstructions = '${file:long.md}'")
+    assert (
+        json.loads(output("list", path, "--json"))["instructions"].count(".") == 10_000
+    )
+
+
 COMMAND, URL = (
     "[servers.a]\ncommand = 'a'\n",
     "[servers.a]\nurl = 'http://127.0.0.1:9'\n",

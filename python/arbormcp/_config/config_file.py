@@ -12,7 +12,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from arbormcp._log.redaction import MAX_SECRET_LENGTH
 from arbormcp._support.documents import naming_file, parse_json, parse_toml, read_text
+from arbormcp._support.settings import SETTINGS
 from arbormcp._support.text import plain_name
 from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import SHARED_KEY_NAME
@@ -40,7 +42,9 @@ def read_config(path: Path) -> Config:
             if not config.servers:
                 reasons = " ".join([*config.unfilled, *config.warnings])
                 raise ValueError(f"It has no server to start. {reasons}".strip())
-        return replace(config, secrets=frozenset(variables.secrets))
+        # A longer one is a document, such as the instructions.
+        secrets = (one for one in variables.secrets if len(one) <= MAX_SECRET_LENGTH)
+        return replace(config, secrets=frozenset(secrets))
 
 
 def _parse(path: Path) -> tuple[Json, str | None]:
@@ -74,10 +78,7 @@ def _read_own(path: Path, document: Json, variables: Variables) -> Config:
         )
     if isinstance(document.get("env_file"), str):
         name = expand_all(document["env_file"], "env_file", variables.expand)
-        try:
-            from_file = read_env_file(variables.path(name))
-        except ValueError as error:
-            raise ValueError(f"env_file: {error}") from None
+        from_file = _env_file(variables.path(name))
         # Before the environment, which no reload can change.
         variables.environment = ChainMap(from_file, os.environ)
     file = checked(File, _prepared(document, variables))
@@ -102,6 +103,22 @@ def _read_own(path: Path, document: Json, variables: Variables) -> Config:
         keys=keys,
         warnings=[*config.warnings, *_unread_values(keys, config)],
     )
+
+
+def _env_file(path: Path) -> dict[str, str]:
+    try:
+        values = read_env_file(path)
+    except ValueError as error:
+        raise ValueError(f"env_file: {error}") from None
+    for setting in SETTINGS:
+        # It may be a restriction, and must not be passed over.
+        is_lost = values.get(setting, "") not in ("", os.environ.get(setting))
+        if is_lost and setting.startswith("MCP_"):
+            raise ValueError(
+                f"env_file: The setting {setting} has no effect there. "
+                "Move it to the environment."
+            )
+    return values
 
 
 def _prepared(document: Json, variables: Variables) -> Json:
@@ -210,7 +227,6 @@ def _with_tables(
         config,
         servers={name: entry for name, entry in servers.items() if entry is not None},
         left_out=config.left_out | {name for name in servers if not servers[name]},
-        unfilled=config.unfilled + tables.unfilled,
         warnings=config.warnings + tables.warnings,
     )
 
@@ -247,7 +263,7 @@ def _key(table: KeyTable, where: str, variables: Variables) -> Key:
     secrets = []
     for index, text in enumerate(table.secrets):
         secrets.append(secret(text, f"{where}.secrets[{index}]"))
-        if not re.fullmatch(r"[!-~]+", secrets[-1]):
+        if not re.fullmatch(r"[!-~]{1,4096}", secrets[-1]):
             raise ValueError(
                 f"{where}.secrets[{index}]: Make it one word of printable ASCII, "
                 "as `openssl rand -hex 32` gives."

@@ -5,7 +5,8 @@ Whatever has no meaning today is refused, so that a later release can give it on
 """
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from msgspec import Meta, Struct, field
 
@@ -230,16 +231,21 @@ class File(Struct, frozen=True, kw_only=True):
     lists: list[ListEntry] = []
 
 
+@cache
+def _typed(kind: Any) -> Typed:
+    return Typed(kind, "The layout")
+
+
 def json_schema() -> Schema:
     """That of the whole file."""
     dialect = "http://json-schema.org/draft-07/schema#"  # What editors know best.
-    return {"$schema": dialect, **Typed(File, "The layout").schema}
+    return {"$schema": dialect, **_typed(File).schema}
 
 
 def checked(kind: type[T], table: dict[str, Any], where: str = "") -> T:
     """The table as that type. Raises `ValueError`, with one line and no value."""
     try:
-        value: T = Typed(kind, "The layout").convert(table)
+        value: T = _typed(cast(Any, kind)).convert(table)
     except ArgumentError as error:
         _, *faults = str(error).split("\n- ")
         sentences = (sentence(where + _with_fix(fault)) for fault in faults)

@@ -44,7 +44,6 @@ class ServerTables:
     def __init__(self, hosts: Config, variables: Variables) -> None:
         self._hosts = hosts
         self._variables = variables
-        self.unfilled: list[str] = []
         self.warnings: list[str] = []
 
     def entry(

@@ -51,7 +51,8 @@ class CallerTexts:
             }
             return _filled(text, values, place)
 
-        if is_set("MCP_LOGIN_PROVIDER"):  # Without people, keys alone give the values.
+        # Named, they would make the start insist on what a file of keys does not need.
+        if is_set("MCP_LOGIN_PROVIDER") and is_set("MCP_STORE_URL"):
             finish.caller_accounts = list(entered.values())  # type: ignore[attr-defined]
         return finish
 

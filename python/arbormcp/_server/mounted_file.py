@@ -161,8 +161,8 @@ class MountedFile:
 
     def prepare(self, config: Config) -> Change:
         """Blocks, and raises `StartupError`."""
-        with naming_key(self.path, "A secret"):
-            touch_secrets(config.secrets)  # A failure may quote them.
+        # A failure may quote one, before `commit` holds it.
+        touch_secrets(config.secrets - self.now.config.secrets)
         servers, mounted = dict(config.servers), {}
         for namespace, entry in config.servers.items():
             old = self.now.mounted.get(namespace)
@@ -186,7 +186,7 @@ class MountedFile:
     def commit(self, change: Change) -> None:
         """Once its mounts and keys are in effect."""
         held, self._secrets = self._secrets, hold_secrets(change.config.secrets)
-        touch_secrets(held)  # A child that drains may yet print one.
+        touch_secrets(held - self._secrets)  # A child that drains may yet print one.
         release_secrets(held)
         self.now = change
 

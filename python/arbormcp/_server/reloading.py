@@ -171,6 +171,8 @@ class Reloader:
         return False
 
     async def _carry_out(self, changes: dict[MountedFile, Change]) -> None:
+        for file, change in changes.items():
+            self._check_sign_ins(file, change)
         old_keys = {key for file in changes for key in file.now.keys.values()}
         keys = [key for change in changes.values() for key in change.keys.values()]
         use_keys = None
@@ -196,6 +198,22 @@ class Reloader:
             # For a request that was let in, and has yet to open its stream.
             force_setattr(principal, "expires", time.time())
         self._engine.subscriptions.end_for(lambda principal: id(principal) in removed)
+
+    def _check_sign_ins(self, file: MountedFile, change: Change) -> None:
+        """As at the start, or no worker could later start from this description."""
+        has_login = self._authenticator is not None and self._authenticator.has_login
+        for entry in change.config.servers.values():
+            sign_in = getattr(entry.target, "sign_in", None)
+            if (
+                sign_in
+                and sign_in.of_caller
+                and not (has_login and self._engine.store.shared)
+            ):
+                raise StartupError(
+                    f"{file.path}: {entry.key}: For each caller to sign in there, the "
+                    "server needs Login and a store. Set the MCP_LOGIN_* variables and "
+                    "MCP_STORE_URL, and restart it."
+                )
 
 
 def _read_again(file: MountedFile) -> Config:
