@@ -127,6 +127,12 @@ async def survey(ctx: Context) -> list[str]:
     return answers
 
 
+@server.tool
+async def idle() -> None:
+    note("idle")
+    await anyio.sleep_forever()
+
+
 @server.prompt
 async def letter(to: str, ctx: Context) -> str:
     return f"Write to {to} about {await ctx.elicit('About what?', str)}."

@@ -342,6 +342,19 @@ def test_a_gateway_shows_its_servers_questions(desktop, browser, revision, spoke
     assert desktop.done() == [["refund", "A-17", 5]]
 
 
+def test_a_page_says_when_the_asking_call_is_a_guess(desktop, browser):
+    with Host(desktop, DESK_BEHIND_GATEWAY="2025-11-25") as host:
+        host.begin("erase", name="one")
+        assert "may be about" not in browser.get(url := desktop.next_page()).text
+        browser.press("deny", url)
+        host.result()
+
+        host.begin("idle")
+        wait_until(desktop.done)
+        host.begin("erase", name="two")
+        assert "may be about another" in browser.get(desktop.next_page()).text
+
+
 COMPAT = """
 from pydantic import BaseModel
 from arbormcp.compat import Context, FastMCP

@@ -456,10 +456,13 @@ class Relay:
             message = "This session serves several users, so it has no roots."
             raise RPCError(INVALID_REQUEST, message)
         try:
-            return questions.fitted(self._call, question)
+            fitted = questions.fitted(self._call, question)
         except RPCError as error:
             self._unasked = error
             raise
+        if self._pooled.remote.url is None and self._pooled.open_requests > 1:
+            questions.mark_as_guessed(self._call, fitted)
+        return fitted
 
     def _may_give_roots(self) -> bool:
         """A session's server keeps the roots, and uses them for every later call."""

@@ -64,6 +64,17 @@ def fitted(call: Call, question: Any) -> Json:
     return {"method": request.method, "params": params}
 
 
+def mark_as_guessed(call: Call, question: Json) -> None:
+    """Our own page shows one call beside the question, and must not mislead."""
+    if _feature_for(convert(question, _Request)) not in call.features():
+        params = question["params"]
+        params["message"] = (
+            f"{params.get('message', '')}\n\nSeveral of your calls to this server are "
+            "running, and it does not say which one asks. The question may be about "
+            "another than the one below."
+        )
+
+
 def suspend(call: Call, questions: dict[str, Json], bookmark: Json) -> RerunHandler:
     """Raise the result. The answers run the handler again, and `resumed` then gives it
     `bookmark`, which has travelled inside our signed `requestState`."""
