@@ -156,6 +156,20 @@ def test_a_once_tool_is_asked_for_once(desktop, browser, tmp_path):
     assert desktop.done() == [["charge"]]
 
 
+def test_an_old_outcome_does_not_pass_for_a_new_one(desktop, browser):
+    with Host(desktop, MCP_TASK_WAIT=0.1) as host:
+        for order, button in ("yes", "approve"), ("no", "deny"):
+            assert is_handed_over(host.call("refund", order=order))
+            browser.press(button, url := desktop.next_page())
+            wait_for_closing(url)
+        host.call("let_an_hour_pass")
+        result, remark = host.call("refund", order="yes")["content"]
+        assert result["text"] == "Refunded yes."
+        assert "did not run again" in remark["text"]
+        assert is_handed_over(host.call("refund", order="no"))
+        desktop.next_page()
+
+
 DURABLE = """
 from arbormcp import Server
 
@@ -345,7 +359,8 @@ def test_a_gateway_shows_its_servers_questions(desktop, browser, revision, spoke
 def test_a_page_says_when_the_asking_call_is_a_guess(desktop, browser):
     with Host(desktop, DESK_BEHIND_GATEWAY="2025-11-25") as host:
         host.begin("erase", name="one")
-        assert "may be about" not in browser.get(url := desktop.next_page()).text
+        url = desktop.next_page()
+        assert "may be about" not in browser.get(url).text
         browser.press("deny", url)
         host.result()
 

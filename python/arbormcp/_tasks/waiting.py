@@ -37,6 +37,8 @@ LONGEST_POLL = 0.5
 LONGEST_OUTAGE = 60.0
 # How long before the end of the grace period a request is handed over.
 LAST_MOMENT = 0.5
+# A call that comes later than this after an outcome is probably meant as a new one.
+FRESH_SECONDS = 900.0
 
 # Its name in the request state, which is a stored format.
 _AWAITED = "awaited-task"
@@ -94,8 +96,14 @@ async def join(runner: Runner, call: Call, tool: Tool) -> None:
     except RPCError:  # Its arguments are malformed, which the tool will say.
         return
     wait = Wait(runner, call, None)
-    if record := await wait.resumed() or await _earlier(runner, key, tool):
-        raise InterimResult(await wait.result(record))
+    record = await wait.resumed() or await _earlier(runner, key, tool)
+    if record is None:
+        return
+    if not record.unfinished and time.time() > record.updated + FRESH_SECONDS:
+        if record.may_retry:  # Such as a no, which must not stand for a new one.
+            return
+        wait.is_repeat = True
+    raise InterimResult(await wait.result(record))
 
 
 async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
