@@ -8,8 +8,10 @@ import pytest
 
 from arbormcp import Client, Limits, Remote, Server, testing
 from arbormcp.auth import Principal
+from arbormcp.compat import FastMCP
 from tests.support import (
     PATIENCE,
+    Child,
     call,
     events,
     initialize,
@@ -231,6 +233,28 @@ async def test_our_client_follows_a_hand_over(jobs, revision):
     assert (result.structured_content, result.is_error) == ({"name": "a"}, False)
     assert heard[0].message == "Reading orders"
     assert jobs.lines() == ["a began"]
+
+
+@pytest.mark.anyio
+async def test_a_ported_server_that_calls_its_own_tool_follows_one(monkeypatch):
+    monkeypatch.setenv("MCP_TASK_WAIT", "0.02")
+    server = FastMCP("ported", dialect="fastmcp 4")
+
+    @server.tool(task=True)
+    async def build() -> str:
+        await anyio.sleep(0.2)
+        return "built"
+
+    assert (await server.call_tool("build", {})).content[0].text == "built"
+
+
+def test_the_command_line_follows_one(jobs):
+    command = "-m", "arbormcp", "call", jobs.script, "report", "name=a"
+    with Child(*command, env=jobs.env | SHORT | {"MCP_TASK_WAIT": 0.001}) as child:
+        child.logged("Reading orders")
+        jobs.release("a")
+        assert child.wait() == 0
+        assert child.receive() == {"name": "a"}
 
 
 @pytest.mark.anyio

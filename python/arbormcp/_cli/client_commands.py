@@ -8,7 +8,7 @@ from pathlib import Path
 
 from arbormcp._contract.file import SECTIONS, noun
 from arbormcp._wire.errors import Error
-from arbormcp._wire.messages import Json
+from arbormcp._wire.messages import Json, params_to_wait
 
 from .options import UsageError
 from .questions import interpret
@@ -29,6 +29,8 @@ def call_tool(options: Namespace) -> int:
                 schema = tool["inputSchema"]
         params = {"name": options.tool, "arguments": _arguments(texts, schema)}
         result = await session.request("tools/call", params)
+        while wait := params_to_wait(result.get("_meta")):
+            result = await session.request("tools/call", wait)
         if "structuredContent" in result and "content" not in result:
             return result, []
         return result, [_readable(block) for block in result["content"]]

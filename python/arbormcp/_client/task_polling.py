@@ -14,8 +14,7 @@ import anyio
 from msgspec import Raw, Struct
 
 from arbormcp._wire.errors import RATE_LIMITED, UNAVAILABLE, Error, RPCError
-from arbormcp._wire.messages import Json
-from arbormcp._wire.params import TASK_META
+from arbormcp._wire.messages import Json, params_to_wait
 
 from .errors import ConnectionFailed, SignInFailed, call_has_begun, not_mcp
 from .messages import Failure, decode
@@ -136,21 +135,10 @@ async def follow_hand_over(
 
     Cancelling this cancels the request that waits, and so the task.
     """
-    while params := _wait_params(meta_of(result)):
+    while params := params_to_wait(meta_of(result)):
         await sleep(MIN_POLL_SECONDS)
         result = await _through_outage(partial(call_tool, params), may_recover, sleep)
     return result
-
-
-def _wait_params(meta: Json | None) -> Json | None:
-    about = meta.get(TASK_META) if isinstance(meta, dict) else None
-    # One that waits for the user has something to say to them, so it is passed on.
-    if not isinstance(about, dict) or about.get("waitsForUser") or "id" not in about:
-        return None
-    name = about.get("tool", "wait_for_task")
-    if not (isinstance(name, str) and name.endswith("wait_for_task")):
-        return None
-    return {"name": name, "arguments": {"id": about["id"]}}
 
 
 async def _through_outage(

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.json import encode
 
 from .errors import RPCError
+from .params import TASK_META
 
 Json = dict[str, Any]
 """A decoded JSON object."""
@@ -62,6 +63,18 @@ def is_tool_error(result: Result | None) -> bool:
     if isinstance(result, bytes):
         return result.endswith(b'],"isError":true}')
     return bool(result and result.get("isError"))
+
+
+def params_to_wait(meta: Json | None) -> Json | None:
+    """The call of `wait_for_task` that follows a result with this `_meta`, if any."""
+    about = meta.get(TASK_META) if isinstance(meta, dict) else None
+    # One that waits for the user has something to say to them, so it is passed on.
+    if not isinstance(about, dict) or about.get("waitsForUser") or "id" not in about:
+        return None
+    name = about.get("tool", "wait_for_task")
+    if not (isinstance(name, str) and name.endswith("wait_for_task")):
+        return None
+    return {"name": name, "arguments": {"id": about["id"]}}
 
 
 def encodable(text: str) -> str:

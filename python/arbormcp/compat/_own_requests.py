@@ -71,14 +71,17 @@ class OwnRequests:
         while registry.parent is not None:
             registry, namespace = registry.parent
             params[field] = namespaced(params[field], namespace, is_uri=field == "uri")
-        request_id = f"ported-{next(_request_ids)}"
-        message = messages.request(request_id, method, params | {"_meta": _META})
         async with AsyncExitStack() as stack:
             if not self.is_serving:
                 await stack.enter_async_context(registry.server.running())
-            reply = json.loads(await _handle(registry.server, message) or "")
-        if "error" in reply:
-            raise failure(reply["error"]["message"])
+            following: Json | None = params
+            while following is not None:  # A long call is handed over on the way.
+                id = f"ported-{next(_request_ids)}"
+                message = messages.request(id, method, following | {"_meta": _META})
+                reply = json.loads(await _handle(registry.server, message) or "")
+                if "error" in reply:
+                    raise failure(reply["error"]["message"])
+                following = messages.params_to_wait(reply["result"].get("_meta"))
         return dict(reply["result"])
 
 
