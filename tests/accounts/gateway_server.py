@@ -7,7 +7,7 @@ from fastapi import FastAPI, Header
 
 from arbormcp import Context, Depends, Remote, Server
 from arbormcp.auth import CallerLogin, CallerSecret
-from tests.gateway.rig import scripted
+from tests.gateway.rig import scripted, scripted_command
 
 token = CallerSecret("NOTES_TOKEN", description="From <Settings> in the notes app.")
 api = FastAPI()
@@ -39,9 +39,13 @@ if program := os.environ.get("PUBLISHED"):
     # Of its other tools, one would fetch a file from the internet.
     server.mount(published, "notes", include=["get-env"])
 else:
-    server.mount(scripted(env={"TOKEN": token}), "notes")
+    resources = {"resources/list": {"resources": [{"name": "n", "uri": "notes://n"}]}}
+    server.mount(scripted(resources, env={"TOKEN": token}), "notes")
+server.mount(Remote([*scripted_command(), CallerSecret("WORD")]), "wordy")
 pair = {"USER": CallerSecret("DB_USER"), "PASSWORD": CallerSecret("DB_PASSWORD")}
 server.mount(scripted(env=pair), "db")
 server.mount(Server.from_openapi(api, headers={"X-Key": token}), "api")
 server.mount(Remote(os.environ["TRACKER"], auth=CallerLogin()), "tracker")
+registered = CallerLogin(client_id="ours", client_secret="the client's secret")
+server.mount(Remote(os.environ["BANK"], auth=registered), "bank")
 server.run()

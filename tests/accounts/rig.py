@@ -10,10 +10,25 @@ import httpx
 from arbormcp import Client
 from tests.auth.login.provider import CLIENT_ID, CLIENT_SECRET, challenge_of, query_of
 from tests.auth.login.rig import REDIRECT, VERIFIER, ticket_in
+from tests.client.protected import Provider
+from tests.client.website import MODERN, serving
 from tests.support import KEY, PATIENCE, ROOT, free_port, serving_http
 from tests.support.fleet import STATE_KEY, round_robin
 
 HERE = Path(__file__).parent
+
+
+class Bank(Provider):
+    """It lists the tool that it serves."""
+
+    def respond(self, visit):
+        is_known = visit.headers.get("Authorization", "")[7:] in self.valid
+        if is_known and visit.method == "server/discover":
+            about = {"supportedVersions": [MODERN], "capabilities": {"tools": {}}}
+            return visit.result(about)
+        if is_known and visit.method == "tools/list":
+            return visit.result({"tools": [{"name": "pay", "inputSchema": {}}]})
+        return super().respond(visit)
 
 
 class Site:
@@ -22,6 +37,8 @@ class Site:
     def __init__(self, stack, folder):
         self.folder = folder
         self.tracker = stack.enter_context(serving_http(HERE / "tracker_server.py"))
+        self.bank = Bank()
+        self._bank_url = stack.enter_context(serving(self.bank.respond)).url
         self.ports = free_port(), free_port()
         self.origin = (
             f"http://127.0.0.1:{stack.enter_context(round_robin(*self.ports))}"
@@ -36,6 +53,7 @@ class Site:
             "PYTHONPATH": ROOT,
             "NO_PROXY": "127.0.0.1,localhost",
             "TRACKER": self.tracker.url,
+            "BANK": self._bank_url,
             "MCP_API_KEY": KEY,
             "MCP_LOGIN_PROVIDER": provider_url,
             "MCP_LOGIN_CLIENT_ID": CLIENT_ID,

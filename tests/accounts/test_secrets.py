@@ -167,6 +167,26 @@ async def test_the_persons_list_changes(ann, revision):
         await eventually(lambda: lists("notes_connect"))
 
 
+async def test_a_stream_that_follows_the_old_connection_ends(ann):
+    page = await ann.enter("the first")
+    async with ann.app() as app, app.listen(["notes://n"], lists=False) as changes:
+        ann.press(page, "NOTES_TOKEN", secret="the second")
+        with anyio.fail_after(PATIENCE):
+            assert [change async for change in changes] == []
+
+
+async def test_it_cannot_be_an_option_of_a_command(ann):
+    async def is_listed():
+        return "wordy_calls" in await tool_names(app)
+
+    page = ann.open(await ann.link_for("wordy_connect"))
+    page = ann.press(page, "WORD", secret="--dangerous")
+    async with ann.app() as app:
+        assert "as a flag does" in (await app.call_tool("wordy_calls")).text
+        ann.press(page, "WORD", secret="harmless")
+        await eventually(is_listed)
+
+
 async def test_a_key_is_told_that_it_cannot_connect(site):
     async with Client(site.workers[0].url, auth=KEY) as app:
         for tool in "backwards", "notes_calls":

@@ -112,3 +112,68 @@ async def test_an_issuer_that_has_forgotten_the_client_gets_another(site, ann, b
     assert ann.press(page, "tracker").status_code == 400  # The issuer's own page.
     ann.sign_in_at_tracker(page, "ann")
     assert await whoami(ann) == "ann"
+
+
+@pytest.fixture
+def bank(site):
+    """A scripted server, at which the gateway has a client id and a secret."""
+    site.bank.__init__()
+    return site.bank
+
+
+async def connect_bank(person):
+    return person.press(person.open(await person.link_for("bank_connect")), "bank")
+
+
+async def test_a_client_that_is_registered_already(site, bank, ann):
+    assert "Connected." in (await connect_bank(ann)).text
+    assert bank.registrations == 0
+    assert bank.forms[0]["redirect_uri"] == f"{site.origin}/oauth/pages/accounts/bank"
+    assert "the client's secret" not in site.written()
+
+
+async def test_an_issuer_that_is_down_connects_nothing_and_ends_nothing(bank, ann):
+    bank.is_down = True
+    page = await connect_bank(ann)
+    assert page.status_code == 502 and "Nothing was connected" in page.text
+
+    bank.is_down, bank.lifetime = False, 0.001
+    ann.press(page, "bank")
+    bank.is_down, bank.lifetime = True, 3600
+    async with ann.app() as app:
+        assert (await app.call_tool("bank_pay")).text == "done"
+        bank.revoke("access")
+        assert "503" in (await app.call_tool("bank_pay")).text
+        bank.is_down = False
+        assert (await app.call_tool("bank_pay")).text == "done"
+
+
+async def test_a_wrong_client_secret_ends_nobodys_sign_in(bank, ann):
+    await connect_bank(ann)
+    async with ann.app() as app:
+        assert (await app.call_tool("bank_pay")).text == "done"
+        bank.valid, valid = set(), bank.valid
+        bank.refresh_error = "invalid_client"
+        assert "invalid_client" in (await app.call_tool("bank_pay")).text
+        bank.valid = valid
+        assert (await app.call_tool("bank_pay")).text == "done"
+
+
+async def test_a_server_that_wants_more_scopes_names_the_page(bank, ann):
+    async def pays():
+        return (await app.call_tool("bank_pay")).text == "done"
+
+    await connect_bank(ann)
+    bank.needed, bank.allowed = "write", {"read", "write"}
+    async with ann.app() as app:
+        page = ann.open(link_in(await app.call_tool("bank_pay")))
+        assert "more permissions: write" in page.text
+        ann.press(page, "bank")
+        await eventually(pays)
+    assert bank.scopes == {"read", "write"}
+
+
+async def test_offline_access_is_asked_for_and_done_without(bank, ann):
+    bank.metadata, bank.refuses_offline = {"scopes_supported": ["offline_access"]}, True
+    assert "Connected." in (await connect_bank(ann)).text
+    assert bank.sign_ins == 2

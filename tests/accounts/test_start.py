@@ -4,7 +4,17 @@ from typing import Annotated
 
 import pytest
 
-from arbormcp import Context, Depends, HTTPConfig, Remote, Server, StartupError, testing
+from arbormcp import (
+    Context,
+    Depends,
+    HTTPConfig,
+    Plugin,
+    Remote,
+    Server,
+    StartupError,
+    testing,
+    tool,
+)
 from arbormcp.auth import APIKey, CallerLogin, CallerSecret
 from tests.auth.login.rig import STATE_KEY, login_at
 from tests.support import KEY, Child
@@ -59,6 +69,7 @@ def test_it_needs_login_and_a_store(use, tmp_path):
 def test_stdio_says_so_too():
     program = """
 from arbormcp import Remote, Server
+from arbormcp import Plugin, tool
 from arbormcp.auth import CallerSecret
 server = Server("gateway")
 server.mount(Remote(["child"], env={"A": CallerSecret("TOKEN")}), "up")
@@ -67,6 +78,26 @@ server.run()
     with Child("-c", program) as child:
         assert child.wait() != 0
         assert "needs Login" in child.stderr
+
+
+@pytest.mark.anyio
+async def test_a_plugins_tool_is_checked_too():
+    class Notes(Plugin):
+        name = "notes"
+
+        @tool
+        def read(self, token: Annotated[str, Depends(TOKEN)]) -> int:
+            return len(token)
+
+        async def on_init(self, ctx):
+            ctx.add(self)
+
+    server = Server("gateway")
+    server.use(Notes())
+    app = server.http_app(HTTPConfig(auth=APIKey("bot", KEY)))
+    with pytest.raises(StartupError, match="needs Login"):
+        async with app.lifespan():
+            pass
 
 
 def test_a_login_in_the_wrong_place():

@@ -136,9 +136,6 @@ async def change_state(request):
     state["lifetime"] = changes.get("lifetime", state["lifetime"])
     forget(access_tokens, changes.get("expire"))
     forget(refresh_tokens, changes.get("ban"))
-    for token in access_tokens.values():
-        if token.subject == changes.get("demote"):
-            token.scopes = []
     if changes.get("forget_clients"):
         clients.clear()
     return JSONResponse(state)

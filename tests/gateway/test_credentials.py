@@ -1,6 +1,7 @@
 """Each caller's own headers, key, environment and arguments."""
 
 import json
+import shlex
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests.gateway.rig import (
     tool_names,
 )
 from tests.support import KEY
+from tests.support.commands import output
 
 pytestmark = pytest.mark.anyio
 
@@ -144,6 +146,23 @@ async def test_a_server_shows_one_tool_until_the_caller_has_connected(
         assert "up_connect" not in await tool_names(ann)
         assert (await said(ann, "up_environment"))["TOKEN"] == PAGE
         assert await tool_names(bob) == ["up_connect"]
+
+
+async def test_a_tool_of_a_contract_asks_and_then_runs(accounts, tmp_path, revision):
+    def account(ctx):
+        if not accounts:
+            raise NotConnected("The tracker needs a token.", PAGE)
+        return accounts["ann"]
+
+    def visit(question):
+        accounts["ann"] = question["url"]
+        return True
+
+    output("check", shlex.join(scripted_command()), "--save", tmp_path / "up.json")
+    server = Server("gateway")
+    server.mount(scripted(env={"TOKEN": account}), "up", contract=tmp_path / "up.json")
+    async with client_of(server, "ann", revision=revision, answers=visit) as ann:
+        assert (await said(ann, "up_environment"))["TOKEN"] == PAGE
 
 
 async def test_a_client_that_cannot_be_asked_reads_the_link():

@@ -14,8 +14,8 @@ from arbormcp._wire.errors import StartupError
 SECRET = "secret:"  # Begins the key of a `CallerSecret`. Its name follows.
 
 NEEDS_LOGIN = (
-    "needs Login, over HTTP, to know who opens its page. Give the server "
-    "HTTPConfig(auth=Login(...)), or set the MCP_LOGIN_* variables."
+    "needs Login, over HTTP, to know who opens its page. Give HTTPConfig a Login, or "
+    "set the MCP_LOGIN_* variables."
 )
 NEEDS_STORE = (
     "needs a store that outlasts the process, or a restart would lose what people "

@@ -40,9 +40,10 @@ _SECTION = """<form method="post" action="{action}">
 {field}
 <div class="actions">{buttons}</div>
 </form>"""
-# A password field, so that it is not shown, and no spelling checker sees it.
+# A password field, so that it is not shown, and no spelling checker sees it. With
+# `autocomplete` off, a browser may still fill in a password that it has saved.
 _FIELD = """<input type="password" name="secret" aria-label="{title}"
-placeholder="{hint}" autocomplete="off" required>"""
+placeholder="{hint}" autocomplete="one-time-code" required>"""
 _BUTTON = '<button name="do" value="connect" class="{style}">{label}</button>'
 _REMOVE = Html('<button name="do" value="remove" formnovalidate>Remove</button>')
 
@@ -189,7 +190,7 @@ class Visit:
             style = "primary" if is_needed else ""
             buttons.append(fill(_BUTTON, label=label, style=style))
         else:
-            details.append("This server no longer uses it.")
+            details.append("This server does not use it.")
         return fill(
             _SECTION,
             action=self._address(),
@@ -234,8 +235,8 @@ def _state_of(account: Account | None) -> str:
         return "The sign-in has ended."
     if account.lacks:
         return f"It asks for more permissions: {', '.join(account.lacks)}."
-    when = time.strftime("%Y-%m-%d at %H:%M", time.gmtime(account.connected_at))
-    return f"Connected on {when} UTC."
+    when = time.strftime("%Y-%m-%d %H:%M", time.gmtime(account.connected_at))
+    return f"Connected {when} UTC."
 
 
 def _cleaned(pasted: str) -> str:

@@ -183,8 +183,10 @@ class PersonsBearer(Bearer):
         try:
             grant = await self._current(self._server)
         except SignInFailed as error:
-            message = f"The sign-in to {self._account.title} cannot be renewed. {error}"
-            raise ToolError(f"{message} The call did not run.") from None
+            raise ToolError(
+                f"The sign-in to {self._account.title} cannot be renewed. {error} The "
+                f"call did not run. The user can sign in again at {self._page}"
+            ) from None
         if grant is not None:
             grant.hide_secrets()
         return grant is not None

@@ -15,6 +15,7 @@ from arbormcp._support.caller_values import (
     values_for,
 )
 from arbormcp._support.retry import Backoff
+from arbormcp._wire.errors import ToolError
 from arbormcp._wire.revisions import REVISIONS
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ class Remote:
         """What the functions give for one caller. Raises whatever they raise."""
         words, env, cwd, headers, auth = self._given
         return _Settings(
-            tuple([await value_for(word, context) for word in words]),
+            tuple([await _word_for(word, context) for word in words]),
             await values_for(env, context),
             await value_for(cwd, context),
             await values_for(headers, context),
@@ -202,6 +203,17 @@ class _Settings(NamedTuple):
         """Equal for equal settings. An `httpx.Auth` is compared as an object."""
         env, headers = tuple(self.env.items()), tuple(self.headers.items())
         return self.words, env, self.cwd, headers, self.auth
+
+
+async def _word_for(word: object, context: object) -> Any:
+    """What a person has typed must not become one of the command's options."""
+    value = await value_for(word, context)
+    if isinstance(word, CallerAccount) and str(value).startswith("-"):
+        raise ToolError(
+            f"This caller's {word!r} cannot be used, since it begins with '-', as a "
+            "flag does. The call did not run."
+        )
+    return value
 
 
 def _fixed_values(option: str, given: CallerValues) -> dict[str, Any]:

@@ -79,13 +79,13 @@ class OperationCaller:
     @property
     def caller_accounts(self) -> list[CallerAccount]:
         """Those that a person has to connect for this operation."""
-        security = self._security
-        given = security.credentials.of_caller
+        given = self._security.credentials.of_caller
         if isinstance(given, Mapping):
-            given = {
-                name: given.get(name) for one in security.alternatives for name in one
-            }
-        return list(accounts_in(self._caller_headers, given))
+            # A missing account gives a link, so no later alternative is tried.
+            for names in self._security.alternatives:
+                if found := list(accounts_in(*map(given.get, names))):
+                    return [*accounts_in(self._caller_headers), *found]
+        return list(accounts_in(self._caller_headers))
 
     async def __call__(self, /, **arguments: Any) -> Any:
         if self._security.credentials.of_caller:

@@ -122,8 +122,6 @@ class Launcher:
             warn_of_misspellings()
         engine = self.build_engine(plan.http.workers if plan.http else 1)
         engine.transport = "http" if plan.http else "stdio"
-        if plan.http is None:
-            self._check_accounts(has_login=False)
         transports: list[Transport] = []
         supervisor = self._supervisor(engine, transports)
         loop = current_loop()
@@ -155,6 +153,8 @@ class Launcher:
             if plan.http is not None:
                 app, transport = self._http_transport(plan.http, stack)
                 transports.append(transport)
+            self._checks.append(check := lambda _: self._check_accounts(app))
+            stack.callback(self._checks.remove, check)
             if plan.stdio:
                 if not pipes.is_claimed():
                     stack.callback(pipes.release)
@@ -237,6 +237,7 @@ class Launcher:
         async def running() -> AsyncIterator[None]:
             with _cause_withheld():
                 async with self.running(is_hosted=True):
+                    self._check_accounts(app)
                     yield
 
         app = App(
@@ -251,13 +252,15 @@ class Launcher:
             has_state_key=self._has_keys(),
             lacks_store=config.workers > 1 and not has_store,
         )
-        self._check_accounts(has_login=app._authenticator.has_login)
+        self._check_accounts(app)
         return app
 
-    def _check_accounts(self, *, has_login: bool) -> None:
+    def _check_accounts(self, app: "App | None") -> None:
+        """Asked early, and again once the plugins have registered their tools."""
         if may_have_accounts():
             from arbormcp._accounts.declared import check_start
 
+            has_login = app is not None and app._authenticator.has_login
             has_store = self.blueprint.given_store() is not None
             check_start(self._node, has_login=has_login, has_store=has_store)
 
