@@ -460,11 +460,8 @@ class Gateway(Extension, Source):
         return None if forwarder is None else forwarder.upstream.name
 
     def servers_up(self) -> dict[str, bool]:
-        """One caller's broken connection does not make a server down for the others."""
-        return {
-            one.name: not one.pool or any(each.is_up for each in one.pool.values())
-            for one in self._upstreams
-        }
+        """An idle one starts when it is called."""
+        return {one.name: one.state in ("up", "idle") for one in self._upstreams}
 
     async def instructions(self, call: Call) -> str | None:
         """Those of the servers that this caller may use, each under its name."""

@@ -152,12 +152,6 @@ class PooledConnection:
         return f"{self.upstream.name} (for {self.key.owner!r})"
 
     @property
-    def is_up(self) -> bool:
-        """Also while it rests until a call comes, or starts for one more caller."""
-        is_first_start = self.key is None and self.handshake is None
-        return not (self.is_down or self._is_logged_as_down or is_first_start)
-
-    @property
     def state(self) -> str:
         """As `Server.status` names it."""
         if self.is_down or self._is_logged_as_down:

@@ -87,7 +87,7 @@ class Metrics(Extension):
         )
         self._up = gauge(
             "mcp_server_up",
-            "Whether every worker can reach this mounted server.",
+            "0 while this mounted server is down or starting in any worker.",
             ["server"],
             multiprocess_mode="livemin",
         )
