@@ -295,7 +295,7 @@ async def redeem(
 ) -> Grant:
     """`grant` with new tokens. A refusal is `SignInFailed`; an outage is not."""
     form = {**form, "resource": grant.resource}
-    with explained("the request for a token"):
+    with explained("the token request"):
         tokens = await _post(grant, key, grant.token_endpoint, form, Tokens)
     token = tokens.access_token
     if (tokens.token_type or "bearer").lower() != "bearer":
