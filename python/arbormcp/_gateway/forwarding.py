@@ -12,7 +12,6 @@ ends a run of the handler, and the next run finds a bookmark from which it goes 
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -286,6 +285,7 @@ class Relay:
         return await self._begin({})
 
     async def _begin(self, answers: Json) -> Members:
+        call = self._call
         while True:
             connection = await self._pooled.ready()
             if (
@@ -295,29 +295,23 @@ class Relay:
                 # Only now, since the call may be what has started the server.
                 tool = self._params["name"]
                 self._upstream.check_contract(self._pooled, tool, self._arguments)
+            if type(call.params) is Complete and _lacks_completions(connection):
+                return {"completion": Raw(b'{"values":[]}')}
             try:
-                return await self._begin_on(connection, answers)
+                if connection.revision.stateless:
+                    return await self._in_rounds(None, answers)
+                result = await self._in_session()
             except ConnectionFailed as error:
                 # A child may exit by itself just as the request is on its way.
                 if error.may_have_run or connection.exit_status != 0:
                     raise
-
-    async def _begin_on(self, connection: Connection, answers: Json) -> Members:
-        call, revision = self._call, connection.revision
-        # The oldest revision has the method, and no capability for it.
-        completes = "completions" in connection.handshake.capabilities
-        if isinstance(call.params, Complete) and revision.completions and not completes:
-            return {"completion": Raw(b'{"values":[]}')}
-        try:
-            if revision.stateless:
-                return await self._in_rounds(None, answers)
-            return await self._in_session()
-        except RPCError as error:
-            missing = revision.missing_resource, NEWEST_LEGACY.missing_resource
-            if isinstance(call.params, Located) and error.code in missing:
-                code = call.revision.missing_resource
-                raise RPCError(code, error.message, error.data) from None
-            raise
+                continue
+            except RPCError as error:
+                raise self._unasked or _for_caller(error, call, connection) from None
+            # The server believed that it could ask, so it cannot name the cause itself.
+            if self._unasked is not None and member(result, "isError", bool):
+                raise self._unasked
+            return result
 
     async def _go_on(self, bookmark: Json, answers: Json) -> Members:
         if "task" in bookmark:
@@ -340,8 +334,11 @@ class Relay:
                 params = {**params, "requestState": state}
             if answers:
                 params = {**params, "inputResponses": answers}
-            with call_has_begun() if round else nullcontext():
+            try:
                 body = await self._pooled.request(call, params, handlers, capabilities)
+            except ConnectionFailed as error:
+                error.may_have_run |= round > 0  # An earlier round has.
+                raise
             result = members_of(body)
             if bytes(result.get("resultType", _COMPLETE)) == _COMPLETE:
                 return result
@@ -408,16 +405,6 @@ class Relay:
     # A server with sessions
 
     async def _in_session(self) -> Members:
-        try:
-            result = await self._send_in_session()
-        except RPCError as error:
-            raise self._unasked or error from None
-        # The server believed that it could ask, so it cannot name the cause itself.
-        if self._unasked is not None and member(result, "isError", bool):
-            raise self._unasked
-        return result
-
-    async def _send_in_session(self) -> Members:
         call, suspended = self._call, self._facilities.suspended
         send = partial(self._pooled.request, call, self._params)
         if not isinstance(call.params, Resumable):
@@ -505,6 +492,20 @@ async def _once_connected(
             if anyio.current_time() >= deadline:
                 raise
         await anyio.sleep(CONNECT_ACCOUNT_SECONDS / 100)
+
+
+def _lacks_completions(connection: Connection) -> bool:
+    """The oldest revision has the method, and no capability for it."""
+    offered = connection.handshake.capabilities
+    return connection.revision.completions and "completions" not in offered
+
+
+def _for_caller(error: RPCError, call: Call, connection: Connection) -> RPCError:
+    """A missing resource has the code of the caller's revision."""
+    missing = connection.revision.missing_resource, NEWEST_LEGACY.missing_resource
+    if isinstance(call.params, Located) and error.code in missing:
+        return RPCError(call.revision.missing_resource, error.message, error.data)
+    return error
 
 
 def _has_middleware(call: Call, tool: Tool) -> bool:
