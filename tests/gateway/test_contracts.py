@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 
 import anyio
 import pytest
@@ -21,11 +22,18 @@ from tests.gateway.rig import (
     tool_names,
 )
 from tests.support import call, request, serving_http, wait_until
-from tests.support.commands import output
+from tests.support.commands import output, write
 
 pytestmark = pytest.mark.anyio
 
 NUMBER, TEXT = {"type": "number"}, {"type": "string"}
+CHOOSY = """
+from arbormcp import Server
+
+server = Server("choosy")
+server.tool(lambda: 1, name="summarize", visible=lambda ctx: ctx.supports("sampling"))
+server.run()
+"""
 
 
 def repeat(description="Say it again.", **arguments):
@@ -132,6 +140,16 @@ async def test_the_command_that_it_gives_accepts_a_change(approved, tmp_path):
         await replace_mounts(server, [old], [make_mount(remote, "up", contract=path)])
         assert not (await client.call_tool("up_repeat", {"count": "one"})).is_error
         assert (await pid_of(client), differences(server)) == (pid, [])
+
+
+async def test_a_contract_covers_what_is_listed_only_to_a_capable_client(tmp_path):
+    script = write(tmp_path / "choosy.py", CHOOSY)
+    command, path = [sys.executable, str(script)], tmp_path / "up.json"
+    await anyio.to_thread.run_sync(output, "check", shlex.join(command), "--save", path)
+    server = pinned(Remote(command, required=True), path)
+    async with Client(server) as client:
+        assert await tool_names(client) == ["up_summarize"]
+        assert differences(server) == []
 
 
 async def test_first_callers_do_not_share_an_older_server(approved):

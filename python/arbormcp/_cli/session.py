@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import anyio
 
+from arbormcp._client.answers import CAPABILITIES
 from arbormcp._client.calls import BaseClient
 from arbormcp._client.connection import Connection, connect
 from arbormcp._client.errors import ConnectionFailed
@@ -143,6 +144,10 @@ async def _converse(
         transport = StdioTransport(remote, grace=EXIT_SECONDS, on_stderr=stderr.relay)
     with anyio.move_on_after(options.timeout) as patience:
         session = Session(patience)
+        if options.command == "check":
+            # As a gateway does: some servers list a tool only to a client that could
+            # answer its questions, and the contract has to cover those too.
+            session._capabilities = CAPABILITIES
         handlers = Handlers(on_question=session._answer)
         async with connect(
             remote,
