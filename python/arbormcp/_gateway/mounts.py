@@ -1,12 +1,11 @@
 """What `Server.mount` was told of each `Remote`, and where in the tree it stands."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from arbormcp._client.remote import Remote
-from arbormcp._core.call.context import Context
 from arbormcp._core.call.peer import Peer
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._declare.mount_policy import ListedTool, MountPolicy
@@ -33,16 +32,9 @@ class Mount:
         self,
         remote: Remote,
         namespace: str | None,
-        *chosen: Any,
-        permits: Callable[[str], bool] | None = None,
-        policy: MountPolicy | None = None,
+        policy: MountPolicy,
         contract: "PinnedContract | None" = None,
     ) -> None:
-        if policy is None:
-            include, exclude, scopes = chosen
-            policy = MountPolicy(
-                Context.current, include, exclude, scopes, permits=permits
-            )
         check_namespace(namespace)
         self.remote = remote
         self.namespace = namespace
