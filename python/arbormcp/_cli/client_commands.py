@@ -1,5 +1,7 @@
 """`arbormcp call`, `read`, `prompt` and `list`: ask a server, and print its answer."""
 
+import json
+import os
 import shutil
 import sys
 from argparse import Namespace
@@ -7,28 +9,35 @@ from base64 import b64decode
 from pathlib import Path
 
 from arbormcp._contract.file import SECTIONS, noun
+from arbormcp._support.documents import read_bytes
+from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import Error
 from arbormcp._wire.messages import Json, params_to_wait
 
 from .options import UsageError
-from .questions import interpret
+from .questions import interpret, interpret_file
 from .session import Session, ask, fetch_listing
 from .terminal import escape_controls, one_line, print_json
 
 MAX_COLUMN = 48
+MAX_ARGUMENT_FILE_BYTES = 256 * MIB
 
 
 def call_tool(options: Namespace) -> int:
     """Print the tool's result. The status is 1 if that is an error."""
     texts = _named_texts(options.arguments)
+    files = _files_in(texts)
+    output = _output_path(options)
 
     async def call(session: Session) -> tuple[Json, list[str]]:
         schema: Json = {}
         for tool in await session.entries("tools/list", "tools"):
             if tool["name"] == options.tool:
                 schema = tool["inputSchema"]
-        params = {"name": options.tool, "arguments": _arguments(texts, schema)}
+        params = {"name": options.tool, "arguments": _arguments(texts, files, schema)}
         result = await session.request("tools/call", params)
+        if output and not result.get("isError"):
+            return {}, _save_result(result, output)
         while wait := params_to_wait(result.get("_meta")):
             result = await session.request("tools/call", wait)
         if "structuredContent" in result and "content" not in result:
@@ -48,19 +57,78 @@ def call_tool(options: Namespace) -> int:
     return int(failed)
 
 
-def _arguments(texts: dict[str, str], schema: Json) -> Json:
+def _files_in(texts: dict[str, str]) -> dict[str, tuple[Path, bytes]]:
+    """The file of each argument that is written name=@FILE."""
+    files = {}
+    for name, text in texts.items():
+        if text.startswith("@") and not text.startswith("@@"):
+            path = Path(os.path.expanduser(text[1:]))
+            try:
+                files[name] = path, read_bytes(path, MAX_ARGUMENT_FILE_BYTES)
+            except ValueError as error:
+                raise UsageError(
+                    f"{name}={text}: {error} For text that begins with @, write @@."
+                ) from None
+    return files
+
+
+def _arguments(
+    texts: dict[str, str], files: dict[str, tuple[Path, bytes]], schema: Json
+) -> Json:
     known = schema.get("properties", {})
-    other = schema.get("additionalProperties")
-    return {
-        name: interpret(text, known.get(name, other), schema)
-        for name, text in texts.items()
-    }
+    arguments = {}
+    for name, text in texts.items():
+        wanted = known.get(name, schema.get("additionalProperties"))
+        if name not in files:
+            arguments[name] = interpret(text.removeprefix("@"), wanted, schema)
+            continue
+        try:
+            arguments[name] = interpret_file(*files[name], wanted, schema)
+        except ValueError as error:
+            raise UsageError(f"{name}={text}: {error}") from None
+    return arguments
+
+
+def _output_path(options: Namespace) -> Path | None:
+    """Checked beforehand, so that no call runs whose result cannot be saved."""
+    if not options.output:
+        return None
+    if options.json:
+        raise UsageError("Choose one of --json and --output.")
+    path = Path(os.path.expanduser(options.output))
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"--output takes a file that can be written, unlike {path}.")
+    return path
+
+
+def _save_result(result: Json, path: Path) -> list[str]:
+    """Saves the binary blocks, or else the text. Gives what is left to print."""
+    binary: list[bytes] = []
+    others: list[Json] = []
+    for block in result.get("content", ()):
+        inner = block.get("resource", block)
+        if "data" in inner or "blob" in inner:
+            binary.append(b64decode(inner.get("data", inner.get("blob"))))
+        else:
+            others.append(block)
+    if not binary:
+        texts = [one.get("resource", one).get("text", _readable(one)) for one in others]
+        if not texts and "structuredContent" in result:
+            texts = [json.dumps(result["structuredContent"], ensure_ascii=False)]
+        _write("\n".join(texts).encode(), path)
+        return []
+    left = [_readable(block) for block in others]
+    _write(binary[0], path)
+    for number, data in enumerate(binary[1:], 2):
+        numbered = path.with_stem(f"{path.stem}-{number}")
+        _write(data, numbered)
+        left.append(escape_controls(f"Part {number} is in {numbered}."))
+    return left
 
 
 def read_resource(options: Namespace) -> int:
     """Print the resource's contents, or save them with `--output`."""
-    if options.json and options.output:
-        raise UsageError("Choose one of --json and --output.")
+    output = _output_path(options)
 
     async def read(session: Session) -> tuple[Json, list[str], list[bytes]]:
         result = await session.request("resources/read", {"uri": options.uri.strip()})
@@ -73,8 +141,8 @@ def read_resource(options: Namespace) -> int:
     result, texts, data = ask(options, read)
     if options.json:
         print_json(result)
-    elif options.output:
-        _save(data, Path(options.output).expanduser())
+    elif output:
+        _save(data, output)
     else:
         for text in texts:
             print(text.removesuffix("\n"))
@@ -92,8 +160,12 @@ def _save(data: list[bytes], path: Path) -> None:
         raise Error(
             f"The resource has {len(data)} parts, and --output saves one. Use --json."
         )
+    _write(data[0], path)
+
+
+def _write(data: bytes, path: Path) -> None:
     try:
-        path.write_bytes(data[0])
+        path.write_bytes(data)
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}.") from None
 

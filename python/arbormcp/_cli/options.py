@@ -235,7 +235,7 @@ def _command_parser(name: str) -> _Parser:
 
     if name in _CLIENTS:
         _add_client_flags(parser)
-    if name == "read":
+    if name in ("call", "read"):
         parser.add_argument("--output", metavar="FILE", help="write the exact bytes")
     elif name == "run":
         _add_run_flags(parser)
@@ -271,7 +271,7 @@ def _add_operands(parser: ArgumentParser, name: str) -> None:
             metavar="name=value",
             nargs="*",
             default=[],
-            help="text, or JSON if a tool's schema says",
+            help="text, or JSON if a tool's schema says; call reads @FILE",
         )
 
 

@@ -1,9 +1,12 @@
 """Values that a person types: the answers to elicitations, and a tool's arguments."""
 
+import mimetypes
 import signal
 import sys
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +14,7 @@ import msgspec
 from arbormcp._jsonschema.pointer import resolve
 from arbormcp._jsonschema.walk import COMBINATIONS
 from arbormcp._schema.forms import form_for
+from arbormcp._support.documents import decode_text
 from arbormcp._wire.errors import ArgumentError
 from arbormcp._wire.messages import Json
 
@@ -129,6 +133,24 @@ def interpret(text: str, schema: Any, root: Json) -> Any:
         if not any(_takes_text(member, text) for member in members):
             return value
     return text
+
+
+def interpret_file(path: Path, data: bytes, schema: Any, root: Json) -> Any:
+    """Base64 or a file object where the schema asks for one, else as `interpret`.
+
+    Raises ValueError if the file should be text, and is not.
+    """
+    for member in _members(schema, root, set()):
+        if member.get("contentEncoding") == "base64" or member.get("format") == "byte":
+            return b64encode(data).decode()
+        if member.get("properties", {}).keys() == {"filename", "base64", "mime_type"}:
+            mime_type, _ = mimetypes.guess_type(path)
+            return {
+                "filename": path.name,
+                "base64": b64encode(data).decode(),
+                "mime_type": mime_type or "application/octet-stream",
+            }
+    return interpret(decode_text(data), schema, root)
 
 
 def _members(schema: Any, root: Json, seen: set[str]) -> Iterator[Json]:

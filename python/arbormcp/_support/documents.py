@@ -64,6 +64,11 @@ def decode_text(data: bytes) -> str:
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """The text of a file of at most `limit` bytes."""
+    return decode_text(read_bytes(path, limit))
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """The content of a file of at most `limit` bytes."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -71,7 +76,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         raise ValueError(f"Cannot read it: {error.strerror}.") from None
     if len(data) > limit:
         raise ValueError(f"This file may have at most {limit // MIB} MiB.")
-    return decode_text(data)
+    return data
 
 
 def without_repeats(members: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
