@@ -177,6 +177,8 @@ async def test_each_caller_gets_its_own_values_and_nobody_elses(file, monkeypatc
         ("%s", "--all", None),
         ("/data/%s/notes", "../b:/c", "/data/..%2Fb%3A%2Fc/notes"),
         ("/data/%s", "..", None),
+        ("--in=/data/notes of %s", "a/../b", "--in=/data/notes of a%2F..%2Fb"),
+        ("Authorization: Bearer %s", "a\nX-Admin: 1", None),
         ("%s/notes", "/etc", "%2Fetc/notes"),
         ("db://app:%s@db/app", "p@other/?é", "db://app:p%40other%2F%3F%C3%A9@db/app"),
         ('{"t": "%s"}', '", "admin": "1', r'{"t": "\", \"admin\": \"1"}'),

@@ -21,7 +21,7 @@ from arbormcp._wire.errors import ToolError
 Place = Literal["argument", "cookie", "header", "other"]
 
 _IN_URL = re.compile(r"://[^\s\"']*$")
-_IN_PATH = re.compile(r"[/\\][^\s\"']*$")
+_IN_PATH = re.compile(r"""((^|=)([~.]*|\w:)[/\\][^"']*|[/\\][^\s"']*)$""")
 _UNESCAPED_QUOTE = re.compile(r'(?<!\\)"')
 
 
@@ -136,4 +136,7 @@ def _escaped(value: str, before: str, begins_path: bool, place: Place) -> str:
         value = re.sub(unsafe, lambda one: quote(one[0], safe=""), value)
     if len(_UNESCAPED_QUOTE.findall(before)) % 2:
         value = json.dumps(value)[1:-1]
+    # As in `--header "Authorization: ..."`. A value on its own may be a PEM key.
+    if before and re.search(r"[\r\n]", value):
+        raise ValueError("has a line break")
     return value
