@@ -187,6 +187,23 @@ async def test_it_cannot_be_an_option_of_a_command(ann):
         await eventually(is_listed)
 
 
+async def test_a_mistyped_secret_leaves_a_way_to_mend_it(site, ann):
+    async def is_listed():
+        return "keyed_pay" in await tool_names(app)
+
+    site.bank.valid.add("the-right-key")
+    page = ann.open(await ann.link_for("keyed_connect"))
+    ann.press(page, "BANK_KEY", secret="the-rihgt-key")
+    async with ann.app() as app:
+        assert "keyed_connect" in await tool_names(app)
+        result = await app.call_tool("keyed_connect")
+        assert "401" in result.text and "rihgt" not in result.text
+        page = ann.open(link_in(result))
+        ann.press(page, "BANK_KEY", secret="the-right-key")
+        await eventually(is_listed)
+        assert "keyed_connect" not in await tool_names(app)
+
+
 async def test_a_key_is_told_that_it_cannot_connect(site):
     async with Client(site.workers[0].url, auth=KEY) as app:
         for tool in "backwards", "notes_calls":

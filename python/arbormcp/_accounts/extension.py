@@ -83,9 +83,8 @@ class Accounts(Extension):
         account, term = await self.require(ctx, login)
         bearer = self._bearers.get(term)
         if bearer is None:
-            page = str(self._pages.url(PAGE_NAME))
             bearer = self._bearers[term] = PersonsBearer(
-                self._keyring, ctx.principal.id, login, account, page
+                self._keyring, ctx.principal.id, login, account
             )
         # Before anything is sent, so that a sign-in which has run out gives a link.
         if not await bearer.is_usable():
@@ -108,7 +107,7 @@ class Accounts(Extension):
     def _keyring(self) -> "Keyring":
         from .keyring import Keyring
 
-        return Keyring(self._run)
+        return Keyring(self._run, str(self._pages.url(PAGE_NAME)))
 
     def _on_change(self, owner: str, key: str) -> None:
         if self._pages.host is not None:

@@ -54,8 +54,9 @@ class _Record(Struct, frozen=True):
 class Keyring:
     """Its async methods raise a `Refusal` if the store is out of reach."""
 
-    def __init__(self, run: ServerRun) -> None:
+    def __init__(self, run: ServerRun, page: str) -> None:
         self._run = run
+        self.page = page  # Its address.
         self.vault = Vault(run.store, run.keys, ["accounts"])
         self.changed = RepeatingEvent()
         self._cache: BoundedDict[str, tuple[dict[str, Account], float]]
@@ -76,7 +77,7 @@ class Keyring:
         if account is None or account.has_ended:
             return None
         if term is None:
-            term = self._terms[owner, key] = Term(account.version)
+            term = self._terms[owner, key] = Term(account.version, self.page)
         return account, term
 
     async def read(self, owner: str) -> dict[str, Account]:

@@ -32,7 +32,8 @@ _TITLE = "Your accounts"
 _PAGE = """<h1>{title}</h1>
 {notice}
 <p>{server} keeps these encrypted, and uses them for your calls alone.</p>
-{sections}"""
+{sections}
+<p>To change them later, come back to <a href="{address}">{address}</a>.</p>"""
 _SECTION = """<form method="post" action="{action}">
 <h2>{title}</h2>
 {details}
@@ -167,6 +168,7 @@ class Visit:
             title=_TITLE,
             notice=fill(template, text=notice) if notice else "",
             server=self._run.options.title or self._run.options.name,
+            address=self._keyring.page,
             sections=join(sections or [nothing]),
         )
         return page(_TITLE, content, status)

@@ -162,11 +162,11 @@ class _Probe(httpx.Auth):
 class PersonsBearer(Bearer):
     """Signs one person's requests, for one version of their account.
 
-    It can open no browser, so its errors name the `page` on which to sign in again.
+    It can open no browser, so its errors name the page on which to sign in again.
     """
 
     def __init__(
-        self, keyring: Keyring, owner: str, login: Declared, account: Account, page: str
+        self, keyring: Keyring, owner: str, login: Declared, account: Account
     ) -> None:
         super().__init__(None)
         assert login._sign_in is not None
@@ -176,7 +176,7 @@ class PersonsBearer(Bearer):
         self._options = login._sign_in
         self._server = server_at(self._options.url)
         self._account = account
-        self._page = page
+        self._page = keyring.page
 
     async def is_usable(self) -> bool:
         """Renews the token if that is due."""
@@ -185,7 +185,7 @@ class PersonsBearer(Bearer):
         except SignInFailed as error:
             raise ToolError(
                 f"The sign-in to {self._account.title} cannot be renewed. {error} The "
-                f"call did not run. The user can sign in again at {self._page}"
+                f"call did not run. The user can open {self._page} to sign in again."
             ) from None
         if grant is not None:
             grant.hide_secrets()

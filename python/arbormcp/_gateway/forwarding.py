@@ -12,6 +12,7 @@ ends a run of the handler, and the next run finds a bookmark from which it goes 
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -155,13 +156,28 @@ class Forwarder:
         bookmark, answers = questions.resumed(call)
         if "visits" in bookmark:
             questions.check_visits(bookmark, answers)
-        await _once_connected(call, bookmark, upstream.credentials_for)
+        credentials = await _once_connected(call, bookmark, upstream.credentials_for)
+        if credentials is not None and credentials.key.terms:
+            await self._try_account(call, credentials)
         self.facilities.announce_lists(call.peer.owner)
         if call.name in upstream.names_of_connect_tool():
             return f"{upstream.name} is connected, and its tools can be listed."
         raise ToolError(
             f"{upstream.name} is connected. The call did not run: call again."
         )
+
+    async def _try_account(self, call: Call, credentials: Credentials) -> None:
+        """Raises `ToolError` unless the server lists its tools with it."""
+        pooled = self.upstream.acquire(call, credentials)
+        try:
+            with suppress(ConnectionFailed):
+                await pooled.ready()
+        finally:
+            pooled.release()
+        if pooled.may_have_wrong_account:
+            raise ToolError(
+                f"The server {self.upstream.name!r} failed. {pooled.trouble}"
+            )
 
     async def _forward(
         self,

@@ -231,12 +231,19 @@ class Gateway(Extension, Source):
         found: dict[str, Definition] = {}
         for definition in self._own_definitions(view, kind):
             found.setdefault(definition.key, definition)
+        unconnected = [
+            upstream
+            for upstream, pooled in view.connections.items()
+            if pooled.may_have_wrong_account
+        ]
         for upstream, error in view.failures.items():
-            if not isinstance(error, NotConnected):
+            if isinstance(error, NotConnected):
+                unconnected.append(upstream)
+            else:
                 _log_unlisted(upstream, error)
-            elif kind == "tool":
-                for name in upstream.names_of_connect_tool():
-                    found.setdefault(name, self._stand_in(upstream, name))
+        for upstream in unconnected if kind == "tool" else ():
+            for name in upstream.names_of_connect_tool():
+                found.setdefault(name, self._stand_in(upstream, name))
         return list(found.values())
 
     async def find(self, call: Call, kind: Kind, key: str) -> Definition | None:

@@ -160,6 +160,13 @@ class PooledConnection:
             return "up"
         return "starting" if self.is_wanted else "idle"
 
+    @property
+    def may_have_wrong_account(self) -> bool:
+        """Whether it uses what its owner has connected, and has yet to list with it."""
+        if self.key is None or not self.key.terms:
+            return False
+        return not self.lists.states["tool"].was_fetched
+
     def assign(self, key: Key | None) -> None:
         """Say whose it is. `address` is the same in every worker for the same key."""
         self.key = key
@@ -460,6 +467,9 @@ class PooledConnection:
         words = reason(error)
         if self.needs_a_person(error):
             words += " Restart the gateway to sign in again."
+        elif self.key and self.may_have_wrong_account:
+            if (page := self.key.terms[0].page) not in words:
+                words += f" The user can open {page} to replace what they connected."
         elif self._is_a_failed_copy():
             words += (
                 " Each principal has a copy of this server, and another is running. "

@@ -35,9 +35,10 @@ def accounts_in(*settings: object) -> Iterator[CallerAccount]:
 
 
 class Term:
-    """How long one credential holds: until its owner replaces or removes it."""
+    """How long a credential holds: until its owner replaces or removes it at `page`."""
 
-    def __init__(self, version: str) -> None:
+    def __init__(self, version: str, page: str) -> None:
+        self.page = page
         self.version = version
         self.has_ended = False
         self._watchers: set[Callable[[], None]] = set()
