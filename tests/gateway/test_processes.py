@@ -54,7 +54,8 @@ def test_a_hosts_file_is_served_and_nothing_outlives_it(tmp_path, ending, backen
         given = json.loads(text_of(gateway.ask(call("old_environment"))))
         assert given["GIVEN"] == "on" and "PASSED" not in given
         tools = gateway.ask(request("tools/list"))["result"]["tools"]
-        assert {tool["name"].partition("_")[0] for tool in tools} == {"ours", "old"}
+        names = {tool["name"] for tool in tools} - {"wait_for_task", "cancel_task"}
+        assert {name.partition("_")[0] for name in names} == {"ours", "old"}
         gateway.logged("gone is down")
         pids = json.loads(text_of(gateway.ask(call("ours_breed"))))
         pids.append(json.loads(text_of(gateway.ask(call("old_calls"))))["pid"])
