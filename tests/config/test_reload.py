@@ -335,6 +335,33 @@ def test_the_workers_of_a_python_server_are_replaced_in_turn(tmp_path, host):
         assert web.child.wait() == 0
 
 
+def test_new_python_workers_share_one_reading_of_their_file(path, tmp_path):
+    code = PYTHON_SERVER % "one" + f"    server.mount_all({str(path)!r})\n"
+    write(path, key_table("old"))
+    with serving(tmp_path / "own.py", code, workers=2) as web:
+        parent = psutil.Process(web.child.process.pid)
+        write(path, key_table("new"))
+        assert web.reload() == "Replaced 2 workers"
+        wait_until(lambda: len(parent.children()) == 2, "the old workers to end")
+        write(path, "[keys")
+        parent.children()[0].kill()
+        wait_until(lambda: web.child.stderr.count("Serving own") == 5, "a successor")
+        assert (
+            on_each_worker(web, lambda: tools(web, bearer("new"))) == [{"version"}] * 2
+        )
+
+
+def test_each_reload_is_audited(path, tmp_path):
+    audit = tmp_path / "audit.log"
+    with serving(path, key_table("old"), MCP_AUDIT_LOG=audit) as web:
+        for text in (None, "[keys", key_table("new")):
+            web.reload(text)
+        wait_until(lambda: audit.read_text().count("\n") == 3, "the records")
+    records = list(map(json.loads, audit.read_text().splitlines()))
+    assert [one["outcome"] for one in records] == ["ok", "error", "ok"]
+    assert records[2]["detail"] == "keys added (new); keys removed (old)"
+
+
 def test_one_python_worker_says_that_it_cannot_reload(tmp_path):
     with serving(tmp_path / "own.py", PYTHON_SERVER % "one") as web:
         hang_up(web.child, "MCP_WORKERS")

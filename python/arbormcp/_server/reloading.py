@@ -134,11 +134,11 @@ class Reloader:
                 await self._requested.wait()
             if not self._requested.is_set():
                 failures += 1
-                await self._apply(_with_late_documents)
+                await self._apply(_with_late_documents, is_requested=False)
                 continue
             # Before the files are read, so that no later edit can be missed.
             self._requested, failures = anyio.Event(), 0
-            has_succeeded = await self._apply(self._reader())
+            has_succeeded = await self._apply(self._reader(), is_requested=True)
             if self._parent is not None:
                 answer = self._descriptions() if has_succeeded else None
                 await anyio.to_thread.run_sync(self._parent.answer, answer)
@@ -151,7 +151,9 @@ class Reloader:
         handed: dict[Path, Config] = pickle.loads(self._handed)
         return lambda file: handed[file.path]
 
-    async def _apply(self, read: Callable[[MountedFile], Config]) -> bool:
+    async def _apply(
+        self, read: Callable[[MountedFile], Config], *, is_requested: bool
+    ) -> bool:
         seconds = self._engine.limits.startup_timeout
         try:
             with anyio.move_on_after(seconds):
@@ -159,7 +161,7 @@ class Reloader:
                     lambda: {file: file.prepare(read(file)) for file in self._files},
                     abandon_on_cancel=True,
                 )
-                await self._carry_out(changes)
+                await self._carry_out(changes, is_requested)
                 return True
             reason = f"It took longer than {seconds:g} s (MCP_STARTUP_TIMEOUT)."
         except Error as error:
@@ -170,7 +172,9 @@ class Reloader:
         self._engine.services.observer.record("reload", "error", detail=reason)
         return False
 
-    async def _carry_out(self, changes: dict[MountedFile, Change]) -> None:
+    async def _carry_out(
+        self, changes: dict[MountedFile, Change], is_requested: bool
+    ) -> None:
         for file, change in changes.items():
             self._check_sign_ins(file, change)
         old_keys = {key for file in changes for key in file.now.keys.values()}
@@ -187,11 +191,14 @@ class Reloader:
         # Nothing is awaited from here on, so no request meets half of the change.
         if use_keys is not None:
             use_keys()
-        observer = self._engine.services.observer
         for file, change in changes.items():
             if detail := "; ".join(_differences(file.now, change)):
                 log.info("%s has changed: %s", file.path.name, detail)
-                observer.record("reload", "ok", name=file.path.name, detail=detail)
+            if detail or is_requested:
+                observer = self._engine.services.observer
+                observer.record(
+                    "reload", "ok", name=file.path.name, detail=detail or None
+                )
             file.commit(change)
         removed = {id(key._principal): key._principal for key in old_keys - set(keys)}
         for principal in removed.values():
