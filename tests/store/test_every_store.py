@@ -12,7 +12,7 @@ from arbormcp._store.shared import shared_store
 from arbormcp._store.store import LocalStore
 from tests.support import PATIENCE, call, legacy, serving_http, text_of
 from tests.support.fleet import SERVER, STATE_KEY, about_task, start_task, task_when
-from tests.support.stores import store_url
+from tests.support.stores import store_url, until, worker
 
 pytestmark = pytest.mark.anyio
 
@@ -44,14 +44,7 @@ async def workers(url):
     async def connect(name):
         if url is None:
             return in_process.setdefault(name, LocalStore())
-        store = shared_store(url, name)
-        store.heard, store.resyncs = [], []
-
-        async def resync():
-            store.resyncs.append(await store.scan("session:"))
-
-        await stack.enter_async_context(store.connected(store.heard.append, resync))
-        return store
+        return await stack.enter_async_context(worker(url, name))
 
     async with AsyncExitStack() as stack:
         yield [await connect(name) for name in (this_server, this_server, str(uuid4()))]
@@ -198,13 +191,9 @@ async def test_broadcasts_arrive_once_and_in_order(shared_url, one, other, stran
     for message in messages:
         await one.publish(message)
     await stranger.publish(b"elsewhere")
-
-    async def all_heard():
-        return len(other.heard) >= len(messages) and stranger.heard
-
-    await eventually(all_heard)
+    await until(lambda: len(other.heard) >= len(messages) and stranger.heard)
     assert (other.heard, stranger.heard) == (messages, [b"elsewhere"])
-    assert other.resyncs == [[]]
+    assert other.resyncs == 1
 
 
 async def test_a_store_that_is_not_connected_refuses(shared_url):

@@ -1,16 +1,23 @@
 """Redis under Sentinel and as a cluster: failovers, moving slots and wrong URLs."""
 
 import signal
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from arbormcp._store.redis import RedisStore
 from tests.support import PATIENCE, wait_until
 from tests.support.fleet import posix_only
-from tests.support.stores import LOGIN, Cluster, Watched, addresses, has_replicas
+from tests.support.stores import (
+    LOGIN,
+    Cluster,
+    Watched,
+    addresses,
+    has_replicas,
+    until,
+    worker,
+)
 
 pytestmark = [pytest.mark.anyio, posix_only]
 
@@ -27,24 +34,6 @@ def cluster(tmp_path_factory):
         yield Cluster(stack, tmp_path_factory.mktemp("cluster"))
 
 
-@asynccontextmanager
-async def worker(url, name="s"):
-    store = RedisStore(url, name)
-    store.heard, store.connections = [], 0
-
-    async def resync():
-        store.connections += 1
-
-    async with store.connected(store.heard.append, resync):
-        yield store
-
-
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.02)
-
-
 async def patiently(operation, *arguments):
     with anyio.fail_after(PATIENCE):
         while True:
@@ -57,16 +46,16 @@ async def test_workers_follow_the_sentinel_from_a_primary_that_still_runs(watche
     async with worker(watched.url) as one, worker(watched.url) as other:
         await one.put("k", b"before", 60)
         _, new = await anyio.to_thread.run_sync(watched.fail_over)
-        await until(lambda: one.connections > 1 and other.connections > 1)
+        await until(lambda: one.resyncs > 1 and other.resyncs > 1)
         assert await patiently(other.get, "k") == b"before"
         await patiently(one.put, "k", b"after", 60)
         assert new.command("GET", "arbormcp:s:k") == "after"
         await patiently(one.publish, b"news")
         await until(lambda: b"news" in other.heard)
         watched.sentinel.stop()  # Redis is still there.
-        connections = one.connections
+        resyncs = one.resyncs
         await anyio.sleep(1.2)
-        assert (await one.get("k"), one.connections) == (b"after", connections)
+        assert (await one.get("k"), one.resyncs) == (b"after", resyncs)
 
 
 async def test_nothing_is_confirmed_or_shown_that_a_failover_could_undo(watched):
@@ -166,7 +155,7 @@ async def test_a_cluster_fails_over_and_loses_the_only_address_given(tmp_path):
                 await one.put(f"k{number}", b"kept", 60)
             old.stop()
             new.command("CLUSTER", "FAILOVER", "TAKEOVER")
-            await until(lambda: one.connections > 1 and other.connections > 1)
+            await until(lambda: one.resyncs > 1 and other.resyncs > 1)
             assert await patiently(one.scan, "k") == [b"kept"] * 20
             await patiently(one.publish, b"news")
             await until(lambda: b"news" in other.heard)

@@ -6,15 +6,14 @@ import sqlite3
 import stat
 import sys
 import time
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from arbormcp._store.shared import shared_store
-from tests.support import PATIENCE, Child, call, request, serving_http, text_of
+from tests.support import Child, call, request, serving_http, text_of
 from tests.support.fleet import (
     SERVER,
     STATE_KEY,
@@ -24,6 +23,7 @@ from tests.support.fleet import (
     start_task,
     task_when,
 )
+from tests.support.stores import until, worker
 
 pytestmark = pytest.mark.anyio
 
@@ -52,24 +52,6 @@ def file(tmp_path):
 @pytest.fixture
 def url(file):
     return f"sqlite:///{file}"
-
-
-@asynccontextmanager
-async def worker(url):
-    store = shared_store(url, "s")
-    store.heard, store.resyncs = [], 0
-
-    async def resync():
-        store.resyncs += 1
-
-    async with store.connected(store.heard.append, resync):
-        yield store
-
-
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.01)
 
 
 async def start(url):

@@ -1,9 +1,12 @@
 """Real servers for each kind of store: Redis alone, under Sentinel, as a cluster."""
 
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from tests.support import free_port, wait_until
+import anyio
+
+from arbormcp._store.shared import shared_store
+from tests.support import PATIENCE, free_port, wait_until
 from tests.support.fleet import Redis
 
 LOGIN = ":hunter2%2Fwith%40signs@"
@@ -139,3 +142,23 @@ def store_url(kind, directory):
             yield started(stack, directory / "redis").url
         else:
             yield {"sentinel": Watched, "cluster": Cluster}[kind](stack, directory).url
+
+
+@asynccontextmanager
+async def worker(url, name="s"):
+    """A connected store, with the broadcasts that it `heard`, and its `resyncs`."""
+    store = shared_store(url, name)
+    store.heard, store.resyncs = [], 0
+
+    async def resync():
+        await store.scan("session:")  # as a server does, before it counts as connected
+        store.resyncs += 1
+
+    async with store.connected(store.heard.append, resync):
+        yield store
+
+
+async def until(condition):
+    with anyio.fail_after(PATIENCE):
+        while not condition():
+            await anyio.sleep(0.01)
