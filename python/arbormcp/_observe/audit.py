@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from inspect import isawaitable
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -25,7 +26,7 @@ from arbormcp._support.callables import is_async, label
 from arbormcp._support.settings import MIB
 from arbormcp._threads.pool import Threads
 
-from .outputs import Output, json_line
+from .outputs import PAUSE_SECONDS, Output, json_line
 from .record import AuditRecord
 
 MAX_UNWRITTEN_BYTES = 16 * MIB
@@ -53,6 +54,7 @@ class Audit(Extension):
         ]
         self._patience = run.limits.cleanup_timeout
         self.stop_timeout = self._patience + 2
+        self.is_fine_until = 0.0  # Until then, `trouble` need not be asked again.
         self._singles_left = SINGLE_REFUSALS
         self._sums: dict[tuple[str | None, str], AuditRecord] = {}
 
@@ -81,6 +83,8 @@ class Audit(Extension):
         for hook in self._hooks:
             if len(hook.waiting) >= MAX_WAITING_RECORDS:
                 return "An audit hook has fallen behind."
+        if not any(hook.waiting for hook in self._hooks):
+            self.is_fine_until = monotonic() + PAUSE_SECONDS
         return None
 
     @asynccontextmanager

@@ -36,10 +36,28 @@ SCOPES = frozenset(["metrics"])
 # How old another worker's gauges may be.
 SAMPLE_SECONDS = 0.25
 MAX_NAMES = 10_000
+# Counting this many calls in a row costs half as much as counting each as it ends.
+BATCH = 100
 
 _GAUGE_FILE = re.compile(r"gauge_live[a-z]+_(\d+)\.db")
 
-Series = tuple[prometheus.Counter, prometheus.Histogram | None]
+
+class Series:
+    """The calls with the same labels."""
+
+    def __init__(
+        self, calls: prometheus.Counter, durations: prometheus.Histogram | None
+    ) -> None:
+        self.uncounted: list[float] = []  # The seconds of each.
+        self._calls = calls
+        self._durations = durations
+
+    def count(self) -> None:
+        self._calls.inc(len(self.uncounted))
+        if self._durations is not None:
+            for seconds in self.uncounted:
+                self._durations.observe(seconds)
+        self.uncounted.clear()
 
 
 class Metrics(Extension):
@@ -50,6 +68,8 @@ class Metrics(Extension):
         self._methods = methods
         self._registry = prometheus.CollectorRegistry()
         self._series: dict[tuple[str | None, str | None, str, bool], Series] = {}
+        # Another worker may be scraped, or this one killed, so a worker counts at once.
+        self._batch = 1 if FOLDER_VARIABLE in os.environ else BATCH
         self._names: set[str] = set()
         self._servers: set[str] = set()
 
@@ -97,12 +117,10 @@ class Metrics(Extension):
             return  # The call counts once, when its task ends.
         # Only labels are keys, so a record whose own words are one needs no more.
         as_recorded = record.method, record.name, record.outcome, call is not None
-        calls, durations = self._series.get(as_recorded) or self._series_for(
-            record, call
-        )
-        calls.inc()
-        if durations is not None:
-            durations.observe(record.seconds)
+        series = self._series.get(as_recorded) or self._series_for(record, call)
+        series.uncounted.append(record.seconds)
+        if len(series.uncounted) >= self._batch:
+            series.count()
 
     def _series_for(self, record: AuditRecord, call: Call | None) -> Series:
         method, name = record.method or OTHER, ""
@@ -116,7 +134,7 @@ class Metrics(Extension):
         key = method, name, record.outcome, call is not None
         if key not in self._series:
             durations = None if call is None else self._durations.labels(method, name)
-            self._series[key] = self._calls.labels(*key[:3]), durations
+            self._series[key] = Series(self._calls.labels(*key[:3]), durations)
         return self._series[key]
 
     def _name_of(self, definition: Definition, record: AuditRecord) -> str:
@@ -178,6 +196,9 @@ class Metrics(Extension):
         if peer.principal is not None:
             peer.authorize(SCOPES)
         self._sample()
+        for series in self._series.values():
+            if series.uncounted:
+                series.count()
         encode, media_type = choose_encoder(peer.headers.get("accept", ""))
         body = await self._run.services.threads.call(encode, self)
         headers = [

@@ -8,7 +8,7 @@ What is turned away before there is a call comes through `record`.
 from collections.abc import Callable, Container, Mapping
 from datetime import UTC, datetime
 from functools import partial
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from weakref import WeakSet
 
@@ -45,7 +45,7 @@ from .record import (
     sent_with,
     task_stage,
 )
-from .trace import WireTrace
+from .trace import Begin, WireTrace
 
 if TYPE_CHECKING:
     from .metrics import Metrics
@@ -101,39 +101,37 @@ class Recorder(Observer):
         readers = self._audit, self._metrics, self._trace
         return [partial(_built, one) for one in readers if one is not None]
 
-    # Around each call
+    # Around each call. These are closures, which Python calls faster than partials.
 
-    def around(self, dispatch: Serve) -> Serve:
+    def around_dispatch(self, dispatch: Serve) -> Serve:
         if self._telemetry is None:
             return dispatch
         return partial(self._telemetry.in_span, dispatch)
 
-    def begin(
-        self, proceed: Callable[[Call, Deliver], None], call: Call, deliver: Deliver
-    ) -> None:
-        trace = self._trace if call.is_mcp and not call.detached else None
-        if trace is not None:
-            guarded(trace.received, call)
-        proceed(call, partial(self._deliver, deliver, perf_counter(), trace))
+    def around_begin(self, proceed: Begin) -> Begin:
+        def begin(call: Call, deliver: Deliver) -> None:
+            began = perf_counter()
 
-    def admit(self, proceed: Callable[[Call], None], call: Call) -> None:
-        if self._audit is not None and (trouble := self._audit.trouble()):
-            message = f"{trouble} The call did not run. Retry shortly."
-            raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
-        proceed(call)
+            def record_and_deliver(call: Call, reply: bytes | None) -> None:
+                self.ended(call, perf_counter() - began)
+                deliver(call, reply)
 
-    def _deliver(
-        self,
-        deliver: Deliver,
-        began: float,
-        trace: WireTrace | None,
-        call: Call,
-        reply: bytes | None,
-    ) -> None:
-        self.ended(call, perf_counter() - began)
-        if trace is not None and reply is not None:
-            guarded(trace.replied, call, reply)
-        deliver(call, reply)
+            proceed(call, record_and_deliver)
+
+        return begin if self._trace is None else partial(self._trace.begin, begin)
+
+    def around_admit(self, proceed: Callable[[Call], None]) -> Callable[[Call], None]:
+        audit = self._audit
+        if audit is None:
+            return proceed
+
+        def admit(call: Call) -> None:
+            if monotonic() > audit.is_fine_until and (trouble := audit.trouble()):
+                message = f"{trouble} The call did not run. Retry shortly."
+                raise Refusal(UNAVAILABLE, message, {"retryAfter": 1})
+            proceed(call)
+
+        return admit
 
     def ended(self, call: Call, seconds: float) -> None:
         """Every call pays for each function that this enters, so they are few."""

@@ -1,13 +1,13 @@
 """`MCP_TRACE`: every JSON-RPC message in and out, and each repair, as JSON Lines."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from arbormcp._core.call.call import Call
+from arbormcp._core.call.call import Call, Deliver
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.methods.extension import Extension
 from arbormcp._core.methods.server_run import ServerRun
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MAX_STRANGERS = 1000
+
+Begin = Callable[[Call, Deliver], None]
 
 log = get_logger("arbormcp")
 
@@ -54,13 +56,26 @@ class WireTrace(Extension):
         if peer.tap is None:
             peer.tap = partial(guarded, self.message, _client(peer))
 
-    def received(self, call: Call) -> None:
+    def begin(self, proceed: Begin, call: Call, deliver: Deliver) -> None:
+        """A route's request is no JSON-RPC, and a task's call is on no wire."""
+        if not call.is_mcp or call.detached:
+            return proceed(call, deliver)
+
+        def trace_and_deliver(call: Call, reply: bytes | None) -> None:
+            if reply is not None:
+                guarded(self._replied, call, reply)
+            deliver(call, reply)
+
+        guarded(self._received, call)
+        proceed(call, trace_and_deliver)
+
+    def _received(self, call: Call) -> None:
         if call.kind != BATCH:  # Its members come one by one.
             self.watch(call.peer)
             frame = call.kind, call.id, call.method, call.body
             self.message(_client(call.peer), "in", frame)
 
-    def replied(self, call: Call, reply: bytes) -> None:
+    def _replied(self, call: Call, reply: bytes) -> None:
         if call.kind != BATCH or call.error is not None:
             self.message({**_client(call.peer), "id": call.audit_id}, "out", reply)
 

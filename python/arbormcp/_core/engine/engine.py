@@ -55,24 +55,23 @@ THREAD_POLL = 0.02
 MANY_CALLS = 1000
 MAX_NAMED_CALLS = 100  # In the log of a shutdown.
 
+Begin = Callable[[Call, Deliver], None]
 Transport = Callable[["Engine"], Awaitable[None]]
 
 log = get_logger("arbormcp")
 
 
 class CallWatcher(Protocol):
-    """Stands on the path of each call. `proceed` is what it takes the place of."""
+    """Stands on the path of each call. Each method wraps one step of that."""
 
-    def begin(
-        self, proceed: Callable[[Call, Deliver], None], call: Call, deliver: Deliver
-    ) -> None:
-        """Every frame passes this, and `deliver` is called once with its reply."""
+    def around_begin(self, begin: Begin) -> Begin:
+        """Every frame passes this, and its `Deliver` is called once with its reply."""
 
-    def admit(self, proceed: Callable[[Call], None], call: Call) -> None:
+    def around_admit(self, admit: Callable[[Call], None]) -> Callable[[Call], None]:
         """Before a handler runs. It may raise a `Refusal`."""
 
-    def around(self, dispatch: Serve) -> Serve:
-        """What is to serve each frame, in the call's own task."""
+    def around_dispatch(self, dispatch: Serve) -> Serve:
+        """In the call's own task."""
 
 
 class Engine:
@@ -178,9 +177,9 @@ class Engine:
     def watch_calls(self, watcher: CallWatcher) -> None:
         """Wrap the path of a call, which thus has no test for a server without one."""
         services, in_flight = self.services, self.in_flight
-        services.admit = partial(watcher.admit, services.admit)
-        in_flight.begin = partial(watcher.begin, in_flight.begin)  # type: ignore[method-assign]
-        self.dispatch = watcher.around(self.dispatch)
+        services.admit = watcher.around_admit(services.admit)
+        in_flight.begin = watcher.around_begin(in_flight.begin)  # type: ignore[assignment, method-assign]
+        self.dispatch = watcher.around_dispatch(self.dispatch)
 
     async def why_unready(self) -> str | None:
         """None if the server should be sent requests."""
