@@ -10,13 +10,13 @@ from pathlib import Path
 import anyio
 from msgspec import Struct
 
-from arbormcp import Context, HTTPConfig, Server, ToolError
+from arbormcp import Context, HTTPConfig, Plugin, Server, ToolError, tool
 from arbormcp.auth import Principal
 
 FOLDER = Path(os.environ["JOBS"])
 RELEASE = os.environ.get("JOBS_RELEASE", "")
 
-server = Server("jobs")
+server = Server("jobs", tool_search=RELEASE == "plugin")
 
 
 class Report(Struct):
@@ -80,7 +80,7 @@ async def whose(name: str) -> int:
     return os.getpid()
 
 
-if RELEASE != "undurable":
+if RELEASE not in ("undurable", "plugin"):
     server.tool(whose, durable=True)
     server.tool(confirmed_export, durable=True, confirm=True)
 if RELEASE == "changed":
@@ -96,6 +96,25 @@ async def pay(name: str, amount: float = 1, fails: str = "") -> int:
     if fails:
         raise {"tool": ToolError, "bug": KeyError}[fails]("No funds.")
     return 7
+
+
+class Archive(Plugin):
+    """Its tool arrives after the store has been chosen, and runs in a thread."""
+
+    async def on_init(self, ctx):
+        ctx.add(self)
+
+    @tool(durable=True, once=True)
+    def archive(self, name: str, ctx: Context) -> str:
+        note(f"{name} began at {ctx.checkpoint}")
+        ctx.block_on(ctx.save_checkpoint("half"))
+        note(f"{name} saved")
+        ctx.block_on(gate(name))
+        return "archived"
+
+
+if RELEASE == "plugin":
+    server.use(Archive())
 
 
 def verify(headers):

@@ -188,16 +188,53 @@ def test_a_stdio_server_needs_no_setting(jobs, backend, ending):
     assert path.stat().st_mode & 0o077 == 0
 
 
+def test_two_copies_on_stdio_share_a_task_that_runs_once(jobs, backend):
+    """It is a plugin's, and is reached through a tool search."""
+    jobs.env |= {"JOBS_RELEASE": "plugin", "MCP_BACKEND": backend}
+    old, other = jobs.over_stdio(**QUICK_STOP), jobs.over_stdio()
+    message = call("call_tool", {"name": "archive", "arguments": {"name": "a"}})
+    old.send(message)
+    jobs.seen("a saved")
+    other.send(message)
+    deploy(old)
+    jobs.seen("a began at half")
+    jobs.release("a")
+    texts = [block["text"] for block in other.receive()["result"]["content"]]
+    assert texts[0] == "archived"
+    assert "did not run again" in texts[1]
+    assert jobs.lines("a began") == ["a began at None", "a began at half"]
+
+
+def test_a_question_that_is_open_during_a_deploy_is_answered_afterwards(jobs):
+    jobs.use_store("sqlite")
+    old = jobs.over_http(**QUICK_STOP)
+    message = call("confirmed_export", {"name": "a"}, capabilities={"elicitation": {}})
+    reply = old.ask(message).json()
+    deploy(old.child)
+    jobs.release("a")
+    new = jobs.over_http()
+    while asked := reply["result"].get("inputRequests"):
+        message["params"] |= {
+            "requestState": reply["result"]["requestState"],
+            "inputResponses": {key: {"action": "accept"} for key in asked},
+        }
+        reply = new.ask(message).json()
+    assert text_of(reply) == "done"
+    assert text_of(new.ask(message).json()) == "done"  # The same yes runs nothing.
+    assert jobs.lines() == ["a began"]
+
+
 def test_a_host_that_quits_cancels_nothing(jobs, backend):
-    """It closes both pipes while the call waits."""
+    """The server finds out when it writes, which is before its shutdown begins."""
     jobs.env["MCP_BACKEND"] = backend
     with Child(jobs.script, env=jobs.env | QUICK_STOP, read_stdout=False) as old:
-        old.send(call("export", {"name": "a"}))
+        old.send(call("export", {"name": "a"}, meta={"progressToken": 1}))
         jobs.seen("a began at None")
         old.process.stdout.close()
+        jobs.release("a.0")
         old.wait()
     jobs.over_stdio()
-    jobs.seen("a began at None", times=2)
+    jobs.seen("a began at 1")
 
 
 def test_a_waiting_call_gets_the_outcome_of_the_worker_that_took_over(jobs):

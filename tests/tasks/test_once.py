@@ -95,6 +95,17 @@ def test_a_stdio_server_remembers_across_a_restart(jobs, backend):
     assert jobs.lines() == ["a paid"]
 
 
+@posix_only
+def test_workers_with_no_store_share_the_default_file(jobs):
+    web = jobs.over_http(MCP_WORKERS=2, JOBS_RELEASE="undurable")
+    jobs.release("a")
+    apart = {"Connection": "close"}
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(web.ask, [call("pay", {"name": "a"})] * 24, [apart] * 24)
+        assert sum(NOT_RUN in texts(one) for one in replies) == 23
+    assert jobs.lines() == ["a paid"]
+
+
 def test_with_the_store_down_it_is_refused_unrun(jobs, redis):
     web = jobs.over_http(MCP_STORE_URL=redis.url)
     jobs.release("a")

@@ -88,7 +88,8 @@ class Entries:
         self._queue = store.work_queue(LEASE)
         self._receipts: dict[str, str] = {}  # By task.
         self._finished: list[str] = []
-        self._is_tending = False
+        self._returned: list[str] = []
+        self._is_tending = self._is_returning = False
 
     async def hold(self, id: str, receipt: str | None = None) -> None:
         """Renew this entry from now on, or a new one. Raises a `Refusal`."""
@@ -109,26 +110,37 @@ class Entries:
     async def hand_back(self, id: str) -> None:
         """If the store is out of reach, the entry comes back after its lease."""
         if id in self._receipts:
+            self._returned.append(self._receipts.pop(id))
+        if self._is_returning:  # That caller takes it along, and the shutdown waits.
+            return
+        self._is_returning = True
+        while self._returned:
+            receipts, self._returned = self._returned, []
             with suppress(Refusal):
-                await self._queue.hand_back([self._receipts.pop(id)])
+                await self._queue.hand_back(receipts)
+        self._is_returning = False
 
     async def take_until_stopped(
         self, look: Callable[[Entry], Awaitable[None]]
     ) -> None:
         """Pass on each entry that nobody renews, while there is room to run it."""
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._take, look)
+            # It would otherwise take what this worker hands back, and hide it again.
+            await self._run.stopping.wait()
+            group.cancel_scope.cancel()
+
+    async def _take(self, look: Callable[[Entry], Awaitable[None]]) -> None:
         in_flight = self._run.in_flight
-        while not in_flight.draining:
+        while True:
             entries: list[Entry] = []
             with suppress(Refusal):
                 if in_flight.room > 0:
                     entries = await self._queue.take(min(in_flight.room, MAX_TAKEN))
-            if not entries:
-                await anyio.sleep(SAVE_SOON)
-            elif in_flight.draining:  # The shutdown began while it waited.
-                with suppress(Refusal):
-                    await self._queue.hand_back([one.receipt for one in entries])
-            else:
+            if entries:
                 await for_each(look, entries)
+            else:
+                await anyio.sleep(SAVE_SOON)
 
     def _tend_soon(self) -> None:
         if not self._is_tending and self._run.is_serving:

@@ -27,7 +27,7 @@ from .task import SAVE_AGAIN_AFTER, Task
 
 # An answer may be private, so the store keeps it only until a worker can be back.
 ANSWER_TTL = 60.0
-UNWINDING_POLL = 0.01
+UNWINDING_LOOKS = 10  # Few, since a shutdown may stop thousands of tasks at once.
 
 Broadcast = Callable[..., Awaitable[None]]
 Outcome = Callable[[], Awaitable[bytes | None]]  # Waits for a call's reply.
@@ -179,9 +179,10 @@ class Runner:
         is_cut_short = task.is_stopped_for_now or call.final_error is not None
         if task.is_durable and is_cut_short and not call.has_begun_commit:
             # Two runs should not overlap, and its cleanup may save a checkpoint.
-            with anyio.move_on_after(self.run.limits.cleanup_timeout / 2):
-                while call.task is not None:
-                    await anyio.sleep(UNWINDING_POLL)
+            patience = self.run.limits.cleanup_timeout / 2
+            for _ in range(UNWINDING_LOOKS):
+                if call.task is not None:
+                    await anyio.sleep(patience / UNWINDING_LOOKS)
             task.is_handed_back = record.unfinished  # It may have been cancelled.
         else:
             _take_outcome(task, reply)

@@ -149,7 +149,8 @@ class Wait:
         self._began = anyio.current_time()
         self._task: Task | None = None  # If this worker holds it.
         self._own: Task | None = None  # If this request began it.
-        self._answered: set[str] = set()
+        # The fence and key of each: another run of the handler has to ask anew.
+        self._answered: set[tuple[str, str]] = set()
         self._known_notice = ""
         self._gives_up_at = math.inf  # During an outage of the store.
 
@@ -302,8 +303,11 @@ class Wait:
     def _unasked(self, record: Record) -> dict[str, Any]:
         if not record.input_requests or not self._call.features():
             return {}
-        asked = record.input_requests.items()
-        return {key: one for key, one in asked if key not in self._answered}
+        return {
+            key: request
+            for key, request in record.input_requests.items()
+            if (record.fence, key) not in self._answered
+        }
 
     async def _pass_on(self, record: Record) -> bool:
         """Send the client what it has not seen. True if it answered questions."""
@@ -326,7 +330,9 @@ class Wait:
         return True
 
     async def _deliver(self, record: Record, responses: dict[str, Any]) -> None:
-        self._answered.update(responses)
+        # Another worker's record goes on showing these until that worker has saved it.
+        taken = responses.keys() & record.input_requests.keys()
+        self._answered.update((record.fence, key) for key in taken)
         await self._runner.answer(record, responses)
 
     # Ending the request.
