@@ -150,7 +150,8 @@ def test_a_once_tool_is_asked_for_once(desktop, browser, tmp_path):
     with Host(desktop, XDG_STATE_HOME=tmp_path, MCP_TASK_WAIT=0.1) as host:
         for button, said in ("deny", "The user declined."), ("approve", "Charged."):
             assert is_handed_over(host.call("charge"))
-            browser.press(button, desktop.next_page())
+            browser.press(button, url := desktop.next_page())
+            wait_for_closing(url)  # The answer comes while no request waits.
             assert text_in(host.collect("charge")) == said
         assert text_in(host.call("charge")) == "Charged."
     assert desktop.done() == [["charge"]]

@@ -7,6 +7,7 @@
     call:<call>  when the task is handed over    when its result is collected
 
 A durable task has its `call:` key from the start, since a crash hands it over too.
+A `once` call gets one as well if it is handed over while it waits for the user.
 """
 
 import time
@@ -46,6 +47,11 @@ def key_of(call: Call, tool: Tool) -> str:
     return f"{kind}:{digest([call.peer.owner, tool.name, arguments])}"
 
 
+def call_key(record: Record) -> str:
+    """Its `call:` key, even if it is a `once` call."""
+    return "call:" + record.key.partition(":")[2]
+
+
 class Keys:
     """Each method raises a `Refusal` if the store is out of reach."""
 
@@ -65,7 +71,7 @@ class Keys:
         ttl = record.created + record.ttl - time.time()
         if ttl > 0:
             value = _encoded(record.id, is_handed_over=is_handed_over)
-            await self._store.put(record.key, value, ttl)
+            await self._store.put(call_key(record), value, ttl)
 
     async def keep_for(
         self, seconds: float, key: str, id: str, *, is_lost: bool = False

@@ -26,7 +26,7 @@ from arbormcp._wire.messages import Json, Result
 from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Resumable
 from arbormcp._wire.revisions import REVISIONS
 
-from .joining import key_of
+from .joining import call_key, key_of
 from .record import Record
 from .runner import Runner
 from .task import Task
@@ -131,6 +131,11 @@ async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
         return record if is_open and record.status != "cancelled" else None
     if record.unfinished:
         return record
+    if record.may_retry:
+        # Its caller was told to call again, and must hear of the user's no.
+        uncollected = await runner.keys.read(call_key(record))
+        if uncollected is not None and uncollected.id == record.id:
+            return record
     if record.may_retry or time.time() >= record.updated + record.once:
         await runner.keys.remove(key, record.id)
         return None
@@ -352,6 +357,8 @@ class Wait:
         notice = record.notice  # The user may answer during the writes.
         if self._own is not None:  # Any other request found it open to retries.
             await self._open_to_retries(record)
+        if notice and record.once:
+            await self._runner.keys.point_to(record, is_handed_over=True)
         about: Json = {"id": record.id}
         if notice:
             about["waitsForUser"] = True
@@ -384,6 +391,8 @@ class Wait:
                 runner.store.allow_eviction(f"task:{record.id}")
                 if record.key:
                     await runner.keys.remove(record.key, record.id)
+            elif record.once and record.may_retry:
+                await runner.keys.remove(call_key(record), record.id)
         if record.status == "completed":
             if task is not None and is_own and task.call.result is not None:
                 return task.call.result
