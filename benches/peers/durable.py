@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import asynccontextmanager
 from time import perf_counter
 
 import anyio
@@ -12,9 +13,13 @@ async def add(a: int, b: int) -> int:
 
 
 def ours():
-    from arbormcp import Server
+    from arbormcp import Context, Server
 
-    server, runs = Server("bench"), []
+    @asynccontextmanager
+    async def lifespan(_server):
+        yield perf_counter()  # The store has connected, and no task is taken yet.
+
+    server, runs = Server("bench", lifespan=lifespan), []
     server.tool(add, durable=True)
 
     @server.tool(durable=True)
@@ -25,10 +30,10 @@ def ours():
         return a + b
 
     @server.tool
-    async def seconds_to_run(count: int) -> float:
+    async def seconds_to_run(count: int, ctx: Context) -> float:
         while len(runs) < count:
             await anyio.sleep(0.02)
-        return runs[-1] - runs[0]
+        return runs[-1] - ctx.state
 
     server.run()
 
