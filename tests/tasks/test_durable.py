@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from arbormcp import Context, DefinitionError, Error, Server, StartupError, testing
+from arbormcp.auth import Principal
 from tests.support import Child, call, initialize, legacy, request, text_of, wait_until
 from tests.support.fleet import TASKS, about_task, posix_only, task_when
 
@@ -56,6 +57,7 @@ def test_another_worker_goes_on_after_a_deploy(jobs, backend, store):
         )
     )
     deploy(old.child)
+    assert "export is handed back" in old.child.stderr
     jobs.seen("a began at 1")  # Nobody has asked for it.
     jobs.release("a.1")
     done = task_when(other, id, "completed")
@@ -315,6 +317,21 @@ async def test_the_test_client_needs_no_store(tmp_path, monkeypatch):
         with pytest.raises(Error, match="takes durable=True"):
             await client.call_tool("undurable")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.anyio
+async def test_a_principal_that_cannot_be_stored_fails_only_its_own_call():
+    server, runs = Server("t"), []
+    server.tool(lambda: runs.append(1), name="export", durable=True)
+    async with (
+        testing.Client(server, principal=Principal("odd", claims={(1, 2): 3})) as odd,
+        testing.Client(server, principal=Principal("\ud800")) as broken,
+        testing.Client(server) as usual,
+    ):
+        for client in odd, broken:
+            assert (await (await client.start_task("export")).result()).is_error
+        assert not (await usual.call_tool("export")).is_error
+    assert runs == [1]
 
 
 @pytest.mark.parametrize(

@@ -117,20 +117,20 @@ class Runner:
 
     async def _launch(self, task: Task, claim: Callable[[], Awaitable[bool]]) -> bool:
         """`claim` runs in the task's own life, which a request's end cannot cut off."""
-        outcome: list[bool | Refusal] = []
+        outcome: list[bool | Exception] = []
 
         async def claimed() -> bool:
             try:
                 outcome.append(await claim())
-            except Refusal as refusal:
-                outcome.append(refusal)
+            except Exception as error:  # It is the request's, and not the server's.
+                outcome.append(error)
             task.changed.fire()
             return outcome[0] is True
 
         self._enter(task)
         self.run.spawn(self._live_out, task, claimed)
         await task.changed.until(lambda: outcome)
-        if isinstance(outcome[0], Refusal):
+        if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
 

@@ -86,6 +86,7 @@ class Task(Peer):
         self.call = Call(request.services, self, frame)
         self.call.detached, self.call.audit_id = True, request.audit_id
         record.call_id = request.audit_id
+        self.call.name = record.tool  # For the log, until it has been dispatched.
         self.call.asker = self.call.background = self
         self.call.questions, request.questions = request.open_questions(), None
         self._used_keys = set(self.call.questions.answered_keys())

@@ -294,7 +294,10 @@ class Engine:
             )
             for call in late[:MAX_NAMED_CALLS]:
                 with logging_for(call):
-                    log.warning("%s is cut off", call.name or call.method)
+                    if call.background is not None and call.background.is_durable:
+                        log.info("%s is handed back", call.name)
+                    else:
+                        log.warning("%s is cut off", call.name or call.method)
             # Unwinding thousands of calls sets off collections that outlast it.
             if len(late) >= MANY_CALLS:
                 until_the_end.enter_context(collector_paused())
