@@ -77,6 +77,25 @@ def test_a_restart_appends_and_a_kill_loses_nothing(audit):
 
 
 @posix_only
+def test_a_line_that_a_full_disk_cut_short_spoils_no_other(audit):
+    limited = (
+        "import resource, runpy, sys;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100));"
+        "runpy.run_path(sys.argv[1], run_name='__main__')"
+    )
+    env = {"MCP_AUDIT_LOG": audit.path}
+    with Child("-B", "-c", limited, SERVER, env=env) as child:
+        assert text_of(child.ask(call("add", {"a": 1}))) == "1"
+        assert child.ask(call("add", {"a": 2}))["error"]["code"] == 503
+        child.rest()
+    assert child.stderr.count("did not get this record") == 2
+    with Child(SERVER, env=env) as child:
+        child.ask(call("add", {"a": 3}))
+    part, whole = audit.path.read_text().splitlines()
+    assert len(part) == 100 and json.loads(whole)["outcome"] == "ok"
+
+
+@posix_only
 def test_calls_are_refused_while_the_file_cannot_be_written(tmp_path, backend):
     folder, ledger = tmp_path / "logs", tmp_path / "ledger"
     folder.mkdir()

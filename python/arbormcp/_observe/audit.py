@@ -59,8 +59,8 @@ class Audit(Extension):
         self._sums: dict[tuple[str | None, str], AuditRecord] = {}
 
     def read(self, record: AuditRecord, call: Call | None) -> None:
-        if self._log is not None:
-            self._log.write(record)
+        if self._log is not None and not self._log.write(record):
+            self.is_fine_until = 0.0
         for hook in self._hooks:
             hook.offer(record, call)
 
@@ -141,17 +141,21 @@ class AuditLog:
         self._unwritten_bytes = 0
         self._is_failing = False
 
-    def write(self, record: AuditRecord) -> None:
+    def write(self, record: AuditRecord) -> bool:
+        """False if it has to wait, or has gone to the server's log."""
         line = json_line(record)
         if not self._unwritten:  # Else it would overtake them.
             try:
-                return self._output.write(line)
+                self._output.write(line)
+                return True
             except OSError as error:
                 self._note_failure(error)
         if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
-            return _log_instead("The audit log", line)
-        self._unwritten.append(line)
-        self._unwritten_bytes += len(line)
+            _log_instead("The audit log", line)
+        else:
+            self._unwritten.append(line)
+            self._unwritten_bytes += len(line)
+        return False
 
     def is_writable(self) -> bool:
         try:

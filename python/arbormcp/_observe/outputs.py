@@ -5,6 +5,7 @@ import json
 import math
 import os
 import stat
+from contextlib import suppress
 from time import monotonic
 from typing import Protocol
 
@@ -59,12 +60,14 @@ def output_for(variable: str, destination: str) -> Output:
     file = SharedFile(os.path.abspath(os.path.expanduser(destination)))
     try:
         file.open()
+        file.end_last_line()
     except OSError as error:
         raise StartupError(
             f"{variable} must be a file that can be written, and {file.path} cannot: "
             f"{error.strerror}."
         ) from None
-    file.close()
+    finally:
+        file.close()
     return file
 
 
@@ -85,6 +88,17 @@ class SharedFile:
         self.close()
         self._descriptor = os.open(self.path, _FLAGS, 0o600)
         self._opened = os.fstat(self._descriptor)
+
+    def end_last_line(self) -> None:
+        """A full disk may have left a part of one, which would spoil the next."""
+        size = self._opened.st_size
+        if not (size and stat.S_ISREG(self._opened.st_mode)):
+            return
+        with suppress(OSError), open(self.path, "rb") as file:
+            file.seek(size - 1)
+            rest = file.read(2)  # With two, another worker was in the middle of it.
+            if len(rest) == 1 and rest != b"\n":
+                os.write(self._descriptor, b"\n")
 
     def check(self) -> None:
         self._keep_current()
