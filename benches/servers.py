@@ -22,7 +22,7 @@ CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 VARIANTS = {
     "": {},
     "trio": {"MCP_BACKEND": "trio"},
-    "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
+    "hypercorn": {"MCP_HTTP_SERVER": "hypercorn"},
     NEWEST: {"PYTHONPATH": ROOT / "python"},
 }
 

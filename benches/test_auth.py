@@ -49,7 +49,7 @@ def load_with(port, token):
     return load
 
 
-@pytest.mark.parametrize("peer", ["ours", "ours-uvicorn"])
+@pytest.mark.parametrize("peer", ["ours", "ours-hypercorn"])
 def test_a_token_already_seen(compare, stack, peer):
     provider = stack.enter_context(running_provider())
     settings = {

@@ -75,7 +75,7 @@ def test_calls(compare, stack, monkeypatch, transport, callers):
         os.sched_setaffinity(0, servers.CORES[:1])
         clients = stdio_clients()
     else:
-        _, port = stack.enter_context(servers.listen("ours-uvicorn"))
+        _, port = stack.enter_context(servers.listen("ours"))
         url = f"http://127.0.0.1:{port}/mcp"
         clients = Client(url, auth=servers.API_KEY), official_on_http(url)
 

@@ -72,8 +72,7 @@ def test_calls_over_stdio(compare, stack, settings, peers):
 def test_calls_over_http(compare, stack, settings, peers):
     loads = {}
     for name, peer in peers.items():
-        host = {"MCP_HTTP_SERVER": "uvicorn"}
-        _, port = stack.enter_context(listen(peer, **settings, **host))
+        _, port = stack.enter_context(listen(peer, **settings))
         loads[name] = HTTPLoad(port, ADD[:8], 16)
     title = "Gateway, HTTP to stdio, 16 connections"
     compare(title, "calls/s", loads, TARGETS, rounds=3, warm_up=0)
@@ -92,11 +91,11 @@ def test_time_added_over_stdio(compare, note, stack, settings):
 
 
 def test_time_added_over_http(compare, note, stack, settings):
-    _, direct = stack.enter_context(listen("ours-uvicorn"))
-    _, behind = stack.enter_context(listen("ours-uvicorn", core=0))
+    _, direct = stack.enter_context(listen("ours"))
+    _, behind = stack.enter_context(listen("ours", core=0))
     settings["BENCH_BEHIND"] = f"http://127.0.0.1:{behind}/mcp"
     settings["BENCH_KEY"] = servers.API_KEY
-    _, gateway = stack.enter_context(listen("gateway_ours-uvicorn", **settings))
+    _, gateway = stack.enter_context(listen("gateway_ours", **settings))
     measures = {
         "direct": time_of_a_call(HTTPLoad(direct, ADD[:8], 1)),
         "through ours": time_of_a_call(HTTPLoad(gateway, ADD[:8], 1)),
@@ -117,7 +116,7 @@ def test_a_call_on_a_callers_own_connection(compare, stack, settings, transport)
                 stack.enter_context(launch("gateway_ours", **given)), ADD, 1
             )
         else:
-            _, port = stack.enter_context(listen("gateway_ours-uvicorn", **given))
+            _, port = stack.enter_context(listen("gateway_ours", **given))
             load = HTTPLoad(port, ADD[:8], 1)
         measures[sharing] = time_of_a_call(load)
     title = f"Gateway, {transport} to a child with sessions, one call"

@@ -25,9 +25,9 @@ def variants(tmp_path):
 def test_http(compare, stack, variants):
     loads = {}
     for name, settings in variants.items():
-        _, port = stack.enter_context(listen("ours-uvicorn", **settings))
+        _, port = stack.enter_context(listen("ours", **settings))
         loads[name] = HTTPLoad(port, ADD, 32)
-    title = "HTTP, 32 connections, observed, ours-uvicorn"
+    title = "HTTP, 32 connections, observed, ours"
     targets = [Target(BOTH, "neither", 0.8)]
     compare(title, "calls a second", loads, targets, rounds=7, seconds=1)
 

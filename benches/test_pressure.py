@@ -78,7 +78,7 @@ def test_pressure_of_never_reading_stdio(stdio, endures):
     )
 
 
-@pytest.mark.parametrize("peer", ["ours", "ours-trio", "ours-uvicorn"])
+@pytest.mark.parametrize("peer", ["ours", "ours-trio", "ours-hypercorn"])
 def test_pressure_of_never_reading_http(stack, endures, peer):
     process, port = stack.enter_context(listen(peer, MCP_GRACE_PERIOD=GRACE))
     HTTPLoad(port, ADD, 1)

@@ -151,7 +151,7 @@ def test_soak_stdio(stack, soak, audit, peer):
     audit.check(sent, broken_lines=sent // BATCH)
 
 
-@pytest.mark.parametrize("peer", ["ours", "ours-trio", "ours-uvicorn"])
+@pytest.mark.parametrize("peer", ["ours", "ours-trio", "ours-hypercorn"])
 def test_soak_http(stack, soak, audit, peer):
     process, port = stack.enter_context(listen(peer, **audit.settings))
     clients = stack.enter_context(ThreadPoolExecutor(8))

@@ -153,13 +153,13 @@ def test_http(compare, stack, available):
         _, port = stack.enter_context(listen(peer))
         return HTTPLoad(port, ADD, 32, era)
 
-    peers = ["ours-uvicorn", "ours", "ours-trio", "bare-uvicorn", "bare", *PEERS]
+    peers = ["ours", "ours-hypercorn", "ours-trio", "bare", "bare-hypercorn", *PEERS]
     loads = {peer: load(peer, MODERN) for peer in available(peers)}
-    for peer in available(["ours-uvicorn", "ours", "rmcp"]):
+    for peer in available(["ours", "ours-hypercorn", "rmcp"]):
         loads[f"{peer} {LEGACY}"] = load(peer, LEGACY)
     targets = [
-        Target("ours-uvicorn", "rmcp", 0.7),
-        Target(f"ours-uvicorn {LEGACY}", "ours-uvicorn", 0.9),
+        Target("ours", "rmcp", 0.7),
+        Target(f"ours {LEGACY}", "ours", 0.9),
     ]
     compare("HTTP, 32 connections", RATE, loads, targets, rounds=7, seconds=1)
 

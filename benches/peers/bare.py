@@ -64,7 +64,7 @@ async def app(scope, receive, send):
 def main():
     if "PORT" not in os.environ:
         asyncio.run(stdio())
-    elif os.environ.get("MCP_HTTP_SERVER") == "uvicorn":
+    elif os.environ.get("MCP_HTTP_SERVER") != "hypercorn":
         import uvicorn
 
         uvicorn.run(app, port=int(os.environ["PORT"]), lifespan="off", **UVICORN)

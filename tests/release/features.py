@@ -40,9 +40,9 @@ async def compat():
 
 
 async def uvicorn():
-    from arbormcp._transport.http_servers.servers import check_http_server
+    from arbormcp._transport.http_servers.servers import choose_http_server
 
-    check_http_server(HTTPConfig(server="uvicorn", auth_disabled=True), asyncio=True)
+    choose_http_server(HTTPConfig(server="uvicorn", auth_disabled=True), asyncio=True)
 
 
 async def aiohttp():

@@ -20,7 +20,7 @@ SERVER = Path(__file__).with_name("fleet_server.py")
 TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}, "elicitation": {}}
 STATE_KEY = "a state key that the replicas share"
 HOSTS = {
-    "asyncio": {},
+    "asyncio": {"MCP_HTTP_SERVER": "hypercorn"},
     "trio": {"MCP_BACKEND": "trio"},
     "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
 }

@@ -24,13 +24,9 @@ from tests.support import (
     serving_http,
     text_of,
 )
+from tests.support.fleet import HOSTS
 
 ADD = call("add", {"a": 1, "b": 2})
-HOSTS = {
-    "asyncio": {},
-    "trio": {"MCP_BACKEND": "trio"},
-    "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
-}
 STATE_KEY = "k" * 32
 
 

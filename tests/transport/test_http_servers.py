@@ -9,12 +9,14 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPResponse
 
 import httpx
 import pytest
 
 from tests.support import (
     KEY,
+    PATIENCE,
     Child,
     Web,
     call,
@@ -32,14 +34,14 @@ pytestmark = [posix_only, pytest.mark.parametrize("host", HOSTS)]
 LONG_GRACE = {"MCP_GRACE_PERIOD": 100}
 
 
-def raw(message):
+def raw(message, **more):
     body = json.dumps(message)
     headers = {
         "Host": "127.0.0.1",
         "Authorization": f"Bearer {KEY}",
         "Content-Length": len(body),
     }
-    headers |= {"Content-Type": "application/json", **headers_for(message)}
+    headers |= {"Content-Type": "application/json", **headers_for(message), **more}
     return "\r\n".join(
         ["POST /mcp HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", body]
     ).encode()
@@ -84,6 +86,43 @@ def test_a_client_that_never_reads_cannot_hold_shutdown(host):
         assert not re.search(
             "did not stop|ignores cancellation|Traceback", web.child.stderr
         )
+
+
+def test_an_offer_to_upgrade_is_ignored(host):
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "AAMAAABkAAQAAP__",
+    }
+    sent = raw(call("work", {"size": 9}), **offer)
+    with (
+        serving_http(SERVER, env=HOSTS[host]) as web,
+        socket.create_connection(("127.0.0.1", web.port), PATIENCE) as connection,
+    ):
+        for cut in len(sent), 30, sent.index(b"{"), -5:
+            connection.sendall(sent[:cut])
+            web.get("/healthz")  # Lets the server read that part by itself.
+            connection.sendall(sent[cut:])
+            response = HTTPResponse(connection)
+            response.begin()
+            assert text_of(json.load(response)).count("x") == 9
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /",
+        b"GET / HTTP/1.1\r\nHost: a\r\nLong: ",
+        b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nLong: ",
+    ],
+    ids=["target", "header", "trailer"],
+)
+def test_a_head_has_a_limit(host, start):
+    with serving_http(SERVER, env=HOSTS[host]) as web:
+        connection = socket.create_connection(("127.0.0.1", web.port), PATIENCE)
+        with connection, pytest.raises(ConnectionError):
+            connection.sendall(start + b"a" * 30_000_000)
+        assert "result" in web.ask(call("pid")).json()
 
 
 def test_tls(host, certificate):

@@ -44,9 +44,9 @@ def check_start(server: Server) -> None:
     engine = server._launcher.build_engine(http.workers if http else 1)
     if http is not None:
         from arbormcp._transport.http_servers.listener import _check_tls
-        from arbormcp._transport.http_servers.servers import check_http_server
+        from arbormcp._transport.http_servers.servers import choose_http_server
 
-        check_http_server(http, asyncio=setting("MCP_BACKEND") == "asyncio")
+        choose_http_server(http, asyncio=setting("MCP_BACKEND") == "asyncio")
         _check_tls(http)
         server.http_app(http)
     elif not (in_starting_order(server._node) or has_remotes(server)):

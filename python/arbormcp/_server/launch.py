@@ -198,11 +198,11 @@ class Launcher:
     def run(self, plan: Plan, backend: str) -> None:
         uvloop = setting("MCP_UVLOOP")
         if plan.http is not None:
-            from arbormcp._transport.http_servers.servers import check_http_server
+            from arbormcp._transport.http_servers.servers import choose_http_server
 
-            check_http_server(plan.http, asyncio=backend == "asyncio")
+            server = choose_http_server(plan.http, asyncio=backend == "asyncio")
             # hypercorn's connections are tended through asyncio's own transports.
-            uvloop = uvloop and plan.http.server != "hypercorn"
+            uvloop = uvloop and server != "hypercorn"
         if plan.http is not None and plan.http.workers > 1:
             from arbormcp._transport.http_servers.workers import find_parent
 
@@ -273,7 +273,6 @@ class Launcher:
 
     def _run_workers(self, config: HTTPConfig) -> None:
         from arbormcp._transport.http_servers.listener import listen, url
-        from arbormcp._transport.http_servers.servers import faster_server_hint
         from arbormcp._transport.http_servers.workers import (
             Launch,
             Workers,
@@ -287,8 +286,8 @@ class Launcher:
         self.http_app(config, loopback=True)
         try:
             with listen(config) as listener, _metrics_of_workers():
-                address, hint = url(config, listener), faster_server_hint(config)
-                log.info("Starting %d workers at %s%s", config.workers, address, hint)
+                address = url(config, listener)
+                log.info("Starting %d workers at %s", config.workers, address)
                 warn_of_gaps(engine, has_keys=self._has_keys())
                 Workers(
                     Launch(listener, random_id(32), _directory),
@@ -316,11 +315,11 @@ class Launcher:
         from arbormcp._support.urls import is_loopback
         from arbormcp._transport.http_servers.listener import listen
         from arbormcp._transport.http_servers.servers import (
-            check_http_server,
+            choose_http_server,
             serve_http,
         )
 
-        check_http_server(config, asyncio=running_asyncio())
+        choose_http_server(config, asyncio=running_asyncio())
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
         listener = listen(config) if self._parent is None else self._parent.listener
         self._checks.append(app._check_routes)

@@ -240,7 +240,7 @@ GROUPS = {
         Setting("MCP_AUTH_DISABLED", boolean, False),
         Setting("MCP_ALLOWED_HOSTS", _hosts, (), restricts=True),
         Setting("MCP_ALLOWED_ORIGINS", _origins, (), restricts=True),
-        Setting("MCP_HTTP_SERVER", choice("hypercorn", "uvicorn"), "hypercorn"),
+        Setting("MCP_HTTP_SERVER", choice("hypercorn", "uvicorn")),
         Setting("MCP_WORKERS", integer(1, 1024), 1),
         Setting("MCP_TLS_CERTFILE", text, restricts=True),
         Setting("MCP_TLS_KEYFILE", text),

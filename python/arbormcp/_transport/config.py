@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from arbormcp._support.settings import from_env, is_set, resolve
 from arbormcp._wire.errors import StartupError
@@ -33,7 +33,8 @@ class HTTPConfig:
         allowed_origins: The origins of web pages that may call. Turns on CORS.
         sessions: False issues no session ids, so older clients cannot be asked
             questions or subscribe.
-        server: "hypercorn", or "uvicorn" with the `fast` extra.
+        server: "hypercorn" or "uvicorn". By default uvicorn, if the `fast` extra is
+            installed, the backend is asyncio and there is no `certfile`.
         workers: How many processes share the port.
         certfile: A PEM certificate, to serve HTTPS.
         keyfile: Its private key.
@@ -47,18 +48,14 @@ class HTTPConfig:
     allowed_hosts: Sequence[str] = from_env("MCP_ALLOWED_HOSTS")
     allowed_origins: Sequence[str] = from_env("MCP_ALLOWED_ORIGINS")
     sessions: bool = True
-    server: str = from_env("MCP_HTTP_SERVER")
+    server: str | None = from_env("MCP_HTTP_SERVER")
     workers: int = from_env("MCP_WORKERS")
     certfile: str | os.PathLike[str] | None = from_env("MCP_TLS_CERTFILE")
     keyfile: str | os.PathLike[str] | None = from_env("MCP_TLS_KEYFILE")
 
-    _server_chosen: ClassVar[bool]
-
     def __post_init__(self) -> None:
         opted_out = self.auth_disabled
         opted_in = self.api_key is not None or bool(self.auth)
-        chosen = self.server is not None or is_set("MCP_HTTP_SERVER")
-        object.__setattr__(self, "_server_chosen", chosen)
         resolve(self)
         if opted_out and not opted_in:
             object.__setattr__(self, "api_key", None)

@@ -43,20 +43,20 @@ log = get_logger("arbormcp")
 Trigger = Callable[[], Awaitable[None]]
 
 
-def check_http_server(config: HTTPConfig, *, asyncio: bool) -> None:
+def choose_http_server(config: HTTPConfig, *, asyncio: bool) -> str:
+    """The one that is named, or else the fastest that can serve."""
+    if config.server is None:
+        has_fast = find_spec("uvicorn") and find_spec("httptools")
+        # Over TLS a client may ask for HTTP/2, which only hypercorn speaks.
+        suits_uvicorn = asyncio and config.certfile is None
+        return "uvicorn" if has_fast and suits_uvicorn else "hypercorn"
     if config.server == "uvicorn" and not asyncio:
         raise StartupError(
             "MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND."
         )
     if config.server == "uvicorn" and find_spec("uvicorn") is None:
         raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
-
-
-def faster_server_hint(config: HTTPConfig) -> str:
-    """A hint for the start-up line, if a faster server is there and none was chosen."""
-    if config._server_chosen or not (find_spec("uvicorn") and find_spec("httptools")):
-        return ""
-    return " (for several times the rate, set MCP_HTTP_SERVER=uvicorn)"
+    return config.server
 
 
 async def serve_http(
@@ -77,13 +77,13 @@ async def serve_http(
         )
         abort_connections(address)
 
-    hint = faster_server_hint(config) if running_asyncio() else ""
-    log.info("Serving %s at %s%s", engine.options.name, url(config, listener), hint)
+    server = choose_http_server(config, asyncio=running_asyncio())
+    log.info("Serving %s at %s", engine.options.name, url(config, listener))
     # Shielded: both servers misbehave when cancelled, and the trigger always comes.
     with anyio.CancelScope(shield=True):
         async with anyio.create_task_group() as group:
             group.start_soon(abort_after_deadline)
-            serve = _uvicorn if config.server == "uvicorn" else _hypercorn
+            serve = _uvicorn if server == "uvicorn" else _hypercorn
             await serve(app, config, listener, closing.wait, engine)
             group.cancel_scope.cancel()
 
@@ -191,9 +191,15 @@ async def _uvicorn(
                 await trigger()
                 group.cancel_scope.cancel()
 
+    protocol: Any = "h11"
+    if find_spec("httptools"):
+        from .uvicorn_protocol import MendedProtocol
+
+        protocol = MendedProtocol
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     settings = uvicorn.Config(
         app,
+        http=protocol,
         interface="asgi3",
         lifespan="off",
         ws="none",
