@@ -1,4 +1,5 @@
 import os
+import secrets
 import subprocess
 
 import pytest
@@ -35,6 +36,13 @@ def clean_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith("MCP_") or name == "PORT":
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(monkeypatch, tmp_path_factory):
+    """A server with `once=` or `durable=` and no store keeps its calls there."""
+    folder = tmp_path_factory.getbasetemp() / "state" / secrets.token_hex(8)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
 
 
 @pytest.fixture
