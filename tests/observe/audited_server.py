@@ -64,8 +64,10 @@ async def export(forever: bool = False) -> str:
 async def purge() -> None: ...
 
 
-@server.tool(once=True)
-async def pay() -> None: ...
+if "MCP_STORE_URL" in os.environ:  # Else its store would be in the user's own folder.
+
+    @server.tool(once=True)
+    async def pay() -> None: ...
 
 
 @server.tool
