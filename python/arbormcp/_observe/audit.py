@@ -83,7 +83,7 @@ class Audit(Extension):
         for hook in self._hooks:
             if len(hook.waiting) >= MAX_WAITING_RECORDS:
                 return "An audit hook has fallen behind."
-        if not any(hook.waiting for hook in self._hooks):
+        if not self._hooks:  # How far one is behind changes with each record.
             self.is_fine_until = monotonic() + PAUSE_SECONDS
         return None
 
