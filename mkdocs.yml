@@ -50,7 +50,7 @@ nav:
       - Tools, resources and prompts: tools.md
       - Questions and progress: questions.md
       - What each host sees: hosts.md
-      - Long jobs and writes that happen once: tasks.md
+      - Long jobs and idempotent writes: tasks.md
       - Dependencies: dependencies.md
       - Lifespans, classes and plugins: plugins.md
       - Choosing and guarding tools: selection.md
@@ -59,7 +59,7 @@ nav:
   - Use what you have:
       - From the official SDK or FastMCP: migrating.md
       - Tools from OpenAPI: openapi.md
-      - Gateway: gateway.md
+      - Gateway and proxy: gateway.md
       - Calling servers: client.md
   - Extensions:
       - HTTP routes: routes.md
@@ -68,14 +68,15 @@ nav:
       - Tool search: search.md
   - Run it:
       - Deployment: deployment.md
+      - Workers and replicas: scaling.md
+      - Audit log, metrics and tracing: observability.md
+      - Contracts: contracts.md
+  - Who may call:
       - Security: security.md
       - Sign-in: sign-in.md
       - Identity providers: sign-in-providers.md
       - Sign-in's rules: sign-in-rules.md
       - Connected accounts: accounts.md
-      - Observability: observability.md
-      - Scaling: scaling.md
-      - Contracts: contracts.md
   - Look up:
       - The command line: cli.md
       - The config file: config-file.md
