@@ -43,6 +43,7 @@ from arbormcp._support.signing import digest
 from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import INVALID_REQUEST, Error, RPCError
 from arbormcp._wire.messages import Json
+from arbormcp._wire.params import CALLER_META
 from arbormcp._wire.principal import SHARED_KEY_NAME
 
 from .list_sync import KINDS, ListSync
@@ -238,6 +239,12 @@ class PooledConnection:
         ):
             connection = await self.ready()
         user, client = identity_of(call)
+        if is_known_person(call) and self._may_join_calls(call, connection):
+            caller = digest([call.peer.owner, call.meta.caller])
+            params = {
+                **params,
+                "_meta": {**params.get("_meta", {}), CALLER_META: caller},
+            }
         self.is_used = True
         self.open_requests += 1
         try:
@@ -264,6 +271,15 @@ class PooledConnection:
         if self._is_logged_as_down:
             self._log_back()
         return body
+
+    def _may_join_calls(self, call: Call, connection: Connection) -> bool:
+        """Whether the server may give a repeated call the first one's result.
+
+        An arbormcp server does. It has Tasks, unless it is held to an old revision.
+        """
+        return call.method == "tools/call" and (
+            connection.handshake.has_tasks or self.remote.revision is not None
+        )
 
     # Supervising it
 

@@ -44,7 +44,12 @@ def key_of(call: Call, tool: Tool) -> str:
         if name not in tool.arguments.schema.get("properties", ()):
             del arguments[name]
     kind = "once" if tool.once else "call"
-    return f"{kind}:{digest([call.peer.owner, tool.name, arguments])}"
+    same = [call.peer.owner, tool.name, arguments]
+    if (
+        call.meta.caller is not None
+    ):  # It only divides a principal, so it needs no proof.
+        same.append(call.meta.caller)
+    return f"{kind}:{digest(same)}"
 
 
 def call_key(record: Record) -> str:

@@ -12,6 +12,8 @@ TASKS_EXTENSION = PREFIX + "tasks"
 # "long" if that may happen to its calls, and "helper" for the two that then serve.
 TASK_META = "arbormcp/task"
 REPEAT_META = "arbormcp/repeat"  # Marks the result of an earlier `once` call.
+# In a request's `_meta`: tells apart a gateway's callers, who share its credentials.
+CALLER_META = "arbormcp/caller"
 
 LogLevel = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
@@ -63,6 +65,7 @@ class Meta(Struct, frozen=True, gc=False):
     )
     log_level: LogLevel | None = field(default=None, name=PREFIX + "logLevel")
     progress_token: int | str | None = field(default=None, name="progressToken")
+    caller: str | None = field(default=None, name=CALLER_META)
 
 
 NO_META = Meta()
