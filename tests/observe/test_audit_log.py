@@ -214,6 +214,47 @@ async def test_secrets_are_masked_however_they_are_wrapped(monkeypatch, tmp_path
         assert "REDACTED" in path.read_text() and "sesame" not in path.read_text()
 
 
+SECRET = {"my_phrase": "open sesame"}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "\xa0" + json.dumps({"accounts": [SECRET]}),
+        {"accounts": "\xa0" + json.dumps([SECRET])},
+        {"accounts": json.dumps([SECRET]) + "\f"},
+        {"accounts": SECRET},
+        {"accounts": json.dumps(SECRET)},
+        {"accounts": [{"myPhrase": "open sesame"}]},
+        {"arguments": {"accounts": [SECRET]}},
+        {"words": "open sesame"},
+        {"Words": ["open sesame"]},
+        {"accounts": [SECRET], "other": "[" * 900 + "]" * 900},
+    ],
+    ids=lambda arguments: ascii(arguments)[:50],
+)
+async def test_a_misplaced_secret_is_masked(monkeypatch, tmp_path, arguments):
+    class Account(BaseModel):
+        my_phrase: SecretStr
+
+    monkeypatch.setenv("MCP_AUDIT_ARGUMENTS", "true")
+    for variable in "MCP_AUDIT_LOG", "MCP_TRACE":
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    server = Server("shop")
+
+    @server.tool
+    def connect(
+        accounts: list[Account] | None = None, words: list[SecretStr] | None = None
+    ) -> None: ...
+
+    async with testing.Client(server) as client:
+        await client.request("tools/call", {"name": "connect", "arguments": arguments})
+    for name in "MCP_AUDIT_LOG", "MCP_TRACE":
+        written = (tmp_path / name).read_text()
+        assert "REDACTED" in written and "sesame" not in written
+
+
 @pytest.mark.parametrize(
     ("env", "complaint"),
     [

@@ -1,13 +1,15 @@
 """A call's arguments as they may be written down: redacted, and what repair changed."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from arbormcp._declare.definitions import Tool
+from arbormcp._declare.fixed_arguments import folded
 from arbormcp._jsonschema.pointer import is_local, resolve
-from arbormcp._jsonschema.walk import COMBINATIONS
+from arbormcp._jsonschema.walk import COMBINATIONS, subschemas
 from arbormcp._log.redaction import redact
 from arbormcp._wire.messages import Json, Schema
 
@@ -29,10 +31,13 @@ def decoded(raw: bytes | msgspec.Raw) -> Any:
 
 def without_secrets(arguments: Any, schema: Schema | None) -> Any:
     """Masks what the log would, and what the schema marks, as for a `SecretStr`."""
-    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
-        arguments = decoded(arguments.encode())  # Repair takes it for an object.
+    if isinstance(inside := _unquoted(arguments), dict):
+        arguments = inside
     if schema is not None:
-        arguments = _masked(arguments, [schema], schema)
+        try:
+            arguments = _Masker(schema).masked(arguments, [schema])
+        except RecursionError:  # Text can spell JSON that is deeper than a frame.
+            return REDACTED
     return redact(arguments)
 
 
@@ -68,29 +73,82 @@ def _short(value: Any) -> Any:
     return f"{start} [{len(text) - MAX_ARGUMENT_BYTES} bytes cut]"
 
 
-def _masked(value: Any, candidates: list[Any], root: Schema) -> Any:
-    """`candidates` are the schemas that may describe `value`."""
-    schemas = _alternatives(candidates, root)
-    if not schemas:
-        return value
-    if any(one.get("format") == "password" for one in schemas):
-        return REDACTED
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        inside = decoded(value.encode())  # Repair may read it as what it spells.
-        if not isinstance(inside, str):
-            masked = _masked(inside, schemas, root)
+def _unquoted(value: Any) -> Any:
+    """The object or array that a text spells, as repair reads it. Else None."""
+    if isinstance(value, str) and (text := value.strip()).startswith(("{", "[")):
+        inside = decoded(text.encode())
+        return None if isinstance(inside, str) else inside
+    return None
+
+
+class _Masker:
+    """Masks the values that one schema marks as passwords.
+
+    A call that is refused is recorded too. So a secret is also found where a model has
+    misplaced it: without its array, in a wrapper, or with its name spelt another way.
+    """
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+
+    def masked(self, value: Any, candidates: list[Any]) -> Any:
+        """`candidates` are the schemas that may describe `value`."""
+        schemas = _alternatives(candidates, self._root)
+        if not (schemas or self._secret_names):
+            return value
+        if any(map(_is_password, schemas)):
+            return REDACTED
+        if (inside := _unquoted(value)) is not None:
+            masked = self.masked(inside, schemas)
             return value if masked == inside else msgspec.json.encode(masked).decode()
-    if isinstance(value, list):
-        items = [one.get("items") for one in schemas]
-        for one in schemas:
-            items += one.get("prefixItems") or ()
-        return [_masked(item, items, root) for item in value]
-    if isinstance(value, dict):
-        return {
-            name: _masked(item, [_member(one, name) for one in schemas], root)
-            for name, item in value.items()
-        }
-    return value
+        items = _items(schemas)
+        if isinstance(value, list):
+            return [self.masked(item, items) for item in value]
+        if isinstance(value, dict):
+            return {
+                name: self._masked_member(name, item, schemas)
+                for name, item in value.items()
+            }
+        return REDACTED if items and self._holds_password(items) else value
+
+    def _masked_member(self, name: str, value: Any, schemas: list[Schema]) -> Any:
+        members = [_member(one, name) for one in schemas]
+        is_described = any(isinstance(one, dict) and one for one in members)
+        if not is_described and folded(name) in self._secret_names:
+            return REDACTED
+        return self.masked(value, members)
+
+    def _holds_password(self, candidates: list[Any]) -> bool:
+        """Whether one of them is a password, or an array of passwords."""
+        schemas = _alternatives(candidates, self._root)
+        return any(
+            map(_is_password, schemas + _alternatives(_items(schemas), self._root))
+        )
+
+    @cached_property
+    def _secret_names(self) -> set[str]:
+        """The names of the secret properties, at any depth of the schema."""
+        names: set[str] = set()
+        seen, waiting = {id(self._root)}, [self._root]
+        while waiting:
+            for (keyword, *steps), part in subschemas(waiting.pop()):
+                if keyword == "properties" and self._holds_password([part]):
+                    names.add(folded(str(steps[0])))
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    waiting.append(part)
+        return names
+
+
+def _is_password(schema: Schema) -> bool:
+    return schema.get("format") == "password"
+
+
+def _items(schemas: list[Schema]) -> list[Any]:
+    items = [one["items"] for one in schemas if "items" in one]
+    for one in schemas:
+        items += one.get("prefixItems") or ()
+    return items
 
 
 def _member(schema: Schema, name: str) -> Any:
