@@ -10,12 +10,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import anyio
-import msgspec
 
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._pages.layout import notice
 from arbormcp._pages.messages import Request, Response
-from arbormcp._store.store import FORMAT
+from arbormcp._store.store import MARKER
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.principal import Principal
@@ -24,8 +23,6 @@ from .page import QuestionPage, closed
 
 # How long a visit waits for the worker that has the question.
 REPLY_SECONDS = 5.0
-
-_MARKER = msgspec.json.encode({"format": FORMAT})
 
 
 class Links:
@@ -55,7 +52,7 @@ class Links:
             # So that a later visit need not wait for a reply which will not come.
             with anyio.CancelScope(shield=True), suppress(Refusal):
                 if store.shared:
-                    await store.put(f"closed:{subject}", _MARKER, timeout + 1)
+                    await store.put(f"closed:{subject}", MARKER, timeout + 1)
             del self._pages[subject]
 
     async def serve(self, request: Request, subject: str) -> Response:

@@ -1,14 +1,16 @@
-"""One worker at a time renews a token: an issuer takes a second refresh for theft."""
+"""A lock among workers, on a key of the store.
+
+It guards the renewal of a token, since an issuer takes a second refresh for theft.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import anyio
-import msgspec
 
 from arbormcp._wire.errors import Refusal
 
-from .store import FORMAT, Store
+from .store import MARKER, Store
 
 LOCK_LIFETIME = 30.0  # in case its holder dies
 LOCKED_WORK = 20.0
@@ -22,11 +24,10 @@ async def locked(store: Store, key: str, too_slow: Refusal) -> AsyncIterator[Non
 
     The holder cannot be cancelled, or the issuer's new token would be lost.
     """
-    record = msgspec.json.encode({"format": FORMAT})
     give_up_at = anyio.current_time() + LOCK_WAIT
     while True:
         with anyio.CancelScope(shield=True):
-            if await store.add(key, record, LOCK_LIFETIME):
+            if await store.add(key, MARKER, LOCK_LIFETIME):
                 break
         if anyio.current_time() >= give_up_at:
             raise too_slow

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 FORMAT = 1  # of every record and broadcast
+MARKER = msgspec.json.encode({"format": FORMAT})  # a record that only has to exist
 TIMEOUT = 3.0  # for each operation on a shared store
 MAX_RECORDS = 200_000
 MAX_STORED_BYTES = 256 * 1024 * 1024

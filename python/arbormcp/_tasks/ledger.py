@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from arbormcp._core.methods.server_run import ServerRun
-from arbormcp._store.store import FORMAT, Store, read_record
+from arbormcp._store.store import MARKER, Store, read_record
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
 
@@ -26,8 +26,6 @@ RECOVERY = 5.0
 SAVE_SOON = 0.5
 MAX_ID_LENGTH = 100
 AT_A_TIME = 32
-
-MARKER = msgspec.json.encode({"format": FORMAT})  # A record that only has to exist.
 
 
 class Ledger:

@@ -13,7 +13,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Tool
 from arbormcp._log.logger import get_logger
-from arbormcp._store.store import FORMAT, Store, read_record
+from arbormcp._store.store import FORMAT, MARKER, Store, read_record
 from arbormcp._store.work_queue import Entry
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Refusal
@@ -21,7 +21,7 @@ from arbormcp._wire.messages import is_tool_error
 
 from .durable import MAX_CRASHES, Entries, job_for, request_for
 from .joining import Keys
-from .ledger import MARKER, Ledger, for_each
+from .ledger import Ledger, for_each
 from .record import Record
 from .task import SAVE_AGAIN_AFTER, Task
 

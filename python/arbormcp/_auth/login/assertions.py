@@ -17,10 +17,10 @@ from arbormcp._auth.issuer import (
     keys_for,
     parse_jwt,
 )
-from arbormcp._store.store import Store
+from arbormcp._store.store import MARKER, Store
 from arbormcp._wire.messages import Json
 
-from .records import USED, Identity, hashed
+from .records import Identity, hashed
 from .web import TOKEN_PATH, is_same_resource
 
 IDENTITY_ASSERTION_PROFILE = "urn:ietf:params:oauth:grant-profile:id-jag"
@@ -94,7 +94,7 @@ class Assertions:
         if not self._store.shared and issued < self._started:
             raise Invalid("it was issued before this server started")
         name = f"login:used:{hashed(claims['iss'], claims['jti'])}"
-        if not await self._store.add(name, USED, max(lifetime, 0) + 2 * CLOCK_SKEW):
+        if not await self._store.add(name, MARKER, max(lifetime, 0) + 2 * CLOCK_SKEW):
             raise Invalid("it has been used")
 
 

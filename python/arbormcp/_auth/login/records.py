@@ -24,8 +24,6 @@ from arbormcp._wire.messages import Json
 
 ACCESS_LIFETIME = 600
 NEVER = 2**53  # the expiry of what is signed for good
-# The record under `login:used:*`, which marks something that works only once.
-USED = msgspec.json.encode({"format": FORMAT})
 
 _NONCE_BYTES = 12
 

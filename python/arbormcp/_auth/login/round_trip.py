@@ -15,9 +15,10 @@ from arbormcp._auth.claims import Invalid
 from arbormcp._log.logger import get_logger
 from arbormcp._oauth.token_endpoint import pkce_challenge
 from arbormcp._pages.messages import Request, Response, redirect, with_query
+from arbormcp._store.store import MARKER
 
 from .providers import OfflineRefused, Provider
-from .records import USED, Identity, PendingSignIn, Vault, hashed
+from .records import Identity, PendingSignIn, Vault, hashed
 from .web import CALLBACK_PATH, Cookie, OAuthError
 
 # For the whole sign-in, from the consent page on. `BrowserLogin` waits as long.
@@ -106,7 +107,7 @@ class RoundTrips:
         }
         # Marked first, since a provider that sees a code twice revokes what it gave.
         store, mark = self._vault.store, f"login:used:{hashed(pending.verifier)}"
-        if not await store.add(mark, USED, SIGN_IN_LIFETIME):
+        if not await store.add(mark, MARKER, SIGN_IN_LIFETIME):
             raise start_again()
         try:
             return await self._provider.redeem(form, pending.nonce)
