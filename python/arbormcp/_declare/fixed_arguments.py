@@ -1,8 +1,8 @@
 """Takes arguments of a mounted tool out of its callers' hands.
 
-Servers read names loosely: Go ignores letter case, pydantic has aliases, and our own
-repair takes `repoPath` for `repo_path`. So a name is guarded in every spelling, and a
-tool with a fixed argument takes no name that its schema does not declare.
+Servers read names loosely: Go ignores letter case, and a pydantic alias may take
+`repoPath` for `repo_path`. So a name is guarded in every spelling, and a tool with a
+fixed argument takes no name that its schema does not declare.
 """
 
 import unicodedata

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of the protocol: settings, retries, pages, signing."""
+"""What several floors need, and none owns: settings, files, retries, signing."""

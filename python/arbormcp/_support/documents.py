@@ -1,7 +1,8 @@
 """Reads the files that people write by hand: text, JSON and TOML.
 
-YAML is in `yaml_documents`, since it needs an extra. Every function here raises
+YAML is in `yaml_documents`, since it needs an extra. Every reader here raises
 `ValueError` with a sentence for the user, which `naming_file` puts after the path.
+`state_folder` is where the files that arbormcp itself writes belong.
 """
 
 import json

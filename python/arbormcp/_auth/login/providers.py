@@ -1,4 +1,7 @@
-"""The identity providers: GitHub, and any that speaks OpenID Connect."""
+"""The identity providers: GitHub, and any that speaks OpenID Connect.
+
+One that speaks neither is a subclass of `Provider`, chosen in `Login._new_provider`.
+"""
 
 import time
 from abc import ABC, abstractmethod
