@@ -40,7 +40,7 @@ KINDS = cast(tuple[Kind, ...], tuple(LISTINGS))
 log = get_logger("arbormcp.gateway")
 
 
-class Supervisor(Protocol):
+class ListedConnection(Protocol):
     """What the lists need of their `PooledConnection`."""
 
     remote: Remote
@@ -85,7 +85,7 @@ class ListSync:
     """
 
     def __init__(
-        self, pooled: Supervisor, publish: Callable[[Kind, list[Json]], None]
+        self, pooled: ListedConnection, publish: Callable[[Kind, list[Json]], None]
     ) -> None:
         self.states = {kind: ListState() for kind in KINDS}
         self.untried = set(KINDS)  # Since the latest handshake.

@@ -45,7 +45,7 @@ LEASE_SECONDS = 3 * RENEW_SECONDS
 log = get_logger("arbormcp.gateway")
 
 
-class Supervisor(Protocol):
+class SubscribedConnection(Protocol):
     """What the subscriptions need of their `PooledConnection`."""
 
     address: str
@@ -76,7 +76,7 @@ class _Wanted(NamedTuple):
 class RemoteSubscriptions:
     """The subscriptions of one connection. Its tables are by normalized URI."""
 
-    def __init__(self, pooled: Supervisor, workers: "OtherWorkers") -> None:
+    def __init__(self, pooled: SubscribedConnection, workers: "OtherWorkers") -> None:
         self.uris: dict[str, _Wanted] = {}  # What this worker's callers listen to.
         self.is_catching_up = False  # With what other workers listen to.
         self._pooled = pooled
@@ -369,7 +369,7 @@ class OtherWorkers:
     def __init__(
         self,
         run: ServerRun,
-        connections: Callable[[], Iterable[Supervisor]],
+        connections: Callable[[], Iterable[SubscribedConnection]],
     ) -> None:
         self.topics: dict[str, Callable[..., object]] = {
             "remote_listening": self._on_listening,
@@ -383,12 +383,14 @@ class OtherWorkers:
         self._count = 0
         self._renew_now = anyio.Event()
 
-    def leases_for(self, pooled: Supervisor) -> dict[str, _Lease]:
+    def leases_for(self, pooled: SubscribedConnection) -> dict[str, _Lease]:
         if not self._leases:
             return {}
         return self._leases.get(pooled.address, {})
 
-    async def send_listening(self, pooled: Supervisor, uris: list[str]) -> None:
+    async def send_listening(
+        self, pooled: SubscribedConnection, uris: list[str]
+    ) -> None:
         # A stateless server at a URL tells every worker of every change by itself.
         connection = pooled.connection
         if pooled.remote.url and connection and connection.revision.stateless:
@@ -397,7 +399,7 @@ class OtherWorkers:
             some = uris[start : start + MAX_URIS]
             await self._send("remote_listening", pooled.address, some)
 
-    async def send_update(self, pooled: Supervisor, uri: str) -> None:
+    async def send_update(self, pooled: SubscribedConnection, uri: str) -> None:
         leases = self.leases_for(pooled)
         if leases and any(
             normal in leases for normal in enclosing(normalize(uri), MAX_URI_LENGTH)
@@ -453,7 +455,7 @@ class OtherWorkers:
         if worker != self._worker:
             self._renew_now.set()
 
-    def _at(self, address: str) -> list[Supervisor]:
+    def _at(self, address: str) -> list[SubscribedConnection]:
         return [one for one in self._connections() if one.address == address]
 
     def _expire(self) -> None:

@@ -80,7 +80,7 @@ def request_for(record: Record, services: Services) -> Call:
     return request
 
 
-class Entries:
+class HeldEntries:
     """The queue's entries for the durable tasks that this worker holds."""
 
     def __init__(self, run: ServerRun, store: Store) -> None:

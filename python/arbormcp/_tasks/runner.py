@@ -19,7 +19,7 @@ from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.messages import is_tool_error
 
-from .durable import MAX_CRASHES, Entries, job_for, request_for
+from .durable import MAX_CRASHES, HeldEntries, job_for, request_for
 from .joining import Keys
 from .ledger import Ledger, for_each
 from .record import Record
@@ -56,8 +56,8 @@ class Runner:
         run.spawn(self._prepare_to_leave)
 
     @cached_property
-    def _entries(self) -> Entries:
-        return Entries(self.run, self.store)
+    def _entries(self) -> HeldEntries:
+        return HeldEntries(self.run, self.store)
 
     # Starting.
 
