@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.conformance.test_python_client import ASKED, RESULTS, SERVER
+from tests.conformance.scenarios import ASKED, RESULTS, SERVER
 from tests.support import KEY, serving_http
 
 LONG_CALL = """

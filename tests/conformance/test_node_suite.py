@@ -2,38 +2,13 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
+from tests.conformance.scenarios import HEADERS, HERE, SUITE, TASKS, scored_scenarios
 from tests.support import serving_http
 
 pytestmark = pytest.mark.timeout(300)
-
-HERE = Path(__file__).parent
-SUITE = HERE / "node_modules" / "@modelcontextprotocol" / "conformance"
-
-TASKS = {
-    "tasks-capability-negotiation",
-    "tasks-dispatch-and-envelope",
-    "tasks-lifecycle",
-    "tasks-mrtr-composition",
-    "tasks-mrtr-input",
-    "tasks-request-headers",
-    "tasks-request-state-removal",
-    "tasks-required-task-error",
-    "tasks-wire-fields",
-}
-HEADERS = {"http-header-validation", "http-custom-header-server-validation"}
-
-
-def scored_scenarios(revision):
-    requirements = (SUITE / "requirements" / f"{revision}.yaml").read_text("utf-8")
-    return set(
-        re.search(r"^server:\n((?:  - .+\n)+)", requirements, re.M)[1]
-        .replace("  - ", "")
-        .split()
-    )
 
 
 @pytest.mark.parametrize(

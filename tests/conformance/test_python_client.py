@@ -1,17 +1,12 @@
 """One confirm-before-delete tool, with the official Python client."""
 
-from pathlib import Path
-
 import pytest
 from mcp.types import ElicitResult
 
+from tests.conformance.scenarios import ASKED, RESULTS, SERVER
 from tests.support.official_client import connect
 
 pytestmark = pytest.mark.anyio
-
-SERVER = Path(__file__).with_name("confirm_server.py")
-ASKED = ["Delete b.txt?", "Delete a.txt?"]
-RESULTS = [[True, "The user declined."], [False, "trash: a.txt (old). Left: b.txt"]]
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.conformance.conftest import node as node
-from tests.conformance.test_node_suite import HEADERS, SUITE, TASKS, scored_scenarios
+from tests.conformance.scenarios import HEADERS, SUITE, TASKS, scored_scenarios
 from tests.gateway.rig import LEGACY, MODERN
 from tests.support import ROOT, serving_http
 

@@ -4,11 +4,13 @@ import json
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import NamedTuple
 
 from arbormcp import Server
 from arbormcp.testing import Client
 
+SHOP = Path(__file__).with_name("shop.py")
 TEXT = {"type": "string"}
 INTEGER = {"type": "integer"}
 FORM = "application/x-www-form-urlencoded"

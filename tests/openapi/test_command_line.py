@@ -2,8 +2,7 @@
 
 import json
 
-from tests.openapi.support import INTEGER, ref
-from tests.openapi.test_fastapi import SHOP
+from tests.openapi.support import INTEGER, SHOP, ref
 from tests.support import Child, call
 from tests.support.commands import RUN, arbormcp, complaint, output
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import anyio
 import pytest
@@ -14,12 +13,10 @@ from mcp.client.stdio import stdio_client
 
 from arbormcp import HTTPConfig, Server, testing
 from arbormcp._http import in_process
-from tests.openapi.support import one
+from tests.openapi.support import SHOP, one
 from tests.support import KEY, call, headers_for
 
 pytestmark = pytest.mark.anyio
-
-SHOP = Path(__file__).with_name("shop.py")
 
 
 async def test_dependencies_uploads_and_errors(anyio_backend, tmp_path):
