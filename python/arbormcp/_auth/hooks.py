@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 
 from arbormcp._support.callables import is_async
+from arbormcp._threads.django import with_fresh_connections
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
 
@@ -54,7 +55,9 @@ async def call_unhosted(function: Callable[..., Any], argument: object) -> Any:
     """As `Hooks.call`, for an `OAuth` that is called by the user's own code."""
     if is_async(function):
         return await function(argument)
-    answer = await anyio.to_thread.run_sync(function, argument, abandon_on_cancel=True)
+    answer = await anyio.to_thread.run_sync(
+        with_fresh_connections, partial(function, argument), abandon_on_cancel=True
+    )
     return await _settled(answer)
 
 

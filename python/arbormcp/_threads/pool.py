@@ -11,6 +11,7 @@ from arbormcp._loops.current import current_loop
 from arbormcp._loops.loop import Loop
 from arbormcp._support.callables import is_async
 
+from .django import with_fresh_connections
 from .job import Job
 
 # A thread that is set aside is replaced, up to this many for each thread of the pool.
@@ -136,7 +137,8 @@ class Threads:
                 done.report()
             done = job
             if job is not None:
-                job.run()
+                # Not around each step of a `Lease`, which may hold a transaction.
+                with_fresh_connections(job.run)
             elif leaving:
                 return
             else:
