@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+import anyio
+
 from arbormcp._log.logger import get_logger
 from arbormcp._support.log_setup import configure_default
 from arbormcp._support.settings import is_set, setting
@@ -53,6 +55,7 @@ class Runnable:
 
         Raises `StartupError`, or `Error` after a crash.
         """
+        refuse_running_loop()
         plan = make_plan(transport, host, port, http, announce)
         backend = setting("MCP_BACKEND", backend)
         if plan.stdio:
@@ -127,6 +130,18 @@ class Runnable:
         if self._launcher.embedder is None:
             self._launcher.embedder = Connection(engine)
         return await self._launcher.embedder.exchange(message)
+
+
+def refuse_running_loop() -> None:
+    """Raise `StartupError` where `run` could not start an event loop of its own."""
+    try:
+        anyio.get_cancelled_exc_class()
+    except RuntimeError:  # There is none.
+        return
+    raise StartupError(
+        "run() starts an event loop, and one is running already, as in `async def` or "
+        "a notebook. Write `await server.serve(...)` in its place."
+    )
 
 
 def make_plan(
