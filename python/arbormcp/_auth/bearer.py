@@ -133,8 +133,10 @@ class ProtectedResource(ABC):
         return metadata
 
     def _metadata_url(self, root_path: str) -> str:
-        if root_path:  # the standard place lies outside the mount
-            return application_url(self._resource, root_path) + RESOURCE_PATH
+        base_url = application_url(self._resource, root_path)
+        # The standard place lies outside a mount, and outside a gateway's prefix.
+        if urlsplit(base_url).path:
+            return base_url + RESOURCE_PATH
         url = urlsplit(self._resource)
         return url._replace(path=RESOURCE_PATH + url.path.rstrip("/")).geturl()
 

@@ -19,6 +19,7 @@ from arbormcp._contract.file import (
 )
 from arbormcp._contract.host_warnings import host_warnings, tokens
 from arbormcp._server import inspection
+from arbormcp._server.advice import NOTHING_DECLARED
 from arbormcp._server.server import Server
 from arbormcp._support.settings import setting
 from arbormcp._support.spelling import misspelt_variables
@@ -50,7 +51,7 @@ def main(options: Namespace) -> int:
         for warning in (*_host_warnings(current, options.name), *misspelt_variables()):
             warn(warning)
         if not caveat and _is_empty(current):
-            warn("The server declares nothing.")
+            warn(NOTHING_DECLARED)
     print(_summary(current, len(said)))
     if caveat:
         print(caveat)

@@ -215,6 +215,11 @@ def _lines(listing: Json) -> list[str]:
         entries = listing[section.member]
         if entries:
             lines += ["", f"{noun(section).capitalize()}s", *_table(entries)]
+    if len(lines) == 1:
+        lines.append(
+            "It offers nothing. Perhaps a module that declares tools was never "
+            "imported, or this caller may use none."
+        )
     return lines
 
 

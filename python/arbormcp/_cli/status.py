@@ -72,7 +72,11 @@ async def _fetch(typed: str, timeout: float) -> bytes:
     url = urlsplit(str(remote_at(typed, None).url))
     base = url.path.rstrip("/").removesuffix("/statusz").removesuffix("/mcp")
     endpoint = url._replace(path=f"{base}/mcp").geturl()
-    remote = remote_at(endpoint, await credentials_for(endpoint))
+    credentials = await credentials_for(endpoint)
+    if credentials is None:  # The endpoint's path need not end in /mcp.
+        endpoint = url._replace(path=base).geturl()
+        credentials = await credentials_for(endpoint)
+    remote = remote_at(endpoint, credentials)
     request = httpx.Request("GET", endpoint, headers=remote.headers)
     try:
         if remote.auth is not None:  # A sign-in is stored under the endpoint's URL.

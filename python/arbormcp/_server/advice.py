@@ -8,6 +8,11 @@ from arbormcp._log.logger import get_logger
 from arbormcp._store.store import MissingStore
 from arbormcp._support.spelling import misspelt_variables
 
+NOTHING_DECLARED = (
+    "The server declares nothing: no tool, resource or prompt. If another module "
+    "declares them, it was never imported. Import it after the server is created."
+)
+
 log = get_logger("arbormcp")
 
 
@@ -18,7 +23,18 @@ def warn_of_misspellings() -> None:
 
 def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:
     """For our own HTTP hosts: what several processes cannot do together."""
-    if isinstance(engine.store, MissingStore):
+    if engine.options.is_serverless:
+        if not has_keys:
+            log.warning(
+                "Without MCP_STATE_KEY, a server on AWS Lambda gives no session ids, "
+                "and each instance refuses answers to the questions of the others"
+            )
+        if not engine.store.shared:
+            log.warning(
+                "Without MCP_STORE_URL, a server on AWS Lambda refuses tools that "
+                "need confirmation"
+            )
+    elif isinstance(engine.store, MissingStore):
         log.warning(
             "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions "
             "in sessions, and tools that need confirmation"
@@ -31,14 +47,34 @@ def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:
 
 
 def warn_of_foreign_workers(engine: Engine, *, has_keys: bool) -> None:
-    """uvicorn and gunicorn take their number of workers from this variable."""
-    concurrency = os.environ.get("WEB_CONCURRENCY", "").strip()
-    several = concurrency.isdecimal() and int(concurrency) > 1
-    if not has_keys and (several or engine.store.shared):
+    """For someone else's host, which does not tell us how many processes it runs."""
+    if engine.options.is_serverless:
+        warn_of_gaps(engine, has_keys=has_keys)
+    elif not has_keys and (engine.store.shared or _may_be_a_worker()):
         log.warning(
             "Without MCP_STATE_KEY, each worker refuses the sessions and questions of "
-            "the others"
+            "the others. Set it, and MCP_STORE_URL for tasks and subscriptions"
         )
+
+
+def _may_be_a_worker() -> bool:
+    """uvicorn, hypercorn and granian use `multiprocessing`. gunicorn forks by hand."""
+    concurrency = os.environ.get("WEB_CONCURRENCY", "").strip()
+    multiprocessing = sys.modules.get("multiprocessing")
+    return (
+        (concurrency.isdecimal() and int(concurrency) > 1)
+        or (
+            multiprocessing is not None and multiprocessing.parent_process() is not None
+        )
+        or not {"gunicorn.arbiter", "granian"}.isdisjoint(sys.modules)
+    )
+
+
+def warn_if_empty(engine: Engine) -> None:
+    """Once every plugin has registered. What a remote server has may come later."""
+    has_remotes = any(node.remotes for node in engine.node.family())
+    if not has_remotes and next(iter(engine.registry.all()), None) is None:
+        log.warning("%s", NOTHING_DECLARED.rstrip("."))
 
 
 def warn_of_double_import(server: object) -> None:

@@ -38,6 +38,7 @@ class Blueprint:
     state_key: str | Sequence[str] | None = field(repr=False)
     store_url: str | None = field(repr=False)
     telemetry: bool | None
+    is_serverless: bool = False
     used_states: UsedStates = field(default_factory=UsedStates, repr=False)
 
     def given_keys(self) -> tuple[str, ...] | None:
@@ -80,17 +81,19 @@ class Blueprint:
             self.options,
             confirm_destructive=confirm == "destructive",
             max_tokens=max_tokens,
+            is_serverless=self.is_serverless,
         )
 
     def _store(self, workers: int, limits: Limits) -> Store:
         url = self.given_store()
         if url is not None:
             return shared_store(url, self.options.name)
-        if workers == 1:
+        if workers == 1 and not self.is_serverless:
             return LocalStore()
         if limits.calls_per_minute is not None:
             raise StartupError(
-                "With several workers, MCP_CALLS_PER_MINUTE needs MCP_STORE_URL."
+                "With several workers, or on AWS Lambda, MCP_CALLS_PER_MINUTE needs "
+                "MCP_STORE_URL."
             )
         return MissingStore()
 

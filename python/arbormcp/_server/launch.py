@@ -10,6 +10,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -26,7 +27,7 @@ from arbormcp._log.redaction import holding_secrets
 from arbormcp._log.sink import flush
 from arbormcp._loops.current import current_loop, running_asyncio
 from arbormcp._loops.process import run_process
-from arbormcp._support.settings import setting
+from arbormcp._support.settings import is_set, setting
 from arbormcp._support.signing import random_id
 from arbormcp._support.tracebacks import from_users_code
 from arbormcp._transport.config import HTTPConfig
@@ -36,7 +37,12 @@ from arbormcp._transport.stdio.stderr_spool import spooled_stderr
 from arbormcp._transport.stdio.stdio import serve_stdio
 from arbormcp._wire.errors import Error, StartupError
 
-from .advice import warn_of_foreign_workers, warn_of_gaps, warn_of_misspellings
+from .advice import (
+    warn_if_empty,
+    warn_of_foreign_workers,
+    warn_of_gaps,
+    warn_of_misspellings,
+)
 from .assembly import Blueprint, check_definitions
 from .extensions import may_have_accounts
 
@@ -101,12 +107,14 @@ class Launcher:
         self._node = blueprint.node
         self._unstarted: Engine | None = None
         self._parent: Parent | None = None  # In a worker.
+        # Of a hosted app, whose host may run the lifespan anew for each request.
+        self._hosted_key: str | None = None
         self._checks: list[Callable[[Engine], None]] = []  # A transport's, at start.
 
     def build_engine(self, workers: int = 1) -> Engine:
         """Reads the settings, and starts nothing."""
         if self._parent is None:
-            return self.blueprint.build(workers)
+            return self.blueprint.build(workers, self._hosted_key)
         return self.blueprint.build(workers, self._parent.state_key)
 
     @asynccontextmanager
@@ -120,6 +128,7 @@ class Launcher:
         """With `last_resort`, the process is ours."""
         if self._parent is None:
             warn_of_misspellings()
+        self.blueprint.is_serverless = plan.http is not None and _is_on_lambda()
         engine = self.build_engine(plan.http.workers if plan.http else 1)
         engine.transport = "http" if plan.http else "stdio"
         transports: list[Transport] = []
@@ -220,6 +229,8 @@ class Launcher:
     def hosted_app(self, config: HTTPConfig) -> "App":
         """The application for someone else's host."""
         warn_of_misspellings()
+        self._hosted_key = self._hosted_key or random_id(32)
+        self.blueprint.is_serverless = _is_on_lambda()
         engine = self.build_engine()  # A bad setting fails here, not at a request.
         engine.transport = "http"
         # It cannot know its bind, so without auth it assumes the only safe one.
@@ -233,9 +244,16 @@ class Launcher:
     def http_app(self, config: HTTPConfig, *, loopback: bool) -> "App":
         from arbormcp._transport.asgi.app import App
 
+        is_serverless = self.blueprint.is_serverless
+        if is_serverless and not self._has_keys():
+            # No other instance would take its session ids.
+            config = replace(config, sessions=False)
+
         @asynccontextmanager
         async def running() -> AsyncIterator[None]:
-            with _cause_withheld():
+            with _cause_withheld(), ExitStack() as stack:
+                if is_serverless:  # The log's thread is about to be frozen.
+                    stack.callback(flush, WIND_UP)
                 async with self.running(is_hosted=True):
                     self._check_accounts(app)
                     yield
@@ -246,11 +264,12 @@ class Launcher:
             engine=self._engine_for_http,
             running=running,
             file_keys=self.files.api_keys() if self.files else (),
+            streams=not is_serverless,
         )
         has_store = self.blueprint.given_store() is not None
         app._authenticator.check_start(
             has_state_key=self._has_keys(),
-            lacks_store=config.workers > 1 and not has_store,
+            lacks_store=(config.workers > 1 or is_serverless) and not has_store,
         )
         self._check_accounts(app)
         return app
@@ -283,10 +302,10 @@ class Launcher:
         check_workers()
         warn_of_misspellings()
         engine = self.build_engine(config.workers)
-        self.http_app(config, loopback=True)
+        path = self.http_app(config, loopback=True)._paths.endpoint
         try:
             with listen(config) as listener, _metrics_of_workers():
-                address = url(config, listener)
+                address = url(config, listener, path)
                 log.info("Starting %d workers at %s", config.workers, address)
                 warn_of_gaps(engine, has_keys=self._has_keys())
                 Workers(
@@ -346,6 +365,8 @@ class Launcher:
         @asynccontextmanager
         async def serving(run: Run) -> AsyncIterator[None]:
             check_definitions(engine)
+            if engine.transport is not None:
+                warn_if_empty(engine)
             for check in self._checks:
                 check(engine)
             with ExitStack() as stack:
@@ -423,6 +444,10 @@ def _reload_or_else(
             loop.call_from_thread(partial(log.warning, advice))
 
     return reload
+
+
+def _is_on_lambda() -> bool:
+    return is_set("AWS_LAMBDA_FUNCTION_NAME")
 
 
 def _metrics_of_workers() -> AbstractContextManager[None]:

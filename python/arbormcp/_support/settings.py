@@ -137,6 +137,14 @@ def _origins(value: str | Sequence[str]) -> tuple[str, ...]:
     return origins
 
 
+def _endpoint_path(value: str) -> str:
+    path = "/" + text(value).strip("/")
+    is_path = re.fullmatch(r"/|(/(?!\.)[\w.~@+-]+)+", path)
+    if not is_path or path in ("/healthz", "/readyz"):
+        raise ValueError("a path such as /shop/mcp, with no host and no query")
+    return path
+
+
 def words(value: str) -> list[str]:
     return value.replace(",", " ").split()
 
@@ -236,6 +244,7 @@ GROUPS = {
     "HTTP": [
         Setting("MCP_HTTP_HOST", text, restricts=True),
         Setting("PORT", integer(0, 65535), 8080),
+        Setting("MCP_HTTP_PATH", _endpoint_path),
         Setting("MCP_API_KEY", text, secret=True),
         Setting("MCP_AUTH_DISABLED", boolean, False),
         Setting("MCP_ALLOWED_HOSTS", _hosts, (), restricts=True),

@@ -70,7 +70,10 @@ class HandOver(Extension, Source):
         self._waiting = 0
         assert isinstance(run.services.detacher, Tasks)
         self._tasks = run.services.detacher
-        waits_to_the_end = run.limits.task_wait >= LONGEST_SECONDS
+        waits_to_the_end = (
+            run.limits.task_wait >= LONGEST_SECONDS
+            or run.services.options.is_serverless
+        )
         self._is_on = not (waits_to_the_end or isinstance(run.store, MissingStore))
         if self._is_on:
             self.wrappers = {"tools/call": self._call}

@@ -37,6 +37,7 @@ class Tasks(Extension):
 
     def __init__(self, run: ServerRun) -> None:
         self._run = run
+        self._is_serverless = run.services.options.is_serverless
         self._runner: Runner | None = None  # On the server's store.
         self._default: DefaultStore | None = None
         self.topics = {"task_answers": self._answered, "task_cancel": self._cancelled}
@@ -56,8 +57,23 @@ class Tasks(Extension):
         return {}
 
     def check(self, definition: Definition) -> None:
-        is_durable = isinstance(definition, Tool) and definition.durable
-        if is_durable and self._run.transport == "http" and not self._run.store.shared:
+        if not isinstance(definition, Tool):
+            return
+        needs_task = (
+            definition.durable or definition.once or definition.task == "required"
+        )
+        if needs_task and self._is_serverless and self._run.catalog.selects(definition):
+            raise DefinitionError(
+                f"The tool {definition.name!r} runs only as a task (durable=, once= or "
+                'task="required"), and AWS Lambda freezes the process between '
+                "requests. Serve it from a process that keeps running, or leave it "
+                "out with MCP_TOOLS."
+            )
+        if (
+            definition.durable
+            and self._run.transport == "http"
+            and not self._run.store.shared
+        ):
             raise DefinitionError(
                 f"The tool {definition.name!r} is durable, so an HTTP server needs "
                 "MCP_STORE_URL: redis://HOST, or sqlite:///FILE on a disk that lasts."
@@ -82,7 +98,7 @@ class Tasks(Extension):
 
     def can_hold(self, call: Call) -> bool:
         is_request = call.method == "tools/call" and not call.detached
-        return is_request and self._run.is_serving
+        return is_request and self._run.is_serving and not self._is_serverless
 
     def wants(self, call: Call, tool: Tool) -> bool:
         if tool.task == "required":

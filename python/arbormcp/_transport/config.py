@@ -25,7 +25,9 @@ class HTTPConfig:
 
     Args:
         host: Where to listen: by default `0.0.0.0`, or `127.0.0.1` with auth disabled.
-        port: The port, whose endpoint is `/mcp`.
+        port: The port to listen on.
+        path: The endpoint's path. By default `/mcp`, and that of the public URL that
+            `OAuth` or `Login` was given.
         api_key: A bearer token that may use everything.
         auth: Further ways to authenticate, from `arbormcp.auth` or of your own.
         auth_disabled: Serve callers who bring no credentials.
@@ -42,6 +44,7 @@ class HTTPConfig:
 
     host: str | None = from_env("MCP_HTTP_HOST")
     port: int = from_env("PORT")
+    path: str | None = from_env("MCP_HTTP_PATH")
     api_key: str | None = from_env("MCP_API_KEY")
     auth: "Authenticator | Sequence[Authenticator]" = field(default=(), repr=False)
     auth_disabled: bool = from_env("MCP_AUTH_DISABLED")

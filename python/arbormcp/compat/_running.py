@@ -189,5 +189,7 @@ class Runner:
     def _native_app(self) -> Any:
         """Built late, since servers build their application even to run on stdio."""
         if self._built_app is None:
-            self._built_app = Server.http_app(self._server, self._config())
+            # Starlette routes to it. No other path may lead past that middleware.
+            config = replace(self._config(), path=web.PATH)
+            self._built_app = Server.http_app(self._server, config)
         return self._built_app

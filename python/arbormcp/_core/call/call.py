@@ -96,6 +96,7 @@ class Options(Struct, frozen=True, kw_only=True, dict=True):
     website_url: str | None = None
     max_tokens: int | None = None
     confirm_destructive: bool = False
+    is_serverless: bool = False  # The process is frozen between requests.
 
     @cached_property
     def meta(self) -> dict[str, Any]:

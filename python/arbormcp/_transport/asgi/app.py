@@ -16,10 +16,18 @@ from arbormcp._wire.principal import Principal
 
 from .authentication import RequestAuthenticator
 from .endpoint import Endpoint
-from .exchange import Disconnected, HTTPExchange, Receive, Rejection, Scope, Send
+from .exchange import (
+    BufferedExchange,
+    Disconnected,
+    HTTPExchange,
+    Receive,
+    Rejection,
+    Scope,
+    Send,
+)
 from .guards import HostAndOriginCheck
+from .paths import Paths
 
-PATH = "/mcp"
 AUTH_TIMEOUT = 30.0
 
 _PROBES = "/healthz", "/readyz"
@@ -38,9 +46,13 @@ class App:
         engine: Callable[[], Engine | None],
         running: Lifecycle,
         file_keys: Sequence[APIKey] = (),
+        streams: bool = True,
     ) -> None:
         self._authenticator = RequestAuthenticator(config, file_keys)
         self._host_check = HostAndOriginCheck(config, loopback=loopback)
+        oauth = self._authenticator.oauth
+        self._paths = Paths(config.path, oauth._resource if oauth else None)
+        self._exchange = HTTPExchange if streams else BufferedExchange
         self._sessions = config.sessions
         self._engine = engine
         self._running = running
@@ -80,7 +92,7 @@ class App:
             return await self._follow_lifespan(receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        exchange = HTTPExchange(scope, receive, send)
+        exchange = self._exchange(scope, receive, send)
         if self._is_retiring and scope["http_version"] == "1.1":
             exchange.fields += [(b"connection", b"close")]
         try:
@@ -94,7 +106,7 @@ class App:
 
     async def _reject(self, exchange: HTTPExchange, rejection: Rejection) -> None:
         engine = None if self._failed else self._engine()
-        if engine is not None and _own_path(exchange.scope) not in _PROBES:
+        if engine is not None and self._own_path(exchange) not in _PROBES:
             engine.services.observer.rejected(
                 exchange, exchange.scope, rejection.status, str(rejection)
             )
@@ -103,8 +115,8 @@ class App:
     async def _route(self, scope: Scope, exchange: HTTPExchange) -> None:
         method, path, headers = scope["method"], scope["path"], exchange.raw_headers
         own_form = False
-        if path != PATH:
-            path = _own_path(scope)
+        path = None if path in self._paths.direct else self._own_path(exchange)
+        if path is not None:
             own_form = self._authenticator.is_own_form(path, exchange)
             # Before the guards, since probes come by IP address.
             if path in _PROBES:
@@ -124,7 +136,7 @@ class App:
         if is_preflight and b"origin" in headers:
             exchange.fields += self._host_check.preflight(headers)
             return await exchange.answer(204, b"")
-        if path != PATH:
+        if path is not None:
             return await self._serve_other(method, path, exchange)
 
         endpoint = self._current_endpoint()
@@ -139,6 +151,21 @@ class App:
         else:
             allowed = b"allow", b"GET, POST, DELETE"
             raise Rejection(405, "Send MCP messages by POST.", allowed)
+
+    def _own_path(self, exchange: HTTPExchange) -> str | None:
+        """None for the endpoint."""
+        engine = None if self._failed else self._engine()
+        if engine is not None:
+            self._authenticator.start(engine)  # Only then does it know its paths.
+
+        def is_own(path: str) -> bool:
+            is_sign_in = self._is_metadata(path) or self._authenticator.route(path)
+            return path in _PROBES or bool(is_sign_in)
+
+        def has_route(path: str) -> bool:
+            return bool(engine and engine.http_route(exchange.scope["method"], path))
+
+        return self._paths.resolve(exchange, is_own=is_own, has_route=has_route)
 
     async def _answer_probe(self, path: str, exchange: HTTPExchange) -> None:
         if path == "/readyz":
@@ -156,8 +183,20 @@ class App:
             return await exchange.answer(200, msgspec.json.encode(metadata))
         route = self._custom_route(method, path)
         if route is None:
-            raise _not_found(path, exchange.scope)
+            raise self._not_found(path, exchange.scope)
         await self._serve_route(route, exchange)
+
+    def _not_found(self, path: str, scope: Scope) -> Rejection:
+        root, endpoint = scope.get("root_path", "").rstrip("/"), self._paths.endpoint
+        if root:
+            endpoint = root + self._paths.mounted
+        if path != "/sse":
+            return Rejection(404, f"Nothing is here. The MCP endpoint is {endpoint}.")
+        return Rejection(
+            410,
+            "The HTTP+SSE transport is not served. "
+            f"Connect to {endpoint} with the Streamable HTTP transport.",
+        )
 
     def _is_metadata(self, path: str) -> bool:
         is_below = f"{path}/".startswith(f"{RESOURCE_PATH}/")
@@ -176,9 +215,9 @@ class App:
             advice = self._authenticator.advice(refusal, exchange)
             raise Rejection(refusal.code, refusal.message, *advice) from None
 
-    def _custom_route(self, method: str, path: str) -> HTTPRoute | None:
+    def _custom_route(self, method: str, path: str | None) -> HTTPRoute | None:
         """Never for the endpoint, whatever paths a route's variables can match."""
-        if path == PATH or self._engine() is None:
+        if path is None or self._engine() is None:
             return None
         engine = self._current_endpoint().engine
         return self._authenticator.route(path) or engine.http_route(method, path)
@@ -231,23 +270,3 @@ class App:
             await send({"type": f"lifespan.{phase}.failed", "message": str(error)})
         else:
             await send({"type": "lifespan.shutdown.complete"})
-
-
-def _own_path(scope: Scope) -> str:
-    """Mounted at /mcp the endpoint is the mount itself. Elsewhere it is below it."""
-    root = scope.get("root_path", "").rstrip("/")
-    path: str = scope["path"].removeprefix(root).rstrip("/")
-    if path:
-        return path
-    return PATH if root else "/"
-
-
-def _not_found(path: str, scope: Scope) -> Rejection:
-    if path != "/sse":
-        return Rejection(404, f"Nothing is here. The MCP endpoint is {PATH}.")
-    endpoint = scope.get("root_path", "").rstrip("/") + PATH
-    return Rejection(
-        410,
-        "The HTTP+SSE transport is not served. "
-        f"Connect to {endpoint} with the Streamable HTTP transport.",
-    )

@@ -72,6 +72,9 @@ class Endpoint:
         await exchange.finish(status, reply)
 
     async def get(self, exchange: HTTPExchange) -> None:
+        if exchange.is_buffered:
+            message = "This host cannot stream. Send MCP messages by POST."
+            raise Rejection(405, message, (b"allow", b"POST, DELETE"))
         session = self._session_of(exchange, "The event stream")
         if not exchange.streams:
             raise Rejection(406, "GET opens an event stream. Accept text/event-stream.")

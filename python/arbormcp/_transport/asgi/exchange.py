@@ -14,6 +14,7 @@ from arbormcp._wire.headers import Headers
 from arbormcp._wire.messages import failure
 
 __all__ = [
+    "BufferedExchange",
     "Disconnected",
     "Fields",
     "HTTPExchange",
@@ -90,6 +91,7 @@ class HTTPExchange(Peer):
     """A request, and the JSON body or event stream that answers it."""
 
     remote = True
+    is_buffered = False
     raw_headers: Headers
     _body_ended = False
     _streaming = False
@@ -250,3 +252,13 @@ class HTTPExchange(Peer):
     async def _discard_body(self) -> None:
         while not self._body_ended:
             self._body_ended = not (await self._receive()).get("more_body")
+
+
+class BufferedExchange(HTTPExchange):
+    """Under a host that sends nothing until the response is whole."""
+
+    is_buffered = True
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        super().__init__(scope, receive, send)
+        self.streams = False

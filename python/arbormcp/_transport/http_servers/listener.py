@@ -36,12 +36,12 @@ def listen(config: HTTPConfig) -> socket.socket:
     return listener
 
 
-def url(config: HTTPConfig, listener: socket.socket) -> str:
+def url(config: HTTPConfig, listener: socket.socket, path: str) -> str:
     host, port = listener.getsockname()[:2]
     scheme = "https" if config.certfile else "http"
     if ":" in host:
         host = f"[{host}]"
-    return f"{scheme}://{host}:{port}/mcp"
+    return f"{scheme}://{host}:{port}{path}"
 
 
 def abort_connections(address: tuple[str, int]) -> None:

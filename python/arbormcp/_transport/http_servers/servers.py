@@ -78,7 +78,8 @@ async def serve_http(
         abort_connections(address)
 
     server = choose_http_server(config, asyncio=running_asyncio())
-    log.info("Serving %s at %s", engine.options.name, url(config, listener))
+    endpoint = url(config, listener, app._paths.endpoint)
+    log.info("Serving %s at %s", engine.options.name, endpoint)
     # Shielded: both servers misbehave when cancelled, and the trigger always comes.
     with anyio.CancelScope(shield=True):
         async with anyio.create_task_group() as group:
