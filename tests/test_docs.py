@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import KEY, ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
@@ -78,6 +78,8 @@ def test_the_code_runs(page, tmp_path):
     command = f"python -c 'import {', '.join(modules)}'"
     if "def test_" in files.get("page.py", ""):
         command = "python -m pytest -q page.py"
+    if "export MCP_API_KEY" in read(page):
+        command = f"MCP_API_KEY={KEY} {command}"
     done = shell(command, folder)
     assert done.returncode == 0, done.stdout
 

@@ -5,7 +5,9 @@ import os
 import shutil
 import ssl
 import subprocess
-from contextlib import contextmanager, suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import pytest
@@ -18,7 +20,10 @@ from tests.support import (
     events,
     free_port,
     headers_for,
+    initialize,
+    legacy,
     request,
+    text_of,
     wait_until,
 )
 from tests.test_docs import DOCS, blocks_of, shell
@@ -51,7 +56,7 @@ def block(language, holding=""):
 
 
 @contextmanager
-def running_nginx(folder, port, upstream_port):
+def running_nginx(folder, port, config):
     program = shutil.which("nginx") or shutil.which(ROOT / ".tools/nginx/bin/nginx")
     if program is None:
         assert not os.environ.get("CI"), "CI must have nginx"
@@ -63,8 +68,7 @@ def running_nginx(folder, port, upstream_port):
         folder,
     )
     assert made.returncode == 0, made.stdout
-    config = block("nginx").replace("/etc/ssl/mcp", str(folder))
-    config = config.replace(":8080;", f":{upstream_port};")
+    config = config.replace("/etc/ssl/mcp", str(folder))
     config = config.replace("listen 443", f"listen 127.0.0.1:{port}")
     (folder / "mcp.conf").write_text(config)
     (folder / "nginx.conf").write_text(MAIN_CONFIG)
@@ -77,34 +81,61 @@ def running_nginx(folder, port, upstream_port):
 
 
 @pytest.fixture
-def site(tmp_path):
-    """A client of the proxy, and the server's process."""
+def container(tmp_path):
+    """The settings of the recipe's container, and what starts it on a port."""
     (tmp_path / "server.py").write_text(block("python"))
     shell(block("sh", "cat > mcp.env"), tmp_path)
     env = dict(line.split("=") for line in (tmp_path / "mcp.env").read_text().split())
-    port = free_port()
-    env |= {"MCP_HTTP_HOST": "127.0.0.1", "PORT": free_port()}
     command = json.loads(block("dockerfile").partition("CMD")[2])
     command[command.index("server.py")] = tmp_path / "server.py"
+    with ExitStack() as stack:
+
+        def start(port):
+            address = {"MCP_HTTP_HOST": "127.0.0.1", "PORT": port}
+            server = stack.enter_context(Child("-m", *command, env=env | address))
+            with httpx.Client(
+                base_url=f"http://127.0.0.1:{port}", trust_env=False
+            ) as web:
+                wait_until_ready(web, server)
+            return server
+
+        yield env, start
+
+
+def wait_until_ready(web, server):
+    def is_ready():
+        assert server.process.poll() is None, server.stderr
+        with suppress(httpx.TransportError):
+            return web.get("/readyz").status_code == 200
+
+    wait_until(is_ready, "the server")
+
+
+@contextmanager
+def proxied(folder, config, env, server):
+    port = free_port()
     with (
-        running_nginx(tmp_path, port, env["PORT"]),
-        Child("-m", *command, env=env) as server,
+        running_nginx(folder, port, config),
         httpx.Client(
             base_url=f"https://localhost:{port}",
             headers={"Authorization": f"Bearer {env['MCP_API_KEY']}"},
-            verify=ssl.create_default_context(cafile=tmp_path / "fullchain.pem"),
+            verify=ssl.create_default_context(cafile=folder / "fullchain.pem"),
             timeout=PATIENCE,
             trust_env=False,
         ) as web,
     ):
         web.headers["Accept"] = "application/json, text/event-stream"
+        wait_until_ready(web, server)
+        yield web
 
-        def is_ready():
-            assert server.process.poll() is None, server.stderr
-            with suppress(httpx.TransportError):
-                return web.get("/readyz").status_code == 200
 
-        wait_until(is_ready, "the server, through nginx")
+@pytest.fixture
+def site(container, tmp_path):
+    """A client of the proxy, and the server's process."""
+    env, start = container
+    server = start(port := free_port())
+    config = block("nginx", "listen").replace(":8080;", f":{port};")
+    with proxied(tmp_path, config, env, server) as web:
         yield web, server
 
 
@@ -142,3 +173,58 @@ def test_the_recipe(site, tmp_path):
         assert list(stream)[-1]["result"]["content"][0]["text"] == "Done."
     assert server.wait() == 0
     assert status(listing) == 502
+
+
+def test_a_rolling_restart_fails_no_call(container, tmp_path):
+    env, start = container
+    env["MCP_STORE_URL"] = f"sqlite:///{tmp_path}/store.db"
+    ports = {"8081": free_port(), "8082": free_port()}
+    replicas = {name: start(port) for name, port in ports.items()}
+    config = block("nginx", "upstream") + block("nginx", "listen").replace(
+        "proxy_pass http://127.0.0.1:8080;", block("nginx", "$target")
+    )
+    config = config.replace("/etc/nginx", str(tmp_path))
+    for name, port in ports.items():
+        config = config.replace(f":{name}", f":{port}")
+    done, replies = threading.Event(), []
+
+    with (
+        proxied(tmp_path, config, env, replicas["8081"]) as web,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        opened = web.post("/mcp", json=initialize())
+        session = {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
+
+        def keep_calling(seconds):
+            message = legacy(
+                "tools/call", {"name": "count", "arguments": {"to": seconds}}
+            )
+            while not done.wait(0.005):
+                replies.append(web.post("/mcp", json=message, headers=session))
+
+        def let_calls_through():
+            enough = len(replies) + 50
+            wait_until(lambda: len(replies) > enough, "calls")
+
+        callers = [pool.submit(keep_calling, seconds) for seconds in (0, 0, 0, 2)]
+        try:
+            for name, port in ports.items():
+                let_calls_through()
+                (flag := tmp_path / f"skip-{name}").touch()
+                let_calls_through()
+                replicas[name].process.terminate()
+                assert replicas[name].wait() == 0
+                replicas[name] = start(port)
+                flag.unlink()
+            let_calls_through()
+        finally:
+            done.set()
+        for caller in callers:
+            caller.result()
+
+        replicas["8081"].process.kill()
+        replicas["8081"].wait()
+        message = legacy("tools/call", {"name": "count", "arguments": {"to": 0}})
+        replies += [web.post("/mcp", json=message, headers=session) for _ in range(4)]
+    assert {reply.status_code for reply in replies} == {200}
+    assert {text_of(reply.json()) for reply in replies} == {"Done."}
