@@ -8,7 +8,7 @@ from functools import cache
 from itertools import pairwise
 
 from tests.support import ROOT
-from tests.test_public_api import PINNED, RETURNED
+from tests.support.public_api import PINNED, RETURNED
 
 PATHS = {name: f"{path}.{name}" for path in RETURNED for name in RETURNED[path]}
 

@@ -11,25 +11,8 @@ from enum import Enum
 import msgspec
 
 import arbormcp
-from tests.support import ROOT
+from tests.support.public_api import PINNED, RETURNED
 
-PINNED = ROOT / "tests" / "public_api.txt"
-
-# Users hold these, though they never import them.
-RETURNED = {
-    "arbormcp._client.results": ["CallResult", "Contents", "PromptResult"],
-    "arbormcp._declare.builders": ["PromptOptions", "ResourceOptions", "ToolOptions"],
-    "arbormcp._declare.services": ["Description"],
-    "arbormcp._core.call.questions": ["Root", "Sample"],
-    "arbormcp._core.call.peer": ["ClientInfo"],
-    "arbormcp._wire.listings": [
-        "PromptArgument",
-        "PromptInfo",
-        "ResourceInfo",
-        "ToolInfo",
-    ],
-    "arbormcp._transport.asgi.app": ["App"],
-}
 BUILT_BY_THE_FRAMEWORK = {"App", "Context", "Logger", "PluginContext", "Task"}
 CALLED_BY_HTTPX = {"async_auth_flow", "sync_auth_flow"}
 
