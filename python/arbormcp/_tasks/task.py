@@ -120,7 +120,7 @@ class Task(Peer):
     def note_failure(self, error: BaseException) -> None:
         for leaf in leaves(error):
             is_reported = isinstance(leaf, _REPORTED + self.call.deliberate)
-            if not is_reported or getattr(leaf, "_may_have_run", False):
+            if not is_reported or (isinstance(leaf, ToolError) and leaf._may_have_run):
                 self.is_in_doubt = True
 
     async def report_progress(
