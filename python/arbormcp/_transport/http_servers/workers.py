@@ -5,7 +5,8 @@ parent is a socket pair, on which the parent asks and the worker answers:
 
     the parent sends                  the worker answers
     the state key, and `Files`        its `Files`, once it has started
-    `Files`, to reload                its new `Files`, or None if that failed
+    `Files`, to reload                a `BEAT` each second, and then its new `Files`,
+                                      or None if that failed
     `RETIRE`                          nothing: it leaves its clients to the others
 
 `Files` is what the server's config files say, in bytes that only workers read. A worker
@@ -16,6 +17,7 @@ The end of the link tells a worker to stop: unlike a signal, that also happens w
 parent is killed, and never counts as a second Ctrl-C.
 """
 
+import math
 import os
 import pickle
 import signal
@@ -24,7 +26,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
@@ -34,6 +36,7 @@ from typing import Any, NamedTuple
 
 from arbormcp._lifecycle.signals import reload_on_hangup
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import current_loop
 from arbormcp._wire.errors import Error, StartupError
 
 VARIABLE = "ARBORMCP_WORKER"
@@ -46,6 +49,10 @@ HEALTHY_AFTER = 30.0
 # that it has. Were it to drain at once, it would close some as a request arrives.
 RETIRING_SECONDS = 2.0
 RETIRE = "retire"
+
+# A reload can take minutes. Its beats come from the event loop, and show that it runs.
+BEAT = b"."  # No pickle begins with it.
+BEAT_SECONDS, FROZEN_SECONDS = 1.0, 10.0
 
 Files = bytes | None
 
@@ -67,14 +74,23 @@ class Parent:
         self._link.set_inheritable(False)
         self._link.settimeout(None)
         self._listening = listener, os.fstat(listener)
+        self._answered = threading.Event()
+        self._sending = threading.Lock()  # No beat may land in or behind an answer.
         try:
             self.state_key, self.files = _receive(self._link)
         except _LINK_ENDED:
             raise StartupError("The parent of this worker has ended.") from None
 
     def answer(self, files: Files) -> None:
+        with self._sending:
+            self._answered.set()
         with suppress(OSError):
             _send(self._link, files)
+
+    def _beat(self) -> None:
+        with self._sending, suppress(OSError):
+            if not self._answered.is_set():
+                self._link.send(BEAT, socket.MSG_DONTWAIT)
 
     def listen(
         self,
@@ -83,10 +99,19 @@ class Parent:
         stop: Callable[[], None],
     ) -> None:
         """Call these as the parent asks. In a thread, as the loop may be blocked."""
+        loop = current_loop()
+
+        def keep_beating(answered: threading.Event) -> None:
+            while not answered.wait(BEAT_SECONDS):
+                loop.call_from_thread(self._beat)
 
         def watch() -> None:
             with suppress(*_LINK_ENDED):
                 while (message := _receive(self._link)) != RETIRE:
+                    self._answered = threading.Event()
+                    threading.Thread(
+                        target=keep_beating, args=[self._answered], daemon=True
+                    ).start()
                     reload(message)
                 retire()
                 time.sleep(RETIRING_SECONDS)
@@ -162,7 +187,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=(listener, link),
             )
-        self.born = time.monotonic()
+        self.born = self.heard = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "arbormcp worker link")
         self.start = self.ask((launch.state_key, files))
 
@@ -172,11 +197,19 @@ class Worker:
         def exchange() -> Files:
             with suppress(*_LINK_ENDED):
                 _send(self._link, message)
+                while self._link.recv(1, socket.MSG_PEEK) == BEAT:
+                    self._link.recv(1)
+                    self.heard = time.monotonic()
                 answer: Files = _receive(self._link)
                 return answer
             return None
 
-        return self._thread.submit(exchange)
+        self.heard = time.monotonic()
+        if not self.has_ended():
+            return self._thread.submit(exchange)
+        nothing: Future[Files] = Future()  # `finish` may have ended the thread.
+        nothing.set_result(None)
+        return nothing
 
     def has_ended(self) -> bool:
         return self.process.poll() is not None
@@ -306,8 +339,7 @@ class Workers:
 
     def _tend(self) -> None:
         while not self._is_stopping:
-            for place in self._places:
-                place.replace_if_ended(self._launch, self._files)
+            self._replace_ended()
             for worker in [one for one in self._others if one.has_ended()]:
                 worker.finish()
                 self._others.remove(worker)
@@ -319,25 +351,38 @@ class Workers:
             else:
                 time.sleep(TICK)
 
-    def _reload(self) -> None:
-        workers = [place.worker for place in self._places]
-        serving = [one for one in workers if self._answer(one, one.start) is not None]
-        if self._in_place and serving:
-            self._reload_in_place(serving)
-        else:
-            self._replace_in_turn()
+    def _replace_ended(self) -> None:
+        for place in self._places:
+            place.replace_if_ended(self._launch, self._files)
 
-    def _reload_in_place(self, workers: list[Worker]) -> None:
+    def _reload(self) -> None:
+        if self._in_place:
+            return self._reload_in_place()
+        for worker in [place.worker for place in self._places]:
+            self._answer(worker, worker.start)
+        self._replace_in_turn()
+
+    def _serving_in_turn(self) -> Iterator[Worker]:
+        """Also each that replaces a dead one meanwhile, since it has the old files."""
+        seen: set[Worker] = set()
+        while left := [one.worker for one in self._places if one.worker not in seen]:
+            # One that is slow to start must not hold up those that serve.
+            worker = max(left, key=lambda one: one.start.done())
+            seen.add(worker)
+            if self._answer(worker, worker.start) is not None:
+                yield worker
+
+    def _reload_in_place(self) -> None:
         """The first reads the files for all. If a later one fails, all go back."""
         files: Files = None
         changed: list[Worker] = []
-        for worker in workers:
-            if answer := self._answer(worker, worker.ask(files)):
+        for worker in self._serving_in_turn():
+            if answer := self._answer(worker, worker.ask(files), FROZEN_SECONDS):
                 files = answer
                 changed.append(worker)
             elif not worker.has_ended():  # The next in its place gets the new files.
                 for one in changed:
-                    if not self._answer(one, one.ask(self._files)):
+                    if not self._answer(one, one.ask(self._files), FROZEN_SECONDS):
                         one.ask(RETIRE)
                 return log.error("The reload failed, and changed nothing")
         if files is None:
@@ -367,13 +412,16 @@ class Workers:
             self._files = files
         log.info("Replaced %d workers", len(self._places))
 
-    def _answer(self, worker: Worker, asked: Future[Files]) -> Files:
+    def _answer(
+        self, worker: Worker, asked: Future[Files], silence: float = math.inf
+    ) -> Files:
         """One that is silent is killed, or it might go on accepting a removed key."""
         deadline = time.monotonic() + self._patience
         while not (wait([asked], TICK).done or worker.has_ended()):
             if self._is_stopping:
                 raise _Stopping
-            if time.monotonic() > deadline:
+            self._replace_ended()
+            if time.monotonic() > min(deadline, worker.heard + silence):
                 log.error("Worker %d does not answer; killing it", worker.process.pid)
                 worker.process.kill()
                 worker.process.wait()
