@@ -216,8 +216,12 @@ def test_an_api_that_is_down_costs_only_itself_and_joins_later(path):
     text = f"servers.api.openapi = 'http://127.0.0.1:{port}/openapi.json'\n"
     with serving(path, text, NO_PROXY="127.0.0.1") as web:
         assert "servers.api.openapi: " in web.child.stderr and tools(web) == set()
+        status = web.get("/statusz").json()["servers"]["api"]
+        assert status["state"] == "down" and "cannot be fetched" in status["error"]
         with Child("-c", app):
             wait_until(lambda: tools(web) == {"api_one"}, "the API's tools")
+            servers = web.get("/statusz").json()["servers"]
+            assert [one["state"] for one in servers.values()] == ["up"]
             assert text_of(web.ask(call("api_one")).json()) == "1"
         assert web.reload(text + key_table("k")).startswith("Reloaded")
         assert tools(web, bearer("k")) == {"api_one"}
@@ -238,6 +242,57 @@ def test_every_worker_gets_the_last_good_file_also_a_later_one(path):
             lambda: web.child.stderr.count("Serving gateway") == 3, "a successor"
         )
         assert on_each_worker(web, state) == [(401, True)] * 2
+
+
+def test_a_frozen_worker_holds_up_neither_a_reload_nor_a_successor(path):
+    with serving(path, key_table("old"), workers=3) as web:
+        workers = psutil.Process(web.child.process.pid).children()
+        frozen, doomed, _ = sorted(workers, key=lambda one: one.pid)
+        frozen.suspend()
+        write(path, key_table("new"))
+        web.child.process.send_signal(signal.SIGHUP)
+        doomed.kill()
+        log = wait_until(
+            lambda: "Reloaded" in web.child.stderr and web.child.stderr, "the reload"
+        )
+        assert log.index(f"{doomed.pid} ended") < log.index(f"{frozen.pid} does not")
+        wait_until(lambda: web.child.stderr.count("Serving ") == 5, "the successors")
+
+        def refusal():
+            return web.ask(request("tools/list"), bearer("old")).status_code
+
+        assert on_each_worker(web, refusal) == [401] * 3
+
+
+def test_a_worker_that_waits_for_a_slow_server_is_not_taken_for_frozen(path):
+    slow = f'mkdir lock && sleep 11; exec "{sys.executable}" "{BACKEND}"'
+    table = f"[servers.a]\ncommand = 'sh'\nargs = ['-c', {json.dumps(slow)}]\n"
+    with serving(path, key_table("k"), workers=2) as web:
+        write(path, f"{table}{REQUIRED}\n{key_table('k')}")
+        web.child.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "Reloaded 2" in web.child.stderr, "the reload")
+        assert "killing" not in web.child.stderr
+
+
+def test_a_reload_must_leave_each_pattern_of_mcp_tools_a_match(path, tmp_path):
+    paths = {"/": {"delete": {"operationId": "drop"}, "get": {"operationId": "see"}}}
+    document = {"openapi": "3.1.0", "info": {"title": "t"}, "paths": paths}
+    write(tmp_path / "api.json", json.dumps(document))
+    api = "[servers.api]\nopenapi = 'api.json'\nbase_url = 'http://127.0.0.1:9'\n"
+    a = backend_table("a", REQUIRED)
+    with serving(path, a + api, MCP_TOOLS="-a_wipe,-api_drop") as web:
+        before, pid = tools(web), facts(web, "a")["pid"]
+        for pattern, text in (
+            ("-a_wipe", api),
+            ("-a_wipe", backend_table("b", REQUIRED) + api),
+            ("-a_wipe", a + "tools.wipe.name = 'clear'\n" + api),
+            ("-api_drop", a),
+            ("-api_drop", a + api.replace("servers.api", "servers.shop")),
+        ):
+            assert f"MCP_TOOLS: '{pattern}' matches no tool" in web.reload(text)
+            assert (tools(web), facts(web, "a")["pid"]) == (before, pid)
+        assert "Reloaded" in web.reload(backend_table("a", args=["new"]) + api)
+        assert tools(web) == before and facts(web, "a")["pid"] != pid
 
 
 def test_all_workers_go_back_if_the_second_one_fails(path, tmp_path):

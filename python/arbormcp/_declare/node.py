@@ -79,6 +79,7 @@ class ServerNode:
         self.children: list[ChildMount] = []
         self.remotes: list[RemoteMount] = []
         self.starting: list[ChildMount] = []  # Mounted in a run, and yet to join it.
+        self.unmountable: dict[str, str] = {}  # A config file's servers, each with why.
         # One entry for each run that serves this node, for as long as it does.
         self.runs: list[RunState] = []
         self.resource_watchers: list[Callable[[str], Awaitable[None]]] = []
@@ -125,9 +126,12 @@ class ServerNode:
         self.children.remove(mount)
 
     def replace_mounts(
-        self, old: Sequence["AnyMount"], new: Sequence["AnyMount"]
+        self,
+        old: Sequence["AnyMount"],
+        new: Sequence["AnyMount"],
+        check: Callable[[], None] | None = None,
     ) -> None:
-        """All of it or, raising DefinitionError, none.
+        """All of it or, raising DefinitionError or what `check` does at the end, none.
 
         The new ones stand where the first old one stood, since order settles a clash.
         """
@@ -140,6 +144,8 @@ class ServerNode:
             for mount in new:
                 self.mount(mount)
                 undo.callback(self.unmount, mount)
+            if check is not None:
+                check()
             undo.pop_all()
         self.remotes = remotes_after(remotes, old, new)
 

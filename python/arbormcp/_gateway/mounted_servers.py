@@ -15,6 +15,7 @@ import anyio
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._declare.definitions import Definition
 from arbormcp._declare.node import DRAIN_SECONDS, AnyMount, ServerNode
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.waiting import poll_while
@@ -119,6 +120,24 @@ class MountedServers:
             self._serve_all()
             raise
         self._follow(found, matched)
+
+    def foresee(self) -> tuple[list[Definition], list[str]]:
+        """The tools that a start would find with the node's mounts as they are, and
+        the prefixes of the servers that have yet to list theirs."""
+        tools: list[Definition] = []
+        late: list[str] = []
+        found = places(self._run.node)
+        for place, upstream in zip(found, self._match(found), strict=True):
+            # Neither is started, and nothing of them is served.
+            spare = Upstream(place, "", self._host)
+            definitions = RemoteDefinitions(spare, self._host.facilities, self._run)
+            if upstream is not None and place.mount.contract is None:
+                definitions.take_tools_of(self.definitions[upstream])
+            if "tool" not in definitions.common:
+                late += place.prefixes()
+            for *_, definition in definitions.common.get("tool", {}).values():
+                tools += place.as_served(definition)
+        return tools, late
 
     def reports(self) -> dict[object, Json]:
         """For `Server.status`, by mount."""

@@ -136,6 +136,12 @@ class RemoteDefinitions:
         faults = filter(self._is_fault, self._mistakes(place, tools))
         return next((mistake.text for mistake in faults), None)
 
+    def take_tools_of(self, other: "RemoteDefinitions") -> None:
+        """Those that the same server has listed there, under this mount's options."""
+        self._warned, self._matched = set(other._warned), set(other._matched)
+        if "tool" in other._listed:
+            self.update_common("tool", other._listed["tool"])
+
     def withdrawal(self, name: str, pooled: PooledConnection | None) -> str | None:
         """What to tell a caller of a tool that has broken its contract."""
         own = {} if pooled is None else pooled.listed

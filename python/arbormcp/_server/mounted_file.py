@@ -25,7 +25,7 @@ from arbormcp._config.description import (
     ServerEntry,
 )
 from arbormcp._config.layout import REMOTE_OPTIONS, ToolTable
-from arbormcp._log.redaction import hold_secrets, release_secrets, touch_secrets
+from arbormcp._log.redaction import hold_secrets, redact, release_secrets, touch_secrets
 from arbormcp._support.importing import attribute, import_source, split_reference
 from arbormcp._support.retry import Backoff
 from arbormcp._wire.errors import Error, StartupError
@@ -188,6 +188,11 @@ class MountedFile:
         held, self._secrets = self._secrets, hold_secrets(change.config.secrets)
         touch_secrets(held - self._secrets)  # A child that drains may yet print one.
         release_secrets(held)
+        node, old = self.server._node, self.now.config.servers
+        others = {
+            name: why for name, why in node.unmountable.items() if name not in old
+        }
+        node.unmountable = others | dict(_left_out(change))
         self.now = change
 
     def _keys(self, config: Config) -> "dict[tuple[object, ...], APIKey]":
@@ -297,6 +302,14 @@ class MountedFile:
             },
             **api.options,
         )
+
+
+def _left_out(change: Change) -> Iterator[tuple[str, str]]:
+    """Each API that has given no document so far, and why."""
+    for namespace, entry in change.config.servers.items():
+        for reason in change.config.unfilled if namespace not in change.mounted else ():
+            if reason.startswith(key := f"{entry.key}.openapi: "):
+                yield namespace, str(redact(reason.removeprefix(key)))
 
 
 def _source(entry: ServerEntry) -> str | None:

@@ -112,7 +112,7 @@ class RunningMounts(Extension, Source):
                 await stack.enter_async_context(
                     gateway.mounted.prepared(node, old, new)
                 )
-            self._swap(node, _mounted_in(node, old), new)
+            self._swap(node, _mounted_in(node, old), new, keeps_selection=True)
 
     async def _add_once_started(self, node: ServerNode, mount: ChildMount) -> None:
         try:
@@ -174,18 +174,27 @@ class RunningMounts(Extension, Source):
     # The swap
 
     def _swap(
-        self, node: ServerNode, old: Sequence[AnyMount], new: Sequence[AnyMount]
+        self,
+        node: ServerNode,
+        old: Sequence[AnyMount],
+        new: Sequence[AnyMount],
+        *,
+        keeps_selection: bool = False,
     ) -> None:
-        """Raises `Error`, and changes nothing then."""
+        """Raises `Error`, and changes nothing then.
+
+        With `keeps_selection`, each pattern of `MCP_TOOLS` has to go on matching.
+        """
         engine, gateway = self._engine, self._gateway_for([*old, *new])
         for mount in new:
             if isinstance(mount, ChildMount):
                 mount.child.check_mounts(has_started=False)
                 mount.check(has_started=False)
+        check = self._selection_check(gateway) if keeps_selection else None
         with ExitStack() as stack:
             if gateway is not None:
                 stack.enter_context(gateway.mounted.changing(node, old, new))
-            node.replace_mounts(old, new)
+            node.replace_mounts(old, new, check)
             for member in _family_of(new):
                 self._state.add(member)
             engine.follow_family()
@@ -193,6 +202,25 @@ class RunningMounts(Extension, Source):
                 self._install(extension)
         if left := _family_of(old) - set(engine.node.family()):
             engine.spawn(self._retire, left)
+
+    def _selection_check(self, gateway: "Gateway | None") -> Callable[[], None] | None:
+        """For when the node has its new mounts, and the gateway has yet to follow."""
+        registry, catalog = self._engine.registry, self._engine.catalog
+        selection = catalog.selection
+        if selection is None:
+            return None
+        catalog.review_selection()
+        before = list(registry.all())
+
+        def check() -> None:
+            remote, late = gateway.mounted.foresee() if gateway else ([], [])
+            selection.unmatched += selection.check_change(
+                before,
+                [*registry.all(), *remote],
+                lambda one: not one.by_tag and any(map(one.may_follow, late)),
+            )
+
+        return check
 
     def _gateway_for(self, mounts: Sequence[AnyMount]) -> "Gateway | None":
         """Installed if need be. None if there is no remote server, now or in these."""

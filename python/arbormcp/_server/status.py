@@ -54,6 +54,8 @@ def _reports(
         yield from _reports(child.child, inner, known, is_serving=is_serving)
     for child in tuple(node.starting):
         yield prefix + child.name, {"state": "starting"}
+    for name, reason in node.unmountable.items():
+        yield prefix + name, {"state": "down", "error": reason}
 
 
 async def serve_status(

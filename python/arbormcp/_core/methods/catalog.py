@@ -73,7 +73,7 @@ class Catalog:
         if self.selection is None:
             return True
         if self.selection.unmatched:
-            self._review_selection()
+            self.review_selection()
         selected = self._selected
         kept = selected.get(definition)
         if kept is None:
@@ -167,7 +167,7 @@ class Catalog:
     async def refresh(self, call: Call, kind: Kind) -> None:
         for source in self.sources:
             await source.refresh(call, kind)
-        self._review_selection()
+        self.review_selection()
 
     async def own_definitions(self, call: Call, kind: Kind) -> list[Definition]:
         """What the sources have for this caller alone, as far as it can use them."""
@@ -202,7 +202,7 @@ class Catalog:
             message += f" Did you mean {close!r}?"
         raise RPCError(INVALID_PARAMS, message)
 
-    def _review_selection(self) -> None:
+    def review_selection(self) -> None:
         selection = self.selection
         if selection and selection.find_mistakes(self.registry, self.may_bring):
             self.forget()

@@ -65,6 +65,28 @@ class Selection:
             if not may_arrive(pattern):
                 raise StartupError(_mistake(pattern, definitions))
 
+    def check_change(
+        self,
+        before: Sequence[Definition],
+        after: Sequence[Definition],
+        may_arrive: MayArrive,
+    ) -> list[Pattern]:
+        """As `check_start`, for what a change would undo. Gives those that must wait.
+
+        A pattern that was wrong already does not stand in the way of other changes.
+        """
+        lost = [
+            one
+            for one in self._patterns
+            if not _matches_any(one, after)
+            and (_matches_any(one, before) or one in self.unmatched)
+            and one not in self._mistaken
+        ]
+        for pattern in lost:
+            if not may_arrive(pattern):
+                raise StartupError(_mistake(pattern, after))
+        return [one for one in lost if one not in self.unmatched]
+
     def note_arrival(self, definition: Definition) -> bool:
         """Whether it is the first to match some pattern."""
         matched = [one for one in self.unmatched if _matches(one, definition)]
