@@ -7,8 +7,8 @@ has a mailbox, which its caller's own task empties.
 from collections import deque
 from collections.abc import Callable
 
-import anyio
-
+from arbormcp._loops.current import current_loop
+from arbormcp._loops.loop import Loop
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT
 from arbormcp._support.settings import MIB
 
@@ -29,11 +29,12 @@ class Mailbox:
     _waiting: deque[tuple[Delivery, int]] | None = None  # most requests need none
     _size = 0
 
-    def __init__(self, filled: anyio.Event) -> None:
-        self._filled = filled
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._filled = loop.new_waiter()
 
     def wake(self) -> None:
-        self._filled.set()
+        self._loop.wake(self._filled)
 
     def put(self, delivery: Delivery, size: int) -> bool:
         """False if it was dropped, because the handler is too far behind."""
@@ -43,17 +44,17 @@ class Mailbox:
             return False
         self._waiting.append((delivery, size))
         self._size += size
-        self._filled.set()
+        self._loop.wake(self._filled)
         return True
 
     def put_reply(self, reply: Frame) -> None:
         self._reply = reply
-        self._filled.set()
+        self._loop.wake(self._filled)
 
     async def reply_to(self, pending: PendingRequest) -> Frame:
         """Run the request's handlers until its reply has come, or it has failed."""
         while True:
-            await self._filled.wait()
+            await self._filled
             if self._waiting:
                 await pending.interruptibly(self._deliver)
             if pending.failure is not None:
@@ -61,14 +62,14 @@ class Mailbox:
             if self._reply is not None:
                 return self._reply
             # There is no await since the mailbox was seen empty, so no wake is lost.
-            self._filled = anyio.Event()
+            self._filled = self._loop.new_waiter()
 
     async def keep_delivering(self) -> None:
         """For the notifications that belong to no request."""
         while True:
-            await self._filled.wait()
+            await self._filled
             await self._deliver()
-            self._filled = anyio.Event()
+            self._filled = self._loop.new_waiter()
 
     async def _deliver(self) -> None:
         while self._waiting:
@@ -90,14 +91,13 @@ class Dispatcher:
         self._inbox = inbox
         self._label = label
         self._complain = complain
-        self._unowned = Mailbox(anyio.Event())
-        # The backend's own class, which saves looking for the backend at each request.
-        self._new_event = type(anyio.Event())
+        self._loop = current_loop()
+        self._unowned = Mailbox(self._loop)
         inbox.group.start_soon(self._unowned.keep_delivering)
 
     def expect(self, pending: PendingRequest) -> Mailbox:
         """Before the request is sent. If no reply comes, `forget` it."""
-        mailbox = Mailbox(self._new_event())
+        mailbox = Mailbox(self._loop)
         pending.wake = mailbox.wake
         self.awaited[pending.id] = (pending, mailbox)
         return mailbox

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import anyio
+from msgspec import Struct
 
 from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._wire.messages import Json
@@ -16,7 +17,7 @@ from .messages import Handlers
 T = TypeVar("T")
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True, gc=False):
     """For whom a gateway makes a call.
 
     Several clients may share one user, as a team shares an API key. `client` is

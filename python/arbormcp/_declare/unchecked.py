@@ -20,6 +20,9 @@ from .results import STRUCTURED, Output, json_string
 _read_object = msgspec.json.Decoder(dict[str, Any]).decode
 _SERVER_INFO = PREFIX + "serverInfo"
 _WITH_META = STRUCTURED[:-1] + b',"_meta":%b}'
+# FastMCP's format has this in every result that is no object, so it is encoded once.
+_WRAP_MARK = {"fastmcp": {"wrap_result": True}}
+_ENCODED_WRAP_MARK = msgspec.json.encode(_WRAP_MARK)
 _NEXT_TEXT = b'},{"type":"text","text":'
 
 
@@ -100,6 +103,8 @@ class UncheckedOutput(Output):
             if texts and type(data) is msgspec.Raw and not value.is_error:
                 if not meta:
                     return STRUCTURED % (texts, data)
+                if meta == _WRAP_MARK:
+                    return EndsWithMeta(_WITH_META % (texts, data, _ENCODED_WRAP_MARK))
                 if _SERVER_INFO not in meta:
                     return EndsWithMeta(
                         _WITH_META % (texts, data, encode_untyped(meta))

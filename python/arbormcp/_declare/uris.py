@@ -18,8 +18,8 @@ _UNRESERVED = frozenset(ascii_letters + digits + "-._~")
 _DELIMITERS = ":/?#[]@!$&'()*+,;=\\"
 _PERCENT = re.compile(r"%([0-9A-Fa-f]{2})?")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]{1,3})?")
-_UUID = re.compile(r"(?:urn:uuid:)?\{?((?:[0-9a-f]{4}-?){8})\}?")
+_NUMBER = r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]{1,3})?"
+_UUID = r"(?:urn:uuid:)?\{?((?:[0-9a-f]{4}-?){8})\}?"
 
 
 def normalize(uri: str) -> str:
@@ -80,9 +80,9 @@ def query_likeness(uri: str) -> frozenset[tuple[str, str]]:
 
 def _plainest(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).casefold().strip()
-    if uuid := _UUID.fullmatch(text):
+    if uuid := re.fullmatch(_UUID, text):
         text = uuid[1].replace("-", "")
-    if not _NUMBER.fullmatch(text):
+    if not re.fullmatch(_NUMBER, text):
         return text
     whole, _, fraction = f"{Decimal(text):f}".partition(".")
     return f"{whole}.{fraction}".rstrip("0").rstrip(".")

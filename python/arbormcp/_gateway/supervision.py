@@ -180,8 +180,9 @@ class PooledConnection:
     def hold(self) -> None:
         """Keep it open until `release`."""
         self.holds += 1
-        self.is_wanted = True
-        self._wanted.fire()
+        if not self.is_wanted:
+            self.is_wanted = True
+            self._wanted.fire()
 
     def release(self) -> None:
         self.holds -= 1

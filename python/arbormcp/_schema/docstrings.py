@@ -56,14 +56,21 @@ def summary(docstring: str | None, known: Collection[str]) -> str | None:
             text = textwrap.indent(text, "    ")
         return heading + text
 
-    prose = re.sub(_SECTION, leftover, _cleaned(docstring))
-    return re.sub(r"\n{3,}", "\n\n", prose).strip() or None
+    prose = _cleaned(docstring)
+    if _may_have_section(prose):
+        prose = re.sub(_SECTION, leftover, prose)
+    if "\n\n\n" in prose:
+        prose = re.sub(r"\n{3,}", "\n\n", prose)
+    return prose.strip() or None
 
 
 def descriptions(docstring: str | None) -> dict[str, str]:
     """What the entries say, by name."""
     found: dict[str, str] = {}
-    for section in re.finditer(_SECTION, _cleaned(docstring)):
+    text = _cleaned(docstring)
+    if not _may_have_section(text):
+        return found
+    for section in re.finditer(_SECTION, text):
         for entry in _entries(section):
             for name in entry.names:
                 found[name] = joined(found.get(name), entry.text)
@@ -81,6 +88,11 @@ def joined(first: str | None, second: str) -> str:
 
 def _cleaned(docstring: str | None) -> str:
     return inspect.cleandoc(docstring or "") + "\n"
+
+
+def _may_have_section(text: str) -> bool:
+    """Most have none, and `_SECTION` takes milliseconds of the start to compile."""
+    return ":" in text or "---" in text
 
 
 def _entries(section: re.Match[str]) -> Iterator[_Entry]:

@@ -12,6 +12,7 @@ from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.inbox import CANCELLED, Frame, Inbox
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
+from arbormcp._loops.current import current_loop
 from arbormcp._loops.tasks import background
 from arbormcp._native import FAULT, lines
 from arbormcp._wire.messages import notification
@@ -113,7 +114,8 @@ class _Pipes:
         self._awaited = self.dispatcher.awaited
         self._requests: dict[int, PendingRequest] = {}  # not yet written
         self._others: list[bytes] = []
-        self._filled = anyio.Event()
+        self._loop = current_loop()
+        self._filled = self._loop.new_waiter()
         self._written: anyio.Event | None = None
         self._writable = True
         self._messages_written = 0
@@ -126,7 +128,7 @@ class _Pipes:
     def post(self, pending: PendingRequest) -> None:
         """Queue a request for the writer."""
         if not self._requests:
-            self._filled.set()
+            self._loop.wake(self._filled)
         self._requests[pending.id] = pending
 
     def withdraw(self, pending: PendingRequest) -> None:
@@ -136,7 +138,7 @@ class _Pipes:
         if pending.sent and pending.method not in _HANDSHAKES:
             params = {"requestId": pending.id}
             self._others.append(notification(CANCELLED, params))
-            self._filled.set()
+            self._loop.wake(self._filled)
 
     async def send(self, message: bytes) -> None:
         """Waits until the message is written, which bounds how many there are."""
@@ -173,15 +175,15 @@ class _Pipes:
     async def _flush(self) -> None:
         if self._written is None:
             self._written = anyio.Event()
-        self._filled.set()
+        self._loop.wake(self._filled)
         await self._written.wait()
 
     async def _write(self) -> None:
         stdin = self.child.process.stdin
         assert stdin is not None
         while True:
-            await self._filled.wait()
-            self._filled = anyio.Event()
+            await self._filled
+            self._filled = self._loop.new_waiter()
             written, self._written = self._written, None
             messages, self._others = self._others, []
             if self._writable:

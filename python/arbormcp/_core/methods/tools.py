@@ -60,9 +60,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
 
 
 def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
-    detacher = call.services.detacher
-    is_task = tool.task or tool.once or tool.durable
-    detaches = is_task and detacher is not None and detacher.wants(call, tool)
+    detaches = (tool.task or tool.once or tool.durable) and _detaches(call, tool)
     try:
         arguments = tool.arguments.decode(params.arguments)
     except (msgspec.DecodeError, ArgumentError):
@@ -75,6 +73,11 @@ def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
     if detaches:  # Only now, so that bad arguments are answered at once.
         raise RerunHandler
     return arguments
+
+
+def _detaches(call: Call, tool: Tool) -> bool:
+    detacher = call.services.detacher
+    return detacher is not None and detacher.wants(call, tool)
 
 
 def _repaired(call: Call, tool: Tool, raw: bytes) -> dict[str, Any]:
