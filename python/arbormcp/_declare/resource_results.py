@@ -25,6 +25,9 @@ def resource_result(
     """
     if value is None:
         raise NotFound
+    if type(value) is str and not writer.must_dump:  # Most are.
+        text = EmbeddedResource(uri, value)
+        return {"contents": [contents_to_wire(text, mime_type or "text/plain")]}
     result: Wire = {"contents": []}
     if role_of(type(value)) == "read result":
         if value.meta:

@@ -120,6 +120,10 @@ class _Path:
         """Each variable with its part of the URI. The earlier ones take the most."""
         if not (uri.startswith(self.prefix) and uri.endswith(self._suffix)):
             return None
+        if len(self.variables) == 1:  # It has just one place to be.
+            [variable] = self.variables
+            text = uri[len(self.prefix) : len(uri) - len(self._suffix)]
+            return [(variable, text)] if text and variable.run.fullmatch(text) else None
         if not all(literal in uri for literal in self.literals):
             return None
         if len(uri) > _LONG_URI and not self._matches(uri):
@@ -257,7 +261,8 @@ class UriTemplate:
             if spans is None:
                 continue
             try:
-                return self._path_values(spans) | self._query_values(query)
+                values = self._path_values(spans)
+                return values | self._query_values(query) if query else values
             except ValueError:
                 return None
         return None

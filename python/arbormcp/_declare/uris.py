@@ -16,6 +16,7 @@ SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")
 _UNRESERVED = frozenset(ascii_letters + digits + "-._~")
 # The backslash is no part of a URI, but Windows paths hold it.
 _DELIMITERS = ":/?#[]@!$&'()*+,;=\\"
+_NEVER_ESCAPED = _UNRESERVED.union(_DELIMITERS)
 _PERCENT = re.compile(r"%([0-9A-Fa-f]{2})?")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
 _NUMBER = r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]{1,3})?"
@@ -37,6 +38,8 @@ def normalize(uri: str) -> str:
 
 def normalize_escapes(text: str) -> str:
     """The text with just those characters escaped that have to be."""
+    if _NEVER_ESCAPED.issuperset(text):
+        return text
     text = _PERCENT.sub(_normal_escape, text)
     return quote(text, safe=_DELIMITERS + "%", errors="surrogatepass")
 

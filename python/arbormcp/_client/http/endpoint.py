@@ -132,8 +132,8 @@ class Endpoint:
 
     def _check_moved(self, stream: Stream) -> None:
         """Many frameworks send `/mcp` on to `/mcp/`."""
-        location = stream.headers.get("location")
-        if stream.status in _REDIRECTS and location and self._move_to(location):
+        location = stream.status in _REDIRECTS and stream.headers.get("location")
+        if location and self._move_to(location):
             raise _Moved
 
     def _move_to(self, location: str) -> bool:
