@@ -4,7 +4,9 @@ import inspect
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from arbormcp._declare.decorators import marks
 from arbormcp._declare.definitions import Binding
@@ -28,14 +30,14 @@ _MISTAKEN_HOOKS = {
 }
 
 
-class Run(NamedTuple):
+class Run(Struct, frozen=True):
     """What a part is started with."""
 
     threads: Threads
     state: RunState
 
 
-class Part(NamedTuple):
+class Part(Struct, frozen=True):
     """Something that starts by entering a context manager, and stops by leaving it."""
 
     name: str
@@ -43,7 +45,7 @@ class Part(NamedTuple):
     cleanup_timeout: float | None = None
 
 
-class Use(NamedTuple):
+class Use(Struct, frozen=True):
     """A plugin, as given to a server."""
 
     name: str

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import copy_context
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec import Struct
 
 from arbormcp._declare.apps_and_skills import FileDeclarations
 from arbormcp._declare.builders import build_list, build_method
@@ -27,7 +28,7 @@ HEALTHY_AFTER = 600.0
 log = get_logger("arbormcp")
 
 
-class BackgroundTask(NamedTuple):
+class BackgroundTask(Struct, frozen=True):
     """What `PluginContext.spawn` was asked to run."""
 
     name: str

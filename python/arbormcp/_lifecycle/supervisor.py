@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
+from msgspec import Struct
 
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
@@ -19,7 +20,7 @@ from .plugin import Plugin, PluginContext, keep_running
 log = get_logger("arbormcp")
 
 
-class _OpenPart(NamedTuple):
+class _OpenPart(Struct, frozen=True):
     name: str
     task: ContextTask[object]
     cleanup_timeout: float

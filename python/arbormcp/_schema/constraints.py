@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
@@ -28,7 +28,7 @@ _ORDERED = (int, float, Decimal, datetime, date, time, timedelta)
 _EXACT = Context(prec=MAX_PREC)
 
 
-class Rule(NamedTuple):
+class Rule(msgspec.Struct, frozen=True):
     """One kind of limit."""
 
     keyword: str  # in JSON Schema, if it has one

@@ -7,7 +7,8 @@ import inspect
 import re
 import textwrap
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _TITLE = (
     "(?:Args|Arguments|Attributes|Keyword Args|Keyword Arguments|Other Parameters"
@@ -33,7 +34,7 @@ _ENTRY = {
 }
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, frozen=True):
     written: str
     names: list[str]  # none, if it is not an entry after all
     text: str

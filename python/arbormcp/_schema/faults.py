@@ -1,7 +1,9 @@
 """What is wrong with a value and where, in bounded text that never repeats it."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 MAX_FAULT_LINES = 50
 MAX_FAULT_LINE_LENGTH = 400
@@ -43,7 +45,7 @@ def fault(message: str) -> Faults:
     return Faults([((), message)])
 
 
-class UnknownKey(NamedTuple):
+class UnknownKey(Struct, frozen=True):
     """Worded only if reported: a union drops most faults, and a suggestion is slow."""
 
     key: str

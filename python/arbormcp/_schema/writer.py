@@ -12,7 +12,7 @@ from enum import Enum
 from functools import cached_property, lru_cache
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import NODEFAULT
@@ -186,7 +186,7 @@ def _may_nest(shape: Shape) -> bool:
     return not shape.kinds or dict in shape.kinds or list in shape.kinds
 
 
-class _Own(NamedTuple):
+class _Own(msgspec.Struct, frozen=True):
     """What a record's own class declares."""
 
     shape: Shape

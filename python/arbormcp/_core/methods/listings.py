@@ -6,7 +6,7 @@ so a whole listing costs time in proportion to its length.
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -41,7 +41,7 @@ class _Cursor(msgspec.Struct, array_like=True):
     previous: str = ""  # The key of the last definition so far.
 
 
-class _Entry(NamedTuple):
+class _Entry(msgspec.Struct, frozen=True):
     key: str
     content: bytes | Info
     guarded: Definition | None = None  # If only some callers may see it.
@@ -55,7 +55,7 @@ class _Entries:
         self.positions = {entry.key: index for index, entry in enumerate(self.all)}
 
 
-class _Cached(NamedTuple):
+class _Cached(msgspec.Struct, frozen=True):
     """The registry's part of one listing."""
 
     generation: int
