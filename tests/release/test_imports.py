@@ -19,15 +19,23 @@ if __name__ == "__main__":
     server.run()
 """
 OURS = """
-    _tasks.hand_over _tasks.record
     _auth.introspection _auth.login _auth.oauth _config _contract
-    _cli.ported _client _core.engine.blocking _observe
-    _extensions.listers _declare.truncation _declare.http_routes _declare.app_links
-    _extensions.apps _gateway _openapi _extensions.routes
-    _extensions.search _extensions.skills _in_process _store.redis _http.client
+    _cli.ported _client _core.engine.blocking
+    _declare.truncation _declare.http_routes _declare.app_links
+    _gateway _openapi _in_process _store.redis _http.client
     _declare.mount_policy _server.mounting _server.running_mounts _server.status
     _store.sqlite client compat langchain testing
 """
+# Of these packages only the modules named may load. Any handler may detach or ask, so
+# every server has the parts of tasks and approval that load the rest on first use.
+FEATURES = {
+    "_accounts": [],
+    "_approval": ["extension"],
+    "_extensions": ["static_lists"],
+    "_observe": [],
+    "_pages": ["signed_in"],
+    "_tasks": ["tasks"],
+}
 THEIRS = """
     aiohttp coredis cryptography docstring_parser dotenv
     httpx jsonschema_rs jwt langchain_core
@@ -38,9 +46,19 @@ OPTIONAL = {f"arbormcp.{name}" for name in OURS.split()} | set(THEIRS.split())
 
 
 def test_the_list_names_real_modules():
-    for name in OURS.split():
+    for name in (*OURS.split(), *FEATURES):
         path = ROOT.joinpath("python", "arbormcp", *name.split("."))
         assert path.is_dir() or path.with_suffix(".py").is_file(), name
+
+
+def needless(loaded):
+    found = loaded & OPTIONAL
+    for package, allowed in FEATURES.items():
+        package = f"arbormcp.{package}"
+        found |= {name for name in loaded if f"{name}.".startswith(f"{package}.")}
+        if allowed:
+            found -= {package, *(f"{package}.{name}" for name in allowed)}
+    return found
 
 
 def loaded_after_use(ask):
@@ -62,7 +80,9 @@ def test_over_stdio(script, runner):
     with Child(*runner, script) as child:
         loaded = loaded_after_use(child.ask)
     assert "arbormcp._transport.stdio" in loaded
-    assert loaded & OPTIONAL == set()
+    assert ("arbormcp._cli" in loaded) == bool(runner)
+    assert not loaded & {"arbormcp._auth", "arbormcp._transport.asgi"}
+    assert needless(loaded) == set()
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -72,4 +92,4 @@ def test_over_http(script, host):
     assert "arbormcp._transport.asgi" in loaded
     if host == "uvicorn":  # it imports this for its own reloader
         loaded.discard("watchfiles")
-    assert loaded & OPTIONAL == set()
+    assert needless(loaded) == set()
