@@ -47,9 +47,11 @@ class MendedProtocol(HttpToolsProtocol):
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
-    def _should_upgrade(self) -> bool:
+    def _should_upgrade(self, *_: object) -> bool:
         """True keeps uvicorn from serving the request before it is parsed again."""
         return any(name == b"upgrade" for name, _ in self.headers)
+
+    _should_upgrade_to_ws = _should_upgrade  # What uvicorn 0.29 asks in its place.
 
     def handle_websocket_upgrade(self) -> None:
         stop = sys.exc_info()[1]
