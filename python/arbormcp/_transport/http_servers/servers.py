@@ -46,10 +46,9 @@ Trigger = Callable[[], Awaitable[None]]
 def choose_http_server(config: HTTPConfig, *, asyncio: bool) -> str:
     """The one that is named, or else the fastest that can serve."""
     if config.server is None:
-        has_fast = find_spec("uvicorn") and find_spec("httptools")
         # Over TLS a client may ask for HTTP/2, which only hypercorn speaks.
         suits_uvicorn = asyncio and config.certfile is None
-        return "uvicorn" if has_fast and suits_uvicorn else "hypercorn"
+        return "uvicorn" if suits_uvicorn and _has_fast_server() else "hypercorn"
     if config.server == "uvicorn" and not asyncio:
         raise StartupError(
             "MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND."
@@ -57,6 +56,15 @@ def choose_http_server(config: HTTPConfig, *, asyncio: bool) -> str:
     if config.server == "uvicorn" and find_spec("uvicorn") is None:
         raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
     return config.server
+
+
+def _has_fast_server() -> bool:
+    if not (find_spec("uvicorn") and find_spec("httptools")):
+        return False
+    import uvicorn
+
+    # One that another package brought may be older than `fast` allows, which is 0.29.
+    return hasattr(uvicorn.Server, "capture_signals")
 
 
 async def serve_http(
