@@ -242,3 +242,43 @@ def test_a_client_that_wants_a_greeting_and_sends_no_handshake(backend):
         assert ask("scoring.schema")["error"]["code"] == -32601
         child.process.terminate()
         assert child.wait() == 0 or sys.platform == "win32"
+
+
+def read_command(folder, line):
+    """A file whose server is this command, and then a caller's value."""
+    command, *args = [*line.split(), "x ${caller:A}"]
+    servers = {"a": {"command": command, "args": args}}
+    return read_config(write(folder / "mcp.json", json.dumps({"mcpServers": servers})))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bash -euxc",
+        "bash -euo pipefail -c",
+        "bash +o history -c",
+        "python -W ignore -X utf8 -c",
+        "node -p",
+        "node -r dotenv/config --print",
+        "perl -ne",
+        "pwsh -ExecutionPolicy Bypass -Command",
+        "docker run image sh -o errexit -c",
+    ],
+)
+def test_a_callers_value_is_never_code(tmp_path, line):
+    with pytest.raises(StartupError, match="would be run as code"):
+        read_command(tmp_path, line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python -u server.py -c",
+        "python -W ignore -m server -e",
+        "bash -x start.sh -c",
+        "node -r dotenv/config server.js -p",
+        "docker run -e",
+    ],
+)
+def test_a_scripts_own_flags_may_take_a_callers_value(tmp_path, line):
+    assert list(read_command(tmp_path, line).servers) == ["a"]

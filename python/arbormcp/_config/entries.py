@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,7 +17,11 @@ from .layout import ToolTable
 from .variables import Variables, fixed
 
 # The flags after which shells and interpreters take a program as one argument.
-_TAKES_CODE = r"-[a-z]{0,2}c|-e|--eval|-command|/c|/k"
+_TAKES_CODE = r"-[a-z]{0,5}c|-[alnpw]{0,3}e|-p|--eval|--print|-command|/c|/k"
+# Those whose value is the next word, which is thus not the script.
+_TAKES_VALUE = (
+    r"[-+][a-z]{0,5}[oO]|-[IWXr]|--require|--import|(?i:-ep|-executionpolicy)"
+)
 _INTERPRETERS = r"(ba|da|z|k|fi)?sh|cmd|powershell|pwsh|python[\d.]*|node|bun|perl|ruby"
 
 Expand = Callable[[str, str], Text]
@@ -125,7 +130,7 @@ def check_caller_texts(entry: ServerEntry) -> None:
 def _has_caller_in_code(words: list[Text]) -> bool:
     """The interpreter may come late, as in `docker run IMAGE sh -c CODE`."""
     has_interpreter = is_code = False
-    for word in words:
+    for before, word in pairwise(["", *words]):
         if isinstance(word, CallerText):
             if is_code:
                 return True
@@ -134,7 +139,9 @@ def _has_caller_in_code(words: list[Text]) -> bool:
         elif re.fullmatch(rf"(.*[/\\])?({_INTERPRETERS})(\.exe)?", word.lower()):
             has_interpreter = True
         elif not (is_code or word.startswith(("-", "/"))):
-            has_interpreter = False  # It runs a script, whose own flags follow.
+            is_value = isinstance(before, str) and re.fullmatch(_TAKES_VALUE, before)
+            if not (is_value or re.fullmatch(_TAKES_VALUE, word)):
+                has_interpreter = False  # It runs a script, whose own flags follow.
     return False
 
 
