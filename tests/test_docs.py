@@ -1,26 +1,13 @@
 """The manual's code runs, its links lead somewhere, and it covers every setting."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support import KEY, ROOT
+from tests.support.manual import DOCS, blocks_of, read, shell
 
-DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
-
-
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
-def blocks_of(page):
-    """The language and text of each fenced block."""
-    return re.findall(r"^```(\w+)\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
 def pages_with(*languages):
@@ -31,20 +18,6 @@ def pages_with(*languages):
     ]
     return pytest.mark.parametrize(
         "page", pages, ids=lambda page: str(page.relative_to(ROOT))
-    )
-
-
-def shell(command, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(
-        command,
-        shell=True,
-        cwd=folder,
-        env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
     )
 
 

@@ -25,7 +25,7 @@ from tests.support import (
     text_of,
     wait_until,
 )
-from tests.test_docs import DOCS, blocks_of, shell
+from tests.support.manual import DOCS, blocks_of, shell
 
 BLOCKS = [text for _, text in blocks_of(DOCS / "deployment.md")]
 STATE_KEY = "k" * 32

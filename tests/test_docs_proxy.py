@@ -26,7 +26,7 @@ from tests.support import (
     text_of,
     wait_until,
 )
-from tests.test_docs import DOCS, blocks_of, shell
+from tests.support.manual import DOCS, blocks_of, shell
 
 BLOCKS = blocks_of(DOCS / "recipes" / "proxy.md")
 MIB = 1024 * 1024
