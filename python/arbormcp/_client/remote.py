@@ -125,8 +125,10 @@ class Remote:
     async def _settings_for(self, context: object) -> "_Settings":
         """What the functions give for one caller. Raises whatever they raise."""
         words, env, cwd, headers, auth = self._given
+        if any(map(callable, words)):
+            words = [await _word_for(word, context) for word in words]
         return _Settings(
-            tuple([await _word_for(word, context) for word in words]),
+            tuple(words),
             await values_for(env, context),
             await value_for(cwd, context),
             await values_for(headers, context),

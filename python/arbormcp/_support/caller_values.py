@@ -66,13 +66,16 @@ async def values_for(given: CallerValues, context: object) -> dict[str, Any]:
 
     Raises `TypeError` if a function for the whole mapping gives something else.
     """
-    mapping = await value_for(given, context)
-    if not isinstance(mapping, Mapping | None):
+    mapping = await value_for(given, context) if callable(given) else given
+    if mapping is None:
+        return {}
+    if not isinstance(mapping, (dict, Mapping)):  # The first is the quick one.
         got = type(mapping).__name__
         raise TypeError(f"{label(given)} must return a mapping or None, not {got}.")
     values = {}
-    for name, entry in (mapping or {}).items():
-        if (value := await value_for(entry, context)) is not None:
+    for name, entry in mapping.items():
+        value = await value_for(entry, context) if callable(entry) else entry
+        if value is not None:
             values[name] = value
     return values
 
@@ -82,8 +85,9 @@ def _mask(value: object, caller: str) -> None:
         # The token of `Bearer TOKEN` can turn up without its scheme.
         texts = value.strip(), value.strip().rpartition(" ")[2]
         touch_secrets([text for text in texts if text != caller])
-    elif isinstance(value, Mapping):
-        _mask(list(value.values()), caller)
+    elif isinstance(value, (dict, Mapping)):
+        for item in value.values():
+            _mask(item, caller)
     elif isinstance(value, list | tuple):
         for item in value:
             _mask(item, caller)
