@@ -35,10 +35,13 @@ class BodyReader:
         declared = exchange.raw_headers.get(b"content-length", b"")[:20]
         if declared.isdigit() and int(declared) > limit:
             raise _too_large(limit)
-        chunks, size = [], 0
+        chunks: list[bytes] = []
+        size = 0
         try:
             while True:
                 chunk, ended = await exchange.next_chunk()
+                if ended and not chunks and len(chunk) <= limit:  # It came whole.
+                    return chunk
                 chunks.append(chunk)
                 size += len(chunk)
                 self._arriving += len(chunk)
