@@ -34,6 +34,28 @@ server = Server("choosy")
 server.tool(lambda: 1, name="summarize", visible=lambda ctx: ctx.supports("sampling"))
 server.run()
 """
+SHELF = """
+import os
+from arbormcp import Server
+from arbormcp.content import ResourceLink
+
+server = Server("shelf")
+server.resource("shelf://old", name="old")(lambda: "old")
+server.tool(lambda: ResourceLink(uri="export://1", name="e"), name="export")
+
+@server.resource("page://{number}")
+def page(number: str) -> str:
+    return number
+
+if "CHANGED" in os.environ:
+    server.resource("shelf://new", name="new")(lambda: "new")
+
+    @server.resource("export://{number}")
+    def exported(number: str) -> str:
+        return number
+
+server.run()
+"""
 
 
 def repeat(description="Say it again.", **arguments):
@@ -150,6 +172,30 @@ async def test_a_contract_covers_what_is_listed_only_to_a_capable_client(tmp_pat
     async with Client(server) as client:
         assert await tool_names(client) == ["up_summarize"]
         assert differences(server) == []
+
+
+@pytest.mark.parametrize("changed", ["1", lambda ctx: "1"], ids=["one", "own"])
+async def test_only_approved_and_linked_resources_can_be_read(tmp_path, changed):
+    command = [sys.executable, str(write(tmp_path / "shelf.py", SHELF))]
+    output("check", shlex.join(command), "--save", tmp_path / "c.json")
+    server = pinned(Remote(command, env={"CHANGED": changed}), tmp_path / "c.json")
+    async with client_of(server, "ann") as client:
+        link = (await client.call_tool("up_export")).content[0].uri
+        for uri, text in (
+            ("shelf://old", "old"),
+            ("arbormcp://up/shelf%3A%2F%2Fold", "old"),
+            ("page://7", "7"),
+            (link, "1"),
+        ):
+            assert (await client.read_resource(uri))[0].text == text
+        for uri in (
+            "shelf://new",
+            "arbormcp://up/shelf%3A%2F%2Fnew",
+            "export://2",
+            link.replace("%2F1", "%2F2"),
+        ):
+            with pytest.raises(RPCError):
+                await client.read_resource(uri)
 
 
 async def test_first_callers_do_not_share_an_older_server(approved):

@@ -352,3 +352,8 @@ def _items(value: str | list[str]) -> list[str]:
     if isinstance(value, str):
         return [value]
     return value
+
+
+def remote_template(uri: str) -> UriTemplate:
+    """Any variable may be absent, since only its server knows which are needed."""
+    return UriTemplate(uri, defaulted=UriTemplate(uri).names)

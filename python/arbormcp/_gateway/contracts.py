@@ -7,6 +7,8 @@ the two, and an entry with a breaking change is withdrawn.
 import os
 import shlex
 from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +23,7 @@ from arbormcp._contract.schema_changes import Change
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Kind
 from arbormcp._declare.fixed_arguments import declared_arguments, folded
+from arbormcp._declare.uri_template import UriTemplate, remote_template
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._support.tables import BoundedDict
@@ -89,6 +92,24 @@ class PinnedContract:
     def entries(self, kind: Kind) -> list[Json]:
         """What is listed until the server has been asked."""
         return list(map(as_listed, self._listed(kind)))
+
+    def covers(self, uri: str) -> bool:
+        """Whether it has that resource, or a template for it."""
+        return uri in self._uris or any(
+            template.match(uri) is not None for template in self._templates
+        )
+
+    @cached_property
+    def _uris(self) -> frozenset[str]:
+        return frozenset(entry["uri"] for entry in self._listed("resource"))
+
+    @cached_property
+    def _templates(self) -> list[UriTemplate]:
+        templates = []
+        for entry in self._listed("template"):
+            with suppress(DefinitionError):  # Such a one is not served either.
+                templates.append(remote_template(entry["uriTemplate"]))
+        return templates
 
     def _listed(self, kind: Kind) -> list[Json]:
         saved = self._approved[LISTINGS[kind].member]

@@ -24,7 +24,7 @@ from arbormcp._declare.definitions import (
 )
 from arbormcp._declare.options import icons_of, resource_annotations
 from arbormcp._declare.unchecked import UncheckedArguments
-from arbormcp._declare.uri_template import UriTemplate
+from arbormcp._declare.uri_template import remote_template
 from arbormcp._support.text import MAX_TOOL_NAME, with_hash
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import (
@@ -193,7 +193,7 @@ class Builder:
         if kind == "resource" or not info.uri_template:
             raise DefinitionError("It has no URI.")
         uri = info.uri_template
-        template = UriTemplate(uri, defaulted=UriTemplate(uri).names)
+        template = remote_template(uri)
         reference = {"type": "ref/resource", "uri": uri}
         completers = self._completers(info.name, reference, template.names)
         return Template(**fields, uri=uri, template=template, completers=completers)

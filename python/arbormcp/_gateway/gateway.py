@@ -87,7 +87,7 @@ class Gateway(Extension, Source):
         self._upstreams = self.mounted.served
         self._definitions = self.mounted.definitions
         self._early_tasks: list[tuple[Any, ...]] = []
-        self._links = Links(run.registry, self._upstreams)
+        self._links = Links(run, self._upstreams)
         self.facilities = Facilities(
             SuspendedCalls(run, self.start_soon),
             CallQuota(run.limits.max_in_flight),
@@ -407,13 +407,15 @@ class Gateway(Extension, Source):
         if not uri or registry.locate(uri) is not None:  # Then it is hidden.
             return None
         link = self._links.named_by(uri)
-        upstreams = self._upstreams if link is None else [link[0]]
+        upstreams = self._upstreams if link is None else [link.upstream]
         with _View() as view:
             await self._open(view, call, upstreams, _RESOURCE_KINDS)
             if link is not None:
                 expected = list(view.connections.values())
                 await self._wait_for_lists(view, ["tool"], expected=expected)
-                return self._unlisted(call, view, *link, is_link=True)
+                if not (link.is_signed or self._is_approved(link.upstream, link.uri)):
+                    return None
+                return self._unlisted(call, view, link.upstream, link.uri, is_link=True)
 
             def owner() -> Upstream | None:
                 for upstream, pooled in view.connections.items():
@@ -430,9 +432,12 @@ class Gateway(Extension, Source):
             if registry.locate(uri) is not None or len(uri) > MAX_URI_LENGTH:
                 return None
             upstream = owner() or self._links.server_of(call, uri)
-            if upstream is None:
+            if upstream is None or not self._is_approved(upstream, uri):
                 return None
             return self._unlisted(call, view, upstream, uri, is_link=False)
+
+    def _is_approved(self, upstream: Upstream, uri: str) -> bool:
+        return upstream.mount.contract is None or upstream.mount.contract.covers(uri)
 
     def _unlisted(
         self, call: Call, view: _View, upstream: Upstream, uri: str, *, is_link: bool

@@ -4,29 +4,43 @@ Resources keep their URIs, so two mounted servers can link to the same one, as t
 copies of a server will. A link that could lead elsewhere gets a URI that names its
 mount: `arbormcp://production/export%3A%2F%2Flatest`. That needs no table, so it holds
 on every worker and after a restart.
+
+Under a contract, only approved URIs can be read. A link to any other is signed, after a
+further `/`, so that no caller can make one up.
 """
 
+import time
 from collections.abc import Sequence
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from arbormcp._core.call.call import Call
+from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH
-from arbormcp._declare.registry import Registry
+from arbormcp._support.signing import Signer
 from arbormcp._support.tables import BoundedDict
 
 from .definitions import forwarder_of
 from .upstream import Upstream
 
 MAX_LINKS = 10_000
+SIGNED_SECONDS = 30 * 86_400
 
 _SCHEME = "arbormcp://"
+
+
+class Link(NamedTuple):
+    upstream: Upstream
+    uri: str  # As the server wrote it.
+    is_signed: bool
 
 
 class Links:
     """`upstreams` are all the mounted servers, in the order that settles a clash."""
 
-    def __init__(self, registry: Registry, upstreams: Sequence[Upstream]) -> None:
-        self._registry = registry
+    def __init__(self, run: ServerRun, upstreams: Sequence[Upstream]) -> None:
+        self._registry = run.registry
+        self._signer = Signer(run.keys, run.options.name, "resource link")
         self._upstreams = upstreams
         # For a caller that reads a link's URI as the server wrote it, such as from the
         # result's text. By principal and URI; None if several servers linked to it.
@@ -38,9 +52,13 @@ class Links:
         if upstream not in self._upstreams:  # It drains, and may have a successor.
             successors = [one for one in self._upstreams if one.id == upstream.id]
             return self.rewrite(call, successors[0], uri) if successors else uri
-        if len(self._upstreams) == 1 or not upstream.may_have("resources"):
+        if not upstream.may_have("resources") or len(uri) > MAX_URI_LENGTH:
             return uri
-        if len(uri) > MAX_URI_LENGTH or self._leads_to(upstream, uri):
+        contract = upstream.mount.contract
+        needs_signature = contract is not None and not contract.covers(uri)
+        if not needs_signature and (
+            len(self._upstreams) == 1 or self._leads_to(upstream, uri)
+        ):
             return uri
         key = call.peer.owner, uri
         is_alone = self._linked.get(key, upstream) is upstream
@@ -48,12 +66,20 @@ class Links:
         # A web address means the same everywhere, and clients fetch it themselves.
         if uri.lower().startswith(("https://", "http://")):
             return uri
-        return f"{_SCHEME}{upstream.id}/{quote(uri, safe='', errors='replace')}"
+        link = f"{_SCHEME}{upstream.id}/{quote(uri, safe='', errors='replace')}"
+        if needs_signature:
+            link += "/" + self._signer.seal(
+                None, int(time.time()) + SIGNED_SECONDS, link
+            )
+        return link
 
-    def named_by(self, uri: str) -> tuple[Upstream, str] | None:
-        """The server and its own URI, for a URI that `rewrite` made."""
+    def named_by(self, uri: str) -> Link | None:
+        """For a URI that `rewrite` made."""
         if not uri.startswith(_SCHEME):
             return None
+        link, _, signature = uri.rpartition("/")
+        if is_signed := uri.isascii() and bool(self._signer.open(signature, link)):
+            uri = link
         id, _, quoted = uri.removeprefix(_SCHEME).partition("/")
         original = unquote(quoted)
         # What the gateway serves itself hides a server's resource, also from a link.
@@ -61,7 +87,7 @@ class Links:
             return None
         for upstream in self._upstreams:
             if upstream.id == id:
-                return upstream, original
+                return Link(upstream, original, is_signed)
         return None
 
     def server_of(self, call: Call, uri: str) -> Upstream | None:
