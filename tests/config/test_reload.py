@@ -164,6 +164,20 @@ def test_a_key_is_rotated_and_only_the_old_secrets_streams_end(path, tmp_path):
         assert "-token" not in web.child.stderr and "0123456789" not in web.child.stderr
 
 
+def test_a_removed_keys_child_finishes_its_call_and_stops(path, tmp_path):
+    staying = backend_table("a", "env.GIVEN = '${caller:id}'") + key_table("ann")
+    with serving(path, staying + key_table("bob")) as web, ThreadPoolExecutor() as pool:
+        ann, bob = (facts(web, "a", bearer(name))["pid"] for name in ("ann", "bob"))
+        flag = tmp_path / "flag"
+        held = pool.submit(web.ask, call("a_hold", {"path": str(flag)}), bearer("bob"))
+        wait_until(flag.exists, "the call")
+        web.reload(staying)
+        flag.unlink()
+        assert text_of(held.result().json()) == "released"
+        wait_until(lambda: has_ended(bob), "the child's end")
+        assert facts(web, "a", bearer("ann"))["pid"] == ann
+
+
 def test_a_bad_file_changes_nothing_and_says_why(path):
     good = backend_table("a", REQUIRED) + key_table("k")
     other = key_table("other")

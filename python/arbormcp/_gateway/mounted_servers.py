@@ -7,7 +7,7 @@ mount that differs only in its options takes over the `Upstream` of the one befo
 """
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol
 
@@ -139,6 +139,13 @@ class MountedServers:
                 tools += place.as_served(definition)
         return tools, late
 
+    def close_connections_of(self, owners: Collection[str]) -> None:
+        """Those principals' own, each once its open calls have ended."""
+        for upstream in self.served:
+            for key, pooled in upstream.pool.items():
+                if key is not None and key.owner in owners:
+                    self._host.start_soon(_close_once_idle, upstream, pooled)
+
     def reports(self) -> dict[object, Json]:
         """For `Server.status`, by mount."""
         pairs = tuple(self.definitions.items())
@@ -252,6 +259,12 @@ class MountedServers:
     def _close(self, upstream: Upstream) -> None:
         upstream.close_all()
         del self.definitions[upstream]
+
+
+async def _close_once_idle(upstream: Upstream, pooled: PooledConnection) -> None:
+    await poll_while(lambda: pooled.holds, DRAIN_SECONDS)
+    if upstream.pool.get(pooled.key) is pooled:
+        upstream.close(pooled)
 
 
 def _is_starting(pooled: PooledConnection) -> bool:

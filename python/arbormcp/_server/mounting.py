@@ -126,6 +126,11 @@ async def replace_mounts(
     await _running(server._node).replace(server._node, old, new)
 
 
+def close_connections_of(server: HasNode, owners: Collection[str]) -> None:
+    """Stop the children and sessions that these principals have of their own."""
+    _running(server._node).close_connections_of(owners)
+
+
 def _running(node: ServerNode) -> "RunningMounts":
     from .running_mounts import running_mounts_of
 

@@ -29,7 +29,7 @@ from .mounted_file import (
     lacks_document,
     with_documents,
 )
-from .mounting import replace_mounts
+from .mounting import close_connections_of, replace_mounts
 
 if TYPE_CHECKING:
     from arbormcp._auth.keys import APIKey
@@ -179,6 +179,8 @@ class Reloader:
             self._check_sign_ins(file, change)
         old_keys = {key for file in changes for key in file.now.keys.values()}
         keys = [key for change in changes.values() for key in change.keys.values()]
+        leaving = {name for file in changes for name in file.now.config.keys}
+        leaving -= {name for change in changes.values() for name in change.config.keys}
         use_keys = None
         if self._authenticator is not None:
             use_keys = self._authenticator.prepare_file_keys(keys)
@@ -205,6 +207,8 @@ class Reloader:
             # For a request that was let in, and has yet to open its stream.
             force_setattr(principal, "expires", time.time())
         self._engine.subscriptions.end_for(lambda principal: id(principal) in removed)
+        if leaving and not self._engine.draining:  # They may hold the key's values.
+            close_connections_of(self._files[0].server, leaving)
 
     def _check_sign_ins(self, file: MountedFile, change: Change) -> None:
         """As at the start, or no worker could later start from this description."""

@@ -6,7 +6,7 @@ left is stopped, once its open calls have ended.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
@@ -113,6 +113,11 @@ class RunningMounts(Extension, Source):
                     gateway.mounted.prepared(node, old, new)
                 )
             self._swap(node, _mounted_in(node, old), new, keeps_selection=True)
+
+    def close_connections_of(self, owners: Collection[str]) -> None:
+        """As `close_connections_of`."""
+        if gateway := self._gateway_for([]):
+            gateway.mounted.close_connections_of(owners)
 
     async def _add_once_started(self, node: ServerNode, mount: ChildMount) -> None:
         try:
