@@ -27,3 +27,20 @@ jobs:
           node-version: 22
       - uses: mamba-org/setup-micromamba@v2 # for nginx and the newest Python
       - run: bash .ci/run
+
+  desktops:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install -e ".[test]"
+      # With CI unset, a test that needs a missing program, such as Redis, is skipped.
+      - run: env -u CI pytest -n 3 tests/{transport,client,gateway,cli}
+        shell: bash

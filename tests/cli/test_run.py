@@ -19,6 +19,7 @@ from tests.support import (
     wait_until,
 )
 from tests.support.commands import RUN, arbormcp, complaint, output, write
+from tests.support.fleet import posix_only
 
 SHAPES = """
     from arbormcp import Server, service, tool
@@ -186,6 +187,7 @@ def test_a_failing_module_is_blamed_by_file_and_line(tmp_path, line, words):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="uses signals")
+@posix_only
 def test_reload_follows_edits_survives_a_broken_one_and_stops_its_child(tmp_path):
     source = """
         import arbormcp, sys, word

@@ -56,7 +56,8 @@ async def test_a_failed_start_is_one_bare_error(caplog, tmp_path):
     with pytest.raises(ConnectionFailed, match="exited with status 1") as failed:
         await Client(misbehaving("broken")).__aenter__()
     assert "no such database" in failed.value.__notes__[0]
-    assert caplog.text.count("started") == 1
+    # Only a supervisor can tell that it died before it read `server/discover`.
+    assert caplog.text.count("started") == (1 if os.name == "posix" else 2)
     for remote, error, words in [
         (Remote(["no-such-program"]), ConnectionFailed, "no-such-program could not"),
         (misbehaving(cwd=tmp_path / "gone"), ConnectionFailed, "no directory"),

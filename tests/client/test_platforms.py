@@ -5,11 +5,11 @@ import os
 import sys
 
 import anyio
-import psutil
 import pytest
 
 from arbormcp import Client, Remote
 from arbormcp.client import ConnectionFailed
+from tests.gateway.rig import is_running
 from tests.support import Child, wait_until
 from tests.support.commands import write
 
@@ -52,13 +52,6 @@ def script(tmp_path):
     return write(tmp_path / "server.py", SERVER)
 
 
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 async def test_a_print_outside_the_code_page_does_no_harm(script, caplog):
     caplog.set_level("INFO", "arbormcp")
     child = Remote([sys.executable, script, "x"], env={"PYTHONIOENCODING": "cp1252"})
@@ -75,16 +68,16 @@ async def test_a_frozen_program_starts_a_server_and_ends_its_descendants(
     monkeypatch.setattr(sys, "executable", "the-frozen-program")
     async with Client(command) as client:
         grandchild = int((await client.call_tool("spawn")).text)
-        assert not has_ended(grandchild)
-    await anyio.to_thread.run_sync(wait_until, lambda: has_ended(grandchild))
+        assert is_running(grandchild)
+    await anyio.to_thread.run_sync(wait_until, lambda: not is_running(grandchild))
 
 
 @on_windows
 def test_a_killed_client_leaves_no_descendant(script, tmp_path):
     with Child(write(tmp_path / "client.py", CLIENT), script) as client:
         grandchild = client.receive()
-        assert not has_ended(grandchild)
-    wait_until(lambda: has_ended(grandchild))
+        assert is_running(grandchild)
+    wait_until(lambda: not is_running(grandchild))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import anyio
+import psutil
 import pytest
 
 from arbormcp import Remote, Server, testing
@@ -107,7 +108,6 @@ async def raw(server, message):
 
 def is_running(pid):
     try:
-        status = Path(f"/proc/{pid}/stat").read_text()
-    except (FileNotFoundError, ProcessLookupError):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
-    return status.rpartition(") ")[2][0] != "Z"

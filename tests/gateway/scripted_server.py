@@ -4,7 +4,6 @@ Its one argument is JSON: a result by method, in place of the usual one. "silenc
 stands for no reply at all.
 """
 
-import fcntl
 import json
 import os
 import sys
@@ -95,7 +94,14 @@ def call(id, name, arguments, line):
 
 if "lock" in results:  # Only one copy can run.
     lock = open(results["lock"], "w")  # noqa: SIM115
-    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 time.sleep(results.get("delay", 0))
 while not os.path.exists(results.get("wait for", ".")):
     time.sleep(0.01)

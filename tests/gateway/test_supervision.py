@@ -35,6 +35,7 @@ from tests.gateway.rig import (
     until,
 )
 from tests.support import KEY, PATIENCE, free_port, serving_http
+from tests.support.fleet import posix_only
 
 pytestmark = pytest.mark.anyio
 
@@ -208,6 +209,7 @@ async def test_down_and_back_are_each_logged_once(tmp_path, caplog):
 
 
 @on_one_backend
+@posix_only
 async def test_a_frozen_child_is_replaced_and_one_that_answers_is_not(
     anyio_backend, caplog
 ):

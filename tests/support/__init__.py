@@ -156,7 +156,7 @@ class Child:
 
     @property
     def stderr(self):
-        return b"".join(self._errors).decode(errors="replace")
+        return b"".join(self._errors).decode(errors="replace").replace("\r\n", "\n")
 
     def logged(self, text):
         wait_until(lambda: text in self.stderr, f"{text!r} on stderr")

@@ -21,6 +21,7 @@ from tests.support import (
     serving_http,
     text_of,
 )
+from tests.support.fleet import posix_only
 
 ADD = call("add", {"a": 1, "b": 2})
 
@@ -50,6 +51,7 @@ def hosted(name, backend, env=None):
         yield web
 
 
+@posix_only
 def test_the_hypercorn_command_runs_the_lifecycle(backend):
     with hosted("app", backend) as web:
         assert (

@@ -24,7 +24,7 @@ from tests.support import (
     serving_http,
     text_of,
 )
-from tests.support.fleet import HOSTS
+from tests.support.fleet import HOSTS, posix_only
 
 ADD = call("add", {"a": 1, "b": 2})
 STATE_KEY = "k" * 32
@@ -351,6 +351,7 @@ def test_both_transports_at_once(backend):
         ) == (0, 1, 1)
 
 
+@posix_only
 def test_sigterm_drains_calls_and_ends_streams(host):
     listen = request(
         "subscriptions/listen", {"notifications": {"toolsListChanged": True}}

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -143,23 +144,27 @@ def _try_to_lock(descriptor: int) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
-    except OSError:  # Some network file systems have no locks.
-        pass
+    except OSError:  # Some network file systems have no locks. Windows always has.
+        return sys.platform != "win32"
     return True
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Against other processes, which would otherwise lose each other's entries."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
+    if sys.platform == "win32":  # It cannot lock a folder.
+        import msvcrt
 
-    descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(folder / ".arbormcp.lock", os.O_RDWR | os.O_CREAT)
+        lock = partial(msvcrt.locking, descriptor, msvcrt.LK_LOCK, 1)
+    else:
+        import fcntl
+
+        descriptor = os.open(folder, os.O_RDONLY)
+        lock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX)
     try:
         with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            lock()
         yield
     finally:
         os.close(descriptor)
