@@ -1,7 +1,6 @@
 """A gateway in a process of its own."""
 
 import json
-import signal
 import subprocess
 import sys
 
@@ -62,8 +61,10 @@ def test_a_hosts_file_is_served_and_nothing_outlives_it(tmp_path, ending, backen
         assert all(map(is_running, pids))
         if ending == "input":
             gateway.process.stdin.close()
+        elif ending == "SIGKILL":
+            gateway.process.kill()
         else:
-            gateway.process.send_signal(getattr(signal, ending))
+            gateway.process.terminate()
         if ending == "SIGKILL":
             wait_until(lambda: not any(map(is_running, pids)), "the children to end")
         else:
