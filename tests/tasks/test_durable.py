@@ -117,6 +117,61 @@ def test_three_crashes_fail_a_task_and_deploys_do_not_count(jobs, backend):
     assert jobs.lines().count("a began at None") == 5
 
 
+def test_a_task_that_crashes_its_process_fails_no_other(jobs):
+    jobs.use_store("sqlite")
+    web = jobs.over_http()
+    ids = {name: start(web, name) for name in "abc"}
+    for run in 1, 2:
+        for name in ids:
+            jobs.seen(f"{name} began at None", times=run)
+        crash(web.child)
+        let_leases_lapse(jobs)
+        web = jobs.over_http()
+    culprit = wait_until(lambda: jobs.lines()[6:])[0][0]
+    [path] = jobs.folder.glob("*.db")
+    wait_until(lambda: sum(b'"crashes":2' in one for one in values_in(path)) == 3)
+    crash(web.child)
+    let_leases_lapse(jobs)
+    jobs.release(*(f"{name}.{step}" for name in ids for step in (0, 1)))
+    web = jobs.over_http()
+    for name, id in ids.items():
+        task_when(web, id, "failed" if name == culprit else "completed")
+
+
+def test_a_cancellation_reaches_a_worker_that_has_just_taken_over(jobs):
+    """It is sent to the worker that had the task, and has yet to learn otherwise."""
+    jobs.use_store("sqlite")
+    one, other = jobs.over_http(), jobs.over_http()
+    message = call("whose", {"name": "a"}, capabilities=TASKS)
+    id = one.ask(message).json()["result"]["taskId"]
+
+    def is_taken_over():
+        let_leases_lapse(jobs)
+        about_task(other, "get", id)
+        return f"a in {other.child.process.pid}" in jobs.lines()
+
+    wait_until(is_taken_over)
+    about_task(one, "cancel", id)
+    jobs.seen(f"a.{other.child.process.pid} stopped")
+    task_when(one, id, "cancelled")
+
+
+def test_two_set_ups_with_one_name_share_nothing(jobs, tmp_path, monkeypatch):
+    def runs(*arguments, **env):
+        before = len(jobs.lines())
+        with Child(jobs.script, *arguments, env=jobs.env | env) as child:
+            child.ask(call("pay", {"name": "a"}))
+        return len(jobs.lines()) > before
+
+    jobs.release("a")
+    assert runs(ACCOUNT="ada")
+    assert not runs(ACCOUNT="ada", VSCODE_PID=7, TERM_SESSION_ID=8, MCP_TASK_WAIT=9)
+    assert runs(ACCOUNT="bob")
+    assert runs("--staging", ACCOUNT="ada")
+    monkeypatch.chdir(tmp_path)
+    assert runs(ACCOUNT="ada")
+
+
 def values_in(path):
     with closing(sqlite3.connect(path, timeout=10)) as database:
         return [value for (value,) in database.execute("SELECT value FROM records")]

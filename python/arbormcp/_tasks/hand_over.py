@@ -168,7 +168,8 @@ class HandOver(Extension, Source):
 
     async def _cancel(self, call: Call, id: str) -> Result:
         runner, record = await self._tasks.find(call, id, ToolError)
-        await runner.cancel(record)
+        if record.unfinished:
+            await runner.cancel(record.id)
         with anyio.move_on_after(CANCEL_WAIT):
             while True:
                 record = await runner.look(await runner.peek(id) or record)

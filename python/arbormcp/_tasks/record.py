@@ -68,7 +68,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     answers: dict[str, Any] = {}
     checkpoint: Raw = Raw(b"null")
     crashes: int = 0
-    is_leaving: bool = False  # Its holder is shutting down, so a kill is no crash.
+    # A kill is no crash: its holder is shutting down, or has yet to give it its turn.
+    is_leaving: bool = False
 
 
 class Record(Struct, kw_only=True, omit_defaults=True):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,12 +22,14 @@ from arbormcp._wire.messages import is_tool_error
 from .durable import MAX_CRASHES, HeldEntries, job_for, request_for
 from .joining import Keys
 from .ledger import Ledger, for_each
-from .record import Record
+from .record import Job, Record
 from .task import SAVE_AGAIN_AFTER, Task
 
 # An answer may be private, so the store keeps it only until a worker can be back.
 ANSWER_TTL = 60.0
 UNWINDING_LOOKS = 10  # Few, since a shutdown may stop thousands of tasks at once.
+# For a task on its last try, since the one before it may be long, or wait for it.
+LONGEST_WAIT_FOR_TURN = 60.0
 
 Broadcast = Callable[..., Awaitable[None]]
 Outcome = Callable[[], Awaitable[bytes | None]]  # Waits for a call's reply.
@@ -53,6 +55,7 @@ class Runner:
         self.live = self.ledger.live
         self._broadcast = broadcast
         self._is_taking = False
+        self._last_try = anyio.Lock()
         run.spawn(self._prepare_to_leave)
 
     @cached_property
@@ -115,7 +118,12 @@ class Runner:
             await self.keys.point_to(record, is_handed_over=False)
         return True
 
-    async def _launch(self, task: Task, claim: Callable[[], Awaitable[bool]]) -> bool:
+    async def _launch(
+        self,
+        task: Task,
+        claim: Callable[[], Awaitable[bool]],
+        serve: Outcome | None = None,
+    ) -> bool:
         """`claim` runs in the task's own life, which a request's end cannot cut off."""
         outcome: list[bool | Exception] = []
 
@@ -128,7 +136,7 @@ class Runner:
             return outcome[0] is True
 
         self._enter(task)
-        self.run.spawn(self._live_out, task, claimed)
+        self.run.spawn(self._live_out, task, claimed, serve)
         await task.changed.until(lambda: outcome)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
@@ -283,7 +291,8 @@ class Runner:
         assert job is not None
         if in_flight.draining or in_flight.room <= 0 or record.id in self.live:
             return
-        job.is_leaving, record.fence = False, random_id(8)
+        is_last_try = job.crashes == MAX_CRASHES - 1
+        job.is_leaving, record.fence = is_last_try, random_id(8)
         record.input_requests, record.notice = {}, ""
         record.move("working")
         task = Task(request_for(record, self.run.services), record, self.ledger)
@@ -293,10 +302,26 @@ class Runner:
             await self._entries.hold(record.id, entry)
             task.is_recorded = True
             async with task.saving:  # No other write may come before this one.
-                return await self.ledger.take_over(stored, record)
+                if not await self.ledger.take_over(stored, record):
+                    return False
+            # Only now, when a cancellation that is stored later finds the task here.
+            if await self.store.get(f"cancel:{record.id}"):
+                self.on_cancel(record.id)
+            return True
 
-        if await self._launch(task, claim):
+        outcome = partial(self._run_in_turn, task, job) if is_last_try else None
+        if await self._launch(task, claim, outcome):
             log.info("Task %s of %s runs again", record.id, record.tool)
+
+    async def _run_in_turn(self, task: Task, job: Job) -> bytes | None:
+        """Tasks on their last try run one at a time, so a crash fails only its own."""
+        async with AsyncExitStack() as turn:
+            with anyio.move_on_after(LONGEST_WAIT_FOR_TURN):
+                await turn.enter_async_context(self._last_try)
+            if not (task.call.stopped or self.run.in_flight.draining):
+                job.is_leaving = False
+                await self.ledger.save(task)
+            return await self.run.respond(task.call)
 
     def take_durable_tasks(self) -> None:
         """From now on, run those that were handed back or whose holder has died."""
@@ -324,14 +349,12 @@ class Runner:
             await self.store.put(f"answer:{record.id}:{key}", answer, ANSWER_TTL)
         await self._broadcast("task_answers", record.id, responses)
 
-    async def cancel(self, record: Record) -> None:
-        if not record.unfinished:
-            return
-        task = self.held(record.id)
+    async def cancel(self, id: str) -> None:
+        task = self.held(id)
         # A durable task may be on its way to another worker.
         if task is None or task.is_durable:
-            await self.store.put(f"cancel:{record.id}", MARKER, record.ttl)
-        await self._broadcast("task_cancel", record.id)
+            await self.store.put(f"cancel:{id}", MARKER, self.run.limits.task_ttl)
+        await self._broadcast("task_cancel", id)
         if task is not None and task.is_durable:
             await self.ledger.save(task)
 
@@ -342,6 +365,7 @@ class Runner:
         return task is not None
 
     def on_cancel(self, id: str, error: dict[str, Any] | None = None) -> bool:
+        """Cancel it here. False if other workers must be told as well."""
         task = self.held(id)
         if task is None:
             return False
@@ -353,7 +377,8 @@ class Runner:
                 task.settle()
             self.ledger.save_soon(task)  # The handler may be slow to stop.
             self.run.in_flight.stop(task.call)
-        return True
+        # Another worker may have taken a durable task over, unknown to this one.
+        return not task.is_durable
 
     async def resync(self) -> None:
         await self.ledger.resync()

@@ -164,7 +164,11 @@ class Tasks(Extension):
         for runner in runners:
             record = await runner.peek(id)
             if record is not None and record.owner == call.peer.owner:
-                call.peer.authorize(record.scopes)
+                tool = self._run.registry.tools.get(record.tool)
+                if tool and tool.visible and not self._run.catalog.shows(call, tool):
+                    break
+                # Those that it began under, and any that a deploy has added since.
+                call.peer.authorize(record.scopes.union(tool.scopes if tool else ()))
                 return runner, record
         for runner in runners:
             runner.ledger.check_recovered()
@@ -188,7 +192,8 @@ class Tasks(Extension):
 
     async def _cancel(self, call: Call, params: wire.Task) -> Result:
         runner, record = await self._find(call, params)
-        await runner.cancel(record)
+        if record.unfinished:
+            await runner.cancel(record.id)
         return {}
 
     async def _listen(self, proceed: Serve, call: Call, params: wire.Listen) -> Result:

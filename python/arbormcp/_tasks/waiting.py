@@ -27,9 +27,11 @@ from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Resumable
 from arbormcp._wire.revisions import REVISIONS
 
 from .joining import call_key, key_of
+from .middleware import pass_middleware
 from .record import Record
 from .runner import Runner
 from .task import Task
+from .waiters import Waiter
 
 # Between looks at another worker's task. The pause doubles.
 FIRST_POLL = 0.02
@@ -71,6 +73,7 @@ async def start_or_join(
         return await wait.result(record)
     while True:
         if key and (record := await _earlier(runner, key, tool)):
+            await pass_middleware(call, tool)
             wait.is_repeat = bool(tool.once)
             if is_polled and record.unfinished:
                 return {"resultType": "task", **record.summary()}
@@ -96,13 +99,16 @@ async def join(runner: Runner, call: Call, tool: Tool) -> None:
     except RPCError:  # Its arguments are malformed, which the tool will say.
         return
     wait = Wait(runner, call, None)
-    record = await wait.resumed() or await _earlier(runner, key, tool)
+    resumed = await wait.resumed()
+    record = resumed or await _earlier(runner, key, tool)
     if record is None:
         return
     if not record.unfinished and time.time() > record.updated + FRESH_SECONDS:
         if record.may_retry:  # Such as a no, which must not stand for a new one.
             return
         wait.is_repeat = True
+    if resumed is None:
+        await pass_middleware(call, tool)
     raise InterimResult(await wait.result(record))
 
 
@@ -157,6 +163,7 @@ class Wait:
         # The fence and key of each: another run of the handler has to ask anew.
         self._answered: set[tuple[str, str]] = set()
         self._known_notice = ""
+        self._waiter: Waiter | None = None  # Once other workers are told of it.
         self._gives_up_at = math.inf  # During an outage of the store.
 
     async def resumed(self) -> Record | None:
@@ -207,6 +214,7 @@ class Wait:
                 record = await self._newest(record)
                 if not record.unfinished:
                     return await self._collect(record)
+                renew_in = await self._make_known(record)
                 if await self._pass_on(record):
                     continue
                 time_left = self._deadline(record) - anyio.current_time()
@@ -214,7 +222,7 @@ class Wait:
                     with suppress(Refusal):  # With no store, it can only wait on.
                         return await self._hand_over(record)
                     time_left = LONGEST_POLL
-                await self._sleep(time_left, pause)
+                await self._sleep(min(time_left, renew_in), pause)
                 pause = min(2 * pause, LONGEST_POLL)
         except InterimResult:
             raise
@@ -235,6 +243,27 @@ class Wait:
             # The handler logs at the level that the first request asked for.
             if task.listener is None and task.log_level == log_threshold(call):
                 task.listener = call
+
+    async def _make_known(self, record: Record) -> float:
+        """Tell other workers that this request waits. Gives when to do so again."""
+        store = self._runner.store
+        # Nobody can join a task that its first request still waits for, unless it is
+        # a `once` call, and that is cancelled only while it waits for the user.
+        is_alone = self._task is not None and self._task is self._own
+        if not store.shared or (is_alone and not (record.once and record.notice)):
+            return math.inf
+        self._waiter = self._waiter or Waiter(store, record.id)
+        try:
+            return await self._waiter.stay()
+        except Refusal:
+            return LONGEST_POLL
+
+    async def _withdraw(self) -> None:
+        """Before the reply, or the client's next request would find this one there."""
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None:
+            with suppress(Refusal):
+                await waiter.leave()
 
     async def _newest(self, record: Record) -> Record:
         runner = self._runner
@@ -298,10 +327,12 @@ class Wait:
         )
         if is_leaving and (task is None or task.is_durable):
             return
-        if has_others or goes_on or not record.unfinished:
+        if goes_on or not record.unfinished:
             return
-        if not runner.on_cancel(record.id) and runner.run.is_serving:
-            runner.run.spawn(_cancel_if_possible, runner, record)
+        if self._waiter is None and (has_others or runner.on_cancel(record.id)):
+            return
+        if runner.run.is_serving:
+            runner.run.spawn(_cancel_if_last, runner, record.id, self._waiter)
 
     # Progress and questions.
 
@@ -325,6 +356,7 @@ class Wait:
         if not call.can_ask_in_place:
             if self._own is not None:
                 await self._open_to_retries(record)
+            await self._withdraw()
             questions = call.open_questions()
             questions.relay(requests)
             questions.carried[_AWAITED] = [record.id, self.is_repeat]
@@ -359,6 +391,7 @@ class Wait:
             await self._open_to_retries(record)
         if notice and record.once:
             await self._runner.keys.point_to(record, is_handed_over=True)
+        await self._withdraw()
         about: Json = {"id": record.id}
         if notice:
             about["waitsForUser"] = True
@@ -445,6 +478,12 @@ class Wait:
                 result[_STRUCTURED] = members.get("result", data)
 
 
-async def _cancel_if_possible(runner: Runner, record: Record) -> None:
+async def _cancel_if_last(runner: Runner, id: str, waiter: Waiter | None) -> None:
+    """Cancel the task of a cancelled request, unless another request waits for it."""
     with suppress(Refusal):
-        await runner.cancel(record)
+        if waiter is not None and await waiter.leave():
+            return
+    task = runner.held(id)
+    if task is None or not (task.waiters and task.record.unfinished):
+        with suppress(Refusal):
+            await runner.cancel(id)

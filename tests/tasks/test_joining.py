@@ -1,0 +1,77 @@
+"""Several requests for one task: who may join it, and whose cancellation counts."""
+
+import anyio
+import pytest
+
+from arbormcp import Limits, Server, ToolError, testing
+from tests.support import call, notification, text_of
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["holder", "other worker"])
+def test_only_the_last_wait_to_be_cancelled_cancels_the_work(jobs, first):
+    jobs.use_store("sqlite")
+    workers = jobs.over_stdio(MCP_TASK_WAIT=3), jobs.over_stdio(MCP_BACKEND="trio")
+    workers[1].ask(call("wait_for_task", {"id": "none"}))  # It has started.
+    result = workers[0].ask(call("report", {"name": "a"}))["result"]
+    about = result["_meta"]["arbormcp/task"]
+    wait = call("wait_for_task", about, id=9, meta={"progressToken": "p"})
+    cancellation = notification("notifications/cancelled", {"requestId": 9})
+    for worker in workers[::-1]:
+        assert worker.ask(wait)["params"]["message"] == "Reading orders"
+    workers[first].send(cancellation)
+    # The holder's next wait lasts for as long as a cancellation could take.
+    workers[0].send(call("wait_for_task", about, id=10))
+    while (reply := workers[0].receive()).get("id") != 10:
+        pass
+    assert "still running" in text_of(reply)
+    if first == 0:
+        workers[1].send(cancellation)
+        jobs.seen("a stopped")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("option", ["once", "task"])
+async def test_middleware_may_refuse_a_call_that_joins(option):
+    server = Server("t", limits=Limits(task_wait=0.05))
+    banned, runs, results, done = [], [], [], anyio.Event()
+
+    @server.middleware
+    async def gate(ctx, call_next):
+        if banned:
+            raise ToolError(f"No {ctx.arguments['name']} for you.")
+        results.append(await call_next())
+        return results[-1].upper()
+
+    @server.tool(**{option: True})
+    async def work(name: str) -> str:
+        runs.append(name)
+        if option == "task":
+            await done.wait()
+        return "secret"
+
+    async with testing.Client(server) as client:
+        await client.request("tools/call", {"name": "work", "arguments": {"name": "a"}})
+        banned.append(True)
+        assert (await client.call_tool("work", {"name": "a"})).text == "No a for you."
+        banned.clear()
+        done.set()
+        assert (await client.call_tool("work", {"name": "a"})).text.startswith("SECRET")
+    assert (runs, results) == (["a"], ["secret"])
+
+
+@pytest.mark.anyio
+async def test_the_task_of_a_tool_that_is_hidden_is_unknown():
+    server, hidden = Server("t", limits=Limits(task_wait=0.02)), []
+
+    @server.tool(task=True, visible=lambda ctx: not hidden)
+    async def work() -> None:
+        await anyio.sleep_forever()
+
+    async with testing.Client(server) as client:
+        result = await client.request("tools/call", {"name": "work"})
+        about = result["_meta"]["arbormcp/task"]
+        hidden.append(True)
+        for name in "wait_for_task", "cancel_task":
+            assert "Unknown task" in (await client.call_tool(name, about)).text
+        hidden.clear()
+        assert "is cancelled" in (await client.call_tool("cancel_task", about)).text
