@@ -38,6 +38,15 @@ def clean_settings(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_state_folder(tmp_path_factory):
+    """For the fixtures of a module or the session, which start before a test's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "XDG_STATE_HOME", "LOCALAPPDATA":
+            patch.setenv(name, str(tmp_path_factory.getbasetemp() / "state"))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_state_folder(monkeypatch, tmp_path_factory):
     """A server with `once=` or `durable=` and no store keeps its calls there."""

@@ -17,6 +17,7 @@ from arbormcp._support.signing import digest
 from arbormcp._wire.errors import StartupError
 
 from .runner import Runner
+from .set_up import set_up_digest
 
 MAX_FILE_NAME = 100
 
@@ -24,14 +25,14 @@ log = get_logger("arbormcp.tasks")
 
 
 class DefaultStore:
-    """One file for each server's name, shared by the copies that a host starts."""
+    """One file for each set-up of a server, shared by the copies that a host starts."""
 
     def __init__(self, run: ServerRun) -> None:
         name = quote(run.options.name, safe="")
         if len(name) > MAX_FILE_NAME:
             name = digest(name)
         self._run = run
-        self._path = state_folder() / f"tasks-{name}.db"
+        self._path = state_folder() / f"tasks-{name}-{set_up_digest()}.db"
         self._broadcasts = Broadcasts(SQLiteStore(self._path, run.options.name))
         self._runner = Runner(run, self._broadcasts.store, self._broadcasts.emit)
         self._broadcasts.handlers["task_answers"] = self._runner.on_answers
