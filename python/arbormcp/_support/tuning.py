@@ -4,6 +4,7 @@ Each function names the benchmark that shows its effect.
 """
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,11 @@ def collector_tuned() -> Iterator[None]:
 
     Calls that wait set off collections, which would walk every imported module.
     Shown by `test_stdio_upstream` in benches/test_speed.py.
+
+    Thousands that wait set off a full collection each time that they grow by a quarter.
+    Here the next one waits for as many new objects as the server then has blocks of
+    memory, so garbage stays in proportion to what is in use. Shown by
+    `test_scaling_with_waiting_tasks` in benches/test_durable.py.
     """
     young, *older = gc.get_threshold()
     if _has_frozen_objects() or young not in (_OLD_THRESHOLD, _NEW_THRESHOLD):
@@ -49,9 +55,19 @@ def collector_tuned() -> Iterator[None]:
         return
     gc.freeze()
     gc.set_threshold(_NEW_THRESHOLD, *older)
+    (middle, full), at_start = older, sys.getallocatedblocks()
+
+    def space_out(phase: str, details: dict[str, int]) -> None:
+        if phase == "stop" and details["generation"] == 2:
+            in_use = sys.getallocatedblocks() - at_start
+            rounds = in_use // (_NEW_THRESHOLD * (middle + 1))
+            gc.set_threshold(*gc.get_threshold()[:2], max(full, rounds))
+
+    gc.callbacks.append(space_out)
     try:
         yield
     finally:
+        gc.callbacks.remove(space_out)
         gc.set_threshold(young, *older)
         gc.unfreeze()
 
