@@ -14,6 +14,10 @@ from msgspec import Meta
 
 from arbormcp import Context, Declined, Remote, Server, ToolError
 
+if clock := os.environ.get("DESK_CLOCK"):  # A file with the seconds to skip.
+    real_time = time.time
+    time.time = lambda: real_time() + float(Path(clock).read_text() or 0)
+
 server = Server("Desk", "1.0.0", tool_search="DESK_SEARCH" in os.environ)
 
 

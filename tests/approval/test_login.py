@@ -1,5 +1,6 @@
 """The approval page under `Login`: a link that only the caller can open."""
 
+import time
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -69,6 +70,20 @@ def test_only_the_caller_can_answer_and_only_once(
     assert ada.press("approve", link).status_code == 410
     assert desktop.done() == [["refund", "A-17", 5]]
     assert desktop.opened() == []
+
+
+def test_a_form_is_taken_for_as_long_as_its_question_is_open(start, desktop, tmp_path):
+    clock = tmp_path / "clock"
+    clock.touch()
+    ada = start(DESK_CLOCK=clock).ada
+    link = link_in(ada.call("refund", **REFUND))
+    ada.open(link)
+    [cookie] = [one for one in ada.cookies.jar if one.name == "arbormcp-visitor"]
+    assert cookie.expires > time.time() + 15 * 60
+    clock.write_text(str(14 * 60))
+    assert ada.get(link).is_redirect  # To see it again takes another sign-in.
+    assert "Approved" in ada.press("approve", link).text
+    wait_until(desktop.done)
 
 
 @pytest.mark.parametrize("wait", ["600", "inf"])

@@ -1,6 +1,7 @@
 """The approval page on stdio: a secret loopback address, in the user's browser."""
 
 import json
+import os
 import socket
 import sys
 
@@ -509,3 +510,22 @@ def test_a_remote_callers_question_never_opens_the_servers_browser(desktop, gate
         result = web.ask(call("refund", {"order": "A-17"})).json()["result"]
     assert REFUSED in text_in(result)
     assert desktop.opened() == []
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or os.geteuid() != 0, reason="It acts as another user."
+)
+def test_another_user_who_has_the_address_is_refused(desktop, browser):
+    visit = (
+        "import os, sys, httpx\n"
+        "client = httpx.Client(trust_env=False)\n"
+        "print(client.get(sys.argv[1]).status_code)\n"
+        "client.close(); client = httpx.Client(trust_env=False); os.setuid(65534)\n"
+        "print(client.get(sys.argv[1]).status_code)"
+    )
+    with Host(desktop) as host:
+        host.begin("refund", order="A-17")
+        url = desktop.next_page()
+        with Child("-c", visit, url) as other:
+            assert [other.receive(), other.receive()] == [200, 403]
+        assert "Approved" in browser.press("approve", url).text

@@ -46,6 +46,7 @@ class Approval(Extension):
             "page_reply": self._on_reply,
         }
         run.services.pages.handlers[PAGE_NAME] = self._serve
+        run.services.pages.form_seconds[PAGE_NAME] = run.limits.answer_timeout
 
     def offers(self, call: Call, feature: Feature) -> bool:
         if feature not in _ELICITATION or not self._run.is_serving:

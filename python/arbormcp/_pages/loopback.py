@@ -2,10 +2,12 @@
 
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
@@ -22,18 +24,25 @@ class LoopbackSite(ThreadingTCPServer):
     Port 0 is any that is free. The site has threads of its own, so that its last page
     can outlast the call that needed it, and `respond` runs on them. Requests that name
     another host, and forms from another site, never reach it. Any local program can
-    connect, so `respond` must look for a secret in the URL.
+    connect, so `respond` must look for a secret in the URL. Where other users may
+    learn that, `own_user_only` keeps them out, as far as the system tells who connects.
     """
 
     daemon_threads = True
     allow_reuse_address = os.name == "posix"  # On Windows it would share the port.
     timeout = 0.1  # how soon a closing is noticed
 
-    def __init__(self, port: int, respond: Callable[[Request], Response]) -> None:
+    def __init__(
+        self,
+        port: int,
+        respond: Callable[[Request], Response],
+        *,
+        own_user_only: bool = False,
+    ) -> None:
         super().__init__(("127.0.0.1", port), _Visit)
         self.port: int = self.server_address[1]
         self.origin = f"http://127.0.0.1:{self.port}"
-        self.respond = respond
+        self.respond, self.own_user_only = respond, own_user_only
         self._closes_at = math.inf
         self._room = threading.Semaphore(MAX_VISITORS)
         threading.Thread(target=self._serve, name="arbormcp pages", daemon=True).start()
@@ -84,6 +93,10 @@ class _Visit(BaseHTTPRequestHandler):
         # A site elsewhere could have pointed a name of its own at this address.
         if f"http://{self.headers['host']}" != origin:
             raise BadRequest(f"This page is only at {origin}.", 403)
+        if self.server.own_user_only and _is_other_user(
+            self.client_address[1], self.server.port
+        ):
+            raise BadRequest("This page is for another user of this machine.", 403)
         length = self.headers.get("content-length", "0")
         if not length.isdecimal() or len(length) > 20:
             raise BadRequest("The request is malformed.")
@@ -97,3 +110,22 @@ class _Visit(BaseHTTPRequestHandler):
         request = Request(origin, self.command, path, query.encode(), headers, body)
         request.check_same_origin(origin)
         return request
+
+
+def _is_other_user(their_port: int, our_port: int) -> bool:
+    """By Linux's table of sockets. Under WSL the browser is not in that table."""
+    if sys.platform != "linux" or "microsoft" in os.uname().release.lower():
+        return False
+    rows = [
+        line.split()
+        for table in Path("/proc/net").glob("tcp*")
+        if os.access(table, os.R_OK)
+        for line in table.read_text().splitlines()[1:]
+    ]
+    loopback = int.from_bytes(bytes([127, 0, 0, 1]), sys.byteorder)
+    theirs, ours = (f"{loopback:08X}:{port:04X}" for port in (their_port, our_port))
+    for _, local, remote, _, _, _, _, user, _, inode, *_ in rows:
+        # A socket that has been closed has no inode, and is listed as root's.
+        if local.endswith(theirs) and remote.endswith(ours) and inode != "0":
+            return int(user) not in (0, os.geteuid())
+    return any(row[1] == ours for row in rows)  # Else the table is hidden from us.

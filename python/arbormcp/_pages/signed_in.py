@@ -34,6 +34,8 @@ class SignedInPages:
 
     def __init__(self) -> None:
         self.handlers: dict[str, PageHandler] = {}
+        self.form_seconds: dict[str, float] = {}
+        """How long a page's form may be sent after it was shown, if it says so."""
         self.host: PageHost | None = None  # set once HTTP is served with a `Login`
 
     def url(self, name: str) -> str | None:

@@ -5,6 +5,7 @@ says who they are. The link is signed together with its owner's id, so it opens 
 with that person's cookie.
 """
 
+import math
 import time
 
 from arbormcp._pages.messages import BadRequest, Request, Response, redirect, with_query
@@ -43,7 +44,8 @@ class Visitors:
         self._trips = trips
         self._vault = vault
         self._signer = signer
-        self._cookie = Cookie(_COOKIE, base_url, VISIT_LIFETIME)
+        longest_form = math.ceil(max(pages.form_seconds.values(), default=0))
+        self._cookie = Cookie(_COOKIE, base_url, VISIT_LIFETIME + longest_form)
 
     def url(self, name: str) -> str:
         return self.base_url + PAGES_PATH + name
@@ -67,8 +69,11 @@ class Visitors:
         if query.get("switch"):
             return await self._sign_in(request, here, other_account=True)
         visitor = self._vault.open_text(_COOKIE, self._cookie.read(request), Visitor)
-        if visitor is None or time.time() >= visitor.expires:
-            if request.method == "POST":
+        # A form that was shown in time must not lose what the person has typed.
+        is_form = request.method == "POST"
+        grace = self._pages.form_seconds.get(name, 0) if is_form else 0
+        if visitor is None or time.time() >= visitor.expires + grace:
+            if is_form:
                 raise BadRequest(
                     "This page was open for too long, and nothing was done. Go back, "
                     "reload it, and answer again."
