@@ -11,7 +11,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Chain
 from arbormcp._core.call.questions import InterimResult, RerunHandler
 from arbormcp._core.call.replies import raise_masked
-from arbormcp._core.methods.tools import _USUAL
+from arbormcp._core.methods.tools import USUAL_STEPS
 from arbormcp._declare.definitions import Tool
 
 
@@ -33,8 +33,8 @@ async def pass_middleware(call: Call, tool: Tool) -> None:
     timeout = call.timeout
     call.allow(call.services.limits.call_timeout)
     try:
-        arguments = stand_in.arguments = _USUAL.bind(stand_in, tool, call.params)
-        steps = _USUAL._replace(guard=unwind)
+        arguments = stand_in.arguments = USUAL_STEPS.bind(stand_in, tool, call.params)
+        steps = USUAL_STEPS._replace(guard=unwind)
         result = await Chain(stand_in, tool, arguments, steps).run()
     except BaseException as error:
         raise_masked(call, error)

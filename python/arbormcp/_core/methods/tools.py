@@ -49,7 +49,7 @@ def _check_headers(call: Call, tool: Tool, params: Named) -> None:
 
 async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     """Call a tool that the caller can see. Its failures are results for the model."""
-    steps = _USUAL
+    steps = USUAL_STEPS
     if tool.confirm or call.services.options.confirm_destructive:
         steps = _steps_with_confirmation(tool)
     try:
@@ -95,7 +95,7 @@ def _repaired(call: Call, tool: Tool, raw: bytes) -> dict[str, Any]:
 def _steps_with_confirmation(tool: Tool) -> Steps[Tool]:
     """With no `confirm=`, this is reached under `MCP_CONFIRM=destructive`."""
     if not (tool.confirm or (tool.confirm is None and tool.is_destructive)):
-        return _USUAL
+        return USUAL_STEPS
     from .confirmation import Confirmation
 
     confirmation = Confirmation(_bind)
@@ -121,4 +121,4 @@ def _failure(call: Call, tool: Tool, error: str) -> Result:
     return fit_error(error, max_tokens)
 
 
-_USUAL = Steps(_bind, _render)
+USUAL_STEPS = Steps(_bind, _render)
