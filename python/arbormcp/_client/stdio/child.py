@@ -68,12 +68,15 @@ class Child:
         if self.process.returncode is None:
             self._kill_family()
 
+    async def end_input(self) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError, anyio.BrokenResourceError):
+            await self.process.stdin.aclose()
+
     async def stop(self) -> None:
         """End its input, and after the grace period the server. Call this shielded."""
         with anyio.move_on_after(self._grace):
-            assert self.process.stdin is not None
-            with suppress(OSError, anyio.BrokenResourceError):
-                await self.process.stdin.aclose()
+            await self.end_input()
             await self.wait()
         if self.process.returncode is None:
             self._kill_family()

@@ -18,6 +18,7 @@ from contextlib import suppress
 
 TERM_SECONDS = 2.0
 KILL_SECONDS = 2.0
+LAST_WRITE_SECONDS = 0.5
 TICK = 0.02
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -140,6 +141,8 @@ def main(control: int) -> int:
         tree.end(signal.SIGTERM, TERM_SECONDS)
         tree.end(signal.SIGKILL, KILL_SECONDS)
     with suppress(OSError):
+        # The client may write until it has seen the output end. Then it ends the input.
+        select.select([0], [], [], LAST_WRITE_SECONDS)
         os.set_blocking(0, False)
         if os.read(0, 1):
             os.write(control, b"The input was left unread.")

@@ -237,6 +237,7 @@ class _Pipes:
         reason = f"{self._label} has closed its output."
         status = None
         with anyio.move_on_after(DRAIN_SECONDS):
+            await self.child.end_input()  # Its supervisor then knows what was unread.
             status = await self.child.wait()
             reason = f"{self._label} exited with status {status}."
             await self._stderr_ended.wait()
