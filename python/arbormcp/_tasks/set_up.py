@@ -12,6 +12,9 @@ from pathlib import Path
 from arbormcp._support.settings import SETTINGS
 from arbormcp._support.signing import digest
 
+# Our own settings are for tuning, but for those that decide which calls may run.
+_TUNING = SETTINGS.keys() - {"MCP_TOOLS", "MCP_READ_ONLY", "MCP_CONFIRM"}
+
 # What a login, a terminal, a host or a launcher sets. These can differ at the next
 # start of one set-up, which must find its tasks again.
 _AMBIENT = re.compile(
@@ -40,7 +43,7 @@ def set_up_digest() -> str:
     variables = [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
-        if name not in SETTINGS and not _AMBIENT.fullmatch(name)
+        if name not in _TUNING and not _AMBIENT.fullmatch(name)
     ]
     parts = [_program(), os.getcwd(), *sys.argv[1:], "", *variables]
     return digest(list(map(os.fsencode, parts)))[:16]
