@@ -98,6 +98,16 @@ async def pay(name: str, amount: float = 1, fails: str = "") -> int:
     return 7
 
 
+async def pay_and_ask(name: str, ctx: Context) -> str:
+    """As a ported or mounted tool asks: in the middle of its work."""
+    note(f"{name} paid")
+    return await ctx.in_place(lambda ctx: ctx.elicit("Which address?", str))
+
+
+if RELEASE == "asking":
+    server.tool(pay_and_ask, once=True)
+
+
 class Archive(Plugin):
     """Its tool arrives after the store has been chosen, and runs in a thread."""
 

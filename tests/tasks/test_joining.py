@@ -75,3 +75,19 @@ async def test_the_task_of_a_tool_that_is_hidden_is_unknown():
             assert "Unknown task" in (await client.call_tool(name, about)).text
         hidden.clear()
         assert "is cancelled" in (await client.call_tool("cancel_task", about)).text
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
+async def test_a_repeat_is_not_asked_the_questions_of_middleware_again(revision):
+    server = Server("t")
+
+    @server.middleware
+    async def ask_first(ctx, call_next):
+        await ctx.in_place(lambda ctx: ctx.elicit("Go on?"))
+        return await call_next()
+
+    server.tool(lambda: "paid", name="pay", once=True)
+    async with testing.Client(server, revision=revision, answers=[True]) as client:
+        assert (await client.call_tool("pay")).text == "paid"
+        assert "did not run again" in (await client.call_tool("pay")).text

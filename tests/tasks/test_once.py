@@ -10,7 +10,7 @@ import pytest
 
 from arbormcp import Context, Depends, Limits, RPCError, Server, ToolError, testing
 from arbormcp.auth import Principal
-from tests.support import call, headers_for, legacy, text_of, wait_until
+from tests.support import call, headers_for, initialize, legacy, text_of, wait_until
 from tests.support.fleet import TASKS, posix_only
 
 BOB = {"Authorization": "Bearer secret-of-bob"}
@@ -79,6 +79,21 @@ def test_after_a_crash_it_may_have_run(jobs, redis):
         assert IN_DOUBT in text_of(reply)
     redis.command("DEL", *redis.command("KEYS", "*:task:*").split())
     assert IN_DOUBT in text_of(new.ask(message))
+    assert jobs.lines() == ["a paid"]
+
+
+@posix_only
+def test_so_it_may_if_it_was_asking_in_the_middle_of_its_work(jobs, redis):
+    jobs.env |= {"MCP_STORE_URL": redis.url, "JOBS_RELEASE": "asking"}
+    params = {"name": "pay_and_ask", "arguments": {"name": "a"}}
+    old, new = jobs.over_stdio(), jobs.over_stdio()
+    for child in old, new:
+        child.ask(initialize(capabilities={"elicitation": {}}))
+    assert old.ask(legacy("tools/call", params))["method"] == "elicitation/create"
+    old.process.kill()
+    old.wait()
+    redis.command("DEL", *redis.command("KEYS", "*:lease:*").split())
+    assert IN_DOUBT in json.dumps(new.ask(legacy("tools/call", params)))
     assert jobs.lines() == ["a paid"]
 
 

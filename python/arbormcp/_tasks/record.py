@@ -94,6 +94,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     progress: Progress | None = None
     notice: str = ""  # What the user must do before it can go on.
     is_notice_urgent: bool = False  # The user cannot know of it in another way.
+    asks_in_place: bool = False  # It asks in the middle of its work, without unwinding.
     job: Job | None = None  # While a durable task is unfinished.
     was_resumed: bool = False  # The process that took its request has let go of it.
     key: str = ""  # Where a call with the same arguments finds it.
@@ -105,15 +106,16 @@ class Record(Struct, kw_only=True, omit_defaults=True):
         return self.status in ("working", "input_required")
 
     @property
-    def waits_for_user(self) -> bool:
-        """Its handler has unwound, and will run again from the top."""
-        return self.status == "input_required" or bool(self.notice)
+    def is_idle(self) -> bool:
+        """Its handler has unwound to ask, and will run again from the top."""
+        is_asking = self.status == "input_required" or bool(self.notice)
+        return is_asking and not self.asks_in_place
 
     def move(self, status: Status, error: dict[str, Any] | None = None) -> None:
         """A final status stays."""
         if not self.unfinished:
             return
-        was_idle = self.waits_for_user
+        was_idle = self.is_idle
         self.status, self.error, self.updated = status, error, time.time()
         if not self.unfinished:
             self.may_retry = was_idle

@@ -165,6 +165,7 @@ class Task(Peer):
     ) -> AsyncIterator[None]:
         record = self.record
         record.notice, record.is_notice_urgent = notice, at_once
+        record.asks_in_place = self.call.pauses > 0
         try:
             await self._publish()
             yield
@@ -207,6 +208,7 @@ class Task(Peer):
     async def _await_answers(self, requests: dict[str, Any]) -> None:
         record, timeout = self.record, self.call.services.limits.answer_timeout
         record.input_requests = unanswered = requests
+        record.asks_in_place = self.call.pauses > 0
         record.move("input_required")
         try:
             with anyio.move_on_after(timeout):

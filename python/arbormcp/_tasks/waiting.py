@@ -250,7 +250,7 @@ class Wait:
         # Nobody can join a task that its first request still waits for, unless it is
         # a `once` call, and that is cancelled only while it waits for the user.
         is_alone = self._task is not None and self._task is self._own
-        if not store.shared or (is_alone and not (record.once and record.notice)):
+        if not store.shared or (is_alone and not (record.once and record.is_idle)):
             return math.inf
         self._waiter = self._waiter or Waiter(store, record.id)
         try:
@@ -319,7 +319,7 @@ class Wait:
         """The client has cancelled. A shutdown has not, and `once` never does."""
         runner, task = self._runner, self._task
         has_others = task is not None and task.waiters > 1
-        goes_on = record.once and not record.waits_for_user
+        goes_on = record.once and not record.is_idle
         peer = self._call.peer
         # A host that quits closes the pipes, a moment before the shutdown begins.
         is_leaving = runner.run.in_flight.draining or (
@@ -395,8 +395,9 @@ class Wait:
         about: Json = {"id": record.id}
         if notice:
             about["waitsForUser"] = True
+            undone = "finished" if record.asks_in_place else "been carried out"
             text = (
-                f"{notice}\nThe call is waiting, and has not been carried out. "
+                f"{notice}\nThe call is waiting, and has not {undone}. "
                 "Once the user has answered, call again with the same arguments."
             )
         else:
