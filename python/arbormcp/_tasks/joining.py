@@ -33,7 +33,7 @@ class Pointer(Struct, omit_defaults=True):
     is_lost: bool = False  # The store has lost the task's record.
 
 
-def key_of(call: Call, tool: Tool) -> str:
+def key_of(call: Call, tool: Tool, former_name: str | None = None) -> str:
     """The same for one principal's calls with equal arguments, in any order."""
     assert isinstance(call.params, Named)
     arguments = canonical_arguments(call.params.arguments) or {}
@@ -44,7 +44,7 @@ def key_of(call: Call, tool: Tool) -> str:
         if name not in tool.arguments.schema.get("properties", ()):
             del arguments[name]
     kind = "once" if tool.once else "call"
-    same = [call.peer.owner, tool.name, arguments]
+    same = [call.peer.owner, former_name or tool.name, arguments]
     if (
         call.meta.caller is not None
     ):  # It only divides a principal, so it needs no proof.
