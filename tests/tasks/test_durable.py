@@ -156,6 +156,24 @@ def test_a_cancellation_reaches_a_worker_that_has_just_taken_over(jobs):
     task_when(one, id, "cancelled")
 
 
+def test_a_cancellation_that_is_stored_during_a_takeover_counts(jobs):
+    jobs.use_store("sqlite")
+    old = jobs.over_http(**QUICK_STOP)
+    id = start(old, "a")
+    deploy(old.child)
+    [path] = jobs.folder.glob("*.db")
+    with closing(sqlite3.connect(path, timeout=10)) as database, database:
+        database.execute(
+            f"""CREATE TRIGGER race AFTER INSERT ON records
+            WHEN CAST(new.key AS TEXT) LIKE 'lease:%' BEGIN
+            INSERT OR REPLACE INTO records
+            VALUES (new.server, CAST('cancel:{id}' AS BLOB), new.expires, new.value);
+            END"""
+        )
+    task_when(jobs.over_http(), id, "cancelled")
+    assert len(jobs.lines("a began")) == 1
+
+
 def test_two_set_ups_with_one_name_share_nothing(jobs, tmp_path, monkeypatch):
     def runs(*arguments, **env):
         before = len(jobs.lines())
