@@ -256,3 +256,14 @@ async def test_a_repeated_task_is_the_same_task():
         go.set()
         assert (await second.result()).text == "built"
         assert NOT_RUN in (await (await client.start_task("build")).result()).text
+
+
+@pytest.mark.anyio
+async def test_a_call_from_before_a_rename_does_not_run_again(tmp_path):
+    paid = []
+    for name, aliases in ("pay", []), ("settle", ["pay"]):
+        server = Server("till", store_url=f"sqlite:///{tmp_path}/state.db")
+        server.tool(lambda: paid.append(1), name=name, aliases=aliases, once=True)
+        async with server.running():
+            reply = await server.handle(json.dumps(call("pay")).encode())
+    assert NOT_RUN in reply.decode() and paid == [1]

@@ -45,9 +45,8 @@ def key_of(call: Call, tool: Tool, former_name: str | None = None) -> str:
             del arguments[name]
     kind = "once" if tool.once else "call"
     same = [call.peer.owner, former_name or tool.name, arguments]
-    if (
-        call.meta.caller is not None
-    ):  # It only divides a principal, so it needs no proof.
+    # It only divides one principal's calls, so it needs no proof.
+    if call.meta.caller is not None:
         same.append(call.meta.caller)
     return f"{kind}:{digest(same)}"
 

@@ -71,13 +71,16 @@ async def start_or_join(
     wait = Wait(runner, call, wait_tool if is_long else None)
     if record := await wait.resumed():
         return await wait.result(record)
+    # The deploy that renames a tool is also what makes clients send calls again.
+    former = [key_of(call, tool, name) for name in tool.aliases if tool.once]
     while True:
-        if key and (record := await _earlier(runner, key, tool)):
-            await pass_middleware(call, tool)
-            wait.is_repeat = bool(tool.once)
-            if is_polled and record.unfinished:
-                return {"resultType": "task", **record.summary()}
-            return await wait.result(record)
+        for one in filter(None, (key, *former)):
+            if record := await _earlier(runner, one, tool):
+                await pass_middleware(call, tool)
+                wait.is_repeat = bool(tool.once)
+                if is_polled and record.unfinished:
+                    return {"resultType": "task", **record.summary()}
+                return await wait.result(record)
         task = runner.new_task(call, tool, key)
         task.is_recorded = is_polled or tool.durable or bool(tool.once)
         task.is_known_by_id = is_polled or is_long
