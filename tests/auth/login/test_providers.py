@@ -113,7 +113,7 @@ async def test_entra_for_several_tenants_from_the_environment(provider, environm
     environment(
         PROVIDER=provider.origin + "/organizations/v2.0",
         TENANTS=TENANT.upper(),
-        ALLOW=f"tid={TENANT} read, roles=Orders.Admin write",
+        ALLOW=f'tid={TENANT} read, roles="Orders.Admin" write',
     )
 
     def from_tenant(tenant):
@@ -221,7 +221,7 @@ async def test_claims_that_only_userinfo_has(provider, environment):
     provider.documents[OPENID]["userinfo_endpoint"] = provider.origin + "/userinfo"
     provider.person = {"team": "signed"}
     provider.api["/userinfo"] = {"sub": "ada", "groups": ["staff"], "team": "other"}
-    environment(PROVIDER=provider.url, ALLOW="groups=staff read")
+    environment(PROVIDER=provider.url, ALLOW='groups="staff" read')
     async with serving(provider, None) as visitor:
         tokens = await visitor.refreshed(await visitor.sign_in())
         caller = await visitor.whoami(tokens)
@@ -243,7 +243,7 @@ async def test_groups_past_entras_two_hundred(provider, environment):
     onward = {"@odata.nextLink": provider.origin + "/v1.0/more"}
     provider.api[first] = {"value": [{"id": "early"}], **onward}
     provider.api["/v1.0/more"] = {"value": [{"id": "late"}]}
-    environment(PROVIDER=provider.url, ALLOW="groups=late read")
+    environment(PROVIDER=provider.url, ALLOW='groups="late" read')
     async with serving(provider, None) as visitor:
         caller = await visitor.whoami(await visitor.refreshed(await visitor.sign_in()))
     assert caller["groups"] == ["early", "late"]

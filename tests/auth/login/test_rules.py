@@ -517,18 +517,23 @@ async def test_no_rule_goes_by_what_a_person_can_choose():
 async def test_a_rule_admits_only_those_whom_it_names(
     provider, monkeypatch, rule, named, others
 ):
-    set_variables(monkeypatch, PROVIDER=provider.url, ALLOW=f"sub=bob, {rule} read")
+    set_variables(
+        monkeypatch, PROVIDER=provider.url, ALLOW=f"sub=bob, {rule}, sub=eve read"
+    )
     async with serving(provider, None) as visitor:
         provider.person = {"groups": named}
-        assert (await visitor.sign_in())["scope"] == "read"
+        assert "access_token" in await visitor.sign_in()
         provider.person = {"groups": others}
         assert (await visitor.come_back())["error"] == "access_denied"
 
 
-async def test_a_name_with_a_space_and_no_quotes_stops_the_start(provider, monkeypatch):
-    rule = "groups=Sales Managers write"
+@pytest.mark.parametrize("word", ["Managers", "read"])
+async def test_a_name_with_a_space_and_no_quotes_stops_the_start(
+    provider, monkeypatch, word
+):
+    rule = f"groups=Sales {word} write"
     set_variables(monkeypatch, PROVIDER=provider.url, ALLOW=rule)
-    with pytest.raises(StartupError, match='groups="Sales Managers"'):
+    with pytest.raises(StartupError, match=f'groups="Sales {word}"'):
         async with serving(provider, None):
             pass
 

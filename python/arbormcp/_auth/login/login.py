@@ -204,7 +204,7 @@ class Login(AuthorizationServer):
             return self._scopes_to_request(self._advertised(hosting.declared_scopes()))
 
         if self._rules:
-            self._rules.check_unambiguous(hosting.declared_scopes())
+            self._rules.check_unambiguous()
         self._service = Service(
             hosting, self._new_provider(), self._options, advertised
         )

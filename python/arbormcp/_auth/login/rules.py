@@ -42,12 +42,12 @@ class _Rule(Struct, frozen=True):
             return str(found).lower() == self.value.lower()
         return str(found) == self.value
 
-    def may_be_cut_short(self, declared: Collection[str]) -> bool:
+    def may_be_cut_short(self) -> bool:
         """Whether its first scope could as well be the next word of its value."""
         if self.is_quoted or self.claim in _ONE_WORD or not self.scopes:
             return False
         is_boolean = self.value.lower() in ("true", "false")
-        return not (is_boolean or self.scopes[0] in declared or ":" in self.scopes[0])
+        return not (is_boolean or ":" in self.scopes[0])
 
 
 class Rules:
@@ -77,18 +77,18 @@ class Rules:
         """The names of the claims that the rules go by."""
         return {rule.claim for rule in self._rules}
 
-    def check_unambiguous(self, declared: Collection[str]) -> None:
+    def check_unambiguous(self) -> None:
         """Raise `StartupError` for a rule that may mean a name with a space in it.
 
         `groups=Sales Managers` would otherwise admit everyone in the group `Sales`.
         """
         for rule in self._rules:
-            if rule.may_be_cut_short(declared):
+            if rule.may_be_cut_short():
                 claim, value, word = rule.claim, rule.value, rule.scopes[0]
                 raise StartupError(
-                    f"In MCP_LOGIN_ALLOW, {word!r} is no scope that this server "
-                    f'declares. Put the name in quotes: {claim}="{value} {word}" if it '
-                    f'is part of the name, or else {claim}="{value}" {word}.'
+                    f"In MCP_LOGIN_ALLOW, {word!r} may be a scope or part of a name. "
+                    f'Put the name in quotes: {claim}="{value} {word}" if it is part '
+                    f'of the name, or else {claim}="{value}" {word}.'
                 )
 
 
