@@ -669,6 +669,48 @@ async def test_a_write_that_may_have_run_is_not_said_to_be_worth_repeating(
     assert str(await failure(api.post("/"))).endswith("Try again later.")
 
 
+@pytest.mark.parametrize(
+    ("count", "headers", "params"),
+    [
+        (30, {}, {}),
+        (3, {}, {"per_page": 3}),
+        (3, {"X-Total-Pages": "2"}, {}),
+        (3, {"X-Total": "4"}, {}),
+    ],
+)
+@pytest.mark.parametrize("option", ["page_param", "offset_param"])
+async def test_an_ignored_parameter_is_an_error_where_there_may_be_more(
+    api, upstream, count, headers, params, option
+):
+    upstream.script(answer(list(range(count)), **headers))
+    with pytest.raises(UpstreamError, match="ignores 'pgae'"):
+        await everything(api.iterate("/", params=params, **{option: "pgae"}))
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_whole"),
+    [
+        ({"next_cursor": "b"}, False),
+        ({"paging": {"cursors": {"after": "b"}}}, False),
+        ({"has_more": True}, False),
+        ({"meta": {"total": 2}}, False),
+        ({"total": 1, "next_cursor": None, "prev_cursor": "a"}, True),
+        ({"nextSyncToken": "s"}, True),
+        ({"info": {"endCursor": "a", "hasNextPage": False}}, True),
+    ],
+)
+async def test_a_missing_cursor_is_an_error_where_there_may_be_more(
+    api, upstream, rest, is_whole
+):
+    upstream.script(answer({"items": [1], **rest}))
+    walk = everything(api.iterate("/", cursor="nxet"))
+    if is_whole:
+        assert await walk == [1]
+    else:
+        with pytest.raises(UpstreamError, match="nothing at 'nxet'"):
+            await walk
+
+
 def numbered_pages(upstream, first, count, below_first, item=lambda id: id):
     """Pages of three items. `below_first` is a status, "empty" or "clamped"."""
 

@@ -1,8 +1,9 @@
 """Reads a page of a list, and finds the way to the next one."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
@@ -18,6 +19,26 @@ _LINK_PARAMETER = re.compile(r';\s*+([\w*-]++)\s*+=\s*+("[^"]*"|[^;]*)')
 _OFFSET_NAMES = {"offset", "skip", "$skip", "startat", "start_at"}
 _NO_SUCH_PAGE = (400, 404, 422)
 _MISSING = object()
+
+# Signs that a list goes on. Names are in lower case, with only their letters.
+_TOTAL_HEADERS = ("x-total-count", "x-total", "x-wp-total", "total-count")
+_PAGES_HEADERS = ("x-total-pages", "x-wp-totalpages", "x-page-count")
+_SIZE_PARAMETERS = {
+    "perpage",
+    "pagesize",
+    "limit",
+    "size",
+    "count",
+    "maxresults",
+    "top",
+}
+_USUAL_SIZES = {10, 15, 20, 25, 30, 40, 50, 100, 200, 250, 500, 1000}
+_MORE_FIELDS = {"hasmore", "hasnext", "hasnextpage", "more", "istruncated"}
+_TOTAL_FIELDS = {"total", "totalcount", "totalitems", "totalresults", "count"}
+# A sync token or a previous cursor comes with the last page too.
+_NEXT_FIELD = re.compile(
+    r"(?!.*(sync|prev|start|before)).*(next|cursor|continu|after$)"
+)
 
 
 class Page:
@@ -55,7 +76,46 @@ class Page:
         ]
 
     def total_count(self) -> int | None:
-        return _number(self.reply.headers.get("x-total-count"))
+        return self._number_in(_TOTAL_HEADERS)
+
+    def sign_of_more(self) -> str | None:
+        """Of a first page: what in it says that others follow, if anything does."""
+        count = len(self.items)
+        if self.links().get("next"):
+            return "its Link header names a next page"
+        if (self._number_in(_PAGES_HEADERS) or 0) > 1 or (
+            self.total_count() or 0
+        ) > count:
+            return "its headers count more"
+        if self.reply.headers.get("x-next-page"):
+            return "its headers name a next page"
+        sign = None
+        for path, value in _fields(self.document):
+            name = _letters(path.rpartition(".")[2])
+            if name in _MORE_FIELDS and value is False:
+                return None
+            if name in _TOTAL_FIELDS:
+                is_sign: object = type(value) is int and value > count
+            else:
+                is_sign = value and (
+                    name in _MORE_FIELDS or _NEXT_FIELD.match(_letters(path))
+                )
+            if is_sign and count:
+                sign = sign or f"it has the field {path[:80]!r}"
+        return sign
+
+    def seems_full(self) -> bool:
+        """Whether it is as long as was asked for, or as APIs make their pages."""
+        count = len(self.items)
+        if self.total_count() is not None or self._number_in(_PAGES_HEADERS):
+            return False
+        query = parse_qsl(urlsplit(self.reply.url).query)
+        asked = {size for name, size in query if _letters(name) in _SIZE_PARAMETERS}
+        return str(count) in asked or count in _USUAL_SIZES
+
+    def _number_in(self, headers: tuple[str, ...]) -> int | None:
+        values = (self.reply.headers.get(name) for name in headers)
+        return _number(next(filter(None, values), None))
 
     def links(self) -> dict[str, str]:
         """The `Link` header's URLs, by relation."""
@@ -92,9 +152,22 @@ class Walk(msgspec.Struct, kw_only=True):
         if not page.items or page.reply.body != self.previous:
             return False
         is_plain = isinstance(page.document, list) and not self.is_linked
+        if is_plain and len(page.items) == self.count:  # The first page again.
+            self._check_is_whole(page)
         if is_plain and (page.total_count() or 0) <= self.count:
             return True  # it ignores the page number, or repeats its last page
         raise page.reply.error("sent the same page twice")
+
+    def _check_is_whole(self, page: Page) -> None:
+        sign = page.sign_of_more()
+        if sign is None and page.seems_full():
+            sign = f"{len(page.items)} items look like a full page"
+        if sign is not None:
+            raise page.reply.error(
+                f"sent the same page twice, though {sign}. It ignores "
+                f"{self.offset_param or self.page_param!r}: give iterate() the right "
+                "page_param= or offset_param=, or use get() if the list has no pages"
+            )
 
     async def url_after(self, page: Page, url: str) -> str | None:
         """Where the next page is, given the URL that this one was asked for at."""
@@ -116,6 +189,12 @@ class Walk(msgspec.Struct, kw_only=True):
 
     def _by_cursor(self, page: Page, url: str, field: str) -> str | None:
         cursor = _dig(page.document, field)
+        is_first = self.count == len(page.items)
+        if cursor is _MISSING and is_first and (sign := page.sign_of_more()):
+            raise page.reply.error(
+                f"sent a page with nothing at {field!r}, though {sign}. "
+                "Give iterate() the right cursor="
+            )
         if cursor in (_MISSING, None, "") or cursor is False:
             return None
         if _NEXT_URL.match(str(cursor)):
@@ -177,6 +256,22 @@ def _dig(document: Any, path: str) -> Any:
         if found is not _MISSING:
             return found
     return document.get(path, _MISSING)
+
+
+def _fields(
+    document: Any, prefix: str = "", depth: int = 3
+) -> Iterator[tuple[str, Any]]:
+    """The dotted path and value of each scalar near the top, outside any list."""
+    if isinstance(document, dict) and depth:
+        for key, value in document.items():
+            if isinstance(value, dict | list):
+                yield from _fields(value, f"{prefix}{key}.", depth - 1)
+            else:
+                yield prefix + key, value
+
+
+def _letters(name: str) -> str:
+    return re.sub("[^a-z]", "", name.lower())
 
 
 def _number(text: str | None) -> int | None:
