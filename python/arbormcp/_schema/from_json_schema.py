@@ -15,6 +15,7 @@ from arbormcp._support.numbers import Rounded
 from arbormcp._wire.errors import ResultError
 from arbormcp._wire.messages import Schema
 
+from .added_keywords import enforcing
 from .constraints import BOUNDS, CONSTRAINTS, LENGTH_UNITS, Constrained
 from .containers import Array, Map, well_hashed
 from .encoding import plain
@@ -41,8 +42,9 @@ OTHER_KEYS = "x-arbormcp-other-keys"  # the further names of each property
 WHOLE = "x-arbormcp-whole"  # the author's code chooses the keys that are written
 BUILT_BY = "x-arbormcp-built-by"  # which of the hooks makes this part's object
 LOOKUP = "x-arbormcp-lookup"  # which of them knows further spellings of a choice
+ADDED = "x-arbormcp-added"  # keywords that the author has added, and pydantic ignores
 
-READ = {LENIENT, EXACT, STRICT, OTHER_KEYS, WHOLE, BUILT_BY, LOOKUP}
+READ = {LENIENT, EXACT, STRICT, OTHER_KEYS, WHOLE, BUILT_BY, LOOKUP, ADDED}
 READ |= {"$defs", "$ref", "type", "enum", "const", "anyOf", "oneOf", "discriminator"}
 READ |= {"items", "prefixItems", "properties", "required", "additionalProperties"}
 READ |= {"propertyNames", "patternProperties"}
@@ -186,6 +188,8 @@ class _SchemaReader(Builder):
         if WHOLE in schema and self._closed:
             return self._open.shape(schema)
         shape = self._bare(schema)
+        if ADDED in schema:
+            shape = enforcing(shape, schema[ADDED])
         if EXACT in schema:
             shape = _Exact(shape)
         build = self._hook(schema, BUILT_BY)

@@ -17,6 +17,7 @@ from msgspec import NODEFAULT
 
 from arbormcp._wire.messages import Schema
 
+from .added_keywords import enforcing
 from .annotations import Undefined, alias_value, class_hints, is_alias, is_union, peel
 from .classes import is_pydantics, is_record, record_shape, row_shape
 from .constraints import constrain
@@ -155,7 +156,8 @@ class Hints(Builder):
         shape = self._limited(hint, metadata)
         self.has_headers |= "x-mcp-header" in metadata.notes
         if metadata.notes:
-            shape = Wrapper(shape, plain(metadata.notes))
+            notes = plain(metadata.notes)
+            shape = Wrapper(shape if self.output else enforcing(shape, notes), notes)
         if metadata.is_skipped and not self.output:
             return Unpublished(shape)
         return shape

@@ -6,8 +6,10 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaSerializer, core_schema
 
+from arbormcp._schema.added_keywords import restricts
 from arbormcp._schema.encoding import plain
 from arbormcp._schema.from_json_schema import (
+    ADDED,
     BUILT_BY,
     EXACT,
     LENIENT,
@@ -58,6 +60,9 @@ class Generator(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> Schema:
         published = super().generate_inner(schema)
+        added = schema.get("metadata", {}).get("pydantic_js_extra")
+        if self._reads and isinstance(added, dict) and restricts(added):
+            published = published | {ADDED: plain(added)}
         if self._reads and published and _takes_anything(schema):
             # `WithJsonSchema` and `SkipValidation` go round the methods below.
             return published | {LENIENT: True}
