@@ -294,6 +294,21 @@ async def test_a_rule_that_cannot_reach_a_native_tool_stops_the_start(hide):
             pass
 
 
+@pytest.mark.parametrize("kind", ["app", "skills"])
+async def test_a_rule_that_cannot_reach_a_page_or_skill_stops_the_start(kind, tmp_path):
+    server = fastmcp()
+    if kind == "app":
+        server.app("ui://chart", "<p>Chart</p>")
+    else:
+        (tmp_path / "pay").mkdir()
+        (tmp_path / "pay/SKILL.md").write_text("---\nname: pay\ndescription: Pay.\n---")
+        server.skills(tmp_path)
+    server.enable(names={"read"}, only=True)
+    with pytest.raises(StartupError, match=kind):
+        async with server.running():
+            pass
+
+
 async def test_a_rule_that_names_ported_tools_holds_beside_native_ones():
     server = fastmcp()
     server.add(drop)

@@ -301,6 +301,8 @@ class Context:
         if not self._server._dialect.has_session_state:
             return value
         if key not in self._request_state:
+            if stored := self._server._states.stored(self._first.native):
+                return stored.get(key)
             value = self._server._states.get(self.session_id, key)
         return _ready(value)
 
@@ -308,8 +310,14 @@ class Context:
         """Keep a value for the session, or the request unless `serializable`."""
         states = self._server._states
         is_kept = serializable and self._server._dialect.has_session_state
+        stored = states.stored(self._first.native) if is_kept else None
+        if stored is not None:
+            self._request_state[key] = value
+            # With no store it serves this request, and a later one's read is refused.
+            if not stored.is_missing:
+                return stored.set(key, value)
         # What no later request can read must not push the values of sessions out.
-        if is_kept and states.has_session(self._first.native):
+        elif is_kept and states.has_session(self._first.native):
             states.set(self.session_id, key, value)
             self._request_state.pop(key, None)
         else:
@@ -320,6 +328,9 @@ class Context:
         """Forget a value that `set_state` kept."""
         self._request_state.pop(key, None)
         self._server._states.delete(self.session_id, key)
+        stored = self._server._states.stored(self._first.native)
+        if stored is not None and not stored.is_missing:
+            await stored.delete(key)
 
     # FastMCP has no public way to read only the request's state, so servers that must
     # tell it from the session's use these two names.

@@ -179,7 +179,8 @@ class ComponentRegistry:
             if not rule.enables and not (named and ported.issuperset(named)):
                 self.refuse(
                     "disable(), enable(only=True) or choosing by tags, beside what "
-                    "add(), use() or a mounted arbormcp Server or Remote provides,",
+                    "add(), use(), app(), skills() or a mounted arbormcp Server or "
+                    "Remote provides,",
                     "Choose the tools with MCP_TOOLS",
                 )
 

@@ -85,7 +85,7 @@ _REFUSED = {
     "resource_security": FIXED_RULES,
     "request_state_security": "Set MCP_STATE_KEY",
     "subscriptions": "Set MCP_STORE_URL to share notifications between replicas",
-    "session_state_store": "Keep shared state in a store that the lifespan opens",
+    "session_state_store": "Drop it, and set MCP_STORE_URL",
     "tasks": "Give each long tool task=True",
     "tool_serializer": "Return the text from the tool",
     "extensions": PLUGINS,
@@ -277,6 +277,16 @@ class PortedServer(Server):
         """As `Server.use`. FastMCP's `disable` does not reach what a plugin adds."""
         self._note_native()
         super().use(plugin, config)
+
+    def app(self, *args: Any, **options: Any) -> str:
+        """As `Server.app`. FastMCP's `disable` does not reach the page."""
+        self._note_native()
+        return super().app(*args, **options)
+
+    def skills(self, *args: Any, **options: Any) -> None:
+        """As `Server.skills`. FastMCP's `disable` does not reach their files."""
+        self._note_native()
+        super().skills(*args, **options)
 
     @property
     def auth(self) -> None:

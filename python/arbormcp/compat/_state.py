@@ -1,14 +1,51 @@
-"""FastMCP's state for each session, kept in this process."""
+"""FastMCP's state for each session: in the store if there is one, else in memory."""
 
 import copy
+import time
 import uuid
 from typing import Any
 
+import msgspec
+from pydantic_core import to_jsonable_python
+
 import arbormcp
+from arbormcp._store.store import FORMAT, MissingStore, read_record
+from arbormcp._support.signing import digest
 from arbormcp._support.tables import BoundedDict
 
 # Past this many values, the one that has gone unused the longest is forgotten.
 MAX_VALUES = 100_000
+
+
+class _Record(msgspec.Struct):
+    format: int
+    value: Any
+
+
+class StoredState:
+    """One session's values, as JSON in the store, where every worker finds them."""
+
+    def __init__(self, native: arbormcp.Context, session: str) -> None:
+        self._store = native._call.services.store
+        self._expires = native._call.require_session().expires
+        self._session = session
+        self.is_missing = isinstance(self._store, MissingStore)
+        """Whether there are several workers and no store, so that each use raises."""
+
+    async def get(self, key: str) -> Any:
+        record = await self._store.get(self._key(key))
+        return None if record is None else read_record(record, _Record).value
+
+    async def set(self, key: str, value: Any) -> None:
+        record = msgspec.json.encode(_Record(FORMAT, to_jsonable_python(value)))
+        ttl = max(1, self._expires - time.time())
+        await self._store.put(self._key(key), record, ttl)
+
+    async def delete(self, key: str) -> None:
+        await self._store.take(self._key(key))
+
+    def _key(self, key: str) -> str:
+        return f"state:{digest([self._session, key])}"
 
 
 class SessionStates:
@@ -32,6 +69,15 @@ class SessionStates:
         # Tied to the caller, so that knowing a session's id gives nobody its state.
         caller = native.principal.id if native.principal else ""
         return str(uuid.uuid5(uuid.NAMESPACE_URL, repr((caller, claimed))))
+
+    def stored(self, native: arbormcp.Context) -> StoredState | None:
+        """None if only this process can get the session's requests."""
+        call = native._call
+        store = call.services.store
+        has_others = store.shared or isinstance(store, MissingStore)
+        if has_others and call.peer.remote and call.peer.session is not None:
+            return StoredState(native, self.session_id(native))
+        return None
 
     def get(self, session: str, key: str) -> Any:
         if (session, key) not in self._values:
