@@ -24,9 +24,10 @@ from tests.gateway.rig import (
     raw,
     said,
     scripted,
+    scripted_command,
     until,
 )
-from tests.support import PATIENCE, call, text_of
+from tests.support import PATIENCE, call, serving_http, text_of
 from tests.support.fleet import STATE_KEY, Redis
 
 pytestmark = pytest.mark.anyio
@@ -215,6 +216,19 @@ async def test_one_users_roots_never_go_into_a_shared_session(revision):
     ) as ann:
         answer = await said(ann, "up_ask", {"method": "roots/list"})
         assert "has no roots" in answer["message"] and ann.questions == []
+
+
+async def test_with_no_authentication_no_clients_roots_are_kept_for_the_others():
+    script = (
+        "import sys; from arbormcp import Remote, Server; server = Server('gateway')\n"
+        "server.mount(Remote(sys.argv[1:]), 'up'); server.run()"
+    )
+    env = {"MCP_API_KEY": "", "MCP_AUTH_DISABLED": "true"}
+    with serving_http("-c", script, *scripted_command(), env=env) as web:
+        url = f"http://127.0.0.1:{web.port}/mcp"
+        async with Client(url, answers=lambda question: ["file:///ann"]) as ann:
+            answer = await said(ann, "up_ask", {"method": "roots/list"})
+    assert "has no roots" in answer["message"]
 
 
 async def test_a_principals_own_session_gets_its_roots(revision):

@@ -470,7 +470,7 @@ class Relay:
     def _may_give_roots(self) -> bool:
         """A session's server keeps the roots, and uses them for every later call."""
         if self._call.peer.principal is None:
-            return True
+            return not self._call.peer.remote  # Over HTTP, it may be any client.
         return self._pooled.key is not None and is_known_person(self._call)
 
     async def _ask(self, method: str, params: Json) -> Json:
