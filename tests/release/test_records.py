@@ -122,6 +122,8 @@ def test_the_count_of_calls_goes_on(made, web, redis):
 def test_an_old_worker_announces_changes(made, session, web, redis):
     with web.stream("GET", "/mcp", headers=session) as response:
         messages = events(response)
+        for _ in range(4):  # The resource and the lists may have changed meanwhile.
+            next(messages)
         replay(made, redis, "updated")
         assert next(messages)["params"] == {"uri": rig.URI}
         replay(made, redis, "changed")
@@ -169,7 +171,7 @@ def test_an_old_worker_tells_of_its_sessions(made, session, tmp_path):
                     *broadcasts(made, "ended"),
                 ):
                     redis.command("PUBLISH", rig.CHANNEL, json.dumps(broadcast))
-                assert list(events(response)) == []
+                assert all("list_changed" in one["method"] for one in events(response))
             wait_until(lambda: web.ask(PING, made["ended"]).status_code == 404)
             assert rig.chat(web, session)["logs"] == ["big"]
     finally:

@@ -60,6 +60,14 @@ async def test_ended_sessions_make_room_and_cost_no_live_one(use):
         assert await status_of(web, lasting) == 200
 
 
+async def test_an_ended_session_stays_ended_however_many_follow():
+    async with serving() as web:
+        ended = [await session_using(web, legacy("ping")) for _ in range(3 * ROOM)]
+        for session in ended:
+            await web.delete("/mcp", headers=session)
+        assert {await status_of(web, session) for session in ended} == {404}
+
+
 @pytest.mark.parametrize("use", USES)
 async def test_the_oldest_abandoned_session_is_ended_to_make_room(use):
     async with serving() as web:

@@ -23,7 +23,7 @@ from arbormcp._log.logger import get_logger
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.store import FORMAT, read_record
 from arbormcp._support.signing import Signer, random_id
-from arbormcp._support.tables import BoundedDict
+from arbormcp._support.tables import BoundedDict, ExpiringFilter
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
 from arbormcp._wire.params import Capabilities, Feature
 from arbormcp._wire.revisions import Revision
@@ -42,10 +42,11 @@ from .session_format import (
 
 MAX_SUBSCRIPTIONS = 100_000
 MAX_LOG_LEVELS = 100_000
-# Past this the oldest is forgotten, and its own caller could use that id again.
+# Past this the oldest moves to a filter, which may end a live session by mistake.
 MAX_ENDED_SESSIONS = 300_000
 MAX_VERIFIED_IDS = 10_000  # Whose signature need not be checked again.
 SWEEP_SECONDS = 60
+FILTER_PERIOD = 86_400  # At least. A session's life spans eight at most.
 
 log = get_logger("arbormcp.store")
 
@@ -73,10 +74,11 @@ class Sessions:
         """Told of a session's key, a URI as spelled, and whether it was added."""
         self._broadcasts = broadcasts
         self._signer = signer
-        self._ttl = ttl
+        self.ttl = ttl
+        self._long_ended = ExpiringFilter(max(FILTER_PERIOD, ttl / 7))
         self._verified = BoundedDict[tuple[str, str], Session](MAX_VERIFIED_IDS)
         # These are all by session key, the oldest first.
-        self._ended = BoundedDict[str, float](MAX_ENDED_SESSIONS)
+        self._ended: OrderedDict[str, float] = OrderedDict()
         self._levels: OrderedDict[str, _Level] = OrderedDict()
         self._subscribers: OrderedDict[str, _Subscriber] = OrderedDict()
         self._subscribers_of: dict[str, OrderedDict[str, _Subscriber]] = {}
@@ -104,7 +106,8 @@ class Sessions:
             feature for feature in capabilities.features() if allowed.get(feature, True)
         )
         if peer.remote:
-            expires = int(time.time() + self._ttl)
+            # To the microsecond, since it also tells which changes came before.
+            expires = round(time.time() + self.ttl, 6)
             return Session(random_id(), revision, features, expires, client)
         return Session(peer.key or random_id(), revision, features, math.inf, client)
 
@@ -121,6 +124,9 @@ class Sessions:
                 return None
             session = self._verified[token, owner] = session_from_id(*opened)
         if session.expires <= time.time() or session.key in self._ended:
+            return None
+        is_old = session.expires <= self._long_ended.latest
+        if is_old and self._long_ended.holds(session.key, session.expires):
             return None
         return session
 
@@ -277,6 +283,8 @@ class Sessions:
 
     def _end_here(self, key: str, expires: float) -> None:
         self._ended[key] = expires
+        if len(self._ended) > MAX_ENDED_SESSIONS:
+            self._long_ended.add(*self._ended.popitem(last=False))
         self.forget(key)
 
     def _sweep(self) -> None:
@@ -285,6 +293,7 @@ class Sessions:
         if now < self._swept_at + SWEEP_SECONDS:
             return
         self._swept_at = now
+        self._long_ended.drop_expired(now)
         # From the front only, since this table is the large one. An entry that is
         # out of order stays longer, which does no harm.
         while self._ended and next(iter(self._ended.values())) <= now:

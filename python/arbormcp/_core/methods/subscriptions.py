@@ -33,6 +33,7 @@ from arbormcp._wire.params import PREFIX, Interests, Listen, Located
 from arbormcp._wire.principal import Principal
 
 from .catalog import Catalog
+from .missed_changes import MissedChanges
 
 MAX_LISTENERS = 10_000
 MAX_URIS = 1_000  # In one listen request.
@@ -103,6 +104,7 @@ class Subscriptions:
         self._listeners: dict[object, Listener] = {}
         self._closed = False
         self._held_bytes = 0
+        self._missed = MissedChanges(sessions.ttl)
         self._listeners_of = SubscriptionQuota()
         self._watched_by = SubscriptionQuota()
         sessions.has_stream = self._listeners.__contains__
@@ -121,6 +123,7 @@ class Subscriptions:
 
     def announce_here(self, topic: Change, subject: str) -> None:
         """From any thread, for a server that has no loop of its own."""
+        self._note(topic, subject)
         for listener in tuple(self._listeners.values()):
             tell = partial(self._tell, [listener], topic, subject)
             listener.loop.call_from_thread(tell)
@@ -171,6 +174,8 @@ class Subscriptions:
             call, LIST_CAPABILITIES, (), session
         )
         listener.closed = self._closed
+        if call.peer.remote:
+            self._catch_up(listener, session)
 
         async def relay() -> None:
             self._count(call.peer, 1, 0)
@@ -237,6 +242,19 @@ class Subscriptions:
             if principal is not None and matches(principal):
                 listener.close()
 
+    def _catch_up(self, listener: Listener, session: Session) -> None:
+        was_missed = self._missed.on_stream(session)
+        for uri in self._sessions.subscriptions_of(session.key):
+            if was_missed(("updated", normalize(uri))):
+                listener.tell(_UPDATED, uri)
+        for name in LIST_CAPABILITIES:
+            if was_missed(name) or was_missed((name, listener.call.peer.owner)):
+                self._tell([listener], "changed", name)
+
+    def _note(self, topic: Change, subject: str) -> None:
+        is_update = topic == "updated"
+        self._missed.note((topic, normalize(subject)) if is_update else subject)
+
     def _has_watching_source(self) -> bool:
         return any(source.watches for source in self._catalog.sources)
 
@@ -259,7 +277,8 @@ class Subscriptions:
     async def _keep_watches(self, listener: Listener, session: Session) -> None:
         """For as long as a session's stream is open."""
         changed = listener.changed_uris
-        changed |= dict.fromkeys(self._sessions.subscriptions_of(session.key), True)
+        unwatched = set(self._sessions.subscriptions_of(session.key))
+        changed |= dict.fromkeys(unwatched, True)
         try:
             while True:
                 await listener.uris_changed.until(lambda: changed)
@@ -267,6 +286,9 @@ class Subscriptions:
                 try:
                     if is_added:
                         await self._watch_for_session(listener, session, uri)
+                        if uri in unwatched:  # While the session had no stream.
+                            unwatched.remove(uri)
+                            listener.tell(_UPDATED, uri)
                     elif uri in listener.watches:
                         listener.watches.pop(uri).close()
                 except RPCError as error:
@@ -328,9 +350,11 @@ class Subscriptions:
         return len(uri) <= MAX_URI_LENGTH and not self._catalog.lacks_scopes(call, uri)
 
     def _tell_all(self, topic: Change, subject: str) -> None:
+        self._note(topic, subject)
         self._tell(self._listeners.values(), topic, subject)
 
     def _tell_owner(self, name: str, owner: str) -> None:
+        self._missed.note((name, owner))
         theirs = [
             one for one in self._listeners.values() if one.call.peer.owner == owner
         ]
@@ -355,6 +379,7 @@ class Subscriptions:
 
     async def _resync(self) -> None:
         """Changes may have been missed, so everything may have changed."""
+        self._missed.note_gap()
         for name in LIST_CAPABILITIES:
             self._tell_all("changed", name)
         for key, uri in self._sessions.subscriptions():
