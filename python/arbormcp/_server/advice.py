@@ -37,7 +37,7 @@ def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:
     elif isinstance(engine.store, MissingStore):
         log.warning(
             "Without MCP_STORE_URL, workers refuse tasks, subscriptions and questions "
-            "in sessions, and tools that need confirmation"
+            "in sessions"
         )
     elif engine.store.shared and not has_keys:
         log.warning(

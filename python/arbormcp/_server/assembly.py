@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from arbormcp._core.call.call import Options
-from arbormcp._core.call.question_delivery import UsedStates
+from arbormcp._core.call.used_states import UsedStates
 from arbormcp._core.engine.engine import Engine
 from arbormcp._declare.node import ServerNode
 from arbormcp._log.logger import get_logger

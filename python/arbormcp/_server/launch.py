@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
+from arbormcp._core.call.used_states import remove_folder_of_workers
 from arbormcp._core.engine.engine import Engine, Transport
 from arbormcp._core.methods.extension import Extension
 from arbormcp._extensions.static_lists import greeting
@@ -303,18 +304,20 @@ class Launcher:
         warn_of_misspellings()
         engine = self.build_engine(config.workers)
         path = self.http_app(config, loopback=True)._paths.endpoint
+        random_key = random_id(32)
         try:
             with listen(config) as listener, _metrics_of_workers():
                 address = url(config, listener, path)
                 log.info("Starting %d workers at %s", config.workers, address)
                 warn_of_gaps(engine, has_keys=self._has_keys())
                 Workers(
-                    Launch(listener, random_id(32), _directory),
+                    Launch(listener, random_key, _directory),
                     self.files.descriptions() if self.files else None,
                     in_place=bool(self.files and self.files.are_whole_server),
                     patience=2 * engine.limits.startup_timeout,
                 ).keep(config.workers)
         finally:
+            remove_folder_of_workers(engine.keys[0] if self._has_keys() else random_key)
             flush(WIND_UP)
 
     def _retire(self, app: "App | None") -> None:

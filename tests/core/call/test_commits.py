@@ -141,3 +141,25 @@ async def test_a_write_whose_result_cannot_be_sent_says_that_it_ran(value):
         paid, read = await client.call_tool("pay"), await client.call_tool("read")
     assert paid.is_error and paid.text.endswith(PERHAPS_SAVED)
     assert read.is_error and "did run" not in read.text
+
+
+@pytest.mark.parametrize("value", ["x" * 5000, object()], ids=["too large", "invalid"])
+@pytest.mark.parametrize("is_supplied", [False, True])
+async def test_an_unmarked_tool_whose_result_is_lost_says_that_it_ran(
+    value, is_supplied
+):
+    server = Server("shop", limits=Limits(max_result_bytes=2000))
+
+    async def plain() -> list[str]:
+        return [value]
+
+    async def supplied(key: Annotated[str, Depends(lambda: "key")]) -> list[str]:
+        return [value]
+
+    tool = supplied if is_supplied else plain
+    server.tool(tool, name="pay")
+    server.tool(tool, name="look", annotations=ToolAnnotations.READ_ONLY)
+    async with Client(server) as client:
+        assert "pay did run" in (await client.call_tool("pay")).text
+        looked = await client.call_tool("look")
+        assert looked.is_error and "did run" not in looked.text

@@ -12,14 +12,25 @@ from arbormcp import Context, Server
 from arbormcp.testing import Client
 from tests.core.methods.wire import ASKABLE, accept, again, send
 from tests.support import call, serving_http, text_of
-from tests.support.fleet import STATE_KEY, assert_needs_store, posix_only
+from tests.support.fleet import STATE_KEY, posix_only
+from tests.support.workers import on_each_worker
 
 pytestmark = pytest.mark.anyio
 
 SCRIPT = """
-from arbormcp import Server
+import os
+from arbormcp import Context, Server
 server = Server("bank")
 server.tool(lambda: "paid", name="pay", confirm=True)
+server.tool(lambda: os.getpid(), name="pid")
+@server.tool
+async def asks(ctx: Context) -> str:
+    await ctx.elicit("Pay?")
+    return "paid"
+@server.tool
+async def form(ctx: Context) -> str:
+    await ctx.elicit("Whom?", str)
+    return "paid"
 if __name__ == "__main__":
     server.run()
 """
@@ -43,6 +54,11 @@ def bank(ran, **options):
     async def asks(ctx: Context) -> str:
         await ctx.elicit("Pay?")
         ran.append("asks")
+        return "paid"
+
+    @server.tool
+    async def form(ctx: Context) -> str:
+        ran.append(await ctx.elicit("How much?", int))
         return "paid"
 
     @server.tool(confirm=True)
@@ -121,11 +137,52 @@ async def test_replicas_and_restarts_with_a_store_take_a_yes_once(redis):
     assert len(ran) == 1
 
 
+@pytest.mark.parametrize("name", ["pay", "asks"])
+async def test_a_replica_with_no_store_does_not_take_anothers_yes(name):
+    ran = []
+    async with bank(ran).running() as one, bank(ran).running() as other:
+        yes = await confirmed(one, name)
+        assert text_of(await send(one, yes)) == "paid"
+        asked = await send(other, yes)
+        assert len(ran) == 1
+        assert text_of(await send(other, agreeing(yes, asked))) == "paid"
+
+
+async def test_a_yes_that_keeps_reaching_other_replicas_ends_in_advice():
+    ran = []
+    async with bank(ran).running() as one, bank(ran).running() as other:
+        yes = await confirmed(one, "pay")
+        for server in other, one:
+            yes = agreeing(yes, await send(server, yes))
+        assert "MCP_STORE_URL" in text_of(await send(other, yes))
+    assert not ran
+
+
+async def test_the_answers_to_a_form_serve_one_call():
+    ran = []
+    async with bank(ran).running() as server:
+        message = call("form", capabilities=ASKABLE)
+        asked = await send(server, message)
+        assert "error" in await send(server, agreeing(message, asked, value="much"))
+        answered = agreeing(message, asked, value=5)
+        assert text_of(await send(server, answered)) == "paid"
+        assert is_used(await send(server, answered))
+    assert ran == [5]
+
+
 @posix_only
-def test_workers_with_no_store_refuse_to_confirm(tmp_path):
+def test_workers_with_no_store_take_an_answer_once(tmp_path, backend):
     (tmp_path / "bank.py").write_text(SCRIPT)
-    with serving_http(tmp_path / "bank.py", env={"MCP_WORKERS": 2}) as web:
-        assert_needs_store(web.ask(call("pay", capabilities=ASKABLE)))
+    env = {"MCP_WORKERS": 2, "MCP_BACKEND": backend, "TMPDIR": tmp_path}
+    with (
+        serving_http(tmp_path / "bank.py", env=env) as web,
+        on_each_worker(web) as (one, other),
+    ):
+        for name, content in ("pay", {}), ("asks", {}), ("form", {"value": "Ada"}):
+            message = call(name, capabilities=ASKABLE)
+            yes = agreeing(message, one.ask(message).json(), **content)
+            assert text_of(other.ask(yes).json()) == "paid"
+            assert is_used(one.ask(yes).json())
 
 
 async def shown(server, name, arguments):

@@ -5,6 +5,7 @@ and the check of its result.
 """
 
 import math
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import tee
@@ -25,13 +26,18 @@ from .dependencies import DependencyScope, ReturnedError
 from .questions import InterimResult, RerunHandler
 from .replies import (
     check_size,
-    is_marked_as_writing,
+    may_write,
     raise_masked,
     saved_work,
     unfinished,
 )
 
 D = TypeVar("D", bound=Definition)
+
+# Python checks or repairs this much in about 40 ms at worst. A thread takes more.
+INLINE_BYTES = 32 * 1024
+# One at a time: each thread that computes takes its turns at the GIL from the loop.
+_large_arguments = threading.Lock()
 
 
 class Steps(NamedTuple, Generic[D]):
@@ -70,7 +76,11 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
     while True:
         call.allow(timeout)
         try:
-            arguments = call.arguments = steps.bind(call, definition, params)
+            if len(call.body) <= INLINE_BYTES:
+                arguments = steps.bind(call, definition, params)
+            else:
+                arguments = await _bind_in_thread(call, definition, params, steps)
+            call.arguments = arguments
             if services.node.middleware or definition.mounts:
                 return await Chain(call, definition, arguments, steps).run()
             _, result = await handle(call, definition, arguments, steps)
@@ -82,6 +92,19 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
                 _raise_after_commit(call, error)
             raise_masked(call, error)
         await _fetch_answers(call, params)
+
+
+async def _bind_in_thread(
+    call: Call, definition: D, params: Params, steps: Steps[D]
+) -> dict[str, Any]:
+    def bind() -> dict[str, Any]:
+        with _large_arguments:
+            if call.stopped:  # While it waited for its turn.
+                raise ToolError(unfinished(call))
+            return steps.bind(call, definition, params)
+
+    arguments: dict[str, Any] = await call.services.threads.run(bind)
+    return arguments
 
 
 async def count_call(call: Call, allowed: int) -> None:
@@ -158,10 +181,14 @@ async def handle(
             return value, steps.render(call, definition, value)
         return checked(call, definition, steps, value)
     except ToolError:
-        # It has no provider to roll back, and the model must not simply try again.
-        if call.commit == "none" and is_marked_as_writing(definition):
-            call.commit = "uncertain"
+        _note_lost_result(call)
         raise
+
+
+def _note_lost_result(call: Call) -> None:
+    """It has no provider to roll back, and the model must not simply try again."""
+    if call.commit == "none" and may_write(call.definition):
+        call.commit = "uncertain"
 
 
 async def _handle_supplied(
@@ -193,7 +220,12 @@ async def _handle_supplied(
             value = await scope.run(function, definition.is_async, supplied)
             if call.stopped:  # It outran its cancellation, and must not commit.
                 raise ToolError(unfinished(call))
-            value, result = checked(call, definition, steps, value)
+            try:
+                value, result = checked(call, definition, steps, value)
+            except ToolError:
+                if not scope.needs_closing:
+                    _note_lost_result(call)
+                raise
             if type(result) is dict and definition.kind == "tool":
                 failure = ReturnedError.of(result)
             return value, result

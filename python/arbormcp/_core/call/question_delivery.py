@@ -4,7 +4,6 @@ From 2026-07-28 they go out as an `input_required` result. Before, they are requ
 within a session.
 """
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,46 +14,38 @@ import msgspec
 
 from arbormcp._native import RESULT
 from arbormcp._store.broadcasts import Broadcasts
-from arbormcp._store.store import FORMAT, LocalStore, Store
 from arbormcp._support.signing import Signer, digest, random_id
 from arbormcp._wire.errors import INVALID_PARAMS, RPCError, ToolError
 from arbormcp._wire.messages import notification, request
 from arbormcp._wire.params import Named, Resumable, canonical_arguments
 
 from .call import Call
-from .questions import InterimResult, Questions
+from .questions import InterimResult, Questions, is_accepted
+from .replies import may_write
+from .used_states import UsedRecord
 
 # How long a client that is behind may hold up the withdrawal of a question.
 WITHDRAWAL_TIMEOUT = 1.0
+# How often one call asks for a yes again, because it came to the wrong process.
+MAX_STRAYS = 2
 
 # Names in the request state.
 _SINGLE_USE = "single-use"
+_STRAYS = "strays"
 _AUDIT_ID = "audit-id"
-
-
-class UsedStates:
-    """The request states that one process has taken, for when there is no store.
-
-    A `Server` keeps it from run to run: some hosts start a run for every request.
-    """
-
-    def __init__(self) -> None:
-        self.records = LocalStore()
-        self.since = time.time()
 
 
 class StatelessAsker:
     """The questions go out as a result. The client's next request has the answers.
 
     A client can send that request twice. So once a call has asked for a confirmation,
-    each of its request states is good for one request.
+    each of its request states is good for one request, and only where the record of
+    used states is the one that it names. A tool that may write takes the same answers
+    to a form once for each record.
     """
 
-    def __init__(
-        self, signer: Signer, timeout: float, store: Store, used_here: UsedStates
-    ) -> None:
-        self._used = store if store.shared else used_here.records
-        self._used_known_since = -math.inf if store.shared else used_here.since
+    def __init__(self, signer: Signer, timeout: float, used: UsedRecord) -> None:
+        self._used = used
         self._signer = signer
         self._timeout = timeout
 
@@ -62,10 +53,11 @@ class StatelessAsker:
         questions = call.open_questions()
         asked = questions.next_round()
         digests = {key: question.digest for key, question in asked.items()}
-        if questions.confirmations:
-            # The id tells apart the states of two calls that are otherwise alike.
+        if questions.confirmations or may_write(call.definition):
             slots = sorted(questions.confirmations)
-            questions.carried[_SINGLE_USE] = [random_id(), time.time(), slots]
+            record = await self._used.name() if slots else None
+            # The id tells apart the states of two calls that are otherwise alike.
+            questions.carried[_SINGLE_USE] = [random_id(), record, slots]
         questions.carried[_AUDIT_ID] = call.audit_id
         state = self._signer.seal(
             [questions.rounds, digests, questions.answers | questions.carried],
@@ -99,10 +91,11 @@ class StatelessAsker:
             (questions.answers if " " in name else questions.carried)[name] = value
         if _AUDIT_ID in questions.carried:  # The state of 0.1 has none.
             call.audit_id = questions.carried.pop(_AUDIT_ID)
-        for key in digests.keys() & responses.keys():
-            questions.record(key, digests[key], responses[key])
+        answered = {key: responses[key] for key in digests.keys() & responses.keys()}
+        for key, response in answered.items():
+            questions.record(key, digests[key], response)
         if _SINGLE_USE in questions.carried:
-            await self._use_up(questions, expires)
+            await self._use_up(questions, answered, expires)
 
     def recall_id(self, call: Call) -> None:
         params = call.params
@@ -115,23 +108,38 @@ class StatelessAsker:
                 (_, _, slots), _ = opened
                 call.audit_id = slots.get(_AUDIT_ID, call.audit_id)
 
-    async def _use_up(self, questions: Questions, expires: float) -> None:
-        id, issued, slots = questions.carried.pop(_SINGLE_USE)
+    async def _use_up(
+        self, questions: Questions, answered: dict[str, Any], expires: float
+    ) -> None:
+        id, record, slots = questions.carried.pop(_SINGLE_USE)
         questions.confirmations.update(slots)
-        # One atomic write, so that of two requests at once only one goes on.
-        record = msgspec.json.encode({"format": FORMAT})
-        if not await self._used.add(
-            f"confirmed:{id}", record, expires - time.time() + 1
-        ):
+        if not slots:
+            if not questions.holds_accepted():
+                return
+            # Other answers are a new decision, as after one that did not fit.
+            id = digest([id, answered])
+        elif record != await self._used.name():
+            return _ask_again(questions)
+        if not await self._used.use(id, expires):
             raise RPCError(
                 INVALID_PARAMS,
-                "This requestState holds a confirmation, and has been used. The call "
-                "may have run, and was not repeated.",
+                "This requestState holds the user's answer, and has been used. The "
+                "call may have run, and was not repeated.",
             )
-        if issued < self._used_known_since:
-            # The process before this one may have taken it, so the user is asked again.
-            for slot in slots:
-                questions.answers.pop(slot, None)
+
+
+def _ask_again(questions: Questions) -> None:
+    """Another process may have taken this yes, and there is no way to know."""
+    strays = questions.carried[_STRAYS] = questions.carried.get(_STRAYS, 0) + 1
+    if strays > MAX_STRAYS:
+        raise ToolError(
+            "The user's yes counts only in the process that asked for it, and keeps "
+            "reaching others, so this request ran nothing. The server's replicas need "
+            "a shared store (MCP_STORE_URL)."
+        )
+    for slot in questions.confirmations:
+        if is_accepted(questions.answers.get(slot)):
+            del questions.answers[slot]
 
 
 def _without_claimed_yes(call: Call, responses: dict[str, Any]) -> dict[str, Any]:

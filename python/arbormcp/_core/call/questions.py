@@ -106,6 +106,13 @@ class Questions:
     def answered_keys(self) -> list[str]:
         return [slot.partition(" ")[2] for slot in self.answers]
 
+    def holds_accepted(self) -> bool:
+        """Whether the user has accepted a question of ours, not a relayed one."""
+        return any(
+            is_accepted(answer) and not slot.startswith(_RELAYED)
+            for slot, answer in self.answers.items()
+        )
+
     def relay(self, requests: dict[str, dict[str, Any]]) -> None:
         """Open questions that are whole requests already, under their own keys."""
         for key, request in requests.items():
@@ -197,6 +204,10 @@ class _Sampled(msgspec.Struct, rename="camel"):
 
 class _Roots(msgspec.Struct):
     roots: list[Root]
+
+
+def is_accepted(answer: Any) -> bool:
+    return isinstance(answer, dict) and answer.get("action") == "accept"
 
 
 def read_accepted(raw: Any) -> dict[str, Any] | None:

@@ -113,16 +113,14 @@ def check_size(call: Call, result: Result) -> None:
 def too_large_reply(call: Call, size: int) -> bytes:
     """In place of the result of a call that has run to its end."""
     text = _too_large(call, size)
-    if is_marked_as_writing(call.definition):
+    if may_write(call.definition):
         text += f"\n{saved_work(call)}"
     return failure_reply(call, text)
 
 
-def is_marked_as_writing(definition: Definition | None) -> bool:
-    """Unmarked tools mostly read, and should be called again with other arguments."""
-    if not isinstance(definition, Tool) or definition.is_read_only:
-        return False
-    return definition.annotations is not None or bool(definition.confirm)
+def may_write(definition: Definition | None) -> bool:
+    """Whether it is a tool, and does not say that it only reads."""
+    return isinstance(definition, Tool) and not definition.is_read_only
 
 
 def _too_large(call: Call, size: int) -> str:

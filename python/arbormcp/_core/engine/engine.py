@@ -16,13 +16,10 @@ from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call, Deliver, Options, Services
 from arbormcp._core.call.in_flight import UNWIND_SECONDS, InFlight, Serve
-from arbormcp._core.call.question_delivery import (
-    SessionAsker,
-    StatelessAsker,
-    UsedStates,
-)
+from arbormcp._core.call.question_delivery import SessionAsker, StatelessAsker
 from arbormcp._core.call.replies import saved_work
 from arbormcp._core.call.sessions import Sessions
+from arbormcp._core.call.used_states import UsedStates, widest_record
 from arbormcp._core.methods.catalog import Catalog
 from arbormcp._core.methods.extension import HTTPRoute
 from arbormcp._core.methods.listings import Listings
@@ -116,7 +113,9 @@ class Engine:
             store=store,
             sessions=self.sessions,
             stateless_asker=StatelessAsker(
-                signer("request state"), limits.answer_timeout, store, used_states
+                signer("request state"),
+                limits.answer_timeout,
+                widest_record(store, used_states, keys[0], threads),
             ),
             session_asker=self.session_asker,
             admit=self.in_flight.admit,

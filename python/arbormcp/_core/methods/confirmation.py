@@ -51,9 +51,6 @@ class Confirmation:
                 f"{tool.name} was not run. It needs the user's confirmation, and this "
                 "client cannot be asked: it does not support elicitation."
             )
-        if call.peer.remote:
-            # Workers that share no store could each take the same yes.
-            call.services.store.check()
         summary = Summary(
             tool.confirm if isinstance(tool.confirm, str) else f"Run {tool.name}?",
             shown_arguments(call, tool, self._before_middleware),
