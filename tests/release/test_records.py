@@ -120,10 +120,10 @@ def test_the_count_of_calls_goes_on(made, web, redis):
 
 
 def test_an_old_worker_announces_changes(made, session, web, redis):
+    with web.stream("GET", "/mcp", headers=session):
+        pass  # This one is told what the session may have missed.
     with web.stream("GET", "/mcp", headers=session) as response:
         messages = events(response)
-        for _ in range(4):  # The resource and the lists may have changed meanwhile.
-            next(messages)
         replay(made, redis, "updated")
         assert next(messages)["params"] == {"uri": rig.URI}
         replay(made, redis, "changed")
