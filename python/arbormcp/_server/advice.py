@@ -31,8 +31,8 @@ def warn_of_gaps(engine: Engine, *, has_keys: bool) -> None:
             )
         if not engine.store.shared:
             log.warning(
-                "Without MCP_STORE_URL, a server on AWS Lambda refuses tools that "
-                "need confirmation"
+                "Without MCP_STORE_URL, a server on AWS Lambda asks again for a "
+                "confirmation that reaches another instance"
             )
     elif isinstance(engine.store, MissingStore):
         log.warning(

@@ -3,13 +3,13 @@
 import copy
 import time
 import uuid
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 import msgspec
 from pydantic_core import to_jsonable_python
 
 import arbormcp
-from arbormcp._store.store import FORMAT, MissingStore, read_record
 from arbormcp._support.signing import digest
 from arbormcp._support.tables import BoundedDict
 
@@ -18,7 +18,7 @@ MAX_VALUES = 100_000
 
 
 class _Record(msgspec.Struct):
-    format: int
+    format: Literal[1]
     value: Any
 
 
@@ -29,15 +29,17 @@ class StoredState:
         self._store = native._call.services.store
         self._expires = native._call.require_session().expires
         self._session = session
-        self.is_missing = isinstance(self._store, MissingStore)
+        self.is_missing = not self._store.shared
         """Whether there are several workers and no store, so that each use raises."""
 
     async def get(self, key: str) -> Any:
         record = await self._store.get(self._key(key))
-        return None if record is None else read_record(record, _Record).value
+        if record is None:
+            return None
+        return msgspec.json.decode(record, type=_Record).value
 
     async def set(self, key: str, value: Any) -> None:
-        record = msgspec.json.encode(_Record(FORMAT, to_jsonable_python(value)))
+        record = msgspec.json.encode(_Record(1, to_jsonable_python(value)))
         ttl = max(1, self._expires - time.time())
         await self._store.put(self._key(key), record, ttl)
 
@@ -73,11 +75,13 @@ class SessionStates:
     def stored(self, native: arbormcp.Context) -> StoredState | None:
         """None if only this process can get the session's requests."""
         call = native._call
-        store = call.services.store
-        has_others = store.shared or isinstance(store, MissingStore)
-        if has_others and call.peer.remote and call.peer.session is not None:
-            return StoredState(native, self.session_id(native))
-        return None
+        if not call.peer.remote or call.peer.session is None:
+            return None
+        if not call.services.store.shared:
+            with suppress(arbormcp.RPCError):
+                call.services.store.check()  # It raises where there are other workers.
+                return None
+        return StoredState(native, self.session_id(native))
 
     def get(self, session: str, key: str) -> Any:
         if (session, key) not in self._values:
