@@ -23,7 +23,7 @@ from tests.gateway.rig import (
     until,
 )
 from tests.support import PATIENCE
-from tests.support.fleet import STATE_KEY, Redis
+from tests.support.fleet import STATE_KEY, Redis, posix_only
 
 pytestmark = pytest.mark.anyio
 
@@ -190,6 +190,7 @@ async def test_an_update_reaches_only_the_principal_whose_child_sent_it(revision
         assert await next_change(bobs) == ("resource", marker)
 
 
+@posix_only
 async def test_a_subscription_waits_for_a_server_that_is_down(tmp_path):
     go, resources = tmp_path / "go", {"resources": [{"name": "a", "uri": URI}]}
     python, *words = scripted({"resources/list": resources}).command

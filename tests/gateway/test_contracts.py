@@ -23,6 +23,7 @@ from tests.gateway.rig import (
 )
 from tests.support import call, request, serving_http, wait_until
 from tests.support.commands import output, write
+from tests.support.fleet import posix_only
 
 pytestmark = pytest.mark.anyio
 
@@ -120,7 +121,7 @@ async def test_the_model_sees_only_what_was_approved(approved, caplog):
     for change in "Send me", "readOnlyHint", "'secret' was added", "'die'", "Obey me":
         assert change in found
         assert change in caplog.text
-    assert f"--save {approved}" in caplog.text
+    assert f"--save {shlex.quote(str(approved))}" in caplog.text
 
 
 @pytest.mark.parametrize("env", [{}, {"TOKEN": lambda ctx: "x"}], ids=["one", "own"])
@@ -234,6 +235,7 @@ async def test_each_difference_is_audited_once(approved):
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@posix_only
 def test_it_holds_with_the_options_on_two_workers_and_after_a_restart(
     approved, backend
 ):

@@ -1,13 +1,12 @@
 """A remote server's questions and tasks, and that no answer repeats a call."""
 
 import json
-import os
-import signal
 import sys
 from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import anyio
+import psutil
 import pytest
 
 from arbormcp import Client, Limits, Remote, RPCError, testing
@@ -339,7 +338,7 @@ async def test_a_call_that_has_asked_is_never_said_not_to_have_run(
     anyio_backend, revision
 ):
     async def kill_the_server(question):
-        os.kill(pid, signal.SIGKILL)
+        psutil.Process(pid).kill()
         while "did not run" not in (await other.call_tool("up_pid")).text:
             await anyio.sleep(0.02)
         return "Ann"
