@@ -8,8 +8,7 @@ request state carries, so that a process can tell whether its record covers that
 import os
 import time
 from contextlib import suppress
-from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
@@ -17,6 +16,9 @@ from arbormcp._store.store import FORMAT, LocalStore, MissingStore, Store
 from arbormcp._support.signing import digest, random_id
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 SWEEP_SECONDS = 60
 
@@ -88,14 +90,14 @@ class UsedInFolder:
             raise _unusable(error) from None
         return True
 
-    def _folder(self) -> Path:
+    def _folder(self) -> "Path":
         folder = _folder_of_workers(self._state_key, os.getppid())
         folder.mkdir(0o700, exist_ok=True)
         if folder.lstat().st_uid != os.geteuid():
             raise PermissionError(0, "It belongs to another user")
         return folder
 
-    def _sweep(self, folder: Path) -> None:
+    def _sweep(self, folder: "Path") -> None:
         now = time.time()
         if now < self._swept_at + SWEEP_SECONDS:
             return
@@ -114,7 +116,8 @@ def remove_folder_of_workers(state_key: str) -> None:
         rmtree(_folder_of_workers(state_key, os.getpid()), ignore_errors=True)
 
 
-def _folder_of_workers(state_key: str, parent_pid: int) -> Path:
+def _folder_of_workers(state_key: str, parent_pid: int) -> "Path":
+    from pathlib import Path
     from tempfile import gettempdir
 
     return Path(gettempdir(), f"arbormcp-{digest([state_key, parent_pid])}")
