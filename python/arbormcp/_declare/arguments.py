@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from arbormcp._jsonschema.patterns import backtracks
 from arbormcp._schema import docstrings
 from arbormcp._schema.encoding import encode
 from arbormcp._schema.faults import Faults
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from arbormcp._schema.json_schema_shape import JSONSchemaShape
 
 _INVALID = "Invalid arguments"
+# Python checks or repairs this much in about 40 ms at worst.
+INLINE_BYTES = 32 * 1024
 
 
 class Parameter(msgspec.Struct, frozen=True):
@@ -78,6 +81,7 @@ class Arguments:
 
         hints = Hints(underlying(function))
         self._record = self._read(function, method, hints, variables)
+        self._patterns = hints.patterns
         self.context_name = context_name(self.providers)
         if not method and any(map(needs_self, self.providers.values())):
             raise DefinitionError(
@@ -192,6 +196,13 @@ class Arguments:
                 Parameter(name, description, name in required, _choices(schema))
             )
         return tuple(parameters)
+
+    @cached_property
+    def inline_bytes(self) -> int:
+        """A pattern that backtracks can be slow on the shortest text."""
+        if any(map(backtracks, self._patterns)):
+            return 0
+        return INLINE_BYTES
 
     def list_names(self) -> set[str]:
         """The arguments that are lists, and could not be text instead."""

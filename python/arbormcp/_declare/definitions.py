@@ -57,6 +57,10 @@ class ArgumentReader(Protocol):
     def headers(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
         """Each `x-mcp-header`, with the path of the argument that it repeats."""
 
+    @property
+    def inline_bytes(self) -> int:
+        """A longer request could hold the event loop, so a thread reads it."""
+
     def decode(self, raw: bytes | Raw, /) -> dict[str, Any]:
         """The handler's keyword arguments, for valid JSON.
 

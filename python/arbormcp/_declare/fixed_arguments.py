@@ -37,6 +37,7 @@ class FixedArguments:
     def __init__(self, inner: ArgumentReader, values: Mapping[str, Any]) -> None:
         self._inner = inner
         self._values = values
+        self.inline_bytes = inner.inline_bytes
         self._guarded = frozenset(map(folded, values))
 
     @property

@@ -4,6 +4,7 @@ They pass through as they were written, unchecked, except for what the caller's 
 of the protocol lacks. Only the top level of a result is decoded.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import MappingProxyType
@@ -79,6 +80,7 @@ class RemoteArguments:
 
     summary = None
     context_name = None
+    inline_bytes = sys.maxsize  # They are only parsed.
     providers: Mapping[str, Provider] = MappingProxyType({})
 
     def __init__(self, schema: dict[str, Any], tool: str) -> None:

@@ -2,6 +2,7 @@
 
 Python's `re` backtracks: `^(\\w+ ?)*$` takes minutes to refuse forty characters. So a
 pattern goes to Rust's engine, unless that lacks a feature or would read it otherwise.
+Then it goes to `regex`, which unlike `re` has a time limit and lets go of the GIL.
 """
 
 import re
@@ -10,6 +11,10 @@ from functools import lru_cache
 from typing import Any
 
 from arbormcp._native import Regex
+from arbormcp._wire.errors import ToolError
+
+# For one text that has to be matched by backtracking.
+MAX_SECONDS = 1.0
 
 # An escape, a character class or a `$`.
 _PART = r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$"
@@ -49,8 +54,53 @@ def matcher(pattern: str | re.Pattern[str]) -> Callable[[str], Any]:
         except ValueError:
             pass  # It looks around, refers back, or is too large.
     if written.flags & re.MULTILINE:
-        return written.search
+        return _Backtracking(written.pattern, written.flags)
     strict = re.sub(
         _PART, lambda part: r"\Z" if part[0] == "$" else part[0], written.pattern
     )
-    return re.compile(strict, written.flags).search
+    return _Backtracking(strict, written.flags)
+
+
+def backtracks(pattern: Any) -> bool:
+    """Whether a short text can take it long."""
+    try:
+        return isinstance(matcher(pattern), _Backtracking)
+    except (re.error, TypeError):  # Not Python's, so it is pydantic's to match.
+        return False
+
+
+def _literal(pattern: str) -> str:
+    """Escapes what only `regex` gives a meaning: `[:alpha:]` in a class, and `{e}`."""
+
+    def escaped(part: re.Match[str]) -> str:
+        text = part[0]
+        if text == "{":
+            return r"\{"
+        if text.startswith("["):
+            return "[" + re.sub(r"(?s)(\\.)|\[", lambda one: one[1] or r"\[", text[1:])
+        return text
+
+    return re.sub(rf"{_PART}|(?<!\\N)\{{(?!\d*,\d*\}}|\d+\}})", escaped, pattern)
+
+
+class _Backtracking:
+    """Raises ToolError past the time limit, so that no further text is tried."""
+
+    def __init__(self, pattern: str, flags: int) -> None:
+        import regex
+
+        # The two libraries number their flags differently.
+        names = [flag.name for flag in re.RegexFlag(flags)]
+        own_flags = sum(getattr(regex, str(name)) for name in names)
+        self._search = regex.compile(
+            _literal(pattern), own_flags | regex.VERSION0
+        ).search
+
+    def __call__(self, text: str) -> Any:
+        try:
+            return self._search(text, timeout=MAX_SECONDS, concurrent=True)
+        except TimeoutError:
+            raise ToolError(
+                f"A text took over {MAX_SECONDS:g} s to match against its pattern, "
+                "and was refused."
+            ) from None

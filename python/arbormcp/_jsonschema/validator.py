@@ -57,8 +57,8 @@ class Validator:
     """Checks JSON values against a schema, which is compiled on first use.
 
     Any method raises InvalidSchema if that fails. `format` is not enforced. A pattern
-    that the library cannot read is left to Python's `re`, which has no limit on its
-    time, so it is ignored unless the schema `is_trusted`.
+    that the library cannot read is left to `matcher`, which may take a second for
+    each text, so it is ignored unless the schema `is_trusted`.
     """
 
     def __init__(self, schema: Schema, *, is_trusted: bool = True) -> None:

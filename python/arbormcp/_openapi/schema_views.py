@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._jsonschema.validator import Validator
 from arbormcp._jsonschema.walk import with_definitions
 from arbormcp._schema.faults import Fault, Faults
@@ -41,6 +42,7 @@ class OperationArguments:
     summary = None
     context_name = None
     headers = ()
+    inline_bytes = INLINE_BYTES
     providers: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, root: Node, budget: int) -> None:

@@ -75,6 +75,7 @@ class Hints(Builder):
         super().__init__(output)
         self.owner = owner
         self.has_headers = False
+        self.patterns: list[Any] = []  # Of all the texts that it has made shapes for.
         self.records: set[type] = set()
         self.unions: list[Either] = []
         self.has_own_rules = False  # msgspec would not write every value as declared
@@ -155,6 +156,9 @@ class Hints(Builder):
             raise TypeError("OnErrorOmit works only in a pydantic model. Take a model.")
         shape = self._limited(hint, metadata)
         self.has_headers |= "x-mcp-header" in metadata.notes
+        for stated in metadata.limits, metadata.notes:
+            if "pattern" in stated:
+                self.patterns.append(stated["pattern"])
         if metadata.notes:
             notes = plain(metadata.notes)
             shape = Wrapper(shape if self.output else enforcing(shape, notes), notes)

@@ -1,10 +1,12 @@
 """Checking one call's arguments does not hold up the others."""
 
 import threading
+from functools import partial
 from typing import Annotated
 
 import anyio
 import pytest
+from msgspec import Meta
 from pydantic import AfterValidator
 
 from arbormcp import Server
@@ -55,3 +57,24 @@ async def test_large_arguments_are_repaired_refused_and_detached_as_small_ones()
         assert (await client.call_tool("total", {"numbers": numbers})).text == "20000"
         refused = await client.call_tool("total", {"numbers": [*numbers, "one"]})
     assert refused.is_error and "20000" in refused.text
+
+
+async def test_a_pattern_that_backtracks_has_a_time_limit_and_holds_nobody_up():
+    server = Server("s")
+    server.tool(lambda: "pong", name="ping")
+    finished = []
+
+    @server.tool
+    async def name(text: Annotated[str, Meta(pattern=r"^(?!x)(a|aa)+$")]) -> str:
+        return text
+
+    async def use(client, tool, **arguments):
+        finished.append((await client.call_tool(tool, arguments)).text)
+
+    async with Client(server) as client:
+        await use(client, "name", text="aaa")
+        async with anyio.create_task_group() as group:
+            group.start_soon(partial(use, client, "name", text="a" * 80 + "!"))
+            await anyio.wait_all_tasks_blocked()
+            await use(client, "ping")
+    assert finished[:2] == ["aaa", "pong"] and "was refused" in finished[2]

@@ -7,12 +7,14 @@ and the check of its result.
 import math
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import tee
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import anyio
 
+from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
 from arbormcp._declare.node import CallNext, ServerNode
 from arbormcp._loops.loop import Shield
@@ -34,8 +36,6 @@ from .replies import (
 
 D = TypeVar("D", bound=Definition)
 
-# Python checks or repairs this much in about 40 ms at worst. A thread takes more.
-INLINE_BYTES = 32 * 1024
 # One at a time: each thread that computes takes its turns at the GIL from the loop.
 _large_arguments = threading.Lock()
 
@@ -76,7 +76,7 @@ async def invoke(call: Call, definition: D, params: Params, steps: Steps[D]) -> 
     while True:
         call.allow(timeout)
         try:
-            if len(call.body) <= INLINE_BYTES:
+            if len(call.body) <= definition.arguments.inline_bytes:
                 arguments = steps.bind(call, definition, params)
             else:
                 arguments = await _bind_in_thread(call, definition, params, steps)
@@ -98,7 +98,7 @@ async def _bind_in_thread(
     call: Call, definition: D, params: Params, steps: Steps[D]
 ) -> dict[str, Any]:
     def bind() -> dict[str, Any]:
-        with _large_arguments:
+        with _large_arguments if len(call.body) > INLINE_BYTES else nullcontext():
             if call.stopped:  # While it waited for its turn.
                 raise ToolError(unfinished(call))
             return steps.bind(call, definition, params)
