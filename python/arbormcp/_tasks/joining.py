@@ -19,7 +19,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Tool
 from arbormcp._store.store import FORMAT, Store, read_record
 from arbormcp._support.signing import digest
-from arbormcp._wire.params import Named, canonical_arguments
+from arbormcp._wire.params import Named, canonical_arguments, unquoted_arguments
 
 from .record import Record
 
@@ -36,9 +36,7 @@ class Pointer(Struct, omit_defaults=True):
 def key_of(call: Call, tool: Tool, former_name: str | None = None) -> str:
     """The same for one principal's calls with equal arguments, in any order."""
     assert isinstance(call.params, Named)
-    arguments = canonical_arguments(call.params.arguments) or {}
-    if isinstance(arguments, str):  # Repair has taken it for an object.
-        arguments = canonical_arguments(arguments.strip().encode() or b"{}") or {}
+    arguments = canonical_arguments(unquoted_arguments(call.params.arguments)) or {}
     names = arguments if isinstance(arguments, dict) else ()
     for name in call.services.options.ignored_arguments.intersection(names):
         if name not in tool.arguments.schema.get("properties", ()):

@@ -176,6 +176,18 @@ def decoded_arguments(
         raise RPCError(INVALID_PARAMS, f"Invalid arguments: {error}") from None
 
 
+def unquoted_arguments(raw: bytes | Raw) -> bytes:
+    """Arguments that were sent as one string, as the JSON that the string spells.
+
+    That is how repair reads them. Others are returned as they are.
+    """
+    sent = bytes(raw)
+    if not sent.startswith(b'"'):
+        return sent
+    text: str = decoded_arguments(sent)
+    return text.strip().encode() or b"{}"
+
+
 def canonical_arguments(raw: bytes | Raw) -> Any:
     """The same for a request that a client has decoded and encoded again."""
     return decoded_arguments(raw, _CANONICAL)

@@ -19,7 +19,7 @@ from arbormcp._support.numbers import WHOLE_NUMBERS, all_digits
 from arbormcp._support.signing import digest
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import encodable
-from arbormcp._wire.params import Named, decoded_arguments
+from arbormcp._wire.params import Named, decoded_arguments, unquoted_arguments
 
 MAX_SHOWN_CHARACTERS = 100_000
 # Longer arguments come last, so that they do not push the others out of sight.
@@ -144,10 +144,8 @@ _ENCODER = msgspec.json.Encoder(enc_hook=all_digits, order="sorted")
 def _as_sent(call: Call) -> dict[str, Any]:
     """Not as validated, since a type may hide a field when it is written."""
     assert isinstance(call.params, Named)
-    sent = decoded_arguments(call.params.arguments, WHOLE_NUMBERS)
-    if isinstance(sent, str):  # Repair has taken it for an object.
-        sent = decoded_arguments(sent.strip().encode() or b"{}", WHOLE_NUMBERS)
-    return sent or {}
+    sent = unquoted_arguments(call.params.arguments)
+    return decoded_arguments(sent, WHOLE_NUMBERS) or {}
 
 
 def _property(schema: dict[str, Any], name: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from arbormcp._wire.errors import (
     ToolError,
 )
 from arbormcp._wire.messages import Result, tool_failure
-from arbormcp._wire.params import Named, decoded_arguments
+from arbormcp._wire.params import Named, decoded_arguments, unquoted_arguments
 
 from .catalog import Catalog
 
@@ -82,8 +82,8 @@ def _detaches(call: Call, tool: Tool) -> bool:
 
 def _repaired(call: Call, tool: Tool, raw: bytes) -> dict[str, Any]:
     options = call.services.options
-    if raw.startswith(b'"') and options.repair:
-        raw = decoded_arguments(raw).strip().encode() or b"{}"
+    if options.repair:
+        raw = unquoted_arguments(raw)
     if raw == b"null":
         raw = b"{}"
     if not raw.startswith(b"{"):
