@@ -2,12 +2,12 @@
 
 import logging
 import os
-import time
 import traceback
 from collections.abc import Mapping
 from typing import Any
 
 from arbormcp._wire.ambient import current_call
+from arbormcp._wire.messages import timestamp
 
 from .redaction import redact
 
@@ -61,7 +61,8 @@ class Entry:
 def as_text(record: logging.LogRecord) -> str:
     """A line for people, and the traceback under it."""
     entry = _entry(record)
-    head = f"{_timestamp(record)} {record.levelname:<7} [{on_one_line(entry.context)}]"
+    time = timestamp(record.created)
+    head = f"{time} {record.levelname:<7} [{on_one_line(entry.context)}]"
     text = f"{head} {entry.line()}\n"
     if entry.trace:
         text += f"{entry.indented_trace()}\n"
@@ -85,7 +86,7 @@ def as_json(record: logging.LogRecord) -> str:
     if not fits:
         fields = {"fields": _clip(repr(fields))}
     document = {
-        "time": _timestamp(record),
+        "time": timestamp(record.created),
         "level": record.levelname.lower(),
         "context": entry.context,
         "message": entry.message,
@@ -131,11 +132,6 @@ def _trace(record: logging.LogRecord) -> str:
     if record.exc_info and record.exc_info[1] is not None:
         trace = "".join(traceback.format_exception(*record.exc_info))
     return f"{trace}\n{record.stack_info or ''}".strip()
-
-
-def _timestamp(record: logging.LogRecord) -> str:
-    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-    return f"{second}.{int(record.msecs):03}Z"
 
 
 def _field_text(value: object) -> str:

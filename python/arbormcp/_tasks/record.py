@@ -32,7 +32,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from arbormcp._wire.errors import INTERNAL_ERROR
-from arbormcp._wire.messages import present
+from arbormcp._wire.messages import present, timestamp
 from arbormcp._wire.params import Capabilities, Feature
 from arbormcp._wire.principal import Principal
 
@@ -147,8 +147,8 @@ class Record(Struct, kw_only=True, omit_defaults=True):
             taskId=self.id,
             status=self.status,
             statusMessage=self._status_message(),
-            createdAt=_timestamp(self.created),
-            lastUpdatedAt=_timestamp(self.updated),
+            createdAt=timestamp(self.created),
+            lastUpdatedAt=timestamp(self.updated),
             ttlMs=int(self.ttl * 1000),
             pollIntervalMs=POLL_INTERVAL_MS,
         )
@@ -166,8 +166,3 @@ class Record(Struct, kw_only=True, omit_defaults=True):
         if self.unfinished and (self.notice or self.progress):
             return self.notice or str(self.progress)
         return None
-
-
-def _timestamp(seconds: float) -> str:
-    whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
-    return f"{whole}.{int(seconds % 1 * 1000):03}Z"

@@ -1,5 +1,6 @@
 """Whole JSON-RPC messages, as bytes."""
 
+import time
 from typing import Any
 
 from msgspec.json import encode
@@ -85,6 +86,12 @@ def encodable(text: str) -> str:
 def present(**fields: Any) -> dict[str, Any]:
     """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def timestamp(seconds: float) -> str:
+    """A Unix time in ISO 8601, in UTC and to the millisecond."""
+    whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+    return f"{whole}.{int(seconds % 1 * 1000):03}Z"
 
 
 def quoted(text: str) -> str:
