@@ -10,9 +10,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
-import msgspec
-
-from arbormcp._store.store import FORMAT, LocalStore, MissingStore, Store
+from arbormcp._store.store import MARKER, LocalStore, MissingStore, Store
 from arbormcp._support.signing import digest, random_id
 from arbormcp._threads.pool import Threads
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
@@ -48,9 +46,8 @@ class UsedStates:
         return self._name
 
     async def use(self, id: str, expires: float) -> bool:
-        record = msgspec.json.encode({"format": FORMAT})
         ttl = expires - time.time() + 1
-        return await self._store.add(f"confirmed:{id}", record, ttl)
+        return await self._store.add(f"confirmed:{id}", MARKER, ttl)
 
 
 class UsedInFolder:
