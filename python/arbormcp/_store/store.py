@@ -265,10 +265,11 @@ def _full() -> Refusal:
 
 
 class MissingStore(LocalStore):
-    """Several workers and nothing between them: every operation is refused."""
+    """For workers or Lambda instances that share nothing: it refuses everything."""
 
     def check(self) -> None:
         raise Refusal(
             UNAVAILABLE,
-            "With several workers this needs a shared store. Set MCP_STORE_URL.",
+            "With several workers, or on AWS Lambda, this needs a shared store. "
+            "Set MCP_STORE_URL.",
         )

@@ -194,7 +194,9 @@ class Login(AuthorizationServer):
                 "MCP_STORE_URL=sqlite:///FILE, which keeps one."
             )
         if lacks_store:
-            raise StartupError("With several workers, Login needs MCP_STORE_URL.")
+            raise StartupError(
+                "With several workers, or on AWS Lambda, Login needs MCP_STORE_URL."
+            )
         tls_context()
 
     def _start(self, hosting: Hosting) -> None:
