@@ -327,6 +327,16 @@ async def test_a_native_tool_cannot_join_a_running_server_past_its_rules():
         assert await names(client) == ["read"]
 
 
+async def test_run_in_a_running_loop_points_to_serve():
+    class Overriding(FastMCP):
+        async def run_async(self, *arguments, **options):
+            pytest.fail("It has started.")
+
+    for server in FastMCP("plain"), Overriding("own"):
+        with pytest.raises(StartupError, match=r"await server\.serve"):
+            server.run()
+
+
 async def test_a_native_tool_cannot_pass_an_overridden_call_tool():
     class Closed(FastMCP):
         async def call_tool(self, *args):

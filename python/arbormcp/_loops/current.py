@@ -5,6 +5,8 @@ import sys
 
 import anyio
 
+from arbormcp._wire.errors import StartupError
+
 from .loop import Loop
 
 
@@ -26,6 +28,18 @@ def current_loop() -> Loop:
     from .on_trio import TrioLoop
 
     return TrioLoop()
+
+
+def refuse_running_loop() -> None:
+    """Raise `StartupError` where `run` could not start an event loop of its own."""
+    try:
+        anyio.get_cancelled_exc_class()
+    except RuntimeError:  # There is none.
+        return
+    raise StartupError(
+        "run() starts an event loop, and one is running already, as in `async def` or "
+        "a notebook. Write `await server.serve(...)` in its place."
+    )
 
 
 def name_loop(name: str | None) -> None:

@@ -6,9 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-import anyio
-
 from arbormcp._log.logger import get_logger
+from arbormcp._loops.current import refuse_running_loop
 from arbormcp._support.log_setup import configure_default
 from arbormcp._support.settings import is_set, setting
 from arbormcp._transport.config import HTTPConfig
@@ -130,18 +129,6 @@ class Runnable:
         if self._launcher.embedder is None:
             self._launcher.embedder = Connection(engine)
         return await self._launcher.embedder.exchange(message)
-
-
-def refuse_running_loop() -> None:
-    """Raise `StartupError` where `run` could not start an event loop of its own."""
-    try:
-        anyio.get_cancelled_exc_class()
-    except RuntimeError:  # There is none.
-        return
-    raise StartupError(
-        "run() starts an event loop, and one is running already, as in `async def` or "
-        "a notebook. Write `await server.serve(...)` in its place."
-    )
 
 
 def make_plan(

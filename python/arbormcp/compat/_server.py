@@ -11,6 +11,7 @@ import anyio
 
 import arbormcp
 from arbormcp import DefinitionError, HTTPConfig, Server
+from arbormcp._loops.current import refuse_running_loop
 from arbormcp._support.callables import Function
 
 from . import _checks as checks
@@ -466,6 +467,7 @@ class PortedServer(Server):
 
     def run(self, transport: str | None = None, *unused: Any, **options: Any) -> None:
         """Serve until stopped. Takes the framework's options, and `Server.run`'s."""
+        refuse_running_loop()
         native = {
             key: options.pop(key) for key in ("backend", "announce") if key in options
         }
