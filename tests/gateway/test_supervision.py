@@ -163,26 +163,31 @@ async def test_a_flood_of_changes_is_not_a_flood_of_fetches():
         assert (await said(client, "up_calls"))["lists"] < 20
 
 
+EXPIRING = {"tools/list": {"tools": [{"name": "calls"}], "ttlMs": 1000}}
+
+
 @on_one_backend
-async def test_an_expired_list_is_fetched_for_a_listing_and_seldom_otherwise(
-    anyio_backend,
-):
-    listing = {"tools": [{"name": "calls"}], "ttlMs": 1000}
-    async with Client(gateway_of(scripted({"tools/list": listing}))) as client:
+async def test_polls_of_an_expired_list_slow_down(anyio_backend):
+    began = anyio.current_time()
+    async with Client(gateway_of(scripted(EXPIRING))) as client:
 
-        async def fetches():
-            return (await said(client, "up_calls"))["lists"]
+        async def was_polled_twice():
+            return (await said(client, "up_calls"))["lists"] >= 3
 
-        async def was_polled():
-            return await fetches() == 2
+        await eventually(was_polled_twice)
+        assert anyio.current_time() - began >= 1 + 2  # Load can only add to it.
 
-        await eventually(was_polled)
-        # It has expired again, and the next poll is due only after two seconds.
-        began = anyio.current_time()
-        await anyio.sleep(1.3)
-        assert await fetches() == 2 or anyio.current_time() - began > 1.8
-        await client.list_tools()
-        assert await fetches() >= 3
+
+@on_one_backend
+async def test_an_expired_list_is_fetched_for_a_listing(anyio_backend, monkeypatch):
+    monkeypatch.setattr("arbormcp._gateway.list_sync.POLL_JITTER", 1e12)  # No polls.
+    async with Client(gateway_of(scripted(EXPIRING))) as client:
+
+        async def was_fetched_again():
+            await client.list_tools()
+            return (await said(client, "up_calls"))["lists"] >= 2
+
+        await eventually(was_fetched_again)
 
 
 async def test_a_child_that_exits_after_each_call_is_started_for_the_next(caplog):
