@@ -1,5 +1,6 @@
 """Redis under Sentinel and as a cluster: failovers, moving slots and wrong URLs."""
 
+import re
 import signal
 from contextlib import ExitStack, suppress
 
@@ -42,6 +43,11 @@ async def patiently(operation, *arguments):
             await anyio.sleep(0.05)
 
 
+def pings_of(redis):
+    report = redis.command("INFO", "commandstats")
+    return int(re.search(r"cmdstat_ping:calls=(\d+)", report)[1])
+
+
 async def test_workers_follow_the_sentinel_from_a_primary_that_still_runs(watched):
     async with worker(watched.url) as one, worker(watched.url) as other:
         await one.put("k", b"before", 60)
@@ -54,7 +60,9 @@ async def test_workers_follow_the_sentinel_from_a_primary_that_still_runs(watche
         await until(lambda: b"news" in other.heard)
         watched.sentinel.stop()  # Redis is still there.
         resyncs = one.resyncs
-        await anyio.sleep(1.2)
+        # Each heartbeat, at which a worker also asks the sentinel, pings twice.
+        two_heartbeats_each = pings_of(new) + 8
+        await until(lambda: pings_of(new) >= two_heartbeats_each)
         assert (await one.get("k"), one.resyncs) == (b"after", resyncs)
 
 
