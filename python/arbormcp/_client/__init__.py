@@ -18,8 +18,8 @@ There are three layers. The gateway uses the lower two, and so keeps results as 
 
 `oauth/` holds the `httpx.Auth` classes that sign in. A new transport is a class with
 the methods of `transport.Transport`, chosen in `transport_for` by the `remote.Remote`,
-which must accept its address. If its requests share one stream, `dispatch.Dispatcher`
-sorts what comes back.
+which must accept its address, as must `_config`. If its requests share one stream,
+`dispatch.Dispatcher` sorts what comes back.
 
 The path of `await client.call_tool("add", {...})`:
 

@@ -21,4 +21,7 @@ puts the parts together for one run. The path of one sign-in:
 There are two shorter paths. A client may bring an identity assertion straight to step 5
 (`assertions`). And a page of another feature uses step 3 alone, to learn who has opened
 it (`visitors`). docs/sign-in-rules.md lists what each step must refuse.
+
+A new identity provider is a `providers.Provider`, chosen by name in `login`. One that
+speaks OpenID Connect needs no code.
 """
