@@ -127,7 +127,7 @@ class Dispatcher:
         elif id is None:
             self._complain("a reply that names no request")
         else:
-            self._inbox.cancelled_calls.discard(id)
+            self._inbox.note_late_reply(id)
 
     def _take_notification(self, frame: Frame) -> None:
         delivery = self._inbox.route(frame)

@@ -76,6 +76,10 @@ class _Question(NamedTuple):
     is_guess: bool  # It may come from another of the same client's calls.
 
 
+def _is_call(pending: PendingRequest) -> bool:
+    return not _HOUSEKEEPING.fullmatch(pending.method)
+
+
 class Inbox:
     """The incoming side of one connection, shared by it and its transport.
 
@@ -108,6 +112,8 @@ class Inbox:
         self._questions: dict[int | str, _Question] = {}
         self._answering = 0
         self._users: set[str] = set()  # Whose calls it has carried. Two are enough.
+        # The last call that was given up, until it or a later one has been answered.
+        self._abandoned: int | None = None
 
     def end(self, reason: str, note: str = "", exit_status: int | None = None) -> None:
         """The connection is over: every open request fails, and so will later ones."""
@@ -134,6 +140,11 @@ class Inbox:
         del self.open[pending.id]
         if pending.caller is not None and pending.sent and not pending.answered:
             self.cancelled_calls.add(pending.id, pending.caller)
+        if pending.answered:
+            if self._abandoned is not None and _is_call(pending):
+                self._abandoned = None
+        elif pending.sent and pending.caller is None and _is_call(pending):
+            self._abandoned = pending.id
         if pending.context is None:
             return
         for question in self._questions.values():
@@ -142,6 +153,12 @@ class Inbox:
                 continue
             if not (question.is_guess and pending.answered):
                 question.scope.cancel()
+
+    def note_late_reply(self, id: int) -> None:
+        """It shows that a call for which nobody waits has ended."""
+        self.cancelled_calls.discard(id)
+        if id == self._abandoned:
+            self._abandoned = None
 
     async def receive(self, frame: Frame, source: PendingRequest | None) -> None:
         """Route a frame, and wait until it has been heard."""
@@ -187,6 +204,8 @@ class Inbox:
         # A server's background work logs long after the call that started it.
         if method not in QUESTIONS and len(self._users) > 1:
             return None, False
+        if method not in QUESTIONS and self._abandoned is not None:
+            return None, False
         calls = self._open_calls_of_one_client()
         if not calls:
             return None, False
@@ -207,7 +226,7 @@ class Inbox:
         for pending in reversed(self.open.values()):
             if pending.queued or pending.answered:
                 continue
-            if _HOUSEKEEPING.fullmatch(pending.method):
+            if not _is_call(pending):
                 continue
             caller = pending.caller
             if calls and (caller is None or not caller.is_surely(calls[0].caller)):
