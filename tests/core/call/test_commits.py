@@ -144,10 +144,8 @@ async def test_a_write_whose_result_cannot_be_sent_says_that_it_ran(value):
 
 
 @pytest.mark.parametrize("value", ["x" * 5000, object()], ids=["too large", "invalid"])
-@pytest.mark.parametrize("is_supplied", [False, True])
-async def test_an_unmarked_tool_whose_result_is_lost_says_that_it_ran(
-    value, is_supplied
-):
+@pytest.mark.parametrize("provider", ["none", "plain", "closing"])
+async def test_an_unmarked_tool_whose_result_is_lost_says_that_it_ran(value, provider):
     server = Server("shop", limits=Limits(max_result_bytes=2000))
 
     async def plain() -> list[str]:
@@ -156,7 +154,13 @@ async def test_an_unmarked_tool_whose_result_is_lost_says_that_it_ran(
     async def supplied(key: Annotated[str, Depends(lambda: "key")]) -> list[str]:
         return [value]
 
-    tool = supplied if is_supplied else plain
+    async def connection():
+        yield "connection"
+
+    async def closing(api: Annotated[str, Depends(connection)]) -> list[str]:
+        return [value]
+
+    tool = {"none": plain, "plain": supplied, "closing": closing}[provider]
     server.tool(tool, name="pay")
     server.tool(tool, name="look", annotations=ToolAnnotations.READ_ONLY)
     async with Client(server) as client:

@@ -36,6 +36,8 @@ from .replies import (
 
 D = TypeVar("D", bound=Definition)
 
+_NOT_UNDONE = "Work that its dependencies cannot roll back may have been saved."
+
 # One at a time: each thread that computes takes its turns at the GIL from the loop.
 _large_arguments = threading.Lock()
 
@@ -222,9 +224,12 @@ async def _handle_supplied(
                 raise ToolError(unfinished(call))
             try:
                 value, result = checked(call, definition, steps, value)
-            except ToolError:
+            except ToolError as error:
                 if not scope.needs_closing:
                     _note_lost_result(call)
+                elif may_write(definition) and not call.has_begun_commit:
+                    # A provider need not be a transaction: an HTTP client is none.
+                    error.args = (f"{error}\n{call.name} did run. {_NOT_UNDONE}",)
                 raise
             if type(result) is dict and definition.kind == "tool":
                 failure = ReturnedError.of(result)
