@@ -5,7 +5,7 @@ ends a run of the handler, and the next run finds a bookmark from which it goes 
 
     state   the `requestState` of a stateless server, to be sent back to it
     from    with it, the `Upstream` that gave it, in case a reload replaces that one
-    handle  a call to a session's server, which `suspended_calls` holds open
+    handle  a call that `suspended_calls` holds open, in the worker that began it
     task    the id of the server's task, which our own task follows
     visits  how many pages the user was asked to open, before the call is sent
 """
@@ -57,7 +57,13 @@ from arbormcp._wire.revisions import NEWEST_LEGACY
 from . import payloads, questions
 from .payloads import Members, ToolReply, member, members_of
 from .supervision import PooledConnection, is_known_person
-from .suspended_calls import NotificationHandlers, OpenCall, Suspended, SuspendedCalls
+from .suspended_calls import (
+    NotificationHandlers,
+    OpenCall,
+    Send,
+    Suspended,
+    SuspendedCalls,
+)
 from .upstream import CallQuota, Credentials, NoRoom, Upstream
 
 T = TypeVar("T")
@@ -239,6 +245,8 @@ class Relay:
     _turns: anyio.Lock | None = None
     # Why a question of a session's server could not be put to the caller.
     _unasked: RPCError | None = None
+    # Set once the rounds of a stateless child go on in a task of their own.
+    _held: OpenCall | None = None
 
     def __init__(
         self, forwarder: Forwarder, call: Call, params: Json, arguments: Json | None
@@ -284,17 +292,18 @@ class Relay:
                 pooled.note_retry()
                 with call_has_begun():
                     result = await self._go_on(bookmark, answers)
-            if "isError" not in result:
-                return result
-            return await follow_hand_over(
-                result,
-                lambda result: member(result, "_meta", dict),
-                self._wait_for_task,
-                may_recover=lambda: pooled.remote.url is not None,
-            )
+            return await self._final(result) if "isError" in result else result
         finally:
             quota.give_back(pooled)
             pooled.release()
+
+    async def _final(self, result: Members) -> Members:
+        return await follow_hand_over(
+            result,
+            lambda result: member(result, "_meta", dict),
+            self._wait_for_task,
+            may_recover=lambda: self._pooled.remote.url is not None,
+        )
 
     async def _wait_for_task(self, params: Json) -> Members:
         self._params, self._arguments = params, None
@@ -343,7 +352,8 @@ class Relay:
 
     async def _in_rounds(self, state: str | None, answers: Json) -> Members:
         call = self._call
-        handlers, capabilities = _handlers_for(call), questions.declared_by(call)
+        handlers = _handlers_for(call) if self._held is None else self._held.listeners
+        capabilities = questions.declared_by(call)
         for round in range(MAX_ROUNDS):
             params = self._params
             if state is not None:
@@ -364,8 +374,29 @@ class Relay:
             if kind != "input_required" or not isinstance(call.params, Resumable):
                 raise not_mcp(f"the type of its result is {str(kind)[:80]!r}")
             state = member(result, "requestState", str)
-            answers = await self._answers(member(result, "inputRequests", dict), state)
+            asked = member(result, "inputRequests", dict)
+            if asked and state is not None and self._retry_may_miss_the_child():
+                return await self._hold(asked, state)
+            answers = await self._answers(asked, state)
         raise ToolError(f"Gave up after {MAX_ROUNDS} rounds of questions.")
+
+    def _retry_may_miss_the_child(self) -> bool:
+        call = self._call
+        if self._held is not None or call.can_ask_in_place or not call.peer.remote:
+            return False
+        is_child = self._pooled.remote.url is None
+        return is_child and self._facilities.suspended.may_have_peers
+
+    async def _hold(self, asked: Json, state: str) -> Members:
+        """The rest of the call stays in this worker, wherever the retries arrive."""
+
+        async def go_on(handlers: Handlers) -> bytes:
+            with call_has_begun():
+                result = await self._in_rounds(state, await self._ask_all(asked))
+                return msgspec.json.encode(await self._final(result))
+
+        self._held = OpenCall(self._call, self._pooled, self._fitted)
+        return await self._in_own_task(self._held, go_on)
 
     async def _answers(self, asked: Json | None, state: str | None) -> Json:
         call = self._call
@@ -375,7 +406,7 @@ class Relay:
                 raise not_mcp("it requires input, and says nothing of which")
             await anyio.sleep(IDLE_ROUND_SECONDS)
             return {}
-        if call.can_ask_in_place:
+        if call.can_ask_in_place or self._held is not None:
             return await self._ask_all(asked)
         raise self._suspend(
             self._fitted_all(asked), {"state": state, "from": self._upstream.instance}
@@ -385,7 +416,13 @@ class Relay:
         return {key: questions.fitted(self._call, one) for key, one in asked.items()}
 
     async def _ask_all(self, asked: Json) -> Json:
-        return await self._call.ask_in_place(self._fitted_all(asked))
+        if self._held is None:
+            return await self._call.ask_in_place(self._fitted_all(asked))
+        self._pooled.expect_retry(self._call.services.limits.answer_timeout)
+        try:
+            return await self._held.ask(self._fitted_all(asked))
+        finally:
+            self._pooled.note_retry()
 
     def _suspend(self, asked: dict[str, Json], bookmark: Json) -> RerunHandler:
         self._pooled.expect_retry(self._call.services.limits.answer_timeout)
@@ -398,7 +435,7 @@ class Relay:
             raise not_mcp("a task has no id")
         call, pooled = self._call, self._pooled
         detacher = call.services.detacher
-        if detacher is not None and detacher.can_start(call):
+        if self._held is None and detacher is not None and detacher.can_start(call):
             raise self._suspend({}, {"task": id})  # With no question, this detaches.
 
         async def send(method: str, params: Json) -> bytes:
@@ -421,7 +458,7 @@ class Relay:
     # A server with sessions
 
     async def _in_session(self) -> Members:
-        call, suspended = self._call, self._facilities.suspended
+        call = self._call
         send = partial(self._pooled.request, call, self._params)
         if not isinstance(call.params, Resumable):
             return members_of(await send(NO_HANDLERS))
@@ -434,8 +471,10 @@ class Relay:
                 if self._turns is not None and not call.stopped:
                     async with self._turns:
                         pass
-        open_call = OpenCall(call, self._pooled, self._fitted)
-        around = around_requests.get()
+        return await self._in_own_task(OpenCall(call, self._pooled, self._fitted), send)
+
+    async def _in_own_task(self, open_call: OpenCall, send: Send) -> Members:
+        suspended, around = self._facilities.suspended, around_requests.get()
 
         async def send_from_own_task(handlers: Handlers) -> bytes:
             around_requests.set(around)  # That task has none of this one's context.

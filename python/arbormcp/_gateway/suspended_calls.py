@@ -4,6 +4,9 @@ A server from before 2026-07-28 asks in the middle of a call. A caller on that r
 can be asked only by ending its request. So the server's call runs in a task of its own,
 and the caller's retry brings a handle, which is good once, and rejoins it.
 
+A stateless child's call is held in the same way if there may be other workers. Each has
+a child of its own, and no child can read another's `requestState`.
+
 With several workers the retry may reach another one, and the two talk by broadcast:
 
     caller              worker B               worker A                server
@@ -103,6 +106,7 @@ class OpenCall:
         self.outcome: bytes | Exception | None = None
         self.questions: dict[str, Json] = {}
         self.handlers = NotificationHandlers()
+        self.listeners = Handlers(self._progress, self._log)  # They pass on to those.
         self.changed = RepeatingEvent()
         self._fit = fit
         self._answers: Json = {}
@@ -132,6 +136,13 @@ class OpenCall:
             del self.questions[key]
             self._answers[key] = answers[key]
         self.changed.fire()
+
+    async def ask(self, questions: dict[str, Json]) -> Json:
+        """The answers to one round of a stateless server, under its own keys."""
+        self.questions.update(questions)
+        self.changed.fire()
+        await self.changed.until(lambda: not self.questions)
+        return {key: self._answers.pop(key) for key in questions}
 
     def has_news(self) -> bool:
         return self.outcome is not None or bool(self.questions)
@@ -204,6 +215,11 @@ class SuspendedCalls:
         self._running: dict[OpenCall, None] = {}
         self._inboxes: dict[str, _Inbox] = {}
         self._following: dict[str, anyio.CancelScope] = {}
+
+    @property
+    def may_have_peers(self) -> bool:
+        """Whether a retry could reach another worker, and be passed on from there."""
+        return self._run.store.shared
 
     def begin(self, open_call: OpenCall, send: Send) -> None:
         # Held from now, since the caller's own hold may end before the task starts.
