@@ -39,7 +39,7 @@ FEATURES = {
 THEIRS = """
     aiohttp coredis cryptography docstring_parser dotenv
     httpx jsonschema_rs jwt langchain_core
-    opentelemetry prometheus_client pydantic python_multipart rapidjson starlette
+    opentelemetry prometheus_client pydantic python_multipart rapidjson regex starlette
     tomli_w watchfiles yaml
 """
 OPTIONAL = {f"arbormcp.{name}" for name in OURS.split()} | set(THEIRS.split())
