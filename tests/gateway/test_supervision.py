@@ -199,6 +199,7 @@ async def test_a_child_that_exits_after_each_call_is_started_for_the_next(caplog
     assert "is down" not in caplog.text
 
 
+@posix_only
 async def test_down_and_back_are_each_logged_once(tmp_path, caplog):
     program, starts = tmp_path / "start", tmp_path / "starts"
     starts.touch()
