@@ -6,7 +6,7 @@ of the protocol lacks. Only the top level of a result is decoded.
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Any
 
@@ -31,6 +31,7 @@ Members = dict[str, Raw]
 RewriteLink = Callable[[str], str]
 
 _STRUCTURED = "structuredContent"
+_SHORT_META_BYTES = 1024
 _FOR_NEWER = ("audio", "resource_link")
 
 _read_members = msgspec.json.Decoder(Members).decode
@@ -135,6 +136,16 @@ def passed_on(meta: Json | None) -> Json:
     return {key: one for key, one in meta.items() if not key.startswith(PREFIX)}
 
 
+def _read_passed_on(meta: bytes) -> Json:
+    return passed_on(member({"_meta": Raw(meta)}, "_meta", dict))
+
+
+@lru_cache(maxsize=256)
+def _passes_anything_on(meta: bytes) -> bool:
+    """Most results have only their server's name there, in the same bytes each time."""
+    return bool(_read_passed_on(meta))
+
+
 class ToolReply:
     """A remote tool's result. Raises `ConnectionFailed` if it is not one."""
 
@@ -142,8 +153,10 @@ class ToolReply:
 
     def __init__(self, members: Members) -> None:
         self.is_error = "isError" in members and bool(member(members, "isError", bool))
-        self.meta = passed_on(member(members, "_meta", dict))
-        members.pop("_meta", None)
+        meta = bytes(members.pop("_meta", b"{}"))
+        self.meta: Json = {}
+        if len(meta) > _SHORT_META_BYTES or _passes_anything_on(meta):
+            self.meta = _read_passed_on(meta)
         members.pop("resultType", None)
         if "content" not in members:
             if _STRUCTURED not in members:
