@@ -115,7 +115,8 @@ class Definition(Struct, frozen=True, kw_only=True, eq=False):
     completers: Mapping[str, "Completer"] = field(default_factory=dict)
     binding: Binding | None = None
     # The `ServerNode` of each mounted server that it came through, outermost first.
-    mounts: tuple[Any, ...] = ()
+    # That class imports this module, so `node.mounted_nodes` gives them their type.
+    mounts: tuple[object, ...] = ()
 
     @property
     def key(self) -> str:

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec.structs import replace
 
@@ -154,6 +154,11 @@ class ServerNode:
         for mount in self.children:
             mount.child.check_mounts(has_started=has_started)
             mount.check(has_started=has_started)
+
+
+def mounted_nodes(definition: Definition) -> tuple[ServerNode, ...]:
+    """The mounted servers that a definition came through, outermost first."""
+    return cast("tuple[ServerNode, ...]", definition.mounts)
 
 
 class ChildMount:

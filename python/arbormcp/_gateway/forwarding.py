@@ -30,6 +30,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
 from arbormcp._core.call.questions import MAX_ROUNDS, RerunHandler
 from arbormcp._declare.definitions import Tool
+from arbormcp._declare.node import mounted_nodes
 from arbormcp._support.accounts import CONNECT_ACCOUNT_SECONDS
 from arbormcp._support.caller_values import NotConnected
 from arbormcp._wire.ambient import around_requests, current_call
@@ -566,7 +567,7 @@ def _for_caller(error: RPCError, call: Call, connection: Connection) -> RPCError
 def _has_middleware(call: Call, tool: Tool) -> bool:
     if call.services.node.middleware:
         return True
-    return bool(tool.mounts) and any(node.middleware for node in tool.mounts)
+    return bool(tool.mounts) and any(node.middleware for node in mounted_nodes(tool))
 
 
 def _meta_of(call: Call) -> Json:

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, field
 
 from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Definition
-from arbormcp._declare.node import ServerNode
+from arbormcp._declare.node import ServerNode, mounted_nodes
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._native import REQUEST
@@ -135,7 +135,7 @@ def name_of(call: Call, sent: Sent) -> str | None:
 
 def mount_of(definition: Definition, root: ServerNode) -> str | None:
     """The name of the innermost mounted `Server` that it came from."""
-    *_, parent, child = root, *definition.mounts
+    *_, parent, child = root, *mounted_nodes(definition)
     mounts = [mount for mount in parent.children if mount.child is child]
     # A server that is mounted twice is told apart by the prefix of its names.
     named = [one for one in mounts if f"{one.namespace}_" in definition.name]

@@ -13,11 +13,13 @@ from arbormcp._core.call.questions import InterimResult, RerunHandler
 from arbormcp._core.call.replies import raise_masked
 from arbormcp._core.methods.tools import USUAL_STEPS
 from arbormcp._declare.definitions import Tool
+from arbormcp._declare.node import mounted_nodes
 
 
 async def pass_middleware(call: Call, tool: Tool) -> None:
     """Return if it may join. Else raise a hook's error, or its own `InterimResult`."""
-    if not any(node.middleware for node in (call.services.node, *tool.mounts)):
+    nodes = call.services.node, *mounted_nodes(tool)
+    if not any(node.middleware for node in nodes):
         return
     is_let_through = False
 

@@ -7,7 +7,7 @@ import msgspec
 
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.injection import Injected
-from arbormcp._declare.node import ServerNode
+from arbormcp._declare.node import ServerNode, mounted_nodes
 from arbormcp._support.pending import PendingSteps, never_true
 from arbormcp._threads.job import block_on
 from arbormcp._wire.ambient import current_call
@@ -86,7 +86,7 @@ class Context(Injected, Generic[State]):
             raise LookupError("No request is being served.")
         node = call.services.node
         if call.definition is not None and call.definition.mounts:
-            node = call.definition.mounts[-1]
+            node = mounted_nodes(call.definition)[-1]
         return Context(call, node, call.arguments or {})
 
     @property

@@ -16,7 +16,7 @@ import anyio
 
 from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
-from arbormcp._declare.node import CallNext, ServerNode
+from arbormcp._declare.node import CallNext, mounted_nodes
 from arbormcp._loops.loop import Shield
 from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, RPCError, ToolError
 from arbormcp._wire.messages import Result, is_tool_error
@@ -337,7 +337,7 @@ class Chain(Generic[D]):
 
     async def run(self) -> Result:
         call = self._call
-        nodes: tuple[ServerNode, ...] = (call.services.node, *self._definition.mounts)
+        nodes = (call.services.node, *mounted_nodes(self._definition))
         contexts = [Context(call, node, self._arguments) for node in nodes]
         proceed: CallNext = partial(self._innermost, contexts[-1])
         if call.is_mcp:

@@ -13,7 +13,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.context import Context
 from arbormcp._declare.definitions import Definition, Kind, Resource
 from arbormcp._declare.locator import Located
-from arbormcp._declare.node import ServerNode
+from arbormcp._declare.node import ServerNode, mounted_nodes
 from arbormcp._declare.registry import Registry
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
@@ -248,7 +248,7 @@ class _VisibleContext(Context[Any]):
 def _is_visible(call: Call, definition: Definition, uri: str | None) -> bool:
     """A `visible=` function that fails shows nothing."""
     assert definition.visible is not None
-    node = definition.mounts[-1] if definition.mounts else call.services.node
+    node = mounted_nodes(definition)[-1] if definition.mounts else call.services.node
     try:
         verdict = definition.visible(_VisibleContext(call, node, definition, uri))
         if inspect.iscoroutine(verdict):

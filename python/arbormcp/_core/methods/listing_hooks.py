@@ -9,7 +9,7 @@ from arbormcp._core.call.context import Context
 from arbormcp._core.call.invoke import count_call
 from arbormcp._core.call.replies import raise_masked
 from arbormcp._declare.definitions import Definition, Kind
-from arbormcp._declare.node import CallNext, ServerNode
+from arbormcp._declare.node import CallNext, ServerNode, mounted_nodes
 from arbormcp._wire.errors import ResultError, ToolError
 from arbormcp._wire.listings import LISTINGS, Info
 
@@ -63,7 +63,8 @@ async def _through_node(
         mounted: dict[ServerNode, list[Definition]] = {}
         for definition in definitions:
             if len(definition.mounts) > depth:
-                mounted.setdefault(definition.mounts[depth], []).append(definition)
+                child = mounted_nodes(definition)[depth]
+                mounted.setdefault(child, []).append(definition)
             else:
                 entries.append(definition.info(call.revision))
         for child, theirs in mounted.items():

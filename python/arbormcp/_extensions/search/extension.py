@@ -18,6 +18,7 @@ from arbormcp._core.methods.extension import (
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._core.methods.tools import run_tool
 from arbormcp._declare.definitions import Definition, Kind, Tool
+from arbormcp._declare.node import mounted_nodes
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import ToolResult
 from arbormcp._wire.errors import DefinitionError, RPCError, ToolError
@@ -64,7 +65,8 @@ class ToolSearch(Extension, Source):
         # A host acts on these keys, and reads them from the listing only.
         if definition.pinned or _ui_keys(definition):
             return True
-        return not any(node.tool_search for node in (self._node, *definition.mounts))
+        nodes = self._node, *mounted_nodes(definition)
+        return not any(node.tool_search for node in nodes)
 
     def has_pages(self, kind: Kind) -> bool:
         return kind == "tool"
