@@ -53,7 +53,8 @@ def reply(id, value):
 
 def call(id, name, arguments, line):
     if name == "calls":
-        return reply(id, {"pid": os.getpid(), "calls": received, "lists": listings})
+        facts = {"pid": os.getpid(), "calls": received, "lists": listings}
+        return reply(id, {**facts, "unanswered": len(asking)})
     received.append(name)
     if name == "answer":
         send(id=id, **arguments)

@@ -353,6 +353,21 @@ async def test_a_call_that_has_asked_is_never_said_not_to_have_run(
         assert "may have run" in (await client.call_tool("up_interview")).text
 
 
+async def test_a_request_for_roots_is_answered_when_its_call_is_cancelled():
+    async def give_up(question):
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    async def is_answered():
+        return (await said(client, "up_calls"))["unanswered"] == 0
+
+    server = gateway_of(scripted())
+    async with client_of(server, "ann", revision=LEGACY, answers=give_up) as client:
+        with anyio.CancelScope() as scope:
+            await client.call_tool("up_ask", {"method": "roots/list"})
+        await eventually(is_answered)
+
+
 async def test_a_form_is_fitted_to_an_older_caller():
     field = {"type": "string", "oneOf": [{"const": "r", "title": "Red"}]}
     server = gateway_of(scripted())

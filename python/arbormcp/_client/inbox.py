@@ -148,8 +148,12 @@ class Inbox:
         if pending.context is None:
             return
         for question in self._questions.values():
-            # Servers ask for roots at any time, so the call may be a bystander.
-            if question.owner is not pending or question.method == "roots/list":
+            if question.owner is not pending:
+                continue
+            # Servers ask for roots at any time, so the call may be a bystander. But a
+            # gateway can reach its caller only through that call.
+            is_cut_off = pending.caller is not None and not pending.answered
+            if question.method == "roots/list" and not is_cut_off:
                 continue
             if not (question.is_guess and pending.answered):
                 question.scope.cancel()
@@ -299,7 +303,8 @@ class Inbox:
         self, id: int | str, question: _Question, params: Json | None
     ) -> None:
         reply = None
-        if question.is_guess:  # If its owner ends, the call that did ask still waits.
+        # If its owner ends, whatever did ask still waits.
+        if question.is_guess or question.method == "roots/list":
             reply = failure(id, RPCError(INTERNAL_ERROR, "The client has no answer."))
         try:
             with question.scope, call_has_begun():
