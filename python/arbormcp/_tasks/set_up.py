@@ -1,6 +1,6 @@
 """Tells one set-up of a server from another of the same name.
 
-Two that differ in their program, folder, arguments or variables may act for different
+Two that differ in their program, folder, arguments or credentials may act for different
 accounts. So neither may run the other's durable tasks, or be given its `once` results.
 """
 
@@ -13,28 +13,24 @@ from arbormcp._support.settings import SETTINGS
 from arbormcp._support.signing import digest
 
 # Our own settings are for tuning, but for those that decide which calls may run.
-_TUNING = SETTINGS.keys() - {"MCP_TOOLS", "MCP_READ_ONLY", "MCP_CONFIRM"}
+_RESTRICTIONS = {"MCP_TOOLS", "MCP_READ_ONLY", "MCP_CONFIRM"}
 
-# What a login, a terminal, a host or a launcher sets. These can differ at the next
-# start of one set-up, which must find its tasks again.
-_AMBIENT = re.compile(
+# The words with which a variable says who acts, or on what. Other variables do not
+# count: terminals, hosts and deploys set ones of their own, which differ at the next
+# start, and that start must find its tasks again.
+_NAMES_AN_ACCOUNT = re.compile(
     r"""
-    _.* | .*_(PID|PPID|TTY) | PATH | PATHEXT | (INFO|MAN)PATH | (OLD)?PWD | INIT_CWD
-    | SHELL | SHLVL | PS[0-9] | TMP | TEMP | TMPDIR | HOSTNAME | LANG | LANGUAGE
-    | COLUMNS | LINES | BROWSER | DISPLAY | XAUTHORITY | WINDOWID | WINDOWPATH | STY
-    | SESSIONNAME | CLIENTNAME | LOGONSERVER | SECURITYSESSIONID | LAUNCHINSTANCEID
-    | COMMAND_MODE | MANAGERPID | SESSION_MANAGER | INVOCATION_ID | JOURNAL_STREAM
-    | NOTIFY_SOCKET | LISTEN_FDS | LS_?COLORS | COLORTERM | COLORFGBG | TERM | TERMINFO
-    | SSH_(CLIENT|CONNECTION|AUTH_SOCK) | CHROME_(DESKTOP|CRASHPAD_PIPE_NAME)
-    | SWAYSOCK | I3SOCK | CLAUDECODE | (TMUX|ZELLIJ|PYTHON|VIRTUAL_ENV).*
-    | ( LC | XDG | DBUS | WAYLAND | DESKTOP | GNOME | GIO | GJS | KDE | VTE | HYPRLAND
-      | SYSTEMD | MEMORY_PRESSURE | XPC | WT | WSL | EFC | FPS_BROWSER
-      | TERM | ITERM | KITTY | KONSOLE | ALACRITTY | WEZTERM | GHOSTTY
-      | STARSHIP | ATUIN | DIRENV | VSCODE | ELECTRON | CURSOR | CLAUDE_CODE | CODEX
-      | UV | CONDA | NPM_(CONFIG|PACKAGE|LIFECYCLE) | FNM | NVM | PYTEST | ARBORMCP
-      )_.*
+    (^|_)( \w*(KEY|TOKEN|SECRET|PASSWORD|USER|HOST|DATABASE) | PAT | PASS | CREDENTIALS?
+      | USERNAME | LOGIN | EMAIL | ACCOUNT | TENANT | ORG | ORGANI[SZ]ATION | TEAM
+      | WORKSPACE | PROJECT | REPO | PROFILE | REGION | BUCKET | STAGE | ENVIRONMENT
+      | OWNER | UR[LI] | ENDPOINT | DOMAIN | DSN | DB | CONNECTION_STRING | KUBECONFIG
+    )(_|$)
     """,
     re.VERBOSE | re.IGNORECASE,
+)
+# Such words in the variables of a terminal or a host are not about the server.
+_OF_THE_LAUNCHER = re.compile(
+    r"(CLAUDE|CODEX|CURSOR|VSCODE|ITERM|KITTY|STARSHIP|XDG|NPM)_", re.IGNORECASE
 )
 
 
@@ -43,10 +39,18 @@ def set_up_digest() -> str:
     variables = [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
-        if name not in _TUNING and not _AMBIENT.fullmatch(name)
+        if _tells_set_ups_apart(name)
     ]
     parts = [_program(), os.getcwd(), *sys.argv[1:], "", *variables]
     return digest(list(map(os.fsencode, parts)))[:16]
+
+
+def _tells_set_ups_apart(variable: str) -> bool:
+    if variable in SETTINGS:
+        return variable in _RESTRICTIONS
+    if _OF_THE_LAUNCHER.match(variable):
+        return False
+    return _NAMES_AN_ACCOUNT.search(variable) is not None
 
 
 def _program() -> str:
