@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
+from arbormcp._log import redaction
 from tests.support.fleet import Redis
 
 settings.register_profile(
@@ -35,6 +36,12 @@ def anyio_backend(request):
 def backend(request):
     """The backend of a child process."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_known_secrets(monkeypatch):
+    """Other tests' keys and tokens stay registered in the process."""
+    monkeypatch.setattr(redaction, "known", redaction.Secrets())
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,8 @@ BEYOND_AN_OLD_SERVER = {
     ),
     # Capabilities that change with each request. It has those of its one session.
     "input-required-result-capability-check": "sep-2322-respect-client-capabilities",
+    # An anonymous caller's roots. Its one session would keep them for all the others.
+    "input-required-result-basic-list-roots": "sep-2322-list-roots-incomplete",
 }
 # An old server makes no tasks, so the unscored task scenarios would sleep in this.
 SLOW_TOOL = "slow_compute"

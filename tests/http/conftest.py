@@ -1,6 +1,5 @@
 import pytest
 
-from tests.log.conftest import no_known_secrets  # noqa: F401
 from tests.support.scripted_http import Upstream
 
 

@@ -36,11 +36,13 @@ async def test_a_call_runs_once_for_each_principal(shop, refunds, revision):
 
 @both_eras
 async def test_a_long_call_is_handed_over_and_joined(shop, refunds, revision):
-    server, go = in_front_of(shop, task=True), anyio.Event()
+    server, go, seen = in_front_of(shop, task=True), anyio.Event(), []
 
     @server.middleware
     async def slowly(ctx, call_next):
-        await go.wait()
+        seen.append(ctx.name)
+        if len(seen) == 1:  # The retry passes this hook too, on its way to join.
+            await go.wait()
         return await call_next()
 
     params = {"name": "refund", "arguments": REFUND}

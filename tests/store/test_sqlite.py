@@ -271,9 +271,10 @@ def test_copies_that_start_at_once_share_one_key(file, url):
             stack.enter_context(Child(SERVER, env={"MCP_STORE_URL": url}))
             for _ in range(4)
         ]
-        state = copies[0].ask(greeting())["result"]["requestState"]
-        answer = greeting(requestState=state, inputResponses={"name": accept("Ada")})
+        answers = {"name": accept("Ada")}
         for copy in copies[1:]:
+            state = copies[0].ask(greeting())["result"]["requestState"]
+            answer = greeting(requestState=state, inputResponses=answers)
             assert text_of(copy.ask(answer)) == "Hello, Ada"
         assert [copy.rest() for copy in copies] == [[]] * 4
     assert not list(Path(f"{file}-doorbells").iterdir())
