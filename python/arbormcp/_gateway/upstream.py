@@ -22,6 +22,7 @@ from arbormcp._declare.definitions import Kind
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.accounts import gathering_terms
 from arbormcp._support.signing import random_id
+from arbormcp._support.tuning import collect_closed_connections
 from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
@@ -92,6 +93,7 @@ class Upstream:
         self.restarts = 0
         self.last_error: str | None = None
         self._is_closed = False
+        self._ended = 0  # Connections, since the start.
 
     def _settle(self, place: Place, id: str) -> None:
         self.place = place
@@ -241,6 +243,8 @@ class Upstream:
                 term.forget(withdraw)
             if self._closing.get(pooled.key) is pooled:
                 del self._closing[pooled.key]
+            self._ended += 1
+            collect_closed_connections(self._ended)
 
     async def _withdraw(self, pooled: PooledConnection) -> None:
         """Its owner has replaced or removed an account that it was opened with."""

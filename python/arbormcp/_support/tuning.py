@@ -104,3 +104,14 @@ def limit_read_size(listener: "socket.socket") -> "socket.socket":
 def _has_frozen_objects() -> bool:
     """Python 3.12 freezes a few hundred by itself."""
     return gc.get_freeze_count() > 1000
+
+
+def collect_closed_connections(count: int) -> None:
+    """Run the collector when `count` connections of a pool have ended, now and then.
+
+    A connection lives long enough to reach the oldest generation, which Python seldom
+    collects, and its objects form cycles. They came to 15 MB for 1,000 principals, in
+    `benches/test_gateway.py`.
+    """
+    if count % 64 == 0 and gc.isenabled():
+        gc.collect()

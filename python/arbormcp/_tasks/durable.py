@@ -90,6 +90,9 @@ class HeldEntries:
         self._finished: list[str] = []
         self._returned: list[str] = []
         self._is_tending = self._is_returning = False
+        # A renewal that began before a hand-back must not end after it. It would hide
+        # the entry again, and the next worker would wait out a whole lease.
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
 
     async def hold(self, id: str, receipt: str | None = None) -> None:
         """Renew this entry from now on, or a new one. Raises a `Refusal`."""
@@ -115,9 +118,10 @@ class HeldEntries:
             return
         self._is_returning = True
         while self._returned:
-            receipts, self._returned = self._returned, []
-            with suppress(Refusal):
-                await self._queue.hand_back(receipts)
+            async with self._one_at_a_time:
+                receipts, self._returned = self._returned, []
+                with suppress(Refusal):
+                    await self._queue.hand_back(receipts)
         self._is_returning = False
 
     async def take_until_stopped(
@@ -162,8 +166,9 @@ class HeldEntries:
         self._is_tending = False
 
     async def _renew(self) -> None:
-        tasks = {receipt: id for id, receipt in self._receipts.items()}
-        lost = await self._queue.renew(list(tasks))
+        async with self._one_at_a_time:
+            tasks = {receipt: id for id, receipt in self._receipts.items()}
+            lost = await self._queue.renew(list(tasks))
         await for_each(partial(self._offer_again, tasks), lost)
 
     async def _offer_again(self, tasks: dict[str, str], lost: str) -> None:
