@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import anyio
+import psutil
 import pytest
 
 from arbormcp import Client, Error, Remote, RPCError
@@ -275,3 +276,20 @@ async def test_a_request_with_unreadable_params_is_refused_and_not_left_waiting(
     async with Client(misbehaving()) as client:
         result = await client.call_tool("ping", {"params": [1]}, timeout=10)
     assert json.loads(result.text)["error"]["code"] == -32602
+
+
+@on_linux
+@pytest.mark.parametrize("anyio_backend", [("asyncio", {"use_uvloop": True})])
+async def test_only_the_server_holds_its_output_open():
+    """Or its exit would go unseen, and the next call be written to nobody."""
+
+    def descriptors(pid):
+        return {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()}
+
+    before = set(psutil.Process().children())
+    async with Client(misbehaving("modern")):
+        [supervisor] = set(psutil.Process().children()) - before
+        [server] = supervisor.children()
+        assert os.readlink(f"/proc/{server.pid}/fd/1") not in descriptors(
+            supervisor.pid
+        )

@@ -85,6 +85,15 @@ def _adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def _close_other_descriptors(control: int) -> None:
+    """uvloop leaves copies of the pipes, which would hide the end of the output."""
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            if descriptor > 2 and descriptor != control:
+                with suppress(OSError):
+                    os.close(descriptor)
+
+
 def _signal_pipe() -> int:
     """A pipe that receives the number of each signal, as one byte."""
     readable, writable = os.pipe()
@@ -122,6 +131,7 @@ def main(control: int) -> int:
             command, env, cwd, grace = marshal.load(orders)
         except EOFError:
             return 1
+    _close_other_descriptors(control)
     _adopt_orphans()
     signals = _signal_pipe()
     try:
