@@ -18,6 +18,7 @@ from tests.support import (
     request,
     serving_http,
     text_of,
+    wait_until,
 )
 from tests.support.fleet import (
     SERVER,
@@ -95,7 +96,7 @@ def test_records_of_format_1_are_read_and_others_refused(redis):
         for event in ('{"format":2}', EVENT):
             redis.command("PUBLISH", "arbormcp:fleet:events:0", event)
         web.child.logged("Dropped a broadcast")
-        assert web.ask(legacy("ping"), session).status_code == 404
+        wait_until(lambda: web.ask(legacy("ping"), session).status_code == 404)
 
 
 def test_request_state_of_format_1_is_read():
