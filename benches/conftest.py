@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     add(
         "--peers",
         default="",
-        help="comma-separated, from: ours, bare, official, fastmcp, typescript, rmcp",
+        help="some of ours,bare,official,fastmcp,typescript,rmcp,go",
     )
     add("--against", metavar="COMMIT", help="measure that commit beside this tree")
     add("--soak", action="store_true", help="run the soak too")

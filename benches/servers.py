@@ -100,6 +100,8 @@ def command(family):
                 family, "cargo", "build", "--release", "-q", "--target-dir", "target"
             )
             return [built / "target/release/rmcp-peer"]
+        case "go":
+            return [build(family, "go", "build", "-mod=mod") / "go-peer"]
     return [sys.executable, "-m", f"benches.peers.{family}"]
 
 

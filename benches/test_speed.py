@@ -18,6 +18,8 @@ from benches.workloads import (
     LEGACY,
     MEGABYTE,
     MODERN,
+    READ_FIXED,
+    READ_TEMPLATE,
     SEARCH,
     added_by,
     listing,
@@ -25,7 +27,7 @@ from benches.workloads import (
 )
 
 RATE = "calls a second"
-PEERS = ["official", "fastmcp", "typescript", "rmcp"]
+PEERS = ["official", "fastmcp", "typescript", "rmcp", "go"]
 ON_NEWEST = f"ours-{NEWEST}"
 OURS = ["ours", ON_NEWEST, "ours-trio"]
 EVERYONE = ["ours", "bare", *PEERS]
@@ -57,7 +59,7 @@ def stdio(stack, available):
 def test_stdio_upstream(compare, stdio, stack):
     _, port = stack.enter_context(listen("upstream", core=0))
     # rmcp has no HTTP client for tools to use.
-    peers = [*OURS, "official", "fastmcp", "typescript"]
+    peers = [*OURS, "official", "fastmcp", "typescript", "go"]
     loads = stdio(peers, FETCH, 64, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
     targets = [times("typescript", 2), times("official", 6)]
     title = "stdio, 64 in flight, a 5 ms upstream"
@@ -105,8 +107,30 @@ def test_stdio_dependencies(compare, stdio):
     )
 
 
+def test_stdio_plain_dependency(compare, stdio):
+    tools = {"none": "add_sync", "a generator": "add_sync_with_generator"}
+    loads = {
+        name: stdio(["ours"], added_by(tool), 64, BENCH_DEPENDENCIES=1)["ours"]
+        for name, tool in tools.items()
+    }
+    target = Target("none", "a generator", at_most=2.5)
+    title = "stdio, 64 in flight, plain def, one plain dependency"
+    compare(title, RATE, loads, [target], rounds=11)
+
+
+def test_stdio_resources(compare, stdio):
+    requests = {"a tool": ADD, "a fixed URI": READ_FIXED, "a template": READ_TEMPLATE}
+    loads = {
+        name: stdio(["ours"], calls, 64, BENCH_RESOURCES=1)["ours"]
+        for name, calls in requests.items()
+    }
+    targets = [Target("a tool", name, at_most=1.5) for name in [*requests][1:]]
+    compare("stdio, 64 in flight, resources/read", RATE, loads, targets, rounds=11)
+
+
 def test_stdio_search(compare, stdio):
-    compare("stdio, 64 in flight, search", RATE, stdio(EVERYONE, SEARCH, 64), rounds=3)
+    loads = stdio(EVERYONE, SEARCH, 64)
+    compare("stdio, 64 in flight, search", RATE, loads, [times("rmcp", 1.2)])
 
 
 def test_stdio_legacy(compare, stdio):
@@ -155,7 +179,7 @@ def test_http(compare, stack, available):
 
     peers = ["ours", "ours-hypercorn", "ours-trio", "bare", "bare-hypercorn", *PEERS]
     loads = {peer: load(peer, MODERN) for peer in available(peers)}
-    for peer in available(["ours", "ours-hypercorn", "rmcp"]):
+    for peer in available(["ours", "ours-hypercorn", "rmcp", "go"]):
         loads[f"{peer} {LEGACY}"] = load(peer, LEGACY)
     targets = [
         Target("ours", "rmcp", 0.7),
@@ -175,7 +199,7 @@ def test_start(compare, stack, available):
         peer: partial(milliseconds, peer)
         for peer in available(["ours", "ours-trio", "bare", *PEERS])
     }
-    target = Target("ours", "bare", at_most=1.4)
+    target = Target("official", "ours", at_least=7)
     compare("Start to first reply", "ms", measures, [target], rounds=15, chart=True)
 
 

@@ -25,6 +25,12 @@ INITIALIZE = msgspec.json.encode(
 INITIALIZED = b'{"jsonrpc":"2.0","method":"notifications/initialized"}'
 
 
+def line(method, params, era):
+    meta = {"_meta": META} if era == MODERN else {}
+    parts = method.encode(), msgspec.json.encode(params | meta)
+    return b'{"jsonrpc":"2.0","id":%%d,"method":"%s","params":%s}\n' % parts
+
+
 @dataclass
 class Call:
     """A call of `tool`; with no tool, a listing of `expected` tools."""
@@ -40,9 +46,7 @@ class Call:
     def template(self, era=MODERN):
         """The request as a line, with `%d` for its id."""
         params = {"name": self.tool, "arguments": self.arguments} if self.tool else {}
-        params |= {"_meta": META} if era == MODERN else {}
-        parts = self.method.encode(), msgspec.json.encode(params)
-        return b'{"jsonrpc":"2.0","id":%%d,"method":"%s","params":%s}\n' % parts
+        return line(self.method, params, era)
 
     def check(self, result):
         if not self.tool:
@@ -60,6 +64,21 @@ class Call:
                 self.expected,
                 {"result": self.expected},
             ), result
+
+
+@dataclass
+class Read:
+    """A read of the resource at `uri`, which holds `text`."""
+
+    uri: str
+    text: str
+
+    def template(self, era=MODERN):
+        return line("resources/read", {"uri": self.uri}, era)
+
+    def check(self, result):
+        [contents] = result["contents"]
+        assert (contents["uri"], contents["text"]) == (self.uri, self.text), result
 
 
 def search(text, limit):
@@ -90,4 +109,6 @@ ADD = added_by("add")
 ADD_SYNC = added_by("add_sync")
 SEARCH = [search(f"walnut desk {n}", 50) for n in range(7)]
 FETCH = [Call("fetch", {"item": n}, n) for n in range(67)]
+READ_FIXED = [Read("notes://index", "all notes")]
+READ_TEMPLATE = [Read(f"notes://note/{n}", f"note {n}") for n in range(67)]
 MEGABYTE = Call("text", {"size": 1_000_000}, "x" * 1_000_000)

@@ -39,9 +39,31 @@ async def add_with_generator(
     return a + b + c
 
 
+def connection():
+    yield 0
+
+
+def add_sync_with_generator(
+    a: int, b: int, c: Annotated[int, Depends(connection)]
+) -> int:
+    return a + b + c
+
+
+async def index() -> str:
+    return "all notes"
+
+
+async def note(id: int) -> str:
+    return f"note {id}"
+
+
 if os.environ.get("BENCH_DEPENDENCIES"):
     server.tool(add_with_function)
     server.tool(add_with_generator)
+    server.tool(add_sync_with_generator)
+if os.environ.get("BENCH_RESOURCES"):
+    server.resource("notes://index")(index)
+    server.resource("notes://note/{id}")(note)
 
 if __name__ == "__main__":
     server.run()
