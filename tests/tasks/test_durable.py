@@ -6,12 +6,23 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import anyio
 import pytest
 
-from arbormcp import Context, DefinitionError, Error, Server, StartupError, testing
+from arbormcp import (
+    Context,
+    DefinitionError,
+    Error,
+    Limits,
+    Server,
+    StartupError,
+    testing,
+)
+from arbormcp._store.sqlite import SQLiteQueue
 from arbormcp.auth import Principal
 from tests.support import Child, call, initialize, legacy, request, text_of, wait_until
 from tests.support.fleet import TASKS, about_task, posix_only, task_when
+from tests.support.stores import worker
 
 pytestmark = posix_only
 
@@ -24,7 +35,7 @@ def let_leases_lapse(jobs):
     [path] = jobs.folder.glob("**/*.db")
     with closing(sqlite3.connect(path, timeout=10)) as database, database:
         database.execute("DELETE FROM records WHERE CAST(key AS TEXT) LIKE 'lease:%'")
-        database.execute("UPDATE queue SET hidden_until = 0")
+        database.execute("UPDATE queue SET hidden_until = hidden_until - 10")
 
 
 def start(web, name):
@@ -68,6 +79,70 @@ def test_another_worker_goes_on_after_a_deploy(jobs, backend, store):
     ]
     asked = request("tasks/get", {"taskId": id}, capabilities=TASKS)
     assert "Unknown task" in other.ask(asked, BOB).json()["error"]["message"]
+
+
+def exporter(url, handler, **options):
+    server = Server("s", store_url=url, limits=Limits(grace_period=0.01))
+    server.tool(handler, name="export", durable=True, **options)
+    return server
+
+
+async def result_of(server, message):
+    return json.loads(await server.handle(json.dumps(message).encode()))["result"]
+
+
+@pytest.mark.anyio
+async def test_a_slow_renewal_does_not_hide_a_task_that_was_handed_back(
+    tmp_path, monkeypatch
+):
+    url = f"sqlite:///{tmp_path}/state.db"
+    renew, hand_back = SQLiteQueue.renew, SQLiteQueue.hand_back
+    is_renewing, is_renewed = anyio.Event(), anyio.Event()
+    is_handed_back = anyio.Event()
+
+    async def slow_renew(queue, receipts):
+        is_renewing.set()
+        with anyio.move_on_after(0.5):  # It is overtaken, if it can be.
+            await is_handed_back.wait()
+        lost = await renew(queue, receipts)
+        is_renewed.set()
+        return lost
+
+    async def slow_hand_back(queue, receipts):
+        await hand_back(queue, receipts)
+        is_handed_back.set()
+        await is_renewed.wait()
+
+    async def export() -> None:
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr(SQLiteQueue, "renew", slow_renew)
+    monkeypatch.setattr(SQLiteQueue, "hand_back", slow_hand_back)
+    server = exporter(url, export)
+    async with server.running():
+        task = await result_of(server, call("export", capabilities=TASKS))
+        await is_renewing.wait()
+    async with worker(url) as store:
+        with anyio.fail_after(8):  # Hidden again, it would take ten seconds.
+            [entry] = await store.work_queue(10).take(1)
+    assert entry.item == task["taskId"]
+
+
+@pytest.mark.anyio
+async def test_a_once_task_that_was_resumed_is_kept_as_long_as_any(tmp_path):
+    url = f"sqlite:///{tmp_path}/state.db"
+
+    async def endless() -> None:
+        await anyio.sleep_forever()
+
+    old, new = exporter(url, endless, once=1), exporter(url, lambda: None, once=1)
+    async with old.running():
+        task = await result_of(old, call("export", capabilities=TASKS))
+    poll = request("tasks/get", {"taskId": task["taskId"]}, capabilities=TASKS)
+    async with new.running():
+        while (done := await result_of(new, poll))["status"] == "working":
+            await anyio.sleep(0.02)
+    assert (done["status"], done["ttlMs"]) == ("completed", task["ttlMs"])
 
 
 def test_no_token_is_stored(jobs, redis):
@@ -190,6 +265,49 @@ def test_two_set_ups_with_one_name_share_nothing(jobs, tmp_path, monkeypatch):
     assert runs("--staging", ACCOUNT="ada")
     monkeypatch.chdir(tmp_path)
     assert runs(ACCOUNT="ada")
+    assert len(list(jobs.folder.glob("state/arbormcp/*.db"))) == 1
+
+
+def left_behind(jobs, **env):
+    """The id of a task that a stdio server has begun, and handed back."""
+    old = jobs.over_stdio(**env, **QUICK_STOP)
+    id = old.ask(call("export", {"name": "a"}, capabilities=TASKS))["result"]["taskId"]
+    jobs.seen("a began at None")
+    deploy(old)
+    jobs.release("a.0", "a.1")
+    return id
+
+
+def test_a_task_is_found_by_its_id_after_a_token_is_rotated(jobs):
+    id = left_behind(jobs, API_TOKEN="old")
+    unasked = jobs.over_stdio(API_TOKEN="new")
+    unasked.ask(call("export", {"name": "b", "steps": 0}))
+    deploy(unasked)
+    assert len(jobs.lines("a began")) == 1
+    reply = jobs.over_stdio(API_TOKEN="new").ask(call("wait_for_task", {"id": id}))
+    assert reply["result"]["structuredContent"] == []
+    assert jobs.lines()[-1] == "a did 1"
+
+
+def test_another_account_does_not_run_a_task_even_by_its_id(jobs):
+    bob = jobs.over_stdio(API_TOKEN="bob")
+    bob.ask(call("wait_for_task", {"id": "none"}))  # It has started.
+    id = left_behind(jobs, API_TOKEN="ada")
+    for child in bob, jobs.over_stdio(API_TOKEN="bob"):
+        assert "Unknown task" in text_of(child.ask(call("wait_for_task", {"id": id})))
+    assert len(jobs.lines("a began")) == 1
+    jobs.over_stdio(API_TOKEN="ada")
+    jobs.seen("a did 1")
+
+
+def test_the_queue_of_a_set_up_that_has_gone_is_emptied(jobs):
+    left_behind(jobs, API_TOKEN="old")
+    [path] = jobs.folder.glob("state/arbormcp/*.db")
+    with closing(sqlite3.connect(path, timeout=10, isolation_level=None)) as database:
+        aged = database.execute("UPDATE queue SET hidden_until = hidden_until - 4e7")
+        assert aged.rowcount == 1
+        jobs.over_stdio(API_TOKEN="new")
+        wait_until(lambda: not database.execute("SELECT * FROM queue").fetchall())
 
 
 def values_in(path):

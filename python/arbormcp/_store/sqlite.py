@@ -37,6 +37,8 @@ MAX_READ_BROADCASTS = 1000
 # More than a batch can add, so that expired rows go faster than they come.
 MAX_SWEPT = 4 * MAX_BATCH
 RETRY_AFTER = 0.5
+# An entry that nobody has taken for this long is of a server that is no longer run.
+ABANDONED = 400 * 86_400
 
 _LIVE = "server = :server AND key = :key AND expires > :now"
 _GET = f"SELECT value, expires FROM records WHERE {_LIVE}"
@@ -60,12 +62,13 @@ class _Operation(Generic[T]):
 
 
 class SQLiteStore:
-    """A `Store` whose rows carry the server's name."""
+    """A `Store` whose rows carry the server's name, or in the queue, `queue`."""
 
     shared = True
 
-    def __init__(self, path: Path, server_name: str) -> None:
+    def __init__(self, path: Path, server_name: str, queue: str = "") -> None:
         self.name = server_name
+        self._queue = queue or server_name
         self.rung = RepeatingEvent()
         self.rings = 0
         self._path = path
@@ -174,7 +177,7 @@ class SQLiteStore:
         return await self.run(work)
 
     def work_queue(self, lease: float) -> WorkQueue:
-        return SQLiteQueue(self, lease)
+        return SQLiteQueue(self, self._queue, lease)
 
     def ring(self) -> None:
         """Wake every process. Call it within the transaction that they are to see.
@@ -240,6 +243,7 @@ class SQLiteStore:
     async def _sweep_at_start(self) -> None:
         """Later, each transaction that writes does some of this."""
         with suppress(Refusal):
+            await self.run(_sweep_queues)
             while await self.run(_sweep):
                 pass
 
@@ -293,8 +297,9 @@ class SQLiteStore:
 class SQLiteQueue:
     """A `WorkQueue`. `take` sleeps until the first lease would lapse, or a ring."""
 
-    def __init__(self, store: SQLiteStore, lease: float) -> None:
+    def __init__(self, store: SQLiteStore, name: str, lease: float) -> None:
         self._store = store
+        self._name = name
         self._lease = lease
 
     async def offer(self, item: str) -> str:
@@ -305,7 +310,7 @@ class SQLiteQueue:
                 self._store.ring()
             added = database.execute(
                 "INSERT INTO queue (server, hidden_until, item) VALUES (?, ?, ?)",
-                (self._store.name, until, item),
+                (self._name, until, item),
             )
             return str(added.lastrowid)
 
@@ -318,7 +323,7 @@ class SQLiteQueue:
             rows = database.execute(
                 "SELECT receipt, item FROM queue WHERE server = ? "
                 "AND hidden_until <= ? ORDER BY hidden_until LIMIT ?",
-                (self._store.name, now, limit),
+                (self._name, now, limit),
             )
             entries = [Entry(str(receipt), item) for receipt, item in rows]
             self._hide(
@@ -348,13 +353,13 @@ class SQLiteQueue:
         listed = list(receipts)
 
         def work(database: sqlite3.Connection, now: float) -> None:
-            self._hide(database, listed, 0)
+            self._hide(database, listed, now - self._lease)
             self._store.ring()
 
         await self._store.run(work)
 
     async def finish(self, receipts: Collection[str]) -> None:
-        rows = [(receipt, self._store.name) for receipt in receipts]
+        rows = [(receipt, self._name) for receipt in receipts]
 
         def work(database: sqlite3.Connection, now: float) -> None:
             database.executemany(
@@ -371,12 +376,12 @@ class SQLiteQueue:
         return [
             receipt
             for receipt in receipts
-            if not database.execute(update, (until, receipt, self._store.name)).rowcount
+            if not database.execute(update, (until, receipt, self._name)).rowcount
         ]
 
     def _first_time(self, database: sqlite3.Connection) -> float | None:
         first: float | None = database.execute(
-            "SELECT min(hidden_until) FROM queue WHERE server = ?", [self._store.name]
+            "SELECT min(hidden_until) FROM queue WHERE server = ?", [self._name]
         ).fetchone()[0]
         return first
 
@@ -405,6 +410,10 @@ def _sweep(database: sqlite3.Connection, now: float) -> bool:
         expired = f"SELECT rowid FROM {table} WHERE expires <= ? LIMIT {MAX_SWEPT}"
         database.execute(f"DELETE FROM {table} WHERE rowid IN ({expired})", [now])
     return database.total_changes != changes
+
+
+def _sweep_queues(database: sqlite3.Connection, now: float) -> None:
+    database.execute("DELETE FROM queue WHERE hidden_until < ?", [now - ABANDONED])
 
 
 def _value(database: sqlite3.Connection, row: dict[str, Any]) -> bytes | None:

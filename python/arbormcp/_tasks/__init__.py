@@ -14,5 +14,5 @@ All are one stored record of a call and its outcome. `record.py` has its state t
     adoption.py   makes a task of a call that is running already
     hand_over.py  the tools `wait_for_task` and `cancel_task`
     default_store.py  the file that keeps `durable=` and `once=` when no store is set
-    set_up.py     tells which servers may share that file
+    set_up.py     keeps apart the accounts that share that file
 """

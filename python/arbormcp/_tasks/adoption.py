@@ -16,7 +16,6 @@ from arbormcp._declare.definitions import Tool
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.errors import ToolError
 
-from .joining import key_of
 from .runner import Runner
 from .task import Task
 from .waiting import Wait
@@ -26,7 +25,7 @@ def adopt(runner: Runner, call: Call, tool: Tool) -> None:
     """It awaits nothing, so the call can neither end nor be stopped halfway through."""
     in_flight = runner.run.in_flight
     request = in_flight.part_from_request(call)
-    task = runner.new_task(request, tool, key_of(call, tool))
+    task = runner.new_task(request, tool, runner.keys.of(call, tool))
     task.call, call.peer, call.detached = call, task, True
     call.asker = call.background = task
     replies: list[bytes | None] = []

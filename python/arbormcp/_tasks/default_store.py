@@ -14,10 +14,10 @@ from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._store.sqlite import SQLiteStore
 from arbormcp._support.documents import state_folder
 from arbormcp._support.signing import digest
-from arbormcp._wire.errors import StartupError
+from arbormcp._wire.errors import Refusal, StartupError
 
 from .runner import Runner
-from .set_up import set_up_digest
+from .set_up import SetUp
 
 MAX_FILE_NAME = 100
 
@@ -25,16 +25,18 @@ log = get_logger("arbormcp.tasks")
 
 
 class DefaultStore:
-    """One file for each set-up of a server, shared by the copies that a host starts."""
+    """One file for each server name, shared by all copies and set-ups of it."""
 
     def __init__(self, run: ServerRun) -> None:
         name = quote(run.options.name, safe="")
         if len(name) > MAX_FILE_NAME:
             name = digest(name)
         self._run = run
-        self._path = state_folder() / f"tasks-{name}-{set_up_digest()}.db"
-        self._broadcasts = Broadcasts(SQLiteStore(self._path, run.options.name))
-        self._runner = Runner(run, self._broadcasts.store, self._broadcasts.emit)
+        self._path = state_folder() / f"tasks-{name}.db"
+        self._set_up = SetUp()
+        store = SQLiteStore(self._path, run.options.name, queue=self._set_up.digest)
+        self._broadcasts = Broadcasts(store)
+        self._runner = Runner(run, store, self._broadcasts.emit, self._set_up)
         self._broadcasts.handlers["task_answers"] = self._runner.on_answers
         self._broadcasts.handlers["task_cancel"] = self._runner.on_cancel
         self._tried = anyio.Event()
@@ -55,6 +57,7 @@ class DefaultStore:
         try:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             async with self._broadcasts.connected():
+                await self._set_up.register(self._broadcasts.store)
                 self._broadcasts.resyncs.append(self._runner.resync)
                 if self._run.transport == "http":
                     log.warning(
@@ -64,6 +67,6 @@ class DefaultStore:
                     )
                 self._tried.set()
                 await anyio.sleep_forever()
-        except (OSError, StartupError) as problem:
-            self._problem = problem
+        except* (OSError, Refusal, StartupError) as problems:
+            self._problem = problems.exceptions[0]
             self._tried.set()

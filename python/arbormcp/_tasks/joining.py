@@ -33,32 +33,34 @@ class Pointer(Struct, omit_defaults=True):
     is_lost: bool = False  # The store has lost the task's record.
 
 
-def key_of(call: Call, tool: Tool, former_name: str | None = None) -> str:
-    """The same for one principal's calls with equal arguments, in any order."""
-    assert isinstance(call.params, Named)
-    arguments = canonical_arguments(unquoted_arguments(call.params.arguments)) or {}
-    names = arguments if isinstance(arguments, dict) else ()
-    for name in call.services.options.ignored_arguments.intersection(names):
-        if name not in tool.arguments.schema.get("properties", ()):
-            del arguments[name]
-    kind = "once" if tool.once else "call"
-    same = [call.peer.owner, former_name or tool.name, arguments]
-    # It only divides one principal's calls, so it needs no proof.
-    if call.meta.caller is not None:
-        same.append(call.meta.caller)
-    return f"{kind}:{digest(same)}"
-
-
 def call_key(record: Record) -> str:
     """Its `call:` key, even if it is a `once` call."""
     return "call:" + record.key.partition(":")[2]
 
 
 class Keys:
-    """Each method raises a `Refusal` if the store is out of reach."""
+    """Each coroutine raises a `Refusal` if the store is out of reach."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, set_up: str) -> None:
         self._store = store
+        self._set_up = set_up
+
+    def of(self, call: Call, tool: Tool, former_name: str | None = None) -> str:
+        """The same for one principal's calls with equal arguments, in any order."""
+        assert isinstance(call.params, Named)
+        arguments = canonical_arguments(unquoted_arguments(call.params.arguments)) or {}
+        names = arguments if isinstance(arguments, dict) else ()
+        for name in call.services.options.ignored_arguments.intersection(names):
+            if name not in tool.arguments.schema.get("properties", ()):
+                del arguments[name]
+        kind = "once" if tool.once else "call"
+        same = [call.peer.owner, former_name or tool.name, arguments]
+        # It only divides one principal's calls, so it needs no proof.
+        if call.meta.caller is not None:
+            same.append(call.meta.caller)
+        if self._set_up:
+            same.append({"set-up": self._set_up})
+        return f"{kind}:{digest(same)}"
 
     async def read(self, key: str) -> Pointer | None:
         stored = await self._store.get(key)

@@ -23,6 +23,7 @@ from .durable import MAX_CRASHES, HeldEntries, job_for, request_for
 from .joining import Keys
 from .ledger import Ledger, for_each
 from .record import Job, Record
+from .set_up import SetUp
 from .task import SAVE_AGAIN_AFTER, Task
 
 # An answer may be private, so the store keeps it only until a worker can be back.
@@ -47,11 +48,18 @@ class _Answer(msgspec.Struct):
 class Runner:
     """Any worker can report on a task. The one that took its request runs it first."""
 
-    def __init__(self, run: ServerRun, store: Store, broadcast: Broadcast) -> None:
+    def __init__(
+        self,
+        run: ServerRun,
+        store: Store,
+        broadcast: Broadcast,
+        set_up: SetUp | None = None,
+    ) -> None:
         self.run = run
         self.store = store
         self.ledger = Ledger(run, store)
-        self.keys = Keys(store)
+        self.set_up = set_up
+        self.keys = Keys(store, set_up.digest if set_up else "")
         self.live = self.ledger.live
         self._broadcast = broadcast
         self._is_taking = False
@@ -80,6 +88,7 @@ class Runner:
             tool=tool.name,
             scopes=tool.scopes,
             revision=call.revision.version,
+            set_up=self.set_up.digest if self.set_up else "",
             job=job_for(call) if tool.durable else None,
             key=key,
             once=tool.once,
@@ -296,7 +305,7 @@ class Runner:
         record.input_requests, record.notice = {}, ""
         record.move("working")
         task = Task(request_for(record, self.run.services), record, self.ledger)
-        task.has_been_written = True
+        task.has_been_written = task.is_known_by_id = True
 
         async def claim() -> bool:
             await self._entries.hold(record.id, entry)

@@ -1,16 +1,30 @@
 """Tells one set-up of a server from another of the same name.
 
 Two that differ in their program, folder, arguments or credentials may act for different
-accounts. So neither may run the other's durable tasks, or be given its `once` results.
+accounts. They share the default file, but each has its own queue and its own `once:`
+keys there. So neither runs the other's tasks unasked, or is given its `once` results.
+
+A rotated token also makes a new set-up, which has to find the tasks of the old one. It
+may when a client names a task that is older than the set-up itself. Two accounts that
+are in use side by side have both been seen before, so each finds only its own.
 """
 
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
+import msgspec
+
+from arbormcp._store.store import FORMAT, Store, read_record
 from arbormcp._support.settings import SETTINGS
 from arbormcp._support.signing import digest
+
+from .record import Record
+
+# From its last start. After that it counts as a new one.
+REMEMBERED_FOR = 400 * 86_400
 
 # Our own settings are for tuning, but for those that decide which calls may run.
 _RESTRICTIONS = {"MCP_TOOLS", "MCP_READ_ONLY", "MCP_CONFIRM"}
@@ -34,7 +48,33 @@ _OF_THE_LAUNCHER = re.compile(
 )
 
 
-def set_up_digest() -> str:
+class _Seen(msgspec.Struct):
+    """The record `set-up:<digest>`."""
+
+    format: int
+    first: float
+
+
+class SetUp:
+    """That of this process."""
+
+    def __init__(self) -> None:
+        self.digest = _digest()
+        self._first_seen = time.time()
+
+    async def register(self, store: Store) -> None:
+        """Raises a `Refusal`."""
+        key = f"set-up:{self.digest}"
+        if stored := await store.get(key):
+            self._first_seen = read_record(stored, _Seen).first
+        seen = msgspec.json.encode(_Seen(FORMAT, self._first_seen))
+        await store.put(key, seen, REMEMBERED_FOR)
+
+    def may_reach(self, record: Record) -> bool:
+        return record.set_up == self.digest or record.created < self._first_seen
+
+
+def _digest() -> str:
     """Equal for the copies of one set-up, and after a restart or an upgrade."""
     variables = [
         f"{name}={value}"

@@ -164,6 +164,8 @@ class Tasks(Extension):
         for runner in runners:
             record = await runner.peek(id)
             if record is not None and record.owner == call.peer.owner:
+                if runner.set_up and not runner.set_up.may_reach(record):
+                    break
                 tool = self._run.registry.tools.get(record.tool)
                 if tool and tool.visible and not self._run.catalog.shows(call, tool):
                     break

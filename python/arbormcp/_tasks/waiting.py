@@ -26,7 +26,7 @@ from arbormcp._wire.messages import Json, Result
 from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Resumable
 from arbormcp._wire.revisions import REVISIONS
 
-from .joining import call_key, key_of
+from .joining import call_key
 from .middleware import pass_middleware
 from .record import Record
 from .runner import Runner
@@ -67,12 +67,12 @@ async def start_or_join(
     # `once` alone makes no task that a client can see.
     is_long = bool(tool.task or tool.durable)
     is_polled = call.supports("tasks") and (is_long or not tool.once)
-    key = "" if is_polled and not tool.once else key_of(call, tool)
+    key = "" if is_polled and not tool.once else runner.keys.of(call, tool)
     wait = Wait(runner, call, wait_tool if is_long else None)
     if record := await wait.resumed():
         return await wait.result(record)
     # The deploy that renames a tool is also what makes clients send calls again.
-    former = [key_of(call, tool, name) for name in tool.aliases if tool.once]
+    former = [runner.keys.of(call, tool, name) for name in tool.aliases if tool.once]
     while True:
         for one in filter(None, (key, *former)):
             if record := await _earlier(runner, one, tool):
@@ -98,7 +98,7 @@ async def start_or_join(
 async def join(runner: Runner, call: Call, tool: Tool) -> None:
     """Raise `InterimResult` if the same call was handed over, and is uncollected."""
     try:
-        key = key_of(call, tool)
+        key = runner.keys.of(call, tool)
     except RPCError:  # Its arguments are malformed, which the tool will say.
         return
     wait = Wait(runner, call, None)
