@@ -113,7 +113,7 @@ def test_stdio_plain_dependency(compare, stdio):
         name: stdio(["ours"], added_by(tool), 64, BENCH_DEPENDENCIES=1)["ours"]
         for name, tool in tools.items()
     }
-    target = Target("none", "a generator", at_most=2.5)
+    target = Target("none", "a generator", at_most=2.2)
     title = "stdio, 64 in flight, plain def, one plain dependency"
     compare(title, RATE, loads, [target], rounds=11)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from arbormcp import Depends, Error, RPCError, Server, testing
+from arbormcp import Context, Depends, Error, RPCError, Server, testing
 from tests.support import call, request, serving_http, text_of, wait_until
 from tests.support.fleet import SERVER, TASKS, about_task, accept, start_task, task_when
 
@@ -154,7 +154,8 @@ def test_a_draining_server_answers_for_its_tasks_and_starts_no_more(backend):
     ("moment", "status", "saved"),
     [("running", "cancelled", []), ("committing", "completed", ["payment"])],
 )
-async def test_a_cancelled_task_has_saved_nothing(moment, status, saved):
+@pytest.mark.parametrize("is_plain", [False, True])
+async def test_a_cancelled_task_has_saved_nothing(moment, status, saved, is_plain):
     server, rows = Server("t"), []
     reached, cancelled, closed = anyio.Event(), anyio.Event(), anyio.Event()
 
@@ -171,10 +172,24 @@ async def test_a_cancelled_task_has_saved_nothing(moment, status, saved):
         finally:
             closed.set()
 
-    @server.tool(task=True)
     async def pay(_: None = Depends(transaction)) -> None:
         await wait_if("running")
 
+    async def close():
+        closed.set()
+
+    def plain_transaction(ctx: Context):
+        try:
+            yield
+            ctx.block_on(wait_if("committing"))
+            rows.append("payment")
+        finally:
+            ctx.block_on(close())
+
+    def pay_plainly(ctx: Context, _: None = Depends(plain_transaction)) -> None:
+        ctx.block_on(wait_if("running"))
+
+    server.tool(name="pay", task=True)(pay_plainly if is_plain else pay)
     async with testing.Client(server) as client:
         task = await client.start_task("pay")
         await reached.wait()

@@ -7,6 +7,7 @@ An injector looks at a parameter once, when its function is declared, and may na
 import inspect
 import re
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -43,6 +44,11 @@ class Injected:
 class Provider:
     """Where a supplied parameter gets its value."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it, and all that it needs, can open and close with no event loop."""
+        return True
+
 
 CONTEXT = Provider()
 SELF = Provider()  # The object whose method the handler is.
@@ -61,6 +67,12 @@ class Dependency(Provider):
     @cached_property
     def key(self) -> Hashable:
         return provider_key(self.function)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        if self.is_async or (self.yields and not _yields_plainly(self.function)):
+            return False
+        return all(need.is_plain for need in self.needs.values())
 
 
 class Injector(Protocol):
@@ -141,6 +153,13 @@ def dependency_of(function: Callable[..., Any], *, shared: bool = True) -> Depen
     yields = yields_async or inspect.isgeneratorfunction(inner)
     awaited = yields_async or is_async(function) or is_async(inner)
     return Dependency(function, needs, awaited, yields, shared)
+
+
+def _yields_plainly(function: Callable[..., Any]) -> bool:
+    """Any decorator but `contextmanager` may make an async manager of a generator."""
+    if inspect.isgeneratorfunction(function):
+        return True
+    return getattr(function, "__code__", None) is contextmanager(iter).__code__
 
 
 def stand_ins(

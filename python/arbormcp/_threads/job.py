@@ -111,6 +111,23 @@ class Job:
         self._loop.wake(self._waiter)
 
 
+class Sequel(Job):
+    """A job whose thread first runs another, with no wait between, in one context.
+
+    Submit this one alone. Each is waited for, and abandoned, by itself.
+    """
+
+    def __init__(self, first: Job, function: Callable[[], Any]) -> None:
+        super().__init__(function, first._loop)
+        self.context = first.context
+        self._first = first
+
+    def run(self) -> None:
+        self._first.run()
+        self._first.report()
+        super().run()
+
+
 def _unpack(value: Any, error: BaseException | None) -> Any:
     if error is not None:
         raise error

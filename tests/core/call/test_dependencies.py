@@ -142,6 +142,125 @@ async def test_a_generator_sees_every_outcome(connect, kind, with_middleware):
     assert events == ["rollback TimeoutError"] or (not events and "async" not in kind)
 
 
+@pytest.mark.parametrize("kind", ["plain", "manager"])
+async def test_and_every_outcome_of_a_plain_handler(connect, kind):
+    server, events, go = Server("desk"), [], threading.Event()
+    Db = Annotated[list, Depends(transaction(kind, events))]
+
+    @server.tool
+    def act(how: str, db: Db, ctx: Context) -> list[int]:
+        match how:
+            case "crash":
+                raise KeyError
+            case "mistype":
+                return ["one"]
+            case "report":
+                return ToolResult("No.", is_error=True)
+            case "ask":
+                ctx.block_on(ctx.elicit("Sure?"))
+            case "defer":
+                return as_async([1])
+        return [1]
+
+    @server.tool(timeout=0.5)
+    def slow(db: Db) -> None:
+        go.wait(30)
+
+    async def as_async(value):
+        await anyio.sleep(0)
+        return value
+
+    async def outcome(how):
+        events.clear()
+        result = await client.call_tool("act", {"how": how})
+        return result.is_error, *events
+
+    async with connect(server, answers=[True]) as client:
+        assert await outcome("succeed") == (False, "commit")
+        assert await outcome("crash") == (True, "rollback KeyError")
+        assert await outcome("mistype") == (True, "rollback ResultError")
+        assert await outcome("report") == (True, "rollback ReturnedError")
+        assert await outcome("ask") == (False, "rollback Error", "commit")
+        assert await outcome("defer") == (False, "commit")
+
+        events.clear()
+        assert "timed out after 0.5 s" in (await client.call_tool("slow")).text
+        assert not events
+        go.set()
+        await until(lambda: events == ["rollback TimeoutError"])
+
+
+@pytest.mark.parametrize("by", ["the client", "middleware"])
+@pytest.mark.parametrize(
+    ("moment", "expected"),
+    [
+        ("opening", ["opening", "rollback"]),
+        ("running", ["opening", "running", "rollback"]),
+        ("closing", ["opening", "running", "closing", "commit"]),
+    ],
+)
+async def test_plain_steps_are_cancelled_between_them(server, by, moment, expected):
+    events, go, scopes = [], threading.Event(), []
+
+    def reach(now):
+        events.append(now)
+        if now == moment:
+            go.wait(30)
+
+    async def note(event):
+        await anyio.sleep(0.001)
+        events.append(event)
+
+    def database(ctx: Context):
+        reach("opening")
+        try:
+            yield
+        except Exception:
+            ctx.block_on(note("rollback"))
+            raise
+        reach("closing")
+        ctx.block_on(note("commit"))
+
+    @server.tool
+    def save(db=Depends(database)) -> None:
+        reach("running")
+
+    @server.middleware
+    async def cancellable(ctx, call_next):
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            return await call_next()
+
+    async with Client(server) as client:
+        async with anyio.create_task_group() as group:
+            group.start_soon(client.call_tool, "save")
+            await until(lambda: moment in events)
+            await anyio.wait_all_tasks_blocked()
+            (scopes[0] if by == "middleware" else group.cancel_scope).cancel()
+            with anyio.CancelScope(shield=True):
+                await anyio.wait_all_tasks_blocked()
+            go.set()
+        await until(lambda: events[-1] in ("commit", "rollback"))
+    assert events == expected
+
+
+async def test_a_plain_commit_has_the_cleanup_time_out():
+    server, go = Server("desk", limits=Limits(cleanup_timeout=0.1)), threading.Event()
+
+    def stuck():
+        yield
+        go.wait(30)
+
+    @server.tool
+    def save(db=Depends(stuck)) -> None:
+        pass
+
+    async with Client(server) as client:
+        result = await client.call_tool("save")
+        go.set()
+    assert "timed out after 0.1 s" in result.text
+
+
 @pytest.mark.parametrize("kind", KINDS)
 async def test_a_failing_commit_fails_the_call(server, kind):
     events = []

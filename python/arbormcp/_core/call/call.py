@@ -35,7 +35,7 @@ so that no error hides saved work, and no question runs it again:
     done        all of them have closed on success
 
 While dependencies close, `cleanup` shields the task from a stop, and `deadline` is
-that of the cleanup time-out.
+that of the cleanup time-out. Where all are plain, their worker thread sets `commit`.
 """
 
 import copy

@@ -1,13 +1,19 @@
 """The dependencies of one run of a handler: opened, then committed or rolled back."""
 
-import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Mapping,
+)
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from types import AsyncGeneratorType
-from typing import Any
+from typing import Any, TypeVar
 
-from arbormcp._declare.definitions import Binding
+from arbormcp._declare.definitions import Binding, Tool
 from arbormcp._declare.injection import SELF, Dependency, Provider
 from arbormcp._support.callables import label
 from arbormcp._threads.lease import Lease
@@ -18,12 +24,14 @@ from .context import Context
 from .questions import InterimResult, RerunHandler
 from .replies import leaves
 
+T = TypeVar("T")
+
 # Given how the run has ended so far: None for a success.
 Exit = Callable[[BaseException | None], Awaitable[object]]
 Shown = Callable[[BaseException | None], BaseException | None]
 
 _NOTHING = object()
-_NO_ARGUMENTS: Mapping[str, Any] = {}
+NO_ARGUMENTS: Mapping[str, Any] = {}
 
 
 class ReturnedError(ToolError):
@@ -43,7 +51,7 @@ class DependencyScope:
     """
 
     owner: Any = None  # The handler's `self`, if it is a method.
-    has_committed_any = False  # A provider has been shown a success, and has closed.
+    returned_error: ReturnedError | None = None  # Of a handler that did return.
     _lease: Lease | None = None
 
     def __init__(self, call: Call, context: Context) -> None:
@@ -51,6 +59,10 @@ class DependencyScope:
         self._context = context
         self._values: dict[Any, Any] = {}
         self._exits: list[Exit] = []
+
+    def perform(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Await all that precedes `close`: set-up, handler, and the result's check."""
+        return work
 
     async def provide(self, providers: Mapping[str, Provider]) -> dict[str, Any]:
         """The value of each provider, by the name of its parameter."""
@@ -80,7 +92,7 @@ class DependencyScope:
         self,
         function: Callable[..., Any],
         is_async: bool,
-        arguments: Mapping[str, Any] = _NO_ARGUMENTS,
+        arguments: Mapping[str, Any] = NO_ARGUMENTS,
     ) -> Awaitable[Any]:
         """Run a provider or the handler, on the loop or on this run's thread."""
         if not is_async:
@@ -97,21 +109,39 @@ class DependencyScope:
 
     async def close(self, error: BaseException | None) -> None:
         """Show each provider the outcome. Raises what one of them adds to it."""
-        outcome = error
+        if error is None:
+            error = self.returned_error
+        if error is None:
+            self._begin_commit()
         if self._lease is not None and self._lease.behind:
             # The function runs on, and nothing may be closed while it is in use.
             self._exits.append(partial(self._on_thread, _nothing))
+        outcome, has_committed_any = error, False
         while self._exits:
             try:
                 await self._exits.pop()(outcome)
-                self.has_committed_any |= outcome is None
+                has_committed_any |= outcome is None
             except BaseException as failure:
                 # `except Exception: raise ToolError` must not swallow a question.
                 is_interrupted = not isinstance(outcome, Exception | None)
                 if not (is_interrupted and isinstance(failure, ToolError)):
                     outcome = failure
+        self._end_commit(outcome is None, has_committed_any)
         if outcome is not error and outcome is not None:
             raise outcome
+
+    def _begin_commit(self) -> None:
+        if self._call.commit == "none":
+            self._call.commit = "under way"
+
+    def _end_commit(self, has_committed_all: bool, has_committed_any: bool) -> None:
+        call = self._call
+        if isinstance(call.definition, Tool) and call.definition.is_read_only:
+            call.commit = "none"
+        elif has_committed_all:
+            call.commit = "done"
+        elif call.commit == "under way":
+            call.commit = "uncertain" if has_committed_any else "none"
 
     def release(self) -> None:
         if self._lease is not None:
@@ -121,7 +151,7 @@ class DependencyScope:
         overrides = self._call.peer.overrides
         if overrides:
             dependency = overrides.get(dependency.key, dependency)
-        needed = _NO_ARGUMENTS
+        needed = NO_ARGUMENTS
         if dependency.needs:
             needed = await self.provide(dependency.needs)
         if not dependency.yields:
@@ -137,17 +167,18 @@ class DependencyScope:
             return await self._start_plain(source)
         return await self._enter(source, self._as_exception)
 
-    async def _start_plain(self, generator: Generator[Any, None, None]) -> Any:
-        def finish(error: BaseException | None) -> None:
-            if inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED:
-                _finish_plain(generator, self._as_exception(error))
-
+    async def _start_plain(self, generator: Any) -> Any:
         # First: if the call is cancelled meanwhile, the thread still starts it.
+        finish = partial(self._finish_if_started, generator)
         self._exits.append(partial(self._on_thread, finish))
         # In a list, since a coroutine that a step returns would be awaited.
         [value] = await self.run(lambda: [next(generator, _NOTHING)], is_async=False)
         _check_yielded(generator, value)
         return value
+
+    def _finish_if_started(self, generator: Any, error: BaseException | None) -> None:
+        if generator.gi_suspended:
+            _finish_plain(generator, self._as_exception(error))
 
     async def _enter(self, manager: Any, shown: Shown) -> Any:
         """Enter a context manager of either kind. Its exit cannot swallow a failure."""

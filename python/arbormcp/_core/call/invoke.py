@@ -25,6 +25,7 @@ from arbormcp._wire.params import Params, Resumable
 from .call import Call
 from .context import Context
 from .dependencies import DependencyScope, ReturnedError
+from .plain_dependencies import PlainScope
 from .questions import InterimResult, RerunHandler
 from .replies import (
     check_size,
@@ -201,39 +202,20 @@ async def _handle_supplied(
     context: Context | None,
 ) -> tuple[Any, Result]:
     """The same, between the two halves of its providers."""
-    services, function, binding = call.services, definition.function, definition.binding
     # Entered now and raised later, since a scope entered for the cleanup would cross
     # those that providers hold. Only an anyio scope holds against middleware's own.
     shield: Shield
     if context is None:
-        context = Context(call, services.node, arguments)
+        context = Context(call, call.services.node, arguments)
         shield = call.timer.loop.new_shield()
     else:
         shield = anyio.CancelScope()
-    scope = DependencyScope(call, context)
+    is_plain = not definition.is_async and _is_all_plain(call, definition)
+    scope = (PlainScope if is_plain else DependencyScope)(call, context)
     failure: BaseException | None = None
     with shield:
         try:
-            if binding is not None:
-                scope.owner = await scope.instance(binding)
-                function = partial(function, scope.owner)
-            supplied = await scope.provide(definition.arguments.providers)
-            supplied.update(arguments)
-            value = await scope.run(function, definition.is_async, supplied)
-            if call.stopped:  # It outran its cancellation, and must not commit.
-                raise ToolError(unfinished(call))
-            try:
-                value, result = checked(call, definition, steps, value)
-            except ToolError as error:
-                if not scope.needs_closing:
-                    _note_lost_result(call)
-                elif may_write(definition) and not call.has_begun_commit:
-                    # A provider need not be a transaction: an HTTP client is none.
-                    error.args = (f"{error}\n{call.name} did run. {_NOT_UNDONE}",)
-                raise
-            if type(result) is dict and definition.kind == "tool":
-                failure = ReturnedError.of(result)
-            return value, result
+            return await scope.perform(_run(call, definition, arguments, steps, scope))
         except BaseException as error:
             failure = error
             raise
@@ -247,6 +229,46 @@ async def _handle_supplied(
     raise AssertionError("The shield is never cancelled, so it catches nothing.")
 
 
+def _is_all_plain(call: Call, definition: Definition) -> bool:
+    """Whether no step can need the event loop, and there are threads to run them."""
+    binding = definition.binding
+    if call.peer.overrides or (binding is not None and binding.per_request):
+        return False
+    providers = definition.arguments.providers.values()
+    return call.services.threads.size > 0 and all(one.is_plain for one in providers)
+
+
+async def _run(
+    call: Call,
+    definition: D,
+    arguments: dict[str, Any],
+    steps: Steps[D],
+    scope: DependencyScope,
+) -> tuple[Any, Result]:
+    """Open the providers, call the handler, and check its value."""
+    function = definition.function
+    if definition.binding is not None:
+        scope.owner = await scope.instance(definition.binding)
+        function = partial(function, scope.owner)
+    supplied = await scope.provide(definition.arguments.providers)
+    supplied.update(arguments)
+    value = await scope.run(function, definition.is_async, supplied)
+    if call.stopped:  # It outran its cancellation, and must not commit.
+        raise ToolError(unfinished(call))
+    try:
+        value, result = checked(call, definition, steps, value)
+    except ToolError as error:
+        if not scope.needs_closing:
+            _note_lost_result(call)
+        elif may_write(definition) and not call.has_begun_commit:
+            # A provider need not be a transaction: an HTTP client is none.
+            error.args = (f"{error}\n{call.name} did run. {_NOT_UNDONE}",)
+        raise
+    if type(result) is dict and definition.kind == "tool":
+        scope.returned_error = ReturnedError.of(result)
+    return value, result
+
+
 async def _close(
     call: Call, scope: DependencyScope, shield: Shield, failure: BaseException | None
 ) -> None:
@@ -257,18 +279,9 @@ async def _close(
     call.allow(call.services.limits.cleanup_timeout)
     if call.timed_out:
         call.timeout = timeout  # The reply names the limit that was passed.
-    before, definition = call.commit, call.definition
-    if failure is None and before == "none":
-        call.commit = "under way"
     try:
         await scope.close(failure)
-        if failure is None:
-            call.commit = "done"
     finally:
-        if isinstance(definition, Tool) and definition.is_read_only:
-            call.commit = before
-        elif call.commit == "under way":
-            call.commit = "uncertain" if scope.has_committed_any else "none"
         call.cleanup = None
         if not call.timed_out:
             call.timeout = timeout
