@@ -92,7 +92,7 @@ class Client(BaseClient):
             raise ValueError(f"Unknown level {log_level!r}. Choose from: {levels}.")
         if isinstance(target, Remote | Server):
             if auth is not None:
-                raise ValueError("auth= goes with a URL. A Remote takes its own.")
+                raise ValueError("`auth=` goes with a URL. A Remote takes its own.")
         else:
             target = Remote(target, auth=auth)
         self._target = target

@@ -5,12 +5,15 @@
 
 pub mod login;
 pub mod pairs;
+mod passing;
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError};
 use memchr::{memchr, memmem, memrchr};
+
+use passing::PassingValues;
 
 pub const MASK: &str = "[REDACTED]";
 
@@ -61,19 +64,17 @@ const BEARER_PROSE: &[&str] = &[
     "resource_metadata", "access",
 ];
 
-/// Words with which a sentence goes on, and which nobody takes for a password.
-const PROSE: &str = include_str!("prose.txt");
-
-/// What follows a name of code in a sentence.
-const CODE_MARKS: &[&str] = &["= ", "=True ", "=False ", "() ", "[\""];
+/// People choose these, so unlike a token they may be several words.
+const PHRASE_ENDINGS: &[&str] = &["password", "passwd", "passphrase", "pass", "pwd", "secret"];
+/// What follows a name in a sentence about it, as in `auth=...`, and is no value.
+const PLACEHOLDERS: &[&str] = &[".", "...", "...).", ").", "`", "`."];
 
 pub type Span = Range<usize>;
 
 pub struct Redactor {
     extra_keys: Vec<Vec<u8>>,
     values: Option<AhoCorasick>,
-    /// A few values that come and go too often to be compiled, and are searched for one by one.
-    passing: Mutex<Vec<memmem::Finder<'static>>>,
+    passing: Mutex<PassingValues>,
 }
 
 impl Redactor {
@@ -94,19 +95,14 @@ impl Redactor {
 
     /// Hides `value` too, until `forget` is called for it as many times as this was.
     pub fn remember(&self, value: &[u8]) {
-        if !value.is_empty() {
-            self.passing().push(memmem::Finder::new(value).into_owned());
-        }
+        self.passing().add(value);
     }
 
     pub fn forget(&self, value: &[u8]) {
-        let mut passing = self.passing();
-        if let Some(index) = passing.iter().position(|known| known.needle() == value) {
-            passing.remove(index);
-        }
+        self.passing().remove(value);
     }
 
-    fn passing(&self) -> MutexGuard<'_, Vec<memmem::Finder<'static>>> {
+    fn passing(&self) -> MutexGuard<'_, PassingValues> {
         self.passing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -147,12 +143,7 @@ impl Redactor {
                     .map(|found| found.range()),
             );
         }
-        for value in self.passing().iter() {
-            let length = value.needle().len();
-            if length <= text.len() {
-                spans.extend(value.find_iter(text).map(|start| start..start + length));
-            }
-        }
+        self.passing().find_in(text, &mut spans);
         spans.sort_by_key(|span| span.start);
         if spans.is_empty() {
             return None;
@@ -238,39 +229,42 @@ impl Redactor {
         if !(in_query || self.is_secret_key(key)) {
             return None;
         }
-        let is_quoted_name = matches!(text[word.end..], [b'\'' | b'"', b':', ..]);
-        if start > after && opens_prose(&text[start..], is_quoted_name) {
+        let span = value(text, start, key);
+        if is_one_of(&text[span.clone()], PLACEHOLDERS) {
             return None;
         }
-        let span = value(text, start, key);
-        // `auth=...` and a sentence that ends in `auth=.` give no value.
-        let is_placeholder = is_one_of(&text[span.clone()], &[".", "...", "...).", ")."]);
-        (!is_placeholder).then_some(span)
+        // In a command or a URL, a space would have been quoted.
+        let is_one_word = is_flag || matches!(before, [.., b'?' | b'&']);
+        let is_bare = span.start == start && !matches!(text[start..], [b'[' | b'{' | b'(', ..]);
+        if is_bare && !is_one_word && self.may_be_phrase(key) {
+            return Some(start..phrase_end(text, span.end));
+        }
+        Some(span)
+    }
+
+    fn may_be_phrase(&self, key: &[u8]) -> bool {
+        let key = fold(key);
+        let stem = trim_end(&key, |byte| byte.is_ascii_digit());
+        let ends = |ending: &&str| stem.ends_with(ending.as_bytes());
+        PHRASE_ENDINGS.iter().any(ends) || self.extra_keys.iter().any(|extra| key.ends_with(extra))
     }
 }
 
-/// Whether what follows a name is a sentence about it, as in `get_token: Give it a docstring` or
-/// `auth= takes a key`. Its first word must be a common one, or name some code, as `use()` does.
-/// After a name in quotes any two words will do, since data would have quoted its value too.
-fn opens_prose(text: &[u8], is_quoted_name: bool) -> bool {
-    let end = skip(text, 0, |byte| byte.is_ascii_alphabetic() || byte == b'_');
-    let word = &text[..end];
-    if let [b' ', next, ..] | [b',', b' ', next, ..] = text[end..] {
-        let are_words = end > 0 && next.is_ascii_alphabetic();
-        return next > b' ' && is_prose(word) || is_quoted_name && are_words;
+/// Where an unquoted passphrase ends: with its line, or before the next `name=` or `name:`.
+fn phrase_end(text: &[u8], first_word_end: usize) -> usize {
+    let mut end = first_word_end;
+    loop {
+        let gap = skip(text, end, is_closer);
+        let next = skip(text, gap, is_blank);
+        let name = skip(text, next, |byte| is_word(byte) || b".'".contains(&byte));
+        if next == gap || matches!(text.get(name), Some(b'=' | b':')) {
+            return end;
+        }
+        match word_end(text, next) {
+            found if found > next => end = found,
+            _ => return end,
+        }
     }
-    let goes_on = |mark: &&str| {
-        let rest = text[end..].strip_prefix(mark.as_bytes());
-        rest.and_then(<[u8]>::first)
-            .is_some_and(u8::is_ascii_lowercase)
-    };
-    end > 0 && !word.iter().any(u8::is_ascii_uppercase) && CODE_MARKS.iter().any(goes_on)
-}
-
-fn is_prose(word: &[u8]) -> bool {
-    PROSE
-        .split_ascii_whitespace()
-        .any(|common| word.eq_ignore_ascii_case(common.as_bytes()))
 }
 
 /// The extent of the value that starts at `start`. When in doubt it takes too much.
@@ -291,12 +285,21 @@ fn value(text: &[u8], start: usize, key: &[u8]) -> Span {
     } else {
         start
     };
+    start..word_end(text, from)
+}
+
+/// The end of an unquoted value, before any punctuation that closes what it stands in.
+fn word_end(text: &[u8], from: usize) -> usize {
     let ends_value = |at: &usize| match text[*at] {
         b'&' => text.get(skip(text, at + 1, is_word)) == Some(&b'='),
         byte => byte <= b' ' || byte == b'"',
     };
     let end = (from..text.len()).find(ends_value).unwrap_or(text.len());
-    start..from + trim_end(&text[from..end], |byte| b",;')]}\\".contains(&byte)).len()
+    from + trim_end(&text[from..end], is_closer).len()
+}
+
+fn is_closer(byte: u8) -> bool {
+    b",;')]}\\".contains(&byte)
 }
 
 fn closing_quote(text: &[u8], open: usize) -> usize {
@@ -468,7 +471,7 @@ mod tests {
 
     #[test]
     fn masks_by_key_shape_and_value() {
-        assert_eq!(redact("user=é card_pin=1é2 next"), "user=é card_pin=# next");
+        assert_eq!(redact("user=é card_pin=1 é n=2"), "user=é card_pin=# n=2");
         assert_eq!(
             redact(r#"{"apiKey": "a\"b", "n": 1}"#),
             r#"{"apiKey": "#.to_owned() + "\"#\", \"n\": 1}"

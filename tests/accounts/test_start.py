@@ -103,7 +103,7 @@ async def test_a_plugins_tool_is_checked_too():
 def test_a_login_in_the_wrong_place():
     server = Server("gateway")
     server.mount(Remote(["child"], env={"A": CallerLogin()}), "up")
-    with pytest.raises(StartupError, match="only in the auth= of a Remote"):
+    with pytest.raises(StartupError, match="only in the `auth=` of a Remote"):
         server.http_app(HTTPConfig(auth=APIKey("bot", KEY)))
 
 

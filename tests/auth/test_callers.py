@@ -152,7 +152,7 @@ def test_a_round_of_questions_is_bound_to_its_principal(web):
             [],
             "Unset one",
         ),
-        ({}, KEY, "auth= takes"),
+        ({}, KEY, "`auth=` takes"),
         ({"MCP_API_KEY": KEY}, [APIKey("reader", KEY, scopes=["read"])], "same value"),
     ],
 )

@@ -29,6 +29,21 @@ def test_a_file_of_another_kind_is_told_its_way_in(tmp_path, source, advice):
     assert complaint("run", "main.py", cwd=tmp_path).endswith(advice)
 
 
+def test_advice_about_a_tool_named_like_a_secret_is_whole(tmp_path):
+    source = """
+        import arbormcp
+        server = arbormcp.Server("a")
+
+        @server.tool(timeout=-1)
+        def reset_password(): ...
+    """
+    write(tmp_path / "main.py", source)
+    line = complaint("run", "main.py", cwd=tmp_path)
+    assert line.endswith(
+        "`reset_password`: timeout= takes a positive number of seconds."
+    )
+
+
 def test_a_slow_failure_to_start_is_not_repeated(tmp_path):
     source = """
         import anyio, arbormcp

@@ -7,8 +7,6 @@ import re
 from functools import lru_cache
 from string import ascii_letters, digits
 
-from tests.support import ROOT
-
 MASK = "[REDACTED]"
 
 ENDINGS = """
@@ -30,7 +28,7 @@ PROSE = """
     tokens authentication authorization credential credentials header scheme
     resource_metadata access
 """
-COMMON_WORDS = (ROOT / "rust/redact/prose.txt").read_text()
+PLACEHOLDERS = ".", "...", "...).", ").", "`", "`."
 
 
 def either(words):
@@ -68,11 +66,8 @@ QUOTED = pattern(
 )
 IN_BRACKETS = pattern(r"""\\.?|"(?:\\.?|[^"])*"?|'(?:\\.?|[^'])*'?|[][(){}]""")
 SCHEME = pattern(r"(?i:bearer|basic|token)(?![\w-])[ \t]*")
-SENTENCE = pattern(
-    rf"(?i:{either(COMMON_WORDS)}),? [^\x00- ]"
-    r'|[a-z_]+(?:= |=True |=False |\(\) |\[")[a-z]'
-)
-WORDS = pattern(r"[A-Za-z_]+,? [A-Za-z]")
+PHRASE_KEY = pattern(r"(?:password|passwd|passphrase|pass|pwd|secret)\d*\Z")
+BEFORE_WORD = pattern(r"[,;')\]}\\]*+[ \t]++(?![\w.'-]*+[=:])")
 LINE = pattern(r"[^\r\n]*")
 BARE = pattern(r'(?:[^\x00- "&]|&(?![\w-]*=))*')
 CREDENTIALS = pattern(r"[ \t]+([\w.~+/|-]*[\w~+/|-])=*")
@@ -174,14 +169,30 @@ class Redactor:
         )
         if key.lower() == "key" and text.endswith((" ", "."), 0, start):
             key = text[len(text[: start - 1].rstrip(WORD_MARKS)) : end]
+        is_one_word = is_flag or text.endswith(("?", "&"), 0, start)
         start = BLANKS.match(text, after).end()
-        is_sentence = start > after and (
-            SENTENCE.match(text, start)
-            or (text.startswith(("':", '":'), end) and WORDS.match(text, start))
-        )
-        if (in_query or self.is_secret_key(key)) and not is_sentence:
-            span = value_span(text, start, key)
-            return None if text[slice(*span)] in (".", "...", "...).", ").") else span
+        if not (in_query or self.is_secret_key(key)):
+            return None
+        span = value_span(text, start, key)
+        if text[slice(*span)] in PLACEHOLDERS:
+            return None
+        is_bare = span[0] == start and not text.startswith(("[", "{", "("), start)
+        is_phrase = PHRASE_KEY.search(fold(key)) or fold(key).endswith(self.keys)
+        if is_bare and is_phrase and not is_one_word:
+            return start, phrase_end(text, span[1])
+        return span
+
+
+def phrase_end(text, end):
+    while (gap := BEFORE_WORD.match(text, end)) and (
+        found := word_end(text, gap.end())
+    ) > gap.end():
+        end = found
+    return end
+
+
+def word_end(text, at):
+    return at + len(BARE.match(text, at)[0].rstrip(",;')]}\\"))
 
 
 def value_span(text, start, key):
@@ -199,7 +210,7 @@ def value_span(text, start, key):
         at = scheme.end()
     elif fold(key).endswith(("authorization", "cookie")):
         return LINE.match(text, start).span()
-    return start, at + len(BARE.match(text, at)[0].rstrip(",;')]}\\"))
+    return start, word_end(text, at)
 
 
 def url_password(text, end):

@@ -64,11 +64,11 @@ def test_ordinary_keys_stay_readable(key):
         "GET /x?page=2&api_key=«a%20b»&sig=«c»&sort=name HTTP/1.1",
         "next=https%3A%2F%2Fx%3Ftoken%3D«abc»",
         "Config(user='a', password='«it\\'s me»', port=1)",
-        "f(password=«a&b,c»), then",
+        "f(password=«a&b,c»), n=1",
         '{"credentials": «{"id": "}", "n": [1]}», "n": 2}',
         "[(b'Set-Cookie', b'«id=1»'), (b'Vary', b'x')]",
         "psql --password «abc» --host db ['--token', '«abc»']",
-        "user[password]=«abc» env['API_KEY'] = '«abc»'",
+        "user[password]=«abc»\nenv['API_KEY'] = '«abc»'",
         "got «eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln».",
         "a «-----BEGIN RSA PRIVATE KEY-----\nMIIB\n-----END RSA PRIVATE KEY-----» b",
         "a «-----BEGIN PRIVATE KEY-----\nMIIB cut short»",
@@ -77,11 +77,13 @@ def test_ordinary_keys_stay_readable(key):
         "<user>bob</user><password>«a b»</password> usage: login <token> <host>",
         "hf_hub_download_with_retry npm_config_registry_url "
         f"ASIA-PACIFIC-REGION-NORTH «hf_{'a' * 34}»",
-        "get_token: Give it a docstring. auth= takes a key. env.PASS_KEY: timeout= is",
-        "tool 'get_token': Cursor needs less. {'token': «abc», 'pwd': «a1» b}",
+        "`get_token`: Give it a docstring. `auth=` takes a key. Remove `auth=`.",
+        "{'token': «abc», 'password': «the quick fox», 'n': 1} token: «the» rest",
         "password: «the» ",
-        "password=«the» rest, password: «theory» is wrong, token: «Abcd=» is old",
-        '{"password": "«the rest»"} password: «correct» is wrong',
+        "db:\n  password: «the quick, brown fox»\n  host: db",
+        "DB_PASS=«it is a long one»\r\nA=1, passphrase = «You can't guess.»",
+        "user=ada password=«to be or not» port=1; client_secret: «no no», db.port: 1",
+        '{"password": "«the rest»"} {"log": "pwd: «all of it»"} GET /?pwd=«a» HTTP/1.1',
         "a Bearer token is required; basic rate-limiting applies",
         "https://example.com:8080/users/@me?email=a@b.c http://[::1]/a@b",
         "task-queue-of-a-long-name if token == other: exit code=1",
@@ -124,10 +126,7 @@ def messages_in(node):
 
 
 def test_our_own_messages_stay_whole():
-    """Also when their subject is named like a secret, as the tool `get_token` is.
-
-    To mend one, open its sentence with a word of rust/redact/prose.txt.
-    """
+    """To mend one, put the name that precedes the mask in backticks."""
     eaten, count = [], 0
     for path in (ROOT / "python").rglob("*.py"):
         for parts in messages_in(ast.parse(path.read_text("utf-8"))):
@@ -135,8 +134,8 @@ def test_our_own_messages_stay_whole():
             if len(re.findall(r"[a-z]+ ", text)) < 3:
                 continue
             count += 1
-            if parts[0] is None and re.match(": [A-Za-z]", parts[1] or ""):
-                text = "get_token" + text[1:]
+            if path.parent.name == "_config":  # All pass through `naming_file`.
+                text = redaction.quote_secret_names(text)
             if redact(text) != text:
                 eaten.append(f"{path.name}: {redact(text)}")
     assert count > 500
@@ -247,6 +246,25 @@ def test_each_new_token_is_masked_in_its_spellings():
             assert redact(text) == MASK
 
 
+def test_the_tokens_of_thousands_of_callers_are_masked_at_once():
+    tokens = [f"{'t' * (number % 40)}:{number}@example" for number in range(5000)]
+    redaction.touch_secrets(tokens)
+    add_secret("a-new-redactor")
+    assert redact(" ".join(tokens[::7])).split() == [MASK] * len(tokens[::7])
+
+
+def test_long_tokens_are_bounded_by_their_size():
+    count = redaction.MAX_RECENT_CHARACTERS // 16_000
+    tokens = [f"{number:x>16000}" for number in range(count + 1)]
+    redaction.touch_secrets(tokens)
+    assert [redact(token) == MASK for token in tokens[:2]] == [False, True]
+
+
+def test_a_text_made_to_resemble_a_token_is_masked_and_not_searched():
+    redaction.touch_secrets(["a" * 8000 + "b" + "a" * 8000])
+    assert redact("a" * 2_000_000) == MASK
+
+
 def test_registered_value_in_each_spelling():
     secret = 'p@ss "wörd"/1'
     add_secret(f" {secret}\n")
@@ -283,10 +301,10 @@ def test_registry_is_bounded_and_forgets_no_registered_secret():
         add_secret("one-too-many")
     with pytest.raises(ValueError, match="at most"):
         add_secret("x" * 20_000)
-    for number in range(1000):
+    for number in range(redaction.MAX_RECENT):
         redaction.touch_secrets([f"user-{number}-x", "shared-x"])
     assert (
-        redact("pinned-0-x shared-x user-999-x user-0-x")
+        redact("pinned-0-x shared-x user-1-x user-0-x")
         == f"{MASK} {MASK} {MASK} user-0-x"
     )
 
@@ -340,6 +358,8 @@ def test_cycles_depth_and_odd_objects():
         "a://b:c/",
         "eyJ",
         "pwd=&a",
+        "pwd: a ",
+        "pwd=)",
         "basic a.",
         "-----BEGIN A",
         "a'",
@@ -362,7 +382,7 @@ FRAGMENTS = [
     tokens b n user 12 é Abc123 abcdef eyJa .b sk- 0123456789abcdef https ://
     a://u: @ / ? # & = == => : :: , ; . - ' " \\ \\" \\n
     \\\\\\" ( (' (b' ) [ ] { } %3D %20 token= pwd: -----BEGIN -----END -----
-    the Give, is api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
+    the `, is api _KEY hf_ <pwd> </ < >""".split(),  # noqa: SIM905
     *(" ", " ", "\t", "\n", " PRIVATE KEY", "Bearer ", "Basic ", "', '"),
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join) | st.text(

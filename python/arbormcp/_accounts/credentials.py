@@ -41,8 +41,8 @@ class CallerSecret(Declared):
         if not isinstance(name, str) or not _NAME.fullmatch(name.strip()):
             # It is not quoted, since it may be the secret itself.
             raise ValueError(
-                'CallerSecret takes a name such as "GITHUB_TOKEN": up to 64 letters, '
-                "digits, '_', '-' and '.'."
+                'CallerSecret takes a name such as "GITHUB_TOKEN", of up to 64 '
+                "letters, digits, '_', '-' and '.'."
             )
         self._title = name.strip()
         self._key = SECRET + self._title

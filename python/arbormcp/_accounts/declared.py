@@ -21,7 +21,7 @@ NEEDS_STORE = (
     "needs a store that outlasts the process, or a restart would lose what people "
     "have connected. Set MCP_STORE_URL to sqlite:///FILE, or to a Redis."
 )
-NEEDS_REMOTE = "goes only in the auth= of a Remote that has a URL."
+NEEDS_REMOTE = "goes only in the `auth=` of a Remote that has a URL."
 
 
 class SignInOptions(Struct, frozen=True):

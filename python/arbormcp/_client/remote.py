@@ -81,7 +81,8 @@ class Remote:
             words = _checked_program(target)
             if headers or auth is not None:
                 raise ValueError(
-                    "headers= and auth= go with a URL. Give a command its keys in env=."
+                    "headers= and `auth=` go with a URL. "
+                    "Give a command its keys in env=."
                 )
         if isinstance(auth, CallerAccount):
             auth = auth._for_server(self.url)
@@ -165,15 +166,15 @@ class Remote:
         if auth is None:
             return
         if not isinstance(auth, str | httpx.Auth):
-            raise TypeError("auth= takes a bearer key, or an httpx.Auth.")
+            raise TypeError("`auth=` takes a bearer key, or an httpx.Auth.")
         if "authorization" in self.headers:
-            raise ValueError("Give auth= or an Authorization header, not both.")
+            raise ValueError("Give `auth=` or an Authorization header, not both.")
         if isinstance(auth, httpx.Auth):
             self.auth = auth
         elif auth.strip():
             self.headers |= checked({"authorization": f"Bearer {auth.strip()}"})
         else:
-            raise ValueError("The key in auth= is empty.")
+            raise ValueError("The key in `auth=` is empty.")
 
 
 class _Settings(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from arbormcp._log.redaction import MAX_SECRET_LENGTH
+from arbormcp._log.redaction import MAX_SECRET_LENGTH, quote_secret_names
 from arbormcp._support.documents import naming_file, parse_json, parse_toml, read_text
 from arbormcp._support.settings import SETTINGS
 from arbormcp._support.text import plain_name
@@ -44,7 +44,12 @@ def read_config(path: Path) -> Config:
                 raise ValueError(f"It has no server to start. {reasons}".strip())
         # A longer one is a document, such as the instructions.
         secrets = (one for one in variables.secrets if len(one) <= MAX_SECRET_LENGTH)
-        return replace(config, secrets=frozenset(secrets))
+        return replace(
+            config,
+            secrets=frozenset(secrets),
+            unfilled=[*map(quote_secret_names, config.unfilled)],
+            warnings=[*map(quote_secret_names, config.warnings)],
+        )
 
 
 def _parse(path: Path) -> tuple[Json, str | None]:

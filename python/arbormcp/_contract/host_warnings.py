@@ -8,6 +8,7 @@ import msgspec
 
 from arbormcp._declare.builders import PORTABLE_NAME
 from arbormcp._jsonschema.walk import COMBINATIONS
+from arbormcp._log.redaction import quote_secret_names
 from arbormcp._support.text import plain_name, tokens_in
 
 MAX_TOOLS = 128
@@ -39,7 +40,7 @@ def host_warnings(
             *_text_warnings(tool, name),
             *_schema_warnings(tool["inputSchema"]),
         ):
-            yield f"tool {tool['name']!r}: {warning}"
+            yield quote_secret_names(f"tool {tool['name']!r}: ") + warning
     listed = sum(not tool.get("hidden") for tool in tools)
     if listed > WINDSURF_TOOLS:
         yield (

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import Counter, UserList, deque
+from collections import Counter, OrderedDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +13,8 @@ from arbormcp._native import Redactor
 MIN_SECRET_LENGTH = 6
 MAX_SECRET_LENGTH = 16_384
 MAX_REGISTERED = 1024
-MAX_RECENT = 128
+MAX_RECENT = 10_000
+MAX_RECENT_CHARACTERS = 16 * 2**20
 
 _TOKEN = re.compile(r"[A-Za-z0-9_.~+/=-]*")
 
@@ -27,7 +28,8 @@ class Secrets:
         self.keys: set[str] = set()
         self.values: set[str] = set()
         self.held: Counter[str] = Counter()  # How many holders each value has.
-        self.recent: dict[str, set[str]] = {}  # Each value's spellings, oldest first.
+        self.recent: OrderedDict[str, None] = OrderedDict()  # The oldest first.
+        self.recent_characters = 0
         self.redactor: Redactor | None = None  # Dropped when it is out of date.
 
 
@@ -105,7 +107,7 @@ def touch_secrets(values: Iterable[str]) -> None:
     with _lock:
         for value in values:
             if value in known.recent:
-                known.recent[value] = known.recent.pop(value)
+                known.recent.move_to_end(value)
             elif MIN_SECRET_LENGTH <= len(value) <= MAX_SECRET_LENGTH:
                 _remember(value)
 
@@ -113,6 +115,21 @@ def touch_secrets(values: Iterable[str]) -> None:
 def is_secret_key(name: str) -> bool:
     """Whether a value under this key is masked."""
     return (known.redactor or _build()).is_secret_key(name)
+
+
+def quote_secret_names(advice: str) -> str:
+    """Words our own advice so that `redact` leaves it whole. It must show no value.
+
+    In "get_token: Give it a docstring", what follows the colon would be masked. A name
+    in backticks is no key.
+    """
+
+    def quote(subject: re.Match[str]) -> str:
+        if redact(f"{subject[0]}: x").endswith(": x"):
+            return subject[0]
+        return "`" + subject[0].strip("'") + "`"
+
+    return re.sub(r"(?<!\S)[^\s`]+(?=: )", quote, advice)
 
 
 def _secret_text(value: str | bytes | None) -> str | None:
@@ -129,12 +146,17 @@ def _secret_text(value: str | bytes | None) -> str | None:
 
 def _remember(value: str) -> None:
     redactor = known.redactor or _build()
-    known.recent[value] = _spellings(value)
-    for spelling in known.recent[value]:
+    known.recent[value] = None
+    known.recent_characters += len(value)
+    for spelling in _spellings(value):
         redactor.remember(spelling)
-    if len(known.recent) > MAX_RECENT:
-        oldest = next(iter(known.recent))
-        for spelling in known.recent.pop(oldest):
+    while (
+        len(known.recent) > MAX_RECENT
+        or known.recent_characters > MAX_RECENT_CHARACTERS
+    ):
+        oldest, _ = known.recent.popitem(last=False)
+        known.recent_characters -= len(oldest)
+        for spelling in _spellings(oldest):
             redactor.forget(spelling)
 
 
@@ -144,8 +166,8 @@ def _build() -> Redactor:
         for value in (*known.values, *known.held):
             compiled |= _spellings(value)
         redactor = Redactor(list(known.keys), list(compiled), _simplify)
-        for spellings in known.recent.values():
-            for spelling in spellings:
+        for value in known.recent:
+            for spelling in _spellings(value):
                 redactor.remember(spelling)
         known.redactor = redactor
         return redactor

@@ -150,7 +150,7 @@ class Credentials:
         for name in given:
             if name not in self._schemes:
                 raise DefinitionError(
-                    f"credentials= names {name!r}, which is not a security scheme of "
+                    f"`credentials=` names {name!r}, which is not a security scheme of "
                     f"the document. Choose from: {', '.join(self._schemes)}."
                 )
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from arbormcp._log.redaction import quote_secret_names
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import StartupError
 
@@ -46,11 +47,14 @@ def state_folder() -> Path:
 
 @contextmanager
 def naming_file(path: Path) -> Iterator[None]:
-    """Turns a `ValueError` into a `StartupError` that begins with the path."""
+    """Turns a `ValueError` into a `StartupError` that begins with the path.
+
+    Its message must show no value from the file.
+    """
     try:
         yield
     except ValueError as error:
-        raise StartupError(f"{path}: {error}") from None
+        raise StartupError(quote_secret_names(f"{path}: {error}")) from None
     except RecursionError:
         raise StartupError(f"{path}: {TOO_DEEP}") from None
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from arbormcp._wire.errors import Error, StartupError
+from arbormcp._log.redaction import quote_secret_names
+from arbormcp._wire.errors import DefinitionError, Error, StartupError
 
 _MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt", ".git")
 
@@ -97,6 +98,8 @@ def _place(error: Exception) -> str | None:
 
 
 def _wording(error: Exception) -> str:
+    if isinstance(error, DefinitionError):
+        return quote_secret_names(str(error))
     if isinstance(error, Error):
         return str(error)
     if isinstance(error, SyntaxError) and error.filename:

@@ -128,7 +128,7 @@ class Endpoint:
                         request = await flow.asend(response)
                     except StopAsyncIteration:
                         return await read(stream)
-            raise ConnectionFailed("This server's auth= did not finish signing in.")
+            raise ConnectionFailed("This server's `auth=` did not finish signing in.")
 
     def _check_moved(self, stream: Stream) -> None:
         """Many frameworks send `/mcp` on to `/mcp/`."""

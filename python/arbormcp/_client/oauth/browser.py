@@ -84,10 +84,11 @@ class BrowserLogin(Bearer):
     ) -> None:
         super().__init__(scopes)
         if client_secret is not None and client_id is None:
-            raise ValueError("client_secret= needs client_id=.")
+            raise ValueError("`client_secret=` needs client_id=.")
         if private_key and (client_secret or not (client_id or client_metadata_url)):
             raise ValueError(
-                "private_key= needs client_id= or client_metadata_url=, and no secret."
+                "`private_key=` needs client_id= or client_metadata_url=, and no "
+                "secret."
             )
         if client_metadata_url is not None:
             url = httpx.URL(client_metadata_url)

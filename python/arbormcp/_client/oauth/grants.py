@@ -115,7 +115,7 @@ class PrivateKey:
             )
         except (ValueError, TypeError):
             raise ValueError(
-                "private_key= takes the text of a PEM private key with no password."
+                "`private_key=` takes the text of a PEM private key with no password."
             ) from None
         if isinstance(key, rsa.RSAPrivateKey):
             algorithm = "RS256"
@@ -124,7 +124,7 @@ class PrivateKey:
         elif isinstance(key, ed25519.Ed25519PrivateKey):
             algorithm = "EdDSA"
         else:
-            raise ValueError("private_key= must be an RSA, ECDSA or Ed25519 key.")
+            raise ValueError("`private_key=` must be an RSA, ECDSA or Ed25519 key.")
         header = {"kid": key_id} if key_id else None
         self._sign = partial(jwt.encode, key=key, algorithm=algorithm, headers=header)
 

@@ -248,7 +248,7 @@ def _authenticators(config: HTTPConfig) -> list[Any]:
         given = [*config.auth]
     if not all(isinstance(one, APIKey) or callable(one) for one in given):
         raise StartupError(
-            "auth= takes APIKey, OAuth and Login objects, and functions from headers "
+            "`auth=` takes APIKey, OAuth and Login objects, and functions from headers "
             "to a Principal."
         )
     if config.api_key is not None:
