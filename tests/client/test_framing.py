@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from arbormcp import Client
-from arbormcp._client.http.origin import Origin, read_body
+from arbormcp._client.http.origin import Origin
+from arbormcp._http.backend import Request
 from arbormcp.client import ConnectionFailed
 from tests.client.website import serving
 from tests.support import PATIENCE
@@ -38,8 +39,8 @@ async def bodies(respond, count=1):
         site.peers = []
         async with Origin(httpx.URL(site.url), 1) as origin:
             for _ in range(count):
-                async with origin.open("POST", "/", {}, b"{}") as stream:
-                    found.append(await read_body(stream, 2**30))
+                request = Request("POST", site.url, {}, b"{}")
+                found.append(await origin.exchange(request, lambda s: s.read(2**30)))
         with anyio.fail_after(PATIENCE):
             while len(site.peers) < count:
                 await anyio.sleep(0.01)
@@ -99,11 +100,13 @@ async def test_a_slow_reader_holds_the_server_back_and_leaving_ends_it():
         except OSError:
             ended.set()
 
+    async def read_nothing(stream):
+        await anyio.sleep(0.5)
+        assert len(sent) < 50
+
     with serving(respond) as site:
         async with Origin(httpx.URL(site.url), 1) as origin:
-            async with origin.open("GET", "/", {}, b""):
-                await anyio.sleep(0.5)
-                assert len(sent) < 50
+            await origin.exchange(Request("GET", site.url, {}, b""), read_nothing)
             assert await anyio.to_thread.run_sync(ended.wait, PATIENCE)
 
 

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from arbormcp import StartupError
-from arbormcp._http.reply import Unreachable
+from arbormcp._http.backend import NetworkFailure, Request
 from arbormcp._http.session import HTTPSession
 from arbormcp.http import Client, UpstreamError
 from tests.support.scripted_http import (
@@ -261,10 +261,9 @@ async def test_a_stream_arrives_in_pieces_and_is_closed_when_left(upstream):
 
     upstream.script(answer(b"whole"), begin)
     async with HTTPSession(upstream.url, max_connections=1) as api:
-        async with api.stream("GET", "") as stream:
-            assert [chunk async for chunk in stream.chunks] == [b"whole"]
-        async with api.stream("GET", "") as stream:
-            assert await anext(stream.chunks) == b"first"
+        request = Request("GET", upstream.url, {}, b"")
+        assert await api.stream(request, lambda stream: stream.read(5)) == b"whole"
+        assert await api.stream(request, lambda one: anext(one.chunks)) == b"first"
         await happens(upstream.hung_up)
     assert len({seen.port for seen in upstream.requests}) == 1
 
@@ -272,11 +271,11 @@ async def test_a_stream_arrives_in_pieces_and_is_closed_when_left(upstream):
 async def test_a_stream_tells_whether_anything_was_sent(upstream):
     upstream.script(drop)
     with unused_url() as unused:
-        for url, kind in ((unused, Unreachable), (upstream.url, UpstreamError)):
-            with pytest.raises(UpstreamError) as caught:
-                async with HTTPSession(url) as api, api.stream("POST", ""):
-                    pass
-            assert type(caught.value) is kind
+        for url, was_connected in (unused, False), (upstream.url, True):
+            with pytest.raises(NetworkFailure) as caught:
+                async with HTTPSession(url) as api:
+                    await api.stream(Request("POST", url, {}, b""), pytest.fail)
+            assert caught.value.was_connected is was_connected
 
 
 async def test_a_body_is_seen_as_it_arrives(upstream):
@@ -303,11 +302,15 @@ async def test_a_stream_has_tcp_keep_alive(upstream):
         answer(b"first", content_length=100)(handler)
         until_closed(handler)
 
-    upstream.script(begin)
-    async with HTTPSession(upstream.url) as api, api.stream("GET", ""):
+    async def read_timer(stream):
         ends = f":{upstream.requests[0].port:04X}", f":{upstream.server_port:04X}"
         rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
         [timer] = [row[5] for row in rows if (row[1][-5:], row[2][-5:]) == ends]
+        return timer
+
+    upstream.script(begin)
+    async with HTTPSession(upstream.url) as api:
+        timer = await api.stream(Request("GET", upstream.url, {}, b""), read_timer)
     kind, hundredths = timer.split(":")
     assert kind == "02" and int(hundredths, 16) <= 6000
 

@@ -4,6 +4,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
 
+from arbormcp._http import backend
 from arbormcp._http.bodies import Part, multipart
 from arbormcp._http.session import HTTPSession
 from arbormcp.http import UpstreamError
@@ -53,10 +54,11 @@ async def test_an_application_is_called_in_process():
 
 async def test_a_stream_gives_any_status(upstream):
     upstream.script(answer(b"no", 401, www_authenticate="Bearer"))
-    async with (
-        HTTPSession(f"{upstream.url}/mcp") as api,
-        api.stream("POST", "", content=b"{}") as stream,
-    ):
-        assert (stream.status, stream.headers["WWW-Authenticate"]) == (401, "Bearer")
-        assert [chunk async for chunk in stream.chunks] == [b"no"]
+
+    async def read(stream):
+        return stream.status, stream.headers["WWW-Authenticate"], await stream.read(2)
+
+    async with HTTPSession(upstream.url) as api:
+        request = backend.Request("POST", f"{upstream.url}/mcp", {}, b"{}")
+        assert await api.stream(request, read) == (401, "Bearer", b"no")
     assert upstream.requests[0].target == "/mcp"

@@ -1,5 +1,6 @@
 """What carries a connection's messages: stdio, HTTP, or a server in this process."""
 
+from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -19,7 +20,7 @@ class Transport(Protocol):
     def connected(self, inbox: Inbox) -> AbstractAsyncContextManager[None]:
         """Holds the link open. Leaving closes it, even when cancelled."""
 
-    async def round_trip(self, pending: PendingRequest) -> Frame:
+    def round_trip(self, pending: PendingRequest) -> Awaitable[Frame]:
         """Send a request, and return its reply. Anything else goes to the inbox.
 
         Raises `ConnectionFailed`, or `pending.failure`. If it stops waiting for

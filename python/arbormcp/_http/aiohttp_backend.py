@@ -2,16 +2,13 @@
 
 import io
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import socket
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
-import httpx
 from aiohttp.connector import Connection
-from multidict import CIMultiDict
 from yarl import URL
 
 from .backend import (
@@ -24,7 +21,9 @@ from .backend import (
     Unreadable,
     inflate,
 )
-from .reply import Reply, Stream
+from .reply import Reader, Reply, Stream
+
+T = TypeVar("T")
 
 _MAX_HEADER_BYTES = 100 * 1024  # as in httpx
 _LARGE_BODY_BYTES = 2**20  # aiohttp wants more than this as a file
@@ -49,6 +48,7 @@ class AiohttpBackend:
             limit=options.max_connections,
             keepalive_timeout=IDLE_SECONDS,
             resolver=aiohttp.ThreadedResolver(),
+            socket_factory=_new_socket,
         )
         self._session = aiohttp.ClientSession(
             connector=connector,
@@ -70,16 +70,17 @@ class AiohttpBackend:
             body = inflate(body, encoding, max_bytes)
         return Reply(request.url, response.status, response.raw_headers, body)
 
-    @asynccontextmanager
-    async def stream(self, request: Request) -> AsyncIterator[Stream]:
+    async def stream(self, request: Request, read: Reader[T]) -> T:
         try:
             response = await self._start(request, None)
         except _FAILURES as error:
             raise _failure(error) from error
         try:
-            _keep_alive(response)
-            headers = httpx.Headers(response.raw_headers)
-            yield Stream(response.status, headers, _Chunks(response.content))
+            content = response.content
+            is_whole = content.is_eof() and not content.exception()
+            body = content.read_nowait() if is_whole else _Chunks(content)
+            kind = response.headers.get("content-type", "")
+            return await read(Stream(response.status, response.raw_headers, kind, body))
         finally:
             response.release()
 
@@ -93,12 +94,12 @@ class AiohttpBackend:
             body = io.BytesIO(request.body)
         _has_connected.set(False)
         unwanted = None
-        if request.method != "GET" or body:
+        if (request.method != "GET" or body) and "content-type" not in request.headers:
             unwanted = ("content-type",)  # none is made up for a body that has none
         return self._session.request(
             request.method,
             URL(request.url, encoded=True),
-            headers=CIMultiDict(request.headers),
+            headers=request.headers,
             data=body,
             skip_auto_headers=unwanted,
             allow_redirects=False,
@@ -165,14 +166,12 @@ async def _read(
     return body
 
 
-def _keep_alive(response: aiohttp.ClientResponse) -> None:
-    """Only a stream needs TCP keep-alive, since a time-out bounds all else."""
-    transport = response.connection and response.connection.transport
-    connection = transport and transport.get_extra_info("socket")
-    if connection:
-        with suppress(OSError):  # It has closed already, which reading will show.
-            for option in SOCKET_OPTIONS:
-                connection.setsockopt(*option)
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    family, kind, protocol, *_ = address
+    connection = socket.socket(family, kind, protocol)
+    for option in SOCKET_OPTIONS:
+        connection.setsockopt(*option)
+    return connection
 
 
 @lru_cache(maxsize=16)

@@ -8,10 +8,10 @@ import socket
 import ssl
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address, ip_network
-from typing import Protocol
+from typing import Protocol, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -20,7 +20,9 @@ from msgspec import Struct
 
 from arbormcp._wire.errors import StartupError
 
-from .reply import Reply, Stream
+from .reply import Reader, Reply
+
+T = TypeVar("T")
 
 CONNECT_SECONDS = 10.0  # leaves time to try again; a call's total bounds all the rest
 IDLE_SECONDS = 4.0  # uvicorn and Node close at five, which a request must not race
@@ -91,8 +93,11 @@ class HTTPBackend(Protocol):
     async def send(self, request: Request, seconds: float) -> Reply:
         """Raises `NetworkFailure`, `zlib.error`, or `TimeoutError` after `seconds`."""
 
-    def stream(self, request: Request) -> AbstractAsyncContextManager[Stream]:
-        """An exchange with no limit of time or size. Raises `NetworkFailure`."""
+    async def stream(self, request: Request, read: Reader[T]) -> T:
+        """What `read` makes of the answer, with no limit of time or size.
+
+        Raises `NetworkFailure`. If `read` stops early, the connection is closed.
+        """
 
     async def aclose(self) -> None:
         """Closes every connection. Called once no exchange is under way."""

@@ -2,9 +2,8 @@
 
 import ssl
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.util import find_spec
+from typing import TypeVar
 
 import anyio
 
@@ -23,7 +22,9 @@ from .backend import (
     tls_for,
 )
 from .httpx_backend import HttpxBackend
-from .reply import Reply, Stream
+from .reply import Reader, Reply
+
+T = TypeVar("T")
 
 SAFE_METHODS = {"GET", "HEAD", "OPTIONS"}
 
@@ -64,12 +65,10 @@ class Connections:
             if self._is_closing:
                 await self.aclose()
 
-    @asynccontextmanager
-    async def stream(self, request: Request) -> AsyncIterator[Stream]:
+    async def stream(self, request: Request, read: Reader[T]) -> T:
         self._exchanges += 1
         try:
-            async with self._backend.stream(request) as stream:
-                yield stream
+            return await self._backend.stream(request, read)
         except Unreadable as failure:
             self._leave_aiohttp(failure)
             raise
@@ -118,7 +117,7 @@ def _what_aiohttp_lacks(options: ConnectionOptions) -> str | None:
     if options.proxy and not options.proxy.lower().startswith("http://"):
         return "an http:// proxy, or none"
     # Some other package may have brought an aiohttp that is too old.
-    if not find_spec("aiohttp") or _aiohttp_version() < (3, 11):
+    if not find_spec("aiohttp") or _aiohttp_version() < (3, 12):
         return "the 'fast' extra: arbormcp[fast]"
     return None
 

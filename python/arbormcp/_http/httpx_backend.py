@@ -7,10 +7,10 @@ one request, and a semaphore does the queueing. Using transports without an
 """
 
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import anyio
 import httpx
@@ -28,7 +28,9 @@ from .backend import (
     Request,
     inflate,
 )
-from .reply import Reply, Stream
+from .reply import Reader, Reply, Stream
+
+T = TypeVar("T")
 
 _LIMITS = httpx.Limits(keepalive_expiry=IDLE_SECONDS)
 _NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
@@ -43,36 +45,10 @@ class HttpxBackend:
         self._idle: deque[_Connection] = deque()
 
     async def send(self, request: Request, seconds: float) -> Reply:
-        max_bytes = self._options.max_bytes
         with anyio.fail_after(seconds):
-            async with self._exchange(request) as (response, chunks):
-                received = bytearray()
-                listener = request.listener(response.status_code, response.headers)
-                async for chunk in chunks:
-                    received += chunk
-                    if len(received) > max_bytes:
-                        break
-                    if listener:
-                        await listener(chunk)
-        body = None
-        if len(received) <= max_bytes:
-            encoding = response.headers.get("content-encoding", "")
-            body = inflate(bytes(received), encoding, max_bytes)
-        return Reply(request.url, response.status_code, response.headers.raw, body)
+            return await self.stream(request, partial(self._read_reply, request))
 
-    @asynccontextmanager
-    async def stream(self, request: Request) -> AsyncIterator[Stream]:
-        async with self._exchange(request) as (response, chunks):
-            yield Stream(response.status_code, response.headers, chunks)
-
-    async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
-
-    @asynccontextmanager
-    async def _exchange(
-        self, request: Request
-    ) -> AsyncIterator[tuple[httpx.Response, "_Chunks"]]:
+    async def stream(self, request: Request, read: Reader[T]) -> T:
         async with self._slots:
             connection = await self._take_connection()
             chunks = None
@@ -80,7 +56,11 @@ class HttpxBackend:
                 with _network_failures():
                     response = await connection.send(request)
                 chunks = _Chunks(response)
-                yield response, chunks
+                headers = response.headers
+                content_type = headers.get("content-type", "")
+                return await read(
+                    Stream(response.status_code, headers.raw, content_type, chunks)
+                )
             finally:
                 if chunks and chunks.ended and connection.is_reusable():
                     self._idle.append(connection)
@@ -89,6 +69,23 @@ class HttpxBackend:
                         await connection.aclose()
                         if chunks:
                             await chunks.unwind()
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    async def _read_reply(self, request: Request, stream: Stream) -> Reply:
+        max_bytes, headers = self._options.max_bytes, stream.headers
+        received = bytearray()
+        listener = request.listener(stream.status, headers)
+        async for chunk in stream.chunks:
+            received += chunk
+            if len(received) > max_bytes:
+                return Reply(request.url, stream.status, stream.raw_headers, None)
+            if listener:
+                await listener(chunk)
+        body = inflate(bytes(received), headers.get("content-encoding", ""), max_bytes)
+        return Reply(request.url, stream.status, stream.raw_headers, body)
 
     async def _take_connection(self) -> "_Connection":
         # Connections die oldest first, so the search can stop at a live one.

@@ -1,8 +1,7 @@
 """The backend that calls an ASGI application in this process."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import anyio
@@ -12,7 +11,7 @@ from anyio.abc import TaskGroup
 from arbormcp._log.logger import get_logger
 
 from .backend import Request, inflate
-from .reply import RawHeaders, Reply, Stream
+from .reply import RawHeaders, Reader, Reply
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -76,7 +75,7 @@ class InProcessBackend:
             raise TimeoutError
         return Reply(request.url, 500, [], b"")
 
-    def stream(self, request: Request) -> AbstractAsyncContextManager[Stream]:
+    async def stream(self, request: Request, read: Reader[Any]) -> NoReturn:
         raise RuntimeError("Only a Client with a network address has streams.")
 
     async def aclose(self) -> None:

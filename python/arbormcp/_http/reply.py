@@ -2,11 +2,11 @@
 
 import math
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
@@ -16,6 +16,7 @@ from arbormcp._wire.errors import ToolError
 
 from .media_types import is_json
 
+T = TypeVar("T")
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
@@ -47,19 +48,59 @@ class UpstreamError(ToolError):
         self.retry_after = retry_after
         self.retryable = retryable
         is_refused = status is not None and status >= 400 and status not in (502, 504)
-        self._may_have_run = not (is_refused or isinstance(self, Unreachable))
-
-
-class Unreachable(UpstreamError):
-    """A stream got no connection, so nothing was sent."""
+        self._may_have_run = not is_refused
 
 
 class Stream(msgspec.Struct, frozen=True):
-    """An answer whose body is still arriving."""
+    """An answer that has to be read. `body` is bytes if all of it has arrived."""
 
     status: int
-    headers: Mapping[str, str]
-    chunks: AsyncIterator[bytes]
+    raw_headers: RawHeaders
+    content_type: str
+    body: bytes | AsyncIterator[bytes]
+
+    @property
+    def headers(self) -> httpx.Headers:
+        """Built on demand, since most readers want only the content type."""
+        return httpx.Headers(self.raw_headers)
+
+    @property
+    def chunks(self) -> AsyncIterator[bytes]:
+        if isinstance(self.body, bytes):
+            return _OneChunk(self.body)
+        return self.body
+
+    async def read(self, max_bytes: int) -> bytes | None:
+        """The whole body, or `None` if it is over the limit."""
+        if isinstance(self.body, bytes):
+            return self.body if len(self.body) <= max_bytes else None
+        chunks = []
+        size = 0
+        async for chunk in self.body:
+            size += len(chunk)
+            if size > max_bytes:
+                return None
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+
+Reader = Callable[[Stream], Awaitable[T]]
+
+
+class _OneChunk:
+    """Not a generator, which a reader that stops early would have to close."""
+
+    def __init__(self, chunk: bytes) -> None:
+        self._chunk = chunk
+
+    def __aiter__(self) -> "_OneChunk":
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk, self._chunk = self._chunk, b""
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
 
 
 class Reply:

@@ -4,9 +4,8 @@ import ssl
 import time
 import zlib
 from base64 import b64encode
-from collections.abc import AsyncIterator, Awaitable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any, Self, TypedDict, Unpack
+from collections.abc import Awaitable, Mapping
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import anyio
 from msgspec import structs
@@ -22,7 +21,9 @@ from .bodies import encode_body
 from .connections import SAFE_METHODS, Connections
 from .headers import TOKEN, checked, secrets_in, trace_headers
 from .in_process import App, InProcessBackend
-from .reply import Reply, Stream, Unreachable, UpstreamError
+from .reply import Reader, Reply, UpstreamError
+
+T = TypeVar("T")
 
 MAX_REDIRECTS = 5
 
@@ -51,8 +52,8 @@ class RequestOptions(TypedDict, total=False):
 class HTTPSession:
     """What `arbormcp.http.Client`, OpenAPI tools and the MCP client send requests with.
 
-    The arguments are those of `Client`. `send` and `stream` take a path and a query
-    that are escaped already.
+    The arguments are those of `Client`. `send` takes a path and a query that are
+    escaped already.
     """
 
     def __init__(
@@ -159,32 +160,17 @@ class HTTPSession:
         repeatable = options.get("idempotent", request.method in _IDEMPOTENT)
         return self._send_with_retries(request, timeout, repeatable)
 
-    @asynccontextmanager
-    async def stream(
-        self,
-        method: str,
-        target: str,
-        *,
-        headers: Mapping[str, str] | None = None,
-        content: bytes = b"",
-    ) -> AsyncIterator[Stream]:
+    def stream(self, request: Request, read: Reader[T]) -> Awaitable[T]:
         """One exchange, whatever its status: no retry, redirect, deadline or limit.
 
-        A network failure raises `UpstreamError`, or `Unreachable` if nothing was sent.
-        Leaving before the body's end closes the connection.
+        The request's URL comes from `address`, and its headers are as `checked` gives
+        them. The caller masks their secrets. See `HTTPBackend.stream` for the rest.
         """
-        url = self.address.resolve_encoded(target)
-        request = self._prepare(method, url, {"headers": headers, "content": content})
+        request.headers = self._headers | trace_headers() | request.headers
         request.headers["accept-encoding"] = "identity"
-        try:
-            async with self._open_backend().stream(request) as stream:
-                yield stream
-        except NetworkFailure as failure:
-            kind = UpstreamError
-            if not failure.was_connected:
-                kind = Unreachable
-            error = kind(_CONNECTION_FAILED, retryable=failure.retryable)
-            raise error from failure.__cause__
+        if self._secrets:
+            touch_secrets(self._secrets)
+        return self._open_backend().stream(request, read)
 
     def follow(self, reply: Reply, reference: str) -> str:
         """The URL of a redirect or a link. Another origin raises `UpstreamError`."""

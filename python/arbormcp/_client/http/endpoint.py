@@ -1,24 +1,28 @@
 """Sends requests to a server's URL with its credentials, and to nowhere else."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from copy import copy
+from functools import partial
 from typing import TypeVar
 
 import anyio
 import httpx
+from msgspec.structs import replace
 
 from arbormcp._client.errors import ConnectionFailed, call_has_begun
 from arbormcp._client.messages import MAX_MESSAGE_BYTES
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
+from arbormcp._http.backend import Request
+from arbormcp._http.headers import secrets_in
 from arbormcp._http.media_types import essence
-from arbormcp._http.reply import Stream
+from arbormcp._http.reply import Reader, Stream
+from arbormcp._log.redaction import touch_secrets
 
-from .origin import MAX_DOCUMENT_BYTES, Origin, fetch, headers_of, read_body
+from .origin import MAX_DOCUMENT_BYTES, Origin, fetch
 
 T = TypeVar("T")
-Reader = Callable[[Stream], Awaitable[T]]
 
 MAX_REQUESTS = 500
 # Answers and cancellations must get through while every request holds a connection.
@@ -35,6 +39,13 @@ class _Moved(Exception):
     """The endpoint is at another path of the same origin."""
 
 
+class _NextStep(Exception):
+    """An `httpx.Auth` has refused a response, and wants `request` sent."""
+
+    def __init__(self, request: httpx.Request) -> None:
+        self.request = request
+
+
 class Endpoint:
     """`origin` must be entered before the first request."""
 
@@ -44,8 +55,9 @@ class Endpoint:
         self.origin = Origin(url, MAX_REQUESTS + SPARE_CONNECTIONS)
         self._url = url.copy_with(userinfo=b"", fragment=None)
         self._given_url = self._url  # Tokens are for this one, even after a redirect.
-        self._target = url.raw_path.decode()
+        self._target = self.origin.url_of(url)
         self._headers = remote.headers
+        self._secrets = list(secrets_in(remote.headers.items()))
         self._auth = remote.auth
 
     async def send(
@@ -56,19 +68,23 @@ class Endpoint:
         read: Reader[T],
         pending: PendingRequest | None = None,
     ) -> T:
-        """What `read` makes of the response. Raises `ConnectionFailed`."""
+        """What `read` makes of the response. Raises `ConnectionFailed`.
+
+        `headers` have lower-case names and printable values, with no space around.
+        """
         headers = self._headers | headers
+        touch_secrets(self._secrets)
         for _ in range(1 + MAX_REDIRECTS):
-            target = self._target
             try:
                 if self._auth is not None:
                     request = httpx.Request(
                         method, self._url, headers=headers, content=body
                     )
                     return await self._authorized(self._auth, request, read, pending)
-                async with self.origin.open(method, target, headers, body) as stream:
-                    self._check_moved(stream)
-                    return await read(stream)
+                return await self.origin.exchange(
+                    Request(method, self._target, headers, body),
+                    partial(self._unless_moved, read),
+                )
             except _Moved:
                 continue
         raise ConnectionFailed(f"{self.origin.label} redirects in a circle.")
@@ -102,9 +118,20 @@ class Endpoint:
         """Follows the protocol of `httpx.Auth`, which may ask for other requests."""
         request.extensions["mcp_resource"] = self._given_url
         request.extensions["mcp_exchange"] = pending
-        url = request.url
+        url, flow = request.url, auth.async_auth_flow(request)
+
+        async def read_if_accepted(opened: Stream) -> T:
+            # An auth may repeat a request that was served, as after a 500.
+            if not 300 <= opened.status < 500:
+                stack.enter_context(call_has_begun())
+            stream, response = await _as_response(opened, request, auth)
+            try:
+                following = await flow.asend(response)
+            except StopAsyncIteration:
+                return await read(stream)
+            raise _NextStep(following)
+
         async with AsyncExitStack() as stack:
-            flow = auth.async_auth_flow(request)
             stack.push_async_callback(flow.aclose)
             request = await anext(flow)
             for _ in range(MAX_AUTH_STEPS):
@@ -115,26 +142,20 @@ class Endpoint:
                     except StopAsyncIteration:
                         break
                     continue
-                target, body = request.url.raw_path.decode(), await request.aread()
-                async with self.origin.open(
-                    request.method, target, headers_of(request), body
-                ) as opened:
-                    self._check_moved(opened)
-                    # An auth may repeat a request that was served, as after a 500.
-                    if not 300 <= opened.status < 500:
-                        stack.enter_context(call_has_begun())
-                    stream, response = await _as_response(opened, request, auth)
-                    try:
-                        request = await flow.asend(response)
-                    except StopAsyncIteration:
-                        return await read(stream)
+                try:
+                    return await self.origin.exchange_for_auth(
+                        request, partial(self._unless_moved, read_if_accepted)
+                    )
+                except _NextStep as step:
+                    request = step.request
             raise ConnectionFailed("This server's `auth=` did not finish signing in.")
 
-    def _check_moved(self, stream: Stream) -> None:
+    def _unless_moved(self, read: Reader[T], stream: Stream) -> Awaitable[T]:
         """Many frameworks send `/mcp` on to `/mcp/`."""
         location = stream.status in _REDIRECTS and stream.headers.get("location")
         if location and self._move_to(location):
             raise _Moved
+        return read(stream)
 
     def _move_to(self, location: str) -> bool:
         """False if it is in another origin, which must not see the credentials."""
@@ -144,7 +165,7 @@ class Endpoint:
             return False
         if (url.scheme, url.netloc) != (self._url.scheme, self._url.netloc):
             return False
-        self._url, self._target = url, url.raw_path.decode()
+        self._url, self._target = url, self.origin.url_of(url)
         return True
 
 
@@ -153,7 +174,7 @@ def is_event_stream(stream: Stream) -> bool:
 
 
 def media_type(stream: Stream) -> str:
-    return essence(stream.headers.get("content-type", ""))
+    return essence(stream.content_type)
 
 
 def _place(url: httpx.URL) -> tuple[str, bytes, str]:
@@ -170,13 +191,9 @@ async def _as_response(
         limit = MAX_DOCUMENT_BYTES
         if stream.status < 400:
             limit = MAX_MESSAGE_BYTES
-        content = await read_body(stream, limit) or b""
-        stream = Stream(stream.status, stream.headers, _once(content))
+        content = await stream.read(limit) or b""
+        stream = replace(stream, body=content)
     response = httpx.Response(
         stream.status, headers=stream.headers, content=content, request=request
     )
     return stream, response
-
-
-async def _once(content: bytes) -> AsyncIterator[bytes]:
-    yield content

@@ -1,18 +1,19 @@
 """HTTP exchanges with one origin, whose failures say whether anything was sent."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import Self
+from typing import Self, TypeVar
 
 import httpx
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._http.address import without_keys
-from arbormcp._http.backend import cause_of
-from arbormcp._http.reply import Stream, Unreachable, UpstreamError
+from arbormcp._http.backend import NetworkFailure, Request, cause_of
+from arbormcp._http.headers import checked, secrets_in
+from arbormcp._http.reply import Reader, Stream
 from arbormcp._http.session import HTTPSession
-from arbormcp._log.redaction import redact
+from arbormcp._log.redaction import redact, touch_secrets
 from arbormcp._support.settings import MIB
+
+T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = MIB
 
@@ -32,46 +33,34 @@ class Origin:
     async def __aexit__(self, *exception: object) -> None:
         await self._session.__aexit__(*exception)
 
-    @asynccontextmanager
-    async def open(
-        self, method: str, target: str, headers: Mapping[str, str], body: bytes
-    ) -> AsyncIterator[Stream]:
-        """Raises `ConnectionFailed`, also while the body is read."""
-        opening = self._session.stream(method, target, headers=headers, content=body)
+    def url_of(self, url: httpx.URL) -> str:
+        """The path and query of `url` at this origin, as a `Request` takes them."""
+        return self._session.address.resolve_encoded(url.raw_path.decode())
+
+    async def exchange(self, request: Request, read: Reader[T]) -> T:
+        """`HTTPSession.stream`, which raises `ConnectionFailed`."""
         try:
-            async with opening as stream:
-                yield stream
-        except UpstreamError as error:
+            return await self._session.stream(request, read)
+        except NetworkFailure as failure:
             raise ConnectionFailed(
-                f"The connection to {self.label} failed: {_reason(error)}.",
-                may_have_run=not isinstance(error, Unreachable),
+                f"The connection to {self.label} failed: {_reason(failure)}.",
+                may_have_run=failure.was_connected,
             ) from None
 
+    async def exchange_for_auth(self, given: httpx.Request, read: Reader[T]) -> T:
+        """The same for what an `httpx.Auth` has made, whose headers are its own."""
+        headers = checked(given.headers)
+        for name in ("host", "content-length", "transfer-encoding"):
+            headers.pop(name, None)  # The connection writes it for itself.
+        touch_secrets(secrets_in(headers.items()))
+        url, body = self.url_of(given.url), await given.aread()
+        return await self.exchange(Request(given.method, url, headers, body), read)
 
-def _reason(error: UpstreamError) -> str:
+
+def _reason(error: NetworkFailure) -> str:
     """aiohttp's errors quote the URL, and a gateway's callers read this."""
     text = without_keys(str(cause_of(error) or "it was cut off"))
     return " ".join(redact(text).split()).removesuffix(".")
-
-
-async def read_body(stream: Stream, max_bytes: int) -> bytes | None:
-    """`None` if it is over the limit."""
-    chunks = []
-    size = 0
-    async for chunk in stream.chunks:
-        size += len(chunk)
-        if size > max_bytes:
-            return None
-        chunks.append(chunk)
-    return b"".join(chunks)
-
-
-def headers_of(request: httpx.Request) -> dict[str, str]:
-    """Without those that the connection writes for itself."""
-    headers = dict(request.headers)
-    for name in ("host", "content-length", "transfer-encoding"):
-        headers.pop(name, None)
-    return headers
 
 
 async def fetch(request: httpx.Request) -> httpx.Response:
@@ -79,14 +68,13 @@ async def fetch(request: httpx.Request) -> httpx.Response:
     url = request.url
     if url.scheme not in ("http", "https") or not url.host:
         raise ConnectionFailed("Signing in led to a URL that is not HTTP.")
-    body = await request.aread()
-    target = url.raw_path.decode()
+
+    async def read(stream: Stream) -> tuple[Stream, bytes | None]:
+        return stream, await stream.read(MAX_DOCUMENT_BYTES)
+
     try:
-        async with (
-            Origin(url, 1) as origin,
-            origin.open(request.method, target, headers_of(request), body) as stream,
-        ):
-            content = await read_body(stream, MAX_DOCUMENT_BYTES)
+        async with Origin(url, 1) as origin:
+            stream, content = await origin.exchange_for_auth(request, read)
     except ConnectionFailed as error:
         error.may_have_run = False  # This was no request of the caller's.
         raise

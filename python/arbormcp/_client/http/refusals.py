@@ -14,7 +14,7 @@ from arbormcp._native import ERROR, parse
 
 from .endpoint import is_event_stream
 from .events import Events
-from .origin import MAX_DOCUMENT_BYTES, read_body
+from .origin import MAX_DOCUMENT_BYTES
 
 # How long a stream may stay open after its reply, before its connection is given up.
 LINGER_SECONDS = 0.02
@@ -24,8 +24,10 @@ _MAX_QUOTED = 300
 
 async def finish(stream: Stream) -> None:
     """A response that is read to its end leaves its connection fit for another."""
+    if isinstance(stream.body, bytes):
+        return
     with anyio.move_on_after(LINGER_SECONDS), suppress(Exception):
-        await read_body(stream, MAX_DOCUMENT_BYTES)
+        await stream.read(MAX_DOCUMENT_BYTES)
 
 
 async def acknowledged(stream: Stream) -> None:
@@ -43,7 +45,7 @@ async def acknowledged(stream: Stream) -> None:
 
 async def read_error(stream: Stream) -> Frame:
     """The body of an error response, which need not be JSON-RPC."""
-    body = await read_body(stream, MAX_DOCUMENT_BYTES) or b""
+    body = await stream.read(MAX_DOCUMENT_BYTES) or b""
     if is_event_stream(stream):
         body = b"".join(Events().feed(body)[-1:])
     return parse(body, MAX_DOCUMENT_BYTES)

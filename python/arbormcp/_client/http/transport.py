@@ -1,7 +1,7 @@
 """Carries a connection's messages over Streamable HTTP, in both eras."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
 
@@ -13,6 +13,7 @@ from arbormcp._client.messages import MAX_MESSAGE_BYTES, TOO_LARGE
 from arbormcp._client.pending_request import PendingRequest
 from arbormcp._client.remote import Remote
 from arbormcp._http.headers import secrets_in
+from arbormcp._http.media_types import essence
 from arbormcp._http.reply import Stream
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT, parse
@@ -22,7 +23,6 @@ from arbormcp._wire.messages import notification, request
 
 from .endpoint import MAX_REQUESTS, Endpoint, is_event_stream, media_type
 from .events import Events, Heartbeat
-from .origin import read_body
 from .refusals import acknowledged, error_reply, finish, read_error
 
 END_SESSION_SECONDS = 2.0
@@ -77,16 +77,15 @@ class HTTPTransport:
                 with anyio.move_on_after(END_SESSION_SECONDS, shield=True):
                     await self._end_session()
 
-    async def round_trip(self, pending: PendingRequest) -> Frame:
-        return await pending.interruptibly(partial(self._post, pending))
+    def round_trip(self, pending: PendingRequest) -> Awaitable[Frame]:
+        return pending.interruptibly(partial(self._post, pending))
 
     async def _post(self, pending: PendingRequest) -> Frame:
         headers = self._headers_for(pending)
-        in_session = "mcp-session-id" in headers
-        events = Events()
-        read = partial(self._read, pending, events, headers)
+        read = partial(self._read, pending, headers)
         try:
-            async with self._slots:
+            await self._slots.acquire()
+            try:
                 # It may have failed as "did not run" just as the slot came free.
                 if pending.failure is not None:
                     raise pending.failure
@@ -94,24 +93,27 @@ class HTTPTransport:
                 reply = await self._endpoint.send(
                     "POST", headers, pending.message, read, pending
                 )
-                if reply is None:
-                    reply = await self._resume(pending, events)
-                if self._stream_broke:  # The server is there again.
-                    self._start_stream()
-                return reply
+                if isinstance(reply, Events):
+                    reply = await self._resume(pending, reply)
+            finally:
+                self._slots.release()
         except ConnectionFailed:
             raise
         except BaseException:
             # Without a session, the closed connection is the cancellation.
+            in_session = "mcp-session-id" in headers
             if in_session and pending.sent and not pending.answered:
                 self._cancellations += 1
                 self._inbox.group.start_soon(self._cancel, pending.id)
             raise
+        if self._stream_broke:  # The server is there again.
+            self._start_stream()
+        return reply
 
     async def send(self, message: bytes) -> None:
         headers = _POST | self._session_headers()
         if self._inbox.revision.stateless:
-            headers["mcp-method"] = parse(message, MAX_MESSAGE_BYTES)[2]
+            headers["mcp-method"] = wrap(parse(message, MAX_MESSAGE_BYTES)[2])
         await self._endpoint.notify(headers, message, acknowledged)
 
     async def open_stream(self) -> bool:
@@ -136,6 +138,7 @@ class HTTPTransport:
         headers = {"mcp-protocol-version": self._inbox.revision.version}
         if self._session_id is not None:
             headers["mcp-session-id"] = self._session_id
+            touch_secrets([self._session_id])
         return headers
 
     def _headers_for(self, pending: PendingRequest) -> dict[str, str]:
@@ -149,17 +152,15 @@ class HTTPTransport:
         if isinstance(subject, str):
             headers["mcp-name"] = _wrap_name(subject)
         for name, text in pending.header_params:
-            headers[f"mcp-param-{name.lower()}"] = wrap(text)
+            header = f"mcp-param-{name.lower()}"
+            headers[header] = wrap(text)
+            touch_secrets(secrets_in([(header, headers[header])]))
         return headers
 
     async def _read(
-        self,
-        pending: PendingRequest,
-        events: Events,
-        headers: dict[str, str],
-        stream: Stream,
-    ) -> Frame | None:
-        """The reply; or `None` if its stream ended first."""
+        self, pending: PendingRequest, headers: dict[str, str], stream: Stream
+    ) -> Frame | Events:
+        """The reply; or, if its stream ended first, where that left off."""
         if stream.status >= 300:
             return await self._read_refusal(pending, headers, stream)
         if pending.method == "initialize":
@@ -167,15 +168,17 @@ class HTTPTransport:
             self._session_id = _session_id_of(stream)
         kind = media_type(stream)
         if kind == "text/event-stream":
-            return await self._read_events(pending, events, stream)
+            events = Events()
+            return await self._read_events(pending, events, stream) or events
         if kind != "application/json":
+            kind = essence(stream.headers.get("content-type", "no content"))
             raise ConnectionFailed(
-                f"The server answered with {kind or 'no content'}, not MCP. "
+                f"The server answered with {kind}, not MCP. "
                 "MCP is usually at the path /mcp.",
                 may_have_run=True,
                 status=stream.status,
             )
-        body = await read_body(stream, MAX_MESSAGE_BYTES)
+        body = await stream.read(MAX_MESSAGE_BYTES)
         if body is None:
             raise not_mcp(TOO_LARGE)
         frame = parse(body, MAX_MESSAGE_BYTES)
@@ -281,7 +284,7 @@ class HTTPTransport:
     def _stream_headers(self, events: Events) -> dict[str, str]:
         headers = {"accept": "text/event-stream", **self._session_headers()}
         if events.last_id:
-            headers["last-event-id"] = events.last_id
+            headers["last-event-id"] = events.last_id.strip()
         return headers
 
     async def _keep_stream(self, standing: "_StandingStream") -> None:
