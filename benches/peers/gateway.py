@@ -50,12 +50,31 @@ def for_many_principals():
     server.run(http=HTTPConfig(auth=[named]))
 
 
+def guarded(contract):
+    """Named keys, scopes and a contract. The audit log and metrics are settings."""
+    from arbormcp import HTTPConfig, Remote, Server
+    from arbormcp.auth import APIKey
+
+    secrets = [f"the-key-of-caller-{number}" for number in range(19)]
+    secrets.append(os.environ.pop("MCP_API_KEY"))
+    keys = [
+        APIKey(f"caller-{number}", secret, scopes=["bench"])
+        for number, secret in enumerate(secrets)
+    ]
+    server = Server("gateway")
+    remote = Remote(URL, auth=KEY, required=True)
+    server.mount(remote, scopes=["bench"], contract=contract)
+    server.run(http=HTTPConfig(auth=keys))
+
+
 def ours():
     from arbormcp import Remote, Server
 
     sharing = os.environ.get("BENCH_SHARING")
     if sharing == "many":
         return for_many_principals()
+    if contract := os.environ.get("BENCH_CONTRACT"):
+        return guarded(contract)
     server = Server("gateway")
     if sharing:
         options = SHARING[sharing]
