@@ -38,13 +38,8 @@ nav:
       - Tutorial: tutorial.md
   - Recipes:
       - A database with tenants: recipes/database.md
-      - Wrap an HTTP API: recipes/api.md
-      - Move a server: recipes/moving.md
-      - A gateway: recipes/gateway.md
       - A company's front door: recipes/front-door.md
-      - Sign people in: recipes/sign-in.md
       - A long job: recipes/long-job.md
-      - pytest fixtures: recipes/pytest.md
       - A container behind a proxy: recipes/proxy.md
   - Write a server:
       - Tools, resources and prompts: tools.md
@@ -52,7 +47,7 @@ nav:
       - What each host sees: hosts.md
       - Long jobs and idempotent writes: tasks.md
       - Dependencies: dependencies.md
-      - Lifespans, classes and plugins: plugins.md
+      - Lifespans, middleware and plugins: plugins.md
       - Choosing and guarding tools: selection.md
       - The toolkit: toolkit.md
       - Testing: testing.md
@@ -75,7 +70,6 @@ nav:
       - Security: security.md
       - Sign-in: sign-in.md
       - Identity providers: sign-in-providers.md
-      - Sign-in's rules: sign-in-rules.md
       - Connected accounts: accounts.md
   - Look up:
       - The command line: cli.md

@@ -1,4 +1,4 @@
-"""The security rules of `Login`, in the order of docs/sign-in-rules.md."""
+"""The security rules of `Login`, in the order of `_auth/login/__init__.py`."""
 
 import base64
 import json
