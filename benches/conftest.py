@@ -23,7 +23,8 @@ def pytest_addoption(parser):
     add(
         "--peers",
         default="",
-        help="some of ours,bare,official,fastmcp,typescript,rmcp,go",
+        help="some of ours,bare,official,fastmcp,typescript,rmcp,go,"
+        "relay,mcp_proxy,contextforge",
     )
     add("--against", metavar="COMMIT", help="measure that commit beside this tree")
     add("--soak", action="store_true", help="run the soak too")

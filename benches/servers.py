@@ -3,19 +3,23 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import tomllib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".tools"
 FASTMCP = "fastmcp[tasks]==4.2.10"
+CONTEXTFORGE = "mcp-contextforge-gateway==1.1.0"
+MCP_PROXY = "mcp-proxy==0.13.0"
+ACCELERATORS = "uvloop", "httptools"
 NEWEST = "3.14"  # The Python of `ours-3.14`, which has eager tasks.
 API_KEY = "a-key-for-benchmarks-on-loopback"
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
@@ -40,19 +44,26 @@ def build(name, *command):
 
 
 @cache
-def newest_python():
-    """With the `fast` extra. The compiled module suits every Python as it is."""
-    prefix = TOOLS / f"bench-python-{NEWEST}"
+def python_with(name, *needs, version=None):
+    """An environment of its own, of this Python or else of conda-forge's `version`."""
+    prefix = TOOLS / name
     python = prefix / "bin/python"
-    if not python.exists():
+    if not python.exists() and version is None:
+        subprocess.run([sys.executable, "-m", "venv", prefix], check=True)
+    elif not python.exists():
         if not shutil.which("micromamba"):
             raise Unavailable("micromamba is not installed")
         create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge"]
-        subprocess.run([*create, "-p", prefix, f"python={NEWEST}", "pip"], check=True)
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needs = project["dependencies"] + project["optional-dependencies"]["fast"]
+        subprocess.run([*create, "-p", prefix, f"python={version}", "pip"], check=True)
     subprocess.run([python, "-m", "pip", "install", "-q", *needs], check=True)
     return python
+
+
+def newest_python():
+    """With the `fast` extra. The compiled module suits every Python as it is."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = project["dependencies"] + project["optional-dependencies"]["fast"]
+    return python_with(f"bench-python-{NEWEST}", *needs, version=NEWEST)
 
 
 def command_line(peer):
@@ -68,15 +79,7 @@ def command(family):
         case "official":
             return [sys.executable, "-m", "benches.peers.sdk", family]
         case "fastmcp":
-            python = TOOLS / "fastmcp/bin/python"
-            if not python.exists():
-                subprocess.run(
-                    [sys.executable, "-m", "venv", TOOLS / "fastmcp"], check=True
-                )
-            subprocess.run(
-                [python, "-m", "pip", "install", "-q", FASTMCP, "uvloop", "httptools"],
-                check=True,
-            )
+            python = python_with(family, FASTMCP, *ACCELERATORS)
             return [python, "-m", "benches.peers.sdk", family]
         case "openapi_fastmcp":
             return [command("fastmcp")[0], "-m", "benches.peers.openapi", "fastmcp"]
@@ -85,6 +88,12 @@ def command(family):
         case "gateway_fastmcp" | "gateway_fastmcp_shared":
             manner = family.removeprefix("gateway_")
             return [command("fastmcp")[0], "-m", "benches.peers.gateway", manner]
+        case "mcp_proxy":
+            python = python_with(family, MCP_PROXY, *ACCELERATORS)
+            return [python, "-m", "benches.peers.gateway", family]
+        case "contextforge":  # It needs Python 3.12 or 3.13.
+            python = python_with(family, CONTEXTFORGE, *ACCELERATORS, version="3.13")
+            return [python, "-m", "benches.peers.contextforge"]
         case "durable_ours":
             return [sys.executable, "-m", "benches.peers.durable", "ours"]
         case "durable_fastmcp":
@@ -125,14 +134,22 @@ def launch(peer, core=-1, **settings):
         os.sched_setaffinity(0, [CORES[core]])  # the child inherits it
         env = {name: str(value) for name, value in env.items()}
         process = subprocess.Popen(
-            arguments, 0, stdin=pipe, stdout=pipe, stderr=log, cwd=ROOT, env=env
+            arguments,
+            0,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=log,
+            cwd=ROOT,
+            env=env,
+            process_group=0,
         )
         os.sched_setaffinity(0, CORES[:1])
         with process:
             try:
                 yield process
             finally:
-                process.kill()
+                with suppress(ProcessLookupError):  # ContextForge's workers outlive it.
+                    os.killpg(process.pid, signal.SIGKILL)
                 log.seek(max(0, log.tell() - 2000))
                 # pytest shows it after a failure.
                 print(peer, log.read().decode(errors="replace"))

@@ -1,8 +1,10 @@
-"""Our gateway beside FastMCP's proxy, each in front of one arbormcp server.
+"""Our gateway beside others and a bare relay, each in front of one arbormcp server.
 
 The gateway has the last core. The load and the server behind it share the first.
 """
 
+import os
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +20,16 @@ from benches.drivers import HTTPLoad, Pipe, StdioLoad, http_headers, post
 from benches.report import Target
 from benches.servers import launch, listen, megabytes
 from benches.test_soak import BATCH, CANCEL
-from benches.workloads import ADD, Call, search, sleep
+from benches.workloads import (
+    ADD,
+    LEGACY,
+    MEGABYTE,
+    MODERN,
+    SEARCH,
+    Call,
+    search,
+    sleep,
+)
 
 PEERS = {
     "ours": "gateway_ours",
@@ -26,6 +37,7 @@ PEERS = {
     "fastmcp, shared": "gateway_fastmcp_shared",
 }
 TARGETS = [Target("ours", name, at_least=20) for name in PEERS if name != "ours"]
+GUARDED = "ours, guarded"
 MAX_ADDED_MICROSECONDS = 300
 MAX_CONNECTIONS = 64
 
@@ -45,6 +57,39 @@ def peers(available):
     return {
         name: peer for name, peer in PEERS.items() if name.split(",")[0] in families
     }
+
+
+@pytest.fixture
+def behind(stack, settings):
+    """The settings of a gateway to a server on HTTP."""
+    _, port = stack.enter_context(listen("ours", core=0))
+    url = f"http://127.0.0.1:{port}/mcp"
+    return settings | {"BENCH_BEHIND": url, "BENCH_KEY": servers.API_KEY}
+
+
+@pytest.fixture
+def guards(behind, tmp_path):
+    """Named keys, scopes, a contract, the audit log and metrics."""
+    contract, audit = tmp_path / "contract.json", tmp_path / "audit.jsonl"
+    save = ["check", behind["BENCH_BEHIND"], "--save", contract]
+    client = {"MCP_CLIENT_KEY": servers.API_KEY, "NO_PROXY": "127.0.0.1"}
+    subprocess.run(
+        [sys.executable, "-m", "arbormcp", *save], env=os.environ | client, check=True
+    )
+    yield {"BENCH_CONTRACT": contract, "MCP_AUDIT_LOG": audit, "MCP_METRICS": "true"}
+    assert audit.stat().st_size
+    audit.unlink()
+
+
+def then_idle(load):
+    """Lets a gateway finish the calls that were cut off, before the next one's turn."""
+
+    def measure(seconds):
+        rate = load(seconds)
+        time.sleep(min(32 / rate, 2))
+        return rate
+
+    return measure
 
 
 def time_of_a_call(load):
@@ -69,13 +114,53 @@ def test_calls_over_stdio(compare, stack, settings, peers):
     compare(title, "calls/s", loads, TARGETS, rounds=3, warm_up=0.3)
 
 
-def test_calls_over_http(compare, stack, settings, peers):
+def test_calls_over_http(compare, stack, settings, peers, available):
     loads = {}
     for name, peer in peers.items():
         _, port = stack.enter_context(listen(peer, **settings))
-        loads[name] = HTTPLoad(port, ADD[:8], 16)
+        loads[name] = then_idle(HTTPLoad(port, ADD[:8], 16))
+    if "mcp_proxy" in available(["ours", "mcp_proxy"]):
+        _, port = stack.enter_context(listen("mcp_proxy", **settings))
+        loads["mcp-proxy"] = then_idle(HTTPLoad(port, ADD[:8], 16, LEGACY))
     title = "Gateway, HTTP to stdio, 16 connections"
     compare(title, "calls/s", loads, TARGETS, rounds=3, warm_up=0)
+
+
+def test_http_to_http(compare, stack, behind, guards, peers, available, tmp_path):
+    """Only ours checks its callers. Each peer is called in its faster revision."""
+
+    def load(peer, calls=ADD, era=MODERN, **more):
+        _, port = stack.enter_context(listen(peer, **behind, **more))
+        return then_idle(HTTPLoad(port, calls[:8], 16, era))
+
+    loads = {"relay": load("relay"), GUARDED: load("gateway_ours", **guards)}
+    loads |= {name: load(peer) for name, peer in peers.items()}
+    wanted = available(["ours", "mcp_proxy", "contextforge"])
+    if "mcp_proxy" in wanted:
+        loads["mcp-proxy"] = load("mcp_proxy", era=LEGACY)
+    if "contextforge" in wanted:
+        # It passes on only the text of a result that is a number.
+        calls = [Call("bench-add", one.arguments, str(one.expected)) for one in ADD]
+        loads["ContextForge"] = load(
+            "contextforge", calls, LEGACY, BENCH_FOLDER=tmp_path
+        )
+    others = [name for name in loads if name not in ("relay", "ours", GUARDED)]
+    targets = [Target("ours", "relay", 0.7), Target(GUARDED, "relay", 0.6)]
+    targets += [Target(GUARDED, name, 10) for name in others]
+    title = "Gateway, HTTP to HTTP, 16 connections"
+    compare(title, "calls/s", loads, targets, seconds=2, warm_up=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"), [("50 records", SEARCH), ("1 MB", [MEGABYTE])]
+)
+def test_large_results(compare, stack, behind, name, calls):
+    loads = {}
+    for label, peer in ("ours", "gateway_ours"), ("relay", "relay"):
+        _, port = stack.enter_context(listen(peer, **behind))
+        loads[label] = then_idle(HTTPLoad(port, calls, 8))
+    title = f"Gateway, HTTP to HTTP, 8 connections, {name}"
+    compare(title, "calls/s", loads, [Target("ours", "relay", 0.7)], rounds=3)
 
 
 def test_time_added_over_stdio(compare, note, stack, settings):
@@ -90,12 +175,9 @@ def test_time_added_over_stdio(compare, note, stack, settings):
     note_added(note, row)
 
 
-def test_time_added_over_http(compare, note, stack, settings):
+def test_time_added_over_http(compare, note, stack, behind):
     _, direct = stack.enter_context(listen("ours"))
-    _, behind = stack.enter_context(listen("ours", core=0))
-    settings["BENCH_BEHIND"] = f"http://127.0.0.1:{behind}/mcp"
-    settings["BENCH_KEY"] = servers.API_KEY
-    _, gateway = stack.enter_context(listen("gateway_ours", **settings))
+    _, gateway = stack.enter_context(listen("gateway_ours", **behind))
     measures = {
         "direct": time_of_a_call(HTTPLoad(direct, ADD[:8], 1)),
         "through ours": time_of_a_call(HTTPLoad(gateway, ADD[:8], 1)),

@@ -56,14 +56,16 @@ def stdio(stack, available):
     return loads
 
 
-def test_stdio_upstream(compare, stdio, stack):
+@pytest.mark.parametrize("in_flight", [64, 256])
+def test_stdio_upstream(compare, stdio, stack, in_flight):
+    """With 64, the wait itself allows no more than 12,800 calls a second."""
     _, port = stack.enter_context(listen("upstream", core=0))
     # rmcp has no HTTP client for tools to use.
     peers = [*OURS, "official", "fastmcp", "typescript", "go"]
-    loads = stdio(peers, FETCH, 64, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
+    loads = stdio(peers, FETCH, in_flight, BENCH_UPSTREAM=f"http://127.0.0.1:{port}")
     targets = [times("typescript", 2), times("official", 6)]
-    title = "stdio, 64 in flight, a 5 ms upstream"
-    compare(title, RATE, loads, targets, rounds=9, seconds=1, chart=True)
+    title = f"stdio, {in_flight} in flight, a 5 ms upstream"
+    compare(title, RATE, loads, targets, rounds=9, seconds=1, chart=in_flight == 64)
 
 
 def test_stdio_waits_once(compare, stdio):

@@ -1,4 +1,4 @@
-"""A gateway to one arbormcp server: `ours`, or FastMCP's proxy.
+"""A gateway to one arbormcp server: `ours`, FastMCP's proxy, or `mcp_proxy`.
 
 The server is at BENCH_BEHIND or, without that, a child on the core BENCH_CORE.
 `fastmcp` has its defaults. `fastmcp_shared` is given a connected client, which is its
@@ -112,9 +112,25 @@ async def serve(proxy):
     await uvicorn.Server(config).serve()
 
 
+def mcp_proxy():
+    """It serves only a child over HTTP, so for a URL that child is a second one."""
+    command = [sys.executable, "-m", "mcp_proxy", "--log-level", "WARNING"]
+    child = COMMAND
+    if URL:
+        key = ["--headers", "Authorization", f"Bearer {KEY}"]
+        child = [*command, "--transport", "streamablehttp", *key, URL]
+    serving = ["--port", os.environ["PORT"], "--pass-environment"]
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("MCP_")
+    }
+    os.execve(command[0], [*command, *serving, "--", *child], environment)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "ours":
         ours()
+    elif sys.argv[1] == "mcp_proxy":
+        mcp_proxy()
     else:
         import uvloop
 
