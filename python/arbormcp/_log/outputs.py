@@ -4,12 +4,13 @@ The outputs block, so only a `Spool` calls them. A stopped reader then holds nob
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from io import BufferedWriter
+
+from .file_lock import file_lock
 
 MAX_QUEUED_BYTES = 8 * 1024 * 1024
 PIPE_BUF = 4096
@@ -51,7 +52,7 @@ class RotatingFile:
 
     def write(self, lines: list[bytes]) -> None:
         """Append whole lines, rotating whenever the file is full."""
-        with _locked(self._lock_path):
+        with file_lock(self._lock_path):
             written = self._fill(lines, 0)
             while written < len(lines):
                 self._rotate()
@@ -79,25 +80,6 @@ class RotatingFile:
 
 def _append_to(path: str) -> BufferedWriter:
     return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
-
-
-@contextmanager
-def _locked(path: str) -> Iterator[None]:
-    with _append_to(path) as file:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
-            try:
-                yield
-            finally:
-                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
-        else:
-            import fcntl
-
-            # Unlike flock, this is not inherited by a forked child.
-            fcntl.lockf(file, fcntl.LOCK_EX)
-            yield
 
 
 class Spool:

@@ -1,11 +1,9 @@
 """Keeps grants between runs, in a file that only the user can read."""
 
 import os
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
+from arbormcp._log.file_lock import file_lock
 from arbormcp._support.documents import decode_text, state_folder
 
 from .grants import Grant
@@ -63,26 +62,26 @@ class TokenFile:
 
         Raises `ConnectionFailed` if the turn has not come after `wait` seconds.
         """
-        with self._explained():
-            path = self._in_its_folder()
-            name = sha256(f"{task} {server}".encode()).hexdigest()[:16]
-            lock = path.with_name(f".{path.name}.{name}.lock")
-            # Never deleted, or two processes could each lock a file of that name.
-            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            give_up_at = anyio.current_time() + wait
-            while not _try_to_lock(descriptor):
-                if anyio.current_time() >= give_up_at:
-                    raise ConnectionFailed(f"Another program has not finished {task}.")
-                await anyio.sleep(LOCK_POLL)
-            yield
-        finally:
-            os.close(descriptor)
+        name = sha256(f"{task} {server}".encode()).hexdigest()[:16]
+        give_up_at = anyio.current_time() + wait
+        while True:
+            with ExitStack() as held:
+                with self._explained():
+                    path = self._in_its_folder()
+                    lock = path.with_name(f".{path.name}.{name}.lock")
+                    is_ours = held.enter_context(file_lock(lock, wait=False))
+                if is_ours:
+                    yield
+                    return
+            if anyio.current_time() >= give_up_at:
+                raise ConnectionFailed(f"Another program has not finished {task}.")
+            await anyio.sleep(LOCK_POLL)
 
     def _write(self, server: str, grant: Grant | None, may_add: bool) -> None:
         with self._explained():
             path = self._in_its_folder()
-            with _locked(path.parent):
+            # Or processes would lose each other's entries.
+            with file_lock(path.with_name(f".{path.name}.lock")):
                 contents = self._read()
                 if not (may_add or server in contents.grants):
                     return
@@ -129,45 +128,6 @@ class TokenFile:
                 f"{self._path} is not a token file. "
                 "Delete it to sign in again, or pass another token_file=."
             ) from None
-
-
-def _try_to_lock(descriptor: int) -> bool:
-    """False if someone else has the lock. Closing the descriptor releases it."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:  # Some network file systems have no locks. Windows always has.
-        return sys.platform != "win32"
-    return True
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Against other processes, which would otherwise lose each other's entries."""
-    if sys.platform == "win32":  # It cannot lock a folder.
-        import msvcrt
-
-        descriptor = os.open(folder / ".arbormcp.lock", os.O_RDWR | os.O_CREAT)
-        lock = partial(msvcrt.locking, descriptor, msvcrt.LK_LOCK, 1)
-    else:
-        import fcntl
-
-        descriptor = os.open(folder, os.O_RDONLY)
-        lock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX)
-    try:
-        with suppress(OSError):  # Some network file systems have no locks.
-            lock()
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _replace(path: Path, data: bytes) -> None:
