@@ -7,7 +7,9 @@ import pytest
 
 from arbormcp import RPCError, Server, StartupError
 from arbormcp._store.broadcasts import Broadcasts
+from arbormcp._store.lock import locked
 from arbormcp._store.redis import RedisStore
+from arbormcp._store.store import LocalStore, unavailable
 from tests.support import (
     PATIENCE,
     Child,
@@ -247,6 +249,29 @@ def test_a_server_starts_without_its_store_and_finds_it_later(redis):
             == "working"
         )
         assert "hunter2" not in web.child.stderr
+
+
+def test_an_ended_session_stays_ended_while_the_store_is_down_at_start(redis):
+    env, ping = {"MCP_STORE_URL": redis.url, "MCP_STATE_KEY": STATE_KEY}, legacy("ping")
+    with serving_http(SERVER, env=env) as web:
+        ended, live = web.session(), web.session()
+        assert web.delete("/mcp", headers=ended).is_success
+    redis.command("SAVE")
+    redis.stop()
+    with serving_http(SERVER, env=env) as web:
+        sessions = ended, live, web.session()
+        assert [web.ask(ping, one).status_code for one in sessions] == [503, 503, 200]
+        redis.start()
+        web.child.logged("The store is back")
+        assert [web.ask(ping, one).status_code for one in sessions] == [404, 200, 200]
+
+
+@pytest.mark.anyio
+async def test_a_lock_that_has_lapsed_is_not_released_for_its_next_holder():
+    store = LocalStore()
+    async with locked(store, "k", unavailable("is slow")):
+        await store.put("k", b"the next holder", 60)
+    assert await store.get("k") == b"the next holder"
 
 
 @pytest.mark.anyio

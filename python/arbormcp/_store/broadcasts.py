@@ -37,10 +37,12 @@ class Broadcasts:
         self.worker = random_id()
         self.handlers: dict[str, Callable[..., object]] = {}
         self.resyncs: list[Callable[[], Awaitable[None]]] = []
+        self.awaits_first_resync = False
         self._unsent: set[bytes] = set()
 
     def connected(self) -> AbstractAsyncContextManager[None]:
         """While entered, the other workers' events are handled here."""
+        self.awaits_first_resync = self.store.shared
         return self.store.connected(self._receive, self._resync)
 
     async def emit(
@@ -76,6 +78,7 @@ class Broadcasts:
     async def _resync(self) -> None:
         for resync in self.resyncs:
             await resync()
+        self.awaits_first_resync = False
         for message in tuple(self._unsent):
             await self.store.publish(message)
             self._unsent.remove(message)

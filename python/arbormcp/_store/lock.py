@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import anyio
+import msgspec
 
+from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Refusal
 
-from .store import MARKER, Store
+from .store import FORMAT, Store
 
 LOCK_LIFETIME = 30.0  # in case its holder dies
 LOCKED_WORK = 20.0
@@ -24,10 +26,12 @@ async def locked(store: Store, key: str, too_slow: Refusal) -> AsyncIterator[Non
 
     The holder cannot be cancelled, or the issuer's new token would be lost.
     """
+    # So that a holder that was frozen for too long does not release the next one's.
+    own = msgspec.json.encode({"format": FORMAT, "holder": random_id(8)})
     give_up_at = anyio.current_time() + LOCK_WAIT
     while True:
         with anyio.CancelScope(shield=True):
-            if await store.add(key, MARKER, LOCK_LIFETIME):
+            if await store.add(key, own, LOCK_LIFETIME):
                 break
         if anyio.current_time() >= give_up_at:
             raise too_slow
@@ -37,6 +41,6 @@ async def locked(store: Store, key: str, too_slow: Refusal) -> AsyncIterator[Non
             yield
     finally:
         with anyio.CancelScope(shield=True), suppress(Refusal):
-            await store.take(key)
+            await store.replace_if(key, own, None, 0)
     if work.cancelled_caught:
         raise too_slow

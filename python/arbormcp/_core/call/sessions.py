@@ -8,6 +8,9 @@ Most clients leave without a DELETE, and their facts would stay until the sessio
 expires. So a full table makes room by ending the oldest session that has no stream
 open. If its client does come back, it gets 404 and initializes again, which tells it
 that its subscriptions are gone.
+
+A worker that starts while the store is out of reach cannot know which sessions have
+ended. Until it has read them, a session that is older than the worker gets 503.
 """
 
 import math
@@ -21,7 +24,7 @@ import msgspec
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._store.broadcasts import Broadcasts
-from arbormcp._store.store import FORMAT, read_record
+from arbormcp._store.store import FORMAT, read_record, unavailable
 from arbormcp._support.signing import Signer, random_id
 from arbormcp._support.tables import BoundedDict, ExpiringFilter
 from arbormcp._wire.errors import UNAVAILABLE, Refusal
@@ -84,6 +87,7 @@ class Sessions:
         self._subscribers_of: dict[str, OrderedDict[str, _Subscriber]] = {}
         self._quota = SubscriptionQuota()
         self._swept_at = 0.0
+        self._began = time.time()
         # During a resync: the facts that have been learned since it began.
         self._learned: set[tuple[Topic, str]] | None = None
         broadcasts.handlers["fact"] = self._on_fact
@@ -116,13 +120,20 @@ class Sessions:
         return self._signer.seal(id_payload(session), session.expires, owner)
 
     def resume(self, token: str, owner: str) -> Session | None:
-        """None if the id is forged, another caller's, expired or ended."""
+        """None if the id is forged, another caller's, expired or ended.
+
+        Raises a `Refusal` while it cannot be known whether the session has ended.
+        """
         session = self._verified.get((token, owner))
         if session is None:
             opened = self._signer.open(token, owner)
             if opened is None:
                 return None
-            session = self._verified[token, owner] = session_from_id(*opened)
+            session = session_from_id(*opened)
+            is_older = session.expires < self._began + self.ttl
+            if is_older and self._broadcasts.awaits_first_resync:
+                raise unavailable("is out of reach, so this session cannot be checked")
+            self._verified[token, owner] = session
         if session.expires <= time.time() or session.key in self._ended:
             return None
         is_old = session.expires <= self._long_ended.latest

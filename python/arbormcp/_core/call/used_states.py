@@ -3,6 +3,10 @@
 It is kept as widely as the deployment allows: in the store, in a folder that the
 workers of one machine share, or in one process. Each record has a name, which a
 request state carries, so that a process can tell whether its record covers that state.
+
+Replicas that share only the state key have a record each. A yes is then taken only by
+the process that asked. The answers to a form are taken once by each, since any process
+with the key may finish a round, and a replica cannot be told from a restart.
 """
 
 import os
