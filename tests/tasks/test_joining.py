@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from arbormcp import Limits, Server, ToolError, testing
+from arbormcp import Limits, RPCError, Server, ToolError, testing
 from tests.support import call, notification, text_of
 
 
@@ -91,3 +91,56 @@ async def test_a_repeat_is_not_asked_the_questions_of_middleware_again(revision)
     async with testing.Client(server, revision=revision, answers=[True]) as client:
         assert (await client.call_tool("pay")).text == "paid"
         assert "did not run again" in (await client.call_tool("pay")).text
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("guarded", ["outer", "inner"])
+async def test_middleware_may_refuse_a_wait_and_a_cancellation(guarded):
+    servers = {
+        name: Server(name, limits=Limits(task_wait=0.02)) for name in ("outer", "inner")
+    }
+    banned, done = [], anyio.Event()
+
+    @servers[guarded].middleware
+    async def gate(ctx, call_next):
+        if banned:
+            raise ToolError(f"No {ctx.name} for you.")
+        return (await call_next()) + "!"
+
+    @servers["inner"].tool(task=True)
+    async def work() -> str:
+        await done.wait()
+        return "secret"
+
+    servers["outer"].mount(servers["inner"], "in")
+    async with testing.Client(servers["outer"]) as client:
+        result = await client.request("tools/call", {"name": "in_work"})
+        about = result["_meta"]["arbormcp/task"]
+        banned.append(True)
+        done.set()
+        for name in "cancel_task", "wait_for_task":
+            assert (await client.call_tool(name, about)).text == f"No {name} for you."
+        banned.clear()
+        assert (await client.call_tool("wait_for_task", about)).text == "secret!"
+
+
+@pytest.mark.anyio
+async def test_a_wait_is_audited_and_counts_towards_the_rate_limit():
+    server = Server("t", limits=Limits(task_wait=0.02, calls_per_minute=2))
+    records = []
+    server.on_audit(records.append)
+
+    @server.tool(task=True)
+    async def work() -> None:
+        await anyio.sleep_forever()
+
+    async with testing.Client(server) as client:
+        result = await client.request("tools/call", {"name": "work"})
+        about = result["_meta"]["arbormcp/task"]
+        wait = {"name": "wait_for_task", "arguments": about}
+        await client.request("tools/call", wait)
+        with pytest.raises(RPCError, match="2 calls a minute"):
+            await client.request("tools/call", wait)
+        assert "is cancelled" in (await client.call_tool("cancel_task", about)).text
+    names = [record.name for record in records]
+    assert (names.count("wait_for_task"), names.count("cancel_task")) == (2, 1)

@@ -132,6 +132,69 @@ def test_with_the_store_down_it_is_refused_unrun(jobs, redis):
     assert jobs.lines() == ["a paid"]
 
 
+def test_it_does_not_run_again_when_redis_has_lost_its_data(jobs, redis, backend):
+    jobs.env |= {"MCP_STORE_URL": redis.url, "MCP_BACKEND": backend}
+    first, other = jobs.over_http(), jobs.over_http()
+    first.child.logged("Set appendonly yes")
+    jobs.release("a")
+    message = call("pay", {"name": "a"})
+    first.ask(message)
+    first.ask(message)
+    redis.stop()
+    redis.start()
+
+    def answer():
+        response = other.ask(message)
+        return response.is_success and texts(response)
+
+    assert IN_DOUBT in wait_until(answer)
+    assert jobs.lines() == ["a paid"]
+
+
+def test_a_redis_that_evicts_is_refused(jobs, redis):
+    evicting = "--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru"
+    jobs.env["MCP_STORE_URL"] = redis.url
+    jobs.release("a")
+    redis.stop()
+    early = jobs.over_http()  # It cannot know, and so refuses each call later.
+    redis.start(*evicting)
+    child = jobs.over_stdio()
+    assert child.wait() == 1
+    assert "allkeys-lru. Set it to noeviction" in child.stderr.splitlines()[-1]
+    wait_until(lambda: "noeviction" in early.ask(call("pay", {"name": "a"})).text)
+    assert jobs.lines() == []
+    assert "result" in jobs.over_stdio(MCP_TOOLS="report").ask(
+        call("report", {"name": "a"})
+    )
+
+
+def test_people_who_share_a_key_hear_that_a_result_may_be_anothers(jobs):
+    web = jobs.over_http(
+        MCP_API_KEY="k" * 32, JOBS_RELEASE="undurable", MCP_TASK_WAIT=0.1
+    )
+    shared, anothers = {"Authorization": "Bearer " + "k" * 32}, "another person's"
+    jobs.release("a")
+    for message in call("pay", {"name": "a"}), call("report", {"name": "b"}):
+        for headers in shared, BOB:
+            assert NOT_RUN not in texts(web.ask(message, headers))
+            assert (anothers in texts(web.ask(message, headers))) == (headers is shared)
+
+
+@pytest.mark.anyio
+async def test_a_repeat_that_is_handed_over_says_that_it_is_one():
+    server = Server("t", limits=Limits(task_wait=0.02))
+
+    @server.tool(once=True, task=True)
+    async def build() -> None:
+        await anyio.sleep_forever()
+
+    async with testing.Client(server) as client:
+        for is_repeat in False, True:
+            result = await client.request("tools/call", {"name": "build"})
+            assert (NOT_RUN in result["content"][0]["text"]) is is_repeat
+        await client.call_tool("cancel_task", result["_meta"]["arbormcp/task"])
+
+
 def test_a_client_with_tasks_gets_an_ordinary_result(jobs):
     jobs.release("a")
     reply = jobs.over_stdio().ask(call("pay", {"name": "a"}, capabilities=TASKS))

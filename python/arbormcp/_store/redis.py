@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
-from arbormcp._wire.errors import Refusal, StartupError, missing_extra
+from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
 
 from .redis_queue import RedisQueue
 from .store import FORMAT, TIMEOUT, Receive, Resync, unavailable
@@ -100,7 +100,8 @@ class RedisStore:
         self._primaries: Primaries | None = None
         self._turns = anyio.Semaphore(MAX_PIPELINED, fast_acquire=True)
         self._problem: BaseException | None = None
-        self._policy_checked = False
+        self._eviction_policy: str | None = None  # If it lets some node evict.
+        self._may_forget = False  # Until that has been logged.
 
     @asynccontextmanager
     async def connected(self, receive: Receive, resync: Resync) -> AsyncIterator[None]:
@@ -127,6 +128,23 @@ class RedisStore:
 
     def check_room(self) -> None:
         """A full Redis refuses the task's first record."""
+
+    def check_lasting(self) -> None:
+        """A cache is full as a rule. A restart is rare, and workers make up for it."""
+        if self._eviction_policy is not None:
+            raise Refusal(
+                UNAVAILABLE,
+                "Tools with durable= or once= need a store that evicts nothing, and "
+                f"MCP_STORE_URL has the maxmemory-policy {self._eviction_policy}. Set "
+                "it to noeviction.",
+            )
+        if self._may_forget:
+            self._may_forget = False
+            log.warning(
+                "The store (MCP_STORE_URL) has no append-only file and no replica. If "
+                "it crashes, it loses what no running worker knows of durable= and "
+                "once= calls. Set appendonly yes"
+            )
 
     def allow_eviction(self, key: str) -> None:
         """Records stay until they expire."""
@@ -265,12 +283,26 @@ class RedisStore:
             await primaries.connect()
             broadcasts = await primaries.open(primaries.home.connection.location)
             await self._subscribe(broadcasts)
-            if not self._policy_checked:
-                _warn_of_eviction(await primaries.home.facts(b"memory"))
-                self._policy_checked = True
+            self._note_settings([await node.facts() for node in primaries.nodes])
         group.start_soon(_relay, broadcasts, receive)
         group.start_soon(keep_pinging, broadcasts)
         self._primaries = primaries
+
+    def _note_settings(self, nodes: list[dict[str, str]]) -> None:
+        """At each connection, since a failover may lead to a node with other ones."""
+        self._may_forget = any(
+            facts.get("aof_enabled") == facts.get("connected_slaves") == "0"
+            for facts in nodes
+        )
+        policy = next(filter(None, map(_eviction_policy, nodes)), None)
+        if policy not in (None, self._eviction_policy):
+            log.warning(
+                "The store (MCP_STORE_URL) has the maxmemory-policy %s, so when it is "
+                "full it may evict tasks, their results and sign-ins. Set it to "
+                "noeviction",
+                policy,
+            )
+        self._eviction_policy = policy
 
     async def _subscribe(self, connection: BaseConnection) -> None:
         # Success comes as a push, and refusal as an ordinary reply. So the first reply
@@ -309,15 +341,10 @@ async def _relay(broadcasts: BaseConnection, receive: Receive) -> None:
             receive(message)
 
 
-def _warn_of_eviction(facts: dict[str, str]) -> None:
+def _eviction_policy(facts: dict[str, str]) -> str | None:
     """Every record here has an expiry, so the `volatile-*` policies evict them too."""
     policy = facts.get("maxmemory_policy", "noeviction")
-    if policy != "noeviction" and facts.get("maxmemory") != "0":
-        log.warning(
-            "The store (MCP_STORE_URL) has the maxmemory-policy %s, so when it is full "
-            "it may evict tasks, their results and sign-ins. Set it to noeviction",
-            policy,
-        )
+    return None if policy == "noeviction" or facts.get("maxmemory") == "0" else policy
 
 
 def _milliseconds(seconds: float) -> int:

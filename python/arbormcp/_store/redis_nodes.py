@@ -89,7 +89,7 @@ class Node:
         except ResponseError as error:
             log.debug("Cannot tell whether the store is a replica: %s", error)
 
-    async def facts(self, section: bytes) -> dict[str, str]:
+    async def facts(self, section: bytes = b"default") -> dict[str, str]:
         """A section of INFO, which hosted services leave on, unlike CONFIG."""
         try:
             report = (await self.ask(b"INFO", section)).decode()

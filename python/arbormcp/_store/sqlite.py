@@ -109,6 +109,9 @@ class SQLiteStore:
     def check_room(self) -> None:
         """A full disk refuses the task's first record."""
 
+    def check_lasting(self) -> None:
+        """Each write is flushed to the disk."""
+
     def allow_eviction(self, key: str) -> None:
         """Records stay until they expire."""
 

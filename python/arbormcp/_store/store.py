@@ -77,6 +77,9 @@ class Store(Protocol):
     def check_room(self) -> None:
         """Raise if the store is known to be too full for another task."""
 
+    def check_lasting(self) -> None:
+        """Raise if the store is known to drop records in the usual course of things."""
+
     def allow_eviction(self, key: str) -> None:
         """The record has served its purpose, and may go early to make room."""
 
@@ -143,6 +146,9 @@ class LocalStore:
         self._expire()
         if not self._make_room(0):
             raise _full()
+
+    def check_lasting(self) -> None:
+        pass
 
     def allow_eviction(self, key: str) -> None:
         if key in self._records:

@@ -1,17 +1,19 @@
 """`wait_for_task` and `cancel_task`: tasks, for a client without the extension.
 
-They stand for `tasks/get` and `tasks/cancel`, and like those pass no middleware and no
-limit on calls: the task's own call has passed both, and a full or draining server must
-still give results and take cancellations.
+Middleware may refuse them as it may a call that joins a task, and a wait counts towards
+`MCP_CALLS_PER_MINUTE`. They are not admitted as other calls are, since a full or
+draining server must still give results and take cancellations.
 """
 
 from collections.abc import Awaitable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from arbormcp._core.call.call import Call
+from arbormcp._core.call.invoke import count_call
 from arbormcp._core.methods.extension import Extension, Page, Serve, Source
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.builders import build_tool
@@ -19,12 +21,17 @@ from arbormcp._declare.definitions import Definition, Kind, Tool
 from arbormcp._store.store import MissingStore
 from arbormcp._support.settings import LONGEST_SECONDS
 from arbormcp._wire.content import ToolResult
-from arbormcp._wire.errors import UNAVAILABLE, Refusal, ToolError
+from arbormcp._wire.errors import UNAVAILABLE, Declined, Refusal, ToolError
 from arbormcp._wire.listings import ToolAnnotations
 from arbormcp._wire.messages import Result, tool_failure
 from arbormcp._wire.params import TASK_META, Named
 
+from .middleware import pass_middleware
 from .tasks import Tasks
+
+if TYPE_CHECKING:
+    from .record import Record
+    from .runner import Runner
 
 WAIT = "wait_for_task"
 CANCEL = "cancel_task"
@@ -149,30 +156,39 @@ class HandOver(Extension, Source):
                 repair=options.repair,
                 ignore=options.ignored_arguments,
             )
-            if tool.name.endswith(WAIT):
-                return await self._wait(call, params, given["id"].strip())
-            return await self._cancel(call, given["id"].strip())
-        except ToolError as error:
+            is_wait, rate = tool.name.endswith(WAIT), self._run.limits.calls_per_minute
+            if is_wait and rate is not None:
+                await count_call(call, rate)
+            runner, record = await self._tasks.find(
+                call, given["id"].strip(), ToolError
+            )
+            if own := self._run.registry.tools.get(record.tool):
+                tool = replace(tool, mounts=own.mounts)  # Their hooks count too.
+            await pass_middleware(call, tool)
+            if is_wait:
+                return await self._wait(call, params, runner, record)
+            return await self._cancel(runner, record)
+        except (ToolError, Declined) as error:
             return tool_failure(str(error))
         finally:
             self._waiting -= 1
 
-    async def _wait(self, call: Call, params: Named, id: str) -> Result:
+    async def _wait(
+        self, call: Call, params: Named, runner: "Runner", record: "Record"
+    ) -> Result:
         from .waiting import Wait
 
-        runner, record = await self._tasks.find(call, id, ToolError)
         if params.resumes:
             await call.services.stateless_asker.resume(call, params)
         wait = Wait(runner, call, call.name)
         return await wait.result(await wait.resumed() or record)
 
-    async def _cancel(self, call: Call, id: str) -> Result:
-        runner, record = await self._tasks.find(call, id, ToolError)
+    async def _cancel(self, runner: "Runner", record: "Record") -> Result:
         if record.unfinished:
             await runner.cancel(record.id)
         with anyio.move_on_after(CANCEL_WAIT):
             while True:
-                record = await runner.look(await runner.peek(id) or record)
+                record = await runner.look(await runner.peek(record.id) or record)
                 if not record.unfinished:
                     break
                 await anyio.sleep(CANCEL_POLL)

@@ -8,6 +8,10 @@
 
 A durable task has its `call:` key from the start, since a crash hands it over too.
 A `once` call gets one as well if it is handed over while it waits for the user.
+
+A Redis that restarts may come back without its latest writes. So a worker remembers the
+`once:` keys of the calls that it has ended, and writes them again after an outage. A
+repeat then hears that the call may have run.
 """
 
 import time
@@ -19,9 +23,14 @@ from arbormcp._core.call.call import Call
 from arbormcp._declare.definitions import Tool
 from arbormcp._store.store import FORMAT, Store, read_record
 from arbormcp._support.signing import digest
+from arbormcp._support.tables import BoundedDict
 from arbormcp._wire.params import Named, canonical_arguments, unquoted_arguments
 
+from .ledger import for_each
 from .record import Record
+
+# Few enough to be written again while the other workers wait for a recovery.
+MAX_REMEMBERED = 20_000
 
 
 class Pointer(Struct, omit_defaults=True):
@@ -44,6 +53,7 @@ class Keys:
     def __init__(self, store: Store, set_up: str) -> None:
         self._store = store
         self._set_up = set_up
+        self._ended = BoundedDict[str, tuple[str, float]](MAX_REMEMBERED)
 
     def of(self, call: Call, tool: Tool, former_name: str | None = None) -> str:
         """The same for one principal's calls with equal arguments, in any order."""
@@ -76,6 +86,21 @@ class Keys:
         if ttl > 0:
             value = _encoded(record.id, is_handed_over=is_handed_over)
             await self._store.put(call_key(record), value, ttl)
+
+    def remember(self, record: Record) -> None:
+        """A `once` call has ended in this worker."""
+        if not record.may_retry:
+            self._ended[record.key] = record.id, record.updated + record.once
+
+    async def restore(self) -> None:
+        """Over any key of an earlier try, which an old snapshot may bring back."""
+
+        async def write(entry: tuple[str, tuple[str, float]]) -> None:
+            key, (id, until) = entry
+            if (ttl := until - time.time()) > 0:
+                await self._store.put(key, _encoded(id), ttl)
+
+        await for_each(write, self._ended.items())
 
     async def keep_for(
         self, seconds: float, key: str, id: str, *, is_lost: bool = False

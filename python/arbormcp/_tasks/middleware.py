@@ -1,4 +1,4 @@
-"""Asks middleware before a call joins a task, since it may refuse this one.
+"""Asks middleware before a call joins or cancels a task, since it may refuse this one.
 
 The task's own run passes through the hooks in full. For a call that joins it they run
 as far as `call_next()`, which unwinds them as a question does. So no hook is given a

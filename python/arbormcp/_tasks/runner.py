@@ -210,6 +210,7 @@ class Runner:
         elif not (task.is_given_up or record.unfinished):
             task.settle()
         if record.once and task.is_settled:  # Else another worker may be running it.
+            self.keys.remember(record)
             keep = partial(self.keys.keep_for, record.once, record.key, record.id)
             await self._until_stored(keep)
 
@@ -394,6 +395,7 @@ class Runner:
         # After the saves, which have to be made before others give up on this worker.
         recorded = [task.record for task in self.live.values() if task.is_recorded]
         await for_each(self._make_up_for_outage, recorded)
+        await self.keys.restore()
 
     async def _make_up_for_outage(self, record: Record) -> None:
         if record.once:

@@ -11,7 +11,13 @@ from arbormcp._core.methods.extension import Extension, Serve, method_handler
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Tool
 from arbormcp._wire import params as wire
-from arbormcp._wire.errors import INVALID_PARAMS, DefinitionError, Refusal, RPCError
+from arbormcp._wire.errors import (
+    INVALID_PARAMS,
+    DefinitionError,
+    Refusal,
+    RPCError,
+    StartupError,
+)
 from arbormcp._wire.messages import Result
 from arbormcp._wire.revisions import Revision
 
@@ -83,7 +89,10 @@ class Tasks(Extension):
         tools = tuple(self._run.registry.tools.values())
         for tool in tools:
             if (tool.durable or tool.once) and self._run.catalog.selects(tool):
-                runner = await self._runner_for(tool)
+                try:
+                    runner = await self._runner_for(tool)
+                except Refusal as refusal:
+                    raise StartupError(refusal.message) from None
                 if tool.durable:
                     runner.take_durable_tasks()
 
@@ -144,7 +153,10 @@ class Tasks(Extension):
     async def _runner_for(self, tool: Tool) -> "Runner":
         """What must be known after a crash cannot be kept in this process's memory."""
         run = self._run
-        if run.store.shared or not (run.transport and (tool.durable or tool.once)):
+        if not (tool.durable or tool.once):
+            return self._main_runner()
+        run.store.check_lasting()
+        if run.store.shared or not run.transport:
             return self._main_runner()
         if self._default is None:
             from .default_store import DefaultStore

@@ -11,7 +11,9 @@ from msgspec import Raw
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_progress
+from arbormcp._core.call.peer import Peer
 from arbormcp._core.call.questions import InterimResult
+from arbormcp._core.call.replies import may_write
 from arbormcp._declare.definitions import Tool
 from arbormcp._wire.errors import (
     FORBIDDEN,
@@ -24,6 +26,7 @@ from arbormcp._wire.errors import (
 )
 from arbormcp._wire.messages import Json, Result
 from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Resumable
+from arbormcp._wire.principal import SHARED_KEY_NAME
 from arbormcp._wire.revisions import REVISIONS
 
 from .joining import call_key
@@ -47,10 +50,6 @@ _AWAITED = "awaited-task"
 _REFUSALS = FORBIDDEN, RATE_LIMITED, UNAVAILABLE
 _STRUCTURED = "structuredContent"
 
-_NOT_RUN_AGAIN = (
-    "This call did not run again. The result is that of an earlier call with the "
-    "same arguments."
-)
 _IN_DOUBT = (
     "An earlier call with the same arguments may have run, so this one was not "
     "started. Check whether it took effect."
@@ -77,9 +76,14 @@ async def start_or_join(
         for one in filter(None, (key, *former)):
             if record := await _earlier(runner, one, tool):
                 await pass_middleware(call, tool)
-                wait.is_repeat = bool(tool.once)
+                wait.is_repeat = bool(tool.once) or _is_shared_write(call)
                 if is_polled and record.unfinished:
-                    return {"resultType": "task", **record.summary()}
+                    note = _repeat_note(call, record)
+                    return {
+                        "resultType": "task",
+                        **record.summary(),
+                        "statusMessage": note,
+                    }
                 return await wait.result(record)
         task = runner.new_task(call, tool, key)
         task.is_recorded = is_polled or tool.durable or bool(tool.once)
@@ -124,6 +128,8 @@ async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
             raise
         return None  # Any other call is served without the store.
     if pointer is None:
+        if tool.once:  # Another worker may be about to write the key again.
+            runner.ledger.check_recovered()
         return None
     record = await runner.peek(pointer.id)
     if record is None:
@@ -149,6 +155,36 @@ async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
         await runner.keys.remove(key, record.id)
         return None
     return record
+
+
+def _is_shared(peer: Peer) -> bool:
+    """Whether several people may be behind this principal."""
+    return peer.remote and peer.owner in ("", SHARED_KEY_NAME)
+
+
+def _is_shared_write(call: Call) -> bool:
+    """If it joins a task, it may be a second person's write that never runs."""
+    return _is_shared(call.peer) and may_write(call.definition)
+
+
+def _repeat_note(call: Call, record: Record) -> str:
+    """Nothing tells a retry from another person's call under the same credentials.
+
+    A retry has a new request id, and may have a new address and session, or none. To
+    part calls by any of those would run a retry twice, so the model is told instead.
+    """
+    age = max(0, time.time() - record.created)
+    note = (
+        "This call did not run again. The result is that of an earlier call with the "
+        f"same arguments, made {age:,.0f} s ago."
+    )
+    if _is_shared(call.peer):
+        note += (
+            " That may have been another person's, since this server cannot tell its "
+            "callers apart. Unless this was a retry, tell the user that nothing new "
+            "was done."
+        )
+    return note
 
 
 class Wait:
@@ -412,6 +448,8 @@ class Wait:
                 f'start it again. To get its result, call {self._wait_tool}(id="'
                 f'{record.id}").'
             )
+        if self.is_repeat:  # The wait that collects the result will not know.
+            text += f"\n{_repeat_note(self._call, record)}"
         content = [{"type": "text", "text": text}]
         return {"content": content, "isError": True, "_meta": {TASK_META: about}}
 
@@ -454,7 +492,8 @@ class Wait:
         meta.pop(PREFIX + "serverInfo", None)
         has_failed = decode(result.pop("isError", b"false"))
         if self.is_repeat and not record.may_retry:
-            note = {"type": "text", "text": _IN_DOUBT if has_failed else _NOT_RUN_AGAIN}
+            text = _IN_DOUBT if has_failed else _repeat_note(self._call, record)
+            note = {"type": "text", "text": text}
             result["content"] = [*decode(result["content"], type=list[Raw]), note]
             meta[REPEAT_META] = True
         if _STRUCTURED in result:
