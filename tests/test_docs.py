@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.support import KEY, ROOT
-from tests.support.manual import DOCS, blocks_of, read, shell
+from tests.support import ROOT
+from tests.support.manual import DOCS, blocks_of, follow, read
 
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
@@ -21,40 +21,9 @@ def pages_with(*languages):
     )
 
 
-def replay(session, folder):
-    """Run each `$ command`. It must print what follows, where `...` is any text."""
-    for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
-        command, _, shown = step.partition("\n")
-        printed = shell(command, folder).stdout
-        pattern = ".*".join(map(re.escape, shown.strip().split("...")))
-        assert re.fullmatch(pattern, printed.strip(), re.DOTALL), f"{step}\n{printed}"
-
-
 @pages_with("python", "console")
 def test_the_code_runs(page, tmp_path):
-    """Follows the page as a reader would.
-
-    A block that starts with `# FILE` goes into that file. Other Python blocks make
-    one module, which runs under pytest if it defines tests. Otherwise all are imported.
-    """
-    folder = tmp_path / "todo"  # the tutorial's project takes its name from this
-    folder.mkdir()
-    files = {}
-    for language, text in blocks_of(page):
-        if language == "console":
-            replay(text, folder)
-        elif (named := re.match(r"# ([\w/]+\.\w+)\n", text)) or language == "python":
-            name = named[1] if named else "page.py"
-            files[name] = files.get(name, "") + text + "\n\n"
-            (folder / name).write_text(files[name], encoding="utf-8")
-    modules = [name[:-3].replace("/", ".") for name in files if name.endswith(".py")]
-    command = f"python -c 'import {', '.join(modules)}'"
-    if "def test_" in files.get("page.py", ""):
-        command = "python -m pytest -q page.py"
-    if "export MCP_API_KEY" in read(page):
-        command = f"MCP_API_KEY={KEY} {command}"
-    done = shell(command, folder)
-    assert done.returncode == 0, done.stdout
+    follow(read(page), tmp_path)
 
 
 def test_links_lead_somewhere():

@@ -26,6 +26,7 @@ from tests.support import (
 )
 from tests.support.commands import output
 from tests.support.fleet import Redis, about_task, accept, start_task, task_when
+from tests.support.manual import blocks_of
 
 NOT_IN_THE_MANUAL = r"^arbormcp\.compat\.\w+\.|_auth_flow\(| --help$"
 
@@ -186,6 +187,17 @@ def make_sign_ins(redis, token_file):
         }
 
 
+def make_examples(folder):
+    """The fenced blocks of each page that has code to run."""
+    examples = {}
+    for page in [folder / "README.md", *sorted(folder.glob("docs/**/*.md"))]:
+        blocks = blocks_of(page)
+        if any(language in ("python", "console") for language, _ in blocks):
+            fenced = [f"```{language}\n{code}```\n" for language, code in blocks]
+            examples[page.relative_to(folder).as_posix()] = "".join(fenced)
+    return examples
+
+
 def save(file, made):
     file.write_text(json.dumps(made, indent=1) + "\n")
 
@@ -218,6 +230,7 @@ def main(commit, folder):
         manual = (folder / "docs" / "settings.md").read_text()
         variables = sorted(set(re.findall(r"`(MCP_(?!UPSTREAM)[A-Z_]+)`", manual)))
         (rig.MADE / "variables.txt").write_text("\n".join(variables) + "\n")
+        save(rig.MADE / "examples.json", make_examples(folder))
 
 
 if __name__ == "__main__":
