@@ -1,5 +1,6 @@
 """What arguments are taken, repaired and refused."""
 
+import random
 from dataclasses import InitVar, dataclass, field
 from datetime import date
 from decimal import Decimal
@@ -81,6 +82,18 @@ def test_digits_beyond_a_float_are_kept():
     assert call(taking(int), b'{"x": 9007199254740993.0}') == {"x": 9007199254740993}
     assert "fraction" in refusal(taking(int), b'{"x": 1.00000000000000000001}')
     assert "out of range" in refusal(taking(Any), b'{"x": 1e999}')
+
+
+@pytest.mark.parametrize("spell", [repr, "{:.17g}".format, "{:.25e}".format])
+def test_a_long_number_is_the_same_float_and_the_same_decimal_after_a_repair(spell):
+    def function(x: list[float], exact: list[Decimal], n: int): ...
+
+    chance = random.Random(1)
+    texts = [spell(chance.random() * 10.0**power) for power in range(-300, 300, 3)]
+    numbers = ",".join(texts)
+    got = call(function, f'{{"x":[{numbers}],"exact":[{numbers}],"n":"1"}}'.encode())
+    assert got["x"] == list(map(float, texts))
+    assert got["exact"] == list(map(Decimal, texts))
 
 
 def test_null_means_the_default_only_where_none_is_not_a_value():

@@ -1,6 +1,5 @@
 """Reads and writes JSON without losing the digits that a float cannot hold."""
 
-import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -10,6 +9,10 @@ import msgspec
 
 # A MessagePack float with every bit of its exponent set.
 _NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+
+# On 17 digits, these take a tenth of the time of `float` and `repr`.
+_decode_float = msgspec.json.Decoder(float).decode
+_encode = msgspec.json.Encoder().encode
 
 
 class Rounded(float):
@@ -27,10 +30,14 @@ def exact(number: Any) -> Decimal:
 
 def read_float(text: str) -> float:
     """A JSON number that has a fraction or an exponent, `Rounded` if need be."""
-    number = float(text)
-    if math.isinf(number):
-        raise msgspec.DecodeError("a number is out of range")
-    if len(text) > 15 and number and Decimal(text) != Decimal(repr(number)):
+    try:
+        number = _decode_float(text)
+    except msgspec.ValidationError:
+        raise msgspec.DecodeError("a number is out of range") from None
+    # Most long numbers were written from a float, and spelt as it would be here.
+    if len(text) <= 15 or _encode(number) == text.encode():
+        return number
+    if number and Decimal(text) != Decimal(repr(number)):
         number = Rounded(number)
         number.exact = Decimal(text)
     return number
