@@ -271,10 +271,16 @@ def _cut(
 
 def _find_copy(blocks: list[Wire], value: Any) -> tuple[int, bool] | None:
     """Which block repeats the value, and whether it lacks the `result` wrapper."""
+    data = to_json(value)
     for index, block in enumerate(blocks):
         text = _text_of(block)
         if text is None:
             continue
+        # Our own copies are found without the cost of parsing them.
+        if text.encode() == data:
+            return index, False
+        if b'{"result":%b}' % text.encode() == data:
+            return index, True
         try:
             said = parse(text)
         except (msgspec.DecodeError, RecursionError):
