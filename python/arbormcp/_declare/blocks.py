@@ -1,11 +1,10 @@
 """Content blocks, to and from the wire, as far as the client's revision has them."""
 
-from binascii import b2a_base64
 from typing import Any, get_args
 
 import msgspec
 
-from arbormcp._schema.encoding import BAD_RESULT, plain
+from arbormcp._schema.encoding import BAD_RESULT, encode, plain
 from arbormcp._schema.writer import encode_untyped
 from arbormcp._wire.content import Audio, EmbeddedResource, Image, ResourceLink, Text
 from arbormcp._wire.errors import ResultError
@@ -135,9 +134,11 @@ def _text(text: Any) -> str:
         raise ResultError(
             f"{BAD_RESULT}: expected a str in a content block, got {got}."
         )
-    if type(text) is str and text.isascii():
-        return text
-    return str(plain(text))  # refuses a lone surrogate
+    if type(text) is not str:
+        return str(plain(text))
+    if not text.isascii():
+        encode(text)  # refuses a lone surrogate
+    return text
 
 
 def _base64(data: Any) -> str:
@@ -146,7 +147,8 @@ def _base64(data: Any) -> str:
         raise ResultError(
             f"{BAD_RESULT}: expected bytes in a content block, got {got}."
         )
-    return b2a_base64(data, newline=False).decode()
+    text: str = msgspec.to_builtins(memoryview(data))  # twice as fast as binascii
+    return text
 
 
 def untyped_data(value: Any) -> Any:
