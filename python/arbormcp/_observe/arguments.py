@@ -33,7 +33,7 @@ def without_secrets(arguments: Any, schema: Schema | None) -> Any:
     """Masks what the log would, and what the schema marks, as for a `SecretStr`."""
     if isinstance(inside := _unquoted(arguments), dict):
         arguments = inside
-    if schema is not None:
+    if schema is not None and _may_mark_passwords(schema):
         try:
             arguments = _Masker(schema).masked(arguments, [schema])
         except RecursionError:  # Text can spell JSON that is deeper than a frame.
@@ -138,6 +138,11 @@ class _Masker:
                     seen.add(id(part))
                     waiting.append(part)
         return names
+
+
+def _may_mark_passwords(schema: Schema) -> bool:
+    """Few do, and this saves the walk through the arguments for all the others."""
+    return b'"format":"password"' in msgspec.json.encode(schema)
 
 
 def _is_password(schema: Schema) -> bool:
