@@ -125,6 +125,10 @@ class Constrained(Wrapper):
         return schema
 
     def _native(self) -> Native | None:
+        if isinstance(self.inner, Array) and self.inner.leading:
+            length = len(self.inner.leading)
+            is_fixed = self.limits == {"min_length": length, "max_length": length}
+            return self.inner.native_row() if is_fixed else None
         if getattr(self.inner, "make", list) not in (list, dict):
             return None
         native, finish = self.inner.native

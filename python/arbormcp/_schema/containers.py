@@ -27,6 +27,9 @@ from .shapes import (
 # The distinct items of a set, or keys of a dict, that may share one hash.
 MAX_HASH_COLLISIONS = 64
 
+_TEXTS = (str, bytes, bytearray, memoryview)
+_COLLECTIONS = (list, Sequence, Set, ValuesView)  # The first is the quick one.
+
 
 class Array(Shape):
     """Items that all have the shape `item`, after any that have one shape each."""
@@ -69,8 +72,7 @@ class Array(Shape):
         return construct(self.make, items)
 
     def dump(self, value: Any, context: DumpContext) -> Any:
-        is_text = isinstance(value, str | bytes | bytearray | memoryview)
-        if is_text or not isinstance(value, Sequence | Set | ValuesView):
+        if isinstance(value, _TEXTS) or not isinstance(value, _COLLECTIONS):
             value = context.untyped(value)
             if not isinstance(value, list):
                 return value
@@ -104,6 +106,21 @@ class Array(Shape):
             return native, None
         return native, self._build
 
+    def native_row(self) -> Native:
+        """`native`, for an array that must have just its leading items."""
+        natives, finishes = zip(
+            *(one.native for one in self.leading.values()), strict=True
+        )
+        late = [(at, finish) for at, finish in enumerate(finishes) if finish]
+
+        def finish_row(row: tuple[Any, ...]) -> Any:
+            items = list(row)
+            for at, finish in late:
+                items[at] = finish(items[at])
+            return self._build(items)
+
+        return tuple[natives], finish_row  # type: ignore[valid-type]
+
 
 class Map(Shape):
     """Keys of one shape, and values of another."""
@@ -126,15 +143,20 @@ class Map(Shape):
 
     def load(self, value: Any, context: LoadContext) -> Any:
         value = self.coerce(value, context)
-        # JSON has only string keys, so reading a number from one is no repair.
-        keys = load_each(
-            ((str(key), self.key, key) for key in value), LoadContext(repair=True)
-        )
+        keys = self._load_keys(value)
         items = load_each(
             ((str(key), self.item, item) for key, item in value.items()), context
         )
+        return self._build(keys, items)
+
+    def _load_keys(self, sent: dict[Any, Any]) -> list[Any]:
+        # JSON has only string keys, so reading a number from one is no repair.
+        entries = ((str(key), self.key, key) for key in sent)
+        return load_each(entries, LoadContext(repair=True))
+
+    def _build(self, keys: list[Any], items: Iterable[Any]) -> Any:
         loaded = dict(zip(well_hashed(keys), items, strict=True))
-        if len(loaded) < len(value):
+        if len(loaded) < len(keys):
             raise fault("has two spellings of one key")
         return self.make(loaded)
 
@@ -186,10 +208,15 @@ class Map(Shape):
         return schema
 
     def _native(self) -> Native | None:
-        if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
-            return None
         item, finish = self.item.native
         native = dict[str, item]  # type: ignore[valid-type]
+
+        def finish_map(sent: dict[str, Any]) -> Any:
+            items = map(finish, sent.values()) if finish else sent.values()
+            return self._build(self._load_keys(sent), items)
+
+        if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
+            return native, finish_map
         if finish is None:
             return native, None
         return native, lambda items: {key: finish(one) for key, one in items.items()}

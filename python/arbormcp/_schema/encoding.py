@@ -28,6 +28,7 @@ LEAVES = frozenset(
     | {datetime, date, time, timedelta, Decimal, UUID}
 )
 
+_SCALARS = (str, int, float, bytes, Decimal, date, time, timedelta)
 _KEY_WORDS = {None: "null", True: "true", False: "false"}
 
 
@@ -55,7 +56,7 @@ def _holds_rounded(value: Any) -> bool:
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     """A mapping as it is, a database row by its columns, and None for the rest."""
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, (dict, Mapping)):  # The first is the quick one.
         return value
     cls = type(value)
     if hasattr(cls, "_mapping") and hasattr(cls, "_fields"):  # SQLAlchemy
@@ -103,7 +104,7 @@ def simplify(value: Any) -> Any:
         return os.fspath(value)
     if cls.__module__ == "ipaddress":
         return str(value)
-    if isinstance(value, str | int | float | bytes | Decimal | date | time | timedelta):
+    if isinstance(value, _SCALARS):
         return _as_base(value)
     mapping = as_mapping(value)
     if mapping is not None:

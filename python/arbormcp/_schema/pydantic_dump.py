@@ -13,10 +13,13 @@ Node = dict[str, Any]
 _DATA = ("metadata", "default", "expected", "members", "config")
 # The schemas whose values pydantic writes by their own classes.
 _INFERRED = ("any", "function-plain", "is-instance")
+_LOSSLESS = frozenset({str, int, bool, type(None)})
 
 Untyped = Callable[[Any], Any]
-# During one dump, what writes untyped parts, and what it made of each, by its id.
-_current: ContextVar[tuple[Untyped, dict[int, tuple[Any, Any]]]] = ContextVar("dump")
+# Each untyped part, by its id, with what was made of it.
+Written = dict[int, tuple[Any, Any]]
+# During one dump, what writes untyped parts, and what it has written.
+_current: ContextVar[tuple[Untyped, Written]] = ContextVar("dump")
 
 
 def nodes(schema: Any) -> Iterator[Node]:
@@ -52,6 +55,7 @@ class Dumper:
         if any(config.get("serialize_by_alias") is False for config in configs):
             self.by_alias = None
         self.has_untyped_parts = any(map(_is_untyped, every))
+        self._has_decimals = any(node["type"] == "decimal" for node in every)
         self.has_serializers = any(
             is_authors(node["serialization"]["function"])
             for node in every
@@ -67,16 +71,26 @@ class Dumper:
         would write every field of a dataclass there, even one that is excluded.
         """
         if not (untyped and self.has_untyped_parts):
-            return self._dump(self._to_python, value, thorough)
-        token = _current.set((untyped, {}))
+            return self._dump(
+                self._to_python, value, thorough or self.has_untyped_parts
+            )
+        written: Written = {}
+        token = _current.set((untyped, written))
         try:
-            return self._dump(self._delegating.to_python, value, thorough)
+            to_python = self._delegating.to_python
+            return self._dump(to_python, value, thorough or self._has_decimals, written)
         finally:
             _current.reset(token)
 
-    def _dump(self, to_python: Callable[..., Any], value: Any, thorough: bool) -> Any:
+    def _dump(
+        self,
+        to_python: Callable[..., Any],
+        value: Any,
+        restores: bool,
+        written: Written | None = None,
+    ) -> Any:
         dumped = to_python(value, mode="json", by_alias=self.by_alias, warnings=False)
-        if not (thorough or self.has_untyped_parts):
+        if not (restores or (written and _may_lose_numbers(written))):
             return dumped
         original = to_python(value, by_alias=self.by_alias, warnings=False)
         return _restore_numbers(dumped, original)
@@ -124,10 +138,10 @@ def _returns_anything(serializer: Node) -> bool:
 
 
 def _write_untyped(value: Any) -> Any:
-    if type(value) in (str, int, float, bool, type(None)):
+    if type(value) in _LOSSLESS:
         return value
     untyped, written = _current.get()
-    # A value is dumped twice, so nested models would double the work at each level.
+    # A value may be dumped twice, so nested models would double the work at each level.
     # Holding the value keeps its id from being used again.
     if id(value) not in written:
         written[id(value)] = value, untyped(value)
@@ -175,6 +189,20 @@ def _dumper_of(cls: Any) -> Dumper:
 
 
 dumper_of: Callable[[Any], Dumper] = lru_cache(maxsize=1024)(_dumper_of)
+
+
+def _may_lose_numbers(written: Written) -> bool:
+    """Whether `_restore_numbers` would find anything to put back in these parts."""
+    parts = [part for _, part in written.values()]
+    for part in parts:  # The list grows as it is read.
+        kind = type(part)
+        if kind is dict:
+            parts += part.values()
+        elif kind is list:
+            parts += part
+        elif kind is Decimal or (kind is float and not math.isfinite(part)):
+            return True
+    return False
 
 
 def _restore_numbers(dumped: Any, original: Any) -> Any:

@@ -119,13 +119,15 @@ class DumpContext:
             return value
         if isinstance(value, dict):
             return with_text_keys({k: self.untyped(item) for k, item in value.items()})
+        if type(value) is list:
+            return list(map(self.untyped, value))
         if hasattr(type(value), "__pydantic_serializer__"):
             return self._model(value)
         shape = self._own_shape(type(value))
         if shape is not None:
             self.exposed += 1
             return shape.dump(value, self)
-        if isinstance(value, list | tuple | set | frozenset):
+        if isinstance(value, (list, tuple, set, frozenset)):
             return [self.untyped(item) for item in value]
         try:
             simpler = simplify(value)

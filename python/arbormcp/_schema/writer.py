@@ -116,7 +116,7 @@ class Writer:
             data = encode(self.dump(value))
             # A dict of which nothing is left was not meant for the declared record.
             is_emptied = data == b"{}" and isinstance(value, dict) and value
-            if self._enforced or is_emptied:
+            if (self._enforced or is_emptied) and not self._passes(data):
                 self._check(data)
             return data
         except RecursionError:
@@ -131,10 +131,10 @@ class Writer:
         return value
 
     def _as_it_is(self, value: Any) -> bytes:
-        """What msgspec makes of it, or nothing if that cannot be right."""
-        cls: type = type(value)
-        if self._is_open and _is_model_with_own_rules(cls):
-            return b""
+        """What msgspec makes of it, or nothing if `dump` has to write it."""
+        first = value[0] if type(value) is list and value else value
+        if self._is_open and hasattr(type(first), "__pydantic_serializer__"):
+            return b""  # Models are dumped in any case, and `encode` may do it twice.
         try:
             data = encode(value)
         except ResultError:
