@@ -19,7 +19,9 @@ from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._support.patterns import Pattern
 from arbormcp._wire.errors import INVALID_PARAMS, NotFound, RPCError
+from arbormcp._wire.listings import Info
 from arbormcp._wire.messages import quoted
+from arbormcp._wire.revisions import Revision
 
 from .extension import Extension, Source
 from .listing_hooks import has_listing_hooks, through_listing_hooks
@@ -51,10 +53,12 @@ class Catalog:
         self._guarded: dict[Kind, list[Definition]] = {}
         self._selected: dict[Definition, bool] = {}
         self._spellings: dict[Kind, Spellings] = {}
+        self._infos: dict[Revision, dict[Definition, Info]] = {}
 
     def forget(self) -> None:
         """The definitions, or the rules for them, have changed."""
         self._selected, self._spellings, self._guarded = {}, {}, {}
+        self._infos = {}
         self.generation += 1
 
     def note_arrival(self, definition: Definition) -> None:
@@ -78,10 +82,28 @@ class Catalog:
         kept = selected.get(definition)
         if kept is None:
             kept = self.selection.keeps(definition)
-            # What a source makes for one call must not pile up here.
-            if self.registry.tables[definition.kind].get(definition.key) is definition:
+            if self._is_lasting(definition):
                 selected[definition] = kept
         return kept
+
+    def infos(
+        self, definitions: Iterable[Definition], revision: Revision
+    ) -> dict[Definition, Info]:
+        """Their entries, for the listings that are made afresh for each request."""
+        known = self._infos.setdefault(revision, {})
+        infos = {}
+        for definition in definitions:
+            info = known.get(definition)
+            if info is None:
+                info = definition.info(revision)
+                if self._is_lasting(definition):
+                    known[definition] = info
+            infos[definition] = info
+        return infos
+
+    def _is_lasting(self, definition: Definition) -> bool:
+        """What a source makes for one call must not pile up in a cache."""
+        return self.registry.tables[definition.kind].get(definition.key) is definition
 
     def shows(self, call: Call, definition: Definition, uri: str | None = None) -> bool:
         """Whether it exists, as far as this caller can tell. A template: at `uri`."""
@@ -190,7 +212,9 @@ class Catalog:
         offered += await self.own_definitions(call, kind)
         if not has_listing_hooks(call):
             return offered
-        seen = await through_listing_hooks(call, kind, offered)
+        seen = await through_listing_hooks(
+            call, kind, self.infos(offered, call.revision)
+        )
         keys = {entry._key for entry in seen}
         return [found for found in offered if found.key in keys]
 

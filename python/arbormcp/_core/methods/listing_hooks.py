@@ -1,6 +1,6 @@
 """Shows listings to the middleware that has asked to see them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ def has_listing_hooks(call: Call) -> bool:
 
 
 async def through_listing_hooks(
-    call: Call, kind: Kind, definitions: Sequence[Definition]
+    call: Call, kind: Kind, offered: Mapping[Definition, Info]
 ) -> list[Info]:
     """The entries that the hooks leave. They have a handler's limits and masking."""
     if not call.admitted:
@@ -43,7 +43,7 @@ async def through_listing_hooks(
             await count_call(call, limits.calls_per_minute)
         call.allow(limits.call_timeout)
     try:
-        return await _through_node(call, kind, call.services.node, definitions, 0)
+        return await _through_node(call, kind, call.services.node, offered, 0)
     except BaseException as error:
         raise_masked(call, error)
     raise ToolError("A listing cannot ask the client.")
@@ -53,20 +53,20 @@ async def _through_node(
     call: Call,
     kind: Kind,
     node: ServerNode,
-    definitions: Sequence[Definition],
+    offered: Mapping[Definition, Info],
     depth: int,
 ) -> list[Info]:
     """A mounted server's hooks see its own entries only."""
 
     async def innermost() -> list[Info]:
         entries: list[Info] = []
-        mounted: dict[ServerNode, list[Definition]] = {}
-        for definition in definitions:
+        mounted: dict[ServerNode, dict[Definition, Info]] = {}
+        for definition, info in offered.items():
             if len(definition.mounts) > depth:
                 child = mounted_nodes(definition)[depth]
-                mounted.setdefault(child, []).append(definition)
+                mounted.setdefault(child, {})[definition] = info
             else:
-                entries.append(definition.info(call.revision))
+                entries.append(info)
         for child, theirs in mounted.items():
             entries += await _through_node(call, kind, child, theirs, depth + 1)
         return entries

@@ -115,7 +115,14 @@ class Listings:
             for found in tuple(catalog.registry.tables[kind].values())
             if catalog.selects(found) and catalog.lists(found)
         ]
-        encoded = [msgspec.json.encode(found.info(revision)) for found in definitions]
+        # A change to one definition leaves the others as they were encoded.
+        known = (
+            dict(zip(cached.definitions, cached.encoded, strict=True)) if cached else {}
+        )
+        encoded = [
+            known.get(found) or msgspec.json.encode(found.info(revision))
+            for found in definitions
+        ]
         entries = _Entries(
             _Entry(found.key, one, found if found.scopes or found.visible else None)
             for found, one in zip(definitions, encoded, strict=True)
@@ -147,10 +154,11 @@ class Listings:
             return _slice(cached.entries, is_offered, cursor, PAGE_ENTRIES, budget)
         offered = [found for found in cached.definitions if catalog.offers(call, found)]
         offered += filter(catalog.lists, own)
+        by_definition = catalog.infos(offered, call.revision)
         if has_hooks:
-            infos = await through_listing_hooks(call, kind, offered)
+            infos = await through_listing_hooks(call, kind, by_definition)
         else:
-            infos = [found.info(call.revision) for found in offered]
+            infos = list(by_definition.values())
         entries = _Entries(_Entry(info._key, info) for info in infos)
         return _slice(entries, is_offered, cursor, grown_page_size(len(infos)), budget)
 
