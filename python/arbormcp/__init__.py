@@ -1,6 +1,7 @@
 """A fast, safe-by-default framework for MCP servers."""
 
 import typing as _typing
+from importlib import import_module as _import_module
 
 from arbormcp._support.tuning import collector_paused as _collector_paused
 
@@ -14,7 +15,6 @@ with _collector_paused():  # A tenth of the time to start.
     from arbormcp._native import VERSION as _VERSION
     from arbormcp._server.server import Server
     from arbormcp._support.settings import Limits
-    from arbormcp._transport.config import HTTPConfig
     from arbormcp._wire.errors import (
         Declined,
         DefinitionError,
@@ -28,20 +28,21 @@ with _collector_paused():  # A tenth of the time to start.
 
 if _typing.TYPE_CHECKING:
     from arbormcp._observe.record import AuditRecord
+    from arbormcp._transport.config import HTTPConfig
     from arbormcp.client import Client, Remote
 else:
+    _ON_FIRST_USE = {
+        "AuditRecord": "arbormcp._observe.record",
+        "Client": "arbormcp.client",
+        "HTTPConfig": "arbormcp._transport.config",
+        "Remote": "arbormcp.client",
+    }
 
     def __getattr__(name):
-        """A server loads no client and no audit code unless it uses them."""
-        if name == "AuditRecord":
-            from arbormcp._observe.record import AuditRecord
-
-            return AuditRecord
-        if name not in ("Client", "Remote"):
+        """A server loads none of these unless it uses them."""
+        if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from arbormcp import client
-
-        return getattr(client, name)
+        return getattr(_import_module(_ON_FIRST_USE[name]), name)
 
 
 __version__: str = _VERSION

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ROOT, Child, call, request, serving_http
+from tests.support import ROOT, Child, call, initialize, request, serving_http
 from tests.support.fleet import HOSTS
 
 PLAIN = """
@@ -19,23 +19,15 @@ if __name__ == "__main__":
     server.run()
 """
 OURS = """
-    _auth.introspection _auth.login _auth.oauth _config _contract
-    _cli.ported _client _core.engine.blocking
-    _declare.truncation _declare.http_routes _declare.app_links
-    _gateway _openapi _in_process _store.redis _http.client
-    _declare.mount_policy _server.mounting _server.running_mounts _server.status
-    _store.sqlite client compat langchain testing
+    _accounts _approval _client _config _contract _extensions _gateway _oauth _observe
+    _openapi _pages _tasks
+    _auth.introspection _auth.login _auth.oauth _cli.ported _core.engine.blocking
+    _declare.app_links _declare.http_routes _declare.mount_policy _declare.truncation
+    _http.client _in_process _store.redis _store.sqlite
+    _server.from_config _server.mounting _server.reloading _server.running_mounts
+    _server.status
+    client compat langchain testing
 """
-# Of these packages only the modules named may load. Any handler may detach or ask, so
-# every server has the parts of tasks and approval that load the rest on first use.
-FEATURES = {
-    "_accounts": [],
-    "_approval": ["extension"],
-    "_extensions": ["static_lists"],
-    "_observe": [],
-    "_pages": ["signed_in"],
-    "_tasks": ["tasks"],
-}
 THEIRS = """
     aiohttp coredis cryptography docstring_parser dotenv
     httpx jsonschema_rs jwt langchain_core
@@ -46,24 +38,17 @@ OPTIONAL = {f"arbormcp.{name}" for name in OURS.split()} | set(THEIRS.split())
 
 
 def test_the_list_names_real_modules():
-    for name in (*OURS.split(), *FEATURES):
+    for name in OURS.split():
         path = ROOT.joinpath("python", "arbormcp", *name.split("."))
         assert path.is_dir() or path.with_suffix(".py").is_file(), name
 
 
-def needless(loaded):
-    found = loaded & OPTIONAL
-    for package, allowed in FEATURES.items():
-        package = f"arbormcp.{package}"
-        found |= {name for name in loaded if f"{name}.".startswith(f"{package}.")}
-        if allowed:
-            found -= {package, *(f"{package}.{name}" for name in allowed)}
-    return found
-
-
 def loaded_after_use(ask):
     assert "result" in ask(request("server/discover"))
-    assert "result" in ask(request("tools/list"))
+    for listing in "tools", "resources", "resources/templates", "prompts":
+        assert "result" in ask(request(f"{listing}/list"))
+    assert "result" in ask(call("modules"))
+    assert "result" in ask(initialize())
     return set(ask(call("modules"))["result"]["structuredContent"])
 
 
@@ -82,7 +67,7 @@ def test_over_stdio(script, runner):
     assert "arbormcp._transport.stdio" in loaded
     assert ("arbormcp._cli" in loaded) == bool(runner)
     assert not loaded & {"arbormcp._auth", "arbormcp._transport.asgi"}
-    assert needless(loaded) == set()
+    assert loaded & OPTIONAL == set()
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -92,4 +77,4 @@ def test_over_http(script, host):
     assert "arbormcp._transport.asgi" in loaded
     if host == "uvicorn":  # it imports this for its own reloader
         loaded.discard("watchfiles")
-    assert needless(loaded) == set()
+    assert loaded & OPTIONAL == set()

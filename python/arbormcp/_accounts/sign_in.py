@@ -24,10 +24,11 @@ from arbormcp._client.oauth.discovery import (
 )
 from arbormcp._client.oauth.grants import CodeFlow, Grant
 from arbormcp._client.remote import Remote
-from arbormcp._oauth.metadata import OFFLINE_ACCESS, ServerMetadata
+from arbormcp._oauth.metadata import ServerMetadata
 from arbormcp._oauth.token_endpoint import ClientIdentity
 from arbormcp._pages.messages import BadRequest, Parameters
 from arbormcp._wire.errors import Refusal, RPCError, ToolError
+from arbormcp._wire.principal import OFFLINE_ACCESS
 
 from .declared import Declared, SignInOptions
 from .keyring import DAY, Account, Keyring

@@ -58,15 +58,8 @@ class Approval(Extension):
             return False
         return call.services.pages.can_identify(call.peer.principal)
 
-    async def ask(self, call: Call, params: Resumable) -> None:
-        questions, declared = call.open_questions(), call.features()
-        keys = [
-            key
-            for key, question in questions.open.items()
-            if question.feature is not None and question.feature not in declared
-        ]
-        if not keys:
-            return
+    async def ask(self, call: Call, keys: list[str]) -> None:
+        questions = call.open_questions()
         original = call.stands_in_for or call
         await self._open_to_retries(original)
         browsers = self._browsers if call.peer.on_desktop else []

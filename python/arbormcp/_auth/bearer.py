@@ -4,21 +4,23 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from arbormcp._oauth.metadata import OFFLINE_ACCESS, RESOURCE_PATH
-from arbormcp._pages.signed_in import SignedInPages
 from arbormcp._store.broadcasts import Broadcasts
 from arbormcp._support.tables import BoundedDict
+from arbormcp._support.urls import RESOURCE_PATH
 from arbormcp._wire.errors import UNAVAILABLE, Refusal, StartupError, missing_extra
 from arbormcp._wire.messages import Json
-from arbormcp._wire.principal import Principal, scope_set
+from arbormcp._wire.principal import OFFLINE_ACCESS, Principal, scope_set
 
 from .hooks import Hooks, call_unhosted
 from .urls import application_url
+
+if TYPE_CHECKING:
+    from arbormcp._pages.signed_in import SignedInPages
 
 MAX_TOKEN_LENGTH = 16_384
 MAX_CACHED_TOKENS = 10_000
@@ -39,7 +41,7 @@ class Hosting(Struct, frozen=True):
     state_keys: Sequence[str]
     declared_scopes: Callable[[], Collection[str]]
     server_name: str
-    pages: SignedInPages
+    pages: "SignedInPages"
     record: Callable[..., None]  # `Observer.record`, for the audit log
     end_streams: Callable[[Callable[[Principal], bool]], None]  # of those who match
 

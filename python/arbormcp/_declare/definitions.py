@@ -171,6 +171,10 @@ class Tool(Definition, frozen=True, kw_only=True, eq=False):
     app: str | None = None  # the URI of the page that shows its results
 
     @property
+    def runs_as_task(self) -> bool:
+        return bool(self.task or self.durable or self.once)
+
+    @property
     def is_long(self) -> bool:
         """Whether a client without Tasks may be told to wait for it."""
         return self.task != "required" and (self.task or self.durable)

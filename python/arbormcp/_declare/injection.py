@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import UnionType
 from typing import Any, Protocol, Union, cast, get_args, get_origin
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from arbormcp._schema.annotations import Undefined
 from arbormcp._schema.hints import Hints
@@ -44,6 +44,8 @@ class Injected:
 class Provider:
     """Where a supplied parameter gets its value."""
 
+    __slots__ = ()
+
     @property
     def is_plain(self) -> bool:
         """Whether it, and all that it needs, can open and close with no event loop."""
@@ -54,8 +56,7 @@ CONTEXT = Provider()
 SELF = Provider()  # The object whose method the handler is.
 
 
-@dataclass(frozen=True, eq=False)
-class Dependency(Provider):
+class Dependency(Provider, Struct, frozen=True, eq=False, dict=True):
     """A user's function that gives a value, and what that function needs in turn."""
 
     function: Callable[..., Any]

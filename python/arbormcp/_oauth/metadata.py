@@ -7,16 +7,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from arbormcp._support.urls import OAUTH_PATH, OPENID_PATH
+
 from .requests import TIMEOUT, Refused, Unavailable, fetch
 
 T = TypeVar("T")
-
-OAUTH_PATH = "/.well-known/oauth-authorization-server"
-OPENID_PATH = "/.well-known/openid-configuration"
-RESOURCE_PATH = "/.well-known/oauth-protected-resource"
-
-# The scope for which OpenID providers give a refresh token.
-OFFLINE_ACCESS = "offline_access"
 
 
 class ServerMetadata(Struct, frozen=True):

@@ -1,9 +1,9 @@
 """Builds a run's engine from the server's arguments and the environment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from arbormcp._core.call.call import Options
@@ -27,19 +27,20 @@ if TYPE_CHECKING:
 log = get_logger("arbormcp")
 
 
-@dataclass(kw_only=True, eq=False)
-class Blueprint:
+class Blueprint(Struct, kw_only=True, eq=False):
     """What a `Server` was given. None leaves a setting to the environment."""
 
     options: Options
     node: ServerNode
     limits: Limits | None
     threads: int
-    state_key: str | Sequence[str] | None = field(repr=False)
-    store_url: str | None = field(repr=False)
+    state_key: str | Sequence[str] | None
+    store_url: str | None
     telemetry: bool | None
     is_serverless: bool = False
-    used_states: UsedStates = field(default_factory=UsedStates, repr=False)
+    used_states: UsedStates = field(default_factory=UsedStates)
+
+    __repr__ = object.__repr__  # It holds secrets.
 
     def given_keys(self) -> tuple[str, ...] | None:
         """The state keys that outlast the process: the operator's, or the store's."""
@@ -66,12 +67,11 @@ class Blueprint:
             self.given_keys() or (fallback_key or random_id(32),),
             self.used_states,
             _selection(),
-            extensions.for_definition,
+            extensions,
         )
         # First, so that what keeps the records starts before the others and stops last.
         _observe(engine, telemetry=setting("MCP_TELEMETRY", self.telemetry))
-        for extension in extensions.for_server(self.node):
-            engine.install(extension)
+        engine.install(*extensions.for_server(engine))
         return engine
 
     def _options(self) -> Options:
@@ -81,6 +81,7 @@ class Blueprint:
             self.options,
             confirm_destructive=confirm == "destructive",
             max_tokens=max_tokens,
+            has_fallback=setting("MCP_APPROVAL_PAGE"),
             is_serverless=self.is_serverless,
         )
 
@@ -109,8 +110,9 @@ def _observe(engine: Engine, *, telemetry: bool) -> None:
     recorder = Recorder(engine, engine.methods, telemetry=telemetry)
     engine.services.observer = recorder
     engine.watch_calls(recorder)
-    for extension in recorder.extensions():
-        engine.install(extension)
+    engine.install(*recorder.extensions())
+    for method in extensions.METHODS:  # A record names only a method that is known.
+        engine.install_for_method(method)
 
 
 def check_definitions(engine: Engine) -> None:

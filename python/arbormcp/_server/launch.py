@@ -19,7 +19,6 @@ from msgspec import Struct
 from arbormcp._core.call.used_states import remove_folder_of_workers
 from arbormcp._core.engine.engine import Engine, Transport
 from arbormcp._core.methods.extension import Extension
-from arbormcp._extensions.static_lists import greeting
 from arbormcp._lifecycle.parts import Part, Run, Use, in_starting_order
 from arbormcp._lifecycle.signals import LastResort, reload_on_hangup, stop_on_signals
 from arbormcp._lifecycle.supervisor import Supervisor
@@ -31,8 +30,6 @@ from arbormcp._loops.process import run_process
 from arbormcp._support.settings import is_set, setting
 from arbormcp._support.signing import random_id
 from arbormcp._support.tracebacks import from_users_code
-from arbormcp._transport.config import HTTPConfig
-from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
 from arbormcp._transport.stdio.stderr_spool import spooled_stderr
 from arbormcp._transport.stdio.stdio import serve_stdio
@@ -45,12 +42,14 @@ from .advice import (
     warn_of_misspellings,
 )
 from .assembly import Blueprint, check_definitions
-from .extensions import may_have_accounts
+from .extensions import greeting, may_have_accounts
 
 if TYPE_CHECKING:
     from arbormcp._auth.keys import APIKey
     from arbormcp._transport.asgi.app import App
+    from arbormcp._transport.config import HTTPConfig
     from arbormcp._transport.http_servers.workers import Parent
+    from arbormcp._transport.memory import Connection
 
 # Once all cleanup has run or timed out, how long the event loop gets to wind up.
 WIND_UP = 1.0
@@ -67,7 +66,7 @@ class Plan(Struct, frozen=True):
     """What to serve."""
 
     stdio: bool
-    http: HTTPConfig | None
+    http: "HTTPConfig | None"
     announce: bool
 
 
@@ -227,7 +226,7 @@ class Launcher:
                 stack.enter_context(spooled_stderr())
             run_process(partial(self.serve, plan, last_resort), backend, uvloop=uvloop)
 
-    def hosted_app(self, config: HTTPConfig) -> "App":
+    def hosted_app(self, config: "HTTPConfig") -> "App":
         """The application for someone else's host."""
         warn_of_misspellings()
         self._hosted_key = self._hosted_key or random_id(32)
@@ -242,7 +241,7 @@ class Launcher:
         warn_of_foreign_workers(engine, has_keys=self._has_keys())
         return app
 
-    def http_app(self, config: HTTPConfig, *, loopback: bool) -> "App":
+    def http_app(self, config: "HTTPConfig", *, loopback: bool) -> "App":
         from arbormcp._transport.asgi.app import App
 
         is_serverless = self.blueprint.is_serverless
@@ -291,7 +290,7 @@ class Launcher:
     def _has_keys(self) -> bool:
         return self.blueprint.given_keys() is not None
 
-    def _run_workers(self, config: HTTPConfig) -> None:
+    def _run_workers(self, config: "HTTPConfig") -> None:
         from arbormcp._transport.http_servers.listener import listen, url
         from arbormcp._transport.http_servers.workers import (
             Launch,
@@ -332,7 +331,7 @@ class Launcher:
         return engine.longest_stop + steps * (engine.limits.cleanup_timeout + WIND_UP)
 
     def _http_transport(
-        self, config: HTTPConfig, stack: ExitStack
+        self, config: "HTTPConfig", stack: ExitStack
     ) -> "tuple[App, Transport]":
         from arbormcp._support.urls import is_loopback
         from arbormcp._transport.http_servers.listener import listen
@@ -355,7 +354,7 @@ class Launcher:
         if self._unstarted is None and not in_starting_order(self._node):
             engine = self.build_engine()
             tools = engine.registry.tools.values()
-            has_tasks = any(tool.task or tool.durable or tool.once for tool in tools)
+            has_tasks = any(tool.runs_as_task for tool in tools)
             if not (engine.store.shared or has_tasks or self._parts(engine)):
                 engine.is_declaring = False
                 engine.attach()

@@ -4,14 +4,12 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import refuse_running_loop
 from arbormcp._support.log_setup import configure_default
 from arbormcp._support.settings import is_set, setting
-from arbormcp._transport.config import HTTPConfig
-from arbormcp._transport.memory import Connection
 from arbormcp._transport.stdio import pipes
 from arbormcp._wire.errors import Error, StartupError
 from arbormcp._wire.messages import present
@@ -21,6 +19,7 @@ from .launch import Launcher, Plan
 
 if TYPE_CHECKING:
     from arbormcp._transport.asgi.app import App
+    from arbormcp._transport.config import HTTPConfig
 
 log = get_logger("arbormcp")
 
@@ -46,7 +45,7 @@ class Runnable:
         *,
         host: str | None = None,
         port: int | None = None,
-        http: HTTPConfig | None = None,
+        http: "HTTPConfig | None" = None,
         backend: str | None = None,
         announce: bool = False,
     ) -> None:
@@ -84,7 +83,7 @@ class Runnable:
         *,
         host: str | None = None,
         port: int | None = None,
-        http: HTTPConfig | None = None,
+        http: "HTTPConfig | None" = None,
         announce: bool = False,
     ) -> None:
         """`run`, inside the caller's task tree. Raises as `run` does.
@@ -98,12 +97,12 @@ class Runnable:
             )
         await self._launcher.serve(plan)
 
-    def http_app(self, http: HTTPConfig | None = None) -> "App":
+    def http_app(self, http: "HTTPConfig | None" = None) -> "App":
         """A plain ASGI application, for any host.
 
         Raises `StartupError` if authentication is neither set up nor opted out of.
         """
-        return self._launcher.hosted_app(http or HTTPConfig())
+        return self._launcher.hosted_app(_http_config(http))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -127,6 +126,8 @@ class Runnable:
                 "Call handle inside `async with server.running():`."
             )
         if self._launcher.embedder is None:
+            from arbormcp._transport.memory import Connection
+
             self._launcher.embedder = Connection(engine)
         return await self._launcher.embedder.exchange(message)
 
@@ -135,19 +136,24 @@ def make_plan(
     transport: str | None,
     host: str | None,
     port: int | None,
-    http: HTTPConfig | None,
+    http: "HTTPConfig | None",
     announce: bool,
 ) -> Plan:
     """What to serve, by these arguments and the environment. Raises StartupError."""
     chosen = setting("MCP_TRANSPORT", transport)
     if "http" not in chosen:
         return Plan(True, None, announce)
-    address = present(host=host, port=port)
-    config = http or HTTPConfig(**address)
-    if http is not None and address:
-        config = replace(http, **address)
+    config = _http_config(http, **present(host=host, port=port))
     if config.workers > 1 and "stdio" in chosen:
         raise StartupError(
             "Several workers (MCP_WORKERS) cannot share stdio. Set MCP_TRANSPORT=http."
         )
     return Plan("stdio" in chosen, config, announce)
+
+
+def _http_config(given: "HTTPConfig | None", **address: Any) -> "HTTPConfig":
+    from arbormcp._transport.config import HTTPConfig
+
+    if given is None:
+        return HTTPConfig(**address)
+    return replace(given, **address) if address else given

@@ -203,7 +203,7 @@ class RunningMounts(Extension, Source):
             for member in _family_of(new):
                 self._state.add(member)
             engine.follow_family()
-            for extension in extensions.for_server(engine.node):
+            for extension in extensions.for_server(engine):
                 self._install(extension)
         if left := _family_of(old) - set(engine.node.family()):
             engine.spawn(self._retire, left)

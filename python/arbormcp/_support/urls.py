@@ -1,7 +1,11 @@
-"""Origins and loopback hosts, for deciding where a secret may go."""
+"""OAuth's well-known paths, and the origins and hosts to which a secret may go."""
 
 from ipaddress import ip_address
 from urllib.parse import urlsplit
+
+OAUTH_PATH = "/.well-known/oauth-authorization-server"
+OPENID_PATH = "/.well-known/openid-configuration"
+RESOURCE_PATH = "/.well-known/oauth-protected-resource"
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

@@ -2,7 +2,7 @@
 
 All are one stored record of a call and its outcome. `record.py` has its state table.
 
-    tasks.py      the extension that every server has; it loads the rest when needed
+    tasks.py      the extension; it loads the rest when needed
     task.py       one task that runs in this worker
     runner.py     runs this worker's tasks, and answers for those of any worker
     ledger.py     their records in the store, and the lease that fences them

@@ -9,6 +9,9 @@ from msgspec.structs import force_setattr
 SHARED_KEY_NAME = "api-key"
 """The id of whoever has `MCP_API_KEY`, which may be any number of people."""
 
+OFFLINE_ACCESS = "offline_access"
+"""The scope for which OpenID providers give a refresh token."""
+
 
 class Principal(Struct, frozen=True):
     """An authenticated caller.

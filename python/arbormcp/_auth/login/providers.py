@@ -17,7 +17,7 @@ from arbormcp._auth.claims import Invalid, lacks_groups, names_audience
 from arbormcp._auth.issuer import Issuer, JWTVerifier, parse_jwt
 from arbormcp._auth.urls import is_secure
 from arbormcp._log.logger import get_logger
-from arbormcp._oauth.metadata import OFFLINE_ACCESS, ServerMetadata
+from arbormcp._oauth.metadata import ServerMetadata
 from arbormcp._oauth.requests import Refused, Unavailable, fetch
 from arbormcp._oauth.token_endpoint import (
     SECRET_BASIC,
@@ -30,6 +30,7 @@ from arbormcp._oauth.token_endpoint import (
 )
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal
 from arbormcp._wire.messages import Json
+from arbormcp._wire.principal import OFFLINE_ACCESS
 
 from .records import Identity
 

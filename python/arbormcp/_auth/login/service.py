@@ -17,7 +17,6 @@ from arbormcp._auth.bearer import (
 from arbormcp._auth.issuer import Issuer
 from arbormcp._auth.urls import application_url
 from arbormcp._log.logger import get_logger
-from arbormcp._oauth.metadata import OAUTH_PATH, OPENID_PATH
 from arbormcp._pages.layout import notice
 from arbormcp._pages.messages import (
     BadRequest,
@@ -29,6 +28,7 @@ from arbormcp._pages.messages import (
 )
 from arbormcp._support.signing import Signer
 from arbormcp._support.tracebacks import log_incident
+from arbormcp._support.urls import OAUTH_PATH, OPENID_PATH
 from arbormcp._wire.errors import Refusal
 from arbormcp._wire.outcomes import outcome_of_failure
 from arbormcp._wire.principal import Principal, SignedIn, scope_set

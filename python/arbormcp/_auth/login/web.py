@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from arbormcp._auth.urls import web_address
-from arbormcp._oauth.metadata import OFFLINE_ACCESS
 from arbormcp._pages.messages import BadRequest, Parameters, Request, Response
 from arbormcp._support.urls import origin_of
+from arbormcp._wire.principal import OFFLINE_ACCESS
 
 AUTHORIZE_PATH = "/oauth/authorize"
 CONSENT_PATH = "/oauth/consent"

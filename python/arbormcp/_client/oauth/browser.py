@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._loops.tasks import background
-from arbormcp._oauth.metadata import OFFLINE_ACCESS, ServerMetadata
+from arbormcp._oauth.metadata import ServerMetadata
 from arbormcp._oauth.token_endpoint import PRIVATE_KEY_JWT, ClientIdentity
+from arbormcp._wire.principal import OFFLINE_ACCESS
 
 from .bearer import Bearer, call_users_function, is_better
 from .callback import Callback, listening

@@ -9,14 +9,9 @@ from msgspec import Struct
 
 from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._log.redaction import redact
-from arbormcp._oauth.metadata import (
-    RESOURCE_PATH,
-    ServerMetadata,
-    first_document,
-    metadata_urls,
-)
+from arbormcp._oauth.metadata import ServerMetadata, first_document, metadata_urls
 from arbormcp._oauth.requests import Refused, Unavailable
-from arbormcp._support.urls import is_loopback, origin_of
+from arbormcp._support.urls import RESOURCE_PATH, is_loopback, origin_of
 
 FETCH_SECONDS = 30.0
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from arbormcp._client.errors import SignInFailed
 from arbormcp._log.redaction import touch_secrets
-from arbormcp._oauth.metadata import OFFLINE_ACCESS, ServerMetadata
+from arbormcp._oauth.metadata import ServerMetadata
 from arbormcp._oauth.requests import fetch
 from arbormcp._oauth.token_endpoint import (
     CLIENT_ASSERTION_TYPE,
@@ -28,6 +28,7 @@ from arbormcp._oauth.token_endpoint import (
 )
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import missing_extra
+from arbormcp._wire.principal import OFFLINE_ACCESS
 
 from .discovery import (
     FETCH_SECONDS,

@@ -42,18 +42,16 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.json import encode
 
 from arbormcp._declare.definitions import CacheScope, Definition, Tool
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._loops.loop import Shield
 from arbormcp._loops.waiting import DeadlineTimer
-from arbormcp._pages.signed_in import SignedInPages
 from arbormcp._store.store import Store
 from arbormcp._support.settings import Limits
 from arbormcp._support.signing import random_id
@@ -78,6 +76,7 @@ from .sessions import Sessions
 
 if TYPE_CHECKING:
     from arbormcp._native import Frame
+    from arbormcp._pages.signed_in import SignedInPages
 
 
 class Options(Struct, frozen=True, kw_only=True, dict=True):
@@ -96,6 +95,7 @@ class Options(Struct, frozen=True, kw_only=True, dict=True):
     website_url: str | None = None
     max_tokens: int | None = None
     confirm_destructive: bool = False
+    has_fallback: bool = True  # It may ask a user whom the client cannot.
     is_serverless: bool = False  # The process is frozen between requests.
 
     @cached_property
@@ -131,11 +131,11 @@ class Resumer(Asker, Protocol):
         """Give its call's `audit_id` to a round that was refused before `resume`."""
 
 
-class FallbackAsker(Asker, Protocol):
-    """Reaches the user without the client, for questions that the client cannot take.
+class FallbackAsker(Protocol):
+    """Reaches the user without the client, for questions that it cannot take."""
 
-    Its `ask` leaves all others open.
-    """
+    async def ask(self, call: "Call", keys: list[str]) -> None:
+        """Record the answers to these of the open questions."""
 
     def offers(self, call: "Call", feature: Feature) -> bool:
         """Whether it can ask this call's user in that way."""
@@ -244,8 +244,11 @@ class Observer:
         return None
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class Services:
+Role = Literal["detacher", "fallback_asker", "pages"]
+"""A service that few calls need. What provides it is installed when one first does."""
+
+
+class Services(Struct, kw_only=True, eq=False):
     """What every call of one run shares."""
 
     options: Options
@@ -258,11 +261,36 @@ class Services:
     stateless_asker: Resumer
     session_asker: Asker
     admit: Callable[["Call"], None]  # Counts a call as in flight, or refuses it.
-    detacher: Detacher | None = None
-    fallback_asker: FallbackAsker | None = None
-    asking_tools: set[str] = field(default_factory=set)  # Those that it has asked for.
-    pages: SignedInPages = field(default_factory=SignedInPages)
+    install_for: Callable[[Role], None]
     observer: Observer = field(default_factory=Observer)
+    # Those that the fallback has asked for.
+    asking_tools: set[str] = field(default_factory=set)
+    installed_detacher: Detacher | None = None
+    installed_fallback: FallbackAsker | None = None
+    _pages: "SignedInPages | None" = None
+
+    __repr__ = object.__repr__
+
+    @property
+    def detacher(self) -> Detacher | None:
+        if self.installed_detacher is None:
+            self.install_for("detacher")
+        return self.installed_detacher
+
+    @property
+    def fallback_asker(self) -> FallbackAsker | None:
+        if self.installed_fallback is None:
+            self.install_for("fallback_asker")
+        return self.installed_fallback
+
+    @property
+    def pages(self) -> "SignedInPages":
+        if self._pages is None:
+            from arbormcp._pages.signed_in import SignedInPages
+
+            self._pages = SignedInPages()
+            self.install_for("pages")
+        return self._pages
 
 
 Deliver = Callable[["Call", bytes | None], None]
@@ -411,8 +439,14 @@ class Call:
         """Record the answers to the open questions, or raise InterimResult."""
         assert isinstance(self.params, Resumable)
         services, questions = self.services, self.open_questions()
-        if questions.open and services.fallback_asker is not None:
-            await services.fallback_asker.ask(self, self.params)
+        declared = self.features()
+        keys = [
+            key
+            for key, question in questions.open.items()
+            if question.feature is not None and question.feature not in declared
+        ]
+        if keys and services.fallback_asker is not None:
+            await services.fallback_asker.ask(self, keys)
             if not questions.open:
                 return
         # The original may have been detached since a stand-in was made.

@@ -145,8 +145,8 @@ async def _fetch_answers(call: Call, params: Params) -> None:
             "only tools, resources and prompts can."
         )
     call.allow(math.inf)
-    detacher = call.services.detacher
-    if not call.open_questions().open and detacher and detacher.can_hold(call):
+    detacher = None if call.open_questions().open else call.services.detacher
+    if detacher and detacher.can_hold(call):
         raise InterimResult(await detacher.start(call))
     await call.fetch_answers()
 

@@ -48,11 +48,13 @@ class Dispatcher:
     def __init__(
         self,
         methods: Mapping[str, MethodHandler],
+        install_for_method: Callable[[str], None],
         broadcasts: Broadcasts,
         respond: Callable[[Call], Awaitable[bytes | None]],
         on_initialized: Callable[[Call], None],
     ) -> None:
         self._methods = methods
+        self._install_for_method = install_for_method
         self._broadcasts = broadcasts
         self._respond = respond
         self._on_initialized = on_initialized
@@ -63,7 +65,7 @@ class Dispatcher:
             if call.kind != REQUEST:
                 return await self._other_frame(call)
             current_call.set(call)
-            found = self._methods.get(call.method) or _unlisted_handler(call)
+            found = self._methods.get(call.method) or self._unlisted(call)
             try:
                 params = found.decode(call.body)
             except msgspec.DecodeError as error:
@@ -76,6 +78,14 @@ class Dispatcher:
             return reply(call, interim.result)
         except Exception as error:
             return refuse(call, error)
+
+    def _unlisted(self, call: Call) -> MethodHandler:
+        self._install_for_method(call.method)
+        if found := self._methods.get(call.method):
+            return found
+        if call.method in call.services.node.registry.methods:
+            return _CUSTOM
+        return _UNKNOWN
 
     async def _other_frame(self, call: Call) -> bytes | None:
         peer, emit = call.peer, self._broadcasts.emit
@@ -125,12 +135,6 @@ class Dispatcher:
         if not any(replies):
             return None
         return b"[%b]" % b",".join(filter(None, replies))
-
-
-def _unlisted_handler(call: Call) -> MethodHandler:
-    if call.method in call.services.node.registry.methods:
-        return _CUSTOM
-    return _UNKNOWN
 
 
 def _settle_revision(call: Call, found: MethodHandler, params: Params) -> None:

@@ -7,23 +7,23 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from arbormcp._core.call.call import Call, Deliver, Options, Services
+from arbormcp._core.call.call import Call, Deliver, Options, Role, Services
 from arbormcp._core.call.in_flight import UNWIND_SECONDS, InFlight, Serve
 from arbormcp._core.call.question_delivery import SessionAsker, StatelessAsker
 from arbormcp._core.call.replies import saved_work
 from arbormcp._core.call.sessions import Sessions
 from arbormcp._core.call.used_states import UsedStates, widest_record
 from arbormcp._core.methods.catalog import Catalog
-from arbormcp._core.methods.extension import HTTPRoute
+from arbormcp._core.methods.extension import Extension, HTTPRoute
 from arbormcp._core.methods.listings import Listings
-from arbormcp._core.methods.server_run import ExtensionType
+from arbormcp._core.methods.server_run import ExtensionType, ServerRun
 from arbormcp._core.methods.subscriptions import Change, Subscriptions
 from arbormcp._declare.definitions import Definition
 from arbormcp._declare.node import RunState, ServerNode
@@ -71,6 +71,16 @@ class CallWatcher(Protocol):
         """In the call's own task."""
 
 
+class Needs(Protocol):
+    """Names the extensions that each thing needs, whenever it first turns up."""
+
+    def for_definition(self, definition: Definition) -> Iterable[ExtensionType]: ...
+
+    def for_method(self, method: str) -> Iterable[ExtensionType]: ...
+
+    def for_role(self, run: ServerRun, role: Role) -> Iterable[ExtensionType]: ...
+
+
 class Engine:
     """One run of a server. Building one starts nothing.
 
@@ -87,7 +97,7 @@ class Engine:
         keys: Sequence[str],
         used_states: UsedStates,
         selection: "Selection | None",
-        extensions_for: Callable[[Definition], Iterable[ExtensionType]],
+        needs: Needs,
     ) -> None:
         self.options = options
         self.node = node
@@ -119,6 +129,7 @@ class Engine:
             ),
             session_asker=self.session_asker,
             admit=self.in_flight.admit,
+            install_for=cache(lambda role: self.install(*needs.for_role(self, role))),
         )
 
         self.catalog = Catalog(node.registry, selection)
@@ -126,11 +137,16 @@ class Engine:
         self.subscriptions = Subscriptions(self.broadcasts, self.sessions, self.catalog)
         self.methods = core_methods(self.catalog, self.listings, self.subscriptions)
         self.dispatch: Serve = Dispatcher(
-            self.methods, self.broadcasts, self.respond, self._initialized
+            self.methods,
+            self.install_for_method,
+            self.broadcasts,
+            self.respond,
+            self._initialized,
         ).dispatch
         self.transport: Literal["stdio", "http"] | None = None
         self.is_declaring = True
-        self._extensions_for = extensions_for
+        self._needs = needs
+        self._installing = threading.RLock()
         self._installed: set[ExtensionType] = set()
         self._followed: set[ServerNode] = set()
         self._unannounced: set[str] = set()
@@ -153,12 +169,19 @@ class Engine:
     def is_serving(self) -> bool:
         return self.loop is not None
 
-    def install(self, build: ExtensionType) -> None:
-        """Add an extension, unless it is there already."""
-        if build in self._installed:
-            return
-        self._installed.add(build)
-        extension = build(self)
+    def install(self, *extensions: ExtensionType) -> None:
+        """Add each, unless it is there already."""
+        for build in extensions:
+            # A worker thread may need one too, and must not find it half installed.
+            with self._installing:
+                if build not in self._installed:
+                    self._installed.add(build)
+                    self._add(build(self))
+
+    def install_for_method(self, method: str) -> None:
+        self.install(*self._needs.for_method(method))
+
+    def _add(self, extension: Extension) -> None:
         self.methods.update(extension.methods)
         for method, wrapper in extension.wrappers.items():
             inner = self.methods[method]
@@ -168,9 +191,10 @@ class Engine:
         self.broadcasts.resyncs.insert(0, extension.resync)
         self.catalog.sources += extension.sources
         self.catalog.extensions.append(extension)
-        services = self.services
-        services.detacher = extension.detacher or services.detacher
-        services.fallback_asker = extension.fallback_asker or services.fallback_asker
+        if extension.detacher is not None:
+            self.services.installed_detacher = extension.detacher
+        if extension.fallback_asker is not None:
+            self.services.installed_fallback = extension.fallback_asker
         self.catalog.forget()
 
     def watch_calls(self, watcher: CallWatcher) -> None:
@@ -342,8 +366,7 @@ class Engine:
             loop.call_from_thread(partial(self._announce, "updated", uri))
 
     def _install_for(self, definition: Definition) -> None:
-        for build in self._extensions_for(definition):
-            self.install(build)
+        self.install(*self._needs.for_definition(definition))
 
     def _definition_changed(self, definition: Definition, added: bool) -> None:
         """Called in whichever thread made the change, so it hands over to the loop."""

@@ -9,7 +9,7 @@ import msgspec
 from arbormcp._auth.keys import APIKey
 from arbormcp._core.engine.engine import Engine
 from arbormcp._core.methods.extension import HTTPRoute
-from arbormcp._oauth.metadata import RESOURCE_PATH
+from arbormcp._support.urls import RESOURCE_PATH
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.errors import Error, Refusal, StartupError
 from arbormcp._wire.principal import Principal

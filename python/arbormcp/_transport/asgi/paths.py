@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from urllib.parse import unquote, urlsplit
 
-from arbormcp._oauth.metadata import OAUTH_PATH, OPENID_PATH
+from arbormcp._support.urls import OAUTH_PATH, OPENID_PATH
 
 from .exchange import HTTPExchange
 
