@@ -68,6 +68,9 @@ class Links:
                 return closed()
             if response := await self._pass_on(request, subject):
                 return response
+            # The page may have closed between the first look and the visit's arrival.
+            if await store.get(f"closed:{subject}") is not None:
+                return closed()
         return notice(
             "The call does not respond",
             "The server may have restarted. Reload this page in a moment. If nothing "
