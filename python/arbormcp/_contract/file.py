@@ -1,4 +1,9 @@
-"""The contract file: a server's listing, with a format version."""
+"""The contract file: a server's listing, with a format version.
+
+It is the output of `arbormcp list --json`, sorted, with `format` and `seenFromInside`.
+That says whether it was made from a local target. Only then does an entry have its
+`scopes` and `aliases`, and what is declared but not listed the mark `hidden`.
+"""
 
 import json
 import os

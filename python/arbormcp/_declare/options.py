@@ -49,6 +49,7 @@ class ToolOptions(Options, total=False):
     """What `tool` takes."""
 
     aliases: Collection[str]
+    """Former names. Middleware sees the present one, and `MCP_TOOLS` matches any."""
     annotations: ToolAnnotations
     input_schema: dict[str, Any]
     output_schema: dict[str, Any]

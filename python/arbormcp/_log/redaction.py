@@ -42,6 +42,11 @@ def redact(value: object) -> Any:
     Mappings and records (dataclasses, Structs, pydantic models, named tuples) come
     back as dicts, other collections as lists or tuples, and any other object as its
     redacted text.
+
+    The value in a pair such as `{"name": "DB_PASSWORD", "value": ...}` is masked too,
+    as is the input that a pydantic error quotes. Names such as `max_tokens`, `author`
+    and `nextPageToken` stay readable. So does a sentence after a secret's name, if it
+    opens with a common English word.
     """
     return (known.redactor or _build()).redact(value)
 

@@ -14,4 +14,9 @@ A `tools/call` then goes through:
 3. `request`, which writes each argument in its place, with `parameters` and `bodies`;
 4. an HTTP session from `upstreams`, over the network or within this process;
 5. `responses`, which turns the HTTP response into a result or an error.
+
+Common slips in a document are read as they were meant: comments in JSON, a path that is
+written twice, `/pets/:id`, Swagger's parameters in OpenAPI 3, numbers and flags in
+quotes, `required: true` on a property, and `enum` on an array. A broken reference
+inside a schema gets a warning, and that part then takes any value.
 """

@@ -90,7 +90,7 @@ class Server(Decorators, FileDeclarations, Runnable):
         cache_ttl: For how many seconds clients may keep listings.
         cache_scope: "public" lets shared caches keep them too.
         state_key: Signs session ids and request state (`MCP_STATE_KEY`).
-        store_url: The Redis that workers share (`MCP_STORE_URL`).
+        store_url: The SQLite file or Redis that workers share (`MCP_STORE_URL`).
         telemetry: Emit OpenTelemetry spans and metrics (`MCP_TELEMETRY`).
         max_tokens: The budget of a tool that has none (`MCP_MAX_RESULT_TOKENS`).
         tool_search: List a search for tools, in place of the tools themselves.
@@ -349,7 +349,18 @@ class Server(Decorators, FileDeclarations, Runnable):
         remove_mounts(self, which)
 
     def status(self) -> dict[str, Any]:
-        """The state of each mounted server in this process, as `/statusz` gives it."""
+        """The state of each mounted server in this process, as `/statusz` gives it.
+
+        Under `servers`, each namespace has these members:
+
+        - `state`: `up` if any of its connections is; else `starting`, `down` or `idle`.
+          An API is `up` once its document has arrived, whether or not it answers.
+        - `error`: why its tools are withheld, or else its last failure, which stays.
+        - `restarts`, `connections`, `tools`: counts. A tool that only some callers'
+          connections list is not counted.
+        - `contract`: None, or its `path`, the `differences`, each with a `verdict` and
+          a `text`, and the command to `accept` them.
+        """
         from .status import status_of
 
         return status_of(self._node, self._launcher.engine)
@@ -372,8 +383,13 @@ class Server(Decorators, FileDeclarations, Runnable):
     def middleware(self, hook: Any = None, *, listings: bool = False) -> Any:
         """Wrap every call in `async def hook(ctx, call_next)`, the first outermost.
 
+        The server's own hooks run first, then those of plugins, then those of a mounted
+        server, for its own handlers. When a handler asks a question, they run again
+        with it. Raises `DefinitionError` for a plain def.
+
         With `listings`, the hook also wraps the four listings, where `call_next` gives
-        a list of entries that it may filter. Raises `DefinitionError` for a plain def.
+        a list of entries that it may filter. Callers share those, so change a copy, by
+        `msgspec.structs.replace`. A listing then counts towards the limits on calls.
         """
 
         def add(hook: M) -> M:
@@ -387,8 +403,10 @@ class Server(Decorators, FileDeclarations, Runnable):
     def on_audit(self, hook: A) -> A:
         """Give each `AuditRecord` to `hook(record)`, a plain or async function.
 
-        It gets them one at a time, in order, after their replies. Raises
-        `DefinitionError` once the server runs.
+        It gets them one at a time, in order, after their replies. While it is 10,000
+        behind, calls are refused. One that it raises on, or has not got by the end of
+        `MCP_CLEANUP_TIMEOUT` at shutdown, goes to the server's log. A mounted server's
+        hook gets only that server's. Raises `DefinitionError` once the server runs.
         """
         self._require_stopped("Add audit hooks")
         if not _takes(hook, 1):

@@ -194,6 +194,7 @@ class Context(Injected, Generic[State]):
     ) -> None:
         """Send a redacted message to the client, if it asked for that level.
 
+        A client from before 2026-07-28 gets `info` and above until it sets a level.
         Dropped if it comes too fast. Raises ValueError for an unknown level.
         """
         if level not in SEVERITY:
