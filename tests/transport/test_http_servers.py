@@ -9,7 +9,7 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from http.client import HTTPResponse
+from http.client import HTTPResponse, parse_headers
 
 import httpx
 import pytest
@@ -17,6 +17,7 @@ import pytest
 from tests.support import (
     KEY,
     PATIENCE,
+    SAMPLE,
     Child,
     Web,
     call,
@@ -123,6 +124,70 @@ def test_a_head_has_a_limit(host, start):
         with connection, pytest.raises(ConnectionError):
             connection.sendall(start + b"a" * 30_000_000)
         assert "result" in web.ask(call("pid")).json()
+
+
+IMPATIENT = f"""
+import runpy
+from arbormcp._transport.http_servers import servers
+
+servers.IDLE_SECONDS = 1
+runpy.run_path({str(SERVER)!r})["server"].run()
+"""
+
+
+@pytest.mark.parametrize("drip", [b"", b"a"], ids=["silent", "dripping"])
+def test_a_head_has_a_time_limit_and_a_call_does_not(host, drip):
+    with serving_http("-c", IMPATIENT, env=HOSTS[host]) as web:
+        address = "127.0.0.1", web.port
+        with (
+            socket.create_connection(address, 0.1) as late,
+            socket.create_connection(address, PATIENCE) as caller,
+        ):
+
+            def is_closed():
+                try:
+                    late.sendall(drip)
+                    return late.recv(1) == b""
+                except OSError as error:
+                    return isinstance(error, ConnectionError)
+
+            caller.sendall(raw(call("work", {"seconds": 1.5})))
+            late.sendall(drip and b"GET /")
+            wait_until(is_closed, "the server to close the connection")
+            assert caller.recv(12) == b"HTTP/1.1 200"
+
+
+def replies_to(web, *messages):
+    """Sends them in one piece on one connection, and gives each head and body."""
+    with socket.create_connection(("127.0.0.1", web.port), PATIENCE) as connection:
+        connection.sendall(b"".join(map(raw, messages)))
+        with connection.makefile("rb") as stream:
+            for _ in messages:
+                assert stream.readline().startswith(b"HTTP/1.1 200")
+                head = parse_headers(stream)
+                yield head, json.loads(stream.read(int(head["content-length"])))
+
+
+def test_calls_on_one_connection_share_no_context_and_get_whole_heads(host):
+    sizes = [1, 10, 100_000, 1000, 1]
+    swaps = [call("swap", {"value": "é" * n, "wait": n == 10}) for n in sizes]
+    with serving_http(SAMPLE, env=HOSTS[host]) as web:
+        heads, replies = zip(*replies_to(web, *swaps), strict=True)
+        assert [*map(text_of, replies)] == ["unset " + "é" * n for n in sizes]
+        assert {head["content-type"] for head in heads} == {"application/json"}
+        dates = {web.ask(swaps[0]).headers["date"]}
+        wait_until(lambda: web.ask(swaps[0]).headers["date"] not in dates, "a new date")
+
+
+def test_a_handler_that_is_stuck_or_derails_its_task_is_answered(host):
+    ways = [] if "trio" in host else ["cancel", "cancel wait", "leak", "leak wait"]
+    messages = [call("stubborn"), *(call("derail", {"how": how}) for how in ways)]
+    with serving_http(SAMPLE, env=HOSTS[host] | {"MCP_CALL_TIMEOUT": 1}) as web:
+        replies = replies_to(web, *messages, call("add", {"a": 1, "b": 2}))
+        stuck, *derailed, added = (text_of(reply) for _, reply in replies)
+    assert stuck.startswith("stubborn timed out")
+    assert all(text == "done" or "incident" in text for text in derailed)
+    assert added == "3"
 
 
 def test_tls(host, certificate):

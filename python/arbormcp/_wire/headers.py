@@ -2,6 +2,7 @@
 
 import binascii
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from .errors import HEADER_MISMATCH, RPCError
@@ -18,7 +19,7 @@ def check_request(
         raise _mismatch("MCP-Protocol-Version", "the protocol version in _meta")
     if headers.get(b"mcp-method", b"").strip() != method.encode():
         raise _mismatch("Mcp-Method", "the method")
-    if subject is not None and _unwrap(headers.get(b"mcp-name")) != subject:
+    if subject is not None and _unwrap_name(headers.get(b"mcp-name")) != subject:
         raise _mismatch("Mcp-Name", "the name, URI or task id in params")
 
 
@@ -63,6 +64,9 @@ def _unwrap(header: bytes | None) -> str | None:
     if text.replace("\t", " ").isprintable():
         return text
     return None
+
+
+_unwrap_name = lru_cache(128)(_unwrap)  # The same few come again and again.
 
 
 def _agrees(header: bytes | None, value: Any) -> bool:

@@ -92,11 +92,33 @@ class App:
             return await self._follow_lifespan(receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        exchange = self._exchange(scope, receive, send)
+        await self._serve(self._exchange(scope, receive, send))
+
+    async def _serve(self, exchange: HTTPExchange) -> None:
+        scope = exchange.scope
+        method = scope["method"]
         if self._is_retiring and scope["http_version"] == "1.1":
             exchange.fields += [(b"connection", b"close")]
         try:
-            await self._route(scope, exchange)
+            if scope["path"] not in self._paths.direct:
+                path = self._own_path(exchange)
+                if path is not None:
+                    return await self._serve_other(method, path, exchange)
+            exchange.fields += self._host_check.check(exchange.raw_headers)
+            if method == "OPTIONS" and _is_preflight(exchange):
+                return await self._answer_preflight(exchange)
+            endpoint = self._current_endpoint()
+            if not self._authenticator.open:
+                await self._identify(exchange)
+            if method == "POST":
+                await endpoint.post(exchange)
+            elif method == "GET":
+                await endpoint.get(exchange)
+            elif method == "DELETE":
+                await endpoint.delete(exchange)
+            else:
+                allowed = b"allow", b"GET, POST, DELETE"
+                raise Rejection(405, "Send MCP messages by POST.", allowed)
         except Rejection as rejection:
             await self._reject(exchange, rejection)
         except Refusal as refusal:
@@ -111,46 +133,6 @@ class App:
                 exchange, exchange.scope, rejection.status, str(rejection)
             )
         await exchange.reject(rejection)
-
-    async def _route(self, scope: Scope, exchange: HTTPExchange) -> None:
-        method, path, headers = scope["method"], scope["path"], exchange.raw_headers
-        own_form = False
-        path = None if path in self._paths.direct else self._own_path(exchange)
-        if path is not None:
-            own_form = self._authenticator.is_own_form(path, exchange)
-            # Before the guards, since probes come by IP address.
-            if path in _PROBES:
-                return await self._answer_probe(path, exchange)
-        try:
-            exchange.fields += self._host_check.check(headers, own_origin=own_form)
-        except Rejection:
-            route = self._custom_route(method, path)
-            if route is None or route.guarded:
-                raise
-            if self._authenticator.open and not route.public:
-                raise  # It counts on credentials, which a web page would lack.
-            return await self._serve_route(route, exchange)
-        is_preflight = (
-            method == "OPTIONS" and b"access-control-request-method" in headers
-        )
-        if is_preflight and b"origin" in headers:
-            exchange.fields += self._host_check.preflight(headers)
-            return await exchange.answer(204, b"")
-        if path is not None:
-            return await self._serve_other(method, path, exchange)
-
-        endpoint = self._current_endpoint()
-        if not self._authenticator.open:
-            await self._identify(exchange)
-        if method == "POST":
-            await endpoint.post(exchange)
-        elif method == "GET":
-            await endpoint.get(exchange)
-        elif method == "DELETE":
-            await endpoint.delete(exchange)
-        else:
-            allowed = b"allow", b"GET, POST, DELETE"
-            raise Rejection(405, "Send MCP messages by POST.", allowed)
 
     def _own_path(self, exchange: HTTPExchange) -> str | None:
         """None for the endpoint."""
@@ -174,9 +156,29 @@ class App:
                 raise Rejection(503, reason)
         await exchange.answer(200, b'{"status":"ok"}')
 
+    async def _answer_preflight(self, exchange: HTTPExchange) -> None:
+        exchange.fields += self._host_check.preflight(exchange.raw_headers)
+        await exchange.answer(204, b"")
+
     async def _serve_other(
         self, method: str, path: str, exchange: HTTPExchange
     ) -> None:
+        """Any path but the endpoint's."""
+        if path in _PROBES:  # Before the guards, since probes come by IP address.
+            return await self._answer_probe(path, exchange)
+        headers = exchange.raw_headers
+        own_form = self._authenticator.is_own_form(path, exchange)
+        try:
+            exchange.fields += self._host_check.check(headers, own_origin=own_form)
+        except Rejection:
+            route = self._custom_route(method, path)
+            if route is None or route.guarded:
+                raise
+            if self._authenticator.open and not route.public:
+                raise  # It counts on credentials, which a web page would lack.
+            return await self._serve_route(route, exchange)
+        if method == "OPTIONS" and _is_preflight(exchange):
+            return await self._answer_preflight(exchange)
         if self._is_metadata(path):
             self._current_endpoint()  # The metadata names the scopes of this run.
             metadata = self._authenticator.metadata(exchange)
@@ -215,9 +217,8 @@ class App:
             advice = self._authenticator.advice(refusal, exchange)
             raise Rejection(refusal.code, refusal.message, *advice) from None
 
-    def _custom_route(self, method: str, path: str | None) -> HTTPRoute | None:
-        """Never for the endpoint, whatever paths a route's variables can match."""
-        if path is None or self._engine() is None:
+    def _custom_route(self, method: str, path: str) -> HTTPRoute | None:
+        if self._engine() is None:
             return None
         engine = self._current_endpoint().engine
         return self._authenticator.route(path) or engine.http_route(method, path)
@@ -270,3 +271,8 @@ class App:
             await send({"type": f"lifespan.{phase}.failed", "message": str(error)})
         else:
             await send({"type": "lifespan.shutdown.complete"})
+
+
+def _is_preflight(exchange: HTTPExchange) -> bool:
+    headers = exchange.raw_headers
+    return b"origin" in headers and b"access-control-request-method" in headers

@@ -20,6 +20,11 @@ class BodyReader:
 
     async def read(self, exchange: HTTPExchange) -> bytes:
         """Raises Rejection, or Disconnected."""
+        body = exchange.whole_body()
+        if body is not None:
+            if len(body) > self._limits.max_body_bytes:
+                raise _too_large(self._limits.max_body_bytes)
+            return body
         seconds = self._limits.body_timeout
         loop = self._engine.loop or current_loop()
         try:

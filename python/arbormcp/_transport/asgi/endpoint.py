@@ -50,26 +50,36 @@ class Endpoint:
         call = Call(
             engine.services, exchange, parse(body, engine.limits.max_body_bytes)
         )
-        initializing = call.kind == REQUEST and call.method == "initialize"
+        initializing = call.method == "initialize" and call.kind == REQUEST
         self._read_version_and_session(exchange, resume=not initializing)
         if engine.loop is None:
             reply = await self._respond_unstarted(exchange, call)
+        elif exchange.lend_task():
+            self._watch_later(exchange, call)
+            engine.in_flight.begin(call, partial(self._deliver, exchange))
+            return await engine.in_flight.run(call, engine.dispatch)
         else:
             self._watch_later(exchange, call)
             try:
                 reply = await engine.respond(call)
             finally:
                 self._unwatched.pop(exchange, None)
+        await exchange.finish(self._status(exchange, call, reply), reply)
 
-        status = 202
+    def _deliver(self, exchange: HTTPExchange, call: Call, reply: bytes | None) -> None:
+        self._unwatched.pop(exchange, None)
+        exchange.finish_apart(self._status(exchange, call, reply), reply)
+
+    def _status(self, exchange: HTTPExchange, call: Call, reply: bytes | None) -> int:
+        """It also adds the headers that go with the status."""
         if call.error is not None:
-            status = self._error_status(exchange, call, call.error)
-        elif reply or (call.kind == REQUEST and exchange.streams):
-            status = 200
-            if initializing and self._sessions and exchange.session is not None:
-                token = engine.sessions.token(exchange.session, exchange.owner)
-                exchange.fields.append((b"mcp-session-id", token.encode()))
-        await exchange.finish(status, reply)
+            return self._error_status(exchange, call, call.error)
+        if not reply and not (call.kind == REQUEST and exchange.streams):
+            return 202
+        if call.method == "initialize" and self._sessions and exchange.session:
+            token = self.engine.sessions.token(exchange.session, exchange.owner)
+            exchange.fields.append((b"mcp-session-id", token.encode()))
+        return 200
 
     async def get(self, exchange: HTTPExchange) -> None:
         if exchange.is_buffered:
@@ -162,14 +172,15 @@ class Endpoint:
 
     async def _sweep(self) -> None:
         """Start watching for a disconnect on each call that has lasted a while."""
-        while self._unwatched:
+        # It lasts a round even with nothing to do, or each quick call would start one.
+        while self._sweeping:
             seen = tuple(self._unwatched)
             await anyio.sleep(WATCH_AFTER)
             for exchange in seen:
                 call = self._unwatched.pop(exchange, None)
                 if call is not None:
                     self.engine.spawn(exchange.watch, partial(self._disconnected, call))
-        self._sweeping = False
+            self._sweeping = bool(self._unwatched)
 
     def _disconnected(self, call: Call) -> None:
         """Before 2026-07-28, leaving is not cancelling."""

@@ -8,7 +8,7 @@ import anyio
 
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.methods.extension import HTTPRoute, Receive, Scope, Send
-from arbormcp._native import event, lines
+from arbormcp._native import event
 from arbormcp._wire.errors import INVALID_REQUEST, RPCError
 from arbormcp._wire.headers import Headers
 from arbormcp._wire.messages import failure
@@ -30,7 +30,7 @@ KEEP_ALIVE_SECONDS = 15.0
 # How long the rest of a refused body is read, so that the client sees the refusal.
 LINGER_SECONDS = 2.0
 
-_JSON = (b"content-type", b"application/json")
+JSON_TYPE = (b"content-type", b"application/json")
 _STREAM = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -120,6 +120,10 @@ class HTTPExchange(Peer):
     def headers(self) -> Mapping[str, str]:
         return HeaderView(self.raw_headers)
 
+    def whole_body(self) -> bytes | None:
+        """In place of `next_chunk`, if the HTTP server can tell that all has come."""
+        return None
+
     async def next_chunk(self) -> tuple[bytes, bool]:
         message = await self._receive()
         self._body_ended = not message.get("more_body")
@@ -142,10 +146,19 @@ class HTTPExchange(Peer):
         fits_json = reply and self._takes_json
         if self._streaming or (status == 200 and not fits_json):
             await self._stream(event(reply) if reply else b"", last=True)
-        elif reply:
-            await self.answer(status, lines([reply]))
         else:
-            await self.answer(status, b"")
+            await self.answer(status, reply or b"")
+
+    def lend_task(self) -> bool:
+        """Give the request's task to its call, if the HTTP server can do without it.
+
+        Whoever is told so must see to it that `finish_apart` is called.
+        """
+        return False
+
+    def finish_apart(self, status: int, reply: bytes | None) -> None:
+        """`finish` without the request's task, which may be stuck, or have ended."""
+        raise NotImplementedError
 
     async def delegate_to(self, route: HTTPRoute, body: bytes) -> None:
         """Let another application answer. It sees the body that has been read."""
@@ -169,7 +182,7 @@ class HTTPExchange(Peer):
     async def answer(self, status: int, body: bytes) -> None:
         self._finished = True
         if body:
-            self.fields.append(_JSON)
+            self.fields.append(JSON_TYPE)
         if status != 204:
             self.fields.append((b"content-length", b"%d" % len(body)))
         await self._send(

@@ -5,6 +5,7 @@ They keep web pages from reaching a server through their visitor's browser.
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from arbormcp._transport.config import HTTPConfig
 from arbormcp._wire.headers import Headers
@@ -37,7 +38,7 @@ class HostAndOriginCheck:
         hosts = [_host_pattern(host) for host in config.allowed_hosts]
         origins = [_origin_pattern(origin) for origin in config.allowed_origins]
         self._cors = bool(origins)
-        self._hosts = _either(hosts or [default_host])
+        self._match_host = lru_cache(16)(_either(hosts or [default_host]).fullmatch)
         self._origins = _either(origins or [default_origin])
 
     def check(self, headers: Headers, *, own_origin: bool = False) -> Fields:
@@ -45,7 +46,7 @@ class HostAndOriginCheck:
 
         `own_origin` says that the request comes from one of the server's own pages.
         """
-        if not self._hosts.fullmatch(headers.get(b"host", b"")):
+        if not self._match_host(headers.get(b"host", b"")):
             raise Rejection(
                 403, "This Host is not allowed. Add it to MCP_ALLOWED_HOSTS."
             )

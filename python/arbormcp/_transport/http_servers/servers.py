@@ -202,9 +202,13 @@ async def _uvicorn(
 
     protocol: Any = "h11"
     if find_spec("httptools"):
-        from .uvicorn_protocol import MendedProtocol
+        from arbormcp._loops.asyncio_cancel import can_inspect_tasks
 
-        protocol = MendedProtocol
+        from .uvicorn_protocol import MendedProtocol
+        from .uvicorn_requests import LendingProtocol
+
+        # Otherwise a call needs a task that begins with a cancel scope.
+        protocol = LendingProtocol if can_inspect_tasks() else MendedProtocol
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     settings = uvicorn.Config(
         app,

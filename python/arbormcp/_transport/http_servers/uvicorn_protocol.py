@@ -15,11 +15,12 @@ MAX_HEAD_BYTES = 64 * 1024
 
 class MendedProtocol(HttpToolsProtocol):
     _head_bytes = 0  # Or those of trailers. The read that began them is not counted.
+    _head_due: float | None = None  # Set while a head is awaited, after a first read.
     _body_offset: int | None = None  # In the latest read, after an offer to upgrade.
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._close_if_silent()
+        self._close_if_late()
 
     def data_received(self, data: bytes) -> None:
         scope = self.scope
@@ -30,21 +31,25 @@ class MendedProtocol(HttpToolsProtocol):
             self._body_offset, self.parser = None, HttpRequestParser(self)
             HttpToolsProtocol.data_received(self, data)
         if self.scope is not scope:  # A request has begun.
-            self._head_bytes = 0
+            self._head_bytes, self._head_due = 0, None
         elif self._head_bytes > MAX_HEAD_BYTES:
             self.send_400_response("The request's headers are too large.")
         if self.cycle is None or self.cycle.response_complete:
-            self._close_if_silent()
+            self._close_if_late()
+        else:
+            self._head_due = None
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         HttpToolsProtocol.on_body(self, body)
 
-    def _close_if_silent(self) -> None:
-        """uvicorn cancels this timer at the next read."""
+    def _close_if_late(self) -> None:
+        """uvicorn cancels this timer at each read, which must not buy more time."""
         if self.timeout_keep_alive_task is None and not self.transport.is_closing():
+            now = self.loop.time()
+            self._head_due = self._head_due or now + self.timeout_keep_alive
             self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
+                self._head_due - now, self.timeout_keep_alive_handler
             )
 
     def _should_upgrade(self, *_: object) -> bool:
