@@ -5,8 +5,8 @@ The three task methods are idempotent, which is why they can be sent again.
 """
 
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -84,13 +84,19 @@ class TaskPoller:
         Whatever ends the wait early cancels the task. The only `RPCError` of the
         server's is the task's own, since a refused poll would read as a refused call.
         """
-        try:
+        async with self.cancelled_on_failure():
             state = await self._final_state(refusals_are_losses=True)
+        return _outcome(state)
+
+    @asynccontextmanager
+    async def cancelled_on_failure(self) -> AsyncIterator[None]:
+        """Whatever ends the block early cancels the task."""
+        try:
+            yield
         except BaseException:
             with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(Error):
                 await self._send("tasks/cancel", self._params)
             raise
-        return _outcome(state)
 
     async def _final_state(self, refusals_are_losses: bool = False) -> TaskState:
         given: Json = {}

@@ -7,7 +7,11 @@ ends a run of the handler, and the next run finds a bookmark from which it goes 
     from    with it, the `Upstream` that gave it, in case a reload replaces that one
     handle  a call that `suspended_calls` holds open, in the worker that began it
     task    the id of the server's task, which our own task follows
+    wait    the same for a call that was handed over: its result's `arbormcp/task`
     visits  how many pages the user was asked to open, before the call is sent
+
+With a store, our own task keeps its `task` or `wait` there. After a restart the handler
+then runs again in another process, and follows the same task of the server's.
 """
 
 import re
@@ -44,11 +48,14 @@ from arbormcp._wire.errors import (
     RPCError,
     ToolError,
 )
-from arbormcp._wire.messages import Json, WireResult
+from arbormcp._wire.messages import Json, WireResult, params_to_wait
 from arbormcp._wire.params import (
+    DECLARATIONS,
+    KEEPS_ID_META,
     NO_META,
     PREFIX,
     SEVERITY,
+    TASK_META,
     Complete,
     Located,
     Resumable,
@@ -74,6 +81,7 @@ OnQuestion = Callable[[str, Json], Awaitable[Json]]
 _URL_ELICITATION_REQUIRED = -32042
 # These are about our own request. A caller would take them to be about its own.
 _OF_THIS_HOP = (401, HEADER_MISMATCH, UNSUPPORTED_VERSION)
+_META_OF_THIS_HOP = ("progressToken", KEEPS_ID_META)
 _COMPLETE = b'"complete"'
 # How arbormcp and the official SDKs begin to say so. A result has no code for it.
 _BAD_ARGUMENTS = re.compile(
@@ -299,6 +307,23 @@ class Relay:
             pooled.release()
 
     async def _final(self, result: Members) -> Members:
+        meta = member(result, "_meta", dict) if self._can_be_kept() else None
+        if params_to_wait(meta) is None:
+            return await self._follow_hand_over(result)
+        assert meta is not None
+        async with self._poller(meta[TASK_META]["id"]).cancelled_on_failure():
+            await questions.keep(self._call, {"wait": meta[TASK_META]})
+            return await self._follow_hand_over(result)
+
+    def _can_be_kept(self) -> bool:
+        """Whether another process could go on following the server's task."""
+        call, detacher = self._call, self._call.services.detacher
+        if call.background is None or detacher is None or not detacher.can_keep(call):
+            return False
+        connection = self._pooled.connection  # After a restart, there may be none yet.
+        return connection is None or connection.handshake.has_tasks
+
+    async def _follow_hand_over(self, result: Members) -> Members:
         return await follow_hand_over(
             result,
             lambda result: member(result, "_meta", dict),
@@ -342,6 +367,9 @@ class Relay:
     async def _go_on(self, bookmark: Json, answers: Json) -> Members:
         if "task" in bookmark:
             return await self._task_result(bookmark["task"])
+        if "wait" in bookmark:  # The same result again, which `_final` follows.
+            meta = msgspec.json.encode({TASK_META: bookmark["wait"]})
+            return {"isError": Raw(b"true"), "_meta": Raw(meta)}
         if (await self._pooled.ready()).revision.stateless:
             return await self._in_rounds(bookmark.get("state"), answers)
         raise ToolError(
@@ -355,6 +383,9 @@ class Relay:
         call = self._call
         handlers = _handlers_for(call) if self._held is None else self._held.listeners
         capabilities = questions.declared_by(call)
+        if self._can_be_kept():
+            meta = {**self._params.get("_meta", {}), KEEPS_ID_META: True}
+            self._params = {**self._params, "_meta": meta}
         for round in range(MAX_ROUNDS):
             params = self._params
             if state is not None:
@@ -434,27 +465,37 @@ class Relay:
         scopes, middleware and budget hold, and any worker can report on it."""
         if id is None:
             raise not_mcp("a task has no id")
-        call, pooled = self._call, self._pooled
+        call = self._call
         detacher = call.services.detacher
         if self._held is None and detacher is not None and detacher.can_start(call):
             raise self._suspend({}, {"task": id})  # With no question, this detaches.
-
-        async def send(method: str, params: Json) -> bytes:
-            connection = await pooled.ready()
-            return await connection.request(
-                method,
-                params,
-                capabilities=questions.declared_by(call),
-                timeout=call.services.limits.call_timeout,
-            )
-
-        is_url = pooled.remote.url is not None
-        poller = TaskPoller(id, send, self._ask_all, may_recover=lambda: is_url)
+        poller = self._poller(id)
+        if self._can_be_kept():
+            async with poller.cancelled_on_failure():
+                await questions.keep(call, {"task": id})
         try:
             return members_of(await poller.result_or_cancel())
         except TaskCancelled:
             name = self._upstream.name
             raise ToolError(f"The server {name!r} cancelled the task.") from None
+
+    def _poller(self, id: str) -> TaskPoller:
+        call, pooled = self._call, self._pooled
+
+        async def send(method: str, params: Json) -> bytes:
+            task = call.background
+            if method == "tasks/cancel" and task is not None and task.will_run_again:
+                return b"{}"  # Another process follows the server's task from here.
+            connection = await pooled.ready()
+            return await connection.request(
+                method,
+                params,
+                capabilities=questions.declared_by(call) | DECLARATIONS["tasks"],
+                timeout=call.services.limits.call_timeout,
+            )
+
+        is_url = pooled.remote.url is not None
+        return TaskPoller(id, send, self._ask_all, may_recover=lambda: is_url)
 
     # A server with sessions
 
@@ -575,7 +616,7 @@ def _meta_of(call: Call) -> Json:
     meta: Json = {}
     if call.meta is not NO_META:
         for key, value in (_read_envelope(call.body).meta or {}).items():
-            if not key.startswith(PREFIX) and key != "progressToken":
+            if not key.startswith(PREFIX) and key not in _META_OF_THIS_HOP:
                 meta[key] = Raw(msgspec.json.format(value, indent=-1))
     return meta
 

@@ -84,6 +84,12 @@ def suspend(call: Call, questions: dict[str, Json], bookmark: Json) -> RerunHand
     return RerunHandler()
 
 
+async def keep(call: Call, bookmark: Json) -> None:
+    """If this process ends, another runs the handler, and `resumed` gives it this."""
+    assert call.services.detacher is not None
+    await call.services.detacher.keep(call, {_BOOKMARK: bookmark})
+
+
 class _Retry(msgspec.Struct, rename="camel"):
     request_state: object = None
 

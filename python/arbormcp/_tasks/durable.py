@@ -77,6 +77,7 @@ def request_for(record: Record, services: Services) -> Call:
     request = Call(services, peer, frame)
     request.audit_id = record.call_id
     request.open_questions().answers = job.answers
+    request.open_questions().carried.update(job.carried)
     return request
 
 

@@ -66,6 +66,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     capabilities: Capabilities | None = None  # Of a stateless request.
     features: frozenset[Feature] = frozenset()  # Of a session.
     answers: dict[str, Any] = {}
+    # Of a task that only follows work elsewhere: where. See `Detacher.keep`.
+    carried: dict[str, Any] = {}
     checkpoint: Raw = Raw(b"null")
     crashes: int = 0
     # A kill is no crash: its holder is shutting down, or has yet to give it its turn.

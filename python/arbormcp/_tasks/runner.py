@@ -114,6 +114,28 @@ class Runner:
         self._enter(task)
         self.run.spawn(self._live_out, task, None, outcome)
 
+    async def keep(self, task: Task, carried: dict[str, Any]) -> None:
+        """Make a running task durable. With the store down, it may stay as it was."""
+        record = task.record
+        if task.defers_cancel:  # It runs again, and is durable already.
+            task.defers_cancel = False
+            if task.is_cancel_due:
+                self.on_cancel(record.id)
+            return
+        with suppress(Refusal):
+            if not task.is_recorded:  # First, so that it cannot undo a hand-over's.
+                await self.keys.point_to(record, is_handed_over=False)
+            self.take_durable_tasks()
+            if not task.is_durable:
+                await self._entries.hold(record.id)
+            if record.unfinished:
+                record.job = job_for(task.call)
+                record.job.carried = carried
+                record.job.is_leaving = self.run.in_flight.draining
+            task.is_durable = task.is_recorded = True
+            task.changed.fire()  # Whoever waits for it may have less time.
+            await self.ledger.save(task)
+
     async def _record_new(self, task: Task) -> bool:
         """In this order, whatever finds the task finds all that it needs."""
         record = task.record
@@ -193,8 +215,7 @@ class Runner:
         record, call, reply = task.record, task.call, None
         with anyio.move_on_after(record.created + record.ttl - time.time()):
             reply = await outcome()
-        is_cut_short = task.is_stopped_for_now or call.final_error is not None
-        if task.is_durable and is_cut_short and not call.has_begun_commit:
+        if task.will_run_again and not call.has_begun_commit:
             # Two runs should not overlap, and its cleanup may save a checkpoint.
             patience = self.run.limits.cleanup_timeout / 2
             for _ in range(UNWINDING_LOOKS):
@@ -273,7 +294,7 @@ class Runner:
             record.fail(
                 "The process that ran this task has died. Its work may have been done."
             )
-        elif await self.store.get(f"cancel:{record.id}"):
+        elif not job.carried and await self.store.get(f"cancel:{record.id}"):
             record.move("cancelled")
         else:
             job.crashes += bool(record.lease and not job.is_leaving)
@@ -307,6 +328,7 @@ class Runner:
         record.move("working")
         task = Task(request_for(record, self.run.services), record, self.ledger)
         task.has_been_written = task.is_known_by_id = True
+        task.defers_cancel = bool(job.carried)
 
         async def claim() -> bool:
             await self._entries.hold(record.id, entry)
@@ -378,6 +400,9 @@ class Runner:
         """Cancel it here. False if other workers must be told as well."""
         task = self.held(id)
         if task is None:
+            return False
+        if task.defers_cancel and error is None:
+            task.is_cancel_due = True
             return False
         # Once the commit has begun, "cancelled" would deny work that is saved. Before
         # that, `stop` keeps it from beginning: nothing is awaited between the two.

@@ -63,6 +63,9 @@ class Task(Peer):
     is_handed_back = False
     is_known_by_id = False  # A client may ask for it until MCP_TASK_TTL has passed.
     is_in_doubt = False  # It failed, and not in a way that the tool itself reported.
+    # It follows work elsewhere, and this run could not yet pass a cancellation on.
+    defers_cancel = False
+    is_cancel_due = False
     ends_with_questions = False  # Its reply asks them, and it must not be handed over.
 
     def __init__(self, request: Call, record: Record, saver: Saver) -> None:
@@ -116,6 +119,12 @@ class Task(Peer):
             await self.listener.send(message)
 
     # As its call's `Background`.
+
+    @property
+    def will_run_again(self) -> bool:
+        is_cut_short = self.is_stopped_for_now or self.call.final_error is not None
+        is_left = self.is_given_up or (is_cut_short and self.record.unfinished)
+        return self.is_durable and is_left
 
     def note_failure(self, error: BaseException) -> None:
         for leaf in leaves(error):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .default_store import DefaultStore
     from .record import Record
     from .runner import Runner
+    from .task import Task
 
 
 class _TaskInterests(msgspec.Struct, rename="camel"):
@@ -143,6 +144,15 @@ class Tasks(Extension):
         if not (tool.task or tool.durable or tool.once):  # Those join in `start`.
             await join(self._main_runner(), call, tool)
 
+    def can_keep(self, call: Call) -> bool:
+        from .task import Task
+
+        task = call.background
+        return self._run.store.shared and isinstance(task, Task) and task.is_known_by_id
+
+    async def keep(self, call: Call, carried: dict[str, Any]) -> None:
+        await self._main_runner().keep(cast("Task", call.background), carried)
+
     def _main_runner(self) -> "Runner":
         if self._runner is None:
             from .runner import Runner
@@ -208,6 +218,7 @@ class Tasks(Extension):
         runner, record = await self._find(call, params)
         if record.unfinished:
             await runner.cancel(record.id)
+            await runner.look(record)  # With no holder, nobody would act on that.
         return {}
 
     async def _listen(self, proceed: Serve, call: Call, params: wire.Listen) -> Result:

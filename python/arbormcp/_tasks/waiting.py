@@ -42,6 +42,8 @@ LONGEST_POLL = 0.5
 LONGEST_OUTAGE = 60.0
 # How long before the end of the grace period a request is handed over.
 LAST_MOMENT = 0.5
+# The wait of a gateway that stores the id, and until then would lose it in a crash.
+WAIT_FOR_ID = 1.0
 # A call that comes later than this after an outcome is probably meant as a new one.
 FRESH_SECONDS = 900.0
 
@@ -196,6 +198,11 @@ class Wait:
         self._runner = runner
         self._call = call
         self._wait_tool = wait_tool
+        self._longest = runner.run.limits.task_wait
+        # Such a caller neither sends the call again, nor cancels by leaving a wait.
+        self._keeps_id = call.meta.keeps_id and wait_tool is not None
+        if self._keeps_id and call.name != wait_tool:
+            self._longest = min(self._longest, WAIT_FOR_ID)
         self._began = anyio.current_time()
         self._task: Task | None = None  # If this worker holds it.
         self._own: Task | None = None  # If this request began it.
@@ -349,7 +356,7 @@ class Wait:
         can_hand_over = self._wait_tool is not None or record.notice
         if not can_hand_over or (task is not None and task.ends_with_questions):
             return math.inf
-        deadline = self._began + run.limits.task_wait
+        deadline = self._began + self._longest
         if task is None or task.is_durable:  # It outlasts this process.
             deadline = min(deadline, run.deadline - LAST_MOMENT)
         return deadline
@@ -358,7 +365,8 @@ class Wait:
         """The client has cancelled. A shutdown has not, and `once` never does."""
         runner, task = self._runner, self._task
         has_others = task is not None and task.waiters > 1
-        goes_on = record.once and not record.is_idle
+        has_id = self._keeps_id and self._call.name == self._wait_tool
+        goes_on = has_id or (record.once and not record.is_idle)
         peer = self._call.peer
         # A host that quits closes the pipes, a moment before the shutdown begins.
         is_leaving = runner.run.in_flight.draining or (
@@ -421,7 +429,7 @@ class Wait:
             self._runner.store.check_room()
             task.is_recorded = True
             await self._runner.ledger.write(task)
-        if record.key and not record.once:
+        if record.key and not record.once and (record.notice or not self._keeps_id):
             await self._runner.keys.point_to(record, is_handed_over=True)
 
     async def _hand_over(self, record: Record) -> Result:

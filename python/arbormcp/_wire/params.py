@@ -14,6 +14,9 @@ TASK_META = "arbormcp/task"
 REPEAT_META = "arbormcp/repeat"  # Marks the result of an earlier `once` call.
 # In a request's `_meta`: tells apart a gateway's callers, who share its credentials.
 CALLER_META = "arbormcp/caller"
+# In a request's `_meta`: its sender stores a task's id, and ends the task with
+# `tasks/cancel`. So a long call is handed over early, and a wait may be cut off.
+KEEPS_ID_META = "arbormcp/keepsId"
 
 LogLevel = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
@@ -66,6 +69,7 @@ class Meta(Struct, frozen=True, gc=False):
     log_level: LogLevel | None = field(default=None, name=PREFIX + "logLevel")
     progress_token: int | str | None = field(default=None, name="progressToken")
     caller: str | None = field(default=None, name=CALLER_META)
+    keeps_id: bool = field(default=False, name=KEEPS_ID_META)
 
 
 NO_META = Meta()

@@ -169,12 +169,26 @@ class Detacher(Protocol):
     async def join(self, call: "Call") -> None:
         """Raise InterimResult if the same call was adopted, and awaits collection."""
 
+    def can_keep(self, call: "Call") -> bool:
+        """Whether it runs in a task that another process could take over."""
+
+    async def keep(self, call: "Call", carried: dict[str, Any]) -> None:
+        """From here on it only follows work elsewhere, and so can run again.
+
+        Another run finds `carried` in its questions, and calls this again once it can
+        pass on a cancellation. Until then, it is not cancelled.
+        """
+
 
 class Background(Protocol):
     """The task in which a detached call runs."""
 
     timeout: float  # For a handler that has none of its own.
     is_durable: bool
+
+    @property
+    def will_run_again(self) -> bool:
+        """Whether it has been stopped only so that another process can go on."""
 
     @property
     def checkpoint(self) -> Any: ...
