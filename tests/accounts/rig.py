@@ -34,15 +34,15 @@ class Bank(Provider):
 class Site:
     """Two workers, one on each backend, which take the browser's requests in turn."""
 
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, prefix="", strips=False):
         self.folder = folder
         self.tracker = stack.enter_context(serving_http(HERE / "tracker_server.py"))
         self.bank = Bank()
         self._bank_url = stack.enter_context(serving(self.bank.respond)).url
         self.ports = free_port(), free_port()
-        self.origin = (
-            f"http://127.0.0.1:{stack.enter_context(round_robin(*self.ports))}"
-        )
+        proxy = round_robin(*self.ports, prefix=prefix, strips=strips)
+        self.origin = f"http://127.0.0.1:{stack.enter_context(proxy)}"
+        self.base = self.origin + prefix
         self._running = stack.enter_context(ExitStack())
         self.workers = []
 
@@ -58,7 +58,7 @@ class Site:
             "MCP_LOGIN_PROVIDER": provider_url,
             "MCP_LOGIN_CLIENT_ID": CLIENT_ID,
             "MCP_LOGIN_CLIENT_SECRET": CLIENT_SECRET,
-            "MCP_LOGIN_RESOURCE": f"{self.origin}/mcp",
+            "MCP_LOGIN_RESOURCE": f"{self.base}/mcp",
             "MCP_LOGIN_ALLOW": f"iss={provider_url}",
             "MCP_STATE_KEY": STATE_KEY,
             "MCP_STORE_URL": f"sqlite:///{self.folder / 'store.db'}",
@@ -84,9 +84,9 @@ class Site:
 
 
 @contextmanager
-def new_site(folder):
+def new_site(folder, **proxy):
     with ExitStack() as stack:
-        yield Site(stack, folder)
+        yield Site(stack, folder, **proxy)
 
 
 def link_in(result):
@@ -99,7 +99,7 @@ class Person(httpx.Client):
 
     def __init__(self, site, provider, name):
         super().__init__(
-            base_url=site.origin, timeout=PATIENCE, trust_env=False, verify=False
+            base_url=site.base, timeout=PATIENCE, trust_env=False, verify=False
         )
         self.site, self.provider, self.name = site, provider, name
         self.pages = []

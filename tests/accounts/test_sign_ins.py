@@ -1,9 +1,11 @@
 """`CallerLogin`, through two workers, to a server on the official SDK."""
 
+import re
+
 import anyio
 import pytest
 
-from tests.accounts.rig import link_in
+from tests.accounts.rig import Person, link_in, new_site
 from tests.gateway.rig import eventually, tool_names
 
 pytestmark = pytest.mark.anyio
@@ -31,6 +33,24 @@ async def test_each_person_signs_in_as_themselves(site, ann, bob):
     assert state["registered"] == registered
     everything = "".join([site.written(), *ann.pages, *bob.pages])
     assert not any(token in everything for token in state["issued"])
+
+
+@pytest.mark.parametrize("strips", [False, True])
+async def test_accounts_are_connected_below_a_path_prefix(provider, tmp_path, strips):
+    with (
+        new_site(tmp_path, prefix="/shop", strips=strips) as site,
+        Person(site, provider, "ann") as ann,
+    ):
+        site.start(provider.url)
+        ann.sign_in()
+        assert "Connected." in (await ann.connect_tracker()).text
+        await ann.enter("a secret")
+        assert await whoami(ann) == "ann@tracker"
+        async with ann.app() as app:
+            assert (await app.call_tool("backwards")).text == "terces a"
+        ann.press(ann.open(), "tracker", do="remove")
+        await eventually(lambda: is_asked_to_connect(ann))
+    assert not re.search('(href|action)="/(?!shop/)', "".join(ann.pages))
 
 
 async def test_one_persons_way_back_is_of_no_use_to_another(site, ann, bob):

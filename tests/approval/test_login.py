@@ -17,7 +17,7 @@ from tests.approval.rig import (
     visible,
 )
 from tests.support import call, free_port, legacy, request, wait_until
-from tests.support.fleet import TASKS
+from tests.support.fleet import TASKS, round_robin
 
 REFUND = {"order": "A-17"}
 
@@ -70,6 +70,24 @@ def test_only_the_caller_can_answer_and_only_once(
     assert ada.press("approve", link).status_code == 410
     assert desktop.done() == [["refund", "A-17", 5]]
     assert desktop.opened() == []
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_the_page_below_a_path_prefix(desktop, provider, strips):
+    port = free_port()
+    with round_robin(port, prefix="/shop", strips=strips) as public:
+        base = f"http://127.0.0.1:{public}/shop"
+        with (
+            under_login(desktop, provider, [port], MCP_LOGIN_RESOURCE=f"{base}/mcp"),
+            Person("ada", base, provider) as ada,
+            Person("bob", base, provider) as bob,
+        ):
+            link = link_in(ada.call("refund", **REFUND))
+            assert f'href="{base}/oauth/pages/' in bob.open(link).text
+            page = ada.open(link)
+            assert page.url == link and "action=" not in page.text
+            assert "Approved" in ada.press("approve", link).text
+            assert text_in(ada.collect("refund", **REFUND)) == "Refunded A-17."
 
 
 def test_a_form_is_taken_for_as_long_as_its_question_is_open(start, desktop, tmp_path):

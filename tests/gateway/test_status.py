@@ -18,7 +18,7 @@ from tests.gateway.rig import (
     until,
 )
 from tests.support import KEY, serving_http, wait_until
-from tests.support.commands import arbormcp, complaint
+from tests.support.commands import arbormcp, complaint, output
 
 
 @pytest.mark.anyio
@@ -91,3 +91,12 @@ def test_the_command_prints_a_table(backend, workers):
         assert "no-such-program" in done.stdout
         assert "MCP_CLIENT_KEY" in complaint("status", web.url, status=3)
     assert "No answer" in complaint("status", web.url, status=3)
+
+
+@pytest.mark.parametrize("path", ["/", "/tools", "/shop/mcp", "/mcp/v1"])
+def test_the_command_finds_the_page_beside_any_endpoint(path):
+    env = {"REMOTES": "{}", "MCP_HTTP_PATH": path}
+    with serving_http(GATEWAY_SERVER, env=env) as web:
+        url = f"http://127.0.0.1:{web.port}{path}"
+        said = output("status", url, env={"MCP_CLIENT_KEY": KEY})
+    assert said == "No server is mounted.\n"

@@ -69,8 +69,11 @@ class Redis:
 
 
 @contextmanager
-def round_robin(*ports):
-    """Gives the proxy's port. Each request goes to the next server that accepts."""
+def round_robin(*ports, prefix="", strips=False):
+    """Gives the proxy's port. Each request goes to the next server that accepts.
+
+    One that is not below `prefix` gets no answer.
+    """
     turns = itertools.count()
 
     class Relay(socketserver.BaseRequestHandler):
@@ -80,6 +83,10 @@ def round_robin(*ports):
                 while b"\r\n\r\n" not in head and (more := self.request.recv(65536)):
                     head += more
                 head = re.sub(rb"(?i)\r\nconnection: keep-alive", b"", head)
+                if not head.partition(b" ")[2].startswith(prefix.encode() + b"/"):
+                    return
+                if strips:
+                    head = head.replace(prefix.encode(), b"", 1)
                 first = next(turns)
                 for turn in range(first, first + len(ports)):
                     address = "127.0.0.1", ports[turn % len(ports)]
