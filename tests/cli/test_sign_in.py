@@ -72,3 +72,20 @@ def test_logging_out_while_the_issuer_is_down_says_so(provider):
 @pytest.mark.parametrize("url", ["server.py", "https://", "https://[bad/mcp"])
 def test_only_a_url_will_do(command, url):
     assert "Write the URL" in complaint(command, url, status=2)
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/tools", "/tools/", "/"])
+def test_status_uses_the_sign_in_of_any_endpoint(provider, path):
+    provider.path = path
+
+    def respond(visit):
+        if not visit.place.endswith("/statusz"):
+            return provider.respond(visit)
+        is_known = visit.headers.get("Authorization", "")[7:] in provider.valid
+        visit.answer(200 if is_known else 401, {"servers": {}})
+
+    own_servers = {"MCP_API_KEY": "the-key-of-another-server"}
+    with serving(respond) as site:
+        output("login", site.origin + path)
+        said = output("status", site.origin + path, env=own_servers)
+    assert said == "No server is mounted.\n"

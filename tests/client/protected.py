@@ -9,6 +9,7 @@ class Provider:
     """A protected server that is its own issuer. Its refresh tokens work once."""
 
     def __init__(self):
+        self.path = "/mcp"
         self.grants = []
         self.valid = set()
         self.lifetime = 3600
@@ -29,7 +30,7 @@ class Provider:
         origin = visit.server.origin
         if "oauth-protected-resource" in visit.place:
             servers = {"authorization_servers": [self.named or origin]}
-            visit.answer(200, {"resource": f"{origin}/mcp", **servers})
+            visit.answer(200, {"resource": origin + self.path, **servers})
         elif "oauth-authorization-server" in visit.place:
             metadata = {"issuer": origin, "code_challenge_methods_supported": ["S256"]}
             for name in ("authorization", "token", "registration", "revocation"):

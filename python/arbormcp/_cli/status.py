@@ -9,6 +9,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
+from arbormcp._client.oauth.browser import StoredLogin
 from arbormcp._wire.errors import Error
 
 from .session import credentials_for, remote_at
@@ -71,15 +72,15 @@ def main(options: Namespace) -> int:
 async def _fetch(typed: str, timeout: float) -> bytes:
     url = urlsplit(str(remote_at(typed, None).url))
     base = url.path.rstrip("/").removesuffix("/statusz").removesuffix("/mcp")
-    endpoint = url._replace(path=f"{base}/mcp").geturl()
-    credentials = await credentials_for(endpoint)
-    if credentials is None:  # The endpoint's path need not end in /mcp.
-        endpoint = url._replace(path=base).geturl()
-        credentials = await credentials_for(endpoint)
-    remote = remote_at(endpoint, credentials)
+    # A sign-in is stored under the endpoint's URL, whose path need not end in /mcp.
+    for path in (url.path, base, f"{base}/mcp"):
+        endpoint = url._replace(path=path).geturl()
+        if await StoredLogin().exists(endpoint):
+            break
+    remote = remote_at(endpoint, await credentials_for(endpoint))
     request = httpx.Request("GET", endpoint, headers=remote.headers)
     try:
-        if remote.auth is not None:  # A sign-in is stored under the endpoint's URL.
+        if remote.auth is not None:
             async with aclosing(remote.auth.async_auth_flow(request)) as flow:
                 request = await anext(flow)
         async with httpx.AsyncClient(timeout=timeout) as client:
