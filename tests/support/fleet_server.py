@@ -1,8 +1,10 @@
 """The server behind the fleet tests. It reports what happens to it on stderr."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -120,5 +122,13 @@ def inheritance() -> str:
     ).strip()
 
 
+def break_when_asked():
+    """Windows raises Ctrl-Break on a thread too. Sending it would take a console."""
+    if os.read(0, 1):
+        signal.raise_signal(signal.SIGBREAK)
+
+
 if __name__ == "__main__":
+    if sys.platform == "win32" and os.environ.get("MCP_TRANSPORT") == "http":
+        threading.Thread(target=break_when_asked, daemon=True).start()
     server.run()

@@ -29,10 +29,18 @@ from tests.support import (
 )
 from tests.support.fleet import HOSTS, SERVER, posix_only, reported, round_robin
 
-pytestmark = [posix_only, pytest.mark.parametrize("host", HOSTS)]
+pytestmark = pytest.mark.parametrize("host", HOSTS)
 
 # Longer than any wait here, so that an exit in time shows that nothing waited for it.
 LONG_GRACE = {"MCP_GRACE_PERIOD": 100}
+
+
+def stop(child):
+    """With SIGTERM, or on Windows with Ctrl-Break."""
+    if os.name == "posix":
+        child.process.terminate()
+    elif child.process.poll() is None:
+        child.send(b"\n")
 
 
 def raw(message, **more):
@@ -62,7 +70,7 @@ def test_draining_fails_readiness_finishes_calls_and_ignores_idle_connections(
                 call("work", {"until": str(tmp_path / "go"), "size": 8_000_000}),
             )
             web.child.logged("<work began>")
-            web.child.process.terminate()
+            stop(web.child)
             wait_until(lambda: web.get("/readyz").status_code == 503, "the drain")
             assert web.get("/healthz").status_code == 200
             assert web.ask(call("pid")).status_code == 503
@@ -81,7 +89,7 @@ def test_a_client_that_never_reads_cannot_hold_shutdown(host):
         deaf.connect(("127.0.0.1", web.port))
         deaf.sendall(raw(call("work", {"size": 12_000_000})))
         assert deaf.recv(12) == b"HTTP/1.1 200"
-        web.child.process.terminate()
+        stop(web.child)
         assert web.child.wait() == 0
         assert reported(web.child, "stopped")
         assert not re.search(
@@ -217,7 +225,7 @@ def test_tls(host, certificate):
         idle.sendall(raw(call("pid")))
         slow.sendall(raw(call("work", {"size": 12_000_000})))
         assert idle.recv(12) == slow.recv(12) == b"HTTP/1.1 200"
-        child.process.terminate()
+        stop(child)
         assert slow.makefile("rb").read().count(b"x" * 1000) == 12_000
         slow.close()
         assert child.wait(15) == 0
@@ -258,7 +266,7 @@ def under_load(child, port, children):
     for caller in callers:
         caller.result()
     for one in children:
-        one.process.terminate()
+        stop(one)
         assert one.wait() == 0
     ran = re.findall(r"<(call-\S+) began>", "".join(one.stderr for one in children))
     assert sorted(ran) == sorted(answered)
@@ -274,7 +282,7 @@ def test_rolling_replicas_loses_no_call(host):
         with under_load(children[0], port, children) as more_answers:
             for web in old:
                 more_answers()
-                web.child.process.terminate()
+                stop(web.child)
                 assert web.child.wait() == 0
                 if web is old[0]:
                     children.append(
@@ -285,6 +293,7 @@ def test_rolling_replicas_loses_no_call(host):
             more_answers()
 
 
+@posix_only
 def test_rolling_workers_loses_no_call(host):
     with serving_http(SERVER, env=HOSTS[host] | LONG_GRACE | {"MCP_WORKERS": 2}) as web:
         wait_until(lambda: len(reported(web.child, "ready")) == 2, "both workers")

@@ -46,6 +46,8 @@ def _signals_to_take(own_process: bool) -> list[signal.Signals]:
     if threading.current_thread() is not threading.main_thread():
         return []
     if own_process:
+        if sys.platform == "win32":  # Ctrl-Break is all that one group can be sent.
+            return [signal.SIGINT, signal.SIGTERM, signal.SIGBREAK]
         return [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         return [signal.SIGTERM]

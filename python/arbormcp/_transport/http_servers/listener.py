@@ -1,5 +1,6 @@
 """The listening socket, and the TLS files that go with it."""
 
+import gc
 import os
 import socket
 import ssl
@@ -50,18 +51,34 @@ def abort_connections(address: tuple[str, int]) -> None:
     Neither HTTP server gives them up, and a write to a client that has stopped reading
     cannot be cancelled.
     """
-    if not os.path.isdir("/dev/fd"):
-        return
-    for name in os.listdir("/dev/fd"):
-        with suppress(OSError):
-            connection = socket.socket(fileno=int(name))
+    for descriptor in _open_descriptors():
+        with suppress(OSError, ValueError):
+            connection = socket.socket(fileno=descriptor)
             try:
                 if _is_at(connection.getsockname(), address):
                     # This fails for the listener, which other workers may share.
                     connection.getpeername()
                     connection.shutdown(socket.SHUT_RDWR)
+                    _cancel_writes(descriptor)
             finally:
                 connection.detach()
+
+
+def _open_descriptors() -> list[int]:
+    if os.path.isdir("/dev/fd"):
+        return list(map(int, os.listdir("/dev/fd")))
+    # Windows has no such list. But there, every event loop keeps Python's sockets.
+    return [
+        one.fileno() for one in gc.get_objects() if issubclass(type(one), socket.socket)
+    ]
+
+
+def _cancel_writes(descriptor: int) -> None:
+    """On Windows, a write that is under way outlasts a shutdown of its socket."""
+    if sys.platform == "win32":
+        import ctypes
+
+        ctypes.WinDLL("kernel32").CancelIoEx(ctypes.c_void_p(descriptor), None)
 
 
 def _is_at(local: object, address: tuple[str, int]) -> bool:
