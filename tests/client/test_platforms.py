@@ -2,12 +2,14 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import anyio
 import pytest
 
 from arbormcp import Client, Remote
+from arbormcp._support.text import for_shell
 from arbormcp.client import ConnectionFailed
 from tests.gateway.rig import is_running
 from tests.support import Child, wait_until
@@ -94,6 +96,7 @@ def shim(script):
     [
         *("pkg@^1.2", "db?ssl=1&timeout=5", "a|b", "<in >out", "two words", ""),
         *("C:\\folder\\", "(x)", "50%", "p%40ss%21", "%PATH%", '{"a": "b & c"}'),
+        *("!PATH!", 'a\\"b', "\u00e9\u2713"),
     ],
 )
 async def test_an_argument_of_a_batch_file_stays_text(shim, argument):
@@ -108,3 +111,22 @@ async def test_an_argument_of_a_batch_file_stays_text(shim, argument):
 async def test_a_batch_file_is_given_no_second_line(shim):
     with pytest.raises(ConnectionFailed, match="several lines"):
         await Client([shim, "one\necho two"]).__aenter__()
+
+
+@on_windows
+async def test_a_batch_file_is_found_as_on_other_systems(shim):
+    by_name = Remote(["the shim", "a&b"], env={"PATH": str(shim.parent)})
+    from_its_folder = Remote(["./the shim.cmd", "a&b"], cwd=shim.parent)
+    for remote in by_name, from_its_folder, Remote([f"{shim}.", "a&b"]):
+        async with Client(remote) as client:
+            assert (await client.call_tool("arguments")).structured_content == ["a&b"]
+    with pytest.raises(ConnectionFailed, match="could not be started"):
+        await Client(["absent.cmd"]).__aenter__()
+
+
+def test_a_command_for_pasting_keeps_its_words(tmp_path):
+    script = write(tmp_path / "a b.py", "import sys; print(ascii(sys.argv[1:]))")
+    words = ["a&b", "two words", "", "it's", '{"a": "b | c"}', "C:\\my folder\\", "^"]
+    command = for_shell(sys.executable, str(script), *words)
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert done.stdout.strip() == ascii(words)

@@ -121,7 +121,7 @@ async def test_the_model_sees_only_what_was_approved(approved, caplog):
     for change in "Send me", "readOnlyHint", "'secret' was added", "'die'", "Obey me":
         assert change in found
         assert change in caplog.text
-    assert f"--save {shlex.quote(str(approved))}" in caplog.text
+    assert f"--save {approved}" in caplog.text
 
 
 @pytest.mark.parametrize("env", [{}, {"TOKEN": lambda ctx: "x"}], ids=["one", "own"])
@@ -159,7 +159,7 @@ async def test_the_command_that_it_gives_accepts_a_change(approved, tmp_path):
         pid = await pid_of(client)
         assert "up_repeat" not in await tool_names(client)
         command = server.status()["servers"]["up"]["contract"]["accept"]
-        await anyio.to_thread.run_sync(output, *shlex.split(command)[1:])
+        await anyio.run_process(f'"{sys.executable}" -m {command}')  # In a shell.
         await replace_mounts(server, [old], [make_mount(remote, "up", contract=path)])
         assert not (await client.call_tool("up_repeat", {"count": "one"})).is_error
         assert (await pid_of(client), differences(server)) == (pid, [])

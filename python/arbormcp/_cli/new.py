@@ -4,7 +4,6 @@ import json
 import keyword
 import os
 import re
-import shlex
 import shutil
 import sys
 from argparse import Namespace
@@ -16,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import tomli_w
 
 import arbormcp
-from arbormcp._support.text import plain_name
+from arbormcp._support.text import for_shell, plain_name
 from arbormcp._wire.errors import Error
 
 from .options import UsageError
@@ -138,7 +137,7 @@ def main(options: Namespace) -> int:
         print(f"Wrote the project {name} here. Try it:\n")
     else:
         print(escape_controls(f"Wrote the project {name} to {folder}. Try it:\n"))
-        print(escape_controls(f"  cd {shlex.quote(str(folder))}"))
+        print(escape_controls("  " + for_shell("cd", str(folder))))
     print(f"  arbormcp call {package}/server.py greet name=Ada")
     return 0
 
@@ -180,7 +179,7 @@ def _docker_values(source: str) -> dict[str, str]:
         folder = folder.parent
     target = json.dumps(str(folder), ensure_ascii=False)
     return {
-        "build_context": f" --build-context {shlex.quote(f'arbormcp={folder}')}",
+        "build_context": " " + for_shell("--build-context", f"arbormcp={folder}"),
         "mount": f"--mount=from=arbormcp,target={target},rw \\\n    ",
     }
 

@@ -27,6 +27,7 @@ from arbormcp._declare.uri_template import UriTemplate, remote_template
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._support.tables import BoundedDict
+from arbormcp._support.text import for_shell
 from arbormcp._wire.errors import DefinitionError, Error, ToolError
 from arbormcp._wire.listings import LISTINGS
 from arbormcp._wire.messages import Json, quoted
@@ -236,12 +237,13 @@ def _new_arguments(approved: list[Json], live: list[Json]) -> dict[str, frozense
 
 def _save_command(remote: Remote, path: Path) -> str:
     """Less what may be a secret: the environment, the headers and a URL's query."""
-    target = shlex.join(remote.command)
+    target = shlex.join(remote.command)  # As `split_command` reads it, on any system.
     if remote.url is not None:
         target = urlsplit(remote.url)._replace(netloc=remote._label, query="").geturl()
     words = ["arbormcp", "check", str(redact(target)), "--save", str(path)]
     if len(remote.command) == 1:  # It would be taken for a module.
         words.append("--command")
     if remote.cwd is None:
-        return shlex.join(words)
-    return f"cd {shlex.quote(os.fspath(remote.cwd))} && {shlex.join(words)}"
+        return for_shell(*words)
+    enter = "pushd" if os.name == "nt" else "cd"  # cmd.exe's `cd` stays on its drive.
+    return f"{for_shell(enter, os.fspath(remote.cwd))} && {for_shell(*words)}"

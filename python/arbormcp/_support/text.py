@@ -47,3 +47,30 @@ def split_command(text: str) -> list[str]:
     if os.name == "nt":
         lexer.escape = ""  # backslashes separate folders
     return list(lexer)
+
+
+def for_shell(*words: str) -> str:
+    """A command that the user can paste into their shell.
+
+    On Windows that is PowerShell. cmd.exe reads the same words from it, except where
+    one has a `$`, a backtick, a curly quote or `%NAME%`, and runs none of them.
+    """
+    import shlex
+
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(
+        word
+        if re.fullmatch(r"[\w=:./\\-]+", word)
+        else double_quoted(re.sub("[$`\u201c-\u201e]", r"`\g<0>", word))
+        for word in words
+    )
+
+
+def double_quoted(word: str) -> str:
+    """One word of a Windows command line, in which `&`, `|`, `<`, `>` and `^` are text.
+
+    A quote is doubled, which keeps a shell inside the quotes, and which programs read
+    as one quote. They also halve the backslashes that stand before a quote.
+    """
+    return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) + '"'

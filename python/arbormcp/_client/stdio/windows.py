@@ -5,7 +5,7 @@ ends every process in it. So no supervisor is needed here.
 """
 
 import ctypes
-import re
+import os
 import shutil
 import subprocess
 import sys
@@ -15,12 +15,16 @@ from ctypes import wintypes
 import anyio
 from anyio.abc import Process
 
+from arbormcp._support.text import double_quoted
+
 assert sys.platform == "win32"
 
 _CREATE_SUSPENDED = 0x4
+_FILE_NOT_FOUND = 2
 _EXTENDED_LIMIT_INFORMATION = 9
 _KILL_ON_JOB_CLOSE, _BREAKAWAY_OK = 0x2000, 0x800
 _MAY_ASSIGN_AND_RESUME = 0x100 | 0x1 | 0x800
+_LINE = "ARBORMCP_COMMAND_LINE"
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
@@ -59,15 +63,22 @@ class Job:
     async def start(
         self, command: Sequence[str], env: dict[str, str], cwd: str | None
     ) -> Process:
+        program = command[0]
+        if cwd is not None and os.path.dirname(program):
+            program = os.path.abspath(os.path.join(cwd, program))  # As on POSIX.
         # Windows finds `npx.cmd` only by its full name.
-        program = shutil.which(command[0], path=env.get("PATH")) or command[0]
+        program = shutil.which(program, path=env.get("PATH")) or program
         words = [program, *command[1:]]
-        is_batch_file = program.lower().endswith((".cmd", ".bat"))
+        # Windows ignores dots and spaces at the end of a name.
+        if program.lower().rstrip(". ").endswith((".cmd", ".bat")):
+            if not os.path.isfile(program):
+                raise ctypes.WinError(_FILE_NOT_FOUND)
+            words, env = _through_cmd([os.path.abspath(program), *command[1:]], env)
         # Suspended, so that it starts nothing before it is in the job. Shielded, since
         # a suspended process outside the job would stay for good.
         with anyio.CancelScope(shield=True):
             process = await anyio.open_process(
-                _line_for_cmd(words) if is_batch_file else words,
+                words,
                 env=env,
                 cwd=cwd,
                 creationflags=_CREATE_SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP,
@@ -103,19 +114,17 @@ def _checked(result: int | None) -> int:
     return result
 
 
-def _line_for_cmd(words: Sequence[str]) -> str:
-    """A command line in which each word stays text, though cmd.exe reads it.
+def _through_cmd(
+    words: Sequence[str], env: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run a batch file, with each word as text.
 
-    Inside quotes, `&`, `|`, `<`, `>` and `^` are plain. A quote is doubled, which
-    keeps cmd.exe inside the quotes, and which programs read as one quote.
+    cmd.exe fills in %NAME% even inside quotes, and has no escape for it. But it does so
+    only once, so the line is itself given as a variable. The switches overrule the
+    registry, which may have it fill in !NAME! too, or run an AutoRun command.
     """
-    quoted = []
-    for word in words:
-        if "\n" in word or "\r" in word:
-            raise OSError(0, "a .cmd file cannot take an argument of several lines")
-        # Programs halve the backslashes that stand before a quote.
-        word = re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word)
-        # cmd.exe fills in %NAME% even inside quotes, and has no escape for it. An
-        # empty slice of a variable that always exists keeps the two signs apart.
-        quoted.append('"' + word.replace("%", "%%cd:~,%") + '"')
-    return " ".join(quoted)
+    if any("\n" in word or "\r" in word for word in words):
+        raise OSError(0, "a .cmd file cannot take an argument of several lines")
+    shell = os.path.join(os.environ["SYSTEMROOT"], "System32", "cmd.exe")
+    line = " ".join(map(double_quoted, words))
+    return [shell, "/d", "/v:off", "/c", f"%{_LINE}%"], env | {_LINE: line}
