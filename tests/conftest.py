@@ -21,12 +21,6 @@ settings.load_profile("seeded")
 os.environ["BROWSER"] = "none"
 
 
-def pytest_runtest_setup(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if "WINEPREFIX" in os.environ and "trio" in map(str, parameters.values()):
-        pytest.skip("trio does not start under Wine 8")
-
-
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param

@@ -105,8 +105,7 @@ def test_a_new_project_runs_and_passes_its_test(tmp_path):
         "my-cafe "
     )
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "pytest", "-q", "-p", "anyio.pytest_plugin"]
-        + ["-k", "not trio"] * ("WINEPREFIX" in os.environ),
+        [sys.executable, "-P", "-m", "pytest", "-q", "-p", "anyio.pytest_plugin"],
         cwd=folder,
         env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,

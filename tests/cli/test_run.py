@@ -1,6 +1,5 @@
 """`run`: targets, flags and reloading."""
 
-import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -186,7 +185,6 @@ def test_a_failing_module_is_blamed_by_file_and_line(tmp_path, line, words):
     assert "hunter2" not in said
 
 
-@pytest.mark.skipif(os.name != "posix", reason="uses signals")
 @posix_only
 def test_reload_follows_edits_survives_a_broken_one_and_stops_its_child(tmp_path):
     source = """

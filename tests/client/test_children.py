@@ -125,8 +125,8 @@ async def test_a_withdrawn_question_is_cancelled():
     withdrawn = anyio.Event()
 
     async def on_question(method, params):
-        await connection.notify("asked")
-        try:
+        try:  # It may be withdrawn before `notify` has returned.
+            await connection.notify("asked")
             await anyio.sleep_forever()
         finally:
             withdrawn.set()

@@ -13,6 +13,7 @@ from tests.gateway.rig import (
     scripted_command,
 )
 from tests.support import KEY, Child, call, request, serving_http, text_of, wait_until
+from tests.support.fleet import posix_only
 
 HOST_FILE = """\ufeff// Saved by an editor.
 {"mcpServers": {
@@ -41,7 +42,11 @@ runpy.run_path(sys.argv[1], run_name="__main__")
 
 @pytest.mark.parametrize(
     ("ending", "backend"),
-    [("input", "asyncio"), ("SIGTERM", "trio"), ("SIGKILL", "asyncio")],
+    [
+        ("input", "asyncio"),
+        pytest.param("SIGTERM", "trio", marks=posix_only),
+        ("SIGKILL", "asyncio"),
+    ],
 )
 def test_a_hosts_file_is_served_and_nothing_outlives_it(tmp_path, ending, backend):
     python, *words = scripted_command()

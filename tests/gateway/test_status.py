@@ -19,6 +19,7 @@ from tests.gateway.rig import (
 )
 from tests.support import KEY, serving_http, wait_until
 from tests.support.commands import arbormcp, complaint, output
+from tests.support.fleet import posix_only
 
 
 @pytest.mark.anyio
@@ -73,7 +74,9 @@ async def test_the_page_needs_the_scope():
         assert reply.json()["servers"]["child"]["state"] == "up"
 
 
-@pytest.mark.parametrize(("backend", "workers"), [("asyncio", 1), ("trio", 2)])
+@pytest.mark.parametrize(
+    ("backend", "workers"), [("asyncio", 1), pytest.param("trio", 2, marks=posix_only)]
+)
 def test_the_command_prints_a_table(backend, workers):
     remotes = {
         "git": {"target": scripted_command(listing("log")), "required": True},
