@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from arbormcp._declare.header_params import mirrored_arguments
+from arbormcp._declare.header_params import KEYWORD, mirrored_arguments
 from arbormcp._log.logger import get_logger
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.messages import Json
@@ -22,6 +22,9 @@ def header_params_of(tools: list[Json]) -> tuple[list[Json], HeaderParams]:
 
     A client must not offer the others.
     """
+    # Few listings have any, and encoding one is ten times as quick as walking it.
+    if KEYWORD.encode() not in msgspec.json.encode(tools):
+        return tools, {}
     known = {}
     valid = []
     for tool in tools:

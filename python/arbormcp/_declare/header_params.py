@@ -8,7 +8,7 @@ from arbormcp._wire.errors import DefinitionError
 
 Path = tuple[str, ...]
 
-_KEYWORD = "x-mcp-header"
+KEYWORD = "x-mcp-header"
 _TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 
 
@@ -19,15 +19,15 @@ def mirrored_arguments(root: Schema, where: str) -> tuple[tuple[str, Path], ...]
     """
     found: dict[str, tuple[str, Path]] = {}
     for schema, path in _marked(root, ()):
-        name = schema[_KEYWORD]
+        name = schema[KEYWORD]
         is_token = isinstance(name, str) and re.fullmatch(_TOKEN, name)
         if not is_token or name.lower() in found:
             raise DefinitionError(
-                f"{where}: {_KEYWORD} {name!r} must be an HTTP token, used once."
+                f"{where}: {KEYWORD} {name!r} must be an HTTP token, used once."
             )
         if not path or schema.get("type") not in ("string", "integer", "boolean"):
             raise DefinitionError(
-                f"{where}: {_KEYWORD} {name!r} must be on a string, integer or "
+                f"{where}: {KEYWORD} {name!r} must be on a string, integer or "
                 "boolean property, outside any array, union or reference."
             )
         found[name.lower()] = name, path
@@ -36,7 +36,7 @@ def mirrored_arguments(root: Schema, where: str) -> tuple[tuple[str, Path], ...]
 
 def _marked(schema: Schema, path: Path | None) -> Iterator[tuple[Schema, Path | None]]:
     """The subschemas with the keyword. Only `properties` lead to one with a path."""
-    if _KEYWORD in schema:
+    if KEYWORD in schema:
         yield schema, path
     for steps, inner in subschemas(schema, unknown=True):
         if steps[0] == "properties" and path is not None:
