@@ -89,7 +89,7 @@ def test_the_installed_anyio_is_known():
 @pytest.mark.parametrize(
     ("client", "package", "name"),
     [
-        ("aiohttp", "aiohttp", "_retry_connection"),
+        ("auto", "aiohttp", "set_response_params"),
         ("httpx", "httpx", "_pool"),
         ("httpx", "httpcore", "_h11_state"),
     ],

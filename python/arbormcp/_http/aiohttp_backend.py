@@ -1,13 +1,20 @@
-"""The backend of the `fast` extra, for asyncio."""
+"""The backend of the `fast` extra, for asyncio.
 
+It uses aiohttp's connector, requests and responses without a `ClientSession`. What that
+adds is either `HTTPSession`'s job or unwanted, such as sending a PUT or DELETE again
+when its connection drops. It is also a quarter of the cost of a request.
+"""
+
+import asyncio
 import io
 import math
 import socket
-from contextvars import ContextVar
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import aiohttp
+from aiohttp import ClientRequest, ClientResponse
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from yarl import URL
 
@@ -19,7 +26,7 @@ from .backend import (
     NetworkFailure,
     Request,
     Unreadable,
-    inflate,
+    read_reply,
 )
 from .reply import Reader, Reply, Stream
 
@@ -27,100 +34,111 @@ T = TypeVar("T")
 
 _MAX_HEADER_BYTES = 100 * 1024  # as in httpx
 _LARGE_BODY_BYTES = 2**20  # aiohttp wants more than this as a file
-_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
-_NO_CONNECTION = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ClientHttpProxyError,
-    aiohttp.ConnectionTimeoutError,
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+# Without a threshold, aiohttp rounds a long time-out up to a whole second.
+_CONNECTING = aiohttp.ClientTimeout(
+    sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf
 )
 
-# Whether the request that the current task is sending has had its connection.
-_has_connected = ContextVar("has_connected", default=False)
+
+def has_known_steps() -> bool:
+    """Whether aiohttp has the undocumented methods that `_start` calls."""
+    return (
+        hasattr(ResponseHandler, "set_response_params")
+        and hasattr(ClientRequest, "send")
+        and hasattr(ClientResponse, "start")
+    )
 
 
 class AiohttpBackend:
-    """An aiohttp session, with all that `HTTPSession` does itself switched off."""
+    """Connections to one origin, in aiohttp's pool."""
 
     def __init__(self, options: ConnectionOptions) -> None:
-        self._options = options
-        connector = _Connector(
+        self._max_bytes = options.max_bytes
+        self._proxy = URL(options.proxy) if options.proxy else None
+        self._loop = asyncio.get_running_loop()
+        self._connector = aiohttp.TCPConnector(
             ssl=options.tls,
             limit=options.max_connections,
             keepalive_timeout=IDLE_SECONDS,
             resolver=aiohttp.ThreadedResolver(),
             socket_factory=_new_socket,
         )
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            max_line_size=_MAX_HEADER_BYTES,
-            max_field_size=_MAX_HEADER_BYTES,
-        )
 
     async def send(self, request: Request, seconds: float) -> Reply:
-        max_bytes = self._options.max_bytes
-        try:
-            response = await self._start(request, seconds)
-            body = await _read(request, response, max_bytes)
-        except _FAILURES as error:
-            raise _failure(error) from error
-        encoding = response.headers.get("content-encoding")
-        if body and encoding:
-            body = inflate(body, encoding, max_bytes)
-        return Reply(request.url, response.status, response.raw_headers, body)
+        read = partial(read_reply, request, self._max_bytes)
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
+            return await self.stream(request, read)
 
     async def stream(self, request: Request, read: Reader[T]) -> T:
+        response = await self._start(request)
         try:
-            response = await self._start(request, None)
-        except _FAILURES as error:
-            raise _failure(error) from error
-        try:
-            content = response.content
-            is_whole = content.is_eof() and not content.exception()
-            body = content.read_nowait() if is_whole else _Chunks(content)
-            kind = response.headers.get("content-type", "")
-            return await read(Stream(response.status, response.raw_headers, kind, body))
+            headers = response.headers
+            stream = Stream(
+                response.status,
+                response.raw_headers,
+                headers.get("content-type", ""),
+                headers.get("content-encoding", ""),
+                _body_of(response),
+            )
+            return await read(stream)
         finally:
-            response.release()
+            response.release()  # closes the connection unless the body has ended
 
     async def aclose(self) -> None:
-        await self._session.close()
+        await self._connector.close()
 
-    def _start(self, request: Request, seconds: float | None) -> Any:
-        """An awaitable that sends the request and gives the head of its answer."""
+    async def _start(self, request: Request) -> ClientResponse:
+        """Sends the request, once, and gives the head of its answer."""
+        connection = response = None
+        try:
+            outgoing = self._outgoing(request)
+            connection, protocol = await self._connect(outgoing)
+            protocol.set_response_params(
+                skip_payload=request.method == "HEAD",
+                read_until_eof=True,
+                auto_decompress=False,
+                max_line_size=_MAX_HEADER_BYTES,
+                max_field_size=_MAX_HEADER_BYTES,
+            )
+            response = await outgoing.send(connection)
+            return await response.start(connection)
+        except BaseException as error:
+            if response is not None:
+                response.close()  # stops writing the request's body
+            if connection is not None:
+                connection.close()
+            if isinstance(error, _FAILURES):
+                raise _failure(error, was_connected=connection is not None) from error
+            raise
+
+    async def _connect(
+        self, outgoing: ClientRequest
+    ) -> tuple[Connection, ResponseHandler]:
+        """One that has got no bytes while idle, which would pass for the answer."""
+        while True:
+            connection = await self._connector.connect(outgoing, [], _CONNECTING)
+            protocol = connection.protocol
+            if protocol is not None and not protocol.should_close:
+                return connection, protocol
+            connection.close()
+
+    def _outgoing(self, request: Request) -> ClientRequest:
         body: bytes | io.BytesIO | None = request.body or None
         if len(request.body) > _LARGE_BODY_BYTES:
             body = io.BytesIO(request.body)
-        _has_connected.set(False)
         unwanted = None
         if (request.method != "GET" or body) and "content-type" not in request.headers:
             unwanted = ("content-type",)  # none is made up for a body that has none
-        return self._session.request(
+        return ClientRequest(
             request.method,
             URL(request.url, encoded=True),
             headers=request.headers,
-            data=body,
             skip_auto_headers=unwanted,
-            allow_redirects=False,
-            proxy=self._options.proxy,
-            timeout=_timeout(seconds),
+            data=body,
+            loop=self._loop,
+            proxy=self._proxy,
         )
-
-
-class _Connector(aiohttp.TCPConnector):
-    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        """Gives each request one connection, which has got no bytes while idle."""
-        # When a connection drops, aiohttp sends a PUT or DELETE again unasked. It has
-        # no public switch for that, but must come here for the second connection.
-        if _has_connected.get():
-            raise aiohttp.ClientConnectionError("Server disconnected")
-        while True:
-            connection = await super().connect(*args, **kwargs)
-            if not (connection.protocol and connection.protocol.should_close):
-                _has_connected.set(True)
-                return connection
-            connection.close()
 
 
 class _Chunks:
@@ -136,34 +154,17 @@ class _Chunks:
         try:
             chunk = await self._content.readany()
         except _FAILURES as error:
-            raise _failure(error) from error
+            raise _failure(error, was_connected=True) from error
         if not chunk:
             raise StopAsyncIteration
         return chunk
 
 
-async def _read(
-    request: Request, response: aiohttp.ClientResponse, max_bytes: int
-) -> bytes | None:
-    """The whole body, or `None` if it is over the limit."""
+def _body_of(response: ClientResponse) -> bytes | _Chunks:
     content = response.content
-    listener = request.listener(response.status, response.headers)
-    if content.is_eof() and not listener:  # It came with the head.
-        body = content.read_nowait()
-    else:
-        received = bytearray()
-        try:
-            while len(received) <= max_bytes and not content.at_eof():
-                chunk = await content.readany()
-                received += chunk
-                if listener and chunk and len(received) <= max_bytes:
-                    await listener(chunk)
-        finally:
-            response.release()  # closes the connection unless the body has ended
-        body = bytes(received)
-    if len(body) > max_bytes:
-        return None
-    return body
+    if content.is_eof() and not content.exception():  # It came with the head.
+        return content.read_nowait()
+    return _Chunks(content)
 
 
 def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -174,19 +175,7 @@ def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-@lru_cache(maxsize=16)
-def _timeout(seconds: float | None) -> aiohttp.ClientTimeout:
-    if seconds == math.inf:
-        seconds = None
-    # Without a threshold, aiohttp rounds a long time-out up to a whole second.
-    return aiohttp.ClientTimeout(
-        total=seconds, sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf
-    )
-
-
-def _failure(error: Exception) -> NetworkFailure:
-    if isinstance(error, _NO_CONNECTION):
-        return NetworkFailure(was_connected=False)
-    if isinstance(error, aiohttp.ClientResponseError):
+def _failure(error: BaseException, *, was_connected: bool) -> NetworkFailure:
+    if was_connected and isinstance(error, aiohttp.ClientResponseError):
         return Unreadable(was_connected=True)
-    return NetworkFailure(was_connected=True)
+    return NetworkFailure(was_connected=was_connected)

@@ -7,7 +7,7 @@ same on every backend.
 import socket
 import ssl
 import zlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address, ip_network
@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from arbormcp._wire.errors import StartupError
 
-from .reply import Reader, Reply
+from .reply import Listener, Reader, Reply, Stream
 
 T = TypeVar("T")
 
@@ -56,13 +56,11 @@ class Request(Struct):
     body: bytes
     on_chunk: OnChunk | None = None
 
-    def listener(
-        self, status: int, headers: Mapping[str, str]
-    ) -> Callable[[bytes], Awaitable[None]] | None:
-        """What to call with each piece of this answer, if anything."""
-        if not self.on_chunk or status >= 300 or "content-encoding" in headers:
+    def listener(self, status: int, kind: str, encoding: str) -> Listener | None:
+        """What to call with each piece of an answer of this content type, if any."""
+        if not self.on_chunk or status >= 300 or encoding:
             return None
-        return partial(self.on_chunk, headers.get("content-type", ""))
+        return partial(self.on_chunk, kind)
 
 
 class ConnectionOptions(Struct, frozen=True):
@@ -101,6 +99,16 @@ class HTTPBackend(Protocol):
 
     async def aclose(self) -> None:
         """Closes every connection. Called once no exchange is under way."""
+
+
+async def read_reply(request: Request, max_bytes: int, stream: Stream) -> Reply:
+    """The whole answer, without its content encoding."""
+    encoding = stream.content_encoding
+    listener = request.listener(stream.status, stream.content_type, encoding)
+    body = await stream.read(max_bytes, listener)
+    if body and encoding:
+        body = inflate(body, encoding, max_bytes)
+    return Reply(request.url, stream.status, stream.raw_headers, body)
 
 
 def cause_of(error: BaseException) -> BaseException | None:

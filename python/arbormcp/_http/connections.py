@@ -116,13 +116,18 @@ def _what_aiohttp_lacks(options: ConnectionOptions) -> str | None:
         return "the asyncio backend"
     if options.proxy and not options.proxy.lower().startswith("http://"):
         return "an http:// proxy, or none"
-    # Some other package may have brought an aiohttp that is too old.
-    if not find_spec("aiohttp") or _aiohttp_version() < (3, 12):
+    if not find_spec("aiohttp") or not _is_known_aiohttp():
         return "the 'fast' extra: arbormcp[fast]"
     return None
 
 
-def _aiohttp_version() -> tuple[int, ...]:
+def _is_known_aiohttp() -> bool:
+    """Some other package may have brought one that is too old, or too new."""
     import aiohttp
 
-    return tuple(map(int, aiohttp.__version__.split(".")[:2]))
+    version = tuple(map(int, aiohttp.__version__.split(".")[:2]))
+    if not (3, 12) <= version < (4, 0):
+        return False
+    from .aiohttp_backend import has_known_steps
+
+    return has_known_steps()

@@ -26,7 +26,7 @@ from .backend import (
     ConnectionOptions,
     NetworkFailure,
     Request,
-    inflate,
+    read_reply,
 )
 from .reply import Reader, Reply, Stream
 
@@ -45,8 +45,9 @@ class HttpxBackend:
         self._idle: deque[_Connection] = deque()
 
     async def send(self, request: Request, seconds: float) -> Reply:
+        read = partial(read_reply, request, self._options.max_bytes)
         with anyio.fail_after(seconds):
-            return await self.stream(request, partial(self._read_reply, request))
+            return await self.stream(request, read)
 
     async def stream(self, request: Request, read: Reader[T]) -> T:
         async with self._slots:
@@ -57,10 +58,14 @@ class HttpxBackend:
                     response = await connection.send(request)
                 chunks = _Chunks(response)
                 headers = response.headers
-                content_type = headers.get("content-type", "")
-                return await read(
-                    Stream(response.status_code, headers.raw, content_type, chunks)
+                stream = Stream(
+                    response.status_code,
+                    headers.raw,
+                    headers.get("content-type", ""),
+                    headers.get("content-encoding", ""),
+                    chunks,
                 )
+                return await read(stream)
             finally:
                 if chunks and chunks.ended and connection.is_reusable():
                     self._idle.append(connection)
@@ -73,19 +78,6 @@ class HttpxBackend:
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().aclose()
-
-    async def _read_reply(self, request: Request, stream: Stream) -> Reply:
-        max_bytes, headers = self._options.max_bytes, stream.headers
-        received = bytearray()
-        listener = request.listener(stream.status, headers)
-        async for chunk in stream.chunks:
-            received += chunk
-            if len(received) > max_bytes:
-                return Reply(request.url, stream.status, stream.raw_headers, None)
-            if listener:
-                await listener(chunk)
-        body = inflate(bytes(received), headers.get("content-encoding", ""), max_bytes)
-        return Reply(request.url, stream.status, stream.raw_headers, body)
 
     async def _take_connection(self) -> "_Connection":
         # Connections die oldest first, so the search can stop at a live one.

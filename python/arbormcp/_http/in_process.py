@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from arbormcp._log.logger import get_logger
 
 from .backend import Request, inflate
-from .reply import RawHeaders, Reader, Reply
+from .reply import Listener, RawHeaders, Reader, Reply
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -141,7 +141,7 @@ class _Exchange:
     def __init__(self, request: Request, max_bytes: int) -> None:
         self._request = request
         self._unread: bytes | None = request.body
-        self._on_piece: Callable[[bytes], Awaitable[None]] | None = None
+        self._on_piece: Listener | None = None
         self._max_bytes = max_bytes
         self.scope = anyio.CancelScope()
         self.ended = anyio.Event()  # The answer is whole, or none will come.
@@ -165,7 +165,11 @@ class _Exchange:
             self.headers = list(message.get("headers", ()))
             if self._request.on_chunk:
                 named = Reply("", self.status, self.headers, b"").headers
-                self._on_piece = self._request.listener(self.status, named)
+                self._on_piece = self._request.listener(
+                    self.status,
+                    named.get("content-type", ""),
+                    named.get("content-encoding", ""),
+                )
         elif message["type"] == "http.response.body":
             piece = message.get("body", b"")
             if len(self.body) + len(piece) > self._max_bytes:

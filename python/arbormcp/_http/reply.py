@@ -1,5 +1,6 @@
 """What an upstream answered, and the error that stands for a bad answer or none."""
 
+import io
 import math
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from .media_types import is_json
 
 T = TypeVar("T")
 RawHeaders = Sequence[tuple[bytes, bytes]]
+Listener = Callable[[bytes], Awaitable[None]]  # sees each piece of a body
 
 _PHRASES = {status.value: f" ({status.phrase})" for status in HTTPStatus}
 _TEXT_TYPES = (str, str | None)
@@ -57,11 +59,12 @@ class Stream(msgspec.Struct, frozen=True):
     status: int
     raw_headers: RawHeaders
     content_type: str
+    content_encoding: str
     body: bytes | AsyncIterator[bytes]
 
     @property
     def headers(self) -> httpx.Headers:
-        """Built on demand, since most readers want only the content type."""
+        """Built on demand, since most readers need no other."""
         return httpx.Headers(self.raw_headers)
 
     @property
@@ -70,18 +73,20 @@ class Stream(msgspec.Struct, frozen=True):
             return _OneChunk(self.body)
         return self.body
 
-    async def read(self, max_bytes: int) -> bytes | None:
+    async def read(
+        self, max_bytes: int, listener: Listener | None = None
+    ) -> bytes | None:
         """The whole body, or `None` if it is over the limit."""
-        if isinstance(self.body, bytes):
+        if listener is None and isinstance(self.body, bytes):
             return self.body if len(self.body) <= max_bytes else None
-        chunks = []
-        size = 0
-        async for chunk in self.body:
-            size += len(chunk)
-            if size > max_bytes:
+        received = io.BytesIO()
+        async for chunk in self.chunks:
+            if received.tell() + len(chunk) > max_bytes:
                 return None
-            chunks.append(chunk)
-        return b"".join(chunks)
+            received.write(chunk)
+            if listener is not None:
+                await listener(chunk)
+        return received.getvalue()
 
 
 Reader = Callable[[Stream], Awaitable[T]]
