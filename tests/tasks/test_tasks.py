@@ -1,6 +1,7 @@
 """Tasks in one process."""
 
 import sys
+import time
 from contextlib import suppress
 
 import anyio
@@ -34,6 +35,18 @@ def test_a_task_is_polled_to_its_result(web, tmp_path):
     assert done["lastUpdatedAt"] > done["createdAt"]
     about_task(web, "cancel", id)
     assert about_task(web, "get", id).json()["result"] == done
+
+
+def test_polls_of_a_working_task_slow_down_as_it_ages(web):
+    began = time.time()
+    id = start_task(web, label="aging", seconds=100)
+
+    def interval():
+        return about_task(web, "get", id).json()["result"]["pollIntervalMs"]
+
+    assert 10 <= interval() <= max(10, 1000 * (time.time() - began))
+    wait_until(lambda: interval() == 500, "the longest interval")
+    about_task(web, "cancel", id)
 
 
 def test_cancelling_stops_the_handler(web):

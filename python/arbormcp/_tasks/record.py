@@ -37,6 +37,7 @@ from arbormcp._wire.params import Capabilities, Feature
 from arbormcp._wire.principal import Principal
 
 POLL_INTERVAL_MS = 500
+SHORTEST_POLL_MS = 10
 
 Status = Literal["working", "input_required", "completed", "failed", "cancelled"]
 
@@ -159,6 +160,12 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     def details(self) -> dict[str, Any]:
         """The result of `tasks/get`."""
         details = self.summary()
+        if self.status == "working":
+            # Polls begin close together, so a short task is not waited for long.
+            age = int((time.time() - self.created) * 1000)
+            details["pollIntervalMs"] = min(
+                max(age, SHORTEST_POLL_MS), POLL_INTERVAL_MS
+            )
         if self.status == "input_required":
             details["inputRequests"] = self.input_requests
         return details | present(result=self.result or None, error=self.error)
