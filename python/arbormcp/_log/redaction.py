@@ -93,14 +93,17 @@ def hold_secrets(values: Iterable[str | bytes | None]) -> Counter[str]:
     """Mask these until what this gives is passed to `release_secrets`."""
     texts = Counter(filter(None, map(_secret_text, values)))
     with _lock:
-        known.held += texts
+        known.held.update(texts)  # `+=` and `-=` would go through all that are held.
         known.redactor = None
     return texts
 
 
 def release_secrets(texts: Counter[str]) -> None:
     with _lock:
-        known.held -= texts
+        known.held.subtract(texts)
+        for text in texts:
+            if known.held[text] <= 0:
+                del known.held[text]
         known.redactor = None
 
 
