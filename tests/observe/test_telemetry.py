@@ -30,6 +30,7 @@ from tests.support import (
     text_of,
     wait_until,
 )
+from tests.support.scripted_http import Upstream, answer, drop
 
 PARENT = "b7ad6b7169203331"
 SECRET = "hunter2-secret"
@@ -109,7 +110,9 @@ def test_the_trace_reaches_the_upstream(web, trace, issuer):
         text_of(web.ask(call("fetch", {"url": issuer.url}, meta=meta)).json())
         == "fetched"
     )
-    [span] = trace.spans()
+    span, of_the_call = trace.spans()
+    assert (span["name"], span["kind"]) == ("GET", "SpanKind.CLIENT")
+    assert span["parent_id"] == of_the_call["context"]["span_id"]
     assert "authorization" not in issuer.headers
     assert (
         issuer.headers["traceparent"]
@@ -119,6 +122,28 @@ def test_the_trace_reaches_the_upstream(web, trace, issuer):
         "vendor=1",
         "tenant=acme",
     )
+
+
+def test_each_attempt_at_an_upstream_has_a_span_without_its_url(web, trace):
+    with Upstream() as upstream:
+        upstream.script(drop, answer(b"", 503), answer({}))
+        url = f"{upstream.url}/{SECRET}?key={SECRET}"
+        web.ask(call("fetch", {"url": url}, meta=trace.meta))
+    *attempts, _ = trace.spans()
+    common = {
+        "http.request.method": "GET",
+        "server.address": "127.0.0.1",
+        "server.port": upstream.server_port,
+    }
+    assert [span["attributes"] for span in attempts] == [
+        common | {"error.type": "NetworkFailure"},
+        common | {"error.type": "503", "http.response.status_code": 503},
+        common | {"http.response.status_code": 200},
+    ]
+    assert [
+        seen.headers["traceparent"].split("-")[2] for seen in upstream.requests
+    ] == [span["context"]["span_id"][2:] for span in attempts]
+    assert SECRET not in json.dumps(gathered(web))
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,12 @@ import httpx
 from anyio.abc import TaskGroup
 
 from arbormcp._log.logger import get_logger
+from arbormcp._support.urls import host_and_port
 
 from .backend import Request, inflate
 from .reply import Listener, RawHeaders, Reader, Reply
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
-
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 # After its answer, an application may still close a dependency, and the next call
 # should see what that commits. Work that takes longer goes on behind the caller.
@@ -40,7 +39,7 @@ class InProcessBackend:
         self._origin = origin
         self._host = url.netloc.decode()
         self._scheme = url.scheme
-        self._server = (url.host, url.port or _DEFAULT_PORTS[url.scheme])
+        self._server = host_and_port(origin)
         self._max_bytes = max_bytes
         self._running = 0
 

@@ -14,6 +14,7 @@ from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import VERSION
 from arbormcp._support.retry import Backoff, wait_after
+from arbormcp._wire.ambient import ExchangeSpan, exchange_span
 
 from .address import Address
 from .backend import HTTPBackend, NetworkFailure, OnChunk, Request, cause_of
@@ -241,10 +242,10 @@ class HTTPSession:
             if seconds <= 0:
                 raise TimeoutError
             try:
-                if self._log._is_debug_enabled():
-                    reply = await self._send_and_log(request, seconds)
+                if span := exchange_span.get():
+                    reply = await self._send_in_span(span, request, seconds)
                 else:
-                    reply = await self._open_backend().send(request, seconds)
+                    reply = await self._send_once(request, seconds)
             except NetworkFailure as failure:
                 message = f"{_CONNECTION_FAILED} {_advice(repeatable)}"
                 error = UpstreamError(message, retryable=failure.retryable)
@@ -266,6 +267,24 @@ class HTTPSession:
             request = self._redirected(request, reply)
             seconds = ends_at - time.monotonic()
         raise reply.error(f"redirected more than {MAX_REDIRECTS} times")
+
+    def _send_once(self, request: Request, seconds: float) -> Awaitable[Reply]:
+        if self._log._is_debug_enabled():
+            return self._send_and_log(request, seconds)
+        return self._open_backend().send(request, seconds)
+
+    async def _send_in_span(
+        self, span: ExchangeSpan, request: Request, seconds: float
+    ) -> Reply:
+        """The upstream's parent is that span, unless the caller has named another."""
+        is_ours = trace_headers().items() <= request.headers.items()
+        with span(request.method, self.address.origin) as tell_status:
+            if is_ours:
+                headers = request.headers | trace_headers()
+                request = structs.replace(request, headers=headers)
+            reply = await self._send_once(request, seconds)
+            tell_status(reply.status)
+            return reply
 
     async def _send_and_log(self, request: Request, seconds: float) -> Reply:
         method, url = request.method, request.url

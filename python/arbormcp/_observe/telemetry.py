@@ -1,6 +1,7 @@
 """Spans and duration metrics, by OpenTelemetry's semantic conventions for MCP."""
 
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,7 +12,8 @@ from msgspec import Raw
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.in_flight import Serve
 from arbormcp._native import NOTIFICATION, REQUEST, VERSION
-from arbormcp._wire.ambient import around_requests
+from arbormcp._support.urls import host_and_port
+from arbormcp._wire.ambient import around_requests, exchange_span
 from arbormcp._wire.errors import RPCError, StartupError, missing_extra
 from arbormcp._wire.messages import Json
 from arbormcp._wire.outcomes import Outcome
@@ -29,6 +31,7 @@ MAX_ID_LENGTH = 128
 # By the conventions these are the caller's mistakes, and not failures of the server.
 _CALLERS_FAULT = {-32700, -32600, -32601, -32602, -32002}
 _NAME_LABELS = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
+_HTTP_METHODS = {"GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE", "TRACE"}
 _NOTIFICATIONS = {
     f"notifications/{name}"
     for name in ("initialized", "cancelled", "progress", "roots/list_changed")
@@ -94,6 +97,7 @@ class Telemetry:
         inside = trace.set_span_in_context(span, parent)
         token = context.attach(inside)
         around_requests.set(partial(self._in_client_span, inside))
+        exchange_span.set(self._exchange_span)
         try:
             return await dispatch(call)
         finally:
@@ -153,8 +157,7 @@ class Telemetry:
             outcome["error.type"] = outcome["rpc.status_code"] = str(error.code)
             raise
         except BaseException as error:
-            has_failed = isinstance(error, Exception)
-            outcome["error.type"] = type(error).__name__ if has_failed else "cancelled"
+            outcome["error.type"] = _error_type(error)
             raise
         finally:
             span.set_attributes(outcome)
@@ -162,6 +165,45 @@ class Telemetry:
                 span.set_status(trace.StatusCode.ERROR)
             self._sent.record(perf_counter() - began, labels | outcome)
             span.end()
+
+    @contextmanager
+    def _exchange_span(
+        self, method: str, origin: str
+    ) -> Iterator[Callable[[int], None]]:
+        """Without the path and the query, which hold arguments and keys."""
+        host, port = host_and_port(origin)
+        is_known = method in _HTTP_METHODS
+        attributes: dict[str, str | int] = {
+            "http.request.method": method if is_known else OTHER,
+            "server.address": host,
+            "server.port": port,
+        }
+
+        def fail(error_type: str) -> None:
+            span.set_attribute("error.type", error_type)
+            span.set_status(trace.StatusCode.ERROR)
+
+        def tell_status(status: int) -> None:
+            span.set_attribute("http.response.status_code", status)
+            if status >= 400:
+                fail(str(status))
+
+        with self._tracer.start_as_current_span(
+            method if is_known else "HTTP",
+            kind=trace.SpanKind.CLIENT,
+            attributes=attributes,
+            record_exception=False,  # Its text can quote the URL.
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield tell_status
+            except BaseException as error:
+                fail(_error_type(error))
+                raise
+
+
+def _error_type(error: BaseException) -> str:
+    return type(error).__name__ if isinstance(error, Exception) else "cancelled"
 
 
 def _is_error_result(result: bytes) -> bool:

@@ -7,7 +7,7 @@ OAUTH_PATH = "/.well-known/oauth-authorization-server"
 OPENID_PATH = "/.well-known/openid-configuration"
 RESOURCE_PATH = "/.well-known/oauth-protected-resource"
 
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def origin_of(url: object) -> str:
@@ -22,7 +22,15 @@ def origin_of(url: object) -> str:
     except ValueError:
         raise ValueError("This is not a valid URL.") from None
     host = parts.netloc.rpartition("@")[2].lower()
-    return f"{parts.scheme}://{host.removesuffix(_DEFAULT_PORTS.get(parts.scheme, ''))}"
+    if parts.scheme in _DEFAULT_PORTS:
+        host = host.removesuffix(f":{_DEFAULT_PORTS[parts.scheme]}")
+    return f"{parts.scheme}://{host}"
+
+
+def host_and_port(origin: str) -> tuple[str, int]:
+    """Where the server of an `http` or `https` origin listens."""
+    parts = urlsplit(origin)
+    return parts.hostname or "", parts.port or _DEFAULT_PORTS[parts.scheme]
 
 
 def is_loopback(host: str) -> bool:

@@ -1,7 +1,7 @@
 """The request being served, for code below the engine that labels its output."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -46,4 +46,14 @@ around_requests: ContextVar[Callable[..., Awaitable[bytes]] | None] = ContextVar
 """Wraps the requests that this call makes of other servers, as for a client span.
 
 It is given the server's name, the function that sends, and that function's arguments.
+"""
+
+ExchangeSpan = Callable[[str, str], AbstractContextManager[Callable[[int], None]]]
+
+exchange_span: ContextVar[ExchangeSpan | None] = ContextVar(
+    "arbormcp.exchange_span", default=None
+)
+"""Makes a client span for each HTTP exchange of this call with an API.
+
+It is given the method and the origin. Entering it gives a function to tell the status.
 """
