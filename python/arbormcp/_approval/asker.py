@@ -15,13 +15,13 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import Question
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._loops.loop import Loop
+from arbormcp._pages.browser import Command, open_in_browser
 from arbormcp._pages.layout import notice
 from arbormcp._pages.messages import Request, Response
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import Json
 
-from .browser import Command, open_in_browser
 from .links import Links
 from .page import QuestionPage
 

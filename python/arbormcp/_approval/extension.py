@@ -16,10 +16,10 @@ from arbormcp._wire.params import Feature, Resumable
 from arbormcp._wire.principal import Principal
 
 if TYPE_CHECKING:
+    from arbormcp._pages.browser import Command
     from arbormcp._pages.messages import Request, Response
 
     from .asker import PageAsker
-    from .browser import Command
 
 PAGE_NAME = "approve"  # It is part of each link.
 
@@ -102,7 +102,7 @@ class Approval(Extension):
 
     @cached_property
     def _browsers(self) -> "list[Command]":
-        from .browser import find_browsers
+        from arbormcp._pages.browser import find_browsers
 
         return find_browsers()
 
