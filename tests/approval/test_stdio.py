@@ -435,6 +435,7 @@ def programs(desktop, tmp_path):
     for name in "xdg-open", "lynx", "w3m", "www-browser":
         (tmp_path / "bin" / name).symlink_to(desktop.program)
     unset = dict.fromkeys(["BROWSER", "DISPLAY", "WAYLAND_DISPLAY"], "")
+    unset |= {"SSH_CONNECTION": "", "XDG_RUNTIME_DIR": tmp_path}
     return unset | {"PATH": tmp_path / "bin", "TERM": "xterm"}
 
 
@@ -447,6 +448,34 @@ def test_with_a_display_the_desktops_browser_opens(desktop, programs, variable):
     with Host(desktop, **programs | {variable: "test"}) as host:
         host.begin("refund", order="A-17")
         assert desktop.next_page().startswith("http://127.0.0.1:")
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("listing", "settings", "opens"),
+    [
+        ("DISPLAY=:7", {}, True),
+        ("DISPLAY=:7", {"SSH_CONNECTION": "a"}, False),
+        ("LANG=C", {}, False),
+    ],
+)
+def test_a_desktop_that_the_host_withholds_is_found(
+    desktop, programs, tmp_path, listing, settings, opens
+):
+    (tmp_path / "bus").touch()
+    (tmp_path / "bin/xdg-open").unlink()
+    for name, script in {
+        "systemctl": f"echo HOME=/none; echo {listing}",
+        "xdg-open": f"[ $DISPLAY = :7 ] && exec '{desktop.program}' $1",
+    }.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    with Host(desktop, **programs | settings) as host:
+        host.begin("refund", order="A-17")
+        if opens:
+            assert desktop.next_page().startswith("http://127.0.0.1:")
+        else:
+            assert "Set BROWSER" in text_in(host.result())
 
 
 @pytest.mark.parametrize(

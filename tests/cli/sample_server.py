@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from arbormcp import Context, Server
 
-NASTY = "\x1b]0;title\x07\x1b[2J\x9b\u202ehello"
+NASTY = "\x1b]0;title\x07\x1b[2J\x9b\u202e\u200b\U000e0041hello"
 
 server = Server("sample", "2.0")
 

@@ -97,7 +97,7 @@ def test_a_server_cannot_control_the_terminal():
     as_json = output("call", SAMPLE_SERVER, "nasty", "--json", input="y\n")
     printed = done.stdout + done.stderr + as_json + output("list", SAMPLE_SERVER)
     assert printed.count("hello") >= 7
-    assert not set(printed) & set("\x1b\x07\x9b\u202e")
+    assert not set(printed) & set("\x1b\x07\x9b\u202e\u200b\U000e0041")
     assert json.loads(as_json)["content"][0]["text"].startswith("\x1b]0;")
 
 

@@ -5,12 +5,12 @@ one, those that are needed together with it, and those that the person has. It n
 other, since they may belong to servers that the person may not see.
 """
 
-import re
 import time
 from urllib.parse import quote
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._core.methods.server_run import ServerRun
+from arbormcp._log.hidden_characters import without_hidden
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import MAX_SECRET_LENGTH, redact, touch_secrets
 from arbormcp._pages.layout import Html, fill, join, page
@@ -56,8 +56,6 @@ _NOTICES = {
     "unrevoked": "Removed here. The service did not confirm the end of the sign-in, so "
     "you may want to withdraw it there too.",
 }
-# Copying from a page or a file brings these along unseen.
-_UNSEEN = re.compile("[\u200b-\u200f\u2060\ufeff]")
 
 log = get_logger("arbormcp.auth")
 
@@ -243,7 +241,8 @@ def _state_of(account: Account | None) -> str:
 
 def _cleaned(pasted: str) -> str:
     """Raises `BadRequest`, which never quotes it."""
-    secret = _UNSEEN.sub("", pasted).strip()
+    # Copying from a page or a file brings hidden characters along.
+    secret = without_hidden(pasted).strip()
     if not secret:
         raise BadRequest("Nothing was saved, since the field was empty.")
     if len(secret) > MAX_SECRET_LENGTH:

@@ -11,6 +11,7 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import Question
 from arbormcp._core.methods.confirmation import MAX_SHOWN_CHARACTERS, shown_arguments
 from arbormcp._declare.definitions import Tool
+from arbormcp._log.hidden_characters import escape_hidden
 from arbormcp._pages.layout import Html, fill, join, notice, page
 from arbormcp._pages.messages import BadRequest, Parameters, Response, redirect
 from arbormcp._schema.forms import form_for
@@ -38,12 +39,6 @@ _ARGUMENT = '<dt>{name}</dt><dd><code class="text">{value}</code></dd>'
 _DESTINATION = """<p class="warning">Approving takes you to <strong>{host}</strong>.</p>
 <p><code>{url}</code></p>"""
 _RETURN = "You can close this page and return to your app."
-
-# Control characters but for tabs and line breaks, and those that reorder or hide text.
-_DECEPTIVE = re.compile(
-    "[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069"
-    "\ufeff\U000e0000-\U000e007f]"
-)
 
 
 class QuestionPage:
@@ -150,7 +145,9 @@ def _describe(call: Call, question: Question, url: str | None) -> dict[str, str]
             f"{call.name} needs an answer from the user, and its arguments are too "
             f"long to show: over {MAX_SHOWN_CHARACTERS:,} characters."
         )
-    message = [fill('<p class="text">{text}</p>', text=_plain(text))] if text else []
+    message = (
+        [fill('<p class="text">{text}</p>', text=escape_hidden(text))] if text else []
+    )
     if url is not None:
         message.append(fill(_DESTINATION, host=urlsplit(url).hostname or "", url=url))
     assert call.definition is not None
@@ -162,7 +159,7 @@ def _describe(call: Call, question: Question, url: str | None) -> dict[str, str]
         "message": join(message),
         "server": server,
         "kind": kind,
-        "subject": _plain(subject),
+        "subject": escape_hidden(subject),
         "arguments": _argument_list(arguments),
         "patience": _duration(call.services.limits.answer_timeout),
     }
@@ -172,7 +169,7 @@ def _arguments(call: Call) -> list[tuple[str, str]]:
     if isinstance(call.definition, Tool):
         return shown_arguments(call, call.definition)
     return [
-        (name, _plain(msgspec.json.encode(value, enc_hook=str).decode()))
+        (name, escape_hidden(msgspec.json.encode(value, enc_hook=str).decode()))
         for name, value in (call.arguments or {}).items()
     ]
 
@@ -190,14 +187,6 @@ def _argument_list(arguments: list[tuple[str, str]]) -> Html:
 def _with_line_breaks(json: str) -> str:
     r"""A long text can be read if its lines begin anew. Each `\n` still shows."""
     return re.sub(r"\\.", lambda found: found[0] + "\n" * (found[0] == r"\n"), json)
-
-
-def _plain(text: str) -> str:
-    """A message may quote the caller, whose characters must not rearrange the page."""
-    lines = text.replace("\r\n", "\n")
-    return _DECEPTIVE.sub(
-        lambda found: found[0].encode("unicode_escape").decode(), lines
-    )
 
 
 def _duration(seconds: float) -> str:

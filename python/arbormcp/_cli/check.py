@@ -18,6 +18,7 @@ from arbormcp._contract.file import (
     write_contract,
 )
 from arbormcp._contract.host_warnings import host_warnings, tokens
+from arbormcp._log.hidden_characters import escape_hidden
 from arbormcp._server import inspection
 from arbormcp._server.advice import NOTHING_DECLARED
 from arbormcp._server.server import Server
@@ -30,7 +31,7 @@ from arbormcp.testing import Client
 from .options import UsageError, export_flags, given_flags
 from .session import Session, ask, fetch_listing
 from .targets import is_foreign, load
-from .terminal import counted, escape_controls, one_line, recording_warnings, warn
+from .terminal import counted, one_line, recording_warnings, warn
 
 _VERDICTS = ("breaks", "warning", "ok")
 
@@ -166,7 +167,7 @@ def _report_changes(saved: Json, current: Json, options: Namespace) -> bool:
     found = changes(saved, current, declared_only=options.declared_only)
     print()
     for verdict, text in sorted(found, key=lambda one: _VERDICTS.index(one.verdict)):
-        print(escape_controls(f"{verdict}: {text}".replace("\n", "\\n")))
+        print(escape_hidden(f"{verdict}: {text}".replace("\n", "\\n")))
     verdicts = [change.verdict for change in found]
     breaks, cautions = verdicts.count("breaks"), verdicts.count("warning")
     counts = f"{counted(breaks, 'breaking change')}, {counted(cautions, 'warning')}"

@@ -9,6 +9,7 @@ from base64 import b64decode
 from pathlib import Path
 
 from arbormcp._contract.file import SECTIONS, noun
+from arbormcp._log.hidden_characters import escape_hidden
 from arbormcp._support.documents import read_bytes
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import Error
@@ -17,7 +18,7 @@ from arbormcp._wire.messages import Json, params_to_wait
 from .options import UsageError
 from .questions import interpret, interpret_file
 from .session import Session, ask, fetch_listing
-from .terminal import escape_controls, one_line, print_json
+from .terminal import one_line, print_json
 
 MAX_COLUMN = 48
 MAX_ARGUMENT_FILE_BYTES = 256 * MIB
@@ -122,7 +123,7 @@ def _save_result(result: Json, path: Path) -> list[str]:
     for number, data in enumerate(binary[1:], 2):
         numbered = path.with_stem(f"{path.stem}-{number}")
         _write(data, numbered)
-        left.append(escape_controls(f"Part {number} is in {numbered}."))
+        left.append(escape_hidden(f"Part {number} is in {numbered}."))
     return left
 
 
@@ -295,6 +296,6 @@ def _readable(block: Json, hint: str = "--json shows it in full") -> str:
     """A block of content as text that is safe to print. Binary data is described."""
     inner = block.get("resource", block)
     if "text" in inner:
-        return escape_controls(str(inner["text"]))
+        return escape_hidden(str(inner["text"]))
     details = block["type"], inner.get("mimeType"), inner.get("uri")
-    return escape_controls(f"[{' '.join(filter(None, details))}; {hint}]")
+    return escape_hidden(f"[{' '.join(filter(None, details))}; {hint}]")

@@ -15,11 +15,11 @@ from urllib.parse import unquote, urlsplit
 import tomli_w
 
 import arbormcp
+from arbormcp._log.hidden_characters import escape_hidden
 from arbormcp._support.text import for_shell, plain_name
 from arbormcp._wire.errors import Error
 
 from .options import UsageError
-from .terminal import escape_controls
 
 MAX_NAME_LENGTH = 40  # hosts limit a server's name and its tools' names together
 _OTHER_FILES = ("build", "dist", "test_server")
@@ -136,8 +136,8 @@ def main(options: Namespace) -> int:
     if folder.samefile("."):
         print(f"Wrote the project {name} here. Try it:\n")
     else:
-        print(escape_controls(f"Wrote the project {name} to {folder}. Try it:\n"))
-        print(escape_controls("  " + for_shell("cd", str(folder))))
+        print(escape_hidden(f"Wrote the project {name} to {folder}. Try it:\n"))
+        print(escape_hidden("  " + for_shell("cd", str(folder))))
     print(f"  arbormcp call {package}/server.py greet name=Ada")
     return 0
 

@@ -1,36 +1,26 @@
 """Text for a terminal, which must not obey what a server wrote."""
 
 import logging
-import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from arbormcp._log.hidden_characters import escape_hidden
 from arbormcp._log.redaction import redact
-
-# C0 and C1 controls but tab and newline, and the marks that reorder text.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _warnings: list[str] = []
 
 
-def escape_controls(text: str) -> str:
-    """Control characters are shown as escapes."""
-    return _CONTROLS.sub(
-        lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n")
-    )
-
-
 def one_line(text: str) -> str:
-    """With controls escaped, and each run of white space made one space."""
-    return escape_controls(" ".join(text.split()))
+    """With hidden characters escaped, and each run of white space made one space."""
+    return escape_hidden(" ".join(text.split()))
 
 
 def note(text: str, end: str = "\n") -> None:
     """Print to stderr, at once."""
-    print(escape_controls(text), end=end, file=sys.stderr, flush=True)
+    print(escape_hidden(text), end=end, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from arbormcp._wire.ambient import current_call
 from arbormcp._wire.messages import timestamp
 
+from .hidden_characters import on_one_line
 from .redaction import redact
 
 # Characters in each of a record's message, fields and traceback.
@@ -22,12 +23,6 @@ _SUBJECTS = {
 _FIELD_MARKS = set(" ='\"")
 _JSON_KEYS = {"time", "level", "context", "message", "exception"}
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
-# Whatever could start a line or steer a terminal. Each escape is valid in JSON too.
-_ESCAPES = {
-    code: f"\\u{code:04x}"
-    for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)
-}
-_ESCAPES |= {ord("\n"): "\\n", ord("\r"): "\\r", ord("\t"): "\\t"}
 
 
 class Entry:
@@ -139,13 +134,6 @@ def _field_text(value: object) -> str:
     if isinstance(value, str) and value and _FIELD_MARKS.isdisjoint(value):
         return value
     return repr(value)
-
-
-def on_one_line(text: str) -> str:
-    """The text on one line, with nothing that steers a terminal. JSON stays JSON."""
-    if text.isprintable():
-        return text
-    return text.translate(_ESCAPES)
 
 
 def _clip(text: str) -> str:

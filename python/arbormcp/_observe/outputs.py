@@ -11,7 +11,7 @@ from typing import Protocol
 
 import msgspec
 
-from arbormcp._log.format import on_one_line
+from arbormcp._log.hidden_characters import on_one_line
 from arbormcp._log.outputs import MAX_QUEUED_BYTES, Spool, write_stderr
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import StartupError

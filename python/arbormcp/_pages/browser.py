@@ -9,13 +9,23 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 # Text-mode browsers, and what people put in BROWSER so that no window opens.
 _NO_WINDOW = frozenset(
     "browsh elinks links links2 lynx w3m www-browser : echo false none true".split()  # noqa: SIM905
 )
 _WINDOWS_DEFAULT = ["rundll32", "url.dll,FileProtocolHandler", "%s"]
+# What a program needs to open a window on a Linux desktop.
+_SESSION_VARIABLES = (
+    "DISPLAY",
+    "WAYLAND_DISPLAY",
+    "XAUTHORITY",
+    "XDG_CURRENT_DESKTOP",
+    "XDG_DATA_DIRS",
+)
+_LINUX_OPENERS = ["xdg-open", "%s"], ["gio", "open", "%s"], ["x-www-browser", "%s"]
+SESSION_SECONDS = 2.0
 
 Command = list[str]  # `%s` stands for the address.
 
@@ -24,16 +34,20 @@ def find_browsers() -> list[Command]:
     """The commands that may open a window for the user, the preferred one first."""
     chosen = os.environ.get("BROWSER", "").strip()
     if chosen:
-        commands = [_command(one.strip()) for one in chosen.split(os.pathsep)]
-    else:
-        commands = [_desktop_default()]
-    return [
-        command
-        for command in commands
-        if command
-        and os.path.basename(command[0]) not in _NO_WINDOW
-        and shutil.which(command[0])
-    ]
+        return _usable([_command(one.strip()) for one in chosen.split(os.pathsep)])
+    is_linux = sys.platform not in ("darwin", "win32")
+    if is_linux and _has_display(os.environ):
+        return _usable(_LINUX_OPENERS)
+    if os.environ.get("SSH_CONNECTION"):  # The desktop here is somebody else's.
+        return []
+    if is_linux:
+        session = _desktop_session()
+        if not _has_display(session):
+            return []
+        env = ["/usr/bin/env", *(f"{name}={value}" for name, value in session.items())]
+        return [env + command for command in _usable(_LINUX_OPENERS)]
+    is_mac = sys.platform == "darwin"
+    return _usable([["/usr/bin/open", "%s"] if is_mac else _WINDOWS_DEFAULT])
 
 
 def open_in_browser(commands: Sequence[Command], url: str) -> bool:
@@ -68,10 +82,47 @@ def _command(entry: str) -> Command:
     return words
 
 
-def _desktop_default() -> Command:
-    if sys.platform not in ("darwin", "win32"):
-        has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-        return ["xdg-open", "%s"] if has_display else []
-    if os.environ.get("SSH_CONNECTION"):  # The desktop here is somebody else's.
-        return []
-    return ["/usr/bin/open", "%s"] if sys.platform == "darwin" else _WINDOWS_DEFAULT
+def _usable(commands: Sequence[Command]) -> list[Command]:
+    return [
+        command
+        for command in commands
+        if command
+        and os.path.basename(command[0]) not in _NO_WINDOW
+        and shutil.which(command[0])
+    ]
+
+
+def _has_display(variables: Mapping[str, str]) -> bool:
+    return bool(variables.get("DISPLAY") or variables.get("WAYLAND_DISPLAY"))
+
+
+def _desktop_session() -> dict[str, str]:
+    """The variables of this user's desktop, which most hosts withhold from a server.
+
+    A desktop gives them to the user's systemd, for the programs that it starts.
+    """
+    assert sys.platform != "win32"
+    folder = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
+    bus = os.path.join(folder, "bus")
+    if not os.path.exists(bus):
+        return {}
+    session = {
+        "XDG_RUNTIME_DIR": folder,
+        "DBUS_SESSION_BUS_ADDRESS": f"unix:path={bus}",
+    }
+    try:
+        listing = subprocess.check_output(
+            ["systemctl", "--user", "show-environment"],
+            env=os.environ | session,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=SESSION_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    for line in os.fsdecode(listing).splitlines():
+        name, _, value = line.partition("=")
+        # A value with a space or the like is quoted, as $'a b'.
+        if name in _SESSION_VARIABLES and not value.startswith("$'"):
+            session[name] = value
+    return session

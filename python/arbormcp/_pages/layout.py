@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from hashlib import sha256
 from html import escape
 
+from arbormcp._log.hidden_characters import without_hidden
+
 from .messages import Response
 
 _STYLE = """
@@ -61,8 +63,6 @@ _DOCUMENT = """<!doctype html>
 <main>{content}</main>
 </html>
 """
-# Unicode counts these as printable, and they show as nothing.
-_BLANKS = dict.fromkeys(map(ord, "\u115f\u1160\u2800\u3164\uffa0"), " ")
 
 
 class Html(str):
@@ -99,8 +99,8 @@ def one_line(text: str, limit: int) -> str:
 
     It is empty if nothing would show, and ends in an ellipsis if it was cut.
     """
-    spaced = " ".join(text.translate(_BLANKS).split())
-    shown = "".join(filter(str.isprintable, spaced)).strip()
+    # White space first, since some of it is hidden and still parts two words.
+    shown = " ".join(without_hidden(" ".join(text.split())).split())
     if len(shown) > limit:
         return shown[: limit - 1] + "…"
     return shown

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-import webbrowser
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from arbormcp._client.errors import ConnectionFailed, SignInFailed
 from arbormcp._loops.tasks import background
 from arbormcp._oauth.metadata import ServerMetadata
 from arbormcp._oauth.token_endpoint import PRIVATE_KEY_JWT, ClientIdentity
+from arbormcp._pages.browser import find_browsers, open_in_browser
 from arbormcp._wire.principal import OFFLINE_ACCESS
 
 from .bearer import Bearer, call_users_function, is_better
@@ -333,4 +334,6 @@ class StoredLogin(BrowserLogin):
 
 def _open_browser(url: str) -> None:
     print(f"To sign in, open {url}", file=sys.stderr, flush=True)
-    webbrowser.open(url)
+    # In a thread that nobody waits for, since a browser may outlast the program.
+    arguments = find_browsers(), url
+    threading.Thread(target=open_in_browser, args=arguments, daemon=True).start()

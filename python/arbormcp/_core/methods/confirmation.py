@@ -13,6 +13,7 @@ import msgspec
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.questions import Summary, read_accepted
 from arbormcp._declare.definitions import Tool
+from arbormcp._log.hidden_characters import on_one_line
 from arbormcp._log.redaction import redact
 from arbormcp._schema.forms import form_for
 from arbormcp._support.numbers import WHOLE_NUMBERS, all_digits
@@ -184,12 +185,6 @@ def _shown(value: object) -> str:
 
 def _escaped(text: str) -> str:
     """On one line, with nothing that could hide or reorder the text around it."""
-    if text.isprintable() or len(text) > MAX_SHOWN_CHARACTERS:  # That is refused.
+    if len(text) > MAX_SHOWN_CHARACTERS:  # That is refused.
         return text
-    return "".join(map(_printable, text))
-
-
-def _printable(character: str) -> str:
-    if character.isprintable():
-        return character
-    return character.encode("unicode_escape").decode()
+    return on_one_line(text)
