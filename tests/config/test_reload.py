@@ -178,6 +178,28 @@ def test_a_removed_keys_child_finishes_its_call_and_stops(path, tmp_path):
         assert facts(web, "a", bearer("ann"))["pid"] == ann
 
 
+def test_a_name_that_changes_hands_does_not_keep_its_child(path, tmp_path):
+    start = backend_table("a", "shared = false")
+    with (
+        serving(path, start + key_table("k", secrets=["one"])) as web,
+        ThreadPoolExecutor() as pool,
+    ):
+        first = facts(web, "a", bearer("one"))["pid"]
+        for secrets in ["one", "two"], ["two"]:  # A rotation, by the same person.
+            web.reload(start + key_table("k", secrets=secrets))
+        assert facts(web, "a", bearer("two"))["pid"] == first
+        flag = tmp_path / "flag"
+        held = pool.submit(web.ask, call("a_hold", {"path": str(flag)}), bearer("two"))
+        wait_until(flag.exists, "the call")
+        web.reload(start + key_table("k", secrets=["three"]))
+        successor = pool.submit(facts, web, "a", bearer("three"))
+        refused = web.ask(request("tools/list"), bearer("two"))
+        assert "your API key" in refused.text and "MCP_API_KEY" not in refused.text
+        flag.unlink()
+        assert text_of(held.result().json()) == "released"
+        assert successor.result()["pid"] != first and has_ended(first)
+
+
 def test_a_bad_file_changes_nothing_and_says_why(path):
     good = backend_table("a", REQUIRED) + key_table("k")
     other = key_table("other")

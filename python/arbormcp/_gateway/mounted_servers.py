@@ -140,11 +140,12 @@ class MountedServers:
         return tools, late
 
     def close_connections_of(self, owners: Collection[str]) -> None:
-        """Those principals' own, each once its open calls have ended."""
+        """Those principals' own. Only the calls that are open go on with them."""
         for upstream in self.served:
-            for key, pooled in upstream.pool.items():
+            for key, pooled in tuple(upstream.pool.items()):
                 if key is not None and key.owner in owners:
-                    self._host.start_soon(_close_once_idle, upstream, pooled)
+                    upstream.remove(pooled)
+                    self._host.start_soon(_close_once_idle, pooled)
 
     def reports(self) -> dict[object, Json]:
         """For `Server.status`, by mount."""
@@ -261,10 +262,9 @@ class MountedServers:
         del self.definitions[upstream]
 
 
-async def _close_once_idle(upstream: Upstream, pooled: PooledConnection) -> None:
-    await poll_while(lambda: pooled.holds, DRAIN_SECONDS)
-    if upstream.pool.get(pooled.key) is pooled:
-        upstream.close(pooled)
+async def _close_once_idle(pooled: PooledConnection) -> None:
+    await poll_while(lambda: pooled.calls, DRAIN_SECONDS)
+    pooled.close()
 
 
 def _is_starting(pooled: PooledConnection) -> bool:

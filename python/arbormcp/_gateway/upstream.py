@@ -250,14 +250,19 @@ class Upstream:
         """Its owner has replaced or removed an account that it was opened with."""
         if not pooled.is_idle():
             await anyio.sleep(WITHDRAWAL_SECONDS)
-        if self.pool.get(pooled.key) is pooled:
-            self.close(pooled)
+        self.close(pooled)
 
     def close(self, pooled: PooledConnection) -> None:
         """It leaves the pool at once, so that no call takes it while it stops."""
+        pooled.close()
+        self.remove(pooled)
+
+    def remove(self, pooled: PooledConnection) -> None:
+        """From the pool. Its successor starts once it has been closed."""
+        if self.pool.get(pooled.key) is not pooled:  # It has left, and may have one.
+            return
         del self.pool[pooled.key]
         self._closing[pooled.key] = pooled
-        pooled.close()
         self._observer.on_close(self, pooled)
 
     def close_all(self) -> None:

@@ -179,8 +179,12 @@ class Reloader:
             self._check_sign_ins(file, change)
         old_keys = {key for file in changes for key in file.now.keys.values()}
         keys = [key for change in changes.values() for key in change.keys.values()]
-        leaving = {name for file in changes for name in file.now.config.keys}
-        leaving -= {name for change in changes.values() for name in change.config.keys}
+        # A name that keeps none of its secrets may have gone to another person.
+        leaving = {key._principal.id for key in old_keys}
+        held = {(key._principal.id, key._key) for key in old_keys}
+        leaving -= {
+            key._principal.id for key in keys if (key._principal.id, key._key) in held
+        }
         use_keys = None
         if self._authenticator is not None:
             use_keys = self._authenticator.prepare_file_keys(keys)
@@ -207,7 +211,7 @@ class Reloader:
             # For a request that was let in, and has yet to open its stream.
             force_setattr(principal, "expires", time.time())
         self._engine.subscriptions.end_for(lambda principal: id(principal) in removed)
-        if leaving and not self._engine.draining:  # They may hold the key's values.
+        if leaving and not self._engine.draining:
             close_connections_of(self._files[0].server, leaving)
 
     def _check_sign_ins(self, file: MountedFile, change: Change) -> None:

@@ -205,10 +205,10 @@ class RequestAuthenticator:
             issuer = self.oauth._authorization_server(_root_path(exchange))
             hint = f"Send an access token from {issuer} in the Authorization header."
         elif self._keys:
-            hint = (
-                "Send the server's key (MCP_API_KEY) in the Authorization header, "
-                "as a bearer token."
-            )
+            key = "your API key"
+            if all(one.id == SHARED_KEY_NAME for one in self._keys.values()):
+                key = "the server's key (MCP_API_KEY)"
+            hint = f"Send {key} in the Authorization header, as a bearer token."
         words = exchange.raw_headers.get(b"authorization", b"").split()
         if not words or words[0].lower() != b"bearer":
             status, error, problem = 401, "", "Authentication is required."
