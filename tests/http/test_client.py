@@ -682,9 +682,22 @@ async def test_a_write_that_may_have_run_is_not_said_to_be_worth_repeating(
 async def test_an_ignored_parameter_is_an_error_where_there_may_be_more(
     api, upstream, count, headers, params, option
 ):
-    upstream.script(answer(list(range(count)), **headers))
+    def page(handler):
+        first = int(handler.seen.query.get("skip", 0))
+        answer(list(range(first, first + count)), **headers)(handler)
+
+    upstream.script(page)
     with pytest.raises(UpstreamError, match="ignores 'pgae'"):
         await everything(api.iterate("/", params=params, **{option: "pgae"}))
+
+
+@pytest.mark.parametrize("count", [10, 19, 20, 100])
+@pytest.mark.parametrize("options", [{}, {"first_page": 1}, {"offset_param": "skip"}])
+async def test_a_list_without_pages_is_whole_at_any_length(
+    api, upstream, count, options
+):
+    upstream.script(answer(list(range(count))))
+    assert await everything(api.iterate("/", **options)) == list(range(count))
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,7 @@ class Client:
             for number in range(max_pages):
                 reply = await walk.fetch(url)
                 page = Page(reply, items, type or Any, is_first=number == 0)
-                if walk.has_ended_before(page):
+                if await walk.has_ended_before(page, url):
                     return
                 for item in page.items:
                     yield item

@@ -32,6 +32,13 @@ _SIZE_PARAMETERS = {
     "maxresults",
     "top",
 }
+# An API that has pages at all answers otherwise to one of these.
+_OTHER_PAGE = {
+    **dict.fromkeys(["limit", "per_page", "perPage", "page_size", "pageSize"], 1),
+    **dict.fromkeys(["size", "count", "max_results", "maxResults", "$top", "take"], 1),
+    **dict.fromkeys(["offset", "skip", "$skip", "start", "startAt", "from"], 1),
+    **dict.fromkeys(["page", "p", "pageNumber", "page_number", "page[number]"], 2),
+}
 _USUAL_SIZES = {10, 15, 20, 25, 30, 40, 50, 100, 200, 250, 500, 1000}
 _MORE_FIELDS = {"hasmore", "hasnext", "hasnextpage", "more", "istruncated"}
 _TOTAL_FIELDS = {"total", "totalcount", "totalitems", "totalresults", "count"}
@@ -147,20 +154,20 @@ class Walk(msgspec.Struct, kw_only=True):
         if self.offset_param is None and self.page_param.lower() in _OFFSET_NAMES:
             self.offset_param = self.page_param
 
-    def has_ended_before(self, page: Page) -> bool:
+    async def has_ended_before(self, page: Page, url: str) -> bool:
         """Whether this page only repeats a whole list. Other repeats are errors."""
         if not page.items or page.reply.body != self.previous:
             return False
         is_plain = isinstance(page.document, list) and not self.is_linked
         if is_plain and len(page.items) == self.count:  # The first page again.
-            self._check_is_whole(page)
+            await self._check_is_whole(page, url)
         if is_plain and (page.total_count() or 0) <= self.count:
             return True  # it ignores the page number, or repeats its last page
         raise page.reply.error("sent the same page twice")
 
-    def _check_is_whole(self, page: Page) -> None:
+    async def _check_is_whole(self, page: Page, url: str) -> None:
         sign = page.sign_of_more()
-        if sign is None and page.seems_full():
+        if sign is None and page.seems_full() and await self._has_pages(page, url):
             sign = f"{len(page.items)} items look like a full page"
         if sign is not None:
             raise page.reply.error(
@@ -168,6 +175,17 @@ class Walk(msgspec.Struct, kw_only=True):
                 f"{self.offset_param or self.page_param!r}: give iterate() the right "
                 "page_param= or offset_param=, or use get() if the list has no pages"
             )
+
+    async def _has_pages(self, page: Page, url: str) -> bool:
+        """A list may have 20 items by chance, so the API is asked for fewer."""
+        for name, value in _OTHER_PAGE.items():
+            url = with_parameter(url, name, value)
+        try:
+            return (await self.fetch(url)).body != page.reply.body
+        except UpstreamError as error:
+            if error.status not in _NO_SUCH_PAGE:
+                raise
+            return True
 
     async def url_after(self, page: Page, url: str) -> str | None:
         """Where the next page is, given the URL that this one was asked for at."""
