@@ -39,6 +39,26 @@ async def test_middleware_guards_a_mounted_server():
             await child.call_tool("wipe") and await parent.call_tool("kid_wipe")
 
 
+async def test_state_that_was_dropped_for_room_does_not_read_as_unset(monkeypatch):
+    monkeypatch.setattr("arbormcp.compat._state.MAX_VALUES", 2)
+    server = FastMCP("state", dialect="fastmcp 3")
+
+    @server.tool
+    async def use(ctx: Context, put: str = "", drop: str = "", get: str = "") -> str:
+        for key in put:
+            await ctx.set_state(key, 1)
+        await ctx.delete_state(drop)
+        return str([await ctx.get_state(key) for key in get])
+
+    async with Client(server) as client:
+        assert (
+            "dropped"
+            in (await client.call_tool("use", {"put": "abc", "get": "a"})).text
+        )
+        kept = await client.call_tool("use", {"drop": "a", "get": "acd"})
+        assert kept.text == "[None, 1, None]"
+
+
 async def test_middleware_hands_state_to_the_tool():
     class Tenant(Middleware):
         async def on_request(self, context, call_next):

@@ -303,7 +303,7 @@ class Context:
         if key not in self._request_state:
             if stored := self._server._states.stored(self._first.native):
                 return stored.get(key)
-            value = self._server._states.get(self.session_id, key)
+            value = self._server._states.get(self._first.native, key)
         return _ready(value)
 
     def set_state(self, key: str, value: Any, *, serializable: bool = True) -> Any:
@@ -318,7 +318,7 @@ class Context:
                 return stored.set(key, value)
         # What no later request can read must not push the values of sessions out.
         elif is_kept and states.has_session(self._first.native):
-            states.set(self.session_id, key, value)
+            states.set(self._first.native, key, value)
             self._request_state.pop(key, None)
         else:
             self._request_state[key] = value
@@ -327,7 +327,7 @@ class Context:
     async def delete_state(self, key: str) -> None:
         """Forget a value that `set_state` kept."""
         self._request_state.pop(key, None)
-        self._server._states.delete(self.session_id, key)
+        self._server._states.delete(self._first.native, key)
         stored = self._server._states.stored(self._first.native)
         if stored is not None and not stored.is_missing:
             await stored.delete(key)

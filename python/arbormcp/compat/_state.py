@@ -3,23 +3,31 @@
 import copy
 import time
 import uuid
+from collections import OrderedDict
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from pydantic_core import to_jsonable_python
 
 import arbormcp
 from arbormcp._support.signing import digest
-from arbormcp._support.tables import BoundedDict
+from arbormcp._support.tables import ExpiringFilter
 
-# Past this many values, the one that has gone unused the longest is forgotten.
+# Past this many values, the one that has gone unused the longest is dropped, and
+# reading it is an error.
 MAX_VALUES = 100_000
+DAY = 86_400.0
 
 
 class _Record(msgspec.Struct):
     format: Literal[1]
     value: Any
+
+
+class _Key(NamedTuple):
+    name: str  # Of the session and the value.
+    expires: float  # With the session. It is 0 for stdio's, which never does.
 
 
 class StoredState:
@@ -54,7 +62,8 @@ class SessionStates:
     """Values are copied in and out, as they would be by a store."""
 
     def __init__(self) -> None:
-        self._values: BoundedDict[tuple[str, str], Any] = BoundedDict(MAX_VALUES)
+        self._values: OrderedDict[_Key, Any] = OrderedDict()  # Longest unused first.
+        self._dropped = ExpiringFilter(DAY)
         self._local_session = uuid.uuid4()
 
     def has_session(self, native: arbormcp.Context) -> bool:
@@ -83,14 +92,37 @@ class SessionStates:
                 return None
         return StoredState(native, self.session_id(native))
 
-    def get(self, session: str, key: str) -> Any:
-        if (session, key) not in self._values:
-            return None
-        self._values.move_to_end((session, key))
-        return copy.deepcopy(self._values[session, key])
+    def get(self, native: arbormcp.Context, name: str) -> Any:
+        """Raises `ToolError` for a value that was dropped, since `None` would lie."""
+        key = self._key(native, name)
+        if key in self._values:
+            self._values.move_to_end(key)
+            return copy.deepcopy(self._values[key])
+        if self._dropped.holds(*key):
+            raise arbormcp.ToolError(
+                f"This session's {name!r} was dropped, since the server keeps only "
+                f"{MAX_VALUES:,} values in memory. Start again. Its operator can set "
+                "MCP_STORE_URL."
+            )
+        return None
 
-    def set(self, session: str, key: str, value: Any) -> None:
-        self._values[session, key] = copy.deepcopy(value)
+    def set(self, native: arbormcp.Context, name: str, value: Any) -> None:
+        key = self._key(native, name)
+        self._values[key] = copy.deepcopy(value)
+        self._values.move_to_end(key)
+        if len(self._values) > MAX_VALUES:
+            oldest, _ = self._values.popitem(last=False)
+            if key.expires:
+                self._dropped.drop_expired(time.time())
+            self._dropped.add(*oldest)
 
-    def delete(self, session: str, key: str) -> None:
-        self._values.pop((session, key), None)
+    def delete(self, native: arbormcp.Context, name: str) -> None:
+        key = self._key(native, name)
+        self._values.pop(key, None)
+        if self._dropped.holds(*key):  # A filter cannot forget.
+            self.set(native, name, None)
+
+    def _key(self, native: arbormcp.Context, name: str) -> _Key:
+        peer = native._call.peer
+        expires = peer.session.expires if peer.remote and peer.session else 0
+        return _Key(f"{self.session_id(native)} {name}", expires)
