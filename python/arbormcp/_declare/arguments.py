@@ -200,7 +200,8 @@ class Arguments:
     @cached_property
     def inline_bytes(self) -> int:
         """A pattern that backtracks can be slow on the shortest text."""
-        if any(map(backtracks, self._patterns)):
+        is_slow = self._written is not None and self._written.may_be_slow
+        if is_slow or any(map(backtracks, self._patterns)):
             return 0
         return INLINE_BYTES
 

@@ -37,8 +37,11 @@ class FixedArguments:
     def __init__(self, inner: ArgumentReader, values: Mapping[str, Any]) -> None:
         self._inner = inner
         self._values = values
-        self.inline_bytes = inner.inline_bytes
         self._guarded = frozenset(map(folded, values))
+
+    @property
+    def inline_bytes(self) -> int:
+        return self._inner.inline_bytes
 
     @property
     def summary(self) -> str | None:

@@ -17,13 +17,20 @@ import msgspec
 
 from arbormcp._support.numbers import to_json
 
-from .patterns import is_read_alike, matcher
-from .walk import NAMED_SUBSCHEMAS, Path, Schema, equality_key, map_subschemas
+from .patterns import backtracks, is_read_alike, matcher
+from .walk import (
+    NAMED_SUBSCHEMAS,
+    Path,
+    Schema,
+    equality_key,
+    map_subschemas,
+    subschemas,
+)
 
 # Of a value that is searched for all its violations. Each level counts double, since
 # the members of a recursive `allOf` report the same children again.
 MAX_SEARCHED_PARTS = 20_000
-# For one text, against a pattern that has a lookaround or a backreference.
+# For one text, against a pattern that backtracks and is not left to `matcher`.
 MAX_BACKTRACKING_STEPS = 1_000_000
 
 _UNIONS = ("anyOf", "oneOf")
@@ -57,8 +64,8 @@ class Validator:
     """Checks JSON values against a schema, which is compiled on first use.
 
     Any method raises InvalidSchema if that fails. `format` is not enforced. A pattern
-    that the library cannot read is left to `matcher`, which may take a second for
-    each text, so it is ignored unless the schema `is_trusted`.
+    that backtracks, or that the library cannot read, is left to `matcher` if the schema
+    `is_trusted`. That may take a second for each text, but lets go of the GIL.
     """
 
     def __init__(self, schema: Schema, *, is_trusted: bool = True) -> None:
@@ -68,6 +75,11 @@ class Validator:
     def check_schema(self) -> None:
         """Compile the schema now."""
         self._compiled  # noqa: B018
+
+    @cached_property
+    def may_be_slow(self) -> bool:
+        """Whether even a short value belongs on a thread."""
+        return self._is_trusted and _has_backtracking(self._schema)
 
     def accepts(self, value: Any) -> bool:
         """Whether the value is valid."""
@@ -162,6 +174,13 @@ def is_native_pattern(pattern: str) -> bool:
     return is_read_alike(pattern)
 
 
+def _has_backtracking(schema: Schema) -> bool:
+    pattern = schema.get("pattern")
+    if isinstance(pattern, str) and backtracks(pattern):
+        return True
+    return any(_has_backtracking(part) for _, part in subschemas(schema, unknown=True))
+
+
 def _rewritten(schema: Schema, has_if: bool, is_trusted: bool) -> Schema:
     """A copy that takes the same values, and whose errors are cheap to report."""
     rewrite = partial(_rewritten, has_if=has_if, is_trusted=is_trusted)
@@ -170,7 +189,9 @@ def _rewritten(schema: Schema, has_if: bool, is_trusted: bool) -> Schema:
     copy.pop("contentEncoding", None)
     copy.pop("contentMediaType", None)
     pattern = copy.get("pattern")
-    if isinstance(pattern, str) and not is_native_pattern(pattern):
+    if isinstance(pattern, str) and (
+        not is_native_pattern(pattern) or (is_trusted and backtracks(pattern))
+    ):
         copy[_PYTHON_PATTERN] = copy.pop("pattern")
     if not is_trusted:
         copy.pop(_PYTHON_PATTERN, None)
@@ -226,7 +247,7 @@ class _UniqueItems:
 
 
 class _PythonPattern:
-    """A `pattern` that only Python can read, such as one that ends in `\\Z`."""
+    """A `pattern` that backtracks, or that only Python can read."""
 
     def __init__(self, schema: Schema, pattern: str, path: Any) -> None:
         self._pattern = pattern

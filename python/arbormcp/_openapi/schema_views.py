@@ -42,7 +42,6 @@ class OperationArguments:
     summary = None
     context_name = None
     headers = ()
-    inline_bytes = INLINE_BYTES
     providers: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, root: Node, budget: int) -> None:
@@ -52,6 +51,10 @@ class OperationArguments:
     @cached_property
     def _validator(self) -> Validator:
         return Validator(with_definitions(self._root))
+
+    @property
+    def inline_bytes(self) -> int:
+        return 0 if self._validator.may_be_slow else INLINE_BYTES
 
     @property
     def schema(self) -> Json:

@@ -47,6 +47,10 @@ class JSONSchemaShape(Shape):
         except InvalidSchema as error:
             raise DefinitionError(f"{where}: {error}") from None
 
+    @property
+    def may_be_slow(self) -> bool:
+        return self._validator.may_be_slow
+
     @cached_property
     def _shape(self) -> Shape:
         return shape_from_schema(self.written)

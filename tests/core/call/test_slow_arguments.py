@@ -6,6 +6,8 @@ from typing import Annotated
 
 import anyio
 import pytest
+from fastapi import FastAPI, Query
+from fastapi.responses import PlainTextResponse
 from msgspec import Meta
 from pydantic import AfterValidator
 
@@ -59,14 +61,37 @@ async def test_large_arguments_are_repaired_refused_and_detached_as_small_ones()
     assert refused.is_error and "20000" in refused.text
 
 
-async def test_a_pattern_that_backtracks_has_a_time_limit_and_holds_nobody_up():
+SLOW = r"^(?!x)(a|aa)+$"
+
+
+def with_slow_pattern(source):
+    text = {"type": "string", "pattern": SLOW}
+    if source == "openapi":
+        api = FastAPI()
+
+        @api.get("/", operation_id="name", response_class=PlainTextResponse)
+        def echo(text: Annotated[str, Query(json_schema_extra=text)]):
+            return text
+
+        return Server.from_openapi(api)
     server = Server("s")
-    server.tool(lambda: "pong", name="ping")
-    finished = []
+    if source == "written":
+        schema = {"type": "object", "properties": {"text": text}}
+        server.tool(lambda text: text, name="name", input_schema=schema)
+        return server
 
     @server.tool
-    async def name(text: Annotated[str, Meta(pattern=r"^(?!x)(a|aa)+$")]) -> str:
+    async def name(text: Annotated[str, Meta(pattern=SLOW)]) -> str:
         return text
+
+    return server
+
+
+@pytest.mark.parametrize("source", ["type", "written", "openapi"])
+async def test_a_pattern_that_backtracks_has_a_time_limit_and_holds_nobody_up(source):
+    server = with_slow_pattern(source)
+    server.tool(lambda: "pong", name="ping")
+    finished = []
 
     async def use(client, tool, **arguments):
         finished.append((await client.call_tool(tool, arguments)).text)
