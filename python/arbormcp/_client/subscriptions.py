@@ -31,7 +31,7 @@ URIS = "resourceSubscriptions"
 _URI_DELIMITER = re.compile("[/?#:]")
 
 
-class Request(Protocol):
+class SendRequest(Protocol):
     async def __call__(
         self, method: str, params: Json, handlers: Handlers = NO_HANDLERS
     ) -> bytes: ...
@@ -51,7 +51,9 @@ class _Listener:
 class Subscriptions:
     """The subscriptions of one connection."""
 
-    def __init__(self, request: Request, inbox: Inbox, transport: Transport) -> None:
+    def __init__(
+        self, request: SendRequest, inbox: Inbox, transport: Transport
+    ) -> None:
         self._request = request
         self._inbox = inbox
         self._transport = transport

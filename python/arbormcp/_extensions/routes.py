@@ -87,7 +87,7 @@ class Routes(Extension):
     ) -> None:
         match = handler.pattern.fullmatch(path)
         assert match is not None
-        request = _Request({**scope, "user": peer.principal}, receive)
+        request = _JSONCheckedRequest({**scope, "user": peer.principal}, receive)
         frame = REQUEST, 0, handler.name, await request.body()
         call = _RouteCall(self._run.services, peer, frame)
         call.handler, call.variables = handler, match.groupdict()
@@ -107,7 +107,7 @@ class _InvalidJSON(json.JSONDecodeError):
     """The client's fault, unlike any other JSON that a handler may fail to read."""
 
 
-class _Request(Request):
+class _JSONCheckedRequest(Request):
     async def json(self) -> Any:
         try:
             return await super().json()

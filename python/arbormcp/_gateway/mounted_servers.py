@@ -30,12 +30,12 @@ from .list_sync import KINDS
 from .mounts import Place, places
 from .publishing import RemoteDefinitions
 from .supervision import PooledConnection
-from .upstream import Observer, Upstream
+from .upstream import PoolObserver, Upstream
 
 log = get_logger("arbormcp.gateway")
 
 
-class Host(Observer, Protocol):
+class MountsObserver(PoolObserver, Protocol):
     """What the mounted servers need of the gateway."""
 
     facilities: Facilities
@@ -46,13 +46,13 @@ class Host(Observer, Protocol):
 class MountedServers:
     """`served` is in the order that settles a clash, and is changed in place."""
 
-    def __init__(self, run: ServerRun, host: Host) -> None:
+    def __init__(self, run: ServerRun, observer: MountsObserver) -> None:
         self.served: list[Upstream] = []
         self.definitions: dict[Upstream, RemoteDefinitions] = {}  # Of all three kinds.
         self.draining: dict[str, Upstream] = {}  # By `instance`.
         self._staged: list[Upstream] = []
         self._run = run
-        self._host = host
+        self._observer = observer
 
     async def start(self) -> None:
         """With the run. Raises `Error` if a server that the start waits for fails."""
@@ -129,8 +129,8 @@ class MountedServers:
         found = places(self._run.node)
         for place, upstream in zip(found, self._match(found), strict=True):
             # Neither is started, and nothing of them is served.
-            spare = Upstream(place, "", self._host)
-            definitions = RemoteDefinitions(spare, self._host.facilities, self._run)
+            spare = Upstream(place, "", self._observer)
+            definitions = RemoteDefinitions(spare, self._observer.facilities, self._run)
             if upstream is not None and place.mount.contract is None:
                 definitions.take_tools_of(self.definitions[upstream])
             if "tool" not in definitions.common:
@@ -145,7 +145,7 @@ class MountedServers:
             for key, pooled in tuple(upstream.pool.items()):
                 if key is not None and key.owner in owners:
                     upstream.remove(pooled)
-                    self._host.start_soon(_close_once_idle, pooled)
+                    self._observer.start_soon(_close_once_idle, pooled)
 
     def reports(self) -> dict[object, Json]:
         """For `Server.status`, by mount."""
@@ -184,7 +184,7 @@ class MountedServers:
             upstream.mount.is_running = False
         for upstream in changed:
             self.draining[upstream.instance] = upstream
-            self._host.start_soon(self._drain, upstream)
+            self._observer.start_soon(self._drain, upstream)
         for place, id, match in zip(found, _ids(found), matched, strict=True):
             upstream = match or self._start_one(place, id)
             if upstream in self._staged:
@@ -196,15 +196,15 @@ class MountedServers:
             place.mount.is_running = True
             after.append(upstream)
         self.served[:] = after
-        self._host.facilities.quota.has_several_mounts = len(after) > 1
+        self._observer.facilities.quota.has_several_mounts = len(after) > 1
         self._serve_all()
-        self._host.on_mounts_changed(changed | (set(after) - before))
+        self._observer.on_mounts_changed(changed | (set(after) - before))
 
     def _start_one(self, place: Place, id: str) -> Upstream:
-        upstream = Upstream(place, id, self._host)
+        upstream = Upstream(place, id, self._observer)
         upstream.tap = self._run.services.observer.tap(upstream.name)
         self.definitions[upstream] = RemoteDefinitions(
-            upstream, self._host.facilities, self._run
+            upstream, self._observer.facilities, self._run
         )
         upstream.start()
         return upstream

@@ -65,7 +65,7 @@ class Mount:
         return not self.remote.required or self.remote._depends_on_caller
 
 
-Path = tuple[ChildMount, ...]
+MountPath = tuple[ChildMount, ...]
 """The mounted servers between a run's own and a mount."""
 
 Replacement = tuple[ServerNode, Sequence[AnyMount], Sequence[AnyMount]]
@@ -77,7 +77,7 @@ class Place(NamedTuple):
 
     mount: Mount
     node: ServerNode
-    paths: list[Path]
+    paths: list[MountPath]
 
     def prefixes(self) -> list[str]:
         """What callers see before the name of one of its tools."""
@@ -122,7 +122,7 @@ class Place(NamedTuple):
         """Why a mounted server between the run's own and this one withholds tools."""
         return [step.fault for path in self.paths for step in path if step.fault]
 
-    def _paths_for(self, kind: Kind) -> list[Path]:
+    def _paths_for(self, kind: Kind) -> list[MountPath]:
         return [path for path in self.paths if all(one.admits(kind) for one in path)]
 
 
@@ -130,7 +130,7 @@ def places(root: ServerNode, after: Replacement | None = None) -> list[Place]:
     """Every mount below `root`, once: a server's own first, in their order."""
     found: dict[Mount, Place] = {}
 
-    def walk(node: ServerNode, path: Path) -> None:
+    def walk(node: ServerNode, path: MountPath) -> None:
         remotes, children = node.remotes, node.children
         if after is not None and node is after[0]:
             _, old, new = after

@@ -19,7 +19,7 @@ _BOOKMARK = "remote-bookmark"
 _NOTHING = Capabilities()
 
 
-class _Request(Struct):
+class _RemoteQuestion(Struct):
     method: str
     params: Json = {}
 
@@ -54,7 +54,7 @@ def _declared_by_client(call: Call) -> Json:
 
 def fitted(call: Call, question: Any) -> Json:
     """The question in the caller's revision. Raises `RPCError` if it cannot be put."""
-    request = convert(question, _Request)
+    request = convert(question, _RemoteQuestion)
     params = dict(request.params)
     call.require(_feature_for(request))
     if request.method == "elicitation/create":
@@ -66,7 +66,7 @@ def fitted(call: Call, question: Any) -> Json:
 
 def mark_as_guessed(call: Call, question: Json) -> None:
     """Our own page shows one call beside the question, and must not mislead."""
-    if _feature_for(convert(question, _Request)) not in call.features():
+    if _feature_for(convert(question, _RemoteQuestion)) not in call.features():
         params = question["params"]
         params["message"] = (
             f"{params.get('message', '')}\n\nSeveral of your calls to this server are "
@@ -129,7 +129,7 @@ def check_visits(bookmark: Json, answers: Json) -> None:
             raise Declined("decline" if action == "decline" else "cancel")
 
 
-def _feature_for(request: _Request) -> Feature:
+def _feature_for(request: _RemoteQuestion) -> Feature:
     if request.method == "roots/list":
         return "roots"
     if request.method == "sampling/createMessage":

@@ -36,7 +36,7 @@ from .supervision import Key, PooledConnection, reason
 WITHDRAWAL_SECONDS = 1.0
 
 
-class Observer(Protocol):
+class PoolObserver(Protocol):
     """What a pool needs of the gateway."""
 
     changed: RepeatingEvent  # Fired when a connection's state or lists have changed.
@@ -74,7 +74,7 @@ class Credentials(NamedTuple):
 class Upstream:
     """`id` names the mount in links and broadcasts, and is the same in every worker."""
 
-    def __init__(self, place: Place, id: str, observer: Observer) -> None:
+    def __init__(self, place: Place, id: str, observer: PoolObserver) -> None:
         remote = place.mount.remote
         self._settle(place, id)
         self._observer = observer

@@ -248,7 +248,7 @@ def _fits(segment: str, texts: list[str]) -> bool:
     return fnmatchcase(segment, "?*".join(map(glob.escape, texts)))
 
 
-class Request(Struct, frozen=True):
+class OperationRequest(Struct, frozen=True):
     target: str  # The path and the query, escaped.
     headers: dict[str, str]
     content: bytes | None
@@ -274,7 +274,7 @@ class RequestWriter(Struct, frozen=True):
         arguments: Json,
         credentials: list[Credential],
         caller_headers: Mapping[str, str],
-    ) -> Request:
+    ) -> OperationRequest:
         """Raises `ArgumentError` for a value that would change more than its place."""
         in_path = {}
         headers = {}
@@ -314,9 +314,9 @@ class RequestWriter(Struct, frozen=True):
             headers["cookie"] = "; ".join(pairs["cookie"])
         body = self._body(arguments)
         if body is None:
-            return Request(target, headers, None)
+            return OperationRequest(target, headers, None)
         content, headers["content-type"] = body
-        return Request(target, headers, content)
+        return OperationRequest(target, headers, content)
 
     def _pairs(self, parameter: Parameter, value: object) -> list[Pair]:
         """An exploded object's keys must not name another parameter or a secret."""
