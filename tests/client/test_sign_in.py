@@ -265,6 +265,16 @@ async def test_entra_is_asked_for_its_default_scope(provider):
         assert provider.forms[0]["scope"] == f"{provider.url}/.default"
 
 
+async def test_a_refusal_in_a_call_has_no_traceback_of_the_sign_in(provider, path):
+    login = BrowserLogin(token_file=path, open_browser=browse)
+    async with Client(provider.url, auth=login) as client:
+        provider.valid.clear()
+        provider.denies = True
+        with pytest.raises(SignInFailed) as caught:
+            await client.call_tool("pay")
+    assert not [one for one in caught.traceback if one.path.parent.name == "oauth"]
+
+
 async def test_the_url_to_use_is_named(provider, path):
     url = provider.url.replace("127.0.0.1", "localhost")
     with pytest.raises(SignInFailed, match=f"{provider.url}.* by that URL"):

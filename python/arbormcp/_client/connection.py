@@ -23,7 +23,7 @@ from arbormcp._wire.messages import Json, notification, request
 from arbormcp._wire.params import PREFIX
 from arbormcp._wire.revisions import NEWEST, NEWEST_LEGACY, Revision
 
-from .errors import ConnectionFailed, SessionExpired, TimedOut, not_mcp
+from .errors import ConnectionFailed, SessionExpired, SignInFailed, TimedOut, not_mcp
 from .header_params import HeaderParams, header_params_of, header_values
 from .inbox import Frame, Inbox
 from .messages import (
@@ -237,6 +237,8 @@ class Connection:
             if error.may_have_run:  # Not ours: a callback's own request raised it.
                 raise
             await self._within(timeout, method, self._renew_session(session_number))
+        except SignInFailed as error:  # Its one line says all that there is.
+            raise error.with_traceback(None) from None
         except RPCError as error:
             # A server may want `Mcp-Param-*` headers that only its listing names.
             if error.code != HEADER_MISMATCH or method != "tools/call":
