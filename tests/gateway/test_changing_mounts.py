@@ -1,5 +1,6 @@
 """Mounts that come, go and are replaced while the server runs."""
 
+import shlex
 import sys
 
 import anyio
@@ -19,9 +20,11 @@ from tests.gateway.rig import (
     pid_of,
     said,
     scripted,
+    scripted_command,
     tool_names,
     until,
 )
+from tests.support.commands import output
 
 pytestmark = pytest.mark.anyio
 
@@ -248,6 +251,24 @@ async def test_a_subscription_moves_to_the_new_server():
             return "resources/subscribe note://a" in calls
 
         await eventually(is_subscribed)
+
+
+async def test_a_function_that_fails_as_a_subscription_moves_stops_nothing(
+    tmp_path, caplog
+):
+    resources = {"resources/list": {"resources": [{"name": "a", "uri": "note://a"}]}}
+    contract = tmp_path / "up.json"
+    output("check", shlex.join(scripted_command(resources)), "--save", contract)
+    old = make_mount(scripted(resources), "up")
+    failing = scripted(resources, env={"TOKEN": lambda ctx: 1 / 0})
+    server = serving(old)
+    server.mount(scripted(), "other")
+    async with Client(server) as client, client.listen("note://a"):
+        pid = await pid_of(client, "other_calls")
+        new = make_mount(failing, "up", contract=contract)
+        await replace_mounts(server, [old], [new])
+        await until(lambda: "ZeroDivisionError" in caplog.text)
+        assert await pid_of(client, "other_calls") == pid
 
 
 async def test_a_ported_server_lets_go_of_a_ported_child():

@@ -271,3 +271,16 @@ async def test_a_change_through_another_worker_is_announced(tmp_path, shared, re
 def test_a_wrong_option_is_refused(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         scripted(**options)
+
+
+async def test_one_caller_cannot_take_all_of_a_servers_subscriptions(monkeypatch):
+    monkeypatch.setattr("arbormcp._gateway.subscriptions.MAX_SUBSCRIBED", 10)
+    server = gateway_of(scripted(shared=True, required=True))
+    uris = [f"note://{number}" for number in range(10)]
+    async with client_of(server, "ann") as ann, client_of(server, "bob") as bob:
+        for _ in range(2):  # What she lets go of, she can have again.
+            async with ann.listen(uris[:9]):
+                with pytest.raises(RPCError, match="One caller"):
+                    await ann.listen(uris[9:]).__aenter__()
+                async with bob.listen(uris):
+                    pass

@@ -63,6 +63,17 @@ async def test_a_bare_uri_is_read_only_where_it_is_not_in_doubt():
             await read(ann, URI)
 
 
+async def test_a_bare_uri_leads_to_the_mount_that_replaces_its_server():
+    server = copies()
+    async with Client(server) as client:
+        await link_from(client, "production")
+        server.unmount("production")
+        contents = [{"uri": URI, "text": "new"}]
+        server.mount(scripted({"resources/read": {"contents": contents}}), "production")
+        await link_from(client, "production")
+        assert await read(client, URI) == "new"
+
+
 async def test_a_link_keeps_its_uri_where_that_is_enough():
     async with Client(gateway_of(scripted())) as client:
         assert await link_from(client, "up") == URI

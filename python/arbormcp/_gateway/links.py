@@ -43,8 +43,9 @@ class Links:
         self._signer = Signer(run.keys, run.options.name, "resource link")
         self._upstreams = upstreams
         # For a caller that reads a link's URI as the server wrote it, such as from the
-        # result's text. By principal and URI; None if several servers linked to it.
-        self._linked: BoundedDict[tuple[str, str], Upstream | None]
+        # result's text. By principal and URI: the mount's id, which outlasts a reload,
+        # or None if several servers linked to it.
+        self._linked: BoundedDict[tuple[str, str], str | None]
         self._linked = BoundedDict(MAX_LINKS)
 
     def rewrite(self, call: Call, upstream: Upstream, uri: str) -> str:
@@ -61,8 +62,8 @@ class Links:
         ):
             return uri
         key = call.peer.owner, uri
-        is_alone = self._linked.get(key, upstream) is upstream
-        self._linked[key] = upstream if is_alone else None
+        is_alone = self._linked.get(key, upstream.id) == upstream.id
+        self._linked[key] = upstream.id if is_alone else None
         # A web address means the same everywhere, and clients fetch it themselves.
         if uri.lower().startswith(("https://", "http://")):
             return uri
@@ -96,7 +97,7 @@ class Links:
         if len(candidates) == 1:
             return candidates[0]
         linked = self._linked.get((call.peer.owner, uri))
-        return linked if linked in candidates else None
+        return next((one for one in candidates if one.id == linked), None)
 
     def _with_resources(self) -> list[Upstream]:
         return [one for one in self._upstreams if one.may_have("resources")]

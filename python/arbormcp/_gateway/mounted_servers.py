@@ -48,7 +48,8 @@ class MountedServers:
 
     def __init__(self, run: ServerRun, observer: MountsObserver) -> None:
         self.served: list[Upstream] = []
-        self.definitions: dict[Upstream, RemoteDefinitions] = {}  # Of all three kinds.
+        # Of the staged and the draining too.
+        self.definitions: dict[Upstream, RemoteDefinitions] = {}
         self.draining: dict[str, Upstream] = {}  # By `instance`.
         self._staged: list[Upstream] = []
         self._run = run

@@ -93,9 +93,8 @@ class RemoteDefinitions:
         self._own: dict[PooledConnection, _OwnLists] = {}
         self._served: dict[Kind, list[Definition]] = {}
         self._removed: set[tuple[Kind, str]] = set()  # As by `Server.remove_tool`.
-        self._matched: set[Hashable] = (
-            set()
-        )  # The restrictions that have fitted a tool.
+        # The restrictions that have fitted a tool.
+        self._matched: set[Hashable] = set()
         self._was_fixed: dict[str, frozenset[str]] = {}  # By tool: its arguments.
         # By tool: the lenient annotations that it has had in every listing.
         self._leniency: dict[str, frozenset[str]] = {}

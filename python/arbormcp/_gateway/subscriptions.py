@@ -22,6 +22,7 @@ from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.messages import OnNotice
 from arbormcp._client.remote import Remote
 from arbormcp._client.subscriptions import UPDATED, URIS, enclosing
+from arbormcp._core.call.quotas import SubscriptionQuota, share_of
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
 from arbormcp._declare.uris import normalize
@@ -71,6 +72,7 @@ class Listener(NamedTuple):
 class _Wanted(NamedTuple):
     uri: str  # As the server is told it.
     listeners: set[Listener]
+    opener: str  # The principal whose quota it counts against.
 
 
 class RemoteSubscriptions:
@@ -81,6 +83,7 @@ class RemoteSubscriptions:
         self.is_catching_up = False  # With what other workers listen to.
         self._pooled = pooled
         self._workers = workers
+        self._quota = SubscriptionQuota()
         self._changed: set[str] = set()  # The server has yet to be told of these.
         self._being_sent: set[str] = set()
         self._refused: set[str] = set()
@@ -89,7 +92,7 @@ class RemoteSubscriptions:
         self._wake = RepeatingEvent()
         self._progressed = RepeatingEvent()
 
-    def add(self, listeners: dict[Listener, str]) -> None:
+    def add(self, owner: str, listeners: dict[Listener, str]) -> None:
         """Each listener comes with the server's URI. Raises a `Refusal` if full."""
         new = {normalize(uri) for uri in listeners.values()}.difference(self.uris)
         if len(self.uris) + len(new) > MAX_SUBSCRIBED:
@@ -98,8 +101,10 @@ class RemoteSubscriptions:
                 f"{MAX_SUBSCRIBED:,} resources of {self._pooled.name} are "
                 "subscribed to already.",
             )
+        self._quota.check(owner, share_of(MAX_SUBSCRIBED), len(new))
+        self._quota.add(owner, len(new))
         for listener, uri in listeners.items():
-            wanted = self.uris.setdefault(normalize(uri), _Wanted(uri, set()))
+            wanted = self.uris.setdefault(normalize(uri), _Wanted(uri, set(), owner))
             wanted.listeners.add(listener)
         self.review(new)
 
@@ -109,7 +114,8 @@ class RemoteSubscriptions:
             remaining = self.uris[normal].listeners
             remaining.remove(listener)
             if not remaining:
-                del self.uris[normal]
+                self._quota.add(self.uris.pop(normal).opener, -1)
+                self._missed.discard(normal)
                 self.review([normal])
 
     def review(self, uris: Iterable[str]) -> None:
@@ -133,15 +139,13 @@ class RemoteSubscriptions:
         normal = {normalize(uri) for uri in uris}
 
         def is_sent() -> bool:
-            return self._changed.isdisjoint(normal) and self._being_sent.isdisjoint(
-                normal
-            )
+            return not (normal & self._changed or normal & self._being_sent)
 
         with anyio.move_on_after(ACKNOWLEDGE_SECONDS):
             with suppress(ConnectionFailed):
                 await self._pooled.ready()
                 return await self._progressed.until(is_sent)
-        self._missed |= normal
+        self._missed |= normal & self.uris.keys()  # The stream may have ended.
 
     async def on_notification(self, method: str, params: Json) -> None:
         uri = params.get("uri")

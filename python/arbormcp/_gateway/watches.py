@@ -57,7 +57,7 @@ class _Watch:
                 continue
             pooled = upstream.acquire(self.call, credentials)
             self._subscribed.callback(pooled.release)
-            pooled.subscriptions.add(listeners)
+            pooled.subscriptions.add(self.call.peer.owner, listeners)
             self._subscribed.callback(pooled.subscriptions.remove, listeners)
             subscribed.setdefault(pooled, []).extend(listeners.values())
         return subscribed
@@ -74,9 +74,8 @@ class Watches:
         self._catalog = catalog
         self._workers = workers
         self._open: set[_Watch] = set()
-        self._incomplete: set[_Watch] = (
-            set()
-        )  # They have a URI that nothing serves yet.
+        # These have had a URI that nothing served.
+        self._incomplete: set[_Watch] = set()
 
     async def begin(
         self, call: Call, uris: Sequence[str], tell: Callable[[str], None]
@@ -117,6 +116,8 @@ class Watches:
                 await self._complete(watch)
             except RPCError as error:
                 log.warning("A subscription is not followed. %s", error)
+            except Exception:  # A user's function must not end the gateway's tasks.
+                log.exception("A subscription is not followed")
 
     async def _complete(self, watch: _Watch) -> None:
         uris = list(watch.unplaced)
