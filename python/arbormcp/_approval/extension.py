@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 PAGE_NAME = "approve"  # It is part of each link.
 
 _ELICITATION: frozenset[Feature] = frozenset(["elicitation", "elicitation.url"])
+_NO_BROWSER = (
+    " The server would ask on a page, but has found no browser. Set BROWSER, or on "
+    "Linux DISPLAY, in the env of its entry in the host's settings."
+)
 
 
 class _AskingTool(msgspec.Struct):
@@ -57,6 +61,11 @@ class Approval(Extension):
         if call.method != "tools/call" or not call.peer.remote:
             return False
         return call.services.pages.can_identify(call.peer.principal)
+
+    def advice(self, call: Call) -> str:
+        if call.peer.on_desktop and self._run.is_serving and not self._browsers:
+            return _NO_BROWSER
+        return ""
 
     async def ask(self, call: Call, keys: list[str]) -> None:
         questions = call.open_questions()

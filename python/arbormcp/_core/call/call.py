@@ -140,6 +140,9 @@ class FallbackAsker(Protocol):
     def offers(self, call: "Call", feature: Feature) -> bool:
         """Whether it can ask this call's user in that way."""
 
+    def advice(self, call: "Call") -> str:
+        """What would let it ask, as sentences to add to a refusal. May be empty."""
+
     async def rejoin(self, call: "Call") -> None:
         """`Detacher.join`, if this call of one of the `asking_tools` may be a retry."""
 
@@ -416,6 +419,11 @@ class Call:
         fallback = self.services.fallback_asker
         return fallback is not None and fallback.offers(self, feature)
 
+    def advice_on_asking(self) -> str:
+        """To add to a refusal, when neither the client nor the fallback can ask."""
+        fallback = self.services.fallback_asker
+        return "" if fallback is None else fallback.advice(self)
+
     def revision_for_forms(self) -> Revision:
         """The revision whose kinds of field a form may have. The fallback takes all."""
         if "elicitation" in self.features():
@@ -433,6 +441,8 @@ class Call:
                 " Before 2026-07-28 that takes a session, "
                 "and a client that accepts an event stream."
             )
+        if feature.startswith("elicitation"):
+            message += self.advice_on_asking()
         needed = {"requiredCapabilities": DECLARATIONS[feature]}
         raise RPCError(CAPABILITY_REQUIRED, message, needed)
 

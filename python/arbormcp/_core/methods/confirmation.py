@@ -51,6 +51,7 @@ class Confirmation:
             raise ToolError(
                 f"{tool.name} was not run. It needs the user's confirmation, and this "
                 "client cannot be asked: it does not support elicitation."
+                + call.advice_on_asking()
             )
         summary = Summary(
             tool.confirm if isinstance(tool.confirm, str) else f"Run {tool.name}?",
