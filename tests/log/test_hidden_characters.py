@@ -15,7 +15,7 @@ def test_all_that_unicode_would_not_show_is_escaped_as_json():
     shown = on_one_line(text)
     assert shown.isascii() and shown.isprintable()
     assert json.loads(f'"{shown}"') == text
-    assert set(without_hidden(text)) == set("a\t\n")
+    assert set(without_hidden(text)) == set("a\t\n\u2028\u2029")
 
 
 @pytest.mark.parametrize(

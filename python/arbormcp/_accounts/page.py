@@ -241,8 +241,9 @@ def _state_of(account: Account | None) -> str:
 
 def _cleaned(pasted: str) -> str:
     """Raises `BadRequest`, which never quotes it."""
-    # Copying from a page or a file brings hidden characters along.
-    secret = without_hidden(pasted).strip()
+    # Copying from a page brings hidden characters along. A control one is a mistake.
+    kept = (one for one in pasted if one.isascii() or without_hidden(one))
+    secret = "".join(kept).strip()
     if not secret:
         raise BadRequest("Nothing was saved, since the field was empty.")
     if len(secret) > MAX_SECRET_LENGTH:

@@ -5,12 +5,12 @@ Logs, the terminal, confirmations and pages all show a stranger's text through i
 
 import re
 
-# Controls but for tab and newline, line separators, surrogates, annotation marks, the
-# blank braille pattern, and all that Unicode calls a Default_Ignorable_Code_Point:
+# Controls but for tab and newline, surrogates, annotation marks, the blank braille
+# pattern, and all that Unicode calls a Default_Ignorable_Code_Point:
 # zero-width, bidirectional and tag characters, fillers and variation selectors.
 _HIDDEN = (
     r"\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f"
-    r"\u200b-\u200f\u2028-\u202e\u2060-\u206f\u2800\u3164\ud800-\udfff\ufe00-\ufe0f"
+    r"\u200b-\u200f\u202a-\u202e\u2060-\u206f\u2800\u3164\ud800-\udfff\ufe00-\ufe0f"
     r"\ufeff\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a"
     r"\U000e0000-\U000e0fff"
 )
@@ -22,6 +22,9 @@ _SPELLING = (
 )
 # Compiled on first use, which a server that logs only ASCII never comes to.
 _PATTERN = rf"(?=[{_HIDDEN}])(?:({_SPELLING})|.)"
+_SPACING = str.maketrans(
+    {"\n": r"\n", "\r": r"\r", "\t": r"\t", "\u2028": r"\u2028", "\u2029": r"\u2029"}
+)
 
 
 def escape_hidden(text: str) -> str:
@@ -34,9 +37,9 @@ def escape_hidden(text: str) -> str:
 
 def on_one_line(text: str) -> str:
     """As `escape_hidden`, with tabs and line breaks escaped too. JSON stays JSON."""
-    return escape_hidden(
-        text.replace("\n", "\\n").replace("\r", "\\r").replace("\t", "\\t")
-    )
+    if not text.isprintable():
+        text = text.translate(_SPACING)
+    return escape_hidden(text)
 
 
 def without_hidden(text: str) -> str:
