@@ -1,13 +1,11 @@
 """The tasks extension. It serves the task methods, and says which calls are tasks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-import msgspec
-
 from arbormcp._core.call.call import Call
-from arbormcp._core.methods.extension import Extension, Serve, method_handler
+from arbormcp._core.methods.extension import Extension, method_handler
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Tool
 from arbormcp._wire import params as wire
@@ -19,7 +17,6 @@ from arbormcp._wire.errors import (
     StartupError,
 )
 from arbormcp._wire.messages import Result
-from arbormcp._wire.revisions import Revision
 
 if TYPE_CHECKING:
     from .default_store import DefaultStore
@@ -28,16 +25,8 @@ if TYPE_CHECKING:
     from .task import Task
 
 
-class _TaskInterests(msgspec.Struct, rename="camel"):
-    task_ids: Any = None
-
-
-class _Listen(msgspec.Struct):
-    notifications: _TaskInterests
-
-
 class Tasks(Extension):
-    """Any handler may detach, so every server has this. The rest loads on first use."""
+    """The run's `Detacher`. What runs a task is loaded with the first one."""
 
     wait_tool: Callable[[], str] | None = None
     """Set by `HandOver`, if calls are handed over. Names `wait_for_task`."""
@@ -56,12 +45,6 @@ class Tasks(Extension):
             "tasks/update": method_handler(self._update, wire.Task, legacy=False),
             "tasks/cancel": method_handler(self._cancel, wire.Task, legacy=False),
         }
-        self.wrappers = {"subscriptions/listen": self._listen}
-
-    def capabilities(self, revision: Revision) -> Mapping[str, Any]:
-        if revision.stateless:
-            return {wire.TASKS_EXTENSION: {}}
-        return {}
 
     def check(self, definition: Definition) -> None:
         if not isinstance(definition, Tool):
@@ -220,12 +203,6 @@ class Tasks(Extension):
             await runner.cancel(record.id)
             await runner.look(record)  # With no holder, nobody would act on that.
         return {}
-
-    async def _listen(self, proceed: Serve, call: Call, params: wire.Listen) -> Result:
-        """Task ids are never acknowledged, but asking for them takes the capability."""
-        if msgspec.json.decode(call.body, type=_Listen).notifications.task_ids:
-            call.require("tasks")
-        return await proceed(call, params)
 
     def _answered(self, id: str, responses: dict[str, Any]) -> bool:
         return self._runner is not None and self._runner.on_answers(id, responses)

@@ -60,7 +60,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
 
 
 def _bind(call: Call, tool: Tool, params: Named) -> dict[str, Any]:
-    detaches = (tool.task or tool.once or tool.durable) and _detaches(call, tool)
+    detaches = tool.runs_as_task and _detaches(call, tool)
     try:
         arguments = tool.arguments.decode(params.arguments)
     except (msgspec.DecodeError, ArgumentError):
