@@ -114,6 +114,17 @@ def test_it_agrees_with_a_greedy_regex(tail):
     )
 
 
+@pytest.mark.parametrize(
+    "text", ["x:{a}/{b}.-", "x:{+a}/-{b}", "x:{a}-{b}", "x:{a}{?b}"]
+)
+@given(st.text("a./-", max_size=8))
+def test_plain_letters_match_as_escaped_ones_do(text, tail):
+    template = UriTemplate(text)
+    plain = template.match("x:" + tail)
+    escaped = template.match("x:" + tail.replace("a", "é"))
+    assert plain == (escaped and {k: v.replace("é", "a") for k, v in escaped.items()})
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters=".\0%"), min_size=1))
 def test_expansion_is_undone(value):
     encoded = quote("a0" + value, safe="")

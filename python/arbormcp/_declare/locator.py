@@ -24,29 +24,27 @@ class _TemplateIndex:
     """Templates by their fixed beginning, so that a URI is tried against few."""
 
     def __init__(self) -> None:
-        self._by_prefix: dict[str, dict[Template, int]] = {}
+        self.by_prefix: dict[str, dict[Template, int]] = {}
         self._lengths: Counter[int] = Counter()
         self._numbers = count()
 
-    def __bool__(self) -> bool:
-        return bool(self._by_prefix)
-
     def add(self, prefix: str, template: Template) -> None:
-        self._by_prefix.setdefault(prefix, {})[template] = next(self._numbers)
+        self.by_prefix.setdefault(prefix, {})[template] = next(self._numbers)
         self._lengths[len(prefix)] += 1
 
     def remove(self, prefix: str, template: Template) -> None:
-        del self._by_prefix[prefix][template]
-        if not self._by_prefix[prefix]:
-            del self._by_prefix[prefix]
+        del self.by_prefix[prefix][template]
+        if not self.by_prefix[prefix]:
+            del self.by_prefix[prefix]
         self._lengths -= Counter([len(prefix)])
 
     def candidates(self, text: str) -> list[Template]:
         """Those whose prefix `text` has, in the order in which they were added."""
         found: dict[Template, int] = {}
         for length in tuple(self._lengths):
-            found.update(self._by_prefix.get(text[:length], ()))
-        return sorted(found, key=found.__getitem__)
+            if group := self.by_prefix.get(text[:length]):
+                found |= group
+        return sorted(found, key=found.__getitem__) if len(found) > 1 else [*found]
 
 
 class Locator:
@@ -111,6 +109,8 @@ class Locator:
             return resource, {}
         found = self._narrowest(uri)
         if found is not None:
+            if not (self._guarded_resources or self._guarded_templates.by_prefix):
+                return found
             template, values = found
             for guard in self._guards(uri, template):
                 template = _guarded_by(template, guard)
@@ -133,8 +133,6 @@ class Locator:
 
     def _guards(self, uri: str, answering: Template) -> list[Resource]:
         """The guarded definitions that the template's handler may take `uri` for."""
-        if not (self._guarded_resources or self._guarded_templates):
-            return []
         alike = likeness(uri)
         guards = [
             resource

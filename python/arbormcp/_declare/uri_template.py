@@ -22,6 +22,8 @@ _LONG_URI = 512
 _EXPRESSION = re.compile(r"([+#./;?&]?)(\w[\w.-]*\*?(?:,\w[\w.-]*\*?)*)", re.ASCII)
 _PARENT = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\])|\0")
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
+# A value with no escape, separator or leading dot needs no decoding, and leads nowhere.
+_WORD = r"[\w~-][\w.~-]*"
 # These put a prefix before a variable, and drop it with one that is undefined.
 _PREFIXING = ("/", ".", ";", "#")
 # Stands for a variable's value in a sample URI: no template's own text holds it.
@@ -115,6 +117,21 @@ class _Path:
             else:
                 pieces.append(part.run.pattern.removesuffix("*") + "+")
         return matcher(f"^{''.join(pieces)}$")
+
+    def pattern_of_words(self) -> str | None:
+        """Matches where each variable is a `_WORD`. None if two may share a segment.
+
+        The URI's slashes are then the literals' own, so it has no other reading.
+        """
+        inner = [part for part in self.parts[1:-1] if isinstance(part, str)]
+        if not all("/" in literal for literal in inner):
+            return None
+        if not all(variable.name.isidentifier() for variable in self.variables):
+            return None
+        return "".join(
+            re.escape(part) if isinstance(part, str) else f"(?P<{part.name}>{_WORD})"
+            for part in self.parts
+        )
 
     def spans(self, uri: str) -> list[tuple[_Variable, str]] | None:
         """Each variable with its part of the URI. The earlier ones take the most."""
@@ -251,6 +268,8 @@ class UriTemplate:
 
     def match_normal(self, uri: str) -> Values | None:
         """`match`, for what `normalize` has returned."""
+        if self._match_words and (words := self._match_words(uri)):
+            return words.groupdict()
         query = ""
         if self._opener:
             pieces = uri.partition("#")[0].split(self._opener, self._own_openers + 1)
@@ -266,6 +285,14 @@ class UriTemplate:
             except ValueError:
                 return None
         return None
+
+    @cached_property
+    def _match_words(self) -> Callable[[str], re.Match[str] | None] | None:
+        """Reads the usual URI in one step."""
+        pattern = self._paths[0].pattern_of_words()
+        if pattern is None or self._lists or "#" in pattern:
+            return None
+        return re.compile(pattern, re.ASCII).fullmatch
 
     def _path_values(self, spans: list[tuple[_Variable, str]]) -> Values:
         values: Values = {}

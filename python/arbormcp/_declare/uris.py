@@ -17,6 +17,7 @@ _UNRESERVED = frozenset(ascii_letters + digits + "-._~")
 # The backslash is no part of a URI, but Windows paths hold it.
 _DELIMITERS = ":/?#[]@!$&'()*+,;=\\"
 _NEVER_ESCAPED = _UNRESERVED.union(_DELIMITERS)
+_NORMAL = re.compile(rf"[a-z][a-z0-9+.-]*:[\w.~{re.escape(_DELIMITERS)}-]*", re.ASCII)
 _PERCENT = re.compile(r"%([0-9A-Fa-f]{2})?")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
 _NUMBER = r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]{1,3})?"
@@ -29,6 +30,8 @@ def normalize(uri: str) -> str:
     Dot segments stay, so that no URI climbs into another resource's path. So does
     the case of the host, which a template may hand to a variable.
     """
+    if _NORMAL.fullmatch(uri):
+        return uri
     uri = normalize_escapes(uri)
     scheme = SCHEME.match(uri)
     if scheme is None:

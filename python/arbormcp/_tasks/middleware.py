@@ -7,6 +7,8 @@ result that it has already worked on, and none is held open while the call waits
 
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.invoke import Chain
 from arbormcp._core.call.questions import InterimResult, RerunHandler
@@ -36,7 +38,7 @@ async def pass_middleware(call: Call, tool: Tool) -> None:
     call.allow(call.services.limits.call_timeout)
     try:
         arguments = stand_in.arguments = USUAL_STEPS.bind(stand_in, tool, call.params)
-        steps = USUAL_STEPS._replace(guard=unwind)
+        steps = replace(USUAL_STEPS, guard=unwind)
         result = await Chain(stand_in, tool, arguments, steps).run()
     except BaseException as error:
         raise_masked(call, error)

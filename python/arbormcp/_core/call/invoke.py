@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import tee
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import anyio
+from msgspec import Struct
 
 from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
@@ -43,7 +44,7 @@ _NOT_UNDONE = "Work that its dependencies cannot roll back may have been saved."
 _large_arguments = threading.Lock()
 
 
-class Steps(NamedTuple, Generic[D]):
+class Steps(Struct, Generic[D], frozen=True):
     """What one method does around a handler."""
 
     bind: Callable[[Call, D, Any], dict[str, Any]]

@@ -98,8 +98,10 @@ def _render_resource(call: Call, resource: Resource, value: Any) -> Result:
             ttl, scope = 0, "private"
         if resource.visible is not None or resource.scopes:
             scope = "private"
-        result.update(ttlMs=ttl, cacheScope=scope)
-    return result
+        result["ttlMs"], result["cacheScope"] = ttl, scope
+    if isinstance(value, WireResult) or "_meta" in result:
+        return result  # The reply merges its own members with these.
+    return msgspec.json.encode(result)
 
 
 MAX_COMPLETIONS = 100
