@@ -96,7 +96,8 @@ def test_the_entry_for_codex(tmp_path):
 
 
 def test_a_new_project_runs_and_passes_its_test(tmp_path):
-    assert "cd 'My Café'" in output("new", " My Café ", cwd=tmp_path)
+    quoted = '"My Café"' if os.name == "nt" else "'My Café'"
+    assert f"cd {quoted}" in output("new", " My Café ", cwd=tmp_path)
     folder = tmp_path / "My Café"
     assert output("call", "my_cafe/server.py", "greet", "name=Ada", cwd=folder) == (
         "Hello, Ada!\n"
@@ -178,7 +179,10 @@ def test_a_new_projects_wheel_has_its_package_and_command(tmp_path):
     )
     with Child("-c", script) as child:
         assert text_of(child.ask(call("greet", {"name": "Ada"}))) == "Hello, Ada!"
-    assert '["/app/bin/corner-shop"]' in (project / "Dockerfile").read_text()
+    dockerfile = (project / "Dockerfile").read_text()
+    assert '["/app/bin/corner-shop"]' in dockerfile
+    assert f'target="/{ROOT.resolve().as_posix().lstrip("/")}"' in dockerfile
+    assert f"arbormcp={ROOT.resolve()}" in (project / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["json", "class", "2fa", "yaml"])

@@ -1,6 +1,7 @@
 """The table of settings, and what happens when a variable is misspelt."""
 
 import re
+import sys
 
 import pytest
 
@@ -27,6 +28,11 @@ def test_each_setting_but_a_secret_has_a_flag():
         assert arbormcp("run", NOTES, flag, "x").returncode == 2
 
 
+case_matters = pytest.mark.skipif(
+    sys.platform == "win32", reason="Windows ignores the case of a variable's name"
+)
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("typed", "meant", "value"),
@@ -37,7 +43,7 @@ def test_each_setting_but_a_secret_has_a_flag():
         ("MCP_READ_ONLY ", "MCP_READ_ONLY", "false"),
         ("ARBORMCP_READ_ONLY", "MCP_READ_ONLY", "false"),
         ("MCP_TOOL", "MCP_TOOLS", "*"),
-        ("mcp_confirm", "MCP_CONFIRM", "none"),
+        pytest.param("mcp_confirm", "MCP_CONFIRM", "none", marks=case_matters),
         ("MCP_ALLOWED_HOST", "MCP_ALLOWED_HOSTS", "localhost"),
         ("MCP_OAUTH_SCOPE", "MCP_OAUTH_SCOPES", "read"),
     ],

@@ -1,5 +1,6 @@
 """The `arbormcp` command. It parses, prints, and imports only the chosen subcommand."""
 
+import errno
 import os
 import sys
 from importlib import import_module
@@ -44,7 +45,15 @@ def main() -> int:
         return int(options.failure_status)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
         # As after `| head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        return error.filename is None and error.winerror is None  # From a `write`.
+    return isinstance(error, BrokenPipeError)

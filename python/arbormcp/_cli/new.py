@@ -8,9 +8,11 @@ import shutil
 import sys
 from argparse import Namespace
 from importlib import metadata
-from pathlib import Path
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
 from string import Template
 from urllib.parse import unquote, urlsplit
+from urllib.request import url2pathname
 
 import tomli_w
 
@@ -160,8 +162,10 @@ def _package_name(name: str) -> str:
     """A name that can be imported, though the project's is `json`, `class` or `2fa`."""
     package = name.replace("-", "_")
     is_taken = package in sys.stdlib_module_names or package in _OTHER_FILES
-    is_taken = is_taken or package in metadata.packages_distributions()
     if is_taken or keyword.iskeyword(package) or not package.isidentifier():
+        return f"mcp_{package}"
+    # The second look is exact, and slow: it goes through every installed file.
+    if find_spec(package) and package in metadata.packages_distributions():
         return f"mcp_{package}"
     return package
 
@@ -174,10 +178,11 @@ def _docker_values(source: str) -> dict[str, str]:
     path = url.path
     if source.startswith("git+"):
         path, _, _ = path.partition("@")
-    folder = Path(unquote(path))
+    # They differ on Windows, where /C:/src in the image is C:\src.
+    folder, in_image = Path(url2pathname(path)), PurePosixPath(unquote(path))
     if folder.is_file():
-        folder = folder.parent
-    target = json.dumps(str(folder), ensure_ascii=False)
+        folder, in_image = folder.parent, in_image.parent
+    target = json.dumps(str(in_image), ensure_ascii=False)
     return {
         "build_context": " " + for_shell("--build-context", f"arbormcp={folder}"),
         "mount": f"--mount=from=arbormcp,target={target},rw \\\n    ",

@@ -1,7 +1,6 @@
 """The authorization-code flow, in which a person signs in through a browser."""
 
 import os
-import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -16,6 +15,7 @@ from arbormcp._loops.tasks import background
 from arbormcp._oauth.metadata import ServerMetadata
 from arbormcp._oauth.token_endpoint import PRIVATE_KEY_JWT, ClientIdentity
 from arbormcp._pages.browser import find_browsers, open_in_browser
+from arbormcp._support.text import for_shell
 from arbormcp._wire.principal import OFFLINE_ACCESS
 
 from .bearer import Bearer, call_users_function, is_better
@@ -328,7 +328,7 @@ class StoredLogin(BrowserLogin):
         problem, flags = "has ended", ""
         if challenge.error == "insufficient_scope":
             problem = "lacks a scope"
-            flags = " --scope " + shlex.quote(" ".join(challenge.scopes))
+            flags = " " + for_shell("--scope", " ".join(challenge.scopes))
         raise SignInFailed(f"The sign-in {problem}. Run: arbormcp login URL{flags}")
 
 
