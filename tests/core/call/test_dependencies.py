@@ -3,6 +3,7 @@
 # ruff: noqa: B008
 import sqlite3
 import threading
+import time
 from contextlib import asynccontextmanager, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -242,6 +243,30 @@ async def test_plain_steps_are_cancelled_between_them(server, by, moment, expect
             go.set()
         await until(lambda: events[-1] in ("commit", "rollback"))
     assert events == expected
+
+
+async def test_a_call_that_has_committed_in_time_gives_its_result(server):
+    began, is_blocked, committed = (threading.Event() for _ in range(3))
+
+    def database():
+        yield
+        committed.set()
+
+    @server.tool(timeout=0.5)
+    def save(db=Depends(database)) -> str:
+        began.set()
+        is_blocked.wait(30)
+        return "saved"
+
+    async def block_the_loop():
+        await until(began.is_set)
+        is_blocked.set()
+        committed.wait(30)
+        time.sleep(0.5)
+
+    async with Client(server) as client, anyio.create_task_group() as group:
+        group.start_soon(block_the_loop)
+        assert (await client.call_tool("save")).text == "saved"
 
 
 async def test_a_plain_commit_has_the_cleanup_time_out():

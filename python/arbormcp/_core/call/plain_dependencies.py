@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+import anyio
+
 from arbormcp._threads.job import Abandoned, Job, Sequel, block_on
 from arbormcp._wire.errors import ToolError
 
@@ -26,6 +28,7 @@ class PlainScope(DependencyScope):
     _work: Job
     _cleanup: Job
     _has_begun_closing = False
+    _has_succeeded = False
 
     # In the call's task.
 
@@ -36,7 +39,13 @@ class PlainScope(DependencyScope):
         try:
             threads.submit(self._cleanup, urgent=False)
             return await self._work.result()  # type: ignore[no-any-return]
-        except BaseException:
+        except BaseException as error:
+            is_cancelled = isinstance(error, anyio.get_cancelled_exc_class())
+            if is_cancelled and self._call.stopped and self._has_succeeded:
+                # The thread went on to commit before the loop heard of it. The caller
+                # is better served by the result than by a time-out.
+                assert self._work.outcome is not None
+                return self._work.outcome[0]  # type: ignore[no-any-return]
             if self._work.outcome is None:
                 self._work.abandon()
                 if threads.withdraw(self._cleanup):
@@ -106,6 +115,7 @@ class PlainScope(DependencyScope):
         if self._is_stopped():
             return Abandoned()
         if failure is None and self.returned_error is None:
+            self._has_succeeded = True
             self._begin_commit()
         return failure
 
