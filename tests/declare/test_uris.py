@@ -151,6 +151,10 @@ def manual(page: str = "index", part: str = "all") -> str:
     return f"{page} {part}"
 
 
+def item(shop: str, id: int) -> str:
+    return f"{shop!r} {id!r}"
+
+
 def counted(shop: str, **parts: int) -> str:
     return f"{shop} {parts}"
 
@@ -171,6 +175,11 @@ def counted(shop: str, **parts: int) -> str:
         ("x://manual{/page}{.part}", manual, "x://manual.b", "index b"),
         ("x://manual{/page}/raw{#part}", manual, "x://manual/raw#b", "index b"),
         ("x://all{/ids}", numbers, "x://all", "refused"),
+        ("x://{shop}/{id}", item, "x://007/007", "'007' 7"),
+        ("x://{shop}/{id}", item, "x://a/-7", "'a' -7"),
+        ("x://{shop}/{id}", item, "x://a/1_0", "refused"),
+        ("x://{shop}/{id}", item, "x://a/%C2%B2", "refused"),
+        ("x://{shop}/{id}", item, "x://a/" + "9" * 5000, "refused"),
         ("x://{shop}/{id}", echo, "x://a/1", "{'shop': 'a', 'id': '1'}"),
         ("x://{shop}/{id}{?n}", counted, "x://a/1", "a {'id': 1}"),
     ],

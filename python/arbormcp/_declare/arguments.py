@@ -251,8 +251,10 @@ class Arguments:
         self, values: Mapping[str, Any], *, ignore: frozenset[str] = frozenset()
     ) -> dict[str, Any]:
         """For prompt arguments and URI variables: text, whatever their types are."""
-        if not (values or self._record.fields or self._record.hidden or self._written):
-            return {}  # As for any resource with a fixed URI.
+        if not (ignore or self._written):
+            arguments = self._record.load_plain_text(values)
+            if arguments is not None:
+                return arguments
         return self._load(values, LoadContext(repair=True, typed=True), ignore)
 
     def _load(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from arbormcp._wire.messages import Schema
 from . import docstrings
 from .encoding import LEAVES, as_mapping, plain, with_text_keys
 from .faults import MAX_FAULTS_PER_COLLECTION, Fault, Faults, UnknownKey
+from .scalars import Primitive
 from .shapes import (
     ANY,
     UNCHECKED,
@@ -140,6 +142,39 @@ class Record(Shape):
         if found:
             raise Faults(found)
         return self._finished(loaded)
+
+    def load_plain_text(self, texts: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What `load` makes of typed text, if that is all for plain `str` and `int`.
+
+        None leaves it to `load`, as does an integer that is not just a few digits.
+        """
+        kinds = self._plain_kinds
+        if kinds is None or len(texts) != len(kinds):
+            return None
+        loaded: dict[str, Any] = {}
+        for name, kind in kinds.items():
+            text = texts.get(name)
+            if type(text) is not str:
+                return None
+            if kind is str:
+                loaded[name] = text
+            elif text.isascii() and text.isdigit() and len(text) < 19:
+                loaded[name] = int(text)
+            else:
+                return None
+        return loaded
+
+    @cached_property
+    def _plain_kinds(self) -> dict[str, type] | None:
+        kinds: dict[str, type] = {
+            key: field.shape.kind
+            for key, field in self.fields.items()
+            if type(field.shape) is Primitive
+            and field.shape.kind in (str, int)
+            and key == field.name
+        }
+        is_all = len(kinds) == len(self.fields) and not (self.hidden or self.make)
+        return kinds if is_all else None
 
     def _under_published_keys(
         self, value: dict[str, Any], found: list[Fault]
