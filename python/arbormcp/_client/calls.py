@@ -192,7 +192,7 @@ class BaseClient(ABC):
         entries = await self._connected().list_all(
             listing.method, listing.member, timeout=self._timeout
         )
-        return [convert(entry, shape) for entry in entries]
+        return convert(entries, list[shape])  # type: ignore[valid-type]
 
     def _rounds(self, timeout: float | None, tasks: bool = False) -> CallRounds:
         connection = self._connected()

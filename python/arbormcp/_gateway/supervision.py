@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -241,7 +241,7 @@ class PooledConnection:
             connection = await self.ready()
         user, client = identity_of(call)
         if is_known_person(call) and self._may_join_calls(call, connection):
-            caller = digest([call.peer.owner, call.meta.caller])
+            caller = _caller_digest(call)
             params = {
                 **params,
                 "_meta": {**params.get("_meta", {}), CALLER_META: caller},
@@ -531,6 +531,18 @@ class PooledConnection:
 def is_known_person(call: Call) -> bool:
     """False with no authentication or the one `MCP_API_KEY`, which clients share."""
     return call.peer.owner not in ("", SHARED_KEY_NAME)
+
+
+def _caller_digest(call: Call) -> str:
+    """Of the principal and, if that is a gateway too, of the caller that it names."""
+    if call.meta.caller is None:
+        return _principal_digest(call.peer.owner)
+    return digest([call.peer.owner, call.meta.caller])
+
+
+@lru_cache(maxsize=1024)
+def _principal_digest(owner: str) -> str:
+    return digest([owner, None])
 
 
 def identity_of(call: Call) -> tuple[str, str | None]:

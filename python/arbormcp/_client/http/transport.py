@@ -44,8 +44,6 @@ _SUBJECTS = {
     "tasks/cancel": "taskId",
 }
 
-_wrap_name = lru_cache(maxsize=256)(wrap)
-
 
 class HTTPTransport:
     """Each request is read in its caller's task, so a slow caller slows only itself."""
@@ -144,16 +142,16 @@ class HTTPTransport:
     def _headers_for(self, pending: PendingRequest) -> dict[str, str]:
         if pending.method == "initialize":
             return _POST
-        headers = _POST | self._session_headers()
-        if not self._inbox.revision.stateless:
-            return headers
-        headers["mcp-method"] = _wrap_name(pending.method)
+        revision = self._inbox.revision
+        if not revision.stateless:
+            return _POST | self._session_headers()
         subject = pending.params.get(_SUBJECTS.get(pending.method, ""))
-        if isinstance(subject, str):
-            headers["mcp-name"] = _wrap_name(subject)
+        if not isinstance(subject, str):
+            subject = None
+        headers = _stateless_headers(revision.version, pending.method, subject)
         for name, text in pending.header_params:
             header = f"mcp-param-{name.lower()}"
-            headers[header] = wrap(text)
+            headers = headers | {header: wrap(text)}
             touch_secrets(secrets_in([(header, headers[header])]))
         return headers
 
@@ -355,6 +353,15 @@ class _StandingStream:
         self.is_offered = True
         self.pause = 0.0  # The seconds between its end and the next request for it.
         self.failure: ConnectionFailed | None = None
+
+
+@lru_cache(maxsize=256)
+def _stateless_headers(version: str, method: str, name: str | None) -> dict[str, str]:
+    """Requests share the result, so none may change it."""
+    headers = _POST | {"mcp-protocol-version": version, "mcp-method": wrap(method)}
+    if name is not None:
+        headers["mcp-name"] = wrap(name)
+    return headers
 
 
 def _session_id_of(stream: Stream) -> str | None:
