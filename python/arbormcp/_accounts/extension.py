@@ -19,7 +19,7 @@ from arbormcp._wire.principal import Principal
 from .declared import NEEDS_LOGIN, NEEDS_STORE, Declared
 
 if TYPE_CHECKING:  # These need the oauth extra, which is there if a `Login` is.
-    from arbormcp._pages.messages import Request, Response
+    from arbormcp._pages.messages import PageRequest, Response
 
     from .keyring import Account, Keyring
     from .sign_in import PersonsBearer
@@ -92,7 +92,7 @@ class Accounts(Extension):
         return bearer
 
     def __call__(
-        self, request: "Request", visitor: Principal, subject: str
+        self, request: "PageRequest", visitor: Principal, subject: str
     ) -> "Awaitable[Response]":
         from .page import Visit
 

@@ -16,8 +16,8 @@ from arbormcp._log.redaction import MAX_SECRET_LENGTH, redact, touch_secrets
 from arbormcp._pages.layout import Html, fill, join, page
 from arbormcp._pages.messages import (
     BadRequest,
+    PageRequest,
     Parameters,
-    Request,
     Response,
     redirect,
     with_query,
@@ -83,7 +83,7 @@ class Visit:
             for account in use.accounts:
                 self._declared.setdefault(account._key, (account, use))
 
-    async def answer(self, request: Request) -> Response:
+    async def answer(self, request: PageRequest) -> Response:
         try:
             if request.method == "POST":
                 return await self._act(request.form())
@@ -111,7 +111,7 @@ class Visit:
         name = self._run.options.title or self._run.options.name
         return redirect(await self._sign_in(key).begin(name, accounts.get(key)))
 
-    async def _come_back(self, request: Request) -> Response:
+    async def _come_back(self, request: PageRequest) -> Response:
         """From a server's issuer."""
         for key, (login, use) in self._declared.items():
             if login._sign_in and request.path.endswith(f"/{self._name}/{use.name}"):

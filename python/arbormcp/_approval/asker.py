@@ -17,7 +17,7 @@ from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._loops.loop import Loop
 from arbormcp._pages.browser import Command, open_in_browser
 from arbormcp._pages.layout import notice
-from arbormcp._pages.messages import Request, Response
+from arbormcp._pages.messages import PageRequest, Response
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import ToolError
 from arbormcp._wire.messages import Json
@@ -122,7 +122,7 @@ def _in_browser(
 
     path = "/" + random_id(32)
 
-    def respond(request: Request) -> Response:
+    def respond(request: PageRequest) -> Response:
         """In one of the site's threads."""
         if not hmac.compare_digest(request.path.encode(), path.encode()):
             return notice("There is no such page", status=404)

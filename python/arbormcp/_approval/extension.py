@@ -17,7 +17,7 @@ from arbormcp._wire.principal import Principal
 
 if TYPE_CHECKING:
     from arbormcp._pages.browser import Command
-    from arbormcp._pages.messages import Request, Response
+    from arbormcp._pages.messages import PageRequest, Response
 
     from .asker import PageAsker
 
@@ -122,7 +122,7 @@ class Approval(Extension):
         return PageAsker(self._run, PAGE_NAME)
 
     def _serve(
-        self, request: "Request", visitor: Principal, subject: str
+        self, request: "PageRequest", visitor: Principal, subject: str
     ) -> "Awaitable[Response]":
         return self._asker.links.serve(request, subject)
 

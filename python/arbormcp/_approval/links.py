@@ -13,7 +13,7 @@ import anyio
 
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._pages.layout import notice
-from arbormcp._pages.messages import Request, Response
+from arbormcp._pages.messages import PageRequest, Response
 from arbormcp._store.store import MARKER
 from arbormcp._support.signing import random_id
 from arbormcp._wire.errors import Refusal
@@ -55,7 +55,7 @@ class Links:
                     await store.put(f"closed:{subject}", MARKER, timeout + 1)
             del self._pages[subject]
 
-    async def serve(self, request: Request, subject: str) -> Response:
+    async def serve(self, request: PageRequest, subject: str) -> Response:
         """`Login` has checked that the link was made for this visitor."""
         if page := self._pages.get(subject):
             return page.respond(request.method, request.body)
@@ -78,7 +78,7 @@ class Links:
             status=503,
         )
 
-    async def _pass_on(self, request: Request, subject: str) -> Response | None:
+    async def _pass_on(self, request: PageRequest, subject: str) -> Response | None:
         visit, arrived = random_id(), anyio.Event()
         responses: list[Response] = []
 

@@ -12,7 +12,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from .layout import notice
-from .messages import BadRequest, Request, Response, check_size
+from .messages import BadRequest, PageRequest, Response, check_size
 
 REQUEST_SECONDS = 10.0
 MAX_VISITORS = 64
@@ -35,7 +35,7 @@ class LoopbackSite(ThreadingTCPServer):
     def __init__(
         self,
         port: int,
-        respond: Callable[[Request], Response],
+        respond: Callable[[PageRequest], Response],
         *,
         own_user_only: bool = False,
     ) -> None:
@@ -88,7 +88,7 @@ class _Visit(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """Nothing is logged, since the URLs hold secrets."""
 
-    def _request(self) -> Request:
+    def _request(self) -> PageRequest:
         origin = self.server.origin
         # A site elsewhere could have pointed a name of its own at this address.
         if f"http://{self.headers['host']}" != origin:
@@ -107,7 +107,7 @@ class _Visit(BaseHTTPRequestHandler):
             for name, value in self.headers.items()
         ]
         body = self.rfile.read(int(length))
-        request = Request(origin, self.command, path, query.encode(), headers, body)
+        request = PageRequest(origin, self.command, path, query.encode(), headers, body)
         request.check_same_origin(origin)
         return request
 

@@ -59,7 +59,7 @@ class Parameters:
         return value
 
 
-class Request:
+class PageRequest:
     """A whole request. `base_url` is the public URL of the site that received it."""
 
     def __init__(

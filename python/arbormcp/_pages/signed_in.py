@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Protocol
 from arbormcp._wire.principal import Principal
 
 if TYPE_CHECKING:
-    from .messages import Request, Response
+    from .messages import PageRequest, Response
 
-PageHandler = Callable[["Request", Principal, str], Awaitable["Response"]]
+PageHandler = Callable[["PageRequest", Principal, str], Awaitable["Response"]]
 """Answers a GET or a POST, given the visitor and the `subject` of their link.
 
 The visitor has signed in at the identity provider in this browser, `allow=` admits

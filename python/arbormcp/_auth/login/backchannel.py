@@ -18,7 +18,7 @@ from arbormcp._oauth.token_endpoint import (
     SECRET_BASIC,
     SECRET_POST,
 )
-from arbormcp._pages.messages import Parameters, Request, Response
+from arbormcp._pages.messages import PageRequest, Parameters, Response
 from arbormcp._wire.messages import Json
 
 from .assertions import IDENTITY_ASSERTION_PROFILE, Assertions
@@ -51,7 +51,7 @@ class Backchannel(Struct, frozen=True, kw_only=True):
     tokens: TokenSigner
     grants: Grants
 
-    async def metadata(self, request: Request) -> Response:
+    async def metadata(self, request: PageRequest) -> Response:
         """By RFC 8414."""
         issuer, methods = request.base_url, [PUBLIC]
         metadata: Json = {
@@ -85,15 +85,15 @@ class Backchannel(Struct, frozen=True, kw_only=True):
             metadata["scopes_supported"] = scopes
         return json_response(metadata)
 
-    async def keys(self, request: Request) -> Response:
+    async def keys(self, request: PageRequest) -> Response:
         """An empty key set: only this server reads its tokens."""
         return json_response({"keys": []})
 
-    async def register(self, request: Request) -> Response:
+    async def register(self, request: PageRequest) -> Response:
         """By RFC 7591."""
         return json_response(self.clients.register(request.body), 201)
 
-    async def token(self, request: Request) -> Response:
+    async def token(self, request: PageRequest) -> Response:
         form = request.form()
         grant_type = form.require("grant_type")
         if grant_type not in self._grant_types():
@@ -117,7 +117,7 @@ class Backchannel(Struct, frozen=True, kw_only=True):
             answer = await self._asserted(request, form, client)
         return json_response(answer)
 
-    async def revoke(self, request: Request) -> Response:
+    async def revoke(self, request: PageRequest) -> Response:
         """By RFC 7009. Either token ends the grant. An unknown one is no error."""
         form = request.form()
         token, client = form.require("token"), await self._client(request, form)
@@ -133,7 +133,7 @@ class Backchannel(Struct, frozen=True, kw_only=True):
         extra = [JWT_BEARER_GRANT] if self.assertions.takes_identities else []
         return ["authorization_code", "refresh_token", *extra]
 
-    async def _client(self, request: Request, form: Parameters) -> RequestingClient:
+    async def _client(self, request: PageRequest, form: Parameters) -> RequestingClient:
         """Who is asking. A client assertion, if there is one, has been checked."""
         client_id = form.get("client_id") or _basic_login(request)[0]
         if not form.get("client_assertion"):
@@ -155,7 +155,7 @@ class Backchannel(Struct, frozen=True, kw_only=True):
         return RequestingClient(client_id, has_signed=True)
 
     async def _asserted(
-        self, request: Request, form: Parameters, client: RequestingClient
+        self, request: PageRequest, form: Parameters, client: RequestingClient
     ) -> Json:
         """A token for an identity assertion: enterprise-managed authorization."""
         await self._check_may_assert(request, form, client)
@@ -169,7 +169,7 @@ class Backchannel(Struct, frozen=True, kw_only=True):
         return await self.grants.begin_asserted(identity, asserted, wanted)
 
     async def _check_may_assert(
-        self, request: Request, form: Parameters, client: RequestingClient
+        self, request: PageRequest, form: Parameters, client: RequestingClient
     ) -> None:
         if self.assertion_clients is not None:
             expected = self.assertion_clients.get(client.id)
@@ -192,7 +192,7 @@ def _verifier(form: Parameters) -> str:
     return verifier
 
 
-def _basic_login(request: Request) -> tuple[str, str]:
+def _basic_login(request: PageRequest) -> tuple[str, str]:
     """The id and the secret. Some clients name themselves so even with no secret."""
     scheme, _, encoded = "".join(request.headers(b"authorization")).partition(" ")
     if scheme.lower() != "basic":

@@ -10,8 +10,8 @@ from arbormcp._auth.claims import Invalid
 from arbormcp._log.logger import get_logger
 from arbormcp._pages.messages import (
     BadRequest,
+    PageRequest,
     Parameters,
-    Request,
     Response,
     redirect,
     with_query,
@@ -61,7 +61,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
     signer: Signer
     record: Callable[..., None]
 
-    async def authorize(self, request: Request) -> Response:
+    async def authorize(self, request: PageRequest) -> Response:
         """Ask for consent, every time.
 
         The provider knows only this server, and remembers having said yes to it. So
@@ -102,7 +102,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
         page = consent_page(consent, request.base_url + CONSENT_PATH, ticket)
         return self.trips.cookie.set(page, browser)
 
-    async def consent(self, request: Request) -> Response:
+    async def consent(self, request: PageRequest) -> Response:
         """Take the person's answer, and on a yes send them to the provider."""
         form = request.form()
         opened = self.signer.open(form.get("request"), self.trips.cookie.read(request))
@@ -116,7 +116,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
             return redirect(_return_url(request, asked, denial.fields()))
         return await self.trips.begin(request, PendingSignIn(asked, expires=expires))
 
-    async def callback(self, request: Request) -> Response:
+    async def callback(self, request: PageRequest) -> Response:
         """Take the provider's answer, and send the person on to the client or page."""
         pending = await self.trips.returning(request)
         label = self.provider.label
@@ -141,7 +141,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
             return await self._admitted(request, pending, identity)
         return self._failed(request, failure)
 
-    async def failure(self, request: Request) -> Response:
+    async def failure(self, request: PageRequest) -> Response:
         """Say why a sign-in failed or, with `retry`, go to the provider again."""
         query = request.query()
         name = _failure_name(self.trips.cookie.read(request))
@@ -158,7 +158,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
         return failure_page(failure, retry, _way_back_from(request, failure))
 
     async def _admitted(
-        self, request: Request, pending: PendingSignIn, identity: Identity
+        self, request: PageRequest, pending: PendingSignIn, identity: Identity
     ) -> Response:
         """Go on as `allow=` says."""
         try:
@@ -202,7 +202,7 @@ class BrowserFlow(msgspec.Struct, frozen=True, kw_only=True):
             by_stranger=identity is None,
         )
 
-    def _failed(self, request: Request, failure: Failure) -> Response:
+    def _failed(self, request: PageRequest, failure: Failure) -> Response:
         way_back = _way_back_from(request, failure)
         # What reads no pages could not follow their links, and its client would wait.
         if way_back and "text/html" not in "".join(request.headers(b"accept")):
@@ -236,7 +236,7 @@ def _failure_name(browser: str) -> str:
     return f"login:failure:{browser}"
 
 
-def _way_back_from(request: Request, failure: Failure) -> str:
+def _way_back_from(request: PageRequest, failure: Failure) -> str:
     """The client's URL that tells it of a failure. A page's visitor has none."""
     if failure.pending.asked is None:
         return ""
@@ -245,12 +245,12 @@ def _way_back_from(request: Request, failure: Failure) -> str:
 
 
 def _return_url(
-    request: Request, asked: AuthorizationRequest, answer: dict[str, str]
+    request: PageRequest, asked: AuthorizationRequest, answer: dict[str, str]
 ) -> str:
     return _way_back(request, asked.redirect_uri, asked.state, answer)
 
 
 def _way_back(
-    request: Request, redirect_uri: str, state: str, answer: dict[str, str]
+    request: PageRequest, redirect_uri: str, state: str, answer: dict[str, str]
 ) -> str:
     return with_query(redirect_uri, answer | {"state": state, "iss": request.base_url})

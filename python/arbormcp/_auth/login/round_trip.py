@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from arbormcp._auth.claims import Invalid
 from arbormcp._log.logger import get_logger
 from arbormcp._oauth.token_endpoint import pkce_challenge
-from arbormcp._pages.messages import Request, Response, redirect, with_query
+from arbormcp._pages.messages import PageRequest, Response, redirect, with_query
 from arbormcp._store.store import MARKER
 
 from .providers import OfflineRefused, Provider
@@ -43,7 +43,7 @@ class RoundTrips:
         self._provider = provider
         self._vault = vault
 
-    def browser_id(self, request: Request) -> str:
+    def browser_id(self, request: PageRequest) -> str:
         """The value for its cookie. One that it has is kept, for its other tabs."""
         browser = self.cookie.read(request)
         if RANDOM_256_BITS.fullmatch(browser):
@@ -51,7 +51,11 @@ class RoundTrips:
         return secrets.token_urlsafe(32)
 
     async def begin(
-        self, request: Request, pending: PendingSignIn, *, other_account: bool = False
+        self,
+        request: PageRequest,
+        pending: PendingSignIn,
+        *,
+        other_account: bool = False,
     ) -> Response:
         """Send the browser to the provider."""
         browser = self.browser_id(request)
@@ -74,7 +78,7 @@ class RoundTrips:
         onward = redirect(with_query(endpoint, parameters | particular))
         return self.cookie.set(onward, browser)
 
-    async def returning(self, request: Request) -> PendingSignIn:
+    async def returning(self, request: PageRequest) -> PendingSignIn:
         """The trip that a browser comes back from. Raises `OAuthError` if none."""
         state, browser = request.query().get("state"), self.cookie.read(request)
         pending = self._vault.open_text(_sealed_for(browser), state, PendingSignIn)
@@ -84,7 +88,7 @@ class RoundTrips:
             raise start_again()
         return pending
 
-    async def identity(self, request: Request, pending: PendingSignIn) -> Identity:
+    async def identity(self, request: PageRequest, pending: PendingSignIn) -> Identity:
         """Who signed in. Raises `SignInCancelled` or `Invalid` if nobody did.
 
         Raises `OAuthError` if this trip has given an identity before.

@@ -21,8 +21,8 @@ from arbormcp._pages.layout import notice
 from arbormcp._pages.messages import (
     BadRequest,
     Message,
+    PageRequest,
     Receive,
-    Request,
     Response,
     Send,
 )
@@ -47,7 +47,7 @@ from .round_trip import RoundTrips
 from .visitors import Visitors
 from .web import OAuthError, json_response
 
-Handler = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[PageRequest], Awaitable[Response]]
 
 log = get_logger("arbormcp.auth")
 
@@ -218,7 +218,9 @@ class Service:
         try:
             if scope["method"] not in methods:
                 raise BadRequest(f"Use {' or '.join(methods)} here.", 405)
-            response = await handler(await Request.from_asgi(base_url, scope, receive))
+            response = await handler(
+                await PageRequest.from_asgi(base_url, scope, receive)
+            )
         except BadRequest as error:
             response = show(self._recorded(OAuthError.of(error)))
         except Refusal as refusal:

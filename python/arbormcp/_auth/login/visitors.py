@@ -8,7 +8,13 @@ with that person's cookie.
 import math
 import time
 
-from arbormcp._pages.messages import BadRequest, Request, Response, redirect, with_query
+from arbormcp._pages.messages import (
+    BadRequest,
+    PageRequest,
+    Response,
+    redirect,
+    with_query,
+)
 from arbormcp._pages.signed_in import SignedInPages
 from arbormcp._support.signing import Signer
 from arbormcp._support.urls import origin_of
@@ -57,7 +63,7 @@ class Visitors:
         link = self._signer.seal(subject, NEVER, name, principal.id)
         return with_query(self.url(name), {"link": link})
 
-    async def serve(self, name: str, request: Request) -> Response:
+    async def serve(self, name: str, request: PageRequest) -> Response:
         """Hand a request to its page, once it is known who has sent it."""
         handler = self._pages.handlers.get(name.partition("/")[0])
         if handler is None:
@@ -89,7 +95,7 @@ class Visitors:
             subject, _ = opened
         return await handler(request, Principal(visitor.id), subject)
 
-    def welcome(self, request: Request, page: str, identity: Identity) -> Response:
+    def welcome(self, request: PageRequest, page: str, identity: Identity) -> Response:
         """Send someone who has signed in back to their page."""
         expires = time.time() + VISIT_LIFETIME
         visitor = Visitor(identity.id, account_name(identity), expires)
@@ -97,7 +103,7 @@ class Visitors:
         return self._cookie.set(onward, self._vault.seal_text(_COOKIE, visitor))
 
     async def _sign_in(
-        self, request: Request, page: str, *, other_account: bool
+        self, request: PageRequest, page: str, *, other_account: bool
     ) -> Response:
         expires = time.time() + SIGN_IN_LIFETIME
         pending = PendingSignIn(None, page=page, offline=False, expires=expires)

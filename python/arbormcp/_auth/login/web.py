@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from arbormcp._auth.urls import web_address
-from arbormcp._pages.messages import BadRequest, Parameters, Request, Response
+from arbormcp._pages.messages import BadRequest, PageRequest, Parameters, Response
 from arbormcp._support.urls import origin_of
 from arbormcp._wire.principal import OFFLINE_ACCESS
 
@@ -57,7 +57,7 @@ class Cookie:
             self._name = self._secure_name
             self._attributes += "; Secure"
 
-    def read(self, request: Request) -> str:
+    def read(self, request: PageRequest) -> str:
         return request.cookie(self._name) or request.cookie(self._secure_name)
 
     def set(self, response: Response, value: str) -> Response:

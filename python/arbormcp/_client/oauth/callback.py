@@ -13,7 +13,7 @@ import anyio
 from arbormcp._client.errors import SignInFailed
 from arbormcp._pages.layout import fill, notice, one_line
 from arbormcp._pages.loopback import LoopbackSite
-from arbormcp._pages.messages import Request, Response
+from arbormcp._pages.messages import PageRequest, Response
 
 # For how long the last page can be reloaded, while the process lives.
 LINGER = 60.0
@@ -65,7 +65,7 @@ class Callback:
                 self.fields = fields
                 self._ended.set()
 
-    def respond(self, request: Request) -> Response:
+    def respond(self, request: PageRequest) -> Response:
         query = request.query_string.decode()
         fields = dict(parse_qsl(query, keep_blank_values=True))
         state = fields.get("state", "").encode()
