@@ -27,7 +27,7 @@ class PlainScope(DependencyScope):
 
     _work: Job
     _cleanup: Job
-    _has_begun_closing = False
+    _must_be_awaited = False  # The cleanup is under way, or has something to report.
     _has_succeeded = False
 
     # In the call's task.
@@ -57,7 +57,7 @@ class PlainScope(DependencyScope):
     @property
     def needs_closing(self) -> bool:
         # In this order, since the thread sets the flag before it empties the list.
-        return bool(self._exits) or self._has_begun_closing
+        return bool(self._exits) or self._must_be_awaited
 
     async def close(self, error: BaseException | None) -> None:
         """The thread has chosen between commit and rollback, or is about to."""
@@ -97,7 +97,7 @@ class PlainScope(DependencyScope):
         """Gives the failure that the providers were shown, if any."""
         if not self._exits:
             return None
-        self._has_begun_closing = True
+        self._must_be_awaited = True
         # Whoever cancels a detached call looks at `commit` and then stops it, in one
         # step of the loop. So for such a call the choice is made on the loop as well.
         settle = _run_here if self._call.background is None else block_on
@@ -106,6 +106,7 @@ class PlainScope(DependencyScope):
         except Abandoned as abandoned:
             failure = abandoned
         _run_here(super().close(failure))
+        self._must_be_awaited = failure is not None
         return failure
 
     async def _settle(self) -> BaseException | None:
