@@ -45,8 +45,7 @@ def redact(value: object) -> Any:
 
     The value in a pair such as `{"name": "DB_PASSWORD", "value": ...}` is masked too,
     as is the input that a pydantic error quotes. Names such as `max_tokens`, `author`
-    and `nextPageToken` stay readable. So does a sentence after a secret's name, if it
-    opens with a common English word.
+    and `nextPageToken` stay readable.
     """
     return (known.redactor or _build()).redact(value)
 
