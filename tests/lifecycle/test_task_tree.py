@@ -19,6 +19,7 @@ from tests.support import PATIENCE, ROOT, call, events, request, serving_http
         ("asyncio", "native", "hypercorn"),
         ("asyncio", "native", "uvicorn"),
         ("trio", "scope", "hypercorn"),
+        ("trio", "scope", "uvicorn"),
     ],
 )
 def test_cancelling_serve_ends_both_transports_and_all_calls(backend, how, host):
@@ -26,6 +27,7 @@ def test_cancelling_serve_ends_both_transports_and_all_calls(backend, how, host)
         "MCP_TRANSPORT": "stdio,http",
         "MCP_GRACE_PERIOD": 0.2,
         "MCP_HTTP_SERVER": host,
+        "MCP_UVLOOP": "false",  # libuv opens one pipe for the life of the process.
         "PYTHONPATH": ROOT,
     }
     listen = request("subscriptions/listen", {"notifications": {}})

@@ -42,7 +42,7 @@ async def compat():
 async def uvicorn():
     from arbormcp._transport.http_servers.servers import choose_http_server
 
-    choose_http_server(HTTPConfig(server="uvicorn", auth_disabled=True), asyncio=True)
+    choose_http_server(HTTPConfig(server="uvicorn", auth_disabled=True))
 
 
 async def aiohttp():

@@ -75,6 +75,6 @@ def test_over_http(script, host):
     with serving_http(script, env=HOSTS[host]) as web:
         loaded = loaded_after_use(lambda message: web.ask(message).json())
     assert "arbormcp._transport.asgi" in loaded
-    if host == "uvicorn":  # it imports this for its own reloader
+    if "uvicorn" in host:  # it imports this for its own reloader
         loaded.discard("watchfiles")
     assert loaded & OPTIONAL == set()

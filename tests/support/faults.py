@@ -203,7 +203,7 @@ class Trial:
             "MCP_GRACE_PERIOD": 0.1,
         }
         self.workers, self.unharmed = [], queue.SimpleQueue()
-        for host in "uvicorn", "trio", "asyncio", "uvicorn":
+        for host in "uvicorn", "trio", "asyncio", "uvicorn-trio":
             self.workers.append(Worker(env | HOSTS[host]))
             stack.callback(self.workers[-1].end, signal.SIGKILL)
         for worker in self.workers:

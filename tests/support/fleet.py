@@ -21,8 +21,9 @@ TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}, "elicitation": {}}
 STATE_KEY = "a state key that the replicas share"
 HOSTS = {
     "asyncio": {"MCP_HTTP_SERVER": "hypercorn"},
-    "trio": {"MCP_BACKEND": "trio"},
+    "trio": {"MCP_HTTP_SERVER": "hypercorn", "MCP_BACKEND": "trio"},
     "uvicorn": {"MCP_HTTP_SERVER": "uvicorn"},
+    "uvicorn-trio": {"MCP_HTTP_SERVER": "uvicorn", "MCP_BACKEND": "trio"},
 }
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

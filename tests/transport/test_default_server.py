@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from tests.support import KEY, PATIENCE, Child, free_port
+from tests.support.fleet import HOSTS
 
 SCRIPT = """
 import sys
@@ -28,7 +29,9 @@ server.run()
         ({}, [], False, "uvicorn"),
         ({}, ["httptools"], False, "hypercorn"),
         ({}, [], True, "hypercorn"),
-        ({"MCP_BACKEND": "trio"}, [], False, "hypercorn"),
+        ({"MCP_BACKEND": "trio"}, [], False, "uvicorn"),
+        ({"MCP_BACKEND": "trio"}, ["httptools"], False, "hypercorn"),
+        (HOSTS["uvicorn-trio"], ["httptools", "uvloop"], False, "uvicorn"),
         ({"MCP_HTTP_SERVER": "hypercorn"}, [], False, "hypercorn"),
         ({"MCP_HTTP_SERVER": "uvicorn"}, [], True, "uvicorn"),
         ({"MCP_HTTP_SERVER": "uvicorn"}, ["httptools"], False, "uvicorn"),

@@ -198,6 +198,41 @@ def test_a_handler_that_is_stuck_or_derails_its_task_is_answered(host):
     assert added == "3"
 
 
+STREAMING = """
+from starlette.responses import StreamingResponse
+from arbormcp import Server
+
+server, sent = Server("streaming"), []
+
+@server.route("/pieces/{count:int}", public=True)
+async def pieces(count: int):
+    async def generate():
+        for number in range(count):
+            sent.append(number)
+            yield b"%7d\\n" % number * 2**16
+        assert count > 1
+
+    return StreamingResponse(generate())
+
+@server.route("/sent", public=True)
+async def so_far() -> int:
+    return len(sent)
+
+server.run()
+"""
+
+
+def test_a_stream_waits_for_its_client_and_shows_when_it_breaks_off(host):
+    with serving_http("-c", STREAMING, env=HOSTS[host]) as web:
+        with web.stream("GET", "/pieces/100") as response:
+            assert max(web.get("/sent").json() for _ in range(50)) < 50
+            whole = response.read()
+        assert whole == b"".join(b"%7d\n" % number * 2**16 for number in range(100))
+        with pytest.raises(httpx.RemoteProtocolError):
+            web.get("/pieces/1")
+        assert web.get("/sent").json() == 101
+
+
 def test_tls(host, certificate):
     port = free_port()
     env = {

@@ -22,7 +22,7 @@ def run_process(main: Main, backend: str, *, uvloop: bool) -> None:
     with collector_paused():  # These imports are a third of the time to start.
         with suppress(ImportError):  # A private name. anyio imports it later anyway.
             import_module(f"anyio._backends._{backend}")
-        loop_factory = _uvloop() if uvloop and backend == "asyncio" else None
+        loop_factory = uvloop_factory() if uvloop and backend == "asyncio" else None
     with collector_tuned():
         if backend == "asyncio":
             _run_on_asyncio(main, loop_factory)
@@ -48,7 +48,8 @@ def _run_on_asyncio(main: Main, loop_factory: Any) -> None:
         task.result()
 
 
-def _uvloop() -> Any:
+def uvloop_factory() -> Any:
+    """None if uvloop is not installed."""
     try:
         import uvloop
     except ImportError:

@@ -46,7 +46,7 @@ def check_start(server: Server) -> None:
         from arbormcp._transport.http_servers.listener import _check_tls
         from arbormcp._transport.http_servers.servers import choose_http_server
 
-        choose_http_server(http, asyncio=setting("MCP_BACKEND") == "asyncio")
+        choose_http_server(http)
         _check_tls(http)
         server.http_app(http)
     elif not (in_starting_order(server._node) or has_remotes(server)):

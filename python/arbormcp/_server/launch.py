@@ -25,7 +25,7 @@ from arbormcp._lifecycle.supervisor import Supervisor
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import holding_secrets
 from arbormcp._log.sink import flush
-from arbormcp._loops.current import current_loop, running_asyncio
+from arbormcp._loops.current import current_loop
 from arbormcp._loops.process import run_process
 from arbormcp._support.settings import is_set, setting
 from arbormcp._support.signing import random_id
@@ -209,7 +209,7 @@ class Launcher:
         if plan.http is not None:
             from arbormcp._transport.http_servers.servers import choose_http_server
 
-            server = choose_http_server(plan.http, asyncio=backend == "asyncio")
+            server = choose_http_server(plan.http)
             # hypercorn's connections are tended through asyncio's own transports.
             uvloop = uvloop and server != "hypercorn"
         if plan.http is not None and plan.http.workers > 1:
@@ -340,7 +340,7 @@ class Launcher:
             serve_http,
         )
 
-        choose_http_server(config, asyncio=running_asyncio())
+        choose_http_server(config)
         app = self.http_app(config, loopback=is_loopback(config._bind_host))
         listener = listen(config) if self._parent is None else self._parent.listener
         self._checks.append(app._check_routes)

@@ -36,7 +36,7 @@ class HTTPConfig:
         sessions: False issues no session ids, so older clients cannot be asked
             questions or subscribe.
         server: "hypercorn" or "uvicorn". By default uvicorn, if the `fast` extra is
-            installed, the backend is asyncio and there is no `certfile`.
+            installed and there is no `certfile`.
         workers: How many processes share the port.
         certfile: A PEM certificate, to serve HTTPS.
         keyfile: Its private key.

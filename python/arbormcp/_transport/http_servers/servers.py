@@ -43,16 +43,12 @@ log = get_logger("arbormcp")
 Trigger = Callable[[], Awaitable[None]]
 
 
-def choose_http_server(config: HTTPConfig, *, asyncio: bool) -> str:
+def choose_http_server(config: HTTPConfig) -> str:
     """The one that is named, or else the fastest that can serve."""
     if config.server is None:
         # Over TLS a client may ask for HTTP/2, which only hypercorn speaks.
-        suits_uvicorn = asyncio and config.certfile is None
-        return "uvicorn" if suits_uvicorn and _has_fast_server() else "hypercorn"
-    if config.server == "uvicorn" and not asyncio:
-        raise StartupError(
-            "MCP_HTTP_SERVER=uvicorn runs on asyncio only. Unset it, or MCP_BACKEND."
-        )
+        suits_uvicorn = config.certfile is None and _has_fast_server()
+        return "uvicorn" if suits_uvicorn else "hypercorn"
     if config.server == "uvicorn" and find_spec("uvicorn") is None:
         raise StartupError(missing_extra("MCP_HTTP_SERVER=uvicorn", "fast"))
     return config.server
@@ -85,7 +81,7 @@ async def serve_http(
         )
         abort_connections(address)
 
-    server = choose_http_server(config, asyncio=running_asyncio())
+    server = choose_http_server(config)
     endpoint = url(config, listener, app._paths.endpoint)
     log.info("Serving %s at %s", engine.options.name, endpoint)
     # Shielded: both servers misbehave when cancelled, and the trigger always comes.
@@ -187,6 +183,34 @@ async def _uvicorn(
     trigger: Trigger,
     engine: Engine,
 ) -> None:
+    from arbormcp._loops.asyncio_cancel import can_inspect_tasks
+
+    protocol: Any = "h11"
+    if find_spec("httptools"):
+        from .uvicorn_protocol import MendedProtocol
+        from .uvicorn_requests import LendingProtocol
+
+        # Otherwise a call needs a task that begins with a cancel scope.
+        can_lend = running_asyncio() and can_inspect_tasks()
+        protocol = LendingProtocol if can_lend else MendedProtocol
+    grace_period = engine.limits.grace_period
+    serve = partial(_run_uvicorn, protocol, config, listener, grace_period)
+    if running_asyncio():
+        return await serve(app, trigger)
+    from .uvicorn_thread import serve_from_thread
+
+    assert engine.loop is not None
+    await serve_from_thread(serve, app, trigger, engine.loop)
+
+
+async def _run_uvicorn(
+    protocol: Any,
+    config: HTTPConfig,
+    listener: socket.socket,
+    grace_period: float,
+    app: Any,
+    trigger: Callable[[], Awaitable[object]],
+) -> None:
     import uvicorn
 
     class Embedded(uvicorn.Server):
@@ -200,15 +224,6 @@ async def _uvicorn(
                 await trigger()
                 group.cancel_scope.cancel()
 
-    protocol: Any = "h11"
-    if find_spec("httptools"):
-        from arbormcp._loops.asyncio_cancel import can_inspect_tasks
-
-        from .uvicorn_protocol import MendedProtocol
-        from .uvicorn_requests import LendingProtocol
-
-        # Otherwise a call needs a task that begins with a cancel scope.
-        protocol = LendingProtocol if can_inspect_tasks() else MendedProtocol
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     settings = uvicorn.Config(
         app,
@@ -222,7 +237,7 @@ async def _uvicorn(
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=int(engine.limits.grace_period) + 2,
+        timeout_graceful_shutdown=int(grace_period) + 2,
         ssl_certfile=config.certfile,
         ssl_keyfile=config.keyfile,
     )
