@@ -14,8 +14,14 @@ if TYPE_CHECKING:
 
 # Allocations between collections: the default before Python 3.13, and since.
 _OLD_THRESHOLD, _NEW_THRESHOLD = 700, 2000
-_KEPT_BLOCK_BYTES = 4 * 1024 * 1024
+# Up to this size, a copy of a message costs next to nothing.
+LARGE_MESSAGE_BYTES = 64 * 1024
+# As bytes, text and objects, in and out, with the gaps that they leave.
+_COPIES_OF_A_MESSAGE = 10
+_LARGEST_KEPT_BLOCK_BYTES = 31 * 1024 * 1024  # glibc ignores one of 32 MiB.
 _SOCKET_READ_BYTES = 16 * 1024
+
+_kept_block_bytes = 0
 
 
 @contextmanager
@@ -72,14 +78,18 @@ def collector_tuned() -> Iterator[None]:
         gc.unfreeze()
 
 
-def keep_large_blocks() -> None:
-    """Have glibc keep the memory of large results for reuse.
+def keep_large_blocks(message_bytes: int) -> None:
+    """Have glibc keep for reuse the memory that a message of this size passes through.
 
-    Once it has freed a block, it keeps twice as much. Otherwise it returns each
-    result's pages, and faulting them in is most of the cost. Shown by
-    `test_stdio_megabyte` in benches/test_speed.py.
+    Once it has freed a block, it keeps twice as much. Otherwise it returns the pages
+    after each call, and faulting them in is half of the cost. Shown by
+    `test_scaling_with_message_size` in benches/test_scaling.py.
     """
-    bytes(_KEPT_BLOCK_BYTES)
+    global _kept_block_bytes
+    wanted = min(_COPIES_OF_A_MESSAGE * message_bytes // 2, _LARGEST_KEPT_BLOCK_BYTES)
+    if wanted > _kept_block_bytes:
+        _kept_block_bytes = wanted
+        bytes(wanted)
 
 
 def limit_read_size(listener: "socket.socket") -> "socket.socket":

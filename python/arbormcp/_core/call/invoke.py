@@ -19,6 +19,7 @@ from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
 from arbormcp._declare.node import CallNext, mounted_nodes
 from arbormcp._loops.loop import Shield
+from arbormcp._support.tuning import keep_large_blocks
 from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, RPCError, ToolError
 from arbormcp._wire.messages import Result, is_tool_error
 from arbormcp._wire.params import Params, Resumable
@@ -107,6 +108,7 @@ async def _bind_in_thread(
                 raise ToolError(unfinished(call))
             return steps.bind(call, definition, params)
 
+    keep_large_blocks(len(call.body))
     arguments: dict[str, Any] = await call.services.threads.run(bind)
     return arguments
 

@@ -9,6 +9,7 @@ import anyio
 from arbormcp._core.call.peer import Peer
 from arbormcp._core.methods.extension import HTTPRoute, Receive, Scope, Send
 from arbormcp._native import event
+from arbormcp._support.tuning import LARGE_MESSAGE_BYTES, keep_large_blocks
 from arbormcp._wire.errors import INVALID_REQUEST, RPCError
 from arbormcp._wire.headers import Headers
 from arbormcp._wire.messages import failure
@@ -143,6 +144,8 @@ class HTTPExchange(Peer):
         """The status line is held back until now, unless something was streamed."""
         if self._watching is not None:
             self._watching.cancel()
+        if reply and len(reply) > LARGE_MESSAGE_BYTES:
+            keep_large_blocks(len(reply))
         fits_json = reply and self._takes_json
         if self._streaming or (status == 200 and not fits_json):
             await self._stream(event(reply) if reply else b"", last=True)

@@ -14,12 +14,10 @@ from typing import Any
 
 from arbormcp._log.logger import get_logger
 from arbormcp._support.tracebacks import log_incident
+from arbormcp._support.tuning import LARGE_MESSAGE_BYTES
 from arbormcp._transport.asgi.exchange import JSON_TYPE, HTTPExchange
 
 from .uvicorn_protocol import MendedProtocol
-
-# A longer body is written after its head, since a copy costs more than a system call.
-MAX_JOINED_BYTES = 64 * 1024
 
 Work = Coroutine[Any, Any, None]
 
@@ -94,7 +92,7 @@ class LendingExchange(HTTPExchange):
             status != 200
             or not (reply and self._takes_json and cycle.keep_alive)
             or (self.fields or self._streaming or self._watching)
-            or len(reply) > MAX_JOINED_BYTES
+            or len(reply) > LARGE_MESSAGE_BYTES  # A copy costs more than a write.
             or (cycle.flow.write_paused or cycle.transport.is_closing())
         ):
             return self.start_task(self.finish(status, reply))

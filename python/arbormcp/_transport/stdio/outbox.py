@@ -10,6 +10,7 @@ from arbormcp._loops.loop import Loop
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._native import lines
 from arbormcp._support.settings import MIB
+from arbormcp._support.tuning import LARGE_MESSAGE_BYTES, keep_large_blocks
 
 from .pipes import Pipes
 
@@ -54,6 +55,8 @@ class Outbox:
     def flush(self) -> None:
         if not self._batch:
             return
+        if self._batch_bytes > LARGE_MESSAGE_BYTES:
+            keep_large_blocks(self._batch_bytes)
         data = lines(self._batch)
         self._batch.clear()
         self._batch_bytes = 0

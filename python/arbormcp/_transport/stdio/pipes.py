@@ -10,7 +10,6 @@ from functools import partial
 
 import anyio
 
-from arbormcp._support.tuning import keep_large_blocks
 from arbormcp._threads.pool import Threads
 
 READ_SIZE = 64 * 1024
@@ -117,7 +116,6 @@ class Pipes:
         if sys.platform == "linux":
             import fcntl
 
-            keep_large_blocks()
             # A pipe holds 64 KiB, so a large result would wake both sides many times.
             with suppress(OSError):  # It is a socket, or the user's quota is spent.
                 fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, WIDE_PIPE)
