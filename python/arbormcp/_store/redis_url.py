@@ -1,4 +1,7 @@
-"""Reads a Redis address from `MCP_STORE_URL`. Needs the redis extra."""
+"""Reads a Redis address from `MCP_STORE_URL`. Needs the redis extra.
+
+With `rediss`, every connection has TLS and checks the host name, to the sentinels too.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any

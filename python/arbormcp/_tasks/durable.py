@@ -3,6 +3,8 @@
 Each has an entry there from before its record is written until after its outcome is.
 The holder renews the entry, so it comes to another worker only once nobody runs the
 task. An entry too many does no harm: the record says who holds a task.
+
+Each checkpoint writes the whole record again, with the arguments.
 """
 
 from collections.abc import Awaitable, Callable

@@ -3,6 +3,9 @@
 Middleware may refuse them as it may a call that joins a task, and a wait counts towards
 `MCP_CALLS_PER_MINUTE`. They are not admitted as other calls are, since a full or
 draining server must still give results and take cancellations.
+
+In a listing, `_meta["arbormcp/task"]` marks these two and each long tool. A gateway
+makes a task of the second kind, and lists its own two in the place of the first.
 """
 
 from collections.abc import Awaitable, Sequence

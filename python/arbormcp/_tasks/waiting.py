@@ -459,6 +459,7 @@ class Wait:
         if self.is_repeat:  # The wait that collects the result will not know.
             text += f"\n{_repeat_note(self._call, record)}"
         content = [{"type": "text", "text": text}]
+        # An error, so that no program takes it for success and no schema is broken.
         return {"content": content, "isError": True, "_meta": {TASK_META: about}}
 
     async def _collect(self, record: Record) -> Result:
