@@ -246,7 +246,7 @@ class SQLiteStore:
     async def _sweep_at_start(self) -> None:
         """Later, each transaction that writes does some of this."""
         with suppress(Refusal):
-            await self.run(_sweep_queues)
+            await self.run(partial(_sweep_other_queues, self._queue))
             while await self.run(_sweep):
                 pass
 
@@ -415,8 +415,11 @@ def _sweep(database: sqlite3.Connection, now: float) -> bool:
     return database.total_changes != changes
 
 
-def _sweep_queues(database: sqlite3.Connection, now: float) -> None:
-    database.execute("DELETE FROM queue WHERE hidden_until < ?", [now - ABANDONED])
+def _sweep_other_queues(own: str, database: sqlite3.Connection, now: float) -> None:
+    database.execute(
+        "DELETE FROM queue WHERE server != ? AND hidden_until < ?",
+        (own, now - ABANDONED),
+    )
 
 
 def _value(database: sqlite3.Connection, row: dict[str, Any]) -> bytes | None:
