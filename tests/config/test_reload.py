@@ -181,7 +181,7 @@ def test_a_removed_keys_child_finishes_its_call_and_stops(path, tmp_path):
 def test_a_name_that_changes_hands_does_not_keep_its_child(path, tmp_path):
     start = backend_table("a", "shared = false")
     with (
-        serving(path, start + key_table("k", secrets=["one"])) as web,
+        serving(path, start + key_table("k", secrets=["one"]), MCP_API_KEY="") as web,
         ThreadPoolExecutor() as pool,
     ):
         first = facts(web, "a", bearer("one"))["pid"]

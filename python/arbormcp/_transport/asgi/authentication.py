@@ -206,8 +206,8 @@ class RequestAuthenticator:
             hint = f"Send an access token from {issuer} in the Authorization header."
         elif self._keys:
             key = "your API key"
-            if all(one.id == SHARED_KEY_NAME for one in self._keys.values()):
-                key = "the server's key (MCP_API_KEY)"
+            if any(one.id == SHARED_KEY_NAME for one in self._keys.values()):
+                key += ", or the server's (MCP_API_KEY),"
             hint = f"Send {key} in the Authorization header, as a bearer token."
         words = exchange.raw_headers.get(b"authorization", b"").split()
         if not words or words[0].lower() != b"bearer":
