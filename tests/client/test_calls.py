@@ -1,11 +1,14 @@
 """`Client` against a real arbormcp server, on each transport and in each era."""
 
+import asyncio
 from uuid import uuid4
 
 import anyio
 import pytest
 
-from arbormcp import Client, Declined, Error, RPCError
+from arbormcp import Client, Declined, Error, Remote, RPCError
+from arbormcp._client.connection import connect
+from arbormcp._loops.current import being_cancelled
 from arbormcp.client import Change, ConnectionFailed
 from arbormcp.content import Image, Message, Text
 from tests.support import KEY, MODERN
@@ -200,3 +203,35 @@ async def test_another_task_may_leave_and_open_calls_fail(remote, revision):
         await client.__aexit__(None, None, None)
     with pytest.raises(Error, match="async with"):
         await client.list_tools()
+
+
+@both_eras
+async def test_a_time_out_waits_for_a_callbacks_shield(url, revision):
+    steps = []
+
+    async def slow(progress):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(1.3)
+            steps.append("saved")
+        await anyio.sleep(30)
+        steps.append("went on")
+
+    async with Client(Remote(url, auth=KEY, revision=revision)) as client:
+        with pytest.raises(TimeoutError):
+            await client.call_tool("work", on_progress=slow, timeout=1)
+        assert steps == ["saved"]
+        assert not being_cancelled()
+        assert (await client.call_tool("echo", {"text": "next"})).text == "next"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_cancellation_is_not_lost_in_a_failure_of_the_same_moment(url):
+    label = uuid4().hex
+    params = {"name": "wait", "arguments": {"label": label}}
+    async with connect(Remote(url, auth=KEY)) as one, Client(url, auth=KEY) as other:
+        call = asyncio.create_task(one.request("tools/call", params))
+        await count(other, f"{label} began")
+        one.close()
+        call.cancel()
+        await asyncio.wait([call])
+    assert call.cancelled()

@@ -8,6 +8,7 @@ from typing import TypeVar
 import anyio
 from msgspec import Struct
 
+from arbormcp._loops.loop import Interrupter
 from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._wire.messages import Json
 
@@ -51,7 +52,7 @@ class PendingRequest:
     timeout = math.inf
     deadline = math.inf
     _timer: DeadlineTimer | None = None
-    _scope: anyio.CancelScope | None = None
+    _scope: Interrupter | None = None
     _pauses = 0
     _time_left = math.inf
 
@@ -79,14 +80,33 @@ class PendingRequest:
         if self.wake is not None:
             self.wake()
 
-    async def interruptibly(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Await `work`, unless `fail` is called first. These calls must not nest."""
+    async def interruptibly(
+        self, work: Callable[[], Awaitable[T]], scope: Interrupter | None = None
+    ) -> T:
+        """Await `work`, unless `fail` is called first. These calls must not nest.
+
+        With a `scope` from `Loop.new_interrupter`, users' code needs `run_callback`.
+        """
         if self.failure is None:
-            with anyio.CancelScope() as self._scope:
+            self._scope = scope or anyio.CancelScope()
+            with self._scope:
                 outcome = await work()
         if self.failure is not None:
             raise self.failure
         return outcome
+
+    async def run_callback(self, callback: Awaitable[None]) -> None:
+        """Await it inside `interruptibly`, so that its shields hold against `fail`."""
+        outer = self._scope
+        assert outer is not None
+        try:
+            with anyio.CancelScope() as self._scope:
+                await callback
+        finally:
+            self._scope = outer
+        if self.failure is not None:
+            outer.cancel()
+            await anyio.lowlevel.checkpoint()
 
     def lost(self, reason: str) -> ConnectionFailed:
         """The error for this request when its connection has ended."""

@@ -30,6 +30,16 @@ class Shield(Protocol):
     def __exit__(self, *exception: Any) -> bool | None: ...
 
 
+class Interrupter(Protocol):
+    """Entered around some work, which `cancel` ends early and with no exception."""
+
+    def cancel(self) -> None: ...
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> bool: ...
+
+
 class Loop(ABC):
     """One running event loop. Only `call_from_thread` may be used off its thread."""
 
@@ -83,6 +93,10 @@ class Loop(ABC):
     @abstractmethod
     def new_shield(self) -> Shield:
         """The cheapest shield against `cancel`. It may not hold against a scope."""
+
+    @abstractmethod
+    def new_interrupter(self) -> Interrupter:
+        """The cheapest stand-in for a cancel scope. No shield inside it need hold."""
 
     @abstractmethod
     def call_soon(self, callback: Callback) -> None:

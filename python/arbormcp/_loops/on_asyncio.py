@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import anyio
 
-from .asyncio_cancel import Cancellation, is_derailed
-from .loop import Callback, Loop, Shield, Work, log_scope_left_open
+from .asyncio_cancel import REPEAT_SECONDS, Cancellation, is_derailed
+from .loop import Callback, Interrupter, Loop, Shield, Work, log_scope_left_open
 
 T = TypeVar("T")
 
@@ -49,6 +49,9 @@ class AsyncioLoop(Loop):
 
     def new_shield(self) -> Shield:
         return _Flag()
+
+    def new_interrupter(self) -> Interrupter:
+        return _TaskInterrupter(self._loop)
 
     def call_soon(self, callback: Callback) -> None:
         self._loop.call_soon(callback)
@@ -122,6 +125,37 @@ class _Flag:
 
     def __exit__(self, *exception: Any) -> None:
         pass
+
+
+class _TaskInterrupter:
+    """Cancels the task, and takes that back on leaving, as `asyncio.timeout` does."""
+
+    _task: asyncio.Task[Any] | None = None  # While it is entered.
+    _cancellations = 0
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    def __enter__(self) -> None:
+        task = self._task = asyncio.current_task(self._loop)
+        assert task is not None
+        self._earlier = task.cancelling()
+
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._cancellations += 1
+            self._task.cancel()
+            # A library swallows a cancellation that comes together with its own.
+            self._loop.call_later(REPEAT_SECONDS, self.cancel)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        task, self._task = self._task, None
+        if task is None or not self._cancellations:
+            return False
+        for _ in range(self._cancellations):
+            task.uncancel()
+        # Someone else's cancellation may have arrived in the same exception.
+        return kind is asyncio.CancelledError and task.cancelling() <= self._earlier
 
 
 @coroutine

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from .loop import Callback, Loop, Shield, Work, log_scope_left_open
+from .loop import Callback, Interrupter, Loop, Shield, Work, log_scope_left_open
 
 T = TypeVar("T")
 
@@ -40,6 +40,9 @@ class TrioLoop(Loop):
         task.cancel()
 
     def new_shield(self) -> Shield:
+        return trio.CancelScope()
+
+    def new_interrupter(self) -> Interrupter:
         return trio.CancelScope()
 
     def call_soon(self, callback: Callback) -> None:

@@ -16,6 +16,7 @@ from arbormcp._http.headers import secrets_in
 from arbormcp._http.media_types import essence
 from arbormcp._http.reply import Stream
 from arbormcp._log.redaction import touch_secrets
+from arbormcp._loops.current import current_loop
 from arbormcp._native import BATCH, ERROR, FAULT, RESULT, parse
 from arbormcp._support.signing import random_id
 from arbormcp._wire.headers import wrap
@@ -67,6 +68,7 @@ class HTTPTransport:
     @asynccontextmanager
     async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
         self._inbox = inbox
+        self._loop = current_loop()
         async with self._endpoint.origin:
             try:
                 yield
@@ -76,7 +78,10 @@ class HTTPTransport:
                     await self._end_session()
 
     def round_trip(self, pending: PendingRequest) -> Awaitable[Frame]:
-        return pending.interruptibly(partial(self._post, pending))
+        # A cancel scope would be a tenth of a forwarded call. But an `httpx.Auth` may
+        # have a shield, as around saving new tokens.
+        scope = self._loop.new_interrupter() if self.remote.auth is None else None
+        return pending.interruptibly(partial(self._post, pending), scope)
 
     async def _post(self, pending: PendingRequest) -> Frame:
         headers = self._headers_for(pending)
@@ -246,7 +251,8 @@ class HTTPTransport:
             replies = [await self._take(member, pending) for member in body]
             return next(filter(None, replies), None)
         if kind not in (RESULT, ERROR, FAULT):
-            await self._inbox.receive(frame, pending)
+            hearing = self._inbox.receive(frame, pending)
+            await (hearing if pending is None else pending.run_callback(hearing))
             return None
         if pending is None:
             return None
