@@ -12,6 +12,12 @@ from tests.support.fleet import STATE_KEY, TASKS, about_task, posix_only, task_w
 pytestmark = posix_only
 
 GATEWAY = Path(__file__).with_name("jobs_gateway.py")
+SETTINGS = {
+    "MCP_API_KEY": "",
+    "MCP_GRACE_PERIOD": 0.2,
+    "MCP_STATE_KEY": STATE_KEY,
+    "MCP_TASK_WAIT": 2,
+}
 REPORT = '{"name":"a"}'
 
 
@@ -19,14 +25,10 @@ REPORT = '{"name":"a"}'
 def gateway(jobs, redis, backend):
     """Starts one more gateway, in front of the same server."""
     behind = jobs.over_http(JOBS_RELEASE="undurable")
-    env = {
+    env = SETTINGS | {
         "JOBS_URL": behind.url,
-        "MCP_API_KEY": "",
         "MCP_BACKEND": backend,
-        "MCP_GRACE_PERIOD": 0.2,
-        "MCP_STATE_KEY": STATE_KEY,
         "MCP_STORE_URL": redis.url,
-        "MCP_TASK_WAIT": 2,
     }
     return lambda: jobs.stack.enter_context(serving_http(GATEWAY, env=env))
 
@@ -102,3 +104,17 @@ def test_a_job_that_was_handed_over_can_be_cancelled_after_a_deploy(
     assert jobs.lines() == ["a began"]
     assert "is cancelled" in text_of(new.ask(call("cancel_task", about)).json())
     jobs.seen("a stopped")
+
+
+def test_a_childs_durable_job_goes_on_in_the_next_gateways_child(jobs, redis):
+    env = jobs.env | SETTINGS | {"MCP_STORE_URL": redis.url}
+    jobs.release("a.0")
+    with serving_http(GATEWAY, env=env) as old:
+        reply = old.ask(call("export", {"name": "a"})).json()
+        wait = call("wait_for_task", reply["result"]["_meta"]["arbormcp/task"])
+        wait_for_its_record(redis)
+        deploy(old)
+    jobs.release("a.1")
+    with serving_http(GATEWAY, env=env) as new:
+        wait_until(lambda: "structuredContent" in new.ask(wait).json()["result"])
+    assert jobs.lines("a began") == ["a began at None", "a began at 1"]

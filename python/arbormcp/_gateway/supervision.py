@@ -44,7 +44,7 @@ from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import INVALID_REQUEST, Error, RPCError
 from arbormcp._wire.messages import Json
 from arbormcp._wire.params import CALLER_META
-from arbormcp._wire.principal import SHARED_KEY_NAME
+from arbormcp._wire.principal import is_one_person
 
 from .list_sync import KINDS, ListSync
 from .subscriptions import OtherWorkers, RemoteSubscriptions
@@ -529,8 +529,7 @@ class PooledConnection:
 
 
 def is_known_person(call: Call) -> bool:
-    """False with no authentication or the one `MCP_API_KEY`, which clients share."""
-    return call.peer.owner not in ("", SHARED_KEY_NAME)
+    return is_one_person(call.peer.owner)
 
 
 def _caller_digest(call: Call) -> str:

@@ -26,7 +26,7 @@ from arbormcp._wire.errors import (
 )
 from arbormcp._wire.messages import Json, Result
 from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Resumable
-from arbormcp._wire.principal import SHARED_KEY_NAME
+from arbormcp._wire.principal import is_one_person
 from arbormcp._wire.revisions import REVISIONS
 
 from .joining import call_key
@@ -161,7 +161,7 @@ async def _earlier(runner: Runner, key: str, tool: Tool) -> Record | None:
 
 def _is_shared(peer: Peer) -> bool:
     """Whether several people may be behind this principal."""
-    return peer.remote and peer.owner in ("", SHARED_KEY_NAME)
+    return peer.remote and not is_one_person(peer.owner)
 
 
 def _is_shared_write(call: Call) -> bool:

@@ -13,6 +13,11 @@ OFFLINE_ACCESS = "offline_access"
 """The scope for which OpenID providers give a refresh token."""
 
 
+def is_one_person(id: str) -> bool:
+    """False with no authentication or the one `MCP_API_KEY`, which clients share."""
+    return id not in ("", SHARED_KEY_NAME)
+
+
 class Principal(Struct, frozen=True):
     """An authenticated caller.
 
