@@ -162,7 +162,8 @@ def test_a_head_has_a_time_limit_and_a_call_does_not(host, drip):
             caller.sendall(raw(call("work", {"seconds": 1.5})))
             late.sendall(drip and b"GET /")
             wait_until(is_closed, "the server to close the connection")
-            assert caller.recv(12) == b"HTTP/1.1 200"
+            # This ends only when the server closes it, now that it is idle too.
+            assert caller.makefile("rb").read().startswith(b"HTTP/1.1 200")
 
 
 def replies_to(web, *messages):

@@ -5,6 +5,7 @@ body of a request that offers an `Upgrade`, as Java's HTTP client does by defaul
 """
 
 import sys
+from time import monotonic
 from typing import Any
 
 from httptools import HttpParserUpgrade, HttpRequestParser
@@ -15,12 +16,16 @@ MAX_HEAD_BYTES = 64 * 1024
 
 class MendedProtocol(HttpToolsProtocol):
     _head_bytes = 0  # Or those of trailers. The read that began them is not counted.
-    _head_due: float | None = None  # Set while a head is awaited, after a first read.
     _body_offset: int | None = None  # In the latest read, after an offer to upgrade.
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._close_if_late()
+        self._idle_since = monotonic()
+        self._close_if_idle()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._idle_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
         scope = self.scope
@@ -31,26 +36,29 @@ class MendedProtocol(HttpToolsProtocol):
             self._body_offset, self.parser = None, HttpRequestParser(self)
             HttpToolsProtocol.data_received(self, data)
         if self.scope is not scope:  # A request has begun.
-            self._head_bytes, self._head_due = 0, None
+            self._head_bytes = 0
         elif self._head_bytes > MAX_HEAD_BYTES:
             self.send_400_response("The request's headers are too large.")
-        if self.cycle is None or self.cycle.response_complete:
-            self._close_if_late()
-        else:
-            self._head_due = None
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         HttpToolsProtocol.on_body(self, body)
 
-    def _close_if_late(self) -> None:
-        """uvicorn cancels this timer at each read, which must not buy more time."""
-        if self.timeout_keep_alive_task is None and not self.transport.is_closing():
-            now = self.loop.time()
-            self._head_due = self._head_due or now + self.timeout_keep_alive
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self._head_due - now, self.timeout_keep_alive_handler
-            )
+    def on_response_complete(self) -> None:
+        self._idle_since = monotonic()
+        # Otherwise uvicorn would only start a timer, at a twentieth of a call's cost.
+        if self.pipeline or self.flow.read_paused:
+            super().on_response_complete()
+
+    def _close_if_idle(self) -> None:
+        """The connection's one timer. Only a whole head ends the idle time."""
+        seconds: float = self.timeout_keep_alive
+        if self.cycle is None or self.cycle.response_complete:
+            seconds -= monotonic() - self._idle_since
+        if seconds > 0:
+            self._idle_timer = self.loop.call_later(seconds, self._close_if_idle)
+        else:
+            self.transport.close()
 
     def _should_upgrade(self, *_: object) -> bool:
         """True keeps uvicorn from serving the request before it is parsed again."""

@@ -47,8 +47,8 @@ class LendingProtocol(MendedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        # A reply starts the idle timer or the next request. They run in copies of
-        # this, so that neither sees or keeps a handler's context variables.
+        # A reply may start the next request, or resume reading. Those run in copies
+        # of this, so that neither sees or keeps a handler's context variables.
         self.context = copy_context()
 
     def connection_lost(self, exc: Exception | None) -> None:
