@@ -1,42 +1,11 @@
 """The official Python client, against real processes."""
 
-import os
-import sys
-from contextlib import asynccontextmanager
-
-import httpx2
 import pytest
-from mcp import Client, StdioServerParameters
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
 
-from tests.support import KEY, SAMPLE, serving_http
+from tests.support import SAMPLE
+from tests.support.official_client import connect
 
 pytestmark = pytest.mark.anyio
-
-
-@asynccontextmanager
-async def connect(transport, mode, backend):
-    if transport == "stdio":
-        env = {**os.environ, "MCP_BACKEND": backend}
-        command = StdioServerParameters(
-            command=sys.executable, args=[str(SAMPLE)], env=env
-        )
-        async with Client(
-            stdio_client(command, errlog=sys.__stderr__), mode=mode
-        ) as client:
-            yield client
-        return
-    with serving_http(SAMPLE, env={"MCP_BACKEND": backend}) as web:
-        async with (
-            httpx2.AsyncClient(
-                headers={"Authorization": f"Bearer {KEY}"}, trust_env=False
-            ) as http,
-            Client(
-                streamable_http_client(web.url, http_client=http), mode=mode
-            ) as client,
-        ):
-            yield client
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
@@ -44,7 +13,7 @@ async def connect(transport, mode, backend):
     ("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")]
 )
 async def test_tools_resources_and_prompts(transport, mode, version, anyio_backend):
-    async with connect(transport, mode, anyio_backend) as client:
+    async with connect(SAMPLE, transport, anyio_backend, mode=mode) as client:
         assert client.protocol_version == version
         assert client.server_info.name == "sample"
 
