@@ -1,6 +1,7 @@
 """The steps of a sign-in, for the script that saves them and the test that goes on.
 
-The ports are fixed, because `Login` ties its records and tokens to both addresses.
+The ports are fixed, because `Login` ties its records and tokens to both addresses. So
+test runs on one machine take turns at them.
 """
 
 import os
@@ -13,7 +14,15 @@ import httpx
 
 from tests.auth.login.provider import challenge_of, query_of, running_provider
 from tests.release import rig
-from tests.support import ROOT, Child, call, headers_for, serving_http
+from tests.support import (
+    ROOT,
+    Child,
+    call,
+    headers_for,
+    reserve_port,
+    serving_http,
+    wait_until,
+)
 from tests.support.fleet import STATE_KEY
 
 PROVIDER_PORT, SERVER_PORT = 24817, 24818
@@ -38,7 +47,8 @@ def serving(redis, now):
         "MCP_STORE_URL": redis.url,
         "MCP_STATE_KEY": STATE_KEY,
     }
-    with running_provider(PROVIDER_PORT) as provider:
+    turn = wait_until(lambda: reserve_port(SERVER_PORT), "another test run", 90)
+    with turn, running_provider(PROVIDER_PORT) as provider:
         provider.person["exp"] = int(time.time()) + 3 * 3600
         with serving_http(PROGRAMS, env=env, port=SERVER_PORT), Browser() as browser:
             yield provider, browser

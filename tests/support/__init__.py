@@ -4,13 +4,13 @@ import itertools
 import json
 import os
 import queue
-import secrets
 import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -21,11 +21,9 @@ KEY = "test-key-0123456789abcdef"
 MODERN = "2026-07-28"
 PREFIX = "io.modelcontextprotocol/"
 PATIENCE = 30
-# Redis Cluster also takes the port 10,000 above its own.
-FIRST_PORT, PORTS_PER_WORKER = 10_000, 1_250
-
-# From a random place, so that two test runs on one machine keep apart.
-_turns = itertools.count(secrets.randbelow(PORTS_PER_WORKER))
+# Redis Cluster also takes the port 10,000 above its own, so 25,000 to 32,000. That is
+# clear of the fixed ports in `release/sign_in.py`, and of outgoing connections.
+PORT_BLOCKS = range(15_000, 22_000, 200)
 
 
 def request(method, params=None, *, id=1, capabilities=None, meta=None):
@@ -90,22 +88,44 @@ def events(response):
     )
 
 
+def reserve_port(port):
+    """A socket that keeps other test processes off this port. None if one has it.
+
+    It is the UDP port of that number: no test needs that, and a crash frees it.
+    """
+    reservation = socket.socket(type=socket.SOCK_DGRAM)
+    try:
+        reservation.bind(("127.0.0.1", port))
+    except OSError:
+        reservation.close()
+        return None
+    return reservation
+
+
+@cache
+def _own_ports():
+    """Goes round a block of ports that no other process has, of any test run."""
+    for first in PORT_BLOCKS:
+        if reservation := reserve_port(first):
+            reservation.detach()  # It stays open until this process ends.
+            return itertools.cycle(range(first + 1, first + PORT_BLOCKS.step))
+    raise OSError("too many test processes are running")
+
+
 def free_port():
     """A port that stays free until the test binds it, also across a restart.
 
     The system's own choice would not: it is from the range of outgoing connections,
-    and goes to the next that asks. So each xdist worker counts through a range below.
+    and goes to the next that asks.
     """
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
-    for _ in range(PORTS_PER_WORKER):
-        port = FIRST_PORT + worker * PORTS_PER_WORKER + next(_turns) % PORTS_PER_WORKER
+    for port in itertools.islice(_own_ports(), PORT_BLOCKS.step):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no port is free")
 
 
-def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
