@@ -1,5 +1,6 @@
 import json
 import math
+import struct
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -198,6 +199,12 @@ def test_no_format_is_promised_that_python_values_break(annotation):
     assert "format" not in json.dumps(Output(returning(annotation)).schema(NEWEST))
 
 
+def test_a_finite_float_may_have_the_bytes_of_a_nan_within_it():
+    (number,) = struct.unpack(">d", bytes.fromhex("3ff0cb7ff8000000"))
+    result = Output(returning(Any)).render([number, None], NEWEST)
+    assert json.loads(result)["structuredContent"] == [number, None]
+
+
 CIRCULAR = []
 CIRCULAR.append(CIRCULAR)
 
@@ -210,6 +217,7 @@ CIRCULAR.append(CIRCULAR)
         (Any, {"big": 10**30, "a": (1, {"b": math.inf})}, r"a\[1\].b: NaN"),
         (Any, deque([Cat(math.nan)]), r"\[0\].livesLeft: NaN"),
         (Any, {True: 1, "true": 2}, "key"),
+        (dict[int, int], {"one": 1}, "one: expected integer"),
         (
             Code,
             {"code": "b"},

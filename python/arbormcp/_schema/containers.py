@@ -1,5 +1,6 @@
 """The shapes of arrays, and of objects whose keys are data."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set, ValuesView
 from functools import cached_property
@@ -27,6 +28,7 @@ from .shapes import (
 # The distinct items of a set, or keys of a dict, that may share one hash.
 MAX_HASH_COLLISIONS = 64
 
+_is_short_integer = re.compile("-?[0-9]{1,40}").fullmatch
 _TEXTS = (str, bytes, bytearray, memoryview)
 _COLLECTIONS = (list, Sequence, Set, ValuesView)  # The first is the quick one.
 
@@ -77,12 +79,16 @@ class Array(Shape):
             if not isinstance(value, list):
                 return value
         if not self.leading:
-            dump = self.item.dump
-            return [dump(item, context) for item in value]
+            dump, as_is = self.item.dump, self._items_dumped_as_is
+            return [one if type(one) in as_is else dump(one, context) for one in value]
         return [
             self.leading.get(index, self.item).dump(item, context)
             for index, item in enumerate(value)
         ]
+
+    @cached_property
+    def _items_dumped_as_is(self) -> frozenset[type]:
+        return self.item.dumped_as_is
 
     def schema(self, definitions: Schema) -> Schema:
         schema: Schema = {"type": "array", "items": self.item.schema(definitions)}
@@ -151,6 +157,8 @@ class Map(Shape):
 
     def _load_keys(self, sent: dict[Any, Any]) -> list[Any]:
         # JSON has only string keys, so reading a number from one is no repair.
+        if self.key is PRIMITIVES[int] and all(map(_is_short_integer, map(str, sent))):
+            return list(map(int, sent))
         entries = ((str(key), self.key, key) for key in sent)
         return load_each(entries, LoadContext(repair=True))
 
@@ -215,6 +223,8 @@ class Map(Shape):
             items = map(finish, sent.values()) if finish else sent.values()
             return self._build(self._load_keys(sent), items)
 
+        if self._output and self.key is PRIMITIVES[int] and finish is None:
+            return dict[int, item], None  # type: ignore[valid-type]
         if self.key not in (ANY, PRIMITIVES[str]) or self.make is not dict:
             return native, finish_map
         if finish is None:

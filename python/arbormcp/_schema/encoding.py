@@ -3,11 +3,13 @@
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
+from operator import attrgetter, methodcaller
 from typing import Any
 from uuid import UUID
 
@@ -29,7 +31,10 @@ LEAVES = frozenset(
 )
 
 _SCALARS = (str, int, float, bytes, Decimal, date, time, timedelta)
+_TEXT = frozenset({str})
 _KEY_WORDS = {None: "null", True: "true", False: "false"}
+
+Columns = Callable[[Any], Iterable[str]]
 
 
 class Unwritable:
@@ -56,25 +61,36 @@ def _holds_rounded(value: Any) -> bool:
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     """A mapping as it is, a database row by its columns, and None for the rest."""
-    if isinstance(value, (dict, Mapping)):  # The first is the quick one.
+    if type(value) is dict:
         return value
-    cls = type(value)
-    if hasattr(cls, "_mapping") and hasattr(cls, "_fields"):  # SQLAlchemy
-        names = value._fields
-    elif cls.__name__.endswith(("Row", "Record")) and hasattr(cls, "keys"):
-        names = list(value.keys())  # sqlite3, asyncpg
-    else:
+    columns = _columns_of(type(value))
+    if columns is None:
+        return value if isinstance(value, Mapping) else None
+    names = tuple(columns(value))
+    row = dict(zip(names, value, strict=True))
+    # As an array, a row with two columns of one name loses neither.
+    return row if len(row) == len(names) else None
+
+
+def _find_columns(cls: Any) -> Columns | None:
+    """What names the columns of an instance, if the class is a database's row."""
+    if issubclass(cls, Mapping) or hasattr(cls, "__pydantic_serializer__"):
         return None
-    if len(set(names)) < len(names):
-        return None  # As an array, a row with two columns of one name loses neither.
-    return dict(zip(names, value, strict=True))
+    if hasattr(cls, "_mapping") and hasattr(cls, "_fields"):  # SQLAlchemy
+        return attrgetter("_fields")
+    if cls.__name__.endswith(("Row", "Record")) and hasattr(cls, "keys"):
+        return methodcaller("keys")  # sqlite3, asyncpg
+    return None
+
+
+_columns_of: Callable[[Any], Columns | None] = lru_cache(maxsize=1024)(_find_columns)
 
 
 def with_text_keys(items: dict[Any, Any], expected: int | None = None) -> Any:
     """Keys as `json.dumps` writes them. Unwritable if fewer than `expected` remain."""
     if expected is None:
         expected = len(items)
-    if set(map(type, items)) - {str}:
+    if not _TEXT.issuperset(map(type, items)):
         items = {_text_key(key): item for key, item in items.items()}
     if len(items) < expected:
         return Unwritable("has two keys that are written alike")
@@ -94,6 +110,8 @@ def _text_key(key: Any) -> Any:
 def simplify(value: Any) -> Any:
     """One step from what msgspec cannot encode towards what it can, or TypeError."""
     cls = type(value)
+    if _columns_of(cls) and (row := as_mapping(value)) is not None:
+        return row
     if cls in (bool, list, tuple, frozenset):
         raise TypeError  # msgspec asks about these only as the keys of a dict.
     if hasattr(cls, "__pydantic_serializer__"):
@@ -106,9 +124,8 @@ def simplify(value: Any) -> Any:
         return str(value)
     if isinstance(value, _SCALARS):
         return _as_base(value)
-    mapping = as_mapping(value)
-    if mapping is not None:
-        return dict(mapping)
+    if isinstance(value, Mapping):
+        return dict(value)
     if isinstance(value, Sequence | Set | ValuesView):
         return list(value)
     if hasattr(cls, "tolist"):  # numpy's arrays and numbers

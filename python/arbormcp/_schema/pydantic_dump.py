@@ -138,7 +138,7 @@ def _returns_anything(serializer: Node) -> bool:
 
 
 def _write_untyped(value: Any) -> Any:
-    if type(value) in _LOSSLESS:
+    if type(value) in _LOSSLESS or (type(value) is float and math.isfinite(value)):
         return value
     untyped, written = _current.get()
     # A value may be dumped twice, so nested models would double the work at each level.

@@ -58,6 +58,28 @@ class Field(msgspec.Struct):
             return self.constant
         return getattr(instance, self.name, UNSET)
 
+    def dump(self, item: Any, dumped: dict[str, Any], context: DumpContext) -> None:
+        """Put in what is written for its value, if anything."""
+        if item is UNSET or (self.omit_if and self.omit_if(item)):
+            return
+        item = self.shape.dump(item, context)
+        if item is not None or self.writes_null:
+            dumped[self.key] = item
+
+    @property
+    def writes_null(self) -> bool:
+        """In `name: str = None`, None stands for absence."""
+        return self.required or _takes_null(self.shape)
+
+    @property
+    def dumped_as_is(self) -> frozenset[type]:
+        """The classes whose every instance is written, and as it is."""
+        if self.omit_if:
+            return frozenset()
+        if self.writes_null:
+            return self.shape.dumped_as_is
+        return self.shape.dumped_as_is - {NoneType}
+
 
 class Record(Shape):
     """Named fields. Other keys are refused, unless `rest` gives their shape.
@@ -210,8 +232,14 @@ class Record(Shape):
     def dump(self, value: Any, context: DumpContext) -> Any:
         if self._cls and isinstance(value, self._cls):
             context.lost += type(value) is not self._cls
-            items = [(field, field.of(value)) for field in self.fields.values()]
-            return self._dump_fields(items, context)
+            dumped: dict[str, Any] = {}
+            for field, as_is in self._dumped_as_is:
+                item = field.of(value)
+                if type(item) in as_is:
+                    dumped[field.key] = item
+                else:
+                    field.dump(item, dumped, context)
+            return dumped
         mapping = as_mapping(value)
         if mapping is None:
             # A record of another class may have the same fields.
@@ -224,11 +252,13 @@ class Record(Shape):
         others = dict(mapping)
         for field in self.hidden:
             others.pop(field.name, None)
-        items = []
-        for key, field in self.fields.items():
-            item = others.pop(key, UNSET)
-            items.append((field, others.pop(field.name, item)))
-        dumped = self._dump_fields(items, context)
+        dumped: dict[str, Any] = {}
+        for field, as_is in self._dumped_as_is:
+            item = others.pop(field.name, others.pop(field.key, UNSET))
+            if type(item) in as_is:
+                dumped[field.key] = item
+            else:
+                field.dump(item, dumped, context)
         if self.rest is None and self.output:
             context.lost += len(others)
             return dumped
@@ -237,18 +267,9 @@ class Record(Shape):
             dumped[key] = rest.dump(item, context)
         return with_text_keys(dumped)
 
-    def _dump_fields(
-        self, items: list[tuple[Field, Any]], context: DumpContext
-    ) -> dict[str, Any]:
-        dumped = {}
-        for field, item in items:
-            if item is UNSET or (field.omit_if and field.omit_if(item)):
-                continue
-            item = field.shape.dump(item, context)
-            if item is None and not field.required and not _takes_null(field.shape):
-                continue  # as in `name: str = None`, where None stands for absence
-            dumped[field.key] = item
-        return dumped
+    @cached_property
+    def _dumped_as_is(self) -> list[tuple[Field, frozenset[type]]]:
+        return [(field, field.dumped_as_is) for field in self.fields.values()]
 
     def prose(self, unlisted: Collection[str] = ()) -> str | None:
         """The docstring, less what it says of the fields and of `unlisted` names."""

@@ -8,6 +8,7 @@ build. `dump` goes the other way, and keeps of a value what its declared type ha
 
 import re
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -118,9 +119,13 @@ class DumpContext:
         if type(value) in LEAVES:
             return value
         if isinstance(value, dict):
-            return with_text_keys({k: self.untyped(item) for k, item in value.items()})
+            items = dict(value.items())
+            for key, item in items.items():
+                if type(item) not in LEAVES:
+                    items[key] = self.untyped(item)
+            return with_text_keys(items)
         if type(value) is list:
-            return list(map(self.untyped, value))
+            return [one if type(one) in LEAVES else self.untyped(one) for one in value]
         if hasattr(type(value), "__pydantic_serializer__"):
             return self._model(value)
         shape = self._own_shape(type(value))
@@ -193,6 +198,11 @@ class Shape:
     def unchanged(self) -> frozenset[type]:
         """The classes whose every instance `load` gives back as it is."""
         return frozenset()
+
+    @property
+    def dumped_as_is(self) -> frozenset[type]:
+        """The classes whose every instance `dump` gives back as it is."""
+        return LEAVES - {Decimal}  # which may be declared as a number
 
     def load(self, value: Any, context: LoadContext) -> Any:
         """What the handler gets for parsed JSON. Raises Faults."""
@@ -299,6 +309,12 @@ class Wrapper(Shape):
     def unchanged(self) -> frozenset[type]:
         if type(self) is Wrapper:  # A subclass may check or convert.
             return self.inner.unchanged
+        return frozenset()
+
+    @property
+    def dumped_as_is(self) -> frozenset[type]:
+        if type(self).dump is Wrapper.dump:
+            return self.inner.dumped_as_is
         return frozenset()
 
     def load(self, value: Any, context: LoadContext) -> Any:

@@ -1,8 +1,8 @@
 """The shape of a union: which member reads a value, and which one writes it."""
 
 from collections.abc import Iterable
-from functools import cached_property
-from typing import Any, NamedTuple, Union
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import msgspec
 
@@ -14,10 +14,13 @@ from .encoding import encode
 from .faults import Fault, Faults, fault
 from .scalars import NULL, WrongTag
 from .shapes import (
+    ANY,
     JSON_TYPES,
     DumpContext,
+    Finish,
     LoadContext,
     Native,
+    NoneType,
     ObjectKeys,
     Shape,
     Unpublished,
@@ -189,9 +192,16 @@ class Either(Shape):
             if members and kind in members[0].unchanged
         )
 
+    @cached_property
+    def dumped_as_is(self) -> frozenset[type]:
+        classes = ANY.dumped_as_is.intersection(
+            *(member.dumped_as_is for member in self.members)
+        )
+        return classes | {NoneType} if NULL in self.members else classes
+
     def dump(self, value: Any, context: DumpContext) -> Any:
-        if value is None and NULL in self.members:
-            return None
+        if type(value) in self.dumped_as_is:
+            return value
         members = self._claimants(type(value)) or self.not_null or self.members
         if len(members) == 1:
             return members[0].dump(value, context)
@@ -228,6 +238,8 @@ class Either(Shape):
         )
 
     def _native(self) -> Native | None:
+        if len(self.not_null) > 1 and all(map(_has_mirror, self.not_null)):
+            return self._native_records()
         natives = [member.native[0] for member in self.members]
         finishes = [one.native[1] for one in self.members if one.native[1]]
         is_optional = len(self.members) == 2 and NULL in self.members
@@ -244,6 +256,93 @@ class Either(Shape):
             return union, None
         (finish,) = finishes
         return union, lambda value: None if value is None else finish(value)
+
+    def _native_records(self) -> Native | None:
+        """msgspec takes several Structs in one union only if each has its own tag."""
+        null = [NoneType] if NULL in self.members else []
+        finishes = _told_apart(self.not_null)
+        if finishes:
+            union: Any = Union[*finishes, *null]
+            if not any(finishes.values()):
+                return union, None
+
+            def finish_tagged(struct: Any) -> Any:
+                finish = finishes.get(type(struct))
+                return finish(struct) if finish else struct
+
+            return union, finish_tagged
+        if any(member.native[1] for member in self.not_null):
+            return None
+        # These are results. Nothing is built, so it is no matter which member fits.
+        mirrors = [member.native[0] for member in self.not_null]
+        return Any, partial(_check_fits_one, mirrors + null)
+
+
+def _has_mirror(member: Shape) -> bool:
+    """Whether it is a record that msgspec decodes as a Struct."""
+    native = member.native[0]
+    is_struct = isinstance(native, type) and issubclass(native, msgspec.Struct)
+    return is_struct and member.object_keys is not None
+
+
+def _told_apart(records: list[Shape]) -> dict[type, Finish | None]:
+    """A tagged Struct and its finish for each word of a key that tells them apart."""
+    literals = [
+        {
+            field.encode_name: get_args(field.type)
+            for field in msgspec.structs.fields(record.native[0])
+            if get_origin(field.type) is Literal
+            and record.object_keys
+            and field.encode_name in record.object_keys.tags
+        }
+        for record in records
+    ]
+    for key in literals[0]:
+        words = [word for own in literals for word in own.get(key, ())]
+        if all(key in own for own in literals) and len(set(words)) == len(words):
+            return dict(
+                _tagged(record, key, word)
+                for record, own in zip(records, literals, strict=True)
+                for word in own[key]
+            )
+    return {}
+
+
+def _tagged(record: Shape, key: str, word: str) -> tuple[type, Finish | None]:
+    """The record's native type, with a tag in place of its field `key`."""
+    mirror, finish = record.native
+    specs, tag = [], {}
+    for field in msgspec.structs.fields(mirror):
+        if field.encode_name == key:
+            tag[field.name] = word
+            continue
+        spec = msgspec.field(  # type: ignore[call-overload]
+            name=field.encode_name,
+            default=field.default,
+            default_factory=field.default_factory,
+        )
+        specs.append((field.name, field.type, spec))
+    tagged = msgspec.defstruct(
+        "Fields",
+        specs,
+        kw_only=True,
+        forbid_unknown_fields=mirror.__struct_config__.forbid_unknown_fields,
+        tag_field=key,
+        tag=word,
+    )
+    if finish is None:
+        return tagged, None
+    return tagged, lambda one: finish(mirror(**msgspec.structs.asdict(one), **tag))
+
+
+def _check_fits_one(natives: list[Any], value: Any) -> None:
+    for native in natives:
+        try:
+            msgspec.convert(value, native)
+        except msgspec.ValidationError:
+            continue
+        return
+    raise fault("fits no member")
 
 
 def _try_writing(member: Shape, value: Any, context: DumpContext) -> _Trial:

@@ -61,9 +61,14 @@ def may_hold_non_finite(value: Any, to_msgpack: Callable[[Any], bytes]) -> bool:
     MessagePack keeps such floats, and encoding is far quicker than a walk.
     """
     try:
-        return _NON_FINITE.search(to_msgpack(value)) is not None
-    except OverflowError:  # an integer past 64 bits
-        return True
+        packed = to_msgpack(value)
+        if not _NON_FINITE.search(packed):
+            return False
+        # Among many thousand floats, those bytes also occur within a finite one.
+        data = msgspec.msgpack.decode(packed)
+        return bool(msgspec.json.decode(_encode(data)) != data)
+    except (OverflowError, TypeError, ValueError, msgspec.MsgspecError):
+        return True  # an integer past 64 bits, say
 
 
 def _read_whole(text: str) -> float:
