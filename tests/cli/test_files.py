@@ -5,6 +5,7 @@ import pytest
 from tests.support.commands import arbormcp, complaint, output, write
 
 SERVER = """
+    import time
     from pathlib import Path
     from arbormcp import Server, ToolError
     from arbormcp.content import Image
@@ -22,6 +23,11 @@ SERVER = """
             raise ToolError("No charts.")
         images = [Image(bytes([255, n]), "image/png") for n in range(count)]
         return images or "Zo\\u00eb has none."
+
+    @server.tool(task=True)
+    def export() -> str:
+        time.sleep(0.3)
+        return "All of it."
 """
 
 
@@ -56,3 +62,9 @@ def test_a_result_is_saved_whole(call, tmp_path):
     assert (tmp_path / "out-2.png").read_bytes() == b"\xff\x01"
     assert arbormcp(*call, "charts", "count=-1", "--output", saved).returncode == 1
     assert saved.read_bytes() == b"\xff\x00"
+
+
+def test_so_is_that_of_a_call_that_is_handed_over(call, tmp_path, monkeypatch):
+    monkeypatch.setenv("MCP_TASK_WAIT", "0.05")
+    assert output(*call, "export", "--output", "out.txt") == ""
+    assert (tmp_path / "out.txt").read_text() == "All of it."

@@ -37,10 +37,10 @@ def call_tool(options: Namespace) -> int:
                 schema = tool["inputSchema"]
         params = {"name": options.tool, "arguments": _arguments(texts, files, schema)}
         result = await session.request("tools/call", params)
-        if output and not result.get("isError"):
-            return {}, _save_result(result, output)
         while wait := params_to_wait(result.get("_meta")):
             result = await session.request("tools/call", wait)
+        if output and not result.get("isError"):
+            return {}, _save_result(result, output)
         if "structuredContent" in result and "content" not in result:
             return result, []
         return result, [_readable(block) for block in result["content"]]

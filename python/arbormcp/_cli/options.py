@@ -77,7 +77,7 @@ _COMMANDS = {
     "status": _Command(
         "Show the servers behind a running gateway",
         ["url"],
-        ["https://mcp.example.com/mcp", "http://127.0.0.1:8000 --json"],
+        ["https://mcp.example.com/mcp", "http://127.0.0.1:8080 --json"],
     ),
     "check": _Command(
         "Check definitions, settings and a saved contract",
