@@ -117,7 +117,10 @@ class AiohttpBackend:
     ) -> tuple[Connection, ResponseHandler]:
         """One that has got no bytes while idle, which would pass for the answer."""
         while True:
-            connection = await self._connector.connect(outgoing, [], _CONNECTING)
+            try:
+                connection = await self._connector.connect(outgoing, [], _CONNECTING)
+            except TimeoutError:  # It has no text.
+                raise ConnectionError("Connecting timed out") from None
             protocol = connection.protocol
             if protocol is not None and not protocol.should_close:
                 return connection, protocol
