@@ -13,6 +13,7 @@ from pydantic import SecretStr
 from arbormcp import Context, NotFound, Remote, RPCError, Server, ToolError
 from arbormcp.auth import APIKey
 from arbormcp.content import ToolResult
+from arbormcp.http import UpstreamError
 from arbormcp.logging import get_logger
 
 log = get_logger("shop")
@@ -48,6 +49,16 @@ async def refund(order: str) -> str:
 
 
 @server.tool
+async def ask(ctx: Context) -> None:
+    await ctx.elicit("Really?")
+
+
+@server.tool
+async def fetch() -> None:
+    raise UpstreamError("Ada may not see order A-17.", status=403)
+
+
+@server.tool
 async def endless(ctx: Context) -> None:
     await ctx.report_progress(1)
     await anyio.sleep_forever()
@@ -68,6 +79,10 @@ if "MCP_STORE_URL" in os.environ:  # Else its store would be in the user's own f
 
     @server.tool(once=True)
     async def pay() -> None: ...
+
+    @server.tool(durable=True)
+    async def archive() -> None:
+        await anyio.sleep_forever()
 
 
 @server.tool

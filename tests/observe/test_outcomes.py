@@ -1,5 +1,6 @@
 """Each way that a request can end has exactly its record."""
 
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -54,7 +55,7 @@ def test_every_outcome(audit, transport, revision, upstream, backend):
             (method, name, outcome) for outcome in outcomes
         ]
         for record in records:
-            assert list(record) == FIELDS
+            assert list(record) == FIELDS + ["detail"] * (name == "wipe")
             assert summary(record, "format", "principal", "client", "server") == (
                 1,
                 principal,
@@ -127,6 +128,34 @@ def test_every_outcome(audit, transport, revision, upstream, backend):
             expect("tools/call", prefix + "add", "ok")
         expect("tools/call", prefix + "add", "limited")
     assert audit.new() == []
+
+
+def test_a_refusal_says_why(audit, backend):
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_BACKEND": backend}
+    with serving_http(SERVER, env=env) as web:
+        for name, arguments, outcome, why in [
+            ("wipe", {}, "denied", "scopes: admin"),
+            ("refund", {"order": "A-17"}, "denied", "cannot ask its user"),
+            ("ask", {}, "invalid", "lacks a capability"),
+            ("fetch", {}, "error", "answered 403"),
+        ]:
+            reply = web.ask(call(name, arguments), ADA)
+            (record,) = audit.new(1)
+            assert record["outcome"] == outcome and why in record["detail"]
+            # The user is told of the way out.
+            assert ("through Login" in reply.text) == (name in ("refund", "ask"))
+        web.ask(call("add"), {"Authorization": "Bearer a-key-that-was-removed"})
+        assert "not valid" in audit.new(1)[0]["detail"]
+    assert not re.search("A-17|was-removed", audit.path.read_text())
+
+
+def test_a_task_that_goes_on_after_a_shutdown_says_so(audit, tmp_path):
+    env = {"MCP_STORE_URL": f"sqlite:///{tmp_path}/store.db", "MCP_GRACE_PERIOD": 0.1}
+    with Child(SERVER, env=env | {"MCP_AUDIT_LOG": audit.path}) as child:
+        child.ask(call("archive", capabilities=TASKS))
+        child.rest()
+    _, stopped = audit.new(2)
+    assert stopped["outcome"] == "cancelled" and "goes on" in stopped["detail"]
 
 
 def test_what_is_no_call_at_all(audit):

@@ -28,6 +28,10 @@ _NO_BROWSER = (
     " The server would ask on a page, but has found no browser. Set BROWSER, or on "
     "Linux DISPLAY, in the env of its entry in the host's settings."
 )
+_NO_LOGIN = (
+    " Use a host that supports it. Or the server's operator can have people sign in "
+    "through Login, and they are then asked on a page."
+)
 
 
 class _AskingTool(msgspec.Struct):
@@ -65,6 +69,9 @@ class Approval(Extension):
     def advice(self, call: Call) -> str:
         if call.peer.on_desktop and self._run.is_serving and not self._browsers:
             return _NO_BROWSER
+        is_tool_call = call.method == "tools/call" and call.peer.remote
+        if is_tool_call and not call.services.pages.can_identify(call.peer.principal):
+            return _NO_LOGIN
         return ""
 
     async def ask(self, call: Call, keys: list[str]) -> None:

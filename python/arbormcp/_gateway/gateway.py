@@ -19,9 +19,11 @@ from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
 from arbormcp._support.caller_values import NotConnected
 from arbormcp._support.patterns import Pattern
+from arbormcp._support.tables import BoundedDict
 from arbormcp._wire.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
+    Denied,
     Error,
     RPCError,
 )
@@ -43,6 +45,7 @@ from .watches import Watches
 # A client takes a handshake that is slower for a server that needs an older one.
 INSTRUCTIONS_PATIENCE = 1.0
 MAX_INSTRUCTIONS = 16_384  # Characters, of each server.
+MAX_LOGGED_DENIALS = 10_000
 
 _RESOURCE_KINDS: tuple[Kind, ...] = ("resource", "template")
 
@@ -96,6 +99,7 @@ class Gateway(Extension, Source):
             self.mounted.draining,
         )
         self._waiting = 0
+        self._denials: BoundedDict[object, None] = BoundedDict(MAX_LOGGED_DENIALS)
         self._watches = Watches(run.catalog, self.workers)
         self.sources = [self]
         self.topics = self.facilities.suspended.topics | self.workers.topics
@@ -240,7 +244,7 @@ class Gateway(Extension, Source):
             if isinstance(error, NotConnected):
                 unconnected.append(upstream)
             else:
-                _log_unlisted(upstream, error)
+                self._log_unlisted(call, upstream, error)
         for upstream in unconnected if kind == "tool" else ():
             for name in upstream.names_of_connect_tool():
                 found.setdefault(name, self._stand_in(upstream, name))
@@ -276,7 +280,7 @@ class Gateway(Extension, Source):
             if found is None:
                 await self._wait_for_lists(view, [kind], lookup, expected)
                 found = lookup()
-            return found or self._explain_absence(view, expected, kind, key)
+            return found or self._explain_absence(call, view, expected, kind, key)
 
     async def _find_draining(
         self, call: Call, kind: Kind, key: str
@@ -362,7 +366,12 @@ class Gateway(Extension, Source):
         return upstream.place.with_middleware(tool)
 
     def _explain_absence(
-        self, view: _View, expected: list[PooledConnection], kind: Kind, key: str
+        self,
+        call: Call,
+        view: _View,
+        expected: list[PooledConnection],
+        kind: Kind,
+        key: str,
     ) -> Definition | None:
         """Raises, or gives a tool that says it, if a server could not be listed."""
         for upstream in view.upstreams if kind == "tool" else ():
@@ -380,7 +389,7 @@ class Gateway(Extension, Source):
                 return self._stand_in(upstream, key)
             if isinstance(error, NotConnected):
                 raise RPCError(INVALID_PARAMS, str(error))
-            _log_unlisted(upstream, error)
+            self._log_unlisted(call, upstream, error)
         for upstream, pooled in view.connections.items():
             if pooled not in expected:
                 continue
@@ -504,10 +513,17 @@ class Gateway(Extension, Source):
     ) -> Callable[[], None]:
         return await self._watches.begin(call, uris, tell)
 
-
-def _log_unlisted(upstream: Upstream, error: Exception) -> None:
-    trace = None if isinstance(error, Error) else error
-    log.warning("%s is left out for a caller. %s", upstream.name, error, exc_info=trace)
+    def _log_unlisted(self, call: Call, upstream: Upstream, error: Exception) -> None:
+        cause = str(error)
+        if isinstance(error, Denied):  # Each of that caller's listings meets it.
+            cause = str(error._audit_detail)
+            if (denial := (upstream.name, call.peer.owner, cause)) in self._denials:
+                return
+            self._denials[denial] = None
+        trace = None if isinstance(error, Error) else error
+        log.warning(
+            "%s is left out for a caller. %s", upstream.name, cause, exc_info=trace
+        )
 
 
 def _under_heading(upstream: Upstream, text: str, mounts: int) -> str:

@@ -51,6 +51,8 @@ class UpstreamError(ToolError):
         self.retryable = retryable
         is_refused = status is not None and status >= 400 and status not in (502, 504)
         self._may_have_run = not is_refused
+        if status is not None:
+            self._audit_detail = f"The upstream API answered {status}."
 
 
 class Stream(msgspec.Struct, frozen=True):

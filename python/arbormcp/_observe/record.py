@@ -13,7 +13,14 @@ from arbormcp._declare.node import ServerNode, mounted_nodes
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import redact
 from arbormcp._native import REQUEST
-from arbormcp._wire.errors import ArgumentError, Declined, NotFound
+from arbormcp._wire.errors import (
+    CAPABILITY_REQUIRED,
+    ArgumentError,
+    Declined,
+    Denied,
+    NotFound,
+    Refusal,
+)
 from arbormcp._wire.messages import Json, encodable, is_tool_error
 from arbormcp._wire.outcomes import Outcome, outcome_of_failure
 from arbormcp._wire.params import PREFIX, REPEAT_META, TASK_META, Located
@@ -166,6 +173,8 @@ def _failure_of(call: Call) -> Outcome:
         return "invalid"
     if issubclass(failed_with, Declined):
         return "declined"
+    if issubclass(failed_with, Denied):
+        return "denied"
     if issubclass(failed_with, NotFound):
         # A tool that finds nothing is known all the same.
         has_run = call.method == "tools/call" and call.definition is not None
@@ -195,12 +204,20 @@ def task_stage(call: Call) -> Literal["started", "ended"] | None:
 
 
 def detail_of(call: Call, outcome: Outcome) -> str | None:
-    """What the outcome alone would lead a reader to get wrong."""
+    """What the outcome alone would leave a reader to guess, or to get wrong."""
     if type(call.result) is dict and _in_meta(call.result, REPEAT_META):
         return "It did not run again, and got the result of an earlier call."
-    if outcome == "ok" or not call.has_begun_commit:
+    if outcome == "ok":
         return None
-    return f"Its work {'was' if call.commit == 'done' else 'may have been'} saved."
+    if call.has_begun_commit:
+        return f"Its work {'was' if call.commit == 'done' else 'may have been'} saved."
+    if call.background is not None and call.background.will_run_again:
+        return "It is stopped for now, and another process goes on with it."
+    if outcome == "denied" and isinstance(call.error, Refusal):
+        return callers_text(call.error.message)  # It names the scopes.
+    if call.error is not None and call.error.code == CAPABILITY_REQUIRED:
+        return "The client lacks a capability that it needs, such as elicitation."
+    return callers_text(call.failure_detail)
 
 
 def _in_meta(result: Json, key: str) -> Any:

@@ -297,7 +297,7 @@ class Recorder(Observer):
             principal=peer.owner,
             client=session.client.name if session and session.client else None,
             address=scope["client"][0] if scope.get("client") else None,
-            detail=f"HTTP {status}",
+            detail=f"HTTP {status}: {reason}",
             by_stranger=peer.principal is None,
         )
         if self._trace is not None:

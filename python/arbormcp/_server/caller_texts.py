@@ -16,7 +16,7 @@ from arbormcp._core.call.context import Context
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._support.caller_values import OfCaller
 from arbormcp._support.settings import is_set
-from arbormcp._wire.errors import ToolError
+from arbormcp._wire.errors import Denied
 
 Place = Literal["argument", "cookie", "header", "other"]
 
@@ -76,19 +76,19 @@ class CallerTexts:
         }
 
     def _known(self, name: str, ctx: Context) -> str:
-        """The caller's id, or a value of the caller's key. Raises `ToolError`."""
+        """The caller's id, or a value of the caller's key. Raises `Denied`."""
         if ctx.principal is None:
-            raise ToolError(
+            raise Denied(
                 f"This needs the caller's {name}, and the caller is not authenticated. "
-                "The call did not run."
+                "Serve the file over HTTP, and call its URL with a key."
             )
         if name == "id":
             return ctx.principal.id
         key = self._keys().get(ctx.principal.id)
         if key is None or name not in key.values:
-            raise ToolError(
+            raise Denied(
                 f"This caller has no {name}. The server's operator can add it to the "
-                "values of the caller's key. The call did not run."
+                "values of the caller's key."
             )
         touch_secrets([key.values[name]])
         return key.values[name]
@@ -101,7 +101,7 @@ def _secret(name: str) -> OfCaller:
 
 
 def _filled(text: CallerText, values: Mapping[str, str], place: Place) -> str:
-    """Raises `ToolError` for a value that its place cannot hold."""
+    """Raises `Denied` for a value that its place cannot hold."""
     result = ""
     written = ""  # The file's own text so far, which alone decides the place.
     for index, part in enumerate(text.parts):
@@ -114,9 +114,8 @@ def _filled(text: CallerText, values: Mapping[str, str], place: Place) -> str:
         try:
             result += _escaped(values[part.name], written, begins_path, place)
         except ValueError as error:
-            raise ToolError(
-                f"This caller's {part.name} cannot be used, since it {error}. "
-                "The call did not run."
+            raise Denied(
+                f"This caller's {part.name} cannot be used, since it {error}."
             ) from None
     return result
 

@@ -33,6 +33,16 @@ class ToolError(Error):
 
     # It came in the place of an answer, so the work may have been done all the same.
     _may_have_run = False
+    # What the audit log says of it. The text itself may hold a caller's data.
+    _audit_detail: str | None = None
+
+
+class Denied(ToolError):
+    """One of our guards has kept a call from running. `cause` is for the operator."""
+
+    def __init__(self, cause: str, message: str | None = None) -> None:
+        super().__init__(message or f"{cause} The call did not run.")
+        self._audit_detail = cause
 
 
 class NotFound(Error):

@@ -335,6 +335,7 @@ class Call:
     timed_out = False
     final_error: RPCError | None = None  # The reply to a call that was stopped.
     failed_with: type[Exception] | None = None  # Where the reply does not say so.
+    failure_detail: str | None = None  # For the audit log.
     ends_as_its_task = False  # It waits for its task, and repeats that one's outcome.
     confirmed = False  # The user has agreed to it.
     commit: Literal["none", "under way", "uncertain", "done"] = "none"
@@ -418,6 +419,12 @@ class Call:
             return True
         fallback = self.services.fallback_asker
         return fallback is not None and fallback.offers(self, feature)
+
+    def note_failure(self, error: Exception) -> None:
+        """For the audit log. The first counts, since a later one only passes it on."""
+        if self.failed_with is None:
+            self.failed_with = type(error)
+            self.failure_detail = getattr(error, "_audit_detail", None)
 
     def advice_on_asking(self) -> str:
         """To add to a refusal, when neither the client nor the fallback can ask."""

@@ -164,7 +164,7 @@ def refuse(call: Call, error: Exception) -> bytes:
     if not isinstance(error, RPCError | NotFound | ToolError | Declined):
         return failure_reply(call, incident(call, error))
     call.error = _as_rpc_error(call, error)
-    call.failed_with = call.failed_with or type(error)
+    call.note_failure(error)
     revision = call.peer.revision
     null_id = revision is not None and revision.null_id
     id = call.id if call.kind in (REQUEST, FAULT) else None

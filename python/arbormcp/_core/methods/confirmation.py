@@ -18,7 +18,7 @@ from arbormcp._log.redaction import redact
 from arbormcp._schema.forms import form_for
 from arbormcp._support.numbers import WHOLE_NUMBERS, all_digits
 from arbormcp._support.signing import digest
-from arbormcp._wire.errors import ToolError
+from arbormcp._wire.errors import Denied
 from arbormcp._wire.messages import encodable
 from arbormcp._wire.params import Named, decoded_arguments, unquoted_arguments
 
@@ -48,10 +48,11 @@ class Confirmation:
     def guard(self, call: Call, tool: Tool) -> None:
         """Return after a yes to these arguments. Raises RerunHandler or Declined."""
         if not call.supports("elicitation"):
-            raise ToolError(
+            raise Denied(
+                "It needs confirmation, and the client cannot ask its user.",
                 f"{tool.name} was not run. It needs the user's confirmation, and this "
                 "client cannot be asked: it does not support elicitation."
-                + call.advice_on_asking()
+                + call.advice_on_asking(),
             )
         summary = Summary(
             tool.confirm if isinstance(tool.confirm, str) else f"Run {tool.name}?",
@@ -66,9 +67,10 @@ class Confirmation:
         questions = call.open_questions()
         others = [one for one in questions.answered_keys() if one != key]
         if sum(one.startswith(_KEY) for one in others) >= MAX_CONFIRMATIONS:
-            raise ToolError(
+            raise Denied(
+                "Middleware changes the arguments after each confirmation.",
                 f"{tool.name} was not run with these arguments. Middleware changes "
-                "them after each confirmation, so the user cannot agree to them."
+                "them after each confirmation, so the user cannot agree to them.",
             )
         questions.offered.pop(key, None)  # A yes counts only after the question.
         # Once, however often middleware retries the call.
@@ -132,10 +134,11 @@ def _message(tool: Tool, summary: Summary) -> str:
     lines = [": ".join(argument) for argument in summary.arguments]
     message = "\n".join([heading, "", *lines]) if lines else heading
     if len(message) > MAX_SHOWN_CHARACTERS:
-        raise ToolError(
+        raise Denied(
+            "It needs confirmation, and its arguments are too long to show.",
             f"{tool.name} was not run. It needs the user's confirmation, and its "
             f"arguments are too long to show: over {MAX_SHOWN_CHARACTERS:,} "
-            "characters. Split the work into smaller calls."
+            "characters. Split the work into smaller calls.",
         )
     return encodable(message)
 

@@ -55,7 +55,7 @@ async def run_tool(call: Call, tool: Tool, params: Named) -> Result:
     try:
         return await invoke(call, tool, params, steps)
     except (ToolError, Declined) as error:
-        call.failed_with = call.failed_with or type(error)
+        call.note_failure(error)
         return _failure(call, tool, str(error))
 
 

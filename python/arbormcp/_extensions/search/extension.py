@@ -125,7 +125,7 @@ class ToolSearch(Extension, Source):
             inner = _unwrapped(call, params)
             tool = await self._target(call, params.name, inner.name)
         except ToolError as error:
-            call.failed_with = call.failed_with or type(error)
+            call.note_failure(error)
             return tool_failure(str(error))
         return await run_tool(call, tool, inner)
 
