@@ -284,6 +284,12 @@ COMMAND, URL = (
         (COMMAND + "contract = 'absent.json'", "servers.a.contract", "--save"),
         (COMMAND + "tools = ['x']", "servers.a.tools", "a table"),
         (COMMAND + "tools.x.confrim = true", "servers.a.tools.x.confrim", "'confirm'"),
+        (COMMAND + "shared = 'nope'", "servers.a.shared", "true or false"),
+        (COMMAND + "prompts = 'none'", "servers.a.prompts", "Give it a value"),
+        (COMMAND + "enabled = ''", "servers.a.enabled", "Give it a value"),
+        (COMMAND + "include = 'None'", "servers.a.include", "Give it a value"),
+        (COMMAND + "tools.t.timeout = 'null'", "tools.t.timeout", "Give it a value"),
+        (COMMAND + "tools.t.confirm = 'fasle'", "tools.t.confirm", "a question"),
         (COMMAND + "tools.'*'.name = 'x'", "servers.a", "one tool"),
         (COMMAND + "shared = true\nenv.A = '${caller:A}'", "servers.a", "shared"),
         (COMMAND + "scopes = ['${caller:A}']", "servers.a.scopes[0]", "Put "),
@@ -322,6 +328,21 @@ def test_a_mistake_is_one_line_with_the_key_and_the_fix(file, text, key, fix):
     [line] = str(raised.value).splitlines()
     assert key in line and fix in line and "door.toml: " in line
     assert SECRET not in line and redact(line) == line
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"), [("no", False), (" On", True), ("0", False)]
+)
+def test_a_flag_may_come_from_a_variable(file, monkeypatch, word, meant):
+    monkeypatch.setenv("FLAG", word)
+    text = COMMAND + "shared = '${FLAG}'\ntools.t.confirm = '${FLAG}'"
+    entry = read_config(file(text)).servers["a"]
+    assert entry.shared is meant and entry.tools["t"].confirm is meant
+
+
+def test_a_hosts_entry_takes_no_void_text_for_a_flag_either(file):
+    with pytest.raises(StartupError, match=r"a\.resources: Give it a value"):
+        read_config(file("", a=HOSTS_ENTRY | {"resources": "none"}))
 
 
 def test_a_misspelt_name_is_pointed_out(file):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from arbormcp import Context, DefinitionError, Server
+from arbormcp import Context, DefinitionError, Server, ToolAnnotations
 from arbormcp._declare.builders import build_resource, build_tool
 from arbormcp.testing import Client
 
@@ -46,6 +46,7 @@ def test_a_lister_may_yield_and_take_the_context():
         ({"max_tokens": 0}, "positive whole number"),
         ({"confirm": 1}, "the question to ask"),
         ({"pinned": "yes"}, "True or False"),
+        ({"annotations": ToolAnnotations(read_only_hint="no")}, "True or False"),
         ({"icons": ["javascript:alert(1)"]}, "data:image/"),
         ({"icons": ["file:///icon.png"]}, "data:image/"),
         ({"icons": ["icon.png"]}, "data:image/"),
@@ -57,6 +58,20 @@ def test_a_lister_may_yield_and_take_the_context():
 def test_a_bad_option_is_refused(options, words):
     with pytest.raises(DefinitionError, match=words):
         Server("s").tool(nothing, **options)
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda: Server("s", repair_arguments="no"),
+        lambda: Server("s").add(dict, per_request="no"),
+        lambda: Server("s").middleware(never, listings="no"),
+        lambda: Server.from_openapi({}, output_schemas="no"),
+    ],
+)
+def test_text_is_no_flag(declare):
+    with pytest.raises(DefinitionError, match="takes True or False"):
+        declare()
 
 
 @pytest.mark.parametrize(

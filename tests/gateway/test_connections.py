@@ -261,12 +261,13 @@ async def test_a_change_through_another_worker_is_announced(tmp_path, shared, re
     ("options", "words"),
     [
         ({"shared": "yes"}, "True or False"),
+        ({"required": "no"}, "True or False"),
         ({"shared": True, "env": {"A": str}}, "function of the caller"),
         ({"idle_timeout": 0}, "over 0"),
         ({"idle_timeout": "600"}, "number of seconds"),
         ({"max_connections": 0}, "1 or more"),
     ],
-    ids=["shared", "function", "zero", "text", "count"],
+    ids=["shared", "required", "function", "zero", "text", "count"],
 )
 def test_a_wrong_option_is_refused(options, words):
     with pytest.raises((TypeError, ValueError), match=words):

@@ -95,6 +95,8 @@ class Remote:
         if concurrency is not None:
             _check_count("concurrency", concurrency)
         _check_count("max_connections", max_connections)
+        if not isinstance(required, bool):
+            raise TypeError("required= takes True or False.")
         if not isinstance(shared, bool | None):
             raise TypeError("shared= takes True or False.")
         if shared and self._depends_on_caller:

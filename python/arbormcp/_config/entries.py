@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from arbormcp._support.patterns import Pattern
+from arbormcp._support.settings import boolean
 from arbormcp._support.text import split_command
 
 from .description import Address, CallerText, Command, ServerEntry, Text
@@ -97,9 +98,14 @@ def finished(entry: ServerEntry, variables: Variables, expand: Expand) -> Server
 
 def _finished_tool(table: ToolTable, where: str, expand: Expand) -> ToolTable:
     changes: dict[str, Any] = {}
-    word = str(table.confirm).strip().lower()
-    if word in ("true", "false"):  # It takes a question too, but not such a one.
-        changes["confirm"] = word == "true"
+    # One bare word is a flag, as a variable gives it, and not the question to ask.
+    if isinstance(table.confirm, str) and re.fullmatch(r"(?a)\s*\w*\s*", table.confirm):
+        try:
+            changes["confirm"] = boolean(table.confirm)
+        except ValueError:
+            raise ValueError(
+                f'{where}.confirm: Make it true, false, or a question, as in "Sure?".'
+            ) from None
     if table.arguments is not None:
         changes["arguments"] = {
             name: expand(value, f"{where}.arguments.{name}")

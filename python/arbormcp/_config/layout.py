@@ -9,6 +9,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import fields
 
 from arbormcp._schema.hints import Typed
 from arbormcp._wire.errors import ArgumentError
@@ -250,7 +251,21 @@ def checked(kind: type[T], table: dict[str, Any], where: str = "") -> T:
         _, *faults = str(error).split("\n- ")
         sentences = (sentence(where + _with_fix(fault)) for fault in faults)
         raise ValueError(" ".join(sentences) or str(error)) from None
+    _refuse_void_texts(table, value, where.removesuffix("."))
     return value
+
+
+def _refuse_void_texts(given: Any, read: Any, where: str) -> None:
+    """The types take these for a missing key. `prompts = "none"` would serve all."""
+    if isinstance(given, str):
+        is_void = given.strip().lower() in ("", "none", "null")
+        if is_void and not isinstance(read, str | list):
+            raise ValueError(f"{where}: Give it a value, or remove it for the default.")
+    elif isinstance(given, dict):
+        if isinstance(read, Struct):
+            read = {one.encode_name: getattr(read, one.name) for one in fields(read)}
+        for key in given.keys() & read.keys():
+            _refuse_void_texts(given[key], read[key], f"{where}.{key}".lstrip("."))
 
 
 def _with_fix(fault: str) -> str:

@@ -34,6 +34,7 @@ from .options import (
     aliases_of,
     cache_hint,
     confirm_of,
+    flag_of,
     icons_of,
     json_copy,
     max_tokens_of,
@@ -82,21 +83,17 @@ def build_tool(
 
         common["meta"] = with_page(owner, common["meta"], options)
 
-    pinned = options.get("pinned", False)
-    require(isinstance(pinned, bool), owner, "pinned= takes True or False")
-    durable = options.get("durable", False)
-    require(isinstance(durable, bool), owner, "durable= takes True or False")
     return Tool(
         **common,
         annotations=tool_annotations(owner, options.get("annotations")),
         output=_output(function, options),
         task=task_of(owner, options.get("task", False)),
-        durable=durable,
+        durable=flag_of(owner, "durable", options.get("durable", False)),
         once=once_of(owner, options.get("once")),
         max_tokens=max_tokens_of(owner, options.get("max_tokens")),
         confirm=confirm_of(owner, options.get("confirm")),
         aliases=aliases_of(owner, options.get("aliases", ())),
-        pinned=pinned,
+        pinned=flag_of(owner, "pinned", options.get("pinned", False)),
         app=options.get("app"),
     )
 
@@ -241,8 +238,7 @@ def _common(
         "binding": binding,
     }
 
-    validate = options.get("validate", True)
-    require(isinstance(validate, bool), owner, "validate= takes True or False")
+    validate = flag_of(owner, "validate", options.get("validate", True))
     schema = options.get("input_schema")
     reader = Arguments
     if not validate:

@@ -11,7 +11,7 @@ from arbormcp._wire.errors import DefinitionError, missing_extra
 
 from .arguments import Arguments
 from .definitions import Binding, Definition, Kind
-from .options import require, scopes_of, timeout_of
+from .options import flag_of, require, scopes_of, timeout_of
 
 try:
     import python_multipart  # noqa: F401
@@ -54,8 +54,7 @@ def build_route(
     owner = label(function)
     pattern, convertors = _compiled(owner, path)
     methods = _methods(owner, options["methods"])
-    public = options["public"]
-    require(isinstance(public, bool), owner, "public= takes True or False")
+    public = flag_of(owner, "public", options["public"])
     scopes = scopes_of(owner, options["scopes"])
     require(not (public and scopes), owner, "a route with scopes= cannot be public")
 

@@ -23,6 +23,7 @@ from .options import (
     MountedToolOptions,
     aliases_of,
     confirm_of,
+    flag_of,
     json_copy,
     max_tokens_of,
     once_of,
@@ -101,9 +102,10 @@ class MountPolicy:
         self._includes_all = include is None or bool(given and not self.inclusions)
         self.scopes = scopes_of("mount", scopes)
         self._rules = _rules({} if tools is None else tools, current_context)
-        self._capabilities = {"prompts": prompts, "resources": resources}
-        for option, value in self._capabilities.items():
-            require(isinstance(value, bool), "mount", f"{option}= takes True or False")
+        self._capabilities = {
+            "prompts": flag_of("mount", "prompts", prompts),
+            "resources": flag_of("mount", "resources", resources),
+        }
         self._permits = permits
         self._confirms = confirms
 

@@ -13,6 +13,7 @@ from arbormcp._wire.errors import DefinitionError
 
 from .builders import PORTABLE_NAME, list_uri
 from .definitions import Binding, Definition, Kind, StaticList, Template, Tool
+from .options import flag_of
 from .registry import Registry
 
 # The longest that a server which has been unmounted is kept for its open calls.
@@ -89,9 +90,9 @@ class ServerNode:
             raise DefinitionError(
                 f"{label(hook)}: write middleware as `async def hook(ctx, call_next)`."
             )
-        self.middleware.append(hook)
-        if listings:
+        if flag_of(label(hook), "listings", listings):
             self.listing_hooks.append(hook)
+        self.middleware.append(hook)
 
     def remove_middleware(self, hook: Middleware) -> None:
         self.middleware.remove(hook)

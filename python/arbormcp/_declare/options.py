@@ -135,6 +135,12 @@ def text_option(owner: str, options: Mapping[str, Any], name: str) -> str | None
     return value
 
 
+def flag_of(owner: str, option: str, value: Any) -> bool:
+    """An option that is on or off. Text is refused, since "no" would count as true."""
+    require(isinstance(value, bool), owner, f"{option}= takes True or False")
+    return bool(value)
+
+
 def timeout_of(owner: str, timeout: Any) -> float | None:
     """`timeout=`."""
     if timeout is None:
@@ -242,7 +248,13 @@ def cache_hint(owner: str, ttl: Any, scope: Any) -> tuple[float, CacheScope]:
 
 def tool_annotations(owner: str, annotations: Any) -> ToolAnnotations | None:
     """A tool's `annotations=`: a ToolAnnotations, or a dict with its wire names."""
-    if isinstance(annotations, ToolAnnotations | None):
+    if annotations is None:
+        return None
+    if isinstance(annotations, ToolAnnotations):
+        # Its constructor checks nothing, and "no" would make a tool read-only.
+        for name, hint in msgspec.structs.asdict(annotations).items():
+            if name.endswith("_hint") and hint is not None:
+                flag_of(owner, name, hint)
         return annotations
     wire_names = set(ToolAnnotations.__struct_encode_fields__)
     fits = isinstance(annotations, Mapping) and annotations.keys() <= wire_names

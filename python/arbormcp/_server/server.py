@@ -14,6 +14,7 @@ from arbormcp._declare.node import Middleware, ServerNode
 from arbormcp._declare.options import (
     MountedToolOptions,
     cache_hint,
+    flag_of,
     icons_of,
     max_tokens_of,
 )
@@ -126,8 +127,7 @@ class Server(Decorators, FileDeclarations, Runnable):
             )
         if not (isinstance(threads, int) and threads >= 0):
             raise DefinitionError("Server: threads= takes a whole number from 0.")
-        if not isinstance(tool_search, bool):
-            raise DefinitionError("Server: tool_search= takes True or False.")
+        flag_of("Server", "tool_search", tool_search)
         cache_ttl, cache_scope = cache_hint("Server", cache_ttl, cache_scope)
         if isinstance(ignored_arguments, str):
             ignored_arguments = [ignored_arguments]
@@ -139,7 +139,7 @@ class Server(Decorators, FileDeclarations, Runnable):
             website_url=website_url,
             instructions=instructions,
             icons=icons_of(Server, icons),
-            repair=repair_arguments,
+            repair=flag_of("Server", "repair_arguments", repair_arguments),
             ignored_arguments=frozenset(ignored_arguments),
             cache_ttl=cache_ttl,
             cache_scope=cache_scope,
@@ -227,7 +227,7 @@ class Server(Decorators, FileDeclarations, Runnable):
             credentials=credentials or {},
             names=names or {},
             slashes=slashes,
-            output_schemas=output_schemas,
+            output_schemas=flag_of("from_openapi", "output_schemas", output_schemas),
             allow_references=allow_references,
             http_options=http_options or {},
         )
@@ -265,7 +265,7 @@ class Server(Decorators, FileDeclarations, Runnable):
                     "resolver= and per_request= go with a class, not with an instance."
                 )
             return self._node.registry.add(*definitions_of(source))
-        if not per_request:
+        if not flag_of(label(source), "per_request", per_request):
             self._require_stopped("Add classes")
         build = source if resolver is None else partial(resolver, source)
         binding = Binding(build, per_request=per_request)
