@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypedDict
 import msgspec
 
 from arbormcp._schema.encoding import encode
-from arbormcp._schema.signatures import signature_of
+from arbormcp._schema.signatures import can_take
 from arbormcp._support.callables import Function, is_async, label
 from arbormcp._support.settings import LONGEST_SECONDS
 from arbormcp._wire.errors import DefinitionError, ResultError
@@ -212,18 +212,8 @@ def visible_of(owner: str, visible: Any) -> Any:
         # A coroutine is true, so an async one would show everything to everyone.
         is_plain = callable(visible) and not is_async(visible)
         fix = "visible= takes a plain function of the Context, such as a lambda"
-        require(is_plain and _takes_one(visible), owner, fix)
+        require(is_plain and can_take(visible, 1), owner, fix)
     return visible
-
-
-def _takes_one(function: Function) -> bool:
-    try:
-        signature_of(function).bind(None)
-    except TypeError:
-        return False
-    except ValueError:  # A built-in with no signature.
-        pass
-    return True
 
 
 def max_tokens_of(owner: str, max_tokens: Any) -> int | None:

@@ -13,7 +13,7 @@ from arbormcp._declare.definitions import Binding
 from arbormcp._declare.node import RunState, ServerNode
 from arbormcp._log.redaction import redact
 from arbormcp._schema.hints import Typed
-from arbormcp._schema.signatures import signature_of
+from arbormcp._schema.signatures import can_take, signature_of
 from arbormcp._support.callables import label
 from arbormcp._threads.managers import entered
 from arbormcp._threads.pool import Threads
@@ -84,13 +84,11 @@ def use(node: ServerNode, plugin: Plugin, config: Any) -> Use:
             f"Two plugins are named {name!r}. Give one another `name`."
         )
     for hook, count in _HOOK_ARGUMENTS.items():
-        try:
-            signature_of(getattr(plugin, hook)).bind(*range(count))
-        except TypeError:
+        if not can_take(getattr(plugin, hook), count):
             parameters = ", ".join(("self", "ctx", "config")[: count + 1])
             raise DefinitionError(
                 f"Plugin {name!r}: write the hook as {hook}({parameters})."
-            ) from None
+            )
     _warn_of_unused(name, type(plugin))
     return Use(name, plugin, config, node)
 

@@ -4,7 +4,6 @@ Anyone can ask that path, so each check runs once at a time, and all who ask mea
 share its answer.
 """
 
-import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,6 +15,7 @@ from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.node import ServerNode
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
+from arbormcp._schema.signatures import can_take
 from arbormcp._support.callables import is_async, label
 
 PATIENCE = 3.0
@@ -65,11 +65,7 @@ class Check:
         self.finished: anyio.Event | None = None  # Of its latest run.
         self.is_failing = False
         self._function = function
-        parameters = inspect.signature(function).parameters.values()
-        self._takes_state = any(
-            one.default is one.empty and one.kind < one.VAR_POSITIONAL
-            for one in parameters
-        )
+        self._takes_state = not can_take(function, 0)
         self.node = node
         self._run = run
 

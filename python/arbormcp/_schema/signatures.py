@@ -136,6 +136,17 @@ def signature_of(function: Any) -> inspect.Signature:
     return inspect.signature(function)
 
 
+def can_take(function: Any, count: int) -> bool:
+    """Whether it can be called with this many positional arguments."""
+    try:
+        signature_of(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not say.
+        pass
+    return True
+
+
 def scope_of(owner: Any) -> Scope:
     """The globals and locals among which a function, class or alias was written."""
     module = sys.modules.get(getattr(owner, "__module__", ""))

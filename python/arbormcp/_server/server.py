@@ -26,7 +26,7 @@ from arbormcp._declare.services import (
 )
 from arbormcp._lifecycle.parts import instance_part, lifespan_part, use
 from arbormcp._lifecycle.plugin import Plugin
-from arbormcp._schema.signatures import signature_of
+from arbormcp._schema.signatures import can_take, signature_of
 from arbormcp._support.callables import Function, label
 from arbormcp._support.settings import Limits
 from arbormcp._wire.errors import DefinitionError, NotFound
@@ -409,7 +409,7 @@ class Server(Decorators, FileDeclarations, Runnable):
         hook gets only that server's. Raises `DefinitionError` once the server runs.
         """
         self._require_stopped("Add audit hooks")
-        if not _takes(hook, 1):
+        if not can_take(hook, 1):
             raise DefinitionError(
                 f"{label(hook)}: write an audit hook as hook(record)."
             )
@@ -423,7 +423,7 @@ class Server(Decorators, FileDeclarations, Runnable):
         `DefinitionError` once the server runs.
         """
         self._require_stopped("Add readiness checks")
-        if not (_takes(check, 0) or _takes(check, 1)):
+        if not (can_take(check, 0) or can_take(check, 1)):
             raise DefinitionError(
                 f"{label(check)}: write a readiness check as check() or check(state)."
             )
@@ -467,14 +467,3 @@ class Server(Decorators, FileDeclarations, Runnable):
     def _require_stopped(self, action: str) -> None:
         if self._node.runs:  # Its own, or that of a server in which it is mounted.
             raise DefinitionError(f"{action} before the server starts.")
-
-
-def _takes(function: Function, count: int) -> bool:
-    """Whether it can be called with this many arguments."""
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # Some built-in functions do not say.
-        pass
-    return True
