@@ -22,5 +22,5 @@ The path of one `tools/call`:
    resource link leads back to the server that gave it.
 
 A caller's subscription finds its connection in `watches`, and `subscriptions` makes it
-at the server and brings the updates back.
+at the server and brings the updates back. `other_workers` shares them among workers.
 """

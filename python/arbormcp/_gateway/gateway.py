@@ -35,8 +35,8 @@ from .forwarding import Facilities
 from .links import Links
 from .list_sync import KINDS
 from .mounted_servers import MountedServers
+from .other_workers import OtherWorkers
 from .questions import is_retry
-from .subscriptions import OtherWorkers
 from .supervision import PooledConnection
 from .suspended_calls import SuspendedCalls
 from .upstream import CallQuota, Upstream

@@ -2,17 +2,13 @@
 
 However many listeners want a URI, a connection has one subscription to it, and an
 update reaches only the listeners of that connection.
-
-Each worker has its own children and sessions, and a caller may listen on one worker
-and write through another. So workers tell each other what they listen to, and each
-subscribes to that too, on the matching connection if it has one open.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
@@ -20,46 +16,26 @@ from anyio.abc import TaskGroup, TaskStatus
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.messages import OnNotice
-from arbormcp._client.remote import Remote
 from arbormcp._client.subscriptions import UPDATED, URIS, enclosing
 from arbormcp._core.call.quotas import SubscriptionQuota, share_of
-from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
 from arbormcp._loops.waiting import RepeatingEvent
-from arbormcp._support.retry import Backoff, keep_trying
-from arbormcp._support.signing import random_id
+from arbormcp._support.retry import keep_trying
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, RPCError
 from arbormcp._wire.messages import Json
 
+from .other_workers import OtherWorkers, SubscribedConnection
+
 MAX_SUBSCRIBED = 10_000  # URIs on one connection.
-MAX_LEASES = 100_000  # URIs that other workers listen to.
 # How long a caller's subscription waits for the remote server to take ours.
 ACKNOWLEDGE_SECONDS = 2.0
 REQUEST_SECONDS = 30.0
-# Workers repeat what they listen to this often, and a refused URI is tried again.
-RENEW_SECONDS = 30.0
-LEASE_SECONDS = 3 * RENEW_SECONDS
+RETRY_SECONDS = 30.0  # For a URI that the server has refused.
 
 log = get_logger("arbormcp.gateway")
-
-
-class SubscribedConnection(Protocol):
-    """What the subscriptions need of their `PooledConnection`."""
-
-    address: str
-    remote: Remote
-    backoff: Backoff
-    connection: Connection | None
-    is_used: bool
-    subscriptions: "RemoteSubscriptions"
-
-    @property
-    def name(self) -> str: ...
-
-    async def ready(self) -> Connection: ...
 
 
 class Listener(NamedTuple):
@@ -78,7 +54,7 @@ class _Wanted(NamedTuple):
 class RemoteSubscriptions:
     """The subscriptions of one connection. Its tables are by normalized URI."""
 
-    def __init__(self, pooled: SubscribedConnection, workers: "OtherWorkers") -> None:
+    def __init__(self, pooled: SubscribedConnection, workers: OtherWorkers) -> None:
         self.uris: dict[str, _Wanted] = {}  # What this worker's callers listen to.
         self.is_catching_up = False  # With what other workers listen to.
         self._pooled = pooled
@@ -117,6 +93,10 @@ class RemoteSubscriptions:
                 self._quota.add(self.uris.pop(normal).opener, -1)
                 self._missed.discard(normal)
                 self.review([normal])
+
+    def listened_to(self) -> list[str]:
+        """The URIs, as the server is told them."""
+        return [wanted.uri for wanted in self.uris.values()]
 
     def review(self, uris: Iterable[str]) -> None:
         """Whether these are wanted may have changed."""
@@ -187,7 +167,7 @@ class RemoteSubscriptions:
                 subscriber = _subscriber_for(connection, group, self.on_notification)
                 while True:
                     with anyio.move_on_after(
-                        RENEW_SECONDS if self._refused else math.inf
+                        RETRY_SECONDS if self._refused else math.inf
                     ):
                         await self._wake.until(lambda: self._changed)
                     await self._send_changes(subscriber)
@@ -357,120 +337,3 @@ def _subscriber_for(
     if connection.revision.stateless:
         return _ListenSubscriber(connection, group, hear)
     return _SessionSubscriber(connection, group, hear)
-
-
-class _Lease(NamedTuple):
-    uri: str
-    expires: float
-
-
-class OtherWorkers:
-    """What the other workers listen to, by the address of the connection.
-
-    A lease is never withdrawn, only not renewed, so a worker that dies leaves nothing.
-    """
-
-    def __init__(
-        self,
-        run: ServerRun,
-        connections: Callable[[], Iterable[SubscribedConnection]],
-    ) -> None:
-        self.topics: dict[str, Callable[..., object]] = {
-            "remote_listening": self._on_listening,
-            "remote_updated": self._on_updated,
-            "remote_joined": self._on_joined,
-        }
-        self._run = run
-        self._worker = random_id()
-        self._connections = connections
-        self._leases: dict[str, dict[str, _Lease]] = {}
-        self._count = 0
-        self._renew_now = anyio.Event()
-
-    def leases_for(self, pooled: SubscribedConnection) -> dict[str, _Lease]:
-        if not self._leases:
-            return {}
-        return self._leases.get(pooled.address, {})
-
-    async def send_listening(
-        self, pooled: SubscribedConnection, uris: list[str]
-    ) -> None:
-        # A stateless server at a URL tells every worker of every change by itself.
-        connection = pooled.connection
-        if pooled.remote.url and connection and connection.revision.stateless:
-            return
-        for start in range(0, len(uris), MAX_URIS):
-            some = uris[start : start + MAX_URIS]
-            await self._send("remote_listening", pooled.address, some)
-
-    async def send_update(self, pooled: SubscribedConnection, uri: str) -> None:
-        leases = self.leases_for(pooled)
-        if leases and any(
-            normal in leases for normal in enclosing(normalize(uri), MAX_URI_LENGTH)
-        ):
-            await self._send("remote_updated", pooled.address, uri)
-
-    async def resync(self) -> None:
-        """The store has connected, and broadcasts may have been missed either way."""
-        self._renew_now.set()
-        await self._send("remote_joined")
-
-    async def keep(self) -> None:
-        """Until cancelled."""
-        await self._send("remote_joined")
-        while self._run.store.shared:
-            with anyio.move_on_after(RENEW_SECONDS):
-                await self._renew_now.wait()
-            self._renew_now = anyio.Event()
-            self._expire()
-            for pooled in list(self._connections()):
-                uris = [wanted.uri for wanted in pooled.subscriptions.uris.values()]
-                await self.send_listening(pooled, uris)
-
-    async def _send(self, topic: str, *arguments: Any) -> None:
-        """What is lost while the store is down is made up for when it is back."""
-        if self._run.store.shared:
-            with suppress(Refusal):
-                await self._run.broadcast(topic, self._worker, *arguments)
-
-    def _on_listening(self, worker: str, address: str, uris: list[str]) -> None:
-        if worker == self._worker:
-            return
-        leases = self._leases.setdefault(address, {})
-        expires, new = anyio.current_time() + LEASE_SECONDS, []
-        for uri in uris:
-            normal = normalize(uri)
-            if normal not in leases:
-                if self._count >= MAX_LEASES:
-                    continue
-                self._count += 1
-                new.append(normal)
-            leases[normal] = _Lease(uri, expires)
-        if new:
-            for pooled in self._at(address):
-                pooled.subscriptions.follow_other_workers(new)
-
-    def _on_updated(self, worker: str, address: str, uri: str) -> None:
-        if worker != self._worker:
-            for pooled in self._at(address):
-                pooled.subscriptions.tell_listeners(uri)
-
-    def _on_joined(self, worker: str) -> None:
-        if worker != self._worker:
-            self._renew_now.set()
-
-    def _at(self, address: str) -> list[SubscribedConnection]:
-        return [one for one in self._connections() if one.address == address]
-
-    def _expire(self) -> None:
-        now = anyio.current_time()
-        for address, leases in list(self._leases.items()):
-            expired = [normal for normal, one in leases.items() if one.expires <= now]
-            for normal in expired:
-                del leases[normal]
-            self._count -= len(expired)
-            if not leases:
-                del self._leases[address]
-            if expired:
-                for pooled in self._at(address):
-                    pooled.subscriptions.review(expired)

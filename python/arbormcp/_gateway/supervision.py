@@ -47,7 +47,8 @@ from arbormcp._wire.params import CALLER_META
 from arbormcp._wire.principal import is_one_person
 
 from .list_sync import KINDS, ListSync
-from .subscriptions import OtherWorkers, RemoteSubscriptions
+from .other_workers import OtherWorkers
+from .subscriptions import RemoteSubscriptions
 
 if TYPE_CHECKING:
     from .contracts import Review

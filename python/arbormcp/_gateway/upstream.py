@@ -28,7 +28,7 @@ from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
 
 from .mounts import Place
-from .subscriptions import OtherWorkers
+from .other_workers import OtherWorkers
 from .supervision import Key, PooledConnection, reason
 
 # What open calls have left once their account has gone. One of them may be about to

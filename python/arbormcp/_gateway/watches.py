@@ -11,7 +11,8 @@ from arbormcp._wire.errors import INTERNAL_ERROR, Error, RPCError
 
 from .definitions import forwarder_of
 from .forwarding import Forwarder
-from .subscriptions import Listener, OtherWorkers
+from .other_workers import OtherWorkers
+from .subscriptions import Listener
 from .supervision import PooledConnection
 from .upstream import Upstream
 
