@@ -2,14 +2,14 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from arbormcp._loops.current import current_loop
 from arbormcp._loops.loop import Loop
-from arbormcp._support.callables import is_async
+from arbormcp._support.callables import is_async, is_coroutine
 
 from .django import with_fresh_connections
 from .job import Job
@@ -63,7 +63,7 @@ class Threads:
                     if not self.withdraw(job):
                         self.set_aside(job)
         # A plain wrapper around a coroutine function looks plain until it is called.
-        if hasattr(type(value), "__await__") and isinstance(value, Coroutine):
+        if is_coroutine(value):
             return await value
         return value
 

@@ -10,7 +10,7 @@ from collections.abc import (
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
-from types import AsyncGeneratorType
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, TypeVar
 
 from arbormcp._declare.definitions import Binding, Tool
@@ -50,15 +50,14 @@ class DependencyScope:
     Every plain step, the handler's included, runs on one thread.
     """
 
-    owner: Any = None  # The handler's `self`, if it is a method.
-    returned_error: ReturnedError | None = None  # Of a handler that did return.
-    _lease: Lease | None = None
-
     def __init__(self, call: Call, context: Context) -> None:
         self._call = call
         self._context = context
         self._values: dict[Any, Any] = {}
         self._exits: list[Exit] = []
+        self._lease: Lease | None = None
+        self.owner: Any = None  # The handler's `self`, if it is a method.
+        self.returned_error: ReturnedError | None = None  # Of one that did return.
 
     def perform(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await all that precedes `close`: set-up, handler, and the result's check."""
@@ -163,7 +162,7 @@ class DependencyScope:
             _check_yielded(source, value)
             self._exits.append(partial(self._finish_async, source))
             return value
-        if isinstance(source, Generator):
+        if isinstance(source, (GeneratorType, Generator)):  # The first is quick.
             return await self._start_plain(source)
         return await self._enter(source, self._as_exception)
 
@@ -217,10 +216,10 @@ class DependencyScope:
         self._leave_thread()
         thrown = self._as_exception(error)
         try:
-            if thrown is None:
-                await generator.asend(None)
-            else:
+            if thrown is not None:
                 await generator.athrow(thrown)
+            elif await anext(generator, _NOTHING) is _NOTHING:
+                return
         except StopAsyncIteration:
             return
         except BaseException as failure:
@@ -247,10 +246,10 @@ def _finish_plain(
     generator: Generator[Any, None, None], thrown: Exception | None
 ) -> None:
     try:
-        if thrown is None:
-            next(generator)
-        else:
+        if thrown is not None:
             generator.throw(thrown)
+        elif next(generator, _NOTHING) is _NOTHING:
+            return
     except StopIteration:
         return
     except BaseException as failure:

@@ -237,8 +237,10 @@ def _is_all_plain(call: Call, definition: Definition) -> bool:
     binding = definition.binding
     if call.peer.overrides or (binding is not None and binding.per_request):
         return False
-    providers = definition.arguments.providers.values()
-    return call.services.threads.size > 0 and all(one.is_plain for one in providers)
+    for provider in definition.arguments.providers.values():
+        if not provider.is_plain:
+            return False
+    return call.services.threads.size > 0
 
 
 async def _run(

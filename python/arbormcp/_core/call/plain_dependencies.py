@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from arbormcp._support.callables import is_coroutine
 from arbormcp._threads.job import Abandoned, Job, Sequel, block_on
 from arbormcp._wire.errors import ToolError
 
@@ -84,7 +85,7 @@ class PlainScope(DependencyScope):
             raise ToolError(unfinished(self._call))
         value = function(**arguments)
         # A plain wrapper around a coroutine function looks plain until it is called.
-        if hasattr(type(value), "__await__") and isinstance(value, Coroutine):
+        if is_coroutine(value):
             return block_on(value)
         return value
 
