@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from contextlib import asynccontextmanager
 from uuid import uuid4
 
@@ -12,9 +13,11 @@ import pytest
 from arbormcp import Client, Limits, Remote, RPCError, testing
 from arbormcp.auth import Principal
 from arbormcp.retry import Backoff
+from tests.client.website import serving
 from tests.gateway.rig import (
     FEATUREFUL_SERVER,
     LEGACY,
+    MODERN,
     client_of,
     each_pairing,
     eventually,
@@ -27,7 +30,7 @@ from tests.gateway.rig import (
     until,
 )
 from tests.support import PATIENCE, call, serving_http, text_of
-from tests.support.fleet import STATE_KEY, Redis
+from tests.support.fleet import STATE_KEY, TASKS, Redis
 
 pytestmark = pytest.mark.anyio
 
@@ -430,3 +433,31 @@ async def test_cancelling_a_task_reaches_the_server(modern):
         assert await said(client, "up_happened", {"event": f"{label} began"}) == 1
         await task.cancel()
         assert await said(client, "up_happened", {"event": f"{label} cancelled"}) == 1
+
+
+async def test_a_task_that_is_cancelled_before_the_server_has_named_its_own():
+    asked, may_answer, cancelled = threading.Event(), threading.Event(), []
+
+    def respond(visit):
+        if visit.method == "server/discover":
+            offer = {"tools": {}, "extensions": TASKS["extensions"]}
+            visit.result({"supportedVersions": [MODERN], "capabilities": offer})
+        elif visit.method == "tools/list":
+            job = {"name": "job", "inputSchema": {}, "_meta": {"arbormcp/task": "long"}}
+            visit.result({"tools": [job]})
+        elif visit.method == "tools/call":
+            asked.set()
+            may_answer.wait(PATIENCE)
+            visit.result({"resultType": "task", "taskId": "7", "status": "working"})
+        else:
+            cancelled.append((visit.method, visit.message["params"]["taskId"]))
+            visit.result({})
+
+    with serving(respond) as site:
+        async with Client(gateway_of(Remote(site.url, required=True))) as client:
+            task = await client.start_task("up_job")
+            await until(asked.is_set)
+            await task.cancel()
+            may_answer.set()
+            await until(lambda: cancelled)
+    assert cancelled == [("tasks/cancel", "7")]

@@ -94,9 +94,13 @@ class TaskPoller:
         try:
             yield
         except BaseException:
-            with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(Error):
-                await self._send("tasks/cancel", self._params)
+            await self.cancel()
             raise
+
+    async def cancel(self) -> None:
+        """A brief try, which is made even if the caller has been cancelled."""
+        with anyio.move_on_after(CANCEL_SECONDS, shield=True), suppress(Error):
+            await self._send("tasks/cancel", self._params)
 
     async def _final_state(self, refusals_are_losses: bool = False) -> TaskState:
         given: Json = {}

@@ -28,13 +28,19 @@ from arbormcp._client.call_rounds import IDLE_ROUND_SECONDS
 from arbormcp._client.connection import Connection
 from arbormcp._client.errors import ConnectionFailed, TimedOut, call_has_begun, not_mcp
 from arbormcp._client.messages import NO_HANDLERS, Handlers, convert
-from arbormcp._client.task_polling import TaskCancelled, TaskPoller, follow_hand_over
+from arbormcp._client.task_polling import (
+    CANCEL_SECONDS,
+    TaskCancelled,
+    TaskPoller,
+    follow_hand_over,
+)
 from arbormcp._core.call.asking import opens_pages
 from arbormcp._core.call.call import Call
 from arbormcp._core.call.notifications import log_threshold, send_log, send_progress
 from arbormcp._core.call.questions import MAX_ROUNDS, RerunHandler
 from arbormcp._declare.definitions import Tool
 from arbormcp._declare.node import mounted_nodes
+from arbormcp._loops.tasks import background
 from arbormcp._support.accounts import CONNECT_ACCOUNT_SECONDS
 from arbormcp._support.caller_values import NotConnected
 from arbormcp._wire.ambient import around_requests, current_call
@@ -392,8 +398,11 @@ class Relay:
                 params = {**params, "requestState": state}
             if answers:
                 params = {**params, "inputResponses": answers}
+            send: Callable[..., Awaitable[bytes]] = self._pooled.request
+            if call.background is not None and call.supports("tasks"):
+                send = self._request_for_task
             try:
-                body = await self._pooled.request(call, params, handlers, capabilities)
+                body = await send(call, params, handlers, capabilities)
             except ConnectionFailed as error:
                 error.may_have_run |= round > 0  # An earlier round has.
                 raise
@@ -411,6 +420,41 @@ class Relay:
                 return await self._hold(asked, state)
             answers = await self._answers(asked, state)
         raise ToolError(f"Gave up after {MAX_ROUNDS} rounds of questions.")
+
+    async def _request_for_task(self, *request: Any) -> bytes:
+        """Our own task has an id before the server's has, and may be cancelled between.
+
+        To abandon the request would leave the server's task running. So a request that
+        is young gets a moment to be answered, and the task that it names is cancelled.
+        """
+        young_until = anyio.current_time() + CANCEL_SECONDS
+        answered, sending = anyio.Event(), anyio.CancelScope(shield=True)
+        outcome: list[bytes | Exception] = []
+
+        async def send() -> None:
+            with sending:
+                try:
+                    outcome.append(await self._pooled.request(*request))
+                except Exception as error:
+                    outcome.append(error)
+            answered.set()
+
+        try:
+            async with background() as group:
+                group.start_soon(send)
+                try:
+                    await answered.wait()
+                finally:
+                    sending.deadline = young_until
+        except BaseException:
+            if outcome and isinstance(outcome[0], bytes):
+                with suppress(ConnectionFailed):
+                    if id := member(members_of(outcome[0]), "taskId", str):
+                        await self._poller(id).cancel()
+            raise
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
 
     def _retry_may_miss_the_child(self) -> bool:
         call = self._call
