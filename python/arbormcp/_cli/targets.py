@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from arbormcp._declare.services import _IDENTITY
+from arbormcp._declare.services import is_service
 from arbormcp._server.server import Server
 from arbormcp._support.documents import naming_file, read_text
 from arbormcp._support.importing import (
@@ -166,7 +166,7 @@ def _load_python(target: str, options: Namespace) -> Server:
 
 def _is_server(value: object) -> bool:
     if inspect.isclass(value):
-        return hasattr(value, _IDENTITY)
+        return is_service(value)
     return isinstance(value, Server)
 
 

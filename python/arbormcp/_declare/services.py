@@ -53,6 +53,10 @@ def service(
     return decorate
 
 
+def is_service(cls: type) -> bool:
+    return hasattr(cls, _IDENTITY)
+
+
 def identity(cls: type) -> Description:
     """What `@service` was given. Raises DefinitionError for any other class."""
     found = getattr(cls, _IDENTITY, None)

@@ -82,9 +82,8 @@ class Supervisor:
     async def remove(self, parts: Sequence[object]) -> None:
         """Stop those that are open, in reverse. Waits even when cancelled."""
         leaving = set(map(id, parts))
-        for part in [one for one in self._open_parts if id(one.source) in leaving][
-            ::-1
-        ]:
+        parts_open = [one for one in self._open_parts if id(one.source) in leaving]
+        for part in reversed(parts_open):
             await part.close()
             # A shutdown that has begun meanwhile may have taken it already.
             self._open_parts = [one for one in self._open_parts if one is not part]
@@ -220,11 +219,12 @@ class Supervisor:
             try:
                 yield
             except BaseException as error:
-                cancelled = scope.cancel_called or self._starting.cancel_called
-                cancelled |= (
-                    self.started
-                )  # Then it runs in the scopes of `add`'s caller.
-                if cancelled and isinstance(error, anyio.get_cancelled_exc_class()):
+                # Once started, it runs in the cancel scopes of `add`'s caller.
+                may_be_cancelled = (
+                    scope.cancel_called or self._starting.cancel_called or self.started
+                )
+                is_cancellation = isinstance(error, anyio.get_cancelled_exc_class())
+                if may_be_cancelled and is_cancellation:
                     raise
                 raise StartupError(
                     f"{name} failed to start: {_summary(error)}"

@@ -1,7 +1,8 @@
-"""Says when each extension is installed. Nothing else installs one.
+"""Says when each extension is installed, and stands in for those that are not yet.
 
 Each is imported here, when a server first needs it: for what it was given at the start,
-for a definition, for a request's method, or for a call that asks for a service.
+for a definition, for a request's method, or for a call that asks for a service. Only
+`assembly` adds more, for the recorder, and `running_mounts`, for a change of mounts.
 """
 
 import os
@@ -102,7 +103,7 @@ def for_role(run: ServerRun, role: Role) -> Iterator[ExtensionType]:
     """Those that provide a service of the run, or add to it."""
     if role == "detacher":
         yield _tasks()
-    elif run.options.has_fallback:
+    elif run.options.has_fallback:  # It is the fallback, and one of the pages.
         from arbormcp._approval.extension import Approval
 
         yield Approval

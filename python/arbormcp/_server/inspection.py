@@ -43,11 +43,11 @@ def check_start(server: Server) -> None:
     http = make_plan(None, None, None, None, False).http
     engine = server._launcher.build_engine(http.workers if http else 1)
     if http is not None:
-        from arbormcp._transport.http_servers.listener import _check_tls
+        from arbormcp._transport.http_servers.listener import check_tls
         from arbormcp._transport.http_servers.servers import choose_http_server
 
         choose_http_server(http)
-        _check_tls(http)
+        check_tls(http)
         server.http_app(http)
     elif not (in_starting_order(server._node) or has_remotes(server)):
         check_definitions(engine)

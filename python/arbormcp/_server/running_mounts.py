@@ -90,9 +90,11 @@ class RunningMounts(Extension, Source):
 
     def add(self, node: ServerNode, mount: AnyMount) -> None:
         """A `Server` that has parts to start joins later, or its failure is logged."""
-        if not isinstance(mount, ChildMount):
-            return self._swap(node, [], [mount])
-        if not (in_starting_order(mount.child) and self._not_running([mount])):
+        if not (
+            isinstance(mount, ChildMount)
+            and in_starting_order(mount.child)
+            and self._not_running([mount])
+        ):
             return self._swap(node, [], [mount])
         node.starting.append(mount)
         self._starting[mount] = anyio.current_time() + START_PATIENCE
@@ -257,10 +259,7 @@ class RunningMounts(Extension, Source):
         await self.refresh(call, kind)
         if kind == "resource":  # The catalog looks again itself.
             return None
-        found = self._engine.registry.lookup(kind, key)
-        if found is not None and self._engine.catalog.shows(call, found):
-            return found
-        return None
+        return self._engine.catalog.lookup(call, kind, key)
 
 
 def _family_of(mounts: Iterable[AnyMount]) -> set[ServerNode]:

@@ -17,7 +17,7 @@ STALLED_CLIENT_MS = 60_000
 
 
 def listen(config: HTTPConfig) -> socket.socket:
-    _check_tls(config)
+    check_tls(config)
     host = config._bind_host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -117,7 +117,7 @@ class _NoCloseWait(ssl.SSLObject):
             super().unwrap()
 
 
-def _check_tls(config: HTTPConfig) -> None:
+def check_tls(config: HTTPConfig) -> None:
     if config.certfile is None and config.keyfile is None:
         return
     try:
