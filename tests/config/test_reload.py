@@ -442,6 +442,23 @@ def test_new_python_workers_share_one_reading_of_their_file(path, tmp_path):
         )
 
 
+def test_a_server_is_deployed_by_a_change_to_its_entry(path):
+    with serving(path, backend_table("a", REQUIRED, "env.GIVEN = 1")) as web:
+        web.reload()
+        assert "no server is restarted" in web.child.stderr
+        web.reload(backend_table("a", REQUIRED, "env.GIVEN = 2"))
+        assert json.loads(text_of(web.ask(call("a_started")).json()))["GIVEN"] == "2"
+        assert web.child.stderr.count("no server is restarted") == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers_warn_that_they_split_an_older_servers_state(path, workers):
+    old = backend_table("old", REQUIRED, 'revision = "2025-11-25"')
+    with serving(path, old + backend_table("new", REQUIRED), workers) as web:
+        warned = re.findall(r"(\w+): Each worker has its own", web.child.stderr)
+    assert warned == ([] if workers == 1 else ["old", "old"])
+
+
 def test_each_reload_is_audited(path, tmp_path):
     audit = tmp_path / "audit.log"
     with serving(path, key_table("old"), MCP_AUDIT_LOG=audit) as web:

@@ -291,7 +291,7 @@ COMMAND, URL = (
         (COMMAND + "tools.t.timeout = 'null'", "tools.t.timeout", "Give it a value"),
         (COMMAND + "tools.t.confirm = 'fasle'", "tools.t.confirm", "a question"),
         (COMMAND + "tools.'*'.name = 'x'", "servers.a", "one tool"),
-        (COMMAND + "shared = true\nenv.A = '${caller:A}'", "servers.a", "shared"),
+        (URL + "shared = true\nauth = '${caller:A}'", "servers.a", "shared"),
         (COMMAND + "scopes = ['${caller:A}']", "servers.a.scopes[0]", "Put "),
         (COMMAND + "args = ['sh', '-lc', 'x ${caller:A}']", "servers.a.args", "in env"),
         (COMMAND + "[servers.'a ']\ncommand = 'a'", "servers.a ", "Rename"),

@@ -6,7 +6,6 @@ A mistake raises `ValueError`, which names the key and shows no value.
 import os
 import re
 from collections import ChainMap
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,11 @@ from arbormcp._wire.messages import Json
 from arbormcp._wire.principal import SHARED_KEY_NAME
 
 from .description import Config, Key, ServerEntry
-from .entries import as_text, caller_names, expand_all
+from .entries import as_text, expand_all
 from .host_file import list_key, read_host_file
 from .layout import FORMAT, File, KeyTable, ListEntry, PluginEntry, checked
 from .server_tables import FILLED_LATER, ServerTables
+from .slips import likely_slips
 from .variables import NAME, Variables, fixed, read_env_file
 
 _PARSERS = {".json": parse_json, ".jsonc": parse_json, ".toml": parse_toml}
@@ -84,6 +84,7 @@ def _read_own(path: Path, document: Json, variables: Variables) -> Config:
     if isinstance(document.get("env_file"), str):
         name = expand_all(document["env_file"], "env_file", variables.expand)
         from_file = _env_file(variables.path(name))
+        variables.env_file = name
         # Before the environment, which no reload can change.
         variables.environment = ChainMap(from_file, os.environ)
     file = checked(File, _prepared(document, variables))
@@ -93,7 +94,7 @@ def _read_own(path: Path, document: Json, variables: Variables) -> Config:
 
     config = _hosts_servers(path, file.servers_from, variables)
     config = _with_tables(config, file, document.get("servers"), variables)
-    keys = _keys(file.keys, variables)
+    config = replace(config, keys=_keys(file.keys, variables))
     return replace(
         config,
         name=config.name if file.name is None else _word(file.name, "name"),
@@ -105,8 +106,7 @@ def _read_own(path: Path, document: Json, variables: Variables) -> Config:
             for index, one in enumerate(file.plugins)
         ],
         lists=_lists(file.lists),
-        keys=keys,
-        warnings=[*config.warnings, *_unread_values(keys, config)],
+        warnings=[*config.warnings, *likely_slips(config)],
     )
 
 
@@ -284,15 +284,3 @@ def _key(table: KeyTable, where: str, variables: Variables) -> Key:
     variables.secrets.update(secrets)
     scopes = frozenset(" ".join(table.scopes).split())
     return Key(secrets, None if table.unrestricted else scopes, values)
-
-
-def _unread_values(keys: dict[str, Key], config: Config) -> Iterator[str]:
-    """Such a value is most likely misspelt, here or in the server's entry."""
-    read = {name for one in config.servers.values() for name in caller_names(one)}
-    for holder, key in keys.items():
-        for name in key.values:
-            if name not in read and not config.left_out:
-                yield (
-                    f"keys.{holder}.values.{name}: No server reads it. "
-                    f"Write ${{caller:{name}}} where it belongs, or remove it."
-                )

@@ -1,5 +1,6 @@
 """Reads the `[servers.NAME]` tables of our own layout. Mistakes raise `ValueError`."""
 
+import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -177,6 +178,10 @@ class ServerTables:
         return self._variables.directory(self._text(table.cwd, f"{where}.cwd"))
 
     def _texts(self, table: Mapping[str, Word], where: str) -> dict[str, Text]:
+        for name, value in table.items():
+            bare = re.fullmatch(r"(?:\w+ )?\$([A-Z_][A-Z0-9_]*)", as_text(value))
+            if bare and bare[1] in self._variables.environment:
+                raise ValueError(f"{where}.{name}: Write a variable as ${{NAME}}.")
         texts = {
             name.strip(): self._text(value, f"{where}.{name}")
             for name, value in table.items()

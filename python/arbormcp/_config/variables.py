@@ -19,6 +19,7 @@ from .description import CallerText, CallerVariable, Text
 _BRACED = r"(?<!\$)(?P<dollars>\$++)\{(?:(?P<expression>[^{}]*)\})?"
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _BARE = rf"\$(?P<name>{NAME})"
+_MISTYPED_CALLER = r"(?i)(?<!\$)\{caller[:.]\w+\}|\$[(\[]?caller:"
 
 
 class Unfilled(ValueError):
@@ -73,6 +74,12 @@ def joined(*pieces: Text | CallerVariable) -> Text:
     return "".join(parts)
 
 
+def _refuse_mistyped_caller(text: str, where: str) -> None:
+    """Taken as written, `{caller:id}` would give all callers one file or folder."""
+    if re.search(_MISTYPED_CALLER, text):
+        raise ValueError(f"{where}: Write a caller's value as ${{caller:NAME}}.")
+
+
 def fixed(text: Text, where: str) -> str:
     """For a place that is the same for all callers. Raises `ValueError`."""
     if isinstance(text, CallerText):
@@ -112,6 +119,7 @@ class Variables:
         self.folder = folder
         self.environment = environment
         self.secrets = secrets
+        self.env_file: str | None = None  # For messages.
 
     def expand(self, text: str, where: str) -> Text:
         def fill(name: str | None) -> str:
@@ -129,6 +137,7 @@ class Variables:
 
         if "\0" in text:
             raise ValueError(f"{where}: Remove the NUL character from it.")
+        _refuse_mistyped_caller(text, where)
         return expand(text, fill)
 
     def required(
@@ -137,9 +146,10 @@ class Variables:
         """A variable's value, which is a secret if it is named like one."""
         value = (self.environment if values is None else values).get(name)
         if not value:
+            place = f" in {self.env_file}" if self.env_file else ""
             raise Unfilled(
                 f"{where} reads the environment variable {name}, "
-                "which is unset or empty. Set it."
+                f"which is unset or empty. Set it{place}."
             )
         if is_secret_key(name):
             self.secrets.add(value)
@@ -230,6 +240,7 @@ class HostVariables:
                 )
             return self._value(expression, where, own)
 
+        _refuse_mistyped_caller(text, where)
         return expand(text, fill, fill_bare if self._has_bare_names else None)
 
     def _value(self, expression: str, where: str, own: Mapping[str, str]) -> str:

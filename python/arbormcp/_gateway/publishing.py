@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from arbormcp._client.negotiation import Handshake
 from arbormcp._core.call.context import Context
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Kind, Template
@@ -157,16 +158,26 @@ class RemoteDefinitions:
 
     def report(self) -> Json:
         """Its part of `Server.status`."""
-        report: Json = {"tools": len(self._served.get("tool", ()))}
+        # With callers' credentials, each has a list of their own, and none is common.
+        own = (len(one.offers.get("tool", ())) for one in tuple(self._own.values()))
+        common = len(self._served.get("tool", ()))
+        report: Json = {
+            "tools": common if "tool" in self.common else max(own, default=0)
+        }
         if self.fault is not None:
             report["error"] = f"None of its tools is served. {self.fault}"
         if self._differences is not None:
             report["contract"] = self._differences.report()
         return report
 
-    def note_instructions(self, instructions: str | None) -> None:
+    def note_handshake(self, handshake: Handshake) -> None:
         if self._differences is not None:
-            self._differences.note_instructions(instructions)
+            self._differences.note_instructions(handshake.instructions)
+        if self._run.options.workers > 1 and not handshake.revision.stateless:
+            self._warn(
+                "Each worker has its own connection to it, and a caller's calls go to "
+                "any of them. If it keeps state, or writes a file, use one worker"
+            )
 
     def _approved(
         self, kind: Kind, entries: list[Json], owner: str | None = None

@@ -59,7 +59,7 @@ class Blueprint(Struct, kw_only=True, eq=False):
         refuse_misspelt_restrictions()
         limits = self.limits or Limits()
         engine = Engine(
-            self._options(),
+            self._options(workers),
             self.node,
             limits,
             Threads(self.threads),
@@ -74,7 +74,7 @@ class Blueprint(Struct, kw_only=True, eq=False):
         engine.install(*extensions.for_server(engine))
         return engine
 
-    def _options(self) -> Options:
+    def _options(self, workers: int) -> Options:
         confirm = setting("MCP_CONFIRM")
         max_tokens = setting("MCP_MAX_RESULT_TOKENS", self.node.max_tokens)
         return replace(
@@ -83,6 +83,7 @@ class Blueprint(Struct, kw_only=True, eq=False):
             max_tokens=max_tokens,
             has_fallback=setting("MCP_APPROVAL_PAGE"),
             is_serverless=self.is_serverless,
+            workers=workers,
         )
 
     def _store(self, workers: int, limits: Limits) -> Store:

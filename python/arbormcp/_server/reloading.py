@@ -200,6 +200,12 @@ class Reloader:
         for file, change in changes.items():
             if detail := "; ".join(_differences(file.now, change)):
                 log.info("%s has changed: %s", file.path.name, detail)
+            elif is_requested:
+                log.info(
+                    "%s has not changed, so no server is restarted. To deploy one, "
+                    "change its entry, as by a version in its env",
+                    file.path.name,
+                )
             if detail or is_requested:
                 observer = self._engine.services.observer
                 observer.record(

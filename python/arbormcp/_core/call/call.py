@@ -97,6 +97,7 @@ class Options(Struct, frozen=True, kw_only=True, dict=True):
     confirm_destructive: bool = False
     has_fallback: bool = True  # It may ask a user whom the client cannot.
     is_serverless: bool = False  # The process is frozen between requests.
+    workers: int = 1
 
     @cached_property
     def meta(self) -> dict[str, Any]:
