@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -130,12 +131,17 @@ async def test_three_teams_get_what_the_file_gives_them(web):
     assert reports == {"of": "the-token-of-finance"}
 
     # The npm server: a memory for each team.
-    for team in web.keys:
-        entity = {"name": team, "entityType": "team", "observations": []}
+    def remember(team, number):
+        entity = {"name": f"{team}{number}", "entityType": "team", "observations": []}
         said(team, "memory_create_entities", entities=[entity])
+
+    for team in web.keys:
+        with ThreadPoolExecutor(4) as threads:  # As a model's parallel calls do.
+            list(threads.map(remember, [team] * 8, range(8)))
     for team in web.keys:
         graph = json.loads(said(team, "memory_read_graph"))
-        assert [entity["name"] for entity in graph["entities"]] == [team]
+        names = sorted(entity["name"] for entity in graph["entities"])
+        assert names == [f"{team}{number}" for number in range(8)]
 
     status = output("status", web.url, env={"MCP_CLIENT_KEY": web.keys["ENGINEERING"]})
     assert all(name in status for name in ("memory", "wiki", "git", "expenses"))
@@ -143,6 +149,6 @@ async def test_three_teams_get_what_the_file_gives_them(web):
     file = Path("front-door.toml")
     file.write_text(file.read_text().partition("[keys.support]")[0])
     web.child.process.send_signal(signal.SIGHUP)
-    web.child.logged("Reloaded 2 workers")
+    web.child.logged("Reloaded /")
     assert ask("SUPPORT", request("tools/list")).status_code == 401
     assert "second" in said("ENGINEERING", "git_git_log")
