@@ -80,6 +80,13 @@ def test_draining_fails_readiness_finishes_calls_and_ignores_idle_connections(
         assert "Traceback" not in web.child.stderr
 
 
+def test_an_idle_server_stops(host):
+    with serving_http(SERVER, env=HOSTS[host] | LONG_GRACE) as web:
+        wait_until(lambda: reported(web.child, "ready"))
+        stop(web.child)
+        assert web.child.wait() == 0
+
+
 def test_a_client_that_never_reads_cannot_hold_shutdown(host):
     with (
         serving_http(SERVER, env=HOSTS[host] | {"MCP_GRACE_PERIOD": 0.3}) as web,

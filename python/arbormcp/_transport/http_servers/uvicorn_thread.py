@@ -36,7 +36,6 @@ async def serve_from_thread(
 ) -> None:
     """Await `serve(application, trigger)` on asyncio. Never cancel this."""
     factory = uvloop_factory() if setting("MCP_UVLOOP") else None
-    event_loop = (factory or asyncio.new_event_loop)()
     context = copy_context()
     stop, ended = asyncio.Event(), anyio.Event()
 
@@ -68,6 +67,9 @@ async def serve_from_thread(
                 event_loop.call_soon_threadsafe(stop.set)
 
     with ThreadPoolExecutor(1, "arbormcp uvicorn") as thread:
+        # Made in the main thread, Windows' loop would take the signals' wake-up call
+        # from trio, and an idle server would not notice Ctrl-C.
+        event_loop = thread.submit(factory or asyncio.new_event_loop).result()
         async with background() as group:
             group.start_soon(pass_trigger_on)
             outcome = thread.submit(run)
