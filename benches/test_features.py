@@ -5,11 +5,13 @@ The figures are CPU time in process, where no transport hides them.
 
 import inspect
 import random
+import sqlite3
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import anyio
 import msgspec
@@ -42,6 +44,20 @@ class Point(NamedTuple):
 class Event(pydantic.BaseModel):
     id: int
     details: dict[str, Any]
+
+
+class Opened(pydantic.BaseModel):
+    kind: Literal["opened"]
+    title: str
+
+
+class Closed(pydantic.BaseModel):
+    kind: Literal["closed"]
+    reason: str
+
+
+def closings(count):
+    return [{"kind": "closed", "reason": f"Duplicate of {n}"} for n in range(count)]
 
 
 def places(count, **more):
@@ -113,6 +129,20 @@ def giving(hint, value, data=None, **options):
 def models(count):
     data = [{"id": one["id"], "details": one} for one in places(count)]
     return giving(list[Event], [Event(**one) for one in data], data)
+
+
+def union_out(count):
+    data = closings(count)
+    return giving(list[Opened | Closed], [Closed(**one) for one in data], data)
+
+
+def sql_rows(count):
+    query = "SELECT :id AS id, :name AS name, :note AS note"
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        rows = [database.execute(query, one).fetchone() for one in places(count)]
+    server, work, _ = giving(list[Place], rows)
+    return server, work, lambda: encode(encode(list(map(dict, rows))).decode())
 
 
 def image(count):
@@ -202,9 +232,20 @@ CASES = {
     ),
     "tuples out": Case(lambda n: giving(list[Point], [Point(1.5, 2.5)] * n), 10),
     "dicts with undeclared keys out": Case(
-        lambda n: giving(list[Place], places(n, cost=1)), 22
+        lambda n: giving(list[Place], places(n, cost=1)), 15
     ),
     "models with untyped parts out": Case(models, 20),
+    "a union of models in": Case(
+        lambda n: taking(list[Opened | Closed], closings(n)), 25
+    ),
+    "a union of models out": Case(union_out, 25),
+    "SQL rows out": Case(sql_rows, 8),
+    "integer keys out": Case(
+        lambda n: giving(dict[int, float], dict(enumerate(floats(n)))), 8
+    ),
+    "floats beside a null out": Case(
+        lambda n: giving(list[float | None], [None, *floats(20 * n)]), 8
+    ),
     "a result cut to its budget": Case(
         lambda n: giving(list[Place], places(n), max_tokens=500), 20
     ),
