@@ -54,6 +54,8 @@ class Array(Shape):
     def load(self, value: Any, context: LoadContext) -> Any:
         items = list(self.coerce(value, context))
         unchanged = self._unchanged
+        if unchanged.issuperset(map(type, items)):
+            return self._build(items)
         changing = [at for at, one in enumerate(items) if type(one) not in unchanged]
         entries = ((at, self.leading.get(at, self.item), items[at]) for at in changing)
         for at, loaded in zip(changing, load_each(entries, context), strict=True):

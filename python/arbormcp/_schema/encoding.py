@@ -86,6 +86,11 @@ def _find_columns(cls: Any) -> Columns | None:
 _columns_of: Callable[[Any], Columns | None] = lru_cache(maxsize=1024)(_find_columns)
 
 
+def is_row(cls: type) -> bool:
+    """Whether it is the class of a database's rows."""
+    return _columns_of(cls) is not None
+
+
 def with_text_keys(items: dict[Any, Any], expected: int | None = None) -> Any:
     """Keys as `json.dumps` writes them. Unwritable if fewer than `expected` remain."""
     if expected is None:
@@ -110,7 +115,7 @@ def _text_key(key: Any) -> Any:
 def simplify(value: Any) -> Any:
     """One step from what msgspec cannot encode towards what it can, or TypeError."""
     cls = type(value)
-    if _columns_of(cls) and (row := as_mapping(value)) is not None:
+    if is_row(cls) and (row := as_mapping(value)) is not None:
         return row
     if cls in (bool, list, tuple, frozenset):
         raise TypeError  # msgspec asks about these only as the keys of a dict.

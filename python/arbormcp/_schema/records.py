@@ -143,7 +143,11 @@ class Record(Shape):
         if self._other_keys:
             value = self._under_published_keys(value, found)
         loaded: dict[str, Any] = {}
-        for key, field in self.fields.items():
+        for key, field, unchanged in self._loaded_as_is:
+            item = value.get(key, UNSET)
+            if type(item) in unchanged:
+                loaded[field.name] = item
+                continue
             if key not in value and not field.required:
                 field.fill(loaded)
                 continue
@@ -164,6 +168,10 @@ class Record(Shape):
         if found:
             raise Faults(found)
         return self._finished(loaded)
+
+    @cached_property
+    def _loaded_as_is(self) -> list[tuple[str, Field, frozenset[type]]]:
+        return [(key, one, one.shape.unchanged) for key, one in self.fields.items()]
 
     def load_plain_text(self, texts: Mapping[str, Any]) -> dict[str, Any] | None:
         """What `load` makes of typed text, if that is all for plain `str` and `int`.

@@ -22,7 +22,7 @@ from arbormcp._wire.errors import ResultError
 
 from .annotations import Undefined, class_hints
 from .classes import is_record
-from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, encode
+from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, as_mapping, encode, is_row
 from .faults import Faults
 from .hints import Hints
 from .pydantic_dump import dumper_of
@@ -132,9 +132,12 @@ class Writer:
 
     def _as_it_is(self, value: Any) -> bytes:
         """What msgspec makes of it, or nothing if `dump` has to write it."""
-        first = value[0] if type(value) is list and value else value
-        if self._is_open and hasattr(type(first), "__pydantic_serializer__"):
-            return b""  # Models are dumped in any case, and `encode` may do it twice.
+        # `encode` may go through it twice, and would convert models and rows each time.
+        cls = type(value[0] if type(value) is list and value else value)
+        if self._is_open and hasattr(cls, "__pydantic_serializer__"):
+            return b""  # Models are dumped in any case.
+        if type(value) is list and _needs_columns(cls):
+            value = [(type(one) is cls and as_mapping(one)) or one for one in value]
         try:
             data = encode(value)
         except ResultError:
@@ -180,6 +183,11 @@ def _must_dump(hints: Hints) -> bool:
     return bool(hints.records) and any(
         sum(map(_may_nest, union.members)) > 1 for union in hints.unions
     )
+
+
+def _needs_columns(cls: type) -> bool:
+    """Whether it is a database's row, and none that msgspec writes by itself."""
+    return is_row(cls) and not (is_record(cls) or issubclass(cls, list | tuple))
 
 
 def _may_nest(shape: Shape) -> bool:
