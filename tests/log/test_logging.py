@@ -70,7 +70,7 @@ def test_json_carries_the_call_and_any_field():
         configure(format="json")
         log.info("odd", keys={(1, 2): 3})
         log.info("\\ud800 %d", "token=s3", big="x" * 200_000)
-        who = {"audit_id": "c0ffee", "peer": SimpleNamespace(owner="ada")}
+        who = {"log_id": "c0ffee", "peer": SimpleNamespace(owner="ada")}
         current_call.set(
             SimpleNamespace(id=7, method="tools/call", name="refund", **who)
         )

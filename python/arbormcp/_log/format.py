@@ -109,7 +109,7 @@ def _with_call_fields(given: Mapping[str, object]) -> dict[str, object]:
     fields: dict[str, object] = {"request_id": call.id}
     if call.name:
         fields[_SUBJECTS.get(call.method, "name")] = call.name
-    fields["call_id" if "id" in given else "id"] = call.audit_id
+    fields["call_id" if "id" in given else "id"] = call.log_id
     if call.peer.owner:
         fields["principal"] = call.peer.owner
     return {**fields, "pid": os.getpid(), **given}

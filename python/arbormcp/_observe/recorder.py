@@ -181,7 +181,7 @@ class Recorder(Observer):
         return AuditRecord(
             format=FORMAT,
             time=datetime.now(UTC),
-            id=call.audit_id,
+            id=call.log_id,
             principal=None if peer.principal is None else peer.principal.id,
             client=None if client is None else callers_text(client.name),
             method=subject.method,

@@ -77,7 +77,7 @@ class WireTrace(Extension):
 
     def _replied(self, call: Call, reply: bytes) -> None:
         if call.kind != BATCH or call.error is not None:
-            self.message({**_client(call.peer), "id": call.audit_id}, "out", reply)
+            self.message({**_client(call.peer), "id": call.log_id}, "out", reply)
 
     def rejected(self, peer: Peer, request: str, status: int, reason: str) -> None:
         """Only the first of strangers' are kept, since they could fill the disk."""
@@ -90,7 +90,7 @@ class WireTrace(Extension):
 
     def repaired(self, call: Call, sent: bytes, used: dict[str, Any]) -> None:
         assert call.definition is not None
-        about = {**_client(call.peer), "id": call.audit_id, "name": call.name}
+        about = {**_client(call.peer), "id": call.log_id, "name": call.name}
         for repair in repairs(decoded(sent), used, call.definition.arguments.schema):
             self._write({**about, "repair": repair})
 

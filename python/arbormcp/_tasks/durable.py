@@ -77,7 +77,7 @@ def request_for(record: Record, services: Services) -> Call:
         peer.session = Session(record.id, revision, job.features)
     frame = REQUEST, record.id, "tools/call", msgspec.json.encode(params)
     request = Call(services, peer, frame)
-    request.audit_id = record.call_id
+    request.log_id = record.call_id
     request.open_questions().answers = job.answers
     request.open_questions().carried.update(job.carried)
     return request

@@ -87,8 +87,8 @@ class Task(Peer):
 
         frame = REQUEST, request.id, request.method, request.body
         self.call = Call(request.services, self, frame)
-        self.call.detached, self.call.audit_id = True, request.audit_id
-        record.call_id = request.audit_id
+        self.call.detached, self.call.log_id = True, request.log_id
+        record.call_id = request.log_id
         self.call.name = record.tool  # For the log, until it has been dispatched.
         self.call.asker = self.call.background = self
         self.call.questions, request.questions = request.open_questions(), None

@@ -253,7 +253,7 @@ class Wait:
         # A retry that joins the call is one more of its rounds. Not so a `once` repeat.
         call = self._call
         if record.call_id and record.tool == call.name and not self.is_repeat:
-            call.audit_id, call.ends_as_its_task = record.call_id, True
+            call.log_id, call.ends_as_its_task = record.call_id, True
         pause = FIRST_POLL
         try:
             while True:

@@ -129,7 +129,7 @@ class Resumer(Asker, Protocol):
         """Record the answers that `params` brings."""
 
     def recall_id(self, call: "Call") -> None:
-        """Give its call's `audit_id` to a round that was refused before `resume`."""
+        """Give its call's `log_id` to a round that was refused before `resume`."""
 
 
 class FallbackAsker(Protocol):
@@ -319,7 +319,7 @@ class Call:
 
     # What the request turns out to be.
     name = ""
-    _audit_id = ""
+    _log_id = ""
     revision = NEWEST
     meta = NO_META
     params = Params()
@@ -374,15 +374,15 @@ class Call:
         self.kind, self.id, self.method, self.body = frame
 
     @property
-    def audit_id(self) -> str:
+    def log_id(self) -> str:
         """Names it in logs and records. Its later rounds and its task take it over."""
-        if not self._audit_id:  # `cached_property` would cost three times as much.
-            self._audit_id = random_id()
-        return self._audit_id
+        if not self._log_id:  # `cached_property` would cost three times as much.
+            self._log_id = random_id()
+        return self._log_id
 
-    @audit_id.setter
-    def audit_id(self, id: str) -> None:
-        self._audit_id = id
+    @log_id.setter
+    def log_id(self, id: str) -> None:
+        self._log_id = id
 
     @property
     def session(self) -> Session | None:
@@ -463,7 +463,7 @@ class Call:
     def with_own_questions(self) -> "Call":
         """A copy whose questions are asked without running the handler again."""
         stand_in = copy.copy(self)
-        stand_in.questions, stand_in.audit_id = None, self.audit_id
+        stand_in.questions, stand_in.log_id = None, self.log_id
         stand_in.stands_in_for = self.stands_in_for or self
         return stand_in
 

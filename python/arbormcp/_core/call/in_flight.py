@@ -156,7 +156,7 @@ class InFlight:
         The call itself needs another peer, and then `redirect`.
         """
         request = copy.copy(call)
-        request.audit_id, request.questions = call.audit_id, None
+        request.log_id, request.questions = call.log_id, None
         request.task, request.holds, request.pauses = None, 1, 0
         request.deadline, call.admitted = math.inf, False
         self.calls.add(request)

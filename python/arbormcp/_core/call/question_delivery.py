@@ -32,7 +32,7 @@ MAX_STRAYS = 2
 # Names in the request state.
 _SINGLE_USE = "single-use"
 _STRAYS = "strays"
-_AUDIT_ID = "audit-id"
+_LOG_ID = "log-id"
 
 
 class StatelessAsker:
@@ -58,7 +58,7 @@ class StatelessAsker:
             record = await self._used.name() if slots else None
             # The id tells apart the states of two calls that are otherwise alike.
             questions.carried[_SINGLE_USE] = [random_id(), record, slots]
-        questions.carried[_AUDIT_ID] = call.audit_id
+        questions.carried[_LOG_ID] = call.log_id
         state = self._signer.seal(
             [questions.rounds, digests, questions.answers | questions.carried],
             int(time.time() + self._timeout) + 1,
@@ -89,8 +89,8 @@ class StatelessAsker:
         # The format has one object for both. Only an answer's slot holds a space.
         for name, value in slots.items():
             (questions.answers if " " in name else questions.carried)[name] = value
-        if _AUDIT_ID in questions.carried:  # The state of 0.1 has none.
-            call.audit_id = questions.carried.pop(_AUDIT_ID)
+        if _LOG_ID in questions.carried:  # The state of 0.1 has none.
+            call.log_id = questions.carried.pop(_LOG_ID)
         answered = {key: responses[key] for key in digests.keys() & responses.keys()}
         for key, response in answered.items():
             questions.record(key, digests[key], response)
@@ -106,7 +106,7 @@ class StatelessAsker:
                 params.request_state, *_origin(call, params)
             ):
                 (_, _, slots), _ = opened
-                call.audit_id = slots.get(_AUDIT_ID, call.audit_id)
+                call.log_id = slots.get(_LOG_ID, call.log_id)
 
     async def _use_up(
         self, questions: Questions, answered: dict[str, Any], expires: float
