@@ -12,7 +12,7 @@ from arbormcp._client.errors import ConnectionFailed
 from arbormcp._core.call.call import Call
 from arbormcp._core.methods.extension import Extension, Source
 from arbormcp._core.methods.server_run import ServerRun
-from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH
+from arbormcp._core.methods.subscriptions import MAX_KEPT_URI_LENGTH
 from arbormcp._declare.definitions import Definition, Kind
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
@@ -438,7 +438,7 @@ class Gateway(Extension, Source):
                 lambda: registry.locate(uri) or owner(),
                 expected=view.held,
             )
-            if registry.locate(uri) is not None or len(uri) > MAX_URI_LENGTH:
+            if registry.locate(uri) is not None or len(uri) > MAX_KEPT_URI_LENGTH:
                 return None
             upstream = owner() or self._links.server_of(call, uri)
             if upstream is None or not self._is_approved(upstream, uri):

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 from arbormcp._core.call.call import Call
 from arbormcp._core.methods.server_run import ServerRun
-from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH
+from arbormcp._core.methods.subscriptions import MAX_KEPT_URI_LENGTH
 from arbormcp._support.signing import Signer
 from arbormcp._support.tables import BoundedDict
 
@@ -53,7 +53,7 @@ class Links:
         if upstream not in self._upstreams:  # It drains, and may have a successor.
             successors = [one for one in self._upstreams if one.id == upstream.id]
             return self.rewrite(call, successors[0], uri) if successors else uri
-        if not upstream.may_have("resources") or len(uri) > MAX_URI_LENGTH:
+        if not upstream.may_have("resources") or len(uri) > MAX_KEPT_URI_LENGTH:
             return uri
         contract = upstream.mount.contract
         needs_signature = contract is not None and not contract.covers(uri)

@@ -15,7 +15,7 @@ from arbormcp._client.connection import Connection
 from arbormcp._client.remote import Remote
 from arbormcp._client.subscriptions import enclosing
 from arbormcp._core.methods.server_run import ServerRun
-from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
+from arbormcp._core.methods.subscriptions import MAX_KEPT_URI_LENGTH, MAX_URIS
 from arbormcp._declare.uris import normalize
 from arbormcp._support.retry import Backoff
 from arbormcp._support.signing import random_id
@@ -103,7 +103,8 @@ class OtherWorkers:
     async def send_update(self, pooled: SubscribedConnection, uri: str) -> None:
         leases = self.leases_for(pooled)
         if leases and any(
-            normal in leases for normal in enclosing(normalize(uri), MAX_URI_LENGTH)
+            normal in leases
+            for normal in enclosing(normalize(uri), MAX_KEPT_URI_LENGTH)
         ):
             await self._send("remote_updated", pooled.address, uri)
 

@@ -18,7 +18,7 @@ from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.messages import OnNotice
 from arbormcp._client.subscriptions import UPDATED, URIS, enclosing
 from arbormcp._core.call.quotas import SubscriptionQuota, share_of
-from arbormcp._core.methods.subscriptions import MAX_URI_LENGTH, MAX_URIS
+from arbormcp._core.methods.subscriptions import MAX_KEPT_URI_LENGTH, MAX_URIS
 from arbormcp._declare.uris import normalize
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.tasks import background
@@ -129,7 +129,11 @@ class RemoteSubscriptions:
 
     async def on_notification(self, method: str, params: Json) -> None:
         uri = params.get("uri")
-        if method == UPDATED and isinstance(uri, str) and len(uri) <= MAX_URI_LENGTH:
+        if (
+            method == UPDATED
+            and isinstance(uri, str)
+            and len(uri) <= MAX_KEPT_URI_LENGTH
+        ):
             await self._updated(uri)
 
     async def _updated(self, uri: str) -> None:
@@ -137,7 +141,7 @@ class RemoteSubscriptions:
         await self._workers.send_update(self._pooled, uri)
 
     def tell_listeners(self, uri: str) -> None:
-        for normal in enclosing(normalize(uri), MAX_URI_LENGTH):
+        for normal in enclosing(normalize(uri), MAX_KEPT_URI_LENGTH):
             if normal in self.uris:
                 for listener in self.uris[normal].listeners:
                     listener.tell(listener.uri)

@@ -38,7 +38,7 @@ from .missed_changes import MissedChanges
 MAX_LISTENERS = 10_000
 MAX_URIS = 1_000  # In one listen request.
 MAX_WATCHED = 100_000  # URIs in all listen requests together.
-MAX_URI_LENGTH = 2_048
+MAX_KEPT_URI_LENGTH = 2_048  # Of one that a table keeps. A read may name a longer one.
 # An open listen request keeps its body. Past this in all, only small ones are taken.
 MAX_LISTEN_BYTES = 64 * MIB
 SMALL_LISTEN_BYTES = 4_096
@@ -210,7 +210,7 @@ class Subscriptions:
 
     async def unsubscribe(self, call: Call, params: Located) -> dict[str, Any]:
         session = call.require_session()
-        await self._sessions.unsubscribe(session, params.uri[:MAX_URI_LENGTH])
+        await self._sessions.unsubscribe(session, params.uri[:MAX_KEPT_URI_LENGTH])
         return {}
 
     def check(self, peer: Peer) -> None:
@@ -347,7 +347,9 @@ class Subscriptions:
         So a hidden one must be taken too, or the refusal would show that it exists.
         Its updates are dropped when they are due to be sent.
         """
-        return len(uri) <= MAX_URI_LENGTH and not self._catalog.lacks_scopes(call, uri)
+        return len(uri) <= MAX_KEPT_URI_LENGTH and not self._catalog.lacks_scopes(
+            call, uri
+        )
 
     def _tell_all(self, topic: Change, subject: str) -> None:
         self._note(topic, subject)
