@@ -169,22 +169,3 @@ async def test_a_pattern_is_enforced_without_quoting_the_value(api):
     source = posting(record(code=TEXT | {"pattern": "^[a-z]+$"}))
     refusal = await api.refusal(source, {"code": "SECRET"})
     assert refusal.endswith('code: does not satisfy {"pattern":"^[a-z]+$"}')
-
-
-async def test_every_part_of_a_vast_schema_is_checked_when_a_call_reaches_it(api):
-    """More schemas than are compiled at first, and more keys than are one by one."""
-    item = record(n={"type": "integer", "not": {"const": 4}})
-    wide = {f"p{n}": record(**{f"in{n}": item}) for n in range(300)}
-    source = posting(record(x=record(**wide)))
-    async with api.client(source) as client:
-        for numbers in [1], [2], [1], range(100), [299]:
-            sent = {f"p{n}": {f"in{n}": {"n": 4}} for n in numbers}
-            refused = await client.call_tool("act", {"x": sent})
-            assert refused.is_error and f"in{numbers[0]}.n" in refused.text
-        assert not api.requests
-    async with api.client(source) as client:
-        # The key that was left out shows only once the text is repaired.
-        refused = await client.call_tool("act", {"x": {"p7": '{"in7": {"n": 4}}'}})
-        assert refused.is_error and "x.p7.in7.n" in refused.text
-        await client.call_tool("act", {"x": {"p1": {"in1": {"n": "2"}}}})
-        assert api.requests[-1].json == {"x": {"p1": {"in1": {"n": 2}}}}

@@ -67,13 +67,10 @@ def map_subschemas(
     return copy
 
 
-def with_definitions(
-    graph: Schema, trim: Callable[[Schema, int], Schema] = lambda schema, found: schema
-) -> Schema:
+def with_definitions(graph: Schema) -> Schema:
     """A document for a schema whose dicts are shared, or contain themselves.
 
-    Each subschema that has others within it goes under `$defs`, once. What goes there
-    is what `trim` makes of it, given the number of those that are found so far.
+    Each subschema that has others within it goes under `$defs`, once.
     """
     found = [graph]
     numbers = {id(graph): 0}
@@ -87,10 +84,7 @@ def with_definitions(
         return {"$ref": f"#/$defs/{numbers[id(schema)]}"}
 
     # The list grows as it is read. A chain can be longer than Python's stack.
-    definitions = {
-        str(n): map_subschemas(trim(one, len(found)), refer)
-        for n, one in enumerate(found)
-    }
+    definitions = {str(n): map_subschemas(one, refer) for n, one in enumerate(found)}
     return {"$ref": "#/$defs/0", "$defs": definitions}
 
 

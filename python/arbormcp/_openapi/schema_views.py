@@ -36,52 +36,6 @@ _INVALID = "Invalid arguments"
 _decode = WHOLE_NUMBERS.decode
 
 
-# An operation of Microsoft Graph reaches thousands of schemas, of which a call needs
-# a few. Past this many, a nested property is compiled once a call has had its key.
-MAX_EAGER_SCHEMAS = 200
-# Past this many such keys all is compiled, so that no caller has it done for each key.
-MAX_ASKED_KEYS = 64
-
-
-class _Compiled(NamedTuple):
-    """`validator` is as good as the whole schema, for a value with no key left out."""
-
-    validator: Validator
-    left_out: frozenset[str]
-    asked: frozenset[str]  # the keys that would be left out, had no call had them
-
-
-def _compile(root: Node, keys: frozenset[str]) -> _Compiled:
-    late: set[str] = set()
-
-    def trim(schema: Json, found: int) -> Json:
-        if found <= MAX_EAGER_SCHEMAS or "properties" not in schema:
-            return schema
-        properties = dict(schema["properties"])
-        for key, inner in properties.items():
-            if not _NESTING.isdisjoint(inner):
-                late.add(key)
-                properties[key] = inner if key in keys else True
-        return schema | {"properties": properties}
-
-    document = with_definitions(root, trim)
-    if len(keys & late) > MAX_ASKED_KEYS:
-        return _Compiled(Validator(with_definitions(root)), frozenset(), frozenset())
-    return _Compiled(Validator(document), frozenset(late - keys), keys & late)
-
-
-def _keys_within(value: Any) -> set[str]:
-    keys: set[str] = set()
-    parts = [value]
-    for part in parts:  # The list grows as it is read.
-        if type(part) is dict:
-            keys.update(part)
-            parts += part.values()
-        elif type(part) is list:
-            parts += part
-    return keys
-
-
 class OperationArguments:
     """An `ArgumentReader` for `root`, the schema of all the arguments together."""
 
@@ -95,23 +49,12 @@ class OperationArguments:
         self._budget = budget
 
     @cached_property
-    def _compiled(self) -> _Compiled:
-        return _compile(self._root, frozenset())
-
-    def _validator_for(self, values: Json) -> Validator:
-        # Read once: another thread may replace it with one that lacks these keys.
-        compiled = self._compiled
-        if compiled.left_out:
-            keys = _keys_within(values)
-            if not compiled.left_out.isdisjoint(keys):
-                compiled = self._compiled = _compile(self._root, compiled.asked | keys)
-        return compiled.validator
+    def _validator(self) -> Validator:
+        return Validator(with_definitions(self._root))
 
     @property
     def inline_bytes(self) -> int:
-        """What is left out may take long to compile, or hold a slow pattern."""
-        validator, left_out, _ = self._compiled
-        return 0 if left_out or validator.may_be_slow else INLINE_BYTES
+        return 0 if self._validator.may_be_slow else INLINE_BYTES
 
     @property
     def schema(self) -> Json:
@@ -120,7 +63,7 @@ class OperationArguments:
     def decode(self, raw: bytes | msgspec.Raw, /) -> Json:
         try:
             values: Json = _decode(raw)
-            if self._validator_for(values).accepts(values):
+            if self._validator.accepts(values):
                 return values
         except (UnicodeDecodeError, RecursionError):
             pass
@@ -143,8 +86,9 @@ class OperationArguments:
     def _load(self, values: Json, context: LoadContext) -> Any:
         pruned = _Pruner(context).tree(self._root, [values])
         values = shape_from_schema(pruned).load(values, context)
-        violations = self._validator_for(values).violations(values)
-        faults: list[Fault] = [(one.path, one.message) for one in violations]
+        faults: list[Fault] = [
+            (one.path, one.message) for one in self._validator.violations(values)
+        ]
         if faults:
             raise Faults(faults)
         return values
