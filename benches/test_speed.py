@@ -184,7 +184,9 @@ def test_http(compare, stack, available):
     for peer in available(["ours", "ours-hypercorn", "rmcp", "go"]):
         loads[f"{peer} {LEGACY}"] = load(peer, LEGACY)
     targets = [
-        Target("ours", "rmcp", 0.7),
+        Target("ours", "rmcp", 0.8),
+        Target(f"ours {LEGACY}", f"rmcp {LEGACY}", 0.8),
+        Target("ours-trio", "official", 1.5),
         Target(f"ours {LEGACY}", "ours", 0.9),
     ]
     compare("HTTP, 32 connections", RATE, loads, targets, rounds=7, seconds=1)
