@@ -114,3 +114,12 @@ def test_a_server_serves_after_a_rename_in_hypercorn(backend, name, tmp_path):
         socket.create_connection(("127.0.0.1", web.port)).close()
         web.child.logged("does not know this version of hypercorn")
         assert text_of(web.ask(call("greet")).json()) == "hello"
+
+
+@pytest.mark.parametrize("name", ["pipeline", "expected_content_length", None])
+def test_a_server_serves_after_a_rename_in_uvicorn(name, tmp_path):
+    env = renamed(tmp_path, "uvicorn", name) if name else {}
+    with serving_http("-c", SERVER, env=env | {"MCP_HTTP_SERVER": "uvicorn"}) as web:
+        for _ in range(2):
+            assert text_of(web.ask(call("greet")).json()) == "hello"
+    assert ("does not know this version of uvicorn" in web.child.stderr) == bool(name)

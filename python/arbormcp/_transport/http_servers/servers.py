@@ -183,24 +183,34 @@ async def _uvicorn(
     trigger: Trigger,
     engine: Engine,
 ) -> None:
-    from arbormcp._loops.asyncio_cancel import can_inspect_tasks
-
-    protocol: Any = "h11"
-    if find_spec("httptools"):
-        from .uvicorn_protocol import MendedProtocol
-        from .uvicorn_requests import LendingProtocol
-
-        # Otherwise a call needs a task that begins with a cancel scope.
-        can_lend = running_asyncio() and can_inspect_tasks()
-        protocol = LendingProtocol if can_lend else MendedProtocol
     grace_period = engine.limits.grace_period
-    serve = partial(_run_uvicorn, protocol, config, listener, grace_period)
+    serve = partial(_run_uvicorn, _uvicorn_protocol(), config, listener, grace_period)
     if running_asyncio():
         return await serve(app, trigger)
     from .uvicorn_thread import serve_from_thread
 
     assert engine.loop is not None
     await serve_from_thread(serve, app, trigger, engine.loop)
+
+
+def _uvicorn_protocol() -> Any:
+    """The fastest that this installation can run."""
+    if not find_spec("httptools"):
+        return "h11"
+    from arbormcp._loops.asyncio_cancel import can_inspect_tasks
+
+    from .uvicorn_protocol import MendedProtocol, has_known_names
+    from .uvicorn_requests import LendingProtocol
+
+    if not has_known_names():
+        log.warning(
+            "arbormcp does not know this version of uvicorn, so HTTP is parsed by the "
+            "slower h11. Upgrade arbormcp"
+        )
+        return "h11"
+    # Otherwise a call needs a task that begins with a cancel scope.
+    can_lend = running_asyncio() and can_inspect_tasks()
+    return LendingProtocol if can_lend else MendedProtocol
 
 
 async def _run_uvicorn(

@@ -5,13 +5,39 @@ body of a request that offers an `Upgrade`, as Java's HTTP client does by defaul
 """
 
 import sys
+from inspect import isfunction
 from time import monotonic
 from typing import Any
 
 from httptools import HttpParserUpgrade, HttpRequestParser
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import (
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 MAX_HEAD_BYTES = 64 * 1024
+
+# All that this file and `uvicorn_requests.py` use of uvicorn's undocumented names.
+_BORROWED_NAMES = {
+    HttpToolsProtocol: "cycle flow handle_websocket_upgrade headers loop "
+    "on_response_complete parser pipeline scope send_400_response tasks "
+    "timeout_keep_alive transport url",
+    RequestResponseCycle: "body default_headers disconnected expected_content_length "
+    "flow keep_alive message_event more_body response_complete response_started scope "
+    "send_500_response transport waiting_for_100_continue",
+    FlowControl: "read_paused write_paused",
+}
+
+
+def has_known_names() -> bool:
+    """Whether the methods of this version of uvicorn still use each of those."""
+    for owner, borrowed in _BORROWED_NAMES.items():
+        methods = filter(isfunction, vars(owner).values())
+        used = {name for method in methods for name in method.__code__.co_names}
+        if not used.issuperset(borrowed.split()):
+            return False
+    return True
 
 
 class MendedProtocol(HttpToolsProtocol):
