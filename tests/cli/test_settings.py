@@ -78,7 +78,27 @@ def test_commands_warn_of_any_other_misspelt_variable(words, status):
     assert done.stderr.count("Did you mean MCP_LOG_LEVEL?") == 1
 
 
+@pytest.mark.parametrize(
+    ("words", "status"), [(["run"], 0), (["check", "--strict"], 1)]
+)
+def test_commands_warn_of_a_guess_at_a_name(words, status):
+    guesses = {
+        "MCP_PORT": "PORT",
+        "MCP_HTTP_PORT": "PORT",
+        "ARBORMCP_PORT": "PORT",
+        "MCP_HOST": "MCP_HTTP_HOST",
+        "MCP_STORE": "MCP_STORE_URL",
+        "MCP_REDIS_URL": "MCP_STORE_URL",
+        "MCP_KEY": "MCP_API_KEY",
+        "MCP_AUDIT": "MCP_AUDIT_LOG",
+    }
+    done = arbormcp(*words, NOTES, env=dict.fromkeys(guesses, "private"))
+    assert done.returncode == status and "private" not in done.stderr
+    assert dict(re.findall(r"(\w+) is not a .* mean (\w+)", done.stderr)) == guesses
+
+
 def test_the_variables_of_other_programs_are_left_alone():
-    names = "MCP_TIMEOUT MCP_TOOL_TIMEOUT MCP_PORT MCP_HTTP_PORT MCP_LOG_FILE MCP"
+    names = "MCP_TIMEOUT MCP_TOOL_TIMEOUT MCP_CLIENT_SECRET MCP_LOG_FILE MCP"
     env = dict.fromkeys([*names.split(), "GITHUB_MCP_READ_ONLY"], "1")
+    env["MCP_PORT"] = "tcp://127.0.0.1:9"  # Kubernetes, for a service named mcp.
     assert arbormcp("check", "--strict", NOTES, env=env).returncode == 0
