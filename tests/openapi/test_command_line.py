@@ -3,8 +3,8 @@
 import json
 
 from tests.openapi.support import INTEGER, SHOP, ref
-from tests.support import Child, call
-from tests.support.commands import RUN, arbormcp, complaint, output
+from tests.support import Child, call, free_port
+from tests.support.commands import RUN, arbormcp, complaint, output, write
 
 PETS = """\
 openapi: 3.0.3
@@ -62,3 +62,11 @@ def test_the_flags_are_refused_for_other_targets(api, tmp_path):
     for command, target in [("check", tmp_path / "server.json"), ("list", api.url)]:
         assert "OpenAPI" in complaint(command, target, "--include", "a", status=2)
     assert api.requests == []
+
+
+def test_check_names_the_missing_extra_while_the_api_is_down(tmp_path):
+    url = f"http://127.0.0.1:{free_port()}/openapi.json"
+    path = write(tmp_path / "door.toml", f"servers.api.openapi = '{url}'")
+    write(tmp_path / "sitecustomize.py", "import sys; sys.modules['yaml'] = None")
+    env = {"PYTHONPATH": tmp_path, "NO_PROXY": "127.0.0.1"}
+    assert "arbormcp[openapi]" in complaint("check", path, env=env)

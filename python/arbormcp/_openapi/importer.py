@@ -4,7 +4,6 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from importlib.util import find_spec
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -18,11 +17,11 @@ from arbormcp._lifecycle.parts import Part
 from arbormcp._support.caller_values import CallerValues
 from arbormcp._support.patterns import Pattern
 from arbormcp._support.tuning import collector_paused
-from arbormcp._wire.errors import DefinitionError, missing_extra
+from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.messages import Json
 
 from .credentials import Credentials
-from .loading import open_source
+from .loading import open_source, require_openapi_extra
 from .naming import function_names, server_name, tool_names
 from .operations import (
     Details,
@@ -84,8 +83,7 @@ class Imported(Struct, frozen=True):
 
 def import_tools(source: object, options: Options) -> Imported:
     """Warns of each operation that it skips. Raises `DefinitionError`."""
-    if not (find_spec("jsonschema_rs") and find_spec("yaml")):
-        raise DefinitionError(missing_extra("An OpenAPI document", "openapi"))
+    require_openapi_extra()
     with collector_paused():
         imported = _Importer(source, options).run()
     for message in imported.warnings:

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from msgspec import Struct
 from arbormcp._http.media_types import is_json
 from arbormcp._support.documents import decode_text, parse_json
 from arbormcp._support.urls import origin_of
-from arbormcp._wire.errors import DefinitionError
+from arbormcp._wire.errors import DefinitionError, missing_extra
 from arbormcp._wire.messages import Json
 
 from .parts import Unusable, text_at
@@ -110,6 +111,12 @@ def _origin(url: str) -> str:
 def is_application(source: object) -> bool:
     """Whether `source` is a FastAPI application, or is built like one."""
     return hasattr(source, "router") and callable(getattr(source, "openapi", None))
+
+
+def require_openapi_extra() -> None:
+    """Raises `DefinitionError`."""
+    if not (find_spec("jsonschema_rs") and find_spec("yaml")):
+        raise DefinitionError(missing_extra("An OpenAPI document", "openapi"))
 
 
 def is_url(source: object) -> bool:

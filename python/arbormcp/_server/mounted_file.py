@@ -82,8 +82,11 @@ def with_documents(path: Path, config: Config) -> Config:
     lacking = {name: one for name, one in config.servers.items() if lacks_document(one)}
     if not lacking:
         return config
-    from arbormcp._openapi.loading import is_url
+    from arbormcp._openapi.loading import is_url, require_openapi_extra
 
+    # Now, since an API that is down would hide the lack until it came up.
+    with naming_key(path, f"{next(iter(lacking.values())).key}.openapi"):
+        require_openapi_extra()
     threads = ThreadPoolExecutor(len(lacking), "arbormcp document")
     reads = {name: threads.submit(_read_document, one) for name, one in lacking.items()}
     threads.shutdown(wait=False)
