@@ -139,7 +139,7 @@ def _in_browser(
         if not open_in_browser(browsers, site.origin + path):
             loop.call_from_thread(browser_failed)
 
-    # The address is on the browser's command line, which any user can read.
+    # The address may be on the browser's command line, which any user can read.
     site = LoopbackSite(0, respond, own_user_only=True)
     try:
         # Not one of the run's threads: a shutdown must not wait for a browser.

@@ -2,6 +2,9 @@
 
 Python's `webbrowser` will not do. It falls back on browsers that take over the
 terminal, and lets a browser print the address to stderr, which hosts keep as a log.
+
+Other users can read a command line, except on Windows. On Linux a page can refuse them
+by their socket. On macOS and under WSL it cannot, so there the address goes to stdin.
 """
 
 import os
@@ -10,6 +13,8 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import quote
 
 # Text-mode browsers, and what people put in BROWSER so that no window opens.
 _NO_WINDOW = frozenset(
@@ -26,8 +31,21 @@ _SESSION_VARIABLES = (
 )
 _LINUX_OPENERS = ["xdg-open", "%s"], ["gio", "open", "%s"], ["x-www-browser", "%s"]
 SESSION_SECONDS = 2.0
+_POWERSHELL_FOLDER = "/mnt/c/Windows/System32/WindowsPowerShell/v1.0"
+# What a URL may hold, less the apostrophe. None of it can end a script's string.
+_SAFE_IN_SCRIPT = "%:/?#[]@!$&()*+,;="
 
-Command = list[str]  # `%s` stands for the address.
+
+class Command(NamedTuple):
+    """A program's words, and what it reads. In both, `%s` stands for the address."""
+
+    words: list[str]
+    script: str = ""
+
+
+def is_wsl() -> bool:
+    """Whether this is Linux under Windows, whose browser is a program of Windows."""
+    return sys.platform == "linux" and "microsoft" in os.uname().release.lower()
 
 
 def find_browsers() -> list[Command]:
@@ -35,7 +53,7 @@ def find_browsers() -> list[Command]:
     chosen = os.environ.get("BROWSER", "").strip()
     if chosen:
         return _usable([_command(one.strip()) for one in chosen.split(os.pathsep)])
-    is_linux = sys.platform not in ("darwin", "win32")
+    is_linux = sys.platform not in ("darwin", "win32") and not is_wsl()
     if is_linux and _has_display(os.environ):
         return _usable(_LINUX_OPENERS)
     if os.environ.get("SSH_CONNECTION"):  # The desktop here is somebody else's.
@@ -45,31 +63,42 @@ def find_browsers() -> list[Command]:
         if not _has_display(session):
             return []
         env = ["/usr/bin/env", *(f"{name}={value}" for name, value in session.items())]
-        return [env + command for command in _usable(_LINUX_OPENERS)]
-    is_mac = sys.platform == "darwin"
-    return _usable([["/usr/bin/open", "%s"] if is_mac else _WINDOWS_DEFAULT])
+        return [Command(env + one.words) for one in _usable(_LINUX_OPENERS)]
+    if is_wsl():
+        words = ["powershell.exe", "-NoProfile", "-NonInteractive", "-Command", "-"]
+        return _scripted(_POWERSHELL_FOLDER, words, "Start-Process '%s'\n")
+    if sys.platform == "darwin":
+        return _scripted("/usr/bin", ["osascript"], 'open location "%s"\n')
+    return _usable([_WINDOWS_DEFAULT])
 
 
 def open_in_browser(commands: Sequence[Command], url: str) -> bool:
     """Try each in turn. False if all fail. It may block until the browser is closed."""
-    for command in commands:
+    for words, script in commands:
         try:
             # In a session of its own it has no terminal, and outlives the server.
-            status = subprocess.call(
-                [word.replace("%s", url) for word in command],
-                stdin=subprocess.DEVNULL,
+            done = subprocess.run(
+                [word.replace("%s", url) for word in words],
+                input=script.replace("%s", quote(url, _SAFE_IN_SCRIPT)).encode(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
         except OSError:
             continue
-        if status == 0:
+        if done.returncode == 0:
             return True
     return False
 
 
-def _command(entry: str) -> Command:
+def _scripted(folder: str, words: list[str], script: str) -> list[Command]:
+    """The program in its usual folder, which a host's PATH may lack, or on PATH."""
+    name, *arguments = words
+    program = shutil.which(name, path=folder) or shutil.which(name)
+    return [Command([program, *arguments], script)] if program else []
+
+
+def _command(entry: str) -> list[str]:
     """An entry of BROWSER: a program, whose path may hold spaces, or a command line."""
     if shutil.which(entry):
         return [entry, "%s"]
@@ -82,9 +111,9 @@ def _command(entry: str) -> Command:
     return words
 
 
-def _usable(commands: Sequence[Command]) -> list[Command]:
+def _usable(commands: Sequence[list[str]]) -> list[Command]:
     return [
-        command
+        Command(command)
         for command in commands
         if command
         and os.path.basename(command[0]) not in _NO_WINDOW

@@ -11,6 +11,7 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+from .browser import is_wsl
 from .layout import notice
 from .messages import BadRequest, PageRequest, Response, check_size
 
@@ -114,7 +115,7 @@ class _Visit(BaseHTTPRequestHandler):
 
 def _is_other_user(their_port: int, our_port: int) -> bool:
     """By Linux's table of sockets. Under WSL the browser is not in that table."""
-    if sys.platform != "linux" or "microsoft" in os.uname().release.lower():
+    if sys.platform != "linux" or is_wsl():
         return False
     rows = [
         line.split()
