@@ -285,3 +285,26 @@ async def test_one_caller_cannot_take_all_of_a_servers_subscriptions(monkeypatch
                     await ann.listen(uris[9:]).__aenter__()
                 async with bob.listen(uris):
                     pass
+
+
+async def test_what_was_watched_only_during_an_outage_is_forgotten(tmp_path):
+    """If it were kept, its next listener would be told that it may have changed."""
+    (gate := tmp_path / "gate").touch()
+    remote = scripted({"wait for": str(gate)}, required=True, shared=True)
+    server, other = gateway_of(remote), "note://b"
+
+    def state():
+        return server.status()["servers"]["up"]["state"]
+
+    async with client_of(server, "ann") as ann:
+        gate.unlink()
+        await ann.call_tool("up_die")
+        await until(lambda: state() == "down")
+        async with ann.listen([URI], lists=False):
+            pass
+        await ann.list_tools()
+        gate.touch()
+        await until(lambda: state() == "up")
+        async with ann.listen([URI, other], lists=False) as changes:
+            await ann.call_tool("up_touch", {"uri": other})
+            assert await next_change(changes) == ("resource", other)

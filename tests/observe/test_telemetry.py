@@ -146,6 +146,20 @@ def test_each_attempt_at_an_upstream_has_a_span_without_its_url(web, trace):
     assert SECRET not in json.dumps(gathered(web))
 
 
+def test_a_request_of_an_openapi_tool_has_a_client_span(web, trace):
+    with Upstream() as upstream:
+        upstream.script(answer({}))
+        web.ask(call("mount_api", {"url": upstream.url}))
+        web.ask(call("api_user", {"name": SECRET}, meta=trace.meta))
+    sent, served = trace.spans()
+    assert (sent["name"], sent["kind"]) == ("GET", "SpanKind.CLIENT")
+    assert sent["parent_id"] == served["context"]["span_id"]
+    assert sent["attributes"]["http.response.status_code"] == 200
+    [seen] = upstream.requests
+    assert sent["context"]["span_id"][2:] in seen.headers["traceparent"]
+    assert SECRET not in json.dumps(gathered(web))
+
+
 @pytest.mark.parametrize(
     "junk",
     ["nonsense", 7, None, ["a"], "x" * 100_000],

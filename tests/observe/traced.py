@@ -43,6 +43,14 @@ async def fetch(url: str) -> str:
 
 
 @server.tool
+async def mount_api(url: str) -> None:
+    name = {"name": "name", "in": "path", "schema": {"type": "string"}}
+    paths = {"/users/{name}": {"get": {"operationId": "user", "parameters": [name]}}}
+    api = Server.from_openapi({"openapi": "3.1.0", "paths": paths}, base_url=url)
+    server.mount(api, "api")
+
+
+@server.tool
 async def consult(name: str) -> bool:
     """Calls another server, as a client."""
     other = Server("other")
