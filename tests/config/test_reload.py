@@ -451,12 +451,27 @@ def test_a_server_is_deployed_by_a_change_to_its_entry(path):
         assert web.child.stderr.count("no server is restarted") == 1
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_workers_warn_that_they_split_an_older_servers_state(path, workers):
-    old = backend_table("old", REQUIRED, 'revision = "2025-11-25"')
-    with serving(path, old + backend_table("new", REQUIRED), workers) as web:
-        warned = re.findall(r"(\w+): Each worker has its own", web.child.stderr)
-    assert warned == ([] if workers == 1 else ["old", "old"])
+def test_a_reload_cannot_split_an_older_server_among_workers(path):
+    old = backend_table("old", 'revision = "2025-11-25"')
+    with serving(path, key_table("k"), workers=2) as web:
+        assert web.reload(old) == "The reload failed"
+        assert "stateless" in web.child.stderr
+        assert web.reload(old + "stateless = true") == "Reloaded 2 workers"
+
+
+def test_the_audit_log_tells_when_a_rotation_is_over(path, tmp_path):
+    def secrets_used(*names):
+        for name in names:
+            web.ask(call("missing"), bearer(name))
+        records = list(map(json.loads, audit.read_text().splitlines()))
+        return [one.get("secret") for one in records[-len(names) :]]
+
+    audit = tmp_path / "audit.log"
+    text = key_table("k", secrets=["old", "new"]) + key_table("other")
+    with serving(path, text, MCP_AUDIT_LOG=audit) as web:
+        assert secrets_used("old", "new", "other") == [1, 2, None]
+        web.reload(key_table("k", secrets=["new", "newer"]))
+        assert secrets_used("new", "newer", "old") == [1, 2, None]
 
 
 def test_each_reload_is_audited(path, tmp_path):

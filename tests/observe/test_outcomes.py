@@ -7,7 +7,16 @@ import pytest
 
 from tests.approval.rig import Browser, Desktop, Host
 from tests.observe.rig import ADA, LEGACY, SERVER, calling
-from tests.support import MODERN, Child, call, legacy, request, serving_http, text_of
+from tests.support import (
+    MODERN,
+    Child,
+    call,
+    legacy,
+    request,
+    serving_http,
+    text_of,
+    wait_until,
+)
 from tests.support.fleet import TASKS
 
 FIELDS = [
@@ -284,3 +293,41 @@ def test_an_answer_on_the_approval_page(audit, tmp_path, button, outcome):
     (end,) = [one for one in records if one["outcome"] != "asked"]
     assert summary(end, "outcome", "confirmed") == (outcome, button == "approve")
     assert len(records) > 1 and len({one["id"] for one in records}) == 1
+
+
+DURABLE = """
+import os, anyio
+from arbormcp import Server
+
+server = Server("jobs")
+
+@server.tool(durable=True)
+async def job() -> None:
+    await anyio.sleep(float(os.environ["JOB_SECONDS"]))
+
+server.run()
+"""
+
+
+@pytest.mark.parametrize("outcome", ["ok", "cancelled"])
+def test_a_task_that_outlasts_a_deploy_ends_once(audit, tmp_path, outcome):
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_GRACE_PERIOD": 0.1, "JOB_SECONDS": "inf"}
+    env["MCP_STORE_URL"] = f"sqlite:///{tmp_path}/store.db"
+    with Child("-c", DURABLE, env=env) as child:
+        task = {
+            "taskId": child.ask(call("job", capabilities=TASKS))["result"]["taskId"]
+        }
+        child.rest()
+    if outcome == "cancelled":  # By a process that leaves durable tasks to others.
+        with Child("-c", DURABLE.replace("durable", "task"), env=env) as child:
+            child.ask(request("tasks/cancel", task, capabilities=TASKS))
+            child.rest()
+    with Child("-c", DURABLE, env=env | {"JOB_SECONDS": 0}) as child:
+        poll = request("tasks/get", task, capabilities=TASKS)
+        wait_until(lambda: child.ask(poll)["result"]["status"] != "working")
+        child.rest()
+    records = audit.new()
+    stages = [one["task"] for one in records]
+    assert (stages[:2], stages.count("ended")) == (["started", "paused"], 1)
+    assert summary(records[-1], "task", "outcome") == ("ended", outcome)
+    assert len({one["id"] for one in records}) == 1

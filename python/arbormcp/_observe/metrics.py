@@ -113,7 +113,8 @@ class Metrics(Extension):
         )
 
     def read(self, record: AuditRecord, call: Call | None) -> None:
-        if record.task == "started" and record.outcome == "ok":
+        stage = record.task
+        if stage == "paused" or (stage == "started" and record.outcome == "ok"):
             return  # The call counts once, when its task ends.
         # Only labels are keys, so a record whose own words are one needs no more.
         as_recorded = record.method, record.name, record.outcome, call is not None

@@ -51,7 +51,10 @@ class AuditRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
         outcome: How it ended.
         seconds: How long it took.
         confirmed: Whether the user agreed to this call, under `confirm=`.
-        task: "started" if the call goes on as a task, and "ended" for a task's outcome.
+        task: "started" if the call goes on as a task, "paused" if a task is left to
+            another process, and "ended" for a task's outcome.
+        secret: Which of its API key's secrets the caller sent, from 1, if it has
+            several.
         address: Where an HTTP request that was turned away came from.
         detail: A few words more, for people.
         count: How many refusals of strangers this record stands for.
@@ -69,7 +72,8 @@ class AuditRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     outcome: Outcome
     seconds: float
     confirmed: bool
-    task: Literal["started", "ended"] | None = None
+    task: Literal["started", "paused", "ended"] | None = None
+    secret: int | None = None
     address: str | None = None
     detail: str | None = None
     count: int = 1
@@ -193,10 +197,10 @@ def _failure_of(call: Call) -> Outcome:
     return "error"
 
 
-def task_stage(call: Call) -> Literal["started", "ended"] | None:
+def task_stage(call: Call) -> Literal["started", "paused", "ended"] | None:
     result = call.result
     if call.detached:
-        return "ended"
+        return "paused" if _will_run_again(call) else "ended"
     if type(result) is not dict:
         return None
     is_task = result.get("resultType") == "task" or _hand_over(result) is not None
@@ -211,13 +215,18 @@ def detail_of(call: Call, outcome: Outcome) -> str | None:
         return None
     if call.has_begun_commit:
         return f"Its work {'was' if call.commit == 'done' else 'may have been'} saved."
-    if call.background is not None and call.background.will_run_again:
+    if _will_run_again(call):
         return "It is stopped for now, and another process goes on with it."
     if outcome == "denied" and isinstance(call.error, Refusal):
         return callers_text(call.error.message)  # It names the scopes.
     if call.error is not None and call.error.code == CAPABILITY_REQUIRED:
         return "The client lacks a capability that it needs, such as elicitation."
     return callers_text(call.failure_detail)
+
+
+def _will_run_again(call: Call) -> bool:
+    task = call.background
+    return task is not None and task.will_run_again and not call.has_begun_commit
 
 
 def _in_meta(result: Json, key: str) -> Any:

@@ -191,6 +191,7 @@ class Recorder(Observer):
             seconds=int(seconds * 1e6) / 1e6,
             confirmed=call.confirmed,
             task=None if is_plain else task_stage(call),
+            secret=peer.secret_number,
             detail=None if is_plain else detail_of(call, outcome),
             arguments=self._arguments(call, sent) if self._keeps_arguments else None,
         )

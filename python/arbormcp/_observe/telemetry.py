@@ -117,7 +117,7 @@ class Telemetry:
             span.set_status(trace.StatusCode.ERROR)
         if call.accepted and call.session is not None:
             span.set_attribute("mcp.session.id", call.session.key)
-        if record.task != "ended":  # The request that started it has been counted.
+        if not call.detached:  # The request that started it has been counted.
             self._served.record(record.seconds, labels | outcome)
         span.end()
 

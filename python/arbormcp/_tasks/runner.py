@@ -221,7 +221,9 @@ class Runner:
             for _ in range(UNWINDING_LOOKS):
                 if call.task is not None:
                     await anyio.sleep(patience / UNWINDING_LOOKS)
-            task.is_handed_back = record.unfinished  # It may have been cancelled.
+            task.is_handed_back = record.unfinished
+            if not (task.is_handed_back or task.is_given_up):  # It has been cancelled.
+                self._audit_end(record)
         else:
             _take_outcome(task, reply)
         if not await self.ledger.save(task):
@@ -304,18 +306,24 @@ class Runner:
                 f"The process that ran this task has crashed {MAX_CRASHES} times, so "
                 "it was not run again. Part of its work may have been done."
             )
-        if await self.ledger.take_over(stored, record) and record.error:
+        if not await self.ledger.take_over(stored, record):
+            return
+        self._audit_end(record)
+        if record.error:
             log.error("Task %s failed. %s", record.id, record.error["message"])
-            self.run.services.observer.record(
-                "tools/call",
-                "error",
-                name=record.tool,
-                principal=record.owner or None,
-                id=record.call_id,
-                task="ended",
-                detail=record.error["message"],
-            )
             await self._broadcast("task_cancel", record.id, record.error)
+
+    def _audit_end(self, record: Record) -> None:
+        """Of a task that has failed or been cancelled while no call of it ran."""
+        self.run.services.observer.record(
+            "tools/call",
+            "error" if record.error else "cancelled",
+            name=record.tool,
+            principal=record.owner or None,
+            id=record.call_id,
+            task="ended",
+            detail=record.error["message"] if record.error else None,
+        )
 
     async def _resume(self, record: Record, stored: bytes, entry: str | None) -> None:
         in_flight, job = self.run.in_flight, record.job

@@ -54,6 +54,7 @@ class Peer:
     key: str | None = None
     session: Session | None = None
     principal: Principal | None = None
+    secret_number: int | None = None  # From 1, if its API key has several secrets.
     remote = False  # Untrusted, and its next message may reach another worker.
     on_desktop = False  # Its user started this process, so a browser here is theirs.
     streams = False  # Takes messages before the reply.

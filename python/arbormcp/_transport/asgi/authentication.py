@@ -1,5 +1,6 @@
 """Decides who an HTTP request is from, and tells those it refuses what to do next."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -33,6 +34,10 @@ MAX_CHALLENGE_SCOPE = 2048
 # What may stand between a header's quotation marks.
 _QUOTABLE = " !#$%&'()*+,/:;<=>?@[]^`{|}"
 
+# By a secret's fingerprint: whose it is, and its number if they have several. The audit
+# log gets that number, since a hash would let its reader test guesses.
+_KeyTable = dict[bytes, tuple[Principal, int | None]]
+
 log = get_logger("arbormcp.auth")
 
 
@@ -57,7 +62,7 @@ class RequestAuthenticator:
             )
         # Kept, since a key is masked in the log only while it exists.
         self._api_keys = [one for one in given if isinstance(one, APIKey)]
-        self._keys: dict[bytes, Principal] = {}
+        self._keys: _KeyTable = {}
         self.prepare_file_keys(file_keys)()
         self._others = [one for one in given if not isinstance(one, APIKey)]
         resources = [one for one in given if isinstance(one, ProtectedResource)]
@@ -129,9 +134,9 @@ class RequestAuthenticator:
         if authorization[:7].lower() != b"bearer ":
             return None
         digest = fingerprint(authorization[7:].strip())
-        principal = self._keys.get(digest)
-        if principal is not None:
-            return principal
+        if found := self._keys.get(digest):
+            holder, exchange.secret_number = found
+            return holder
         for resource in self._remembering:
             principal = resource._recall(digest)
             if principal is not None:
@@ -206,7 +211,7 @@ class RequestAuthenticator:
             hint = f"Send an access token from {issuer} in the Authorization header."
         elif self._keys:
             key = "your API key"
-            if any(one.id == SHARED_KEY_NAME for one in self._keys.values()):
+            if any(one.id == SHARED_KEY_NAME for one, _ in self._keys.values()):
                 key += ", or the server's (MCP_API_KEY),"
             hint = f"Send {key} in the Authorization header, as a bearer token."
         words = exchange.raw_headers.get(b"authorization", b"").split()
@@ -273,11 +278,15 @@ def _root_path(exchange: HTTPExchange) -> str:
     return str(exchange.scope.get("root_path", "")).rstrip("/")
 
 
-def _key_table(keys: Sequence[APIKey]) -> dict[bytes, Principal]:
-    holders: dict[bytes, Principal] = {}
+def _key_table(keys: Sequence[APIKey]) -> _KeyTable:
+    holders: _KeyTable = {}
+    totals = Counter(key._principal.id for key in keys)
+    seen: Counter[str] = Counter()
     for key in keys:
         principal = key._principal
-        holder = holders.setdefault(fingerprint(key._key), principal)
+        seen[principal.id] += 1
+        number = seen[principal.id] if totals[principal.id] > 1 else None
+        holder, _ = holders.setdefault(fingerprint(key._key), (principal, number))
         if holder != principal:
             raise StartupError(
                 f"The API keys {holder.id!r} and {principal.id!r} have the same value."
