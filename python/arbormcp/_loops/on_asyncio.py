@@ -142,11 +142,19 @@ class _TaskInterrupter:
         self._earlier = task.cancelling()
 
     def cancel(self) -> None:
+        # Ours would replace the message of one that is on its way. anyio knows its own
+        # by that, so it would then get out of the scope that was cancelled.
+        if self._task is not None and self._task.cancelling() > self._earlier:
+            self._loop.call_later(REPEAT_SECONDS, self._deliver)
+        else:
+            self._deliver()
+
+    def _deliver(self) -> None:
         if self._task is not None:
             self._cancellations += 1
             self._task.cancel()
             # A library swallows a cancellation that comes together with its own.
-            self._loop.call_later(REPEAT_SECONDS, self.cancel)
+            self._loop.call_later(REPEAT_SECONDS, self._deliver)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
         task, self._task = self._task, None
