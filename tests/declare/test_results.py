@@ -1,7 +1,8 @@
 import json
 import math
 import struct
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -203,6 +204,23 @@ def test_a_finite_float_may_have_the_bytes_of_a_nan_within_it():
     (number,) = struct.unpack(">d", bytes.fromhex("3ff0cb7ff8000000"))
     result = Output(returning(Any)).render([number, None], NEWEST)
     assert json.loads(result)["structuredContent"] == [number, None]
+
+
+@pytest.mark.parametrize(
+    ("field", "numbers"),
+    [
+        (Sequence[float | None], [math.nan]),
+        (deque[float | None], [math.nan]),
+        (defaultdict[str, list[float | None]], {"a": [math.inf]}),
+        (OrderedDict[str, float | None], {"a": math.nan}),
+    ],
+)
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_no_collection_of_a_model_turns_a_nan_into_null(field, numbers, is_declared):
+    model = pydantic.create_model("Series", numbers=(field, ...))
+    output = Output(returning(list[model] if is_declared else Any))
+    with pytest.raises(ResultError, match="NaN and infinity"):
+        output.render([model(numbers=numbers)], NEWEST)
 
 
 CIRCULAR = []

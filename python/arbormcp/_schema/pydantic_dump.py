@@ -56,6 +56,7 @@ class Dumper:
             self.by_alias = None
         self.has_untyped_parts = any(map(_is_untyped, every))
         self._has_decimals = any(node["type"] == "decimal" for node in every)
+        self._hides_nan = any(map(_hides_nan, every))
         self.has_serializers = any(
             is_authors(node["serialization"]["function"])
             for node in every
@@ -70,6 +71,7 @@ class Dumper:
         `untyped` is given each part of which the type declares nothing. pydantic
         would write every field of a dataclass there, even one that is excluded.
         """
+        thorough = thorough or self._hides_nan
         if not (untyped and self.has_untyped_parts):
             return self._dump(
                 self._to_python, value, thorough or self.has_untyped_parts
@@ -126,6 +128,13 @@ def _is_untyped(node: Node) -> bool:
     if node["type"] in _INFERRED or _allows_extras(node):
         return True
     return _returns_anything(node.get("serialization", {}))
+
+
+def _hides_nan(node: Node) -> bool:
+    """pydantic wraps some collections, such as a `Sequence`, and makes a NaN None."""
+    serializer = node.get("serialization", {})
+    is_wrapped = serializer.get("type") == "function-wrap"
+    return is_wrapped and not is_authors(serializer["function"])
 
 
 def _allows_extras(node: Node) -> bool:
