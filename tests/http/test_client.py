@@ -691,6 +691,30 @@ async def test_an_ignored_parameter_is_an_error_where_there_may_be_more(
         await everything(api.iterate("/", params=params, **{option: "pgae"}))
 
 
+@pytest.mark.parametrize(
+    ("size", "count"), [("pagesize", 3), ("page[size]", 20), ("Top", 1), ("limit", 1)]
+)
+async def test_a_page_of_the_size_that_was_asked_for_is_not_taken_for_the_list(
+    api, upstream, size, count
+):
+    def page(handler):
+        answer(list(range(int(handler.seen.query[size]))))(handler)
+
+    upstream.script(page)
+    with pytest.raises(UpstreamError, match="ignores 'page'"):
+        await everything(api.iterate("/", params={size: count}))
+
+
+@pytest.mark.parametrize("name", ["pageNo", "page_num", "pageIndex", "page[offset]"])
+async def test_pages_of_a_fixed_size_are_not_taken_for_the_list(api, upstream, name):
+    def page(handler):
+        answer([int(handler.seen.query.get(name, 0))] * 20)(handler)
+
+    upstream.script(page)
+    with pytest.raises(UpstreamError, match="ignores 'page'"):
+        await everything(api.iterate("/"))
+
+
 @pytest.mark.parametrize("count", [10, 19, 20, 100])
 @pytest.mark.parametrize("options", [{}, {"first_page": 1}, {"offset_param": "skip"}])
 async def test_a_list_without_pages_is_whole_at_any_length(

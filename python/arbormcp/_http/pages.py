@@ -32,13 +32,15 @@ _SIZE_PARAMETERS = {
     "maxresults",
     "top",
 }
-# An API that has pages at all answers otherwise to one of these.
-_OTHER_PAGE = {
-    **dict.fromkeys(["limit", "per_page", "perPage", "page_size", "pageSize"], 1),
-    **dict.fromkeys(["size", "count", "max_results", "maxResults", "$top", "take"], 1),
-    **dict.fromkeys(["offset", "skip", "$skip", "start", "startAt", "from"], 1),
-    **dict.fromkeys(["page", "p", "pageNumber", "page_number", "page[number]"], 2),
-}
+# An API that has pages at all answers otherwise to one of these: the usual names for a
+# size, an offset and a page's number.
+_PAGING_PARAMETERS = """
+    limit per_page perPage per-page page_size pageSize pagesize page[size] page[limit]
+    size count max max_results maxResults top $top take rows
+    offset page[offset] skip $skip start startAt startIndex start_index from
+    page p pg page[number] pageNumber page_number pageNum page_num pageNo page_no
+    pageIndex page_index
+""".split()  # noqa: SIM905
 _USUAL_SIZES = {10, 15, 20, 25, 30, 40, 50, 100, 200, 250, 500, 1000}
 _MORE_FIELDS = {"hasmore", "hasnext", "hasnextpage", "more", "istruncated"}
 _TOTAL_FIELDS = {"total", "totalcount", "totalitems", "totalresults", "count"}
@@ -116,9 +118,7 @@ class Page:
         count = len(self.items)
         if self.total_count() is not None or self._number_in(_PAGES_HEADERS):
             return False
-        query = parse_qsl(urlsplit(self.reply.url).query)
-        asked = {size for name, size in query if _letters(name) in _SIZE_PARAMETERS}
-        return str(count) in asked or count in _USUAL_SIZES
+        return str(count) in _sizes_in(self.reply.url).values() or count in _USUAL_SIZES
 
     def _number_in(self, headers: tuple[str, ...]) -> int | None:
         values = (self.reply.headers.get(name) for name in headers)
@@ -177,9 +177,10 @@ class Walk(msgspec.Struct, kw_only=True):
             )
 
     async def _has_pages(self, page: Page, url: str) -> bool:
-        """A list may have 20 items by chance, so the API is asked for fewer."""
-        for name, value in _OTHER_PAGE.items():
-            url = with_parameter(url, name, value)
+        """A list may have 20 items by chance, so the API is asked for others."""
+        other = 3 if len(page.items) == 2 else 2
+        for name in (*_sizes_in(url), *_PAGING_PARAMETERS):
+            url = with_parameter(url, name, other)
         try:
             return (await self.fetch(url)).body != page.reply.body
         except UpstreamError as error:
@@ -286,6 +287,12 @@ def _fields(
                 yield from _fields(value, f"{prefix}{key}.", depth - 1)
             else:
                 yield prefix + key, value
+
+
+def _sizes_in(url: str) -> dict[str, str]:
+    """Its parameters that ask for pages of some size."""
+    query = parse_qsl(urlsplit(url).query)
+    return {name: size for name, size in query if _letters(name) in _SIZE_PARAMETERS}
 
 
 def _letters(name: str) -> str:
