@@ -87,8 +87,18 @@ async def test_a_proxy_that_speaks_no_socks(upstream, socks):
     gc.collect()  # httpcore leaves the socket of a failed greeting to the collector.
 
 
-async def test_an_unknown_kind_of_proxy_is_named(upstream, monkeypatch):
-    monkeypatch.setenv("ALL_PROXY", "socks4://me:hunter2@127.0.0.1:9")
+@pytest.mark.parametrize(
+    "proxy",
+    [
+        "socks4://me:hunter2@127.0.0.1:9",
+        "http://me:hunter2/x@127.0.0.1:9",
+        "http://me:hunter2#x@127.0.0.1:9",
+        "http://me:hunter2@127.0.0.1:9x",
+        "http://me:hunter2@",
+    ],
+)
+async def test_a_proxy_that_cannot_be_used_is_named(upstream, monkeypatch, proxy):
+    monkeypatch.setenv("ALL_PROXY", proxy)
     with pytest.raises(StartupError, match="ALL_PROXY") as refused:
         async with Client(upstream.url):
             pass

@@ -129,12 +129,22 @@ def proxy_for(origin: str) -> str | None:
     if _is_in_networks(url.hostname or "", proxies.get("no", "")):
         return None
     scheme, _, address = proxy.strip().rpartition("://")
-    if scheme.lower() not in _PROXY_SCHEMES:
+    if scheme.lower() not in _PROXY_SCHEMES or not _is_address(address):
         raise StartupError(
             f"The proxy in {url.scheme.upper()}_PROXY or ALL_PROXY must be an http, "
-            "https or socks5 URL."
+            "https or socks5 URL, with any /, ? or # in its password percent-encoded."
         )
     return f"{_PROXY_SCHEMES[scheme.lower()]}://{address}"
+
+
+def _is_address(address: str) -> bool:
+    """A library's error would quote the part of a password that it took for a port."""
+    try:
+        parts = urlsplit("//" + address)
+        is_cut = address.count("@") > parts.netloc.count("@")
+        return bool(parts.hostname) and parts.port != 0 and not is_cut
+    except ValueError:
+        return False
 
 
 def _is_in_networks(host: str, no_proxy: str) -> bool:
