@@ -11,7 +11,7 @@ import anyio
 import psutil
 import pytest
 
-from arbormcp import Client, Error, Remote, RPCError
+from arbormcp import Client, Error, Remote, RPCError, Server
 from arbormcp._client.connection import connect
 from arbormcp._client.messages import Handlers
 from arbormcp._client.stdio import output
@@ -81,6 +81,16 @@ async def test_noise_is_logged_without_secrets_and_costs_no_call(caplog):
     assert "wrote to stdout: INFO: password=[REDACTED]" in caplog.text
     assert "key [REDACTED]" in caplog.text
     assert "hunter2" not in caplog.text and "plain-looking" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["1password", "auth"])
+async def test_a_child_that_is_named_like_a_secret_has_a_log_to_read(caplog, name):
+    caplog.set_level(logging.INFO, "client")
+    gateway = Server("gateway")
+    gateway.mount(misbehaving(), name)
+    async with Client(gateway) as client:
+        await client.list_tools()
+    assert f"`{name}`: started" in caplog.text
 
 
 async def test_a_flood_is_bounded(caplog):

@@ -114,3 +114,14 @@ async def test_annotations_only_get_stricter_and_changes_are_logged(
         assert (await client.call_tool("up_die")).text == "The user declined."
     for change in "has changed its annotations", "is gone", "is new":
         assert f"up: the tool 'die' {change}" in caplog.text
+
+
+async def test_the_changes_of_a_server_named_like_a_secret_can_be_read(caplog):
+    server = gateway_of(scripted(TOOLS, required=True), "1password")
+
+    async def is_logged():
+        return "`1password`: the tool 'wipe' is gone" in caplog.text
+
+    async with Client(server) as client:
+        await client.call_tool("1password_relist", listing("relist", "purge"))
+        await eventually(is_logged)

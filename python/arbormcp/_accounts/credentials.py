@@ -96,7 +96,7 @@ class CallerLogin(Declared):
             _text("issuer", issuer),
         )
         if options.client_secret and not options.client_id:
-            raise ValueError("client_secret= needs client_id=.")
+            raise ValueError("`client_secret=` needs client_id=.")
         if options.issuer and not is_secure(options.issuer):
             raise ValueError("issuer= must be an https:// URL.")
         self._key = self._title = ""

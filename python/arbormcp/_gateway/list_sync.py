@@ -13,6 +13,7 @@ from arbormcp._client.messages import convert
 from arbormcp._client.remote import Remote
 from arbormcp._declare.definitions import Kind
 from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import quote_secret_names
 from arbormcp._loops.tasks import background
 from arbormcp._support.retry import Backoff, keep_trying
 from arbormcp._support.settings import MIB
@@ -142,7 +143,8 @@ class ListSync:
                     pooled.note_trouble(error)
                 if not failures:  # The old copy stays.
                     method = LISTINGS[kind].method
-                    log.warning("%s: %s failed. %s", pooled.name, method, error)
+                    prefix = quote_secret_names(f"{pooled.name}: ")
+                    log.warning("%s%s failed. %s", prefix, method, error)
                 pause = pooled.backoff.delay(failures)
                 failures += 1
             else:

@@ -20,6 +20,7 @@ from arbormcp._declare.definitions import Definition, Kind, Template
 from arbormcp._declare.mount_policy import SLIP_LIKENESS, ListedTool, Mistake
 from arbormcp._declare.registry import Registry
 from arbormcp._log.logger import get_logger
+from arbormcp._log.redaction import quote_secret_names
 from arbormcp._support.settings import MIB
 from arbormcp._wire.errors import DefinitionError
 from arbormcp._wire.listings import LISTINGS
@@ -521,18 +522,19 @@ class RemoteDefinitions:
                 )
         # Resources come and go as data does. The rest is what the model is told.
         write = log.info if kind == "resource" else log.warning
-        name = self._mount.name
+        prefix = quote_secret_names(f"{self._mount.name}: ")
         for change in changes[:MAX_CHANGES_LOGGED]:
-            write("%s: the %s %s", name, kind, change[:1000])
+            write("%sthe %s %s", prefix, kind, change[:1000])
         if len(changes) > MAX_CHANGES_LOGGED:
             more = len(changes) - MAX_CHANGES_LOGGED
-            write("%s: %d more of its %ss have changed", name, more, kind)
+            write("%s%d more of its %ss have changed", prefix, more, kind)
 
     def _warn(self, text: str) -> None:
         """Once, however often the list is fetched."""
         if text not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(text)
-            log.warning("%s: %s", self._mount.name, text[:1000])
+            prefix = quote_secret_names(f"{self._mount.name}: ")
+            log.warning("%s%s", prefix, text[:1000])
 
 
 def _differences(before: bytes, after: bytes) -> str:

@@ -6,7 +6,7 @@ from collections import deque
 
 from arbormcp._client.remote import Remote
 from arbormcp._log.logger import get_logger
-from arbormcp._log.redaction import MIN_SECRET_LENGTH, redact
+from arbormcp._log.redaction import MIN_SECRET_LENGTH, quote_secret_names, redact
 
 from .child import INHERITED
 
@@ -22,6 +22,7 @@ class ChildLog:
 
     def __init__(self, remote: Remote, label: str) -> None:
         self._label = label
+        self._prefix = quote_secret_names(f"{label}: ")
         self._secrets = sorted(_secrets(remote.env), key=len, reverse=True)
         self._unfinished = b""
         self._last_lines: deque[bytes] = deque(maxlen=LINES_KEPT)
@@ -36,7 +37,7 @@ class ChildLog:
         lines = [line for line in lines if line.strip()]
         self._last_lines.extend(lines)
         for line in self._admitted(lines):
-            log.info("%s: %s", self._label, self._text(line))
+            log.info("%s%s", self._prefix, self._text(line))
         if not chunk:
             self._report_dropped()
 
@@ -70,7 +71,7 @@ class ChildLog:
 
     def _report_dropped(self) -> None:
         if self._dropped:
-            log.warning("%s: %d lines were not logged", self._label, self._dropped)
+            log.warning("%s%d lines were not logged", self._prefix, self._dropped)
             self._dropped = 0
 
     def _text(self, line: bytes) -> str:
