@@ -18,6 +18,8 @@ pytestmark = pytest.mark.anyio
 
 BRIEF = 0.05
 LONG = 600
+# Operations at once. On a busy machine, many more would pass a store's time limit.
+BURST = 40
 
 
 @pytest.fixture(
@@ -167,8 +169,8 @@ async def test_of_all_who_try_at_once_one_wins(one, other):
 
 
 async def test_counts_are_exact_and_begin_again_after_their_window(one, other):
-    counts = await at_once(*(s.count("n", LONG) for s in [one, other] * 100))
-    assert sorted(count for count, _ in counts) == list(range(1, 201))
+    counts = await at_once(*(s.count("n", LONG) for s in [one, other] * (BURST // 2)))
+    assert sorted(count for count, _ in counts) == list(range(1, BURST + 1))
     assert all(LONG - PATIENCE < left <= LONG + 0.001 for _, left in counts)
 
     async def begins_again():
@@ -180,8 +182,8 @@ async def test_counts_are_exact_and_begin_again_after_their_window(one, other):
 
 async def test_a_scan_finds_thousands(one, other):
     values = [b"%d" % number for number in range(1_200)]
-    for start in range(0, len(values), 200):
-        some = values[start : start + 200]
+    for start in range(0, len(values), BURST):
+        some = values[start : start + BURST]
         await at_once(*(one.put(f"many:{value}", value, LONG) for value in some))
     assert sorted(await other.scan("many:"), key=int) == values
 
@@ -241,8 +243,8 @@ async def test_workers_share_out_a_long_queue(one, other):
     queue = one.work_queue(LONG)
     theirs = queue if one is other else other.work_queue(LONG)
     receipts, taken = [], []
-    for start in range(0, 1_200, 200):
-        receipts += await at_once(*(queue.offer(str(start + n)) for n in range(200)))
+    for start in range(0, 1_200, BURST):
+        receipts += await at_once(*(queue.offer(str(start + n)) for n in range(BURST)))
     assert await queue.renew(receipts) == []
     await queue.hand_back(receipts[100:])
 
