@@ -40,7 +40,6 @@ class InProcessTransport:
 
     has_headers = False
     may_stay_silent = False
-    has_session = True
 
     _inbox: Inbox
     _peer: Connection

@@ -451,14 +451,6 @@ def test_a_server_is_deployed_by_a_change_to_its_entry(path):
         assert web.child.stderr.count("no server is restarted") == 1
 
 
-def test_a_reload_cannot_split_an_older_server_among_workers(path):
-    old = backend_table("old", 'revision = "2025-11-25"')
-    with serving(path, key_table("k"), workers=2) as web:
-        assert web.reload(old) == "The reload failed"
-        assert "stateless" in web.child.stderr
-        assert web.reload(old + "stateless = true") == "Reloaded 2 workers"
-
-
 def test_the_audit_log_tells_when_a_rotation_is_over(path, tmp_path):
     def secrets_used(*names):
         for name in names:

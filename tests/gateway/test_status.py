@@ -79,11 +79,7 @@ async def test_the_page_needs_the_scope():
 )
 def test_the_command_prints_a_table(backend, workers):
     remotes = {
-        "git": {
-            "target": scripted_command(listing("log")),
-            "stateless": True,
-            "required": True,
-        },
+        "git": {"target": scripted_command(listing("log")), "required": True},
         "absent": {"target": ["no-such-program"]},
     }
     env = {"REMOTES": json.dumps(remotes), "MCP_BACKEND": backend}

@@ -6,8 +6,7 @@ each principal. The entries of the server's lists become ordinary definitions, s
 core's gate applies scopes, middleware, confirmation and budgets as for any tool.
 
 `mounted_servers` keeps the `Upstream`s in step with the mounts, which may change while
-the server runs. `contracts` holds a server to its saved contract. `copies` refuses one
-whose state several workers would split.
+the server runs. `contracts` holds a server to its saved contract.
 
 The path of one `tools/call`:
 

@@ -24,7 +24,6 @@ from arbormcp._wire.errors import Error
 from arbormcp._wire.messages import Json
 
 from . import list_sync
-from .copies import may_be_split, refuse_callers_children
 from .definitions import forwarder_of
 from .forwarding import Facilities
 from .list_sync import KINDS
@@ -64,8 +63,7 @@ class MountedServers:
             mount = upstream.mount
             # Options that name a tool are often all that guards it, so a slip in one
             # is worth a wait.
-            may_be_refused = mount.policy.has_tool_options or upstream.may_be_split
-            if mount.remote.required or may_be_refused:
+            if mount.remote.required or mount.policy.has_tool_options:
                 await self._wait_for(upstream, is_needed=mount.remote.required)
 
     def stop(self) -> None:
@@ -90,8 +88,6 @@ class MountedServers:
                 for upstream in self._staged:
                     group.start_soon(self._has_listed, upstream)
             for upstream in self._staged:
-                if upstream.refusal is not None:
-                    raise upstream.refusal
                 # One that works is not given up for one that does not.
                 is_needed = upstream.mount.remote.required or upstream.id in working
                 if is_needed:
@@ -169,7 +165,6 @@ class MountedServers:
         for index, place in enumerate(found):
             if matched[index] is not None:
                 continue
-            refuse_callers_children(place.mount, self._run.options.workers)
             if place.mount.is_running:
                 raise Error(
                     f"{place.mount.name!r} is running in another server. "
@@ -209,8 +204,6 @@ class MountedServers:
     def _start_one(self, place: Place, id: str) -> Upstream:
         upstream = Upstream(place, id, self._observer)
         upstream.tap = self._run.services.observer.tap(upstream.name)
-        workers = self._run.options.workers
-        upstream.may_be_split = may_be_split(place.mount.remote, workers)
         self.definitions[upstream] = RemoteDefinitions(
             upstream, self._observer.facilities, self._run
         )
@@ -244,8 +237,6 @@ class MountedServers:
         if is_needed and lists.is_starting("tool"):
             log.info("Waiting for %s, which %s", name, why)
             await pooled.changed.until(lambda: not lists.is_starting("tool"))
-        if upstream.refusal is not None:
-            raise upstream.refusal
         if is_needed and not lists.states["tool"].was_fetched:
             raise Error(f"{name!r} {why}. {pooled.trouble}")
         if fault := self.definitions[upstream].fault:

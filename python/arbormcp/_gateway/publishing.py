@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from arbormcp._client.negotiation import Handshake
 from arbormcp._core.call.context import Context
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Kind, Template
@@ -170,9 +171,14 @@ class RemoteDefinitions:
             report["contract"] = self._differences.report()
         return report
 
-    def note_instructions(self, instructions: str | None) -> None:
+    def note_handshake(self, handshake: Handshake) -> None:
         if self._differences is not None:
-            self._differences.note_instructions(instructions)
+            self._differences.note_instructions(handshake.instructions)
+        if self._run.options.workers > 1 and not handshake.revision.stateless:
+            self._warn(
+                "Each worker has its own connection to it, and a caller's calls go to "
+                "any of them. If it keeps state, or writes a file, use one worker"
+            )
 
     def _approved(
         self, kind: Kind, entries: list[Json], owner: str | None = None

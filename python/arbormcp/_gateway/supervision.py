@@ -95,7 +95,7 @@ class Pool(Protocol):
     last_error: str | None
     tap: Tap | None
 
-    def admit(self, connection: Connection) -> None: ...
+    def note_handshake(self, handshake: Handshake) -> None: ...
 
     def on_list(
         self, pooled: "PooledConnection", kind: Kind, entries: list[Json]
@@ -370,8 +370,8 @@ class PooledConnection:
             self.is_used = False
             self.listed, self.review = {}, None
             self.lists.untried.update(KINDS)
-            self.upstream.admit(connection)
             self.handshake = connection.handshake
+            self.upstream.note_handshake(connection.handshake)
             replies = self._replies
             try:
                 async with background() as group:

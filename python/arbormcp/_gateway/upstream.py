@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
-from arbormcp._client.connection import Connection
 from arbormcp._client.negotiation import Handshake
 from arbormcp._client.remote import Remote
 from arbormcp._core.call.call import Call
@@ -28,7 +27,6 @@ from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
 
-from .copies import refusal_of
 from .mounts import Place
 from .other_workers import OtherWorkers
 from .supervision import Key, PooledConnection, reason
@@ -83,8 +81,6 @@ class Upstream:
         self.changed = observer.changed
         self.workers = observer.workers
         self.tap: Tap | None = None
-        self.may_be_split = False  # Among workers, if it turns out to be an older one.
-        self.refusal: Error | None = None  # Why it is not served, if it has.
         self.depends_on_caller = remote._depends_on_caller
         self.is_shared = remote.shared is not False and not self.depends_on_caller
         self.handshake: Handshake | None = None  # The latest that is no caller's own.
@@ -116,8 +112,7 @@ class Upstream:
 
     def start(self) -> None:
         """Open the first connection, unless it takes credentials or can wait."""
-        is_awaited = self.mount.remote.required or self.may_be_split
-        can_wait = self.mount.contract is not None and not is_awaited
+        can_wait = self.mount.contract is not None and not self.mount.remote.required
         if not (self.depends_on_caller or can_wait):
             self._open(None, self.mount.remote)
 
@@ -310,14 +305,10 @@ class Upstream:
         if self.pool.get(pooled.key) is pooled:  # It may have been closed meanwhile.
             self._observer.on_list(self, pooled, kind, entries)
 
-    def admit(self, connection: Connection) -> None:
-        """Take note of a new one. Raises `Error` if workers would split its state."""
-        self.refusal = refusal_of(self.mount, connection) if self.may_be_split else None
-        if self.refusal is not None:
-            raise self.refusal
+    def note_handshake(self, handshake: Handshake) -> None:
         if self.depends_on_caller:
             return
-        handshake = self.handshake = connection.handshake
+        self.handshake = handshake
         if self.mount.remote.shared is None:
             self.is_shared = handshake.revision.stateless
 

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 from typing import Any
 
-import anyio
 import msgspec
 
 from arbormcp._declare.definitions import Definition, Tool
@@ -50,11 +49,6 @@ def check_start(server: Server) -> None:
         choose_http_server(http)
         check_tls(http)
         server.http_app(http)
-        if http.workers > 1 and has_remotes(server):
-            from arbormcp._gateway.copies import try_copies
-
-            backend = setting("MCP_BACKEND")
-            anyio.run(try_copies, server._node, http.workers, backend=backend)
     elif not (in_starting_order(server._node) or has_remotes(server)):
         check_definitions(engine)
 

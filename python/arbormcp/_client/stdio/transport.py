@@ -47,7 +47,6 @@ class StdioTransport:
 
     has_headers = False
     may_stay_silent = True
-    has_session = True
 
     _pipes: "_Pipes"
 
