@@ -30,12 +30,26 @@ BOB = {"Authorization": "Bearer secret-of-bob"}
 QUICK_STOP = {"MCP_GRACE_PERIOD": 0.2}
 
 
-def let_leases_lapse(jobs):
+def let_leases_lapse(jobs, lease="%"):
     """Rather than wait ten seconds for that."""
     [path] = jobs.folder.glob("**/*.db")
     with closing(sqlite3.connect(path, timeout=10)) as database, database:
-        database.execute("DELETE FROM records WHERE CAST(key AS TEXT) LIKE 'lease:%'")
+        delete = "DELETE FROM records WHERE CAST(key AS TEXT) LIKE ?"
+        database.execute(delete, [f"lease:{lease}"])
         database.execute("UPDATE queue SET hidden_until = hidden_until - 10")
+
+
+def take_over(jobs, web):
+    """Has that server take the one task from a worker that is still running it."""
+    [path] = jobs.folder.glob("*.db")
+    [task] = [one for one in map(json.loads, values_in(path)) if "lease" in one]
+
+    def is_taken_over():
+        let_leases_lapse(jobs, task["lease"])  # And not its next holder's.
+        about_task(web, "get", task["id"])
+        return f"a in {web.child.process.pid}" in jobs.lines()
+
+    wait_until(is_taken_over)
 
 
 def start(web, name):
@@ -219,13 +233,8 @@ def test_a_cancellation_reaches_a_worker_that_has_just_taken_over(jobs):
     one, other = jobs.over_http(), jobs.over_http()
     message = call("whose", {"name": "a"}, capabilities=TASKS)
     id = one.ask(message).json()["result"]["taskId"]
-
-    def is_taken_over():
-        let_leases_lapse(jobs)
-        about_task(other, "get", id)
-        return f"a in {other.child.process.pid}" in jobs.lines()
-
-    wait_until(is_taken_over)
+    jobs.seen(f"a in {one.child.process.pid}")
+    take_over(jobs, other)
     about_task(one, "cancel", id)
     jobs.seen(f"a.{other.child.process.pid} stopped")
     task_when(one, id, "cancelled")
@@ -439,15 +448,7 @@ def test_a_waiting_call_gets_the_outcome_of_the_worker_that_took_over(jobs):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(one.ask, call("whose", {"name": "a"}))
         jobs.seen(f"a in {one.child.process.pid}")
-
-        def is_taken_over():
-            let_leases_lapse(jobs)
-            [path] = jobs.folder.glob("*.db")
-            [id] = {json.loads(value).get("id") for value in values_in(path)} - {None}
-            about_task(other, "get", id)
-            return f"a in {other.child.process.pid}" in jobs.lines()
-
-        wait_until(is_taken_over)
+        take_over(jobs, other)
         jobs.release(f"a.{one.child.process.pid}")
         wait_until(lambda: len(jobs.lines()) == 3)  # It has ended, or was stopped.
         jobs.release(f"a.{other.child.process.pid}")
