@@ -12,7 +12,7 @@ _LIKENESS = 0.85
 _FAMILIES = ("MCP_UPSTREAM_", "MCP_INPUT_")
 # What people guess that a setting is called, after the prefix. An application may read
 # such a name itself, so a guess never stops the start. Those that hosts read are left
-# out: MCP_TIMEOUT, MCP_TOOL_TIMEOUT and MCP_CLIENT_SECRET.
+# out: TIMEOUT, TOOL_TIMEOUT and CLIENT_SECRET.
 _GUESSES = {
     "PORT": "PORT HTTP_PORT SERVER_PORT LISTEN_PORT",
     "MCP_HTTP_HOST": "HOST HOSTNAME SERVER_HOST LISTEN_HOST LISTEN BIND BIND_ADDRESS",
