@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from functools import partial
+from functools import cached_property, partial
 from inspect import isawaitable
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ from arbormcp._wire.params import TASKS_EXTENSION
 from .call_rounds import Answer, CallRounds
 from .changes import Changes, listening
 from .connection import Connection
-from .messages import NO_HANDLERS, Handlers, complete, convert, decode
+from .messages import Handlers, complete, convert, decode
 from .results import (
     CallResult,
     Contents,
@@ -209,9 +209,17 @@ class BaseClient(ABC):
         self, on_progress: OnProgress | None = None, on_log: OnLog | None = None
     ) -> Handlers:
         """A call's own callbacks are heard as well as the client's."""
-        hears_nothing = not (on_progress or on_log or self._on_progress or self._on_log)
-        if hears_nothing and self._answer is None:
-            return NO_HANDLERS
+        if on_progress is None and on_log is None:
+            return self._own_handlers
+        return self._handlers_with(on_progress, on_log)
+
+    @cached_property
+    def _own_handlers(self) -> Handlers:
+        return self._handlers_with(None, None)
+
+    def _handlers_with(
+        self, on_progress: OnProgress | None, on_log: OnLog | None
+    ) -> Handlers:
         return Handlers(
             on_progress=_handler_for(_progress, self._on_progress, on_progress),
             on_log=_handler_for(_log_message, self._on_log, on_log),
