@@ -160,10 +160,13 @@ async def test_a_cluster_fails_over_and_loses_the_only_address_given(tmp_path):
         url = f"redis+cluster://{LOGIN}{addresses([old])}"
         async with worker(url) as one, worker(cluster.url) as other:
             for number in range(20):
-                await one.put(f"k{number}", b"kept", 60)
+                # On a busy machine, the first attempt to connect may run out of time.
+                await patiently(one.put, f"k{number}", b"kept", 60)
+            await patiently(other.get, "k0")
+            before = one.resyncs, other.resyncs
             old.stop()
             new.command("CLUSTER", "FAILOVER", "TAKEOVER")
-            await until(lambda: one.resyncs > 1 and other.resyncs > 1)
+            await until(lambda: one.resyncs > before[0] and other.resyncs > before[1])
             assert await patiently(one.scan, "k") == [b"kept"] * 20
             await patiently(one.publish, b"news")
             await until(lambda: b"news" in other.heard)
