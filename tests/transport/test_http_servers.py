@@ -43,6 +43,11 @@ def stop(child):
         child.send(b"\n")
 
 
+def has_traceback(child):
+    """But for Python's own under Wine, which refuses two threads' sends at once."""
+    return bool(re.search(r"(?<!signal wakeup fd:\n)Traceback", child.stderr))
+
+
 def raw(message, **more):
     body = json.dumps(message)
     headers = {
@@ -77,7 +82,7 @@ def test_draining_fails_readiness_finishes_calls_and_ignores_idle_connections(
             (tmp_path / "go").touch()
             assert len(text_of(slow.result().json())) == 8_000_004
             assert web.child.wait() == 0
-        assert "Traceback" not in web.child.stderr
+        assert not has_traceback(web.child)
 
 
 def test_an_idle_server_stops(host):
@@ -99,9 +104,8 @@ def test_a_client_that_never_reads_cannot_hold_shutdown(host):
         stop(web.child)
         assert web.child.wait() == 0
         assert reported(web.child, "stopped")
-        assert not re.search(
-            "did not stop|ignores cancellation|Traceback", web.child.stderr
-        )
+        assert not re.search("did not stop|ignores cancellation", web.child.stderr)
+        assert not has_traceback(web.child)
 
 
 def test_an_offer_to_upgrade_is_ignored(host):
@@ -272,7 +276,7 @@ def test_tls(host, certificate):
         assert slow.makefile("rb").read().count(b"x" * 1000) == 12_000
         slow.close()
         assert child.wait(15) == 0
-        assert "Traceback" not in child.stderr
+        assert not has_traceback(child)
 
 
 @contextmanager
