@@ -6,6 +6,7 @@ import pytest
 from arbormcp import Limits, Server
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
+from tests.support.stores import until
 
 pytestmark = pytest.mark.anyio
 both_eras = pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
@@ -48,7 +49,9 @@ async def test_a_long_call_is_handed_over_and_joined(shop, refunds, revision):
     params = {"name": "refund", "arguments": REFUND}
     async with Client(server, revision=revision) as client:
         assert "wait_for_task" in [tool.name for tool in await client.list_tools()]
-        first, retry = [await client.request("tools/call", params) for _ in range(2)]
+        first = await client.request("tools/call", params)
+        await until(lambda: seen)  # The hand-over may come before its task has begun.
+        retry = await client.request("tools/call", params)
         task = first["_meta"]["arbormcp/task"]
         assert retry["_meta"]["arbormcp/task"] == task
         go.set()
