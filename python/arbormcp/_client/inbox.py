@@ -302,6 +302,14 @@ class Inbox:
     async def _reply(
         self, id: int | str, question: _Question, params: Json | None
     ) -> None:
+        owner = question.owner
+        if question.is_guess and owner and owner.answered and owner.id not in self.open:
+            # The call that was guessed has ended before this task could begin, so
+            # nobody would hear of the question. It must be another's.
+            del self._questions[id]
+            self._answering -= 1
+            method = question.method
+            return self._ask(id, method, params, *self._presumed_owner(method))
         reply = None
         # If its owner ends, whatever did ask still waits.
         if question.is_guess or question.method == "roots/list":
