@@ -111,7 +111,8 @@ for line in sys.stdin:
     id, method, params = message.get("id"), message.get("method"), message.get("params")
     listings += method == "tools/list"
     if method is None:
-        reply(asking.pop(id), message.get("result") or message["error"])
+        if id in asking:  # Or the question was a line of `raw`.
+            reply(asking.pop(id), message.get("result") or message["error"])
     elif method == "notifications/cancelled":
         received.append("cancelled")
     elif method in ("resources/subscribe", "resources/unsubscribe"):

@@ -286,6 +286,33 @@ async def test_a_question_outlives_the_call_that_was_wrongly_given_it(anyio_back
         group.cancel_scope.cancel()
 
 
+async def test_a_question_that_comes_with_another_calls_reply_is_asked():
+    """It is repeated, since trio starts the question and ends the call in any order."""
+    form = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+    question = {"jsonrpc": "2.0", "method": "elicitation/create", "params": form}
+    asked = []
+
+    def agree(question):
+        asked.append(question["message"])
+        return {}
+
+    async def is_held():
+        return (await said(ann, "up_calls"))["calls"]
+
+    server = gateway_of(scripted())
+    async with (
+        client_of(server, "ann", revision=LEGACY, answers=agree) as ann,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(ann.call_tool, "up_hold")
+        await eventually(is_held)
+        for number in range(1, 21):
+            line = json.dumps({**question, "id": f"q{number}"}) + f"\n{REPLY}"
+            await ann.call_tool("up_raw", {"line": line})
+            await until(lambda number=number: len(asked) == number)
+        group.cancel_scope.cancel()
+
+
 async def test_an_unanswered_question_holds_up_no_other_principal():
     def leave(question):
         raise LookupError
