@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import subprocess
@@ -5,6 +6,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
+from arbormcp._core.call.in_flight import InFlight
 from arbormcp._log import redaction
 from tests.support.fleet import Redis
 
@@ -30,6 +32,34 @@ def anyio_backend(request):
 def backend(request):
     """The backend of a child process."""
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Keeps the collector from walking all that pytest and earlier modules hold.
+
+    That stops the process for half a second or more, in the middle of any test, and
+    so runs out a time-out that the test expects to beat.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def hold_time_outs(monkeypatch):
+    """`hold_time_outs(until=condition)`: no call times out while that is false.
+
+    For a handler that must get somewhere first. Use it before the server starts.
+    """
+    check = InFlight._check_deadlines
+
+    def hold(until):
+        def held(self, calls, now):
+            return check(self, calls, now) if until() else now + 0.01
+
+        monkeypatch.setattr(InFlight, "_check_deadlines", held)
+
+    return hold
 
 
 @pytest.fixture(autouse=True)

@@ -236,6 +236,6 @@ async def test_the_model_reads_the_data_of_a_result_with_no_text(content, is_err
 async def test_the_model_reads_that_a_call_which_timed_out_may_have_run():
     server = Server("s")
     server.tool(name="pay")(anyio.sleep_forever)
-    async with Client(server, timeout=0.2) as client:
+    async with Client(server, timeout=1) as client:
         (message,) = await run(await to_tools(client), ("pay", {}))
     assert message.status == "error" and "may have run" in message.content

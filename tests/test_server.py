@@ -298,21 +298,25 @@ async def test_time_outs_work_for_plain_functions_too(limits, options):
             release.set()  # Else the server would wait for the thread as it stops.
 
 
-async def test_a_plain_function_that_timed_out_stops_at_its_next_use_of_the_context():
+async def test_a_plain_function_that_timed_out_stops_at_its_next_use_of_the_context(
+    hold_time_outs,
+):
     release, ended, steps = threading.Event(), threading.Event(), []
+    hold_time_outs(until=lambda: steps)
 
     def slow(ctx: Context) -> None:
         try:
+            steps.append("began")
             release.wait(60)
             ctx.block_on(ctx.report_progress(1))
             steps.append("went on")
         finally:
             ended.set()
 
-    async with serving(slow, timeout=0.2) as client:
+    async with serving(slow, timeout=0.05) as client:
         assert (await client.call_tool("it")).is_error
         release.set()
-    assert (ended.wait(30), steps) == (True, [])
+    assert (ended.wait(30), steps) == (True, ["began"])
 
 
 async def test_a_result_past_the_cap_points_to_pagination():

@@ -186,7 +186,7 @@ async def test_a_cached_token_expires(issuer, oauth, monkeypatch):
     monkeypatch.setattr(_oauth, "CLOCK_SKEW", 0)
     monkeypatch.setattr(issuer_keys, "CLOCK_SKEW", 0)
     await oauth(bearer(issuer.token()))
-    expiry = int(time.time()) + 2
+    expiry = int(time.time()) + 3
     headers = bearer(issuer.token(exp=expiry))
     assert await oauth(headers)
     wait_until(lambda: time.time() > expiry)

@@ -1,7 +1,6 @@
 """`--compat` on the command line, and a ported server over HTTP."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ import httpx
 import pytest
 
 from tests.compat.wire import connected
+from tests.support import free_port
 
 ARBORMCP = [sys.executable, "-m", "arbormcp"]
 SHOP = """
@@ -131,8 +131,7 @@ def test_the_low_level_api_is_refused(tmp_path):
 @contextmanager
 def over_http(folder, *arguments):
     (folder / "server.py").write_text(WEB)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ["--transport", "http", "--port", str(port)]
     command = [*ARBORMCP, "run", "--compat", "server.py", *flags, "--", *arguments]
     env = os.environ | {"MCP_API_KEY": KEY}

@@ -26,7 +26,7 @@ from arbormcp import (
     tool,
 )
 from arbormcp.testing import Client
-from tests.support import Child, call, headers_for, text_of
+from tests.support import PATIENCE, Child, call, headers_for, text_of
 
 pytestmark = pytest.mark.anyio
 
@@ -171,7 +171,7 @@ async def test_a_change_is_announced_from_another_thread(server):
     async with Client(server) as client, client.listen(["note://a"]) as news:
         watcher = threading.Thread(target=watch_files)
         watcher.start()
-        with anyio.fail_after(5):
+        with anyio.fail_after(PATIENCE):
             notice = await anext(news)
         watcher.join()
     assert "note://a" in repr(notice)

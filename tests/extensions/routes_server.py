@@ -82,7 +82,12 @@ def transaction(ctx: Context):
     journal.append("commit")
 
 
-@server.route("/write/{outcome}", methods=["POST"], timeout=0.3)
+@server.route("/write/slow", methods=["POST"], timeout=1)
+async def write_slowly(db: Annotated[None, Depends(transaction)]):
+    await anyio.sleep_forever()
+
+
+@server.route("/write/{outcome}", methods=["POST"])
 async def write(outcome: str, db: Annotated[None, Depends(transaction)]):
     if outcome == "conflict":
         raise HTTPException(409, "Taken.", headers={"X-Owner": "ann"})
@@ -90,8 +95,6 @@ async def write(outcome: str, db: Annotated[None, Depends(transaction)]):
         raise ToolError("Not today.")
     if outcome == "crash":
         raise ValueError("internal detail")
-    if outcome == "slow":
-        await anyio.sleep_forever()
     if outcome == "unencodable":
         return object()
     return "done"

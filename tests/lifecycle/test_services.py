@@ -171,12 +171,16 @@ def managed(journal):
 @pytest.mark.parametrize(
     ("per_request", "counts", "lives"), [(False, ["1", "2"], 1), (True, ["1", "1"], 3)]
 )
-async def test_instances_are_entered_and_exited(per_request, counts, lives):
-    journal = []
+async def test_instances_are_entered_and_exited(
+    per_request, counts, lives, hold_time_outs
+):
+    journal, answers = [], []
+    hold_time_outs(until=lambda: answers)
     async with Client(
         Server.from_class(managed(journal), per_request=per_request)
     ) as client:
-        assert [(await client.call_tool("hit")).text for _ in range(2)] == counts
+        answers += [(await client.call_tool("hit")).text for _ in range(2)]
+        assert answers == counts
         assert "timed out" in (await client.call_tool("hit", {"seconds": 60})).text
     assert journal == ["enter", "exit"] * lives
 

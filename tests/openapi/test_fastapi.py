@@ -14,7 +14,7 @@ from mcp.client.stdio import stdio_client
 from arbormcp import HTTPConfig, Server, testing
 from arbormcp._http import in_process
 from tests.openapi.support import SHOP, one
-from tests.support import KEY, call, headers_for
+from tests.support import KEY, PATIENCE, call, headers_for
 
 pytestmark = pytest.mark.anyio
 
@@ -112,7 +112,7 @@ async def test_a_background_task_outlasts_the_call_and_not_the_server(monkeypatc
         tasks.add_task(mail)
         return "placed"
 
-    with anyio.fail_after(10):
+    with anyio.fail_after(PATIENCE):
         async with testing.Client(Server.from_openapi(app)) as client:
             assert (await client.call_tool("order")).text == "placed"
             go_on.set()

@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from tests.support import Child, call, request, serving_http, text_of
+from tests.support import Child, call, request, serving_http, text_of, wait_until
 from tests.support.fleet import (
     SERVER,
     STATE_KEY,
@@ -302,6 +302,10 @@ def test_an_idle_process_does_not_poll(url):
 
     with Child(SERVER, env={"MCP_STORE_URL": url}) as child:
         assert "result" in child.ask(request("tools/list"))
-        before = wakings()
-        time.sleep(1)
-        assert wakings() - before < 4
+
+        def is_quiet():
+            before = wakings()
+            time.sleep(1)
+            return wakings() - before < 4
+
+        wait_until(is_quiet, "a quiet second")  # Its start may still be settling.

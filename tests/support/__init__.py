@@ -192,6 +192,10 @@ class Child:
     def receive(self):
         return json.loads(self.lines.get(timeout=PATIENCE))
 
+    def replies(self, count):
+        """The next `count` replies by id, for calls that may end in any order."""
+        return {reply["id"]: reply for reply in (self.receive() for _ in range(count))}
+
     def ask(self, message):
         self.send(message)
         return self.receive()

@@ -177,9 +177,16 @@ async def derail(how: str) -> str:
 
 @server.tool
 def fork() -> int:
-    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    forking = multiprocessing.get_context("fork")
+    forked = forking.Event()
+
+    def idle():
+        forked.set()
+        time.sleep(600)
+
+    child = forking.Process(target=idle)
     child.start()
-    time.sleep(0.2)  # Python drops a signal that arrives during the fork
+    forked.wait(20)  # Python drops a signal that arrives during the fork
     child.terminate()
     child.join(20)
     child.kill()

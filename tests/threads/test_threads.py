@@ -45,10 +45,13 @@ async def test_every_thread_is_used_and_no_more():
     assert len(threads) == 5
 
 
-async def test_functions_that_timed_out_are_replaced_and_their_threads_end():
+async def test_functions_that_timed_out_are_replaced_and_their_threads_end(
+    hold_time_outs,
+):
     server, release, hung = Server("s", threads=2), threading.Event(), []
+    hold_time_outs(until=lambda: len(hung) == 2)
 
-    @server.tool(timeout=0.3)
+    @server.tool(timeout=0.05)
     def hang() -> None:
         hung.append(threading.current_thread())
         release.wait(PATIENCE)
@@ -98,22 +101,26 @@ async def test_instances_that_share_a_scarce_resource_do_not_starve_each_other()
 
 
 @pytest.mark.parametrize("name", ["plain", "waiting"])
-async def test_an_instance_that_enters_after_its_call_timed_out_is_exited(name):
-    release, journal = threading.Event(), []
+async def test_an_instance_that_enters_after_its_call_timed_out_is_exited(
+    name, hold_time_outs
+):
+    entering, release, journal = threading.Event(), threading.Event(), []
+    hold_time_outs(until=entering.is_set)
 
     class Slow:
         def __enter__(self):
+            entering.set()
             release.wait(PATIENCE)
             journal.append("enter")
 
         def __exit__(self, *exception):
             journal.append("exit")
 
-        @tool(timeout=0.5)
+        @tool(timeout=0.05)
         def plain(self) -> None:
             journal.append("ran")
 
-        @tool(timeout=0.5)
+        @tool(timeout=0.05)
         async def waiting(self) -> None:
             journal.append("ran")
 

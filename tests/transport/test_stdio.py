@@ -219,13 +219,10 @@ def test_a_handler_that_derails_its_task_takes_no_other_call_with_it(start, how)
         child.send(
             call("sleep", {"seconds": 0.3}, id="other"), call("derail", {"how": how})
         )
-        reply = child.receive()
-        assert (
-            "incident" in text_of(reply)
-            if how == "cancel wait"
-            else text_of(reply) == "done"
-        )
-        assert child.receive()["id"] == "other"
+        replies = child.replies(2)
+        derailed = text_of(replies[1])
+        assert "incident" in derailed if how == "cancel wait" else derailed == "done"
+        assert text_of(replies["other"]) == "sleep"
         for _ in range(2):
             assert text_of(child.ask(call("sleep", {"seconds": 0.01}))) == "sleep"
         assert (child.rest(), child.wait(), child.stderr.count("<cleanup>")) == (

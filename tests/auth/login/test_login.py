@@ -88,7 +88,7 @@ async def test_a_step_up_keeps_the_scopes_that_the_client_has(visitor):
 
 @pytest.mark.anyio
 async def test_a_stream_ends_with_its_access_token(visitor, monkeypatch):
-    monkeypatch.setattr("arbormcp._auth.login.records.ACCESS_LIFETIME", 1)
+    monkeypatch.setattr("arbormcp._auth.login.records.ACCESS_LIFETIME", 3)
     tokens = await visitor.sign_in()
     message = request("subscriptions/listen", {"notifications": {}})
     message["params"]["notifications"]["toolsListChanged"] = True

@@ -144,8 +144,10 @@ async def test_a_generator_sees_every_outcome(connect, kind, with_middleware):
 
 
 @pytest.mark.parametrize("kind", ["plain", "manager"])
-async def test_and_every_outcome_of_a_plain_handler(connect, kind):
-    server, events, go = Server("desk"), [], threading.Event()
+async def test_and_every_outcome_of_a_plain_handler(connect, kind, hold_time_outs):
+    server, events = Server("desk"), []
+    began, go = threading.Event(), threading.Event()
+    hold_time_outs(until=began.is_set)
     Db = Annotated[list, Depends(transaction(kind, events))]
 
     @server.tool
@@ -163,8 +165,9 @@ async def test_and_every_outcome_of_a_plain_handler(connect, kind):
                 return as_async([1])
         return [1]
 
-    @server.tool(timeout=0.5)
+    @server.tool(timeout=0.05)
     def slow(db: Db) -> None:
+        began.set()
         go.wait(30)
 
     async def as_async(value):
@@ -185,7 +188,7 @@ async def test_and_every_outcome_of_a_plain_handler(connect, kind):
         assert await outcome("defer") == (False, "commit")
 
         events.clear()
-        assert "timed out after 0.5 s" in (await client.call_tool("slow")).text
+        assert "timed out after 0.05 s" in (await client.call_tool("slow")).text
         assert not events
         go.set()
         await until(lambda: events == ["rollback TimeoutError"])
@@ -245,8 +248,11 @@ async def test_plain_steps_are_cancelled_between_them(server, by, moment, expect
     assert events == expected
 
 
-async def test_a_call_that_has_committed_in_time_gives_its_result(server):
+async def test_a_call_that_has_committed_in_time_gives_its_result(
+    server, hold_time_outs
+):
     began, is_blocked, committed = (threading.Event() for _ in range(3))
+    hold_time_outs(until=is_blocked.is_set)
 
     def database():
         yield

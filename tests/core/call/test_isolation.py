@@ -20,8 +20,9 @@ def test_task_state_stays_with_its_call(start, tmp_path):
         child.send(
             call("insert", {"name": "refused"}), call("insert", {"name": "kept"}, id=2)
         )
-        assert child.receive()["result"]["isError"]
-        assert child.receive()["result"]["structuredContent"] == ["kept"]
+        replies = child.replies(2)
+        assert replies[1]["result"]["isError"]
+        assert replies[2]["result"]["structuredContent"] == ["kept"]
 
 
 @on_asyncio
@@ -37,7 +38,8 @@ def test_task_cancel_spares_other_calls(start):
 def test_task_open_scope_spares_other_calls(start):
     with start() as child:
         child.send(call("first_number"), call("sleep", {"seconds": 0.3}, id=2))
-        assert [text_of(child.receive()) for _ in range(2)] == ["1", "awake"]
+        replies = child.replies(2)
+        assert (text_of(replies[1]), text_of(replies[2])) == ("1", "awake")
 
 
 @pytest.mark.parametrize(
@@ -48,8 +50,10 @@ def test_task_open_scope_spares_other_calls(start):
 def test_exit_in_a_task_fails_only_its_call(start, how, uvloop):
     with start(MCP_UVLOOP=uvloop) as child:
         child.send(call("sleep", {"seconds": 0.2}, id="other"))
-        assert child.ask(call("exit_in_a_task", {"how": how}))["result"]["isError"]
-        assert text_of(child.receive()) == "awake"
+        child.send(call("exit_in_a_task", {"how": how}))
+        replies = child.replies(2)
+        assert replies[1]["result"]["isError"]
+        assert text_of(replies["other"]) == "awake"
         assert (child.rest(), child.wait()) == ([], 0)
 
 
