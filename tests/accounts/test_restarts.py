@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from tests.accounts.rig import Person, link_in, new_site
-from tests.gateway.rig import is_running, pid_of, until
+from tests.gateway.rig import is_running, pid_of
+from tests.support import until
 from tests.support.fleet import STATE_KEY
 
 pytestmark = pytest.mark.anyio

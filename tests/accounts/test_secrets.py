@@ -10,14 +10,12 @@ from tests.accounts.rig import link_in
 from tests.gateway.rig import (
     LEGACY,
     MODERN,
-    eventually,
     is_running,
     pid_of,
     said,
     tool_names,
-    until,
 )
-from tests.support import KEY, PATIENCE
+from tests.support import KEY, PATIENCE, until
 
 pytestmark = pytest.mark.anyio
 
@@ -162,9 +160,9 @@ async def test_the_persons_list_changes(ann, revision):
     async with ann.app(1, revision=revision) as app, app.listen() as changes:
         assert "notes_connect" in await tool_names(app)
         page = await ann.enter("a secret")
-        await eventually(lambda: lists("notes_calls"))
+        await until(lambda: lists("notes_calls"))
         ann.press(page, "NOTES_TOKEN", "remove")
-        await eventually(lambda: lists("notes_connect"))
+        await until(lambda: lists("notes_connect"))
 
 
 async def test_a_stream_that_follows_the_old_connection_ends(ann):
@@ -184,7 +182,7 @@ async def test_it_cannot_be_an_option_of_a_command(ann):
     async with ann.app() as app:
         assert "as a flag does" in (await app.call_tool("wordy_calls")).text
         ann.press(page, "WORD", secret="harmless")
-        await eventually(is_listed)
+        await until(is_listed)
 
 
 async def test_a_mistyped_secret_leaves_a_way_to_mend_it(site, ann):
@@ -200,7 +198,7 @@ async def test_a_mistyped_secret_leaves_a_way_to_mend_it(site, ann):
         assert "401" in result.text and "rihgt" not in result.text
         page = ann.open(link_in(result))
         ann.press(page, "BANK_KEY", secret="the-right-key")
-        await eventually(is_listed)
+        await until(is_listed)
         assert "keyed_connect" not in await tool_names(app)
 
 

@@ -6,7 +6,8 @@ import anyio
 import pytest
 
 from tests.accounts.rig import Person, link_in, new_site
-from tests.gateway.rig import eventually, tool_names
+from tests.gateway.rig import tool_names
+from tests.support import until
 
 pytestmark = pytest.mark.anyio
 
@@ -49,7 +50,7 @@ async def test_accounts_are_connected_below_a_path_prefix(provider, tmp_path, st
         async with ann.app() as app:
             assert (await app.call_tool("backwards")).text == "terces a"
         ann.press(ann.open(), "tracker", do="remove")
-        await eventually(lambda: is_asked_to_connect(ann))
+        await until(lambda: is_asked_to_connect(ann))
     assert not re.search('(href|action)="/(?!shop/)', "".join(ann.pages))
 
 
@@ -97,7 +98,7 @@ async def test_a_token_is_renewed_when_it_is_due(site, ann):
         assert await whoami(ann) == account
         return account in site.tracker_state()["refreshed"]
 
-    await eventually(is_renewed)
+    await until(is_renewed)
 
 
 async def test_a_sign_in_that_the_server_has_ended_gives_a_link(site, ann):
@@ -108,7 +109,7 @@ async def test_a_sign_in_that_the_server_has_ended_gives_a_link(site, ann):
         site.tracker_state(expire=account, ban=account)
         result = await app.call_tool("tracker_whoami")
     assert "did not run" in result.text
-    await eventually(lambda: is_asked_to_connect(ann))
+    await until(lambda: is_asked_to_connect(ann))
     page = ann.open(link_in(result))
     assert "The sign-in has ended" in page.text
     ann.sign_in_at_tracker(page, "again")
@@ -121,7 +122,7 @@ async def test_removing_it_revokes_it(site, ann, bob):
     page = ann.press(ann.open(), "tracker", "remove")
     assert "Removed.<" in page.text
     assert site.tracker_state()["revoked"][-1] == f"{ann.name}@tracker"
-    await eventually(lambda: is_asked_to_connect(ann))
+    await until(lambda: is_asked_to_connect(ann))
     assert await whoami(bob) == f"{bob.name}@tracker"
 
 
@@ -189,7 +190,7 @@ async def test_a_server_that_wants_more_scopes_names_the_page(bank, ann):
         page = ann.open(link_in(await app.call_tool("bank_pay")))
         assert "more permissions: write" in page.text
         ann.press(page, "bank")
-        await eventually(pays)
+        await until(pays)
     assert bank.scopes == {"read", "write"}
 
 

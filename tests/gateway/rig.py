@@ -4,20 +4,20 @@ import json
 import sys
 from pathlib import Path
 
-import anyio
 import psutil
 import pytest
 
 from arbormcp import Remote, Server, testing
 from arbormcp.auth import Principal
 from arbormcp.retry import Backoff
-from tests.support import PATIENCE
+from tests.support import until
 
 HERE = Path(__file__).parent
 GATEWAY_SERVER = HERE / "gateway_server.py"
 FEATUREFUL_SERVER = HERE / "featureful_server.py"
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 QUICKLY = Backoff(initial_delay=0.02, max_delay=0.1)
+eventually = until
 
 # Each era, on either side, meets each backend.
 each_pairing = pytest.mark.parametrize(
@@ -69,12 +69,6 @@ async def pid_of(client, tool="up_calls"):
     return (await said(client, tool))["pid"]
 
 
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.02)
-
-
 async def said(client, tool, arguments=None):
     """The JSON in the text of a result."""
     result = await client.call_tool(tool, arguments)
@@ -86,19 +80,12 @@ async def tool_names(client):
     return [tool.name for tool in await client.list_tools()]
 
 
-async def eventually(check):
-    with anyio.fail_after(PATIENCE):
-        while not (value := await check()):
-            await anyio.sleep(0.02)
-    return value
-
-
 async def first_success(client, tool, arguments=None):
     async def works():
         result = await client.call_tool(tool, arguments)
         return not result.is_error and result
 
-    return await eventually(works)
+    return await until(works)
 
 
 async def raw(server, message):

@@ -14,7 +14,6 @@ from tests.gateway.rig import (
     LEGACY,
     MODERN,
     client_of,
-    eventually,
     is_running,
     listing,
     pid_of,
@@ -22,8 +21,8 @@ from tests.gateway.rig import (
     scripted,
     scripted_command,
     tool_names,
-    until,
 )
+from tests.support import until
 from tests.support.commands import output
 
 pytestmark = pytest.mark.anyio
@@ -250,7 +249,7 @@ async def test_a_subscription_moves_to_the_new_server():
             calls = (await said(client, "up_calls"))["calls"]
             return "resources/subscribe note://a" in calls
 
-        await eventually(is_subscribed)
+        await until(is_subscribed)
 
 
 async def test_a_function_that_fails_as_a_subscription_moves_stops_nothing(

@@ -11,7 +11,6 @@ from tests.gateway.rig import (
     FEATUREFUL_SERVER,
     QUICKLY,
     client_of,
-    eventually,
     gateway_of,
     is_running,
     listing,
@@ -20,9 +19,8 @@ from tests.gateway.rig import (
     said,
     scripted,
     tool_names,
-    until,
 )
-from tests.support import PATIENCE
+from tests.support import PATIENCE, until
 from tests.support.fleet import STATE_KEY, Redis, posix_only
 
 pytestmark = pytest.mark.anyio
@@ -114,7 +112,7 @@ async def test_what_one_principals_child_lists_is_its_own(revision):
         before = await bob.list_tools()
         await ann.call_tool("in_up_relist", lists)
         await next_change(changes)
-        await eventually(has_changed)
+        await until(has_changed)
         assert {tool.name: tool.description for tool in await ann.list_tools()} == {
             "in_up_calls": None,
             "in_up_repeat": "Ann's",
@@ -149,7 +147,7 @@ async def test_an_idle_child_stops_but_not_in_a_call_question_or_subscription(pe
         group.start_soon(asking.call_tool, "up_ask")
         await asked.wait()
         await stack.enter_async_context(listening.listen([URI]))
-        busy = [await eventually(pid_when_held), await pid_of(asking)]
+        busy = [await until(pid_when_held), await pid_of(asking)]
         busy.append(await pid_of(listening))
         for _ in range(2):  # Each was used after the others, which are overdue too.
             pid = await pid_of(idle)
@@ -207,7 +205,7 @@ async def test_a_subscription_waits_for_a_server_that_is_down(tmp_path):
         async def is_subscribed():
             return (await said(client, "up_calls"))["calls"]
 
-        assert await eventually(is_subscribed) == [f"resources/subscribe {URI}"]
+        assert await until(is_subscribed) == [f"resources/subscribe {URI}"]
 
 
 @on_one_backend
@@ -250,7 +248,7 @@ async def test_a_change_through_another_worker_is_announced(tmp_path, shared, re
             here.listen([URI], lists=False) as changes,
             client_of(other, "ann") as there,
         ):
-            await eventually(is_subscribed)
+            await until(is_subscribed)
             await there.call_tool("up_touch", {"uri": URI})
             assert await next_change(changes) == ("resource", URI)
     finally:

@@ -13,14 +13,13 @@ from tests.gateway.rig import (
     MODERN,
     client_of,
     each_pairing,
-    eventually,
     gateway_of,
     listing,
     said,
     scripted,
     tool_names,
 )
-from tests.support import KEY, PATIENCE, PREFIX, call
+from tests.support import KEY, PATIENCE, PREFIX, call, until
 
 pytestmark = pytest.mark.anyio
 
@@ -104,7 +103,7 @@ async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
         async def was_cancelled():
             return '["hold", "cancelled"]' in (await client.call_tool("up_calls")).text
 
-        await eventually(was_cancelled)
+        await until(was_cancelled)
 
 
 @each_pairing
@@ -169,7 +168,7 @@ async def test_callers_share_a_subscription_until_the_last_has_left(revision):
             async with other.listen([uri]):
                 pass
             assert not await has_ended()
-        await eventually(has_ended)
+        await until(has_ended)
         assert (await said(one, "up_calls"))["calls"] == [
             f"resources/subscribe {uri}",
             f"resources/unsubscribe {uri}",

@@ -12,7 +12,6 @@ from arbormcp import DefinitionError, RPCError, Server, StartupError
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
 from tests.gateway.rig import (
-    eventually,
     gateway_of,
     listing,
     on_one_backend,
@@ -20,6 +19,7 @@ from tests.gateway.rig import (
     scripted,
     tool_names,
 )
+from tests.support import until
 
 pytestmark = pytest.mark.anyio
 
@@ -83,7 +83,7 @@ async def test_a_tool_that_renames_its_fixed_argument_is_left_out(caplog):
         async def is_left_out():
             return "up_repeat" not in await tool_names(client)
 
-        await eventually(is_left_out)
+        await until(is_left_out)
     assert "stopped taking the fixed argument 'repo_path'" in caplog.text
 
 

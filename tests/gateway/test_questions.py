@@ -20,16 +20,14 @@ from tests.gateway.rig import (
     MODERN,
     client_of,
     each_pairing,
-    eventually,
     gateway_of,
     on_one_backend,
     raw,
     said,
     scripted,
     scripted_command,
-    until,
 )
-from tests.support import PATIENCE, call, serving_http, text_of
+from tests.support import PATIENCE, call, serving_http, text_of, until
 from tests.support.fleet import STATE_KEY, TASKS, Redis
 
 pytestmark = pytest.mark.anyio
@@ -124,7 +122,7 @@ async def test_a_call_that_nobody_answers_is_cancelled():
         async def is_cancelled():
             return "cancelled" in await calls_of(server)
 
-        await eventually(is_cancelled)
+        await until(is_cancelled)
 
 
 async def test_a_parked_call_is_in_flight_and_does_not_hold_up_the_stop():
@@ -146,7 +144,7 @@ async def test_a_childs_question_that_could_be_anyones_is_refused():
         anyio.create_task_group() as group,
     ):
         group.start_soon(other.call_tool, "up_hold")
-        await eventually(is_held)
+        await until(is_held)
         assert "concurrency" in (await said(client, "up_ask"))["message"]
         group.cancel_scope.cancel()
 
@@ -199,7 +197,7 @@ async def test_what_a_cancelled_call_may_still_say_reaches_no_other_user(revisio
             result = await bob.call_tool("up_calls")
             return not result.is_error and json.loads(result.text)["pid"] != first
 
-        await eventually(is_replaced)
+        await until(is_replaced)
         assert (await said(bob, "up_ask"))["action"] == "accept"
 
 
@@ -279,7 +277,7 @@ async def test_a_question_outlives_the_call_that_was_wrongly_given_it(anyio_back
         anyio.create_task_group() as group,
     ):
         group.start_soon(ann.call_tool, "up_hold")
-        await eventually(is_held)
+        await until(is_held)
         with pytest.raises(LookupError):
             await ann.call_tool("up_raw", {"line": line})
         await until(lambda: asked == ["Sure?", "Sure?"])
@@ -305,7 +303,7 @@ async def test_a_question_that_comes_with_another_calls_reply_is_asked():
         anyio.create_task_group() as group,
     ):
         group.start_soon(ann.call_tool, "up_hold")
-        await eventually(is_held)
+        await until(is_held)
         for number in range(1, 21):
             line = json.dumps({**question, "id": f"q{number}"}) + f"\n{REPLY}"
             await ann.call_tool("up_raw", {"line": line})
@@ -395,7 +393,7 @@ async def test_a_request_for_roots_is_answered_when_its_call_is_cancelled():
     async with client_of(server, "ann", revision=LEGACY, answers=give_up) as client:
         with anyio.CancelScope() as scope:
             await client.call_tool("up_ask", {"method": "roots/list"})
-        await eventually(is_answered)
+        await until(is_answered)
 
 
 async def test_a_form_is_fitted_to_an_older_caller():

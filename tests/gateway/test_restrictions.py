@@ -6,13 +6,13 @@ import pytest
 
 from arbormcp import Client, DefinitionError, RPCError, Server, StartupError
 from tests.gateway.rig import (
-    eventually,
     gateway_of,
     listing,
     said,
     scripted,
     tool_names,
 )
+from tests.support import until
 
 pytestmark = pytest.mark.anyio
 
@@ -37,7 +37,7 @@ async def relist(client, *tools):
 
     before = await fetches()
     await client.call_tool("up_relist", listing(*tools))
-    await eventually(is_fetched)
+    await until(is_fetched)
     return {tool.name: tool for tool in await client.list_tools()}
 
 
@@ -124,4 +124,4 @@ async def test_the_changes_of_a_server_named_like_a_secret_can_be_read(caplog):
 
     async with Client(server) as client:
         await client.call_tool("1password_relist", listing("relist", "purge"))
-        await eventually(is_logged)
+        await until(is_logged)

@@ -22,7 +22,6 @@ from tests.gateway.rig import (
     LEGACY,
     MODERN,
     QUICKLY,
-    eventually,
     first_success,
     gateway_of,
     is_running,
@@ -32,9 +31,8 @@ from tests.gateway.rig import (
     scripted,
     scripted_command,
     tool_names,
-    until,
 )
-from tests.support import KEY, PATIENCE, free_port, serving_http
+from tests.support import KEY, PATIENCE, free_port, serving_http, until
 from tests.support.fleet import posix_only
 
 pytestmark = pytest.mark.anyio
@@ -174,7 +172,7 @@ async def test_polls_of_an_expired_list_slow_down(anyio_backend):
         async def was_polled_twice():
             return (await said(client, "up_calls"))["lists"] >= 3
 
-        await eventually(was_polled_twice)
+        await until(was_polled_twice)
         assert anyio.current_time() - began >= 1 + 2  # Load can only add to it.
 
 
@@ -187,7 +185,7 @@ async def test_an_expired_list_is_fetched_for_a_listing(anyio_backend, monkeypat
             await client.list_tools()
             return (await said(client, "up_calls"))["lists"] >= 2
 
-        await eventually(was_fetched_again)
+        await until(was_fetched_again)
 
 
 async def test_a_child_that_exits_after_each_call_is_started_for_the_next(caplog):
@@ -209,7 +207,7 @@ async def test_down_and_back_are_each_logged_once(tmp_path, caplog):
     async with Client(gateway_of(remote)) as client:
         await until(lambda: len(starts.read_text()) > 3)
         program.touch()
-        await eventually(partial(tool_names, client))
+        await until(partial(tool_names, client))
         await first_success(client, "up_calls")
     assert (caplog.text.count("up is down"), caplog.text.count("up is back")) == (1, 1)
 
@@ -290,7 +288,7 @@ async def test_a_browser_login_is_tried_again_until_it_has_opened_a_window(tmp_p
         async with Client(gateway_of(remote)) as client:
             assert await says("does not declare PKCE") and not await says("Restart")
             provider.metadata = {}
-            await eventually(lambda: says("Restart the gateway to sign in again"))
+            await until(lambda: says("Restart the gateway to sign in again"))
             await anyio.sleep(3 * QUICKLY.max_delay)
     assert len(windows) == 1
 
@@ -330,7 +328,7 @@ async def test_a_url_that_changes_its_era_is_followed(anyio_backend):
         try:
             async with Client(gateway_of(remote)) as client:
                 for web.era in LEGACY, MODERN, LEGACY:
-                    await eventually(is_listed)
+                    await until(is_listed)
         finally:
             web.shutdown()
 

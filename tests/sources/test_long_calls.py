@@ -6,7 +6,7 @@ import pytest
 from arbormcp import Limits, Server
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
-from tests.support.stores import until
+from tests.support import until
 
 pytestmark = pytest.mark.anyio
 both_eras = pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])

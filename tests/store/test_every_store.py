@@ -10,9 +10,9 @@ import pytest
 from arbormcp import RPCError
 from arbormcp._store.shared import shared_store
 from arbormcp._store.store import LocalStore
-from tests.support import PATIENCE, call, legacy, serving_http, text_of
+from tests.support import PATIENCE, call, legacy, serving_http, text_of, until
 from tests.support.fleet import SERVER, STATE_KEY, about_task, start_task, task_when
-from tests.support.stores import store_url, until, worker
+from tests.support.stores import store_url, worker
 
 pytestmark = pytest.mark.anyio
 
@@ -80,12 +80,6 @@ async def at_once(*operations):
     return results
 
 
-async def eventually(condition):
-    with anyio.fail_after(PATIENCE):
-        while not await condition():
-            await anyio.sleep(0.01)
-
-
 async def nothing_to_take(queue):
     with anyio.move_on_after(0.1):
         return not await queue.take(10)
@@ -143,7 +137,7 @@ async def test_an_expired_record_is_gone_for_every_operation(one, other):
     for key in "abcde":
         await one.put(key, b"old", LONG)
         await one.replace(key, b"old", BRIEF)
-    await eventually(lambda: is_missing(other, "e"))
+    await until(lambda: is_missing(other, "e"))
     assert await other.scan("") == [b"new"]
     assert await other.take("a") is None
     assert not await other.replace("b", b"new", LONG)
@@ -177,7 +171,7 @@ async def test_counts_are_exact_and_begin_again_after_their_window(one, other):
         return (await other.count("brief", BRIEF))[0] == 1
 
     await one.count("brief", BRIEF)
-    await eventually(begins_again)
+    await until(begins_again)
 
 
 async def test_a_scan_finds_thousands(one, other):

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from tests.support import PATIENCE, wait_until
+from tests.support import PATIENCE, until, wait_until
 from tests.support.fleet import posix_only
 from tests.support.stores import (
     LOGIN,
@@ -16,7 +16,6 @@ from tests.support.stores import (
     Watched,
     addresses,
     has_replicas,
-    until,
     worker,
 )
 

@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from tests.support import Child, call, request, serving_http, text_of, wait_until
+from tests.support import Child, call, request, serving_http, text_of, until, wait_until
 from tests.support.fleet import (
     SERVER,
     STATE_KEY,
@@ -23,7 +23,7 @@ from tests.support.fleet import (
     start_task,
     task_when,
 )
-from tests.support.stores import until, worker
+from tests.support.stores import worker
 
 pytestmark = pytest.mark.anyio
 

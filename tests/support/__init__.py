@@ -1,5 +1,6 @@
 """Real child processes, spoken to over real pipes and sockets."""
 
+import inspect
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import anyio
 import httpx
 
 ROOT = Path(__file__).parents[2]
@@ -130,6 +132,16 @@ def wait_until(condition, what="the condition", patience=PATIENCE):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return value
+
+
+async def until(condition):
+    """`wait_until` for the event loop. The condition may be plain or async."""
+    with anyio.fail_after(PATIENCE):
+        while True:
+            value = condition()
+            if value := (await value if inspect.isawaitable(value) else value):
+                return value
+            await anyio.sleep(0.01)
 
 
 class Child:

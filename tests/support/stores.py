@@ -3,10 +3,8 @@
 import subprocess
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-import anyio
-
 from arbormcp._store.shared import shared_store
-from tests.support import PATIENCE, free_port, wait_until
+from tests.support import free_port, wait_until
 from tests.support.fleet import Redis
 
 LOGIN = ":hunter2%2Fwith%40signs@"
@@ -156,9 +154,3 @@ async def worker(url, name="s"):
 
     async with store.connected(store.heard.append, resync):
         yield store
-
-
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.01)

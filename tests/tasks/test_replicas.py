@@ -21,6 +21,7 @@ from tests.support import (
     request,
     serving_http,
     text_of,
+    until,
     wait_until,
 )
 from tests.support.fleet import (
@@ -133,11 +134,6 @@ async def official(port, mode, **options):
                 transport, mode=mode, elicitation_callback=answer, **options
             ) as client:
                 yield client
-
-
-async def until(condition):
-    while not condition():
-        await anyio.sleep(0.02)
 
 
 async def said(client, tool):

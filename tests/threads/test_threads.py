@@ -9,7 +9,7 @@ import pytest
 from arbormcp import Context, Declined, Server, tool
 from arbormcp._threads.pool import Threads
 from arbormcp.testing import Client
-from tests.support import PATIENCE
+from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.anyio
 
@@ -24,12 +24,6 @@ async def all_of(client, name, count):
         for _ in range(count):
             group.start_soon(one)
     return results
-
-
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.01)
 
 
 async def test_every_thread_is_used_and_no_more():

@@ -35,14 +35,9 @@ from arbormcp import (
 from arbormcp.auth import Principal
 from arbormcp.content import ToolResult
 from arbormcp.testing import Client
+from tests.support import until
 
 pytestmark = pytest.mark.anyio
-
-
-async def until(condition):
-    with anyio.fail_after(30):
-        while not condition():
-            await anyio.sleep(0.005)
 
 
 def transaction(kind, events):

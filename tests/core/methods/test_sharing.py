@@ -3,7 +3,6 @@
 import json
 from contextlib import AsyncExitStack
 
-import anyio
 import pytest
 
 from arbormcp import RPCError, Server
@@ -11,7 +10,7 @@ from arbormcp._core.call import sessions
 from arbormcp._core.methods import subscriptions
 from arbormcp.auth import Principal
 from arbormcp.testing import Client
-from tests.support import PATIENCE, PREFIX, request
+from tests.support import PREFIX, request, until
 
 pytestmark = pytest.mark.anyio
 
@@ -21,12 +20,6 @@ TASKS = {PREFIX + "clientCapabilities": {"extensions": {PREFIX + "tasks": {}}}}
 
 async def subscribe(client, uri):
     await client.request("resources/subscribe", {"uri": uri})
-
-
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.01)
 
 
 async def test_no_session_or_caller_can_fill_the_table(monkeypatch):
