@@ -461,7 +461,6 @@ async def test_get_paginated(api, upstream):
             {"first_page": 1},
             ["q=1", "q=1&page=2"],
         ),
-        ([answer([1, 2])], {}, ["q=1", "q=1&page=1", "q=1&page=2"]),
         ([answer([1, 2], link="</a>; rel=first")], {}, ["q=1"]),
         (
             [
@@ -498,7 +497,6 @@ async def test_get_paginated(api, upstream):
         "link",
         "number",
         "total",
-        "unpaginated",
         "single",
         "cursor",
         "punctuated",
@@ -728,7 +726,11 @@ async def test_a_list_without_pages_is_whole_at_any_length(
     ("rest", "is_whole"),
     [
         ({"next_cursor": "b"}, False),
-        ({"paging": {"cursors": {"after": "b"}}}, False),
+        ({"resumptionToken": "b"}, False),
+        ({"isLast": False}, False),
+        ({"totalElements": 2}, False),
+        ({"paging": {"cursors": {"after": "b"}}}, True),
+        ({"next_billing_date": "2030-01-01", "done": False, "total_votes": 9}, True),
         ({"has_more": True}, False),
         ({"meta": {"total": 2}}, False),
         ({"total": 1, "next_cursor": None, "prev_cursor": "a"}, True),
@@ -746,6 +748,122 @@ async def test_a_missing_cursor_is_an_error_where_there_may_be_more(
     else:
         with pytest.raises(UpstreamError, match="nothing at 'nxet'"):
             await walk
+
+
+def sliced(upstream, total, size, *, most=1000, offset="", number="", first=1):
+    """A bare list, by an API that knows `limit` and the parameters named here."""
+
+    def page(handler):
+        query = handler.seen.query
+        length = min(int(query.get("limit", size)), most)
+        start = int(query.get(offset, 0))
+        start += (int(query.get(number, first)) - first) * length
+        answer(list(range(total))[start : start + length])(handler)
+
+    upstream.script(page)
+
+
+@pytest.mark.parametrize(
+    ("size", "names"),
+    [
+        (7, {}),
+        (7, {"most": 7, "offset": "startIndex"}),
+        (7, {"most": 7, "number": "p"}),
+        (7, {"most": 7, "number": "p", "first": 0}),
+        (20, {"most": 20}),
+    ],
+)
+async def test_a_first_page_is_not_taken_for_the_list(api, upstream, size, names):
+    sliced(upstream, size + 1, size, **names)
+    with pytest.raises(UpstreamError, match="ignores 'page'"):
+        await everything(api.iterate("/"))
+
+
+@pytest.mark.parametrize(
+    ("total", "names", "params"),
+    [
+        (7, {}, {}),
+        (3, {}, {"limit": 3}),
+        (20, {"offset": "skip"}, {}),
+        (20, {"number": "p"}, {"limit": 20}),
+    ],
+)
+async def test_a_list_that_fits_its_first_page_is_whole(
+    api, upstream, total, names, params
+):
+    sliced(upstream, total, 50, **names)
+    assert await everything(api.iterate("/", params=params)) == list(range(total))
+
+
+@pytest.mark.parametrize(("name", "value"), [("from", 1990), ("size", 42), ("p", "a")])
+async def test_a_filter_is_not_mistaken_for_paging(api, upstream, name, value):
+    upstream.script(lambda handler: answer([handler.seen.query[name]])(handler))
+    assert await everything(api.iterate("/", params={name: value})) == [str(value)]
+
+
+@pytest.mark.parametrize("status", [400, 403, 500])
+async def test_a_refusal_of_guessed_names_does_not_fail_a_whole_list(
+    api, upstream, status
+):
+    def page(handler):
+        is_guess = handler.seen.query.keys() - {"page"}
+        answer(list(range(20)), status if is_guess else 200)(handler)
+
+    upstream.script(page)
+    assert await everything(api.iterate("/")) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("x-next-cursor", "b"),
+        ("x-ms-continuation", "b"),
+        ("x-has-more", "True"),
+        ("x-total-records", "8"),
+        ("x-pagination-page-count", "2"),
+        ("x-pagination", '{"TotalCount": 8}'),
+        ("content-range", "items 0-6/8"),
+    ],
+)
+async def test_a_header_that_shows_more_is_named(api, upstream, name, value):
+    upstream.script(answer(list(range(7)), **{name: value}))
+    assert f"it has '{name}" in str(await failure(everything(api.iterate("/"))))
+
+
+async def test_headers_that_show_no_more(api, upstream):
+    headers = {
+        "x-ratelimit-total": 60,
+        "x-total-queries": 60,
+        "x-vault-token": "a",
+        "x-next-refresh": 60,
+        "x-next-cursor": "",
+        "x-cursor": "a",
+        "x-total-pages": 1,
+        "content-range": "0-1/2",
+    }
+    upstream.script(answer([1, 2], **headers))
+    assert await everything(api.iterate("/")) == [1, 2]
+
+
+@pytest.mark.parametrize("last", [{}, {"x_next": ""}, {"x_next": "null"}])
+async def test_a_cursor_in_a_header(api, upstream, last):
+    upstream.script(answer([1], x_next="007"), answer([2], **last))
+    assert await everything(api.iterate("/", cursor="X-Next")) == [1, 2]
+    assert upstream.requests[1].query == {"cursor": "007"}
+
+
+@pytest.mark.parametrize(
+    ("items", "options"), [([1], {"cursor": "nxet"}), ([], {"cursor": "x"}), ([], {})]
+)
+@pytest.mark.parametrize("name", ["after", "bookmark"])
+async def test_a_field_that_leads_to_more_is_named(api, upstream, name, items, options):
+    def page(handler):
+        is_second = handler.seen.query.get(name) == "b"
+        answer({"items": [2] if is_second else items, "paging": {name: "b"}})(handler)
+
+    upstream.script(page)
+    said = str(await failure(everything(api.iterate("/", **options))))
+    assert f"'paging.{name}' leads to more" in said
 
 
 def numbered_pages(upstream, first, count, below_first, item=lambda id: id):

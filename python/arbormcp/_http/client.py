@@ -199,11 +199,11 @@ class Client:
         """Every item of every page, fetched as needed.
 
         `type` and `items` are as for `get_paginated`. With `cursor`, the dotted path
-        to a field of the answer, its value is sent back as `cursor_param`, or followed
-        if it is a URL. Otherwise the `Link` header is followed. Failing that, the
-        option `offset_param` is moved on by the number of items, or `page_param` is
-        counted up. The option `first_page` is the number of the first page. Without it,
-        further requests find out whether that is 0 or 1.
+        to a field of the answer or a header such as `X-Next`, its value is sent back as
+        `cursor_param`, or followed if it is a URL. Otherwise the `Link` header is
+        followed. Failing that, the option `offset_param` is moved on by the number of
+        items, or `page_param` is counted up. The option `first_page` is the number of
+        the first page. Without it, further requests find out whether that is 0 or 1.
 
         It fails as `request` does. A walk that cannot finish raises `UpstreamError`.
         """

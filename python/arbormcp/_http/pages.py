@@ -1,7 +1,8 @@
 """Reads a page of a list, and finds the way to the next one."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
+from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -9,6 +10,13 @@ import msgspec
 
 from .address import parameter, with_parameter
 from .reply import Reply, UpstreamError, to_model
+from .signs_of_more import (
+    header_fields,
+    letters,
+    possible_cursors,
+    sign_of_more,
+    whole_number,
+)
 
 # A slash alone could begin a base64 cursor.
 _NEXT_URL = re.compile(r"https?://|(/[^?]*)?\?")
@@ -20,34 +28,21 @@ _OFFSET_NAMES = {"offset", "skip", "$skip", "startat", "start_at"}
 _NO_SUCH_PAGE = (400, 404, 422)
 _MISSING = object()
 
-# Signs that a list goes on. Names are in lower case, with only their letters.
 _TOTAL_HEADERS = ("x-total-count", "x-total", "x-wp-total", "total-count")
-_PAGES_HEADERS = ("x-total-pages", "x-wp-totalpages", "x-page-count")
-_SIZE_PARAMETERS = {
-    "perpage",
-    "pagesize",
-    "limit",
-    "size",
-    "count",
-    "maxresults",
-    "top",
-}
-# An API that has pages at all answers otherwise to one of these: the usual names for a
-# size, an offset and a page's number.
-_PAGING_PARAMETERS = """
+# The usual names of paging parameters. An API that has pages knows one or another.
+_SIZES = """
     limit per_page perPage per-page page_size pageSize pagesize page[size] page[limit]
-    size count max max_results maxResults top $top take rows
+    size count max_results maxResults top $top take rows
+""".split()  # noqa: SIM905
+_OFFSETS = """
     offset page[offset] skip $skip start startAt startIndex start_index from
+""".split()  # noqa: SIM905
+_NUMBERS = """
     page p pg page[number] pageNumber page_number pageNum page_num pageNo page_no
     pageIndex page_index
 """.split()  # noqa: SIM905
 _USUAL_SIZES = {10, 15, 20, 25, 30, 40, 50, 100, 200, 250, 500, 1000}
-_MORE_FIELDS = {"hasmore", "hasnext", "hasnextpage", "more", "istruncated"}
-_TOTAL_FIELDS = {"total", "totalcount", "totalitems", "totalresults", "count"}
-# A sync token or a previous cursor comes with the last page too.
-_NEXT_FIELD = re.compile(
-    r"(?!.*(sync|prev|start|before)).*(next|cursor|continu|after$)"
-)
+_MAX_CURSORS_TRIED = 3
 
 
 class Page:
@@ -85,44 +80,21 @@ class Page:
         ]
 
     def total_count(self) -> int | None:
-        return self._number_in(_TOTAL_HEADERS)
+        values = (self.reply.headers.get(name) for name in _TOTAL_HEADERS)
+        return whole_number(next(filter(None, values), None))
 
-    def sign_of_more(self) -> str | None:
-        """Of a first page: what in it says that others follow, if anything does."""
-        count = len(self.items)
-        if self.links().get("next"):
-            return "its Link header names a next page"
-        if (self._number_in(_PAGES_HEADERS) or 0) > 1 or (
-            self.total_count() or 0
-        ) > count:
-            return "its headers count more"
-        if self.reply.headers.get("x-next-page"):
-            return "its headers name a next page"
-        sign = None
-        for path, value in _fields(self.document):
-            name = _letters(path.rpartition(".")[2])
-            if name in _MORE_FIELDS and value is False:
-                return None
-            if name in _TOTAL_FIELDS:
-                is_sign: object = type(value) is int and value > count
-            else:
-                is_sign = value and (
-                    name in _MORE_FIELDS or _NEXT_FIELD.match(_letters(path))
-                )
-            if is_sign and count:
-                sign = sign or f"it has the field {path[:80]!r}"
-        return sign
+    def cursor_at(self, path: str) -> Any:
+        """The field of the body, or else the header if the name has a hyphen."""
+        found = _dig(self.document, path)
+        header, dot, rest = path.partition(".")
+        if found is _MISSING and "-" in header:
+            return _dig(header_fields(self.reply), header.lower() + dot + rest)
+        return found
 
-    def seems_full(self) -> bool:
-        """Whether it is as long as was asked for, or as APIs make their pages."""
-        count = len(self.items)
-        if self.total_count() is not None or self._number_in(_PAGES_HEADERS):
-            return False
-        return str(count) in _sizes_in(self.reply.url).values() or count in _USUAL_SIZES
-
-    def _number_in(self, headers: tuple[str, ...]) -> int | None:
-        values = (self.reply.headers.get(name) for name in headers)
-        return _number(next(filter(None, values), None))
+    def adds_to(self, other: "Page") -> bool:
+        """Whether it has an item that the other lacks."""
+        own, others = (set(map(repr, page.identities())) for page in (self, other))
+        return not own <= others
 
     def links(self) -> dict[str, str]:
         """The `Link` header's URLs, by relation."""
@@ -147,6 +119,7 @@ class Walk(msgspec.Struct, kw_only=True):
     first_page: int | None
     offset_param: str | None
     count: int = 0
+    pages: int = 0
     is_linked: bool = False
     previous: bytes | None = None
 
@@ -160,42 +133,84 @@ class Walk(msgspec.Struct, kw_only=True):
             return False
         is_plain = isinstance(page.document, list) and not self.is_linked
         if is_plain and len(page.items) == self.count:  # The first page again.
-            await self._check_is_whole(page, url)
+            sign = await self._sign_of_more(page, url)
+            if sign := sign or await self._sign_of_pages(page, url):
+                name = self.offset_param or self.page_param
+                problem = f"ignores {name!r} and sent the same page twice"
+                raise _unfinished(page, problem, sign)
         if is_plain and (page.total_count() or 0) <= self.count:
             return True  # it ignores the page number, or repeats its last page
         raise page.reply.error("sent the same page twice")
 
-    async def _check_is_whole(self, page: Page, url: str) -> None:
-        sign = page.sign_of_more()
-        if sign is None and page.seems_full() and await self._has_pages(page, url):
-            sign = f"{len(page.items)} items look like a full page"
-        if sign is not None:
-            raise page.reply.error(
-                f"sent the same page twice, though {sign}. It ignores "
-                f"{self.offset_param or self.page_param!r}: give iterate() the right "
-                "page_param= or offset_param=, or use get() if the list has no pages"
-            )
+    async def _sign_of_more(self, first: Page, url: str) -> str | None:
+        """What in the page says that more follow, or leads to more when it is tried."""
+        if first.links().get("next"):
+            return "its Link header names a next page"
+        if sign := sign_of_more(first.reply, first.document, len(first.items)):
+            return sign
+        cursors = possible_cursors(first.reply, first.document)
+        for path, cursor in islice(cursors, _MAX_CURSORS_TRIED):
+            names = self.cursor_param, path.rpartition(".")[2]
+            other = await self._try(url, dict.fromkeys(names, cursor))
+            if other and other.adds_to(first):
+                return f"{path[:80]!r} leads to more"
+        return None
 
-    async def _has_pages(self, page: Page, url: str) -> bool:
-        """A list may have 20 items by chance, so the API is asked for others."""
-        other = 3 if len(page.items) == 2 else 2
-        for name in (*_sizes_in(url), *_PAGING_PARAMETERS):
-            url = with_parameter(url, name, other)
+    async def _sign_of_pages(self, first: Page, url: str) -> str | None:
+        """Asks by the usual names for a later page, and then for a longer one."""
+        count = len(first.items)
+        asked = dict(parse_qsl(urlsplit(url).query))
+        # The caller's own `from` or `size` may be a filter, and must stay as it is.
+        sizes, offsets, numbers = (
+            [name for name in names if name not in asked]
+            for names in (_SIZES, _OFFSETS, _NUMBERS)
+        )
+        positions = dict.fromkeys(offsets, count) | dict.fromkeys(numbers, 2)
+        for name, text in asked.items():
+            number = whole_number(text)
+            if number is not None and name.lower() in _OFFSET_NAMES:
+                positions[name] = number + count
+            elif letters(name) in map(letters, _SIZES) and (
+                number == count or (count in _USUAL_SIZES and (number or 0) > count)
+            ):
+                sizes.append(name)
+        later = await self._try(url, positions)
+        if later and later.adds_to(first):
+            return "another offset or page parameter gives more"
+        # Where pages count from 0, the second is page 1.
+        longer = await self._try(
+            url, dict.fromkeys(sizes, count + 1) | dict.fromkeys(numbers, 1)
+        )
+        if longer and longer.adds_to(first):
+            return "another size or page parameter gives more"
+        if count not in _USUAL_SIZES or (later and not later.items):
+            return None
+        # It may be the most that the API gives at once, if it takes a size at all.
+        shorter = await self._try(url, dict.fromkeys(sizes, 2))
+        if shorter and len(shorter.items) == 2:
+            return f"{count} items look like a full page"
+        return None
+
+    async def _try(self, url: str, parameters: dict[str, Any]) -> Page | None:
+        """The page for guessed parameters. A refusal of them proves nothing."""
         try:
-            return (await self.fetch(url)).body != page.reply.body
+            for name, value in parameters.items():
+                url = with_parameter(url, name, value)
+            return Page(await self.fetch(url), self.items, Any, is_first=False)
         except UpstreamError as error:
-            if error.status not in _NO_SUCH_PAGE:
+            if error.retryable and error.status != 500:
                 raise
-            return True
+            return None
 
     async def url_after(self, page: Page, url: str) -> str | None:
         """Where the next page is, given the URL that this one was asked for at."""
         self.count += len(page.items)
+        self.pages += 1
         self.previous = page.reply.body
         links = page.links()
         self.is_linked = self.is_linked or "next" in links
         if self.cursor:
-            following = self._by_cursor(page, url, self.cursor)
+            following = await self._by_cursor(page, url, self.cursor)
         elif links.get("next"):
             following = self.follow(page.reply, links["next"])
         elif self.is_linked or links.keys() & {"prev", "first", "last"}:
@@ -206,14 +221,11 @@ class Walk(msgspec.Struct, kw_only=True):
             return None  # how a feed says that there is no more yet
         return following
 
-    def _by_cursor(self, page: Page, url: str, field: str) -> str | None:
-        cursor = _dig(page.document, field)
-        is_first = self.count == len(page.items)
-        if cursor is _MISSING and is_first and (sign := page.sign_of_more()):
-            raise page.reply.error(
-                f"sent a page with nothing at {field!r}, though {sign}. "
-                "Give iterate() the right cursor="
-            )
+    async def _by_cursor(self, page: Page, url: str, field: str) -> str | None:
+        cursor = page.cursor_at(field)
+        is_lone = cursor is _MISSING and self.pages == 1
+        if is_lone and (sign := await self._sign_of_more(page, url)):
+            raise _unfinished(page, f"sent a page with nothing at {field!r}", sign)
         if cursor in (_MISSING, None, "") or cursor is False:
             return None
         if _NEXT_URL.match(str(cursor)):
@@ -221,12 +233,16 @@ class Walk(msgspec.Struct, kw_only=True):
         return with_parameter(url, self.cursor_param, cursor)
 
     async def _by_counting(self, page: Page, url: str) -> str | None:
+        is_lone = not page.items and self.pages == 1
+        is_lone &= parameter(url, self.offset_param or self.page_param) is None
+        if is_lone and (sign := await self._sign_of_more(page, url)):
+            raise _unfinished(page, "sent an empty page", sign)
         if not page.items or self.count == page.total_count():
             return None
         if self.offset_param:
-            offset = _number(parameter(url, self.offset_param)) or 0
+            offset = whole_number(parameter(url, self.offset_param)) or 0
             return with_parameter(url, self.offset_param, offset + len(page.items))
-        number = _number(parameter(url, self.page_param))
+        number = whole_number(parameter(url, self.page_param))
         if number is None:
             number = self.first_page
         if number is None:
@@ -266,6 +282,13 @@ class Walk(msgspec.Struct, kw_only=True):
         return Page(reply, self.items, Any, is_first=False).identities()
 
 
+def _unfinished(page: Page, problem: str, sign: str) -> UpstreamError:
+    return page.reply.error(
+        f"{problem}, though {sign}. Give iterate() the right page_param=, "
+        "offset_param= or cursor=, or use get() if the list has no pages"
+    )
+
+
 def _dig(document: Any, path: str) -> Any:
     """The value at a dotted path. A key may hold dots too, as `@odata.nextLink`."""
     if not isinstance(document, dict):
@@ -275,31 +298,3 @@ def _dig(document: Any, path: str) -> Any:
         if found is not _MISSING:
             return found
     return document.get(path, _MISSING)
-
-
-def _fields(
-    document: Any, prefix: str = "", depth: int = 3
-) -> Iterator[tuple[str, Any]]:
-    """The dotted path and value of each scalar near the top, outside any list."""
-    if isinstance(document, dict) and depth:
-        for key, value in document.items():
-            if isinstance(value, dict | list):
-                yield from _fields(value, f"{prefix}{key}.", depth - 1)
-            else:
-                yield prefix + key, value
-
-
-def _sizes_in(url: str) -> dict[str, str]:
-    """Its parameters that ask for pages of some size."""
-    query = parse_qsl(urlsplit(url).query)
-    return {name: size for name, size in query if _letters(name) in _SIZE_PARAMETERS}
-
-
-def _letters(name: str) -> str:
-    return re.sub("[^a-z]", "", name.lower())
-
-
-def _number(text: str | None) -> int | None:
-    if text and text.isdecimal() and len(text) < 20:
-        return int(text)
-    return None
