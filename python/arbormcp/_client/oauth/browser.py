@@ -58,8 +58,9 @@ class BrowserLogin(Bearer):
         client_id: For a client that is registered already, with its `client_secret`.
         client_metadata_url: This client's own HTTPS document, which is its id at
             authorization servers that take one. With neither, the client registers.
-        private_key: For either of those, a PEM key in place of a secret, with any
-            `key_id` (`private_key_jwt`). It needs the `oauth` extra.
+        private_key: For either of those, a PEM key in place of a secret
+            (`private_key_jwt`). It needs the `oauth` extra.
+        key_id: The `kid` under which the authorization server knows that key.
         client_name: What the consent page calls a client that registers.
         issuer: The only authorization server to use. A `client_secret` needs it, unless
             that is at the server's own origin.
