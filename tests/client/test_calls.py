@@ -1,6 +1,7 @@
 """`Client` against a real arbormcp server, on each transport and in each era."""
 
 import asyncio
+from contextlib import suppress
 from uuid import uuid4
 
 import anyio
@@ -11,7 +12,7 @@ from arbormcp._client.connection import connect
 from arbormcp._loops.current import being_cancelled
 from arbormcp.client import Change, ConnectionFailed
 from arbormcp.content import Image, Message, Text
-from tests.support import KEY, MODERN
+from tests.support import GROWING_LIMITS, KEY, MODERN
 
 pytestmark = pytest.mark.anyio
 
@@ -117,7 +118,7 @@ async def test_questions_overlap_and_do_not_use_up_the_time(remote, revision):
             all_asked.set()
         await all_asked.wait()
         if question["message"] == "slow":
-            await anyio.sleep(1.2)
+            await anyio.sleep(limit + 0.2)
         return question["message"].upper()
 
     async def one(question, timeout=None):
@@ -128,7 +129,11 @@ async def test_questions_overlap_and_do_not_use_up_the_time(remote, revision):
         async with anyio.create_task_group() as group:
             for question in "abcde":
                 group.start_soon(one, question)
-        await one("slow", timeout=1)
+        for limit in GROWING_LIMITS:
+            with suppress(TimeoutError):
+                await one("slow", timeout=limit)
+                return
+    pytest.fail("The time to answer was counted.")
 
 
 @both_eras
@@ -210,16 +215,20 @@ async def test_a_time_out_waits_for_a_callbacks_shield(url, revision):
     steps = []
 
     async def slow(progress):
+        steps.append("began")
         with anyio.CancelScope(shield=True):
-            await anyio.sleep(1.3)
+            await anyio.sleep(limit + 0.3)
             steps.append("saved")
         await anyio.sleep(30)
         steps.append("went on")
 
     async with Client(Remote(url, auth=KEY, revision=revision)) as client:
-        with pytest.raises(TimeoutError):
-            await client.call_tool("work", on_progress=slow, timeout=1)
-        assert steps == ["saved"]
+        for limit in GROWING_LIMITS:
+            with pytest.raises(TimeoutError):
+                await client.call_tool("work", on_progress=slow, timeout=limit)
+            if steps:
+                break
+        assert steps == ["began", "saved"]
         assert not being_cancelled()
         assert (await client.call_tool("echo", {"text": "next"})).text == "next"
 

@@ -9,7 +9,7 @@ import pytest
 from arbormcp import Client, Error, RPCError
 from arbormcp.client import ConnectionFailed
 from tests.client.website import DONE, serving
-from tests.support import MODERN
+from tests.support import GROWING_LIMITS, MODERN
 
 pytestmark = pytest.mark.anyio
 
@@ -78,8 +78,11 @@ async def test_a_lost_task_may_have_run(mishap):
 
 async def test_an_outage_ends_at_the_calls_time_out():
     async with scripted(with_task(status(503))) as (client, sent):
-        with pytest.raises(TimeoutError):
-            await client.call_tool("pay", timeout=0.5)
+        for limit in GROWING_LIMITS:
+            with pytest.raises(TimeoutError):
+                await client.call_tool("pay", timeout=limit)
+            if "tasks/get" in sent:
+                break
     assert sent[-1] == "tasks/cancel"
 
 

@@ -13,7 +13,7 @@ from arbormcp._client.http.origin import Origin
 from arbormcp._http.backend import Request
 from arbormcp.client import ConnectionFailed
 from tests.client.website import serving
-from tests.support import PATIENCE
+from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.anyio
 
@@ -41,9 +41,7 @@ async def bodies(respond, count=1):
             for _ in range(count):
                 request = Request("POST", site.url, {}, b"{}")
                 found.append(await origin.exchange(request, lambda s: s.read(2**30)))
-        with anyio.fail_after(PATIENCE):
-            while len(site.peers) < count:
-                await anyio.sleep(0.01)
+        await until(lambda: len(site.peers) >= count)
     return found, len(set(site.peers))
 
 

@@ -86,7 +86,9 @@ async def test_progress_and_logs_reach_only_their_caller(remote, revision):
 
 
 @each_pairing
-async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
+async def test_cancelling_and_timing_out_reach_the_server(
+    remote, revision, hold_time_outs
+):
     first = uuid4().hex
     async with Client(gateway_of(remote), revision=revision, answers=[]) as client:
         async with anyio.create_task_group() as group:
@@ -95,15 +97,22 @@ async def test_cancelling_and_timing_out_reach_the_server(remote, revision):
             group.cancel_scope.cancel()
         event = {"event": f"{first} cancelled"}
         await client.call_tool("up_happened", event, timeout=PATIENCE)
+
+    async def has_seen(calls):
+        return calls in (await client.call_tool("up_calls")).text
+
+    async def time_out_once_held():
+        await until(lambda: has_seen('["hold"]'))
+        is_held.set()
+
+    is_held = anyio.Event()
+    hold_time_outs(until=is_held.is_set)
     server = gateway_of(scripted(), limits=Limits(call_timeout=0.2))
     async with Client(server, revision=revision) as client:
-        result = await client.call_tool("up_hold")
-        assert "timed out" in result.text
-
-        async def was_cancelled():
-            return '["hold", "cancelled"]' in (await client.call_tool("up_calls")).text
-
-        await until(was_cancelled)
+        async with anyio.create_task_group() as group:
+            group.start_soon(time_out_once_held)
+            assert "timed out" in (await client.call_tool("up_hold")).text
+        await until(lambda: has_seen('["hold", "cancelled"]'))
 
 
 @each_pairing

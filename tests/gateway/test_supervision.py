@@ -67,9 +67,8 @@ async def test_restarts_slow_down(tmp_path):
     backoff = Backoff(initial_delay=0.01, multiplier=4, max_retries=1, jitter=0)
     command = [sys.executable, "-S", "-c", note, starts]
     async with gateway_of(Remote(command, revision=LEGACY, restart=backoff)).running():
-        with anyio.fail_after(PATIENCE):
-            while len(times := starts.read_text().split()) < 5:
-                await anyio.sleep(0.02)
+        await until(lambda: len(starts.read_text().split()) >= 5)
+    times = starts.read_text().split()
     assert float(times[4]) - float(times[3]) >= 0.64
 
 
@@ -215,8 +214,10 @@ async def test_down_and_back_are_each_logged_once(tmp_path, caplog):
 @on_one_backend
 @posix_only
 async def test_a_frozen_child_is_replaced_and_one_that_answers_is_not(
-    anyio_backend, caplog
+    anyio_backend, caplog, hold_time_outs
 ):
+    is_stuck = False
+    hold_time_outs(until=lambda: is_stuck)
     server = Server("gateway", limits=Limits(call_timeout=1))
     for name in "frozen", "slow":
         server.mount(scripted(required=True), name)
@@ -224,8 +225,10 @@ async def test_a_frozen_child_is_replaced_and_one_that_answers_is_not(
         frozen = await pid_of(client, "frozen_calls")
         slow = await pid_of(client, "slow_calls")
         os.kill(frozen, signal.SIGSTOP)
+        is_stuck = True
         for tool in "slow_hold", "frozen_calls":
             assert "timed out" in (await client.call_tool(tool)).text
+        is_stuck = False
         with anyio.fail_after(10 + PATIENCE):
             while is_running(frozen):
                 await anyio.sleep(0.1)

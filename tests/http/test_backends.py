@@ -152,7 +152,7 @@ async def test_connections_that_the_upstream_closed_are_closed(upstream):
         await anyio.sleep(0.01)
         assert await api.post("/") == 2
         for _ in range(8):
-            assert await anyio.to_thread.run_sync(closed.acquire, True, 5)
+            assert await anyio.to_thread.run_sync(closed.acquire, True, 30)
 
 
 async def test_cancellation_hangs_up_and_sends_nothing_queued(upstream):

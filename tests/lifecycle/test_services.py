@@ -19,6 +19,7 @@ from arbormcp import (
     tool,
 )
 from arbormcp.testing import Client
+from tests.support import until
 
 pytestmark = pytest.mark.anyio
 
@@ -263,8 +264,7 @@ async def test_mounting_includes_lifecycles_state_and_later_changes():
         await client.request("resources/subscribe", {"uri": "item://0"})
         tax.remove_tool("who")
         await billing.notify_resource_updated("item://0")
-        while len(client.notifications) < 2:
-            await anyio.sleep(0.01)
+        await until(lambda: len(client.notifications) >= 2)
         assert {one["method"] for one in client.notifications} == {
             "notifications/tools/list_changed",
             "notifications/resources/updated",

@@ -25,7 +25,14 @@ from arbormcp.auth import Principal
 from tests.auth.login.provider import running_provider
 from tests.auth.login.rig import REDIRECT, login_at, serving
 from tests.observe.rig import ADA, SERVER, Tail, calling, lines_of
-from tests.support import PATIENCE, Child, call, serving_http, text_of, wait_until
+from tests.support import (
+    Child,
+    call,
+    serving_http,
+    text_of,
+    until,
+    wait_until,
+)
 from tests.support.fleet import posix_only
 
 ONCE = {"Connection": "close"}  # So that the next request may reach another worker.
@@ -346,9 +353,7 @@ async def test_a_hook_that_falls_behind_has_calls_refused(monkeypatch):
         with pytest.raises(RPCError, match="fallen behind"):
             await client.call_tool("add", {"a": 1})
         may_go_on.set()
-        with anyio.fail_after(PATIENCE):
-            while len(seen) < 4:
-                await anyio.sleep(0.01)
+        await until(lambda: len(seen) >= 4)
         await client.call_tool("add", {"a": 1})
     assert seen == ["ok", "ok", "ok", "limited", "ok"]
 

@@ -248,7 +248,7 @@ def test_a_round_keeps_its_id_in_another_process_and_when_refused(audit):
 
 @pytest.mark.parametrize("revision", [MODERN, LEGACY])
 def test_a_call_that_waits_for_its_task_has_one_outcome(audit, revision):
-    env = {"MCP_AUDIT_LOG": audit.path, "MCP_TASK_WAIT": 1, "MCP_GRACE_PERIOD": 0.1}
+    env = {"MCP_AUDIT_LOG": audit.path, "MCP_GRACE_PERIOD": 0.1}
     with calling("stdio", revision, **env) as caller:
         caller.call("export")
         assert [summary(one, "task", "outcome") for one in audit.new()] == [
@@ -261,6 +261,7 @@ def test_a_call_that_waits_for_its_task_has_one_outcome(audit, revision):
         assert summary(end, "outcome", "confirmed") == ("ok", True)
         assert len({one["id"] for one in records}) == 1
 
+    with calling("stdio", revision, MCP_TASK_WAIT=0.05, **env) as caller:
         assert "still running" in text_of(caller.call("export", {"forever": True}))
         caller.child.rest()
     handed_over, end = audit.new()

@@ -20,6 +20,7 @@ from tests.support import (
     request,
     serving_http,
     text_of,
+    until,
     wait_until,
 )
 from tests.support.fleet import (
@@ -128,9 +129,7 @@ async def test_names_and_databases_keep_servers_apart(redis):
         assert [sorted(await store.scan("k:")) for store in stores] == [
             [b"0", b"1"]
         ] * 2 + [[b"2"], [b"3"]]
-        with anyio.fail_after(30):
-            while sum(map(len, heard)) < 6:
-                await anyio.sleep(0.01)
+        await until(lambda: sum(map(len, heard)) >= 6)
         assert heard == [[b"0", b"1"]] * 2 + [[b"2"], [b"3"]]
 
 

@@ -23,6 +23,8 @@ KEY = "test-key-0123456789abcdef"
 MODERN = "2026-07-28"
 PREFIX = "io.modelcontextprotocol/"
 PATIENCE = 30
+# Time limits to try in turn, where something has to happen before one runs out.
+GROWING_LIMITS = 0.3, 1.5, 6, 24
 # Redis Cluster also takes the port 10,000 above its own, so 25,000 to 32,000. That is
 # clear of the fixed ports in `release/sign_in.py`, and of outgoing connections.
 PORT_BLOCKS = range(15_000, 22_000, 200)
@@ -75,6 +77,21 @@ def headers_for(message):
     }
     subject = params.get("name") or params.get("uri") or params.get("taskId")
     return {**headers, "Mcp-Name": subject} if subject else headers
+
+
+def raw_post(message, headers=None, body=None):
+    """The bytes of an HTTP request, for a test that works the socket itself."""
+    body = json.dumps(message).encode() if body is None else body
+    headers = {
+        "Host": "127.0.0.1",
+        "Authorization": f"Bearer {KEY}",
+        "Content-Type": "application/json",
+        "Content-Length": len(body),
+        **headers_for(message),
+        **(headers or {}),
+    }
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body
 
 
 def text_of(reply):
@@ -256,6 +273,13 @@ class Web(httpx.Client):
             json=message,
             headers={**headers_for(message), **(headers or {})},
         )
+
+    def begin(self, message, headers=None, body=None):
+        """Sends a request, and gives its socket without waiting for a reply."""
+        headers = {"Authorization": self.headers["Authorization"], **(headers or {})}
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        connection.sendall(raw_post(message, headers, body))
+        return connection
 
     def session(self, version="2025-11-25", capabilities=None):
         """The headers of a new session."""

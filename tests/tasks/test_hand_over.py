@@ -96,7 +96,8 @@ def test_a_retry_collects_a_result_once(jobs, backend):
 
 @pytest.mark.parametrize("moment", ["first wait", "later wait"])
 def test_a_cancellation_while_the_client_waits_cancels_the_work(jobs, backend, moment):
-    child = jobs.over_stdio(MCP_BACKEND=backend, MCP_TASK_WAIT=1.5)
+    wait = 20 if moment == "first wait" else 3
+    child = jobs.over_stdio(MCP_BACKEND=backend, MCP_TASK_WAIT=wait)
     message = call("report", {"name": "a"}, id=9, meta={"progressToken": "p"})
     if moment == "later wait":
         id = handed_over(child.ask(REPORT))

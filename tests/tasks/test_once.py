@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
-import httpx
 import pytest
 
 from arbormcp import Context, Depends, Limits, RPCError, Server, ToolError, testing
 from arbormcp.auth import Principal
-from tests.support import call, headers_for, initialize, legacy, text_of, wait_until
+from tests.support import call, initialize, legacy, text_of, wait_until
 from tests.support.fleet import TASKS, posix_only
 
 BOB = {"Authorization": "Bearer secret-of-bob"}
@@ -53,9 +52,8 @@ def test_the_call_goes_on_when_its_connection_breaks(jobs, backend):
     web = jobs.over_http(MCP_BACKEND=backend, JOBS_RELEASE="undurable")
     web.child.logged("a deploy may discard")
     message = call("pay", {"name": "a"})
-    with pytest.raises(httpx.ReadTimeout):
-        web.post("/mcp", json=message, headers=headers_for(message), timeout=0.5)
-    jobs.seen("a paid")
+    with web.begin(message):
+        jobs.seen("a paid")
     with ThreadPoolExecutor(1) as pool:
         again = pool.submit(web.ask, message)
         jobs.release("a")
@@ -223,8 +221,11 @@ async def commits():
         ("after its commit", False),
     ],
 )
-async def test_only_a_failure_that_the_tool_reported_is_tried_again(how, runs_again):
+async def test_only_a_failure_that_the_tool_reported_is_tried_again(
+    how, runs_again, hold_time_outs
+):
     server, runs = Server("t", limits=Limits(max_result_bytes=2000)), []
+    hold_time_outs(until=lambda: "time-out" in runs)
 
     async def pay() -> str | int:
         runs.append(how)

@@ -22,7 +22,7 @@ from tests.support import (
     Web,
     call,
     free_port,
-    headers_for,
+    raw_post,
     serving_http,
     text_of,
     wait_until,
@@ -46,19 +46,6 @@ def stop(child):
 def has_traceback(child):
     """But for Python's own under Wine, which refuses two threads' sends at once."""
     return bool(re.search(r"(?<!signal wakeup fd:\n)Traceback", child.stderr))
-
-
-def raw(message, **more):
-    body = json.dumps(message)
-    headers = {
-        "Host": "127.0.0.1",
-        "Authorization": f"Bearer {KEY}",
-        "Content-Length": len(body),
-    }
-    headers |= {"Content-Type": "application/json", **headers_for(message), **more}
-    return "\r\n".join(
-        ["POST /mcp HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", body]
-    ).encode()
 
 
 def test_draining_fails_readiness_finishes_calls_and_ignores_idle_connections(
@@ -99,7 +86,7 @@ def test_a_client_that_never_reads_cannot_hold_shutdown(host):
     ):
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         deaf.connect(("127.0.0.1", web.port))
-        deaf.sendall(raw(call("work", {"size": 12_000_000})))
+        deaf.sendall(raw_post(call("work", {"size": 12_000_000})))
         assert deaf.recv(12) == b"HTTP/1.1 200"
         stop(web.child)
         assert web.child.wait() == 0
@@ -114,7 +101,7 @@ def test_an_offer_to_upgrade_is_ignored(host):
         "Upgrade": "h2c",
         "HTTP2-Settings": "AAMAAABkAAQAAP__",
     }
-    sent = raw(call("work", {"size": 9}), **offer)
+    sent = raw_post(call("work", {"size": 9}), offer)
     with (
         serving_http(SERVER, env=HOSTS[host]) as web,
         socket.create_connection(("127.0.0.1", web.port), PATIENCE) as connection,
@@ -170,7 +157,7 @@ def test_a_head_has_a_time_limit_and_a_call_does_not(host, drip):
                 except OSError as error:
                     return isinstance(error, ConnectionError)
 
-            caller.sendall(raw(call("work", {"seconds": 1.5})))
+            caller.sendall(raw_post(call("work", {"seconds": 1.5})))
             late.sendall(drip and b"GET /")
             wait_until(is_closed, "the server to close the connection")
             # This ends only when the server closes it, now that it is idle too.
@@ -180,7 +167,7 @@ def test_a_head_has_a_time_limit_and_a_call_does_not(host, drip):
 def replies_to(web, *messages):
     """Sends them in one piece on one connection, and gives each head and body."""
     with socket.create_connection(("127.0.0.1", web.port), PATIENCE) as connection:
-        connection.sendall(b"".join(map(raw, messages)))
+        connection.sendall(b"".join(map(raw_post, messages)))
         with connection.makefile("rb") as stream:
             for _ in messages:
                 assert stream.readline().startswith(b"HTTP/1.1 200")
@@ -269,8 +256,8 @@ def test_tls(host, certificate):
             )
             for _ in range(2)
         )
-        idle.sendall(raw(call("pid")))
-        slow.sendall(raw(call("work", {"size": 12_000_000})))
+        idle.sendall(raw_post(call("pid")))
+        slow.sendall(raw_post(call("work", {"size": 12_000_000})))
         assert idle.recv(12) == slow.recv(12) == b"HTTP/1.1 200"
         stop(child)
         assert slow.makefile("rb").read().count(b"x" * 1000) == 12_000

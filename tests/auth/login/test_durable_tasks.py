@@ -5,7 +5,7 @@ import pytest
 
 from arbormcp import Context, HTTPConfig, Limits, Server
 from tests.auth.login.rig import Visitor, login_at
-from tests.support import PATIENCE
+from tests.support import until
 from tests.support.fleet import STATE_KEY
 
 
@@ -29,9 +29,7 @@ async def test_the_providers_token_is_there_after_a_restart(provider, tmp_path):
         )
 
     async def until_run(times):
-        with anyio.fail_after(PATIENCE):
-            while len(tokens) < times:
-                await anyio.sleep(0.02)
+        await until(lambda: len(tokens) >= times)
 
     old, new = deployed(), deployed()
     async with old.lifespan(), Visitor(old, provider) as visitor:

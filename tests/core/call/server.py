@@ -46,6 +46,7 @@ async def slow_cleanup(how: str) -> None:
 
 @server.tool(timeout=0.2)
 def plain(seconds: float) -> None:
+    report("plain began")
     try:
         time.sleep(seconds)
     finally:

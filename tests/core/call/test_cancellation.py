@@ -9,7 +9,7 @@ import pytest
 
 from arbormcp import Limits, Server
 from arbormcp.testing import Client
-from tests.support import PATIENCE
+from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -126,9 +126,7 @@ async def test_cleanup_is_cut_off_at_its_limit():
     server.tool(handler, timeout=0.05)
     async with Client(server) as client:
         assert "timed out" in (await client.call_tool("handler")).text
-        with anyio.fail_after(PATIENCE):
-            while len(cut) < 4:
-                await anyio.sleep(0.02)
+        await until(lambda: len(cut) >= 4)
     assert cut == [0, 1, 2, 3]
 
 
@@ -221,12 +219,18 @@ async def test_each_call_meets_its_own_deadline():
         await anyio.sleep_forever()
 
     async def call(name):
+        began = anyio.current_time()
         assert "timed out" in (await client.call_tool(name)).text
+        assert anyio.current_time() - began > timeouts[name] - 0.02
         ended.append(name)
 
-    for name, seconds in {"third": 0.6, "first": 0.05, "second": 0.3}.items():
+    timeouts = {"distant": 600, "first": 0.05, "second": 0.3, "third": 0.6}
+    for name, seconds in timeouts.items():
         server.tool(wait, name=name, timeout=seconds)
     async with Client(server) as client, anyio.create_task_group() as group:
-        for name in ("third", "first", "second"):
+        for name in timeouts:
             group.start_soon(call, name)
+            await anyio.wait_all_tasks_blocked()
+        await until(lambda: len(ended) == 3)
+        group.cancel_scope.cancel()
     assert ended == ["first", "second", "third"]

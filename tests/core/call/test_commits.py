@@ -28,8 +28,13 @@ def saved():
 
 
 @pytest.fixture
-def server(saved):
-    server = Server("bank")
+def limits():
+    return Limits()
+
+
+@pytest.fixture
+def server(saved, limits):
+    server = Server("bank", limits=limits)
 
     async def transaction():
         rows = []
@@ -43,7 +48,7 @@ def server(saved):
     Rows = Annotated[list, Depends(transaction)]
     Ledger = Annotated[None, Depends(failing_commit)]
 
-    @server.tool(timeout=0.5)
+    @server.tool
     async def pay(rows: Rows, fails: bool = False) -> str:
         rows.append("payment")
         if fails:
@@ -116,11 +121,13 @@ async def test_a_hook_that_raises_afterwards_says_what_was_saved(server, error):
         assert (await client.call_tool("pay", {"fails": True})).text == "No funds."
 
 
-async def test_a_time_out_afterwards_says_so_too(server, saved):
+@pytest.mark.parametrize("limits", [Limits(call_timeout=0.05)])
+async def test_a_time_out_afterwards_says_so_too(server, saved, hold_time_outs):
+    hold_time_outs(until=lambda: saved)
     afterwards(server, lambda ctx: anyio.sleep_forever())
     async with Client(server) as client:
         result = await client.call_tool("pay")
-    assert result.text == f"pay timed out after 0.5 s. {SAVED}"
+    assert result.text == f"pay timed out after 0.05 s. {SAVED}"
     assert saved == ["payment"]
 
 

@@ -693,9 +693,12 @@ async def test_nothing_closes_under_a_plain_handler_that_runs_on(kind, cleanup_t
     assert events == ["began", "ended", "rollback Error"]
 
 
-async def test_a_commit_outlives_a_cancellation_but_not_its_own_time_out():
+async def test_a_commit_outlives_a_cancellation_but_not_its_own_time_out(
+    hold_time_outs,
+):
     server = Server("desk", limits=Limits(cleanup_timeout=1))
-    events = []
+    events, has_committed = [], anyio.Event()
+    hold_time_outs(until=has_committed.is_set)
 
     async def commit(ctx: Context, outer=Depends(transaction("plain", events))):
         yield
@@ -712,6 +715,7 @@ async def test_a_commit_outlives_a_cancellation_but_not_its_own_time_out():
             await until(lambda: events)
             group.cancel_scope.cancel()
         await until(lambda: events == ["committing", "commit"])
+        has_committed.set()
         events.clear()
         assert "timed out" in (await client.call_tool("save", {"seconds": 60})).text
         await until(lambda: events == ["committing", "rollback TimeoutError"])

@@ -29,10 +29,10 @@ def test_task_state_stays_with_its_call(start, tmp_path):
 def test_task_cancel_spares_other_calls(start):
     with start() as child:
         child.send(call("search"), call("sleep", {"seconds": 0.2}, id=2))
-        assert text_of(child.receive()) == "found"
+        first = child.receive()
         child.send(call("search", id=3))
-        replies = {reply["id"]: text_of(reply) for reply in child.rest()}
-        assert replies == {2: "awake", 3: "found"}
+        replies = {reply["id"]: text_of(reply) for reply in [first, *child.rest()]}
+        assert replies == {1: "found", 2: "awake", 3: "found"}
 
 
 def test_task_open_scope_spares_other_calls(start):

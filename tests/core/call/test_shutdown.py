@@ -14,6 +14,7 @@ from tests.support import (
     legacy,
     serving_http,
     text_of,
+    wait_until,
 )
 from tests.support.fleet import HOSTS
 
@@ -54,23 +55,35 @@ def test_shutdown_answers_a_call_with_slow_cleanup_over_http(host):
         assert web.child.stderr.index("<unwound>") < web.child.stderr.index("<cleanup>")
 
 
+def abandon_a_thread(child, seconds):
+    """Calls again if the time ran out before a thread had taken the call."""
+
+    def has_begun():
+        assert "timed out" in text_of(child.ask(call("plain", {"seconds": seconds})))
+        child.logged("plain timed out")
+        return "<plain began>" in child.stderr
+
+    wait_until(has_begun)
+
+
 @pytest.mark.parametrize("ending", ["signal", "end of input"])
 def test_shutdown_waits_for_an_abandoned_thread(start, ending):
     with start() as child:
-        assert "timed out" in text_of(child.ask(call("plain", {"seconds": 1})))
+        abandon_a_thread(child, 1)
         if ending == "signal":
             child.process.terminate()
         else:
             child.process.stdin.close()
         assert child.wait() == 0
-        assert child.stderr.index("<plain ended>") < child.stderr.index("<cleanup>")
+        assert child.stderr.rindex("<plain ended>") < child.stderr.index("<cleanup>")
 
 
 def test_a_thread_that_outlasts_the_grace_period_is_counted(start):
     with start(MCP_GRACE_PERIOD=0.1) as child:
-        child.ask(call("plain", {"seconds": 600}))
+        abandon_a_thread(child, 600)
         child.rest()
-        assert "1 plain functions outlast the grace period" in child.stderr
+        count = child.stderr.count("<plain began>")
+        assert f"{count} plain functions outlast the grace period" in child.stderr
 
 
 def test_replies_survive_a_burst_of_results(start):
