@@ -12,7 +12,8 @@ When `@mcp.tool` is applied, `_server` hands the function to the `_registry`. Th
 wraps it in a `_tools.Tool`, and declares a handler on the core with the framework's
 schemas and with the core's own validation off. A `tools/call` then goes:
 
-1. through the core's checks, and FastMCP's middleware if there is any (`_middleware`);
+1. through the core's checks, and FastMCP's middleware if there is any (`_hooks`,
+   `_middleware`);
 2. to that handler, which makes the ported `Context` current (`_context`);
 3. through pydantic, as the framework would check the arguments (`_arguments`);
 4. to the function, with the parameters that the server fills (`_function`,

@@ -18,11 +18,36 @@ from arbormcp import Server
 
 from ._context import REFUSED_ATTRIBUTES
 from ._dialect import Dialect
-from ._refusals import AUTH, HOOKS, StandIn, advice_about
+from ._refusals import AUTH, FIXED_RULES, HOOKS, PLUGINS, StandIn, advice_about
 from ._signatures import underlying
 
 Obstacles = Iterator[tuple[str, str]]
 
+# The constructor's options that are about packaging, or tune what arbormcp does in its
+# own way.
+_WITHOUT_EFFECT = frozenset(
+    [
+        "retry_interval",
+        "session_idle_timeout",
+        "max_sessions",
+        "list_page_size",
+        "client_log_level",
+        "include_fastmcp_meta",
+    ]
+)
+_REFUSED = {
+    "auth": AUTH,
+    "auth_server_provider": AUTH,
+    "token_verifier": AUTH,
+    "resource_security": FIXED_RULES,
+    "request_state_security": "Set MCP_STATE_KEY",
+    "subscriptions": "Set MCP_STORE_URL to share notifications between replicas",
+    "session_state_store": "Drop it, and set MCP_STORE_URL",
+    "tasks": "Give each long tool task=True",
+    "tool_serializer": "Return the text from the tool",
+    "extensions": PLUGINS,
+    "providers": PLUGINS,
+}
 # arbormcp answers these itself, before any middleware.
 _UNREACHED_HOOKS = (
     "on_initialize",
@@ -66,6 +91,17 @@ _ATTRIBUTE = re.compile(
 def overrides(server: object, *names: str) -> bool:
     """Whether the user's subclass, or the instance, replaces one of these methods."""
     return not _own_names(server).isdisjoint(names)
+
+
+def in_options(options: dict[str, Any]) -> Obstacles:
+    """Of the constructor's options that nothing took, those that matter."""
+    for option, value in options.items():
+        if option in _WITHOUT_EFFECT or value is False or value in ([], (), {}):
+            continue
+        advice = _REFUSED.get(option, "Leave it out")
+        if isinstance(value, list | tuple) and isinstance(value[0], StandIn):
+            advice = advice_about(value[0])
+        yield f"{option}=", advice
 
 
 def in_overrides(server: object) -> Obstacles:

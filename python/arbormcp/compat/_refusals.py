@@ -13,6 +13,10 @@ AUTH = (
     "HTTPConfig with a Login or another auth. Guard a tool with scopes="
 )
 SSE = 'Use transport="streamable-http"'
+FIXED_RULES = (
+    "arbormcp's templates never match a path that climbs or is absolute. "
+    "Take such a value as a tool's argument"
+)
 HOOKS = "Use @mcp.middleware to wrap calls and listings, or visible= to hide a tool"
 QUESTIONS = "Ask with ctx.elicit(), which serves clients of every revision"
 PLUGINS = "Write an arbormcp.Plugin, and add it with mcp.use()"

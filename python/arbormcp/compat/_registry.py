@@ -6,7 +6,7 @@ Ported code keeps its components, and changes, disables or replaces them as it r
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -109,6 +109,10 @@ class ComponentRegistry:
         """Raises, and remembers it: a server that catches this still does not start."""
         self.refused.append(unsupported(what, instead))
         refuse(self.refused[-1])
+
+    def refuse_each(self, obstacles: Iterable[tuple[str, str]]) -> None:
+        for what, instead in obstacles:
+            self.refuse(what, instead)
 
     def add(self, cls: type[Component], source: Any, options: dict[str, Any]) -> Any:
         """Declares a component, or a function with `options`. Gives the one served."""

@@ -19,13 +19,8 @@ from ._content import ResourceContent, ResourceResult, check_text, json_text
 from ._context import Context, active
 from ._function import PortedFunction
 from ._records import hints_to_wire
-from ._refusals import APPS, refuse, unsupported
+from ._refusals import APPS, FIXED_RULES, refuse, unsupported
 from ._signatures import underlying
-
-FIXED_RULES = (
-    "arbormcp's templates never match a path that climbs or is absolute. "
-    "Take such a value as a tool's argument"
-)
 
 _VARIABLE = re.compile(r"\{[^{}]*\}")
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")

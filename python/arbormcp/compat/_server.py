@@ -16,16 +16,16 @@ from arbormcp._support.callables import Function
 
 from . import _checks as checks
 from . import _dialect as dialects
-from ._component import Around, Component
+from ._component import Component
 from ._content import ResourceResult
-from ._context import Context, active, current
+from ._context import Context, active
 from ._dialect import Dialect
 from ._errors import ErrorWording, NotFoundError, ToolError
-from ._middleware import LISTERS, Chain, amended, key_of, refuse_undeclared, run_chain
+from ._hooks import Hooks
+from ._middleware import Chain
 from ._own_requests import (
     OwnRequests,
     as_framework_result,
-    as_native_result,
     may_run_directly,
     run_directly,
 )
@@ -34,17 +34,14 @@ from ._records import Record
 from ._refusals import (
     AUTH,
     GENERAL,
-    HOOKS,
-    PLUGINS,
     SSE,
-    StandIn,
     advice_about,
     advice_for,
     refuse,
     unsupported,
 )
 from ._registry import VERSIONS, ComponentRegistry
-from ._resources import FIXED_RULES, Resource
+from ._resources import Resource
 from ._running import Runner, command_line
 from ._settings import (
     positional_names,
@@ -68,43 +65,16 @@ _TOOL_ORDER = [
 ]
 _PROMPT_ORDER = ["name", "title", "description", "icons", "meta"]
 
-# Options that are about packaging, or tune what arbormcp does in its own way.
-_WITHOUT_EFFECT = frozenset(
-    [
-        "retry_interval",
-        "session_idle_timeout",
-        "max_sessions",
-        "list_page_size",
-        "client_log_level",
-        "include_fastmcp_meta",
-    ]
-)
-_REFUSED = {
-    "auth": AUTH,
-    "auth_server_provider": AUTH,
-    "token_verifier": AUTH,
-    "resource_security": FIXED_RULES,
-    "request_state_security": "Set MCP_STATE_KEY",
-    "subscriptions": "Set MCP_STORE_URL to share notifications between replicas",
-    "session_state_store": "Drop it, and set MCP_STORE_URL",
-    "tasks": "Give each long tool task=True",
-    "tool_serializer": "Return the text from the tool",
-    "extensions": PLUGINS,
-    "providers": PLUGINS,
-}
-
 
 class PortedServer(Server):
     """An `arbormcp.Server` that takes the frameworks' options and methods as well.
 
     The work is done by what it holds: a `ComponentRegistry` for declarations,
-    `OwnRequests` for the calls that it makes of itself, and a `Runner` for serving.
+    `OwnRequests` for the calls that it makes of itself, `Hooks` for middleware and
+    overrides, and a `Runner` for serving.
     """
 
     _default_dialect: ClassVar[Callable[[], Dialect]]
-    # Each is installed as arbormcp's middleware only once something needs it.
-    _runs_chain = False
-    _runs_listers = False
 
     def __init__(
         self,
@@ -133,6 +103,7 @@ class PortedServer(Server):
         self._dialect = chosen
         self._wording = ErrorWording(chosen, masked or chosen.masks_errors)
         self._states = SessionStates()
+        self._ported_hooks = Hooks(self)
         self._components = ComponentRegistry(
             server=self,
             dialect=chosen,
@@ -140,13 +111,12 @@ class PortedServer(Server):
             strict=take_flag(chosen, options, "strict_input_validation"),
             inlines=options.pop("dereference_schemas", True),
             duplicates=take_duplicates(options),
-            around_tool=self._around_tool,
+            around_tool=self._ported_hooks.around_tool,
         )
         self._own_requests = OwnRequests(self._components)
         self._runner = Runner(self._components, self._check_family)
-        self._chain = Chain(super().middleware)
         self._adopt(options)
-        self._check_overrides()
+        self._ported_hooks.adopt_overrides()
 
     def __class_getitem__(cls, item: Any) -> Any:
         return cls
@@ -302,12 +272,12 @@ class PortedServer(Server):
     @property
     def middleware(self) -> Chain:
         """FastMCP's list of middleware and, as a decorator, arbormcp's own."""
-        return self._chain
+        return self._ported_hooks.chain
 
     def add_middleware(self, middleware: Any) -> None:
         """Add FastMCP's `Middleware`. The first one added is outermost."""
-        self._chain.append(middleware)
-        self._check_middleware()
+        self._ported_hooks.chain.append(middleware)
+        self._ported_hooks.adopt_middleware()
 
     def add_provider(self, provider: Any, *, namespace: str | None = None) -> None:
         """Only a server can be added, which mounts it."""
@@ -436,7 +406,9 @@ class PortedServer(Server):
         if tool is None:
             raise NotFoundError(f"Unknown tool: {name!r}")
         context = self.get_context()
-        is_own = tool._registry is self._components and not self._runs_chain
+        is_own = (
+            tool._registry is self._components and not self._ported_hooks.runs_chain
+        )
         if is_own and may_run_directly(tool, context):
             result = await run_directly(tool, context, arguments or {})
         else:
@@ -554,7 +526,7 @@ class PortedServer(Server):
         """For a host's lifespan: `async with mcp.session_manager.run():`."""
         return SimpleNamespace(run=self._runner.hosted)
 
-    # Options, checks and hooks
+    # Options and checks
 
     def _adopt(self, options: dict[str, Any]) -> None:
         """Every option that is left is honoured, harmless or refused."""
@@ -565,17 +537,11 @@ class PortedServer(Server):
             self.add_tool(tool)
         for resource in options.pop("resources", ()):
             self.add_resource(resource)
-        self._chain.extend(options.pop("middleware", ()))
-        self._check_middleware()
+        self._ported_hooks.chain.extend(options.pop("middleware", ()))
+        self._ported_hooks.adopt_middleware()
         for transform in options.pop("transforms", ()):
             self.add_transform(transform)
-        for option, value in options.items():
-            if option in _WITHOUT_EFFECT or value is False or value in ([], (), {}):
-                continue
-            advice = _REFUSED.get(option, "Leave it out")
-            if isinstance(value, list | tuple) and isinstance(value[0], StandIn):
-                advice = advice_about(value[0])
-            self._refuse(f"{option}=", advice)
+        self._components.refuse_each(checks.in_options(options))
 
     def _decorator(
         self,
@@ -615,10 +581,6 @@ class PortedServer(Server):
     def _refuse(self, what: str, instead: str) -> None:
         self._components.refuse(what, instead)
 
-    def _refuse_each(self, obstacles: checks.Obstacles) -> None:
-        for what, instead in obstacles:
-            self._refuse(what, instead)
-
     def _introduced(self) -> tuple[Any, ...]:
         return self.instructions, self.title, self.icons
 
@@ -632,67 +594,16 @@ class PortedServer(Server):
             refuse(error)
         if self.settings.auth is not None:
             self._refuse("auth=", AUTH)
-        self._refuse_each(checks.in_environment(self._dialect))
+        self._components.refuse_each(checks.in_environment(self._dialect))
         if self._introduced() != self._introduction:
             advice = "Give them to the constructor"
             self._refuse("Changing a server's instructions, title or icons", advice)
-        self._check_overrides()
-        self._check_middleware()
+        self._ported_hooks.adopt_overrides()
+        self._ported_hooks.adopt_middleware()
         # Only at the start, since a handler's helpers may be defined after it.
         handlers = [one.fn for one in self._components.components.values()]
-        self._refuse_each(checks.in_handlers(handlers))
+        self._components.refuse_each(checks.in_handlers(handlers))
         self._components.check_rules()
-
-    def _check_overrides(self) -> None:
-        self._refuse_each(checks.in_overrides(self))
-        components = self._components
-        is_composed = self._chain or components.children or components.has_native
-        if is_composed and checks.overrides(self, "call_tool"):
-            what = "Overriding call_tool() beside middleware, mounts, add() or use()"
-            self._refuse(what, HOOKS)
-        if checks.overrides(self, *LISTERS.values()) and not self._runs_listers:
-            self._runs_listers = True
-            Server.middleware(self, self._through_listers, listings=True)
-
-    def _check_middleware(self) -> None:
-        self._refuse_each(checks.in_middleware(self._chain, self._dialect))
-        if self._chain and not self._runs_chain:
-            self._runs_chain = True
-            Server.middleware(self, self._through_chain, listings=True)
-
-    def _around_tool(self, tool: Tool) -> Around | None:
-        """A server that overrides `call_tool` has every call go through it."""
-        if not checks.overrides(self, "call_tool"):
-            return None
-
-        async def around(context: Context, sent: dict[str, Any]) -> Any:
-            rest = [context] if self._dialect.call_tool_takes_context else []
-            try:
-                value = await self.call_tool(tool.name, sent, *rest)
-            except Exception as error:
-                raise self._wording.of_middleware("tools/call", error) from None
-            return as_native_result(value)
-
-        return around
-
-    async def _through_chain(self, native: Any, call_next: Any) -> Any:
-        return await run_chain(self, self._chain, native, call_next)
-
-    async def _through_listers(self, native: Any, call_next: Any) -> Any:
-        """A server that overrides `list_tools` or its kin has the last word on them."""
-        entries = await call_next()
-        lister = LISTERS.get(native.method)
-        if lister is None or not checks.overrides(self, lister):
-            return entries
-        ported = self._components.offered_in(native.method)
-        token = current.set(Context(native, self))
-        try:
-            wanted = await getattr(self, lister)()
-        finally:
-            current.reset(token)
-        refuse_undeclared(wanted, ported)
-        others = [key_of(entry) for entry in entries if key_of(entry) not in ported]
-        return amended(entries, wanted, also=others)
 
     @asynccontextmanager
     async def _life(self) -> AsyncIterator[Any]:
