@@ -119,3 +119,21 @@ def test_a_result_has_to_fit_one_member(hint, good, bad):
     assert sent(list[hint], [good]) == [good.model_dump()]
     with pytest.raises(ResultError, match=r"\[1\]"):
         sent(list[hint], [good, bad])
+
+
+@pytest.mark.parametrize("tag", [2**63, 2**70, -(2**63) - 1])
+@pytest.mark.parametrize("base", [dataclass, pydantic.dataclasses.dataclass])
+def test_a_tag_beyond_64_bits(tag, base):
+    @base
+    class Large:
+        kind: Literal[tag]
+
+    @base
+    class Small:
+        kind: Literal[1]
+
+    function, output = taking(Large | Small), Output(returning(Large | Small))
+    for value in Large(tag), Small(1):
+        assert call(function, {"x": {"kind": value.kind}}) == {"x": value}
+        assert b'{"kind":%d}' % value.kind in output.render(value, NEWEST)
+    assert f"expected {tag} or 1" in refusal(function, {"x": {"kind": 2}})

@@ -262,6 +262,8 @@ class Choice(Shape):
     def _native(self) -> Native | None:
         if any(type(value) not in (str, int) for value in self._values):
             return None
+        if any(type(one) is int and one.bit_length() > 63 for one in self._values):
+            return None  # msgspec's Literal cannot hold it.
         literal = Literal[tuple(self._values)]  # type: ignore[valid-type]
         members = dict(zip(self._values, self._options.values(), strict=True))
         if all(wire is member for wire, member in members.items()):
