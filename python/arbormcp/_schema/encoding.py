@@ -19,7 +19,7 @@ from arbormcp._support.numbers import Rounded, may_hold_non_finite, to_json
 from arbormcp._wire.errors import ResultError
 
 from .faults import Faults, fault
-from .pydantic_dump import dumper_of
+from .pydantic_dump import dumper_of, items_of
 
 BAD_RESULT = "The server produced an invalid result"
 TOO_DEEP = f"{BAD_RESULT}: it contains itself, or is nested too deeply."
@@ -136,7 +136,7 @@ def simplify(value: Any) -> Any:
     if hasattr(cls, "tolist"):  # numpy's arrays and numbers
         return value.tolist()
     if cls.__module__.startswith("pydantic"):
-        return sys.modules["pydantic_core"].to_jsonable_python(value)
+        return sys.modules["pydantic_core"].to_jsonable_python(items_of(value))
     raise TypeError
 
 
@@ -161,14 +161,14 @@ _to_json = msgspec.json.Encoder(enc_hook=simplify).encode
 _to_msgpack = msgspec.msgpack.Encoder(enc_hook=simplify).encode
 
 
-def encode(value: Any) -> bytes:
+def encode(value: Any, write: Callable[[Any], bytes] = _to_json) -> bytes:
     """Raises ResultError, naming the path, for what JSON cannot carry.
 
     It writes every field of a dataclass. For a handler's value, use a `Writer`.
     """
     try:
         try:
-            data = _to_json(value)
+            data = write(value)
         except (TypeError, ValueError, msgspec.EncodeError):
             _inspect(value)
             raise fault("cannot be written as JSON") from None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 Node = dict[str, Any]
@@ -20,6 +20,9 @@ Untyped = Callable[[Any], Any]
 Written = dict[int, tuple[Any, Any]]
 # During one dump, what writes untyped parts, and what it has written.
 _current: ContextVar[tuple[Untyped, Written]] = ContextVar("dump")
+# A value may be dumped more than once, and an iterator gives its items only once. So
+# while a result is written, this has each iterator, by its id, with what it gave.
+drained: ContextVar[dict[int, tuple[Any, list[Any]]]] = ContextVar("drained")
 
 
 def nodes(schema: Any) -> Iterator[Node]:
@@ -54,7 +57,9 @@ class Dumper:
         self.by_alias: bool | None = True
         if any(config.get("serialize_by_alias") is False for config in configs):
             self.by_alias = None
-        self.has_untyped_parts = any(map(_is_untyped, every))
+        self._has_iterators = any(node["type"] == "generator" for node in every)
+        # An iterator needs the same care: we must see it before pydantic does.
+        self.has_untyped_parts = self._has_iterators or any(map(_is_untyped, every))
         self._has_decimals = any(node["type"] == "decimal" for node in every)
         self._hides_nan = any(map(_hides_nan, every))
         self.has_serializers = any(
@@ -71,7 +76,7 @@ class Dumper:
         `untyped` is given each part of which the type declares nothing. pydantic
         would write every field of a dataclass there, even one that is excluded.
         """
-        thorough = thorough or self._hides_nan
+        thorough = thorough or self._hides_nan or self._has_iterators
         if not (untyped and self.has_untyped_parts):
             return self._dump(
                 self._to_python, value, thorough or self.has_untyped_parts
@@ -102,7 +107,7 @@ class Dumper:
         """A serializer like the type's own, which hands untyped parts to us."""
         rebuild, (schema, config, *_) = self._to_python.__self__.__reduce__()
         classes = {node["cls"] for node in nodes(schema) if "cls" in node}
-        delegating = _with_delegation(schema)
+        delegating = _with_delegation(schema, self._has_iterators)
         while True:
             # For a class that is marked complete, pydantic would take the serializer
             # that the class has, and ignore the schema.
@@ -157,19 +162,20 @@ def _write_untyped(value: Any) -> Any:
     return written[id(value)][1]
 
 
-def _with_delegation(schema: Any) -> Any:
+def _with_delegation(schema: Any, has_iterators: bool) -> Any:
     """A copy of a core schema, in which `_write_untyped` sees each untyped part."""
+    copy = partial(_with_delegation, has_iterators=has_iterators)
     if isinstance(schema, list | tuple):
-        return type(schema)(map(_with_delegation, schema))
+        return type(schema)(map(copy, schema))
     if not isinstance(schema, dict):
         return schema
     if not isinstance(schema.get("type"), str):
-        return {key: _with_delegation(part) for key, part in schema.items()}
+        return {key: copy(part) for key, part in schema.items()}
 
     ours = {"type": "function-plain", "function": _write_untyped}
     anything = {"type": "any", "serialization": ours}
     node = {
-        key: part if key in (*_DATA, "keys_schema") else _with_delegation(part)
+        key: part if key in (*_DATA, "keys_schema") else copy(part)
         for key, part in schema.items()
     }
     own = schema.get("serialization")
@@ -186,7 +192,40 @@ def _with_delegation(schema: Any) -> Any:
             fields = fields["schema"]
         if fields["type"] in ("model-fields", "typed-dict"):
             fields.setdefault("extras_schema", anything)
+    if has_iterators:
+        _keep_items(node)
     return node
+
+
+def items_of(value: Any) -> Any:
+    """An iterator's items, the same each time. Any other value as it is."""
+    if not isinstance(value, Iterator):
+        return value
+    known = drained.get({})
+    if id(value) not in known:
+        known[id(value)] = value, list(value)
+    return known[id(value)][1]
+
+
+def _keep_items(node: Node) -> None:
+    """Changes a node, so that it reads an iterator through `items_of`."""
+    own = node.get("serialization", {})
+    function = own.get("function")
+    if function and function is not _write_untyped and is_authors(function):
+        own["function"] = partial(_with_fresh_iterators, function)
+    elif node["type"] == "generator" and not own:
+        items = node.get("items_schema", {"type": "any"})
+        node["serialization"] = {
+            "type": "function-plain",
+            "function": items_of,
+            "return_schema": {"type": "list", "items_schema": items},
+        }
+
+
+def _with_fresh_iterators(serializer: Callable[..., Any], *args: Any) -> Any:
+    return serializer(
+        *(iter(items_of(one)) if isinstance(one, Iterator) else one for one in args)
+    )
 
 
 def _dumper_of(cls: Any) -> Dumper:

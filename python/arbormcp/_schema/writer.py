@@ -6,7 +6,15 @@ proves it, both in C. Only the others are taken apart by `Shape.dump`.
 
 import dataclasses
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+    ValuesView,
+)
 from datetime import date, datetime
 from enum import Enum
 from functools import cached_property, lru_cache
@@ -22,10 +30,10 @@ from arbormcp._wire.errors import ResultError
 
 from .annotations import Undefined, class_hints
 from .classes import is_record
-from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, as_mapping, encode, is_row
+from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, as_mapping, encode, is_row, simplify
 from .faults import Faults
 from .hints import Hints
-from .pydantic_dump import dumper_of
+from .pydantic_dump import drained, dumper_of
 from .records import Field
 from .scalars import NULL
 from .shapes import ANY, DumpContext, LoadContext, Shape
@@ -107,25 +115,38 @@ class Writer:
     def write(self, value: Any) -> bytes:
         """Raises ResultError, naming the path, for what cannot be sent faithfully."""
         try:
-            if self.must_dump:
-                data = encode(self.dump(value, thorough=False))
-            else:
+            if not self.must_dump:
                 data = self._as_it_is(value)
-            if data and self._passes(data):
-                return data
-            data = encode(self.dump(value))
-            # A dict of which nothing is left was not meant for the declared record.
-            is_emptied = data == b"{}" and isinstance(value, dict) and value
-            if (self._enforced or is_emptied) and not self._passes(data):
-                self._check(data)
-            return data
+                if data and self._passes(data):
+                    return data
+            token = drained.set({})
+            try:
+                return self._write_dumped(value)
+            finally:
+                drained.reset(token)
         except RecursionError:
             raise ResultError(TOO_DEEP) from None
+
+    def _write_dumped(self, value: Any) -> bytes:
+        if self.must_dump:
+            data = encode(self.dump(value, thorough=False))
+            if self._passes(data):
+                return data
+        data = encode(self.dump(value))
+        # A dict of which nothing is left was not meant for the declared record.
+        is_emptied = data == b"{}" and isinstance(value, dict) and value
+        if (self._enforced or is_emptied) and not self._passes(data):
+            self._check(data)
+        return data
 
     def dump(self, value: Any, thorough: bool = True) -> Any:
         """What the type has of the value, unchecked."""
         context = DumpContext(_own_shape, thorough)
-        value = self._declared.dump(value, context)
+        token = drained.set(drained.get({}))
+        try:
+            value = self._declared.dump(value, context)
+        finally:
+            drained.reset(token)
         if self.shape is not self._declared:
             return self.shape.dump(value, context)
         return value
@@ -139,7 +160,7 @@ class Writer:
         if type(value) is list and _needs_columns(cls):
             value = [(type(one) is cls and as_mapping(one)) or one for one in value]
         try:
-            data = encode(value)
+            data = encode(value, _to_json_unless_own_rules)
         except ResultError:
             return b""
         if self._is_open and _holds_own_rules(value):
@@ -227,6 +248,19 @@ def _is_model_with_own_rules(cls: type) -> bool:
     if not hasattr(cls, "__pydantic_serializer__"):
         return False
     return dataclasses.is_dataclass(cls) or dumper_of(cls).has_untyped_parts
+
+
+def _simplify_unless_own_rules(value: Any) -> Any:
+    # This first try must not use up an iterator, which any untyped part may hold.
+    cls: type = type(value)
+    if _is_model_with_own_rules(cls) or isinstance(value, Iterator):
+        raise ResultError("This value has to be dumped.")
+    return simplify(value)
+
+
+_to_json_unless_own_rules = msgspec.json.Encoder(
+    enc_hook=_simplify_unless_own_rules
+).encode
 
 
 def _holds_own_rules(value: Any) -> bool:

@@ -1,0 +1,101 @@
+"""A model's `Iterable` field is an iterator, which gives its items only once."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import pydantic
+import pytest
+
+from arbormcp import Server
+from arbormcp.testing import Client
+
+pytestmark = pytest.mark.anyio
+
+
+class Floats(pydantic.BaseModel):
+    values: Iterable[float]
+
+
+class Anything(pydantic.BaseModel):
+    values: Iterable[Any]
+
+
+class Either(pydantic.BaseModel):
+    values: str | Iterable[float] | None
+
+
+class Serialized(pydantic.BaseModel):
+    values: Iterable[float]
+
+    @pydantic.field_serializer("values")
+    def write(self, values):
+        return list(values)
+
+
+@pydantic.dataclasses.dataclass
+class Record:
+    values: Iterable[float]
+
+
+class Holder(pydantic.BaseModel):
+    inner: Any
+
+
+class Public(pydantic.BaseModel):
+    name: str
+
+
+class Private(Public):
+    password: str
+
+
+async def result_of(value, hint):
+    def tool():
+        return value
+
+    tool.__annotations__["return"] = hint
+    server = Server("test")
+    server.tool(tool)
+    async with Client(server) as client:
+        return await client.call_tool("tool")
+
+
+@pytest.mark.parametrize("number", [2.5, math.nan, -math.inf])
+@pytest.mark.parametrize("model", [Floats, Anything, Either, Serialized, Record])
+@pytest.mark.parametrize("place", ["declared", "dict", "untyped field"])
+async def test_the_items_are_all_sent_or_refused(model, place, number):
+    value, hint = model(values=[1.5, number]), model
+    expected = {"values": [1.5, number]}
+    if place == "untyped field":
+        value, expected = Holder(inner=value), {"inner": expected}
+    if place != "declared":
+        value, hint, expected = (
+            {"a": value, "b": None},
+            dict,
+            {"a": expected, "b": None},
+        )
+    result = await result_of(value, hint)
+    if math.isfinite(number):
+        assert json.loads(result.content[0].text) == expected
+    else:
+        assert result.is_error and "values[1]: NaN and inf" in result.content[0].text
+
+
+async def test_the_field_by_itself():
+    result = await result_of({"a": Floats(values=[1.5]).values, "b": None}, dict)
+    assert result.structured_content == {"a": [1.5], "b": None}
+    assert (await result_of({"a": Floats(values=[math.nan]).values}, dict)).is_error
+
+
+async def test_an_item_has_only_its_declared_fields():
+    class People(pydantic.BaseModel):
+        values: Iterable[Public] | None
+
+    value = {"a": People(values=[Private(name="a", password="b")])}
+    value["b"] = People(values=None)
+    assert (await result_of(value, dict)).structured_content == {
+        "a": {"values": [{"name": "a"}]},
+        "b": {"values": None},
+    }
