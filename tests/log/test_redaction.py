@@ -238,6 +238,25 @@ def test_held_secrets_last_as_long_as_any_holder():
     assert redact("failed-x") == MASK
 
 
+def test_a_new_secret_does_not_rebuild_the_redactor():
+    redaction.touch_secrets(["recent-x"])
+    redactor = redaction.known.redactor
+    add_secret("added/x")
+    with redaction.holding_secrets(["held/x", "recent-x", "added/x"]):
+        assert redact("held%2Fx") == MASK
+    assert redact("held/x recent-x added%2Fx") == f"held/x {MASK} {MASK}"
+    assert redaction.known.redactor is redactor
+
+
+def test_a_held_secret_outlasts_a_rebuild_and_its_turn_as_a_recent_one(monkeypatch):
+    monkeypatch.setattr(redaction, "MAX_RECENT", 1)
+    with redaction.holding_secrets(["held-x"]):
+        add_secret_key("pin")
+        redaction.touch_secrets(["held-x", "later-x"])
+        assert redact("held-x") == MASK
+    assert redact("held-x") == "held-x"
+
+
 def test_each_new_token_is_masked_in_its_spellings():
     for number in range(300):
         token = f"{number}+user/token="

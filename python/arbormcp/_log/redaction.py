@@ -57,8 +57,10 @@ def add_secret(value: str | bytes | None) -> None:
     over 16,384 characters, and when 1,024 are registered already.
     """
     text = _secret_text(value)
-    if text:
-        _register(known.values, text)
+    with _lock:
+        if text and _register(known.values, text) and known.redactor:
+            for spelling in _spellings(text):
+                known.redactor.remember(spelling)
 
 
 def add_secret_key(name: str) -> None:
@@ -69,7 +71,9 @@ def add_secret_key(name: str) -> None:
     """
     if not any(character.isalnum() for character in name):
         raise ValueError(f"A secret key needs a letter or a digit, not {name!r}.")
-    _register(known.keys, name)
+    with _lock:
+        if _register(known.keys, name):
+            known.redactor = None
 
 
 @contextmanager
@@ -92,18 +96,24 @@ def hold_secrets(values: Iterable[str | bytes | None]) -> Counter[str]:
     """Mask these until what this gives is passed to `release_secrets`."""
     texts = Counter(filter(None, map(_secret_text, values)))
     with _lock:
-        known.held.update(texts)  # `+=` and `-=` would go through all that are held.
-        known.redactor = None
+        redactor = known.redactor or _build()
+        for text, holders in texts.items():
+            if text not in known.held:
+                for spelling in _spellings(text):
+                    redactor.remember(spelling)
+            known.held[text] += holders
     return texts
 
 
 def release_secrets(texts: Counter[str]) -> None:
     with _lock:
-        known.held.subtract(texts)
+        redactor = known.redactor or _build()
+        known.held.subtract(texts)  # `-=` would go through all that are held.
         for text in texts:
             if known.held[text] <= 0:
                 del known.held[text]
-        known.redactor = None
+                for spelling in _spellings(text):
+                    redactor.forget(spelling)
 
 
 def touch_secrets(values: Iterable[str]) -> None:
@@ -168,29 +178,29 @@ def _remember(value: str) -> None:
 
 
 def _build() -> Redactor:
+    """It takes time for each secret, so a new value is added to the old redactor."""
     with _lock:
         compiled: set[str] = set()
-        for value in (*known.values, *known.held):
+        for value in known.values:
             compiled |= _spellings(value)
         redactor = Redactor(list(known.keys), list(compiled), _simplify)
-        for value in known.recent:
+        for value in (*known.held, *known.recent):
             for spelling in _spellings(value):
                 redactor.remember(spelling)
         known.redactor = redactor
         return redactor
 
 
-def _register(table: set[str], entry: str) -> None:
-    with _lock:
-        if entry in table:
-            return
-        if len(table) >= MAX_REGISTERED:
-            raise ValueError(
-                f"At most {MAX_REGISTERED} secrets, and as many keys, "
-                "can be registered."
-            )
-        table.add(entry)
-        known.redactor = None
+def _register(table: set[str], entry: str) -> bool:
+    """Whether it is new. The caller holds the lock."""
+    if entry in table:
+        return False
+    if len(table) >= MAX_REGISTERED:
+        raise ValueError(
+            f"At most {MAX_REGISTERED} secrets, and as many keys, can be registered."
+        )
+    table.add(entry)
+    return True
 
 
 def _spellings(value: str) -> set[str]:
