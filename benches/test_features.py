@@ -252,8 +252,7 @@ CASES = {
     # Each buffer of ten megabytes is fresh memory, which costs more than filling it.
     "an image": Case(image, 4, growth=60),
     "a prompt": Case(prompt, 6),
-    # The hook sees the whole list for each page, of which there are then four.
-    "a listing through middleware": Case(listing_through_middleware, growth=60),
+    "a listing through middleware": Case(listing_through_middleware),
     "a listing after a change": Case(listing_after_a_change),
     "mounts": Case(mounts),
     "named keys": Case(named_keys, 60),

@@ -52,10 +52,10 @@ async def test_a_cursor_survives_a_removal(server, monkeypatch, removed):
 
 @pytest.mark.parametrize("with_hook", [False, True])
 async def test_no_tool_is_skipped_when_several_change(monkeypatch, with_hook):
-    monkeypatch.setattr(listings, "PAGE_ENTRIES", 4)
+    monkeypatch.setattr(listings, "PAGE_BYTES", 4_900)  # Four of these tools.
     server = Server("s")
     for number in range(12):
-        server.tool(lambda: None, name=f"t{number}")
+        server.tool(lambda: None, name=f"t{number}", description="a" * 1_000)
     if with_hook:
 
         @server.middleware(listings=True)
@@ -79,6 +79,21 @@ async def test_a_long_listing_asks_of_each_tool_about_once():
     async with Client(server) as client:
         assert len(await client.list_tools()) == 3_500
     assert len(asked) < 3_600
+
+
+async def test_a_long_listing_goes_through_middleware_once():
+    server, listed = Server("s"), []
+    for number in range(3_500):
+        server.tool(lambda: None, name=f"t{number}")
+
+    @server.middleware(listings=True)
+    async def counts(ctx, call_next):
+        listed.append(ctx.method)
+        return await call_next()
+
+    async with Client(server) as client:
+        assert len(await client.list_tools()) == 3_500
+    assert listed == ["tools/list"]
 
 
 async def test_pages_shrink_to_fit_the_result_limit(server):

@@ -26,8 +26,6 @@ T = TypeVar("T")
 # Large, because some hosts never ask for a second page.
 PAGE_ENTRIES = 1_000
 PAGE_BYTES = 4 * 1024 * 1024
-# Where each page costs as much as the whole list, the pages grow to stay this few.
-FEW_PAGES = 4
 
 INVALID_CURSOR = "Invalid cursor. List again without one."
 LOST_PLACE = "The list has changed where this cursor stood. List again without one."
@@ -160,17 +158,13 @@ class Listings:
         else:
             infos = list(by_definition.values())
         entries = _Entries(_Entry(info._key, info) for info in infos)
-        return _slice(entries, is_offered, cursor, grown_page_size(len(infos)), budget)
+        # Each page costs as much as the whole list, so only its bytes end one.
+        return _slice(entries, is_offered, cursor, len(infos), budget)
 
 
 def page_budget(call: Call) -> int:
     """The most bytes that one source may put on a page."""
     return min(PAGE_BYTES, call.services.limits.max_result_bytes // 2 - 512)
-
-
-def grown_page_size(total: int) -> int:
-    """The entries on a page of a list that is made afresh for every page."""
-    return max(PAGE_ENTRIES, total // FEW_PAGES + 1)
 
 
 def write_cursor(position: object) -> str:

@@ -11,7 +11,6 @@ from arbormcp._core.call.call import Call
 from arbormcp._core.methods.extension import Extension, method_handler
 from arbormcp._core.methods.listing_hooks import has_listing_hooks
 from arbormcp._core.methods.listings import (
-    grown_page_size,
     page_budget,
     read_cursor,
     write_cursor,
@@ -125,11 +124,11 @@ def _page(
     if cursor:
         first = read_cursor(cursor, str)
     page: list[Raw] = []
-    size, room = grown_page_size(len(entries)), page_budget(call)
+    room = page_budget(call)
     for uri in sorted(uri for uri in entries if uri >= first):
         encoded = encode(entries[uri])
         room -= len(encoded) + 1
-        if page and (room < 0 or len(page) == size):
+        if page and room < 0:
             return {member: page, "nextCursor": write_cursor(uri)}
         page.append(Raw(encoded))
     return {member: page}
