@@ -20,6 +20,8 @@ from arbormcp import (
 )
 from arbormcp._store.sqlite import SQLiteQueue
 from arbormcp.auth import Principal
+from tests.approval.rig import Browser, Desktop, visible
+from tests.core.methods.wire import ASKABLE, again
 from tests.support import Child, call, initialize, legacy, request, text_of, wait_until
 from tests.support.fleet import TASKS, about_task, posix_only, task_when
 from tests.support.stores import worker
@@ -287,15 +289,103 @@ def left_behind(jobs, **env):
     return id
 
 
-def test_a_task_is_found_by_its_id_after_a_token_is_rotated(jobs):
+def answered(child, id, way, action):
+    """Asks for a task of another set-up, and gives the reply to the user's answer."""
+    answer = {"action": action}
+    if way == "session":
+        child.ask(initialize(capabilities=ASKABLE))
+        params = {"name": "wait_for_task", "arguments": {"id": id}}
+        question = child.ask(legacy("tools/call", params, id=7))
+        assert "other credentials" in question["params"]["message"]
+        child.send({"jsonrpc": "2.0", "id": question["id"], "result": answer})
+        while (reply := child.receive()).get("id") != 7:
+            pass
+        return reply
+    wait = call("wait_for_task", {"id": id}, capabilities=ASKABLE)
+    poll = request("tasks/get", {"taskId": id}, capabilities=TASKS)
+    asked = child.ask(wait if way == "wait" else poll)
+    [(key, question)] = asked["result"]["inputRequests"].items()
+    assert "other credentials" in question["params"]["message"]
+    if way == "wait":
+        return child.ask(again(wait, asked, **{key: answer}))
+    params = {"taskId": id, "inputResponses": {key: answer}}
+    return child.ask(request("tasks/update", params, capabilities=TASKS))
+
+
+each_way = pytest.mark.parametrize("way", ["wait", "session", "poll"])
+
+
+@each_way
+def test_after_a_token_is_rotated_a_task_goes_on_at_the_users_yes(jobs, way):
     id = left_behind(jobs, API_TOKEN="old")
     unasked = jobs.over_stdio(API_TOKEN="new")
     unasked.ask(call("export", {"name": "b", "steps": 0}))
     deploy(unasked)
     assert len(jobs.lines("a began")) == 1
-    reply = jobs.over_stdio(API_TOKEN="new").ask(call("wait_for_task", {"id": id}))
+    new = jobs.over_stdio(API_TOKEN="new")
+    assert not answered(new, id, way, "accept")["result"].get("isError")
+    reply = new.ask(call("wait_for_task", {"id": id}))
     assert reply["result"]["structuredContent"] == []
     assert jobs.lines()[-1] == "a did 1"
+
+
+@each_way
+def test_after_a_no_a_task_is_kept_for_the_account_that_began_it(jobs, backend, way):
+    id = left_behind(jobs, API_TOKEN="ada")
+    bob = jobs.over_stdio(API_TOKEN="bob", MCP_BACKEND=backend)
+    assert "did not agree" in json.dumps(answered(bob, id, way, "decline"))
+    deploy(bob)
+    assert len(jobs.lines("a began")) == 1
+    jobs.over_stdio(API_TOKEN="ada")
+    jobs.seen("a did 1")
+
+
+def test_a_new_account_that_cannot_be_asked_runs_nothing_and_may_cancel(jobs):
+    id = left_behind(jobs, API_TOKEN="ada")
+    bob = jobs.over_stdio(API_TOKEN="bob")
+    assert "cannot ask" in text_of(bob.ask(call("wait_for_task", {"id": id})))
+    silent = {"extensions": TASKS["extensions"]}
+    poll = request("tasks/get", {"taskId": id}, capabilities=silent)
+    assert "cannot ask" in bob.ask(poll)["error"]["message"]
+    assert "is cancelled" in text_of(bob.ask(call("cancel_task", {"id": id})))
+    assert len(jobs.lines("a began")) == 1
+
+
+def test_with_nobody_to_ask_a_task_goes_on_if_its_file_is_named(jobs):
+    id = left_behind(jobs, API_TOKEN="old")
+    [file] = jobs.folder.rglob("tasks-*.db")
+    new = jobs.over_stdio(API_TOKEN="new", MCP_STORE_URL=f"sqlite:///{file}")
+    reply = new.ask(call("wait_for_task", {"id": id}))
+    assert reply["result"]["structuredContent"] == []
+    assert jobs.lines()[-1] == "a did 1"
+
+
+def test_a_page_asks_whether_a_task_is_to_go_on(jobs, tmp_path_factory):
+    id = left_behind(jobs, API_TOKEN="old")
+    desktop = Desktop(tmp_path_factory.mktemp("desktop"))
+    new = jobs.over_stdio(API_TOKEN="new", **desktop.env)
+    new.send(call("wait_for_task", {"id": id}))
+    with Browser() as browser:
+        url = desktop.next_page()
+        assert "other credentials" in visible(browser.get(url))
+        assert len(jobs.lines("a began")) == 1
+        browser.press("approve", url)
+    assert new.receive()["result"]["structuredContent"] == []
+
+
+def test_a_task_that_was_agreed_to_belongs_to_the_new_set_up(jobs):
+    id = left_behind(jobs, API_TOKEN="old")
+    (jobs.folder / "a.1").unlink()
+    new = jobs.over_stdio(API_TOKEN="new", **QUICK_STOP)
+    answered(new, id, "poll", "accept")
+    jobs.seen("a did 0")
+    deploy(new)
+    jobs.release("a.1")
+    old = jobs.over_stdio(API_TOKEN="old")
+    assert "Unknown task" in text_of(old.ask(call("wait_for_task", {"id": id})))
+    assert len(jobs.lines("a began")) == 2
+    jobs.over_stdio(API_TOKEN="new")
+    jobs.seen("a did 1")
 
 
 def test_another_account_does_not_run_a_task_even_by_its_id(jobs):

@@ -93,7 +93,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     tool: str = ""
     scopes: frozenset[str] = frozenset()  # Those of its tool.
     revision: str = ""  # The one that its result is written for.
-    set_up: str = ""  # In the default file, the one that began it. See `set_up.py`.
+    set_up: str = ""  # In the default file, the one it belongs to. See `set_up.py`.
     call_id: str = ""  # Shared by the log lines and audit records of the call.
     progress: Progress | None = None
     notice: str = ""  # What the user must do before it can go on.

@@ -10,20 +10,21 @@ import anyio
 import msgspec
 
 from arbormcp._core.call.call import Call
+from arbormcp._core.call.questions import is_accepted
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Tool
 from arbormcp._log.logger import get_logger
 from arbormcp._store.store import FORMAT, MARKER, Store, read_record
 from arbormcp._store.work_queue import Entry
 from arbormcp._support.signing import random_id
-from arbormcp._wire.errors import Refusal
+from arbormcp._wire.errors import Refusal, ToolError
 from arbormcp._wire.messages import is_tool_error
 
 from .durable import MAX_CRASHES, HeldEntries, job_for, request_for
 from .joining import Keys
 from .ledger import Ledger, for_each
 from .record import Job, Record
-from .set_up import SetUp
+from .set_up import GO_ON, NOT_RESUMED, SetUp, asking_to_go_on
 from .task import SAVE_AGAIN_AFTER, Task
 
 # An answer may be private, so the store keeps it only until a worker can be back.
@@ -270,8 +271,13 @@ class Runner:
         found = await self.ledger.load(id)
         return found and found[0]
 
-    async def look(self, record: Record, receipt: str | None = None) -> Record:
-        """The same task, after seeing to it if it has no holder."""
+    async def look(
+        self, record: Record, receipt: str | None = None, *, is_agreed: bool = False
+    ) -> Record:
+        """The same task, after seeing to it if it has no holder.
+
+        One of another set-up runs again only if the user has agreed to that.
+        """
         if not record.unfinished or record.id in self.live:
             return record
         if await self.ledger.has_holder(record):
@@ -279,8 +285,20 @@ class Runner:
         # Its holder may have finished it, or taken a new lease, since the first read.
         newer, stored = await self.ledger.load(record.id) or (record, b"")
         if stored and newer.unfinished and newer.lease == record.lease:
+            if self.set_up and newer.job and self.is_of_another_set_up(newer):
+                if is_agreed:
+                    newer.set_up = self.set_up.digest
+                elif not await self.store.get(f"cancel:{record.id}"):
+                    return asking_to_go_on(newer)
             await self._take_over(newer, stored, receipt)
         return await self.peek(record.id) or record
+
+    def is_of_another_set_up(self, record: Record) -> bool:
+        return self.set_up is not None and record.set_up != self.set_up.digest
+
+    def asks_to_go_on(self, record: Record) -> bool:
+        """Not by the key alone: a task may relay that question of a mounted server."""
+        return GO_ON in record.input_requests and self.is_of_another_set_up(record)
 
     def held(self, id: str) -> Task | None:
         """The task, if this worker is its holder."""
@@ -382,6 +400,11 @@ class Runner:
     # before it reads the store, and thus gets it one way or the other.
 
     async def answer(self, record: Record, responses: dict[str, Any]) -> None:
+        if GO_ON in responses and self.asks_to_go_on(record):
+            if not is_accepted(responses[GO_ON]):
+                raise ToolError(f"{NOT_RESUMED} The user did not agree to go on here.")
+            await self.look(record, is_agreed=True)
+            return
         if not record.unfinished or self.on_answers(record.id, responses):
             return
         for key in responses.keys() & record.input_requests.keys():

@@ -7,6 +7,10 @@ keys there. So neither runs the other's tasks unasked, or is given its `once` re
 A rotated token also makes a new set-up, which has to find the tasks of the old one. It
 may when a client names a task that is older than the set-up itself. Two accounts that
 are in use side by side have both been seen before, so each finds only its own.
+
+But nothing tells a rotated token from the token of an account that is new here. So such
+a task can be read or cancelled, and runs on only after the user's yes. Until then it is
+shown as asking for that, and its record stays as its own set-up left it.
 """
 
 import os
@@ -16,15 +20,25 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
+from arbormcp._core.call.call import Call
 from arbormcp._store.store import FORMAT, Store, read_record
 from arbormcp._support.settings import SETTINGS
 from arbormcp._support.signing import digest
+from arbormcp._wire.errors import ToolError
 
 from .record import Record
 
 # From its last start. After that it counts as a new one.
 REMEMBERED_FOR = 400 * 86_400
+
+# The key of the question whether a task of another set-up is to go on.
+GO_ON = "arbormcp-go-on"
+NOT_RESUMED = (
+    "The task was begun when this server had other credentials or settings, and has "
+    "not gone on. It is kept for the server as it was."
+)
 
 # Our own settings are for tuning, but for those that decide which calls may run.
 _RESTRICTIONS = {"MCP_TOOLS", "MCP_READ_ONLY", "MCP_CONFIRM"}
@@ -72,6 +86,31 @@ class SetUp:
 
     def may_reach(self, record: Record) -> bool:
         return record.set_up == self.digest or record.created < self._first_seen
+
+
+def asking_to_go_on(record: Record) -> Record:
+    """How a task that nobody runs is shown to another set-up than its own."""
+    params = {
+        "message": (
+            f"The unfinished task {record.tool} was begun when this server had other "
+            "credentials or settings. Go on with it under the present ones? Say no if "
+            "they are for another account."
+        ),
+        "requestedSchema": {"type": "object", "properties": {}},
+    }
+    question = {"method": "elicitation/create", "params": params}
+    return replace(
+        record, status="input_required", input_requests={GO_ON: question}, notice=""
+    )
+
+
+def cannot_ask_to_go_on(call: Call) -> ToolError:
+    return ToolError(
+        f"{NOT_RESUMED} To go on here it needs the user's yes, and this client cannot "
+        "ask for one. Wait for it from a client that can, or, if the account is the "
+        "same, start the server with MCP_STORE_URL set to its default file."
+        + call.advice_on_asking()
+    )
 
 
 def _digest() -> str:

@@ -188,6 +188,10 @@ class Tasks(Extension):
     async def _get(self, call: Call, params: wire.Task) -> Result:
         runner, record = await self._find(call, params)
         record = await runner.look(record)
+        if runner.asks_to_go_on(record) and "elicitation" not in call.features():
+            from .set_up import cannot_ask_to_go_on
+
+            raise cannot_ask_to_go_on(call)
         if not (record.unfinished or record.once):  # Its outcome has been collected.
             runner.store.allow_eviction(f"task:{record.id}")
         return record.details()

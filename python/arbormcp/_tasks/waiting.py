@@ -1,5 +1,6 @@
 """Answers a request with a task: by its id, by its result, or by handing it over."""
 
+import copy
 import math
 import time
 from contextlib import suppress
@@ -33,6 +34,7 @@ from .joining import call_key
 from .middleware import pass_middleware
 from .record import Record
 from .runner import Runner
+from .set_up import GO_ON, cannot_ask_to_go_on
 from .task import Task
 from .waiters import Waiter
 
@@ -374,7 +376,7 @@ class Wait:
         )
         if is_leaving and (task is None or task.is_durable):
             return
-        if goes_on or not record.unfinished:
+        if goes_on or not record.unfinished or runner.is_of_another_set_up(record):
             return
         if self._waiter is None and (has_others or runner.on_cancel(record.id)):
             return
@@ -397,6 +399,8 @@ class Wait:
         call, progress = self._call, record.progress
         if progress is not None:  # One that the client has had is dropped.
             await send_progress(call, progress.done, progress.total, progress.message)
+        if self._runner.asks_to_go_on(record) and "elicitation" not in call.features():
+            return await self._ask_on_a_page(record)
         requests = self._unasked(record)
         if not requests:
             return False
@@ -410,6 +414,18 @@ class Wait:
             assert isinstance(call.params, Resumable)
             await call.services.stateless_asker.ask(call, call.params)
         await self._deliver(record, await call.ask_in_place(requests))
+        self._began = anyio.current_time()
+        return True
+
+    async def _ask_on_a_page(self, record: Record) -> bool:
+        """Whether the task is to go on. It has no run that could open the page."""
+        if (record.fence, GO_ON) in self._answered:  # There was no room to run it.
+            return False
+        if not self._call.supports("elicitation"):
+            raise cannot_ask_to_go_on(self._call)
+        stand_in = copy.copy(self._call)
+        stand_in.detached = True  # So that the page makes no task of this wait.
+        await self._deliver(record, await stand_in.ask_in_place(record.input_requests))
         self._began = anyio.current_time()
         return True
 
