@@ -11,7 +11,7 @@ from arbormcp import HTTPConfig, Limits, Remote
 from arbormcp.auth import Login
 from arbormcp.compat import FastMCP, MCPServer
 from arbormcp.testing import Client
-from tests.compat.guarded import AdminsOnly, fastmcp, names
+from tests.compat.guarded import AdminsOnly, Middleware, fastmcp, names
 
 pytestmark = pytest.mark.anyio
 
@@ -46,6 +46,39 @@ async def test_middleware_visibility_and_native_tools():
         assert sorted(await names(client)) == ["native", "ported"]
         assert (await client.call_tool("ported")).text == "ported"
     assert seen == ["ported"]
+
+
+@pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
+@pytest.mark.parametrize("is_one_class", [False, True])
+async def test_a_guard_inside_middleware_that_asks_sees_a_repeat(
+    revision, is_one_class
+):
+    banned = []
+
+    class Asking(Middleware):
+        async def on_message(self, context, call_next):
+            if context.method == "tools/call":
+                await context.fastmcp_context.elicit("Go on?", None)
+            return await call_next(context)
+
+    class Guard(Asking if is_one_class else Middleware):
+        async def on_call_tool(self, context, call_next):
+            if banned:
+                raise arbormcp.ToolError("Banned.")
+            return await call_next(context)
+
+    @arbormcp.tool(once=True)
+    async def work() -> str:
+        return "secret"
+
+    server = FastMCP("t", middleware=[Guard()] if is_one_class else [Asking(), Guard()])
+    server.add(work)
+    async with Client(server, revision=revision, answers=[True]) as client:
+        assert (await client.call_tool("work")).text == "secret"
+        banned.append(True)
+        assert (await client.call_tool("work")).text == "Banned."
+        banned.clear()
+        assert "did not run again" in (await client.call_tool("work")).text
 
 
 async def test_apps_and_skills(tmp_path):

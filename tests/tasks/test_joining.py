@@ -125,6 +125,71 @@ async def test_middleware_may_refuse_a_wait_and_a_cancellation(guarded):
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("refuses_by", ["raising", "returning"])
+async def test_a_hook_inside_one_that_asks_may_refuse(revision, in_place, refuses_by):
+    server, banned = Server("t"), []
+
+    @server.middleware
+    async def ask_first(ctx, call_next):
+        if in_place:
+            await ctx.in_place(lambda ctx: ctx.elicit("Go on?"))
+        else:
+            await ctx.elicit("Go on?")
+        return await call_next()
+
+    @server.middleware
+    async def gate(ctx, call_next):
+        if banned and refuses_by == "raising":
+            raise ToolError("Banned.")
+        return "Banned." if banned else await call_next()
+
+    server.tool(lambda: "secret", name="work", once=True)
+    async with testing.Client(server, revision=revision, answers=[True]) as client:
+        assert (await client.call_tool("work")).text == "secret"
+        banned.append(True)
+        assert (await client.call_tool("work")).text == "Banned."
+        banned.clear()
+        assert (await client.call_tool("work")).text.startswith("secret")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("refuses_by", ["raising", "returning"])
+async def test_a_hook_inside_one_that_asks_may_refuse_a_wait(refuses_by):
+    server = Server("t", limits=Limits(task_wait=0.02))
+    banned, done = [], anyio.Event()
+
+    @server.middleware
+    async def ask_first(ctx, call_next):
+        await ctx.elicit("Go on?")
+        return await call_next()
+
+    @server.middleware
+    async def gate(ctx, call_next):
+        if banned and refuses_by == "raising":
+            raise ToolError(f"No {ctx.name}.")
+        return f"No {ctx.name}." if banned else await call_next()
+
+    @server.tool(task=True)
+    async def work() -> str:
+        await done.wait()
+        return "secret"
+
+    async with testing.Client(server, answers=[True]) as client:
+        result = await client.request("tools/call", {"name": "work"})
+        about = result["_meta"]["arbormcp/task"]
+        banned.append(True)
+        for name in "wait_for_task", "cancel_task":
+            params = {"name": name, "arguments": about}
+            result = await client.request("tools/call", params)
+            assert result["content"][0]["text"] == f"No {name}."
+        banned.clear()
+        done.set()
+        assert (await client.call_tool("wait_for_task", about)).text == "secret"
+
+
+@pytest.mark.anyio
 async def test_a_wait_is_audited_and_counts_towards_the_rate_limit():
     server = Server("t", limits=Limits(task_wait=0.02, calls_per_minute=2))
     records = []

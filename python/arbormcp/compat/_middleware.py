@@ -18,7 +18,7 @@ from ._content import (
     ResourceContent,
     ResourceResult,
 )
-from ._context import Context, current
+from ._context import Context, active, current
 from ._errors import ToolError
 from ._prompts import messages_of
 from ._records import Record, as_record, to_wire
@@ -83,9 +83,11 @@ class Middleware:
     """Subclass it, with `on_call_tool`, `on_list_tools`, `on_request` and so on."""
 
     async def __call__(self, context: MiddlewareContext[Any], call_next: Any) -> Any:
+        served = active()
+        native = None if served is None else served._native
         for hook in (_HOOKS.get(context.method or ""), "on_request", "on_message"):
             if hook is not None:
-                call_next = partial(getattr(self, hook), call_next=call_next)
+                call_next = _linked(getattr(self, hook), call_next, native)
         return await call_next(context)
 
     async def on_message(self, context: MiddlewareContext[Any], call_next: Any) -> Any:
@@ -95,6 +97,15 @@ class Middleware:
     on_request = on_call_tool = on_read_resource = on_get_prompt = on_message
     on_list_tools = on_list_prompts = on_message
     on_list_resources = on_list_resource_templates = on_message
+
+
+def _linked(hook: Any, call_next: Any, native: arbormcp.Context | None) -> Any:
+    """To arbormcp all of these are one hook, which its first question might end."""
+    step = partial(hook, call_next=call_next)
+    around = None if native is None else native._call.around_hook
+    if around is None:
+        return step
+    return lambda context: around(partial(step, context), partial(call_next, context))
 
 
 class Chain(list[Any]):
@@ -116,7 +127,7 @@ async def run_chain(
     exchange = _exchange(server, native, call_next)
     proceed: Any = exchange.finish
     for middleware in reversed(chain):
-        proceed = partial(middleware, call_next=proceed)
+        proceed = _linked(middleware, proceed, native)
     context = Context(native, server)
     request = MiddlewareContext(
         message=exchange.message, fastmcp_context=context, method=native.method

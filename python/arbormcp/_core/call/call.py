@@ -40,7 +40,7 @@ that of the cleanup time-out. Where all are plain, their worker thread sets `com
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -49,7 +49,7 @@ from msgspec import Struct, field
 from msgspec.json import encode
 
 from arbormcp._declare.definitions import CacheScope, Definition, Tool
-from arbormcp._declare.node import RunState, ServerNode
+from arbormcp._declare.node import CallNext, RunState, ServerNode
 from arbormcp._loops.loop import Shield
 from arbormcp._loops.waiting import DeadlineTimer
 from arbormcp._store.store import Store
@@ -357,6 +357,8 @@ class Call:
     questions: Questions | None = None
     asker: Asker | None = None  # In place of the one that its revision has.
     stands_in_for: "Call | None" = None  # Set by `with_own_questions`.
+    # Set where middleware may refuse but not ask. It takes a hook, and what is next.
+    around_hook: Callable[[CallNext, CallNext], Awaitable[Any]] | None = None
     detached = False
     background: Background | None = None  # Set if it is detached.
     pauses = 0

@@ -6,7 +6,7 @@ and the check of its result.
 
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import tee
@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
-from arbormcp._declare.node import CallNext, mounted_nodes
+from arbormcp._declare.node import CallNext, Middleware, mounted_nodes
 from arbormcp._loops.loop import Shield
 from arbormcp._support.tuning import keep_large_blocks
 from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, RPCError, ToolError
@@ -361,7 +361,7 @@ class Chain(Generic[D]):
         if call.is_mcp:
             for node, context in zip(reversed(nodes), reversed(contexts), strict=True):
                 for hook in reversed(node.middleware):
-                    proceed = partial(self._through, partial(hook, context, proceed))
+                    proceed = partial(self._through, hook, context, proceed)
                     self._has_hooks = True
         await proceed()
         return self._result
@@ -392,9 +392,11 @@ class Chain(Generic[D]):
             return _Expired()
         return value
 
-    async def _through(self, hook: Callable[[], Awaitable[Any]]) -> Any:
+    async def _through(
+        self, hook: Middleware, context: Context, call_next: CallNext
+    ) -> Any:
         """What a hook returns is checked inside the next one out."""
-        value = await hook()
+        value = await hook(context, call_next)
         unchanged = value is self._value and isinstance(value, _IMMUTABLE)
         if unchanged and isinstance(value, _Expired):
             check_questions(self._call)
