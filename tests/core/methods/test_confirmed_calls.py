@@ -170,6 +170,17 @@ async def test_the_answers_to_a_form_serve_one_call():
     assert ran == [5]
 
 
+async def test_any_replica_with_no_store_finishes_a_form_and_each_only_once():
+    ran = []
+    async with bank(ran).running() as one, bank(ran).running() as other:
+        message = call("form", capabilities=ASKABLE)
+        answered = agreeing(message, await send(one, message), value=5)
+        for server in other, one:
+            assert text_of(await send(server, answered)) == "paid"
+            assert is_used(await send(server, answered))
+    assert ran == [5, 5]
+
+
 @posix_only
 def test_workers_with_no_store_take_an_answer_once(tmp_path, backend):
     (tmp_path / "bank.py").write_text(SCRIPT)
