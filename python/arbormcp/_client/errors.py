@@ -35,6 +35,15 @@ class SignInFailed(ConnectionFailed):
         return False
 
 
+class TLSRefused(ConnectionFailed):
+    """One side has rejected the other's certificate or TLS settings."""
+
+    @property
+    def retryable(self) -> bool:
+        """Never: it would do so again."""
+        return False
+
+
 class SessionExpired(ConnectionFailed):
     """The server has forgotten the session, and so has not run the request."""
 

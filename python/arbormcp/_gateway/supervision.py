@@ -26,7 +26,7 @@ import msgspec
 
 from arbormcp._client.answers import CAPABILITIES
 from arbormcp._client.connection import Connection, connect
-from arbormcp._client.errors import ConnectionFailed, SignInFailed, TimedOut
+from arbormcp._client.errors import ConnectionFailed, SignInFailed, TimedOut, TLSRefused
 from arbormcp._client.messages import Handlers
 from arbormcp._client.negotiation import Handshake
 from arbormcp._client.remote import Remote
@@ -452,6 +452,7 @@ class PooledConnection:
         except ConnectionFailed as error:
             # At a URL each call is still tried. A child's death is noticed elsewhere.
             is_out_of_reach = error.retryable or (error.status or 0) > 501
+            is_out_of_reach |= isinstance(error, TLSRefused)
             if self.remote.url is not None and is_out_of_reach:
                 self._log_down(error)
             return True

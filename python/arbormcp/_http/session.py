@@ -13,6 +13,7 @@ from msgspec import structs
 from arbormcp._log.logger import get_logger
 from arbormcp._log.redaction import touch_secrets
 from arbormcp._native import VERSION
+from arbormcp._support.failures import tls_refusal
 from arbormcp._support.retry import Backoff, wait_after
 from arbormcp._wire.ambient import ExchangeSpan, exchange_span
 
@@ -247,8 +248,7 @@ class HTTPSession:
                 else:
                     reply = await self._send_once(request, seconds)
             except NetworkFailure as failure:
-                message = f"{_CONNECTION_FAILED} {_advice(repeatable)}"
-                error = UpstreamError(message, retryable=failure.retryable)
+                error = _connection_error(failure, repeatable)
                 error._may_have_run = failure.was_connected or bool(caution)
                 raise error from failure.__cause__
             except zlib.error as cause:
@@ -330,6 +330,17 @@ class HTTPSession:
         if self._backend is None:
             raise RuntimeError("This Client is not open. Use it inside `async with`.")
         return self._backend
+
+
+def _connection_error(failure: NetworkFailure, repeatable: bool) -> UpstreamError:
+    reason = tls_refusal(failure)
+    if reason is None:
+        message = f"{_CONNECTION_FAILED} {_advice(repeatable)}"
+        return UpstreamError(message, retryable=failure.retryable)
+    message = f"{_CONNECTION_FAILED} TLS was refused ({reason}), and would be again."
+    if not repeatable:  # The write may have come before a redirect.
+        message += f" {_MAY_HAVE_RUN}"
+    return UpstreamError(message)
 
 
 def _advice(repeatable: bool) -> str:

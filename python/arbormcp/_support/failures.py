@@ -2,6 +2,7 @@
 
 import errno
 import math
+import re
 import sys
 import time
 from contextlib import suppress
@@ -28,13 +29,20 @@ _NETWORK_FAILURES = {
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH)
 # With `Retry-After`, these mean a rate limit or a lock and not a refusal.
 _PASSING_REFUSALS = (403, 409, 413, 423)
+# OpenSSL's reasons for which one side rejects the other's certificate or settings.
+_TLS_REFUSALS = (
+    "CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|UNRECOGNIZED_NAME"
+    "|PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL|WRONG_VERSION_NUMBER"
+)
+_MAX_CAUSES = 10
 
 
 def is_retryable(error: BaseException) -> bool:
     """Whether this is a network failure, a time-out, or an HTTP 408, 429 or 5xx.
 
-    A 403, 409, 413 or 423 counts if it has a `Retry-After`. An exception can decide
-    for itself with a boolean `retryable` attribute.
+    A 403, 409, 413 or 423 counts if it has a `Retry-After`. A refusal in the TLS
+    handshake, as of a certificate, does not. An exception can decide for itself with a
+    boolean `retryable` attribute.
     """
     verdict = getattr(error, "retryable", None)
     if isinstance(verdict, bool):
@@ -42,9 +50,27 @@ def is_retryable(error: BaseException) -> bool:
     status = status_of(error)
     if status is not None:
         return is_retryable_status(status, retry_after_of(error))
+    if tls_refusal(error):
+        return False
     # urllib and urllib3 wrap what went wrong.
     reason = getattr(error, "reason", None)
     return _is_network_failure(error) or _is_network_failure(reason)
+
+
+def tls_refusal(error: BaseException) -> str | None:
+    """OpenSSL's reason, if this comes of a handshake that would fail again."""
+    ssl_error = getattr(sys.modules.get("ssl"), "SSLError", ())
+    for _ in range(_MAX_CAUSES):
+        reason = str(getattr(error, "reason", ""))
+        if isinstance(error, ssl_error) and re.search(_TLS_REFUSALS, reason):
+            return reason
+        # httpx and requests have the cause as an argument. The context is no guide,
+        # since it may be some earlier failure.
+        cause = error.__cause__ or next(iter(error.args), None)
+        if not isinstance(cause, BaseException):
+            break
+        error = cause
+    return None
 
 
 def is_retryable_status(status: int, retry_after: float | None) -> bool:

@@ -4,13 +4,14 @@ from typing import Self, TypeVar
 
 import httpx
 
-from arbormcp._client.errors import ConnectionFailed
+from arbormcp._client.errors import ConnectionFailed, TLSRefused
 from arbormcp._http.address import without_keys
 from arbormcp._http.backend import NetworkFailure, Request, cause_of
 from arbormcp._http.headers import checked, secrets_in
 from arbormcp._http.reply import Reader, Stream
 from arbormcp._http.session import HTTPSession
 from arbormcp._log.redaction import redact, touch_secrets
+from arbormcp._support.failures import tls_refusal
 from arbormcp._support.settings import MIB
 
 T = TypeVar("T")
@@ -42,7 +43,8 @@ class Origin:
         try:
             return await self._session.stream(request, read)
         except NetworkFailure as failure:
-            raise ConnectionFailed(
+            kind = TLSRefused if tls_refusal(failure) else ConnectionFailed
+            raise kind(
                 f"The connection to {self.label} failed: {_reason(failure)}.",
                 may_have_run=failure.was_connected,
             ) from None
