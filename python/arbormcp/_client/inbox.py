@@ -111,7 +111,7 @@ class Inbox:
         self._send = send
         self._questions: dict[int | str, _Question] = {}
         self._answering = 0
-        self._users: set[str] = set()  # Whose calls it has carried. Two are enough.
+        self._callers: set[Caller] = set()  # Whose calls it carried. Two are enough.
         # The last call that was given up, until it or a later one has been answered.
         self._abandoned: int | None = None
 
@@ -132,8 +132,8 @@ class Inbox:
     def note_caller(self, pending: PendingRequest, caller: Caller) -> None:
         """Before a gateway's call is sent."""
         pending.caller = caller
-        if len(self._users) < 2:
-            self._users.add(caller.user)
+        if len(self._callers) < 2:
+            self._callers.add(caller)
 
     def finish(self, pending: PendingRequest) -> None:
         """A request has its outcome, so its questions need no answer."""
@@ -206,7 +206,7 @@ class Inbox:
     def _presumed_owner(self, method: str) -> tuple[PendingRequest | None, bool]:
         """The call for a message that names none, and whether others would do too."""
         # A server's background work logs long after the call that started it.
-        if method not in QUESTIONS and len(self._users) > 1:
+        if method not in QUESTIONS and len(self._callers) > 1:
             return None, False
         if method not in QUESTIONS and self._abandoned is not None:
             return None, False

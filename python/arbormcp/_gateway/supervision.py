@@ -241,7 +241,7 @@ class PooledConnection:
         ):
             connection = await self.ready()
         user, client = identity_of(call)
-        if is_known_person(call) and self._may_join_calls(call, connection):
+        if is_known_person(call) and self._tells_callers_apart(connection):
             caller = _caller_digest(call)
             params = {
                 **params,
@@ -274,14 +274,12 @@ class PooledConnection:
             self._log_back()
         return body
 
-    def _may_join_calls(self, call: Call, connection: Connection) -> bool:
-        """Whether the server may give a repeated call the first one's result.
+    def _tells_callers_apart(self, connection: Connection) -> bool:
+        """Whether the server may need to, to join repeated calls or as a gateway.
 
         An arbormcp server does. It has Tasks, unless it is held to an old revision.
         """
-        return call.method == "tools/call" and (
-            connection.handshake.has_tasks or self.remote.revision is not None
-        )
+        return connection.handshake.has_tasks or self.remote.revision is not None
 
     # Supervising it
 
@@ -549,10 +547,15 @@ def _principal_digest(owner: str) -> str:
 def identity_of(call: Call) -> tuple[str, str | None]:
     """The user and the client, by which a message that names no call is routed."""
     peer = call.peer
+    client = peer.key
     if is_known_person(call):
-        return f"principal {peer.owner}", peer.key or peer.owner
-    # Any client may be another person, and a request with no session any client.
-    return peer.key or f"request {next(_request_numbers)}", peer.key
+        user, client = f"principal {peer.owner}", client or peer.owner
+    else:
+        # Any client may be another person, and a request with no session any client.
+        user = client or f"request {next(_request_numbers)}"
+    if client is not None and call.meta.caller is not None:
+        client = digest([client, call.meta.caller])  # It is a gateway, with many.
+    return user, client
 
 
 def _without_approval_page(remote: Remote) -> Remote:
