@@ -11,6 +11,7 @@ import pytest
 from arbormcp import Client, Error, Remote, RPCError, Server
 from arbormcp.client import Change, ConnectionFailed
 from tests.client.website import DONE, serving
+from tests.gateway.rig import until
 from tests.support import KEY, PATIENCE, ROOT, serving_http
 
 pytestmark = pytest.mark.anyio
@@ -86,6 +87,32 @@ async def test_a_tools_own_error_is_not_taken_for_a_forgotten_session(status):
             with pytest.raises(RPCError):
                 await client.call_tool("pay")
     assert (site.calls, site.sessions) == (1, ["0"])
+
+
+async def test_a_question_is_refused_when_its_calls_stream_is_cut():
+    """Or the server, to which that is no cancellation, would wait for an answer."""
+    said, replies = queue.Queue(), []
+    said.put(event(id="q", method="sampling/createMessage", params={}))
+
+    async def ponder(question):
+        said.put(None)
+        await anyio.sleep_forever()
+
+    with with_sessions(lambda visit: visit.stream(said)) as site:
+        respond = site.respond
+
+        def note_replies(visit):
+            if visit.message.get("id") != "q":
+                return respond(visit)
+            replies.append(visit.message)
+            visit.answer(202)
+
+        site.respond = note_replies
+        async with Client(site.url, answers=ponder) as client:
+            with pytest.raises(ConnectionFailed, match="ended the stream"):
+                await client.call_tool("pay")
+            await until(lambda: replies)
+    assert replies[0]["error"]["message"] == "The client has no answer."
 
 
 async def test_an_empty_cursor_ends_a_list():

@@ -23,6 +23,7 @@ from tests.support import (
     request,
     serving_http,
     text_of,
+    wait_until,
 )
 from tests.support.fleet import HOSTS, posix_only
 
@@ -232,6 +233,16 @@ def test_a_disconnect_cancels_only_a_stateless_call(web):
         web.child.logged("<old began>")
     web.child.logged("<new cancelled>")
     web.child.logged("<old ended>")
+
+
+def test_a_call_waits_for_no_answer_once_its_stream_has_closed(host):
+    with serving_http(SAMPLE, env={**host, "MCP_MAX_IN_FLIGHT": 1}) as web:
+        session = web.session(capabilities={"elicitation": {}})
+        with web.streamed(legacy("tools/call", {"name": "confirm"}), session) as stream:
+            messages = events(stream)
+            assert next(messages)["method"] == "elicitation/create"
+            assert web.ask(ADD).is_error
+        wait_until(lambda: web.ask(ADD).is_success, "the call to give up its place")
 
 
 def test_a_session_can_cancel_only_its_own_calls(web):

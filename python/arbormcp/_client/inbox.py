@@ -71,9 +71,21 @@ class Delivery(NamedTuple):
 
 class _Question(NamedTuple):
     method: str
-    owner: PendingRequest | None
+    params: Json | None  # None if they cannot be read.
     scope: anyio.CancelScope
-    is_guess: bool  # It may come from another of the same client's calls.
+    owner: PendingRequest | None = None
+    is_guess: bool = False  # It may come from another of the same client's calls.
+
+    @property
+    def outlasts_owner(self) -> bool:
+        """Whether the server may still wait for an answer, once that has ended."""
+        if self.is_guess or self.method == "roots/list":
+            return True
+        return self.owner is not None and self.owner.is_cut_off
+
+
+def _no_answer(id: int | str) -> bytes:
+    return failure(id, RPCError(INTERNAL_ERROR, "The client has no answer."))
 
 
 def _is_call(pending: PendingRequest) -> bool:
@@ -152,8 +164,8 @@ class Inbox:
                 continue
             # Servers ask for roots at any time, so the call may be a bystander. But a
             # gateway can reach its caller only through that call.
-            is_cut_off = pending.caller is not None and not pending.answered
-            if question.method == "roots/list" and not is_cut_off:
+            has_left = pending.caller is not None and not pending.answered
+            if question.method == "roots/list" and not has_left:
                 continue
             if not (question.is_guess and pending.answered):
                 question.scope.cancel()
@@ -182,12 +194,10 @@ class Inbox:
             params = msgspec.json.decode(body, type=dict)
         except msgspec.DecodeError:
             if kind == REQUEST:  # The server waits for an answer even so.
-                self._ask(id, method, None, None, False)
+                self._ask(id, method, None, None)
             return None
-        if kind == REQUEST and source is not None:
-            self._ask(id, method, params, source, False)
-        elif kind == REQUEST:
-            self._ask(id, method, params, *self._presumed_owner(method))
+        if kind == REQUEST:
+            self._ask(id, method, params, source)
         elif method == CANCELLED and self.revision.stateless:
             # Such a server has no requests of its own. This ends a subscription.
             owner = self._named(params.get("requestId"))
@@ -280,61 +290,63 @@ class Inbox:
         id: int | str,
         method: str,
         params: Json | None,
-        owner: PendingRequest | None,
-        is_guess: bool,
+        source: PendingRequest | None,
     ) -> None:
         # Past twice the limit, the server is not even reading the refusals.
         if self._answering >= 2 * MAX_QUESTIONS or id in self._questions:
             return
-        if self.failure is not None:
-            return
-        if owner is not None and (owner.context is None or method not in QUESTIONS):
-            owner = None
-        self._answering += 1
-        question = _Question(method, owner, anyio.CancelScope(), is_guess)
-        self._questions[id] = question
-        start = partial(self.group.start_soon, self._reply, id, question, params)
-        if owner is not None and owner.context is not None:
-            owner.context.copy().run(start)
-        else:
-            start()
+        if self.failure is None:
+            self._answering += 1
+            self._assign(id, _Question(method, params, anyio.CancelScope()), source)
 
-    async def _reply(
-        self, id: int | str, question: _Question, params: Json | None
+    def _assign(
+        self, id: int | str, question: _Question, owner: PendingRequest | None
     ) -> None:
+        """Start to answer it in its owner's context. With none given, that is found."""
+        is_guess = False
+        if owner is None and question.params is not None:
+            owner, is_guess = self._presumed_owner(question.method)
+        context = None
+        if owner is not None and question.method in QUESTIONS:
+            context = owner.context
+        if context is None:
+            owner = None
+        self._questions[id] = question._replace(owner=owner, is_guess=is_guess)
+        if context is None:
+            self.group.start_soon(self._reply, id)
+        else:
+            context.copy().run(self.group.start_soon, self._reply, id)
+
+    async def _reply(self, id: int | str) -> None:
+        question = self._questions[id]
         owner = question.owner
         if question.is_guess and owner and owner.answered and owner.id not in self.open:
-            # The call that was guessed has ended before this task could begin, so
-            # nobody would hear of the question. It must be another's.
-            del self._questions[id]
-            self._answering -= 1
-            method = question.method
-            return self._ask(id, method, params, *self._presumed_owner(method))
+            # That call has ended before this task began, so the question is another's.
+            return self._assign(id, question, None)
         reply = None
-        # If its owner ends, whatever did ask still waits.
-        if question.is_guess or question.method == "roots/list":
-            reply = failure(id, RPCError(INTERNAL_ERROR, "The client has no answer."))
         try:
             with question.scope, call_has_begun():
-                result = await self._answer(question, params)
+                result = await self._answer(question)
                 reply = success(id, msgspec.json.encode(result))
         except RPCError as error:
             reply = failure(id, error)
         except Exception as error:
-            if question.owner is None:
+            if owner is None:
                 log.exception("Answering %s failed", question.method)
             else:
-                question.owner.fail(error)
-            reply = failure(id, RPCError(INTERNAL_ERROR, "The client has no answer."))
+                owner.fail(error)
+            reply = _no_answer(id)
         finally:
             del self._questions[id]
+        if reply is None and question.outlasts_owner:
+            reply = _no_answer(id)
         if reply is not None:
             with suppress(ConnectionFailed, RPCError):
                 await self._send(reply)
         self._answering -= 1
 
-    async def _answer(self, question: _Question, params: Json | None) -> Json:
-        method, owner = question.method, question.owner
+    async def _answer(self, question: _Question) -> Json:
+        method, params, owner = question.method, question.params, question.owner
         if self._answering > MAX_QUESTIONS:
             raise RPCError(RATE_LIMITED, f"Over {MAX_QUESTIONS} questions are open.")
         if params is None:

@@ -46,6 +46,7 @@ class PendingRequest:
     caller: Caller | None = None
     sent = False  # some of it may have reached the server
     answered = False
+    is_cut_off = False  # its stream broke, which the server takes for no cancellation
     failure: BaseException | None = None
     wake: Callable[[], None] | None = None
     context: Context | None = None

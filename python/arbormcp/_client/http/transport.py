@@ -101,6 +101,7 @@ class HTTPTransport:
             finally:
                 self._slots.release()
         except ConnectionFailed:
+            pending.is_cut_off = True
             raise
         except BaseException:
             # Without a session, the closed connection is the cancellation.

@@ -20,6 +20,7 @@ from arbormcp._wire.messages import notification, request
 from arbormcp._wire.params import Named, Resumable, canonical_arguments
 
 from .call import Call
+from .peer import Peer
 from .questions import InterimResult, Questions, is_accepted
 from .replies import may_write
 from .used_states import UsedRecord
@@ -163,6 +164,7 @@ def _origin(call: Call, params: Resumable) -> tuple[Any, ...]:
 
 # The kind of frame that answered, and its body. None if no answer can come.
 Answer = tuple[int, str] | None
+Deliver = Callable[[Answer], None]
 
 
 class SessionAsker:
@@ -171,7 +173,7 @@ class SessionAsker:
     def __init__(self, broadcasts: Broadcasts, timeout: float) -> None:
         self._broadcasts = broadcasts
         self._timeout = timeout
-        self._pending: dict[tuple[str, str], Callable[[Answer], None]] = {}
+        self._pending: dict[tuple[str, str], tuple[Peer, Deliver]] = {}
         broadcasts.handlers["answer"] = self._answered
 
     async def ask(self, call: Call, params: Resumable) -> None:
@@ -187,8 +189,14 @@ class SessionAsker:
 
     def abandon(self, session_key: str) -> None:
         """No answer can come from this client any more."""
-        for (key, _), deliver in tuple(self._pending.items()):
+        for (key, _), (_, deliver) in tuple(self._pending.items()):
             if key == session_key:
+                deliver(None)
+
+    def abandon_stream(self, closed: Peer) -> None:
+        """Its questions may never have arrived, and no result could follow them."""
+        for peer, deliver in tuple(self._pending.values()):
+            if peer is closed:
                 deliver(None)
 
     async def _request(
@@ -207,7 +215,7 @@ class SessionAsker:
         if params.get("mode") == "url":
             params = {**params, "elicitationId": id}
         # Before it is sent, since the answer can come while `send` still waits.
-        self._pending[session_key, id] = deliver
+        self._pending[session_key, id] = call.peer, deliver
         try:
             with anyio.move_on_after(self._timeout):
                 await call.send(request(id, question["method"], params))
@@ -238,7 +246,8 @@ class SessionAsker:
             raise RPCError(INVALID_PARAMS, message) from None
 
     def _answered(self, session_key: str, id: Any, kind: int, body: str) -> bool:
-        deliver = self._pending.get((session_key, id))
-        if deliver is not None:
-            deliver((kind, body))
-        return deliver is not None
+        if (session_key, id) not in self._pending:
+            return False
+        _, deliver = self._pending[session_key, id]
+        deliver((kind, body))
+        return True

@@ -186,3 +186,5 @@ class Endpoint:
         """Before 2026-07-28, leaving is not cancelling."""
         if call.revision.stateless and call.kind == REQUEST:
             self.engine.in_flight.stop(call)
+        else:
+            self.engine.session_asker.abandon_stream(call.peer)
