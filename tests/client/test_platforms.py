@@ -4,13 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import anyio
+import psutil
 import pytest
 
 from arbormcp import Client, Remote
+from arbormcp._client.http.headers_helper import HeadersHelper
 from arbormcp._support.text import for_shell
 from arbormcp.client import ConnectionFailed
+from tests.client.website import serving
 from tests.gateway.rig import is_running
 from tests.support import Child, wait_until
 from tests.support.commands import write
@@ -130,3 +134,28 @@ def test_a_command_for_pasting_keeps_its_words(tmp_path):
     command = for_shell(sys.executable, str(script), *words)
     done = subprocess.run(command, shell=True, capture_output=True, text=True)
     assert done.stdout.strip() == ascii(words)
+
+
+@pytest.mark.parametrize("fails", [True, False], ids=["cut short", "done"])
+async def test_a_headers_helper_that_is_cut_short_leaves_no_process(tmp_path, fails):
+    """One that succeeds may have started something to last, such as a browser."""
+    helper = f"""
+        import subprocess, sys
+        sleep = [sys.executable, "-c", "import time; time.sleep(90)"]
+        child = subprocess.Popen(sleep, stdout=subprocess.DEVNULL)
+        with open("pid", "w") as file:
+            file.write(str(child.pid))
+        print("x" * 2**21 if {fails} else "{{}}")
+    """
+    write(tmp_path / "helper.py", helper)
+    command = for_shell(sys.executable, "helper.py")
+    auth = HeadersHelper(command, str(tmp_path), {}, {})
+    outcome = pytest.raises(ConnectionFailed, match="1 MiB") if fails else nullcontext()
+    with serving(lambda visit: visit.as_modern_server()) as site, outcome:
+        async with Client(site.url, auth=auth):
+            pass
+    pid = int((tmp_path / "pid").read_text())
+    if not fails:
+        assert is_running(pid)
+        psutil.Process(pid).kill()
+    wait_until(lambda: not is_running(pid))

@@ -3,12 +3,16 @@
 import os
 import signal
 import subprocess
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
+import sys
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any
 
 import anyio
 import httpx
 import msgspec
+from anyio.abc import Process
 
 from arbormcp._client.errors import ConnectionFailed
 from arbormcp._http.headers import checked
@@ -59,20 +63,14 @@ class HeadersHelper(httpx.Auth):
             return self._headers
 
     async def _output(self) -> bytes:
-        try:
-            process = await anyio.open_process(
-                self._command,
-                cwd=self._cwd,
-                env={**os.environ, **self._env},
-                stdin=subprocess.DEVNULL,
-                stderr=None,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise _failure(f"could not be started: {error.strerror}") from None
-        assert process.stdout is not None
         output = bytearray()
-        async with process:
+        async with AsyncExitStack() as stack:
+            try:
+                process, kill_family = await self._start(stack)
+            except OSError as error:
+                raise _failure(f"could not be started: {error.strerror}") from None
+            await stack.enter_async_context(process)
+            assert process.stdout is not None
             try:
                 with anyio.fail_after(HELPER_SECONDS):
                     async for chunk in process.stdout:
@@ -82,8 +80,7 @@ class HeadersHelper(httpx.Auth):
                     status = await process.wait()
             except BaseException as error:
                 with suppress(OSError):
-                    if os.name == "posix":  # The shell's children too.
-                        os.killpg(process.pid, signal.SIGKILL)
+                    kill_family()
                     process.kill()
                 if isinstance(error, TimeoutError):
                     raise _failure(f"took over {HELPER_SECONDS} s") from None
@@ -91,6 +88,25 @@ class HeadersHelper(httpx.Auth):
         if status:
             raise _failure(f"exited with status {status}")
         return bytes(output)
+
+    async def _start(self, stack: AsyncExitStack) -> tuple[Process, Callable[[], None]]:
+        """The shell, and a function that ends it with all that it has started."""
+        options: dict[str, Any] = {
+            "cwd": self._cwd,
+            "env": {**os.environ, **self._env},
+            "stdin": subprocess.DEVNULL,
+            "stderr": None,
+        }
+        if sys.platform == "win32":
+            from arbormcp._client.stdio.windows import Job
+
+            job = Job()
+            stack.callback(job.release)  # It may have started a browser or an agent.
+            return await job.open_process(self._command, **options), job.kill
+        process = await anyio.open_process(
+            self._command, start_new_session=True, **options
+        )
+        return process, partial(os.killpg, process.pid, signal.SIGKILL)
 
 
 def _parsed(output: bytes) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Starts a server's process on Windows, inside a job object that ends its descendants.
+"""Starts a process on Windows, inside a job object that ends its descendants.
 
 Windows closes a process's handles however it ends, and closing the job's last handle
 ends every process in it. So no supervisor is needed here.
@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from ctypes import wintypes
+from typing import Any
 
 import anyio
 from anyio.abc import Process
@@ -50,15 +51,7 @@ class Job:
 
     def __init__(self) -> None:
         self._handle = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
-        limits = _Limits(flags=_KILL_ON_JOB_CLOSE | _BREAKAWAY_OK)
-        _checked(
-            _kernel.SetInformationJobObject(
-                self._handle,
-                _EXTENDED_LIMIT_INFORMATION,
-                ctypes.byref(limits),
-                ctypes.sizeof(limits),
-            )
-        )
+        self._set_flags(_KILL_ON_JOB_CLOSE | _BREAKAWAY_OK)
 
     async def start(
         self, command: Sequence[str], env: dict[str, str], cwd: str | None
@@ -74,14 +67,17 @@ class Job:
             if not os.path.isfile(program):
                 raise ctypes.WinError(_FILE_NOT_FOUND)
             words, env = _through_cmd([os.path.abspath(program), *command[1:]], env)
+        return await self.open_process(words, env=env, cwd=cwd)
+
+    async def open_process(self, command: str | list[str], **options: Any) -> Process:
+        """As `anyio.open_process`, so a string is run by the shell."""
         # Suspended, so that it starts nothing before it is in the job. Shielded, since
         # a suspended process outside the job would stay for good.
         with anyio.CancelScope(shield=True):
             process = await anyio.open_process(
-                words,
-                env=env,
-                cwd=cwd,
+                command,
                 creationflags=_CREATE_SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP,
+                **options,
             )
             try:
                 self._adopt_and_resume(process.pid)
@@ -95,8 +91,28 @@ class Job:
         """End every process in the job. A second call does nothing."""
         if self._handle:
             _kernel.TerminateJobObject(self._handle, 1)
-            _kernel.CloseHandle(self._handle)
-            self._handle = wintypes.HANDLE()
+            self._close()
+
+    def release(self) -> None:
+        """Let the processes that are left run on. After `kill`, this does nothing."""
+        if self._handle:
+            self._set_flags(_BREAKAWAY_OK)
+            self._close()
+
+    def _close(self) -> None:
+        _kernel.CloseHandle(self._handle)
+        self._handle = wintypes.HANDLE()
+
+    def _set_flags(self, flags: int) -> None:
+        limits = _Limits(flags=flags)
+        _checked(
+            _kernel.SetInformationJobObject(
+                self._handle,
+                _EXTENDED_LIMIT_INFORMATION,
+                ctypes.byref(limits),
+                ctypes.sizeof(limits),
+            )
+        )
 
     def _adopt_and_resume(self, pid: int) -> None:
         opened = _kernel.OpenProcess(_MAY_ASSIGN_AND_RESUME, False, pid)
