@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from functools import cached_property, partial
+from functools import partial
 from inspect import isawaitable
 from typing import TypeVar
 
@@ -63,6 +63,7 @@ class BaseClient(ABC):
     _on_log: OnLog | None = None
     _log_level = "debug"
     _offers_tasks = False
+    _plain_handlers: Handlers | None = None  # Kept, since most calls have only these.
 
     @abstractmethod
     def _connected(self) -> Connection:
@@ -209,23 +210,18 @@ class BaseClient(ABC):
         self, on_progress: OnProgress | None = None, on_log: OnLog | None = None
     ) -> Handlers:
         """A call's own callbacks are heard as well as the client's."""
-        if on_progress is None and on_log is None:
-            return self._own_handlers
-        return self._handlers_with(on_progress, on_log)
-
-    @cached_property
-    def _own_handlers(self) -> Handlers:
-        return self._handlers_with(None, None)
-
-    def _handlers_with(
-        self, on_progress: OnProgress | None, on_log: OnLog | None
-    ) -> Handlers:
-        return Handlers(
+        is_plain = on_progress is None and on_log is None
+        if is_plain and self._plain_handlers is not None:
+            return self._plain_handlers
+        handlers = Handlers(
             on_progress=_handler_for(_progress, self._on_progress, on_progress),
             on_log=_handler_for(_log_message, self._on_log, on_log),
             on_question=self._answer,
             log_level=self._log_level,
         )
+        if is_plain:
+            self._plain_handlers = handlers
+        return handlers
 
 
 class Task:
