@@ -32,7 +32,7 @@ class Accounts(Extension):
 
     def __init__(self, run: ServerRun) -> None:
         self._run = run
-        self._pages = run.services.pages
+        self._pages = run.services.signed_in_pages
         self._pages.handlers[PAGE_NAME] = self
         self._bearers: WeakValueDictionary[Term, PersonsBearer] = WeakValueDictionary()
         self.topics = {"account_changed": self._on_change}
@@ -41,12 +41,12 @@ class Accounts(Extension):
     def of(ctx: Context[Any], wanted: Declared) -> "Accounts":
         """Raises `ToolError` if this caller could never connect `wanted`."""
         services = ctx._call.services
-        accounts = services.pages.handlers.get(PAGE_NAME)
-        if services.pages.host is None:
+        accounts = services.signed_in_pages.handlers.get(PAGE_NAME)
+        if services.signed_in_pages.host is None:
             problem = NEEDS_LOGIN
         elif not services.store.shared:
             problem = NEEDS_STORE
-        elif not services.pages.can_identify(ctx.principal):
+        elif not services.signed_in_pages.can_identify(ctx.principal):
             problem = "needs a person who has signed in, and this caller is none."
         elif not isinstance(accounts, Accounts):
             problem = "must be imported before the server starts."

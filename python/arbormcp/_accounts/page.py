@@ -143,7 +143,8 @@ class Visit:
     def _sign_in(self, key: str) -> SignIn:
         login, use = self._declared[key]
         assert use.remote is not None
-        back = f"{self._run.services.pages.url(self._name)}/{quote(use.name, safe='')}"
+        page = self._run.services.signed_in_pages.url(self._name)
+        back = f"{page}/{quote(use.name, safe='')}"
         return SignIn(self._keyring.vault, self._owner, login, use.remote, back)
 
     def _done(self, notice: str) -> Response:
@@ -202,7 +203,7 @@ class Visit:
         )
 
     def _address(self) -> str:
-        pages = self._run.services.pages
+        pages = self._run.services.signed_in_pages
         if self._subject:
             return str(pages.link(self._visitor, self._name, self._subject))
         return str(pages.url(self._name))

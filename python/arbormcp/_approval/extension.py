@@ -53,8 +53,8 @@ class Approval(Extension):
             "page_visit": self._on_visit,
             "page_reply": self._on_reply,
         }
-        run.services.pages.handlers[PAGE_NAME] = self._serve
-        run.services.pages.form_seconds[PAGE_NAME] = run.limits.answer_timeout
+        run.services.signed_in_pages.handlers[PAGE_NAME] = self._serve
+        run.services.signed_in_pages.form_seconds[PAGE_NAME] = run.limits.answer_timeout
 
     def offers(self, call: Call, feature: Feature) -> bool:
         if feature not in _ELICITATION or not self._run.is_serving:
@@ -64,13 +64,15 @@ class Approval(Extension):
         # A link needs a result to carry it, and a retry that can join its call.
         if call.method != "tools/call" or not call.peer.remote:
             return False
-        return call.services.pages.can_identify(call.peer.principal)
+        return call.services.signed_in_pages.can_identify(call.peer.principal)
 
     def advice(self, call: Call) -> str:
         if call.peer.on_desktop and self._run.is_serving and not self._browsers:
             return _NO_BROWSER
         is_tool_call = call.method == "tools/call" and call.peer.remote
-        if is_tool_call and not call.services.pages.can_identify(call.peer.principal):
+        if is_tool_call and not call.services.signed_in_pages.can_identify(
+            call.peer.principal
+        ):
             return _NO_LOGIN
         return ""
 

@@ -42,7 +42,7 @@ class Links:
         store, timeout = self._run.store, self._run.limits.answer_timeout
         store.check()  # Without it, another worker could not pass a visit on.
         subject = f"{int(time.time() + timeout) + 1}-{random_id()}"
-        link = self._run.services.pages.link(principal, self._name, subject)
+        link = self._run.services.signed_in_pages.link(principal, self._name, subject)
         assert link is not None
         self._pages[subject] = page
         try:

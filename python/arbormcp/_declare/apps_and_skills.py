@@ -39,7 +39,7 @@ class FileDeclarations:
         `page` is HTML, or a `Path` that is read now. The page reaches no network but
         the origins that the options name. Raises `DefinitionError`.
         """
-        self._register(self._node.builders.page(uri, page, options))
+        self._register(self._node.file_builders.page(uri, page, options))
         return uri
 
     def skills(
@@ -50,4 +50,4 @@ class FileDeclarations:
         Raises `DefinitionError` for a malformed skill, for a link that leaves the
         directory, and without the `skills` extra.
         """
-        self._register(*self._node.builders.skills(directory, scopes))
+        self._register(*self._node.file_builders.skills(directory, scopes))

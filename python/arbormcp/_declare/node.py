@@ -65,10 +65,10 @@ class ServerNode:
     """A server's definitions, middleware and parts, as every floor above sees them."""
 
     def __init__(
-        self, builders: Builders, max_tokens: int | None, tool_search: bool
+        self, file_builders: Builders, max_tokens: int | None, tool_search: bool
     ) -> None:
         self.registry = Registry()
-        self.builders = builders
+        self.file_builders = file_builders
         self.tool_search = tool_search
         self.max_tokens = max_tokens
         self.middleware: list[Middleware] = []

@@ -115,7 +115,7 @@ async def personal(provider):
 
     @server.tool
     async def add_page() -> None:
-        found.append(current_call.get().services.pages)
+        found.append(current_call.get().services.signed_in_pages)
         found[0].handlers["note"] = note
 
     app = server.http_app(HTTPConfig(auth=login, allowed_hosts=["mcp.example.com"]))

@@ -262,7 +262,7 @@ class Observer:
         return None
 
 
-Role = Literal["detacher", "fallback_asker", "pages"]
+Role = Literal["detacher", "fallback_asker", "signed_in_pages"]
 """A service that few calls need. What provides it is installed when one first does."""
 
 
@@ -285,7 +285,7 @@ class Services(Struct, kw_only=True, eq=False):
     asking_tools: set[str] = field(default_factory=set)
     installed_detacher: Detacher | None = None
     installed_fallback: FallbackAsker | None = None
-    _pages: "SignedInPages | None" = None
+    _signed_in_pages: "SignedInPages | None" = None
 
     __repr__ = object.__repr__
 
@@ -302,13 +302,13 @@ class Services(Struct, kw_only=True, eq=False):
         return self.installed_fallback
 
     @property
-    def pages(self) -> "SignedInPages":
-        if self._pages is None:
+    def signed_in_pages(self) -> "SignedInPages":
+        if self._signed_in_pages is None:
             from arbormcp._pages.signed_in import SignedInPages
 
-            self._pages = SignedInPages()
-            self.install_for("pages")
-        return self._pages
+            self._signed_in_pages = SignedInPages()
+            self.install_for("signed_in_pages")
+        return self._signed_in_pages
 
 
 Deliver = Callable[["Call", bytes | None], None]

@@ -109,7 +109,7 @@ class RequestAuthenticator:
                 state_keys=engine.keys,
                 declared_scopes=self._declared,
                 server_name=engine.options.name,
-                pages=engine.services.pages,
+                pages=engine.services.signed_in_pages,
                 record=engine.services.observer.record,
                 end_streams=engine.subscriptions.end_for,
             )
