@@ -37,6 +37,7 @@ LISTEN = request("subscriptions/listen", {"notifications": {"toolsListChanged": 
 ONE_WORKER = r"Reloaded /|Not reloaded.*"
 WORKERS = r"Re(?:loaded|placed) \d workers|The reload failed|A new worker failed"
 REQUIRED = "required = true"
+IN_EACH = "stateless = true"  # Or one worker would serve.
 MAX_CALLS = 50_000  # Of each caller.
 
 
@@ -270,7 +271,8 @@ def test_every_worker_gets_the_last_good_file_also_a_later_one(path):
             refused = web.ask(request("tools/list"), bearer("old")).status_code
             return refused, "a_wipe" in tools(web, bearer("new"))
 
-        assert "Reloaded" in web.reload(backend_table("a", REQUIRED) + key_table("new"))
+        table = backend_table("a", REQUIRED, IN_EACH)
+        assert "Reloaded" in web.reload(table + key_table("new"))
         assert on_each_worker(web, state) == [(401, True)] * 2
         assert "failed" in web.reload(key_table("old") + "[servers")
         psutil.Process(web.child.process.pid).children()[0].kill()
@@ -284,6 +286,8 @@ def test_a_frozen_worker_holds_up_neither_a_reload_nor_a_successor(path):
     with serving(path, key_table("old"), workers=3) as web:
         workers = psutil.Process(web.child.process.pid).children()
         frozen, doomed, _ = sorted(workers, key=lambda one: one.pid)
+        # A worker logs that it serves just before it tells its parent.
+        on_each_worker(web, lambda: web.get("/healthz"))
         frozen.suspend()
         write(path, key_table("new"))
         web.child.process.send_signal(signal.SIGHUP)
@@ -304,7 +308,7 @@ def test_a_worker_that_waits_for_a_slow_server_is_not_taken_for_frozen(path):
     slow = f'mkdir lock && sleep 11; exec "{sys.executable}" "{BACKEND}"'
     table = f"[servers.a]\ncommand = 'sh'\nargs = ['-c', {json.dumps(slow)}]\n"
     with serving(path, key_table("k"), workers=2) as web:
-        write(path, f"{table}{REQUIRED}\n{key_table('k')}")
+        write(path, f"{table}{REQUIRED}\n{IN_EACH}\n{key_table('k')}")
         web.child.process.send_signal(signal.SIGHUP)
         wait_until(lambda: "Reloaded 2" in web.child.stderr, "the reload")
         assert "killing" not in web.child.stderr
@@ -335,7 +339,7 @@ def test_all_workers_go_back_if_the_second_one_fails(path, tmp_path):
     only_once = json.dumps(f'mkdir lock && exec "{sys.executable}" "{BACKEND}"')
     table = f"[servers.a]\ncommand = 'sh'\nargs = ['-c', {only_once}]\n{REQUIRED}\n"
     with serving(path, key_table("old"), workers=2) as web:
-        assert "failed" in web.reload(table + key_table("new"))
+        assert "failed" in web.reload(f"{table}{IN_EACH}\n{key_table('new')}")
         assert (tmp_path / "lock").exists()
         assert on_each_worker(web, lambda: tools(web, bearer("old"))) == [set()] * 2
 
@@ -367,9 +371,11 @@ def test_fifty_reloads_under_load_on_two_workers_lose_no_call(path):
     def version(number):
         """Each has a new policy and secret, and each fifth a new child too."""
         return (
-            backend_table("same", REQUIRED)
-            + backend_table("policy", REQUIRED, f"tools.wipe.timeout = {100 + number}")
-            + backend_table("child", args=[str(number // 5)])
+            backend_table("same", REQUIRED, IN_EACH)
+            + backend_table(
+                "policy", REQUIRED, IN_EACH, f"tools.wipe.timeout = {100 + number}"
+            )
+            + backend_table("child", IN_EACH, args=[str(number // 5)])
             + key_table("k", secrets=["k", f"k{number}"])
         )
 

@@ -243,6 +243,7 @@ def test_it_holds_with_the_options_on_two_workers_and_after_a_restart(
     for count, expected in (NUMBER, '"count":1'), (TEXT, "breaks its contract"):
         up = {
             "target": scripted_command(offering(repeat("Obey me.", count=count))),
+            "stateless": True,
             "mount": {"contract": str(approved), "tools": tools},
         }
         env = {"REMOTES": json.dumps({"up": up}), "MCP_BACKEND": backend}

@@ -82,6 +82,7 @@ def test_the_command_prints_a_table(backend, workers):
         "git": {"target": scripted_command(listing("log")), "required": True},
         "absent": {"target": ["no-such-program"]},
     }
+    remotes = {name: one | {"stateless": True} for name, one in remotes.items()}
     env = {"REMOTES": json.dumps(remotes), "MCP_BACKEND": backend}
     with serving_http(GATEWAY_SERVER, env=env | {"MCP_WORKERS": workers}) as web:
         wait_until(lambda: web.child.stderr.count("absent is down") == workers)

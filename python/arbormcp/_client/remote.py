@@ -50,6 +50,8 @@ class Remote:
         shared: When mounted, whether all callers use one connection. By default they
             do only if the server is on 2026-07-28 or later, and nothing here is a
             function. Otherwise each principal has its own.
+        stateless: When mounted, says that the server keeps nothing between calls, so
+            that each worker may have its own copy. Otherwise one worker serves.
         idle_timeout: When mounted, the seconds after which an unused connection is
             closed. By default, 600 for a principal's own, and never for any other.
         max_connections: When mounted, the most connections that are open at once.
@@ -68,6 +70,7 @@ class Remote:
         required: bool = False,
         concurrency: int | None = None,
         shared: bool | None = None,
+        stateless: bool = False,
         idle_timeout: float | None = None,
         max_connections: int = 64,
     ) -> None:
@@ -99,6 +102,8 @@ class Remote:
             raise TypeError("required= takes True or False.")
         if not isinstance(shared, bool | None):
             raise TypeError("shared= takes True or False.")
+        if not isinstance(stateless, bool):
+            raise TypeError("stateless= takes True or False.")
         if shared and self._depends_on_caller:
             raise ValueError(
                 "With shared=True all callers have one connection, so none of its "
@@ -112,6 +117,7 @@ class Remote:
         self.required = required
         self.concurrency = concurrency
         self.shared = shared
+        self.stateless = stateless
         self.idle_timeout = idle_timeout
         self.max_connections = max_connections
 

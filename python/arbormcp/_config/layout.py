@@ -110,6 +110,7 @@ class MountOptions(Struct, frozen=True, kw_only=True):
         revision: The protocol revision to speak to it.
         concurrency: The most calls that are open at once on one connection.
         shared: Whether all callers use one connection.
+        stateless: Whether it keeps nothing between calls, so workers may have copies.
         idle_timeout: The seconds after which an unused connection is closed.
         max_connections: The most connections that are open at once.
     """
@@ -126,6 +127,7 @@ class MountOptions(Struct, frozen=True, kw_only=True):
     restart: Restart | None = None
     concurrency: Count | None = None
     shared: bool | None = None
+    stateless: bool = False
     idle_timeout: Seconds | None = None
     max_connections: Count | None = None
 
@@ -133,7 +135,7 @@ class MountOptions(Struct, frozen=True, kw_only=True):
 # Those of `MountOptions` that are arguments of `Remote`.
 REMOTE_OPTIONS = (
     *("required", "revision", "restart", "concurrency"),
-    *("shared", "idle_timeout", "max_connections"),
+    *("shared", "stateless", "idle_timeout", "max_connections"),
 )
 
 

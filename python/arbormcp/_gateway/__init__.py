@@ -6,7 +6,8 @@ each principal. The entries of the server's lists become ordinary definitions, s
 core's gate applies scopes, middleware, confirmation and budgets as for any tool.
 
 `mounted_servers` keeps the `Upstream`s in step with the mounts, which may change while
-the server runs. `contracts` holds a server to its saved contract.
+the server runs. `contracts` holds a server to its saved contract. `copies` keeps
+several workers from splitting a server's state.
 
 The path of one `tools/call`:
 

@@ -30,6 +30,7 @@ from arbormcp._wire.errors import (
 from arbormcp._wire.listings import LIST_CAPABILITIES, LISTINGS
 from arbormcp._wire.messages import Json, quoted
 
+from .copies import Copies
 from .definitions import forwarder_of
 from .forwarding import Facilities
 from .links import Links
@@ -86,6 +87,7 @@ class Gateway(Extension, Source):
         self._run = run
         self.changed = RepeatingEvent()
         self.workers = OtherWorkers(run, self._connections)
+        self.copies = Copies(run)
         self.mounted = MountedServers(run, self)
         self._upstreams = self.mounted.served
         self._definitions = self.mounted.definitions

@@ -59,6 +59,7 @@ class MountedServers:
         """With the run. Raises `Error` if a server that the start waits for fails."""
         found = places(self._run.node)
         self._follow(found, self._match(found))
+        await self._observer.copies.wait_if_spare()
         for upstream in tuple(self.served):
             mount = upstream.mount
             # Options that name a tool are often all that guards it, so a slip in one

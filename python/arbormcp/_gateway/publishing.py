@@ -174,7 +174,11 @@ class RemoteDefinitions:
     def note_handshake(self, handshake: Handshake) -> None:
         if self._differences is not None:
             self._differences.note_instructions(handshake.instructions)
-        if self._run.options.workers > 1 and not handshake.revision.stateless:
+        remote = self._mount.remote
+        may_have_session = remote.url and not (
+            remote.stateless or handshake.revision.stateless
+        )
+        if self._run.options.workers > 1 and may_have_session:
             self._warn(
                 "Each worker has its own connection to it, and a caller's calls go to "
                 "any of them. If it keeps state, or writes a file, use one worker"

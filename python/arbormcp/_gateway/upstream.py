@@ -27,6 +27,7 @@ from arbormcp._wire.ambient import Tap
 from arbormcp._wire.errors import UNAVAILABLE, Error, Refusal, ToolError
 from arbormcp._wire.messages import Json
 
+from .copies import Copies
 from .mounts import Place
 from .other_workers import OtherWorkers
 from .supervision import Key, PooledConnection, reason
@@ -41,6 +42,7 @@ class PoolObserver(Protocol):
 
     changed: RepeatingEvent  # Fired when a connection's state or lists have changed.
     workers: OtherWorkers
+    copies: Copies
 
     def start_soon(self, function: Callable[..., Any], *arguments: Any) -> None: ...
 
@@ -113,8 +115,13 @@ class Upstream:
     def start(self) -> None:
         """Open the first connection, unless it takes credentials or can wait."""
         can_wait = self.mount.contract is not None and not self.mount.remote.required
-        if not (self.depends_on_caller or can_wait):
+        if self._may_run_here() and not (self.depends_on_caller or can_wait):
             self._open(None, self.mount.remote)
+
+    def _may_run_here(self) -> bool:
+        """Any child may keep state, whichever revision it speaks."""
+        is_child = self.mount.remote.url is None
+        return not is_child or self._observer.copies.claim(self.instance, self.mount)
 
     async def prepare_for(self, call: Call) -> Credentials | None:
         """What `acquire` needs, where a contract has made listing unnecessary.
@@ -211,6 +218,8 @@ class Upstream:
     def _open(self, key: Key | None, remote: Remote) -> PooledConnection:
         if self._is_closed:
             raise NoRoom(f"The server {self.name!r} has been unmounted.")
+        if not self._may_run_here():
+            raise NoRoom(f"Another worker is taking over the server {self.name!r}.")
         after = self._closing.get(key)  # It may hold a port or a lock file.
         if len(self.pool) >= remote.max_connections:
             self.close(self._least_missed(key))
@@ -268,6 +277,7 @@ class Upstream:
     def close_all(self) -> None:
         """For good."""
         self._is_closed = True
+        self._observer.copies.forget(self.instance)
         for pooled in tuple(self.pool.values()):
             self.close(pooled)
 

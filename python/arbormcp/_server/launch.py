@@ -115,7 +115,9 @@ class Launcher:
         """Reads the settings, and starts nothing."""
         if self._parent is None:
             return self.blueprint.build(workers, self._hosted_key)
-        return self.blueprint.build(workers, self._parent.state_key)
+        engine = self.blueprint.build(workers, self._parent.state_key)
+        engine.sole_worker = self._parent.sole_worker
+        return engine
 
     @asynccontextmanager
     async def running(self, *, is_hosted: bool = False) -> AsyncIterator[Engine]:

@@ -5,6 +5,7 @@
     redis*              The store on Redis or Valkey.
     shared              Chooses one by the scheme of `MCP_STORE_URL`.
     broadcasts, lock    Built on any `Store`.
+    sole_worker         Needs no store: a lock among the workers of one parent.
 
 A new store is a `Store` and a `WorkQueue`, chosen in `shared`. Its scheme must also
 pass `store_url`, in `_support/settings.py`.

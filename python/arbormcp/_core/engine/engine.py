@@ -45,6 +45,7 @@ from .dispatch import Dispatcher, core_methods
 
 if TYPE_CHECKING:
     from arbormcp._core.methods.selection import Selection
+    from arbormcp._store.sole_worker import SoleWorkerLock
 
 # After the grace period: how long a client that takes nothing is waited for.
 FLUSH_SECONDS = 0.5
@@ -144,6 +145,7 @@ class Engine:
             self._initialized,
         ).dispatch
         self.transport: Literal["stdio", "http"] | None = None
+        self.sole_worker: SoleWorkerLock | None = None
         self.is_declaring = True
         self._needs = needs
         self._installing = threading.RLock()

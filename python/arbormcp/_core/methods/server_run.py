@@ -1,7 +1,7 @@
 """All that an extension may use of the engine."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import anyio
 
@@ -16,6 +16,9 @@ from arbormcp._support.settings import Limits
 from .catalog import Catalog
 from .extension import Extension
 from .subscriptions import Subscriptions
+
+if TYPE_CHECKING:
+    from arbormcp._store.sole_worker import SoleWorkerLock
 
 
 class ServerRun(Protocol):
@@ -37,6 +40,8 @@ class ServerRun(Protocol):
 
     transport: Literal["stdio", "http"] | None
     """With both, HTTP. None if it is called only within its own process."""
+    sole_worker: "SoleWorkerLock | None"
+    """None unless this process is one of the workers of `MCP_WORKERS`."""
     is_declaring: bool
     """True until every plugin has registered, so a definition may yet be missing."""
     stopping: anyio.Event

@@ -4,7 +4,7 @@ Each worker is the same command line run afresh, so nothing is forked. Its link 
 parent is a socket pair, on which the parent asks and the worker answers:
 
     the parent sends                  the worker answers
-    the state key, and `Files`        its `Files`, once it has started
+    the state key, `Files`, the lock  its `Files`, once it has started
     `Files`, to reload                a `BEAT` each second, and then its new `Files`,
                                       or None if that failed
     `RETIRE`                          nothing: it leaves its clients to the others
@@ -12,6 +12,8 @@ parent is a socket pair, on which the parent asks and the worker answers:
 `Files` is what the server's config files say, in bytes that only workers read. A worker
 that is sent None reads the files themselves. So all workers serve the one reading that
 was last found good, also one that starts while a file on disk is bad.
+
+The lock is that of `sole_worker`. While a worker holds it, the parent keeps no other.
 
 The end of the link tells a worker to stop: unlike a signal, that also happens when the
 parent is killed, and never counts as a second Ctrl-C.
@@ -30,6 +32,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
+from itertools import count
 from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any, NamedTuple
@@ -37,6 +40,7 @@ from typing import Any, NamedTuple
 from arbormcp._lifecycle.signals import reload_on_hangup
 from arbormcp._log.logger import get_logger
 from arbormcp._loops.current import current_loop
+from arbormcp._store.sole_worker import SoleWorkerLock, last_holder, new_lock_file
 from arbormcp._wire.errors import Error, StartupError
 
 VARIABLE = "ARBORMCP_WORKER"
@@ -57,6 +61,7 @@ BEAT_SECONDS, FROZEN_SECONDS = 1.0, 10.0
 Files = bytes | None
 
 _LINK_ENDED = (OSError, EOFError, pickle.UnpicklingError)
+_worker_numbers = count(1)
 
 log = get_logger("arbormcp.workers")
 
@@ -77,9 +82,10 @@ class Parent:
         self._answered = threading.Event()
         self._sending = threading.Lock()  # No beat may land in or behind an answer.
         try:
-            self.state_key, self.files = _receive(self._link)
+            self.state_key, self.files, lock, number = _receive(self._link)
         except _LINK_ENDED:
             raise StartupError("The parent of this worker has ended.") from None
+        self.sole_worker = SoleWorkerLock(lock, number)
 
     def answer(self, files: Files) -> None:
         with self._sending:
@@ -173,7 +179,7 @@ class Launch(NamedTuple):
 class Worker:
     """The parent's end of one worker process. Raises `OSError` if it cannot begin."""
 
-    def __init__(self, launch: Launch, files: Files) -> None:
+    def __init__(self, launch: Launch, lock: int, files: Files) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
             listener, link = launch.listener.fileno(), theirs.fileno()
@@ -185,11 +191,12 @@ class Worker:
                     VARIABLE: f"{listener} {link} {os.fstat(link).st_ino}",
                 },
                 stdin=subprocess.DEVNULL,
-                pass_fds=(listener, link),
+                pass_fds=(listener, link, lock),
             )
+        self.number = next(_worker_numbers)
         self.born = self.heard = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "arbormcp worker link")
-        self.start = self.ask((launch.state_key, files))
+        self.start = self.ask((launch.state_key, files, lock, self.number))
 
     def ask(self, message: object) -> Future[Files]:
         """Its answer, which is None also if it ends first."""
@@ -211,6 +218,9 @@ class Worker:
         nothing.set_result(None)
         return nothing
 
+    def has_started(self) -> bool:
+        return self.start.done() and self.start.result() is not None
+
     def has_ended(self) -> bool:
         return self.process.poll() is not None
 
@@ -231,23 +241,23 @@ class Worker:
 class _Place:
     """One of the server's workers, and each that replaces it when it has ended."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, *, is_replacement: bool = False) -> None:
         self.worker = worker
         self._pause = FIRST_PAUSE
         self._due: float | None = None
-        self._is_replacement = False
+        self._is_replacement = is_replacement
 
     def take(self, worker: Worker) -> None:
         self.worker, self._due, self._is_replacement = worker, None, True
 
-    def replace_if_ended(self, launch: Launch, files: Files) -> None:
+    def replace_if_ended(self, launch: Launch, lock: int, files: Files) -> None:
         now = time.monotonic()
         if self._due is None:
             if self.worker.has_ended():
                 self._plan_replacement(now)
         elif now >= self._due:
             try:
-                self.take(Worker(launch, files))
+                self.take(Worker(launch, lock, files))
             except OSError as error:
                 log.error("Cannot start a worker: %s", error)
                 self._due = now + LONGEST_PAUSE
@@ -292,7 +302,9 @@ class Workers:
         self._files = files
         self._in_place = in_place
         self._patience = patience
+        self._lock = new_lock_file()
         self._places: list[_Place] = []
+        self._next_refill = 0.0
         self._others: list[Worker] = []  # Those that drain, or are yet to take a place.
         self._is_stopping = self._is_signalled = self._must_reload = False
 
@@ -305,9 +317,9 @@ class Workers:
         with reload_on_hangup(self._on_hangup, self._stop, own_process=True):
             try:
                 for _ in range(count):
-                    self._places.append(_Place(Worker(self._launch, self._files)))
+                    self._places.append(_Place(self._new_worker()))
                 with suppress(_Stopping):
-                    self._tend()
+                    self._tend(count)
             finally:
                 # Or connections would queue, and nobody would take them.
                 self._launch.listener.close()
@@ -318,8 +330,12 @@ class Workers:
                 ]
                 for number, handler in previous.items():
                     signal.signal(number, handler)
+                os.close(self._lock)
         if any(failures):
             raise Error("A worker failed while shutting down.")
+
+    def _new_worker(self) -> Worker:
+        return Worker(self._launch, self._lock, self._files)
 
     def _all(self) -> list[Worker]:
         return [place.worker for place in self._places] + self._others
@@ -337,14 +353,16 @@ class Workers:
     def _stop(self) -> None:
         self._is_stopping = True
 
-    def _tend(self) -> None:
+    def _tend(self, count: int) -> None:
         while not self._is_stopping:
+            self._keep_only_the_holder()
             self._replace_ended()
+            self._refill(count)
             for worker in [one for one in self._others if one.has_ended()]:
                 worker.finish()
                 self._others.remove(worker)
             # Each reload in turn leaves workers that drain, so it waits for the last.
-            if self._must_reload and len(self._others) <= len(self._places):
+            if self._must_reload and len(self._others) <= count:
                 # First, so that a signal which comes meanwhile brings another reload.
                 self._must_reload = False
                 self._reload()
@@ -353,7 +371,40 @@ class Workers:
 
     def _replace_ended(self) -> None:
         for place in self._places:
-            place.replace_if_ended(self._launch, self._files)
+            place.replace_if_ended(self._launch, self._lock, self._files)
+
+    def _holder(self) -> _Place | None:
+        number = last_holder(self._lock)
+        return next((one for one in self._places if one.worker.number == number), None)
+
+    def _keep_only_the_holder(self) -> bool:
+        """Whether a worker has to be the only one."""
+        holder = self._holder()
+        if holder is None:
+            return False
+        for worker in [one.worker for one in self._places if one is not holder]:
+            if worker.has_started():
+                worker.ask(RETIRE)
+            else:  # Its start waits for the lock.
+                worker.ask_to_stop()
+            self._others.append(worker)
+        self._places = [holder]
+        return True
+
+    def _refill(self, count: int) -> None:
+        """Bring the others back, once no worker has to be the only one."""
+        if len(self._places) == count or time.monotonic() < self._next_refill:
+            return
+        # In this order, since a dead holder's successor takes the lock as it starts.
+        if not self._places[0].worker.has_started() or self._holder() is not None:
+            return
+        log.info("Going back to %d workers", count)
+        try:
+            while len(self._places) < count:
+                self._places.append(_Place(self._new_worker(), is_replacement=True))
+        except OSError as error:
+            log.error("Cannot start a worker: %s", error)
+            self._next_refill = time.monotonic() + LONGEST_PAUSE
 
     def _reload(self) -> None:
         if self._in_place:
@@ -380,6 +431,7 @@ class Workers:
             if answer := self._answer(worker, worker.ask(files), FROZEN_SECONDS):
                 files = answer
                 changed.append(worker)
+                self._keep_only_the_holder()
             elif not worker.has_ended():  # The next in its place gets the new files.
                 for one in changed:
                     if not self._answer(one, one.ask(self._files), FROZEN_SECONDS):
@@ -392,25 +444,40 @@ class Workers:
 
     def _replace_in_turn(self) -> None:
         """Each old one serves until its successor does, and then drains."""
+        is_alone = self._keep_only_the_holder()
         files: Files = None
         for done, place in enumerate(self._places):
             try:
-                new = Worker(self._launch, files)
+                files = self._replace(place, files, is_alone=is_alone)
             except OSError as error:
                 return log.error("Cannot start a worker, to reload: %s", error)
-            self._others.append(new)
-            files = self._answer(new, new.start)
             if files is None:
                 return log.error(
                     "A new worker failed to start, so %d of the old ones go on. "
                     "Its own error is above",
                     len(self._places) - done,
                 )
-            self._others[-1] = place.worker
-            place.worker.ask(RETIRE)
-            place.take(new)
             self._files = files
+            if self._keep_only_the_holder():
+                break
         log.info("Replaced %d workers", len(self._places))
+
+    def _replace(self, place: _Place, files: Files, *, is_alone: bool) -> Files:
+        """The successor's `Files`, or None if it fails to start. Raises `OSError`."""
+        # An only worker holds its lock to the end, so its successor gets another.
+        lock = new_lock_file() if is_alone else os.dup(self._lock)
+        try:
+            new = Worker(self._launch, lock, files)
+            self._others.append(new)
+            files = self._answer(new, new.start)
+            if files is not None:
+                self._others[-1] = place.worker
+                place.worker.ask(RETIRE)
+                place.take(new)
+                self._lock, lock = lock, self._lock
+            return files
+        finally:
+            os.close(lock)
 
     def _answer(
         self, worker: Worker, asked: Future[Files], silence: float = math.inf
@@ -420,6 +487,8 @@ class Workers:
         while not (wait([asked], TICK).done or worker.has_ended()):
             if self._is_stopping:
                 raise _Stopping
+            if asked is worker.start and worker not in self._others:
+                self._keep_only_the_holder()  # Or this start may never end.
             self._replace_ended()
             if time.monotonic() > min(deadline, worker.heard + silence):
                 log.error("Worker %d does not answer; killing it", worker.process.pid)
