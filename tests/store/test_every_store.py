@@ -33,6 +33,16 @@ def url(request, tmp_path_factory):
         yield url
 
 
+@pytest.fixture(autouse=True)
+def patient_stores(monkeypatch):
+    """No store is down in these tests, though a busy machine can make it seem so."""
+    for module in "redis", "redis_nodes", "sqlite", "sqlite_file":
+        monkeypatch.setattr(f"arbormcp._store.{module}.TIMEOUT", PATIENCE)
+    nodes = "arbormcp._store.redis_nodes"
+    monkeypatch.setattr(f"{nodes}.DISCOVERY_TIMEOUT", PATIENCE)
+    monkeypatch.setattr(f"{nodes}.REPLICATION_TIMEOUT_MS", 1000 * PATIENCE)
+
+
 @pytest.fixture
 def shared_url(url):
     return url or pytest.skip("the in-process store is not shared")

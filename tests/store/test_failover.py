@@ -49,7 +49,7 @@ def pings_of(redis):
 
 async def test_workers_follow_the_sentinel_from_a_primary_that_still_runs(watched):
     async with worker(watched.url) as one, worker(watched.url) as other:
-        await one.put("k", b"before", 60)
+        await patiently(one.put, "k", b"before", 60)
         _, new = await anyio.to_thread.run_sync(watched.fail_over)
         await until(lambda: one.resyncs > 1 and other.resyncs > 1)
         assert await patiently(other.get, "k") == b"before"

@@ -53,6 +53,10 @@ class Watched:
         self.nodes = [first, started(stack, directory / "second", *options, *following)]
         self.options = options
         wait_until(lambda: has_replicas(first, 1), "the replica")
+        # Writes reach it up to a second after it is online.
+        first.command("SET", "probe", "sent")
+        wait_until(lambda: self.nodes[1].command("GET", "probe") == "sent", "a write")
+        first.command("DEL", "probe")
         self.sentinel = started(
             stack,
             directory / "sentinel",

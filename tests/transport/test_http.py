@@ -54,22 +54,6 @@ def public(host):
         yield web
 
 
-def raw_post(web, message, extra=None, body=None):
-    body = json.dumps(message).encode() if body is None else body
-    headers = {
-        "Host": "localhost",
-        "Authorization": f"Bearer {KEY}",
-        "Content-Length": len(body),
-    }
-    head = "".join(
-        f"{name}: {value}\r\n"
-        for name, value in {**headers, **headers_for(message), **(extra or {})}.items()
-    )
-    connection = socket.create_connection(("127.0.0.1", web.port), timeout=PATIENCE)
-    connection.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body)
-    return connection
-
-
 def reason(response):
     return response.status_code, response.json()["error"]["message"]
 
@@ -226,8 +210,8 @@ def test_a_disconnect_cancels_only_a_stateless_call(web):
         "tools/call", {"name": "sleep", "arguments": {"seconds": 0.6, "label": "old"}}
     )
     with (
-        raw_post(web, call("sleep", {"seconds": 600, "label": "new"})),
-        raw_post(web, old),
+        web.begin(call("sleep", {"seconds": 600, "label": "new"})),
+        web.begin(old),
     ):
         web.child.logged("<new began>")
         web.child.logged("<old began>")
@@ -277,7 +261,7 @@ def test_large_bodies_are_refused_without_a_hang(web):
 
 
 def test_a_body_that_never_ends_times_out(web):
-    with raw_post(web, ADD, {"Content-Length": 1000}, b"{") as connection:
+    with web.begin(ADD, {"Content-Length": 1000}, b"{") as connection:
         assert b" 408" in connection.recv(4096)[:20]
 
 

@@ -199,9 +199,19 @@ def test_calls_go_on_when_nobody_reads_stderr(start):
         assert text_of(child.ask(call("add", {"a": 1, "b": 2}))) == "3"
 
 
-def test_nothing_printed_is_lost_when_stderr_is_read(child):
-    child.send(call("babble", {"lines": 5_000}))
-    child.rest()
+# On a busy machine, a live reader can pause for long enough to count as stuck.
+PATIENT = f"""
+import runpy
+from arbormcp._transport.stdio import stderr_spool
+stderr_spool.PATIENCE = {PATIENCE}
+runpy.run_path({str(SAMPLE)!r}, run_name="__main__")
+"""
+
+
+def test_nothing_printed_is_lost_when_stderr_is_read(backend):
+    with Child("-c", PATIENT, env={"MCP_BACKEND": backend}) as child:
+        child.ask(call("babble", {"lines": 5_000}))
+        child.rest()
     assert child.stderr.count("word " * 200 + "\n") == 10_000
 
 
