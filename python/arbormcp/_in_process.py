@@ -40,6 +40,7 @@ class InProcessTransport:
 
     has_headers = False
     may_stay_silent = False
+    has_session = True
 
     _inbox: Inbox
     _peer: Connection

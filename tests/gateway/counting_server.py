@@ -1,18 +1,24 @@
-"""A server that keeps state."""
+"""A server that keeps state: over stdio in its process, and over HTTP by session."""
 
-from itertools import count
+import os
+from collections import Counter
 
-from arbormcp import Server
+from arbormcp import Context, HTTPConfig, Server
 
 server = Server("counting")
-numbers = count(1)
+calls = Counter()
 
 
 @server.tool
-async def number() -> int:
+async def number(ctx: Context) -> int:
     """How often this has been called."""
-    return next(numbers)
+    session = ctx.headers.get("mcp-session-id")
+    calls[session] += 1
+    return calls[session]
 
 
 if __name__ == "__main__":
-    server.run()
+    if os.environ.get("SESSIONS") == "False":
+        server.run(http=HTTPConfig(sessions=False))
+    else:
+        server.run()

@@ -108,6 +108,46 @@ def test_so_is_it_with_any_other_child(tmp_path, lines):
         assert numbers(web) == FROM_ONE
 
 
+def url_table(web):
+    return f"[servers.a]\nurl = '{web.url}'\nauth = '${{MCP_API_KEY}}'\n"
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_caller_has_one_session_at_a_url(tmp_path, backend):
+    with (
+        serving_http(COUNTING) as remote,
+        serving(
+            tmp_path / "door.toml", url_table(remote) + OLD, MCP_BACKEND=backend
+        ) as web,
+    ):
+        assert numbers(web) == FROM_ONE
+        workers_of(web, 1)
+
+
+def test_also_if_only_a_caller_can_open_it(tmp_path):
+    with serving_http(COUNTING) as remote:
+        text = url_table(remote) + OLD + "headers.Who = '${caller:id}'"
+        with serving(tmp_path / "door.toml", text) as web:
+            wait_until_served(web, WORKERS)
+            assert numbers(web, calls=1) == [1]
+            workers_of(web, 1)
+            assert numbers(web) == [one + 1 for one in FROM_ONE]
+        with serving(tmp_path / "door.toml", text) as web:
+            assert numbers(web, calls=1) == [1]  # So the count is the session's.
+
+
+@pytest.mark.parametrize(
+    ("lines", "sessions"), [("", True), (OLD, False), (OLD + "stateless = true", True)]
+)
+def test_other_urls_are_called_by_every_worker(tmp_path, lines, sessions):
+    with (
+        serving_http(COUNTING, env={"SESSIONS": sessions}) as remote,
+        serving(tmp_path / "door.toml", url_table(remote) + lines) as web,
+    ):
+        wait_until(lambda: web.child.stderr.count("a is connected") == WORKERS)
+        assert ALONE not in web.child.stderr
+
+
 def test_a_stateless_child_runs_in_every_worker(tmp_path):
     with serving(tmp_path / "door.toml", TABLE + OLD + "stateless = true") as web:
         wait_until(lambda: web.child.stderr.count("a is connected") == WORKERS)

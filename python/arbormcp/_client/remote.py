@@ -51,7 +51,8 @@ class Remote:
             do only if the server is on 2026-07-28 or later, and nothing here is a
             function. Otherwise each principal has its own.
         stateless: When mounted, says that the server keeps nothing between calls, so
-            that each worker may have its own copy. Otherwise one worker serves.
+            that each worker may have its own child or session. Otherwise one worker
+            serves.
         idle_timeout: When mounted, the seconds after which an unused connection is
             closed. By default, 600 for a principal's own, and never for any other.
         max_connections: When mounted, the most connections that are open at once.

@@ -22,6 +22,10 @@ class TappedTransport:
         self.tap = tap
         self._transport = transport
 
+    @property
+    def has_session(self) -> bool:
+        return self._transport.has_session
+
     def connected(self, inbox: Inbox) -> AbstractAsyncContextManager[None]:
         return self._transport.connected(inbox)
 

@@ -17,6 +17,10 @@ class Transport(Protocol):
     has_headers: bool  # it is HTTP, where arguments may be mirrored in headers
     may_stay_silent: bool  # a request for an unknown method may get no reply
 
+    @property
+    def has_session(self) -> bool:
+        """Whether the server can tell that two requests are of one client."""
+
     def connected(self, inbox: Inbox) -> AbstractAsyncContextManager[None]:
         """Holds the link open. Leaving closes it, even when cancelled."""
 

@@ -2,7 +2,8 @@
 
 A caller's calls reach any worker, so a write would land in one copy and a read in
 another. Nothing tells whether a server keeps state. So unless its `Remote` says that it
-is `stateless`, the first worker that has it becomes the only one, until it is gone.
+is `stateless`, the first worker that has it as a child, or gets a session at its URL,
+becomes the only one until that server is unmounted.
 """
 
 import math

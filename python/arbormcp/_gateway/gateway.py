@@ -148,7 +148,7 @@ class Gateway(Extension, Source):
     ) -> None:
         key, definitions = pooled.key, self._definitions[upstream]
         if kind == "tool" and pooled.handshake is not None:
-            definitions.note_handshake(pooled.handshake)
+            definitions.note_instructions(pooled.handshake.instructions)
         if key is not None and (pooled.is_used or upstream.depends_on_caller):
             has_changed = definitions.update_own(pooled, kind, entries)
             # The listing that opened the connection may still be waiting for this.

@@ -59,7 +59,9 @@ class MountedServers:
         """With the run. Raises `Error` if a server that the start waits for fails."""
         found = places(self._run.node)
         self._follow(found, self._match(found))
-        await self._observer.copies.wait_if_spare()
+        if self._run.sole_worker is not None:
+            await self._learn_of_sessions()
+            await self._observer.copies.wait_if_spare()
         for upstream in tuple(self.served):
             mount = upstream.mount
             # Options that name a tool are often all that guards it, so a slip in one
@@ -220,6 +222,15 @@ class MountedServers:
         for upstream in self.served:
             for kind in KINDS:
                 self.definitions[upstream].serve(kind)
+
+    async def _learn_of_sessions(self) -> None:
+        """Before this worker takes a connection, since it may then have to leave."""
+        with anyio.move_on_after(self._run.limits.startup_timeout / 2):
+            async with anyio.create_task_group() as group:
+                for upstream in self.served:
+                    remote = upstream.mount.remote
+                    if remote.url is not None and not remote.stateless:
+                        group.start_soon(self._has_listed, upstream)
 
     async def _has_listed(self, upstream: Upstream) -> None:
         """Waits for all its lists, but only as long as a listing would."""

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from arbormcp._client.negotiation import Handshake
 from arbormcp._core.call.context import Context
 from arbormcp._core.methods.server_run import ServerRun
 from arbormcp._declare.definitions import Definition, Kind, Template
@@ -171,18 +170,9 @@ class RemoteDefinitions:
             report["contract"] = self._differences.report()
         return report
 
-    def note_handshake(self, handshake: Handshake) -> None:
+    def note_instructions(self, instructions: str | None) -> None:
         if self._differences is not None:
-            self._differences.note_instructions(handshake.instructions)
-        remote = self._mount.remote
-        may_have_session = remote.url and not (
-            remote.stateless or handshake.revision.stateless
-        )
-        if self._run.options.workers > 1 and may_have_session:
-            self._warn(
-                "Each worker has its own connection to it, and a caller's calls go to "
-                "any of them. If it keeps state, or writes a file, use one worker"
-            )
+            self._differences.note_instructions(instructions)
 
     def _approved(
         self, kind: Kind, entries: list[Json], owner: str | None = None

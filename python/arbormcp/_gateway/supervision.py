@@ -95,7 +95,7 @@ class Pool(Protocol):
     last_error: str | None
     tap: Tap | None
 
-    def note_handshake(self, handshake: Handshake) -> None: ...
+    def note_handshake(self, connection: Connection) -> None: ...
 
     def on_list(
         self, pooled: "PooledConnection", kind: Kind, entries: list[Json]
@@ -369,7 +369,7 @@ class PooledConnection:
             self.listed, self.review = {}, None
             self.lists.untried.update(KINDS)
             self.handshake = connection.handshake
-            self.upstream.note_handshake(connection.handshake)
+            self.upstream.note_handshake(connection)
             replies = self._replies
             try:
                 async with background() as group:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
+from arbormcp._client.connection import Connection
+from arbormcp._client.errors import ConnectionFailed
 from arbormcp._client.negotiation import Handshake
 from arbormcp._client.remote import Remote
 from arbormcp._core.call.call import Call
@@ -35,6 +37,7 @@ from .supervision import Key, PooledConnection, reason
 # What open calls have left once their account has gone. One of them may be about to
 # say that its sign-in has ended, and where to renew it.
 WITHDRAWAL_SECONDS = 1.0
+_TAKEN_OVER = "Another worker is taking the mounted server over."
 
 
 class PoolObserver(Protocol):
@@ -94,6 +97,8 @@ class Upstream:
         self.viewers = 0  # Requests that are looking through its lists.
         self.restarts = 0
         self.last_error: str | None = None
+        # Any child may, whichever revision it speaks. A URL may if it has sessions.
+        self._may_keep_state = remote.url is None
         self._is_closed = False
         self._ended = 0  # Connections, since the start.
 
@@ -119,9 +124,10 @@ class Upstream:
             self._open(None, self.mount.remote)
 
     def _may_run_here(self) -> bool:
-        """Any child may keep state, whichever revision it speaks."""
-        is_child = self.mount.remote.url is None
-        return not is_child or self._observer.copies.claim(self.instance, self.mount)
+        """False if another worker has become the only one, for this server's sake."""
+        if self._is_closed or not self._may_keep_state:
+            return True
+        return self._observer.copies.claim(self.instance, self.mount)
 
     async def prepare_for(self, call: Call) -> Credentials | None:
         """What `acquire` needs, where a contract has made listing unnecessary.
@@ -219,7 +225,7 @@ class Upstream:
         if self._is_closed:
             raise NoRoom(f"The server {self.name!r} has been unmounted.")
         if not self._may_run_here():
-            raise NoRoom(f"Another worker is taking over the server {self.name!r}.")
+            raise NoRoom(_TAKEN_OVER)
         after = self._closing.get(key)  # It may hold a port or a lock file.
         if len(self.pool) >= remote.max_connections:
             self.close(self._least_missed(key))
@@ -315,7 +321,13 @@ class Upstream:
         if self.pool.get(pooled.key) is pooled:  # It may have been closed meanwhile.
             self._observer.on_list(self, pooled, kind, entries)
 
-    def note_handshake(self, handshake: Handshake) -> None:
+    def note_handshake(self, connection: Connection) -> None:
+        """Raises `ConnectionFailed` if this worker may not use it."""
+        handshake = connection.handshake
+        if connection.transport.has_session and not handshake.revision.stateless:
+            self._may_keep_state = True
+        if not self._may_run_here():
+            raise ConnectionFailed(_TAKEN_OVER)
         if self.depends_on_caller:
             return
         self.handshake = handshake

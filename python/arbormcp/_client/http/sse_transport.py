@@ -38,6 +38,7 @@ class SSETransport:
 
     has_headers = False
     may_stay_silent = False
+    has_session = True
 
     _inbox: Inbox
     _dispatcher: Dispatcher

@@ -65,6 +65,10 @@ class HTTPTransport:
         self._cancellations = 0
         touch_secrets(secrets_in(remote.headers.items()))
 
+    @property
+    def has_session(self) -> bool:
+        return self._session_id is not None
+
     @asynccontextmanager
     async def connected(self, inbox: Inbox) -> AsyncIterator[None]:
         self._inbox = inbox

@@ -47,6 +47,7 @@ class StdioTransport:
 
     has_headers = False
     may_stay_silent = True
+    has_session = True
 
     _pipes: "_Pipes"
 
