@@ -99,3 +99,26 @@ async def test_an_item_has_only_its_declared_fields():
         "a": {"values": [{"name": "a"}]},
         "b": {"values": None},
     }
+
+
+@pytest.mark.parametrize("model", [Floats, Anything, Serialized, Record])
+@pytest.mark.parametrize("is_declared", [True, False])
+async def test_middleware_loses_no_items(model, is_declared):
+    server = Server("test")
+
+    async def pass_on(ctx, call_next):
+        return await call_next()
+
+    def numbers():
+        return model(values=[1.5, 2.5])
+
+    if is_declared:
+        numbers.__annotations__["return"] = model
+    server.middleware(pass_on)
+    server.tool(numbers)
+    server.resource("data://numbers")(numbers)
+    async with Client(server) as client:
+        result = await client.call_tool("numbers")
+        [contents] = await client.read_resource("data://numbers")
+    assert json.loads(result.text) == {"values": [1.5, 2.5]}
+    assert json.loads(contents.text) == {"values": [1.5, 2.5]}

@@ -119,7 +119,7 @@ class Writer:
                 data = self._as_it_is(value)
                 if data and self._passes(data):
                     return data
-            token = drained.set({})
+            token = drained.set(drained.get({}))
             try:
                 return self._write_dumped(value)
             finally:

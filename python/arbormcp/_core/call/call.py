@@ -359,6 +359,8 @@ class Call:
     stands_in_for: "Call | None" = None  # Set by `with_own_questions`.
     # Set where middleware may refuse but not ask. It takes a hook, and what is next.
     around_hook: Callable[[CallNext, CallNext], Awaitable[Any]] | None = None
+    # With middleware a value is rendered again, so its iterators' items are kept here.
+    drained: dict[int, tuple[Any, list[Any]]] | None = None
     detached = False
     background: Background | None = None  # Set if it is detached.
     pauses = 0

@@ -19,6 +19,7 @@ from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
 from arbormcp._declare.node import CallNext, Middleware, mounted_nodes
 from arbormcp._loops.loop import Shield
+from arbormcp._schema.pydantic_dump import drained
 from arbormcp._support.tuning import keep_large_blocks
 from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, RPCError, ToolError
 from arbormcp._wire.messages import Result, is_tool_error
@@ -303,7 +304,14 @@ def checked(
     rendered = value
     if hasattr(value, "__next__") and isinstance(value, Iterator):
         value, rendered = tee(value)  # Middleware gets it unread.
-    result = steps.render(call, definition, rendered)
+    if call.drained is None:
+        result = steps.render(call, definition, rendered)
+    else:
+        token = drained.set(call.drained)
+        try:
+            result = steps.render(call, definition, rendered)
+        finally:
+            drained.reset(token)
     check_size(call, result)
     return value, result
 
@@ -363,6 +371,8 @@ class Chain(Generic[D]):
                 for hook in reversed(node.middleware):
                     proceed = partial(self._through, hook, context, proceed)
                     self._has_hooks = True
+        if self._has_hooks:
+            call.drained = {}
         await proceed()
         return self._result
 
