@@ -141,6 +141,36 @@ def test_a_question_after_the_hand_over_comes_with_the_wait(jobs):
     assert text_of(reply) == "Hello, Bo"
 
 
+def test_a_task_outlasts_the_stream_that_carried_its_question(jobs, backend):
+    audit = jobs.folder / "audit.jsonl"
+    web = jobs.over_http(MCP_BACKEND=backend, MCP_AUDIT_LOG=audit, **SHORT)
+    session = web.session(capabilities={"elicitation": {}})
+    params = {"name": "interview", "arguments": {"name": "a"}}
+    id = handed_over(web.ask(legacy("tools/call", params), session).json())
+    jobs.release("a")
+    wait = legacy("tools/call", {"name": "wait_for_task", "arguments": {"id": id}})
+    waits = []
+
+    def is_asked(answer=None):
+        with web.streamed(wait, session) as response:
+            waits.append(response)
+            if "event-stream" not in response.headers["content-type"]:
+                assert b"cancelled" not in response.read()
+                return False
+            stream = events(response)
+            question = next(stream)
+            if answer:
+                web.ask({"jsonrpc": "2.0", "id": question["id"], **answer}, session)
+                next(stream)
+            return True
+
+    wait_until(is_asked)
+    wait_until(lambda: audit.read_text().count('"wait_for_task"') == len(waits))
+    assert is_asked({"result": accept("Ada")})
+    reply = collected(lambda message: web.ask(message, session).json(), wait)
+    assert text_of(reply) == "Hello, Ada"
+
+
 @posix_only
 def test_a_retry_hears_that_the_worker_died(jobs, redis):
     jobs.env["MCP_STORE_URL"] = redis.url

@@ -274,8 +274,12 @@ class Wait:
                 pause = min(2 * pause, LONGEST_POLL)
         except InterimResult:
             raise
-        except BaseException:
-            self._cancel_work(record)
+        except BaseException as error:
+            # A stream that breaks during a question is no cancellation. The next wait
+            # asks again.
+            is_cut_off = call.peer.departed and call.peer.remote
+            if not (is_cut_off and isinstance(error, ToolError)):
+                self._cancel_work(record)
             raise
         finally:
             self._hold(None)
