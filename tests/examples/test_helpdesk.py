@@ -17,7 +17,7 @@ from mcp.types import ElicitResult
 from arbormcp import RPCError, testing
 from arbormcp.auth import Principal
 from tests.examples.postgres import cluster
-from tests.support import PATIENCE, ROOT, serving_http
+from tests.support import PATIENCE, ROOT, serving_http, until
 from tests.support.fleet import Redis, posix_only
 
 pytestmark = pytest.mark.anyio
@@ -288,17 +288,21 @@ async def check_200_concurrent_calls(web, db, mode):
         "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' "
         "AND state <> 'idle' AND pid <> pg_backend_pid()"
     )
-    with anyio.fail_after(PATIENCE):
-        while await db.fetchval(unfinished):
-            await anyio.sleep(0.02)
+    await until(lambda: db.fetchval(f"SELECT ({unfinished}) = 0"))
     for complaint in ["Traceback", "garbage collector", "did not close"]:
         assert complaint not in web.child.stderr, web.child.stderr
 
 
 @posix_only
 @pytest.mark.timeout(300)
-async def test_on_postgresql_with_two_workers_through_the_official_client(web, db):
+async def test_on_postgresql_with_two_workers_through_the_official_client(
+    web, db, monkeypatch
+):
     """One test, so that a parallel run starts the cluster once."""
+    # The client sends a session's cancellations one by one, and drops any that has
+    # waited for 5 s. On a busy machine, their calls would then never end.
+    limit = "mcp.shared.jsonrpc_dispatcher._ABANDON_WRITE_TIMEOUT"
+    monkeypatch.setattr(limit, 4 * PATIENCE)
     await check_the_webhook(web, db)
     for mode in ["auto", "legacy"]:
         for check in [check_every_feature, check_200_concurrent_calls]:
