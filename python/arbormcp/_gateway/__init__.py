@@ -16,7 +16,7 @@ The path of one `tools/call`:
 2. The gate runs its handler, a method of `forwarding.Forwarder`.
 3. `upstream` gives the caller's connection, and opens it if there is none.
    `supervision` keeps it alive, and `list_sync` keeps its lists up to date.
-4. `forwarding.Relay` sends the request, and passes progress and logs back. A question
+4. `relay.Relay` sends the request, and passes progress and logs back. A question
    goes to the caller through `questions`. If the caller's request has to end for that
    while the server's stays open, `suspended_calls` holds it until the retry.
 5. `payloads` fits the result to the caller's revision, and `links` sees that each

@@ -32,12 +32,12 @@ from arbormcp._wire.messages import Json, quoted
 
 from .copies import Copies
 from .definitions import forwarder_of
-from .forwarding import Facilities
 from .links import Links
 from .list_sync import KINDS
 from .mounted_servers import MountedServers
 from .other_workers import OtherWorkers
 from .questions import is_retry
+from .relay import Facilities
 from .supervision import PooledConnection
 from .suspended_calls import SuspendedCalls
 from .upstream import CallQuota, Upstream

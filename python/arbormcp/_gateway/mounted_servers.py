@@ -25,10 +25,10 @@ from arbormcp._wire.messages import Json
 
 from . import list_sync
 from .definitions import forwarder_of
-from .forwarding import Facilities
 from .list_sync import KINDS
 from .mounts import Place, places
 from .publishing import RemoteDefinitions
+from .relay import Facilities
 from .supervision import PooledConnection
 from .upstream import PoolObserver, Upstream
 

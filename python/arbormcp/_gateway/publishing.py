@@ -28,9 +28,10 @@ from arbormcp._wire.messages import Json, quoted
 from arbormcp._wire.params import TASK_META
 
 from .definitions import Builder, forwarder_of
-from .forwarding import Facilities, Forwarder
+from .forwarding import Forwarder
 from .list_sync import KINDS
 from .mounts import Mount, Place, listed_tool
+from .relay import Facilities
 from .supervision import PooledConnection
 from .upstream import Credentials, Upstream
 
