@@ -12,7 +12,7 @@ from arbormcp import Client, Error, Remote, RPCError, Server
 from arbormcp.client import Change, ConnectionFailed
 from tests.client.website import DONE, serving
 from tests.gateway.rig import until
-from tests.support import KEY, PATIENCE, ROOT, serving_http
+from tests.support import KEY, PATIENCE, ROOT, serving_http, until
 
 pytestmark = pytest.mark.anyio
 

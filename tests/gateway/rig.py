@@ -17,7 +17,6 @@ GATEWAY_SERVER = HERE / "gateway_server.py"
 FEATUREFUL_SERVER = HERE / "featureful_server.py"
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 QUICKLY = Backoff(initial_delay=0.02, max_delay=0.1)
-eventually = until
 
 # Each era, on either side, meets each backend.
 each_pairing = pytest.mark.parametrize(

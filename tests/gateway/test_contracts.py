@@ -13,7 +13,6 @@ from arbormcp.testing import Client
 from tests.gateway.rig import (
     GATEWAY_SERVER,
     client_of,
-    eventually,
     listing,
     pid_of,
     said,
@@ -21,7 +20,7 @@ from tests.gateway.rig import (
     scripted_command,
     tool_names,
 )
-from tests.support import call, request, serving_http, wait_until
+from tests.support import call, request, serving_http, until, wait_until
 from tests.support.commands import output, write
 from tests.support.fleet import posix_only
 
@@ -142,11 +141,11 @@ async def test_a_broken_tool_alone_is_withdrawn_until_it_is_mended(approved):
             return len(await tool_names(client)) == count
 
         await client.call_tool("up_relist", offering(repeat(count=TEXT)))
-        await eventually(lambda: lists(2))
+        await until(lambda: lists(2))
         with pytest.raises(RPCError, match="withdrawn"):
             await client.call_tool("up_repeat", {"count": 1})
         await client.call_tool("up_relist", offering(repeat(count=NUMBER)))
-        await eventually(lambda: lists(3))
+        await until(lambda: lists(3))
         assert differences(server) == []
 
 

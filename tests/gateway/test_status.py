@@ -15,9 +15,8 @@ from tests.gateway.rig import (
     listing,
     scripted,
     scripted_command,
-    until,
 )
-from tests.support import KEY, serving_http, wait_until
+from tests.support import KEY, serving_http, until, wait_until
 from tests.support.commands import arbormcp, complaint, output
 from tests.support.fleet import posix_only
 
