@@ -77,7 +77,7 @@ BAD_TOKENS = {
     "symmetric algorithm": signed_with_the_public_key,
     "not the key's algorithm": lambda issuer: jwt.encode(
         issuer.claims(scope="mcp"),
-        private_key("first", "RS256"),
+        jwt.Key.load(private_key("first", "RS256"), "PS256"),
         "PS256",
         {"kid": "first"},
     ),

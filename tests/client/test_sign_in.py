@@ -246,9 +246,8 @@ async def test_a_private_key_signs_each_request(provider, path, algorithm):
     ]
     signed = [form["client_assertion"] for form in provider.forms]
     expected = {"audience": provider.site.origin, "issuer": "robot", "subject": "robot"}
-    claims = [
-        jwt.decode(one, key.public_key(), [algorithm], **expected) for one in signed
-    ]
+    public = jwt.Key.load(key.public_key(), algorithm)
+    claims = [jwt.decode(one, public, [algorithm], **expected) for one in signed]
     assert len({one["jti"] for one in claims}) == 3
     assert jwt.get_unverified_header(signed[0])["kid"] == "k"
     assert "PRIVATE" not in path.read_text()

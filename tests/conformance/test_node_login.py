@@ -261,5 +261,6 @@ async def test_the_providers_own_access_tokens(fleet, kind):
     claims = {"htm": "POST", "htu": endpoint, "iat": int(time.time())}
     header = {"typ": "dpop+jwt", "jwk": public_key("holder", "ES256")}
     key = private_key("holder", "ES256")
-    proof = jwt.encode(claims | {"jti": str(uuid.uuid4())}, key, "ES256", header)
+    loaded = jwt.Key.load(key, "ES256")
+    proof = jwt.encode(claims | {"jti": str(uuid.uuid4())}, loaded, "ES256", header)
     assert await oauth(granted(headers={"dpop": proof})) is None

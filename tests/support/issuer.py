@@ -64,9 +64,8 @@ class Issuer(ThreadingHTTPServer):
 
     def token(self, key="first", algorithm="RS256", header=None, **changes):
         header = {"kid": key} if header is None else header
-        return jwt.encode(
-            self.claims(**changes), private_key(key, algorithm), algorithm, header
-        )
+        loaded = jwt.Key.load(private_key(key, algorithm), algorithm)
+        return jwt.encode(self.claims(**changes), loaded, algorithm, header)
 
     def handle_error(self, request, client_address):
         """A client that gave up waiting is no error."""

@@ -194,9 +194,10 @@ async def test_a_client_that_signs_its_requests(visitor, site, by_uri):
     def signed(key="client", **changes):
         claims = {"iss": client_id, "sub": client_id, "aud": ORIGIN}
         claims |= {"exp": time.time() + 60, "jti": secrets.token_hex()} | changes
+        loaded = jwt.Key.load(private_key(key, "ES256"), "ES256")
         return {
             "client_assertion_type": CLIENT_ASSERTION_TYPE,
-            "client_assertion": jwt.encode(claims, private_key(key, "ES256"), "ES256"),
+            "client_assertion": jwt.encode(claims, loaded),
         }
 
     assert error_of(await visitor.redeem()) == "invalid_client"

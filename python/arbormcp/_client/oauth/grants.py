@@ -127,7 +127,9 @@ class PrivateKey:
         else:
             raise ValueError("`private_key=` must be an RSA, ECDSA or Ed25519 key.")
         header = {"kid": key_id} if key_id else None
-        self._sign = partial(jwt.encode, key=key, algorithm=algorithm, headers=header)
+        self._sign = partial(
+            jwt.encode, key=jwt.Key.load(key, algorithm), headers=header
+        )
 
     def assertion(self, client_id: str, issuer: str) -> dict[str, str]:
         """The fields that authenticate one request.
