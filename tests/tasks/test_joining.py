@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 from arbormcp import Limits, RPCError, Server, ToolError, testing
+from arbormcp._tasks.middleware import WITHHELD
 from tests.support import call, notification, text_of
 
 
@@ -149,9 +150,32 @@ async def test_a_hook_inside_one_that_asks_may_refuse(revision, in_place, refuse
     async with testing.Client(server, revision=revision, answers=[True]) as client:
         assert (await client.call_tool("work")).text == "secret"
         banned.append(True)
-        assert (await client.call_tool("work")).text == "Banned."
+        expected = "Banned." if refuses_by == "raising" else WITHHELD
+        assert (await client.call_tool("work")).text == expected
         banned.clear()
         assert (await client.call_tool("work")).text.startswith("secret")
+
+
+@pytest.mark.anyio
+async def test_a_cached_result_does_not_get_past_a_hook_that_asks_and_masks():
+    server, cache = Server("t"), []
+
+    @server.middleware
+    async def ask_and_mask(ctx, call_next):
+        await ctx.elicit("Go on?")
+        return (await call_next()).replace("secret", "***")
+
+    @server.middleware
+    async def cached(ctx, call_next):
+        if not cache:
+            cache.append(await call_next())
+        return cache[0]
+
+    server.tool(lambda: "a secret", name="work", once=True)
+    async with testing.Client(server, answers=[True]) as client:
+        assert (await client.call_tool("work")).text == "a ***"
+        repeat = await client.call_tool("work")
+        assert repeat.is_error and repeat.text == WITHHELD
 
 
 @pytest.mark.anyio
@@ -183,7 +207,8 @@ async def test_a_hook_inside_one_that_asks_may_refuse_a_wait(refuses_by):
         for name in "wait_for_task", "cancel_task":
             params = {"name": name, "arguments": about}
             result = await client.request("tools/call", params)
-            assert result["content"][0]["text"] == f"No {name}."
+            expected = f"No {name}." if refuses_by == "raising" else WITHHELD
+            assert result["content"][0]["text"] == expected
         banned.clear()
         done.set()
         assert (await client.call_tool("wait_for_task", about)).text == "secret"

@@ -5,7 +5,8 @@ as far as `call_next()`, which unwinds them as a question does. So no hook is gi
 result that it has already worked on, and none is held open while the call waits.
 
 The task also puts a hook's questions to the user, who must not get them twice. So here
-a hook ends at its first question, and the hooks inside it still have their say.
+a hook ends at its first question, and the hooks inside it still have their say. What
+one of those returns is withheld, since the hook that ended might have changed it.
 """
 
 from functools import partial
@@ -19,6 +20,9 @@ from arbormcp._core.call.replies import raise_masked
 from arbormcp._core.methods.tools import USUAL_STEPS
 from arbormcp._declare.definitions import Tool
 from arbormcp._declare.node import CallNext, Middleware, mounted_nodes
+from arbormcp._wire.errors import ToolError
+
+WITHHELD = "The server's middleware did not let this call through."
 
 
 async def pass_middleware(call: Call, tool: Tool) -> None:
@@ -65,7 +69,7 @@ class _HooksAlone(Chain[Tool]):
         return await self.past_questions(checked, call_next)
 
     async def past_questions(self, hook: CallNext, call_next: CallNext) -> Any:
-        """What the hook returns or, if it asks, what the next one does."""
+        """What the hook returns. If it asks, the next one may only pass or refuse."""
         try:
             return await hook()
         except* RerunHandler:
@@ -73,4 +77,7 @@ class _HooksAlone(Chain[Tool]):
         if self.is_let_through:
             raise RerunHandler
         self._call.questions = None  # An open one would void what the next hook says.
-        return await call_next()
+        await call_next()
+        if self.is_let_through:  # A hook has caught the unwinding.
+            raise RerunHandler
+        raise ToolError(WITHHELD)
