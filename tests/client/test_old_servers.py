@@ -11,7 +11,6 @@ import pytest
 from arbormcp import Client, Error, Remote, RPCError, Server
 from arbormcp.client import Change, ConnectionFailed
 from tests.client.website import DONE, serving
-from tests.gateway.rig import until
 from tests.support import KEY, PATIENCE, ROOT, serving_http, until
 
 pytestmark = pytest.mark.anyio
