@@ -201,6 +201,8 @@ async def test_a_subscription_waits_for_a_server_that_is_down(tmp_path):
     async with Client(server) as client, client.listen([URI], lists=False) as changes:
         go.touch()
         assert await next_change(changes) == ("resource", URI)  # It may have changed.
+        # Its resources can be listed before it takes calls.
+        await until(lambda: server.status()["servers"]["up"]["state"] == "up")
 
         async def is_subscribed():
             return (await said(client, "up_calls"))["calls"]
