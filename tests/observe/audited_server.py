@@ -126,7 +126,12 @@ async def hook(name: str) -> None:
 
 if revision := os.environ.get("UPSTREAM"):
     server = Server("front")
-    child = Remote([sys.executable, __file__], revision=revision, required=True)
+    child = Remote(
+        [sys.executable, __file__],
+        revision=revision,
+        required=True,
+        stateless="MCP_WORKERS" in os.environ,  # Or one worker would serve.
+    )
     server.mount(child, "up")
 
 if __name__ == "__main__":
