@@ -3,11 +3,15 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
 from .loop import Callback, Interrupter, Loop, Shield, Work, log_scope_left_open
+
+if TYPE_CHECKING:
+    # For PyInstaller to find: trio needs it, and attrs imports it only by name.
+    import attr.validators  # noqa: F401
 
 T = TypeVar("T")
 
