@@ -1,7 +1,7 @@
 """API keys, the type of an authenticator, and the masking of their secrets."""
 
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from typing import TypeAlias
@@ -11,7 +11,7 @@ from arbormcp._wire.errors import StartupError
 from arbormcp._wire.principal import Principal
 
 # Released by the next call, since a finalizer could run in the middle of a redaction.
-_unneeded: deque[Counter[str]] = deque()
+_unneeded: deque[list[str]] = deque()
 
 
 class APIKey:

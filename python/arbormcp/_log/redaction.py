@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import Counter, OrderedDict, UserList, deque
+from collections import OrderedDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
@@ -27,7 +27,7 @@ class Secrets:
     def __init__(self) -> None:
         self.keys: set[str] = set()
         self.values: set[str] = set()
-        self.held: Counter[str] = Counter()  # How many holders each value has.
+        self.held: dict[str, int] = {}  # How many holders each value has.
         self.recent: OrderedDict[str, None] = OrderedDict()  # The oldest first.
         self.recent_characters = 0
         self.redactor: Redactor | None = None  # Dropped when it is out of date.
@@ -92,26 +92,28 @@ def holding_secrets(values: Iterable[str | bytes | None]) -> Iterator[None]:
         release_secrets(texts)
 
 
-def hold_secrets(values: Iterable[str | bytes | None]) -> Counter[str]:
+def hold_secrets(values: Iterable[str | bytes | None]) -> list[str]:
     """Mask these until what this gives is passed to `release_secrets`."""
-    texts = Counter(filter(None, map(_secret_text, values)))
+    texts = list(filter(None, map(_secret_text, values)))
     with _lock:
         redactor = known.redactor or _build()
-        for text, holders in texts.items():
-            if text not in known.held:
+        for text in texts:
+            holders = known.held.get(text, 0)
+            known.held[text] = holders + 1
+            if not holders:
                 for spelling in _spellings(text):
                     redactor.remember(spelling)
-            known.held[text] += holders
     return texts
 
 
-def release_secrets(texts: Counter[str]) -> None:
+def release_secrets(texts: list[str]) -> None:
     with _lock:
         redactor = known.redactor or _build()
-        known.held.subtract(texts)  # `-=` would go through all that are held.
         for text in texts:
-            if known.held[text] <= 0:
-                del known.held[text]
+            holders = known.held.pop(text, 0)
+            if holders > 1:
+                known.held[text] = holders - 1
+            elif holders:
                 for spelling in _spellings(text):
                     redactor.forget(spelling)
 

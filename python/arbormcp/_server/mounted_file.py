@@ -189,7 +189,8 @@ class MountedFile:
     def commit(self, change: Change) -> None:
         """Once its mounts and keys are in effect."""
         held, self._secrets = self._secrets, hold_secrets(change.config.secrets)
-        touch_secrets(held - self._secrets)  # A child that drains may yet print one.
+        # A child that drains may yet print one.
+        touch_secrets(set(held) - set(self._secrets))
         release_secrets(held)
         node, old = self.server._node, self.now.config.servers
         others = {
