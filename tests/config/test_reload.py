@@ -25,6 +25,7 @@ from tests.support import (
     notification,
     request,
     serving_http,
+    suspend,
     text_of,
     wait_until,
 )
@@ -92,7 +93,7 @@ def on_each_worker(web, ask):
     for worker in workers:
         with ExitStack() as stack:
             for other in set(workers) - {worker}:
-                other.suspend()
+                suspend(other.pid)
                 stack.callback(other.resume)
             answers.append(ask())
     return answers
@@ -288,7 +289,7 @@ def test_a_frozen_worker_holds_up_neither_a_reload_nor_a_successor(path):
         frozen, doomed, _ = sorted(workers, key=lambda one: one.pid)
         # A worker logs that it serves just before it tells its parent.
         on_each_worker(web, lambda: web.get("/healthz"))
-        frozen.suspend()
+        suspend(frozen.pid)
         write(path, key_table("new"))
         web.child.process.send_signal(signal.SIGHUP)
         doomed.kill()

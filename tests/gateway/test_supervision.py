@@ -1,8 +1,6 @@
 """A server that is down, slow, flooding or malformed costs only its own tools."""
 
 import json
-import os
-import signal
 import sys
 import threading
 from functools import partial
@@ -32,7 +30,7 @@ from tests.gateway.rig import (
     scripted_command,
     tool_names,
 )
-from tests.support import KEY, PATIENCE, free_port, serving_http, until
+from tests.support import KEY, PATIENCE, free_port, serving_http, suspend, until
 from tests.support.fleet import posix_only
 
 pytestmark = pytest.mark.anyio
@@ -224,7 +222,7 @@ async def test_a_frozen_child_is_replaced_and_one_that_answers_is_not(
     async with Client(server) as client:
         frozen = await pid_of(client, "frozen_calls")
         slow = await pid_of(client, "slow_calls")
-        os.kill(frozen, signal.SIGSTOP)
+        suspend(frozen)
         is_stuck = True
         for tool in "slow_hold", "frozen_calls":
             assert "timed out" in (await client.call_tool(tool)).text

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.config.rig import bearer, key_table
-from tests.support import Web, call, serving_http, text_of, wait_until
+from tests.support import Web, call, serving_http, suspend, text_of, wait_until
 from tests.support.commands import RUN, write
 from tests.support.fleet import HOSTS, posix_only
 from tests.support.workers import on_each_worker
@@ -216,7 +216,7 @@ def test_a_second_worker_that_mounts_it_starts_no_copy(tmp_path):
         on_each_worker(web, WORKERS) as (first, second, _),
     ):
         parent = psutil.Process(web.child.process.pid)
-        parent.suspend()  # Or it might retire the second too soon.
+        suspend(parent.pid)  # Or it might retire the second too soon.
         try:
             first.ask(call("mount"))
             second.ask(call("mount"))

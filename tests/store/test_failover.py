@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from arbormcp import RPCError, Server, StartupError
-from tests.support import PATIENCE, until, wait_until
+from tests.support import PATIENCE, suspend, until, wait_until
 from tests.support.fleet import posix_only
 from tests.support.stores import (
     LOGIN,
@@ -71,7 +71,7 @@ async def test_nothing_is_confirmed_or_shown_that_a_failover_could_undo(watched)
     async with worker(watched.url) as writer, worker(watched.url) as reader:
         await patiently(writer.put, "k", b"safe", 60)
         assert replica.command("GET", "arbormcp:s:k") == "safe"
-        replica.process.send_signal(signal.SIGSTOP)
+        suspend(replica.process.pid)
         with pytest.raises(RPCError, match="replicas did not confirm"):
             await writer.put("k", b"unsafe", 60)
         with pytest.raises(RPCError, match="replicas did not confirm"):

@@ -19,6 +19,7 @@ from tests.support import (
     legacy,
     request,
     serving_http,
+    suspend,
     text_of,
     until,
     wait_until,
@@ -156,7 +157,7 @@ async def test_thousands_of_callers_and_a_frozen_store(redis, monkeypatch):
         assert await crowd() == list(range(1, 2_001))
         assert "connected_clients:3" in redis.command("INFO", "clients").split()
         monkeypatch.setattr("arbormcp._store.redis.TIMEOUT", 0.5)
-        redis.process.send_signal(signal.SIGSTOP)
+        suspend(redis.process.pid)
         assert await crowd() == [503] * 2_000
         redis.process.send_signal(signal.SIGCONT)
         with anyio.fail_after(30):

@@ -151,6 +151,15 @@ def wait_until(condition, what="the condition", patience=PATIENCE):
     return value
 
 
+def suspend(pid):
+    """Waits, since a process's other threads run on until one has taken the signal."""
+    import psutil
+
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "it to stop")
+
+
 async def until(condition):
     """`wait_until` for the event loop. The condition may be plain or async."""
     with anyio.fail_after(PATIENCE):

@@ -22,7 +22,16 @@ from arbormcp._store.sqlite import SQLiteQueue
 from arbormcp.auth import Principal
 from tests.approval.rig import Browser, Desktop, visible
 from tests.core.methods.wire import ASKABLE, again
-from tests.support import Child, call, initialize, legacy, request, text_of, wait_until
+from tests.support import (
+    Child,
+    call,
+    initialize,
+    legacy,
+    request,
+    suspend,
+    text_of,
+    wait_until,
+)
 from tests.support.fleet import TASKS, about_task, posix_only, task_when
 from tests.support.stores import worker
 
@@ -177,7 +186,7 @@ def test_a_frozen_worker_loses_its_task_and_writes_nothing(jobs):
     frozen, other = jobs.over_http(), jobs.over_http(MCP_BACKEND="trio")
     id = start(frozen, "a")
     jobs.seen("a began at None")
-    frozen.child.process.send_signal(signal.SIGSTOP)
+    suspend(frozen.child.process.pid)
     jobs.seen("a began at None", times=2)
     jobs.release("a.0", "a.1")
     done = task_when(other, id, "completed")

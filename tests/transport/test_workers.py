@@ -17,6 +17,7 @@ from tests.support import (
     legacy,
     request,
     serving_http,
+    suspend,
     text_of,
     wait_until,
 )
@@ -54,7 +55,7 @@ def two_workers(**env):
 
 @contextmanager
 def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
+    suspend(pid)
     try:
         yield
     finally:
