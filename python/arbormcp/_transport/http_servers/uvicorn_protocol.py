@@ -53,7 +53,7 @@ class MendedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
         self._idle_timer.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         scope = self.scope
         self._head_bytes += len(data)
         HttpToolsProtocol.data_received(self, data)
