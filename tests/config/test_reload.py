@@ -87,7 +87,7 @@ def has_ended(pid):
     return True
 
 
-def on_each_worker(web, ask):
+def ask_each_worker(web, ask):
     """What `ask` gives while only that worker runs."""
     workers, answers = psutil.Process(web.child.process.pid).children(), []
     for worker in workers:
@@ -274,13 +274,13 @@ def test_every_worker_gets_the_last_good_file_also_a_later_one(path):
 
         table = backend_table("a", REQUIRED, IN_EACH)
         assert "Reloaded" in web.reload(table + key_table("new"))
-        assert on_each_worker(web, state) == [(401, True)] * 2
+        assert ask_each_worker(web, state) == [(401, True)] * 2
         assert "failed" in web.reload(key_table("old") + "[servers")
         psutil.Process(web.child.process.pid).children()[0].kill()
         wait_until(
             lambda: web.child.stderr.count("Serving gateway") == 3, "a successor"
         )
-        assert on_each_worker(web, state) == [(401, True)] * 2
+        assert ask_each_worker(web, state) == [(401, True)] * 2
 
 
 def test_a_frozen_worker_holds_up_neither_a_reload_nor_a_successor(path):
@@ -288,7 +288,7 @@ def test_a_frozen_worker_holds_up_neither_a_reload_nor_a_successor(path):
         workers = psutil.Process(web.child.process.pid).children()
         frozen, doomed, _ = sorted(workers, key=lambda one: one.pid)
         # A worker logs that it serves just before it tells its parent.
-        on_each_worker(web, lambda: web.get("/healthz"))
+        ask_each_worker(web, lambda: web.get("/healthz"))
         suspend(frozen.pid)
         write(path, key_table("new"))
         web.child.process.send_signal(signal.SIGHUP)
@@ -302,7 +302,7 @@ def test_a_frozen_worker_holds_up_neither_a_reload_nor_a_successor(path):
         def refusal():
             return web.ask(request("tools/list"), bearer("old")).status_code
 
-        assert on_each_worker(web, refusal) == [401] * 3
+        assert ask_each_worker(web, refusal) == [401] * 3
 
 
 def test_a_worker_that_waits_for_a_slow_server_is_not_taken_for_frozen(path):
@@ -342,7 +342,7 @@ def test_all_workers_go_back_if_the_second_one_fails(path, tmp_path):
     with serving(path, key_table("old"), workers=2) as web:
         assert "failed" in web.reload(f"{table}{IN_EACH}\n{key_table('new')}")
         assert (tmp_path / "lock").exists()
-        assert on_each_worker(web, lambda: tools(web, bearer("old"))) == [set()] * 2
+        assert ask_each_worker(web, lambda: tools(web, bearer("old"))) == [set()] * 2
 
 
 @contextmanager
@@ -386,15 +386,15 @@ def test_fifty_reloads_under_load_on_two_workers_lose_no_call(path):
         return text_of(reply.json()) if "result" in reply.json() else reply.text
 
     with serving(path, version(0), workers=2) as web:
-        kept = on_each_worker(web, lambda: facts(web, "policy")["pid"])
+        kept = ask_each_worker(web, lambda: facts(web, "policy")["pid"])
         with under_load(web, ask) as answers:
             for number in range(1, 51):
                 goal = answers.total() + 6
                 assert web.reload(version(number)) == "Reloaded 2 workers"
                 wait_until(lambda goal=goal: answers.total() > goal, "some calls")
         assert list(answers) == ["wiped"]
-        assert on_each_worker(web, lambda: facts(web, "policy")["pid"]) == kept
-        last = on_each_worker(web, lambda: facts(web, "child", bearer("k50"))["args"])
+        assert ask_each_worker(web, lambda: facts(web, "policy")["pid"]) == kept
+        last = ask_each_worker(web, lambda: facts(web, "child", bearer("k50"))["args"])
         assert last == [["10"]] * 2
 
         def versions():
@@ -428,7 +428,7 @@ def test_the_workers_of_a_python_server_are_replaced_in_turn(tmp_path, host):
             assert web.reload(PYTHON_SERVER % "second") == "Replaced 2 workers"
             wait_until(lambda: len(parent.children()) == 2, "the old workers to end")
         assert answers.keys() <= {"one", "second"}
-        assert on_each_worker(web, lambda: ask(web)) == ["second"] * 2
+        assert ask_each_worker(web, lambda: ask(web)) == ["second"] * 2
         web.child.process.terminate()
         assert web.child.wait() == 0
 
@@ -445,7 +445,7 @@ def test_new_python_workers_share_one_reading_of_their_file(path, tmp_path):
         parent.children()[0].kill()
         wait_until(lambda: web.child.stderr.count("Serving own") == 5, "a successor")
         assert (
-            on_each_worker(web, lambda: tools(web, bearer("new"))) == [{"version"}] * 2
+            ask_each_worker(web, lambda: tools(web, bearer("new"))) == [{"version"}] * 2
         )
 
 
