@@ -122,3 +122,67 @@ async def test_middleware_loses_no_items(model, is_declared):
         [contents] = await client.read_resource("data://numbers")
     assert json.loads(result.text) == {"values": [1.5, 2.5]}
     assert json.loads(contents.text) == {"values": [1.5, 2.5]}
+
+
+class Table(pydantic.BaseModel):
+    rows: Iterable[Floats]
+    columns: list[Iterable[float]]
+
+
+async def through(hooks, make):
+    server = Server("test")
+    for hook in hooks:
+        server.middleware(hook)
+    server.tool(make, name="tool")
+    async with Client(server) as client:
+        return await client.call_tool("tool")
+
+
+def reading(read, seen):
+    async def hook(ctx, call_next):
+        value = await call_next()
+        seen.append(read(value))
+        return value
+
+    return hook
+
+
+@pytest.mark.parametrize("model", [Floats, Anything, Either, Serialized, Record])
+async def test_each_hook_reads_the_items_that_are_sent(model):
+    seen = []
+    hook = reading(lambda value: list(value["a"][0].inner.values), seen)
+    result = await through(
+        [hook, hook], lambda: {"a": (Holder(inner=model(values=[1.5, 2.5])),)}
+    )
+    assert seen == [[1.5, 2.5]] * 2
+    assert result.structured_content == {"a": [{"inner": {"values": [1.5, 2.5]}}]}
+
+
+async def test_a_hook_reads_iterators_in_iterators_and_lists():
+    def read(table):
+        return [list(row.values) for row in table.rows], list(table.columns[0])
+
+    seen = []
+    result = await through(
+        [reading(read, seen)] * 2,
+        lambda: Table(rows=[{"values": [1.5]}], columns=[[2.5]]),
+    )
+    assert seen == [([[1.5]], [2.5])] * 2
+    assert result.structured_content == {
+        "rows": [{"values": [1.5]}],
+        "columns": [[2.5]],
+    }
+
+
+async def test_a_hook_filters_the_items():
+    async def keep_small(ctx, call_next):
+        return Floats(values=(one for one in (await call_next()).values if one < 2))
+
+    result = await through([keep_small], lambda: Floats(values=[1.5, 2.5]))
+    assert result.structured_content == {"values": [1.5]}
+
+
+@pytest.mark.parametrize("hooks", [0, 1])
+async def test_a_generator_by_itself_is_refused_by_that_name(hooks):
+    result = await through([reading(type, [])] * hooks, lambda: (n for n in [1]))
+    assert result.is_error and "a generator cannot be written" in result.text

@@ -3,7 +3,15 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+    ValuesView,
+)
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -11,7 +19,6 @@ from enum import Enum
 from functools import lru_cache
 from operator import attrgetter, methodcaller
 from typing import Any
-from uuid import UUID
 
 import msgspec
 
@@ -19,16 +26,11 @@ from arbormcp._support.numbers import Rounded, may_hold_non_finite, to_json
 from arbormcp._wire.errors import ResultError
 
 from .faults import Faults, fault
-from .pydantic_dump import dumper_of, items_of
+from .iterators import items_of
+from .pydantic_dump import dumper_of
 
 BAD_RESULT = "The server produced an invalid result"
 TOO_DEEP = f"{BAD_RESULT}: it contains itself, or is nested too deeply."
-
-# What msgspec writes by itself, and holds nothing else.
-LEAVES = frozenset(
-    {str, int, float, bool, type(None), bytes, bytearray, memoryview, msgspec.Raw}
-    | {datetime, date, time, timedelta, Decimal, UUID}
-)
 
 _SCALARS = (str, int, float, bytes, Decimal, date, time, timedelta)
 _TEXT = frozenset({str})
@@ -236,6 +238,7 @@ def _inspect_single(value: Any) -> None:
             "the text holds a lone surrogate, which UTF-8 cannot carry"
         ) from None
     except (TypeError, ValueError):
-        raise fault(f"a {type(value).__name__} cannot be written as JSON") from None
+        kind = "generator" if isinstance(value, Iterator) else type(value).__name__
+        raise fault(f"a {kind} cannot be written as JSON") from None
     if simpler is not value:
         _inspect(simpler)

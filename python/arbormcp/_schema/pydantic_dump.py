@@ -7,6 +7,8 @@ from decimal import Decimal
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from .iterators import items_of
+
 Node = dict[str, Any]
 
 # The keys of a core schema that hold the author's values, and no schemas.
@@ -20,9 +22,6 @@ Untyped = Callable[[Any], Any]
 Written = dict[int, tuple[Any, Any]]
 # During one dump, what writes untyped parts, and what it has written.
 _current: ContextVar[tuple[Untyped, Written]] = ContextVar("dump")
-# A value may be dumped more than once, and an iterator gives its items only once. So
-# while a result is written, this has each iterator, by its id, with what it gave.
-drained: ContextVar[dict[int, tuple[Any, list[Any]]]] = ContextVar("drained")
 
 
 def nodes(schema: Any) -> Iterator[Node]:
@@ -195,16 +194,6 @@ def _with_delegation(schema: Any, has_iterators: bool) -> Any:
     if has_iterators:
         _keep_items(node)
     return node
-
-
-def items_of(value: Any) -> Any:
-    """An iterator's items, the same each time. Any other value as it is."""
-    if not isinstance(value, Iterator):
-        return value
-    known = drained.get({})
-    if id(value) not in known:
-        known[id(value)] = value, list(value)
-    return known[id(value)][1]
 
 
 def _keep_items(node: Node) -> None:

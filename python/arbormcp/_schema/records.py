@@ -12,8 +12,9 @@ from arbormcp._wire.errors import ResultError
 from arbormcp._wire.messages import Schema
 
 from . import docstrings
-from .encoding import LEAVES, as_mapping, plain, with_text_keys
+from .encoding import as_mapping, plain, with_text_keys
 from .faults import MAX_FAULTS_PER_COLLECTION, Fault, Faults, UnknownKey
+from .parts import LEAVES
 from .scalars import Primitive
 from .shapes import (
     ANY,

@@ -18,8 +18,9 @@ from arbormcp._support.numbers import Rounded, parse
 from arbormcp._wire.errors import ArgumentError
 from arbormcp._wire.messages import Schema
 
-from .encoding import LEAVES, Unwritable, simplify, with_plain_floats, with_text_keys
+from .encoding import Unwritable, simplify, with_plain_floats, with_text_keys
 from .faults import MAX_FAULTS_PER_COLLECTION, Fault, Faults, fault, without_values
+from .parts import LEAVES
 from .pydantic_dump import dumper_of
 
 Finish = Callable[[Any], Any]

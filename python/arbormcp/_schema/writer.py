@@ -5,21 +5,8 @@ proves it, both in C. Only the others are taken apart by `Shape.dump`.
 """
 
 import dataclasses
-import gc
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-    Set,
-    ValuesView,
-)
-from datetime import date, datetime
-from enum import Enum
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from itertools import chain
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -30,10 +17,12 @@ from arbormcp._wire.errors import ResultError
 
 from .annotations import Undefined, class_hints
 from .classes import is_record
-from .encoding import BAD_RESULT, LEAVES, TOO_DEEP, as_mapping, encode, is_row, simplify
+from .encoding import BAD_RESULT, TOO_DEEP, as_mapping, encode, is_row, simplify
 from .faults import Faults
 from .hints import Hints
-from .pydantic_dump import drained, dumper_of
+from .iterators import keeping_items
+from .parts import classes_within
+from .pydantic_dump import dumper_of
 from .records import Field
 from .scalars import NULL
 from .shapes import ANY, DumpContext, LoadContext, Shape
@@ -43,8 +32,6 @@ if TYPE_CHECKING:
 
 _UNFIT = "The tool's result does not fit its output schema"
 _UNREADABLE = (TypeError, NameError, ValueError, AttributeError, SyntaxError)
-# The collector sees nothing in these but their items.
-_BUILTIN = {dict, list, tuple, str, int, float, bool, type(None), date, datetime}
 
 
 class UnpublishedHints(Hints):
@@ -119,11 +106,7 @@ class Writer:
                 data = self._as_it_is(value)
                 if data and self._passes(data):
                     return data
-            token = drained.set(drained.get({}))
-            try:
-                return self._write_dumped(value)
-            finally:
-                drained.reset(token)
+            return keeping_items(None, self._write_dumped, value)
         except RecursionError:
             raise ResultError(TOO_DEEP) from None
 
@@ -142,11 +125,7 @@ class Writer:
     def dump(self, value: Any, thorough: bool = True) -> Any:
         """What the type has of the value, unchecked."""
         context = DumpContext(_own_shape, thorough)
-        token = drained.set(drained.get({}))
-        try:
-            value = self._declared.dump(value, context)
-        finally:
-            drained.reset(token)
+        value = keeping_items(None, self._declared.dump, value, context)
         if self.shape is not self._declared:
             return self.shape.dump(value, context)
         return value
@@ -266,7 +245,7 @@ _to_json_unless_own_rules = msgspec.json.Encoder(
 def _holds_own_rules(value: Any) -> bool:
     """Whether some record within it must not be written field by field."""
     try:
-        met = _classes_within(value)
+        met = classes_within(value)
     except AttributeError:  # a field that was never set
         return True
     if not met:
@@ -282,50 +261,6 @@ def _holds_own_rules(value: Any) -> bool:
             return True
         declared.update(record for record in own.records if record is not cls)
     return any(declared.intersection(cls.__mro__[1:]) for cls in met)
-
-
-def _classes_within(value: Any) -> set[type]:
-    """Those that are not builtin. The value must not hold itself.
-
-    It goes level by level, so that C does the work on each item.
-    """
-    met: set[type] = set()
-    level = [value]
-    while level:
-        classes = set(map(type, level))
-        if classes <= _BUILTIN:
-            level = gc.get_referents(*level)  # the items of all containers at once
-            continue
-        below: list[Any] = []
-        for cls in classes - LEAVES:
-            met.add(cls)
-            parts = _parts_of(cls)
-            if parts is not None:
-                instances = [one for one in level if type(one) is cls]
-                below += chain.from_iterable(map(parts, instances))
-        level = below
-    return met
-
-
-@lru_cache(maxsize=1024)
-def _parts_of(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
-    """What gives the values inside an instance, if msgspec would write them."""
-    if issubclass(cls, Enum):
-        return lambda member: [member.value]
-    if issubclass(cls, Mapping):
-        return cls.values  # type: ignore[no-any-return]
-    if issubclass(cls, Sequence | Set | ValuesView):
-        return None if issubclass(cls, str | bytes) else iter
-    if issubclass(cls, msgspec.Struct):
-        return msgspec.structs.astuple
-    if dataclasses.is_dataclass(cls):
-        names = [field.name for field in dataclasses.fields(cls)]
-    else:
-        names = [field.name for field in getattr(cls, "__attrs_attrs__", ())]
-        names = [name for name in names if not name.startswith("_")]  # never written
-    if len(names) > 1:
-        return attrgetter(*names)
-    return lambda instance: [getattr(instance, name) for name in names]
 
 
 def _untyped() -> Writer:

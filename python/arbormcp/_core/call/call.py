@@ -52,6 +52,7 @@ from arbormcp._declare.definitions import CacheScope, Definition, Tool
 from arbormcp._declare.node import CallNext, RunState, ServerNode
 from arbormcp._loops.loop import Shield
 from arbormcp._loops.waiting import DeadlineTimer
+from arbormcp._schema.iterators import Drained
 from arbormcp._store.store import Store
 from arbormcp._support.settings import Limits
 from arbormcp._support.signing import random_id
@@ -360,7 +361,7 @@ class Call:
     # Set where middleware may refuse but not ask. It takes a hook, and what is next.
     around_hook: Callable[[CallNext, CallNext], Awaitable[Any]] | None = None
     # With middleware a value is rendered again, so its iterators' items are kept here.
-    drained: dict[int, tuple[Any, list[Any]]] | None = None
+    drained: Drained | None = None
     detached = False
     background: Background | None = None  # Set if it is detached.
     pauses = 0

@@ -19,7 +19,7 @@ from arbormcp._declare.arguments import INLINE_BYTES
 from arbormcp._declare.definitions import Definition, Method, Tool
 from arbormcp._declare.node import CallNext, Middleware, mounted_nodes
 from arbormcp._loops.loop import Shield
-from arbormcp._schema.pydantic_dump import drained
+from arbormcp._schema.iterators import keeping_items, refill
 from arbormcp._support.tuning import keep_large_blocks
 from arbormcp._wire.errors import RATE_LIMITED, Error, Refusal, RPCError, ToolError
 from arbormcp._wire.messages import Result, is_tool_error
@@ -307,11 +307,9 @@ def checked(
     if call.drained is None:
         result = steps.render(call, definition, rendered)
     else:
-        token = drained.set(call.drained)
-        try:
-            result = steps.render(call, definition, rendered)
-        finally:
-            drained.reset(token)
+        result = keeping_items(call.drained, steps.render, call, definition, rendered)
+        if call.drained:
+            refill(value, call.drained)
     check_size(call, result)
     return value, result
 
