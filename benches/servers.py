@@ -19,6 +19,7 @@ TOOLS = ROOT / ".tools"
 FASTMCP = "fastmcp[tasks]==4.2.10"
 CONTEXTFORGE = "mcp-contextforge-gateway==1.1.0"
 MCP_PROXY = "mcp-proxy==0.13.0"
+NODE = "nodejs=22"  # On Node 20, the TypeScript SDK loses up to two fifths of its rate.
 ACCELERATORS = "uvloop", "httptools"
 NEWEST = "3.14"  # The Python of `ours-3.14`, which has eager tasks.
 API_KEY = "a-key-for-benchmarks-on-loopback"
@@ -43,6 +44,13 @@ def build(name, *command):
     return TOOLS / name
 
 
+def from_conda_forge(prefix, *packages):
+    if not shutil.which("micromamba"):
+        raise Unavailable("micromamba is not installed")
+    create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge"]
+    subprocess.run([*create, "-p", prefix, *packages], check=True)
+
+
 @cache
 def python_with(name, *needs, version=None):
     """An environment of its own, of this Python or else of conda-forge's `version`."""
@@ -51,10 +59,7 @@ def python_with(name, *needs, version=None):
     if not python.exists() and version is None:
         subprocess.run([sys.executable, "-m", "venv", prefix], check=True)
     elif not python.exists():
-        if not shutil.which("micromamba"):
-            raise Unavailable("micromamba is not installed")
-        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge"]
-        subprocess.run([*create, "-p", prefix, f"python={version}", "pip"], check=True)
+        from_conda_forge(prefix, f"python={version}", "pip")
     subprocess.run([python, "-m", "pip", "install", "-q", *needs], check=True)
     return python
 
@@ -99,11 +104,11 @@ def command(family):
         case "durable_fastmcp":
             return [command("fastmcp")[0], "-m", "benches.peers.durable", "fastmcp"]
         case "typescript":
-            return [
-                "node",
-                build(family, "npm", "install", "--no-package-lock", "--silent")
-                / "server.mjs",
-            ]
+            node = TOOLS / "node/bin/node"
+            if not node.exists():
+                from_conda_forge(TOOLS / "node", NODE)
+            built = build(family, "npm", "install", "--no-package-lock", "--silent")
+            return [node, built / "server.mjs"]
         case "rmcp":
             built = build(
                 family, "cargo", "build", "--release", "-q", "--target-dir", "target"
