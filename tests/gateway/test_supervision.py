@@ -185,11 +185,22 @@ async def test_an_expired_list_is_fetched_for_a_listing(anyio_backend, monkeypat
         await until(was_fetched_again)
 
 
-async def test_a_child_that_exits_after_each_call_is_started_for_the_next(caplog):
-    remote = scripted(restart=Backoff(initial_delay=600))
-    async with Client(gateway_of(remote), timeout=PATIENCE) as client:
-        pids = [await said(client, "up_quit") for _ in range(4)]
-        await until(lambda: not is_running(pids[-1]))
+# Unless it waits, a call may reach the old child's pipe. Only POSIX shows it unread.
+@pytest.mark.parametrize("waits", [True, pytest.param(False, marks=posix_only)])
+async def test_a_child_that_exits_after_each_call_is_started_for_the_next(
+    caplog, waits
+):
+    server, pids = gateway_of(scripted(restart=Backoff(initial_delay=600))), []
+
+    def is_idle():
+        return server.status()["servers"]["up"]["state"] == "idle"
+
+    async with Client(server, timeout=PATIENCE) as client:
+        for _ in range(4):
+            pids.append(await said(client, "up_quit"))
+            if waits:
+                await until(is_idle)
+        await until(lambda: is_idle() and not is_running(pids[-1]))
         assert len({*pids, await pid_of(client)}) == 5
     assert "is down" not in caplog.text
 
