@@ -5,7 +5,7 @@ import pytest
 
 from arbormcp import Limits, RPCError, Server, ToolError, testing
 from arbormcp._tasks.middleware import WITHHELD
-from tests.support import call, notification, text_of
+from tests.support import call, notification, text_of, until
 
 
 @pytest.mark.parametrize("first", [0, 1], ids=["holder", "other worker"])
@@ -52,6 +52,7 @@ async def test_middleware_may_refuse_a_call_that_joins(option):
 
     async with testing.Client(server) as client:
         await client.request("tools/call", {"name": "work", "arguments": {"name": "a"}})
+        await until(lambda: runs)
         banned.append(True)
         assert (await client.call_tool("work", {"name": "a"})).text == "No a for you."
         banned.clear()
@@ -63,14 +64,17 @@ async def test_middleware_may_refuse_a_call_that_joins(option):
 @pytest.mark.anyio
 async def test_the_task_of_a_tool_that_is_hidden_is_unknown():
     server, hidden = Server("t", limits=Limits(task_wait=0.02)), []
+    begun = anyio.Event()
 
     @server.tool(task=True, visible=lambda ctx: not hidden)
     async def work() -> None:
+        begun.set()
         await anyio.sleep_forever()
 
     async with testing.Client(server) as client:
         result = await client.request("tools/call", {"name": "work"})
         about = result["_meta"]["arbormcp/task"]
+        await begun.wait()
         hidden.append(True)
         for name in "wait_for_task", "cancel_task":
             assert "Unknown task" in (await client.call_tool(name, about)).text
@@ -100,7 +104,7 @@ async def test_middleware_may_refuse_a_wait_and_a_cancellation(guarded):
     servers = {
         name: Server(name, limits=Limits(task_wait=0.02)) for name in ("outer", "inner")
     }
-    banned, done = [], anyio.Event()
+    banned, begun, done = [], anyio.Event(), anyio.Event()
 
     @servers[guarded].middleware
     async def gate(ctx, call_next):
@@ -110,6 +114,7 @@ async def test_middleware_may_refuse_a_wait_and_a_cancellation(guarded):
 
     @servers["inner"].tool(task=True)
     async def work() -> str:
+        begun.set()
         await done.wait()
         return "secret"
 
@@ -117,6 +122,7 @@ async def test_middleware_may_refuse_a_wait_and_a_cancellation(guarded):
     async with testing.Client(servers["outer"]) as client:
         result = await client.request("tools/call", {"name": "in_work"})
         about = result["_meta"]["arbormcp/task"]
+        await begun.wait()
         banned.append(True)
         done.set()
         for name in "cancel_task", "wait_for_task":
