@@ -51,15 +51,21 @@ class Private(Public):
     password: str
 
 
+async def through(hooks, make):
+    server = Server("test")
+    for hook in hooks:
+        server.middleware(hook)
+    server.tool(make, name="tool")
+    async with Client(server) as client:
+        return await client.call_tool("tool")
+
+
 async def result_of(value, hint):
     def tool():
         return value
 
     tool.__annotations__["return"] = hint
-    server = Server("test")
-    server.tool(tool)
-    async with Client(server) as client:
-        return await client.call_tool("tool")
+    return await through([], tool)
 
 
 @pytest.mark.parametrize("number", [2.5, math.nan, -math.inf])
@@ -127,15 +133,6 @@ async def test_middleware_loses_no_items(model, is_declared):
 class Table(pydantic.BaseModel):
     rows: Iterable[Floats]
     columns: list[Iterable[float]]
-
-
-async def through(hooks, make):
-    server = Server("test")
-    for hook in hooks:
-        server.middleware(hook)
-    server.tool(make, name="tool")
-    async with Client(server) as client:
-        return await client.call_tool("tool")
 
 
 def reading(read, seen):
