@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 import pytest
@@ -169,6 +169,25 @@ async def test_a_hook_reads_iterators_in_iterators_and_lists():
         "rows": [{"values": [1.5]}],
         "columns": [[2.5]],
     }
+
+
+async def test_a_hook_reads_iterators_in_tuples():
+    class Series(NamedTuple):
+        points: Iterable[float]
+
+    class Chart(pydantic.BaseModel):
+        plain: tuple[Iterable[float], ...]
+        named: tuple[Series]
+
+    def read(chart):
+        return list(chart.plain[0]), list(chart.named[0].points)
+
+    seen = []
+    result = await through(
+        [reading(read, seen)] * 2, lambda: Chart(plain=[[1.5]], named=[([2.5],)])
+    )
+    assert seen == [([1.5], [2.5])] * 2
+    assert result.structured_content == {"plain": [[1.5]], "named": [[[2.5]]]}
 
 
 async def test_a_hook_filters_the_items():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
+from operator import is_not
 from typing import Any, TypeVar
 
 from .parts import LEAVES, parts_of
@@ -44,12 +45,21 @@ def refill(value: Any, drained: Drained) -> None:
     # pydantic's own class of iterator is the only one that is written wherever it is.
     validator = sys.modules["pydantic_core"].SchemaValidator({"type": "generator"})
 
+    def renewed(part: Any) -> Any:
+        if id(part) in drained:
+            _, items = drained[id(part)]
+            unread = validator.validate_python(items)
+            drained[id(unread)] = unread, items
+            return unread
+        if isinstance(part, tuple):  # It cannot be changed, so it is replaced whole.
+            parts = list(map(renewed, part))
+            if any(map(is_not, parts, part)):
+                return getattr(part, "_make", tuple)(parts)
+        return part
+
     def fresh(places: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        for place, used in list(places):
-            if id(used) in drained:
-                _, items = drained[id(used)]
-                unread = validator.validate_python(items)
-                drained[id(unread)] = unread, items
+        for place, part in list(places):
+            if (unread := renewed(part)) is not part:
                 yield place, unread
 
     for holder in _within(value, drained):
